@@ -1,0 +1,1 @@
+"""The root config, the config groups and the recipes, as YAML."""

@@ -1,0 +1,1 @@
+"""The command, its config, and the training loop that it assembles."""

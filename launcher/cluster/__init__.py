@@ -1,0 +1,1 @@
+"""Starting ranks, and the devices and process groups that they use."""

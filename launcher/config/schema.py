@@ -1,0 +1,238 @@
+"""Every config key, with its type, limits and default."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Auto = Literal["auto"]
+Dtype = Literal["fp32", "bf16", "fp16"]
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+def key(default: Any, meaning: str) -> Any:
+    return Field(default=default, description=meaning)
+
+
+class Node(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+
+class Slot(Node):
+    """A node that names a class. Its other keys are that class's arguments.
+
+    A user's class may take keys that the schema does not know, so extras are allowed here. They are
+    refused for gacc's own classes when the config is checked.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    launcher_keys: ClassVar[frozenset[str]] = frozenset()
+    """Keys that the launcher reads itself. The class gets one only if it asks for it by name."""
+
+    target: str = Field(alias="_target_", description="The class to build")
+
+
+def target(path: str) -> Any:
+    return Field(default=path, alias="_target_", description="The class to build")
+
+
+class Model(Node):
+    """Shapes for the shipped tasks."""
+
+    layers: Count = key(2, "Transformer blocks")
+    hidden: Count = key(128, "Width of the residual stream")
+    heads: Count = key(2, "Attention heads; must divide `hidden`")
+    dropout: Fraction = key(0.1, "Dropout probability")
+
+
+class Data(Node):
+    path: str | None = key(None, "Training text for the shipped tasks; null uses demo text")
+    seq_len: Count = key(128, "Tokens in a packed sequence")
+    shuffle: bool = key(True, "Shuffle each epoch; false takes samples by index")
+    workers: Natural = key(0, "Loader processes for each rank")
+
+
+class Train(Node):
+    steps: Count | None = key(None, "Optimizer updates to apply")
+    epochs: Positive | None = key(None, "Passes over the data, instead of `steps`; with neither, one pass")
+
+
+class Batch(Node):
+    size: Count | Auto = key(32, "Samples in an update, across all ranks; `auto`: micro_batch x steps x ranks")
+
+
+class Accumulation(Slot):
+    launcher_keys = frozenset({"steps", "micro_batch", "dtype"})
+
+    target: str = target("gacc.launcher.strategies.accumulation.EvenSplit")
+    steps: Count | Auto = key("auto", "Micro-batches for each rank in an update; `auto`: the fewest that fit")
+    micro_batch: Count = key(16, "The most samples in a micro-batch when `steps` is `auto`")
+    dtype: Dtype = key("fp32", "Precision of the running gradient sum")
+
+
+class Optimizer(Slot):
+    launcher_keys = frozenset({"lr", "no_decay", "lr_multipliers"})
+
+    lr: NonNegative = key(1e-3, "Peak learning rate")
+    no_decay: list[str] = key([], "Patterns of parameter names that get no weight decay")
+    lr_multipliers: dict[str, NonNegative] = key({}, "Pattern of parameter names to a factor on `lr`")
+
+
+class AdamW(Optimizer):
+    target: str = target("gacc.ops.optimizers.AdamW")
+    betas: tuple[Fraction, Fraction] = key((0.9, 0.999), "Decay rates of the two moments")
+    eps: Positive = key(1e-8, "Added to the root of the second moment")
+    weight_decay: NonNegative = key(0.01, "Decoupled weight decay")
+
+
+class Lamb(AdamW):
+    target: str = target("gacc.ops.optimizers.Lamb")
+    eps: Positive = key(1e-6, "Added to the root of the second moment")
+    always_adapt: bool = key(True, "Apply the trust ratio to tensors with no decay too")
+    master_param_norm: bool = key(True, "Take a tensor's norm from its fp32 master, not its working copy")
+
+
+class Sgd(Optimizer):
+    target: str = target("gacc.ops.optimizers.Sgd")
+    momentum: Fraction = key(0.0, "Momentum, as in `torch.optim.SGD`")
+    weight_decay: NonNegative = key(0.0, "L2 penalty added to the gradient")
+
+
+class Schedule(Slot):
+    pass
+
+
+class Constant(Schedule):
+    target: str = target("gacc.launcher.strategies.schedule.Constant")
+    warmup_steps: Natural = key(0, "Updates over which the rate climbs to its peak")
+
+
+class Linear(Constant):
+    target: str = target("gacc.launcher.strategies.schedule.Linear")
+    min_lr: NonNegative = key(0.0, "The rate that the decay ends at")
+
+
+class Cosine(Linear):
+    target: str = target("gacc.launcher.strategies.schedule.Cosine")
+
+
+class Poly(Linear):
+    target: str = target("gacc.launcher.strategies.schedule.Poly")
+    power: Positive = key(0.5, "Degree of the decay")
+
+
+class Clip(Node):
+    max_norm: Positive | None = key(1.0, "Limit on the global gradient norm; null is off")
+    after_reduce: bool = key(True, "False: each rank clips its own gradient before the reduction")
+
+
+class Bucket(Slot):
+    launcher_keys = frozenset({"overlap", "reduce_dtype", "direct"})
+
+    target: str = target("gacc.launcher.strategies.buckets.BySize")
+    size_mb: Positive = key(25.0, "A bucket closes at this many MiB of gradients")
+    overlap: bool = key(True, "Reduce buckets while backward runs")
+    reduce_dtype: Dtype | Auto = key("auto", "Precision on the wire; `auto`: that of `accumulation.dtype`")
+    direct: bool = key(True, "Linear and Embedding write their gradients straight into the bucket")
+
+
+class Scaler(Slot):
+    launcher_keys = frozenset({"max_skips"})
+
+    max_skips: Count = key(5, "Stop after this many skips in a row that no smaller scale can mend")
+
+
+class NoScaler(Scaler):
+    target: str = target("gacc.launcher.strategies.scaler.NoScaler")
+
+
+class StaticScaler(Scaler):
+    target: str = target("gacc.launcher.strategies.scaler.StaticScaler")
+    scale: Positive = key(65536.0, "The fixed or first loss scale")
+
+
+class DynamicScaler(StaticScaler):
+    target: str = target("gacc.launcher.strategies.scaler.DynamicScaler")
+    growth_factor: Annotated[float, Field(gt=1)] = key(2.0, "Multiplies the scale after a clean interval")
+    backoff_factor: Annotated[float, Field(gt=0, lt=1)] = key(0.5, "Multiplies the scale on overflow")
+    growth_interval: Count = key(2000, "Clean updates in a row before the scale grows")
+    hysteresis: Count = key(1, "Overflows since the scale last grew before it backs off")
+    min_scale: Positive = key(1.0, "The scale never falls below this")
+    max_scale: Positive = key(2.0**32, "The scale never grows above this")
+
+
+class AutoScaler(DynamicScaler):
+    """Dynamic in fp16, and none in any other precision."""
+
+    target: str = target("gacc.launcher.strategies.scaler.auto")
+
+
+class Sharding(Slot):
+    launcher_keys = frozenset({"stage", "group_size", "overlap"})
+
+    target: str = target("gacc.launcher.strategies.sharding.Zero")
+    stage: Literal[0, 1, 2, 3] = key(1, "Shard nothing (0), optimizer state (1), gradients too (2), weights too (3)")
+    group_size: Count | Auto = key(
+        "auto", "Ranks that share one copy of the state; `auto`: the node if hierarchical, else all"
+    )
+    overlap: bool = key(True, "Updated parameters travel while the next forward runs")
+
+
+class Groups(Node):
+    broadcast: Count = key(1, "Communicators that take parameter broadcasts in turn")
+    reduce: Count = key(1, "Communicators that take gradient reductions in turn")
+    hierarchical: bool = key(False, "Reduce inside each sharding group, then only that slice across groups")
+    compute_stream: bool = key(False, "Issue collectives in order on the compute stream, with no overlap")
+
+
+class Ops(Node):
+    backend: Literal["auto", "triton", "inductor", "torch"] = key("auto", "What runs the optimizer's passes")
+
+
+class Launch(Node):
+    nproc: Count | Auto = key("auto", "Ranks on this machine; `auto`: one for each GPU, else 1")
+    timeout_s: Positive = key(600.0, "How long a rank waits for the others")
+
+
+class Run(Node):
+    dir: str | None = key(None, "The run folder; null makes a new one under `runs/`")
+
+
+class Eval(Node):
+    every: Count | None = key(None, "Updates between evaluations; a run always ends with one")
+
+
+class Log(Node):
+    every: Count = key(10, "Updates between progress lines when the output is not a terminal")
+
+
+class Config(Node):
+    seed: Natural = key(0, "Seeds the weights, the sample order, masking and dropout")
+    deterministic: bool = key(False, "Use deterministic GPU algorithms, so that a run repeats bit for bit")
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto`: CUDA if there is a GPU")
+    precision: Dtype | Auto = key("auto", "`auto`: bf16 on a GPU that has it, else fp16; fp32 on CPU")
+    compile: bool = key(False, "Apply `torch.compile` to the model's blocks")
+    activation_checkpointing: bool = key(False, "Recompute each block in backward")
+
+    task: Slot
+    model: Model | None = None
+    data: Data = Data()
+    train: Train = Train()
+    batch: Batch = Batch()
+    accumulation: Accumulation = Accumulation()
+    optimizer: Optimizer = AdamW()
+    schedule: Schedule = Constant()
+    clip: Clip = Clip()
+    bucket: Bucket = Bucket()
+    scaler: Scaler = AutoScaler()
+    sharding: Sharding = Sharding()
+    groups: Groups = Groups()
+    ops: Ops = Ops()
+    launch: Launch = Launch()
+    run: Run = Run()
+    eval: Eval = Eval()
+    log: Log = Log()

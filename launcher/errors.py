@@ -1,0 +1,13 @@
+"""Failures that gacc explains in one message, with no traceback."""
+
+
+class GaccError(Exception):
+    """A run cannot go on, for a reason that the message gives in full."""
+
+    status = 1
+
+
+class InputError(GaccError):
+    """A bad config, file or task. The message names the key or file, the valid values and the fix."""
+
+    status = 2

@@ -1,0 +1,38 @@
+"""What a run reports. Nothing here imports torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+Row = dict[str, Any]
+"""One line of `metrics.jsonl`: an attempted update (`kind` is `train`) or an evaluation (`eval`)."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    steps: int
+    """Updates that the whole run applies."""
+    first_step: int
+    lines: dict[str, str]
+    """Label to text, in the order shown."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    finished: bool = True
+    loss: float | None = None
+    scores: dict[str, float | None] = field(default_factory=dict)
+    """The last evaluation: `eval_loss` and the task's own metrics."""
+
+
+class Logger(Protocol):
+    """Lives on rank 0."""
+
+    def open(self, plan: Plan) -> None: ...
+
+    def write(self, row: Row) -> None: ...
+
+    def close(self, outcome: Outcome | None) -> None:
+        """`outcome` is None when the run failed."""

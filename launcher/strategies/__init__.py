@@ -1,0 +1,1 @@
+"""The pluggable parts of a step: each file holds one protocol and its implementations."""

@@ -1,0 +1,33 @@
+"""What gacc needs to know about the thing that it trains."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol
+
+from torch import Tensor, nn
+
+Batch = dict[str, Tensor]
+Split = Literal["train", "eval"]
+
+
+class Task(Protocol):
+    """A model, its data and its loss. No base class is needed.
+
+    Optional methods:
+        blocks(model) -> list[nn.Module]: the modules to shard, compile or recompute.
+        metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
+        describe() -> dict[str, str]: lines for the opening plan.
+    """
+
+    def model(self) -> nn.Module: ...
+
+    def dataset(self, split: Split) -> Sequence[Any] | None:
+        """Anything with `len()` and `[i]`; None if there is no such split."""
+
+    def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
+        """`seeds[i]` depends only on the run's seed, the epoch and the sample's index."""
+
+    def count(self, batch: Batch) -> int:
+        """The number of terms in the loss."""
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The sum of those terms, in fp32."""

@@ -1,0 +1,1 @@
+"""Flat layouts, fused optimizers, and their kernels. Needs only torch and Triton."""
