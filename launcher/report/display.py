@@ -1,0 +1,171 @@
+"""What a person sees: the plan, the progress and the summary."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from gacc.launcher.report import text
+from gacc.launcher.report.curve import draw
+from gacc.launcher.report.records import Outcome, Plan, Row
+from gacc.launcher.report.tally import Tally
+
+_REDRAW_SECONDS = 0.25
+_CURVE_WIDTH = 60
+_CURVE_HEIGHT = 5
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Training outlives a reader such as `head`: the rest of the output is dropped."""
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), self.file.fileno())
+        self.quiet = True
+
+
+class Display:
+    """A live bar on a terminal; elsewhere, a plain line every `every` updates."""
+
+    def __init__(self, stream: TextIO, every: int) -> None:
+        self._console = _Console(
+            file=stream,
+            force_terminal=stream.isatty(),
+            force_jupyter=False,
+            markup=False,
+            emoji=False,
+            highlight=False,
+        )
+        self._interactive = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._every = every
+        self._plan = Plan(Path(), steps=0, first_step=0, lines={})
+        self._tally = Tally(0)
+        self._live: Live | None = None
+        self._started = self._drawn = time.monotonic()
+
+    def open(self, plan: Plan) -> None:
+        self._plan = plan
+        self._tally = Tally(plan.first_step)
+        self._started = time.monotonic()
+        self._section("Plan", plan.lines)
+        self._line("")
+        if self._interactive:
+            # No refresh thread: it would compete with the step, and loader workers fork from this process.
+            self._live = Live(self._bar(), console=self._console, auto_refresh=False, transient=True)
+            self._live.start(refresh=True)
+            # A rank that is killed could not bring a hidden cursor back.
+            self._console.show_cursor(True)
+
+    def write(self, row: Row) -> None:
+        if row["kind"] == "train":
+            self._update(row)
+        elif row["kind"] == "eval":
+            scores = {name: value for name, value in row.items() if name not in ("kind", "attempt", "step")}
+            self._line(f"step {self._position(row['step'])}  {text.scores(scores)}", "cyan")
+
+    def note(self, message: str, warning: bool = False) -> None:
+        self._line(f"warning: {message}" if warning else message, "yellow" if warning else "")
+
+    def close(self, outcome: Outcome | None) -> None:
+        if self._live is not None:
+            self._live.stop()
+            self._live = None
+        if outcome is not None:
+            self._line("")
+            self._section("Finished" if outcome.finished else "Stopped early", self._summary(outcome))
+            self._curve()
+
+    def _update(self, row: Row) -> None:
+        self._tally.add(row)
+        step = row["step"]
+        if row["skipped"]:
+            scale = row.get("loss_scale")
+            at = f" at loss scale {scale:g}" if scale not in (None, 1) else ""
+            self._line(f"step {self._position(step)}  update skipped: non-finite gradient{at}", "yellow")
+        elif self._live is None:
+            if step % self._every == 0 or step in (self._plan.first_step + 1, self._plan.steps):
+                values = text.scores({name: row[name] for name in ("loss", "grad_norm")})
+                parts = [f"step {self._position(step)}", values, f"lr {row['lr']:.2e}", *self._pace()]
+                self._line("  ".join(parts))
+        elif (now := time.monotonic()) - self._drawn >= _REDRAW_SECONDS or step == self._plan.steps:
+            self._drawn = now
+            self._live.update(self._bar(), refresh=True)
+
+    def _position(self, step: int) -> str:
+        total = str(self._plan.steps)
+        return f"{step:>{len(total)}}/{total}"
+
+    def _pace(self) -> list[str]:
+        if (pace := self._tally.pace()) is None:
+            return []
+        per_second, seconds = pace
+        left = max(self._plan.steps - self._tally.step, 0) * seconds
+        return [f"{text.rate(per_second)} samples/s", f"{text.duration(left)} left"]
+
+    def _bar(self) -> RenderableType:
+        """Always one line: on a narrow terminal the bar goes first, then the figures from the right."""
+        tally, width = self._tally, self._console.width
+        loss = [] if tally.loss is None else [f"loss {text.number(tally.loss)}"]
+        parts = [self._position(tally.step), *loss, *self._pace()]
+        while len(parts) > 1 and len("  ".join(parts)) > width:
+            parts.pop()
+        figures = Text("  ".join(parts), no_wrap=True, overflow="crop")
+        room = min(width - len(figures) - 2, 40)
+        if room < 8:
+            return figures
+        grid = Table.grid(padding=(0, 1))
+        grid.add_column(width=room)
+        grid.add_row(ProgressBar(self._plan.steps, tally.step, width=room, complete_style="cyan"), figures)
+        return grid
+
+    def _summary(self, outcome: Outcome) -> dict[str, str]:
+        tally = self._tally
+        skipped = f", {tally.skipped:,} skipped" if tally.skipped else ""
+        lines = {"updates": f"{outcome.step:,} of {self._plan.steps:,}{skipped}"}
+        lines["time"] = text.duration(time.monotonic() - self._started)
+        if tally.seconds > 0:
+            lines["time"] += f", {text.rate(tally.samples / tally.seconds)} samples/s"
+        if outcome.loss is not None:
+            lines["loss"] = text.number(outcome.loss)
+        if outcome.scores:
+            lines["eval"] = text.scores(outcome.scores)
+        return lines | {"folder": str(self._plan.folder)}
+
+    def _curve(self) -> None:
+        room = self._console.width - 14 if self._interactive else _CURVE_WIDTH
+        points = self._tally.curve.points(min(room, _CURVE_WIDTH))
+        if len(points) < 2:
+            return
+        rows = draw(points, _CURVE_HEIGHT, self._console.options.ascii_only or not self._interactive)
+        labels = [f"{max(points):.4g}", *[""] * (_CURVE_HEIGHT - 2), f"{min(points):.4g}"]
+        margin = max(map(len, labels))
+        self._line("")
+        self._line("Training loss", "bold")
+        for label, row in zip(labels, rows, strict=True):
+            self._line(f"  {label:>{margin}} {row}", "cyan")
+
+    def _section(self, title: str, lines: Mapping[str, str]) -> None:
+        self._line(title, "bold")
+        margin = max(map(len, lines), default=0)
+        if not self._interactive or self._console.width < margin + 24:
+            for label, value in lines.items():
+                self._line(f"  {label:<{margin}}  {value}")
+            return
+        grid = Table.grid(padding=(0, 0, 0, 2), collapse_padding=False, pad_edge=True)
+        grid.add_column(style="dim", no_wrap=True, overflow="crop")
+        grid.add_column(overflow="fold")
+        for label, value in lines.items():
+            grid.add_row(self._text(label), self._text(value))
+        self._console.print(grid)
+
+    def _line(self, message: str, style: str = "") -> None:
+        self._console.print(self._text(message, style), soft_wrap=True)
+
+    def _text(self, message: str, style: str = "") -> Text:
+        return Text(text.printable(message, self._console.encoding), style)

@@ -1,0 +1,85 @@
+"""Connects a rank's log messages and rows to the display and the run folder."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from gacc.launcher.report.display import Display
+from gacc.launcher.report.jsonl import JsonLines
+from gacc.launcher.report.records import Logger, Outcome, Plan, Row
+
+
+class FanOut:
+    """Passes every call on to each logger, and closes them only once."""
+
+    def __init__(self, loggers: Sequence[Logger]) -> None:
+        self._loggers = loggers
+
+    def open(self, plan: Plan) -> None:
+        for logger in self._loggers:
+            logger.open(plan)
+
+    def write(self, row: Row) -> None:
+        for logger in self._loggers:
+            logger.write(row)
+
+    def close(self, outcome: Outcome | None) -> None:
+        loggers, self._loggers = self._loggers, ()
+        with ExitStack() as stack:
+            for logger in reversed(loggers):
+                stack.callback(logger.close, outcome)
+
+
+class _ToDisplay(logging.Handler):
+    def __init__(self, display: Display) -> None:
+        super().__init__()
+        self._display = display
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._display.note(self.format(record), warning=record.levelno >= logging.WARNING)
+        except Exception:
+            self.handleError(record)
+
+
+@contextmanager
+def _routed(handler: logging.Handler) -> Iterator[None]:
+    """Sends the `gacc` logger to `handler`, and not on to the root logger, which would print it again."""
+    log = logging.getLogger("gacc")
+    level, propagate = log.level, log.propagate
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        with closing(handler):
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+@contextmanager
+def reporting(folder: Path, rank: int, every: int) -> Iterator[Logger]:
+    """Yields the run's logger, which does nothing except on rank 0.
+
+    Messages go to `logs/rank-N.log` on every rank. A logger left open is closed as a failed run.
+    """
+    logs = folder / "logs"
+    logs.mkdir(parents=True, exist_ok=True)
+    file = logging.FileHandler(
+        logs / f"rank-{rank}.log", encoding="utf-8", errors="backslashreplace", delay=True
+    )
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    with ExitStack() as stack:
+        stack.enter_context(_routed(file))
+        loggers: list[Logger] = []
+        if rank == 0:
+            display = Display(sys.stdout, every)
+            stack.enter_context(_routed(_ToDisplay(display)))
+            loggers = [JsonLines(folder / "metrics.jsonl"), display]
+        logger = FanOut(loggers)
+        stack.callback(logger.close, None)
+        yield logger
