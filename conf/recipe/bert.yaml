@@ -1,0 +1,32 @@
+# @package _global_
+# Quick start: a tiny BERT learns masked words from demo text, in about a minute on a laptop.
+defaults:
+  - /model: bert_tiny
+  - override /optimizer: lamb
+  - override /schedule: linear
+  - _self_
+
+task:
+  _target_: gacc.recipes.bert.BertTask
+  model: ${model}
+  data: ${data}
+
+model:
+  dropout: 0.0  # The run is too short to overfit.
+data:
+  seq_len: 32  # Attention finds a token's neighbours far sooner in short sequences.
+batch:
+  size: 64
+accumulation:
+  micro_batch: 64
+train:
+  steps: 600
+optimizer:
+  lr: 0.01
+  always_adapt: false
+schedule:
+  warmup_steps: 30
+eval:
+  every: 200
+log:
+  every: 50

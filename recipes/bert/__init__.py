@@ -1,0 +1,5 @@
+"""BERT, trained as a masked language model."""
+
+from gacc.recipes.bert.task import BertTask
+
+__all__ = ["BertTask"]

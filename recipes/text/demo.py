@@ -1,0 +1,40 @@
+"""Demo text that needs no download: the English documentation that comes with Python."""
+
+import re
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from gacc.launcher.errors import InputError
+
+_PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
+_DOCSTRING = re.compile(r'(?:^|:\n +)r?"""(.*?)"""', re.DOTALL | re.MULTILINE)
+_NOT_PROSE = re.compile(r"[^A-Za-z ,.]")
+
+
+def demo_text() -> str:
+    """Each paragraph appears once, so that held-out text is not also training text."""
+    paragraphs = (" ".join(part.split()) for text in _documents() for part in re.split(r"\n\s*\n", text))
+    prose = dict.fromkeys(filter(_is_prose, paragraphs))
+    if not prose:
+        raise InputError("This Python has no documentation to use as demo text. Set data.path to a text file.")
+    return "\n".join(prose)
+
+
+def _documents() -> Iterator[str]:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:  # Minimal installations leave it out.
+        pass
+    else:
+        yield from (topics[name] for name in sorted(topics))
+    # Sources are searched, not imported, which has side effects, nor parsed, which takes seconds.
+    library = Path(sysconfig.get_path("stdlib"))
+    for folder in (library, *(library / name for name in _PACKAGES)):
+        for source in sorted(folder.glob("*.py")):
+            yield from _DOCSTRING.findall(source.read_text(encoding="utf-8", errors="replace"))
+
+
+def _is_prose(paragraph: str) -> bool:
+    """False for code, tables and underlined headings."""
+    return paragraph.count(" ") >= 4 and len(_NOT_PROSE.findall(paragraph)) < 0.1 * len(paragraph)
