@@ -1,8 +1,9 @@
 """Every config key, with its type, limits and default."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import os
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 Auto = Literal["auto"]
 Dtype = Literal["fp32", "bf16", "fp16"]
@@ -11,6 +12,8 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+PathText = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 
 
 def key(default: Any, meaning: str) -> Any:
@@ -18,7 +21,19 @@ def key(default: Any, meaning: str) -> Any:
 
 
 class Node(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _bools_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        items = value.values() if isinstance(value, dict) else value
+        parts = items if isinstance(value, dict | list | tuple) else [value]
+        if bool not in (kind, *get_args(kind)) and any(isinstance(part, bool) for part in parts):
+            raise ValueError("true and false are not numbers")
+        return value
 
 
 class Slot(Node):
@@ -34,6 +49,8 @@ class Slot(Node):
     """Keys that the launcher reads itself. The class gets one only if it asks for it by name."""
 
     target: str = Field(alias="_target_", description="The class to build")
+    inherited: tuple[str, ...] = Field(default=(), alias="_inherited_")
+    """Keys that gacc's own files set. A user's class that does not take one goes without it."""
 
 
 def target(path: str) -> Any:
@@ -50,7 +67,7 @@ class Model(Node):
 
 
 class Data(Node):
-    path: str | None = key(None, "Training text for the shipped tasks; null uses demo text")
+    path: PathText | None = key(None, "Training text for the shipped tasks; null uses demo text")
     seq_len: Count = key(128, "Tokens in a packed sequence")
     shuffle: bool = key(True, "Shuffle each epoch; false takes samples by index")
     workers: Natural = key(0, "Loader processes for each rank")
@@ -62,7 +79,9 @@ class Train(Node):
 
 
 class Batch(Node):
-    size: Count | Auto = key(32, "Samples in an update, across all ranks; `auto`: micro_batch x steps x ranks")
+    size: Count | Auto = key(
+        32, "Samples in an update, across all ranks; `auto`: micro_batch x steps x ranks"
+    )
 
 
 class Accumulation(Slot):
@@ -175,7 +194,9 @@ class Sharding(Slot):
     launcher_keys = frozenset({"stage", "group_size", "overlap"})
 
     target: str = target("gacc.launcher.strategies.sharding.Zero")
-    stage: Literal[0, 1, 2, 3] = key(1, "Shard nothing (0), optimizer state (1), gradients too (2), weights too (3)")
+    stage: Literal[0, 1, 2, 3] = key(
+        1, "Shard nothing (0), optimizer state (1), gradients too (2), weights too (3)"
+    )
     group_size: Count | Auto = key(
         "auto", "Ranks that share one copy of the state; `auto`: the node if hierarchical, else all"
     )
@@ -199,7 +220,7 @@ class Launch(Node):
 
 
 class Run(Node):
-    dir: str | None = key(None, "The run folder; null makes a new one under `runs/`")
+    dir: PathText | None = key(None, "The run folder; null makes a new one under `runs/`")
 
 
 class Eval(Node):
@@ -211,7 +232,7 @@ class Log(Node):
 
 
 class Config(Node):
-    seed: Natural = key(0, "Seeds the weights, the sample order, masking and dropout")
+    seed: Seed = key(0, "Seeds the weights, the sample order, masking and dropout")
     deterministic: bool = key(False, "Use deterministic GPU algorithms, so that a run repeats bit for bit")
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto`: CUDA if there is a GPU")
     precision: Dtype | Auto = key("auto", "`auto`: bf16 on a GPU that has it, else fp16; fp32 on CPU")

@@ -1,0 +1,59 @@
+"""Rules that involve more than one key."""
+
+from collections.abc import Set
+
+from gacc.launcher.config.schema import Config, DynamicScaler, Linear
+from gacc.launcher.errors import InputError
+
+
+def check(config: Config) -> None:
+    """The rules that hold on any number of ranks."""
+    model, scaler, schedule, clip = config.model, config.scaler, config.schedule, config.clip
+    if config.train.steps is not None and config.train.epochs is not None:
+        raise InputError("train.steps and train.epochs are both set. Keep one, and set the other to null.")
+    if model is not None and model.hidden % model.heads:
+        raise InputError(
+            f"model.heads={model.heads} does not divide model.hidden={model.hidden}. "
+            f"Valid: {_divisors(model.hidden)}."
+        )
+    if isinstance(scaler, DynamicScaler) and not scaler.min_scale <= scaler.scale <= scaler.max_scale:
+        raise InputError(
+            f"scaler.scale={scaler.scale:g} must lie between scaler.min_scale={scaler.min_scale:g} and "
+            f"scaler.max_scale={scaler.max_scale:g}. Change the scale or the limit."
+        )
+    if isinstance(schedule, Linear) and schedule.min_lr > config.optimizer.lr:
+        raise InputError(
+            f"schedule.min_lr={schedule.min_lr:g} is above optimizer.lr={config.optimizer.lr:g}, the peak. "
+            "Lower the first or raise the second."
+        )
+    if not clip.after_reduce and clip.max_norm is None:
+        raise InputError(
+            "clip.after_reduce=false has no limit to clip to. Set clip.max_norm, or clip.after_reduce=true."
+        )
+    if not clip.after_reduce and config.sharding.stage > 1:
+        raise InputError(
+            f"clip.after_reduce=false needs a rank's whole gradient, which sharding.stage="
+            f"{config.sharding.stage} never holds. Use stage 0 or 1, or clip.after_reduce=true."
+        )
+
+
+def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> None:
+    """The rules that depend on the number of ranks. `given` holds the keys on the command line."""
+    group_size = config.sharding.group_size
+    if group_size != "auto" and ranks % group_size:
+        raise InputError(
+            f"sharding.group_size={group_size} does not divide the number of ranks, {ranks}. "
+            f"Valid: auto, {_divisors(ranks)}."
+        )
+    size, steps, micro_batch = config.batch.size, config.accumulation.steps, config.accumulation.micro_batch
+    if size == "auto" or steps == "auto" or not {"accumulation.steps", "accumulation.micro_batch"} <= given:
+        return
+    if (room := steps * micro_batch * ranks) < size:
+        raise InputError(
+            f"accumulation.steps={steps} x accumulation.micro_batch={micro_batch} x {ranks} rank(s) = {room} "
+            f"samples, fewer than batch.size={size}. Give only one of the two, raise one, or set batch.size=auto."
+        )
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(n) for n in range(1, min(number, 65536) + 1) if number % n == 0)

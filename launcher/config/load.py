@@ -1,0 +1,121 @@
+"""Plain dictionaries to a checked `Config`, and back."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from gacc.launcher.config import keys
+from gacc.launcher.config.checks import check
+from gacc.launcher.config.schema import Config, Node, Slot
+from gacc.launcher.errors import InputError
+
+Tree = dict[str, Any]
+
+
+def from_dict(tree: Tree) -> Config:
+    """Validate resolved values. Keys that are left out take their defaults."""
+    if not tree.get("task"):
+        raise InputError(
+            "No task is set. Choose a recipe, as in `gacc train +recipe=bert` (`gacc recipes` lists them), "
+            "or name your own class with task._target_=my_module.MyTask."
+        )
+    config = _validate(Config, tree, "")
+    assert isinstance(config, Config)
+    check(config)
+    return config
+
+
+def to_dict(config: Node) -> Tree:
+    """Every key, in types that YAML and JSON have."""
+    tree = {
+        field.alias or name: plain(getattr(config, name)) for name, field in type(config).model_fields.items()
+    }
+    inherited = tree.pop(keys.INHERITED, None)
+    return tree | plain(config.model_extra or {}) | ({keys.INHERITED: inherited} if inherited else {})  # type: ignore[no-any-return]
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Node):
+        return to_dict(value)
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def with_defaults(tree: Tree, node: type[Node] = Config) -> Tree:
+    """`tree` with the keys that it leaves out, in the schema's order. Checks nothing."""
+    full: Tree = {}
+    for name, field in keys.fields(node).items():
+        if name not in tree and field.is_required():
+            continue
+        value = tree[name] if name in tree else plain(field.default)
+        if keys.section(field) and isinstance(value, dict):
+            value = with_defaults(value, keys.node_class(field, value))
+        full[name] = value
+    return full | {name: value for name, value in tree.items() if name not in full}
+
+
+def write(config: Config, path: Path) -> None:
+    """Plain YAML: nothing in it is an interpolation, however it looks."""
+    path.write_text(yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def read(path: Path) -> Config:
+    """The config that `write` saved."""
+    return from_dict(yaml.safe_load(path.read_bytes()))
+
+
+def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
+    fields = keys.fields(node)
+    if issubclass(node, Slot) and keys.TARGET not in tree and keys.default_target(node) is None:
+        raise InputError(
+            f"{prefix}_target_ is not set. Name the class, as in {prefix}_target_=my_module.MyClass."
+        )
+    for name in tree:
+        is_mark = name == keys.INHERITED and issubclass(node, Slot)
+        if name not in fields and not is_mark and not keys.is_foreign(node, tree):
+            raise InputError(_unknown(node, str(name), prefix))
+
+    values = dict(tree)
+    for name, field in fields.items():
+        if name not in tree or not (base := keys.section(field)):
+            continue
+        value = tree[name]
+        if isinstance(value, dict):
+            values[name] = _validate(keys.node_class(field, value), value, f"{prefix}{name}.")
+        elif not isinstance(value, base) and not (value is None and field.default is None):
+            inner = ", ".join(f"{prefix}{name}.{key}" for key in keys.fields(base))
+            raise InputError(f"{prefix}{name} is a section, so it cannot be {_shown(value)}. Set {inner}.")
+    try:
+        return node.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        valid = f"Valid: {keys.accepted(fields[name])}" if name in fields else problem["msg"]
+        raise InputError(f"{prefix}{name} cannot be {_shown(tree.get(name))}. {valid}.") from None
+
+
+def _unknown(node: type[Node], name: str, prefix: str) -> str:
+    known = [key for key in keys.fields(node) if key != keys.TARGET]
+    elsewhere = [dotted for dotted, _, _ in keys.walk() if dotted.rpartition(".")[2] == name]
+    owners = [
+        target
+        for dotted, owner, _ in keys.walk()
+        if dotted == prefix + name and (target := keys.default_target(owner))
+    ]
+    if owners:
+        classes = ", ".join(target.rpartition(".")[2] for target in owners)
+        hint = f" Only these choices of {prefix[:-1]} have it: {classes}."
+    else:
+        hint = f" Did you mean {elsewhere[0]}?" if elsewhere else keys.suggest(name, known, prefix)
+    return f"Unknown key {prefix}{name}.{hint} Valid keys here: {', '.join(known)}."
+
+
+def _shown(value: Any) -> str:
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else repr(value)

@@ -1,0 +1,117 @@
+"""Build the class that a slot's `_target_` names."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gacc.launcher.config import keys
+from gacc.launcher.config.load import plain
+from gacc.launcher.config.schema import Config, Slot
+from gacc.launcher.errors import InputError
+
+Parameters = dict[str, inspect.Parameter]
+
+
+def make_importable(folder: Path) -> None:
+    """It goes last, so that a stray file there never hides an installed module. Ranks inherit the path."""
+    if (entry := str(folder.resolve())) not in sys.path:
+        sys.path.append(entry)
+
+
+def build(slot: Slot, name: str, /, **context: Any) -> Any:
+    """Call the slot's class with its keys. `name` is the slot's own key, such as `optimizer`.
+
+    The slot's `launcher_keys` and `context` are on offer: the class gets those that its signature names.
+    """
+    factory = locate(slot.target, name)
+    named, takes_any = _parameters(factory)
+    defaults = _shipped_defaults(name, factory)
+    extras = plain(slot.model_extra or {})
+    declared = {key: getattr(slot, key) for key in keys.fields(type(slot)) if key != keys.TARGET}
+
+    arguments = {key: value for key, value in context.items() if key in named}
+    for key, value in (declared | extras).items():
+        if key in arguments and key not in extras:
+            continue
+        if key in named or (takes_any and key not in slot.launcher_keys):
+            arguments[key] = value
+        elif key not in {*slot.launcher_keys, *slot.inherited} and plain(value) not in plain(
+            defaults.get(key, [])
+        ):
+            own = [known for known in named if known not in context]
+            raise InputError(
+                f"{name}.{key} is set, but {slot.target} takes no argument {key}."
+                f"{keys.suggest(str(key), own, f'{name}.')} It takes: {', '.join(own) or 'no keys'}."
+            )
+
+    for key, parameter in named.items():
+        if key not in arguments and parameter.default is parameter.empty:
+            if key not in defaults:
+                raise InputError(f"{slot.target} needs the argument {key}. Set it with {name}.{key}=VALUE.")
+            arguments[key] = defaults[key][0]
+    return factory(**arguments)
+
+
+def locate(target: str, name: str) -> Callable[..., Any]:
+    """Import `module.Class`. An error in the module's own code is not caught."""
+    parts = target.split(".")
+    where = f"{name}._target_={target}"
+    if len(parts) < 2 or not all(parts) or any(mark in target for mark in "/\\:"):
+        raise InputError(f"{where} is not a dotted path. Write it as my_module.MyClass.")
+    make_importable(Path.cwd())
+    importlib.invalidate_caches()
+
+    found: Any = None
+    for count, part in enumerate(parts, start=1):
+        path = ".".join(parts[:count])
+        if count > 1 and hasattr(found, part):
+            found = getattr(found, part)
+        elif count > 1 and not hasattr(found, "__path__"):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise InputError(f"{where}: {path.rpartition('.')[0]} has no {part}.{keys.suggest(part, public)}")
+        else:
+            try:
+                found = importlib.import_module(path)
+            except ModuleNotFoundError as error:
+                if error.name != path:
+                    raise
+                raise InputError(
+                    f"{where}: cannot find {path}. Check the spelling, and put its file in the working "
+                    "directory or the --config-dir folder, or install it."
+                ) from None
+    if not callable(found):
+        raise InputError(f"{where} is not a class or a function. Write it as my_module.MyClass.")
+    return found  # type: ignore[no-any-return]
+
+
+def _parameters(factory: Callable[..., Any]) -> tuple[Parameters, bool]:
+    """The arguments that `factory` takes by name, and whether it takes any other.
+
+    A subclass of one of gacc's classes is taken to hand its `**kwargs` on to that class.
+    """
+    found = inspect.signature(factory).parameters.values()
+    named = {p.name: p for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if not any(p.kind is p.VAR_KEYWORD for p in found):
+        return named, False
+    for parent in getattr(factory, "__mro__", ())[1:]:
+        if parent.__module__.startswith("gacc.") and not getattr(parent, "_is_protocol", False):
+            handed_on, takes_any = _parameters(parent)
+            return handed_on | named, takes_any
+    return named, True
+
+
+def _shipped_defaults(name: str, factory: Callable[..., Any]) -> dict[str, list[Any]]:
+    """Each key's defaults among the slot's shipped choices, that of the class's nearest parent first."""
+    base = keys.section(Config.model_fields[name]) if name in Config.model_fields else None
+    parents = [f"{parent.__module__}.{parent.__qualname__}" for parent in getattr(factory, "__mro__", ())]
+    distance: dict[str | None, int] = {parent: index for index, parent in enumerate(parents)}
+    choices = keys.family(base or Slot)
+    defaults: dict[str, list[Any]] = {}
+    for node in sorted(choices, key=lambda node: distance.get(keys.default_target(node), len(parents))):
+        for key, field in keys.fields(node).items():
+            if key != keys.TARGET:
+                defaults.setdefault(key, []).append(field.default)
+    return defaults
