@@ -51,7 +51,8 @@ def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> No
     if (room := steps * micro_batch * ranks) < size:
         raise InputError(
             f"accumulation.steps={steps} x accumulation.micro_batch={micro_batch} x {ranks} rank(s) = {room} "
-            f"samples, fewer than batch.size={size}. Give only one of the two, raise one, or set batch.size=auto."
+            f"samples, fewer than batch.size={size}. Give only one of the two, raise one, "
+            "or set batch.size=auto."
         )
 
 

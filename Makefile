@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+SOURCES := launcher conf ops recipes
+
+.PHONY: train test test-slow lint bench
+
+# Overrides go in ARGS: make train ARGS="launch.nproc=2"
+train: $(READY)
+	$(BIN)/gacc train +recipe=bert $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(READY) .typing/gacc
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python .ci/check_imports.py
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --disable-pip-version-check -e ".[dev]"
+	touch $@
+
+# Static tools cannot follow pyproject.toml's folder mapping, so they see the package through links.
+.typing/gacc:
+	mkdir -p $@
+	touch $@/__init__.py
+	for name in $(SOURCES); do ln -sfn ../../$$name $@/$$name; done

@@ -1,0 +1,2 @@
+# Adam with decoupled weight decay
+_target_: gacc.ops.optimizers.AdamW

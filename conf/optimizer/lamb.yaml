@@ -1,0 +1,2 @@
+# AdamW's step, rescaled for each tensor: for large batches
+_target_: gacc.ops.optimizers.Lamb

@@ -1,0 +1,2 @@
+# Gradient descent, with optional momentum
+_target_: gacc.ops.optimizers.Sgd

@@ -1,0 +1,2 @@
+# No loss scaling
+_target_: gacc.launcher.strategies.scaler.NoScaler

@@ -1,0 +1,2 @@
+# A fixed loss scale
+_target_: gacc.launcher.strategies.scaler.StaticScaler

@@ -1,0 +1,39 @@
+"""Where a rank stands in its job, before it has joined the others."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gacc.launcher.errors import InputError
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    store: Path | None = None
+    """A new file that the ranks of one machine meet through. None: `MASTER_ADDR` and `MASTER_PORT`."""
+
+    @classmethod
+    def local(cls, rank: int, size: int, store: Path) -> "Placement":
+        """A rank of a job on one machine."""
+        return cls(rank, size, rank, size, store)
+
+
+def inherited_placement() -> Placement | None:
+    """This process's place, if torchrun started it."""
+    env = os.environ
+    if not {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
+        return None
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    values = [env.get(name, env["WORLD_SIZE"]) for name in names]
+    fix = "Start the ranks with torchrun, or unset RANK, WORLD_SIZE and LOCAL_RANK."
+    if not all(value.isdecimal() for value in values) or int(values[0]) >= int(values[1]):
+        shown = " ".join(f"{name}={value}" for name, value in zip(names, values, strict=True))
+        raise InputError(f"The environment does not describe a rank: {shown}. {fix}")
+    rank, size, local_rank, local_size = map(int, values)
+    if size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
+        raise InputError(f"WORLD_SIZE is {size}, but MASTER_ADDR or MASTER_PORT is not set. {fix}")
+    return Placement(rank, size, local_rank, local_size)

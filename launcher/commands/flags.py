@@ -1,0 +1,95 @@
+"""The flags of commands that compose a config, and the answers to those that only show it."""
+
+import argparse
+from typing import NoReturn
+
+import yaml
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from gacc.launcher.config.compose import Composer
+from gacc.launcher.config.loader import job_tree
+from gacc.launcher.config.overrides import smooth
+from gacc.launcher.config.source import ROOT
+from gacc.launcher.errors import InputError
+
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(
+            prog=f"gacc {command}",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            add_help=False,
+        )
+        self.add_argument("-h", "--help", action="store_true", help="show this help")
+        self.add_argument(
+            "-cd",
+            "--config-dir",
+            action="append",
+            default=[],
+            metavar="DIR",
+            help="a folder with your own recipe/NAME.yaml, config groups and modules",
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. Settings are key=value, with no dashes: see `{self.prog} --help`.")
+
+
+class ConfigParser(Parser):
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(command, description)
+        add = self.add_argument
+        add("overrides", nargs="*", metavar="key=value", help="a config key, or a choice for a config group")
+        add("-m", "--multirun", action="store_true", help="sweep over values: optimizer.lr=1e-3,1e-4")
+        add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config and stop")
+        add("--resolve", action="store_true", help="with --cfg: fill in the ${...} references")
+        add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
+        add("-i", "--info", choices=_INFO, help="print how Hydra composes the config (alone: all)")
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        # A bare --info must not take the override after it for its value.
+        words = [
+            "--info=all" if word in ("-i", "--info") and after not in _INFO else word
+            for word, after in zip(argv, [*argv[1:], ""], strict=False)
+        ]
+        args = self.parse_intermixed_args(words)
+        if (args.resolve or args.package) and not (args.cfg or args.help):
+            raise InputError("--resolve and --package change what --cfg prints. Add --cfg job.")
+        return args
+
+
+def show_config(composer: Composer, args: argparse.Namespace) -> None:
+    """`--cfg`. The config is checked first, so it also tells whether a command line is sound."""
+    cfg = composer.compose(args.overrides)
+    _check(composer, cfg)
+    with composer.explained():
+        tree = {} if args.cfg == "hydra" else job_tree(cfg, resolve=args.resolve)
+        if args.cfg != "job":
+            tree = {"hydra": OmegaConf.to_container(cfg.hydra)} | tree
+    shown = tree
+    if args.package not in (None, "_global_"):
+        for part in args.package.split("."):
+            if not isinstance(shown, dict) or part not in shown:
+                raise InputError(f"--package {args.package} is not in the config. Valid: {', '.join(tree)}.")
+            shown = shown[part]
+    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True).removesuffix("...\n"), end="")
+
+
+def show_info(composer: Composer, args: argparse.Namespace) -> None:
+    """`--info`."""
+    lines = [composer.loader.spell(smooth(line, args.multirun)) for line in args.overrides]
+    with composer.explained():
+        composer.hydra.show_info(args.info, config_name=ROOT, overrides=lines)
+
+
+def _check(composer: Composer, cfg: DictConfig) -> None:
+    """The defaults may be looked at before a task is chosen."""
+    has_task = "task" in cfg
+    with open_dict(cfg):
+        cfg.setdefault("task", {"_target_": "unchosen"})
+        composer.validate(cfg)
+        if not has_task:
+            del cfg["task"]

@@ -1,0 +1,71 @@
+"""The `gacc` command."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+from gacc.launcher.cluster.failure import Failure, announce
+from gacc.launcher.errors import InputError
+
+COMMANDS = {
+    "train": "Train, on ranks that gacc starts or those of torchrun",
+    "recipes": "List the recipes and config groups",
+}
+"""Each is a module beside this one with `main(argv: list[str]) -> int`, imported only when it is run."""
+
+_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c", "--package", "-p")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("gacc: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has gone, as in `gacc recipes | head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        failure = Failure.of(error)
+        announce(failure)
+        return failure.status
+    return status
+
+
+def _dispatch(words: list[str]) -> int:
+    # Flags may stand anywhere, even before the command.
+    for index, word in enumerate(words):
+        if word.startswith("-") or (index and words[index - 1] in _FLAGS_WITH_VALUES):
+            continue
+        if word not in COMMANDS:
+            near = get_close_matches(word, COMMANDS, n=1) or ([f"train {word}"] if "=" in word else [])
+            hint = f" Did you mean `gacc {near[0]}`?" if near else ""
+            raise InputError(f"There is no command {word}.{hint} Valid: {', '.join(COMMANDS)}.")
+        command = importlib.import_module(f"gacc.launcher.commands.{word}")
+        return int(command.main(words[:index] + words[index + 1 :]))
+
+    if "--version" in words:
+        from importlib.metadata import version
+
+        print(f"gacc {version('gacc')}")
+    elif not words or {"-h", "--help"} & set(words):
+        print(_usage())
+    else:
+        raise InputError(f"Name a command, as in `gacc train +recipe=bert`. Valid: {', '.join(COMMANDS)}.")
+    return 0
+
+
+def _usage() -> str:
+    table = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: gacc COMMAND [key=value ...] [flags]\n\n"
+        "A PyTorch training launcher whose speed settings never change the answer.\n\n"
+        f"commands:\n{table}\n\n"
+        "Start with `gacc train +recipe=bert`. `gacc COMMAND --help` says more."
+    )

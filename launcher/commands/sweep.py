@@ -1,0 +1,110 @@
+"""`-m`: Hydra's sweeper picks the trials, and each runs in a subfolder on ranks of its own."""
+
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from gacc.launcher.cluster import folder
+from gacc.launcher.cluster.failure import Failure, Stopped, announce
+from gacc.launcher.cluster.launch import launch, status_of
+from gacc.launcher.cluster.placement import inherited_placement
+from gacc.launcher.config.compose import Composer
+from gacc.launcher.config.overrides import escape, key_of, quote
+from gacc.launcher.config.source import ROOT
+from gacc.launcher.errors import InputError
+from gacc.launcher.report.records import Outcome
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    overrides: list[str]
+    status: int
+    outcome: Outcome | None = None
+
+    @property
+    def eval_loss(self) -> float | None:
+        return self.outcome.scores.get("eval_loss") if self.outcome else None
+
+
+def sweep(composer: Composer, cfg: DictConfig) -> int:
+    """Run the sweep that `cfg` describes, and return the exit status."""
+    if inherited_placement() is not None:
+        raise InputError("A sweep starts its own ranks. Run it without torchrun, and set launch.nproc.")
+    with composer.explained():
+        # A run.dir with references may differ by trial, so the sweeper's own files go elsewhere.
+        varies = OmegaConf.is_interpolation(cfg.run, "dir")
+        root = folder.make(None if varies else cfg.run.dir)
+    trials: list[Trial] = []
+
+    def run_trial(job: DictConfig) -> float:
+        """A trial with no score gives the sweeper the worst one."""
+        trials.append(trial := _run(composer, job, root))
+        return math.inf if trial.eval_loss is None else trial.eval_loss
+
+    typed = OmegaConf.to_container(cfg.hydra.overrides)
+    assert isinstance(typed, dict)
+    overrides = [*typed["hydra"], *typed["task"], f"hydra.sweep.dir={quote(escape(str(root)))}"]
+    try:
+        with composer.explained():
+            composer.hydra.multirun(ROOT, run_trial, overrides)
+    finally:
+        if trials:
+            _print_table(trials, root)
+    statuses = {trial.status for trial in trials}
+    if statuses == {InputError.status}:
+        return InputError.status
+    return max(statuses, default=0) if statuses <= {0, 75} else 1
+
+
+def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
+    hydra = HydraConfig.get()
+    name = str(hydra.sweep.subdir)
+    typed = OmegaConf.to_container(hydra.overrides.task)
+    assert isinstance(typed, list)
+    overrides = [str(line) for line in typed]
+    print(f"gacc: trial {name}: {' '.join(overrides)}", flush=True)
+    for note in composer.loader.notes:
+        print(f"gacc: {note}", file=sys.stderr)
+    try:
+        config = composer.validate(job)
+        config = folder.with_dir(config, Path(config.run.dir or root) / name)
+        outcome = launch(config, given=set(map(key_of, overrides)), isolate=True)
+    except Stopped as stop:
+        raise SystemExit(stop.status) from None  # Hydra would catch an Exception and start the next trial.
+    except Exception as error:
+        announce(failure := Failure.of(error))
+        return Trial(name, overrides, failure.status)
+    return Trial(name, overrides, status_of(outcome), outcome)
+
+
+def _print_table(trials: list[Trial], root: Path) -> None:
+    shared = set.intersection(*(set(trial.overrides) for trial in trials))
+    best = min((trial.eval_loss for trial in trials if trial.eval_loss is not None), default=None)
+    headers = ("trial", "overrides", "status", "step", "loss", "eval_loss")
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
+    for trial in trials:
+        outcome = trial.outcome
+        cells = (
+            trial.name,
+            " ".join(line for line in trial.overrides if line not in shared),
+            "failed" if outcome is None else "finished" if outcome.finished else "stopped",
+            str(outcome.step) if outcome else "-",
+            _number(outcome.loss if outcome else None),
+            _number(trial.eval_loss) + (" (best)" if best is not None and trial.eval_loss == best else ""),
+        )
+        table.add_row(*map(Text, cells))
+    console = Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
+    console.print(Text(f"\nSweep of {len(trials)} trial(s) in {root}"))
+    console.print(table)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"

@@ -1,0 +1,124 @@
+"""From a command line to a checked `Config`, through Hydra."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from gacc.launcher.config import keys
+from gacc.launcher.config.load import from_dict, to_dict
+from gacc.launcher.config.loader import Loader, job_tree
+from gacc.launcher.config.overrides import escape, smooth
+from gacc.launcher.config.plugins import make_importable
+from gacc.launcher.config.schema import Config
+from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER, USER_PROVIDER, YamlFolder
+from gacc.launcher.errors import InputError
+
+
+class Composer:
+    """Composes from the users' folders, in order, and then from gacc's own."""
+
+    def __init__(self, config_dirs: Sequence[str] = ()) -> None:
+        version.setbase("1.3")
+        search_path = create_config_search_path(None)
+        SourcesRegistry.instance().register(YamlFolder)
+        self.folders = [*map(_config_dir, config_dirs), SHIPPED]
+        make_importable(Path.cwd())
+        for folder in self.folders:
+            provider = SHIPPED_PROVIDER if folder is SHIPPED else USER_PROVIDER
+            search_path.prepend(provider, f"{YamlFolder.scheme()}://{folder}", SearchPathQuery("schema"))
+            if folder is not SHIPPED:
+                make_importable(folder)
+        self.loader = Loader(search_path)
+        self.hydra = Hydra(task_name="gacc", config_loader=self.loader)
+        GlobalHydra.instance().clear()
+        GlobalHydra.instance().initialize(self.hydra)
+
+    def compose(self, overrides: Sequence[str], sweep: bool = False) -> DictConfig:
+        """The whole tree, Hydra's own node included, neither resolved nor validated."""
+        lines = [smooth(line, sweep) for line in overrides]
+        with self.explained():
+            cfg = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN if sweep else RunMode.RUN)
+        HydraConfig.instance().set_config(cfg)
+        return cfg
+
+    def validate(self, cfg: DictConfig) -> Config:
+        """Also writes normalised values into `cfg`, so that references see 100000 where 1e5 was typed."""
+        with self.explained():
+            tree = job_tree(cfg, resolve=True)
+            _normalise(cfg, tree, to_dict(from_dict(tree)))
+            return from_dict(job_tree(cfg, resolve=True))
+
+    def choices(self, group: str) -> dict[str, Path]:
+        """A config group's files, by name."""
+        found = {path.stem: path for top in self.folders[::-1] for path in (top / group).glob("*.yaml")}
+        return dict(sorted(found.items()))
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Hydra's and OmegaConf's errors, as one short message."""
+        try:
+            yield
+        except MissingConfigException as error:
+            raise InputError(self._missing(error)) from None
+        except HydraException as error:
+            cause = error.__cause__ or error.__context__
+            if isinstance(cause, MissingConfigException):
+                raise InputError(self._missing(cause)) from None
+            if isinstance(cause, InputError):
+                raise cause from None
+            detail = _omegaconf_message(cause) if isinstance(cause, OmegaConfBaseException) else ""
+            raise InputError(f"{error}\n{detail}".strip()) from None
+        except OmegaConfBaseException as error:
+            raise InputError(_omegaconf_message(error)) from None
+
+    def _missing(self, error: MissingConfigException) -> str:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        choices = self.choices(group) if group else {}
+        if not choices:
+            return re.split(r"\n\s*\n", str(error))[0]
+        for folder in self.folders:
+            if (misnamed := folder / group / f"{name}.yml").is_file():
+                return f"Hydra reads only files that end in .yaml. Rename {misnamed}."
+        return (
+            f"There is no {group} named {name}.{keys.suggest(name, choices)} Valid: {', '.join(choices)}. "
+            f"For your own, write DIR/{group}/{name}.yaml and add --config-dir DIR."
+        )
+
+
+def _config_dir(text: str) -> Path:
+    folder = Path(text).expanduser().resolve()
+    if not folder.is_dir():
+        raise InputError(f"--config-dir {text} is not a folder. Name the one that holds recipe/NAME.yaml.")
+    return folder
+
+
+def _omegaconf_message(error: OmegaConfBaseException) -> str:
+    where = f"{error.full_key}: " if error.full_key else ""
+    hint = r" Write \${ for the text ${." if "Interpolation" in type(error).__name__ else ""
+    return f"{where}{str(error).splitlines()[0].rstrip('.')}.{hint}"
+
+
+def _normalise(cfg: DictConfig, before: dict[str, Any], after: dict[str, Any]) -> None:
+    for name, old in before.items():
+        new = after.get(name, old)
+        if repr(old) == repr(new):
+            continue
+        if isinstance(old, dict) and isinstance(new, dict):
+            if not OmegaConf.is_interpolation(cfg, name):
+                _normalise(cfg[name], old, new)
+        else:
+            cfg[name] = escape(new) if isinstance(new, str) else new

@@ -1,0 +1,87 @@
+"""Rules that depend on who set a key: gacc's own files, the user's files or the command line."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gacc.launcher.config import keys
+from gacc.launcher.config.load import Tree
+from gacc.launcher.config.schema import Config
+from gacc.launcher.errors import InputError
+
+_FOR_EVERY_TASK = ("data.shuffle", "data.workers")
+
+
+@dataclass(frozen=True)
+class Origin:
+    layer: int
+    """A later layer wins. The command line is the last."""
+    shipped: bool
+
+
+Origins = dict[str, Origin]
+"""By `section.key`."""
+
+
+def section_keys(tree: Tree) -> Iterator[str]:
+    for name, node in tree.items():
+        if isinstance(node, dict):
+            yield from (f"{name}.{key}" for key in node)
+
+
+def settle_length(tree: Tree, origins: Origins) -> None:
+    """Of `train.steps` and `train.epochs`, the one from the later layer replaces the other."""
+    train = tree.get("train")
+    if not isinstance(train, dict) or train.get("steps") is None or train.get("epochs") is None:
+        return
+    steps, epochs = origins["train.steps"].layer, origins["train.epochs"].layer
+    if steps != epochs:
+        train["steps" if steps < epochs else "epochs"] = None
+
+
+def refuse_ignored(tree: Tree, origins: Origins) -> None:
+    """`model` and the text keys of `data` reach a task only through its own `${...}` references."""
+    used = _references(tree["task"])
+    known = {name for name, _, _ in keys.walk()}
+    for key, origin in origins.items():
+        name, _, inner = key.partition(".")
+        if name not in ("model", "data") or key in _FOR_EVERY_TASK or key not in known:
+            continue
+        if not isinstance(tree.get(name), dict) or tree[name].get(inner) is None:
+            continue
+        partly_used = origin.shipped and any(reference.startswith(f"{name}.") for reference in used)
+        if name not in used and key not in used and not partly_used:
+            raise InputError(
+                f"{key} is set, but the task does not use it. Remove it, or pass it on in the recipe: "
+                f"task: {{{inner}: '${{{key}}}'}}. The task's own arguments are task.NAME=VALUE."
+            )
+
+
+def supply_model(tree: Tree) -> None:
+    """A task that refers to `model` gets the default shape if none was chosen."""
+    if tree.get("model") is None and any(name.split(".")[0] == "model" for name in _references(tree["task"])):
+        tree["model"] = {}
+
+
+def mark_inherited(tree: Tree, origins: Origins) -> None:
+    """Note the keys that a user's class was left by gacc's files, since it need not take those."""
+    chosen = {key for key, origin in origins.items() if not origin.shipped and key not in _FOR_EVERY_TASK}
+    chosen |= {key.partition(".")[0] for key in chosen}
+    for name, field in keys.fields(Config).items():
+        node, target = tree.get(name), origins.get(f"{name}.{keys.TARGET}")
+        if not isinstance(node, dict) or target is None or target.shipped or not keys.section(field):
+            continue
+        inherited = [
+            key
+            for key, value in node.items()
+            if f"{name}.{key}" in origins
+            and f"{name}.{key}" not in chosen
+            and not _references(value) & chosen
+        ]
+        if inherited and keys.is_foreign(keys.node_class(field, node), node):
+            node[keys.INHERITED] = inherited
+
+
+def _references(value: Any) -> set[str]:
+    return set(re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w.]+)", str(value)))

@@ -1,0 +1,116 @@
+"""Hydra's config loader, with gacc's defaults beneath what it composes.
+
+Single runs, `--cfg`, `--info` and every trial of a sweep compose through this one class. It leans on
+Hydra's internals, which is why the dependency is held to one minor version.
+"""
+
+from typing import Any, cast
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.default_element import ResultDefault
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from gacc.launcher.config import keys, layers
+from gacc.launcher.config.load import Tree, with_defaults
+from gacc.launcher.config.overrides import key_of
+from gacc.launcher.config.schema import Config
+from gacc.launcher.config.source import SHIPPED, SHIPPED_PROVIDER
+
+
+class Loader(ConfigLoaderImpl):
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(search_path)
+        self.notes: list[str] = []
+        """What the last composition did that plain Hydra would not."""
+        self._chosen: dict[str, str] = {}
+        self._origins: layers.Origins = {}
+        self._layer = 0
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        self.notes, self._origins, self._layer = [], {}, 0
+        self._chosen = {key_of(line): line for line in overrides if self._is_choice(line)}
+        spelled = [self.spell(line) for line in overrides]
+        cfg = super().load_configuration(config_name, spelled, run_mode, from_shell, validate_sweep_overrides)
+        typed = dict(zip(spelled, overrides, strict=True))
+        cfg.hydra.overrides.task = [typed[line] for line in cfg.hydra.overrides.task]
+
+        tree = job_tree(cfg)
+        self._note_command_line(tree, [line for line in spelled if line.startswith("++")])
+        if run_mode == RunMode.RUN and isinstance(tree.get("task"), dict):
+            layers.refuse_ignored(tree, self._origins)
+            layers.supply_model(tree)
+        layers.settle_length(tree, self._origins)
+        layers.mark_inherited(tree, self._origins)
+        with open_dict(cfg):
+            for name, value in with_defaults(tree).items():
+                if name in tree and name in cfg.keys():  # noqa: SIM118  (`in cfg` would resolve the value)
+                    del cfg[name]
+                cfg[name] = value
+        return cfg
+
+    def spell(self, line: str) -> str:
+        """Give an override the prefix that Hydra wants. The schema, not a `+`, says which keys exist."""
+        key, bare = key_of(line), line.lstrip("+")
+        if line.startswith("~") or key.startswith(("hydra.", "hydra/")):
+            return line
+        if not self._is_choice(line):
+            return f"++{bare}"
+        if key == "recipe":
+            return f"+{bare}"
+        return bare if (SHIPPED / key).is_dir() else line
+
+    def _is_choice(self, line: str) -> bool:
+        group = key_of(line).partition("@")[0]
+        field = keys.fields(Config).get(group)
+        is_value = line.partition("=")[2].startswith("{") or (field is not None and not keys.section(field))
+        return not is_value and self.repository.group_exists(group)
+
+    def _note_command_line(self, tree: Tree, lines: list[str]) -> None:
+        origin = layers.Origin(self._layer + 1, shipped=False)
+        for line in lines:
+            name, *inner = key_of(line).split(".")
+            if inner:
+                self._origins[f"{name}.{inner[0]}"] = origin
+            elif isinstance(tree.get(name), dict):
+                self._origins |= {f"{name}.{key}": origin for key in tree[name] if f"{key}:" in line}
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        result = super()._load_single_config(default, repo)
+        path = str(default.config_path)
+        if path.startswith("hydra/") or not isinstance(result.config, DictConfig):
+            return result
+        tree = cast(Tree, OmegaConf.to_container(result.config))
+        for group, line in self._chosen.items():
+            if group in tree and not path.startswith(f"{group}/"):
+                dropped = ", ".join(layers.section_keys({group: tree.pop(group)})) or group
+                self.notes.append(f"{line.lstrip('+')} replaces what {path} sets: {dropped}")
+                result = ConfigResult(result.provider, result.path, OmegaConf.create(tree), result.header)
+        self._layer += 1
+        origin = layers.Origin(self._layer, shipped=result.provider == SHIPPED_PROVIDER)
+        self._origins |= dict.fromkeys(layers.section_keys(tree), origin)
+        return result
+
+
+def job_tree(cfg: DictConfig, resolve: bool = False) -> Tree:
+    """Everything but Hydra's own node."""
+    tree: dict[Any, Any] = {}
+    for name, value in cfg.items_ex(resolve=False):
+        if name == "hydra":
+            continue
+        if resolve:
+            value = cfg[name]
+        if OmegaConf.is_config(value):
+            value = OmegaConf.to_container(value, resolve=resolve, throw_on_missing=resolve)
+        tree[name] = value
+    return tree

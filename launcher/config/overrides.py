@@ -1,0 +1,70 @@
+"""Turn overrides as people type them into Hydra's grammar."""
+
+import os
+import re
+from functools import cache
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from gacc.launcher.config import keys
+from gacc.launcher.errors import InputError
+
+_OVERRIDE = re.compile(r"(?P<key>(?:\+{1,2}|~)?[\w$][\w$./@-]*)(?:=(?P<value>.*))?", re.DOTALL | re.ASCII)
+_SWEEP = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag)\(.*\)")
+_OWN_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def smooth(override: str, sweep: bool) -> str:
+    """Quote a value that Hydra would refuse or misread, such as a path with `=` or brackets in it."""
+    match = _OVERRIDE.fullmatch(override)
+    if match is None or (match["value"] is None and not override.startswith("~")):
+        raise InputError(f"Cannot read {override!r}. An override is key=value, as in train.steps=100.")
+    key, value = key_of(override), match["value"]
+    if key in _OWN_FOLDERS:
+        raise InputError(f"{key} has no effect, since gacc makes the run folder. Set run.dir.")
+    if value is None:
+        return override
+
+    is_text = key in _text_keys()
+    if _parses(override):
+        is_quoted = len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]
+        if is_quoted or _SWEEP.fullmatch(value) or not (is_text or value.startswith("~/")):
+            return override
+    elif not is_text and (_SWEEP.fullmatch(value) or value.startswith(("[", "{"))) and "/" not in value:
+        raise InputError(f"Cannot read {override!r}. Write a list as key=[a,b] and a mapping as key={{a:1}}.")
+    choices = re.split(r",(?![^{]*})", value) if sweep else [value]
+    return f"{match['key']}={','.join(map(_literal, choices))}"
+
+
+def quote(text: str) -> str:
+    return QuotedString(text=text, quote=Quote.single).with_quotes()
+
+
+def escape(text: str) -> str:
+    """`text` as OmegaConf must be given it, so that it reads no interpolation there."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+
+
+def _literal(text: str) -> str:
+    if text == "null":
+        return text
+    return quote(os.path.expanduser(text) if text.startswith("~/") else text)  # noqa: PTH111
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True
+
+
+@cache
+def _text_keys() -> frozenset[str]:
+    return frozenset(name for name, _, field in keys.walk() if keys.is_text(field))
