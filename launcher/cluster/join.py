@@ -57,7 +57,7 @@ def _connect(placement: Placement, device: torch.device, timeout: timedelta) -> 
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     store = None
     if placement.store is not None:
-        store = dist.FileStore(str(placement.store), placement.size)
+        store = dist.FileStore(str(placement.store), placement.size)  # type: ignore[attr-defined]
         store.set_timeout(timeout)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
@@ -68,5 +68,6 @@ def _connect(placement: Placement, device: torch.device, timeout: timedelta) -> 
         timeout=timeout,
         device_id=device if on_gpu else None,
     )
-    host: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    host = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    assert isinstance(host, dist.ProcessGroup)
     return host

@@ -10,6 +10,7 @@ from gacc.launcher.commands import flags
 from gacc.launcher.commands.recipes import listing
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.overrides import key_of
+from gacc.launcher.config.reference import reference
 
 _DESCRIPTION = """Train, on ranks that gacc starts or those of torchrun.
 
@@ -27,7 +28,7 @@ def main(argv: list[str]) -> int:
     args = parser.read(argv)
     composer = Composer(args.config_dir)
     if args.help:
-        print(f"{parser.format_help()}\n{listing(composer)}")
+        print(f"{parser.format_help()}\n{listing(composer)}\n\nkeys:\n{reference()}")
         return 0
     if args.info:
         flags.show_info(composer, args)

@@ -42,8 +42,7 @@ class Loader(ConfigLoaderImpl):
         self._chosen = {key_of(line): line for line in overrides if self._is_choice(line)}
         spelled = [self.spell(line) for line in overrides]
         cfg = super().load_configuration(config_name, spelled, run_mode, from_shell, validate_sweep_overrides)
-        typed = dict(zip(spelled, overrides, strict=True))
-        cfg.hydra.overrides.task = [typed[line] for line in cfg.hydra.overrides.task]
+        cfg.hydra.overrides.task = [line for line in overrides if not _is_hydras(line)]
 
         tree = job_tree(cfg)
         self._note_command_line(tree, [line for line in spelled if line.startswith("++")])
@@ -62,7 +61,7 @@ class Loader(ConfigLoaderImpl):
     def spell(self, line: str) -> str:
         """Give an override the prefix that Hydra wants. The schema, not a `+`, says which keys exist."""
         key, bare = key_of(line), line.lstrip("+")
-        if line.startswith("~") or key.startswith(("hydra.", "hydra/")):
+        if line.startswith("~") or _is_hydras(line):
             return line
         if not self._is_choice(line):
             return f"++{bare}"
@@ -100,6 +99,10 @@ class Loader(ConfigLoaderImpl):
         origin = layers.Origin(self._layer, shipped=result.provider == SHIPPED_PROVIDER)
         self._origins |= dict.fromkeys(layers.section_keys(tree), origin)
         return result
+
+
+def _is_hydras(line: str) -> bool:
+    return key_of(line).startswith(("hydra.", "hydra/"))
 
 
 def job_tree(cfg: DictConfig, resolve: bool = False) -> Tree:

@@ -64,7 +64,7 @@ def read_text(path: Path) -> str:
 
 
 def _with_override_keyword(defaults: list[Any]) -> list[Any]:
-    """The root config has chosen for each of its groups, so `/model: x` can only mean `override /model: x`."""
+    """The root config chooses for its groups, so `/model: x` can only mean `override /model: x`."""
     groups = [f"/{path.name}" for path in SHIPPED.iterdir() if path.is_dir() and path.name != "recipe"]
     choices = [
         item for item in defaults if isinstance(item, dict) and len(item) == 1 and next(iter(item)) in groups

@@ -1,0 +1,98 @@
+"""Running the `gacc` command in tests."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from gacc.launcher.commands.main import main
+
+COMMAND = [sys.executable, "-m", "gacc.launcher"]
+
+_TASK = '''
+import os, signal, sys, time
+import torch
+import torch.distributed as dist
+
+
+class Line:
+    """Fits a line. `trouble` says what the last rank does in its first forward pass."""
+
+    def __init__(self, trouble=None):
+        self.trouble = trouble
+
+    def model(self):
+        return torch.nn.Linear(1, 1)
+
+    def dataset(self, split):
+        return [index / 8 for index in range(8)]
+
+    def collate(self, samples, seeds):
+        return {"x": torch.tensor(samples)[:, None]}
+
+    def count(self, batch):
+        return len(batch["x"])
+
+    def loss(self, model, batch):
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if self.trouble == "wait":
+            open(f"pid-{rank}-{os.getpid()}", "w").close()
+            time.sleep(120)
+        if self.trouble == "raise" and rank == size - 1:
+            raise ZeroDivisionError("planted [/bold]")
+        if self.trouble == "die" and rank == size - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return (model(batch["x"]) - 2 * batch["x"]).float().square().sum()
+'''
+
+_RECIPE = """# @package _global_
+# A straight line
+task: {_target_: line_task.Line}
+device: cpu
+train: {steps: 2}
+batch: {size: 4}
+"""
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+def gacc(*args: object, cwd: Path, command: list[str] = COMMAND, env: dict[str, str] | None = None) -> Result:
+    """In a new process, as a user runs it."""
+    done = subprocess.run(
+        [*command, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=280
+    )
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def gacc_here(*args: object) -> Result:
+    """In this process, which is far cheaper. For command lines that start no ranks."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch("sys.path", [*sys.path]),
+    ):
+        status = main([str(arg) for arg in args])
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def line_recipe(folder: Path) -> list[str]:
+    """Write a user's own tiny task under `folder`, and return the arguments that train it."""
+    (folder / "mine/recipe").mkdir(parents=True)
+    (folder / "mine/line_task.py").write_text(_TASK)
+    (folder / "mine/recipe/line.yaml").write_text(_RECIPE)
+    return ["train", "--config-dir", str(folder / "mine"), "+recipe=line"]
+
+
+def metrics(run_dir: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]

@@ -1,0 +1,110 @@
+"""What is decided before a rank trains."""
+
+import os
+import sys
+import tempfile
+from unittest import mock
+
+import pytest
+import torch
+
+from gacc.launcher.cluster import folder, machine
+from gacc.launcher.cluster.launch import launch, status_of
+from gacc.launcher.cluster.placement import Placement, inherited_placement
+from gacc.launcher.config.load import from_dict
+from gacc.launcher.errors import InputError
+from gacc.launcher.report.records import Outcome
+from tests.cli import gacc
+
+TASK = {"task": {"_target_": "mine.Task"}}
+
+
+@pytest.fixture(autouse=True)
+def own_surroundings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def test_jobs_that_start_in_one_second_get_two_folders(monkeypatch):
+    monkeypatch.setattr(folder.time, "strftime", lambda _: "now")
+    assert [folder.make(None).name for _ in range(2)] == ["now", "now_2"]
+
+
+def test_a_folder_that_holds_a_run_or_is_a_file_is_refused(tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
+    with pytest.raises(InputError, match="already holds a run"):
+        folder.make(".")
+    with pytest.raises(InputError, match="Cannot make the folder"):
+        folder.make("metrics.jsonl")
+
+
+def test_a_local_rank_picks_its_gpu():
+    assert (machine.device_index(3, visible=1), machine.device_index(3, visible=4)) == (0, 3)
+    with pytest.raises(InputError, match="sees only 2 GPUs"):
+        machine.device_index(3, visible=2)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "tree", "message"),
+    [(0, {"device": "cuda"}, "sees no GPU"), (1, {"launch": {"nproc": 2}}, "each rank needs its own")],
+)
+def test_too_few_gpus_are_refused(monkeypatch, tmp_path, gpus, tree, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with pytest.raises(InputError, match=message):
+        launch(from_dict(TASK | tree))
+    assert not list(tmp_path.iterdir())
+
+
+def test_cores_are_divided_unless_the_user_chose(monkeypatch):
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
+    os.environ.pop("OMP_NUM_THREADS", None)
+    assert [machine.threads_for_rank(ranks) for ranks in (1, 3, 16)] == [8, 2, 1]
+    os.environ["OMP_NUM_THREADS"] = "5"
+    assert machine.threads_for_rank(4) == 5
+
+
+def test_the_triton_cache_is_local_unless_the_user_chose(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    os.environ.pop("TRITON_HOME", None)
+    os.environ["TRITON_CACHE_DIR"] = "chosen"
+    machine.use_local_compiler_cache()
+    assert os.environ.pop("TRITON_CACHE_DIR") == "chosen"
+    machine.use_local_compiler_cache()
+    assert os.environ["TRITON_CACHE_DIR"].startswith(str(tmp_path))
+
+
+def test_torchruns_environment_gives_the_placement():
+    os.environ.update(RANK="3", WORLD_SIZE="4", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+    assert inherited_placement() == Placement(3, 4, 1, 2)
+    del os.environ["MASTER_PORT"]
+    with pytest.raises(InputError, match="MASTER_PORT"):
+        inherited_placement()
+
+
+def test_an_unfinished_run_has_status_75():
+    assert (status_of(Outcome(step=1)), status_of(Outcome(step=1, finished=False))) == (0, 75)
+
+
+def test_spawned_ranks_join_without_hydra(tmp_path):
+    """Ranks are spawned on a machine with GPUs."""
+    script = """
+import os, sys
+from gacc.launcher.cluster.join import join, leave
+from gacc.launcher.cluster.processes import run_ranks
+from gacc.launcher.config.load import from_dict
+
+def body(placement):
+    config = from_dict({"task": {"_target_": "a.B"}, "device": "cpu", "ops": {"backend": "triton"}})
+    world = join(placement, config)
+    seen = world.gather((world.rank, "hydra" in sys.modules, os.environ["TRITON_INTERPRET"]))
+    leave(world)
+    return seen
+
+if __name__ == "__main__":
+    print(run_ranks(body, 2, fork=False))
+"""
+    (tmp_path / "script.py").write_text(script)
+    result = gacc(cwd=tmp_path, command=[sys.executable, "script.py"])
+    assert result.out == "[(0, False, '1'), (1, False, '1')]\n", result.err

@@ -1,0 +1,43 @@
+import math
+import sys
+
+from hydra._internal.hydra import Hydra
+
+from gacc.launcher.commands import sweep
+from gacc.launcher.config.load import read
+from gacc.launcher.report.records import Outcome
+from tests.cli import gacc, gacc_here, line_recipe, metrics
+
+
+def test_a_sweep_of_two_ranks_survives_a_failed_trial(tmp_path):
+    line = ["-m", "optimizer.lr=1e-3,-1,1e-4", "launch.nproc=2", "run.dir=a [b]=é"]
+    result = gacc(*line_recipe(tmp_path), *line, cwd=tmp_path)
+    assert result.status == 1, result.err
+    assert "optimizer.lr cannot be -1" in result.err
+    assert {path.name for path in tmp_path.iterdir()} == {"mine", "a [b]=é"}
+    table = result.out.splitlines()[-3:]
+    assert [row.split()[2] for row in table] == ["finished", "failed", "finished"]
+    for number, lr in ((0, 1e-3), (2, 1e-4)):
+        trial = tmp_path / "a [b]=é" / str(number)
+        config = read(trial / "config.yaml")
+        assert (config.optimizer.lr, config.launch.nproc) == (lr, 2)
+        assert f"{metrics(trial)[-1]['eval_loss']:.4f}" in table[number]
+
+
+def test_the_sweeper_gets_each_trials_eval_loss(tmp_path, monkeypatch):
+    returned = []
+    multirun = Hydra.multirun
+
+    def launch(config, **_):
+        if config.seed == 2:
+            raise RuntimeError("planted")
+        return Outcome(step=1, scores={"eval_loss": config.seed + config.optimizer.eps})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sweep, "launch", launch)
+    monkeypatch.setattr(Hydra, "multirun", lambda *args: returned.extend(multirun(*args)[0]))
+    result = gacc_here("train", "-m", "recipe=bert", "optimizer=adamw,lamb", "seed=range(1,3)")
+    assert [job.return_value for job in returned] == [1 + 1e-8, math.inf, 1 + 1e-6, math.inf]
+    assert result.status == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
