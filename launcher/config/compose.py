@@ -80,6 +80,8 @@ class Composer:
                 raise InputError(self._missing(cause)) from None
             if isinstance(cause, InputError):
                 raise cause from None
+            if str(error).startswith("Could not delete"):
+                raise InputError(f"{error} `~` removes only what a file set. Use key=null instead.") from None
             detail = _omegaconf_message(cause) if isinstance(cause, OmegaConfBaseException) else ""
             raise InputError(f"{error}\n{detail}".strip()) from None
         except OmegaConfBaseException as error:

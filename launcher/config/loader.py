@@ -4,6 +4,7 @@ Single runs, `--cfg`, `--info` and every trial of a sweep compose through this o
 Hydra's internals, which is why the dependency is held to one minor version.
 """
 
+import re
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -16,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from gacc.launcher.config import keys, layers
 from gacc.launcher.config.load import Tree, with_defaults
-from gacc.launcher.config.overrides import key_of
+from gacc.launcher.config.overrides import key_of, quote
 from gacc.launcher.config.schema import Config
 from gacc.launcher.config.source import SHIPPED, SHIPPED_PROVIDER
 
@@ -65,6 +66,10 @@ class Loader(ConfigLoaderImpl):
             return line
         if not self._is_choice(line):
             return f"++{bare}"
+        head, _, choice = line.partition("=")
+        if re.fullmatch(r"[\w.-]+", choice):  # Even `null` or `1024` is a file's name here.
+            line = f"{head}={quote(choice)}"
+            bare = line.lstrip("+")
         if key == "recipe":
             return f"+{bare}"
         return bare if (SHIPPED / key).is_dir() else line
