@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -36,8 +37,10 @@ def join(placement: Placement, config: Config) -> World:
 def leave(world: World) -> None:
     """After a run that went well. It waits for the others, so that none sees a peer vanish."""
     if world.size > 1:
-        world.gather(None)
+        dist.barrier(group=world.host)
         dist.destroy_process_group()
+        # A gloo thread needs the GIL to free its last tensors, and aborts the process if Python is exiting.
+        time.sleep(0.05)
 
 
 def _take_device(placement: Placement, config: Config) -> torch.device:
