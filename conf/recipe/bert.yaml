@@ -22,8 +22,7 @@ accumulation:
 train:
   steps: 600
 optimizer:
-  lr: 0.01
-  always_adapt: false
+  lr: 0.006
 schedule:
   warmup_steps: 30
 eval:

@@ -61,8 +61,8 @@ class BertTask:
         lines = {
             "task": f"BERT masked LM, {shape.layers} layers x {shape.hidden}, {shape.heads} heads",
             "text": self.data.path or "demo text (Python's documentation); set data.path to use your own",
-            "tokens": f"{len(corpus.train):,} sequences of {self.data.seq_len}, {len(corpus.eval):,} held out; "
-            f"WordPiece vocabulary of {corpus.vocab_size:,}",
+            "tokens": f"{len(corpus.train):,} sequences of {self.data.seq_len}, "
+            f"{len(corpus.eval):,} held out; WordPiece vocabulary of {corpus.vocab_size:,}",
         }
         if len(corpus.eval):
             lines["baseline"] = f"guessing by token frequency gives eval_loss {corpus.frequency_loss():.4f}"
@@ -75,6 +75,5 @@ def _validated(node: type[NodeT], values: Mapping[str, Any], name: str) -> NodeT
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join([name, *map(str, first["loc"])])
-        raise InputError(
-            f"{key}={first['input']!r}: {first['msg']}. The keys of {name} are {', '.join(node.model_fields)}."
-        ) from None
+        keys = ", ".join(node.model_fields)
+        raise InputError(f"{key}={first['input']!r}: {first['msg']}. {name} has the keys {keys}.") from None
