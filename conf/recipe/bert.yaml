@@ -14,18 +14,18 @@ task:
 model:
   dropout: 0.0  # The run is too short to overfit.
 data:
-  seq_len: 32  # Attention finds a token's neighbours far sooner in short sequences.
+  seq_len: 16  # Attention finds a token's neighbours far sooner in short sequences.
 batch:
-  size: 64
+  size: 128
 accumulation:
-  micro_batch: 64
+  micro_batch: 128
 train:
-  steps: 600
+  steps: 700
 optimizer:
   lr: 0.006
 schedule:
   warmup_steps: 30
 eval:
-  every: 200
+  every: 175
 log:
   every: 50

@@ -36,10 +36,9 @@ class BertTask:
     def blocks(self, model: Bert) -> list[nn.Module]:
         return list(model.blocks)
 
-    def dataset(self, split: Split) -> Any:
-        """An array with one packed sequence in each row."""
+    def dataset(self, split: Split) -> list[Tokens] | None:
         rows = self.corpus.train if split == "train" else self.corpus.eval
-        return rows if len(rows) else None
+        return list(rows) or None
 
     def collate(self, samples: list[Tokens], seeds: list[int]) -> Batch:
         masked = mask(np.stack(samples), seeds, self.corpus.mask_id, self.corpus.ordinary_ids)
