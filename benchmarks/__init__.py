@@ -1,0 +1,1 @@
+"""gacc beside its peers. `python -m benchmarks --help` lists the comparisons."""

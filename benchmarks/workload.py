@@ -1,0 +1,70 @@
+"""The engine workload: one `transformers` BERT that every trainer runs on the same batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import BertConfig, BertForMaskedLM
+
+LR, DECAY = 1e-4, 0.01
+
+
+@dataclass
+class Workload:
+    """A gacc Task. Every sample has as many labels, so a peer that averages means gets the same loss."""
+
+    layers: int = 4
+    hidden: int = 512
+    vocabulary: int = 30522
+    length: int = 64
+    micro_batch: int = 2
+    steps: int = 2
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        config = BertConfig(
+            vocab_size=self.vocabulary,
+            num_hidden_layers=self.layers,
+            hidden_size=self.hidden,
+            num_attention_heads=max(self.hidden // 64, 1),
+            intermediate_size=4 * self.hidden,
+            hidden_dropout_prob=0.0,
+            attention_probs_dropout_prob=0.0,
+        )
+        return BertForMaskedLM(config).train()
+
+    def dataset(self, split: str) -> range | None:
+        return range(1 << 30) if split == "train" else None
+
+    def collate(self, samples: list[int], seeds: list[int]) -> dict[str, Tensor]:
+        draws = [
+            torch.rand(self.length, generator=torch.Generator().manual_seed(sample)) for sample in samples
+        ]
+        ids = (
+            self.vocabulary ** torch.stack(draws)
+        ).long() % self.vocabulary  # Zipf's law, so there is something to learn.
+        chosen = torch.arange(self.length) % 7 == 0
+        return {"ids": ids.masked_fill(chosen, 0), "labels": ids.masked_fill(~chosen, -100)}
+
+    def count(self, batch: dict[str, Tensor]) -> int:
+        return int((batch["labels"] >= 0).sum())
+
+    def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        logits = model(input_ids=batch["ids"]).logits
+        return F.cross_entropy(logits.flatten(0, 1).float(), batch["labels"].flatten(), reduction="sum")
+
+    def micro_batches(self, update: int, rank: int, ranks: int) -> list[dict[str, Tensor]]:
+        """What gacc gives this rank."""
+        first = (update * ranks + rank) * self.steps * self.micro_batch
+        starts = range(first, first + self.steps * self.micro_batch, self.micro_batch)
+        return [self.collate(list(range(start, start + self.micro_batch)), []) for start in starts]
+
+    def keys(self) -> dict[str, Any]:
+        return {
+            "task": {"_target_": f"{__name__}.Workload", **vars(self)},
+            "data": {"shuffle": False},
+            "batch": {"size": "auto"},
+            "accumulation": {"steps": self.steps, "micro_batch": self.micro_batch},
+        }

@@ -1,0 +1,259 @@
+"""Config to objects: the one place that knows which strategies combine."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gacc.launcher import order
+from gacc.launcher.cluster.mesh import Mesh
+from gacc.launcher.cluster.world import World
+from gacc.launcher.config import plugins, schema
+from gacc.launcher.config.load import to_dict
+from gacc.launcher.config.schema import Config
+from gacc.launcher.engine.interface import Engine, Setup
+from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.loop import Loop
+from gacc.launcher.model import agreement, blocks, parameters
+from gacc.launcher.model.root import Root
+from gacc.launcher.samples import Feed, seed_generators, split
+from gacc.launcher.strategies.accumulation import Accumulation
+from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
+from gacc.launcher.strategies.runner import Sequential
+from gacc.launcher.tally import Tally
+from gacc.launcher.task import Split, Task
+from gacc.ops import backends
+from gacc.ops.layout import TensorSpec
+from gacc.ops.optimizers import Optimizer
+from gacc.ops.shard import Backend, Shard
+
+log = logging.getLogger(__name__)
+
+_NEEDS = {
+    "task": ("model", "dataset", "collate", "count", "loss"),
+    "accumulation": ("split",),
+    "bucket": ("group",),
+    "sharding": ("build",),
+    "optimizer": ("moments", "step"),
+    "schedule": ("rate",),
+    "scaler": ("scale", "update"),
+}
+
+
+@dataclass
+class Job:
+    """Everything that one rank needs to run."""
+
+    config: Config
+    mesh: Mesh
+    root: Root
+    tensors: Sequence[TensorSpec]
+    loop: Loop
+    train: Feed
+    eval: Feed | None
+    batch_size: int
+    steps: int
+    summary: dict[str, str]
+
+
+def plug(config: Config, name: str, **context: Any) -> Any:
+    slot = getattr(config, name)
+    made = plugins.build(slot, name, **context)
+    if missing := [member for member in _NEEDS[name] if not hasattr(made, member)]:
+        raise InputError(
+            f"{name}._target_={slot.target} has no {', '.join(missing)}. It needs: {', '.join(_NEEDS[name])}."
+        )
+    return made
+
+
+def make_task(config: Config) -> Task:
+    seed_generators(order.seed_of(config.seed))
+    task: Task = plug(config, "task")
+    return task
+
+
+def make_model(config: Config, task: Task) -> nn.Module:
+    """Seeded on its own, so the first weights do not depend on what the task drew before."""
+    seed_generators(config.seed % 2**32)
+    model = task.model()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The task's model() returned {type(model).__name__}. Return a torch.nn.Module.")
+    return model
+
+
+def dataset(task: Task, name: Split) -> Sequence[Any] | None:
+    samples = task.dataset(name)
+    if samples is not None and not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
+        raise InputError(
+            f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i]."
+        )
+    return samples if samples is not None and len(samples) else None
+
+
+def batch_size(config: Config, ranks: int) -> int:
+    if config.batch.size != "auto":
+        return config.batch.size
+    steps = config.accumulation.steps
+    return config.accumulation.micro_batch * (1 if steps == "auto" else steps) * ranks
+
+
+def group_size(config: Config, ranks: int, on_node: int) -> int:
+    size = config.sharding.group_size
+    if size == "auto":
+        size = min(on_node, ranks) if config.groups.hierarchical else ranks
+    if ranks % size:
+        valid = ", ".join(str(count) for count in range(1, ranks + 1) if ranks % count == 0)
+        raise InputError(
+            f"sharding.group_size={size} does not divide the {ranks} ranks. Use one of: {valid}."
+        )
+    return size
+
+
+def _warn_of_idle_keys(config: Config, precision: str) -> None:
+    if config.sharding.stage == 0 and config.groups.broadcast > 1:
+        log.warning("groups.broadcast has no effect at sharding.stage=0, where no weights travel")
+    if config.sharding.stage == 0 and config.sharding.group_size != "auto" and not config.groups.hierarchical:
+        log.warning("sharding.group_size has no effect at sharding.stage=0 without groups.hierarchical")
+    scaler = config.scaler
+    if isinstance(scaler, schema.AutoScaler) and precision != "fp16":
+        defaults = schema.AutoScaler(max_skips=scaler.max_skips)
+        if scaler.model_dump() != defaults.model_dump():
+            log.warning(
+                "scaler=auto does not scale in %s, so its keys have no effect: use scaler=dynamic", precision
+            )
+
+
+def _shard(
+    config: Config, world: World, engine: Engine, optimizer: Optimizer, tensors: Sequence[TensorSpec]
+) -> tuple[Shard, Backend, str]:
+    try:
+        name = backends.choose(config.ops.backend, world.device, sum(tensor.numel for tensor in tensors))
+    except backends.BackendError as error:
+        raise InputError(str(error)) from None
+    backend = backends.load(name)
+    if name == "triton" and world.device.type == "cuda":
+        try:
+            backends.check_kernels(backend, optimizer, engine.pieces, world.device)
+        except backends.BackendError as error:
+            raise GaccError(str(error)) from None
+    rules = parameters.rules(tensors, config.optimizer)
+    shard = Shard(
+        engine.pieces,
+        rules,
+        optimizer.moments,
+        backend,
+        world.device,
+        lambda x: engine.group.all_reduce(x).wait(),
+    )
+    return shard, backend, name
+
+
+def _clip(config: Config, engine: Engine, ranks: int, backend: Backend) -> Clip:
+    if config.clip.after_reduce or config.clip.max_norm is None:
+        return GlobalClip(config.clip.max_norm)
+    return LocalClip(config.clip.max_norm, ranks, engine.local_gradients, backend)
+
+
+def _describe_batch(accumulation: Accumulation, size: int, ranks: int) -> str:
+    sizes = split(accumulation, size, ranks)
+    steps, largest = len(sizes[0]), max(map(max, sizes))
+    bound = "" if ranks * steps * largest == size else "at most "
+    return f"{size} samples = {ranks} ranks x {steps} micro-batches x {bound}{largest}"
+
+
+def assemble(config: Config, world: World) -> Job:
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    facts = agreement.flatten(to_dict(config))
+    agreement.require_same(world, {key: value for key, value in facts.items() if key != "launch.nproc"})
+    task = make_task(config)
+    samples, held_out = dataset(task, "train"), dataset(task, "eval")
+    if samples is None:
+        raise InputError("The task's dataset('train') has no samples.")
+    model = make_model(config, task)
+    precision = parameters.choose_precision(config.precision, world.device)
+    tensors = parameters.describe(model, parameters.DTYPES[precision])
+    lengths = {
+        "the number of training samples": len(samples),
+        "the number of eval samples": 0 if held_out is None else len(held_out),
+    }
+    agreement.require_same(world, agreement.model_facts(model) | lengths | {"precision": precision})
+    _warn_of_idle_keys(config, precision)
+
+    mesh = Mesh(
+        world, group_size(config, world.size, world.share(world.local_size)), config.groups.compute_stream
+    )
+    data = mesh.data()
+    size = batch_size(config, data.size)
+    steps = config.train.steps or math.ceil(round((config.train.epochs or 1) * len(samples) / size, 9))
+    accumulation, schedule = plug(config, "accumulation"), plug(config, "schedule")
+    optimizer, scaler = plug(config, "optimizer"), plug(config, "scaler", precision=precision)
+
+    root = Root(task, model, world.device, parameters.DTYPES[precision])
+    found = blocks.find(task, model)
+    compiled = blocks.wrap(model, found, config.compile, config.activation_checkpointing)
+    setup = Setup(
+        config,
+        mesh,
+        root,
+        tensors,
+        found,
+        compiled,
+        plug(config, "bucket"),
+        lambda: task.collate([samples[0]], [0]),
+    )
+    engine: Engine = plug(config, "sharding").build(setup)
+    shard, backend, backend_name = _shard(config, world, engine, optimizer, tensors)
+    loop = Loop(
+        runner=Sequential(root, engine),
+        engine=engine,
+        tally=Tally(mesh, engine, shard),
+        clip=_clip(config, engine, data.size, backend),
+        scaler=scaler,
+        optimizer=optimizer,
+        shard=shard,
+        rate=lambda step: float(schedule.rate(config.optimizer.lr, step, steps)),
+    )
+
+    def feed(source: Sequence[Any], seed: int, shuffle: bool) -> Feed:
+        pin = world.device.type == "cuda"
+        return Feed(
+            task,
+            source,
+            accumulation,
+            seed,
+            shuffle,
+            data.rank,
+            data.size,
+            engine.lockstep,
+            config.data.workers,
+            pin,
+        )
+
+    summary = {
+        **(task.describe() if hasattr(task, "describe") else {}),
+        "parameters": f"{sum(tensor.numel for tensor in tensors):,} trainable, in {len(tensors)} tensors",
+        "ranks": f"{world.size} on {world.device.type}, {precision}",
+        "batch": _describe_batch(accumulation, size, data.size),
+        "updates": f"{steps:,} ({steps * size / len(samples):.3g} epochs)",
+        **engine.summary,
+        "optimizer": f"{type(optimizer).__name__}, on the {backend_name} back end",
+    }
+    return Job(
+        config=config,
+        mesh=mesh,
+        root=root,
+        tensors=tensors,
+        loop=loop,
+        train=feed(samples, config.seed, config.data.shuffle),
+        eval=None if held_out is None else feed(held_out, config.seed, False),
+        batch_size=size,
+        steps=steps,
+        summary=summary,
+    )

@@ -1,0 +1,104 @@
+"""Updated weights on their way to the other ranks, while the next forward runs.
+
+While a bucket travels, its parameters have a subclass that waits for it at the first touch and then
+puts the ordinary class back. So no read is stale, whichever module or method makes it, and a weight
+that has arrived costs nothing.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from gacc.launcher.cluster.collectives import Group, Pending
+from gacc.launcher.cluster.world import World
+
+
+class _Travelling(nn.Parameter):
+    arrive: ClassVar[Callable[[], None]]
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Any,
+        types: Iterable[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        for kind in types:
+            if issubclass(kind, _Travelling):
+                kind.arrive()
+        return func(*args, **(kwargs or {}))
+
+
+class Gathers:
+    def __init__(
+        self,
+        world: World,
+        lanes: Sequence[Group],
+        flats: Sequence[Tensor],
+        parameters: Sequence[Sequence[nn.Parameter]],
+        overlap: bool,
+    ) -> None:
+        self._world = world
+        self._lanes = lanes
+        self._flats = flats
+        self._parameters = parameters
+        self._overlap = overlap
+        self._classes = [
+            type("Parameter", (_Travelling,), {"arrive": functools.partial(self._read, index)})
+            for index in range(len(flats))
+        ]
+        self._pending: dict[int, Pending] = {}
+        self._order: list[int] | None = None
+        self._seen: dict[int, None] = {}
+        if overlap:
+            # Nothing travels yet: this only lets the first forward show the order in which it reads.
+            for index in range(len(flats)):
+                self._watch(index, Pending())
+
+    def wait_before(self, module: nn.Module, parameters: Iterable[Tensor]) -> None:
+        """For code that reads weights without going through torch's Python functions: compiled blocks
+        and C++ extensions."""
+        wanted = {id(parameter) for parameter in parameters}
+        indices = [i for i, members in enumerate(self._parameters) if any(id(p) in wanted for p in members)]
+
+        @torch.compiler.disable
+        def wait(*_: object) -> None:
+            for index in reversed(indices):
+                self._read(index)
+
+        if indices:
+            module.register_forward_pre_hook(wait, prepend=True)
+
+    def start(self) -> None:
+        if self._order is None:
+            order = list(self._seen | dict.fromkeys(reversed(range(len(self._flats)))))
+            self._order = self._world.gather(order)[self._lanes[0].ranks[0]]
+        for turn, index in enumerate(self._order):
+            self._watch(index, self._lanes[turn % len(self._lanes)].all_gather(self._flats[index]))
+        if not self._overlap:
+            self.wait()
+
+    def wait(self) -> None:
+        for index in list(self._pending):
+            self._arrive(index)
+
+    def _watch(self, index: int, pending: Pending) -> None:
+        self._pending[index] = pending
+        if self._overlap:
+            for parameter in self._parameters[index]:
+                parameter.__class__ = self._classes[index]
+
+    def _read(self, index: int) -> None:
+        if index in self._pending:
+            self._seen[index] = None
+            self._arrive(index)
+
+    def _arrive(self, index: int) -> None:
+        self._pending.pop(index).wait()
+        if self._overlap:
+            for parameter in self._parameters[index]:
+                parameter.__class__ = nn.Parameter

@@ -1,0 +1,46 @@
+"""Scoring the model on the held-out data. Each sample counts once, on any number of ranks."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from gacc.launcher import order
+from gacc.launcher.assemble import Job
+from gacc.launcher.model.agreement import copy_from_first
+from gacc.launcher.samples import seed_generators
+
+
+def settle(job: Job) -> None:
+    """Waits for the weights, and gives every rank the first rank's buffers, such as BatchNorm's means."""
+    job.loop.engine.wait()
+    copy_from_first(job.mesh.data(), job.root.model.buffers())
+
+
+@torch.no_grad()
+def evaluate(job: Job) -> dict[str, float | None]:
+    assert job.eval is not None
+    settle(job)
+    modes = {module: module.training for module in job.root.modules()}
+    job.root.eval()
+    sums: dict[str, Tensor] = {}
+    terms = 0
+    try:
+        for micro_batches in job.eval.once(job.batch_size):
+            for micro_batch in micro_batches:
+                seed_generators(
+                    order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.mesh.world.device
+                )
+                scores = job.loop.runner.evaluate(micro_batch)
+                terms += micro_batch.terms if scores else 0
+                for name, value in scores.items():
+                    sums[name] = torch.as_tensor(value).double() + sums.get(name, 0.0)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    totals: Counter[str] = Counter()
+    gathered = job.mesh.world.gather((terms, {name: value.item() for name, value in sums.items()}))
+    for _, part in gathered:
+        totals.update(part)
+    count = sum(own for own, _ in gathered)
+    return {name: total / count if count else None for name, total in totals.items()}

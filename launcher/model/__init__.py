@@ -1,0 +1,1 @@
+"""Getting a task's model ready to train."""

@@ -1,0 +1,52 @@
+"""Making sure that the ranks hold the same job."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gacc.launcher.cluster.collectives import Group
+from gacc.launcher.cluster.world import World
+from gacc.launcher.errors import InputError
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def model_facts(model: nn.Module) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        facts[f"the model's {name}"] = f"{tuple(tensor.shape)} {tensor.dtype}{' frozen' if frozen else ''}"
+    return facts | {"the order of the model's tensors": [name for name, _ in model.named_parameters()]}
+
+
+def require_same(world: World, facts: Mapping[str, Any]) -> None:
+    """Raises on every rank if any rank's facts differ from rank 0's."""
+    first = world.share(facts)
+    differences = (
+        f"{key} is {first.get(key, 'missing')} on rank 0 and {facts.get(key, 'missing')} on rank {world.rank}"
+        for key in {**first, **facts}
+        if first.get(key) != facts.get(key)
+    )
+    for difference in world.gather(next(differences, None)):
+        if difference:
+            raise InputError(
+                f"The ranks differ: {difference}. Give every rank the same config, code and data."
+            )
+
+
+@torch.no_grad()
+def copy_from_first(group: Group, tensors: Iterable[Tensor]) -> None:
+    if group.size > 1:
+        for tensor in tensors:
+            # As bytes, since neither back end takes every dtype.
+            dense = tensor.detach().contiguous()
+            group.broadcast(dense.view(-1).view(torch.uint8)).wait()
+            if not tensor.is_contiguous():
+                tensor.copy_(dense)

@@ -1,0 +1,113 @@
+"""Each trainable parameter's precision, weight decay and learning rate."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from gacc.launcher.config import schema
+from gacc.launcher.errors import InputError
+from gacc.ops.layout import TensorSpec
+from gacc.ops.shard import Rule
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(requested: str, device: torch.device) -> str:
+    has_bf16 = device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if requested == "bf16" and not has_bf16:
+        raise InputError(
+            f"precision=bf16: {torch.cuda.get_device_name(device)} has no bf16. Use fp16 or fp32."
+        )
+    if requested != "auto":
+        return requested
+    return "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16"
+
+
+def _check(parameters: dict[str, nn.Parameter]) -> None:
+    if not parameters:
+        raise InputError(
+            "The task's model has no parameter with requires_grad=True, so there is nothing to train."
+        )
+    owners: dict[int, str] = {}
+    for name, parameter in parameters.items():
+        if isinstance(parameter, nn.parameter.UninitializedTensorMixin):
+            raise InputError(
+                f"{name} belongs to a lazy module. Run one batch through the model in `model()`."
+            )
+        if parameter.dtype not in DTYPES.values():
+            raise InputError(
+                f"{name} is {parameter.dtype}. gacc trains float32, bfloat16 and float16 parameters."
+            )
+        if parameter.numel() and (other := owners.setdefault(_identity(parameter), name)) != name:
+            raise InputError(
+                f"{other} and {name} are two parameters over the same memory. "
+                "To tie them, assign the parameter itself: `b.weight = a.weight`."
+            )
+
+
+def _identity(parameter: nn.Parameter) -> int:
+    return hash((parameter.untyped_storage()._cdata, parameter.storage_offset()))
+
+
+def _stays_fp32(module: nn.Module) -> bool:
+    """Norms and other modules with only vectors: they are small, and some need fp32 parameters."""
+    return isinstance(module, nn.LayerNorm | nn.RMSNorm) or all(p.dim() < 2 for p in module.parameters())
+
+
+def describe(model: nn.Module, dtype: torch.dtype) -> list[TensorSpec]:
+    """The trainable parameters in backward order, taken as the reverse of their order in the model.
+
+    In fp32 every parameter keeps the dtype that the model gave it. In low precision they become `dtype`,
+    except that norms, and the fp32 parameters of a model that mixes precisions itself, stay as they are.
+    """
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    _check(parameters)
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    mixed = len({p.dtype for p in parameters.values()}) > 1
+    norms = {
+        id(p) for module in model.modules() if _stays_fp32(module) for p in module.parameters(recurse=False)
+    }
+
+    def working(p: nn.Parameter) -> torch.dtype:
+        keeps = dtype == torch.float32 or (p.dtype == torch.float32 and (mixed or id(p) in norms))
+        return p.dtype if keeps else dtype
+
+    return [
+        TensorSpec(name, tuple(p.shape), working(p), tied=owners[id(p)] > 1)
+        for name, p in reversed(parameters.items())
+    ]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A shell-style pattern may match any part of the name."""
+    return fnmatchcase(name, f"*{pattern}*")
+
+
+def _warn_of_idle(key: str, patterns: Iterable[str], tensors: Sequence[TensorSpec]) -> None:
+    for pattern in patterns:
+        if not any(_matches(tensor.name, pattern) for tensor in tensors):
+            log.warning(
+                "%s: %r matches no trainable parameter; they have names like %s",
+                key,
+                pattern,
+                tensors[0].name,
+            )
+
+
+def rules(tensors: Sequence[TensorSpec], optimizer: schema.Optimizer) -> dict[str, Rule]:
+    _warn_of_idle("optimizer.no_decay", optimizer.no_decay, tensors)
+    _warn_of_idle("optimizer.lr_multipliers", optimizer.lr_multipliers, tensors)
+    multipliers = optimizer.lr_multipliers.items()
+    return {
+        tensor.name: Rule(
+            decays=len(tensor.shape) >= 2 and not any(_matches(tensor.name, p) for p in optimizer.no_decay),
+            lr_multiplier=next((factor for p, factor in multipliers if _matches(tensor.name, p)), 1.0),
+        )
+        for tensor in tensors
+    }

@@ -1,0 +1,48 @@
+"""The learning rate of each update."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class Schedule(Protocol):
+    def rate(self, peak: float, step: int, steps: int) -> float:
+        """The rate of the next update, when `step` of the run's `steps` have been applied."""
+
+
+@dataclass
+class Constant:
+    warmup_steps: int = 0
+
+    def rate(self, peak: float, step: int, steps: int) -> float:
+        if step < self.warmup_steps:
+            return peak * (step + 1) / self.warmup_steps
+        return self.after_warmup(peak, (step - self.warmup_steps) / max(steps - self.warmup_steps, 1))
+
+    def after_warmup(self, peak: float, progress: float) -> float:
+        return peak
+
+
+@dataclass
+class Linear(Constant):
+    min_lr: float = 0.0
+
+    def after_warmup(self, peak: float, progress: float) -> float:
+        return self.min_lr + (peak - self.min_lr) * self.remaining(min(progress, 1.0))
+
+    def remaining(self, progress: float) -> float:
+        return 1 - progress
+
+
+@dataclass
+class Cosine(Linear):
+    def remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass
+class Poly(Linear):
+    power: float = 0.5
+
+    def remaining(self, progress: float) -> float:
+        return math.pow(1 - progress, self.power)

@@ -1,0 +1,103 @@
+"""What the ranks must agree on in an update: two small all-reduces and one read by the host."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gacc.launcher.cluster.mesh import Mesh
+from gacc.launcher.engine.interface import Engine
+from gacc.launcher.errors import GaccError
+from gacc.ops.shard import Shard, upload
+
+
+@dataclass(frozen=True)
+class Totals:
+    terms: int
+    loss: float
+    norm: float
+    squares: dict[str, float]
+    """Each parameter's squared gradient norm."""
+    used: frozenset[str]
+    local: float
+    """The sum of what `Clip.before_reduce` returned."""
+    stop: bool
+    """Some rank has been asked to stop."""
+
+    @property
+    def overflow(self) -> bool:
+        return self.terms > 0 and not (math.isfinite(self.norm) and math.isfinite(self.loss))
+
+
+class Count:
+    """The loss terms of an update on all ranks. The sum travels during the first forward."""
+
+    def __init__(self, mesh: Mesh, terms: int) -> None:
+        self._terms = upload([terms], torch.float64, mesh.world.device)
+        self._pending = mesh.data().all_reduce(self._terms)
+
+    def get(self) -> Tensor:
+        self._pending.wait()
+        return self._terms
+
+    def weight(self, scale: float) -> Callable[[], Tensor]:
+        """The one normalisation: every summed loss is multiplied by scale / terms before backward."""
+        return functools.cache(lambda: (scale / self.get().clamp(min=1)).float().reshape(()))
+
+
+class Tally:
+    def __init__(self, mesh: Mesh, engine: Engine, shard: Shard) -> None:
+        copies = mesh.data().size // engine.group.size
+        self._mesh = mesh
+        self._engine = engine
+        self._shard = shard
+        self._names = list(shard.rules)
+        self._shares = upload([1 / copies] * len(self._names), torch.float64, shard.device)
+
+    def count(self, terms: int) -> Count:
+        return Count(self._mesh, terms)
+
+    def total(
+        self,
+        count: Count,
+        losses: Iterable[Tensor],
+        used: Collection[str],
+        scale: float,
+        local: Tensor | None,
+        stop: bool,
+    ) -> Totals:
+        """Takes the norm pass, and holds the update's only host sync."""
+        size = len(self._names)
+        squares = self._shard.passes.grad_norms(1 / scale) * self._shares
+        path = self._engine.path
+        flags = upload(
+            [*(name in used for name in self._names), stop, path, path**2], torch.float64, squares.device
+        )
+        zero = squares.new_zeros(())
+        loss = torch.stack([zero.float(), *losses]).sum(dtype=torch.float64)
+        vector = torch.cat([squares, flags, torch.stack([loss, zero if local is None else local])])
+        self._mesh.everyone().all_reduce(vector).wait()
+        *values, stops, paths, path_squares, loss_sum, local_sum, terms = read(
+            torch.cat([vector, count.get()])
+        )
+        if round(paths) ** 2 != round(path_squares) * self._mesh.world.size:  # Equal only if all paths are.
+            raise GaccError(
+                "The ranks ran different blocks, and at stage 3 every rank must run the same ones in the same "
+                "order. Leave those that depend on the data out of the task's `blocks`, or use sharding.stage=2."
+            )
+        return Totals(
+            terms=round(terms),
+            loss=loss_sum / terms if terms else math.nan,
+            norm=math.sqrt(sum(values[:size])),
+            squares=dict(zip(self._names, values[:size], strict=True)),
+            used=frozenset(name for name, flag in zip(self._names, values[size:], strict=True) if flag),
+            local=local_sum,
+            stop=stops > 0,
+        )
+
+
+def read(vector: Tensor) -> list[float]:
+    return vector.tolist()

@@ -1,0 +1,99 @@
+"""Choosing what runs the optimizer passes, and checking the kernels before they touch a model."""
+
+import copy
+import functools
+import importlib.util
+import os
+import shutil
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from gacc.ops.optimizers import Optimizer
+from gacc.ops.shard import Backend, Piece, Rule, Shard, Update
+from gacc.ops.twins import TorchPasses
+
+WORTH_COMPILING = 8_000_000
+"""Parameters. Compiling takes seconds and saves a few nanoseconds for each parameter in each update."""
+
+
+class BackendError(RuntimeError):
+    pass
+
+
+def _can_compile(variable: str, default: str) -> bool:
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return shutil.which(os.environ.get(variable, default)) is not None and headers.exists()
+
+
+def _missing(name: str, device: torch.device) -> str | None:
+    """What a back end needs and this machine lacks."""
+    if name == "torch":
+        return None
+    if name == "inductor" and device.type == "cpu":
+        return None if _can_compile("CXX", "g++") else "a C++ compiler and Python's headers"
+    if importlib.util.find_spec("triton") is None:
+        return "the triton package"
+    if device.type == "cuda" and not (_can_compile("CC", "gcc") or _can_compile("CC", "clang")):
+        return "a C compiler and Python's headers"
+    return None
+
+
+def choose(requested: str, device: torch.device, parameters: int) -> str:
+    if requested == "auto":
+        best = "triton" if device.type == "cuda" else "inductor" if parameters >= WORTH_COMPILING else "torch"
+        return "torch" if _missing(best, device) else best
+    if missing := _missing(requested, device):
+        raise BackendError(
+            f"ops.backend={requested} needs {missing}. Install that, or use ops.backend=torch."
+        )
+    return requested
+
+
+def load(name: str) -> Backend:
+    if name == "triton":
+        from gacc.ops.kernels.passes import TritonPasses
+
+        return TritonPasses
+    return functools.partial(TorchPasses, compiled=name == "inductor")
+
+
+def _trial(
+    backend: Backend, optimizer: Optimizer, grad: torch.dtype, weight: torch.dtype, device: torch.device
+) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    rules = {"long": Rule(), "short": Rule(decays=False, lr_multiplier=0.5), "unused": Rule()}
+    pieces = []
+    for name, length in zip(rules, (10_007, 13, 5), strict=True):
+        g, master = (torch.randn(length, generator=generator).to(device) for _ in range(2))
+        pieces.append(
+            Piece(name, 0, g.to(grad), master, None if weight == torch.float32 else master.to(weight))
+        )
+    shard = Shard(pieces, rules, optimizer.moments, backend, device)
+    results = {"gradient norms": shard.passes.grad_norms(0.5).float()}
+    if getattr(optimizer, "writes_weights", False):
+        copy.deepcopy(optimizer).step(shard, Update(1, 0.1, 0.5, frozenset({"long", "short"})))
+    for piece in pieces:
+        state = {"masters": piece.master, "working weights": piece.weight, **piece.moments}
+        results |= {f"{kind} of a {piece.name} tensor": x for kind, x in state.items() if x is not None}
+    return results
+
+
+def check_kernels(
+    backend: Backend, optimizer: Optimizer, pieces: Iterable[Piece], device: torch.device
+) -> None:
+    """Runs the kernels that `pieces` need beside their twins, on scratch data."""
+    for grad, weight in {
+        (p.grad.dtype, torch.float32 if p.weight is None else p.weight.dtype) for p in pieces
+    }:
+        actual, expected = (_trial(b, optimizer, grad, weight, device) for b in (backend, TorchPasses))
+        for what, value in expected.items():
+            tolerance = max(1e-4, torch.finfo(value.dtype).eps)
+            if not torch.allclose(actual[what], value, rtol=tolerance, atol=1e-6):
+                raise BackendError(
+                    f"On {device} the Triton kernels and their torch twins disagree about the {what} "
+                    f"({grad} gradients, {weight} weights). Use ops.backend=torch, and report your GPU "
+                    "and your torch and Triton versions."
+                )

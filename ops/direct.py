@@ -1,0 +1,167 @@
+"""Linear and Embedding whose backward writes weight gradients straight into their buckets.
+
+Autograd would make a temporary as large as the weight and then add it. These functions return None for
+the weight instead; its post-accumulate hook still fires, once, after the last use.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Sink(Protocol):
+    """Where one parameter's gradient goes."""
+
+    @property
+    def parameter(self) -> Tensor: ...
+
+    def is_open(self) -> bool:
+        """False in any backward but the engine's own, such as `torch.autograd.grad` inside a loss."""
+
+    def destination(self) -> tuple[Tensor, bool]:
+        """The place to write, and whether it is fresh: then it holds garbage, to be overwritten."""
+
+
+def write(sink: Sink, gradient: Tensor) -> None:
+    out, fresh = sink.destination()
+    if fresh and not gradient.is_sparse:
+        out.copy_(gradient)
+    else:
+        (out.zero_() if fresh else out).add_(gradient)
+
+
+def write_product(sink: Sink, a: Tensor, b: Tensor) -> None:
+    """Adds `a @ b`, without rounding it to the inputs' precision on the way."""
+    out, fresh = sink.destination()
+    beta = 0 if fresh else 1
+    if out.dtype == a.dtype:
+        out.addmm_(a, b, beta=beta)
+    elif out.dtype != torch.float32:
+        (out.zero_() if fresh else out).add_(a @ b)
+    elif out.is_cuda:
+        torch.addmm(out, a, b, out_dtype=torch.float32, beta=beta, out=out)
+    else:
+        out.addmm_(a.float(), b.float(), beta=beta)
+
+
+def write_column_sums(sink: Sink, rows: Tensor) -> None:
+    out, fresh = sink.destination()
+    if fresh and out.dtype == torch.float32:
+        torch.sum(rows, 0, dtype=torch.float32, out=out)
+    else:
+        (out.zero_() if fresh else out).add_(rows.sum(0, dtype=torch.float32))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, weight_sink: Sink, bias_sink: Sink | None
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.sinks = weight_sink, bias_sink
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight = ctx.saved_tensors
+        weight_sink, bias_sink = ctx.sinks
+        direct = weight_sink.is_open()
+        grad_x = grad @ weight if ctx.needs_input_grad[0] else None
+        grad_weight = grad_bias = None
+        if direct:
+            write_product(weight_sink, grad.t(), x)
+        else:
+            grad_weight = grad.t() @ x
+        if direct and bias_sink is not None:
+            write_column_sums(bias_sink, grad)
+        elif ctx.needs_input_grad[2]:
+            grad_bias = grad.sum(0)
+        return grad_x, grad_weight, grad_bias, None, None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, sink: Sink) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.padding, ctx.sink = weight.shape, padding, sink
+        return weight.index_select(0, ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (ids,) = ctx.saved_tensors
+        if ctx.padding is not None:
+            grad = grad.masked_fill((ids == ctx.padding)[:, None], 0)
+        if not ctx.sink.is_open():
+            return None, grad.new_zeros(ctx.shape).index_add(0, ids, grad), None, None
+        out, fresh = ctx.sink.destination()
+        (out.zero_() if fresh else out).index_add_(0, ids, grad.to(out.dtype))
+        return None, None, None, None
+
+
+class DirectForward:
+    """Stands in for one module's `forward`."""
+
+    def __init__(self, module: nn.Module, sinks: Mapping[int, Sink]) -> None:
+        self.module = module
+        self._sinks = sinks
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        """A copy of the module has no bucket, so it gets the ordinary forward."""
+        return functools.partial, (type(self.module).forward, self.module)
+
+    def sink(self, tensor: Tensor | None) -> Sink | None:
+        """None where autograd must see the gradient: a hooked or swapped weight, a transform, a compiler."""
+        if tensor is None or torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return None
+        if tensor._backward_hooks or not tensor.requires_grad or torch._C._are_functorch_transforms_active():
+            return None
+        return self._sinks.get(id(tensor))
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take `x`."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+class _DirectLinear(DirectForward):
+    module: nn.Linear
+
+    def __call__(self, input: Tensor) -> Tensor:
+        weight, bias = self.module.weight, self.module.bias
+        sink = self.sink(weight)
+        if sink is None or not _is_dense(input) or compute_dtype(input) != weight.dtype:
+            return F.linear(input, weight, bias)
+        # Reshaped out here: autograd forbids in-place changes to a view made inside a custom function.
+        rows = input.reshape(-1, input.shape[-1]).to(weight.dtype)
+        out: Tensor = _Linear.apply(rows, weight, bias, sink, self.sink(bias))
+        return out.view(*input.shape[:-1], out.shape[-1])
+
+
+class _DirectEmbedding(DirectForward):
+    module: nn.Embedding
+
+    def __call__(self, input: Tensor) -> Tensor:
+        module = self.module
+        sink = self.sink(module.weight)
+        if sink is None or not _is_dense(input) or module.max_norm is not None or module.scale_grad_by_freq:
+            return nn.Embedding.forward(module, input)
+        out: Tensor = _Embedding.apply(input.reshape(-1), module.weight, module.padding_idx, sink)
+        return out.view(*input.shape, out.shape[-1])
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested and x.numel() > 0
+
+
+def install(module: nn.Module, sinks: Mapping[int, Sink]) -> None:
+    """Makes a plain Linear or Embedding write directly. `sinks` is keyed by the parameter's `id`."""
+    if "forward" in vars(module):
+        return
+    for kind, direct in ((nn.Linear, _DirectLinear), (nn.Embedding, _DirectEmbedding)):
+        if isinstance(module, kind) and type(module).forward is kind.forward:
+            module.forward = direct(module, sinks)  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""Triton kernels and the code that launches them. Importing a module here imports Triton."""

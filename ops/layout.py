@@ -1,0 +1,118 @@
+"""Shapes to buckets and segments. Pure arithmetic: nothing is allocated here."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+ALIGN = 64
+"""Tensors and shards start at multiples of this many elements, which allows 16-byte loads."""
+
+
+def round_up(value: int, multiple: int = ALIGN) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    """Of the working weights."""
+    tied: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The part of one tensor that lies in one rank's shard of a bucket."""
+
+    name: str
+    tensor_offset: int
+    shard_offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Bucket:
+    tensors: tuple[TensorSpec, ...]
+    offsets: tuple[int, ...]
+    shard_numel: int
+    ranks: int
+
+    @property
+    def numel(self) -> int:
+        return self.shard_numel * self.ranks
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensors[0].dtype
+
+    @property
+    def tied(self) -> bool:
+        return any(tensor.tied for tensor in self.tensors)
+
+    def segments(self, rank: int) -> list[Segment]:
+        low = rank * self.shard_numel
+        found = []
+        for tensor, offset in zip(self.tensors, self.offsets, strict=True):
+            start, end = max(offset, low), min(offset + tensor.numel, low + self.shard_numel)
+            if start < end:
+                found.append(Segment(tensor.name, start - offset, start - low, end - start))
+        return found
+
+    def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Each tensor's place in a buffer that holds this bucket."""
+        return {
+            tensor.name: flat[offset : offset + tensor.numel].view(tensor.shape)
+            for tensor, offset in zip(self.tensors, self.offsets, strict=True)
+        }
+
+
+def group_by_size(tensors: Sequence[TensorSpec], limit: int) -> list[list[TensorSpec]]:
+    """Groups of at most `limit` elements and one dtype. An oversized or tied tensor stands alone.
+
+    Each dtype fills a group of its own, so fp32 norms between bf16 matrices do not split them. The
+    groups are ordered by their last tensor, which is when backward completes them.
+    """
+    groups: list[list[int]] = []
+    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    for index, tensor in enumerate(tensors):
+        size = round_up(tensor.numel)
+        if tensor.tied or size > limit:
+            groups.append([index])
+            continue
+        group, filled = filling.get(tensor.dtype, ([], 0))
+        if not group or filled + size > limit:
+            group, filled = [], 0
+            groups.append(group)
+        group.append(index)
+        filling[tensor.dtype] = group, filled + size
+    return [[tensors[index] for index in group] for group in sorted(groups, key=lambda group: group[-1])]
+
+
+def lay_out(
+    tensors: Sequence[TensorSpec], groups: Sequence[Sequence[TensorSpec]], ranks: int
+) -> list[Bucket]:
+    """One bucket for each group, padded so that it divides into `ranks` equal, aligned shards."""
+    placed = Counter(tensor.name for group in groups for tensor in group)
+    for tensor in tensors:
+        if placed[tensor.name] != 1:
+            raise ValueError(f"{tensor.name} is in {placed[tensor.name]} buckets; it must be in exactly one")
+    buckets = []
+    for group in filter(None, groups):
+        if len({tensor.dtype for tensor in group}) > 1:
+            raise ValueError(f"the bucket of {group[0].name} mixes dtypes; it must hold only one")
+        offsets, end = [], 0
+        for tensor in group:
+            offsets.append(end)
+            end += round_up(tensor.numel)
+        buckets.append(
+            Bucket(tuple(group), tuple(offsets), round_up(max(end, 1), ALIGN * ranks) // ranks, ranks)
+        )
+    return buckets

@@ -1,0 +1,115 @@
+"""One rank's part of the training state, as an optimizer sees it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gacc.ops.layout import round_up
+
+
+@dataclass
+class Piece:
+    """A run of one parameter's flattened elements. Every tensor here is 1-D and of one length."""
+
+    name: str
+    offset: int
+    """Of the first element, in the whole parameter."""
+    grad: Tensor
+    master: Tensor
+    """fp32."""
+    weight: Tensor | None = None
+    """The low-precision working copy, or None where the model reads `master` itself."""
+    moments: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Rule(NamedTuple):
+    """How the optimizer treats one parameter."""
+
+    decays: bool = True
+    lr_multiplier: float = 1.0
+
+
+@dataclass(frozen=True)
+class Update:
+    step: int
+    """Applied updates, counting this one."""
+    lr: float
+    grad_scale: float
+    """Multiply gradients by this: it undoes the loss scale and clips."""
+    used: frozenset[str]
+    """Parameters that have a gradient on some rank. The others must not change."""
+
+
+class Adam(NamedTuple):
+    """The scalars of one AdamW or LAMB update."""
+
+    grad_scale: float
+    gain1: float
+    """1 - beta1, worked out in float64: in fp32, 1 - 0.999 is already wrong by 1e-5."""
+    gain2: float
+    correction1: float
+    """1 / (1 - beta1^t)."""
+    correction2: float
+    eps: float
+    decay: float
+    lr: float
+
+
+class Passes(Protocol):
+    """Fused passes over a shard. Vectors have one entry for each parameter, in the order of the rules."""
+
+    def grad_norms(self, grad_scale: float) -> Tensor:
+        """Squared norms of this shard's part of each gradient times `grad_scale`, in float64."""
+
+    def adamw(self, adam: Adam, used: frozenset[str]) -> None:
+        """The moment and apply passes in one."""
+
+    def lamb_moments(self, adam: Adam, used: frozenset[str], master_norm: bool) -> Tensor:
+        """Updates the moments. Returns two rows of squared norms: of weights and of directions."""
+
+    def lamb_apply(self, adam: Adam, used: frozenset[str], ratios: Tensor) -> None: ...
+
+    def sgd(self, update: Update, momentum: float, decay: float) -> None: ...
+
+
+Backend = Callable[[Sequence[Piece], Mapping[str, Rule], torch.device], Passes]
+
+
+def upload(
+    values: Sequence[float] | Sequence[Sequence[float]], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A small host list as a device tensor. `torch.tensor(values, device=...)` would wait for the GPU."""
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+class Shard:
+    def __init__(
+        self,
+        pieces: Sequence[Piece],
+        rules: Mapping[str, Rule],
+        moments: Sequence[str],
+        backend: Backend,
+        device: torch.device,
+        sum_across: Callable[[Tensor], object] = lambda vector: None,
+    ) -> None:
+        self.pieces = pieces
+        self.rules = rules
+        """For every trainable parameter of the model, whether or not this rank has a piece of it."""
+        self.device = device
+        self.sum_across = sum_across
+        """Sums a vector, in place, over the ranks that hold the other pieces of these parameters."""
+        sizes = [round_up(len(piece.master)) for piece in pieces]
+        for moment in moments:
+            flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+            for piece, part in zip(pieces, flat.split(sizes) if sizes else (), strict=True):
+                piece.moments[moment] = part[: len(piece.master)]
+        self.decays = upload([rule.decays for rule in rules.values()], torch.bool, device)
+        self.passes = backend(pieces, rules, device)
+
+    def write_weights(self) -> None:
+        for piece in self.pieces:
+            if piece.weight is not None:
+                piece.weight.copy_(piece.master)

@@ -1,0 +1,21 @@
+import contextlib
+import os
+
+import pytest
+
+# Set GACC_TEST_DEVICE=cuda to run the kernel and parity tests on GPUs. Triton reads its switch on import.
+if os.environ.setdefault("GACC_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+
+with contextlib.suppress(ImportError):  # The kernel tests need only torch, Triton and pytest.
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
+    settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    if os.environ["GACC_TEST_DEVICE"] == "cpu":
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU and GACC_TEST_DEVICE=cuda"))

@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from tests.cli import gacc
+from tests.ranks import train
+from tests.toys import Awkward
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_a_class_from_outside_plugs_into_every_slot(tmp_path):
+    arguments = [
+        "--config-dir",
+        EXAMPLES / "own_strategy",
+        "+recipe=own_strategies",
+        "launch.nproc=2",
+        "run.dir=run",
+    ]
+    done = gacc("train", *arguments, "train.steps=9", cwd=tmp_path)
+    assert done.status == 0, done.err
+    rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert rows[8]["loss"] < rows[0]["loss"] - 0.2
+    assert (rows[8]["lr"], rows[8]["loss_scale"]) == (pytest.approx(2e-3 / 3), 256)
+    for sign in ("SignMomentum", "2 micro-batches x at most 12", "stage 2"):
+        assert sign in done.out
+    assert int(done.out.split("buckets")[1].split(",")[0].strip(" :")) > 20
+
+
+class Faulty(Awkward):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def dataset(self, split):
+        return {"empty": [], "stream": iter(range(3))}.get(self.fault, range(9)) if split == "train" else None
+
+    def model(self):
+        model = super().model()
+        if self.fault == "aliased":
+            model.head.weight = nn.Parameter(model.embed.weight.data)
+        model.requires_grad_(self.fault != "frozen")
+        return {"double": model.double, "none": lambda: None}.get(self.fault, lambda: model)()
+
+    def loss(self, model, batch):
+        if self.fault == "moves":
+            model.zeros.data = model.zeros.data.clone()
+        loss = super().loss(model, batch)
+        return loss.expand(2) if self.fault == "vector" else loss
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("empty", "has no samples"),
+        ("stream", "needs len()"),
+        ("none", "returned NoneType"),
+        ("frozen", "nothing to train"),
+        ("double", "torch.float64"),
+        ("aliased", "embed.weight and head.weight are two parameters over the same memory"),
+        ("vector", "returned a tensor of shape (2,)"),
+        ("moves", "moved zeros to other memory"),
+    ],
+)
+def test_a_faulty_task_is_told_what_is_wrong(fault, message):
+    assert message in train(1, {"task._target_": f"{__name__}.Faulty", "task.fault": fault}, fails=True).error
+
+
+def test_a_class_that_lacks_a_method_is_told_which():
+    assert "has no rate" in train(1, {"schedule._target_": f"{__name__}.Empty"}, fails=True).error
+
+
+class Empty:
+    pass
+
+
+class Unseeded(Awkward):
+    def model(self):
+        torch.seed()
+        model = super().model()
+        model.register_buffer("table", torch.rand(3) > 0.5)
+        return model
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_ranks_start_from_the_same_weights_and_buffers(stage):
+    result = train(2, {"task._target_": f"{__name__}.Unseeded", "train.steps": 1, "sharding.stage": stage})
+    assert result.weights["table"].dtype == torch.bool  # `train` has compared the ranks.
+
+
+def is_deterministic(job):
+    return torch.are_deterministic_algorithms_enabled()
+
+
+def test_deterministic_reaches_torch():
+    assert train(1, {"deterministic": True, "train.steps": 1}, is_deterministic).seen is True
