@@ -14,7 +14,7 @@ task:
 model:
   dropout: 0.0  # The run is too short to overfit.
 data:
-  seq_len: 16  # Attention finds a token's neighbours far sooner in short sequences.
+  seq_len: 16  # A run this short learns more from many short sequences.
 batch:
   size: 128
 accumulation:
