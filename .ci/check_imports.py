@@ -45,9 +45,7 @@ def problems(root: Path) -> list[str]:
         module = ".".join(("gacc", *path.relative_to(root).with_suffix("").parts))
         found[module] = path.relative_to(root), list(imports(path, module.rpartition(".")[0]))
     needs_hydra = {
-        module
-        for module, (_, names) in found.items()
-        if any(name.split(".")[0] in HYDRA for _, name in names)
+        module for module, (_, names) in found.items() if any(name.split(".")[0] in HYDRA for _, name in names)
     }
     return [
         f"{path}:{line}: imports {name}, but {reason}"

@@ -3,16 +3,14 @@
 import argparse
 import importlib
 
-BENCHMARKS = ("engine",)
+BENCHMARKS = ("engine", "kernels")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--turns", type=int, default=7, help="timed turns for each trainer")
-    parser.add_argument(
-        "--only", nargs="+", metavar="HEAT", help="some of the engine's comparisons, such as stage1"
-    )
+    parser.add_argument("--only", nargs="+", metavar="HEAT", help="some of the engine's comparisons, such as stage1")
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the code runs")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):

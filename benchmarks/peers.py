@@ -62,9 +62,7 @@ class Ddp:
     optimizer: str = "adamw"
 
     def __call__(self, world: World) -> Step:
-        model = DistributedDataParallel(
-            self.work.model(), gradient_as_bucket_view=True, broadcast_buffers=False
-        )
+        model = DistributedDataParallel(self.work.model(), gradient_as_bucket_view=True, broadcast_buffers=False)
         return _plain(self.work, world, model, self._optimizer(decay_groups(model)))
 
     def _optimizer(self, groups: list[dict[str, Any]]) -> Any:
@@ -75,9 +73,7 @@ class Ddp:
         if self.optimizer == "zero":
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
-            return ZeroRedundancyOptimizer(
-                groups, torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
-            )
+            return ZeroRedundancyOptimizer(groups, torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True)
         return torch.optim.AdamW(groups, LR, fused=True)
 
 
@@ -123,9 +119,7 @@ class DeepSpeed:
             },
         }
         optimizer = torch.optim.AdamW(decay_groups(model), LR, fused=True)
-        engine, *_ = deepspeed.initialize(
-            model=model, optimizer=optimizer, config=config, dist_init_required=False
-        )
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, dist_init_required=False)
 
         def update(batches: list[dict[str, Tensor]]) -> list[Tensor]:
             losses = []

@@ -72,9 +72,7 @@ def _serve(pipe: Connection, trainer: Trainer, placement: Placement, device: str
 
 
 class _Team:
-    def __init__(
-        self, stack: contextlib.ExitStack, trainer: Trainer, ranks: int, device: str, threads: int
-    ) -> None:
+    def __init__(self, stack: contextlib.ExitStack, trainer: Trainer, ranks: int, device: str, threads: int) -> None:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store")
         self._pipes = []
         for rank in range(ranks):

@@ -39,9 +39,7 @@ class Workload:
         return range(1 << 30) if split == "train" else None
 
     def collate(self, samples: list[int], seeds: list[int]) -> dict[str, Tensor]:
-        draws = [
-            torch.rand(self.length, generator=torch.Generator().manual_seed(sample)) for sample in samples
-        ]
+        draws = [torch.rand(self.length, generator=torch.Generator().manual_seed(sample)) for sample in samples]
         ids = (
             self.vocabulary ** torch.stack(draws)
         ).long() % self.vocabulary  # Zipf's law, so there is something to learn.

@@ -89,9 +89,7 @@ def make_model(config: Config, task: Task) -> nn.Module:
 def dataset(task: Task, name: Split) -> Sequence[Any] | None:
     samples = task.dataset(name)
     if samples is not None and not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
-        raise InputError(
-            f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i]."
-        )
+        raise InputError(f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i].")
     return samples if samples is not None and len(samples) else None
 
 
@@ -108,9 +106,7 @@ def group_size(config: Config, ranks: int, on_node: int) -> int:
         size = min(on_node, ranks) if config.groups.hierarchical else ranks
     if ranks % size:
         valid = ", ".join(str(count) for count in range(1, ranks + 1) if ranks % count == 0)
-        raise InputError(
-            f"sharding.group_size={size} does not divide the {ranks} ranks. Use one of: {valid}."
-        )
+        raise InputError(f"sharding.group_size={size} does not divide the {ranks} ranks. Use one of: {valid}.")
     return size
 
 
@@ -123,9 +119,7 @@ def _warn_of_idle_keys(config: Config, precision: str) -> None:
     if isinstance(scaler, schema.AutoScaler) and precision != "fp16":
         defaults = schema.AutoScaler(max_skips=scaler.max_skips)
         if scaler.model_dump() != defaults.model_dump():
-            log.warning(
-                "scaler=auto does not scale in %s, so its keys have no effect: use scaler=dynamic", precision
-            )
+            log.warning("scaler=auto does not scale in %s, so its keys have no effect: use scaler=dynamic", precision)
 
 
 def _shard(
@@ -186,9 +180,7 @@ def assemble(config: Config, world: World) -> Job:
     agreement.require_same(world, agreement.model_facts(model) | lengths | {"precision": precision})
     _warn_of_idle_keys(config, precision)
 
-    mesh = Mesh(
-        world, group_size(config, world.size, world.share(world.local_size)), config.groups.compute_stream
-    )
+    mesh = Mesh(world, group_size(config, world.size, world.share(world.local_size)), config.groups.compute_stream)
     data = mesh.data()
     size = batch_size(config, data.size)
     steps = config.train.steps or math.ceil(round((config.train.epochs or 1) * len(samples) / size, 9))

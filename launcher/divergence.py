@@ -39,9 +39,7 @@ class Streak:
             log.warning("This update has no loss terms on any rank, so nothing changes.")
             self.empty += 1
             if self.empty >= MOST_EMPTY:
-                raise InputError(
-                    f"The task's count was 0 for {self.empty} updates in a row. Check its labels."
-                )
+                raise InputError(f"The task's count was 0 for {self.empty} updates in a row. Check its labels.")
             return False
         scaler: Any = job.loop.scaler
         scale = attempt.loss_scale
@@ -51,6 +49,7 @@ class Streak:
         return self.hopeless >= job.config.scaler.max_skips and (not shrinks or self.skips >= MOST_HOPEFUL)
 
 
+@torch.no_grad()
 def _is_bad(value: object) -> bool:
     tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
     return any(not (x.coalesce().values() if x.is_sparse else x).isfinite().all() for x in tensors)
@@ -65,9 +64,7 @@ class _Watcher:
         self._hooks: list[Any] = []
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                self._hooks.append(
-                    module.register_forward_hook(functools.partial(self._after, name), prepend=True)
-                )
+                self._hooks.append(module.register_forward_hook(functools.partial(self._after, name), prepend=True))
             self._watch(name, module)
 
     def _watch(self, name: str, module: nn.Module) -> None:
@@ -117,12 +114,8 @@ def explain(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt, str
             more = ", ..." if len(micro_batch.indices) > 16 else ""
             samples = ", ".join(map(str, micro_batch.indices[:16])) + more
             own.append((not bad_loss, f"{tensor}, on rank {job.mesh.world.rank}, with samples {samples}"))
-    places = [
-        place for part in job.mesh.world.gather(own[:1] if side == "backward" else own) for place in part
-    ]
-    overflowed = next(
-        (name for name, square in attempt.totals.squares.items() if not math.isfinite(square)), None
-    )
+    places = [place for part in job.mesh.world.gather(own[:1] if side == "backward" else own) for place in part]
+    overflowed = next((name for name, square in attempt.totals.squares.items() if not math.isfinite(square)), None)
     summed = f"the gradient of {overflowed}, once summed over micro-batches and ranks"
     place = min(places, key=lambda place: place[0])[1] if places else summed
     cause = {

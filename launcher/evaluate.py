@@ -28,9 +28,7 @@ def evaluate(job: Job) -> dict[str, float | None]:
     try:
         for micro_batches in job.eval.once(job.batch_size):
             for micro_batch in micro_batches:
-                seed_generators(
-                    order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.mesh.world.device
-                )
+                seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.mesh.world.device)
                 scores = job.loop.runner.evaluate(micro_batch)
                 terms += micro_batch.terms if scores else 0
                 for name, value in scores.items():

@@ -66,9 +66,7 @@ def run(job: Job, logger: Logger) -> Outcome:
             raise divergence.explain(job, micro_batches, attempt, progress.streak)
         if attempt.applied:
             loss = attempt.totals.loss
-            if job.eval is not None and (
-                progress.step == job.steps or _is_due(config.eval.every, progress.step)
-            ):
+            if job.eval is not None and (progress.step == job.steps or _is_due(config.eval.every, progress.step)):
                 scores = evaluate(job)
                 logger.write({"kind": "eval", "attempt": progress.attempt, "step": progress.step, **scores})
     job.loop.engine.wait()

@@ -37,11 +37,7 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
 def split(accumulation: Accumulation, samples: int, ranks: int) -> list[list[int]]:
     """The strategy's split, with rows of one length and no step that is empty on every rank."""
     sizes = accumulation.split(samples, ranks)
-    if (
-        len(sizes) != ranks
-        or sum(map(sum, sizes)) != samples
-        or any(size < 0 for row in sizes for size in row)
-    ):
+    if len(sizes) != ranks or sum(map(sum, sizes)) != samples or any(size < 0 for row in sizes for size in row):
         raise InputError(
             f"accumulation._target_: split({samples}, {ranks}) must give {ranks} lists of sizes that add up "
             f"to {samples}, and gave {sizes}."
@@ -93,9 +89,7 @@ class Feed(Dataset[list[MicroBatch]]):
         except TypeError:
             terms = -1
         if terms < 0:
-            raise InputError(
-                f"The task's count returned {count!r}. Return the number of loss terms, as an int."
-            )
+            raise InputError(f"The task's count returned {count!r}. Return the number of loss terms, as an int.")
         return MicroBatch(batch, terms, tuple(indices))
 
     def stream(self, position: int, size: int) -> Iterator[list[MicroBatch]]:

@@ -73,16 +73,12 @@ class Tally:
         size = len(self._names)
         squares = self._shard.passes.grad_norms(1 / scale) * self._shares
         path = self._engine.path
-        flags = upload(
-            [*(name in used for name in self._names), stop, path, path**2], torch.float64, squares.device
-        )
+        flags = upload([*(name in used for name in self._names), stop, path, path**2], torch.float64, squares.device)
         zero = squares.new_zeros(())
         loss = torch.stack([zero.float(), *losses]).sum(dtype=torch.float64)
         vector = torch.cat([squares, flags, torch.stack([loss, zero if local is None else local])])
         self._mesh.everyone().all_reduce(vector).wait()
-        *values, stops, paths, path_squares, loss_sum, local_sum, terms = read(
-            torch.cat([vector, count.get()])
-        )
+        *values, stops, paths, path_squares, loss_sum, local_sum, terms = read(torch.cat([vector, count.get()]))
         if round(paths) ** 2 != round(path_squares) * self._mesh.world.size:  # Equal only if all paths are.
             raise GaccError(
                 "The ranks ran different blocks, and at stage 3 every rank must run the same ones in the same "

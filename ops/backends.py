@@ -46,9 +46,7 @@ def choose(requested: str, device: torch.device, parameters: int) -> str:
         best = "triton" if device.type == "cuda" else "inductor" if parameters >= WORTH_COMPILING else "torch"
         return "torch" if _missing(best, device) else best
     if missing := _missing(requested, device):
-        raise BackendError(
-            f"ops.backend={requested} needs {missing}. Install that, or use ops.backend=torch."
-        )
+        raise BackendError(f"ops.backend={requested} needs {missing}. Install that, or use ops.backend=torch.")
     return requested
 
 
@@ -68,9 +66,7 @@ def _trial(
     pieces = []
     for name, length in zip(rules, (10_007, 13, 5), strict=True):
         g, master = (torch.randn(length, generator=generator).to(device) for _ in range(2))
-        pieces.append(
-            Piece(name, 0, g.to(grad), master, None if weight == torch.float32 else master.to(weight))
-        )
+        pieces.append(Piece(name, 0, g.to(grad), master, None if weight == torch.float32 else master.to(weight)))
     shard = Shard(pieces, rules, optimizer.moments, backend, device)
     results = {"gradient norms": shard.passes.grad_norms(0.5).float()}
     if getattr(optimizer, "writes_weights", False):
@@ -81,13 +77,9 @@ def _trial(
     return results
 
 
-def check_kernels(
-    backend: Backend, optimizer: Optimizer, pieces: Iterable[Piece], device: torch.device
-) -> None:
+def check_kernels(backend: Backend, optimizer: Optimizer, pieces: Iterable[Piece], device: torch.device) -> None:
     """Runs the kernels that `pieces` need beside their twins, on scratch data."""
-    for grad, weight in {
-        (p.grad.dtype, torch.float32 if p.weight is None else p.weight.dtype) for p in pieces
-    }:
+    for grad, weight in {(p.grad.dtype, torch.float32 if p.weight is None else p.weight.dtype) for p in pieces}:
         actual, expected = (_trial(b, optimizer, grad, weight, device) for b in (backend, TorchPasses))
         for what, value in expected.items():
             tolerance = max(1e-4, torch.finfo(value.dtype).eps)

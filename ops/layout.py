@@ -96,9 +96,7 @@ def group_by_size(tensors: Sequence[TensorSpec], limit: int) -> list[list[Tensor
     return [[tensors[index] for index in group] for group in sorted(groups, key=lambda group: group[-1])]
 
 
-def lay_out(
-    tensors: Sequence[TensorSpec], groups: Sequence[Sequence[TensorSpec]], ranks: int
-) -> list[Bucket]:
+def lay_out(tensors: Sequence[TensorSpec], groups: Sequence[Sequence[TensorSpec]], ranks: int) -> list[Bucket]:
     """One bucket for each group, padded so that it divides into `ranks` equal, aligned shards."""
     placed = Counter(tensor.name for group in groups for tensor in group)
     for tensor in tensors:
@@ -112,7 +110,5 @@ def lay_out(
         for tensor in group:
             offsets.append(end)
             end += round_up(tensor.numel)
-        buckets.append(
-            Bucket(tuple(group), tuple(offsets), round_up(max(end, 1), ALIGN * ranks) // ranks, ranks)
-        )
+        buckets.append(Bucket(tuple(group), tuple(offsets), round_up(max(end, 1), ALIGN * ranks) // ranks, ranks))
     return buckets

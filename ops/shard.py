@@ -78,9 +78,7 @@ class Passes(Protocol):
 Backend = Callable[[Sequence[Piece], Mapping[str, Rule], torch.device], Passes]
 
 
-def upload(
-    values: Sequence[float] | Sequence[Sequence[float]], dtype: torch.dtype, device: torch.device
-) -> Tensor:
+def upload(values: Sequence[float] | Sequence[Sequence[float]], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A small host list as a device tensor. `torch.tensor(values, device=...)` would wait for the GPU."""
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 

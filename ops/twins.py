@@ -65,9 +65,7 @@ def _lamb_moments(
     return _sum_of_squares(measured), _sum_of_squares(_direction(p, m, v, scalars))
 
 
-def _lamb_apply(
-    p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, ratio: Tensor, scalars: Scalars
-) -> None:
+def _lamb_apply(p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, ratio: Tensor, scalars: Scalars) -> None:
     _descend(p, weight, _direction(p, m, v, scalars).mul_(ratio * scalars[-1]))
 
 
@@ -151,9 +149,7 @@ class TorchPasses:
         return totals
 
     def grad_norms(self, grad_scale: float) -> Tensor:
-        return self._by_tensor(
-            self._tiles, [t.run(_norm, t.grad, scalars=(grad_scale,)) for t in self._tiles]
-        )
+        return self._by_tensor(self._tiles, [t.run(_norm, t.grad, scalars=(grad_scale,)) for t in self._tiles])
 
     def adamw(self, adam: Adam, used: frozenset[str]) -> None:
         for t in self._used(used):
@@ -177,9 +173,7 @@ class TorchPasses:
     def lamb_apply(self, adam: Adam, used: frozenset[str], ratios: Tensor) -> None:
         each = ratios.unbind()
         for t in self._used(used):
-            t.run(
-                _lamb_apply, t.master, t.weight, *t.moments, each[t.index].detach(), scalars=t.scalars(adam)
-            )
+            t.run(_lamb_apply, t.master, t.weight, *t.moments, each[t.index].detach(), scalars=t.scalars(adam))
 
     def sgd(self, update: Update, momentum: float, decay: float) -> None:
         for t in self._used(update.used):

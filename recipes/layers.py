@@ -27,8 +27,7 @@ class SelfAttention(nn.Module):
         """With `positions`, only those tokens ask; every token still answers."""
         query, key, value = self.qkv(hidden).chunk(3, dim=-1)
         query, key, value = (
-            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (pick(query, positions), key, value)
+            part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (pick(query, positions), key, value)
         )
         dropout = self.dropout if self.training else 0.0
         mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)

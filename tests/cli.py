@@ -68,9 +68,7 @@ class Result:
 
 def gacc(*args: object, cwd: Path, command: list[str] = COMMAND, env: dict[str, str] | None = None) -> Result:
     """In a new process, as a user runs it."""
-    done = subprocess.run(
-        [*command, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=280
-    )
+    done = subprocess.run([*command, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=280)
     return Result(done.returncode, done.stdout, done.stderr)
 
 

@@ -66,9 +66,7 @@ def _rank(folder, rank, size, per_node, config, function, arguments):
         # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1", CUDA_VISIBLE_DEVICES="0")
     try:
-        place = Placement(
-            rank=rank, size=size, local_rank=local_rank, local_size=per_node, store=folder / "store"
-        )
+        place = Placement(rank=rank, size=size, local_rank=local_rank, local_size=per_node, store=folder / "store")
         world = join(place, config)
         torch.save(function(config, world, *arguments), folder / f"{rank}.pt")
         leave(world)
@@ -83,9 +81,7 @@ def on_ranks(size, function, keys, *arguments, per_node=None):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            _context.Process(
-                target=_rank, args=(folder, rank, size, per_node or size, config, function, arguments)
-            )
+            _context.Process(target=_rank, args=(folder, rank, size, per_node or size, config, function, arguments))
             for rank in range(size)
         ]
         try:
@@ -134,12 +130,8 @@ class _Keep(logging.Handler):
 def snapshot(job, result):
     job.loop.engine.wait()
     state = job.root.model.state_dict()
-    own = {
-        name: (x.full_tensor() if hasattr(x, "full_tensor") else x).cpu().clone() for name, x in state.items()
-    }
-    result.working = {
-        name: x for part in reversed(job.mesh.world.gather(own)) for name, x in part.items()
-    } | own
+    own = {name: (x.full_tensor() if hasattr(x, "full_tensor") else x).cpu().clone() for name, x in state.items()}
+    result.working = {name: x for part in reversed(job.mesh.world.gather(own)) for name, x in part.items()} | own
     trained = job.loop.shard.rules
     result.weights = {name: x.float().clone() if name in trained else x for name, x in result.working.items()}
     pieces = [
@@ -167,6 +159,17 @@ def _train(config, world, watch):
     if job is not None:
         snapshot(job, result)
     return result
+
+
+def _train_each(config, world, configs):
+    return [_train(each, world, None) for each in configs]
+
+
+def train_each(size, runs):
+    """Rank 0's Result for each set of keys. The ranks start only once."""
+    results = on_ranks(size, _train_each, runs[0], [configure(keys) for keys in runs])[0]
+    assert [result.error for result in results] == [None] * len(runs)
+    return results
 
 
 def train_all(size, keys, watch=None, per_node=None):

@@ -25,9 +25,7 @@ class Formulas:
             p, m, v = self.p[name], self.m[name], self.v[name]
             exempt = p.dim() < 2 or any(fnmatchcase(name, f"*{pattern}*") for pattern in options.no_decay)
             decay = 0 if exempt else options.weight_decay
-            rate = lr * next(
-                (x for key, x in options.lr_multipliers.items() if fnmatchcase(name, f"*{key}*")), 1
-            )
+            rate = lr * next((x for key, x in options.lr_multipliers.items() if fnmatchcase(name, f"*{key}*")), 1)
             if self.kind == "Sgd":
                 p -= rate * m.copy_(options.momentum * m + g + decay * p)
                 continue

@@ -59,9 +59,7 @@ class Awkward:
         return range(self.size) if split == "train" else range(100, 100 + self.held_out)
 
     def collate(self, samples, seeds):
-        rows = [
-            torch.randint(VOCABULARY, (2, 5), generator=torch.Generator().manual_seed(i)) for i in samples
-        ]
+        rows = [torch.randint(VOCABULARY, (2, 5), generator=torch.Generator().manual_seed(i)) for i in samples]
         ids, labels = torch.stack(rows).unbind(1)
         for row, sample in zip(labels, samples, strict=True):
             row[0 if sample in self.unlabelled else (sample * 5 + 2) % 6 :] = IGNORED
@@ -110,9 +108,7 @@ class Fork(nn.Module):
         self.ways = nn.ModuleList([nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)])
 
     def forward(self, x, route):
-        return torch.stack(
-            [row if way is None else self.ways[way](row) for row, way in zip(x, route, strict=True)]
-        )
+        return torch.stack([row if way is None else self.ways[way](row) for row, way in zip(x, route, strict=True)])
 
 
 class SharedLayer(Awkward):

@@ -19,9 +19,7 @@ class Spirals:
 
     def model(self) -> nn.Module:
         width = self.width
-        return nn.Sequential(
-            nn.Linear(2, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, ARMS)
-        )
+        return nn.Sequential(nn.Linear(2, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, ARMS))
 
     def dataset(self, split: str) -> list[Sample]:
         # Every rank builds the task, so the data must come out the same each time.

@@ -99,9 +99,7 @@ class Group:
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.rank]
 
-    def _swap(
-        self, sends: list[Tensor], receives: list[Tensor], then: Callable[[], None] | None = None
-    ) -> Pending:
+    def _swap(self, sends: list[Tensor], receives: list[Tensor], then: Callable[[], None] | None = None) -> Pending:
         """One tensor to each peer and one back. gloo's own reduce-scatter and all-gather copy the whole
         buffer, and take two to three times as long."""
         self._tag = (self._tag + 1) % (1 << 30)

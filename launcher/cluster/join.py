@@ -29,9 +29,7 @@ def join(placement: Placement, config: Config) -> World:
 
     timeout = timedelta(seconds=config.launch.timeout_s)
     host = _connect(placement, device, timeout) if placement.size > 1 else None
-    return World(
-        device, placement.rank, placement.size, placement.local_rank, placement.local_size, timeout, host
-    )
+    return World(device, placement.rank, placement.size, placement.local_rank, placement.local_size, timeout, host)
 
 
 def leave(world: World) -> None:

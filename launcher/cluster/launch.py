@@ -29,9 +29,7 @@ def _train(config: Config, world: "World") -> Outcome:
     return train(config, world)
 
 
-def launch(
-    config: Config, work: Work = _train, *, given: Set[str] = frozenset(), isolate: bool = False
-) -> Outcome:
+def launch(config: Config, work: Work = _train, *, given: Set[str] = frozenset(), isolate: bool = False) -> Outcome:
     """`given` holds the keys on the command line. With `isolate`, even a lone rank is a new process."""
     if (placement := inherited_placement()) is not None:
         _check_inherited(config, placement, given)

@@ -73,9 +73,7 @@ def _watch(context: PContext, first_failure: Path) -> RunProcsResult | None:
     return context.wait(_GRACE_S, period=_POLL_S)
 
 
-def _rank_main(
-    body: Callable[[Placement], T], placement: Placement, first_failure: Path, launcher: int
-) -> T | None:
+def _rank_main(body: Callable[[Placement], T], placement: Placement, first_failure: Path, launcher: int) -> T | None:
     _prctl_pr_set_pdeathsig(signal.SIGKILL)
     if os.getppid() != launcher:
         os._exit(1)

@@ -13,8 +13,7 @@ def check(config: Config) -> None:
         raise InputError("train.steps and train.epochs are both set. Keep one, and set the other to null.")
     if model is not None and model.hidden % model.heads:
         raise InputError(
-            f"model.heads={model.heads} does not divide model.hidden={model.hidden}. "
-            f"Valid: {_divisors(model.hidden)}."
+            f"model.heads={model.heads} does not divide model.hidden={model.hidden}. Valid: {_divisors(model.hidden)}."
         )
     if isinstance(scaler, DynamicScaler) and not scaler.min_scale <= scaler.scale <= scaler.max_scale:
         raise InputError(

@@ -96,10 +96,7 @@ def _describe(kind: Any, limits: Iterable[Any] = ()) -> str:
     if origin is dict:
         return f"a mapping from {_describe(args[0])} to {_describe(args[1])}"
     bounds = [
-        f"{sign} {getattr(limit, name)}"
-        for limit in limits
-        for name, sign in _LIMITS.items()
-        if hasattr(limit, name)
+        f"{sign} {getattr(limit, name)}" for limit in limits for name, sign in _LIMITS.items() if hasattr(limit, name)
     ]
     return f"{_NAMES.get(kind, 'a value')} {' and '.join(bounds)}".strip()
 

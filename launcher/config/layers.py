@@ -75,9 +75,7 @@ def mark_inherited(tree: Tree, origins: Origins) -> None:
         inherited = [
             key
             for key, value in node.items()
-            if f"{name}.{key}" in origins
-            and f"{name}.{key}" not in chosen
-            and not _references(value) & chosen
+            if f"{name}.{key}" in origins and f"{name}.{key}" not in chosen and not _references(value) & chosen
         ]
         if inherited and keys.is_foreign(keys.node_class(field, node), node):
             node[keys.INHERITED] = inherited

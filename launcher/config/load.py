@@ -29,9 +29,7 @@ def from_dict(tree: Tree) -> Config:
 
 def to_dict(config: Node) -> Tree:
     """Every key, in types that YAML and JSON have."""
-    tree = {
-        field.alias or name: plain(getattr(config, name)) for name, field in type(config).model_fields.items()
-    }
+    tree = {field.alias or name: plain(getattr(config, name)) for name, field in type(config).model_fields.items()}
     inherited = tree.pop(keys.INHERITED, None)
     return tree | plain(config.model_extra or {}) | ({keys.INHERITED: inherited} if inherited else {})  # type: ignore[no-any-return]
 
@@ -72,9 +70,7 @@ def read(path: Path) -> Config:
 def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
     fields = keys.fields(node)
     if issubclass(node, Slot) and keys.TARGET not in tree and keys.default_target(node) is None:
-        raise InputError(
-            f"{prefix}_target_ is not set. Name the class, as in {prefix}_target_=my_module.MyClass."
-        )
+        raise InputError(f"{prefix}_target_ is not set. Name the class, as in {prefix}_target_=my_module.MyClass.")
     for name in tree:
         is_mark = name == keys.INHERITED and issubclass(node, Slot)
         if name not in fields and not is_mark and not keys.is_foreign(node, tree):
@@ -103,9 +99,7 @@ def _unknown(node: type[Node], name: str, prefix: str) -> str:
     known = [key for key in keys.fields(node) if key != keys.TARGET]
     elsewhere = [dotted for dotted, _, _ in keys.walk() if dotted.rpartition(".")[2] == name]
     owners = [
-        target
-        for dotted, owner, _ in keys.walk()
-        if dotted == prefix + name and (target := keys.default_target(owner))
+        target for dotted, owner, _ in keys.walk() if dotted == prefix + name and (target := keys.default_target(owner))
     ]
     if owners:
         classes = ", ".join(target.rpartition(".")[2] for target in owners)

@@ -38,9 +38,7 @@ def build(slot: Slot, name: str, /, **context: Any) -> Any:
             continue
         if key in named or (takes_any and key not in slot.launcher_keys):
             arguments[key] = value
-        elif key not in {*slot.launcher_keys, *slot.inherited} and plain(value) not in plain(
-            defaults.get(key, [])
-        ):
+        elif key not in {*slot.launcher_keys, *slot.inherited} and plain(value) not in plain(defaults.get(key, [])):
             own = [known for known in named if known not in context]
             raise InputError(
                 f"{name}.{key} is set, but {slot.target} takes no argument {key}."

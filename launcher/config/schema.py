@@ -79,9 +79,7 @@ class Train(Node):
 
 
 class Batch(Node):
-    size: Count | Auto = key(
-        32, "Samples in an update, across all ranks; `auto`: micro_batch x steps x ranks"
-    )
+    size: Count | Auto = key(32, "Samples in an update, across all ranks; `auto`: micro_batch x steps x ranks")
 
 
 class Accumulation(Slot):
@@ -194,9 +192,7 @@ class Sharding(Slot):
     launcher_keys = frozenset({"stage", "group_size", "overlap"})
 
     target: str = target("gacc.launcher.strategies.sharding.Zero")
-    stage: Literal[0, 1, 2, 3] = key(
-        1, "Shard nothing (0), optimizer state (1), gradients too (2), weights too (3)"
-    )
+    stage: Literal[0, 1, 2, 3] = key(1, "Shard nothing (0), optimizer state (1), gradients too (2), weights too (3)")
     group_size: Count | Auto = key(
         "auto", "Ranks that share one copy of the state; `auto`: the node if hierarchical, else all"
     )

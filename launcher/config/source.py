@@ -47,9 +47,7 @@ class YamlFolder(FileConfigSource):
         except OmegaConfBaseException as error:
             raise InputError(f"{path}, key {error.full_key}: {str(error).splitlines()[0]}") from None
         header = {"package": package[1] if package else None}
-        return ConfigResult(
-            config=config, path=f"{self.scheme()}://{self.path}", provider=self.provider, header=header
-        )
+        return ConfigResult(config=config, path=f"{self.scheme()}://{self.path}", provider=self.provider, header=header)
 
 
 def read_text(path: Path) -> str:
@@ -66,9 +64,7 @@ def read_text(path: Path) -> str:
 def _with_override_keyword(defaults: list[Any]) -> list[Any]:
     """The root config chooses for its groups, so `/model: x` can only mean `override /model: x`."""
     groups = [f"/{path.name}" for path in SHIPPED.iterdir() if path.is_dir() and path.name != "recipe"]
-    choices = [
-        item for item in defaults if isinstance(item, dict) and len(item) == 1 and next(iter(item)) in groups
-    ]
+    choices = [item for item in defaults if isinstance(item, dict) and len(item) == 1 and next(iter(item)) in groups]
     overrides = [{f"override {group}": name} for item in choices for group, name in item.items()]
     return [item for item in defaults if item not in choices] + overrides
 

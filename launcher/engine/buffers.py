@@ -55,9 +55,7 @@ class Pooled:
 
     accumulates = False
 
-    def __init__(
-        self, buckets: Sequence[Bucket], routes: Routes, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, buckets: Sequence[Bucket], routes: Routes, dtype: torch.dtype, device: torch.device) -> None:
         self._buckets = buckets
         self._routes = routes
         self._like = torch.empty(0, dtype=dtype, device=device)
@@ -84,9 +82,7 @@ class Pooled:
 
     def reduce(self, index: int, first: bool, last: bool) -> Transfers:
         buffer, _ = self._lent.pop(index)
-        yield from self._routes.reduce_into(
-            index, buffer[: self._buckets[index].numel], self.owned[index], first
-        )
+        yield from self._routes.reduce_into(index, buffer[: self._buckets[index].numel], self.owned[index], first)
         if index not in self._own and len(buffer) == self._size:
             self._free.append(buffer)
         del buffer, _

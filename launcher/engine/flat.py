@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -48,16 +49,13 @@ class FlatEngine:
         """`foreign` holds the `id` of each parameter that another engine looks after."""
         config, mesh, model = setup.config, setup.mesh, setup.root.model
         self.group = mesh.inside() if stage else mesh.alone()
-        self.buckets = plan_buckets(setup, self.group.size)
+        self.buckets = plan_buckets(setup, mesh.group_size if stage or config.groups.hierarchical else 1)
+        if not stage:  # Padded for a hierarchical reduction, but every rank owns the whole.
+            self.buckets = [replace(bucket, shard_numel=bucket.numel, ranks=1) for bucket in self.buckets]
         named = dict(model.named_parameters())
         self._parameters = {tensor.name: named[tensor.name] for tensor in setup.tensors}
         pooled = stage == 2 and self.group.size > 1
-        overlap = (
-            overlap
-            and config.bucket.overlap
-            and config.clip.after_reduce
-            and not config.groups.compute_stream
-        )
+        overlap = overlap and config.bucket.overlap and config.clip.after_reduce and not config.groups.compute_stream
 
         reduce_lanes = lanes("groups.reduce", config.groups.reduce, len(self.buckets))
         routes = Routes(mesh, stage, config.groups.hierarchical, reduce_lanes, wire_dtype(setup))
@@ -76,9 +74,7 @@ class FlatEngine:
         # Without overlap, stage 2 still reduces each bucket when it is ready, or it could not free it.
         serial = config.groups.compute_stream or (pooled and not overlap)
         window = Window(0 if serial else max(2, reduce_lanes))
-        self._gradients = Gradients(
-            self.buckets, self._parameters, buffers, window, pooled or (overlap and shared)
-        )
+        self._gradients = Gradients(self.buckets, self._parameters, buffers, window, pooled or (overlap and shared))
         if config.bucket.direct:
             compiled = {module for block in setup.compiled for module in block.modules()}
             for module in model.modules():
@@ -130,9 +126,7 @@ class FlatEngine:
             isinstance(module, torch.jit.ScriptModule) for module in model.modules()
         )
         if overlap and not watchable:
-            log.warning(
-                "sharding.overlap is off: reads by TorchScript or of Parameter subclasses cannot be watched"
-            )
+            log.warning("sharding.overlap is off: reads by TorchScript or of Parameter subclasses cannot be watched")
         count = lanes("groups.broadcast", config.groups.broadcast, len(self.buckets))
         members = [[self._parameters[tensor.name] for tensor in bucket.tensors] for bucket in self.buckets]
         groups = [setup.mesh.inside(lane) for lane in range(count)]

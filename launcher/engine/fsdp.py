@@ -46,9 +46,7 @@ class _Comm:
 
 
 class _Gather(_Comm):
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: object, async_op: bool = False
-    ) -> None:
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: object, async_op: bool = False) -> None:
         self._group.part(output_tensor).copy_(input_tensor)
         self._group.all_gather(output_tensor).wait()
 
@@ -92,8 +90,7 @@ def shardable(
             chosen = [
                 name
                 for name, own in dtypes.items()
-                if name not in strays
-                and (own == dtype or (name not in specs and model.get_parameter(name).dim() > 1))
+                if name not in strays and (own == dtype or (name not in specs and model.get_parameter(name).dim() > 1))
             ]
             if chosen:
                 yield block, chosen, dtype
@@ -123,9 +120,7 @@ class FsdpEngine:
 
         names = [name for _, names, _ in plan for name in names]
         sharded = {name: model.get_parameter(name) for name in names}
-        rest = dataclasses.replace(
-            setup, tensors=[tensor for tensor in setup.tensors if tensor.name not in sharded]
-        )
+        rest = dataclasses.replace(setup, tensors=[tensor for tensor in setup.tensors if tensor.name not in sharded])
         # Reduced after backward: between FSDP2's collectives, the order would depend on what a rank used.
         self._rest = FlatEngine(rest, 1, overlap=False, foreign={id(p) for p in sharded.values()})
         if plan:
@@ -136,13 +131,9 @@ class FsdpEngine:
         trained = {name: p for name, p in sharded.items() if p.requires_grad}
         self.pieces = self._rest.pieces + self._make_pieces(trained, mesh.world.device)
         self._routes = Routes(mesh, 2, False, 1, wire_dtype(setup))
-        self.summary = self._rest.summary | {
-            "sharding": f"stage 3, {len(plan)} blocks over {self.group.size} ranks"
-        }
+        self.summary = self._rest.summary | {"sharding": f"stage 3, {len(plan)} blocks over {self.group.size} ranks"}
         if plan and (config.groups.compute_stream or config.accumulation.dtype != "fp32"):
-            log.warning(
-                "At stage 3, groups.compute_stream and accumulation.dtype apply only outside the blocks."
-            )
+            log.warning("At stage 3, groups.compute_stream and accumulation.dtype apply only outside the blocks.")
 
     def _shard(self, setup: Setup, index: int, block: Any, names: Sequence[str], dtype: torch.dtype) -> None:
         config, mesh, model = setup.config, setup.mesh, setup.root.model
@@ -203,9 +194,7 @@ class FsdpEngine:
             unused = [p for p in self._whole[index].values() if id(p) not in reached]
             for p in unused:
                 p.grad = torch.zeros_like(p)
-            self.path = binascii.crc_hqx(
-                f"{index}:{len(unused) == len(self._whole[index])}".encode(), self.path
-            )
+            self.path = binascii.crc_hqx(f"{index}:{len(unused) == len(self._whole[index])}".encode(), self.path)
         self._rest.backward(output, gradient, last)
         self._called.clear()
 

@@ -95,9 +95,7 @@ class Gradients:
             if reduces and self._eager:
                 reached, hidden = leaves(output)
                 if not hidden:
-                    self._awaited = [
-                        {s for s in slots if id(s.parameter) in reached} for slots in self._slots
-                    ]
+                    self._awaited = [{s for s in slots if id(s.parameter) in reached} for slots in self._slots]
             handle = output.register_hook(self._note_task)
             try:
                 output.backward(gradient)
@@ -134,11 +132,7 @@ class Gradients:
         self._reduced += 1
 
     def _reduce_ready(self) -> None:
-        while (
-            self._awaited is not None
-            and self._reduced < len(self._slots)
-            and not self._awaited[self._reduced]
-        ):
+        while self._awaited is not None and self._reduced < len(self._slots) and not self._awaited[self._reduced]:
             self._reduce_next()
 
     def _flush(self) -> None:

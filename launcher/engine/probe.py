@@ -72,7 +72,5 @@ def observe(setup: Setup) -> tuple[list[int], set[str]]:
             module.training = training
     parents = {child: module for module in model.modules() for child in module.children()}
     branching = {parents.get(block) for block in blocks if not reads.calls[block]}
-    safe = [
-        i for i, block in enumerate(blocks) if reads.calls[block] == 1 and parents.get(block) not in branching
-    ]
+    safe = [i for i, block in enumerate(blocks) if reads.calls[block] == 1 and parents.get(block) not in branching]
     return safe, {name for name, p in model.named_parameters() if id(p) in reads.strays}

@@ -32,13 +32,11 @@ def require_same(world: World, facts: Mapping[str, Any]) -> None:
     differences = (
         f"{key} is {first.get(key, 'missing')} on rank 0 and {facts.get(key, 'missing')} on rank {world.rank}"
         for key in {**first, **facts}
-        if first.get(key) != facts.get(key)
+        if str(first.get(key)) != str(facts.get(key))  # As text, so that NaN equals NaN.
     )
     for difference in world.gather(next(differences, None)):
         if difference:
-            raise InputError(
-                f"The ranks differ: {difference}. Give every rank the same config, code and data."
-            )
+            raise InputError(f"The ranks differ: {difference}. Give every rank the same config, code and data.")
 
 
 @torch.no_grad()

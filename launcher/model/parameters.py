@@ -21,9 +21,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def choose_precision(requested: str, device: torch.device) -> str:
     has_bf16 = device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
     if requested == "bf16" and not has_bf16:
-        raise InputError(
-            f"precision=bf16: {torch.cuda.get_device_name(device)} has no bf16. Use fp16 or fp32."
-        )
+        raise InputError(f"precision=bf16: {torch.cuda.get_device_name(device)} has no bf16. Use fp16 or fp32.")
     if requested != "auto":
         return requested
     return "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16"
@@ -31,19 +29,13 @@ def choose_precision(requested: str, device: torch.device) -> str:
 
 def _check(parameters: dict[str, nn.Parameter]) -> None:
     if not parameters:
-        raise InputError(
-            "The task's model has no parameter with requires_grad=True, so there is nothing to train."
-        )
+        raise InputError("The task's model has no parameter with requires_grad=True, so there is nothing to train.")
     owners: dict[int, str] = {}
     for name, parameter in parameters.items():
         if isinstance(parameter, nn.parameter.UninitializedTensorMixin):
-            raise InputError(
-                f"{name} belongs to a lazy module. Run one batch through the model in `model()`."
-            )
+            raise InputError(f"{name} belongs to a lazy module. Run one batch through the model in `model()`.")
         if parameter.dtype not in DTYPES.values():
-            raise InputError(
-                f"{name} is {parameter.dtype}. gacc trains float32, bfloat16 and float16 parameters."
-            )
+            raise InputError(f"{name} is {parameter.dtype}. gacc trains float32, bfloat16 and float16 parameters.")
         if parameter.numel() and (other := owners.setdefault(_identity(parameter), name)) != name:
             raise InputError(
                 f"{other} and {name} are two parameters over the same memory. "
@@ -70,17 +62,14 @@ def describe(model: nn.Module, dtype: torch.dtype) -> list[TensorSpec]:
     _check(parameters)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     mixed = len({p.dtype for p in parameters.values()}) > 1
-    norms = {
-        id(p) for module in model.modules() if _stays_fp32(module) for p in module.parameters(recurse=False)
-    }
+    norms = {id(p) for module in model.modules() if _stays_fp32(module) for p in module.parameters(recurse=False)}
 
     def working(p: nn.Parameter) -> torch.dtype:
         keeps = dtype == torch.float32 or (p.dtype == torch.float32 and (mixed or id(p) in norms))
         return p.dtype if keeps else dtype
 
     return [
-        TensorSpec(name, tuple(p.shape), working(p), tied=owners[id(p)] > 1)
-        for name, p in reversed(parameters.items())
+        TensorSpec(name, tuple(p.shape), working(p), tied=owners[id(p)] > 1) for name, p in reversed(parameters.items())
     ]
 
 

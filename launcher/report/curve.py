@@ -39,6 +39,5 @@ def draw(points: list[float], height: int, ascii_only: bool) -> list[str]:
     low, high = min(points), max(points)
     eighths = [1 + round((point - low) / (high - low or 1) * (8 * height - 1)) for point in points]
     return [
-        "".join(marks[min(max(level - 8 * row, 0), 8)] for level in eighths).rstrip()
-        for row in reversed(range(height))
+        "".join(marks[min(max(level - 8 * row, 0), 8)] for level in eighths).rstrip() for row in reversed(range(height))
     ]

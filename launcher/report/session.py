@@ -69,9 +69,7 @@ def reporting(folder: Path, rank: int, every: int) -> Iterator[Logger]:
     """
     logs = folder / "logs"
     logs.mkdir(parents=True, exist_ok=True)
-    file = logging.FileHandler(
-        logs / f"rank-{rank}.log", encoding="utf-8", errors="backslashreplace", delay=True
-    )
+    file = logging.FileHandler(logs / f"rank-{rank}.log", encoding="utf-8", errors="backslashreplace", delay=True)
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     with ExitStack() as stack:
         stack.enter_context(_routed(file))

@@ -37,9 +37,7 @@ class _Table:
             counts.append(-(-len(piece.grad) // BLOCK))
             chunks += counts[-1]
         self.pieces = torch.tensor(rows, dtype=torch.int64, device=device)
-        self.owners = (
-            torch.arange(len(rows), dtype=torch.int32).repeat_interleave(torch.tensor(counts)).to(device)
-        )
+        self.owners = torch.arange(len(rows), dtype=torch.int32).repeat_interleave(torch.tensor(counts)).to(device)
         self.sums = torch.zeros(2 * chunks, dtype=torch.float32, device=device)
         self.grad, self.weight = (TYPES[dtype] for dtype in _dtypes(pieces[0]))
 

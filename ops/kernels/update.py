@@ -47,10 +47,7 @@ def _at(column: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, BLOCK: tl.cons
 
 @triton.jit
 def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if mask is None:
-        x = tl.load(pointers)
-    else:
-        x = tl.load(pointers, mask, other=0.0)
+    x = tl.load(pointers) if mask is None else tl.load(pointers, mask, other=0.0)
     return x.to(tl.float32)
 
 
@@ -161,14 +158,10 @@ def sgd_kernel(
     used, own_decay, own_lr = _settings(row, rules, decay, lr)
     if used:
         if left >= BLOCK:
-            _sgd_chunk(
-                row, start, None, grad_scale, momentum, own_decay, own_lr, MOMENTUM, GRAD, WEIGHT, BLOCK
-            )
+            _sgd_chunk(row, start, None, grad_scale, momentum, own_decay, own_lr, MOMENTUM, GRAD, WEIGHT, BLOCK)
         else:
             mask = tl.arange(0, BLOCK) < left
-            _sgd_chunk(
-                row, start, mask, grad_scale, momentum, own_decay, own_lr, MOMENTUM, GRAD, WEIGHT, BLOCK
-            )
+            _sgd_chunk(row, start, mask, grad_scale, momentum, own_decay, own_lr, MOMENTUM, GRAD, WEIGHT, BLOCK)
 
 
 @triton.jit

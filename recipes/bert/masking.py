@@ -30,9 +30,7 @@ def mask(sequences: NDArray[np.integer], seeds: Sequence[int], mask_id: int, ord
     positions = 1 + np.sort(np.argpartition(order, count - 1, axis=1)[:, :count], axis=1)
     labels = np.take_along_axis(tokens, positions, axis=1)
     tenth = action % 10
-    shown = np.where(
-        tenth < 8, mask_id, np.where(tenth == 8, ordinary.start + random % len(ordinary), labels)
-    )
+    shown = np.where(tenth < 8, mask_id, np.where(tenth == 8, ordinary.start + random % len(ordinary), labels))
     np.put_along_axis(tokens, positions, shown, axis=1)
     return Masked(tokens, positions, labels)
 

@@ -16,14 +16,10 @@ def demo_text() -> str:
     """Each sentence appears once, so that held-out text is not also training text."""
     paragraphs = (" ".join(part.split()) for text in _documents() for part in re.split(r"\n\s*\n", text))
     prose = dict.fromkeys(
-        sentence
-        for paragraph in filter(_is_prose, paragraphs)
-        for sentence in re.split(r"(?<=\.) ", paragraph)
+        sentence for paragraph in filter(_is_prose, paragraphs) for sentence in re.split(r"(?<=\.) ", paragraph)
     )
     if not prose:
-        raise InputError(
-            "This Python has no documentation to use as demo text. Set data.path to a text file."
-        )
+        raise InputError("This Python has no documentation to use as demo text. Set data.path to a text file.")
     return "\n".join(prose)
 
 

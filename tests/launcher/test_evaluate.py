@@ -13,7 +13,5 @@ def test_each_held_out_sample_counts_once():
 
 def test_one_sample_over_four_ranks_at_stage_3():
     keys = {"task.held_out": 1, "train.steps": 1, "optimizer": "sgd"}
-    sharded, alone = (
-        train(ranks, keys | {"sharding.stage": 3}).column("eval_loss", "eval") for ranks in (4, 1)
-    )
+    sharded, alone = (train(ranks, keys | {"sharding.stage": 3}).column("eval_loss", "eval") for ranks in (4, 1))
     assert sharded == pytest.approx(alone)

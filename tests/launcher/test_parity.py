@@ -15,9 +15,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("ranks", "stage", "optimizer"), list(itertools.product((1, 2, 3), (0, 1), OPTIMIZERS))
-)
+@pytest.mark.parametrize(("ranks", "stage", "optimizer"), list(itertools.product((1, 2, 3), (0, 1), OPTIMIZERS)))
 def test_uneven_batches_equal_the_reference(ranks, stage, optimizer):
     keys = OPTIMIZERS[optimizer] | {"sharding.stage": stage, "accumulation.steps": 3}
     assert_same_run(train(ranks, keys), reference(keys))

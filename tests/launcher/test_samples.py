@@ -23,9 +23,7 @@ def test_each_epoch_is_a_permutation(seed, length, epoch):
 
 
 def test_epochs_and_seeds_differ_and_the_order_is_well_mixed():
-    first, second, other = (
-        order.draw(seed, 1000, True, start, 1000) for seed, start in ((0, 0), (0, 1000), (1, 0))
-    )
+    first, second, other = (order.draw(seed, 1000, True, start, 1000) for seed, start in ((0, 0), (0, 1000), (1, 0)))
     assert first[0] != second[0] != other[0]
     assert len({*first[1], *second[1], *other[1]}) == 3000
     correlation = torch.tensor([first[0], second[0], list(range(1000))]).double().corrcoef()

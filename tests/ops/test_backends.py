@@ -18,9 +18,7 @@ def assert_matches_the_eager_twin(backend, optimizer, lengths, grad, weight):
     for step in (1, 2):
         for each in (actual, expected):
             optimizer.step(each, Update(step, 0.1, 0.5, frozenset(list(each.rules)[:-1])))
-    torch.testing.assert_close(
-        actual.passes.grad_norms(0.5), expected.passes.grad_norms(0.5), rtol=1e-6, atol=0
-    )
+    torch.testing.assert_close(actual.passes.grad_norms(0.5), expected.passes.grad_norms(0.5), rtol=1e-6, atol=0)
     torch.testing.assert_close(state(actual), state(expected))
     assert actual.pieces[-1].master.equal(untouched)
     for piece in actual.pieces:
@@ -36,9 +34,7 @@ def test_each_kernel_matches_its_twin(optimizer, grad, weight):
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [AdamW(), Lamb(), Sgd(0.9, 0.1)], ids=repr)
 def test_the_compiled_twin_matches_the_eager_one(optimizer):
-    assert_matches_the_eager_twin(
-        "inductor", optimizer, [70_001, 5, 20_480, 77], torch.float32, torch.bfloat16
-    )
+    assert_matches_the_eager_twin("inductor", optimizer, [70_001, 5, 20_480, 77], torch.float32, torch.bfloat16)
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -25,9 +25,7 @@ class Sink:
 
 def tied_model(dtype=torch.float32):
     torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Embedding(50, 6, padding_idx=3), nn.Linear(6, 6), nn.ReLU(True), nn.Linear(6, 50)
-    )
+    model = nn.Sequential(nn.Embedding(50, 6, padding_idx=3), nn.Linear(6, 6), nn.ReLU(True), nn.Linear(6, 50))
     model[3].weight = model[0].weight
     return model.to(DEVICE, dtype)
 

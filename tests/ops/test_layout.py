@@ -6,9 +6,7 @@ from hypothesis import strategies as st
 from gacc.ops.layout import ALIGN, TensorSpec, group_by_size, lay_out, round_up
 
 shapes = st.lists(st.integers(0, 40), max_size=3).map(tuple)
-kinds = st.tuples(
-    shapes, st.sampled_from([torch.float32, torch.bfloat16]), st.sampled_from([False] * 4 + [True])
-)
+kinds = st.tuples(shapes, st.sampled_from([torch.float32, torch.bfloat16]), st.sampled_from([False] * 4 + [True]))
 models = st.lists(kinds, min_size=1, max_size=25).map(
     lambda found: [TensorSpec(f"t{index}", *kind) for index, kind in enumerate(found)]
 )
@@ -27,9 +25,7 @@ def test_the_segments_cover_every_element_exactly_once(tensors, limit, ranks):
                 assert segment.tensor_offset == covered[segment.name]
                 covered[segment.name] += segment.length
                 shard = flat.view(ranks, -1)[rank].narrow(0, segment.shard_offset, segment.length)
-                assert shard.equal(
-                    views[segment.name].flatten().narrow(0, segment.tensor_offset, segment.length)
-                )
+                assert shard.equal(views[segment.name].flatten().narrow(0, segment.tensor_offset, segment.length))
     assert covered == {tensor.name: tensor.numel for tensor in tensors}
 
 

@@ -58,9 +58,7 @@ def test_logits_equal_those_of_transformers():
     tokens, types = torch.randint(VOCAB, (3, 11)), torch.randint(2, (3, 11))
     close = {"rtol": 0, "atol": 1e-10}
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits, **close)
-    torch.testing.assert_close(
-        ours(tokens, types=types), theirs(tokens, token_type_ids=types).logits, **close
-    )
+    torch.testing.assert_close(ours(tokens, types=types), theirs(tokens, token_type_ids=types).logits, **close)
     assert sum(p.numel() for p in ours.parameters()) == theirs.num_parameters()
 
 

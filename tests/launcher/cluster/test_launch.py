@@ -76,9 +76,7 @@ def test_bad_input_on_every_rank_is_one_line(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_ranks_listen_on_loopback_and_end_with_the_launcher(tmp_path, number):
     with waiting_job(tmp_path) as (job, ranks):
-        sockets = [
-            found for process in (psutil.Process(job.pid), *ranks) for found in process.net_connections()
-        ]
+        sockets = [found for process in (psutil.Process(job.pid), *ranks) for found in process.net_connections()]
         listening = {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN}
         assert listening and listening <= {"127.0.0.1", "::1"}
         job.send_signal(number)

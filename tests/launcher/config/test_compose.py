@@ -39,9 +39,7 @@ def test_a_group_on_the_command_line_replaces_the_recipes_values(compose):
 
 @pytest.mark.parametrize("keyword", ["", "override "])
 def test_a_recipe_chooses_groups_with_or_without_the_keyword(compose, keyword):
-    config = compose(
-        recipe=OWN + f"defaults:\n  - {keyword}/optimizer: lamb\n  - _self_\noptimizer: {{lr: 2}}"
-    )
+    config = compose(recipe=OWN + f"defaults:\n  - {keyword}/optimizer: lamb\n  - _self_\noptimizer: {{lr: 2}}")
     assert config.optimizer == schema.Lamb(lr=2)
 
 
@@ -83,9 +81,7 @@ def test_a_recipe_saved_on_windows(compose, encoding):
 
 
 def test_a_users_class_need_not_take_the_shipped_recipes_keys(compose):
-    config = compose(
-        "schedule._target_=mine.Steps", "schedule.every=3", "task._target_=a.B", "model.layers=1"
-    )
+    config = compose("schedule._target_=mine.Steps", "schedule.every=3", "task._target_=a.B", "model.layers=1")
     assert config.schedule.inherited == ("warmup_steps",)
     assert config.task.inherited == ("data",)
 

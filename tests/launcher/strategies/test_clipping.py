@@ -16,13 +16,9 @@ def given(weights, *gradients):
     return keys | {"batch.size": len(samples), "train.steps": 1, "optimizer": "sgd", "optimizer.lr": 1.0}
 
 
-@pytest.mark.parametrize(
-    ("ranks", "keys"), [(2, {}), (2, {"sharding.stage": 0}), (4, {"sharding.group_size": 2})]
-)
+@pytest.mark.parametrize(("ranks", "keys"), [(2, {}), (2, {"sharding.stage": 0}), (4, {"sharding.group_size": 2})])
 def test_the_norm_spans_shards_and_counts_replicas_once(ranks, keys):
-    result = train(
-        ranks, given(spread(0, 0), spread(3, 4)) | {"scaler": "static", "scaler.scale": 1024} | keys
-    )
+    result = train(ranks, given(spread(0, 0), spread(3, 4)) | {"scaler": "static", "scaler.scale": 1024} | keys)
     assert result.column("grad_norm") == [5]
     assert result.weights["w"].tolist() == pytest.approx(spread(-0.6, -0.8))
 

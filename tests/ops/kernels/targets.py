@@ -57,13 +57,9 @@ def resources(cubin):
 
 
 def build(target, kernel, types, constants, warps, streams):
-    signature = {
-        name: "constexpr" if name in constants else types.get(name, "fp32") for name in kernel.arg_names
-    }
+    signature = {name: "constexpr" if name in constants else types.get(name, "fp32") for name in kernel.arg_names}
     # What Triton's launcher would find out: that pointers and widths are multiples of 16.
-    aligned = {
-        (i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")
-    }
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
     source = ASTSource(kernel, signature, constants, aligned)
     asm = triton.compile(source, target=target, options={"num_warps": warps}).asm
     found = {"kernel": kernel.__name__, "constants": str(constants), "streams": streams}

@@ -27,9 +27,7 @@ def test_the_launches_do_not_grow_with_the_tensors(monkeypatch):
 def test_both_sides_of_element_2_to_the_31_are_right():
     """Only the chunks at the boundary run, so the pages of the rest are never touched."""
     edge, near = 2**31, passes.BLOCK
-    grad, master = (
-        torch.empty(edge + near + 5, dtype=dtype, device=DEVICE) for dtype in (torch.float16, None)
-    )
+    grad, master = (torch.empty(edge + near + 5, dtype=dtype, device=DEVICE) for dtype in (torch.float16, None))
     grad[edge - near :] = 2.0
     master[edge - near - 1 :] = 1.0
     kernels = passes.TritonPasses([Piece("w", 0, grad, master)], {"w": Rule()}, DEVICE)
