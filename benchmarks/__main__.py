@@ -2,8 +2,9 @@
 
 import argparse
 import importlib
+from pathlib import Path
 
-BENCHMARKS = ("engine", "kernels")
+BENCHMARKS = ("engine", "traffic", "memory", "link", "curve", "kernels")
 
 
 def main() -> None:
@@ -12,6 +13,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=7, help="timed turns for each trainer")
     parser.add_argument("--only", nargs="+", metavar="HEAT", help="some of the engine's comparisons, such as stage1")
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the code runs")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the charts there; needs matplotlib")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")

@@ -62,7 +62,8 @@ class Ddp:
     optimizer: str = "adamw"
 
     def __call__(self, world: World) -> Step:
-        model = DistributedDataParallel(self.work.model(), gradient_as_bucket_view=True, broadcast_buffers=False)
+        model = DistributedDataParallel(self.work.model(), gradient_as_bucket_view=True)
+        model.broadcast_buffers = False
         return _plain(self.work, world, model, self._optimizer(decay_groups(model)))
 
     def _optimizer(self, groups: list[dict[str, Any]]) -> Any:

@@ -66,7 +66,7 @@ class _Linear(torch.autograd.Function):
         return F.linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         weight_sink, bias_sink = ctx.sinks
         direct = weight_sink.is_open()
@@ -91,7 +91,7 @@ class _Embedding(torch.autograd.Function):
         return weight.index_select(0, ids)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (ids,) = ctx.saved_tensors
         if ctx.padding is not None:
             grad = grad.masked_fill((ids == ctx.padding)[:, None], 0)

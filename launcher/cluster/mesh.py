@@ -1,6 +1,7 @@
 """Which ranks talk to which."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch.distributed as dist
 
@@ -46,6 +47,7 @@ class Mesh:
     def _group(self, partition: Partition, lane: int) -> Group:
         if (partition, lane) not in self._groups:
             mine = next(ranks for ranks in partition if self.world.rank in ranks)
+            process_group: Any
             if all(len(ranks) == 1 for ranks in partition):
                 process_group = None
             elif len(partition) == 1 and lane == 0:

@@ -219,6 +219,15 @@ class Run(Node):
     dir: PathText | None = key(None, "The run folder; null makes a new one under `runs/`")
 
 
+class Checkpoint(Node):
+    every: Count | None = key(None, "Updates between checkpoints; a run always ends with one")
+    every_minutes: Positive | None = key(30.0, "The longest time between checkpoints")
+    keep: Count | None = key(2, "How many of the newest to keep; null keeps all")
+    keep_best: bool = key(False, "Also save and keep the one with the lowest `eval_loss`")
+    init_from: PathText | None = key(None, "A run folder or checkpoint whose weights a new run starts from")
+    init_moments: bool = key(False, "With `init_from`, take the optimizer's moments too")
+
+
 class Eval(Node):
     every: Count | None = key(None, "Updates between evaluations; a run always ends with one")
 
@@ -251,5 +260,6 @@ class Config(Node):
     ops: Ops = Ops()
     launch: Launch = Launch()
     run: Run = Run()
+    checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
     log: Log = Log()

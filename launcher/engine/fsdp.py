@@ -111,7 +111,7 @@ class FsdpEngine:
             )  # fmt: skip
         self.lockstep = bool(plan)
         self._device_mesh = DeviceMesh.from_group(self.group.process_group, mesh.world.device.type)  # type: ignore[arg-type]
-        self._whole: list[dict[str, Tensor]] = []
+        self._whole: list[dict[str, nn.Parameter]] = []
         self._used: set[str] = set()
         self._called: list[int] = []
         self.path = 0

@@ -65,13 +65,12 @@ class Gathers:
         wanted = {id(parameter) for parameter in parameters}
         indices = [i for i, members in enumerate(self._parameters) if any(id(p) in wanted for p in members)]
 
-        @torch.compiler.disable
         def wait(*_: object) -> None:
             for index in reversed(indices):
                 self._read(index)
 
         if indices:
-            module.register_forward_pre_hook(wait, prepend=True)
+            module.register_forward_pre_hook(torch.compiler.disable(wait), prepend=True)
 
     def start(self) -> None:
         if self._order is None:

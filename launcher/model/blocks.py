@@ -48,7 +48,7 @@ def wrap(model: nn.Module, blocks: Sequence[nn.Module], compiled: bool, recomput
         blocks = [model]
     for block in blocks:
         if compiled:
-            block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+            block.forward = torch.compile(block.forward)
         if recomputed:
-            block.forward = functools.partial(_recompute, block.forward)  # type: ignore[method-assign]
+            block.forward = functools.partial(_recompute, block.forward)
     return list(blocks) if compiled else []

@@ -32,7 +32,7 @@ def _check(parameters: dict[str, nn.Parameter]) -> None:
         raise InputError("The task's model has no parameter with requires_grad=True, so there is nothing to train.")
     owners: dict[int, str] = {}
     for name, parameter in parameters.items():
-        if isinstance(parameter, nn.parameter.UninitializedTensorMixin):
+        if isinstance(parameter, nn.UninitializedParameter):
             raise InputError(f"{name} belongs to a lazy module. Run one batch through the model in `model()`.")
         if parameter.dtype not in DTYPES.values():
             raise InputError(f"{name} is {parameter.dtype}. gacc trains float32, bfloat16 and float16 parameters.")
