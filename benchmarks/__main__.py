@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-BENCHMARKS = ("engine", "traffic", "memory", "link", "curve", "kernels")
+BENCHMARKS = ("engine", "traffic", "memory", "link", "curve", "save", "kernels")
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.loop import Loop
 from gacc.launcher.model import agreement, blocks, parameters
 from gacc.launcher.model.root import Root
+from gacc.launcher.progress import Progress
 from gacc.launcher.samples import Feed, seed_generators, split
 from gacc.launcher.strategies.accumulation import Accumulation
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
@@ -73,7 +75,7 @@ def plug(config: Config, name: str, **context: Any) -> Any:
 
 def make_task(config: Config) -> Task:
     seed_generators(order.seed_of(config.seed))
-    task: Task = plug(config, "task")
+    task: Task = plug(config, "task", run_dir=config.run.dir and Path(config.run.dir))
     return task
 
 
@@ -160,7 +162,13 @@ def _describe_batch(accumulation: Accumulation, size: int, ranks: int) -> str:
     return f"{size} samples = {ranks} ranks x {steps} micro-batches x {bound}{largest}"
 
 
-def assemble(config: Config, world: World) -> Job:
+def _steps(config: Config, samples: int, size: int, progress: Progress) -> int:
+    left = (config.train.epochs or 1) * samples - progress.trained
+    return config.train.steps or progress.step + math.ceil(round(left / size, 9))
+
+
+def assemble(config: Config, world: World, progress: Progress | None = None, auto_size: int | None = None) -> Job:
+    """A resume gives how far the run has come, and what `batch.size=auto` came to."""
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -182,8 +190,8 @@ def assemble(config: Config, world: World) -> Job:
 
     mesh = Mesh(world, group_size(config, world.size, world.share(world.local_size)), config.groups.compute_stream)
     data = mesh.data()
-    size = batch_size(config, data.size)
-    steps = config.train.steps or math.ceil(round((config.train.epochs or 1) * len(samples) / size, 9))
+    size = auto_size if auto_size and config.batch.size == "auto" else batch_size(config, data.size)
+    steps = _steps(config, len(samples), size, progress or Progress())
     accumulation, schedule = plug(config, "accumulation"), plug(config, "schedule")
     optimizer, scaler = plug(config, "optimizer"), plug(config, "scaler", precision=precision)
 

@@ -4,7 +4,6 @@ import functools
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from gacc.launcher.assemble import Job
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.loop import Attempt
+from gacc.launcher.progress import Progress
 from gacc.launcher.samples import MicroBatch
 
 log = logging.getLogger(__name__)
@@ -23,30 +23,23 @@ MOST_HOPEFUL = 200
 """Skips in a row after which even a scaler that says it can still shrink is given up on."""
 
 
-@dataclass
-class Streak:
-    """The attempts in a row that applied nothing."""
-
-    skips: int = 0
-    hopeless: int = 0
-    empty: int = 0
-
-    def is_fatal(self, job: Job, attempt: Attempt) -> bool:
-        if attempt.applied:
-            self.skips = self.hopeless = self.empty = 0
-            return False
-        if not attempt.totals.terms:
-            log.warning("This update has no loss terms on any rank, so nothing changes.")
-            self.empty += 1
-            if self.empty >= MOST_EMPTY:
-                raise InputError(f"The task's count was 0 for {self.empty} updates in a row. Check its labels.")
-            return False
-        scaler: Any = job.loop.scaler
-        scale = attempt.loss_scale
-        shrinks = scaler.can_shrink(scale) if hasattr(scaler, "can_shrink") else scaler.scale < scale
-        self.skips += 1
-        self.hopeless += not shrinks or not math.isfinite(attempt.totals.loss)
-        return self.hopeless >= job.config.scaler.max_skips and (not shrinks or self.skips >= MOST_HOPEFUL)
+def is_fatal(job: Job, attempt: Attempt, progress: Progress) -> bool:
+    """Counts the attempts in a row that applied nothing."""
+    if attempt.applied:
+        progress.skips = progress.hopeless = progress.empty = 0
+        return False
+    if not attempt.totals.terms:
+        log.warning("This update has no loss terms on any rank, so nothing changes.")
+        progress.empty += 1
+        if progress.empty >= MOST_EMPTY:
+            raise InputError(f"The task's count was 0 for {progress.empty} updates in a row. Check its labels.")
+        return False
+    scaler: Any = job.loop.scaler
+    scale = attempt.loss_scale
+    shrinks = scaler.can_shrink(scale) if hasattr(scaler, "can_shrink") else scaler.scale < scale
+    progress.skips += 1
+    progress.hopeless += not shrinks or not math.isfinite(attempt.totals.loss)
+    return progress.hopeless >= job.config.scaler.max_skips and (not shrinks or progress.skips >= MOST_HOPEFUL)
 
 
 @torch.no_grad()
@@ -102,7 +95,7 @@ def _replay(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt) -> 
     return findings
 
 
-def explain(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt, streak: Streak) -> GaccError:
+def explain(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt, progress: Progress) -> GaccError:
     """Runs the failed attempt again with every tensor watched. The generators must be as they were."""
     side = "backward" if math.isfinite(attempt.totals.loss) else "forward"
     findings = _replay(job, micro_batches, attempt)
@@ -123,7 +116,7 @@ def explain(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt, str
         "backward": "The backward pass is at fault: the loss is finite, but a gradient is not.",
     }[side]
     return GaccError(
-        f"The run diverged: {streak.skips} updates in a row were skipped, the last at loss scale "
+        f"The run diverged: {progress.skips} updates in a row were skipped, the last at loss scale "
         f"{attempt.loss_scale:g}. {cause} The first non-finite tensor is {place}. "
         "Check those samples, or try a lower optimizer.lr, a smaller scaler.scale or a wider precision."
     )

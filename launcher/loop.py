@@ -10,9 +10,11 @@ from gacc.launcher.samples import MicroBatch
 from gacc.launcher.strategies.clipping import Clip
 from gacc.launcher.strategies.runner import Runner
 from gacc.launcher.strategies.scaler import Scaler
-from gacc.launcher.tally import Tally, Totals
+from gacc.launcher.tally import Tally, Totals, Wishes
 from gacc.ops.optimizers import Optimizer
 from gacc.ops.shard import Shard, Update
+
+NO_WISHES = Wishes()
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,9 @@ class Loop:
     optimizer: Optimizer
     shard: Shard
     rate: Callable[[int], float]
+    inherited_steps: int = 0
 
-    def step(self, micro_batches: Sequence[MicroBatch], done: int, stop: bool = False) -> Attempt:
+    def step(self, micro_batches: Sequence[MicroBatch], done: int, wishes: Wishes = NO_WISHES) -> Attempt:
         """`done` is the number of updates applied so far. Every rank comes to the same decisions."""
         scale, lr = float(self.scaler.scale), self.rate(done)
 
@@ -45,12 +48,12 @@ class Loop:
         losses = self.runner.train(micro_batches, count.weight(scale))
         local = self.clip.before_reduce(scale)
         used = self.engine.finish()
-        totals = self.tally.total(count, losses.values(), used, scale, local, stop)
+        totals = self.tally.total(count, losses.values(), used, scale, local, wishes)
         grad_norm, clipping = self.clip.after_reduce(totals.norm, totals.local)
 
         applied = totals.terms > 0 and not totals.overflow
         if applied:
-            self.optimizer.step(self.shard, Update(done + 1, lr, clipping / scale, totals.used))
+            self.optimizer.step(self.shard, Update(self.inherited_steps + done + 1, lr, clipping / scale, totals.used))
             if not getattr(self.optimizer, "writes_weights", False):
                 self.shard.write_weights()
             self.engine.publish()

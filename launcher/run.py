@@ -1,87 +1,128 @@
-"""One rank's run: the updates, and what happens between them."""
+"""One rank's run: the updates, and the evaluations and checkpoints between them."""
 
+import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 
 from gacc.launcher import divergence, order
-from gacc.launcher.assemble import Job, assemble
+from gacc.launcher.assemble import Job
+from gacc.launcher.checkpoint import resume
+from gacc.launcher.checkpoint.save import Saver
+from gacc.launcher.cluster import signals
 from gacc.launcher.cluster.world import World
+from gacc.launcher.config import load
 from gacc.launcher.config.schema import Config
 from gacc.launcher.evaluate import evaluate
-from gacc.launcher.loop import Attempt
-from gacc.launcher.report.records import Logger, Outcome, Plan, Row
+from gacc.launcher.progress import Progress
+from gacc.launcher.report import jsonl
+from gacc.launcher.report.records import Logger, Outcome, Plan
 from gacc.launcher.report.session import reporting
-from gacc.launcher.samples import seed_generators
-
-
-@dataclass
-class Progress:
-    attempt: int = 0
-    step: int = 0
-    position: int = 0
-    """Samples taken from the stream."""
-    streak: divergence.Streak = field(default_factory=divergence.Streak)
-
-
-def _row(job: Job, progress: Progress, attempt: Attempt, seconds: float) -> Row:
-    return {
-        "kind": "train",
-        "attempt": progress.attempt,
-        "step": progress.step,
-        "loss": attempt.totals.loss,
-        "grad_norm": attempt.grad_norm,
-        "lr": attempt.lr,
-        "loss_scale": attempt.loss_scale,
-        "skipped": not attempt.applied,
-        "samples": job.batch_size,
-        "terms": attempt.totals.terms,
-        "seconds": seconds,
-    }
+from gacc.launcher.samples import MicroBatch, seed_generators
+from gacc.launcher.tally import Wishes
 
 
 def _is_due(every: int | None, step: int) -> bool:
     return every is not None and step % every == 0
 
 
-def run(job: Job, logger: Logger) -> Outcome:
-    config, world, progress = job.config, job.mesh.world, Progress()
-    stream = job.train.stream(progress.position, job.batch_size)
-    loss: float | None = None
-    scores: dict[str, float | None] = {}
-    while progress.step < job.steps:
+class Run:
+    def __init__(self, job: Job, progress: Progress, logger: Logger, saver: Saver | None) -> None:
+        self._job = job
+        self._progress = progress
+        self._logger = logger
+        self._saver = saver
+        self._saved_step = progress.step or None
+        self._saved_at = time.monotonic()
+
+    def to_the_end(self) -> Outcome:
+        """Or to the first update in which some rank has been asked to stop."""
+        job, progress = self._job, self._progress
+        stream = job.train.stream(progress.position, job.batch_size)
+        self._evaluate_if_due()  # A stop leaves out the evaluation, to save sooner.
+        while progress.step < job.steps:
+            wishes = self._attempt(stream)
+            if wishes.stop and progress.step < job.steps:
+                break
+            best = self._evaluate_if_due() and job.config.checkpoint.keep_best
+            if progress.step and (best or wishes.save or _is_due(job.config.checkpoint.every, progress.step)):
+                self._save()
+        job.loop.engine.wait()
+        if self._saver is not None:
+            self._save(again=self._saver.failed())
+            self._saver.finish()
+        return Outcome(progress.step, progress.step == job.steps, progress.loss, progress.scores)
+
+    def _attempt(self, stream: Iterator[list[MicroBatch]]) -> Wishes:
+        job, progress, world = self._job, self._progress, self._job.mesh.world
         started = time.perf_counter()
         micro_batches = next(stream)
+        minutes = job.config.checkpoint.every_minutes or math.inf
+        wishes = Wishes(stop=signals.stop_requested(), save=time.monotonic() - self._saved_at >= 60 * minutes)
         # Dropout depends on the attempt alone, so evaluating or resuming does not disturb it.
-        seed = order.seed_of(config.seed, progress.attempt, world.rank)
+        seed = order.seed_of(job.config.seed, progress.attempt, world.rank)
         seed_generators(seed, world.device)
-        attempt = job.loop.step(micro_batches, progress.step)
-        progress.attempt += 1
-        progress.step += attempt.applied
-        progress.position += job.batch_size
-        logger.write(_row(job, progress, attempt, time.perf_counter() - started))
+        attempt = job.loop.step(micro_batches, progress.step, wishes)
 
-        if progress.streak.is_fatal(job, attempt):
-            seed_generators(seed, world.device)
-            raise divergence.explain(job, micro_batches, attempt, progress.streak)
+        progress.attempt += 1
+        progress.position += job.batch_size
         if attempt.applied:
-            loss = attempt.totals.loss
-            if job.eval is not None and (progress.step == job.steps or _is_due(config.eval.every, progress.step)):
-                scores = evaluate(job)
-                logger.write({"kind": "eval", "attempt": progress.attempt, "step": progress.step, **scores})
-    job.loop.engine.wait()
-    return Outcome(progress.step, loss=loss, scores=scores)
+            progress.step += 1
+            progress.trained += job.batch_size
+            progress.loss = attempt.totals.loss
+        self._write(
+            "train",
+            loss=attempt.totals.loss,
+            grad_norm=attempt.grad_norm,
+            lr=attempt.lr,
+            loss_scale=attempt.loss_scale,
+            skipped=not attempt.applied,
+            samples=job.batch_size,
+            terms=attempt.totals.terms,
+            seconds=time.perf_counter() - started,
+        )
+        if divergence.is_fatal(job, attempt, progress):
+            if self._saver is not None:
+                self._saver.failed()  # Lets a save that is under way complete.
+            seed_generators(seed, world.device)
+            raise divergence.explain(job, micro_batches, attempt, progress)
+        return attempt.totals.wishes
+
+    def _write(self, kind: str, **fields: object) -> None:
+        self._logger.write({"kind": kind, "attempt": self._progress.attempt, "step": self._progress.step, **fields})
+
+    def _evaluate_if_due(self) -> bool:
+        """Returns whether it gave the lowest loss so far."""
+        job, progress = self._job, self._progress
+        due = progress.step == job.steps or _is_due(job.config.eval.every, progress.step)
+        if job.eval is None or not due or progress.evaluated == progress.step:
+            return False
+        progress.scores, progress.evaluated = evaluate(job), progress.step
+        self._write("eval", **progress.scores)
+        loss = progress.scores["eval_loss"]
+        if loss is None or not loss < (math.inf if progress.best is None else progress.best):
+            return False
+        progress.best = loss
+        return True
+
+    def _save(self, again: bool = False) -> None:
+        """Once for a step: a resume repeats any attempts that were skipped after it."""
+        if self._saver is not None and (again or self._saved_step != self._progress.step):
+            self._saver.start(self._progress)
+            self._saved_step, self._saved_at = self._progress.step, time.monotonic()
 
 
 def train(config: Config, world: World) -> Outcome:
     assert config.run.dir is not None
     folder = Path(config.run.dir)
     with reporting(folder, world.rank, config.log.every) as logger:
-        job = assemble(config, world)
-        logger.open(Plan(folder, job.steps, 0, job.summary))
-        outcome = None
-        try:
-            outcome = run(job, logger)
-        finally:
-            logger.close(outcome)
+        job, progress = resume.prepare(config, world, folder)
+        saver = Saver(job, folder)
+        if world.rank == 0:
+            load.write(config, folder / "config.partial")
+            (folder / "config.partial").replace(folder / "config.yaml")
+            jsonl.rewind(folder, progress.attempt, progress.evaluated)
+        logger.open(Plan(folder, job.steps, progress.step, job.summary))
+        outcome = Run(job, progress, logger, saver).to_the_end()
+        logger.close(outcome)
         return outcome

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,13 @@ from gacc.launcher.cluster.mesh import Mesh
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.errors import GaccError
 from gacc.ops.shard import Shard, upload
+
+
+class Wishes(NamedTuple):
+    """What one rank wants after this update. If any rank does, all do it."""
+
+    stop: bool = False
+    save: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,8 +32,7 @@ class Totals:
     used: frozenset[str]
     local: float
     """The sum of what `Clip.before_reduce` returned."""
-    stop: bool
-    """Some rank has been asked to stop."""
+    wishes: Wishes
 
     @property
     def overflow(self) -> bool:
@@ -67,18 +74,18 @@ class Tally:
         used: Collection[str],
         scale: float,
         local: Tensor | None,
-        stop: bool,
+        wishes: Wishes,
     ) -> Totals:
         """Takes the norm pass, and holds the update's only host sync."""
         size = len(self._names)
         squares = self._shard.passes.grad_norms(1 / scale) * self._shares
         path = self._engine.path
-        flags = upload([*(name in used for name in self._names), stop, path, path**2], torch.float64, squares.device)
+        flags = upload([*(name in used for name in self._names), *wishes, path, path**2], torch.float64, squares.device)
         zero = squares.new_zeros(())
         loss = torch.stack([zero.float(), *losses]).sum(dtype=torch.float64)
         vector = torch.cat([squares, flags, torch.stack([loss, zero if local is None else local])])
         self._mesh.everyone().all_reduce(vector).wait()
-        *values, stops, paths, path_squares, loss_sum, local_sum, terms = read(torch.cat([vector, count.get()]))
+        *values, stops, saves, paths, path_squares, loss_sum, local_sum, terms = read(torch.cat([vector, count.get()]))
         if round(paths) ** 2 != round(path_squares) * self._mesh.world.size:  # Equal only if all paths are.
             raise GaccError(
                 "The ranks ran different blocks, and at stage 3 every rank must run the same ones in the same "
@@ -91,7 +98,7 @@ class Tally:
             squares=dict(zip(self._names, values[:size], strict=True)),
             used=frozenset(name for name, flag in zip(self._names, values[size:], strict=True) if flag),
             local=local_sum,
-            stop=stops > 0,
+            wishes=Wishes(stops > 0, saves > 0),
         )
 
 

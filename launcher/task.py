@@ -15,6 +15,8 @@ class Task(Protocol):
     Optional methods:
         blocks(model) -> list[nn.Module]: the modules to shard, compile or recompute.
         metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
+        fingerprint() -> str: identifies the data, so that a resume on other data is refused.
+        export(state, folder): writes `state`, a whole `state_dict()`, for `gacc export`.
         describe() -> dict[str, str]: lines for the opening plan.
     """
 

@@ -16,7 +16,8 @@ from gacc.launcher.cluster.join import join, leave
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.errors import GaccError
-from gacc.launcher.run import run
+from gacc.launcher.progress import Progress
+from gacc.launcher.run import Run
 
 DEVICE = os.environ.get("GACC_TEST_DEVICE", "cpu")
 
@@ -153,7 +154,7 @@ def _train(config, world, watch):
         job = assemble(config, world)
         result.summary = job.summary
         result.seen = watch(job) if watch else None
-        run(job, result)
+        Run(job, Progress(), result, None).to_the_end()
     except GaccError as error:
         result.error = str(error)
     if job is not None:

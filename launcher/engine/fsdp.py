@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -25,7 +24,7 @@ from gacc.launcher.cluster.collectives import Group
 from gacc.launcher.engine import probe
 from gacc.launcher.engine.flat import FlatEngine, wire_dtype
 from gacc.launcher.engine.graph import leaves
-from gacc.launcher.engine.interface import Setup
+from gacc.launcher.engine.interface import Setup, local_part
 from gacc.launcher.engine.reduction import Routes, Window
 from gacc.launcher.model.agreement import copy_from_first
 from gacc.ops.layout import TensorSpec, round_up
@@ -57,16 +56,6 @@ class _Reduce(_Comm):
     ) -> None:
         self._group.reduce_scatter(input_tensor).wait()
         output_tensor.copy_(self._group.part(input_tensor))
-
-
-def local_part(tensor: Tensor) -> tuple[int, Tensor]:
-    """This rank's elements of a tensor, flattened, and the offset of the first."""
-    if not isinstance(tensor, DTensor):
-        return 0, tensor.detach().reshape(-1)
-    mesh = tensor.device_mesh
-    rows = -(-tensor.shape[0] // mesh.size())
-    first = min(rows * mesh.get_local_rank(), tensor.shape[0])
-    return first * math.prod(tensor.shape[1:]), tensor._local_tensor.detach().view(-1)
 
 
 def shardable(

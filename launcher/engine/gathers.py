@@ -52,7 +52,8 @@ class Gathers:
             for index in range(len(flats))
         ]
         self._pending: dict[int, Pending] = {}
-        self._order: list[int] | None = None
+        self._order = list(reversed(range(len(flats))))
+        self._settled = not overlap
         self._seen: dict[int, None] = {}
         if overlap:
             # Nothing travels yet: this only lets the first forward show the order in which it reads.
@@ -73,9 +74,10 @@ class Gathers:
             module.register_forward_pre_hook(torch.compiler.disable(wait), prepend=True)
 
     def start(self) -> None:
-        if self._order is None:
-            order = list(self._seen | dict.fromkeys(reversed(range(len(self._flats)))))
-            self._order = self._world.gather(order)[self._lanes[0].ranks[0]]
+        if not self._settled:
+            seen = self._world.gather(list(self._seen))
+            self._order = list(dict.fromkeys([*seen[self._lanes[0].ranks[0]], *self._order]))
+            self._settled = any(seen)
         for turn, index in enumerate(self._order):
             self._watch(index, self._lanes[turn % len(self._lanes)].all_gather(self._flats[index]))
         if not self._overlap:

@@ -1,8 +1,9 @@
 """What the loop asks of an engine, and what an engine is built from."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -57,3 +58,13 @@ class Engine(Protocol):
 
     def wait(self) -> None:
         """Returns when the model's weights are current."""
+
+
+def local_part(tensor: Any) -> tuple[int, Tensor]:
+    """This rank's elements of a tensor, flattened, and the offset of the first. Stage 3 splits by rows."""
+    if not hasattr(tensor, "device_mesh"):
+        return 0, tensor.detach().reshape(-1)
+    mesh = tensor.device_mesh
+    rows = -(-tensor.shape[0] // mesh.size())
+    first = min(rows * mesh.get_local_rank(), tensor.shape[0])
+    return first * math.prod(tensor.shape[1:]), tensor._local_tensor.detach().view(-1)

@@ -41,4 +41,4 @@ def as_loss(value: object) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise InputError(f"The task's loss returned {found}. Return one tensor: the sum of the loss terms.")
-    return value.float().reshape(())
+    return value.float().sum()

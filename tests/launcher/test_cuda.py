@@ -64,7 +64,7 @@ def two_fake_updates(config, _, plant):
 
     def read(vector):
         reads.append(vector.device)
-        return [1.0] * (len(vector) - 6) + [0.0, 0.0, 0.0, 1.0, 1.0, 1.0]
+        return [1.0] * (len(vector) - 7) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0]
 
     with (
         FakeTensorMode(),
@@ -82,6 +82,8 @@ def two_fake_updates(config, _, plant):
         try:
             applied = [job.loop.step([MicroBatch(batch, 10)] * 2, step).applied for step in range(2)]
         except (DataDependentOutputException, RuntimeError) as error:
+            if plant is None:
+                raise
             return repr(error)
         devices = {
             x.device for piece in job.loop.shard.pieces for x in (piece.grad, piece.master, *piece.moments.values())

@@ -1,0 +1,69 @@
+"""How long training pauses for a checkpoint of the engine workload, beside a blocking `torch.save`."""
+
+import argparse
+import functools
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import tables
+from benchmarks.ours import Gacc, gacc
+from benchmarks.teams import Step, compare
+from benchmarks.workload import Workload
+from gacc.launcher.checkpoint import state
+from gacc.launcher.checkpoint.save import Saver
+from gacc.launcher.cluster.world import World
+from gacc.launcher.progress import Progress
+
+
+def saving(trainer: Gacc, folder: Path, world: World) -> Step:
+    """Each call trains, saves both ways, and notes the times in a file."""
+    running = trainer(world)
+    job, progress = running.job, Progress()
+    saver = Saver(job, folder)
+
+    def blocking(sync: bool) -> None:
+        with (folder / f"rank-{world.rank}.pt").open("wb") as file:
+            torch.save({entry.key: x.clone() for entry, x in state.share(job, state.contents(job))}, file)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+
+    def timed(work: functools.partial) -> float:
+        world.gather(None)
+        started = time.perf_counter()
+        work()
+        return max(world.gather(time.perf_counter() - started))
+
+    def step() -> float:
+        progress.step += 1
+        update = timed(functools.partial(running))
+        pause = timed(functools.partial(saver.start, progress))
+        slowed = timed(functools.partial(running))
+        saver.finish()
+        times = (pause, slowed - update, *(timed(functools.partial(blocking, sync)) for sync in (False, True)))
+        if world.rank == 0:
+            with (folder / "times").open("a") as file:
+                print(*times, file=file)
+        return 1.0
+
+    return step
+
+
+def main(options: argparse.Namespace) -> None:
+    work = Workload(1, 64, 100, 8) if options.tiny else Workload()
+    with tempfile.TemporaryDirectory() as name:
+        trainer = functools.partial(saving, gacc(work, 1, ops={"backend": "torch"}), Path(name))
+        compare({"gacc": trainer}, 2, options.turns, steps=1, warm_up=1)
+        times = [map(float, line.split()) for line in Path(name, "times").read_text().splitlines()[1:]]
+        size = sum(path.stat().st_size for path in Path(name).glob("*.pt"))
+    labels = ("gacc: the pause", "gacc: the next update's delay", "torch.save on each rank", "torch.save and fsync")
+    rows = [
+        (label, f"{statistics.median(column) * 1e3:.0f} ({min(column) * 1e3:.0f} to {max(column) * 1e3:.0f})")
+        for label, column in zip(labels, zip(*times, strict=True), strict=True)
+    ]
+    tables.table(f"Saving {size / 1e6:.0f} MB from two ranks", ("", "ms"), rows)

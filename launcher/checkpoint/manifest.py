@@ -1,0 +1,89 @@
+"""`manifest.json`: everything in a checkpoint except the tensors' bytes."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from gacc.launcher.errors import InputError
+from gacc.launcher.progress import Progress
+
+FORMAT = 1
+FILE = "manifest.json"
+WEIGHTS = "weights"
+
+
+class Damaged(Exception):
+    """Why a checkpoint cannot be trusted."""
+
+
+class Entry(NamedTuple):
+    """A run of one flattened tensor, stored in a part under the key `kind/name`."""
+
+    kind: str
+    """`weights`, or the name of a moment."""
+    name: str
+    offset: int
+    length: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}/{self.name}"
+
+
+class Part(BaseModel):
+    file: str
+    bytes: int
+    sha256: str
+    entries: list[Entry]
+
+
+class Stored(BaseModel):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Manifest(BaseModel):
+    progress: Progress
+    batch_size: int
+    config: dict[str, Any]
+    data: dict[str, Any]
+    """What identifies the training data."""
+    states: dict[str, Any]
+    """The `state_dict()` of each strategy that has one."""
+    moments: list[str]
+    exports: bool
+    """Whether the task has an `export` method."""
+    tensors: dict[str, Stored]
+    aliases: dict[str, str]
+    """The other names of tied tensors."""
+    parts: list[Part] = []
+
+    @property
+    def eval_loss(self) -> float | None:
+        return self.progress.scores.get("eval_loss") if self.progress.evaluated == self.progress.step else None
+
+    def text(self) -> str:
+        body = self.model_dump()
+        return json.dumps({"format": FORMAT, "sha256": _digest(body), "checkpoint": body}, separators=(",", ":"))
+
+
+def _digest(body: object) -> str:
+    return hashlib.sha256(json.dumps(body).encode()).hexdigest()
+
+
+def read(folder: Path) -> Manifest:
+    try:
+        outer = json.loads((folder / FILE).read_bytes())
+        version, digest, body = outer["format"], outer["sha256"], outer["checkpoint"]
+        if digest != _digest(body):
+            raise Damaged(f"{FILE} does not match its checksum")
+        if version != FORMAT:
+            raise InputError(f"{folder} has checkpoint format {version}, and this gacc reads {FORMAT}. Upgrade gacc.")
+        return Manifest.model_validate(body)
+    except OSError as error:
+        raise Damaged(f"{FILE} cannot be read: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, RecursionError, ValidationError):
+        raise Damaged(f"{FILE} is not a whole manifest") from None

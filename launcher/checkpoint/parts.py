@@ -1,0 +1,99 @@
+"""The safetensors files that hold a checkpoint's tensors, one for each rank that saved it."""
+
+import hashlib
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from gacc.launcher.checkpoint.manifest import WEIGHTS, Damaged, Entry, Manifest, Part
+
+_CODES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
+    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8", torch.bool: "BOOL",
+}  # fmt: skip
+
+
+def can_store(dtype: torch.dtype) -> bool:
+    return dtype in _CODES
+
+
+def write(path: Path, tensors: Mapping[Entry, Tensor]) -> Part:
+    """Writes and syncs a part. Not `save_file`: this hashes as it goes, makes no second copy of the
+    tensors, and lets go of the interpreter's lock, so that training runs meanwhile."""
+    entries = sorted(tensors, key=lambda entry: -tensors[entry].itemsize)  # Keeps every tensor aligned.
+    header, end = {}, 0
+    for entry in entries:
+        start, end = end, end + tensors[entry].nbytes
+        header[entry.key] = {
+            "dtype": _CODES[tensors[entry].dtype],
+            "shape": [entry.length],
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    blocks = [len(text).to_bytes(8, "little") + text, *(tensors[e].view(torch.uint8).numpy().data for e in entries)]
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for block in blocks:
+            file.write(block)
+            digest.update(block)
+        file.flush()
+        os.fsync(file.fileno())
+    return Part(file=path.name, bytes=8 + len(text) + end, sha256=digest.hexdigest(), entries=entries)
+
+
+def verify(folder: Path, part: Part) -> None:
+    try:
+        with (folder / part.file).open("rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) != part.bytes:
+                raise Damaged(f"{part.file} has {size:,} bytes instead of {part.bytes:,}")
+            if hashlib.file_digest(file, "sha256").hexdigest() != part.sha256:
+                raise Damaged(f"{part.file} does not match its checksum")
+    except OSError as error:
+        raise Damaged(f"{part.file} cannot be read: {error.strerror}") from None
+
+
+class Reader:
+    """Reads any run of any tensor, whichever parts it was saved in."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self._files: dict[str, Any] = {}
+        self._index: defaultdict[tuple[str, str], list[tuple[Entry, str]]] = defaultdict(list)
+        for part in manifest.parts:
+            for entry in part.entries:
+                self._index[entry.kind, entry.name].append((entry, part.file))
+
+    def stored_name(self, name: str) -> str:
+        return self.manifest.aliases.get(name, name)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        stored = self.manifest.tensors.get(self.stored_name(name))
+        return None if stored is None else stored.shape
+
+    def fill(self, out: Tensor, kind: str, name: str, offset: int = 0) -> None:
+        """`out` is 1-D. A moment that was never saved, as of a parameter that was frozen, stays as it is."""
+        for entry, file in self._index[kind, self.stored_name(name)]:
+            start, end = max(entry.offset, offset), min(entry.offset + entry.length, offset + len(out))
+            if start < end:
+                if file not in self._files:
+                    self._files[file] = safe_open(self.folder / file, "pt")
+                run = self._files[file].get_slice(entry.key)[start - entry.offset : end - entry.offset]
+                out[start - offset : end - offset].copy_(run)
+
+    def whole(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        stored = self.manifest.tensors[self.stored_name(name)]
+        flat = torch.zeros(math.prod(stored.shape), dtype=getattr(torch, stored.dtype))
+        self.fill(flat, kind, name)
+        return flat.view(stored.shape)

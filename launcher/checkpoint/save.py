@@ -1,0 +1,134 @@
+"""Saving in the background. Training pauses only to copy this rank's share of the state."""
+
+import copy
+import logging
+import shutil
+import threading
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gacc.launcher.assemble import Job
+from gacc.launcher.checkpoint import parts, shelf, state
+from gacc.launcher.checkpoint.manifest import Entry, Manifest, Part
+from gacc.launcher.checkpoint.resume import data_identity, strategy_states
+from gacc.launcher.config.load import to_dict
+from gacc.launcher.errors import GaccError
+from gacc.launcher.evaluate import settle
+from gacc.launcher.progress import Progress
+
+log = logging.getLogger(__name__)
+
+Written = tuple[Manifest, Part | str]
+"""What a rank knows of the checkpoint, and its part, or why there is none."""
+
+
+class Saver:
+    def __init__(self, job: Job, run: Path) -> None:
+        self._job = job
+        self._run = run
+        self._world = job.mesh.world
+        # The writing thread needs a group of its own: its collectives fall between the main thread's at random.
+        self._group = dist.new_group(backend="gloo", timeout=self._world.timeout) if self._world.size > 1 else None
+        self._thread: threading.Thread | None = None
+        self._failure: str | None = None
+        self._crash: Exception | None = None
+        state.contents(job)  # A model that cannot be saved is refused now, not at the end of the run.
+
+    def start(self, progress: Progress) -> None:
+        """Every rank calls this at the same point."""
+        self._join()
+        job = self._job
+        settle(job)
+        own = state.contents(job)
+        # From a GPU these go to pinned memory in stream order, so the next update cannot overtake them.
+        tensors = {entry: x.to("cpu", non_blocking=True, copy=True) for entry, x in state.share(job, own)}
+        copied = torch.cuda.current_stream().record_event() if self._world.device.type == "cuda" else None
+        manifest = Manifest(
+            progress=copy.deepcopy(progress),
+            batch_size=job.batch_size,
+            config=to_dict(job.config),
+            data=data_identity(job),
+            states=copy.deepcopy(strategy_states(job)),
+            moments=list(job.loop.optimizer.moments),
+            exports=hasattr(job.root.task, "export"),
+            tensors=own.tensors,
+            aliases=own.aliases,
+        )
+        self._thread = threading.Thread(target=self._save, args=(manifest, tensors, copied), daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Waits for the last save, and raises if it failed."""
+        self._join()
+        if self._failure is not None:
+            raise GaccError(self._failure)
+
+    def failed(self) -> bool:
+        self._join()
+        return self._failure is not None
+
+    def _join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        if self._crash is not None:
+            raise self._crash
+
+    def _save(self, manifest: Manifest, tensors: dict[Entry, Tensor], copied: "torch.cuda.Event | None") -> None:
+        try:
+            if copied is not None:
+                copied.synchronize()
+            written = self._collect((manifest, self._write(manifest.progress.step, tensors)))
+            outcome = [self._commit(manifest, written) if self._world.rank == 0 else None]
+            if self._group is not None:
+                dist.broadcast_object_list(outcome, src=0, group=self._group)
+            self._failure = outcome[0]
+        except Exception as error:
+            self._crash = error
+
+    def _write(self, step: int, tensors: dict[Entry, Tensor]) -> Part | str:
+        folder = shelf.partial(self._run, step)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            return parts.write(folder / f"part-{self._world.rank:05d}.safetensors", tensors)
+        except OSError as error:
+            return f"rank {self._world.rank}: {error.strerror}"
+        finally:
+            tensors.clear()
+
+    def _collect(self, own: Written) -> list[Written]:
+        written = [own] * self._world.size
+        if self._group is not None:
+            dist.gather_object(own, written if self._world.rank == 0 else None, dst=0, group=self._group)
+        return written
+
+    def _commit(self, manifest: Manifest, written: list[Written]) -> str | None:
+        """Returns what went wrong, if anything."""
+        step, settings = manifest.progress.step, self._job.config.checkpoint
+        fault = None
+        for theirs, part in written:
+            manifest.tensors |= theirs.tensors
+            manifest.aliases |= theirs.aliases
+            if isinstance(part, str):
+                fault = fault or part
+            elif not (shelf.partial(self._run, step) / part.file).exists():
+                fault = fault or f"rank 0 cannot see {part.file}; run.dir must be shared by all the machines"
+            else:
+                manifest.parts.append(part)
+        try:
+            if fault is None:
+                shelf.commit(self._run, manifest)
+        except OSError as error:
+            fault = f"rank 0: {error.strerror}"
+        if fault is not None:
+            shutil.rmtree(shelf.partial(self._run, step), ignore_errors=True)
+            message = f"The checkpoint of step {step} was not saved in {self._run} ({fault}). Earlier ones are intact."
+            log.warning(message)
+            return message
+        try:
+            shelf.prune(self._run, settings.keep, settings.keep_best)
+        except OSError as error:
+            log.warning("An old checkpoint could not be removed: %s", error)
+        return None

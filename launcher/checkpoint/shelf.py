@@ -1,0 +1,97 @@
+"""The `checkpoints/` folder. Only a whole, synced checkpoint ever has the name `step-N`."""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+from gacc.launcher.checkpoint import manifest as manifests
+from gacc.launcher.checkpoint import parts
+from gacc.launcher.checkpoint.manifest import Damaged, Manifest
+from gacc.launcher.cluster.world import World
+from gacc.launcher.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def listing(run: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def partial(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"partial-{step}"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def commit(run: Path, manifest: Manifest) -> None:
+    """Once every part is on disk. The metrics are synced first: a resume trusts them up to here."""
+    folder = partial(run, manifest.progress.step)
+    (folder / manifests.FILE).write_text(manifest.text(), encoding="utf-8")
+    for path in (*run.glob("metrics.jsonl"), folder / manifests.FILE, folder):
+        sync(path)
+    folder.rename(folder.with_name(f"step-{manifest.progress.step}"))
+    sync(folder.parent)
+    sync(run)
+
+
+def prune(run: Path, keep: int | None, keep_best: bool) -> None:
+    checkpoints = listing(run)
+    scores = {}
+    for path in checkpoints if keep_best else ():
+        with contextlib.suppress(Damaged):
+            if (loss := manifests.read(path).eval_loss) is not None and loss == loss:
+                scores[path] = loss
+    best = min(reversed(scores), key=scores.__getitem__, default=None)
+    for path in checkpoints[keep:] if keep else ():
+        if path != best:
+            shutil.rmtree(path.rename(path.with_name(f"partial-old-{path.name}")))
+
+
+def tidy(run: Path, resumed: Path | None) -> None:
+    """Clears away unfinished saves, and sets aside the damaged checkpoints that are newer than `resumed`."""
+    for path in run.glob("checkpoints/partial-*"):
+        shutil.rmtree(path)
+    checkpoints = listing(run)
+    for path in checkpoints[: checkpoints.index(resumed)] if resumed else ():
+        path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+
+
+def newest_sound(candidates: list[Path], world: World) -> parts.Reader:
+    """The ranks share out the checksums, and all come to the same answer."""
+    faults = []
+    for folder in world.share(candidates):
+        fault, manifest = None, None
+        try:
+            manifest = manifests.read(folder)
+            for part in manifest.parts[world.rank :: world.size]:
+                parts.verify(folder, part)
+        except Damaged as error:
+            fault = str(error)
+        fault = next(filter(None, world.gather(fault)), None)
+        if fault is None and manifest is not None:
+            for passed_over in faults:
+                log.warning("%s. Using %s instead.", passed_over, folder.name)
+            return parts.Reader(folder, manifest)
+        faults.append(f"{folder} is damaged: {fault}")
+    raise InputError(f"No checkpoint is sound. {'. '.join(faults)}. Restore one, or start anew in another run.dir.")
+
+
+def open_path(path: Path, what: str, world: World) -> parts.Reader:
+    """`path` is a checkpoint, or a run folder, whose newest sound checkpoint is meant."""
+    candidates = world.share([path] if (path / manifests.FILE).exists() else listing(path))
+    if not candidates:
+        problem = "holds no checkpoint" if path.is_dir() else "is not a folder"
+        raise InputError(f"{what}{path} {problem}. Name a run folder, or one of its checkpoints/step-N.")
+    return newest_sound(candidates, world)

@@ -1,0 +1,29 @@
+"""How far a run has come. With the seed, this also fixes the data order and every random draw."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Progress:
+    attempt: int = 0
+    step: int = 0
+    position: int = 0
+    """Samples taken from the stream."""
+    trained: int = 0
+    """Those of them that were in applied updates."""
+    inherited_steps: int = 0
+    """Updates that the moments had seen before this run, through `checkpoint.init_moments`."""
+
+    skips: int = 0
+    """Attempts in a row that overflowed."""
+    hopeless: int = 0
+    """Those of them that no smaller scale could mend."""
+    empty: int = 0
+    """Attempts in a row with no loss terms."""
+
+    loss: float | None = None
+    evaluated: int = 0
+    """The step that `scores` is from."""
+    scores: dict[str, float | None] = field(default_factory=dict)
+    best: float | None = None
+    """The lowest `eval_loss` so far."""
