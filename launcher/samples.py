@@ -2,9 +2,11 @@
 
 import itertools
 import operator
+import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from gacc.launcher import order
+from gacc.launcher.cluster import signals
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import Accumulation
 from gacc.launcher.task import Batch, Task
@@ -107,5 +110,7 @@ class Feed(Dataset[list[MicroBatch]]):
             collate_fn=list,
             num_workers=self.workers,
             pin_memory=self.pin,
+            worker_init_fn=partial(signals.set_up_worker, os.getpid()),
         )
-        return iter(loader)
+        with signals.held():  # A signal to the whole job must not kill the workers that feed its last update.
+            return iter(loader)

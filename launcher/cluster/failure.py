@@ -1,5 +1,6 @@
 """Telling the user of a failure once, however many ranks meet it."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -7,21 +8,28 @@ import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-from gacc.launcher.errors import GaccError
+from gacc.launcher.cluster import slurm
+from gacc.launcher.errors import GaccError, InputError
 
 
 @dataclass(frozen=True)
 class Failure:
     status: int
     message: str
+    """Empty if it has been shown already."""
+    may_pass: bool = False
+    """Whether a restart could get past it: a crash or a stall, as against bad input or divergence."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int | None = None) -> "Failure":
+        if isinstance(error, RankFailed):
+            return error.failure
         if isinstance(error, GaccError):
             return cls(error.status, str(error))
         who = "the run" if rank is None else f"rank {rank}"
-        return cls(1, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+        return cls(1, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", may_pass=True)
 
 
 class RankFailed(GaccError):
@@ -29,6 +37,7 @@ class RankFailed(GaccError):
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
+        self.failure = failure
         self.status = failure.status
 
 
@@ -41,17 +50,38 @@ class Stopped(GaccError):
 
 
 def announce(failure: Failure) -> None:
-    """Print it, unless another of torchrun's ranks on this machine failed first."""
-    if _is_first():
+    """Print it, unless another process of the job on this machine does."""
+    if not failure.message:
+        return
+    if _is_first(failure):
         print(f"gacc: error: {failure.message}", file=sys.stderr, flush=True)
     else:
         time.sleep(0.5)  # torchrun ends all ranks when one exits: let the first finish printing.
 
 
-def _is_first() -> bool:
+def end_now(failure: Failure) -> NoReturn:
+    """End a rank that has no launcher of gacc's to do it, whatever its main thread is doing."""
+    try:
+        show_cursor()
+        announce(failure)
+    finally:
+        os._exit(failure.status)
+
+
+def show_cursor() -> None:
+    """Rank 0 hides it while it draws, and may be ended before it can show it again."""
+    with contextlib.suppress(OSError):
+        if os.isatty(1):
+            os.write(1, b"\x1b[?25h\n")
+
+
+def _is_first(failure: Failure) -> bool:
+    if "LOCAL_RANK" not in os.environ:
+        step = slurm.step()  # Every task of a node meets the same bad input.
+        return step is None or step.local_task == 0 or failure.status != InputError.status
     # torchrun gives each rank ATTEMPT/RANK/error.json, so the attempt's folder is theirs alone.
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    if "LOCAL_RANK" not in os.environ or len(error_file.parents) < 3:
+    if len(error_file.parents) < 3:
         return True
     try:
         (error_file.parents[1] / "gacc-failed").touch(exist_ok=False)

@@ -7,17 +7,21 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from gacc.launcher.cluster import machine
-from gacc.launcher.cluster.placement import Placement
+from gacc.launcher.cluster.placement import Address, Placement
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.schema import Config
 
 _HOST_TIMEOUT = timedelta(days=7)
 
 
-def join(placement: Placement, config: Config) -> World:
-    """Returns when every rank has called it. Call it before Triton is imported."""
+def join(placement: Placement, config: Config, slack_s: float = 0) -> World:
+    """Returns when every rank has called it. Call it before Triton is imported.
+
+    Collectives time out `slack_s` after `launch.timeout_s`.
+    """
     device = _take_device(placement, config)
     threads = machine.threads_for_rank(placement.local_size)
     # Alone, torch's own choice stands if it is lower: it leaves hyper-threads out.
@@ -27,7 +31,7 @@ def join(placement: Placement, config: Config) -> World:
     if config.ops.backend == "triton" and device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
 
-    timeout = timedelta(seconds=config.launch.timeout_s)
+    timeout = timedelta(seconds=config.launch.timeout_s + slack_s)
     host = _connect(placement, device, timeout) if placement.size > 1 else None
     return World(device, placement.rank, placement.size, placement.local_rank, placement.local_size, timeout, host)
 
@@ -56,9 +60,11 @@ def _connect(placement: Placement, device: torch.device, timeout: timedelta) -> 
     if placement.local_size == placement.size:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    store = None
-    if placement.store is not None:
-        store = dist.FileStore(str(placement.store), placement.size)  # type: ignore[attr-defined]
+    store: Store | None = None
+    if isinstance(address := placement.store, Address):
+        store = PrefixStore(address.prefix, TCPStore(address.host, address.port, timeout=timeout))
+    elif placement.store is not None:
+        store = FileStore(str(placement.store), placement.size)
         store.set_timeout(timeout)
     on_gpu = device.type == "cuda"
     dist.init_process_group(

@@ -1,10 +1,19 @@
 """Where a rank stands in its job, before it has joined the others."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from gacc.launcher.errors import InputError
+
+
+class Address(NamedTuple):
+    """A store that is already open, and the part of it that these ranks use."""
+
+    host: str
+    port: int
+    prefix: str
 
 
 @dataclass(frozen=True)
@@ -13,13 +22,17 @@ class Placement:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    store: Path | None = None
-    """A new file that the ranks of one machine meet through. None: `MASTER_ADDR` and `MASTER_PORT`."""
+    store: Path | Address | None = None
+    """Where the ranks meet; on one machine a new file will do. None: `MASTER_ADDR` and `MASTER_PORT`."""
 
     @classmethod
     def local(cls, rank: int, size: int, store: Path) -> "Placement":
         """A rank of a job on one machine."""
         return cls(rank, size, rank, size, store)
+
+    def meeting_at(self, file: Path) -> "Placement":
+        """With `file` as its store, unless it has one."""
+        return self if self.store else replace(self, store=file)
 
 
 def inherited_placement() -> Placement | None:

@@ -1,128 +1,167 @@
 """Start this machine's ranks, watch them, and leave none behind."""
 
 import contextlib
-import logging
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing import connection, resource_tracker
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import TypeVar, cast
+from types import FrameType
+from typing import NoReturn, TypeVar, cast
 
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
-from torch.distributed.elastic.multiprocessing.api import RunProcsResult, SignalException
-from torch.multiprocessing import _prctl_pr_set_pdeathsig  # type: ignore[attr-defined]
 
-from gacc.launcher.cluster.failure import Failure, RankFailed, Stopped
+from gacc.launcher.cluster import signals
+from gacc.launcher.cluster.failure import Failure, RankFailed, Stopped, show_cursor
 from gacc.launcher.cluster.placement import Placement
 
 T = TypeVar("T")
+End = Callable[[Failure], None]
+Body = Callable[[Placement, End], T]
+"""What a rank runs. Any of its threads may end the job through the second argument."""
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_POLL_S = 0.05
+_HANG_UPS = (signal.SIGHUP, signal.SIGQUIT)
+_POLL_S = 0.1
 _GRACE_S = 0.5
 """After one rank fails, the time for others that meet the same error to close their files."""
-_TERMINATE_S = 5
+_EXIT_S = 10
 
 
-def run_ranks(body: Callable[[Placement], T], size: int, fork: bool) -> T:
-    """Run `body` on `size` new processes and return rank 0's result, or raise the first failure."""
+def run_ranks(
+    body: Body[T],
+    placements: Sequence[Placement],
+    fork: bool,
+    limit_s: float,
+    elsewhere: Callable[[], Failure | None] = lambda: None,
+) -> T:
+    """Run `body` on a new process for each placement. Return the first one's result, or raise the first failure.
+
+    `limit_s` is how long a rank may stay suspended, and `elsewhere` tells of a failure on another machine.
+    """
     fork = fork and sys.platform == "linux" and not torch.cuda.is_initialized()
-    with tempfile.TemporaryDirectory(prefix="gacc-") as name, _elastic_contained():
+    start = multiprocessing.get_context("fork").Process if fork else multiprocessing.get_context("spawn").Process
+    ranks: dict[int, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="gacc-") as name, _hang_ups_raised():
         scratch = Path(name)
-        first_failure = scratch / "failure"
-        placements = [Placement.local(rank, size, scratch / "store") for rank in range(size)]
-        context = None
         try:
-            context = start_processes(
-                name="gacc",
-                entrypoint=_rank_main,
-                args={place.rank: (body, place, first_failure, os.getpid()) for place in placements},
-                envs={rank: {} for rank in range(size)},
-                logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "elastic")),
-                start_method="fork" if fork else "spawn",
-            )
-            result = _watch(context, first_failure)
-        except SignalException as stop:
-            _show_cursor()
-            raise Stopped(stop.sigval) from None
+            if not fork:
+                with signals.held():  # On its own, since starting it releases the signals.
+                    resource_tracker.ensure_running()
+            with signals.held():
+                for placement in placements:
+                    process = start(target=_rank_main, args=(body, placement, scratch, os.getpid()))
+                    process.start()
+                    ranks[placement.rank] = process
+            if (failure := _watch(ranks, scratch, limit_s, elsewhere)) is not None:
+                raise RankFailed(failure)
+            for done in ranks.values():
+                done.join(_EXIT_S)
+            return cast(T, pickle.loads((scratch / f"result.{placements[0].rank}").read_bytes()))
+        except BaseException:
+            show_cursor()
+            raise
         finally:
-            for number in _SIGNALS:  # A second Ctrl-C must not cut the clean-up short.
-                signal.signal(number, signal.SIG_IGN)
-            if context is not None:
-                context.close(timeout=_TERMINATE_S)
-
-        if result is not None and not result.failures and not first_failure.exists():
-            return cast(T, result.return_values[0])
-        _show_cursor()
-        # A rank that died outright is the cause: what the others reported is only their lost connection.
-        if result is not None and result.failures:
-            rank, death = next(iter(result.failures.items()))
-            raise RankFailed(_death(rank, death.exitcode))
-        raise RankFailed(pickle.loads(first_failure.read_bytes()))
+            with signals.held():
+                _kill(list(ranks.values()))
 
 
-def _watch(context: PContext, first_failure: Path) -> RunProcsResult | None:
-    while not first_failure.exists():
-        if (result := context.wait(_POLL_S, period=_POLL_S)) is not None:
-            return result
-    return context.wait(_GRACE_S, period=_POLL_S)
+def _watch(
+    ranks: Mapping[int, BaseProcess], scratch: Path, limit_s: float, elsewhere: Callable[[], Failure | None]
+) -> Failure | None:
+    suspended_s = dict.fromkeys(ranks, 0.0)
+    passed_on = False
+    while True:
+        codes = {rank: process.exitcode for rank, process in ranks.items()}
+        busy = [rank for rank in ranks if not (scratch / f"result.{rank}").exists()]
+        if not busy:
+            return None
+        # A rank that died outright is the cause: what the others report is only their lost connection.
+        for rank in busy:
+            if (code := codes[rank]) is not None:
+                return _death(rank, code)
+        if (scratch / "failure").exists():
+            time.sleep(_GRACE_S)
+            return cast(Failure, pickle.loads((scratch / "failure").read_bytes()))
+        if (failure := elsewhere()) is not None:
+            return failure
+        for rank in busy:
+            suspended_s[rank] = suspended_s[rank] + _POLL_S if _is_suspended(ranks[rank]) else 0.0
+            if suspended_s[rank] > limit_s:
+                message = f"rank {rank} stalled: it was suspended for launch.timeout_s={limit_s:g} seconds."
+                return Failure(1, message, may_pass=True)
+        if signals.stop_requested() and not passed_on:
+            os.kill(cast(int, ranks[busy[0]].pid), signal.SIGUSR1)  # One is enough: it tells the others.
+            passed_on = True
+        connection.wait([ranks[rank].sentinel for rank in busy], _POLL_S)
 
 
-def _rank_main(body: Callable[[Placement], T], placement: Placement, first_failure: Path, launcher: int) -> T | None:
-    _prctl_pr_set_pdeathsig(signal.SIGKILL)
-    if os.getppid() != launcher:
-        os._exit(1)
-    for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, and it ends the ranks.
+def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int) -> None:
+    signals.set_up_rank(launcher)
+    for number in _HANG_UPS:  # The launcher gets them too, and ends the ranks.
+        signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # Loader workers start the same way however this rank was started.
         multiprocessing.set_start_method("fork", force=True)
-    try:
-        return body(placement)
-    except BaseException as error:
-        own = first_failure.with_suffix(f".{placement.rank}")
-        own.write_bytes(pickle.dumps(Failure.of(error, placement.rank)))
+
+    def fail(failure: Failure) -> None:
+        own = scratch / f"failure.{placement.rank}.{time.monotonic_ns()}"
+        own.write_bytes(pickle.dumps(failure))
         with contextlib.suppress(FileExistsError):
-            first_failure.symlink_to(own)
-        # After a return elastic keeps the process alive, so its peers meet no broken connection.
-        return None
-    finally:
+            (scratch / "failure").symlink_to(own)
+
+    try:
+        result = pickle.dumps(body(placement.meeting_at(scratch / "store"), fail))
+    except BaseException as error:
+        fail(Failure.of(error, placement.rank))
         with contextlib.suppress(OSError):
             sys.stdout.flush()
+        while os.getppid() == launcher:  # Stay, so that the other ranks meet no broken connection.
+            time.sleep(_POLL_S)
+    else:
+        (partial := scratch / f"partial.{placement.rank}").write_bytes(result)
+        partial.rename(scratch / f"result.{placement.rank}")
+
+
+def _is_suspended(process: BaseProcess) -> bool:
+    try:
+        return Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
+    except OSError:
+        return False
+
+
+def _kill(processes: Sequence[BaseProcess]) -> None:
+    """All are suspended first, so that none lives to complain of a peer's end."""
+    for process in processes:
+        if process.is_alive():
+            os.kill(cast(int, process.pid), signal.SIGSTOP)
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.join()
 
 
 def _death(rank: int, code: int) -> Failure:
     if code >= 0:
-        return Failure(1, f"rank {rank} exited with status {code} before the run ended.")
+        return Failure(1, f"rank {rank} exited with status {code} before the run ended.", may_pass=True)
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
     hint = " That is often the system running out of memory." if -code == signal.SIGKILL else ""
-    return Failure(1, f"rank {rank} was killed by {name}.{hint}")
-
-
-def _show_cursor() -> None:
-    """Rank 0 hides it while it draws, and may have been ended before it could show it again."""
-    with contextlib.suppress(OSError):
-        if sys.stdout.isatty():
-            print("\x1b[?25h", flush=True)
+    return Failure(1, f"rank {rank} was killed by {name}.{hint}", may_pass=True)
 
 
 @contextlib.contextmanager
-def _elastic_contained() -> Iterator[None]:
-    """elastic takes over the signal handlers for good, and logs each failure with a traceback of its own."""
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    for name in ("torch.distributed.elastic.multiprocessing.api", "torch.multiprocessing.spawn"):
-        logging.getLogger(name).disabled = True
-    ignored = [number for number, handler in handlers.items() if handler == signal.SIG_IGN]
-    handled = ",".join(number.name for number in _SIGNALS if number not in ignored)  # As under nohup.
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = handled
+def _hang_ups_raised() -> Iterator[None]:
+    def stop(number: int, _frame: FrameType | None) -> NoReturn:
+        raise Stopped(number)
+
+    heeded = [number for number in _HANG_UPS if signal.getsignal(number) != signal.SIG_IGN]  # Not under nohup.
+    before = {number: signal.signal(number, stop) for number in heeded}
     try:
         yield
     finally:
-        for number, handler in handlers.items():
+        for number, handler in before.items():
             signal.signal(number, handler)

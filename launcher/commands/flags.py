@@ -1,14 +1,19 @@
 """The flags of commands that compose a config, and the answers to those that only show it."""
 
 import argparse
+import sys
 from typing import NoReturn
 
 import yaml
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from gacc.launcher.cluster import slurm
+from gacc.launcher.cluster.placement import inherited_placement
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.loader import job_tree
 from gacc.launcher.config.overrides import smooth
+from gacc.launcher.config.reference import reference
 from gacc.launcher.config.source import ROOT
 from gacc.launcher.errors import InputError
 
@@ -44,6 +49,7 @@ class ConfigParser(Parser):
         add = self.add_argument
         add("overrides", nargs="*", metavar="key=value", help="a config key, or a choice for a config group")
         add("-m", "--multirun", action="store_true", help="sweep over values: optimizer.lr=1e-3,1e-4")
+        add("--from", dest="base", metavar="FILE", help="start from a saved config.yaml, in place of a recipe")
         add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config and stop")
         add("--resolve", action="store_true", help="with --cfg: fill in the ${...} references")
         add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
@@ -59,6 +65,32 @@ class ConfigParser(Parser):
         if (args.resolve or args.package) and not (args.cfg or args.help):
             raise InputError("--resolve and --package change what --cfg prints. Add --cfg job.")
         return args
+
+
+def answer(parser: ConfigParser, composer: Composer, args: argparse.Namespace) -> bool:
+    """Whether the command line only asked a question, which has now been answered."""
+    if args.help:
+        from gacc.launcher.commands.recipes import listing  # It imports this module.
+
+        print(f"{parser.format_help()}\n{listing(composer)}\n\nkeys:\n{reference()}")
+    elif args.info:
+        show_info(composer, args)
+    elif args.cfg:
+        show_config(composer, args)
+        print_notes(composer)
+    return bool(args.help or args.info or args.cfg)
+
+
+def is_sweep(cfg: DictConfig, args: argparse.Namespace) -> bool:
+    return bool(args.multirun or cfg.hydra.mode == RunMode.MULTIRUN)
+
+
+def print_notes(composer: Composer) -> None:
+    """Once for the job, however many processes compose its config."""
+    placement, step = inherited_placement(), slurm.step()
+    if (placement is None or placement.rank == 0) and (step is None or step.task == 0):
+        for note in composer.loader.notes:
+            print(f"gacc: {note}", file=sys.stderr)
 
 
 def show_config(composer: Composer, args: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """The `gacc` command."""
 
+import contextlib
 import importlib
 import os
 import signal
@@ -7,16 +8,19 @@ import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 
+from gacc.launcher.cluster import signals
 from gacc.launcher.cluster.failure import Failure, announce
 from gacc.launcher.errors import InputError
 
 COMMANDS = {
-    "train": "Train, on ranks that gacc starts or those of torchrun",
+    "train": "Train, on ranks that gacc starts or those of srun or torchrun",
+    "submit": "Submit a run or a sweep to SLURM",
+    "export": "Write a run's weights as safetensors or a Hugging Face folder",
     "recipes": "List the recipes and config groups",
 }
 """Each is a module beside this one with `main(argv: list[str]) -> int`, imported only when it is run."""
 
-_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c", "--package", "-p")
+_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c", "--package", "-p", "--from")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,8 +51,10 @@ def _dispatch(words: list[str]) -> int:
             near = get_close_matches(word, COMMANDS, n=1) or ([f"train {word}"] if "=" in word else [])
             hint = f" Did you mean `gacc {near[0]}`?" if near else ""
             raise InputError(f"There is no command {word}.{hint} Valid: {', '.join(COMMANDS)}.")
-        command = importlib.import_module(f"gacc.launcher.commands.{word}")
-        return int(command.main(words[:index] + words[index + 1 :]))
+        # Before the slow imports, so that an early signal is a request to stop like any other.
+        with signals.caught() if word == "train" else contextlib.nullcontext():
+            command = importlib.import_module(f"gacc.launcher.commands.{word}")
+            return int(command.main(words[:index] + words[index + 1 :]))
 
     if "--version" in words:
         from importlib.metadata import version

@@ -1,17 +1,20 @@
 """`-m`: Hydra's sweeper picks the trials, and each runs in a subfolder on ranks of its own."""
 
 import math
+import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gacc.launcher.cluster import folder
+from gacc.launcher.cluster import folder, signals, slurm
 from gacc.launcher.cluster.failure import Failure, Stopped, announce
 from gacc.launcher.cluster.launch import launch, status_of
 from gacc.launcher.cluster.placement import inherited_placement
@@ -20,6 +23,10 @@ from gacc.launcher.config.overrides import escape, key_of, quote
 from gacc.launcher.config.source import ROOT
 from gacc.launcher.errors import InputError
 from gacc.launcher.report.records import Outcome
+
+
+class _Halt(BaseException):
+    """Ends the sweep with a status. Hydra would catch an `Exception` and start the next trial."""
 
 
 @dataclass(frozen=True)
@@ -36,40 +43,58 @@ class Trial:
 
 def sweep(composer: Composer, cfg: DictConfig) -> int:
     """Run the sweep that `cfg` describes, and return the exit status."""
-    if inherited_placement() is not None:
-        raise InputError("A sweep starts its own ranks. Run it without torchrun, and set launch.nproc.")
-    with composer.explained():
-        # A run.dir with references may differ by trial, so the sweeper's own files go elsewhere.
-        varies = OmegaConf.is_interpolation(cfg.run, "dir")
-        root = folder.make(None if varies else cfg.run.dir)
+    if inherited_placement() is not None or slurm.step() is not None:
+        raise InputError(
+            "A sweep starts its own ranks. Run it without srun or torchrun and set launch.nproc, or use gacc submit -m."
+        )
+    root = folder.make(shared_dir(composer, cfg))
     trials: list[Trial] = []
 
     def run_trial(job: DictConfig) -> float:
         """A trial with no score gives the sweeper the worst one."""
         trials.append(trial := _run(composer, job, root))
+        if trial.status == os.EX_TEMPFAIL or (trial.status and signals.stop_requested()):
+            raise _Halt(trial.status)
         return math.inf if trial.eval_loss is None else trial.eval_loss
 
-    typed = OmegaConf.to_container(cfg.hydra.overrides)
-    assert isinstance(typed, dict)
-    overrides = [*typed["hydra"], *typed["task"], f"hydra.sweep.dir={quote(escape(str(root)))}"]
     try:
-        with composer.explained():
-            composer.hydra.multirun(ROOT, run_trial, overrides)
+        each_trial(composer, cfg, root, run_trial)
+    except _Halt as halt:
+        return int(halt.args[0])
     finally:
         if trials:
             _print_table(trials, root)
     statuses = {trial.status for trial in trials}
     if statuses == {InputError.status}:
         return InputError.status
-    return max(statuses, default=0) if statuses <= {0, 75} else 1
+    return 0 if statuses <= {0} else 1
+
+
+def shared_dir(composer: Composer, cfg: DictConfig) -> str | None:
+    """`run.dir`, unless it has references and so may differ by trial."""
+    with composer.explained():
+        return None if OmegaConf.is_interpolation(cfg.run, "dir") else cfg.run.dir
+
+
+def each_trial(composer: Composer, cfg: DictConfig, root: Path, visit: Callable[[DictConfig], object]) -> None:
+    """The sweeper keeps its own files in `root`."""
+    typed = OmegaConf.to_container(cfg.hydra.overrides)
+    assert isinstance(typed, dict)
+    overrides = [*typed["hydra"], *typed["task"], f"hydra.sweep.dir={quote(escape(str(root)))}"]
+    with composer.explained():
+        composer.hydra.multirun(ROOT, visit, overrides)
+
+
+def trial_overrides(hydra: HydraConf) -> list[str]:
+    typed = OmegaConf.to_container(hydra.overrides.task)
+    assert isinstance(typed, list)
+    return [str(line) for line in typed]
 
 
 def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
     hydra = HydraConfig.get()
     name = str(hydra.sweep.subdir)
-    typed = OmegaConf.to_container(hydra.overrides.task)
-    assert isinstance(typed, list)
-    overrides = [str(line) for line in typed]
+    overrides = trial_overrides(hydra)
     print(f"gacc: trial {name}: {' '.join(overrides)}", flush=True)
     for note in composer.loader.notes:
         print(f"gacc: {note}", file=sys.stderr)
@@ -78,7 +103,7 @@ def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
         config = folder.with_dir(config, Path(config.run.dir or root) / name)
         outcome = launch(config, given=set(map(key_of, overrides)), isolate=True)
     except Stopped as stop:
-        raise SystemExit(stop.status) from None  # Hydra would catch an Exception and start the next trial.
+        raise _Halt(stop.status) from None
     except Exception as error:
         announce(failure := Failure.of(error))
         return Trial(name, overrides, failure.status)

@@ -1,8 +1,9 @@
 """Rules that involve more than one key."""
 
+import re
 from collections.abc import Set
 
-from gacc.launcher.config.schema import Config, DynamicScaler, Linear
+from gacc.launcher.config.schema import Config, DynamicScaler, Linear, Slurm
 from gacc.launcher.errors import InputError
 
 
@@ -34,6 +35,31 @@ def check(config: Config) -> None:
             f"clip.after_reduce=false needs a rank's whole gradient, which sharding.stage="
             f"{config.sharding.stage} never holds. Use stage 0 or 1, or clip.after_reduce=true."
         )
+    warning_seconds(config.slurm)
+
+
+def warning_seconds(slurm: Slurm) -> int:
+    """How long before its time limit a job is told to save."""
+    limit = _limit_seconds(slurm.time)
+    if slurm.signal_s == "auto":
+        return min(300, max(1, limit // 4)) if limit else 300
+    if limit and slurm.signal_s >= limit:
+        raise InputError(
+            f"slurm.signal_s={slurm.signal_s} leaves no time to train in slurm.time={slurm.time}. "
+            "Lower the first or raise the second."
+        )
+    return slurm.signal_s
+
+
+def _limit_seconds(time: int | str | None) -> int:
+    """0 if there is no limit, or it is not known."""
+    if time is None or str(time).upper() in ("UNLIMITED", "INFINITE"):
+        return 0
+    if (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time), re.ASCII)) is None:
+        raise InputError(f"slurm.time cannot be {time!r}. Valid: minutes, HOURS:MM:SS, DAYS-HOURS:MM:SS or UNLIMITED.")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> None:

@@ -18,20 +18,24 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gacc.launcher.config import keys
-from gacc.launcher.config.load import from_dict, to_dict
+from gacc.launcher.config import keys, saved
+from gacc.launcher.config.load import Tree, from_dict, to_dict
 from gacc.launcher.config.loader import Loader, job_tree
-from gacc.launcher.config.overrides import escape, smooth
+from gacc.launcher.config.overrides import escape, key_of, smooth
 from gacc.launcher.config.plugins import make_importable
 from gacc.launcher.config.schema import Config
-from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER, USER_PROVIDER, YamlFolder
+from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER, USER_PROVIDER, YamlFolder, parse, read_text
 from gacc.launcher.errors import InputError
 
 
 class Composer:
-    """Composes from the users' folders, in order, and then from gacc's own."""
+    """Composes from the users' folders, in order, and then from gacc's own.
 
-    def __init__(self, config_dirs: Sequence[str] = ()) -> None:
+    Overrides apply to a saved config if there is one: the file `base`, or that of the run that `run.dir` names
+    when nothing else gives a task.
+    """
+
+    def __init__(self, config_dirs: Sequence[str] = (), base: str | None = None) -> None:
         version.setbase("1.3")
         search_path = create_config_search_path(None)
         SourcesRegistry.instance().register(YamlFolder)
@@ -43,6 +47,7 @@ class Composer:
             if folder is not SHIPPED:
                 make_importable(folder)
         self.loader = Loader(search_path)
+        self._base = None if base is None else Path(base).expanduser()
         self.hydra = Hydra(task_name="gacc", config_loader=self.loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(self.hydra)
@@ -51,9 +56,28 @@ class Composer:
         """The whole tree, Hydra's own node included, neither resolved nor validated."""
         lines = [smooth(line, sweep) for line in overrides]
         with self.explained():
+            self.loader.base = None
+            if base := self._base or self._run_config(lines):
+                saved.restore_modules(base.parent)
+                self.loader.base = _as_layer(parse(read_text(base), base))
             cfg = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN if sweep else RunMode.RUN)
         HydraConfig.instance().set_config(cfg)
         return cfg
+
+    def _run_config(self, lines: list[str]) -> Path | None:
+        named = set(map(key_of, lines))
+        if "run.dir" not in named or "recipe" in named:
+            return None
+        tree = job_tree(cfg := self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN))
+        if not isinstance(tree["run"], dict) or not tree["run"]["dir"] or keys.TARGET in str(tree.get("task")):
+            return None
+        path = Path(str(cfg.run.dir)).expanduser() / saved.CONFIG
+        if not path.is_file():
+            raise InputError(
+                f"No task is set, and run.dir={path.parent} holds no run to take one from. "
+                "Name a folder with a config.yaml, or choose a recipe, as in +recipe=bert."
+            )
+        return path
 
     def validate(self, cfg: DictConfig) -> Config:
         """Also writes normalised values into `cfg`, so that references see 100000 where 1e5 was typed."""
@@ -99,6 +123,24 @@ class Composer:
             f"There is no {group} named {name}.{keys.suggest(name, choices)} Valid: {', '.join(choices)}. "
             f"For your own, write DIR/{group}/{name}.yaml and add --config-dir DIR."
         )
+
+
+def _as_layer(tree: Tree) -> Tree:
+    """A task's copies of `model` and `data` become references again, so that overrides of those reach it."""
+    layer: Tree = _escaped(tree)
+    for key, value in tree["task"].items() if isinstance(tree.get("task"), dict) else ():
+        for name in ("model", "data"):
+            if isinstance(value, dict) and value == tree.get(name):
+                layer["task"][key] = f"${{{name}}}"
+    return layer
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return escape(value) if isinstance(value, str) else value
 
 
 def _config_dir(text: str) -> Path:

@@ -59,7 +59,14 @@ def with_defaults(tree: Tree, node: type[Node] = Config) -> Tree:
 
 def write(config: Config, path: Path) -> None:
     """Plain YAML: nothing in it is an interpolation, however it looks."""
-    path.write_text(yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True), encoding="utf-8")
+    write_whole(path, yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A process that is killed meanwhile leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def read(path: Path) -> Config:

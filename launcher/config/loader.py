@@ -19,7 +19,7 @@ from gacc.launcher.config import keys, layers
 from gacc.launcher.config.load import Tree, with_defaults
 from gacc.launcher.config.overrides import key_of, quote
 from gacc.launcher.config.schema import Config
-from gacc.launcher.config.source import SHIPPED, SHIPPED_PROVIDER
+from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER
 
 
 class Loader(ConfigLoaderImpl):
@@ -27,6 +27,8 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.notes: list[str] = []
         """What the last composition did that plain Hydra would not."""
+        self.base: Tree | None = None
+        """A saved config that takes the place of the defaults."""
         self._chosen: dict[str, str] = {}
         self._origins: layers.Origins = {}
         self._layer = 0
@@ -95,13 +97,19 @@ class Loader(ConfigLoaderImpl):
         if path.startswith("hydra/") or not isinstance(result.config, DictConfig):
             return result
         tree = cast(Tree, OmegaConf.to_container(result.config))
+        is_base = self.base is not None and path == ROOT
+        if self.base is not None and (is_base or path.partition("/")[0] in self.base.keys() - self._chosen.keys()):
+            tree = tree | self.base if is_base else {}
+            result = ConfigResult(result.provider, result.path, OmegaConf.create(tree), result.header)
         for group, line in self._chosen.items():
             if group in tree and not path.startswith(f"{group}/"):
                 dropped = ", ".join(layers.section_keys({group: tree.pop(group)})) or group
-                self.notes.append(f"{line.lstrip('+')} replaces what {path} sets: {dropped}")
+                self.notes.append(f"{line.lstrip('+')} replaces what {'the run' if is_base else path} sets: {dropped}")
                 result = ConfigResult(result.provider, result.path, OmegaConf.create(tree), result.header)
         self._layer += 1
         origin = layers.Origin(self._layer, shipped=result.provider == SHIPPED_PROVIDER)
+        if is_base:  # It holds every key, used or not, and was checked when it was saved.
+            tree = {"train": tree.get("train")}
         self._origins |= dict.fromkeys(layers.section_keys(tree), origin)
         return result
 

@@ -33,6 +33,8 @@ def smooth(override: str, sweep: bool) -> str:
 
     is_text = key in _text_keys()
     if _parses(override):
+        if key == "slurm.setup" and value.startswith("["):  # Text, or a list of it.
+            return override
         is_quoted = len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]
         if is_quoted or _SWEEP.fullmatch(value) or not (is_text or value.startswith("~/")):
             return override

@@ -14,11 +14,19 @@ from gacc.launcher.errors import InputError
 
 Parameters = dict[str, inspect.Parameter]
 
+_offered: set[str] = set()
+
 
 def make_importable(folder: Path) -> None:
     """It goes last, so that a stray file there never hides an installed module. Ranks inherit the path."""
     if (entry := str(folder.resolve())) not in sys.path:
         sys.path.append(entry)
+    _offered.add(entry)
+
+
+def module_folders() -> list[Path]:
+    """The folders that were made importable, in the order that they are searched."""
+    return [Path(entry) for entry in dict.fromkeys(sys.path) if entry in _offered]
 
 
 def build(slot: Slot, name: str, /, **context: Any) -> Any:

@@ -20,6 +20,10 @@ def key(default: Any, meaning: str) -> Any:
     return Field(default=default, description=meaning)
 
 
+def _takes_bool(kind: Any) -> bool:
+    return kind is bool or any(map(_takes_bool, get_args(kind)))
+
+
 class Node(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
@@ -31,7 +35,7 @@ class Node(BaseModel):
         kind = cls.model_fields[str(info.field_name)].annotation
         items = value.values() if isinstance(value, dict) else value
         parts = items if isinstance(value, dict | list | tuple) else [value]
-        if bool not in (kind, *get_args(kind)) and any(isinstance(part, bool) for part in parts):
+        if not _takes_bool(kind) and any(isinstance(part, bool) for part in parts):
             raise ValueError("true and false are not numbers")
         return value
 
@@ -212,7 +216,24 @@ class Ops(Node):
 
 class Launch(Node):
     nproc: Count | Auto = key("auto", "Ranks on this machine; `auto`: one for each GPU, else 1")
-    timeout_s: Positive = key(600.0, "How long a rank waits for the others")
+    timeout_s: Positive = key(600.0, "How long a rank may go without progress before the job is ended")
+    max_restarts: Natural = key(0, "Restarts from the last checkpoint after a rank crashes or stalls")
+
+
+class Slurm(Node):
+    """What `gacc submit` asks for. Null leaves a choice to the cluster."""
+
+    nodes: Count = key(1, "Nodes for `gacc submit`")
+    gpus_per_node: Natural | None = key(None, "GPUs on each node, one for each rank")
+    time: Count | str | None = key(None, "Time limit: minutes, `12:00:00` or `2-00:00:00`")
+    partition: str | None = key(None, "The partition to submit to")
+    account: str | None = key(None, "The account to charge")
+    dependency: str | None = key(None, "Jobs to wait for, as in `afterok:123`")
+    signal_s: Annotated[int, Field(ge=1, le=65535)] | Auto = key(
+        "auto", "Seconds before the time limit to save and requeue; `auto`: a quarter of it, at most 300"
+    )
+    setup: str | list[str] = key([], "Shell lines that run before the ranks start")
+    extra: dict[str, str | int | bool] | list[str] = key({}, "More sbatch options, as in `slurm.extra.mem=64G`")
 
 
 class Run(Node):
@@ -226,6 +247,7 @@ class Checkpoint(Node):
     keep_best: bool = key(False, "Also save and keep the one with the lowest `eval_loss`")
     init_from: PathText | None = key(None, "A run folder or checkpoint whose weights a new run starts from")
     init_moments: bool = key(False, "With `init_from`, take the optimizer's moments too")
+    allow_new_data: bool = key(False, "Resume even if the data, `seed` or `data.shuffle` has changed")
 
 
 class Eval(Node):
@@ -259,6 +281,7 @@ class Config(Node):
     groups: Groups = Groups()
     ops: Ops = Ops()
     launch: Launch = Launch()
+    slurm: Slurm = Slurm()
     run: Run = Run()
     checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()

@@ -35,7 +35,7 @@ class YamlFolder(FileConfigSource):
         path = Path(self.path, self._normalize_file_name(config_path))
         text = read_text(path)
         package = re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE)
-        tree = _parse(text, path)
+        tree = parse(text, path)
         if config_path.startswith("recipe/") and (package is None or package[1] != "_global_"):
             raise InputError(
                 f"{path} must start with the line `# @package _global_`. Without it none of its keys apply."
@@ -69,7 +69,7 @@ def _with_override_keyword(defaults: list[Any]) -> list[Any]:
     return [item for item in defaults if item not in choices] + overrides
 
 
-def _parse(text: str, path: Path) -> dict[str, Any]:
+def parse(text: str, path: Path) -> dict[str, Any]:
     loader = get_yaml_loader()
     for tag in ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float"):
         loader.add_constructor(tag, _number)

@@ -31,10 +31,19 @@ def test_jobs_that_start_in_one_second_get_two_folders(monkeypatch):
     assert [folder.make(None).name for _ in range(2)] == ["now", "now_2"]
 
 
-def test_a_folder_that_holds_a_run_or_is_a_file_is_refused(tmp_path):
+def test_each_run_of_a_slurm_job_finds_its_folder_after_a_requeue(monkeypatch):
+    def name(line):
+        monkeypatch.setattr(sys, "argv", ["gacc", line])
+        return folder.make(None).name
+
+    os.environ.update(SLURM_JOB_ID="9", SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="2")
+    assert [name("a"), name("b")] == ["slurm-7_2", "slurm-7_2-2"]
+    os.environ["SLURM_RESTART_COUNT"] = "1"
+    assert [name("b"), name("a, with the time in it")] == ["slurm-7_2-2", "slurm-7_2"]
+
+
+def test_a_folder_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "metrics.jsonl").touch()
-    with pytest.raises(InputError, match="already holds a run"):
-        folder.make(".")
     with pytest.raises(InputError, match="Cannot make the folder"):
         folder.make("metrics.jsonl")
 
@@ -93,9 +102,10 @@ def test_spawned_ranks_join_without_hydra(tmp_path):
 import os, sys
 from gacc.launcher.cluster.join import join, leave
 from gacc.launcher.cluster.processes import run_ranks
+from gacc.launcher.cluster.team import Team
 from gacc.launcher.config.load import from_dict
 
-def body(placement):
+def body(placement, end):
     config = from_dict({"task": {"_target_": "a.B"}, "device": "cpu", "ops": {"backend": "triton"}})
     world = join(placement, config)
     seen = world.gather((world.rank, "hydra" in sys.modules, os.environ["TRITON_INTERPRET"]))
@@ -103,7 +113,7 @@ def body(placement):
     return seen
 
 if __name__ == "__main__":
-    print(run_ranks(body, 2, fork=False))
+    print(run_ranks(body, Team().place(lambda: 2), fork=False, limit_s=60))
 """
     (tmp_path / "script.py").write_text(script)
     result = gacc(cwd=tmp_path, command=[sys.executable, "script.py"])

@@ -1,0 +1,74 @@
+"""How the tasks of an `srun` find each other.
+
+The first opens a store on a free port, and leaves its address in a file named by the job and step. No task guesses a
+port, so two jobs on one node never join each other.
+"""
+
+import contextlib
+import ipaddress
+import json
+import os
+import socket
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
+
+from gacc.launcher.cluster import slurm
+from gacc.launcher.errors import GaccError, InputError
+
+
+def note_path(step: slurm.Step, folder: Path) -> Path:
+    return folder / f".meet-{step.name}"
+
+
+def host(step: slurm.Step, note: Path, wait: timedelta) -> TCPStore:
+    address = "127.0.0.1" if step.nodes == 1 else os.environ.get("MASTER_ADDR") or slurm.node_address()
+    listener = _listen(address)
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        address, port, is_master=True, timeout=wait, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    partial = note.with_name(f"{note.name}.partial")
+    try:
+        partial.write_text(json.dumps([address, port]))
+        partial.rename(note)
+    except OSError as error:
+        raise InputError(f"Cannot write in {note.parent}: {error.strerror}. Set another run.dir.") from None
+    return store
+
+
+def visit(note: Path, wait: timedelta) -> TCPStore:
+    deadline = time.monotonic() + wait.total_seconds()
+    while note not in note.parent.iterdir():  # NFS would remember that the name itself was missing.
+        if time.monotonic() > deadline:
+            raise GaccError(
+                f"srun's first task left no address in {note.parent} in {wait.total_seconds():g} seconds. "
+                "It has failed, or that folder is not on a file system that all nodes share: see run.dir."
+            )
+        time.sleep(0.1)
+    address, port = json.loads(note.read_text())
+    try:
+        return TCPStore(address, port, timeout=wait)
+    except dist.DistError:
+        raise GaccError(
+            f"Cannot reach srun's first task at {address}, port {port}. "
+            "Set MASTER_ADDR to an address of its node that the others reach, or MASTER_PORT to an open port."
+        ) from None
+
+
+def _listen(address: str) -> socket.socket:
+    try:
+        family, _, _, _, (ip, *_) = socket.getaddrinfo(address, None, type=socket.SOCK_STREAM)[0]
+        # Many machines resolve their own name to loopback, while the other nodes get the real address.
+        interface = "" if ip != address and ipaddress.ip_address(ip).is_loopback else str(ip)
+        if (wanted := os.environ.get("MASTER_PORT", "")).isdecimal():
+            with contextlib.suppress(OSError, OverflowError):
+                return socket.create_server((interface, int(wanted)), family=family)
+        return socket.create_server((interface, 0), family=family)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {address}: {error.strerror}. Set MASTER_ADDR to an address of the job's first node."
+        ) from None

@@ -1,0 +1,123 @@
+"""The batch script that `gacc submit` writes. Only `slurm.setup` reaches it as shell code."""
+
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gacc.launcher.config.checks import warning_seconds
+from gacc.launcher.config.schema import Slurm
+from gacc.launcher.errors import InputError
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_OPTION = re.compile(r"(?:--)?([a-z][a-z0-9-]+)(?:[= ](.*))?", re.DOTALL)
+_SET_BY = {
+    "nodes": "slurm.nodes",
+    "gpus-per-node": "slurm.gpus_per_node",
+    "time": "slurm.time",
+    "partition": "slurm.partition",
+    "account": "slurm.account",
+    "dependency": "slurm.dependency",
+    "signal": "slurm.signal_s",
+    "output": "run.dir",
+    "array": "a -m sweep",
+    "wrap": "slurm.setup",
+}
+
+
+def config_path(folder: Path, trial: int | None) -> Path:
+    return folder / ("config.yaml" if trial is None else f"config-{trial}.yaml")
+
+
+def log_path(folder: Path, trial: int | str | None) -> Path:
+    return folder / ("job.log" if trial is None else f"job-{trial}.log")
+
+
+def script(slurm: Slurm, folder: Path, trials: int | None, module_folders: Sequence[Path]) -> str:
+    """`folder` holds the frozen configs and gets the logs. `trials` is the size of an array."""
+    config = _shell(str(config_path(folder, None)))
+    if trials is not None:
+        config = f'{_shell(str(folder))}/config-"$SLURM_ARRAY_TASK_ID".yaml'
+    words = [
+        f"srun --wait=60 {_shell(sys.executable)} -m gacc.launcher train",
+        *(f"--config-dir {_shell(str(path))}" for path in module_folders),
+        f"--from {config}",
+    ]
+    setup = [slurm.setup] if isinstance(slurm.setup, str) else slurm.setup
+    lines = [
+        "#!/bin/bash",
+        *(_directive(name, value) for name, value in _options(slurm, folder, trials).items()),
+        "",
+        f"cd {_shell(str(Path.cwd()))} || exit",
+        *(["", "# slurm.setup", "set -e", *setup, "set +e"] if setup else []),
+        "",
+        "# The shell outlives a signal, so that the ranks have time to save.",
+        "trap : TERM USR1",
+        "# srun takes this from its own variable, not from the job's.",
+        '[ -z "${SLURM_CPUS_PER_TASK-}" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK',
+        " \\\n    ".join(words),
+        "status=$?",
+        "",
+        "# gacc saves and requeues by itself, unless the warning came before Python had started.",
+        f'[ "$status" != {128 + signal.SIGUSR1} ] || scontrol requeue "{_job(trials)}"',
+        'exit "$status"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _job(trials: int | None) -> str:
+    return "$SLURM_JOB_ID" if trials is None else "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+
+
+def _options(slurm: Slurm, folder: Path, trials: int | None) -> dict[str, object]:
+    if "\\" in str(folder):
+        raise InputError(f"SLURM cannot write a log under {folder}, which has a backslash. Set another run.dir.")
+    options: dict[str, object] = {
+        "job-name": "gacc",
+        "nodes": slurm.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": slurm.gpus_per_node or None,
+        "time": slurm.time,
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "dependency": slurm.dependency,
+        "array": None if trials is None else f"0-{trials - 1}",
+        "output": log_path(Path(str(folder).replace("%", "%%")), None if trials is None else "%a"),
+        "open-mode": "append",
+        "signal": f"USR1@{warning_seconds(slurm)}",
+        "requeue": True,
+    }
+    for name, value in _extras(slurm):
+        if name in _SET_BY:
+            raise InputError(f"slurm.extra cannot set --{name}. Use {_SET_BY[name]}.")
+        options[name] = value
+    if options.get("no-requeue"):
+        del options["requeue"]
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def _extras(slurm: Slurm) -> Iterator[tuple[str, object]]:
+    for entry in slurm.extra:
+        text = entry.replace("_", "-") if isinstance(slurm.extra, dict) else entry
+        if (match := _OPTION.fullmatch(text)) is None or (isinstance(slurm.extra, dict) and match[2] is not None):
+            raise InputError(f"slurm.extra: {entry!r} is not a long option of sbatch. Write slurm.extra.mem=64G.")
+        yield match[1], slurm.extra[entry] if isinstance(slurm.extra, dict) else match[2] or True
+
+
+def _directive(name: str, value: object) -> str:
+    if value is True:
+        return f"#SBATCH --{name}"
+    text = str(value)
+    if _CONTROL.search(text):
+        key = _SET_BY.get(name, f"slurm.extra.{name}")
+        raise InputError(f"{key} holds a line break or control character, which sbatch cannot take. Remove it.")
+    if not re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
+        text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'  # sbatch's own quoting, not the shell's.
+    return f"#SBATCH --{name}={text}"
+
+
+def _shell(text: str) -> str:
+    """One word on one line."""
+    return _CONTROL.sub(lambda match: f"'$'\\x{ord(match[0]):02x}''", shlex.quote(text))

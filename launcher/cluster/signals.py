@@ -1,0 +1,103 @@
+"""Turning a signal into a request to save and stop. Nothing here imports torch."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+STOPS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_PR_SET_PDEATHSIG = 1
+
+_received: set[int] = set()
+
+
+def stop_requested() -> bool:
+    return bool(_received)
+
+
+def interrupted() -> bool:
+    """Whether the request came from Ctrl-C, and so from a person who wants the job to stay stopped."""
+    return signal.SIGINT in _received
+
+
+@contextlib.contextmanager
+def caught() -> Iterator[None]:
+    """For a command's own process. The second Ctrl-C raises `KeyboardInterrupt`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _received.clear()
+    before = {number: signal.signal(number, _note_or_interrupt) for number in STOPS}
+    try:
+        yield
+    finally:
+        # Schedulers repeat their signal, which must not replace the status of a process on its way out.
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_IGN if _received else handler)
+
+
+@contextlib.contextmanager
+def on_second_interrupt(end: Callable[[], None]) -> Iterator[None]:
+    """Call `end` in place of raising, since unwinding would wait for a save."""
+    if signal.getsignal(signal.SIGINT) is not _note_or_interrupt:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, frame: end() if interrupted() else _note_or_interrupt(number, frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, _note_or_interrupt)
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Signals wait until the block ends. A process started inside it begins with them held, so they cannot kill it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def set_up_rank(launcher: int) -> None:
+    """For a rank started under `held`. No signal ends it: its launcher does."""
+    _end_with(launcher)
+    for number in STOPS:
+        signal.signal(number, lambda number, _: _received.add(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+
+
+def set_up_worker(rank_pid: int, _worker: int) -> None:
+    """For a loader worker started under `held`. It heeds only its own rank's SIGTERM, which is how torch ends it."""
+    if sys.platform != "linux":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        return
+    if os.getppid() == rank_pid:  # Under a fork server it is not the parent.
+        _end_with(rank_pid)
+
+    def listen() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != rank_pid:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _note_or_interrupt(number: int, _frame: FrameType | None) -> None:
+    if number == signal.SIGINT:
+        if interrupted():
+            raise KeyboardInterrupt
+        with contextlib.suppress(OSError):  # Not `print`: the signal may have come in the middle of one.
+            os.write(2, b"\ngacc: saving and stopping after this update. Press Ctrl-C again to end at once.\n")
+    _received.add(number)

@@ -1,0 +1,139 @@
+"""The tasks of an `srun` as a team of launchers."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, replace
+from datetime import timedelta
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
+
+from gacc.launcher.cluster import folder, meeting, signals
+from gacc.launcher.cluster.failure import Failure, RankFailed, announce
+from gacc.launcher.cluster.placement import Address, Placement
+from gacc.launcher.cluster.slurm import Step
+from gacc.launcher.cluster.team import Team
+from gacc.launcher.config.schema import Config
+from gacc.launcher.errors import GaccError
+
+T = TypeVar("T")
+
+_START_S = 60
+"""Added to the time-out for tasks to arrive, since importing torch from a cold file system is slow."""
+_REGROUP_S = 15
+_LOST = Failure(1, "rank 0 or its machine is gone: srun's first task no longer answers.")
+
+
+@contextlib.contextmanager
+def tasks(step: Step, config: Config) -> Iterator["Tasks"]:
+    """The first task prints a failure that all share, and no task leaves before it has."""
+    wait = timedelta(seconds=config.launch.timeout_s + _START_S)
+    note = meeting.note_path(step, folder.make(str(folder.top(config.run.dir))))
+    team = Tasks(step, meeting.host(step, note, wait) if step.task == 0 else meeting.visit(note, wait), wait)
+    try:
+        try:
+            team.gather(lambda: None)
+        finally:
+            if team.is_first:
+                note.unlink(missing_ok=True)
+        yield team
+    except GaccError as error:
+        if team.is_first:
+            announce(Failure.of(error))
+        if team.part() or team.is_first:
+            raise RankFailed(Failure(error.status, "")) from None
+        raise
+    team.part()
+
+
+class Tasks(Team):
+    is_alone = False
+
+    def __init__(self, step: Step, store: TCPStore, wait: timedelta) -> None:
+        self.is_first = step.task == 0
+        self._step, self._store, self._wait_s = step, store, wait.total_seconds()
+        self._round = self._attempt = 0
+
+    def gather(self, work: Callable[[], T], wait_s: float | None = None) -> list[T]:
+        own: dict[str, object]
+        try:
+            own = {"result": work(), "failure": None}
+        except Exception as error:
+            own = {"failure": astuple(Failure.of(error))}
+        self._round += 1
+        keys = [f"gather/{self._round}/{task}" for task in range(self._step.tasks)]
+        try:
+            self._store.set(keys[self._step.task], json.dumps(own))
+            if not self._await(keys, wait_s or self._wait_s):
+                absent = [str(task) for task, key in enumerate(keys) if not self._store.check([key])]
+                raise GaccError(f"srun's task {', '.join(absent)} did not join the others in time.")
+            answers = [json.loads(answer) for answer in self._store.multi_get(keys)]
+        except dist.DistError:
+            raise RankFailed(_LOST) from None
+        for answer in answers:
+            if answer["failure"]:
+                raise RankFailed(Failure(*answer["failure"]))
+        return [answer["result"] for answer in answers]
+
+    def place(self, count: Callable[[], int]) -> list[Placement]:
+        """A node's ranks are neighbours, however srun dealt its tasks out."""
+        step = self._step
+        members = self.gather(lambda: (step.node, count()))
+        first_node = members[0][0]
+        order = sorted(range(step.tasks), key=lambda task: (members[task][0] != first_node, members[task][0], task))
+        owners = [task for task in order for _ in range(members[task][1])]
+        here = [rank for rank, task in enumerate(owners) if members[task][0] == step.node]
+        own = [rank for rank in here if owners[rank] == step.task]
+        if (cores := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+            os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cores) // len(own))))
+        return [Placement(rank, len(owners), here.index(rank), len(here)) for rank in own]
+
+    def for_attempt(self, placement: Placement) -> Placement:
+        return replace(placement, store=Address(self._store.host, self._store.port, f"attempt/{self._attempt}"))
+
+    def failure_elsewhere(self) -> Failure | None:
+        key = f"failure/{self._attempt}"
+        try:
+            return Failure(*json.loads(self._store.get(key))) if self._store.check([key]) else None
+        except dist.DistError:
+            return _LOST
+
+    def settle(self, failure: Failure) -> Failure:
+        """The first one that any task posts."""
+        with contextlib.suppress(dist.DistError):
+            first = self._store.compare_set(f"failure/{self._attempt}", "", json.dumps(astuple(failure)))
+            return Failure(*json.loads(first))
+        return failure
+
+    def restart(self) -> bool:
+        self._attempt += 1
+        try:
+            return not any(self.gather(signals.stop_requested, _REGROUP_S))
+        except GaccError:
+            return False
+
+    def part(self) -> bool:
+        """The store ends with the first task, so it goes last. Returns whether it was still there."""
+        try:
+            if self.is_first:
+                self._store.set("left/0", "")
+                return self._await([f"left/{task}" for task in range(self._step.tasks)], _REGROUP_S / 3)
+            was_there = self._await(["left/0"], self._wait_s)
+        except dist.DistError:
+            return False
+        with contextlib.suppress(dist.DistError):
+            self._store.set(f"left/{self._step.task}", "")
+        return was_there
+
+    def _await(self, keys: list[str], wait_s: float) -> bool:
+        """The store's own `wait` would put off signals, and log a stack trace when it times out."""
+        deadline = time.monotonic() + wait_s
+        while not self._store.check(keys):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        return True

@@ -1,0 +1,63 @@
+"""What each rank is doing when a job stands still, and which rank is to blame."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+
+_WAITS = ("/torch/distributed/", "/cluster/collectives.py")
+_NO_STALL = ("/bdb.py", "/pydevd", "/_dynamo/convert_frame.py", "/_inductor/compile_fx.py")
+_FRAMES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Report:
+    idle_s: float
+    """Since the rank last made progress."""
+    collectives: int
+    """How many it has launched."""
+    waits: bool
+    """Whether it is blocked in one. On a GPU the host blocks elsewhere, so the count must tell."""
+    stack: str
+
+
+def report(idle_s: float, collectives: int) -> Report:
+    """This rank's. Call it from a thread other than the main one."""
+    waits = any(part in frame.f_code.co_filename for frame in sys._current_frames().values() for part in _WAITS)
+    return Report(idle_s, collectives, waits, "".join(traceback.format_stack(_main_frame(), _FRAMES_SHOWN)).rstrip())
+
+
+def is_excused() -> bool:
+    """Whether the main thread is compiling, or paused in a debugger."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(_main_frame())]
+    return any(part in file for file in files for part in _NO_STALL)
+
+
+def blame(reports: Mapping[int, Report], size: int, limit_s: float) -> str | None:
+    """Why the job cannot go on, or None if the ranks that wait do so for one that is working."""
+    if silent := [rank for rank in range(size) if rank not in reports]:
+        return f"{_named(silent)} stalled or died: no answer came when the others asked."
+    advice = f"no progress for launch.timeout_s={limit_s:g} seconds"
+    still = {rank: own for rank, own in reports.items() if own.idle_s >= limit_s / 2}
+    stuck = {rank: own for rank, own in still.items() if not own.waits}
+    if any(own.idle_s >= limit_s for own in stuck.values()):
+        fewest = min(own.collectives for own in stuck.values())
+        ranks = sorted(rank for rank, own in stuck.items() if own.collectives == fewest)
+        return f"{_named(ranks)} stalled: {advice}. Raise that if the work is only slow. At:\n{stuck[ranks[0]].stack}"
+    if len(still) == size and not stuck:
+        return (
+            f"The ranks stalled waiting for each other: {advice}. The network has failed, or they ran different "
+            f"collectives, as when one skips a block at sharding.stage=3. The first is at:\n{reports[0].stack}"
+        )
+    return None
+
+
+def _main_frame() -> FrameType:
+    return sys._current_frames()[threading.main_thread().ident or 0]
+
+
+def _named(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + more

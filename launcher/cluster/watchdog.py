@@ -1,0 +1,109 @@
+"""A thread in each rank that ends the job when it stands still.
+
+A rank that has made no progress for `launch.timeout_s` calls the roll through the job's store. Every rank that can
+answers with what it is doing, and each comes to the same verdict. A healthy job only polls one key.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore
+from torch.distributed import distributed_c10d as c10d
+
+from gacc.launcher.cluster import stall
+from gacc.launcher.cluster.failure import Failure, RankFailed
+from gacc.launcher.cluster.world import World
+
+_TICK_S = 0.25
+_ANSWER_S = 2.0
+_LOST_PEER = ("gloo/transport", "Connection closed by peer", "Connection reset by peer", "NCCL communicator was abort")
+
+_beats = 0
+
+
+def beat() -> None:
+    """Marks progress. Start-up may take any time: the clock runs from the first call."""
+    global _beats
+    _beats += 1
+
+
+@contextlib.contextmanager
+def watched(world: World, limit_s: float, end: Callable[[Failure], None]) -> Iterator[None]:
+    """`end` is called from the thread, and must bring the process down."""
+    global _beats
+    _beats = 0
+    dog = _Watchdog(world, limit_s, end)
+    dog.start()
+    try:
+        yield
+    except RuntimeError as error:
+        if world.size > 1 and (isinstance(error, dist.DistError) or any(text in str(error) for text in _LOST_PEER)):
+            dog.suspects.set()  # The error is only the echo of another rank's end: find out whose.
+            dog.join(_ANSWER_S + 4 * _TICK_S)
+            if "Timed out waiting" in str(error):
+                message = f"rank {world.rank} gave up waiting for a slower rank. Raise launch.timeout_s={limit_s:g}."
+                raise RankFailed(Failure(1, message, may_pass=True)) from error
+        raise
+    finally:
+        dog.done.set()
+        dog.join(2 * _ANSWER_S)
+
+
+class _Watchdog(threading.Thread):
+    def __init__(self, world: World, limit_s: float, end: Callable[[Failure], None]) -> None:
+        super().__init__(name="gacc-watchdog", daemon=True)
+        self.done, self.suspects = threading.Event(), threading.Event()
+        self._world, self._limit_s, self._end = world, limit_s, end
+        # A connection of its own, since the main thread may block in the default one.
+        store = c10d._get_default_store().clone() if world.size > 1 else HashStore()  # type: ignore[attr-defined]
+        self._store = PrefixStore(f"watchdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+    def run(self) -> None:
+        try:
+            verdict = self._watch()
+        except dist.DistError:
+            verdict = "rank 0 or its machine is gone: the job's store there no longer answers."
+        if verdict is not None and not self.done.is_set():
+            self._end(Failure(1, verdict, may_pass=True))
+
+    def _watch(self) -> str | None:
+        roll, idle_s, call_at, seen = 0, 0.0, self._limit_s, (0, 0)
+        while not self.done.wait(_TICK_S):
+            now = (_beats, self._collectives())
+            if now != seen or not _beats or stall.is_excused():
+                idle_s, call_at, seen = 0.0, self._limit_s, now
+            else:
+                idle_s += _TICK_S  # Not the clock, which also runs while the whole job is suspended.
+            if idle_s >= call_at or self.suspects.is_set():
+                self._store.set(f"{roll}", "")
+                self.suspects.clear()
+                call_at = idle_s + max(_ANSWER_S, self._limit_s / 10)
+            if self._store.check([f"{roll}"]):
+                reports = self._answer(roll, stall.report(idle_s, now[1]))
+                if verdict := stall.blame(reports, self._world.size, self._limit_s):
+                    return verdict
+                roll += 1
+        return None
+
+    def _answer(self, roll: int, own: stall.Report) -> dict[int, stall.Report]:
+        self._store.set(f"{roll}/{self._world.rank}", json.dumps(asdict(own)))
+        keys = {rank: f"{roll}/{rank}" for rank in range(self._world.size)}
+        deadline = time.monotonic() + _ANSWER_S
+        while not self._store.check(list(keys.values())):
+            if time.monotonic() > deadline or self.done.wait(_TICK_S / 4):
+                keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
+        answers = self._store.multi_get(list(keys.values()))
+        return {rank: stall.Report(**json.loads(answer)) for rank, answer in zip(keys, answers, strict=True)}
+
+    def _collectives(self) -> int:
+        total = 0
+        for group in list(c10d._world.pg_map) if self._world.size > 1 else []:
+            with contextlib.suppress(RuntimeError):  # Not every back end counts.
+                total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        return total

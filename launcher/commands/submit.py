@@ -1,0 +1,113 @@
+"""`gacc submit`: freeze the config, write a batch script and hand it to SLURM."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from gacc.launcher.cluster import folder, sbatch, slurm
+from gacc.launcher.commands import flags
+from gacc.launcher.commands.sweep import each_trial, shared_dir, trial_overrides
+from gacc.launcher.config import load, plugins
+from gacc.launcher.config.checks import check_ranks
+from gacc.launcher.config.compose import Composer
+from gacc.launcher.config.overrides import key_of
+from gacc.launcher.config.schema import Config
+from gacc.launcher.errors import GaccError, InputError
+
+_DESCRIPTION = """Submit a run to SLURM. The job saves and requeues itself before its time limit.
+
+  gacc submit +recipe=bert slurm.nodes=2 slurm.gpus_per_node=8 slurm.time=12:00:00
+  gacc submit +recipe=bert -m optimizer.lr=1e-3,1e-4      (a job array)
+  gacc submit run.dir=runs/mine                           (resumes that run)
+  gacc submit +recipe=bert --dry-run                      (prints the script)"""
+
+
+def main(argv: list[str]) -> int:
+    parser = flags.ConfigParser("submit", _DESCRIPTION)
+    parser.add_argument("--dry-run", action="store_true", help="print the script; write and submit nothing")
+    args = parser.read(argv)
+    composer = Composer(args.config_dir, args.base)
+    if flags.answer(parser, composer, args):
+        return 0
+
+    cfg = composer.compose(args.overrides, sweep=args.multirun)
+    is_array = flags.is_sweep(cfg, args)
+    configs = _trials(composer, cfg) if is_array else [_checked(composer, cfg, args.overrides)]
+    if any(config.slurm != configs[0].slurm for config in configs):
+        raise InputError("The trials of a job array share their slurm.* keys. Submit once for each value.")
+    run_dir = shared_dir(composer, cfg) if is_array else configs[0].run.dir
+
+    # Anything that should be said or refused before a job is queued goes here: the configs are final.
+    root = folder.top(run_dir) if run_dir else folder.top(None) / folder.stamp()
+    preview = _script(configs, root / "slurm" / folder.stamp(), is_array)
+    if args.dry_run:
+        print(preview, end="")
+    elif shutil.which("sbatch") is None:
+        raise InputError("There is no sbatch on this machine. Submit from a login node, or use --dry-run.")
+    else:
+        _submit(configs, run_dir, is_array)
+    return 0
+
+
+def _checked(composer: Composer, cfg: DictConfig, overrides: list[str]) -> Config:
+    config = composer.validate(cfg)
+    flags.print_notes(composer)
+    gpus, nproc = config.slurm.gpus_per_node, config.launch.nproc
+    if gpus and nproc != "auto" and nproc > gpus and config.device != "cpu":
+        raise InputError(f"launch.nproc={nproc}, but slurm.gpus_per_node={gpus}. Leave launch.nproc out.")
+    per_node = nproc if nproc != "auto" else gpus if config.device != "cpu" else None
+    if per_node and "ntasks" not in str(config.slurm.extra):
+        check_ranks(config, per_node * config.slurm.nodes, set(map(key_of, overrides)))
+    return config
+
+
+def _trials(composer: Composer, cfg: DictConfig) -> list[Config]:
+    if not cfg.hydra.sweeper._target_.endswith(".BasicSweeper"):
+        raise InputError(
+            "A job array needs all its trials in advance, which only Hydra's basic sweeper gives. "
+            "Run `gacc train -m` in a batch script of your own."
+        )
+    configs: list[Config] = []
+    with tempfile.TemporaryDirectory(prefix="gacc-") as scratch:
+        each_trial(
+            composer,
+            cfg,
+            Path(scratch),
+            lambda job: configs.append(_checked(composer, job, trial_overrides(HydraConfig.get()))),
+        )
+    return configs
+
+
+def _script(configs: list[Config], files: Path, is_array: bool) -> str:
+    modules = [path for path in plugins.module_folders() if path != Path.cwd().resolve() and path.is_dir()]
+    return sbatch.script(configs[0].slurm, files, len(configs) if is_array else None, modules)
+
+
+def _submit(configs: list[Config], run_dir: str | None, is_array: bool) -> None:
+    """Each submission has a folder of its own, so that a later one never changes a job that is still queued."""
+    is_new = not run_dir or not folder.top(run_dir).exists()
+    try:
+        root = folder.make(run_dir) if run_dir else folder.new_folder(folder.top(None))
+        files = folder.new_folder(root / "slurm")
+        for trial, config in enumerate(configs):
+            path = folder.top(config.run.dir or str(root)) / str(trial) if is_array else root
+            load.write(folder.with_dir(config, path), sbatch.config_path(files, trial if is_array else None))
+        (files / "job.sbatch").write_text(_script(configs, files, is_array), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {error.filename}: {error.strerror}. Set another run.dir.") from None
+    try:
+        answer = slurm.command("sbatch", "--parsable", str(files / "job.sbatch"))
+    except slurm.Refused as error:
+        shutil.rmtree(root if is_new else files)
+        raise InputError(
+            f"SLURM refused the job. Check the slurm.* keys; --dry-run shows the script.\n{error}"
+        ) from None
+    if not answer.strip():
+        raise GaccError(f"sbatch gave no job id for {files / 'job.sbatch'}.")
+    job = answer.split()[-1].partition(";")[0]
+    print(f"Submitted job {job}" + (f", an array of {len(configs)} trials" if is_array else ""))
+    print(f"  run     {root}\n  log     {sbatch.log_path(files, '*' if is_array else None)}")
+    print(f"  script  {files / 'job.sbatch'}")

@@ -1,0 +1,211 @@
+"""Jobs on a real two-node SLURM, which `tests/mini-slurm` starts on loopback."""
+
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from gacc.launcher.config.load import read
+from tests.cli import COMMAND, gacc
+from tests.trouble import checkpoints, is_gone, rank_pids, recipe, steps, until, weights
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[3]
+ALL_STEPS = list(range(1, 9))
+
+
+def run(*words):
+    return subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True).stdout.strip()
+
+
+def free_ports():
+    """The first of three in a row, below those that the system hands out."""
+    for first in range(20000 + os.getpid() % 3000 * 3, 32000, 3):
+        try:
+            for port in range(first, first + 3):
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        return first
+    raise AssertionError("no free ports")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
+    if not all(shutil.which(name, path=path) for name in ("slurmctld", "slurmd", "sbatch", "munged", "unshare")):
+        pytest.skip("needs SLURM: apt-get install slurmctld slurmd slurm-client munge")
+    if os.geteuid() or subprocess.run(["unshare", "--uts", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("starting SLURM needs root and the right to make namespaces")
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder, pytest.MonkeyPatch.context() as patch:
+        Path(folder).chmod(0o755)  # munge insists.
+        patch.setenv("PATH", path)
+        patch.setenv("MINI_SLURM_DIR", folder)
+        patch.setenv("MINI_SLURM_PORT", str(free_ports()))
+        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        try:
+            run(ROOT / "tests/mini-slurm", "up")
+            yield
+        finally:
+            run(ROOT / "tests/mini-slurm", "down")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    if jobs := set(run("squeue", "-h", "-o", "%F").split()):
+        run("scancel", *jobs)
+
+
+def submit(folder, *overrides):
+    """The job's id and its log."""
+    result = gacc("submit", *recipe(folder), *overrides, cwd=folder)
+    assert result.status == 0, result.err
+    return re.search(r"job (\d+)", result.out)[1], Path(re.search(r"log +(.*)", result.out)[1])
+
+
+def sbatch(folder, options, *overrides, before="srun"):
+    """A user's own script, with nothing in it but the command."""
+    line = shlex.join([*COMMAND, "train", *recipe(folder), *overrides])
+    return run("sbatch", "--parsable", "--open-mode=append", *options.split(), f"--wrap={before} {line}")
+
+
+def ended(job):
+    """Waits for the job, skipping the pause after a requeue. Returns its exit status and how often it was requeued."""
+
+    def is_over():
+        rows = [row.split() for row in run("squeue", "-h", "-r", "-j", job, "-o", "%i %T %r").splitlines()]
+        for name, state, reason, *_ in rows:
+            if (state, reason) == ("PENDING", "BeginTime"):
+                subprocess.run(["scontrol", "update", f"JobId={name}", "StartTime=now"], capture_output=True)
+        return not rows
+
+    until(is_over)
+    facts = run("scontrol", "show", "job", job)
+    return int(re.search(r"\bExitCode=(\d+)", facts)[1]), int(re.search(r"Restarts=(\d+)", facts)[1])
+
+
+def log(job):
+    return Path(f"slurm-{job}.out").read_text()
+
+
+def undisturbed(folder, ranks):
+    assert gacc("train", *recipe(folder), f"launch.nproc={ranks}", "run.dir=calm", cwd=folder).status == 0
+    return weights(folder / "calm")
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "overrides"),
+    [
+        ("task_per_gpu", "--ntasks-per-node=2 --distribution=cyclic", []),
+        ("task_per_node", "", ["launch.nproc=2"]),
+    ],
+)
+def test_the_example_scripts_give_ranks_0_to_3_once_each(tmp_path, script, options, overrides):
+    text = (ROOT / f"examples/{script}.sbatch").read_text()
+    Path("job.sbatch").write_text(re.sub(r"#SBATCH --gpus.*\n", "", text))  # This cluster has none.
+    job = run("sbatch", "--parsable", "-c1", *options.split(), "job.sbatch", *recipe(tmp_path), *overrides)
+    assert ended(job) == (0, 0), log(job)
+    ranks = sorted((mark.name.rpartition("-")[0], mark.read_text()) for mark in tmp_path.glob("rank-*"))
+    assert ranks == [(f"rank-{rank}-of-4", f"node{rank // 2 + 1}") for rank in range(4)]
+    assert [path.name for path in Path("runs").iterdir()] == [f"slurm-{job}"]
+    assert steps(Path(f"runs/slurm-{job}")) == ALL_STEPS
+
+
+def test_two_jobs_on_one_node_with_their_port_taken(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("MASTER_PORT", str(taken.getsockname()[1]))
+        jobs = [sbatch(tmp_path, "-w node1 -N1 -n2", f"seed={seed}") for seed in (0, 1)]
+        assert [ended(job) for job in jobs] == [(0, 0), (0, 0)], list(map(log, jobs))
+    first, second = (weights(tmp_path / f"runs/slurm-{job}") for job in jobs)
+    assert first == undisturbed(tmp_path, 2) != second
+
+
+def test_a_submitted_job_is_signalled_and_requeued_to_the_same_weights(tmp_path):
+    name = "a [b]=é %j $(touch planted) 'c\" #d"
+    job, output = submit(tmp_path, f"run.dir={name}", "slurm.nodes=2", "task.does=pause", "data.workers=1")
+    until(Path("troubled").exists)
+    shutil.rmtree("mine/recipe")  # The job runs what was frozen.
+    run("scancel", "--signal=USR1", job)
+    Path("go").touch()
+    assert ended(job) == (0, 1), output.read_text()
+    assert output.read_text().count("gacc: requeueing") == 1
+    assert "Traceback" not in output.read_text()
+    assert steps(tmp_path / name) == ALL_STEPS
+    assert weights(tmp_path / name) == undisturbed(tmp_path, 2)
+    assert not Path("planted").exists()
+
+
+def test_a_users_script_resumes_after_a_signal_to_one_rank(tmp_path):
+    job = sbatch(tmp_path, "-N2", "task.does=SIGUSR1", "checkpoint.keep=null")
+    assert ended(job) == (0, 1), log(job)
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert checkpoints(folder) == [4, 8]
+    assert weights(folder) == undisturbed(tmp_path, 2)
+
+
+@pytest.mark.parametrize(("command", "restarts"), [("scancel", 0), ("scontrol requeue", 1)])
+def test_slurms_own_sigterm_saves_and_adds_no_requeue(tmp_path, command, restarts):
+    """The second is what preemption does."""
+    job, output = submit(tmp_path, "run.dir=run", "slurm.nodes=2", "task.does=pause", "train.steps=300")
+    until(Path("troubled").exists)
+    run(*command.split(), job)
+    until(lambda: "CANCELLED" in output.read_text())
+    Path("go").touch()
+    assert ended(job)[1] == restarts
+    assert "gacc: requeueing" not in output.read_text()
+    assert checkpoints(tmp_path / "run")[0] < 300, output.read_text()
+    assert (steps(tmp_path / "run")[-1] == 300) == bool(restarts)
+
+
+def test_a_sweep_is_an_array_whose_trials_requeue_alone(tmp_path):
+    job, output = submit(tmp_path, "-m", "task.does=null,SIGUSR1", "run.dir=run", "slurm.setup=touch set-up")
+    ended(job)
+    assert [ended(f"{job}_{trial}") for trial in (0, 1)] == [(0, 0), (0, 1)]
+    assert [read(tmp_path / f"run/{trial}/config.yaml").task.does for trial in (0, 1)] == [None, "SIGUSR1"]
+    assert weights(tmp_path / "run/0") == weights(tmp_path / "run/1")
+    assert len(list(output.parent.glob(output.name))) == 2
+    assert Path("set-up").exists()
+
+
+@pytest.mark.parametrize(
+    ("does", "message"),
+    [
+        ("SIGKILL", "rank 1 was killed by SIGKILL"),
+        ("pause", "rank 1 stalled"),
+        ("SIGSTOP", "rank 1 stalled"),
+        ("kill_launcher", "rank 1 stalled or died"),
+    ],
+)
+def test_trouble_on_the_other_node_is_named_once(tmp_path, does, message):
+    job = sbatch(tmp_path, "-N2", f"task.does={does}", "launch.timeout_s=4")
+    status, restarts = ended(job)
+    assert status and not restarts
+    assert (log(job).count("gacc: error"), message in log(job), "gloo" in log(job)) == (1, True, False), log(job)
+    assert all(map(is_gone, rank_pids(tmp_path)))
+
+
+def test_all_nodes_restart_together(tmp_path):
+    job = sbatch(tmp_path, "-N2", "task.does=SIGKILL", "launch.max_restarts=1", "checkpoint.every=1", "run.dir=run")
+    assert (ended(job), log(job).count("gacc: restart")) == ((0, 0), 1), log(job)
+    assert weights(tmp_path / "run") == undisturbed(tmp_path, 2)
+
+
+def test_bad_input_ends_every_task_with_status_2(tmp_path):
+    job = sbatch(tmp_path, "-N2", "sharding.group_size=3")
+    assert (ended(job), log(job).count("does not divide")) == ((2, 0), 1), log(job)
+
+
+def test_a_job_that_slurm_refuses_leaves_nothing(tmp_path):
+    result = gacc("submit", *recipe(tmp_path), "run.dir=run", "slurm.partition=a --nodes=2", cwd=tmp_path)
+    assert (result.status, "a --nodes=2" in result.err) == (2, True), result.err
+    assert not Path("run").exists()

@@ -1,0 +1,68 @@
+"""Ranks that die or stall, and restarts."""
+
+import pytest
+
+from gacc.launcher.cluster.stall import Report, blame
+from tests.cli import gacc
+from tests.trouble import is_gone, rank_pids, recipe, steps, weights
+
+slow = pytest.mark.slow
+
+
+def train(folder, *overrides):
+    return gacc("train", *recipe(folder), "run.dir=run", "launch.nproc=2", *overrides, cwd=folder)
+
+
+def test_the_blame_falls_on_the_rank_that_others_wait_for():
+    waiting, behind, ahead = Report(11, 8, True, ""), Report(10, 7, False, "here"), Report(10, 8, False, "")
+    assert blame({0: waiting, 1: behind}, 2, 10).startswith("rank 1 stalled")
+    assert blame({0: ahead, 1: ahead, 2: behind}, 3, 10).startswith("rank 2 stalled")  # As on GPUs.
+    assert blame({0: waiting, 2: waiting}, 3, 10).startswith("rank 1 stalled or died")
+    assert "waiting for each other" in blame({0: waiting, 1: waiting}, 2, 10)
+    assert blame({0: waiting, 1: Report(0, 7, False, "")}, 2, 10) is None
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rank"),
+    [
+        ("task.does=pause", 1),
+        pytest.param("task.does=SIGSTOP launch.nproc=3", 2, marks=slow),
+        pytest.param("task.does=pause task.during=eval", 1, marks=slow),
+        pytest.param("task.does=stall_save", 1, marks=slow),
+        pytest.param("task.does=pause sharding.stage=3 launch.nproc=3", 2, marks=slow),
+        pytest.param("task.does=pause launch.nproc=1", 0, marks=slow),
+    ],
+)
+def test_a_stalled_rank_is_named(tmp_path, overrides, rank):
+    result = train(tmp_path, "launch.timeout_s=3", *overrides.split())
+    assert result.status == 1
+    assert result.err.startswith(f"gacc: error: rank {rank} stalled"), result.err
+    assert "gloo" not in result.err
+    assert all(map(is_gone, rank_pids(tmp_path)))
+
+
+@slow
+def test_a_long_start_up_is_no_stall(tmp_path):
+    result = train(tmp_path, "launch.timeout_s=3", "task.slow_start=8")
+    assert result.status == 0, result.err
+
+
+@slow
+@pytest.mark.parametrize(("does", "ranks"), [("SIGKILL", 2), ("pause", 2), ("raise", 1)])
+def test_a_restart_gives_the_same_weights(tmp_path, does, ranks):
+    common = [f"launch.nproc={ranks}", "checkpoint.every=1", "launch.timeout_s=3"]
+    result = train(tmp_path, *common, f"task.does={does}", "launch.max_restarts=2")
+    assert (result.status, result.err.count("gacc: restart")) == (0, 1), result.err
+    assert train(tmp_path, *common, "run.dir=calm").status == 0
+    assert steps(tmp_path / "run") == list(range(1, 9))
+    assert weights(tmp_path / "run") == weights(tmp_path / "calm")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("overrides", "status", "restarts"),
+    [("task.does=raise task.always=true", 1, 2), ("task.does=diverge", 1, 0), ("task.dose=1", 2, 0)],
+)
+def test_restarts_run_out_and_skip_what_they_cannot_mend(tmp_path, overrides, status, restarts):
+    result = train(tmp_path, "launch.max_restarts=2", *overrides.split())
+    assert (result.status, result.err.count("gacc: restart")) == (status, restarts), result.err
