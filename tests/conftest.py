@@ -14,6 +14,13 @@ with contextlib.suppress(ImportError):  # The kernel tests need only torch, Trit
     settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_text_cache(tmp_path_factory):
+    """Not the user's. The workers of one test run share it."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["GACC_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
 def pytest_collection_modifyitems(items):
     if os.environ["GACC_TEST_DEVICE"] == "cpu":
         for item in items:

@@ -15,6 +15,7 @@ from gacc.launcher.errors import InputError
 COMMANDS = {
     "train": "Train, on ranks that gacc starts or those of srun or torchrun",
     "submit": "Submit a run or a sweep to SLURM",
+    "prepare": "Tokenise the data and fetch hub files, for use before a job",
     "export": "Write a run's weights as safetensors or a Hugging Face folder",
     "recipes": "List the recipes and config groups",
 }

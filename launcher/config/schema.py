@@ -64,14 +64,24 @@ def target(path: str) -> Any:
 class Model(Node):
     """Shapes for the shipped tasks."""
 
-    layers: Count = key(2, "Transformer blocks")
-    hidden: Count = key(128, "Width of the residual stream")
-    heads: Count = key(2, "Attention heads; must divide `hidden`")
-    dropout: Fraction = key(0.1, "Dropout probability")
+    pretrained: PathText | None = key(None, "A hub name or a folder to take the weights, shape and tokenizer from")
+    layers: Count | None = key(None, "Transformer blocks; null: as in `pretrained`, else 2")
+    hidden: Count | None = key(None, "Width of the residual stream; null: as in `pretrained`, else 128")
+    heads: Count | None = key(None, "Attention heads, which must divide `hidden`; null: as in `pretrained`, else 2")
+    dropout: Fraction | None = key(None, "Every dropout probability; null: as in `pretrained`, else 0.1")
 
 
 class Data(Node):
-    path: PathText | None = key(None, "Training text for the shipped tasks; null uses demo text")
+    path: PathText | None = key(None, "Training text: a file, folder, glob or `hf:NAME`; null uses demo text")
+    eval_path: PathText | None = key(None, "Evaluation text; null holds out a small share of `path`")
+    text_field: str = key("text", "The field of a row that holds its text")
+    label_field: str = key("label", "The field of a row that holds its label, for classifying")
+    tokenizer: PathText | None = key(
+        None, "A hub name, folder, tokenizer.json or `bytes`; null: the run's, the model's, or one trained on `path`"
+    )
+    vocab_size: Count | None = key(None, "The most entries in a trained tokenizer; null: by the size of the text")
+    stride: Count | None = key(None, "Tokens between the starts of training sequences; null: no overlap")
+    cache_dir: PathText | None = key(None, "Where tokenised text is kept; null: $GACC_CACHE, else ~/.cache/gacc")
     seq_len: Count = key(128, "Tokens in a packed sequence")
     shuffle: bool = key(True, "Shuffle each epoch; false takes samples by index")
     workers: Natural = key(0, "Loader processes for each rank")
@@ -144,6 +154,7 @@ class Cosine(Linear):
 class Poly(Linear):
     target: str = target("gacc.launcher.strategies.schedule.Poly")
     power: Positive = key(0.5, "Degree of the decay")
+    from_start: bool = key(False, "Count the decay from the first update, as NVIDIA's BERT does, not from the peak")
 
 
 class Clip(Node):
@@ -203,6 +214,14 @@ class Sharding(Slot):
     overlap: bool = key(True, "Updated parameters travel while the next forward runs")
 
 
+class Pipeline(Slot):
+    launcher_keys = frozenset({"stages"})
+
+    target: str = target("gacc.launcher.strategies.pipeline.Schedules")
+    stages: Count = key(1, "Parts that the model is split into, each on its own ranks")
+    schedule: Literal["1f1b", "gpipe"] = key("1f1b", "The order of forward and backward passes")
+
+
 class Groups(Node):
     broadcast: Count = key(1, "Communicators that take parameter broadcasts in turn")
     reduce: Count = key(1, "Communicators that take gradient reductions in turn")
@@ -256,6 +275,13 @@ class Eval(Node):
 
 class Log(Node):
     every: Count = key(10, "Updates between progress lines when the output is not a terminal")
+    tensorboard: bool = key(False, "Write TensorBoard events in the run folder")
+    wandb: str | None = key(None, "A Weights & Biases project to log to")
+
+
+class Profile(Node):
+    steps: Natural = key(0, "Updates to trace with `torch.profiler`")
+    after: Natural = key(3, "Updates to run first, so that warming up is not in the trace")
 
 
 class Config(Node):
@@ -279,6 +305,7 @@ class Config(Node):
     scaler: Scaler = AutoScaler()
     sharding: Sharding = Sharding()
     groups: Groups = Groups()
+    pipeline: Pipeline = Pipeline()
     ops: Ops = Ops()
     launch: Launch = Launch()
     slurm: Slurm = Slurm()
@@ -286,3 +313,5 @@ class Config(Node):
     checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
     log: Log = Log()
+    logger: Slot | None = None
+    profile: Profile = Profile()

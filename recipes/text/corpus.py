@@ -1,72 +1,232 @@
-"""From `data.path` to packed sequences of token ids. Tasks use only `load_corpus`."""
+"""From the `data` keys to samples of token ids. Tasks use only `Corpus`."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.recipes.text import wordpiece
-from gacc.recipes.text.demo import demo_text
-from gacc.recipes.text.reader import read_text
+from gacc.launcher.task import Split
+from gacc.recipes.text import backends, cache, loading, training
+from gacc.recipes.text.formats.rows import Fields
+from gacc.recipes.text.kept import Kept
+from gacc.recipes.text.samples import LabelledRows, Places, Windows, hold_out
+from gacc.recipes.text.samples import Tokens as Tokens
+from gacc.recipes.text.sources import Source, open_source
+from gacc.recipes.text.store import Store
+from gacc.recipes.text.tokenising import Style as Style
+from gacc.recipes.text.tokenising import tokenise
+from gacc.recipes.text.tokenizer import Tokenizer
 
-Tokens = NDArray[np.int32]
 
-HOLD_OUT_ONE_IN = 20
-MOST_HELD_OUT = 1024
-
-# Runs of whole words: the tokenizer's memory use then does not depend on the length of a line.
-_PASSAGE = re.compile(r"(?:\S+\s*){1,256}")
-
-
-@dataclass(frozen=True)
 class Corpus:
-    train: Tokens
-    """[sequences, length]: each row is [CLS], consecutive tokens and [SEP], with no padding."""
-    eval: Tokens
-    vocab_size: int
-    mask_id: int
-    ordinary_ids: range
-    """The ids that stand for text."""
+    """Nothing is read until it is needed: an export or a plan may have no text to read."""
 
-    def frequency_loss(self) -> float:
-        """The held-out loss of guessing by training-token frequency, with add-one smoothing."""
-        counts = np.bincount(self.train[:, 1:-1].ravel(), minlength=self.vocab_size) + 1
-        return float(-np.log(counts / counts.sum())[self.eval[:, 1:-1]].mean())
+    def __init__(
+        self, data: schema.Data, style: Style, run_dir: Path | None = None, pretrained: str | None = None
+    ) -> None:
+        _check(data, style, pretrained)
+        self.data, self.style, self._pretrained = data, style, pretrained
+        settings = {"pretrained": pretrained, **data.model_dump(include={"tokenizer", "vocab_size", "path"})}
+        self._kept = None if run_dir is None else Kept(Path(run_dir), settings)
+        self._sources: dict[Split, Source] = {}
+        self._stores: dict[Split, Store] = {}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = self._given_tokenizer or self._trained_tokenizer()
+        if self._kept is not None:
+            self._kept.require_same(tokenizer)
+        needed = {"mask": tokenizer.mask_id, "[CLS]": tokenizer.cls_id, "[SEP]": tokenizer.sep_id}
+        if self.style == "masked" and (missing := [name for name, id in needed.items() if id is None]):
+            raise InputError(
+                f"The tokenizer {self._tokenizer_name()} has no {missing[0]} token, which a masked LM needs. "
+                "Set data.tokenizer to an encoder's, such as google-bert/bert-base-uncased, or to bytes."
+            )
+        return tokenizer
+
+    def vocab_size_hint(self) -> int:
+        """Reads no text, so it is an upper bound if the tokenizer is yet to be trained."""
+        known = self.__dict__.get("tokenizer") or self._given_tokenizer
+        return known.size if known else self.data.vocab_size or training.LARGEST
+
+    def sequences(self, split: Split) -> Sequence[Tokens] | None:
+        """Masked: `seq_len` ids, from [CLS] to [SEP]. Causal: `seq_len` + 1, for the inputs and their targets."""
+        windows = self._windows(split)
+        if split == "train" and self._kept is not None:
+            self._kept.keep_tokenizer(self.tokenizer)
+        return windows or None
+
+    def labelled(self, split: Split) -> Sequence[tuple[Tokens, int]] | None:
+        """At most `seq_len` ids, special tokens included, and an index into `labels`."""
+        if split == "train" and self._kept is not None and not self._kept.has_weights():
+            self.labels = self._labels_of_the_text()
+        rows = self._rows(split)
+        if split == "train" and self._kept is not None:
+            self._kept.keep_tokenizer(self.tokenizer)
+            self._kept.keep_labels(self.labels)
+        return rows or None
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return (self._kept and self._kept.labels()) or self._labels_of_the_text()
+
+    def require_ids_below(self, vocab_size: int) -> None:
+        tokenizer = self.tokenizer
+        if tokenizer.size <= vocab_size:
+            return
+        if self.style == "masked":  # Masking may put in any token.
+            largest = tokenizer.size - 1
+        else:
+            counts = self._store("train").counts + self._store("eval").counts
+            added = [id for ids in self._frame() for id in ids]
+            largest = max([*np.flatnonzero(counts)[-1:].tolist(), *added], default=0)
+        if largest >= vocab_size:
+            raise InputError(
+                f"The tokenizer {self._tokenizer_name()} gives the id {largest}, beyond the model's vocabulary of "
+                f"{vocab_size:,}. Use the model's own tokenizer (data.tokenizer=null), or a larger model."
+            )
+
+    def fingerprint(self) -> str:
+        """Of the training samples, whatever the files are called and however they were saved."""
+        data = self.data
+        return cache.digest(self._store("train").digest, data.seq_len, data.stride, data.eval_path is None)[:16]
+
+    def frequency_loss(self) -> float | None:
+        """The eval loss of guessing by frequency in training, with add-one smoothing. None with no eval data."""
+        seen, asked = self._counts()
+        return float(-(asked * np.log((seen + 1) / (seen + 1).sum())).sum() / asked.sum()) if asked.any() else None
+
+    def describe(self) -> dict[str, str]:
+        data, labelled = self.data, self.style == "labelled"
+        train, held_out = (len(self._rows(s) if labelled else self._windows(s)) for s in ("train", "eval"))
+        samples = f"rows of up to {data.seq_len}" if labelled else f"sequences of {data.seq_len}"
+        lines = {
+            "text": data.path or "demo text (Python's documentation); set data.path to use your own",
+            "tokens": f"{len(self._store('train').tokens):,} in {train:,} {samples}, "
+            f"and {held_out:,} {f'from {data.eval_path}' if data.eval_path else 'held out'}",
+            "tokenizer": f"{self._tokenizer_name()}, with a vocabulary of {self.tokenizer.size:,}",
+        }
+        if labelled:
+            more = f" and {len(self.labels) - 10:,} more" if len(self.labels) > 10 else ""
+            lines["labels"] = ", ".join(self.labels[:10]) + more
+        if (loss := self.frequency_loss()) is not None:
+            lines["baseline"] = f"guessing by {'label' if labelled else 'token'} frequency gives eval_loss {loss:.4f}"
+            if labelled:
+                seen, asked = self._counts()
+                lines["baseline"] += f" and accuracy {asked[seen.argmax()] / asked.sum():.4f}"
+        return lines
+
+    @cached_property
+    def _given_tokenizer(self) -> Tokenizer | None:
+        if self._kept is not None and (kept := self._kept.tokenizer()):
+            return kept
+        if self.data.tokenizer == "bytes":
+            return Tokenizer(backends.plain_bytes(special=self.style != "causal"))
+        if self.data.tokenizer is not None:
+            return loading.load(self.data.tokenizer, "data.tokenizer")
+        return None if self._pretrained is None else loading.load(self._pretrained, "model.pretrained")
+
+    def _trained_tokenizer(self) -> Tokenizer:
+        source, causal, size = self._source("train"), self.style == "causal", self.data.vocab_size
+        name = f"tokenizers/{cache.digest(source.digest, causal, size)}"
+        root = cache.folder(self.data.cache_dir)
+        folder = cache.entry(root, name, lambda folder: training.train(source, causal, size).save(folder))
+        return loading.load(str(folder), "data.cache_dir")
+
+    def _tokenizer_name(self) -> str:
+        return self.data.tokenizer or self._pretrained or f"trained {'BPE' if self.style == 'causal' else 'WordPiece'}"
+
+    def _source(self, split: Split) -> Source:
+        split = split if self.data.eval_path else "train"
+        if split not in self._sources:
+            fields = Fields(self.data.text_field, self.data.label_field if self.style == "labelled" else None)
+            self._sources[split] = open_source(self.data, split, fields)
+        return self._sources[split]
+
+    def _store(self, split: Split) -> Store:
+        split = split if self.data.eval_path else "train"
+        if split not in self._stores:
+            source, tokenizer = self._source(split), self.tokenizer
+            name = f"tokens/{cache.digest(source.digest, tokenizer.digest, self.style)}"
+            root = cache.folder(self.data.cache_dir)
+            folder = cache.entry(root, name, lambda folder: tokenise(source, tokenizer, self.style, folder))
+            self._stores[split] = Store(folder)
+        return self._stores[split]
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids before and after a sample's text."""
+        tokenizer = self.tokenizer
+        if self.style == "masked":
+            assert tokenizer.cls_id is not None and tokenizer.sep_id is not None
+            return [tokenizer.cls_id], [tokenizer.sep_id]
+        return tokenizer.frame if self.style == "labelled" else ([], [])
+
+    def _share(self, split: Split, rows: int) -> list[range]:
+        return [range(rows)] if self.data.eval_path else hold_out(rows, jitter=self.style == "labelled")[split]
+
+    def _packing(self) -> tuple[int, int]:
+        """The tokens that a sequence predicts, and those before them that it only reads."""
+        return (self.data.seq_len, 1) if self.style == "causal" else (self.data.seq_len - 2, 0)
+
+    def _windows(self, split: Split) -> Windows:
+        store, (step, lead), seq_len = self._store(split), self._packing(), self.data.seq_len
+        if (length := len(store.tokens)) < step + lead:
+            shorter = f", or set data.seq_len={length - lead + seq_len - step} or less" if length > lead else ""
+            raise InputError(
+                f"{self._source(split).name} is too short: it has {length:,} tokens, and one sequence of "
+                f"data.seq_len={seq_len} needs {step + lead:,}. Use a longer text{shorter}."
+            )
+        stride = (self.data.stride or step) if split == "train" else step
+        spans = self._share(split, (length - lead) // step)
+        # A window stays inside its span of rows, so that none predicts a held-out token.
+        starts = Places([range(span.start * step, (span.stop - 1) * step + 1, stride) for span in spans])
+        return Windows(store, starts, step + lead, *self._frame())
+
+    def _rows(self, split: Split) -> LabelledRows:
+        store, (before, after) = self._store(split), self._frame()
+        classes = {name: index for index, name in enumerate(self.labels)}
+        for name, label in store.labels.items():
+            if name not in classes:
+                raise InputError(
+                    f"{label['first']}: the label {name!r} is not one that this run trains on: "
+                    f"{', '.join(self.labels[:20])}. Mend or remove those rows."
+                )
+        rows, width = Places(self._share(split, len(store.rows))), self.data.seq_len - len(before) - len(after)
+        return LabelledRows(store, rows, width, before, after, [classes[name] for name in store.labels])
+
+    def _labels_of_the_text(self) -> list[str]:
+        names = sorted(self._store("train").labels)
+        if len(names) < 2:
+            raise InputError(
+                f"{self._source('train').name}: every row has the label {names[0]!r}. Classifying needs two or "
+                "more: check data.label_field."
+            )
+        return sorted(names, key=int) if all(name.removeprefix("-").isdecimal() for name in names) else names
+
+    def _counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """How often each token or label is the answer, in training and in evaluation."""
+        if self.style == "labelled":
+            return self._rows("train").class_counts(len(self.labels)), self._rows("eval").class_counts(len(self.labels))
+        windows, (step, lead), seen = self._windows("eval"), self._packing(), self._store("train").counts
+        asked = np.zeros_like(seen)
+        for starts in windows.starts.ranges:
+            asked += windows.store.count(starts[0] + lead, starts[-1] + lead + step)
+        return seen if self.data.eval_path else seen - asked, asked
 
 
-def load_corpus(path: str | None, seq_len: int) -> Corpus:
-    """Trains a tokenizer on the file, or on demo text for None. Every process gets the same result."""
-    if seq_len < 3:
-        raise InputError(f"data.seq_len={seq_len} leaves no room between [CLS] and [SEP]. Use 3 or more.")
-    text = demo_text() if path is None else read_text(Path(path))
-    passages = [" ".join(match[0].split()) for match in _PASSAGE.finditer(text)]
-    tokenizer = wordpiece.train(passages)
-    ids = np.concatenate([np.array(tokenizer.encode(passage).ids, np.int32) for passage in passages])
-    if len(ids) < seq_len - 2:
-        source = "The demo text" if path is None else f"data.path: {path}"
-        shorter = f", or set data.seq_len={len(ids) + 2} or less" if len(ids) else ""
+def _check(data: schema.Data, style: Style, pretrained: str | None) -> None:
+    if style != "causal" and data.seq_len < 3:
+        raise InputError(f"data.seq_len={data.seq_len} leaves no room between [CLS] and [SEP]. Use 3 or more.")
+    if data.vocab_size is not None and (given := data.tokenizer or pretrained):
         raise InputError(
-            f"{source} is too short: it has {len(ids):,} tokens, and one sequence of data.seq_len={seq_len} "
-            f"needs {seq_len - 2:,}. Use a longer text{shorter}."
+            f"data.vocab_size sizes a tokenizer that gacc trains, but this run takes that of {given}. "
+            "Set data.vocab_size=null."
         )
-    train, held_out = _split(_pack(ids, seq_len))
-    size = tokenizer.get_vocab_size()
-    return Corpus(train, held_out, size, wordpiece.MASK, range(len(wordpiece.SPECIAL), size))
-
-
-def _pack(ids: Tokens, seq_len: int) -> Tokens:
-    inner = seq_len - 2
-    rows = np.empty((len(ids) // inner, seq_len), np.int32)
-    rows[:, 0], rows[:, -1] = wordpiece.CLS, wordpiece.SEP
-    rows[:, 1:-1] = ids[: len(rows) * inner].reshape(-1, inner)
-    return rows
-
-
-def _split(rows: Tokens) -> tuple[Tokens, Tokens]:
-    """Holds out rows spread evenly over the text: at least one, unless there is only one."""
-    count = min(max(len(rows) // HOLD_OUT_ONE_IN, 1), MOST_HELD_OUT, len(rows) - 1)
-    held_out = [(i + 1) * len(rows) // count - 1 for i in range(count)]
-    return np.delete(rows, held_out, axis=0), rows[held_out]
+    if style == "labelled" and data.stride is not None:
+        raise InputError("data.stride is for packed text, and labelled rows are not packed. Set data.stride=null.")
+    if style != "labelled" and data.label_field != schema.Data().label_field:
+        raise InputError("data.label_field is set, but a language model reads no labels. Use +recipe=classify.")

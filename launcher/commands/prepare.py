@@ -1,0 +1,64 @@
+"""`gacc prepare`: tokenise the data and fetch hub files, so that a job starts at once and with no network."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from gacc.launcher.commands import flags
+from gacc.launcher.config.compose import Composer
+from gacc.launcher.config.schema import Config, Run
+from gacc.launcher.errors import InputError
+from gacc.launcher.report.text import printable
+
+_DESCRIPTION = """Tokenise the data and fetch hub files, so that compute nodes need no network.
+It takes the arguments of `gacc train`, starts no ranks and makes no run folder.
+
+  gacc prepare +recipe=bert data.path=corpus/
+  gacc prepare +recipe=gpt 'data.path=shards/*.jsonl.gz' data.cache_dir=/scratch/gacc"""
+
+
+def main(argv: list[str]) -> int:
+    parser = flags.ConfigParser("prepare", _DESCRIPTION)
+    args = parser.read(argv)
+    composer = Composer(args.config_dir)
+    if args.help:
+        print(parser.format_help())
+    elif args.info:
+        flags.show_info(composer, args)
+    elif args.cfg:
+        flags.show_config(composer, args)
+    elif args.multirun:
+        raise InputError("`gacc prepare` does not sweep. Run it once for each data.path or data.tokenizer.")
+    else:
+        config = composer.validate(composer.compose(args.overrides))
+        for note in composer.loader.notes:
+            print(f"gacc: {note}", file=sys.stderr)
+        logging.basicConfig(format="gacc: %(message)s")
+        logging.getLogger("gacc").setLevel(logging.INFO)
+        _show(prepare(config))
+    return 0
+
+
+def prepare(config: Config) -> dict[str, str]:
+    """Returns the task's description."""
+    from gacc.launcher import assemble
+
+    # A run that has begun lends its tokenizer. Any other folder is left alone.
+    if config.run.dir is not None and not Path(config.run.dir, "config.yaml").is_file():
+        config = config.model_copy(update={"run": Run()})
+    task: Any = assemble.make_task(config)
+    if hasattr(task, "prepare"):
+        task.prepare()
+    train, held_out = assemble.dataset(task, "train"), assemble.dataset(task, "eval")
+    if train is None:
+        raise InputError("The task's dataset('train') has no samples.")
+    samples = f"{len(train):,} to train on, {0 if held_out is None else len(held_out):,} to evaluate"
+    return {**(task.describe() if hasattr(task, "describe") else {}), "samples": samples}
+
+
+def _show(lines: dict[str, str]) -> None:
+    margin = max(map(len, lines))
+    print("Prepared")
+    for label, value in lines.items():
+        print(printable(f"  {label:<{margin}}  {value}", sys.stdout.encoding or "utf-8"))

@@ -1,0 +1,43 @@
+"""The tokenizers that gacc makes itself, from a vocabulary: WordPiece, byte-level BPE and plain bytes."""
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+BERT_SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+END_OF_TEXT = "<|endoftext|>"
+
+
+def wordpiece(vocabulary: dict[str, int], lowercase: bool = True) -> Tokenizer:
+    backend = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def byte_level(model: models.BPE, by_words: bool = True) -> Tokenizer:
+    backend = Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=by_words)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def with_bert_special(backend: Tokenizer) -> Tokenizer:
+    backend.add_special_tokens(list(BERT_SPECIAL))
+    ends = [(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
+    backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", ends)
+    return backend
+
+
+def plain_bytes(special: bool) -> Tokenizer:
+    """Byte N has the id N. The special tokens follow."""
+    # The byte-level format spells a byte as itself if that is a visible character, else as one from U+0100 on.
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    stand_ins = iter(range(0x100, 0x200))
+    vocabulary = {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(256)}
+    backend = byte_level(models.BPE(vocabulary, []), by_words=False)
+    return with_bert_special(backend) if special else backend
+
+
+def is_bytes(backend: Tokenizer) -> bool:
+    size = backend.get_vocab_size()
+    return size in (256, 256 + len(BERT_SPECIAL)) and backend.to_str() == plain_bytes(size > 256).to_str()

@@ -1,0 +1,1 @@
+"""Readers, one for each file format. All of them stream."""

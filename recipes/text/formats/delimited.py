@@ -1,0 +1,107 @@
+"""CSV and TSV. The header tells the separator, and whatever stands above it is a title."""
+
+import csv
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from gacc.launcher.errors import InputError
+from gacc.recipes.text.formats import decoding, rows
+from gacc.recipes.text.formats.rows import Advance, Document, Fields, folded
+
+MOST_TITLE_LINES = 100
+
+_SEPARATORS = ",\t;|"
+_ONE_COLUMN = "\x1f"  # With one column there is nothing to separate, and commas are text.
+
+Lines = Iterator[tuple[int, str]]
+
+
+def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * rows.MOST_ROW_CHARACTERS))
+    lines = decoding.lines(path, advance)
+    if (found := _header(lines, fields, path)) is None:
+        return
+    number, separator, header = found
+    places = fields.find(header, f"{path}, line {number}")
+    named = max(place for place, name in enumerate(header, start=1) if name)
+    for number, cells in _Records(lines, separator, len(header), path):
+        cells = [cell.strip(" \t") for cell in cells]
+        if not any(cells) or (cells == header and named > 1):  # Joined files repeat the header.
+            continue
+        where = f"{path}, line {number}"
+        if len(cells) < named or any(cells[len(header) :]):
+            raise InputError(
+                f"{where}: the row has {len(cells)} field(s) and the header has {named}. Mend the row: text that "
+                f"holds {separator!r} or a line break needs double quotes around it."
+            )
+        yield fields.document([cells[place] for place in places], where)
+
+
+def _header(lines: Lines, fields: Fields, path: Path) -> tuple[int, str, list[str]] | None:
+    """The first line that names the text field. None for an empty file."""
+    wanted = folded(fields.text)
+    likeliest: tuple[int, list[str]] | None = None
+    for number, line in itertools.islice((pair for pair in lines if pair[1].strip()), MOST_TITLE_LINES):
+        readings = [(separator, _names(line, separator)) for separator in _SEPARATORS]
+        readings.sort(key=lambda reading: -len(reading[1]))
+        for separator, names in readings:
+            if wanted in map(folded, names):
+                return number, separator if len(names) > 1 else _ONE_COLUMN, names
+        names = [name for name in readings[0][1] if name]
+        if likeliest is None or len(likeliest[1]) < 2 <= len(names):
+            likeliest = number, names
+    if likeliest is not None:
+        fields.find(likeliest[1], f"{path}, line {likeliest[0]}, taken as the header")
+    return None
+
+
+def _names(line: str, separator: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+class _Records:
+    """Numbered rows of cells. A row takes more than one line if a quoted cell holds a line break."""
+
+    def __init__(self, lines: Lines, separator: str, width: int, path: Path) -> None:
+        self._lines, self._separator, self._width, self._path = lines, separator, width, path
+        self._put_back: deque[tuple[int, str]] = deque()
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        while first := self._next_line():
+            number, line = first
+            yield number, self._quoted(first) if '"' in line else line.split(self._separator)
+
+    def _next_line(self) -> tuple[int, str] | None:
+        return self._put_back.popleft() if self._put_back else next(self._lines, None)
+
+    def _quoted(self, first: tuple[int, str]) -> list[str]:
+        taken, where = [first], f"{self._path}, line {first[0]}"
+        reader = csv.reader(self._feed(taken, where), delimiter=self._separator, skipinitialspace=True, strict=True)
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            if self._is_unquoted(taken[:1]):
+                return self._literally(taken)
+            cause = "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
+            raise InputError(f'{where}: {cause}. Inside a quoted field, write a quote as "".') from None
+        is_odd = len(taken) > 1 or len(cells) != self._width
+        return self._literally(taken) if is_odd and self._is_unquoted(taken) else cells
+
+    def _feed(self, taken: list[tuple[int, str]], where: str) -> Iterator[str]:
+        length = len(taken[0][1])
+        yield taken[0][1].rstrip(" ") + "\n" if taken[0][1].count('"') % 2 == 0 else taken[0][1] + "\n"
+        while line := self._next_line():
+            taken.append(line)
+            if (length := length + len(line[1]) + 1) > rows.MOST_ROW_CHARACTERS:
+                raise rows.too_long(where)
+            yield line[1] + "\n"
+
+    def _is_unquoted(self, taken: list[tuple[int, str]]) -> bool:
+        """Spreadsheets quote in TSV, but most programs write quotes there as ordinary text."""
+        return self._separator == "\t" and all(line.count("\t") == self._width - 1 for _, line in taken if line)
+
+    def _literally(self, taken: list[tuple[int, str]]) -> list[str]:
+        self._put_back.extendleft(reversed(taken[1:]))
+        return taken[0][1].split("\t")

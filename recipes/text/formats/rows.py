@@ -1,0 +1,97 @@
+"""What the readers share: documents, fields and limits."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gacc.launcher.errors import InputError
+
+MOST_ROW_CHARACTERS = 64_000_000
+MOST_NESTING = 200
+MOST_LABEL_CHARACTERS = 1000
+
+Advance = Callable[[int], None]
+"""Told how many more of the source's bytes have been read."""
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_KINDS = {type(None): "null", list: "a list", dict: "an object", bool: "true or false", bytes: "bytes"}
+
+
+class Document(NamedTuple):
+    parts: Iterable[str]
+    """The text, cut anywhere."""
+    label: str | None
+    where: str
+    """The file and line, for messages."""
+
+
+class Fields(NamedTuple):
+    text: str
+    label: str | None = None
+
+    def wanted(self) -> dict[str, str]:
+        """Config key to field name."""
+        return {"data.text_field": self.text} | ({} if self.label is None else {"data.label_field": self.label})
+
+    def find(self, names: Sequence[str], where: str) -> list[int]:
+        """The places of the text and the label among `names`."""
+        return [_place(names, name, key, where) for key, name in self.wanted().items()]
+
+    def document(self, values: Sequence[Any], where: str) -> Document:
+        """From the values at the places that `find` gave."""
+        text = values[0]
+        if not isinstance(text, str):
+            raise InputError(
+                f"{where}: the field {self.text!r} holds {_KINDS.get(type(text), _short(text))}, not text. "
+                "Mend or remove the row, or set data.text_field."
+            )
+        if len(text) > MOST_ROW_CHARACTERS:
+            raise too_long(where)
+        if not text.isascii() and (half := _SURROGATE.search(text)):
+            raise InputError(f"{where}: {half[0]!a} is half of a character. Mend or remove the row.")
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return Document((text,), None if self.label is None else self._label(values[1], where), where)
+
+    def _label(self, value: Any, where: str) -> str:
+        if isinstance(value, bool):
+            return str(value).lower()
+        if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+            return str(int(value))
+        if isinstance(value, str) and 0 < len(name := value.strip()) <= MOST_LABEL_CHARACTERS:
+            # Spreadsheets and data frames rewrite 1 as 1.0 and true as TRUE.
+            if name.lower() in ("true", "false"):
+                return name.lower()
+            return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0+", name)) and name[-4:-3] != "," else name
+        raise InputError(
+            f"{where}: the field {self.label!r} holds {_KINDS.get(type(value), _short(value))}, and a label is a "
+            "name or a whole number. Mend or remove the row, or set data.label_field."
+        )
+
+
+def folded(name: str) -> str:
+    """Names that differ only in letter case, or in spaces, hyphens and underscores, are the same."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: a row of more than {MOST_ROW_CHARACTERS:,} characters. Look for a missing line end or closing "
+        "quote. A longer document can be a plain text file."
+    )
+
+
+def _place(names: Sequence[str], name: str, key: str, where: str) -> int:
+    places = [place for place, known in enumerate(names) if known == name]
+    places = places or [place for place, known in enumerate(names) if folded(known) == folded(name)]
+    if len(places) > 1:
+        raise InputError(f"{where}: {len(places)} fields are called {name!r}. Rename all but one.")
+    if not places:
+        known = ", ".join(map(_short, names[:20])) or "none"
+        raise InputError(f"{where}: there is no field {name!r}. The fields are: {known}. Set {key}, or mend the row.")
+    return places[0]
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."

@@ -1,0 +1,63 @@
+"""`hf:NAME[:CONFIG][@SPLIT]`: a dataset through the optional `datasets` package."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gacc.launcher.errors import InputError
+from gacc.recipes.hub import first_line
+from gacc.recipes.text import cache
+from gacc.recipes.text.formats.rows import Advance, Document, Fields
+
+PREFIX = "hf:"
+
+_SPLITS = {"data.path": ("train",), "data.eval_path": ("validation", "valid", "dev", "test")}
+_BATCH_ROWS = 128
+
+
+class HubDataset:
+    def __init__(self, spec: str, key: str, fields: Fields) -> None:
+        self.name, self._fields = f"{key}: {spec}", fields
+        self._rows = _load(spec, key)
+        names = self._rows.column_names
+        self._columns = [names[place] for place in fields.find(names, self.name)]
+        self.size = len(self._rows)
+        self.digest = cache.digest(spec, self._rows._fingerprint, self.size, fields)
+
+    def documents(self, advance: Advance) -> Iterator[Document]:
+        classes = getattr(self._rows.features[self._columns[-1]], "names", None) if self._fields.label else None
+        number = 0
+        for batch in self._rows.select_columns(list(dict.fromkeys(self._columns))).iter(_BATCH_ROWS):
+            for row in zip(*(batch[name] for name in self._columns), strict=True):
+                number += 1
+                advance(1)
+                if classes:  # -1 marks a row with no label.
+                    row = (row[0], classes[row[1]] if row[1] in range(len(classes)) else None)
+                yield self._fields.document(row, f"{self.name}, row {number}")
+
+
+def _load(spec: str, key: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"{key}={spec} needs the datasets package. Run: pip install datasets") from None
+    rest, _, split = spec.removeprefix(PREFIX).partition("@")
+    name, _, config = rest.partition(":")
+    folder = Path(name).expanduser()
+    try:
+        if not config and any((folder / file).is_file() for file in ("dataset_dict.json", "state.json")):
+            splits = datasets.load_from_disk(str(folder))
+        else:
+            splits = datasets.load_dataset(str(folder) if name.startswith("~") else name, config or None)
+    except Exception as error:  # The package raises many classes, its HTTP client's among them.
+        raise InputError(
+            f"{key}={spec} could not be loaded ({type(error).__name__}: {first_line(error)}). The form is "
+            "hf:NAME[:CONFIG][@SPLIT]. With no network, run `gacc prepare` first on a machine that has one and "
+            f"shares HF_HOME, or copy the dataset's files to a local folder and set {key}=FOLDER."
+        ) from None
+    if not isinstance(splits, dict):
+        splits = {_SPLITS[key][0]: splits}
+    choices = (split,) if split else _SPLITS[key]
+    if (chosen := next((choice for choice in choices if choice in splits), None)) is None:
+        raise InputError(f"{key}={spec} has no split {choices[0]}. End it with one of: @{', @'.join(splits)}.")
+    return splits[chosen]

@@ -1,0 +1,104 @@
+"""The samples of a split, as views of a `Store`. None needs a table that grows with the corpus."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gacc.launcher import order
+from gacc.recipes.text.store import Store
+
+HOLD_OUT_ONE_IN = 20
+MOST_HELD_OUT = 1024
+
+Tokens = NDArray[np.int64]
+
+
+class Places:
+    """Ranges laid end to end."""
+
+    def __init__(self, ranges: Sequence[range]) -> None:
+        self.ranges = [span for span in ranges if span]
+        self._firsts = [0, *accumulate(map(len, self.ranges))]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, index: int) -> int:
+        index = range(len(self))[index]
+        which = bisect_right(self._firsts, index) - 1
+        return self.ranges[which][index - self._firsts[which]]
+
+
+def hold_out(rows: int, jitter: bool = False) -> dict[str, list[range]]:
+    """Holds out rows spread evenly over the source: at least one, unless there is only one.
+
+    `jitter` takes any row of each stretch, not its last, since labels often come in a repeating order.
+    """
+    count = min(max(rows // HOLD_OUT_ONE_IN, 1), MOST_HELD_OUT, rows - 1)
+    back = [order.seed_of(i) % (rows // count) if jitter else 0 for i in range(count)]
+    held = [(i + 1) * rows // count - 1 - back[i] for i in range(count)]
+    kept = [range(before + 1, after) for before, after in zip([-1, *held], [*held, rows], strict=True)]
+    return {"train": kept, "eval": [range(row, row + 1) for row in held]}
+
+
+@dataclass(frozen=True)
+class Windows(Sequence[Tokens]):
+    """`width` consecutive tokens from each start, between `before` and `after`."""
+
+    store: Store
+    starts: Places
+    width: int
+    before: list[int]
+    after: list[int]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        start = self.starts[index]
+        return _framed(self.before, self.store.tokens[start : start + self.width], self.after)
+
+
+@dataclass(frozen=True)
+class LabelledRows(Sequence[tuple[Tokens, int]]):
+    """At most `width` tokens of each row, between `before` and `after`, with the index of its label."""
+
+    store: Store
+    rows: Places
+    width: int
+    before: list[int]
+    after: list[int]
+    classes: list[int]
+    """By the label's number in the store."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        row, table, tokens = self.rows[index], self.store.rows, self.store.tokens
+        start, label = table[row]
+        stop = table[row + 1, 0] if row + 1 < len(table) else len(tokens)
+        return _framed(self.before, tokens[start:stop][: self.width], self.after), self.classes[label]
+
+    def class_counts(self, classes: int) -> NDArray[np.int64]:
+        counts = np.zeros(classes, np.int64)
+        for span in self.rows.ranges:
+            numbers = self.store.rows[span.start : span.stop, 1]
+            counts[self.classes] += np.bincount(numbers, minlength=len(self.classes))
+        return counts
+
+
+def _framed(before: list[int], ids: NDArray[Any], after: list[int]) -> Tokens:
+    tokens = np.empty(len(before) + len(ids) + len(after), np.int64)
+    end = len(before) + len(ids)
+    tokens[: len(before)], tokens[len(before) : end], tokens[end:] = before, ids, after
+    return tokens

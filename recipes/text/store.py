@@ -1,0 +1,51 @@
+"""A tokenised source in the cache, mapped into memory."""
+
+import json
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+TOKENS, ROWS, COUNTS, FACTS = "tokens.bin", "rows.bin", "counts.npy", "facts.json"
+
+_BLOCK = 1 << 18
+
+
+class Label(TypedDict):
+    number: int
+    """In the order of first appearance."""
+    rows: int
+    first: str
+    """Where it first appears."""
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        facts = json.loads((folder / FACTS).read_text())
+        self.digest: str = facts["digest"]
+        """Of the ids and labels, so the way in which a file was saved does not change it."""
+        self.documents: int = facts["documents"]
+        self.labels: dict[str, Label] = facts["labels"]
+        self.tokens = _mapped(folder / TOKENS, facts["dtype"])
+        self.rows = _mapped(folder / ROWS, "int64").reshape(-1, 2)
+        """For labelled rows: the place of the first token, and the label's number."""
+        self.counts: NDArray[np.int64] = np.load(folder / COUNTS)
+        """How often each id occurs."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loader worker maps the files again, instead of getting a copy of them."""
+        return Store, (self.folder,)
+
+    def count(self, start: int, stop: int) -> NDArray[np.int64]:
+        """How often each id occurs in a span. It reads the file, since mapped pages would stay resident."""
+        counts, dtype = np.zeros_like(self.counts), self.tokens.dtype
+        for at in range(start, stop, _BLOCK):
+            ids = np.fromfile(self.folder / TOKENS, dtype, min(_BLOCK, stop - at), offset=at * dtype.itemsize)
+            counts += np.bincount(ids, minlength=len(counts))
+        return counts
+
+
+def _mapped(path: Path, dtype: str) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)

@@ -1,0 +1,93 @@
+"""A tokenizer: its special ids, its encoding, and its files."""
+
+import json
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from gacc.recipes.files import write_atomically
+from gacc.recipes.text import backends, cache
+
+# Corpora are tokenised on threads that end with the work. The library's own pool lives on, and hangs forks.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+Ids = NDArray[np.integer[Any]]
+
+# Where the files do not say which token has a role, its usual spellings do.
+_USUAL = {
+    "mask_token": ("[MASK]", "<mask>"),
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"),
+    "pad_token": ("[PAD]", "<pad>"),
+    "unk_token": ("[UNK]", "<unk>"),
+}
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any] | None = None) -> None:
+        """`config` is the content of `tokenizer_config.json`."""
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self._config = {"tokenizer_class": "PreTrainedTokenizerFast", **(config or {})}
+        self._special = {id for id, token in backend.get_added_tokens_decoder().items() if token.special}
+        ids = {role: self._find(role) for role in _USUAL}
+        self._special |= {id for id in ids.values() if id is not None}
+        self.mask_id, self.cls_id, self.sep_id = ids["mask_token"], ids["cls_token"], ids["sep_token"]
+        self.eos_id, self.pad_id = ids["eos_token"], ids["pad_token"]
+        self._roles = {role: backend.id_to_token(id) for role, id in ids.items() if id is not None}
+        self.size: int = max(backend.get_vocab().values(), default=-1) + 1
+        self.is_bytes = backends.is_bytes(backend)
+
+    def _find(self, role: str) -> int | None:
+        named = self._config.get(role)
+        if named := named.get("content") if isinstance(named, dict) else named:
+            found: int | None = self.backend.token_to_id(named)
+            return found
+        ids = [id for token in _USUAL[role] if (id := self.backend.token_to_id(token)) is not None]
+        # In a vocabulary that marks its special tokens, an unmarked `<s>` is only text.
+        return next((id for id in ids if id in self._special or not self._special), None)
+
+    @cached_property
+    def ordinary_ids(self) -> NDArray[np.int64]:
+        """The ids that stand for text."""
+        return np.array(sorted(set(self.backend.get_vocab().values()) - self._special), np.int64)
+
+    @cached_property
+    def digest(self) -> str:
+        return cache.digest(json.loads(self.backend.to_str()), self._roles)
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer itself puts before and after a text."""
+        encoding = self.backend.encode("a")
+        inner = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
+        first, last = (inner[0], inner[-1]) if inner else (1, 0)
+        return encoding.ids[:first], encoding.ids[last + 1 :]
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether it puts a space of its own before a text, even one that starts with a space."""
+        whole, first, spaced, bare = (ids.tolist() for ids in self.encode(["a a", "a", " a", "a"]))
+        return bool(whole != first + spaced and whole == first + bare)
+
+    def encode(self, texts: list[str], literal: bool = False) -> list[Ids]:
+        """With nothing added. With `literal`, a `[MASK]` or the like in a text is only text."""
+        if self.is_bytes:
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        if self.backend.encode_special_tokens != literal:
+            self.backend.encode_special_tokens = literal
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    def save(self, folder: Path) -> None:
+        """Files that `transformers.AutoTokenizer` loads."""
+        write_atomically(Path(folder, "tokenizer.json"), self.backend.to_str())
+        write_atomically(Path(folder, "tokenizer_config.json"), json.dumps(self._config | self._roles, indent=2))
