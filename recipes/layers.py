@@ -4,8 +4,44 @@ They hold plain `nn.Linear` modules and call them as modules, so that the engine
 gradients straight into its buckets.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from gacc.recipes.shape import Shape
+
+INIT_STD = 0.02
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+"""By their names in a Hugging Face `config.json`."""
+
+
+def dropout_add_norm(
+    branch: Tensor, residual: Tensor, dropout: nn.Dropout, norm: nn.LayerNorm
+) -> tuple[Tensor, Tensor]:
+    """The sum `residual + dropout(branch)`, and its norm."""
+    total = residual + dropout(branch)
+    return total, norm(total)
+
+
+def vocabulary_loss(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:
+    """The summed cross-entropy of projecting `hidden` [..., width] onto the vocabulary."""
+    return summed_loss(decoder(hidden), labels)
+
+
+def summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="sum")
+
+
+def hits(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(-1) == labels).sum()
 
 
 def pick(hidden: Tensor, positions: Tensor | None) -> Tensor:
@@ -15,32 +51,46 @@ def pick(hidden: Tensor, positions: Tensor | None) -> Tensor:
     return hidden.gather(1, positions.unsqueeze(-1).expand(-1, -1, hidden.size(-1)))
 
 
-class SelfAttention(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__()
-        self.heads = heads
-        self.dropout = dropout
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+def initialise(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear | nn.Embedding):
+        nn.init.normal_(module.weight, std=INIT_STD)
+    if isinstance(module, nn.Linear) and module.bias is not None:
+        nn.init.zeros_(module.bias)
 
-    def forward(self, hidden: Tensor, positions: Tensor | None = None) -> Tensor:
-        """With `positions`, only those tokens ask; every token still answers."""
+
+def layer_norm(shape: Shape) -> nn.LayerNorm:
+    return nn.LayerNorm(shape.hidden, shape.norm_eps, bias=shape.bias)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, shape: Shape, causal: bool = False) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.dropout = shape.dropout
+        self.causal = causal
+        self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden, shape.bias)
+        self.out = nn.Linear(shape.hidden, shape.hidden, shape.bias)
+
+    def forward(self, hidden: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """With `positions`, only those tokens ask. `mask` [batch, length] is False at padding, which never answers."""
         query, key, value = self.qkv(hidden).chunk(3, dim=-1)
         query, key, value = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (pick(query, positions), key, value)
         )
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
+        visible = None if mask is None else mask[:, None, None, :]
+        mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)
         out: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return out
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.up = nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
+        self.up = nn.Linear(shape.hidden, shape.inner, shape.bias)
+        self.activation = ACTIVATIONS[shape.activation]
+        self.down = nn.Linear(shape.inner, shape.hidden, shape.bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        out: Tensor = self.down(F.gelu(self.up(hidden)))
+        out: Tensor = self.down(self.activation(self.up(hidden)))
         return out

@@ -64,6 +64,16 @@ def supply_model(tree: Tree) -> None:
         tree["model"] = {}
 
 
+def yield_to_pretrained(tree: Tree, origins: Origins, shape_chosen: bool) -> None:
+    """`model.pretrained` brings a shape and a tokenizer, which replace those that gacc's own files set."""
+    if not isinstance(tree.get("model"), dict) or tree["model"].get("pretrained") is None:
+        return
+    for key in ["data.tokenizer", *([] if shape_chosen else ["model.layers", "model.hidden", "model.heads"])]:
+        name, _, inner = key.partition(".")
+        if key in origins and origins[key].shipped and isinstance(tree.get(name), dict):
+            tree[name][inner] = None
+
+
 def mark_inherited(tree: Tree, origins: Origins) -> None:
     """Note the keys that a user's class was left by gacc's files, since it need not take those."""
     chosen = {key for key, origin in origins.items() if not origin.shipped and key not in _FOR_EVERY_TASK}

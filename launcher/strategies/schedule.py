@@ -43,6 +43,12 @@ class Cosine(Linear):
 @dataclass
 class Poly(Linear):
     power: float = 0.5
+    from_start: bool = False
+
+    def rate(self, peak: float, step: int, steps: int) -> float:
+        if self.from_start and step >= self.warmup_steps:
+            return self.after_warmup(peak, step / steps)
+        return super().rate(peak, step, steps)
 
     def remaining(self, progress: float) -> float:
         return math.pow(1 - progress, self.power)

@@ -1,85 +1,85 @@
-"""BERT (Devlin et al., 2018): embeddings, post-norm blocks and a masked-LM head with a tied decoder."""
+"""BERT (Devlin et al., 2018): embeddings, post-norm blocks, and a head for masked words or for labels."""
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from gacc.launcher.config.schema import Model
-from gacc.recipes.layers import FeedForward, SelfAttention, pick
+from gacc.recipes import layers
+from gacc.recipes.shape import Shape
+from gacc.recipes.stack import Head, Stack
 
 NORM_EPS = 1e-12
-INIT_STD = 0.02
-MAX_POSITIONS = 512
+POSITIONS = 512
 
 
 class Embeddings(nn.Module):
-    def __init__(self, shape: Model, vocab_size: int, max_positions: int) -> None:
+    """Every token is in the first segment."""
+
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(vocab_size, shape.hidden)
-        self.positions = nn.Embedding(max_positions, shape.hidden)
-        self.types = nn.Embedding(2, shape.hidden)
-        self.norm = nn.LayerNorm(shape.hidden, NORM_EPS)
+        self.tokens = nn.Embedding(shape.vocab_size, shape.hidden)
+        self.positions = nn.Embedding(shape.positions, shape.hidden)
+        self.types = nn.Embedding(shape.types, shape.hidden)
+        self.norm = layers.layer_norm(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, tokens: Tensor, types: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(tokens.size(1), device=tokens.device)
-        if types is None:
-            types = tokens.new_zeros(1)
-        hidden = self.tokens(tokens) + (self.positions(positions) + self.types(types))
+        hidden = self.tokens(tokens) + (self.positions(positions) + self.types(tokens.new_zeros(1)))
         out: Tensor = self.dropout(self.norm(hidden))
         return out
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Model) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.attention = SelfAttention(shape.hidden, shape.heads, shape.dropout)
-        self.attention_norm = nn.LayerNorm(shape.hidden, NORM_EPS)
-        self.feed_forward = FeedForward(shape.hidden)
-        self.feed_forward_norm = nn.LayerNorm(shape.hidden, NORM_EPS)
+        self.attention = layers.SelfAttention(shape)
+        self.attention_norm = layers.layer_norm(shape)
+        self.feed_forward = layers.FeedForward(shape)
+        self.feed_forward_norm = layers.layer_norm(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, hidden: Tensor, positions: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """With `positions` [batch, k], computes and returns only those rows."""
-        attended = self.dropout(self.attention(hidden, positions))
-        hidden = self.attention_norm(pick(hidden, positions) + attended)
-        out: Tensor = self.feed_forward_norm(hidden + self.dropout(self.feed_forward(hidden)))
-        return out
+        attended = self.attention(hidden, positions, mask)
+        _, hidden = layers.dropout_add_norm(attended, layers.pick(hidden, positions), self.dropout, self.attention_norm)
+        _, hidden = layers.dropout_add_norm(self.feed_forward(hidden), hidden, self.dropout, self.feed_forward_norm)
+        return hidden
 
 
-class Head(nn.Module):
-    def __init__(self, width: int, vocab_size: int) -> None:
+class WordHead(Head):
+    metric = "masked_accuracy"
+
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.transform = nn.Linear(width, width)
-        self.norm = nn.LayerNorm(width, NORM_EPS)
-        self.decoder = nn.Linear(width, vocab_size)
+        self.transform = nn.Linear(shape.hidden, shape.hidden)
+        self.activation = layers.ACTIVATIONS[shape.activation]
+        self.norm = layers.layer_norm(shape)
+        self.decoder = nn.Linear(shape.hidden, shape.vocab_size)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.decoder(self.norm(F.gelu(self.transform(hidden))))
-        return logits
+    def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
+        hidden = self.norm(self.activation(self.transform(hidden)))
+        return self.decoder(hidden) if labels is None else layers.vocabulary_loss(hidden, self.decoder, labels)
 
 
-class Bert(nn.Module):
-    def __init__(self, shape: Model, vocab_size: int, max_positions: int = MAX_POSITIONS) -> None:
+class LabelHead(Head):
+    """Reads the first row, which is that of [CLS]."""
+
+    def __init__(self, shape: Shape, classes: int) -> None:
         super().__init__()
-        self.embeddings = Embeddings(shape, vocab_size, max_positions)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.head = Head(shape.hidden, vocab_size)
-        self.head.decoder.weight = self.embeddings.tokens.weight
-        self.apply(_initialise)
+        self.pooler = nn.Linear(shape.hidden, shape.hidden)
+        self.dropout = nn.Dropout(shape.dropout)
+        self.classifier = nn.Linear(shape.hidden, classes)
 
-    def forward(self, tokens: Tensor, positions: Tensor | None = None, types: Tensor | None = None) -> Tensor:
-        """Logits [batch, k, vocabulary] at `positions` [batch, k], or at every token for None."""
-        hidden = self.embeddings(tokens, types)
-        *early, last = self.blocks
-        for block in early:
-            hidden = block(hidden)
-        logits: Tensor = self.head(last(hidden, positions))
-        return logits
+    def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
+        logits = self.classifier(self.dropout(self.pooler(hidden[:, 0]).tanh()))
+        return logits if labels is None else layers.summed_loss(logits, labels)
 
 
-def _initialise(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear | nn.Embedding):
-        nn.init.normal_(module.weight, std=INIT_STD)
-    if isinstance(module, nn.Linear):
-        nn.init.zeros_(module.bias)
+class Bert(Stack):
+    def __init__(self, shape: Shape, classes: int | None = None) -> None:
+        """A masked language model with a tied decoder; with `classes`, a classifier."""
+        embeddings, blocks = Embeddings(shape), [Block(shape) for _ in range(shape.layers)]
+        super().__init__(shape, embeddings, blocks, WordHead(shape) if classes is None else LabelHead(shape, classes))
+        if isinstance(self.head, WordHead):
+            self.head.decoder.weight = embeddings.tokens.weight
+        self.apply(layers.initialise)

@@ -32,7 +32,8 @@ def test_the_own_task_example_learns(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_quick_start_beats_guessing_by_token_frequency(tmp_path):
-    out, rows = train(tmp_path / "run", "+recipe=bert")
+@pytest.mark.parametrize("recipe", ["bert", "gpt"])
+def test_a_quick_start_beats_guessing_by_token_frequency(tmp_path, recipe):
+    out, rows = train(tmp_path / "run", f"+recipe={recipe}")
     baseline = float(re.search(r"token frequency gives eval_loss (\S+)", out)[1])
     assert rows[-1]["eval_loss"] < baseline - 0.25

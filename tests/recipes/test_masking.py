@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from gacc.recipes.bert.masking import mask
+from gacc.recipes.masking import mask
 
-MASK, ORDINARY = 4, range(1000, 1010)
+MASK, ORDINARY = 4, np.arange(1000, 1020, 2)
 
 
 def sequences(count, length):

@@ -18,19 +18,23 @@ class Masked(NamedTuple):
     """[batch, k]: the tokens that stood there."""
 
 
-def mask(sequences: NDArray[np.integer], seeds: Sequence[int], mask_id: int, ordinary: range) -> Masked:
+def predicted(seq_len: int) -> int:
+    return max(1, round(PREDICTED_SHARE * (seq_len - 2)))
+
+
+def mask(sequences: NDArray[np.integer], seeds: Sequence[int], mask_id: int, ordinary: NDArray[np.integer]) -> Masked:
     """Picks 15% of the tokens between [CLS] and [SEP], and at least one.
 
     Of those, 80% become `mask_id`, 10% become a random id from `ordinary`, and 10% stay.
     """
     tokens = sequences.astype(np.int64)
     inner = tokens.shape[1] - 2
-    count = max(1, round(PREDICTED_SHARE * inner))
+    count = predicted(tokens.shape[1])
     order, action, random = np.split(_draws(seeds, inner + 2 * count), [inner, inner + count], axis=1)
     positions = 1 + np.sort(np.argpartition(order, count - 1, axis=1)[:, :count], axis=1)
     labels = np.take_along_axis(tokens, positions, axis=1)
     tenth = action % 10
-    shown = np.where(tenth < 8, mask_id, np.where(tenth == 8, ordinary.start + random % len(ordinary), labels))
+    shown = np.where(tenth < 8, mask_id, np.where(tenth == 8, ordinary[random % len(ordinary)], labels))
     np.put_along_axis(tokens, positions, shown, axis=1)
     return Masked(tokens, positions, labels)
 

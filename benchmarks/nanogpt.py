@@ -1,0 +1,36 @@
+"""nanoGPT's CPU example: a small GPT on the bytes of Tiny Shakespeare, on one rank and on two at stage 2."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import tables
+from benchmarks.curve import rows
+
+TRAINING_SHARE = 0.9
+KEYS = [
+    *("+recipe=gpt", "model=gpt_tiny", "model.dropout=0", "task.bias=false", "device=cpu", "eval.every=null"),
+    *("data.tokenizer=bytes", "data.seq_len=64", "batch.size=12", "clip.max_norm=1"),
+    *("optimizer.lr=1e-3", "optimizer.betas=[0.9,0.99]", "optimizer.weight_decay=0.1"),
+    *("schedule.warmup_steps=100", "schedule.min_lr=1e-4"),
+    "data.stride=1",  # nanoGPT starts a window at any byte.
+]
+LAYOUTS = {"1 rank": ["launch.nproc=1"], "2 ranks, stage 2": ["launch.nproc=2", "sharding.stage=2"]}
+
+
+def main(options: argparse.Namespace) -> None:
+    if options.text is None:
+        print("\nnanogpt is skipped: give the path of Tiny Shakespeare with --text FILE.")
+        return
+    text, steps = options.text.read_bytes(), 3 if options.tiny else 2000
+    cut = int(TRAINING_SHARE * len(text))
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        train, held_out = Path(folder, "train.txt"), Path(folder, "eval.txt")
+        train.write_bytes(text[:cut])
+        held_out.write_bytes(text[cut:])
+        for name, layout in LAYOUTS.items():
+            run = rows(*KEYS, *layout, f"data.path={train}", f"data.eval_path={held_out}", f"train.steps={steps}")
+            seconds = sum(row["seconds"] for row in run if row["kind"] == "train")
+            results.append((name, f"{run[-1]['eval_loss']:.4f}", f"{seconds:.0f}"))
+    tables.table(f"nanoGPT's CPU example, {steps} updates", ("layout", "eval_loss", "seconds of updates"), results)

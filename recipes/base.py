@@ -1,0 +1,109 @@
+"""What the shipped tasks share: their text, their batches and what they tell the launcher."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import ValidationError
+from torch import nn
+
+from gacc.launcher.config import schema
+from gacc.launcher.errors import InputError
+from gacc.launcher.task import Batch, Split
+from gacc.recipes import batches
+from gacc.recipes.masking import predicted
+from gacc.recipes.pretrained import Pretrained
+from gacc.recipes.text.corpus import Corpus, Style
+
+NodeT = TypeVar("NodeT", bound=schema.Node)
+
+
+class TextTask(ABC):
+    """Building one reads no text and no weights, since `gacc export` and `gacc plan` may have neither."""
+
+    def __init__(self, model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None) -> None:
+        self.keys = _validated(schema.Model, model, "model")
+        self.data = _validated(schema.Data, data, "data")
+        self.run_dir = run_dir
+        self.source = Pretrained(self.keys.pretrained, run_dir) if self.keys.pretrained else None
+
+    @property
+    @abstractmethod
+    def style(self) -> Style: ...
+
+    @abstractmethod
+    def vocab_size(self) -> int:
+        """The model's, which may differ from the tokenizer's."""
+
+    @abstractmethod
+    def title(self) -> str: ...
+
+    @abstractmethod
+    def blank_model(self) -> nn.Module:
+        """The model with random weights, built without reading any text."""
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self.data, self.style, self.run_dir, self.keys.pretrained)
+
+    @property
+    def perplexity(self) -> bool:
+        return self.style != "labelled"
+
+    def dataset(self, split: Split) -> Sequence[Any] | None:
+        size = self.vocab_size()  # First, so that a model that does not fit is refused before any tokenising.
+        self.corpus.require_ids_below(size)
+        return self.corpus.labelled(split) if self.style == "labelled" else self.corpus.sequences(split)
+
+    def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
+        tokenizer = self.corpus.tokenizer
+        if self.style == "causal":
+            return batches.causal(samples)
+        if self.style == "masked":
+            assert tokenizer.mask_id is not None
+            return batches.masked(samples, seeds, tokenizer.mask_id, tokenizer.ordinary_ids)
+        return batches.labelled(samples, tokenizer.pad_id or 0, self.data.seq_len)
+
+    def count(self, batch: Batch) -> int:
+        return batch["labels"].numel()
+
+    def tokens(self, batch: Batch) -> int:
+        return int(batch["mask"].sum()) if "mask" in batch else batch["tokens"].numel()
+
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint()
+
+    def prepare(self) -> None:
+        if self.source:
+            self.source.weights_folder()
+        self.dataset("train")
+        self.dataset("eval")
+
+    def outline(self, samples: int) -> tuple[nn.Module, Batch]:
+        length = self.data.seq_len
+        shapes: dict[str, tuple[int, ...]] = {"tokens": (samples, length), "labels": (samples, length)}
+        if self.style == "masked":
+            shapes |= dict.fromkeys(("positions", "labels"), (samples, predicted(length)))
+        elif self.style == "labelled":
+            shapes |= {"positions": (samples, 1), "labels": (samples,)}
+        batch = {name: torch.zeros(shape, dtype=torch.int64) for name, shape in shapes.items()}
+        if self.style == "labelled":
+            batch["mask"] = torch.ones(samples, length, dtype=torch.bool)
+        return self.blank_model(), batch
+
+    def describe(self) -> dict[str, str]:
+        start = {"pretrained": self.source.name} if self.source else {}
+        return {"task": self.title(), **start, **self.corpus.describe()}
+
+
+def _validated(node: type[NodeT], values: Mapping[str, Any], name: str) -> NodeT:
+    try:
+        return node.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join([name, *map(str, first["loc"][:1])])
+        keys = ", ".join(node.model_fields)
+        raise InputError(f"{key}={first['input']!r}: {first['msg']}. {name} has the keys {keys}.") from None

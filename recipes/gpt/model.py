@@ -1,0 +1,65 @@
+"""GPT-2 (Radford et al., 2019): embeddings, pre-norm causal blocks and a tied decoder."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from gacc.recipes import layers
+from gacc.recipes.shape import Shape
+from gacc.recipes.stack import Head, Stack
+
+NORM_EPS = 1e-5
+POSITIONS = 1024
+
+
+class Embeddings(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(shape.vocab_size, shape.hidden)
+        self.positions = nn.Embedding(shape.positions, shape.hidden)
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        positions = torch.arange(tokens.size(1), device=tokens.device)
+        out: Tensor = self.dropout(self.tokens(tokens) + self.positions(positions))
+        return out
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.attention_norm = layers.layer_norm(shape)
+        self.attention = layers.SelfAttention(shape, causal=True)
+        self.feed_forward_norm = layers.layer_norm(shape)
+        self.feed_forward = layers.FeedForward(shape)
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        attended = self.attention(self.attention_norm(hidden))
+        hidden, normed = layers.dropout_add_norm(attended, hidden, self.dropout, self.feed_forward_norm)
+        out: Tensor = hidden + self.dropout(self.feed_forward(normed))
+        return out
+
+
+class WordHead(Head):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.norm = layers.layer_norm(shape)
+        self.decoder = nn.Linear(shape.hidden, shape.vocab_size, bias=False)
+
+    def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
+        hidden = self.norm(hidden)
+        return self.decoder(hidden) if labels is None else layers.vocabulary_loss(hidden, self.decoder, labels)
+
+
+class Gpt(Stack):
+    def __init__(self, shape: Shape) -> None:
+        embeddings, blocks, head = Embeddings(shape), [Block(shape) for _ in range(shape.layers)], WordHead(shape)
+        super().__init__(shape, embeddings, blocks, head)
+        head.decoder.weight = embeddings.tokens.weight
+        self.apply(layers.initialise)
+        # Scaled so that the residual stream starts at the same size at any depth.
+        for block in blocks:
+            for linear in (block.attention.out, block.feed_forward.down):
+                nn.init.normal_(linear.weight, std=layers.INIT_STD / math.sqrt(2 * shape.layers))

@@ -1,0 +1,56 @@
+"""The next-token task."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gacc.launcher.errors import InputError
+from gacc.recipes.exchange import State
+from gacc.recipes.gpt.format import GPT2
+from gacc.recipes.gpt.model import NORM_EPS, POSITIONS, Gpt
+from gacc.recipes.own import OwnTask
+from gacc.recipes.shape import Shape, from_keys
+from gacc.recipes.stack import Costs
+from gacc.recipes.text.corpus import Style
+
+
+class GptTask(OwnTask):
+    format = GPT2
+    name = "GPT causal LM"
+    style: Style = "causal"
+
+    def __init__(
+        self, model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None, bias: bool | None = None
+    ) -> None:
+        """`bias`: whether linear layers and norms have biases. By default only a pretrained model has."""
+        super().__init__(model, data, run_dir)
+        if not isinstance(bias, bool | None):
+            raise InputError(f"task.bias cannot be {bias!r}. Valid: true, false, null.")
+        if bias is False and self.source:
+            raise self.source.error("it has biases, and task.bias=false. Leave task.bias out.")
+        self.bias = bool(bias)
+
+    def new_shape(self, vocab_size: int) -> Shape:
+        return from_keys(self.keys, vocab_size, max(POSITIONS, self.data.seq_len), NORM_EPS, self.bias)
+
+    def build(self, shape: Shape) -> Gpt:
+        return Gpt(shape)
+
+    def costs(self, shape: Shape) -> Costs:
+        block = shape.block_flops(keys=(self.data.seq_len + 1) / 2)
+        return Costs(block, block, 6 * shape.hidden * shape.vocab_size)
+
+    def export_settings(self) -> dict[str, Any]:
+        end = self.corpus.tokenizer.eos_id
+        return {"architectures": ["GPT2LMHeadModel"], "bos_token_id": end, "eos_token_id": end}
+
+    def export(self, state: State, folder: Path) -> None:
+        """GPT-2 in `transformers` always has biases, so a model without them gets zeros."""
+        zeros = {
+            name.removesuffix("weight") + "bias": torch.zeros(len(tensor))
+            for name, tensor in state.items()
+            if name.startswith(("blocks.", "head.norm.")) and name.endswith(".weight")
+        }
+        super().export({**zeros, **state}, folder)

@@ -1,0 +1,61 @@
+"""Everything that fixes the tensors and the arithmetic of a BERT or a GPT."""
+
+from dataclasses import dataclass
+
+from gacc.launcher.config import schema
+from gacc.launcher.errors import InputError
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    inner: int
+    """The width inside the feed-forward sublayer."""
+    vocab_size: int
+    positions: int
+    dropout: float
+    norm_eps: float
+    activation: str = "gelu"
+    bias: bool = True
+    types: int = 2
+    """BERT's segment embeddings."""
+
+    def __post_init__(self) -> None:
+        if self.hidden % self.heads:
+            raise InputError(
+                f"model.heads={self.heads} does not divide model.hidden={self.hidden}. "
+                "Make model.hidden a multiple of model.heads."
+            )
+
+    def block_flops(self, keys: float, share: float = 1.0) -> float:
+        """Forward and backward for one token, if a query sees `keys` keys and `share` of the rows are computed."""
+        rest = self.hidden + 2 * self.inner + 2 * keys
+        return 6 * self.hidden * (3 * self.hidden + share * rest)
+
+
+def from_keys(keys: schema.Model, vocab_size: int, positions: int, norm_eps: float, bias: bool = True) -> Shape:
+    """The shape of a model that starts from random weights."""
+    hidden = keys.hidden or 128
+    dropout = 0.1 if keys.dropout is None else keys.dropout
+    return Shape(
+        keys.layers or 2, hidden, keys.heads or 2, 4 * hidden, vocab_size, positions, dropout, norm_eps, bias=bias
+    )
+
+
+def require_agreement(keys: schema.Model, layers: int | None, hidden: int | None, heads: int | None) -> None:
+    """The arguments are what the files of `model.pretrained` say."""
+    for name, found in {"layers": layers, "hidden": hidden, "heads": heads}.items():
+        if (asked := getattr(keys, name)) not in (None, found):
+            raise InputError(
+                f"model.{name}={asked}, but model.pretrained={keys.pretrained} has {found or 'no such setting'}. "
+                f"The shape comes from its files: leave model.{name} out, or set it to null."
+            )
+
+
+def require_room(seq_len: int, positions: int, name: str | None) -> None:
+    if seq_len > positions:
+        raise InputError(
+            f"data.seq_len={seq_len}, but model.pretrained={name} has {positions} positions. Use {positions} or less."
+        )
