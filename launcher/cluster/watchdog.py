@@ -61,7 +61,7 @@ class _Watchdog(threading.Thread):
         self.done, self.suspects = threading.Event(), threading.Event()
         self._world, self._limit_s, self._end = world, limit_s, end
         # A connection of its own, since the main thread may block in the default one.
-        store = c10d._get_default_store().clone() if world.size > 1 else HashStore()  # type: ignore[attr-defined]
+        store = c10d._get_default_store().clone() if world.size > 1 else HashStore()
         self._store = PrefixStore(f"watchdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
 
     def run(self) -> None:

@@ -108,3 +108,10 @@ def test_ranks_of_torchrun_print_a_config_error_once(tmp_path):
     result = torchrun(tmp_path, "optimizer.lrr=1")
     assert result.status != 0
     assert result.err.count("Did you mean optimizer.lr?") == 1
+
+
+@pytest.mark.slow
+def test_ranks_of_torchrun_name_the_one_that_stalls(tmp_path):
+    result = torchrun(tmp_path, "task.trouble=wait", "launch.timeout_s=3")
+    assert result.status != 0
+    assert result.err.count("gacc: error: rank 0, rank 1 stalled") == 1, result.err

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,13 @@ def test_a_submitted_job_is_signalled_and_requeued_to_the_same_weights(tmp_path)
     assert not Path("planted").exists()
 
 
+def test_a_job_saves_and_requeues_before_its_time_limit(tmp_path):
+    job, output = submit(tmp_path, "run.dir=run", "slurm.time=2", "slurm.signal_s=110", "train.steps=1e8")
+    until(lambda: "Restarts=1" in run("scontrol", "show", "job", job))
+    assert "gacc: requeueing" in output.read_text()
+    assert checkpoints(tmp_path / "run")
+
+
 def test_a_users_script_resumes_after_a_signal_to_one_rank(tmp_path):
     job = sbatch(tmp_path, "-N2", "task.does=SIGUSR1", "checkpoint.keep=null")
     assert ended(job) == (0, 1), log(job)
@@ -160,6 +168,7 @@ def test_slurms_own_sigterm_saves_and_adds_no_requeue(tmp_path, command, restart
     until(Path("troubled").exists)
     run(*command.split(), job)
     until(lambda: "CANCELLED" in output.read_text())
+    time.sleep(1)  # srun gets the signal too, and must leave its tasks their time.
     Path("go").touch()
     assert ended(job)[1] == restarts
     assert "gacc: requeueing" not in output.read_text()
