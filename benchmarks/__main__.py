@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-BENCHMARKS = ("engine", "traffic", "memory", "link", "curve", "save", "kernels")
+BENCHMARKS = ("engine", "traffic", "memory", "link", "curve", "save", "prepare", "kernels", "nanogpt")
 
 
 def main() -> None:
@@ -14,6 +14,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="HEAT", help="some of the engine's comparisons, such as stage1")
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the code runs")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the charts there; needs matplotlib")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="Tiny Shakespeare, which nanogpt needs")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")

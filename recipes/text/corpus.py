@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.launcher.task import Split
 from gacc.recipes.text import backends, cache, loading, training
 from gacc.recipes.text.formats.rows import Fields
 from gacc.recipes.text.kept import Kept
 from gacc.recipes.text.samples import LabelledRows, Places, Windows, hold_out
 from gacc.recipes.text.samples import Tokens as Tokens
-from gacc.recipes.text.sources import Source, open_source
+from gacc.recipes.text.sources import Source, Split, open_source
 from gacc.recipes.text.store import Store
 from gacc.recipes.text.tokenising import Style as Style
 from gacc.recipes.text.tokenising import tokenise
@@ -78,12 +77,10 @@ class Corpus:
         tokenizer = self.tokenizer
         if tokenizer.size <= vocab_size:
             return
-        if self.style == "masked":  # Masking may put in any token.
-            largest = tokenizer.size - 1
-        else:
-            counts = self._store("train").counts + self._store("eval").counts
-            added = [id for ids in self._frame() for id in ids]
-            largest = max([*np.flatnonzero(counts)[-1:].tolist(), *added], default=0)
+        counts = self._store("train").counts + self._store("eval").counts
+        added = [id for ids in self._frame() for id in ids]
+        mask = (tokenizer.mask_id or 0) if self.style == "masked" else 0
+        largest = max([*np.flatnonzero(counts)[-1:].tolist(), *added, mask])
         if largest >= vocab_size:
             raise InputError(
                 f"The tokenizer {self._tokenizer_name()} gives the id {largest}, beyond the model's vocabulary of "

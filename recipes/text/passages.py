@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 SHORTEST, USUAL, LONGEST = 1 << 12, 1 << 14, 1 << 18
 
 _BEFORE_SPACE = re.compile(r" (?<=\S )(?=\S)")
-_OR_AFTER_LINE = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)")
+_OR_AFTER_LINE = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
 
 
 def passages(parts: Iterable[str]) -> Iterator[str]:

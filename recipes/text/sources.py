@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
@@ -13,6 +13,7 @@ from gacc.recipes.text.formats import delimited, jsonl, parquet, plain
 from gacc.recipes.text.formats.rows import Advance, Document, Fields
 from gacc.recipes.text.hub_dataset import PREFIX, HubDataset
 
+Split = Literal["train", "eval"]
 Reader = Callable[[Path, Fields, Advance], Iterator[Document]]
 
 _READERS: dict[str, Reader] = {
@@ -34,7 +35,7 @@ class Source(Protocol):
     def documents(self, advance: Advance) -> Iterator[Document]: ...
 
 
-def open_source(data: schema.Data, split: str, fields: Fields) -> Source:
+def open_source(data: schema.Data, split: Split, fields: Fields) -> Source:
     key, path = ("data.path", data.path) if split == "train" else ("data.eval_path", data.eval_path)
     if path is None:
         if fields != Fields("text"):
