@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-BENCHMARKS = ("engine", "traffic", "memory", "link", "curve", "save", "prepare", "kernels", "nanogpt")
+BENCHMARKS = ("engine", "traffic", "memory", "link", "curve", "save", "pipeline", "prepare", "kernels", "nanogpt")
 
 
 def main() -> None:

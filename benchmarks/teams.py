@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -110,12 +110,13 @@ def compare(
     threads: int = 1,
     warm_up: int = 2,
     tolerance: float = 2e-3,
+    alone: Collection[str] = (),
 ) -> dict[str, Figures]:
-    """Raises unless all the trainers reach the same loss, to within `tolerance`."""
+    """Raises unless all the trainers reach the same loss, to within `tolerance`. Those in `alone` get one rank."""
     with contextlib.ExitStack() as stack:
         teams = {}
         for name, trainer in trainers.items():
-            teams[name] = _Team(stack, trainer, ranks, device, threads)
+            teams[name] = _Team(stack, trainer, 1 if name in alone else ranks, device, threads)
             teams[name].run(warm_up)
         for turn in range(turns):
             for team in list(teams.values())[:: -1 if turn % 2 else 1]:

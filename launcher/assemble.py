@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from gacc.launcher import order
 from gacc.launcher.cluster.mesh import Mesh
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config import plugins, schema
+from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.load import to_dict
 from gacc.launcher.config.schema import Config
 from gacc.launcher.engine.interface import Engine, Setup
@@ -22,11 +23,15 @@ from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.loop import Loop
 from gacc.launcher.model import agreement, blocks, parameters
 from gacc.launcher.model.root import Root
+from gacc.launcher.pipeline import split as splitting
+from gacc.launcher.pipeline.runner import Pipelined
+from gacc.launcher.pipeline.ties import TiedAcrossStages
 from gacc.launcher.progress import Progress
 from gacc.launcher.samples import Feed, seed_generators, split
 from gacc.launcher.strategies.accumulation import Accumulation
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
-from gacc.launcher.strategies.runner import Sequential
+from gacc.launcher.strategies.pipeline import idle_share
+from gacc.launcher.strategies.runner import Runner, Sequential
 from gacc.launcher.tally import Tally
 from gacc.launcher.task import Split, Task
 from gacc.ops import backends
@@ -43,6 +48,7 @@ _NEEDS = {
     "sharding": ("build",),
     "optimizer": ("moments", "step"),
     "schedule": ("rate",),
+    "pipeline": ("order",),
     "scaler": ("scale", "update"),
 }
 
@@ -60,6 +66,7 @@ class Job:
     eval: Feed | None
     batch_size: int
     steps: int
+    flops_per_token: float | None
     summary: dict[str, str]
 
 
@@ -103,13 +110,9 @@ def batch_size(config: Config, ranks: int) -> int:
 
 
 def group_size(config: Config, ranks: int, on_node: int) -> int:
-    size = config.sharding.group_size
-    if size == "auto":
-        size = min(on_node, ranks) if config.groups.hierarchical else ranks
-    if ranks % size:
-        valid = ", ".join(str(count) for count in range(1, ranks + 1) if ranks % count == 0)
-        raise InputError(f"sharding.group_size={size} does not divide the {ranks} ranks. Use one of: {valid}.")
-    return size
+    if config.sharding.group_size != "auto":
+        return config.sharding.group_size
+    return math.gcd(on_node, ranks) if config.groups.hierarchical else ranks
 
 
 def _warn_of_idle_keys(config: Config, precision: str) -> None:
@@ -117,6 +120,8 @@ def _warn_of_idle_keys(config: Config, precision: str) -> None:
         log.warning("groups.broadcast has no effect at sharding.stage=0, where no weights travel")
     if config.sharding.stage == 0 and config.sharding.group_size != "auto" and not config.groups.hierarchical:
         log.warning("sharding.group_size has no effect at sharding.stage=0 without groups.hierarchical")
+    if config.pipeline.stages == 1 and config.pipeline != schema.Pipeline():
+        log.warning("the pipeline's keys have no effect with pipeline.stages=1")
     scaler = config.scaler
     if isinstance(scaler, schema.AutoScaler) and precision != "fp16":
         defaults = schema.AutoScaler(max_skips=scaler.max_skips)
@@ -162,6 +167,47 @@ def _describe_batch(accumulation: Accumulation, size: int, ranks: int) -> str:
     return f"{size} samples = {ranks} ranks x {steps} micro-batches x {bound}{largest}"
 
 
+Running = tuple[Engine, Runner, dict[str, int], dict[str, str]]
+"""The engine, the runner, how many pipeline stages hold each parameter, and lines for the plan."""
+
+
+def _engine(setup: Setup) -> Engine:
+    config = setup.config
+    compiled = blocks.wrap(setup.root.model, setup.blocks, config.compile, config.activation_checkpointing)
+    engine: Engine = plug(config, "sharding").build(replace(setup, compiled=compiled))
+    return engine
+
+
+def _whole(setup: Setup) -> Running:
+    engine = _engine(setup)
+    return engine, Sequential(setup.root, engine), {}, {}
+
+
+def _pipelined(setup: Setup, micro_batches: int) -> Running:
+    config, mesh, root = setup.config, setup.mesh, setup.root
+    pipeline, count, stage = plug(config, "pipeline"), config.pipeline.stages, mesh.pipe().rank
+    try:
+        idle = idle_share(pipeline, count, micro_batches)
+    except ValueError as error:
+        raise InputError(f"pipeline._target_={config.pipeline.target}: {error}.") from None
+    parts = splitting.split(root.task, root.model, count)
+    lines = {"pipeline": f"{count} stages, idle {idle:.0%} of an update; more micro-batches lower that"}
+    lines |= parts.describe(setup.tensors, setup.blocks)
+
+    # Ranks of different stages may share a weight, so all must start from the same model.
+    agreement.copy_from_first(
+        mesh.host(), [p for name, p in root.model.named_parameters() if len(parts.holders[name]) > 1]
+    )
+    splitting.keep_only(root.model, parts, stage)
+    root.stage = parts.stages[stage]
+    own = set(root.stage.modules())
+    own_blocks = [block for block in setup.blocks if block in own]
+    engine = _engine(replace(setup, tensors=parts.tensors(setup.tensors, stage), blocks=own_blocks))
+    tied: Any = TiedAcrossStages(engine, mesh, parts.holders)
+    holders = {name: len(stages) for name, stages in parts.holders.items()}
+    return tied, Pipelined(root, engine, mesh, pipeline), holders, lines
+
+
 def _steps(config: Config, samples: int, size: int, progress: Progress) -> int:
     left = (config.train.epochs or 1) * samples - progress.trained
     return config.train.steps or progress.step + math.ceil(round(left / size, 9))
@@ -188,7 +234,12 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
     agreement.require_same(world, agreement.model_facts(model) | lengths | {"precision": precision})
     _warn_of_idle_keys(config, precision)
 
-    mesh = Mesh(world, group_size(config, world.size, world.share(world.local_size)), config.groups.compute_stream)
+    flops_per_token = task.flops_per_token(model) if hasattr(task, "flops_per_token") else None
+
+    check_ranks(config, world.size)
+    stages = config.pipeline.stages
+    sharers = group_size(config, world.size // stages, world.share(world.local_size))
+    mesh = Mesh(world, sharers, config.groups.compute_stream, stages)
     data = mesh.data()
     size = auto_size if auto_size and config.batch.size == "auto" else batch_size(config, data.size)
     steps = _steps(config, len(samples), size, progress or Progress())
@@ -196,24 +247,23 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
     optimizer, scaler = plug(config, "optimizer"), plug(config, "scaler", precision=precision)
 
     root = Root(task, model, world.device, parameters.DTYPES[precision])
-    found = blocks.find(task, model)
-    compiled = blocks.wrap(model, found, config.compile, config.activation_checkpointing)
     setup = Setup(
         config,
         mesh,
         root,
         tensors,
-        found,
-        compiled,
+        blocks.find(task, model),
+        (),
         plug(config, "bucket"),
         lambda: task.collate([samples[0]], [0]),
     )
-    engine: Engine = plug(config, "sharding").build(setup)
+    micro_batches = len(split(accumulation, size, data.size)[0])
+    engine, runner, holders, lines = _whole(setup) if stages == 1 else _pipelined(setup, micro_batches)
     shard, backend, backend_name = _shard(config, world, engine, optimizer, tensors)
     loop = Loop(
-        runner=Sequential(root, engine),
+        runner=runner,
         engine=engine,
-        tally=Tally(mesh, engine, shard),
+        tally=Tally(mesh, engine, shard, holders),
         clip=_clip(config, engine, data.size, backend),
         scaler=scaler,
         optimizer=optimizer,
@@ -243,6 +293,7 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
         "batch": _describe_batch(accumulation, size, data.size),
         "updates": f"{steps:,} ({steps * size / len(samples):.3g} epochs)",
         **engine.summary,
+        **lines,
         "optimizer": f"{type(optimizer).__name__}, on the {backend_name} back end",
     }
     return Job(
@@ -255,5 +306,6 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
         eval=None if held_out is None else feed(held_out, config.seed, False),
         batch_size=size,
         steps=steps,
+        flops_per_token=flops_per_token,
         summary=summary,
     )

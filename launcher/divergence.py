@@ -99,6 +99,7 @@ def explain(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt, pro
     """Runs the failed attempt again with every tensor watched. The generators must be as they were."""
     side = "backward" if math.isfinite(attempt.totals.loss) else "forward"
     findings = _replay(job, micro_batches, attempt)
+    upstream = job.mesh.pipe().rank * (1 if side == "forward" else -1)
     own = []
     for index, (micro_batch, found) in enumerate(zip(micro_batches, findings, strict=True)):
         bad_loss = index in attempt.losses and _is_bad(attempt.losses[index])
@@ -106,7 +107,7 @@ def explain(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt, pro
         if tensor and not micro_batch.filler:
             more = ", ..." if len(micro_batch.indices) > 16 else ""
             samples = ", ".join(map(str, micro_batch.indices[:16])) + more
-            own.append((not bad_loss, f"{tensor}, on rank {job.mesh.world.rank}, with samples {samples}"))
+            own.append(((upstream, not bad_loss), f"{tensor}, on rank {job.mesh.world.rank}, with samples {samples}"))
     places = [place for part in job.mesh.world.gather(own[:1] if side == "backward" else own) for place in part]
     overflowed = next((name for name, square in attempt.totals.squares.items() if not math.isfinite(square)), None)
     summed = f"the gradient of {overflowed}, once summed over micro-batches and ranks"

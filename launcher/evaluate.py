@@ -1,5 +1,6 @@
 """Scoring the model on the held-out data. Each sample counts once, on any number of ranks."""
 
+import math
 from collections import Counter
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from gacc.launcher import order
 from gacc.launcher.assemble import Job
+from gacc.launcher.cluster import watchdog
 from gacc.launcher.model.agreement import copy_from_first
 from gacc.launcher.samples import seed_generators
 
@@ -28,6 +30,7 @@ def evaluate(job: Job) -> dict[str, float | None]:
     try:
         for micro_batches in job.eval.once(job.batch_size):
             for micro_batch in micro_batches:
+                watchdog.beat()
                 seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.mesh.world.device)
                 scores = job.loop.runner.evaluate(micro_batch)
                 terms += micro_batch.terms if scores else 0
@@ -41,4 +44,7 @@ def evaluate(job: Job) -> dict[str, float | None]:
     for _, part in gathered:
         totals.update(part)
     count = sum(own for own, _ in gathered)
-    return {name: total / count if count else None for name, total in totals.items()}
+    means = {name: total / count if count else None for name, total in totals.items()}
+    if getattr(job.root.task, "perplexity", False) and (loss := means["eval_loss"]) is not None:
+        means["perplexity"] = math.inf if loss > 700 else math.exp(loss)
+    return means

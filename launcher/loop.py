@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gacc.launcher.engine.interface import Engine
+from gacc.launcher.profile import phase
 from gacc.launcher.samples import MicroBatch
 from gacc.launcher.strategies.clipping import Clip
 from gacc.launcher.strategies.runner import Runner
@@ -44,19 +45,24 @@ class Loop:
         """`done` is the number of updates applied so far. Every rank comes to the same decisions."""
         scale, lr = float(self.scaler.scale), self.rate(done)
 
-        count = self.tally.count(sum(micro_batch.terms for micro_batch in micro_batches))
+        count = self.tally.count(micro_batches)
         losses = self.runner.train(micro_batches, count.weight(scale))
-        local = self.clip.before_reduce(scale)
-        used = self.engine.finish()
-        totals = self.tally.total(count, losses.values(), used, scale, local, wishes)
+        with phase("reduce"):
+            local = self.clip.before_reduce(scale)
+            used = self.engine.finish()
+        with phase("norm"):
+            totals = self.tally.total(count, losses.values(), used, scale, local, wishes)
         grad_norm, clipping = self.clip.after_reduce(totals.norm, totals.local)
 
         applied = totals.terms > 0 and not totals.overflow
         if applied:
-            self.optimizer.step(self.shard, Update(self.inherited_steps + done + 1, lr, clipping / scale, totals.used))
-            if not getattr(self.optimizer, "writes_weights", False):
-                self.shard.write_weights()
-            self.engine.publish()
+            with phase("optimizer"):
+                update = Update(self.inherited_steps + done + 1, lr, clipping / scale, totals.used)
+                self.optimizer.step(self.shard, update)
+                if not getattr(self.optimizer, "writes_weights", False):
+                    self.shard.write_weights()
+            with phase("gather"):
+                self.engine.publish()
         if totals.terms > 0:
             self.scaler.update(totals.overflow)
         return Attempt(totals, grad_norm, lr, scale, applied, losses)

@@ -5,17 +5,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gacc.launcher import divergence, order
+from gacc.launcher import divergence, gauges, order
 from gacc.launcher.assemble import Job
 from gacc.launcher.checkpoint import resume
 from gacc.launcher.checkpoint.save import Saver
-from gacc.launcher.cluster import signals
+from gacc.launcher.cluster import signals, watchdog
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config import load
 from gacc.launcher.config.schema import Config
 from gacc.launcher.evaluate import evaluate
+from gacc.launcher.profile import Tracer, phase
 from gacc.launcher.progress import Progress
-from gacc.launcher.report import jsonl
+from gacc.launcher.report import jsonl, trackers
 from gacc.launcher.report.records import Logger, Outcome, Plan
 from gacc.launcher.report.session import reporting
 from gacc.launcher.samples import MicroBatch, seed_generators
@@ -32,6 +33,11 @@ class Run:
         self._progress = progress
         self._logger = logger
         self._saver = saver
+        world, folder = job.mesh.world, Path(job.config.run.dir or ".")
+        trace = folder / "profile" / f"rank-{world.rank}.json"
+        self._tracer = Tracer(job.config.profile, job.steps - progress.step, trace, world.device, job.loop.engine.wait)
+        peak = gauges.peak_flops(world.device, job.root.dtype)
+        self._peak_flops = peak and peak * world.size
         self._saved_step = progress.step or None
         self._saved_at = time.monotonic()
 
@@ -41,13 +47,15 @@ class Run:
         stream = job.train.stream(progress.position, job.batch_size)
         self._evaluate_if_due()  # A stop leaves out the evaluation, to save sooner.
         while progress.step < job.steps:
-            wishes = self._attempt(stream)
+            with self._tracer.attempt():
+                wishes = self._attempt(stream)
             if wishes.stop and progress.step < job.steps:
                 break
             best = self._evaluate_if_due() and job.config.checkpoint.keep_best
             if progress.step and (best or wishes.save or _is_due(job.config.checkpoint.every, progress.step)):
                 self._save()
         job.loop.engine.wait()
+        self._tracer.close()
         if self._saver is not None:
             self._save(again=self._saver.failed())
             self._saver.finish()
@@ -55,8 +63,10 @@ class Run:
 
     def _attempt(self, stream: Iterator[list[MicroBatch]]) -> Wishes:
         job, progress, world = self._job, self._progress, self._job.mesh.world
+        watchdog.beat()
         started = time.perf_counter()
-        micro_batches = next(stream)
+        with phase("data"):
+            micro_batches = next(stream)
         minutes = job.config.checkpoint.every_minutes or math.inf
         wishes = Wishes(stop=signals.stop_requested(), save=time.monotonic() - self._saved_at >= 60 * minutes)
         # Dropout depends on the attempt alone, so evaluating or resuming does not disturb it.
@@ -70,6 +80,7 @@ class Run:
             progress.step += 1
             progress.trained += job.batch_size
             progress.loss = attempt.totals.loss
+        seconds = time.perf_counter() - started
         self._write(
             "train",
             loss=attempt.totals.loss,
@@ -79,7 +90,9 @@ class Run:
             skipped=not attempt.applied,
             samples=job.batch_size,
             terms=attempt.totals.terms,
-            seconds=time.perf_counter() - started,
+            seconds=seconds,
+            **gauges.speed(attempt.totals.tokens, seconds, job.flops_per_token, self._peak_flops),
+            peak_memory_bytes=gauges.peak_memory(world.device),
         )
         if divergence.is_fatal(job, attempt, progress):
             if self._saver is not None:
@@ -115,7 +128,7 @@ class Run:
 def train(config: Config, world: World) -> Outcome:
     assert config.run.dir is not None
     folder = Path(config.run.dir)
-    with reporting(folder, world.rank, config.log.every) as logger:
+    with reporting(folder, world.rank, config.log.every, trackers.chosen(config, world.rank)) as logger:
         job, progress = resume.prepare(config, world, folder)
         saver = Saver(job, folder)
         if world.rank == 0:

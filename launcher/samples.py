@@ -27,6 +27,7 @@ class MicroBatch(NamedTuple):
     indices: tuple[int, ...] = ()
     filler: bool = False
     """Another rank's sample, run at weight 0 so that this rank joins the collectives of a forward."""
+    tokens: int = 0
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
@@ -93,7 +94,8 @@ class Feed(Dataset[list[MicroBatch]]):
             terms = -1
         if terms < 0:
             raise InputError(f"The task's count returned {count!r}. Return the number of loss terms, as an int.")
-        return MicroBatch(batch, terms, tuple(indices))
+        tokens = int(self.task.tokens(batch)) if hasattr(self.task, "tokens") else 0
+        return MicroBatch(batch, terms, tuple(indices), tokens=tokens)
 
     def stream(self, position: int, size: int) -> Iterator[list[MicroBatch]]:
         return self._load((start, size) for start in itertools.count(position, size))

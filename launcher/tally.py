@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from gacc.launcher.cluster.mesh import Mesh
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.errors import GaccError
+from gacc.launcher.samples import MicroBatch
 from gacc.ops.shard import Shard, upload
 
 
@@ -25,6 +26,7 @@ class Wishes(NamedTuple):
 @dataclass(frozen=True)
 class Totals:
     terms: int
+    tokens: int
     loss: float
     norm: float
     squares: dict[str, float]
@@ -40,32 +42,34 @@ class Totals:
 
 
 class Count:
-    """The loss terms of an update on all ranks. The sum travels during the first forward."""
+    """The loss terms and the tokens of an update, on all ranks. The sums travel during the first forward."""
 
-    def __init__(self, mesh: Mesh, terms: int) -> None:
-        self._terms = upload([terms], torch.float64, mesh.world.device)
-        self._pending = mesh.data().all_reduce(self._terms)
+    def __init__(self, mesh: Mesh, micro_batches: Sequence[MicroBatch]) -> None:
+        own = [sum(each.terms for each in micro_batches), sum(each.tokens for each in micro_batches)]
+        self._counts = upload(own, torch.float64, mesh.world.device)
+        self._pending = mesh.data().all_reduce(self._counts)
 
     def get(self) -> Tensor:
         self._pending.wait()
-        return self._terms
+        return self._counts
 
     def weight(self, scale: float) -> Callable[[], Tensor]:
         """The one normalisation: every summed loss is multiplied by scale / terms before backward."""
-        return functools.cache(lambda: (scale / self.get().clamp(min=1)).float().reshape(()))
+        return functools.cache(lambda: (scale / self.get()[0].clamp(min=1)).float())
 
 
 class Tally:
-    def __init__(self, mesh: Mesh, engine: Engine, shard: Shard) -> None:
+    def __init__(self, mesh: Mesh, engine: Engine, shard: Shard, stages: Mapping[str, int]) -> None:
+        """`stages` is how many pipeline stages hold each parameter. In the norm, all its copies count as one."""
         copies = mesh.data().size // engine.group.size
         self._mesh = mesh
         self._engine = engine
         self._shard = shard
         self._names = list(shard.rules)
-        self._shares = upload([1 / copies] * len(self._names), torch.float64, shard.device)
+        self._shares = upload([1 / (copies * stages.get(name, 1)) for name in self._names], torch.float64, shard.device)
 
-    def count(self, terms: int) -> Count:
-        return Count(self._mesh, terms)
+    def count(self, micro_batches: Sequence[MicroBatch]) -> Count:
+        return Count(self._mesh, micro_batches)
 
     def total(
         self,
@@ -85,7 +89,9 @@ class Tally:
         loss = torch.stack([zero.float(), *losses]).sum(dtype=torch.float64)
         vector = torch.cat([squares, flags, torch.stack([loss, zero if local is None else local])])
         self._mesh.everyone().all_reduce(vector).wait()
-        *values, stops, saves, paths, path_squares, loss_sum, local_sum, terms = read(torch.cat([vector, count.get()]))
+        *values, stops, saves, paths, path_squares, loss_sum, local_sum, terms, tokens = read(
+            torch.cat([vector, count.get()])
+        )
         if round(paths) ** 2 != round(path_squares) * self._mesh.world.size:  # Equal only if all paths are.
             raise GaccError(
                 "The ranks ran different blocks, and at stage 3 every rank must run the same ones in the same "
@@ -93,6 +99,7 @@ class Tally:
             )
         return Totals(
             terms=round(terms),
+            tokens=round(tokens),
             loss=loss_sum / terms if terms else math.nan,
             norm=math.sqrt(sum(values[:size])),
             squares=dict(zip(self._names, values[:size], strict=True)),

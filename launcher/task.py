@@ -17,6 +17,8 @@ class Task(Protocol):
         metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
         fingerprint() -> str: identifies the data, so that a resume on other data is refused.
         export(state, folder): writes `state`, a whole `state_dict()`, for `gacc export`.
+        stages(model, count) -> list[nn.Module]: the model in parts, for a pipeline.
+        tokens(batch) -> int and flops_per_token(model) -> float: for throughput and FLOPs utilisation.
         describe() -> dict[str, str]: lines for the opening plan.
     """
 

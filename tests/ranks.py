@@ -184,6 +184,6 @@ def train(size, keys, watch=None, per_node=None, fails=False):
     assert (first.error is not None) == fails, first.error
     for other in others:
         assert other.error == first.error
-        if not fails:
+        if not fails:  # A rank's own copy stands in for those of the others.
             torch.testing.assert_close(other.working, first.working, rtol=0, atol=0)
     return first

@@ -46,6 +46,19 @@ class AwkwardModel(nn.Module):
         return self.head(x * self.gain + x @ self.zeros)
 
 
+class Stage(nn.Module):
+    def __init__(self, task, model, start, end, first, last):
+        super().__init__()
+        self.score = task.score
+        self.embed = model.embed if first else None
+        self.blocks = nn.Sequential(*model.blocks[start:end])
+        self.head, self.gain, self.zeros = (model.head, model.gain, model.zeros) if last else (None, None, None)
+
+    def forward(self, hidden, batch):
+        x = self.blocks(self.embed(batch["ids"]) if hidden is None else hidden)
+        return x if self.head is None else self.score(AwkwardModel.logits(self, x), batch)
+
+
 class Awkward:
     """Token prediction, where samples have 0 to 5 labels."""
 
@@ -73,6 +86,10 @@ class Awkward:
 
     def loss(self, model, batch):
         return self.score(self.logits(model, batch), batch)
+
+    def stages(self, model, count):
+        cuts = {2: [0, 1, 3], 3: [0, 1, 2, 3], 4: [0, 0, 1, 3, 3]}[count]
+        return [Stage(self, model, cuts[i], cuts[i + 1], i == 0, i == count - 1) for i in range(count)]
 
     def score(self, logits, batch):
         return F.cross_entropy(logits.flatten(0, 1).float(), batch["labels"].flatten(), reduction="sum")

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.interface import Engine, Setup
+from gacc.launcher.report.records import Outcome, Plan, Row
+from gacc.launcher.strategies.pipeline import Action
 from gacc.ops.layout import TensorSpec
 from gacc.ops.shard import Shard, Update
 
@@ -55,6 +57,27 @@ class FullFirst:
     def split(self, samples: int, ranks: int) -> list[list[int]]:
         sizes = [min(self.micro_batch, samples - start) for start in range(0, samples, self.micro_batch)]
         return [sizes[rank::ranks] for rank in range(ranks)]
+
+
+class ForwardsFirst:
+    """A pipeline order: every forward, then every backward. It is used with pipeline.stages above 1."""
+
+    def order(self, stage: int, stages: int, count: int) -> list[Action]:
+        return [(kind, index) for kind in ("forward", "backward") for index in range(count)]
+
+
+class LastLoss:
+    """A logger that leaves the last loss in a file."""
+
+    def open(self, plan: Plan) -> None:
+        self.path = plan.folder / "last-loss.txt"
+
+    def write(self, row: Row) -> None:
+        if row["kind"] == "train":
+            self.path.write_text(f"{row['loss']}\n")
+
+    def close(self, outcome: Outcome | None) -> None:
+        """There is nothing to release."""
 
 
 class OneEach:

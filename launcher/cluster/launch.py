@@ -38,35 +38,43 @@ def _train(config: Config, world: "World") -> Outcome:
     return train(config, world)
 
 
-def launch(config: Config, work: Work = _train, *, given: Set[str] = frozenset(), isolate: bool = False) -> Outcome:
-    """`given` holds the keys on the command line. With `isolate`, even a lone rank is a new process."""
+def launch(
+    config: Config, work: Work = _train, *, given: Set[str] = frozenset(), isolate: bool = False, writes: bool = True
+) -> Outcome:
+    """`given` holds the keys on the command line. With `isolate`, even a lone rank is a new process.
+
+    Unless `writes`, no run folder is made or locked.
+    """
     if (placement := inherited_placement()) is not None:
         counting.check_inherited(config, placement, given)
         try:
-            return _run_here(config, partial(_as_guest, work), placement)
+            return _run_here(config, partial(_as_guest, work) if writes else work, placement)
         except Exception as error:
             raise RankFailed(Failure.of(error, placement.rank)) from error
     if (step := slurm.step()) is not None:
         from gacc.launcher.cluster.srun import tasks
 
         with tasks(step, config) as team:
-            return _lead(team, config, work, partial(counting.for_task, config, step, given), given, isolate=True)
+            return _lead(team, config, work, partial(counting.for_task, config, step, given), given, True, writes)
     if config.launch.nproc != "auto":
         check_ranks(config, config.launch.nproc, given)
-    return _lead(Team(), config, work, partial(counting.for_machine, config), given, isolate)
+    return _lead(Team(), config, work, partial(counting.for_machine, config), given, isolate, writes)
 
 
 def status_of(outcome: Outcome) -> int:
     return 0 if outcome.finished else os.EX_TEMPFAIL
 
 
-def _lead(team: Team, config: Config, work: Work, count: Callable[[], int], given: Set[str], isolate: bool) -> Outcome:
+def _lead(
+    team: Team, config: Config, work: Work, count: Callable[[], int], given: Set[str], isolate: bool, writes: bool
+) -> Outcome:
     """A launcher's whole job. The first one holds the folder's lock through every restart."""
     placements = team.place(count)
     check_ranks(config, placements[0].size, given)
     with contextlib.ExitStack() as stack:
-        paths = team.gather(lambda: stack.enter_context(folder.prepare(config)).run.dir if team.is_first else None)
-        config = folder.with_dir(config, Path(str(paths[0])))
+        if writes:
+            paths = team.gather(lambda: stack.enter_context(folder.prepare(config)).run.dir if team.is_first else None)
+            config = folder.with_dir(config, Path(str(paths[0])))
         if len(placements) == 1 and not isolate and not config.launch.max_restarts:
             outcome = _run_here(config, work, placements[0])
         else:

@@ -16,14 +16,17 @@ def _runs(ranks: Sequence[int], length: int) -> Partition:
 
 
 class Mesh:
-    """Every rank must ask for the same groups in the same order, since making one is a collective."""
+    """Pipeline stages x data-parallel ranks. A stage's ranks are neighbours, since they exchange the most.
 
-    def __init__(self, world: World, group_size: int, in_order: bool = False) -> None:
+    Every rank must ask for the same groups in the same order: making one is a collective.
+    """
+
+    def __init__(self, world: World, group_size: int, in_order: bool = False, stages: int = 1) -> None:
         self.world = world
         self.group_size = group_size
         self._in_order = in_order
         self._groups: dict[tuple[Partition, int], Group] = {}
-        self._data = _runs(range(world.size), world.size)
+        self._data = _runs(range(world.size), world.size // stages)
 
     def everyone(self) -> Group:
         return self._group(_runs(range(self.world.size), self.world.size), 0)
@@ -40,6 +43,20 @@ class Mesh:
         """The ranks that hold the same slice, one from each copy."""
         step = self.group_size
         return self._group(tuple(ranks[start::step] for ranks in self._data for start in range(step)), lane)
+
+    def pipe(self) -> Group:
+        """One rank of each pipeline stage, all with the same samples."""
+        return self.among(range(len(self._data)))
+
+    def among(self, stages: Sequence[int]) -> Group:
+        """The ranks of this pipeline that run those stages. A rank of another stage is alone."""
+        joined = tuple(zip(*(self._data[stage] for stage in stages), strict=True))
+        rest = tuple((rank,) for stage, ranks in enumerate(self._data) if stage not in stages for rank in ranks)
+        return self._group(joined + rest, 0)
+
+    def host(self) -> Group:
+        """All the ranks, for tensors that are still on the CPU."""
+        return Group(range(self.world.size), self.world.rank, self.world.host, in_order=True)
 
     def alone(self) -> Group:
         return self._group(_runs(range(self.world.size), 1), 0)

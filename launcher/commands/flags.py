@@ -14,6 +14,7 @@ from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.loader import job_tree
 from gacc.launcher.config.overrides import smooth
 from gacc.launcher.config.reference import reference
+from gacc.launcher.config.schema import Config
 from gacc.launcher.config.source import ROOT
 from gacc.launcher.errors import InputError
 
@@ -83,6 +84,15 @@ def answer(parser: ConfigParser, composer: Composer, args: argparse.Namespace) -
 
 def is_sweep(cfg: DictConfig, args: argparse.Namespace) -> bool:
     return bool(args.multirun or cfg.hydra.mode == RunMode.MULTIRUN)
+
+
+def one_config(composer: Composer, args: argparse.Namespace, command: str) -> Config:
+    """For a command that does not sweep."""
+    if args.multirun:
+        raise InputError(f"`gacc {command}` takes one config. Leave -m out.")
+    config = composer.validate(composer.compose(args.overrides))
+    print_notes(composer)
+    return config
 
 
 def print_notes(composer: Composer) -> None:

@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "Train, on ranks that gacc starts or those of srun or torchrun",
     "submit": "Submit a run or a sweep to SLURM",
     "prepare": "Tokenise the data and fetch hub files, for use before a job",
+    "eval": "Score a checkpoint or a pretrained model",
     "export": "Write a run's weights as safetensors or a Hugging Face folder",
     "recipes": "List the recipes and config groups",
 }

@@ -12,7 +12,7 @@ def check(config: Config) -> None:
     model, scaler, schedule, clip = config.model, config.scaler, config.schedule, config.clip
     if config.train.steps is not None and config.train.epochs is not None:
         raise InputError("train.steps and train.epochs are both set. Keep one, and set the other to null.")
-    if model is not None and model.hidden % model.heads:
+    if model is not None and model.hidden and model.heads and model.hidden % model.heads:
         raise InputError(
             f"model.heads={model.heads} does not divide model.hidden={model.hidden}. Valid: {_divisors(model.hidden)}."
         )
@@ -35,7 +35,17 @@ def check(config: Config) -> None:
             f"clip.after_reduce=false needs a rank's whole gradient, which sharding.stage="
             f"{config.sharding.stage} never holds. Use stage 0 or 1, or clip.after_reduce=true."
         )
+    if config.pipeline.stages > 1:
+        _check_pipeline(config)
     warning_seconds(config.slurm)
+
+
+def _check_pipeline(config: Config) -> None:
+    stages = f"pipeline.stages={config.pipeline.stages}"
+    if config.sharding.stage == 3:
+        raise InputError(f"sharding.stage=3 does not work with {stages}. Use sharding.stage=2, or pipeline.stages=1.")
+    if not config.clip.after_reduce:
+        raise InputError(f"clip.after_reduce=false needs a rank's whole gradient, which {stages} splits. Set it true.")
 
 
 def warning_seconds(slurm: Slurm) -> int:
@@ -64,10 +74,16 @@ def _limit_seconds(time: int | str | None) -> int:
 
 def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> None:
     """The rules that depend on the number of ranks. `given` holds the keys on the command line."""
+    if ranks % (stages := config.pipeline.stages):
+        raise InputError(
+            f"pipeline.stages={stages} does not divide the number of ranks, {ranks}. Start a multiple of {stages} "
+            f"ranks, as with launch.nproc={stages}, or use one of: {_divisors(ranks)}."
+        )
+    ranks //= stages
     group_size = config.sharding.group_size
     if group_size != "auto" and ranks % group_size:
         raise InputError(
-            f"sharding.group_size={group_size} does not divide the number of ranks, {ranks}. "
+            f"sharding.group_size={group_size} does not divide the number of data-parallel ranks, {ranks}. "
             f"Valid: auto, {_divisors(ranks)}."
         )
     size, steps, micro_batch = config.batch.size, config.accumulation.steps, config.accumulation.micro_batch

@@ -53,7 +53,7 @@ class Gathers:
         ]
         self._pending: dict[int, Pending] = {}
         self._order = list(reversed(range(len(flats))))
-        self._settled = not overlap
+        self._settled = not any(world.gather(overlap))
         self._seen: dict[int, None] = {}
         if overlap:
             # Nothing travels yet: this only lets the first forward show the order in which it reads.

@@ -18,6 +18,8 @@ class Root(nn.Module):
         # Past Module.__setattr__: a task that is itself a module must not become a part of the model.
         object.__setattr__(self, "task", task)
         self.model = model
+        self.stage: nn.Module | None = None
+        """In a pipeline, the part of the model that this rank runs."""
         self.device = device
         self.dtype = dtype
 

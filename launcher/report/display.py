@@ -87,7 +87,8 @@ class Display:
         if row["skipped"]:
             scale = row.get("loss_scale")
             at = f" at loss scale {scale:g}" if scale not in (None, 1) else ""
-            self._line(f"step {self._position(step)}  update skipped: non-finite gradient{at}", "yellow")
+            why = "no loss terms" if row.get("terms") == 0 else f"non-finite gradient{at}"
+            self._line(f"step {self._position(step)}  update skipped: {why}", "yellow")
         elif self._live is None:
             if step % self._every == 0 or step in (self._plan.first_step + 1, self._plan.steps):
                 values = text.scores({name: row[name] for name in ("loss", "grad_norm")})
@@ -106,7 +107,15 @@ class Display:
             return []
         per_second, seconds = pace
         left = max(self._plan.steps - self._tally.step, 0) * seconds
-        return [f"{text.rate(per_second)} samples/s", f"{text.duration(left)} left"]
+        return [self._throughput(per_second), f"{text.duration(left)} left"]
+
+    def _throughput(self, samples_per_second: float) -> str:
+        last = self._tally.last
+        if "tokens" not in last:
+            return f"{text.rate(samples_per_second)} samples/s"
+        tokens = samples_per_second * last["tokens"] / last["samples"]
+        mfu = f", MFU {last['mfu'] * tokens / last['tokens_per_second']:.0%}" if "mfu" in last else ""
+        return f"{text.rate(tokens)} tokens/s{mfu}"
 
     def _bar(self) -> RenderableType:
         """Always one line: on a narrow terminal the bar goes first, then the figures from the right."""
@@ -130,7 +139,9 @@ class Display:
         lines = {"updates": f"{outcome.step:,} of {self._plan.steps:,}{skipped}"}
         lines["time"] = text.duration(time.monotonic() - self._started)
         if tally.seconds > 0:
-            lines["time"] += f", {text.rate(tally.samples / tally.seconds)} samples/s"
+            lines["time"] += f", {self._throughput(tally.samples / tally.seconds)}"
+        if "peak_memory_bytes" in tally.last:
+            lines["memory"] = f"{tally.last['peak_memory_bytes'] / 1e6:,.0f} MB at the most, on rank 0"
         if outcome.loss is not None:
             lines["loss"] = text.number(outcome.loss)
         if outcome.scores:

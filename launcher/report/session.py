@@ -62,7 +62,7 @@ def _routed(handler: logging.Handler) -> Iterator[None]:
 
 
 @contextmanager
-def reporting(folder: Path, rank: int, every: int) -> Iterator[Logger]:
+def reporting(folder: Path, rank: int, every: int, more: Sequence[Logger] = ()) -> Iterator[Logger]:
     """Yields the run's logger, which does nothing except on rank 0.
 
     Messages go to `logs/rank-N.log` on every rank. A logger left open is closed as a failed run.
@@ -77,7 +77,7 @@ def reporting(folder: Path, rank: int, every: int) -> Iterator[Logger]:
         if rank == 0:
             display = Display(sys.stdout, every)
             stack.enter_context(_routed(_ToDisplay(display)))
-            loggers = [JsonLines(folder / "metrics.jsonl"), display]
+            loggers = [JsonLines(folder / "metrics.jsonl"), *more, display]
         logger = FanOut(loggers)
         stack.callback(logger.close, None)
         yield logger

@@ -15,11 +15,12 @@ class Tally:
         self.skipped = 0
         self.samples = 0
         self.seconds = 0.0
+        self.last: Row = {}
         self.curve = Curve()
         self._recent: deque[tuple[int, float]] = deque(maxlen=32)
 
     def add(self, row: Row) -> None:
-        self.step = row["step"]
+        self.step, self.last = row["step"], row
         self.samples += row["samples"]
         self.seconds += row["seconds"]
         self._recent.append((row["samples"], row["seconds"]))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.model.root import Root
+from gacc.launcher.profile import phase
 from gacc.launcher.samples import MicroBatch
 
 
@@ -33,8 +34,10 @@ class Sequential:
             if micro_batch.batch is None:
                 self._engine.backward(None, None, last)
                 continue
-            loss = self._root(micro_batch.batch)
-            self._engine.backward(loss, torch.zeros_like(loss) if micro_batch.filler else weight(), last)
+            with phase("forward"):
+                loss = self._root(micro_batch.batch)
+            with phase("backward"):
+                self._engine.backward(loss, torch.zeros_like(loss) if micro_batch.filler else weight(), last)
             if not micro_batch.filler:
                 losses[index] = loss.detach()
         return losses

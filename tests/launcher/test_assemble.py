@@ -25,9 +25,18 @@ def test_a_class_from_outside_plugs_into_every_slot(tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert rows[8]["loss"] < rows[0]["loss"] - 0.2
     assert (rows[8]["lr"], rows[8]["loss_scale"]) == (pytest.approx(2e-3 / 3), 256)
+    assert float((tmp_path / "run/last-loss.txt").read_text()) == rows[8]["loss"]
     for sign in ("SignMomentum", "2 micro-batches x at most 12", "stage 2"):
         assert sign in done.out
     assert int(done.out.split("buckets")[1].split(",")[0].strip(" :")) > 20
+
+
+@pytest.mark.slow
+def test_a_class_from_outside_orders_a_pipeline(tmp_path):
+    arguments = ["--config-dir", EXAMPLES / "own_strategy", "+recipe=own_strategies", "launch.nproc=2", "train.steps=2"]
+    done = gacc("train", *arguments, "pipeline.stages=2", "pipeline._target_=my_strategies.ForwardsFirst", cwd=tmp_path)
+    assert done.status == 0, done.err
+    assert "2 stages, idle 25%" in done.out
 
 
 class Faulty(Awkward):

@@ -64,12 +64,14 @@ def two_fake_updates(config, _, plant):
 
     def read(vector):
         reads.append(vector.device)
-        return [1.0] * (len(vector) - 7) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0]
+        return [1.0] * (len(vector) - 8) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0]
 
     with (
         FakeTensorMode(),
         mock.patch.object(tally, "read", read),
-        mock.patch.object(torch.cuda, "is_bf16_supported", lambda **_: True),
+        mock.patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
+        mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        mock.patch.object(torch.cuda, "get_device_name", lambda *_: "fake"),
         mock.patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)),
     ):
         job = assemble(config, FakeWorld(CUDA, 0, 1024, 0, 8))

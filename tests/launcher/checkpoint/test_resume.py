@@ -71,7 +71,8 @@ PLAIN = {"optimizer": "lamb", "optimizer.lr": 0.02, "optimizer.eps": 1e-4, "data
 
 def assert_close_runs(a, b):
     torch.testing.assert_close(saved(a), saved(b), rtol=1e-4, atol=1e-5)
-    assert [row["loss"] for row in rows(a)] == pytest.approx([row["loss"] for row in rows(b)], rel=1e-5)
+    losses = [[row.get("loss", row.get("eval_loss")) for row in rows(run)] for run in (a, b)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
 def test_saved_on_4_ranks_and_resumed_on_3_and_on_1(tmp_path):

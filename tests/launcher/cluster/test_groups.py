@@ -40,7 +40,7 @@ def test_more_groups_than_buckets_are_lowered_with_a_warning():
 
 
 def test_a_group_size_that_does_not_divide_the_ranks_is_refused():
-    assert "Use one of: 1, 3" in train(3, {"sharding.group_size": 2}, fails=True).error
+    assert "Valid: auto, 1, 3" in train(3, {"sharding.group_size": 2}, fails=True).error
 
 
 class Uneven(Awkward):

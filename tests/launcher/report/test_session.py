@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from gacc.launcher.report.jsonl import rewind
 from gacc.launcher.report.records import Outcome, Plan
 from gacc.launcher.report.session import reporting
 
@@ -27,13 +28,15 @@ def test_rows_reach_the_file_at_once_with_non_finite_values_as_null(tmp_path):
         assert rows(tmp_path)[1] == ROW | {"loss": None, "grad_norm": None, "skipped": True}
 
 
-@pytest.mark.parametrize(("first_step", "count"), [(0, 1), (1, 2)])
-def test_only_a_continued_run_keeps_earlier_rows(tmp_path, first_step, count):
-    for start in (0, first_step):
-        with reporting(tmp_path, rank=0, every=1) as logger:
-            logger.open(Plan(tmp_path, 3, start, {}))
-            logger.write(ROW)
-    assert len(rows(tmp_path)) == count
+@pytest.mark.parametrize(("attempt", "evaluated", "kept"), [(0, 0, 0), (1, 0, 1), (1, 1, 2), (2, 1, 3)])
+def test_rewinding_keeps_the_rows_up_to_a_checkpoint(tmp_path, attempt, evaluated, kept):
+    written = [ROW, {"kind": "eval", "attempt": 1, "step": 1}, ROW | {"attempt": 2, "step": 2}]
+    with reporting(tmp_path, rank=0, every=1) as logger:
+        logger.open(Plan(tmp_path, 3, 0, {}))
+        for row in written:
+            logger.write(row)
+    rewind(tmp_path, attempt, evaluated)
+    assert rows(tmp_path) == written[:kept]
 
 
 def test_messages_go_once_to_the_display_and_to_the_log(tmp_path, capsys, caplog):
@@ -70,6 +73,7 @@ def test_a_run_outlives_the_reader_of_its_output(tmp_path):
     script = f"""
 import sys
 from pathlib import Path
+from gacc.launcher.report.jsonl import rewind
 from gacc.launcher.report.records import Outcome, Plan
 from gacc.launcher.report.session import reporting
 sys.stdin.read()

@@ -1,0 +1,53 @@
+"""`gacc eval`: score a checkpoint or a pretrained model, and change nothing on disk."""
+
+import json
+import math
+from typing import TYPE_CHECKING
+
+from gacc.launcher.cluster.launch import launch
+from gacc.launcher.commands import flags
+from gacc.launcher.config.compose import Composer
+from gacc.launcher.config.schema import Config
+from gacc.launcher.report import text
+from gacc.launcher.report.records import Outcome
+
+if TYPE_CHECKING:
+    from gacc.launcher.cluster.world import World
+
+_DESCRIPTION = """Score a checkpoint or a pretrained model on the task's held-out data.
+
+  gacc eval run.dir=runs/mine                      (its newest checkpoint, with its own config)
+  gacc eval run.dir=runs/mine data.eval_path=other.txt launch.nproc=2
+  gacc eval +recipe=gpt model.pretrained=distilbert/distilgpt2"""
+
+
+def main(argv: list[str]) -> int:
+    parser = flags.ConfigParser("eval", _DESCRIPTION)
+    parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+    args = parser.read(argv)
+    composer = Composer(args.config_dir, args.base)
+    if flags.answer(parser, composer, args):
+        return 0
+    launch(flags.one_config(composer, args, "eval"), _as_json if args.json else _as_text, writes=False)
+    return 0
+
+
+def _score(config: Config, world: "World") -> Outcome:
+    from gacc.launcher.score import score
+
+    return score(config, world)
+
+
+def _as_text(config: Config, world: "World") -> Outcome:
+    outcome = _score(config, world)
+    if world.rank == 0:
+        print(f"step {outcome.step}  {text.scores(outcome.scores)}")
+    return outcome
+
+
+def _as_json(config: Config, world: "World") -> Outcome:
+    outcome = _score(config, world)
+    if world.rank == 0:
+        scores = {name: x if x is not None and math.isfinite(x) else None for name, x in outcome.scores.items()}
+        print(json.dumps({"step": outcome.step, **scores}))
+    return outcome

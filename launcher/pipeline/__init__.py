@@ -1,0 +1,1 @@
+"""Splitting a model across ranks, and running micro-batches through its stages."""

@@ -1,0 +1,77 @@
+"""One stage's part in an update. The accumulation steps are the micro-batches that fill the pipeline."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gacc.launcher.cluster.mesh import Mesh
+from gacc.launcher.engine.interface import Engine
+from gacc.launcher.model.root import Root, as_loss
+from gacc.launcher.pipeline.links import Links
+from gacc.launcher.profile import phase
+from gacc.launcher.samples import MicroBatch
+from gacc.launcher.strategies.pipeline import Pipeline
+from gacc.launcher.task import Batch
+
+
+class Pipelined:
+    """Every stage of a pipeline collates the same micro-batches, so only the hidden tensor travels."""
+
+    def __init__(self, root: Root, engine: Engine, mesh: Mesh, pipeline: Pipeline) -> None:
+        self._root = root
+        self._engine = engine
+        self._pipeline = pipeline
+        self._index, self._stages = mesh.pipe().rank, mesh.pipe().size
+        self._first, self._last = self._index == 0, self._index == self._stages - 1
+        self._links = Links(mesh.world, mesh.pipe())
+
+    def train(self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor]) -> dict[int, Tensor]:
+        full = [(index, each.batch) for index, each in enumerate(micro_batches) if each.batch is not None]
+        live: dict[int, tuple[Tensor | None, Tensor]] = {}
+        losses = {}
+        for kind, turn in self._pipeline.order(self._index, self._stages, len(full)):
+            index, batch = full[turn]
+            if kind == "forward":
+                live[turn] = self._forward(batch)
+                if self._last:
+                    losses[index] = live[turn][1].detach()
+            else:
+                self._backward(*live.pop(turn), weight, last=turn == len(micro_batches) - 1)
+        self._links.finish()
+        for turn in range(len(full), len(micro_batches)):
+            self._engine.backward(None, None, last=turn == len(micro_batches) - 1)
+        return losses
+
+    def evaluate(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
+        if micro_batch.batch is None:
+            return {}
+        hidden, output = self._forward(micro_batch.batch)
+        self._links.finish()
+        stage: Any = self._root.stage
+        if not self._last:
+            return {}
+        with self._root.autocast():
+            more = stage.metrics(hidden, self._root.place(micro_batch.batch)) if hasattr(stage, "metrics") else {}
+        return {"eval_loss": output, **more}
+
+    def _forward(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
+        hidden = None if self._first else self._links.receive_forward().requires_grad_()
+        self._links.flush()
+        assert self._root.stage is not None
+        with phase("forward"), self._root.autocast():
+            # A copy, which the stage may change in place as it could the output of any layer.
+            output = self._root.stage(None if hidden is None else hidden.clone(), self._root.place(batch))
+        if self._last:
+            return hidden, as_loss(output)
+        self._links.send_forward(output)
+        return hidden, output
+
+    def _backward(self, hidden: Tensor | None, output: Tensor, weight: Callable[[], Tensor], last: bool) -> None:
+        gradient = weight() if self._last else self._links.receive_backward(output)
+        self._links.flush()
+        with phase("backward"):
+            self._engine.backward(output, gradient, last)
+        if hidden is not None:
+            self._links.send_backward(torch.zeros_like(hidden) if hidden.grad is None else hidden.grad)

@@ -1,0 +1,83 @@
+"""Cutting a model into stages, and dropping those of other ranks."""
+
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from gacc.launcher.errors import InputError
+from gacc.ops.layout import TensorSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Split:
+    stages: Sequence[nn.Module]
+    holders: Mapping[str, tuple[int, ...]]
+    """For each parameter and buffer, the stages that use it. One that none uses belongs to the first."""
+
+    def tensors(self, tensors: Sequence[TensorSpec], stage: int) -> list[TensorSpec]:
+        return [
+            replace(tensor, tied=tensor.tied or len(self.holders[tensor.name]) > 1)
+            for tensor in tensors
+            if stage in self.holders[tensor.name]
+        ]
+
+    def describe(self, tensors: Sequence[TensorSpec], blocks: Sequence[nn.Module]) -> dict[str, str]:
+        lines = {}
+        for index, stage in enumerate(self.stages):
+            modules = set(stage.modules())
+            layers = [number for number, block in enumerate(blocks) if block in modules]
+            span = f"layers {layers[0]} to {layers[-1]}, " if layers else ""
+            lines[f"stage {index}"] = f"{span}{sum(t.numel for t in self.tensors(tensors, index)):,} parameters"
+        return lines
+
+
+def _named(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return list(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+
+def split(task: Any, model: nn.Module, count: int) -> Split:
+    if not hasattr(task, "stages"):
+        raise InputError(
+            f"pipeline.stages={count}, but {type(task).__name__} cannot split its model. Give it a "
+            "`stages(model, count)` method (docs/pipeline.md), or use pipeline.stages=1 with sharding.stage=3."
+        )
+    stages = list(task.stages(model, count))
+    if len(stages) != count or not all(isinstance(stage, nn.Module) for stage in stages):
+        raise InputError(
+            f"pipeline.stages={count}, but the task's `stages` did not return {count} modules. "
+            "Use no more stages than the model has layers."
+        )
+    users: dict[int, list[int]] = {id(tensor): [] for _, tensor in _named(model)}
+    for index, stage in enumerate(stages):
+        for name, tensor in _named(stage):
+            if id(tensor) not in users:
+                raise InputError(f"{name} of pipeline stage {index} is not in the model. Use the model's own modules.")
+            users[id(tensor)].append(index)
+    if hasattr(task, "metrics") and not hasattr(stages[-1], "metrics"):
+        log.warning("The last pipeline stage has no `metrics(hidden, batch)`, so evaluation gives only the loss.")
+    return Split(stages, {name: tuple(users[id(tensor)]) or (0,) for name, tensor in _named(model)})
+
+
+def keep_only(model: nn.Module, parts: Split, stage: int) -> None:
+    """Takes the other stages out of `model`. What remains keeps its name, a tied weight its first one."""
+    own = {id(tensor) for name, tensor in _named(model) if stage in parts.holders[name]}
+    used = {module for each in parts.stages for module in each.modules()}
+    mine = set(parts.stages[stage].modules())
+
+    def keeps(module: nn.Module) -> bool:
+        return any(id(tensor) in own for _, tensor in _named(module)) or any(
+            inner in mine or (stage == 0 and inner not in used) for inner in module.modules()
+        )
+
+    for module in list(model.modules()):
+        for table in (module._parameters, module._buffers):
+            table.update({name: None for name, tensor in table.items() if id(tensor) not in own})
+        module._modules.update(
+            {name: None for name, child in module._modules.items() if child is not None and not keeps(child)}
+        )
