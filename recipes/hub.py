@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from gacc.launcher.errors import InputError
 from gacc.recipes.files import write_atomically
 
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 20
 
 
@@ -20,14 +22,9 @@ def fetch(name: str, patterns: list[str], key: str) -> Path:
     """
     if (folder := Path(name).expanduser()).is_dir():
         return folder
-    from huggingface_hub import constants, utils
+    from huggingface_hub import constants
 
-    try:
-        utils.validate_repo_id(name)
-        is_name = not folder.exists()
-    except ValueError:
-        is_name = False
-    if not is_name:
+    if folder.exists() or not _NAME.fullmatch(name):
         raise InputError(
             f"{key}={name} is neither a local folder nor a hub name such as google-bert/bert-base-uncased."
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from gacc.launcher.errors import InputError
 from gacc.recipes.text import backends, cache, loading, training
 from gacc.recipes.text.formats.rows import Fields
 from gacc.recipes.text.kept import Kept
+from gacc.recipes.text.labels import doubts, in_order
 from gacc.recipes.text.samples import LabelledRows, Places, Windows, hold_out
 from gacc.recipes.text.samples import Tokens as Tokens
 from gacc.recipes.text.sources import Source, Split, open_source
@@ -110,6 +112,8 @@ class Corpus:
         if labelled:
             more = f" and {len(self.labels) - 10:,} more" if len(self.labels) > 10 else ""
             lines["labels"] = ", ".join(self.labels[:10]) + more
+            if slips := "; ".join(islice(doubts(self._store("train").labels), 3)):
+                lines["check"] = slips
         if (loss := self.frequency_loss()) is not None:
             lines["baseline"] = f"guessing by {'label' if labelled else 'token'} frequency gives eval_loss {loss:.4f}"
             if labelled:
@@ -196,13 +200,13 @@ class Corpus:
         return LabelledRows(store, rows, width, before, after, [classes[name] for name in store.labels])
 
     def _labels_of_the_text(self) -> list[str]:
-        names = sorted(self._store("train").labels)
+        names = in_order(self._store("train").labels)
         if len(names) < 2:
             raise InputError(
                 f"{self._source('train').name}: every row has the label {names[0]!r}. Classifying needs two or "
                 "more: check data.label_field."
             )
-        return sorted(names, key=int) if all(name.removeprefix("-").isdecimal() for name in names) else names
+        return names
 
     def _counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """How often each token or label is the answer, in training and in evaluation."""

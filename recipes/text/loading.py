@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import models
+from tokenizers import models, processors
 
 from gacc.launcher.errors import InputError
 from gacc.recipes import hub
@@ -66,7 +66,7 @@ def _older(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer | None:
     backend = backends.byte_level(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     usual = (backends.END_OF_TEXT, "<s>", "</s>", "<pad>", "<unk>", "<mask>")
     backend.add_special_tokens([token for token in usual if backend.token_to_id(token) is not None])
-    ends = [(token, backend.token_to_id(token)) for token in ("</s>", "<s>")]
-    if all(id is not None for _, id in ends):
-        backend.post_processor = tokenizers.processors.RobertaProcessing(*ends, add_prefix_space=False)
+    end, start = backend.token_to_id("</s>"), backend.token_to_id("<s>")
+    if end is not None and start is not None:
+        backend.post_processor = processors.RobertaProcessing(("</s>", end), ("<s>", start), add_prefix_space=False)
     return backend

@@ -43,18 +43,28 @@ def _header(lines: Lines, fields: Fields, path: Path) -> tuple[int, str, list[st
     """The first line that names the text field. None for an empty file."""
     wanted = folded(fields.text)
     likeliest: tuple[int, list[str]] | None = None
+    widths: list[int] = []
     for number, line in itertools.islice((pair for pair in lines if pair[1].strip()), MOST_TITLE_LINES):
         readings = [(separator, _names(line, separator)) for separator in _SEPARATORS]
         readings.sort(key=lambda reading: -len(reading[1]))
         for separator, names in readings:
-            if wanted in map(folded, names):
+            if wanted in map(folded, names) and not _is_a_row(names, widths):
                 return number, separator if len(names) > 1 else _ONE_COLUMN, names
         names = [name for name in readings[0][1] if name]
+        widths.append(len(names))
         if likeliest is None or len(likeliest[1]) < 2 <= len(names):
             likeliest = number, names
     if likeliest is not None:
-        fields.find(likeliest[1], f"{path}, line {likeliest[0]}, taken as the header")
+        where = f"{path}, line {likeliest[0]}, taken as the header"
+        fields.find(likeliest[1], where)
+        raise InputError(f"{where}: it looks like a row of data. Put the names of the fields on the first line.")
     return None
+
+
+def _is_a_row(cells: list[str], widths_above: list[int]) -> bool:
+    """Under a header that lacks the text field, a row may hold the field's name as a value."""
+    has_values = any(cell.isdecimal() or len(cell.split()) > 3 for cell in cells)
+    return has_values and len(cells) in widths_above
 
 
 def _names(line: str, separator: str) -> list[str]:

@@ -116,6 +116,15 @@ def test_keys_that_cannot_take_effect_are_refused(tmp_path, style, keys, message
         corpus(saved(tmp_path, "a.txt", TEXT), style, **keys).describe()
 
 
+def test_the_plan_points_out_labels_that_look_like_slips(tmp_path):
+    sound = ROWS[:4]
+    assert "check" not in corpus(saved(tmp_path, "a.jsonl", jsonl(sound)), "labelled").describe()
+    path = saved(tmp_path, "a.jsonl", jsonl([*sound, ("a", "Yes."), ("Total", 5)]))
+    assert corpus(path, "labelled").describe()["check"] == (
+        f"{path}, line 5: the label 'Yes.' is another class than 'yes'; {path}, line 6: no other row has the label '5'"
+    )
+
+
 def test_the_fingerprint_follows_the_tokens(tmp_path):
     clean = corpus(saved(tmp_path, "a.txt", TEXT)).fingerprint()
     assert corpus(saved(tmp_path, "b.txt", TEXT.replace("\n", "\r\n").encode("utf-16"))).fingerprint() == clean

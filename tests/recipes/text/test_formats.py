@@ -109,6 +109,7 @@ BAD = {
     "deep.jsonl": ('{"text": "a", "x": ' + "[" * 200 + "]" * 200 + "}", ", line 1: .*more than 200 deep"),
     "deeper.jsonl": ("[" * 1_000_000, ", line 1: .*(more than 200 deep|broken JSON)"),
     "field.csv": ("Title\nid;body\n1;a\n", ", line 2.*no field 'text'.*'id', 'body'"),
+    "value.csv": ("id,kind,body\n1,text,a\n2,text,b\n", ", line 1.*no field 'text'.*'kind', 'body'"),
     "twice.csv": ("text,text\na,b\n", ", line 1: 2 fields are called 'text'"),
     "more.csv": ('id,text\n1,"a\nb"\n2,c, d\n', ", line 4: the row has 3 field.*header has 2"),
     "fewer.csv": ("id,text\n1\n", ", line 2: the row has 1 field"),
