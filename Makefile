@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SOURCES := launcher conf ops recipes
 
-.PHONY: train test test-slow lint bench
+.PHONY: train test test-slow lint bench gpu-check
 
 # Overrides go in ARGS: make train ARGS="launch.nproc=2"
 train: $(READY)
@@ -24,6 +24,10 @@ lint: $(READY) .typing/gacc
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, since a GPU machine may have no network: without .venv it uses the Python on the path.
+gpu-check: .typing/gacc
+	PYTHONPATH=$(CURDIR)/.typing:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

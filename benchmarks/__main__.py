@@ -4,7 +4,10 @@ import argparse
 import importlib
 from pathlib import Path
 
-BENCHMARKS = ("engine", "traffic", "memory", "link", "curve", "save", "pipeline", "prepare", "kernels", "nanogpt")
+BENCHMARKS = (
+    *("engine", "lamb", "recipes", "scaling", "traffic", "memory", "link"),
+    *("curve", "save", "pipeline", "prepare", "kernels", "nanogpt"),
+)
 
 
 def main() -> None:

@@ -36,7 +36,10 @@ def plot(curves: dict[int, list[float]], path: Path, window: int = 50) -> None:
 
 def main(options: argparse.Namespace) -> None:
     steps = 3 if options.tiny else 2500
-    runs = {g: rows(*KEYS, f"train.steps={steps}", "optimizer.lr=3e-3", "eval.every=null", f"groups.broadcast={g}") for g in (1, 4)}
+    runs = {
+        g: rows(*KEYS, f"train.steps={steps}", "optimizer.lr=3e-3", "eval.every=null", f"groups.broadcast={g}")
+        for g in (1, 4)
+    }
     curves = {groups: [row["loss"] for row in run if row["kind"] == "train"] for groups, run in runs.items()}
     gap = max(abs(a - b) for a, b in zip(*curves.values(), strict=True))
     results = [(groups, f"{curves[groups][0]:.6f}", f"{run[-1]['eval_loss']:.6f}") for groups, run in runs.items()]

@@ -2,11 +2,12 @@
 
 import argparse
 from importlib.util import find_spec
+from pathlib import Path
 
 from benchmarks import tables
 from benchmarks.ours import gacc
 from benchmarks.peers import Ddp, DeepSpeed, Fsdp
-from benchmarks.teams import Trainer, compare
+from benchmarks.teams import Figures, Trainer, compare
 from benchmarks.workload import Workload
 
 
@@ -29,6 +30,24 @@ def main(options: argparse.Namespace) -> None:
         "stage2": {"gacc": gacc(work, 2), **deepspeed(2)},
         "stage3": {"gacc": gacc(work, 3), "FSDP2, resharded": Fsdp(work), **deepspeed(3)},
     }
+    results = {}
     for name, trainers in heats.items():
         if not options.only or name in options.only:
-            tables.trainers(f"Engine workload: {name}", compare(trainers, 2, options.turns, steps=3), "gacc")
+            results[name] = compare(trainers, 2, options.turns, steps=2)
+            tables.trainers(f"Engine workload: {name}", results[name], "gacc")
+    if options.plots:
+        plot(results, options.plots / "engine.png")
+
+
+def plot(results: dict[str, dict[str, Figures]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    bars = [(f"{heat}: {name}", name, f) for heat, figures in results.items() for name, f in figures.items()]
+    figure = Figure((7, 1 + 0.28 * len(bars)), layout="tight")
+    axes = figure.subplots()
+    spread = [[f.seconds - min(f.turns) for *_, f in bars], [max(f.turns) - f.seconds for *_, f in bars]]
+    colours = ["tab:blue" if name == "gacc" else "silver" for _, name, _ in bars]
+    axes.barh([label for label, *_ in bars], [f.seconds for *_, f in bars], xerr=spread, color=colours)
+    axes.invert_yaxis()
+    axes.set_xlabel("seconds for an update: median and range")
+    figure.savefig(path, dpi=110)

@@ -4,11 +4,16 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from gacc.ops import backends
+from gacc.ops.kernels import cross_entropy
+from gacc.ops.kernels.add_norm import AddNorm
+from gacc.ops.layout import round_up
 from gacc.ops.optimizers import Lamb
 from gacc.ops.shard import Piece, Rule, Shard, Update
 
@@ -64,17 +69,57 @@ def optimizer_passes(device: torch.device, lengths: list[int]) -> list[dict[str,
         ("LAMB apply", 18, lambda: passes.lamb_apply(adam, update.used, ratios), None),
         ("SGD", 14, lambda: passes.sgd(update, 0.0, 0.0), then_cast(sgd)),
     ]
+    return _timed(device, [(name, moved * sum(lengths), *both) for name, moved, *both in cases])
+
+
+def layer_passes(device: torch.device, rows: int, width: int, vocabulary: int) -> list[dict[str, Any]]:
+    """In bf16. The calls are made as autograd makes them, without its own time."""
+
+    def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(*shape, device=device, dtype=dtype)
+
+    branch, residual, slope = (randn(rows, width) for _ in range(3))
+    weight, bias = (randn(width, dtype=torch.float32) for _ in range(2))
+    ctx: Any = SimpleNamespace(needs_input_grad=[True] * 4, set_materialize_grads=lambda _: None)
+    ctx.save_for_backward = lambda *tensors: setattr(ctx, "saved_tensors", tensors)
+    low, aten = (weight.bfloat16(), bias.bfloat16()), torch.ops.aten
+    _, mean, scale = aten.native_layer_norm(branch, [width], *low, 1e-5)
+
+    logits = randn(max(rows // 16, 1), round_up(vocabulary))[:, :vocabulary]
+    labels, one = torch.randint(vocabulary, (len(logits),), device=device), torch.ones((), device=device)
+    log_sums, _ = cross_entropy.score(logits, labels)
+    leaf = logits.contiguous().requires_grad_()
+    loss = F.cross_entropy(leaf.float(), labels, reduction="sum")
+    return _timed(device, [
+        ("add and norm, forward", 8 * branch.numel(),
+         lambda: AddNorm.forward(ctx, branch, residual, weight, bias, 1e-5),
+         lambda: F.layer_norm(branch + residual, [width], *low)),
+        ("add and norm, backward", 6 * branch.numel(), lambda: AddNorm.backward(ctx, None, slope),
+         lambda: aten.native_layer_norm_backward(slope, branch, [width], mean, scale, *low, [True] * 3)),
+        ("cross-entropy, forward", 2 * logits.numel(), lambda: cross_entropy.score(logits, labels),
+         lambda: F.cross_entropy(leaf.detach().float(), labels, reduction="sum")),
+        ("cross-entropy, backward", 4 * logits.numel(),
+         lambda: cross_entropy.differentiate(logits, labels, log_sums, one),
+         lambda: torch.autograd.grad(loss, leaf, retain_graph=True)),
+    ])  # fmt: skip
+
+
+def _timed(device: torch.device, cases: list[tuple[str, int, Any, Any]]) -> list[dict[str, Any]]:
     return [
-        {"kernel": name, "bytes": moved * sum(lengths), "seconds": seconds(ours, device),
-         "torch_seconds": theirs and seconds(theirs, device)}
+        {
+            "kernel": name,
+            "bytes": moved,
+            "seconds": seconds(ours, device),
+            "torch_seconds": theirs and seconds(theirs, device),
+        }
         for name, moved, ours, theirs in cases
-    ]  # fmt: skip
+    ]
 
 
 def measure(device: torch.device, tiny: bool) -> dict[str, Any]:
     lengths = [5000, 64] if tiny else bert_lengths(24, 1024, 30522)
     copy = copy_bandwidth(device, sum(lengths))
-    rows = optimizer_passes(device, lengths)
+    rows = optimizer_passes(device, lengths) + layer_passes(device, *((16, 32, 50) if tiny else (65536, 1024, 30522)))
     for row in rows:
         row["share_of_copy"] = row["bytes"] / row["seconds"] / copy
     return {"parameters": sum(lengths), "copy_bytes_per_second": copy, "kernels": rows}

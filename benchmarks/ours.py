@@ -1,6 +1,9 @@
 """gacc as a trainer to be timed."""
 
+import math
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,18 +12,29 @@ from benchmarks.workload import DECAY, LR, Workload
 from gacc.launcher.assemble import assemble
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.load import from_dict
+from gacc.launcher.progress import Progress
+from gacc.launcher.report.display import Display
+from gacc.launcher.report.jsonl import JsonLines
+from gacc.launcher.report.records import Plan
+from gacc.launcher.report.session import FanOut
+from gacc.launcher.run import Run
 
 
 class Running:
+    """The updates of `gacc train`, with its loading, its metrics file and its display."""
+
     def __init__(self, tree: dict[str, Any], world: World) -> None:
-        self.job = assemble(from_dict(tree), world)
+        self.job = assemble(from_dict({"train": {"steps": 10**6}} | tree), world)
         self._stream = self.job.train.stream(0, self.job.batch_size)
-        self._done = 0
+        self._progress = Progress()
+        nowhere = Path(os.devnull)
+        logger = FanOut([JsonLines(nowhere), Display(nowhere.open("w"), 10)] if world.rank == 0 else [])
+        logger.open(Plan(nowhere, self.job.steps, 0, self.job.summary))
+        self._run = Run(self.job, self._progress, logger, None)
 
     def __call__(self) -> float:
-        attempt = self.job.loop.step(next(self._stream), self._done)
-        self._done += attempt.applied
-        return attempt.totals.loss
+        self._run.attempt(self._stream)
+        return self._progress.loss or math.nan
 
     def settle(self) -> None:
         """The last update's gathers belong to the turn that started them."""

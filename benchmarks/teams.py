@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from gacc.launcher import gauges
 from gacc.launcher.cluster.join import join
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.cluster.world import World
@@ -33,7 +34,7 @@ class Figures:
     sent: float = 0
     """Bytes that all the ranks together sent for an update."""
     peak: int = 0
-    """The largest resident memory of any rank, in bytes."""
+    """The most bytes that any rank has held: resident on a CPU, of tensors on a GPU."""
 
     @property
     def seconds(self) -> float:
@@ -66,7 +67,8 @@ def _serve(pipe: Connection, trainer: Trainer, placement: Placement, device: str
             getattr(step, "settle", lambda: None)()
             world.gather(None)
             seconds, sent = time.perf_counter() - started, _counter("io", "wchar") - written
-            pipe.send((seconds / steps, losses, sent / steps, _counter("status", "VmHWM") * 1024))
+            peak = gauges.peak_memory(world.device) if device == "cuda" else _counter("status", "VmHWM") * 1024
+            pipe.send((seconds / steps, losses, sent / steps, peak))
     except Exception:
         pipe.send(traceback.format_exc())
 
@@ -78,7 +80,9 @@ class _Team:
         for rank in range(ranks):
             ours, theirs = _context.Pipe()
             arguments = (theirs, trainer, Placement.local(rank, ranks, store), device, threads)
-            process = _context.Process(target=_serve, args=arguments)
+            # Importing `transformers` may start CUDA, which does not survive a fork.
+            context = multiprocessing.get_context("spawn") if device == "cuda" else _context
+            process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             stack.callback(process.kill)

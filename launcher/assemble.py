@@ -34,7 +34,7 @@ from gacc.launcher.strategies.pipeline import idle_share
 from gacc.launcher.strategies.runner import Runner, Sequential
 from gacc.launcher.tally import Tally
 from gacc.launcher.task import Split, Task
-from gacc.ops import backends
+from gacc.ops import backends, fused
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer
 from gacc.ops.shard import Backend, Shard
@@ -130,7 +130,12 @@ def _warn_of_idle_keys(config: Config, precision: str) -> None:
 
 
 def _shard(
-    config: Config, world: World, engine: Engine, optimizer: Optimizer, tensors: Sequence[TensorSpec]
+    config: Config,
+    world: World,
+    engine: Engine,
+    optimizer: Optimizer,
+    tensors: Sequence[TensorSpec],
+    dtype: torch.dtype,
 ) -> tuple[Shard, Backend, str]:
     try:
         name = backends.choose(config.ops.backend, world.device, sum(tensor.numel for tensor in tensors))
@@ -140,8 +145,11 @@ def _shard(
     if name == "triton" and world.device.type == "cuda":
         try:
             backends.check_kernels(backend, optimizer, engine.pieces, world.device)
+            if config.ops.fused:
+                backends.check_layers(dtype, world.device)
         except backends.BackendError as error:
             raise GaccError(str(error)) from None
+    fused.use("plain" if not config.ops.fused else "kernels" if name == "triton" else "twins")
     rules = parameters.rules(tensors, config.optimizer)
     shard = Shard(
         engine.pieces,
@@ -259,7 +267,7 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
     )
     micro_batches = len(split(accumulation, size, data.size)[0])
     engine, runner, holders, lines = _whole(setup) if stages == 1 else _pipelined(setup, micro_batches)
-    shard, backend, backend_name = _shard(config, world, engine, optimizer, tensors)
+    shard, backend, backend_name = _shard(config, world, engine, optimizer, tensors, root.dtype)
     loop = Loop(
         runner=runner,
         engine=engine,

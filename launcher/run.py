@@ -11,7 +11,7 @@ from gacc.launcher.checkpoint import resume
 from gacc.launcher.checkpoint.save import Saver
 from gacc.launcher.cluster import signals, watchdog
 from gacc.launcher.cluster.world import World
-from gacc.launcher.config import load
+from gacc.launcher.config import load, saved
 from gacc.launcher.config.schema import Config
 from gacc.launcher.evaluate import evaluate
 from gacc.launcher.profile import Tracer, phase
@@ -48,7 +48,7 @@ class Run:
         self._evaluate_if_due()  # A stop leaves out the evaluation, to save sooner.
         while progress.step < job.steps:
             with self._tracer.attempt():
-                wishes = self._attempt(stream)
+                wishes = self.attempt(stream)
             if wishes.stop and progress.step < job.steps:
                 break
             best = self._evaluate_if_due() and job.config.checkpoint.keep_best
@@ -61,7 +61,7 @@ class Run:
             self._saver.finish()
         return Outcome(progress.step, progress.step == job.steps, progress.loss, progress.scores)
 
-    def _attempt(self, stream: Iterator[list[MicroBatch]]) -> Wishes:
+    def attempt(self, stream: Iterator[list[MicroBatch]]) -> Wishes:
         job, progress, world = self._job, self._progress, self._job.mesh.world
         watchdog.beat()
         started = time.perf_counter()
@@ -132,8 +132,7 @@ def train(config: Config, world: World) -> Outcome:
         job, progress = resume.prepare(config, world, folder)
         saver = Saver(job, folder)
         if world.rank == 0:
-            load.write(config, folder / "config.partial")
-            (folder / "config.partial").replace(folder / "config.yaml")
+            load.write(config, folder / saved.CONFIG)
             jsonl.rewind(folder, progress.attempt, progress.evaluated)
         logger.open(Plan(folder, job.steps, progress.step, job.summary))
         outcome = Run(job, progress, logger, saver).to_the_end()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from gacc.ops import fused
 from gacc.ops.optimizers import Optimizer
 from gacc.ops.shard import Backend, Piece, Rule, Shard, Update
 from gacc.ops.twins import TorchPasses
@@ -84,8 +85,32 @@ def check_kernels(backend: Backend, optimizer: Optimizer, pieces: Iterable[Piece
         for what, value in expected.items():
             tolerance = max(1e-4, torch.finfo(value.dtype).eps)
             if not torch.allclose(actual[what], value, rtol=tolerance, atol=1e-6):
-                raise BackendError(
-                    f"On {device} the Triton kernels and their torch twins disagree about the {what} "
-                    f"({grad} gradients, {weight} weights). Use ops.backend=torch, and report your GPU "
-                    "and your torch and Triton versions."
-                )
+                raise _mismatch(device, f"{what} ({grad} gradients, {weight} weights)")
+
+
+def _try_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        norm, decoder = torch.nn.LayerNorm(96).to(device), torch.nn.Linear(96, 4099).to(device, dtype)
+        inputs = torch.randn(2, 9, 96).to(device, dtype).requires_grad_()
+    with fused.using(mode), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        total, normed = fused.add_norm(inputs[0], inputs[1], norm)
+        loss = fused.linear_cross_entropy(normed + total, decoder, torch.arange(9, device=device) * 512)
+    return [loss, *torch.autograd.grad(loss, [inputs, *norm.parameters(), *decoder.parameters()])]
+
+
+def check_layers(dtype: torch.dtype, device: torch.device) -> None:
+    """The same for the kernels of the fused layers."""
+    tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
+    for actual, expected in zip(
+        _try_layers("kernels", dtype, device), _try_layers("twins", dtype, device), strict=True
+    ):
+        if not (actual - expected).float().norm() <= tolerance * expected.float().norm():
+            raise _mismatch(device, f"fused layers, in {dtype}")
+
+
+def _mismatch(device: torch.device, what: str) -> BackendError:
+    return BackendError(
+        f"On {device} the Triton kernels and their torch twins disagree about the {what}. "
+        "Use ops.backend=torch, and report your GPU and your torch and Triton versions."
+    )

@@ -10,6 +10,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gacc.ops import fused
 from gacc.recipes.shape import Shape
 
 INIT_STD = 0.02
@@ -27,13 +28,12 @@ def dropout_add_norm(
     branch: Tensor, residual: Tensor, dropout: nn.Dropout, norm: nn.LayerNorm
 ) -> tuple[Tensor, Tensor]:
     """The sum `residual + dropout(branch)`, and its norm."""
-    total = residual + dropout(branch)
-    return total, norm(total)
+    return fused.add_norm(dropout(branch), residual, norm)
 
 
 def vocabulary_loss(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:
     """The summed cross-entropy of projecting `hidden` [..., width] onto the vocabulary."""
-    return summed_loss(decoder(hidden), labels)
+    return fused.linear_cross_entropy(hidden, decoder, labels)
 
 
 def summed_loss(logits: Tensor, labels: Tensor) -> Tensor:

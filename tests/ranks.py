@@ -9,6 +9,7 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 import torch
 
 from gacc.launcher.assemble import assemble
@@ -78,6 +79,8 @@ def _rank(folder, rank, size, per_node, config, function, arguments):
 
 def on_ranks(size, function, keys, *arguments, per_node=None):
     """The results of `function(config, world, *arguments)` on each rank."""
+    if DEVICE == "cuda" and torch.cuda.device_count() < size and not os.environ.get("GACC_TEST_SHARE_GPU"):
+        pytest.skip(f"needs {size} GPUs, or GACC_TEST_SHARE_GPU=1 to put all the ranks on one")
     config = configure(keys)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

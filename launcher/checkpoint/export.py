@@ -13,6 +13,7 @@ from gacc.launcher.checkpoint.state import EXTRA
 from gacc.launcher.cluster.folder import with_dir
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.load import from_dict
+from gacc.launcher.config.saved import restore_modules
 from gacc.launcher.errors import InputError
 
 
@@ -23,7 +24,9 @@ def export(source: Path, out: Path, plain: bool = False) -> Path:
     state = {name: reader.whole(name) for name in (*saved.tensors, *saved.aliases) if not name.endswith(EXTRA)}
     task: Any = None
     if saved.exports and not plain:
-        task = make_task(with_dir(from_dict(saved.config), reader.folder.parent.parent))
+        run = reader.folder.parent.parent
+        restore_modules(run)
+        task = make_task(with_dir(from_dict(saved.config), run))
     try:
         out.mkdir(parents=True, exist_ok=True)
         if task is not None:

@@ -42,7 +42,7 @@ def _changes(saved: Manifest, config: Config) -> dict[str, str]:
         key: f"{before.get(key)} -> {after.get(key)}"
         for key in after | before
         if str(before.get(key)) != str(after.get(key))
-        and key != "run.dir"
+        and not key.startswith(("run.", "slurm."))
         and not key.endswith("._inherited_")
         # A key that an older gacc did not have is no change.
         and (key in before or key.startswith(("task.", "optimizer.")))

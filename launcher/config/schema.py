@@ -231,6 +231,7 @@ class Groups(Node):
 
 class Ops(Node):
     backend: Literal["auto", "triton", "inductor", "torch"] = key("auto", "What runs the optimizer's passes")
+    fused: bool = key(True, "The shipped models fuse LayerNorm with the residual add, and the loss with its projection")
 
 
 class Launch(Node):

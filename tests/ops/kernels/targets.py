@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gacc.ops.kernels import passes, update
+from gacc.ops.kernels import add_norm, cross_entropy, passes, update
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -45,6 +45,23 @@ def variants():
             yield update.adam_kernel, TABLES, common | flags, passes.WARPS, True
     constants = {"CHUNK": passes.BLOCK, "BLOCK": passes.TOTAL_BLOCK}
     yield update.total_kernel, TABLES | {"tensors": "i32"}, constants, 4, False
+    for kind, width in (("*fp32", 768), ("*bf16", 1024), ("*fp16", 1600), ("*bf16", 8192)):
+        tile = add_norm.tiling(width)
+        warps = tile.pop("num_warps")
+        types = dict.fromkeys(("branch", "residual", "total", "out", "grad_out", "grad_total", "grad", "logits"), kind)
+        types |= dict.fromkeys(("weight", "bias", "stats", "partials", "log_sums", "losses", "scale"), "*fp32")
+        types |= {"count": "i32", "labels": "*i64"}
+        yield add_norm.add_norm_forward_kernel, types, tile, warps, True
+        yield (
+            add_norm.add_norm_backward_kernel,
+            types,
+            tile | ({"grad_total": None} if width == 1024 else {}),
+            warps,
+            True,
+        )
+        row = {"CLASSES": 30522, "STRIDE": 30528, "BLOCK": cross_entropy.BLOCK}
+        yield cross_entropy.cross_entropy_forward_kernel, types, row, cross_entropy.WARPS, True
+        yield cross_entropy.cross_entropy_backward_kernel, types, row, cross_entropy.WARPS, True
 
 
 def resources(cubin):

@@ -1,0 +1,118 @@
+"""LayerNorm with the residual add: one pass over the activations in each direction.
+
+A program holds whole rows, so it has their statistics without a second read. In backward each program
+walks over many rows and leaves one partial sum for the weight and the bias: there are no atomics.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gacc.ops.kernels.common import INTERPRETED, narrow, on
+
+TILE = 1 << 16 if INTERPRETED else 2048
+"""Elements that a program takes at once. The interpreter's cost is by the program."""
+BACKWARD_PROGRAMS = 528
+"""Four for each multiprocessor of an H100. It is fixed, so that the sums do not depend on the GPU."""
+
+
+@triton.jit
+def add_norm_forward_kernel(
+    branch: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    total: tl.tensor, out: tl.tensor, stats: tl.tensor, count: int, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (rows < count) & (columns < WIDTH)
+    at = rows * WIDTH + columns
+    x = tl.load(branch + at, inside, other=0.0).to(tl.float32) + tl.load(residual + at, inside, other=0.0).to(
+        tl.float32
+    )
+    rounded = narrow(x, total.dtype.element_ty)
+    tl.store(total + at, rounded, inside)
+    x = rounded.to(tl.float32)  # Backward sees only the rounded sum.
+    mean = tl.sum(x, 1)[:, None] / WIDTH
+    x = tl.where(inside, x - mean, 0.0)
+    scale = 1 / tl.sqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
+    y = x * scale * tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    if bias is not None:
+        y += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + at, narrow(y, out.dtype.element_ty), inside)
+    tl.store(stats + 2 * rows, mean, rows < count)
+    tl.store(stats + 2 * rows + 1, scale, rows < count)
+
+
+@triton.jit
+def add_norm_backward_kernel(
+    grad_out: tl.tensor, grad_total: tl.tensor, total: tl.tensor, weight: tl.tensor, stats: tl.tensor,
+    grad: tl.tensor, partials: tl.tensor, count: int,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)[None, :]
+    w = tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    weight_sum, bias_sum = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    while first < count:
+        rows = first + tl.arange(0, ROWS)[:, None]
+        inside = (rows < count) & (columns < WIDTH)
+        at = rows * WIDTH + columns
+        mean = tl.load(stats + 2 * rows, rows < count, other=0.0)
+        scale = tl.load(stats + 2 * rows + 1, rows < count, other=0.0)
+        x = (tl.load(total + at, inside, other=0.0).to(tl.float32) - mean) * scale
+        dy = tl.load(grad_out + at, inside, other=0.0).to(tl.float32)
+        weight_sum += dy * x
+        bias_sum += dy
+        dy *= w
+        dx = (dy - (x * tl.sum(dy * x, 1)[:, None] + tl.sum(dy, 1)[:, None]) / WIDTH) * scale
+        if grad_total is not None:
+            dx += tl.load(grad_total + at, inside, other=0.0).to(tl.float32)
+        tl.store(grad + at, narrow(dx, grad.dtype.element_ty), inside)
+        first += tl.num_programs(0) * ROWS
+    own = partials + tl.program_id(0).to(tl.int64) * 2 * WIDTH + columns
+    tl.store(own, tl.sum(weight_sum, 0)[None, :], columns < WIDTH)
+    tl.store(own + WIDTH, tl.sum(bias_sum, 0)[None, :], columns < WIDTH)
+
+
+def tiling(width: int) -> dict[str, int]:
+    block = 1 << (width - 1).bit_length()
+    return {"WIDTH": width, "BLOCK": block, "ROWS": max(TILE // block, 1), "num_warps": min(max(block // 512, 4), 16)}
+
+
+class AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, branch: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        branch, residual = branch.contiguous(), residual.contiguous()
+        tile = tiling(branch.shape[-1])
+        count = branch.numel() // branch.shape[-1]
+        total = torch.empty_like(branch, dtype=torch.promote_types(branch.dtype, residual.dtype))
+        out, stats = torch.empty_like(branch), branch.new_empty(count, 2, dtype=torch.float32)
+        with on(branch.device):
+            add_norm_forward_kernel[(-(-count // tile["ROWS"]),)](
+                branch, residual, weight, bias, total, out, stats, count, eps, **tile
+            )
+        ctx.save_for_backward(total, weight, stats)
+        ctx.set_materialize_grads(False)
+        return total, out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_total: Tensor | None, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_out is None:
+            return grad_total, grad_total, None, None, None
+        total, weight, stats = ctx.saved_tensors
+        tile = tiling(total.shape[-1])
+        programs = min(-(-len(stats) // tile["ROWS"]), BACKWARD_PROGRAMS)
+        grad, partials = torch.empty_like(total), stats.new_empty(programs, 2, len(weight))
+        dense = None if grad_total is None else grad_total.contiguous()
+        with on(total.device):
+            add_norm_backward_kernel[(programs,)](
+                grad_out.contiguous(), dense, total, weight, stats, grad, partials, len(stats), **tile
+            )
+        grad_weight, grad_bias = partials.sum(0)
+        return grad, grad, grad_weight, grad_bias if ctx.needs_input_grad[3] else None, None

@@ -1,0 +1,69 @@
+"""Cross-entropy over rows of logits. Forward reads them once; backward turns them into their gradient.
+
+A row's stride is padded to a multiple of 16, so the loads are wide whatever the size of the vocabulary.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gacc.ops.kernels.common import narrow, on
+
+BLOCK = 4096
+WARPS = 8
+
+
+@triton.jit
+def cross_entropy_forward_kernel(
+    logits: tl.tensor, labels: tl.tensor, log_sums: tl.tensor, losses: tl.tensor,
+    CLASSES: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    first = logits + row * STRIDE
+    # The sum is kept relative to the largest logit so far, so that nothing overflows.
+    largest, total = tl.full((), -3e38, tl.float32), tl.zeros((), tl.float32)
+    for start in range(0, CLASSES, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = tl.load(first + columns, columns < STRIDE, other=0.0).to(tl.float32)
+        x = tl.where(columns < CLASSES, x, float("-inf"))
+        top = tl.maximum(largest, tl.max(x))
+        total = total * tl.exp(largest - top) + tl.sum(tl.exp(x - top))
+        largest = top
+    log_sum = largest + tl.log(total)
+    label = tl.load(labels + row)
+    right = tl.load(first + label, (label >= 0) & (label < CLASSES), other=float("nan")).to(tl.float32)
+    tl.store(log_sums + row, log_sum)
+    tl.store(losses + row, tl.where(label >= 0, log_sum - right, 0.0))
+
+
+@triton.jit
+def cross_entropy_backward_kernel(
+    logits: tl.tensor, labels: tl.tensor, log_sums: tl.tensor, scale: tl.tensor,
+    CLASSES: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = logits + row * STRIDE + columns
+    label = tl.load(labels + row)
+    chance = tl.exp(tl.load(at, columns < STRIDE, other=0.0).to(tl.float32) - tl.load(log_sums + row))
+    grad = (chance - tl.where(columns == label, 1.0, 0.0)) * tl.load(scale)
+    tl.store(
+        at, narrow(tl.where((columns < CLASSES) & (label >= 0), grad, 0.0), logits.dtype.element_ty), columns < STRIDE
+    )
+
+
+def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    log_sums, losses = logits.new_empty(2, len(logits), dtype=torch.float32)
+    with on(logits.device):
+        cross_entropy_forward_kernel[(len(logits),)](
+            logits, labels, log_sums, losses, logits.shape[1], logits.stride(0), BLOCK, num_warps=WARPS
+        )
+    return log_sums, losses
+
+
+def differentiate(logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tensor) -> None:
+    with on(logits.device):
+        cross_entropy_backward_kernel[len(logits), -(-logits.shape[1] // BLOCK)](
+            logits, labels, log_sums, scale, logits.shape[1], logits.stride(0), BLOCK, num_warps=WARPS
+        )

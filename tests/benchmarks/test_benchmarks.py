@@ -1,0 +1,35 @@
+"""The benchmarks at tiny sizes, so that they cannot rot. No time is asserted."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_gpu_check_runs_every_part_on_the_cpu(tmp_path):
+    run("make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--tiny --out {tmp_path / 'report.json'}")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["kernel_tests"]["passed"] > 0
+    assert report["training_tests"]["passed"] > 0
+    assert len(report["kernel_times"]["kernels"]) == 9
+    assert report["bert_large"]["gacc"]["first_loss"] > 0
+
+
+@pytest.mark.timeout(900)
+def test_the_comparisons_run_and_their_trainers_agree():
+    names = ("engine", "lamb", "recipes", "scaling", "traffic", "save", "pipeline")
+    out = run(sys.executable, "-m", "benchmarks", *names, "--tiny", "--turns", 1)
+    for line in ("| DDP + fused AdamW |", "| FSDP2, resharded |", "| a plain loop |", "| gpipe |", "| stage 3 |"):
+        assert line in out
