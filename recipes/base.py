@@ -1,5 +1,6 @@
 """What the shipped tasks share: their text, their batches and what they tell the launcher."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Split
 from gacc.recipes import batches
+from gacc.recipes.files import write_atomically
 from gacc.recipes.masking import predicted
 from gacc.recipes.pretrained import Pretrained
 from gacc.recipes.text.corpus import Corpus, Style
@@ -93,6 +95,14 @@ class TextTask(ABC):
         if self.style == "labelled":
             batch["mask"] = torch.ones(samples, length, dtype=torch.bool)
         return self.blank_model(), batch
+
+    def export_tokenizer(self, folder: Path, segments: int) -> None:
+        """A model with several `segments` needs their ids for pairs of texts, which a generic tokenizer omits."""
+        self.corpus.tokenizer.save(folder)
+        if segments > 1:
+            path = folder / "tokenizer_config.json"
+            inputs = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+            write_atomically(path, json.dumps(inputs | json.loads(path.read_bytes()), indent=2))
 
     def describe(self) -> dict[str, str]:
         start = {"pretrained": self.source.name} if self.source else {}

@@ -56,7 +56,9 @@ class Format:
             raise source.error(f"its activation is {values['activation']}, which gacc's own model lacks. {_USE_HF}")
         require_agreement(keys, values["layers"], values["hidden"], values["heads"])
         values["inner"] = values["inner"] or 4 * values["hidden"]
-        return Shape(**values | ({} if keys.dropout is None else {"dropout": keys.dropout}))
+        if keys.dropout is not None:
+            values["dropout"] = keys.dropout
+        return Shape(**values)
 
     def config(self, shape: Shape) -> dict[str, Any]:
         settings = {key: getattr(shape, field) for field, (key, _) in self.settings.items()}

@@ -77,5 +77,6 @@ class OwnTask(TextTask):
         return stack.split(model, count, self.costs(model.shape))
 
     def export(self, state: State, folder: Path) -> None:
-        self.format.save(state, self.format.config(self.shape()) | self.export_settings(), folder)
-        self.corpus.tokenizer.save(folder)
+        config = self.format.config(self.shape()) | self.export_settings()
+        self.format.save(state, config, folder)
+        self.export_tokenizer(folder, config.get("type_vocab_size", 0))

@@ -1,5 +1,5 @@
 # @package _global_
-# Quick start: a tiny GPT learns the next byte of demo text, in under a minute on a laptop.
+# Quick start: a tiny GPT learns the next byte of demo text, in about a minute on a laptop.
 defaults:
   - /model: gpt_tiny
   - override /schedule: cosine

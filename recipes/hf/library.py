@@ -1,5 +1,6 @@
 """Every call into `transformers`, which is optional: fp32, safetensors only, and no remote code."""
 
+import importlib
 import re
 import shutil
 from pathlib import Path
@@ -28,11 +29,11 @@ _COUNTS_FROM_PADDING = re.compile(r"roberta|camembert|mpnet|longformer")
 
 def _transformers() -> Any:
     try:
-        import transformers
+        library: Any = importlib.import_module("transformers")
     except ImportError:
         raise InputError("This model needs the transformers package: pip install 'gacc[hf]'.") from None
-    transformers.logging.disable_progress_bar()
-    return transformers
+    library.logging.disable_progress_bar()
+    return library
 
 
 class Library:
@@ -43,7 +44,7 @@ class Library:
 
     def config(self) -> Any:
         """A new copy, checked against the run's keys and with its dropout."""
-        library, kind = _transformers(), self.source.config.get("model_type")
+        library, kind = _transformers(), str(self.source.config.get("model_type"))
         if kind not in library.CONFIG_MAPPING:
             raise self.source.error(
                 f"transformers {library.__version__} has no model type {kind!r}, and gacc runs no code from a "

@@ -76,5 +76,6 @@ class HfTask(TextTask):
         return 6 * weights + 12 * attending * getattr(config, "hidden_size", 0) * keys
 
     def export(self, state: State, folder: Path) -> None:
-        self.library.save(self.style, self.model_config(), state, folder)
-        self.corpus.tokenizer.save(folder)
+        config = self.model_config()
+        self.library.save(self.style, config, state, folder)
+        self.export_tokenizer(folder, getattr(config, "type_vocab_size", 0))

@@ -113,6 +113,7 @@ def test_a_new_model_exports_and_comes_back(kind, tokenizer, tmp_path):
     task.export(model.state_dict(), out)
     theirs, their_tokenizer = load_export(out, KINDS[kind][0])
     torch.testing.assert_close(their_loss(theirs, batch), task.loss(model, batch))
+    assert ("token_type_ids" in their_tokenizer("a", "film")) == (kind == "bert")
     row = task.dataset("train")[0].tolist()
     assert their_tokenizer((tmp_path / "text.txt").read_text())["input_ids"][:12] == row[:12]
     again = OWN[kind]({"pretrained": str(out)}, data)

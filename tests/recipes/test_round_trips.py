@@ -55,6 +55,7 @@ def classify_and_export(tmp_path, pretrained, *overrides, gone=()):
     held_out, run, out = reviews(16, 1), tmp_path / "run", tmp_path / "out"
     paths = write_rows(tmp_path / "train.jsonl", reviews(96, 0)), write_rows(tmp_path / "eval.jsonl", held_out)
     keys = [f"model.pretrained={pretrained}", f"data.path={paths[0]}", f"data.eval_path={paths[1]}", "data.seq_len=16"]
+    keys.append("ops.backend=torch")
     succeed(gacc_here("train", "recipe=classify", *keys, "device=cpu", f"run.dir={run}", *overrides))
     assert metrics(run)[-1]["accuracy"] == 1
     for path in paths:
@@ -107,7 +108,8 @@ def test_a_hub_model_goes_in_and_comes_out(recipe, own, name, auto, tmp_path):
     succeed(gacc("train", *keys, "device=cpu", "launch.nproc=2", "sharding.stage=2", f"run.dir={run}", cwd=tmp_path))
     succeed(gacc_here("export", run, out))
     model, tokenizer = load_export(out, auto)
-    assert tokenizer("A Fine film.") == transformers.AutoTokenizer.from_pretrained(name)("A Fine film.")
+    pair = "A Fine film.", "Quite so."
+    assert tokenizer(*pair) == transformers.AutoTokenizer.from_pretrained(name)(*pair)
     config = load.read(run / "config.yaml")
     rows = task.dataset("eval")
     indices, seeds = order.draw(config.seed, len(rows), False, 0, len(rows))
