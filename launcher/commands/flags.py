@@ -95,6 +95,11 @@ def one_config(composer: Composer, args: argparse.Namespace, command: str) -> Co
     return config
 
 
+def refuse_other_launchers(command: str) -> None:
+    if inherited_placement() is not None or slurm.step() is not None:
+        raise InputError(f"`gacc {command}` starts its own ranks. Run it as one task, without torchrun.")
+
+
 def print_notes(composer: Composer) -> None:
     """Once for the job, however many processes compose its config."""
     placement, step = inherited_placement(), slurm.step()

@@ -14,15 +14,29 @@ from gacc.launcher.errors import InputError
 
 COMMANDS = {
     "train": "Train, on ranks that gacc starts or those of srun or torchrun",
+    "plan": "Predict memory and traffic at each stage, without starting the job",
     "submit": "Submit a run or a sweep to SLURM",
     "prepare": "Tokenise the data and fetch hub files, for use before a job",
+    "check": "Show that a config trains like one plain PyTorch process",
+    "tune": "Measure the speed settings, and print the best as overrides",
     "eval": "Score a checkpoint or a pretrained model",
     "export": "Write a run's weights as safetensors or a Hugging Face folder",
     "recipes": "List the recipes and config groups",
 }
 """Each is a module beside this one with `main(argv: list[str]) -> int`, imported only when it is run."""
 
-_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c", "--package", "-p", "--from")
+_FLAGS_WITH_VALUES = (
+    "--config-dir",
+    "-cd",
+    "--cfg",
+    "-c",
+    "--package",
+    "-p",
+    "--from",
+    "--budget",
+    "--updates",
+    "--ranks",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""`gacc check`: a few updates of the engine, each beside plain PyTorch."""

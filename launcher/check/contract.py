@@ -1,0 +1,98 @@
+"""Whether a task keeps its side of the bargain: `loss` is a sum of independent terms, and `count` counts them."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
+
+from gacc.launcher.check import terms
+from gacc.launcher.check.plain import Draws, Plain, Sums, norm
+from gacc.launcher.samples import seed_generators
+
+SAMPLES = 5
+
+_COUPLED = "so the run changes with the micro-batch size and the number of ranks"
+
+
+class Finding(NamedTuple):
+    sound: bool
+    text: str
+
+
+def _gap(one: Sums, other: Sums, limit: float) -> str | None:
+    if abs(one.loss - other.loss) > limit / 30 * max(one.loss_bulk, other.loss_bulk):
+        return f"the losses are {one.loss:.7g} and {other.loss:.7g}"
+    names = one.gradients | other.gradients
+    zero = torch.zeros(())
+    gap = norm(one.gradients.get(name, zero) - other.gradients.get(name, zero) for name in names)
+    size = max(math.hypot(*sums.bulk.values()) for sums in (one, other))
+    return f"the gradients differ by {gap / size:.1e} of their size" if gap > limit * size else None
+
+
+def _collate_draws(plain: Plain, draws: Draws) -> bool:
+    batches = []
+    for seed in (0, 1):
+        seed_generators(seed)
+        batches.append([leaf.nan_to_num() for leaf in tree_leaves(plain.collate(draws)) if isinstance(leaf, Tensor)])
+    return not all(map(torch.equal, *batches))
+
+
+def _fault(plain: Plain, draws: Draws) -> str | None:
+    for name, module in plain.model.named_modules():
+        if isinstance(module, _BatchNorm) and module.training:
+            return (
+                f"Samples affect each other: {name or 'the model'} is a {type(module).__name__}, {_COUPLED}. "
+                "Use LayerNorm or GroupNorm, or put that layer in eval mode."
+            )
+    if _collate_draws(plain, draws):
+        return (
+            f"The task's `collate` is random beyond its `seeds`, {_COUPLED}. "
+            "Draw each sample's numbers from a generator seeded with seeds[i]."
+        )
+    limit = 3e-3 if plain.dtypes == {torch.float32} else 0.3
+    whole = plain.backward(draws)
+    if gap := _gap(whole, plain.backward(draws), limit):
+        return (
+            f"The task's `loss` is still random with dropout off, or depends on earlier calls: for the same samples "
+            f"twice, {gap}. No two runs can be compared. Draw random numbers in `collate`, from its `seeds`."
+        )
+    first, rest = draws[:2], draws[2:]
+    parts = plain.backward(first)
+    parts.add(plain.backward(rest))
+    gap = _gap(whole, parts, limit)
+    if gap and math.isclose(twice := plain.loss([*draws, *draws]).item(), whole.loss, rel_tol=0.05):
+        return (
+            f"The task's `loss` is a mean: it is {whole.loss:.5g} for {len(draws)} samples, and {twice:.5g} for each "
+            'of them twice. Return the sum of the terms, as with reduction="sum": gacc divides by `count`.'
+        )
+    counts = [plain.count(each) for each in (draws, first, rest)]
+    if counts[0] != counts[1] + counts[2]:
+        return (
+            f"The task's `count` is wrong: it does not add up. It is {counts[0]} for {len(draws)} samples, but "
+            f"{counts[1]} + {counts[2]} for the same ones in two batches. Count the loss terms, without padding."
+        )
+    if gap:
+        return (
+            f"Samples affect each other, or a part of `loss` is not a sum over them, {_COUPLED}: for {len(draws)} "
+            f"samples in one batch and in two, {gap}. Look for in-batch negatives, unmasked padding, a mean, or a "
+            "penalty that is not multiplied by `count`."
+        )
+    return None
+
+
+def examine(plain: Plain, draws: Draws) -> Finding:
+    if fault := _fault(plain, draws):
+        return Finding(False, fault)
+    count, found = plain.count(draws), terms.find(lambda: plain.loss(draws))
+    if found is None:
+        return Finding(True, "`loss` and `count` add up; the terms cannot be counted from outside this loss")
+    if count in found.counts:
+        return Finding(True, f"`loss` and `count` add up, and `count` matches the terms of {found.function}")
+    return Finding(
+        False,
+        f"The task's `count` is wrong: it is {count} for {len(draws)} samples, but their loss is the sum of "
+        f"{found.counts[0]} terms of {found.function}. Return that number: gacc divides the loss by it.",
+    )

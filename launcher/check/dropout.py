@@ -1,0 +1,31 @@
+"""Switching dropout off in any model, which stays in training mode."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from unittest import mock
+
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)")
+
+
+def switch_off(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, _DropoutNd):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if type(value) is float and 0 < value < 1 and _RATE.search(name):
+                setattr(module, name, 0.0)
+
+
+def _unchanged(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return input
+
+
+@contextlib.contextmanager
+def functional_off() -> Iterator[None]:
+    """For a rate that is written into a call of `F.dropout`."""
+    with mock.patch("torch.nn.functional.dropout", _unchanged):
+        yield

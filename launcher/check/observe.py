@@ -1,0 +1,118 @@
+"""What the engine did in an attempt, put together on rank 0."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gacc.launcher.assemble import Job
+from gacc.launcher.check.plain import Tensors
+from gacc.launcher.engine.interface import local_part
+from gacc.launcher.loop import Attempt
+from gacc.launcher.samples import MicroBatch
+from gacc.ops.optimizers import Optimizer
+from gacc.ops.shard import Shard, Update
+
+
+class Part(NamedTuple):
+    name: str
+    offset: int
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class State:
+    weights: Tensors
+    """The fp32 masters."""
+    cut: set[str]
+    """Tensors that lie in more than one shard."""
+    stale: str | None
+    """The first working weight, on any rank, that is not its master."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    attempt: Attempt
+    update: Update | None
+    gradients: Tensors
+    """As the optimizer got them: times the loss scale."""
+    state: State
+
+
+def _copy(name: str, offset: int, values: Tensor) -> Part:
+    return Part(name, offset, values.detach().to("cpu", copy=True))
+
+
+class _Tap:
+    """An optimizer that keeps what it was given."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.moments = optimizer.moments
+        self.update: Update | None = None
+        self.gradients: list[Part] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+    def step(self, shard: Shard, update: Update) -> None:
+        self.update = update
+        self.gradients = [_copy(piece.name, piece.offset, piece.grad) for piece in shard.pieces]
+        self._optimizer.step(shard, update)
+
+
+class Observer:
+    """Every rank makes the same calls. Only rank 0's results hold tensors."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._world = job, job.mesh.world
+        self._tap = job.loop.optimizer = _Tap(job.loop.optimizer)
+        self._in_first_copy = job.mesh.data().rank < job.loop.engine.group.size
+
+    def _collect(self, own: list[Part]) -> Iterator[tuple[int, Part]]:
+        """One rank at a time, so that rank 0 never holds all the copies."""
+        if self._world.rank:
+            dist.send_object_list([own], dst=0, group=self._world.host, device=torch.device("cpu"))
+            return
+        for rank in range(self._world.size):
+            box = [own]
+            if rank:
+                dist.recv_object_list(box, src=rank, group=self._world.host, device=torch.device("cpu"))
+            yield from ((rank, part) for part in box[0])
+
+    def _join(self, own: Iterable[Part]) -> tuple[Tensors, set[str]]:
+        specs = [] if self._world.rank else reversed(self._job.tensors)
+        whole, cut = {spec.name: torch.full((spec.numel,), torch.nan) for spec in specs}, set()
+        for _, (name, offset, values) in self._collect(list(own) if self._in_first_copy else []):
+            whole[name][offset : offset + len(values)] = values
+            if offset:
+                cut.add(name)
+        return whole, cut
+
+    def state(self) -> State:
+        loop = self._job.loop
+        loop.engine.wait()
+        weights, cut = self._join(_copy(piece.name, piece.offset, piece.master) for piece in loop.shard.pieces)
+        named = self._job.root.model.named_parameters()
+        working = [_copy(name, *local_part(p)) for name, p in named if name in loop.shard.rules]
+        stale = [
+            f"{name} on rank {rank}"
+            for rank, (name, offset, values) in self._collect(working)
+            if not torch.allclose(values, weights[name][offset : offset + len(values)].to(values.dtype), *_ulps(values))
+        ]
+        return State(weights, cut, next(iter(stale), None))
+
+    def attempt(self, micro_batches: Sequence[MicroBatch], done: int) -> Observed:
+        self._tap.update, self._tap.gradients = None, []
+        attempt = self._job.loop.step(micro_batches, done)
+        gradients, _ = self._join(self._tap.gradients)
+        return Observed(attempt, self._tap.update, gradients, self.state())
+
+
+def _ulps(values: Tensor) -> tuple[float, float]:
+    """A kernel may round a master to low precision either way."""
+    info = torch.finfo(values.dtype)
+    return (0.0, 0.0) if values.dtype == torch.float32 else (info.eps, info.tiny * info.eps)

@@ -1,0 +1,98 @@
+"""A config made small enough for this machine, with its strategies kept."""
+
+import math
+from typing import Any, NamedTuple
+
+from gacc.launcher.config import schema
+from gacc.launcher.config.checks import check_ranks
+from gacc.launcher.config.schema import Config
+
+CPU_RANKS = 4
+MICRO_BATCHES = 3
+
+
+class Shrunk(NamedTuple):
+    config: Config
+    changes: list[str]
+
+
+def asked_ranks(config: Config, gpus: int) -> int | None:
+    """The ranks of the real job; None if that depends on a machine that this one says nothing about."""
+    if config.launch.nproc != "auto":
+        return config.slurm.nodes * config.launch.nproc
+    on_node = config.slurm.gpus_per_node or gpus
+    return config.slurm.nodes * max(on_node, 1) if on_node or config.slurm.nodes > 1 else None
+
+
+def _group(config: Config, data: int, on_node: int) -> int:
+    if config.sharding.group_size != "auto":
+        return config.sharding.group_size
+    return math.gcd(on_node, data) if config.groups.hierarchical else data
+
+
+def _fewer(data: int, group: int, room: int) -> tuple[int, int]:
+    """Data-parallel ranks and their group size. Several groups stay several, and no group of several becomes one."""
+    if data <= room:
+        return data, group
+    if group in (1, data):
+        ranks = max(room, 2)
+        return ranks, min(group, ranks)
+    return max(room // 2 * 2, 4), 2
+
+
+def _batch(config: Config, data: int) -> tuple[int, int]:
+    """The batch size and accumulation steps: micro-batches of one or two samples, since equal ones hide faults."""
+    most = max(MICRO_BATCHES, config.pipeline.stages + 1)
+    steps = most if config.accumulation.steps == "auto" else min(config.accumulation.steps, most + 1)
+    size = math.ceil(1.5 * data * steps)
+    return size if config.batch.size == "auto" else min(size, config.batch.size), steps
+
+
+def _with(node: schema.Node, **values: Any) -> Any:
+    return node.model_copy(update=values)
+
+
+def shrink(config: Config, gpus: int, most_ranks: int | None = None) -> Shrunk:
+    stages, size = config.pipeline.stages, config.sharding.group_size
+    asked = asked_ranks(config, gpus)
+    ranks = asked or stages * 2 * (1 if size == "auto" else size)
+    check_ranks(config, ranks)
+    real = ranks // stages, _group(config, ranks // stages, ranks // config.slurm.nodes)
+    data, group = _fewer(*real, (most_ranks or gpus) // stages)
+    on_gpus = data * stages <= gpus
+    if not on_gpus:
+        data, group = _fewer(*real, (most_ranks or CPU_RANKS) // stages)
+    batch, steps = _batch(config, data)
+
+    changes = ["dropout off"]
+    if batch != config.batch.size:
+        changes.append(f"batch.size {config.batch.size} -> {batch}")
+    if steps != config.accumulation.steps:
+        changes.append(f"accumulation.steps {config.accumulation.steps} -> {steps}")
+    if data * stages != asked:
+        changes.append(f"ranks {asked or 'auto'} -> {data * stages}")
+    if group != real[1] and real[1] != real[0]:
+        changes.append(f"sharding.group_size {real[1]} -> {group}")
+    ops = config.ops
+    if not on_gpus and config.device != "cpu" and (gpus or config.device == "cuda" or config.slurm.gpus_per_node):
+        changes.append("GPUs -> CPU")
+        if config.precision == "auto":
+            changes.append("precision auto -> fp32 (name bf16 or fp16 to check that)")
+        if ops.backend == "triton":
+            changes.append("ops.backend triton -> auto")
+            ops = _with(ops, backend="auto")
+    if config.run.dir or config.checkpoint.init_from:
+        changes.append("the task's first weights, not a checkpoint's")
+
+    small = _with(
+        config,
+        device="cuda" if on_gpus else "cpu",
+        ops=ops,
+        batch=schema.Batch(size=batch),
+        accumulation=_with(config.accumulation, steps=steps, micro_batch=2),
+        sharding=_with(config.sharding, group_size="auto" if group == data and size == "auto" else group),
+        launch=_with(config.launch, nproc=data * stages, max_restarts=0),
+        data=_with(config.data, workers=0),
+        run=schema.Run(),
+    )
+    return Shrunk(small, changes)

@@ -1,0 +1,67 @@
+"""How many terms a loss really has, read from its calls of PyTorch's loss functions."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_BY_LABEL = (F.cross_entropy, F.nll_loss)
+_BY_ELEMENT = (
+    F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits,
+)  # fmt: skip
+
+
+class Terms(NamedTuple):
+    function: str
+    counts: list[int]
+    """The first is the number of values summed. The others are also fair, such as one term for each row."""
+
+
+class _Call(NamedTuple):
+    function: Any
+    result: Tensor
+    live: Tensor
+    """For each value that the function worked out, whether it is a term."""
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _BY_LABEL + _BY_ELEMENT and result.requires_grad and kwargs["reduction"] in ("sum", "none"):
+            target = args[1]
+            if func in _BY_ELEMENT:
+                live = torch.ones_like(target, dtype=torch.bool)
+            elif target.is_floating_point():
+                live = target.sum(min(1, target.dim() - 1)) != 0
+            else:
+                live = target != kwargs["ignore_index"]
+            self.calls.append(_Call(func, result, live))
+        return result
+
+
+def find(run: Callable[[], Tensor]) -> Terms | None:
+    """None unless the loss is a plain sum of what one call gives, or of the part of it that a mask keeps."""
+    with _Watch() as watch:
+        loss = run()
+    if len(watch.calls) != 1 or not loss.requires_grad:
+        return None
+    function, result, live = watch.calls[0]
+    (weights,) = torch.autograd.grad(loss, result, allow_unused=True, materialize_grads=True)
+    kept = weights == 1
+    if not (kept | (weights == 0)).all() or not math.isclose(result[kept].sum().item(), loss.item(), rel_tol=1e-3):
+        return None
+    live = live & kept
+    rows = list(itertools.accumulate(live.shape, operator.mul)) if function in _BY_ELEMENT and live.numel() else []
+    return Terms(
+        function.__name__, [int(live.sum()), *(int(live.reshape(n, -1).any(1).sum()) for n in rows), *rows[:1]]
+    )

@@ -1,0 +1,1 @@
+"""`gacc tune`: measuring the settings that change only speed."""

@@ -1,0 +1,132 @@
+"""One key at a time, within a time budget. A change must earn its place twice: in the search, and in a rematch."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gacc.launcher.errors import GaccError
+from gacc.launcher.tune.space import Ladder, Setting, Space, Timing
+
+LEAST_NOISE = 0.02
+ROUNDS, FEWEST_ROUNDS = 3, 2
+_HUNG = 5
+"""A trial is given up after this many times as long as the first one took."""
+
+
+@dataclass(frozen=True)
+class Mishap:
+    kind: Literal["out of memory", "timed out", "failed"]
+    message: str = ""
+
+
+Measure = Callable[[Setting, float], Timing | Mishap]
+"""Runs a setting, and comes back within that many seconds."""
+
+
+@dataclass
+class Trial:
+    setting: Setting
+    results: list[Timing | Mishap] = field(default_factory=list)
+    cost: float = 0.0
+    """Seconds that its latest run took, start-up included."""
+
+    @property
+    def timings(self) -> list[Timing]:
+        return [result for result in self.results if isinstance(result, Timing)]
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(timing.seconds for timing in self.timings)
+
+
+@dataclass(frozen=True)
+class Advice:
+    setting: Setting
+    reason: str
+
+
+class Search:
+    def __init__(self, space: Space, measure: Measure, left: Callable[[], float]) -> None:
+        """`left()` is what remains of the budget, in seconds."""
+        self._space, self._measure, self._left = space, measure, left
+        self.trials: list[Trial] = []
+        self._first_cost = 0.0
+        self.noise = LEAST_NOISE
+        self.unfinished: list[str] = []
+        """Keys that the budget did not cover."""
+
+    def _run(self, trial: Trial, limit: float) -> Timing | Mishap:
+        if not trial.results:
+            self.trials.append(trial)
+        before = self._left()
+        trial.results.append(self._measure(trial.setting, limit) if limit > 0 else Mishap("timed out"))
+        trial.cost = before - self._left()
+        return trial.results[-1]
+
+    def _baseline(self) -> Trial:
+        """The config as given, or the first with less memory that fits."""
+        for setting in ({}, *self._space.smaller()):
+            result = self._run(trial := Trial(setting), self._left())
+            if isinstance(result, Timing):
+                return trial
+            if result.kind == "timed out":
+                raise GaccError(
+                    "The budget ended before one setting was measured. Raise --budget, or run `gacc prepare` first."
+                )
+            if result.kind == "failed":
+                raise GaccError(result.message)
+        raise GaccError(
+            "Every setting ran out of memory. Try activation_checkpointing=true, a lower precision or more ranks."
+        )
+
+    def _reserve(self, base: Trial, best: Trial) -> float:
+        return 1.2 * FEWEST_ROUNDS * (base.cost + best.cost)
+
+    def _climb(self, key: str, ladder: Ladder, start: Trial, base: Trial, best: Trial) -> Trial:
+        for rung in ladder:
+            room = self._left() - self._reserve(base, best)
+            if room < 1.2 * best.cost:
+                self.unfinished += [] if key in self.unfinished else [key]
+                break
+            trial = Trial(start.setting | rung)
+            result = self._run(trial, min(room, _HUNG * max(self._first_cost, base.cost)))
+            if isinstance(result, Mishap) or result.seconds > best.seconds * (1 + self.noise):
+                break
+            if result.seconds * (1 + max(self.noise, result.spread)) < best.seconds:
+                best = trial
+        return best
+
+    def _rematch(self, base: Trial, best: Trial) -> Advice:
+        """New measurements only: the search picks whichever setting was lucky, too."""
+        ratios: list[float] = []
+        while len(ratios) < ROUNDS and self._left() > 1.1 * (base.cost + best.cost):
+            old, new = (self._run(trial, min(self._left(), _HUNG * trial.cost)) for trial in (base, best))
+            if isinstance(new, Mishap) and (new.kind != "timed out" or self._left() > 1):
+                return Advice(base.setting, f"The fastest setting did not run again: {new.kind}.")
+            if isinstance(old, Mishap) or isinstance(new, Mishap):
+                break
+            ratios.append(old.seconds / new.seconds)
+        if len(ratios) < FEWEST_ROUNDS:
+            return Advice(base.setting, "The fastest setting could not be confirmed in time. Raise --budget.")
+        shown = ", ".join(f"{ratio:.2f}x" for ratio in ratios)
+        if min(ratios) <= 1 or statistics.median(ratios) <= 1 + self.noise:
+            return Advice(base.setting, f"Measured again in turns, the best gain was within the noise: {shown}.")
+        return Advice(best.setting, f"{statistics.median(ratios):.2f}x as fast, measured again in turns: {shown}.")
+
+    def run(self) -> Advice:
+        base = best = self._baseline()
+        self._first_cost = base.cost
+        if self._left() > 1.1 * base.cost:
+            self._run(base, min(self._left(), _HUNG * base.cost))
+        times = [timing.seconds for timing in base.timings]
+        self.noise = max(LEAST_NOISE, max(times) / min(times) - 1, *(timing.spread for timing in base.timings))
+        for key, axis in self._space.axes.items():
+            start = best
+            for ladder in axis(start.setting, start.timings[0]):
+                best = self._climb(key, ladder, start, base, best)
+                if best is not start:
+                    break  # The other way leads downhill.
+        if best is base:
+            return Advice(base.setting, "Nothing that was measured is faster by more than the noise.")
+        return self._rematch(base, best)

@@ -1,0 +1,121 @@
+"""The settings worth measuring for a config, as ladders that lead away from the best so far."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gacc.launcher.config import schema
+from gacc.launcher.config.schema import Config
+from gacc.launcher.report.records import Outcome
+
+Setting = dict[str, int | float | str]
+"""Overrides, by key. The empty one is the config as it was given."""
+Ladder = list[Setting]
+"""Ever larger steps in one direction. A rung is measured only if the one before it did well."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing(Outcome):
+    seconds: float
+    """The median update."""
+    spread: float = 0.0
+    """The uncertainty of that, as a share of it."""
+    peak_bytes: int = 0
+    buckets: int = 1
+    gradient_mb: float = 0.0
+
+
+Axis = Callable[[Setting, Timing], list[Ladder]]
+
+
+def overrides(setting: Setting) -> list[str]:
+    return [f"{key}={value}" for key, value in setting.items()]
+
+
+def _is_shipped(slot: schema.Slot, default: Any) -> bool:
+    return bool(slot.target == default().target)
+
+
+class Space:
+    def __init__(self, config: Config, ranks: int) -> None:
+        assert config.batch.size != "auto"
+        self._config = config
+        self._data = ranks // config.pipeline.stages
+        self._share = math.ceil(config.batch.size / self._data)
+        self.axes: dict[str, Axis] = {}
+        self.left_out: dict[str, str] = {}
+        """Why a key is not measured."""
+
+        alone = "there is one data-parallel rank" if self._data == 1 else None
+        own = "a class of your own decides it"
+        for key, axis, reason in (
+            (
+                "accumulation.micro_batch",
+                self._micro,
+                None if _is_shipped(config.accumulation, schema.Accumulation) else own,
+            ),
+            ("sharding.stage", self._stage, alone or (None if _is_shipped(config.sharding, schema.Sharding) else own)),
+            ("bucket.size_mb", self._bucket, alone or (None if _is_shipped(config.bucket, schema.Bucket) else own)),
+            ("groups.reduce", self._reduce, alone),
+            ("groups.broadcast", self._broadcast, alone),
+        ):
+            if reason:
+                self.left_out[key] = reason
+            else:
+                self.axes[key] = axis
+
+    def _steps(self) -> int:
+        steps = self._config.accumulation.steps
+        return (
+            math.ceil(self._share / self._config.accumulation.micro_batch)
+            if steps == "auto"
+            else min(steps, self._share)
+        )
+
+    def _sizes(self, factor: float) -> Ladder:
+        """Micro-batches of ever `factor` times as many accumulation steps."""
+        by_size: Setting = {} if self._config.accumulation.steps == "auto" else {"accumulation.steps": "auto"}
+        steps = (max(1, round(self._steps() * factor**power)) for power in range(self._share.bit_length() + 1))
+        sizes = list(dict.fromkeys(math.ceil(self._share / count) for count in steps))
+        return [by_size | {"accumulation.micro_batch": size} for size in sizes[1:]]
+
+    def _stages(self) -> range:
+        return range(2 if not self._config.clip.after_reduce else 3 if self._config.pipeline.stages > 1 else 4)
+
+    def smaller(self) -> Iterator[Setting]:
+        """Settings that need ever less memory, for a config that does not fit as it is."""
+        sizes = self._sizes(2) if "accumulation.micro_batch" in self.axes else []
+        yield from sizes
+        for stage in self._stages() if "sharding.stage" in self.axes else ():
+            if stage > self._config.sharding.stage:
+                yield (sizes[-1] if sizes else {}) | {"sharding.stage": stage}
+
+    def _micro(self, best: Setting, timing: Timing) -> list[Ladder]:
+        if "accumulation.micro_batch" in best:  # The larger ones did not fit.
+            return []
+        return [self._sizes(0.5), self._sizes(2)]
+
+    def _stage(self, best: Setting, timing: Timing) -> list[Ladder]:
+        if "sharding.stage" in best:
+            return []
+        now, stages = self._config.sharding.stage, self._stages()
+        return [[{"sharding.stage": stage} for stage in ladder] for ladder in (stages[:now][::-1], stages[now + 1 :])]
+
+    def _bucket(self, best: Setting, timing: Timing) -> list[Ladder]:
+        now, whole = self._config.bucket.size_mb, timing.gradient_mb
+        larger = [now * factor for factor in (4, 16) if now * factor / 4 < whole]
+        smaller = [size for factor in (4, 16) if (size := min(now, whole) / factor) >= 0.1]
+        return [[{"bucket.size_mb": float(f"{size:.2g}")} for size in ladder] for ladder in (larger, smaller)]
+
+    def _counts(self, key: str, now: int, timing: Timing) -> list[Ladder]:
+        counts = [count for count in (1, 2, 4, 8) if count <= timing.buckets]
+        return [[{key: n} for n in counts[::-1] if n < min(now, timing.buckets)], [{key: n} for n in counts if n > now]]
+
+    def _reduce(self, best: Setting, timing: Timing) -> list[Ladder]:
+        return self._counts("groups.reduce", self._config.groups.reduce, timing)
+
+    def _broadcast(self, best: Setting, timing: Timing) -> list[Ladder]:
+        if best.get("sharding.stage", self._config.sharding.stage) == 0 or self._config.sharding.group_size == 1:
+            return []  # No weights travel.
+        return self._counts("groups.broadcast", self._config.groups.broadcast, timing)

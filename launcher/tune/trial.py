@@ -1,0 +1,60 @@
+"""Running one setting on new processes, whatever becomes of them."""
+
+import contextlib
+import multiprocessing
+import re
+import signal
+from collections.abc import Iterator
+from functools import partial
+from types import FrameType
+from typing import NoReturn
+
+from gacc.launcher.cluster import processes  # noqa: F401  (The time limit must not fall in the middle of an import.)
+from gacc.launcher.cluster.failure import RankFailed
+from gacc.launcher.cluster.launch import launch
+from gacc.launcher.config import schema
+from gacc.launcher.errors import InputError
+from gacc.launcher.tune.rank import time_updates
+from gacc.launcher.tune.search import Mishap
+from gacc.launcher.tune.space import Timing
+
+_MEMORY = re.compile(r"out of memory|MemoryError|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+
+
+class _Late(BaseException):
+    """No `except Exception` on the way may swallow it."""
+
+
+@contextlib.contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    def ring(_number: int, _frame: FrameType | None) -> NoReturn:
+        raise _Late
+
+    before = signal.signal(signal.SIGALRM, ring)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, before)
+
+
+def run(config: schema.Config, window_s: float, limit_s: float, first: bool) -> Timing | Mishap:
+    """Bad input in the `first` trial is the user's own, and is raised."""
+    once = config.launch.model_copy(update={"max_restarts": 0})
+    config = config.model_copy(update={"launch": once, "run": schema.Run()})
+    others = set(multiprocessing.active_children())
+    try:
+        with _within(limit_s):
+            timing = launch(config, partial(time_updates, window_s=window_s), isolate=True, writes=False)
+    except _Late:
+        for rank in set(multiprocessing.active_children()) - others:  # Only if it came while they were starting.
+            rank.kill()
+            rank.join()
+        return Mishap("timed out")
+    except RankFailed as error:
+        if first and error.status == InputError.status:
+            raise
+        return Mishap("out of memory" if _MEMORY.search(str(error)) else "failed", str(error))
+    assert isinstance(timing, Timing)
+    return timing

@@ -1,0 +1,156 @@
+"""Faults for `gacc check` to find: in the engine, as patches, and in tasks and optimizers, as classes."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gacc.launcher.check.rank import check
+from gacc.launcher.check.shrink import shrink
+from gacc.launcher.engine.flat import FlatEngine
+from gacc.launcher.engine.reduction import Routes
+from gacc.launcher.model import parameters
+from gacc.launcher.strategies.clipping import GlobalClip
+from gacc.launcher.strategies.runner import Sequential
+from gacc.launcher.tally import Tally
+from gacc.ops.optimizers import Lamb
+from gacc.ops.shard import Rule
+from tests.ranks import configure, on_ranks
+from tests.toys import Awkward
+
+
+def averaged_means():
+    def train(self, micro_batches, weight):
+        parts, losses = len(micro_batches) * torch.distributed.get_world_size(), {}
+        for index, (batch, terms, *_) in enumerate(micro_batches):
+            loss = self._root(batch)
+            self._engine.backward(loss, torch.tensor(1 / max(terms, 1) / parts), index == len(micro_batches) - 1)
+            losses[index] = loss.detach()
+        return losses
+
+    return mock.patch.object(Sequential, "train", train)
+
+
+def _alone(shard):
+    shard = copy.copy(shard)
+    shard.sum_across = lambda vector: None
+    return shard
+
+
+def shard_ratios(step=Lamb.step):
+    return mock.patch.object(Lamb, "step", lambda self, shard, update: step(self, _alone(shard), update))
+
+
+def tied_twice(init=Tally.__init__):
+    def wrong(self, mesh, engine, shard, stages):
+        tied = [tensor.name for bucket in engine.buckets for tensor in bucket.tensors if tensor.tied]
+        init(self, mesh, engine, shard, dict.fromkeys(tied, 0.5))
+
+    return mock.patch.object(Tally, "__init__", wrong)
+
+
+def dropped_bucket(reduce=Routes.reduce):
+    return mock.patch.object(Routes, "reduce", lambda self, i, flat: iter(()) if i == 1 else reduce(self, i, flat))
+
+
+def no_gathers():
+    return mock.patch.object(FlatEngine, "publish", lambda self: None)
+
+
+def no_clipping():
+    return mock.patch.object(GlobalClip, "after_reduce", lambda self, norm, local: (norm, 1.0))
+
+
+def decay_everywhere():
+    return mock.patch.object(parameters, "rules", lambda tensors, _: {tensor.name: Rule() for tensor in tensors})
+
+
+class ShardLamb(Lamb):
+    def step(self, shard, update):
+        super().step(_alone(shard), update)
+
+
+class SoundLamb(Lamb):
+    pass
+
+
+class Mean(Awkward):
+    def loss(self, model, batch):
+        return super().loss(model, batch) / max(self.count(batch), 1)
+
+
+class CountsBatches(Awkward):
+    def count(self, batch):
+        return 1
+
+
+class CountsPadding(Awkward):
+    def count(self, batch):
+        return batch["labels"].numel()
+
+
+class Masked(Awkward):
+    def score(self, logits, batch):
+        labels = batch["labels"].flatten()
+        return (F.cross_entropy(logits.flatten(0, 1), labels.clamp(min=0), reduction="none") * (labels >= 0)).sum()
+
+
+class MaskedCountsSamples(Masked):
+    def count(self, batch):
+        return len(batch["labels"])
+
+
+class Noisy(Awkward):
+    def logits(self, model, batch):
+        return model(batch["ids"]) + torch.randn(11)
+
+
+class NoisyCollate(Awkward):
+    def collate(self, samples, seeds):
+        return super().collate(samples, seeds) | {"ids": torch.randint(11, (len(samples), 5))}
+
+
+class Centred(Awkward):
+    def logits(self, model, batch):
+        logits = model(batch["ids"])
+        return logits - logits.mean(0)
+
+
+class Normed(Awkward):
+    def model(self):
+        model = super().model()
+        model.blocks[0].norm = nn.BatchNorm1d(5)
+        return model
+
+
+class Dropping(Awkward):
+    """Dropout as a module, as a float of a layer, and as a call."""
+
+    def model(self):
+        model = Awkward(dropout=0.5).model()
+        model.attention = nn.MultiheadAttention(11, 1, dropout=0.5, batch_first=True)
+        return model
+
+    def logits(self, model, batch):
+        x = F.dropout(model(batch["ids"]), 0.5)
+        return model.attention(x, x, x)[0]
+
+
+def _check_each(config, world, cases):
+    verdicts = {}
+    for name, (each, fault) in cases.items():
+        with fault() if fault else contextlib.nullcontext():
+            verdicts[name] = check(each, world, 3, 16)
+    return verdicts
+
+
+def check_each(ranks, cases):
+    """`cases` maps a name to dotted keys, of which `fault` is a patch. The ranks start only once."""
+    ready = {}
+    for name, keys in cases.items():
+        config = configure({"launch.nproc": ranks, "batch.size": 64} | {k: v for k, v in keys.items() if k != "fault"})
+        ready[name] = shrink(config, gpus=0).config, keys.get("fault")
+    return on_ranks(ranks, _check_each, {}, ready)[0]

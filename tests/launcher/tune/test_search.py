@@ -1,0 +1,112 @@
+"""The search, on a made-up machine with a made-up clock."""
+
+import itertools
+
+import pytest
+
+from gacc.launcher.errors import GaccError
+from gacc.launcher.tune.search import Mishap, Search
+from gacc.launcher.tune.space import Space, Timing
+from tests.ranks import configure
+
+MICRO, STAGE = "accumulation.micro_batch", "sharding.stage"
+
+
+class Machine:
+    """`speed(setting)` gives an update's seconds, or a mishap. A trial takes 5 seconds, unless it hangs."""
+
+    def __init__(self, speed, budget=1000, ranks=2, keys=None):
+        self.speed, self.left, self.asked = speed, budget, []
+        self.space = Space(configure({"batch.size": 128, "bucket.size_mb": 25} | (keys or {})), ranks)
+        self.search = Search(self.space, self.measure, lambda: self.left)
+
+    def measure(self, setting, limit):
+        self.asked.append(setting)
+        result = self.speed(setting)
+        if result == "timed out" or limit < 5:
+            self.left -= limit
+            return Mishap("timed out")
+        self.left -= 5
+        return (
+            Mishap(result, "why") if isinstance(result, str) else Timing(9, seconds=result, buckets=4, gradient_mb=90)
+        )
+
+    def best(self):
+        return self.search.run().setting
+
+    def varied(self):
+        return {key for setting in self.asked for key in setting}
+
+
+def bigger_is_faster(setting):
+    return 1 + 16 / setting.get(MICRO, 16)
+
+
+def test_gains_add_up_and_are_measured_again_in_turns():
+    machine = Machine(lambda s: bigger_is_faster(s) - 0.2 * (s.get(STAGE) == 0) - 0.1 * (s.get("groups.reduce") == 2))
+    assert machine.best() == (best := {MICRO: 64, STAGE: 0, "groups.reduce": 2})
+    assert machine.asked[-6:] == [{}, best] * 3
+    assert "groups.broadcast" not in machine.varied()
+
+
+def test_a_gain_within_the_noise_changes_nothing():
+    assert Machine(lambda s: 0.99 if s else 1.0).best() == {}
+    drift = itertools.cycle([1.0, 1.2])
+    assert Machine(lambda s: 0.95 if s else next(drift)).best() == {}
+
+
+def test_a_lucky_trial_loses_the_rematch():
+    luck = iter([0.5])
+    machine = Machine(lambda s: next(luck, 1.01) if s == {STAGE: 0} else 1.0)
+    advice = machine.search.run()
+    assert advice.setting == {} and "within the noise" in advice.reason
+
+
+@pytest.mark.parametrize("mishap", ["out of memory", "timed out", "failed"])
+def test_it_survives_a_trial_and_goes_no_further_that_way(mishap):
+    machine = Machine(lambda s: mishap if s.get(MICRO, 4) > 8 else bigger_is_faster({MICRO: 4} | s), keys={MICRO: 4})
+    assert machine.best() == {MICRO: 8}
+    assert max(setting.get(MICRO, 0) for setting in machine.asked) == 16
+
+
+def test_a_config_that_does_not_fit_is_made_to():
+    assert Machine(lambda s: 1.0 if s.get(MICRO, 16) <= 4 else "out of memory").best() == {MICRO: 4}
+    assert Machine(lambda s: 1.0 if s.get(STAGE) == 3 else "out of memory").best() == {MICRO: 1, STAGE: 3}
+
+
+@pytest.mark.parametrize(
+    ("mishap", "words"), [("out of memory", "Every"), ("timed out", "--budget"), ("failed", "why")]
+)
+def test_with_nothing_measured_it_says_why(mishap, words):
+    with pytest.raises(GaccError, match=words):
+        Machine(lambda s: mishap).best()
+
+
+@pytest.mark.parametrize("speed", [bigger_is_faster, lambda s: "timed out" if STAGE in s else bigger_is_faster(s)])
+def test_the_budget_is_kept_and_nothing_unconfirmed_is_advised(speed):
+    for budget in range(6, 130):
+        machine = Machine(speed, budget)
+        best = machine.best()
+        assert machine.left >= 0
+        assert best == {} or machine.asked[-4:] == [{}, best] * 2
+        assert bool(best) == (budget >= 40), budget
+    machine = Machine(speed, 45)
+    assert machine.best() and "groups.reduce" in machine.search.unfinished
+
+
+def test_settings_that_cannot_apply_are_left_out():
+    def tried(ranks=2, **keys):
+        machine = Machine(lambda s: 1.0, ranks=ranks, keys=keys)
+        machine.best()
+        return machine.varied(), {setting[STAGE] for setting in machine.asked if STAGE in setting}
+
+    assert tried() == ({MICRO, STAGE, "bucket.size_mb", "groups.reduce", "groups.broadcast"}, {0, 2, 3})
+    assert tried(1)[0] == tried(2, **{"pipeline.stages": 2})[0] == {MICRO}
+    assert tried(4, **{"pipeline.stages": 2})[1] == {0, 2}
+    assert tried(**{"clip.after_reduce": False})[1] == {0}
+    assert STAGE not in tried(**{"sharding._target_": "mine.Sharding"})[0]
+
+
+def test_a_number_of_accumulation_steps_gives_way_to_the_size():
+    machine = Machine(bigger_is_faster, keys={"accumulation.steps": 4})
+    assert machine.best() == {"accumulation.steps": "auto", MICRO: 64}
