@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SOURCES := launcher conf ops recipes
 
-.PHONY: train test test-slow lint bench gpu-check
+.PHONY: train test test-slow lint bench gpu-check reference
 
 # Overrides go in ARGS: make train ARGS="launch.nproc=2"
 train: $(READY)
@@ -21,6 +21,9 @@ lint: $(READY) .typing/gacc
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python .ci/check_imports.py
+
+reference: $(READY)
+	$(BIN)/python -m gacc.launcher.config.reference > docs/reference.md
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

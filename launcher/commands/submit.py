@@ -1,6 +1,7 @@
 """`gacc submit`: freeze the config, write a batch script and hand it to SLURM."""
 
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from omegaconf import DictConfig
 
 from gacc.launcher.cluster import folder, sbatch, slurm
 from gacc.launcher.commands import flags
+from gacc.launcher.commands.plan import add_gpu_flag
 from gacc.launcher.commands.sweep import each_trial, shared_dir, trial_overrides
 from gacc.launcher.config import load, plugins
 from gacc.launcher.config.checks import check_ranks
@@ -16,6 +18,7 @@ from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.plan import aside, hardware
 
 _DESCRIPTION = """Submit a run to SLURM. The job saves and requeues itself before its time limit.
 
@@ -28,7 +31,11 @@ _DESCRIPTION = """Submit a run to SLURM. The job saves and requeues itself befor
 def main(argv: list[str]) -> int:
     parser = flags.ConfigParser("submit", _DESCRIPTION)
     parser.add_argument("--dry-run", action="store_true", help="print the script; write and submit nothing")
+    parser.add_argument("--no-plan", action="store_true", help="leave out the summary of `gacc plan`")
+    add_gpu_flag(parser)
     args = parser.read(argv)
+    if args.gpu and args.no_plan:
+        raise InputError("--gpu is for the plan, which --no-plan leaves out. Give only one of the two.")
     composer = Composer(args.config_dir, args.base)
     if flags.answer(parser, composer, args):
         return 0
@@ -43,10 +50,14 @@ def main(argv: list[str]) -> int:
     # Anything that should be said or refused before a job is queued goes here: the configs are final.
     root = folder.top(run_dir) if run_dir else folder.top(None) / folder.stamp()
     preview = _script(configs, root / "slurm" / folder.stamp(), is_array)
+    if not args.dry_run and shutil.which("sbatch") is None:
+        raise InputError("There is no sbatch on this machine. Submit from a login node, or use --dry-run.")
+    if not args.no_plan:
+        title = f"The first of {len(configs)} trials:\n" if is_array else ""
+        summary = aside.summary(configs[0], hardware.assume(configs[0], args.gpu))
+        print(f"{title}{summary}\n", file=sys.stderr, flush=True)
     if args.dry_run:
         print(preview, end="")
-    elif shutil.which("sbatch") is None:
-        raise InputError("There is no sbatch on this machine. Submit from a login node, or use --dry-run.")
     else:
         _submit(configs, run_dir, is_array)
     return 0

@@ -1,8 +1,20 @@
 """Every key with its default, meaning and valid values, written out from the schema."""
 
 import json
+from pathlib import Path
 
+import yaml
+from pydantic.fields import FieldInfo
+
+from gacc import conf
 from gacc.launcher.config import keys
+from gacc.launcher.config.schema import Config, Node
+
+_OPENING = """# Config reference
+
+Every key, generated from `launcher/config/schema.py` by `make reference`. A recipe may set other values than these
+defaults: `gacc train +recipe=NAME --cfg job` shows them. [Configuring and launching](config.md) has the rules between
+keys. In a section with a `_target_`, the other keys are that class's arguments."""
 
 
 def reference() -> str:
@@ -13,9 +25,8 @@ def reference() -> str:
         if name.endswith(keys.TARGET):
             entry = name, f"{field.description}: my_module.MyClass"
         else:
-            default = field.default if isinstance(field.default, str) else json.dumps(field.default)
             entry = (
-                f"{name}={default}".replace(" ", ""),
+                f"{name}={_default(field)}".replace(" ", ""),
                 f"{field.description}. Valid: {keys.accepted(field)}",
             )
         classes = owners.setdefault(entry, [])
@@ -29,3 +40,44 @@ def reference() -> str:
         only = "" if is_general else f"  ({', '.join(classes)})"
         lines.append(f"  {setting}{only}\n      {meaning}")
     return "\n".join(lines)
+
+
+def markdown() -> str:
+    """docs/reference.md."""
+    fields = keys.fields(Config)
+    blocks = [_OPENING, "## Top level", _table("", {name: f for name, f in fields.items() if not keys.section(f)})]
+    for name, field in fields.items():
+        if (base := keys.section(field)) is None:
+            continue
+        choices = _choices(name, base)
+        shared = {key: f for key, f in keys.fields(base).items() if key != keys.TARGET or not choices}
+        blocks += [f"## {name}", _table(f"{name}.", shared)]
+        for choice, node in choices.items():
+            own = {key: f for key, f in keys.fields(node).items() if key not in shared}
+            mark = " (the default)" if node is type(field.default) else ""
+            blocks += [f"### {name}={choice}{mark}", _table(f"{name}.", own)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _choices(group: str, base: type[Node]) -> dict[str, type[Node]]:
+    """The shipped files of a config group that choose a class."""
+    nodes = {target: node for node in keys.family(base) if (target := keys.default_target(node))}
+    files = sorted((Path(conf.__file__).parent / group).glob("*.yaml")) if nodes else []
+    return {path.stem: nodes[yaml.safe_load(path.read_bytes())[keys.TARGET]] for path in files}
+
+
+def _default(field: FieldInfo) -> str:
+    return field.default if isinstance(field.default, str) else json.dumps(field.default)
+
+
+def _table(prefix: str, fields: dict[str, FieldInfo]) -> str:
+    rows = [
+        f"| `{prefix}{name}` | {'none' if field.is_required() else f'`{_default(field)}`'} "
+        f"| {'`my_module.MyClass`' if name == keys.TARGET else keys.accepted(field)} | {field.description} |"
+        for name, field in fields.items()
+    ]
+    return "\n".join(["| key | default | valid values | meaning |", "|---|---|---|---|", *rows]) if rows else ""
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")

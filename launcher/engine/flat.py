@@ -35,12 +35,37 @@ def wire_dtype(setup: Setup) -> torch.dtype:
     return DTYPES[setup.config.accumulation.dtype if asked == "auto" else asked]
 
 
-def plan_buckets(setup: Setup, ranks: int) -> list[Bucket]:
+def plan_buckets(setup: Setup, stage: int) -> list[Bucket]:
+    ranks = setup.mesh.group_size if stage or setup.config.groups.hierarchical else 1
     groups = setup.bucketing.group(setup.tensors, DTYPES[setup.config.accumulation.dtype].itemsize)
     try:
-        return lay_out(setup.tensors, groups, ranks)
+        buckets = lay_out(setup.tensors, groups, ranks)
     except ValueError as error:
         raise InputError(f"bucket._target_={setup.config.bucket.target}: {error}.") from None
+    if stage:
+        return buckets
+    # Padded for a hierarchical reduction, but every rank owns the whole.
+    return [replace(bucket, shard_numel=bucket.numel, ranks=1) for bucket in buckets]
+
+
+def plan_reduction(setup: Setup, buckets: Sequence[Bucket], stage: int, overlap: bool) -> tuple[Buffers, Window, bool]:
+    """The gradients' memory, the reductions that may be under way, and whether those start during backward."""
+    config, mesh = setup.config, setup.mesh
+    group = mesh.inside() if stage else mesh.alone()
+    pooled = stage == 2 and group.size > 1
+    overlap = overlap and config.bucket.overlap and config.clip.after_reduce and not config.groups.compute_stream
+
+    reduce_lanes = lanes(mesh.world, "groups.reduce", config.groups.reduce, len(buckets))
+    routes = Routes(mesh, stage, config.groups.hierarchical, reduce_lanes, wire_dtype(setup))
+    dtype, device, shared = DTYPES[config.accumulation.dtype], mesh.world.device, mesh.data().size > 1
+    buffers: Buffers = (
+        Pooled(buckets, routes, dtype, device)
+        if pooled
+        else Resident(buckets, group, routes if shared else None, dtype, device)
+    )
+    # Without overlap, stage 2 still reduces each bucket when it is ready, or it could not free it.
+    serial = config.groups.compute_stream or (pooled and not overlap)
+    return buffers, Window(0 if serial else max(2, reduce_lanes)), pooled or (overlap and shared)
 
 
 class FlatEngine:
@@ -51,32 +76,17 @@ class FlatEngine:
         """`foreign` holds the `id` of each parameter that another engine looks after."""
         config, mesh, model = setup.config, setup.mesh, setup.root.model
         self.group = mesh.inside() if stage else mesh.alone()
-        self.buckets = plan_buckets(setup, mesh.group_size if stage or config.groups.hierarchical else 1)
-        if not stage:  # Padded for a hierarchical reduction, but every rank owns the whole.
-            self.buckets = [replace(bucket, shard_numel=bucket.numel, ranks=1) for bucket in self.buckets]
+        self.buckets = plan_buckets(setup, stage)
         named = dict(model.named_parameters())
         self._parameters = {tensor.name: named[tensor.name] for tensor in setup.tensors}
-        pooled = stage == 2 and self.group.size > 1
-        overlap = overlap and config.bucket.overlap and config.clip.after_reduce and not config.groups.compute_stream
-
-        reduce_lanes = lanes(mesh.world, "groups.reduce", config.groups.reduce, len(self.buckets))
-        routes = Routes(mesh, stage, config.groups.hierarchical, reduce_lanes, wire_dtype(setup))
-        dtype, device, shared = DTYPES[config.accumulation.dtype], mesh.world.device, mesh.data().size > 1
-        buffers: Buffers = (
-            Pooled(self.buckets, routes, dtype, device)
-            if pooled
-            else Resident(self.buckets, self.group, routes if shared else None, dtype, device)
-        )
+        buffers, window, eager = plan_reduction(setup, self.buckets, stage, overlap)
 
         self.pieces: list[Piece] = []
         self._weights = [self._adopt(setup, *pair) for pair in zip(self.buckets, buffers.owned, strict=True)]
         self._place_the_rest(setup, foreign)
         self._checked = False
 
-        # Without overlap, stage 2 still reduces each bucket when it is ready, or it could not free it.
-        serial = config.groups.compute_stream or (pooled and not overlap)
-        window = Window(0 if serial else max(2, reduce_lanes))
-        self._gradients = Gradients(self.buckets, self._parameters, buffers, window, pooled or (overlap and shared))
+        self._gradients = Gradients(self.buckets, self._parameters, buffers, window, eager)
         if config.bucket.direct:
             compiled = {module for block in setup.compiled for module in block.modules()}
             for module in model.modules():
@@ -87,7 +97,8 @@ class FlatEngine:
                     direct.install(module, self._gradients.sinks)
         self._gathers = self._make_gathers(setup) if self.group.size > 1 else None
 
-        largest = max((bucket.numel for bucket in self.buckets), default=0) * dtype.itemsize / 2**20
+        itemsize = DTYPES[config.accumulation.dtype].itemsize
+        largest = max((bucket.numel for bucket in self.buckets), default=0) * itemsize / 2**20
         self.summary = {
             "buckets": f"{len(self.buckets)}, the largest {largest:.1f} MiB",
             "sharding": f"stage {stage}" + (f", over {self.group.size} ranks" if self.group.size > 1 else ""),

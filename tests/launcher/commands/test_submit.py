@@ -14,14 +14,14 @@ def own_folder(tmp_path, monkeypatch):
 
 
 def dry_run(*overrides):
-    return gacc_here("submit", "+recipe=bert", "--dry-run", *overrides)
+    return gacc_here("submit", "+recipe=bert", "--dry-run", "--no-plan", *overrides)
 
 
 def test_a_dry_run_writes_nothing_and_imports_no_torch(tmp_path):
     script = """
 import sys
 from gacc.launcher.commands.main import main
-line = "submit recipe=bert --dry-run device=cuda slurm.nodes=2 slurm.gpus_per_node=8 slurm.time=12:00:00"
+line = "submit recipe=bert --dry-run --no-plan device=cuda slurm.nodes=2 slurm.gpus_per_node=8 slurm.time=12:00:00"
 assert main(line.split()) == 0 and "torch" not in sys.modules
 """
     result = gacc(cwd=tmp_path, command=[sys.executable, "-c", script])
@@ -34,7 +34,7 @@ assert main(line.split()) == 0 and "torch" not in sys.modules
 def test_a_time_in_yaml_is_hours(tmp_path):
     (tmp_path / "recipe").mkdir()
     (tmp_path / "recipe/a.yaml").write_text("# @package _global_\ntask: {_target_: a.B}\nslurm:\n  time: 12:00:00\n")
-    assert "--time=12:00:00\n" in gacc_here("submit", "-cd", ".", "recipe=a", "--dry-run").out
+    assert "--time=12:00:00\n" in gacc_here("submit", "-cd", ".", "recipe=a", "--dry-run", "--no-plan").out
 
 
 @pytest.mark.parametrize(

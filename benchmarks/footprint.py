@@ -1,0 +1,48 @@
+"""What a real rank holds and sends, to set beside `gacc plan`."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from gacc.launcher.assemble import assemble
+from gacc.launcher.cluster.world import World
+from gacc.launcher.config.schema import Config
+
+
+def _written() -> int:
+    """gloo sends with writev, so the kernel's count of bytes written is the traffic."""
+    lines = Path("/proc/self/io").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("wchar"))
+
+
+def _measure(config: Config, world: World) -> tuple[int, int]:
+    gc.collect()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        job = assemble(config, world)
+        stream = job.train.stream(0, job.batch_size)
+        job.loop.step(next(stream), 0)
+        job.loop.engine.wait()
+        world.gather(None)
+        before = _written()
+        with record_function("measured"):
+            job.loop.step(next(stream), 1)
+            job.loop.engine.wait()
+        world.gather(None)
+        sent = _written() - before
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    live = peak = 0
+    for event in events:
+        if event.name() == "measured":
+            peak = live
+        elif event.name() == "[memory]":
+            live += event.nbytes()
+            peak = max(peak, live)
+    peaks, sents = zip(*world.gather((peak, sent)), strict=True)
+    return max(peaks), sum(sents)
+
+
+def measure(_: Config, world: World, configs: Sequence[Config]) -> list[tuple[int, int]]:
+    """For each config's second update: the most tensor bytes on any rank, and the bytes that all the ranks sent."""
+    return [_measure(config, world) for config in configs]

@@ -1,0 +1,59 @@
+"""What a plan says. Every size is in bytes."""
+
+from dataclasses import astuple, dataclass
+
+from gacc.launcher.plan.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One rank's tensors at the moment of an update when they take the most."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    """Moments, and the masters of low-precision weights."""
+    buffers: int
+    """Buckets and blocks on their way, and the optimizer's scratch space."""
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The job at one sharding stage. In a pipeline, the memory and buckets are those of the fullest part."""
+
+    memory: Memory
+    wire: int
+    """Sent by all the ranks together for one update."""
+    buckets: int
+    largest_bucket: int
+    sharded_blocks: int
+    pipeline_stage: int
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int
+    data_ranks: int
+    micro_batches: int
+    largest_micro_batch: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    batch: Batching
+    parameters: int
+    checkpoint: int
+    stage: int
+    """The configured one."""
+    stages: dict[int, Stage]
+    refused: dict[int, str]
+    """Why the other stages do not combine with this config."""
+    counts_activations: bool
+    lines: dict[str, str]
+    notes: list[str]

@@ -1,0 +1,106 @@
+"""A plan as text and as JSON."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from gacc.launcher.plan.hardware import USABLE
+from gacc.launcher.plan.records import Plan, Stage
+from gacc.launcher.report.text import printable
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1000 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.{1 if count >= 10 else 2}f} {unit}"
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    hardware, gpu = plan.hardware, plan.hardware.gpu
+    stages = {
+        str(number): {
+            "memory_bytes_per_rank": stage.memory.total,
+            "memory_bytes": asdict(stage.memory),
+            "wire_bytes_per_step": stage.wire,
+            "buckets": stage.buckets,
+            "largest_bucket_bytes": stage.largest_bucket,
+            "sharded_blocks": stage.sharded_blocks,
+            "fullest_pipeline_stage": stage.pipeline_stage,
+            "fits": gpu and gpu.holds(stage.memory.total),
+        }
+        for number, stage in plan.stages.items()
+    }
+    return {
+        "stage": plan.stage,
+        **stages[str(plan.stage)],
+        "activations_counted": plan.counts_activations,
+        "ranks": hardware.ranks,
+        "nodes": hardware.nodes,
+        "device": hardware.device,
+        "precision": hardware.precision,
+        "gpu_bytes": gpu and gpu.memory,
+        "parameters": plan.parameters,
+        "batch": asdict(plan.batch),
+        "checkpoint_bytes": plan.checkpoint,
+        "stages": stages,
+        "refused_stages": {str(number): why for number, why in plan.refused.items()},
+        "notes": plan.notes,
+    }
+
+
+def as_text(plan: Plan) -> str:
+    hardware = plan.hardware
+    nodes = f" = {hardware.nodes:,} nodes x {hardware.per_node}" if hardware.nodes > 1 else ""
+    facts = {
+        "ranks": f"{hardware.ranks:,}{nodes}",
+        "assumed": f"{hardware.device}, {hardware.precision} ({hardware.reason})",
+        **plan.lines,
+        "checkpoint": size(plan.checkpoint),
+    }
+    notes = [*(f"No stage {number}: {why}." for number, why in plan.refused.items()), *_verdict(plan), *plan.notes]
+    blocks = ["\n".join(f"{name:<12}{value}" for name, value in facts.items()), _table(plan), "\n".join(notes)]
+    return printable("\n\n".join(filter(None, blocks)))
+
+
+def _table(plan: Plan) -> str:
+    rows: dict[str, Callable[[Stage], object]] = {
+        "weights": lambda stage: size(stage.memory.weights),
+        "gradients": lambda stage: size(stage.memory.gradients),
+        "optimizer state": lambda stage: size(stage.memory.optimizer),
+        "buffers": lambda stage: size(stage.memory.buffers),
+        "activations": lambda stage: size(stage.memory.activations) if plan.counts_activations else "not counted",
+        "peak memory of a rank": lambda stage: size(stage.memory.total),
+    }
+    if plan.batch.data_ranks < plan.hardware.ranks:
+        rows["  in pipeline stage"] = lambda stage: stage.pipeline_stage
+    if gpu := plan.hardware.gpu:
+        yes = "yes" if plan.counts_activations else "perhaps"
+        rows[f"fits {gpu.name}"] = lambda stage: yes if gpu.holds(stage.memory.total) else "no"
+    rows |= {
+        "traffic of an update": lambda stage: size(stage.wire),
+        "  for each rank": lambda stage: size(stage.wire / plan.hardware.ranks),
+        "buckets": lambda stage: f"{stage.buckets}" + (f" + {n} blocks" if (n := stage.sharded_blocks) else ""),
+        "  the largest": lambda stage: size(stage.largest_bucket),
+    }
+    table = [["sharding.stage", *(f"{'* ' * (number == plan.stage)}{number}" for number in plan.stages)]]
+    table += [[name, *(str(cell(stage)) for stage in plan.stages.values())] for name, cell in rows.items()]
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return "\n".join(
+        name.ljust(first) + "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths, strict=True))
+        for name, *cells in table
+    )
+
+
+def _verdict(plan: Plan) -> list[str]:
+    gpu = plan.hardware.gpu
+    if gpu is None or gpu.holds(plan.stages[plan.stage].memory.total):
+        return []
+    fitting = [number for number, stage in plan.stages.items() if gpu.holds(stage.memory.total)]
+    fix = (
+        f"Use sharding.stage={fitting[0]}."
+        if fitting
+        else "Try a lower accumulation.micro_batch, activation_checkpointing=true, more ranks or pipeline.stages."
+    )
+    return [f"Stage {plan.stage} does not fit in {USABLE:.0%} of {size(gpu.memory)}. {fix}"]

@@ -1,0 +1,66 @@
+"""The plan beside what real gloo ranks hold and send."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.footprint import measure
+from gacc.launcher.plan.hardware import assume
+from gacc.launcher.plan.predict import predict
+from tests.ranks import configure, on_ranks
+
+pytestmark = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="counts bytes in /proc/self/io")
+
+HIERARCHY = {"groups.hierarchical": True, "sharding.group_size": 2}
+
+
+def keys(task, ranks, more):
+    return {
+        "task._target_": f"gacc.recipes.{task.lower()}.{task}Task",
+        "task.model": {"layers": 3, "hidden": 128, "heads": 2, "dropout": 0.0},
+        "task.data": {"tokenizer": "bytes", "seq_len": 16},
+        "device": "cpu",
+        "launch.nproc": ranks,
+        "batch.size": 4 * ranks,
+        "accumulation.micro_batch": 2,
+        "bucket.size_mb": 0.4,
+    } | more
+
+
+def compare(task, ranks, cases):
+    configs = [configure(keys(task, ranks, case)) for case in cases]
+    figures = on_ranks(ranks, measure, keys(task, ranks, {}), configs)[0]
+    for case, config, (peak, sent) in zip(cases, configs, figures, strict=True):
+        planned = predict(config, assume(config)).stages[config.sharding.stage]
+        assert planned.wire == pytest.approx(sent, rel=0.02), case
+        assert planned.memory.total == pytest.approx(peak, rel=0.15), case
+
+
+def test_every_stage():
+    compare("Gpt", 2, [{"sharding.stage": stage} for stage in range(4)])
+
+
+@pytest.mark.slow
+def test_precisions_pipelines_and_recomputing():
+    cases = [
+        {"sharding.stage": 0, "optimizer": "lamb", "bucket.direct": False, "ops.fused": False},
+        {"sharding.stage": 1, "precision": "bf16", "accumulation.dtype": "bf16", "optimizer": "sgd"},
+        {"sharding.stage": 2, "bucket.reduce_dtype": "bf16", "groups.reduce": 3},
+        {"sharding.stage": 2, "groups.compute_stream": True},
+        {"sharding.stage": 3, "precision": "bf16"},
+        {"sharding.stage": 3, "activation_checkpointing": True, "batch.size": 64, "accumulation.micro_batch": 32},
+        {"pipeline.stages": 2, "batch.size": 61, "accumulation.micro_batch": 16},
+        {"pipeline.stages": 2, "pipeline.schedule": "gpipe", "batch.size": 64, "accumulation.micro_batch": 16},
+    ]
+    compare("Bert", 2, cases)
+
+
+@pytest.mark.slow
+def test_groups():
+    cases = [
+        *(HIERARCHY | {"sharding.stage": stage} for stage in range(4)),
+        {"sharding.group_size": 2},
+        {"sharding.stage": 0, "pipeline.stages": 2},
+        {"sharding.stage": 2, "pipeline.stages": 2},
+    ]
+    compare("Gpt", 4, cases)
