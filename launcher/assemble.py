@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from gacc.launcher import order
+from gacc.launcher.cluster import allocator
 from gacc.launcher.cluster.mesh import Mesh
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config import plugins, schema
@@ -168,11 +169,19 @@ def _clip(config: Config, engine: Engine, ranks: int, backend: Backend) -> Clip:
     return LocalClip(config.clip.max_norm, ranks, engine.local_gradients, backend)
 
 
-def _describe_batch(accumulation: Accumulation, size: int, ranks: int) -> str:
+def describe_batch(accumulation: Accumulation, size: int, ranks: int) -> str:
     sizes = split(accumulation, size, ranks)
     steps, largest = len(sizes[0]), max(map(max, sizes))
     bound = "" if ranks * steps * largest == size else "at most "
     return f"{size} samples = {ranks} ranks x {steps} micro-batches x {bound}{largest}"
+
+
+def describe_pipeline(config: Config, micro_batches: int) -> dict[str, str]:
+    try:
+        idle = idle_share(plug(config, "pipeline"), config.pipeline.stages, micro_batches)
+    except ValueError as error:
+        raise InputError(f"pipeline._target_={config.pipeline.target}: {error}.") from None
+    return {"pipeline": f"{config.pipeline.stages} stages, idle {idle:.0%} of an update; more micro-batches lower that"}
 
 
 Running = tuple[Engine, Runner, dict[str, int], dict[str, str]]
@@ -194,12 +203,8 @@ def _whole(setup: Setup) -> Running:
 def _pipelined(setup: Setup, micro_batches: int) -> Running:
     config, mesh, root = setup.config, setup.mesh, setup.root
     pipeline, count, stage = plug(config, "pipeline"), config.pipeline.stages, mesh.pipe().rank
-    try:
-        idle = idle_share(pipeline, count, micro_batches)
-    except ValueError as error:
-        raise InputError(f"pipeline._target_={config.pipeline.target}: {error}.") from None
+    lines = describe_pipeline(config, micro_batches)
     parts = splitting.split(root.task, root.model, count)
-    lines = {"pipeline": f"{count} stages, idle {idle:.0%} of an update; more micro-batches lower that"}
     lines |= parts.describe(setup.tensors, setup.blocks)
 
     # Ranks of different stages may share a weight, so all must start from the same model.
@@ -267,6 +272,7 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
     )
     micro_batches = len(split(accumulation, size, data.size)[0])
     engine, runner, holders, lines = _whole(setup) if stages == 1 else _pipelined(setup, micro_batches)
+    allocator.settle(on_cpu=world.device.type == "cpu")
     shard, backend, backend_name = _shard(config, world, engine, optimizer, tensors, root.dtype)
     loop = Loop(
         runner=runner,
@@ -298,7 +304,7 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
         **(task.describe() if hasattr(task, "describe") else {}),
         "parameters": f"{sum(tensor.numel for tensor in tensors):,} trainable, in {len(tensors)} tensors",
         "ranks": f"{world.size} on {world.device.type}, {precision}",
-        "batch": _describe_batch(accumulation, size, data.size),
+        "batch": describe_batch(accumulation, size, data.size),
         "updates": f"{steps:,} ({steps * size / len(samples):.3g} epochs)",
         **engine.summary,
         **lines,

@@ -1,11 +1,15 @@
 """The order of the samples, and their seeds: pure functions of the run's seed and a position."""
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
 Words = NDArray[np.uint64]
 
 _ROUNDS = 6
+_BLOCK = 1024
+"""Positions worked out at once: a few would take nearly as long."""
 
 
 def mix(*values: int | Words) -> Words:
@@ -45,13 +49,25 @@ def permute(places: Words, length: int, keys: Words) -> Words:
     return result
 
 
+@functools.lru_cache(maxsize=4)
+def _block(seed: int, length: int, shuffle: bool, number: int) -> tuple[list[int], list[int]]:
+    positions = np.arange(number * _BLOCK, (number + 1) * _BLOCK, dtype=np.uint64)
+    epochs, indices = np.divmod(positions, np.uint64(length))
+    keys = mix(seed, epochs)
+    if shuffle:
+        indices = permute(indices, length, keys)
+    return indices.tolist(), (mix(keys, indices) >> np.uint64(33)).tolist()
+
+
 def draw(seed: int, length: int, shuffle: bool, start: int, count: int) -> tuple[list[int], list[int]]:
     """The indices and seeds of `count` samples of the endless stream of epochs, from `start` on.
 
     Seeds have 31 bits, which every generator takes.
     """
-    epochs, indices = np.divmod(np.arange(start, start + count, dtype=np.uint64), np.uint64(length))
-    keys = mix(seed, epochs)
-    if shuffle:
-        indices = permute(indices, length, keys)
-    return indices.tolist(), (mix(keys, indices) >> np.uint64(33)).tolist()
+    indices, seeds = [], []
+    for number in range(start // _BLOCK, -(-(start + count) // _BLOCK)):
+        wanted = slice(max(start - number * _BLOCK, 0), start + count - number * _BLOCK)
+        block_indices, block_seeds = _block(seed, length, shuffle, number)
+        indices += block_indices[wanted]
+        seeds += block_seeds[wanted]
+    return indices, seeds

@@ -38,7 +38,7 @@ class Run:
         self._tracer = Tracer(job.config.profile, job.steps - progress.step, trace, world.device, job.loop.engine.wait)
         peak = gauges.peak_flops(world.device, job.root.dtype)
         self._peak_flops = peak and peak * world.size
-        self._saved_step = progress.step or None
+        self._saved_step = progress.step if progress.attempt else None
         self._saved_at = time.monotonic()
 
     def to_the_end(self) -> Outcome:

@@ -68,9 +68,10 @@ class Passes(Protocol):
         """The moment and apply passes in one."""
 
     def lamb_moments(self, adam: Adam, used: frozenset[str], master_norm: bool) -> Tensor:
-        """Updates the moments. Returns two rows of squared norms: of weights and of directions."""
+        """Two rows of squared norms: of the weights, and of the directions that the new moments give."""
 
-    def lamb_apply(self, adam: Adam, used: frozenset[str], ratios: Tensor) -> None: ...
+    def lamb_apply(self, adam: Adam, used: frozenset[str], ratios: Tensor) -> None:
+        """Follows `lamb_moments`. Between them the two advance the moments once."""
 
     def sgd(self, update: Update, momentum: float, decay: float) -> None: ...
 

@@ -1,10 +1,12 @@
 """The optimizer passes in torch ops: the CPU path, and the reference for the Triton kernels.
 
 Each formula is written once. Eager mode runs it on tiles that fit the cache; `torch.compile` fuses it
-into one loop over a whole piece.
+into one loop over a whole piece. Adam's bias corrections are folded into the other scalars: the direction
+is `stretch` x (m / (sqrt(v) + eps') + decay' p), which saves two passes over each tile.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,64 +24,85 @@ SMALLEST_COMPILED = 8 * ROW
 
 Scalars = Any
 """A tuple of floats in eager mode; a vector when compiled, so that new values do not recompile."""
+Scalar = float | Tensor
+
+
+def _add(x: Tensor, y: Tensor, factor: Scalar) -> Tensor:
+    if isinstance(factor, Tensor):
+        return x.addcmul_(y, factor)
+    return x.add_(y, alpha=factor) if factor else x
+
+
+def _follow(x: Tensor, y: Tensor, gain: Scalar) -> Tensor:
+    return x.add_((y - x) * gain) if isinstance(gain, Tensor) else x.lerp_(y, gain)
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:
-    total = x.square().sum(-1)
-    return total.double().sum().float() if total.dim() else total
+    return x.dot(x) if x.dim() == 1 else x.square().sum(1).double().sum()
 
 
 def _advance(grad: Tensor, m: Tensor, v: Tensor, scalars: Scalars) -> None:
     grad_scale, gain1, gain2, *_ = scalars
     g = grad.float() * grad_scale
-    m.lerp_(g, gain1)
-    v.lerp_(g.square_(), gain2)
+    _follow(m, g, gain1)
+    _follow(v, g.square_(), gain2)
 
 
 def _direction(p: Tensor, m: Tensor, v: Tensor, scalars: Scalars) -> Tensor:
-    *_, correction1, correction2, eps, decay, _ = scalars
-    direction: Tensor = (m * correction1).div_((v * correction2).sqrt_().add_(eps)).add_(p * decay)
-    return direction
+    *_, eps, decay, _ = scalars
+    return _add(m / v.sqrt().add_(eps), p, decay)
 
 
-def _descend(p: Tensor, weight: Tensor | None, change: Tensor) -> None:
-    p.sub_(change)
+def _descend(p: Tensor, weight: Tensor | None, direction: Tensor, rate: Scalar) -> None:
+    _add(p, direction, -rate)
     if weight is not None:
         weight.copy_(p)
 
 
 def _norm(grad: Tensor, scalars: Scalars) -> Tensor:
-    return _sum_of_squares(grad.float() * scalars[0])
+    (scale,) = scalars
+    return _sum_of_squares(grad.float() if isinstance(scale, float) and scale == 1 else grad.float() * scale)
 
 
 def _adamw(grad: Tensor, p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, scalars: Scalars) -> None:
     _advance(grad, m, v, scalars)
-    _descend(p, weight, _direction(p, m, v, scalars).mul_(scalars[-1]))
+    _descend(p, weight, _direction(p, m, v, scalars), scalars[-1])
+
+
+# Compiled, a loop that both sums and stores becomes two sweeps over memory. So there LAMB's first pass
+# works on copies of the moments, which never reach memory, and its second pass advances the real ones.
 
 
 def _lamb_moments(
     grad: Tensor, p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, scalars: Scalars
 ) -> tuple[Tensor, Tensor]:
+    if isinstance(scalars, Tensor):
+        m, v = m.clone(), v.clone()
     _advance(grad, m, v, scalars)
-    measured = p if weight is None else weight.float()
-    return _sum_of_squares(measured), _sum_of_squares(_direction(p, m, v, scalars))
+    return _sum_of_squares(p if weight is None else weight.float()), _sum_of_squares(_direction(p, m, v, scalars))
 
 
-def _lamb_apply(p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, ratio: Tensor, scalars: Scalars) -> None:
-    _descend(p, weight, _direction(p, m, v, scalars).mul_(ratio * scalars[-1]))
+def _lamb_apply(
+    grad: Tensor, p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, ratio: Tensor, scalars: Scalars
+) -> None:
+    if isinstance(scalars, Tensor):
+        _advance(grad, m, v, scalars)
+    _descend(p, weight, _direction(p, m, v, scalars), ratio * scalars[-1])
 
 
 def _sgd(grad: Tensor, p: Tensor, weight: Tensor | None, velocity: Tensor | None, scalars: Scalars) -> None:
     grad_scale, momentum, decay, lr = scalars
-    g = (grad.float() * grad_scale).add_(p * decay)
-    if velocity is not None:
-        g = velocity.mul_(momentum).add_(g)
-    _descend(p, weight, g * lr)
+    g = _add(grad.float() * grad_scale, p, decay)
+    _descend(p, weight, g if velocity is None else velocity.mul_(momentum).add_(g), lr)
 
 
 @functools.cache
 def _compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(formula, fullgraph=True)
+
+
+def _stretch(adam: Adam) -> float:
+    return adam.correction1 / math.sqrt(adam.correction2)
 
 
 @dataclass(frozen=True)
@@ -102,7 +125,8 @@ class _Tile:
         return decay if self.rule.decays else 0.0, lr * self.rule.lr_multiplier
 
     def scalars(self, adam: Adam) -> tuple[float, ...]:
-        return (*adam[:-2], *self.rates(adam.decay, adam.lr))
+        stretch, eps = _stretch(adam), adam.eps / math.sqrt(adam.correction2)
+        return adam.grad_scale, adam.gain1, adam.gain2, eps, *self.rates(adam.decay / stretch, adam.lr * stretch)
 
 
 def _tiles(piece: Piece, index: int, rule: Rule, compiled: bool) -> Iterator[_Tile]:
@@ -136,44 +160,44 @@ class TorchPasses:
             tile for piece in pieces for tile in _tiles(piece, index[piece.name], rules[piece.name], compiled)
         ]
         self._count = len(rules)
-        self._device = device
+        self._owners = upload([tile.index for tile in self._tiles], torch.int64, device)
+        # Each tile's sums go here at once. Small tensors kept between the tiles' temporaries would stop
+        # the C allocator from reusing those, and cost as much memory as the gradients.
+        self._sums = torch.zeros(2, len(self._tiles), dtype=torch.float64, device=device)
+        self._slots = list(zip(*(row.unbind() for row in self._sums), strict=True))
 
     def _used(self, used: frozenset[str]) -> list[_Tile]:
         return [tile for tile in self._tiles if tile.name in used]
 
-    def _by_tensor(self, tiles: Sequence[_Tile], sums: list[Tensor]) -> Tensor:
-        totals = torch.zeros(self._count, dtype=torch.float64, device=self._device)
-        if tiles:
-            owners = upload([tile.index for tile in tiles], torch.int64, self._device)
-            totals.index_add_(0, owners, torch.stack(sums).double())
-        return totals
+    def _by_tensor(self) -> Tensor:
+        return self._sums.new_zeros(2, self._count).index_add_(1, self._owners, self._sums)
 
     def grad_norms(self, grad_scale: float) -> Tensor:
-        return self._by_tensor(self._tiles, [t.run(_norm, t.grad, scalars=(grad_scale,)) for t in self._tiles])
+        for t, (slot, _) in zip(self._tiles, self._slots, strict=True):
+            slot.copy_(t.run(_norm, t.grad, scalars=(grad_scale,)))
+        return self._by_tensor()[0]
 
     def adamw(self, adam: Adam, used: frozenset[str]) -> None:
         for t in self._used(used):
             t.run(_adamw, t.grad, t.master, t.weight, *t.moments, scalars=t.scalars(adam))
 
     def lamb_moments(self, adam: Adam, used: frozenset[str], master_norm: bool) -> Tensor:
-        tiles = self._used(used)
-        sums = [
-            t.run(
-                _lamb_moments,
-                t.grad,
-                t.master,
-                None if master_norm else t.weight,
-                *t.moments,
-                scalars=t.scalars(adam),
-            )
-            for t in tiles
-        ]
-        return torch.stack([self._by_tensor(tiles, [pair[row] for pair in sums]) for row in (0, 1)])
+        self._sums.zero_()
+        for t, slots in zip(self._tiles, self._slots, strict=True):
+            if t.name in used:
+                measured = None if master_norm else t.weight
+                sums = t.run(_lamb_moments, t.grad, t.master, measured, *t.moments, scalars=t.scalars(adam))
+                for slot, value in zip(slots, sums, strict=True):
+                    slot.copy_(value)
+        squares = self._by_tensor()
+        squares[1].mul_(_stretch(adam) ** 2)
+        return squares
 
     def lamb_apply(self, adam: Adam, used: frozenset[str], ratios: Tensor) -> None:
         each = ratios.unbind()
         for t in self._used(used):
-            t.run(_lamb_apply, t.master, t.weight, *t.moments, each[t.index].detach(), scalars=t.scalars(adam))
+            ratio = each[t.index].detach()
+            t.run(_lamb_apply, t.grad, t.master, t.weight, *t.moments, ratio, scalars=t.scalars(adam))
 
     def sgd(self, update: Update, momentum: float, decay: float) -> None:
         for t in self._used(update.used):

@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, where spinning threads only get in the way.
+
 # Set GACC_TEST_DEVICE=cuda to run the kernel and parity tests on GPUs. Triton reads its switch on import.
 if os.environ.setdefault("GACC_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"

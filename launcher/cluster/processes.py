@@ -1,6 +1,7 @@
 """Start this machine's ranks, watch them, and leave none behind."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import pickle
@@ -13,9 +14,10 @@ from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from gacc.launcher.cluster import signals
 from gacc.launcher.cluster.failure import Failure, RankFailed, Stopped, show_cursor
@@ -45,7 +47,6 @@ def run_ranks(
     `limit_s` is how long a rank may stay suspended, and `elsewhere` tells of a failure on another machine.
     """
     fork = fork and sys.platform == "linux" and not torch.cuda.is_initialized()
-    start = multiprocessing.get_context("fork").Process if fork else multiprocessing.get_context("spawn").Process
     ranks: dict[int, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="gacc-") as name, _hang_ups_raised():
         scratch = Path(name)
@@ -54,12 +55,11 @@ def run_ranks(
                 with signals.held():  # On its own, since starting it releases the signals.
                     resource_tracker.ensure_running()
             with signals.held():
-                for placement in placements:
-                    process = start(target=_rank_main, args=(body, placement, scratch, os.getpid()))
-                    process.start()
-                    ranks[placement.rank] = process
+                context = _start(body, placements, scratch, fork)
+                ranks = {place.rank: p for place, p in zip(placements, context._pc.processes, strict=True)}
             if (failure := _watch(ranks, scratch, limit_s, elsewhere)) is not None:
                 raise RankFailed(failure)
+            context._worker_finished_event.set()
             for done in ranks.values():
                 done.join(_EXIT_S)
             return cast(T, pickle.loads((scratch / f"result.{placements[0].rank}").read_bytes()))
@@ -69,6 +69,20 @@ def run_ranks(
         finally:
             with signals.held():
                 _kill(list(ranks.values()))
+
+
+def _start(body: Body[T], placements: Sequence[Placement], scratch: Path, fork: bool) -> Any:
+    """elastic only starts the ranks. Its own watching would end them at a signal, in the middle of a save."""
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
+    return start_processes(
+        name="gacc",
+        entrypoint=_rank_main,
+        args={index: (body, placement, scratch, os.getpid()) for index, placement in enumerate(placements)},
+        envs={index: {} for index in range(len(placements))},
+        logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "elastic")),
+        start_method="fork" if fork else "spawn",
+    )
 
 
 def _watch(

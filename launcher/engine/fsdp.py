@@ -89,9 +89,7 @@ class FsdpEngine:
     def __init__(self, setup: Setup) -> None:
         config, mesh, model = setup.config, setup.mesh, setup.root.model
         self.group = mesh.inside()
-        safe, strays = mesh.world.gather(probe.observe(setup) if mesh.data().rank == 0 else ([], set()))[
-            mesh.data().ranks[0]
-        ]
+        safe, strays = mesh.world.share(probe.observe(setup))  # On every rank, as the loss may hold a collective.
         plan = list(shardable(model, [setup.blocks[index] for index in safe], setup.tensors, strays))
         if len(plan) < len(setup.blocks) or not plan:
             log.warning(

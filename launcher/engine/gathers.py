@@ -46,6 +46,7 @@ class Gathers:
         self._lanes = lanes
         self._flats = flats
         self._parameters = parameters
+        self._homes = {id(p): index for index, members in enumerate(parameters) for p in members}
         self._overlap = overlap
         self._classes = [
             type("Parameter", (_Travelling,), {"arrive": functools.partial(self._read, index)})
@@ -63,8 +64,7 @@ class Gathers:
     def wait_before(self, module: nn.Module, parameters: Iterable[Tensor]) -> None:
         """For code that reads weights without going through torch's Python functions: compiled blocks
         and C++ extensions."""
-        wanted = {id(parameter) for parameter in parameters}
-        indices = [i for i, members in enumerate(self._parameters) if any(id(p) in wanted for p in members)]
+        indices = sorted({self._homes[id(p)] for p in parameters if id(p) in self._homes})
 
         def wait(*_: object) -> None:
             for index in reversed(indices):

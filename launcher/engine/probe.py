@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.engine.interface import Setup
+from gacc.ops import fused
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def observe(setup: Setup) -> tuple[list[int], set[str]]:
     try:
         model.eval()
         batch = setup.example()
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), reads:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), reads:
             setup.root.task.loss(model, batch)
     except Exception as error:  # The task may need a GPU or autocast, which training will give it.
         log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)

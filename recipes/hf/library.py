@@ -31,7 +31,7 @@ def _transformers() -> Any:
     try:
         library: Any = importlib.import_module("transformers")
     except ImportError:
-        raise InputError("This model needs the transformers package: pip install 'gacc[hf]'.") from None
+        raise InputError("This model needs the transformers package: pip install transformers.") from None
     library.logging.disable_progress_bar()
     return library
 

@@ -1,21 +1,25 @@
 """Compiles every kernel for one GPU target, with no GPU, and prints what came out as JSON.
 
-It runs in a process of its own, since the tests' own process has Triton's interpreter switched on.
+gacc's own code makes the calls, on CPU tensors, and Triton's launcher goes as far as the launch. So the
+argument types, alignments and constants are those of a real run. It needs a process of its own, since the
+tests' process has Triton's interpreter switched on.
 """
 
-import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
+import torch
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from gacc.ops.kernels import add_norm, cross_entropy, passes, update
+from gacc.ops import fused
+from gacc.ops.optimizers import AdamW, Lamb, Sgd
+from gacc.ops.shard import Update
+from tests.ops.scratch import shard
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -23,45 +27,38 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-TABLES = {
-    "pieces": "*i64",
-    "owners": "*i32",
-    "sums": "*fp32",
-    "rules": "*fp32",
-    "ratios": "*fp32",
-    "totals": "*fp64",
-}
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 
 
-def variants():
-    """Kernel, argument types (fp32 where none is given), constants, warps, and whether it streams memory."""
-    for grad, weight in ((tl.float32, tl.float32), (tl.float32, tl.bfloat16), (tl.float16, tl.float16)):
-        common = {"GRAD": grad, "BLOCK": passes.BLOCK}
-        yield update.norm_kernel, TABLES, common, passes.NORM_WARPS, True
-        common = common | {"WEIGHT": weight}
-        yield update.sgd_kernel, TABLES, common | {"MOMENTUM": weight != tl.float32}, passes.WARPS, True
-        for moments, apply in itertools.islice(itertools.product((True, False), repeat=2), 3):
-            flags = {"MOMENTS": moments, "APPLY": apply, "MASTER_NORM": apply or weight != tl.float16}
-            yield update.adam_kernel, TABLES, common | flags, passes.WARPS, True
-    constants = {"CHUNK": passes.BLOCK, "BLOCK": passes.TOTAL_BLOCK}
-    yield update.total_kernel, TABLES | {"tensors": "i32"}, constants, 4, False
-    for kind, width in (("*fp32", 768), ("*bf16", 1024), ("*fp16", 1600), ("*bf16", 8192)):
-        tile = add_norm.tiling(width)
-        warps = tile.pop("num_warps")
-        types = dict.fromkeys(("branch", "residual", "total", "out", "grad_out", "grad_total", "grad", "logits"), kind)
-        types |= dict.fromkeys(("weight", "bias", "stats", "partials", "log_sums", "losses", "scale"), "*fp32")
-        types |= {"count": "i32", "labels": "*i64"}
-        yield add_norm.add_norm_forward_kernel, types, tile, warps, True
-        yield (
-            add_norm.add_norm_backward_kernel,
-            types,
-            tile | ({"grad_total": None} if width == 1024 else {}),
-            warps,
-            True,
-        )
-        row = {"CLASSES": 30522, "STRIDE": 30528, "BLOCK": cross_entropy.BLOCK}
-        yield cross_entropy.cross_entropy_forward_kernel, types, row, cross_entropy.WARPS, True
-        yield cross_entropy.cross_entropy_backward_kernel, types, row, cross_entropy.WARPS, True
+def call_every_kernel():
+    for grad, weight in ((FP32, FP32), (FP32, BF16), (FP16, FP16)):
+        for optimizer in (AdamW(), Lamb(master_param_norm=weight != FP16), Sgd(0.0 if weight == FP32 else 0.9)):
+            scratch = shard("triton", optimizer, [5000, 3], grad, weight)
+            scratch.passes.grad_norms(1.0)
+            optimizer.step(scratch, Update(1, 0.1, 1.0, frozenset(scratch.rules)))
+    for dtype, width, classes in ((FP32, 768, 50257), (BF16, 1024, 30522), (FP16, 1600, 256), (BF16, 8192, 256)):
+        x = torch.zeros(2, width, dtype=dtype, requires_grad=True)
+        decoder = torch.nn.Linear(8, classes, dtype=dtype)
+        with fused.using("kernels"):
+            total, normed = fused.add_norm(x, x, torch.nn.LayerNorm(width, bias=dtype != FP16))
+            hidden = normed if width == 1024 else normed + total
+            fused.linear_cross_entropy(hidden[:, :8], decoder, torch.tensor([0, 1])).backward()
+
+
+def compile_for(target):
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+    )
+    triton.runtime.driver.set_active(driver)
+    built, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernel = run(function, *arguments, warmup=True, **options)
+        built[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    call_every_kernel()
+    return built.values()
 
 
 def resources(cubin):
@@ -73,18 +70,13 @@ def resources(cubin):
     return {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", text)}
 
 
-def build(target, kernel, types, constants, warps, streams):
-    signature = {name: "constexpr" if name in constants else types.get(name, "fp32") for name in kernel.arg_names}
-    # What Triton's launcher would find out: that pointers and widths are multiples of 16.
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
-    source = ASTSource(kernel, signature, constants, aligned)
-    asm = triton.compile(source, target=target, options={"num_warps": warps}).asm
-    found = {"kernel": kernel.__name__, "constants": str(constants), "streams": streams}
-    if target.backend != "cuda":
-        return found | {"bytes": len(asm["hsaco"])}
+def describe(kernel):
+    asm = kernel.asm
+    if "hsaco" in asm:
+        return {"kernel": kernel.name, "bytes": len(asm["hsaco"])}
     wide = re.findall(r"ld\.global[\w.:]*\.(?:v4\.[bf]32|v2\.b64|v8\.b32|v4\.b64)", asm["ptx"])
-    return found | resources(asm["cubin"]) | {"bytes": len(asm["cubin"]), "wide_loads": len(wide)}
+    return {"kernel": kernel.name, "bytes": len(asm["cubin"]), "wide_loads": len(wide)} | resources(asm["cubin"])
 
 
 if __name__ == "__main__":
-    print(json.dumps([build(TARGETS[sys.argv[1]], *variant) for variant in variants()]))
+    print(json.dumps([describe(kernel) for kernel in compile_for(TARGETS[sys.argv[1]])]))
