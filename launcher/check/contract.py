@@ -23,7 +23,8 @@ class Finding(NamedTuple):
 
 
 def _gap(one: Sums, other: Sums, limit: float) -> str | None:
-    if abs(one.loss - other.loss) > limit / 30 * max(one.loss_bulk, other.loss_bulk):
+    one_is_broken = math.isfinite(one.loss) != math.isfinite(other.loss)
+    if one_is_broken or abs(one.loss - other.loss) > limit / 30 * max(one.loss_bulk, other.loss_bulk):
         return f"the losses are {one.loss:.7g} and {other.loss:.7g}"
     names = one.gradients | other.gradients
     zero = torch.zeros(())

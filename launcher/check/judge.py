@@ -80,6 +80,11 @@ class Judge:
             return self._skipped(seen)
 
         rounded = self._plain.update(micro_batches, terms, local_limit, scale, self._sum_dtype)
+        if limits.beyond_rounding(exact, rounded, self._dtype):
+            return self._fault(
+                f"plain PyTorch itself gives the loss {exact.loss:.7g} for the whole batch, and {rounded.loss:.7g} in "
+                "the run's micro-batches and precision. Samples affect each other, or the precision is too low."
+            )
         self._scalar("loss", totals.loss, exact.loss, limits.loss(totals.loss, exact, rounded, self._dtype))
         self._gradients(seen, exact, rounded, list(itertools.chain(*micro_batches)))
         factor = self._norm(seen, exact, rounded)

@@ -45,6 +45,11 @@ def _noise(distance: float) -> float:
     return _NOISE * distance if math.isfinite(distance) else 0.0
 
 
+def beyond_rounding(exact: Sums, rounded: Sums, dtype: torch.dtype) -> bool:
+    """Whether plain PyTorch moves too far for that distance to be allowed as noise."""
+    return abs(rounded.loss - exact.loss) > 10 * ROUNDING[dtype] * max(exact.loss_bulk, rounded.loss_bulk)
+
+
 def loss(found: float, exact: Sums, rounded: Sums, dtype: torch.dtype) -> Gap:
     allowed = ROUNDING[dtype] / 4 * max(exact.loss_bulk, rounded.loss_bulk) + _noise(abs(rounded.loss - exact.loss))
     return Gap("", abs(found - exact.loss), allowed, abs(exact.loss))

@@ -94,7 +94,7 @@ def _show(search: Search, space: Space, advice: Advice, fixed: Setting) -> None:
         if trial.timings:
             peak = math.ceil(max(timing.peak_bytes for timing in trial.timings) / 2**20)
             figures = (f"{1000 * trial.seconds:,.1f}", f"{base.seconds / trial.seconds:.2f}x", f"{peak:,}")
-        notes = [result.kind for result in trial.results if isinstance(result, Mishap)]
+        notes: list[str] = [result.kind for result in trial.results if isinstance(result, Mishap)]
         notes += ["chosen"] if trial.setting == advice.setting else []
         rows.append((_name(trial.setting), *figures, str(len(trial.results)), ", ".join(notes)))
     say(f"\n{columns(rows)}\n")

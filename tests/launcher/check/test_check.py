@@ -52,18 +52,15 @@ FAULTY = {
             "Noisy": "`loss` is still random",
             "NoisyCollate": "`collate` is random",
             "Centred": "Samples affect each other, or",
+            "CentredLater": "plain PyTorch itself gives the loss",
             "Normed": "blocks.0.norm is a BatchNorm1d",
         }.items()
     },
 }
 
 
-@pytest.fixture(scope="module")
-def sound():
-    return planted.check_each(2, SOUND)
-
-
-def test_sound_configs_pass(sound):
+def test_sound_configs_pass():
+    sound = planted.check_each(2, SOUND)
     assert {name: verdict.faults for name, verdict in sound.items() if verdict.faults} == {}
     for verdict in sound.values():
         compared = [row.quantity for row in verdict.differences if row.quantity != "skipped"]
