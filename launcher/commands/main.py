@@ -36,6 +36,7 @@ _FLAGS_WITH_VALUES = (
     "--budget",
     "--updates",
     "--ranks",
+    "--gpu",
 )
 
 
