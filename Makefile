@@ -14,7 +14,7 @@ test: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 lint: $(READY) .typing/gacc
 	$(BIN)/ruff check .

@@ -41,7 +41,10 @@ def write(path: Path, tensors: Mapping[Entry, Tensor]) -> Part:
         }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    blocks = [len(text).to_bytes(8, "little") + text, *(tensors[e].view(torch.uint8).numpy().data for e in entries)]
+    blocks: list[Any] = [
+        len(text).to_bytes(8, "little") + text,
+        *(tensors[e].view(torch.uint8).numpy().data for e in entries),
+    ]
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for block in blocks:

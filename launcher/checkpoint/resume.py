@@ -124,6 +124,6 @@ def prepare(config: Config, world: World, run: Path) -> tuple[Job, Progress]:
     job, progress = _begin(config, world) if reader is None else _resume(config, world, reader)
     job.loop.inherited_steps = progress.inherited_steps
     if world.rank == 0:
-        shelf.tidy(run, reader and reader.folder)
+        shelf.tidy(run, reader.folder if reader else None)
     world.gather(None)
     return job, progress

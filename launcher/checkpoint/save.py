@@ -5,6 +5,7 @@ import logging
 import shutil
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,7 @@ class Saver:
         self._run = run
         self._world = job.mesh.world
         # The writing thread needs a group of its own: its collectives fall between the main thread's at random.
-        self._group = dist.new_group(backend="gloo", timeout=self._world.timeout) if self._world.size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=self._world.timeout) if self._world.size > 1 else None
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
         self._crash: Exception | None = None

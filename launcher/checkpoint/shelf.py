@@ -70,7 +70,7 @@ def tidy(run: Path, resumed: Path | None) -> None:
 
 def newest_sound(candidates: list[Path], world: World) -> parts.Reader:
     """The ranks share out the checksums, and all come to the same answer."""
-    faults = []
+    faults: list[str] = []
     for folder in world.share(candidates):
         fault, manifest = None, None
         try:

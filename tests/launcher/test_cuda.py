@@ -107,6 +107,8 @@ FAKE |= {"task._target_": f"{__name__}.OnGpu"}
     ids=str,
 )
 def test_an_update_stays_on_the_device_and_the_host_reads_once(keys):
+    if "precision" in keys and torch.__version__ < "2.14":
+        pytest.skip("this torch's fake tensors may not take addmm's out_dtype")
     ((applied, reads, devices, operations),) = on_ranks(1, two_fake_updates, FAKE | keys, None)
     assert (applied, reads, devices) == ([True, True], [CUDA, CUDA], {CUDA})
     assert operations == set(spies.OPERATIONS)
