@@ -81,7 +81,7 @@ class Search:
         )
 
     def _reserve(self, base: Trial, best: Trial) -> float:
-        return 1.2 * FEWEST_ROUNDS * (base.cost + best.cost)
+        return 1.4 * FEWEST_ROUNDS * (base.cost + best.cost)
 
     def _climb(self, key: str, ladder: Ladder, start: Trial, base: Trial, best: Trial) -> Trial:
         for rung in ladder:
@@ -100,7 +100,8 @@ class Search:
     def _rematch(self, base: Trial, best: Trial) -> Advice:
         """New measurements only: the search picks whichever setting was lucky, too."""
         ratios: list[float] = []
-        while len(ratios) < ROUNDS and self._left() > 1.1 * (base.cost + best.cost):
+        # A round that is needed is begun even if it may not fit: its trials end with the budget.
+        while len(ratios) < FEWEST_ROUNDS or (len(ratios) < ROUNDS and self._left() > base.cost + best.cost):
             old, new = (self._run(trial, min(self._left(), _HUNG * trial.cost)) for trial in (base, best))
             if isinstance(new, Mishap) and (new.kind != "timed out" or self._left() > 1):
                 return Advice(base.setting, f"The fastest setting did not run again: {new.kind}.")

@@ -89,7 +89,7 @@ def test_the_budget_is_kept_and_nothing_unconfirmed_is_advised(speed):
         best = machine.best()
         assert machine.left >= 0
         assert best == {} or machine.asked[-4:] == [{}, best] * 2
-        assert bool(best) == (budget >= 40), budget
+        assert bool(best) == (budget >= 44), budget
     machine = Machine(speed, 45)
     assert machine.best() and "groups.reduce" in machine.search.unfinished
 
