@@ -14,7 +14,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--turns", type=int, default=7, help="timed turns for each trainer")
-    parser.add_argument("--only", nargs="+", metavar="HEAT", help="some of the engine's comparisons, such as stage1")
+    parser.add_argument(
+        "--only", nargs="+", metavar="HEAT", help="some of a benchmark's comparisons, such as stage1 or gpt"
+    )
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the code runs")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the charts there; needs matplotlib")
     parser.add_argument("--text", type=Path, metavar="FILE", help="Tiny Shakespeare, which nanogpt needs")

@@ -7,6 +7,7 @@ from torch import nn
 
 from tests.cli import gacc
 from tests.ranks import train
+from tests.reference import assert_same_run
 from tests.toys import Awkward
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -106,3 +107,24 @@ def is_deterministic(job):
 
 def test_deterministic_reaches_torch():
     assert train(1, {"deterministic": True, "train.steps": 1}, is_deterministic).seen is True
+
+
+def decoder_calls(job):
+    calls = []
+    job.root.model.head.decoder.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    return calls
+
+
+@pytest.mark.parametrize("task", ["bert.BertTask", "gpt.GptTask"])
+def test_fused_layers_change_no_result_and_one_key_turns_them_off(tmp_path, task):
+    text = tmp_path / "text.txt"
+    text.write_text("".join(f"a {a} fox saw a {b} dog. " for a in "abcd" for b in "wxyz"))
+    keys = {"task._target_": f"gacc.recipes.{task}", "optimizer": "sgd", "optimizer.lr": 0.1, "train.steps": 2}
+    keys |= {"task.model": {"layers": 1, "hidden": 16, "dropout": 0.0}, "batch.size": 2, "bucket.size_mb": 1}
+    keys |= {"task.data": {"path": str(text), "seq_len": 8, "tokenizer": "bytes"}}
+    plain = train(1, keys | {"ops.fused": False}, decoder_calls)
+    assert any(plain.seen)
+    for backend in ("torch", "triton"):
+        fused = train(1, keys | {"ops.backend": backend}, decoder_calls)
+        assert not any(fused.seen)
+        assert_same_run(fused, plain)
