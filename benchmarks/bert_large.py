@@ -7,11 +7,11 @@ import torch
 
 from benchmarks.ours import Gacc
 from benchmarks.peers import decay_groups
-from benchmarks.recipes import as_transformers, batches, with_all_labels
+from benchmarks.recipes import as_transformers, batches, descend, with_all_labels
 from benchmarks.teams import Step, compare
-from gacc.launcher.assemble import make_model, make_task
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.load import from_dict
+from gacc.launcher.making import make_model, make_task
 from gacc.recipes.bert import BertTask
 from gacc.recipes.shape import Shape
 
@@ -34,11 +34,7 @@ def peer(tree: dict[str, Any], world: World) -> Step:
         batch = {name: tensor.to(world.device, non_blocking=True) for name, tensor in next(stream).items()}
         with torch.autocast(world.device.type, torch.bfloat16):
             loss = model(**batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
+        return descend(model, optimizer, loss)
 
     return step
 

@@ -17,10 +17,10 @@ from torch import Tensor
 from benchmarks import tables
 from benchmarks.ours import Gacc
 from benchmarks.teams import Step, compare
-from gacc.launcher.assemble import make_model, make_task
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.load import from_dict, to_dict
+from gacc.launcher.making import make_model, make_task
 from gacc.launcher.order import draw
 from gacc.ops import fused
 
@@ -96,6 +96,14 @@ def trainer(tree: dict[str, Any], world: World) -> Step:
     return step
 
 
+def descend(model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
 def plain_loop(tree: dict[str, Any], world: World) -> Step:
     """gacc's own model, as plain torch ops, with fused AdamW."""
     fused.use("plain")
@@ -113,12 +121,7 @@ def plain_loop(tree: dict[str, Any], world: World) -> Step:
 
     def step() -> float:
         batch = next(stream)
-        loss = task.loss(model, batch) / task.count(batch)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
+        return descend(model, optimizer, task.loss(model, batch) / task.count(batch))
 
     return step
 

@@ -1,57 +1,42 @@
 """Config to objects: the one place that knows which strategies combine."""
 
 import logging
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from gacc.launcher import order
 from gacc.launcher.cluster import allocator
 from gacc.launcher.cluster.mesh import Mesh
 from gacc.launcher.cluster.world import World
-from gacc.launcher.config import plugins, schema
+from gacc.launcher.config import schema
 from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.load import to_dict
 from gacc.launcher.config.schema import Config
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.loop import Loop
+from gacc.launcher.making import dataset, make_model, make_task, plug
 from gacc.launcher.model import agreement, blocks, parameters
 from gacc.launcher.model.root import Root
 from gacc.launcher.pipeline import split as splitting
 from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.ties import TiedAcrossStages
 from gacc.launcher.progress import Progress
-from gacc.launcher.samples import Feed, seed_generators, split
-from gacc.launcher.strategies.accumulation import Accumulation
+from gacc.launcher.samples import Feed, split
+from gacc.launcher.sizes import batch_size, describe_batch, group_size, total_steps
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.pipeline import idle_share
 from gacc.launcher.strategies.runner import Runner, Sequential
 from gacc.launcher.tally import Tally
-from gacc.launcher.task import Split, Task
 from gacc.ops import backends, fused
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer
 from gacc.ops.shard import Backend, Shard
 
 log = logging.getLogger(__name__)
-
-_NEEDS = {
-    "task": ("model", "dataset", "collate", "count", "loss"),
-    "accumulation": ("split",),
-    "bucket": ("group",),
-    "sharding": ("build",),
-    "optimizer": ("moments", "step"),
-    "schedule": ("rate",),
-    "pipeline": ("order",),
-    "scaler": ("scale", "update"),
-}
 
 
 @dataclass
@@ -69,51 +54,6 @@ class Job:
     steps: int
     flops_per_token: float | None
     summary: dict[str, str]
-
-
-def plug(config: Config, name: str, **context: Any) -> Any:
-    slot = getattr(config, name)
-    made = plugins.build(slot, name, **context)
-    if missing := [member for member in _NEEDS[name] if not hasattr(made, member)]:
-        raise InputError(
-            f"{name}._target_={slot.target} has no {', '.join(missing)}. It needs: {', '.join(_NEEDS[name])}."
-        )
-    return made
-
-
-def make_task(config: Config) -> Task:
-    seed_generators(order.seed_of(config.seed))
-    task: Task = plug(config, "task", run_dir=config.run.dir and Path(config.run.dir))
-    return task
-
-
-def make_model(config: Config, task: Task) -> nn.Module:
-    """Seeded on its own, so the first weights do not depend on what the task drew before."""
-    seed_generators(config.seed % 2**32)
-    model = task.model()
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The task's model() returned {type(model).__name__}. Return a torch.nn.Module.")
-    return model
-
-
-def dataset(task: Task, name: Split) -> Sequence[Any] | None:
-    samples = task.dataset(name)
-    if samples is not None and not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
-        raise InputError(f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i].")
-    return samples if samples is not None and len(samples) else None
-
-
-def batch_size(config: Config, ranks: int) -> int:
-    if config.batch.size != "auto":
-        return config.batch.size
-    steps = config.accumulation.steps
-    return config.accumulation.micro_batch * (1 if steps == "auto" else steps) * ranks
-
-
-def group_size(config: Config, ranks: int, on_node: int) -> int:
-    if config.sharding.group_size != "auto":
-        return config.sharding.group_size
-    return math.gcd(on_node, ranks) if config.groups.hierarchical else ranks
 
 
 def _warn_of_idle_keys(config: Config, precision: str) -> None:
@@ -169,13 +109,6 @@ def _clip(config: Config, engine: Engine, ranks: int, backend: Backend) -> Clip:
     return LocalClip(config.clip.max_norm, ranks, engine.local_gradients, backend)
 
 
-def describe_batch(accumulation: Accumulation, size: int, ranks: int) -> str:
-    sizes = split(accumulation, size, ranks)
-    steps, largest = len(sizes[0]), max(map(max, sizes))
-    bound = "" if ranks * steps * largest == size else "at most "
-    return f"{size} samples = {ranks} ranks x {steps} micro-batches x {bound}{largest}"
-
-
 def describe_pipeline(config: Config, micro_batches: int) -> dict[str, str]:
     try:
         idle = idle_share(plug(config, "pipeline"), config.pipeline.stages, micro_batches)
@@ -221,11 +154,6 @@ def _pipelined(setup: Setup, micro_batches: int) -> Running:
     return tied, Pipelined(root, engine, mesh, pipeline), holders, lines
 
 
-def _steps(config: Config, samples: int, size: int, progress: Progress) -> int:
-    left = (config.train.epochs or 1) * samples - progress.trained
-    return config.train.steps or progress.step + math.ceil(round(left / size, 9))
-
-
 def assemble(config: Config, world: World, progress: Progress | None = None, auto_size: int | None = None) -> Job:
     """A resume gives how far the run has come, and what `batch.size=auto` came to."""
     if config.deterministic:
@@ -255,7 +183,7 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
     mesh = Mesh(world, sharers, config.groups.compute_stream, stages)
     data = mesh.data()
     size = auto_size if auto_size and config.batch.size == "auto" else batch_size(config, data.size)
-    steps = _steps(config, len(samples), size, progress or Progress())
+    steps = total_steps(config, len(samples), size, progress or Progress())
     accumulation, schedule = plug(config, "accumulation"), plug(config, "schedule")
     optimizer, scaler = plug(config, "optimizer"), plug(config, "scaler", precision=precision)
 

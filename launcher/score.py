@@ -20,7 +20,12 @@ def score(config: schema.Config, world: World) -> Outcome:
     if reader is not None:  # The task finds what the run kept, such as its tokenizer.
         config = config.model_copy(update={"run": schema.Run(dir=str(reader.folder.parent.parent))})
     # No update is made, so there need be no moments and no compiled optimizer.
-    job = assemble(config.model_copy(update={"optimizer": schema.Sgd(), "ops": schema.Ops(backend="torch")}), world)
+    job = assemble(
+        config.model_copy(
+            update={"optimizer": schema.Sgd(), "ops": schema.Ops(backend="torch", fused=config.ops.fused)}
+        ),
+        world,
+    )
     if job.eval is None:
         raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")
     if reader is not None:

@@ -12,13 +12,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gacc.launcher.assemble import Job, plug
+from gacc.launcher.assemble import Job
 from gacc.launcher.check import formulas, limits
 from gacc.launcher.check.limits import Gap
 from gacc.launcher.check.observe import Observed, State
 from gacc.launcher.check.plain import Draws, Plain, Sums, Tensors, clip_factor, length
 from gacc.launcher.check.unsharded import Unsharded
 from gacc.launcher.check.verdict import Difference
+from gacc.launcher.making import plug
 from gacc.launcher.model.parameters import DTYPES
 
 

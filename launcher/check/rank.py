@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from gacc.launcher import order
-from gacc.launcher.assemble import Job, assemble, dataset, make_model, make_task
+from gacc.launcher.assemble import Job, assemble
 from gacc.launcher.check import contract, dropout, formulas
 from gacc.launcher.check.judge import Judge
 from gacc.launcher.check.observe import Observer
@@ -15,6 +15,7 @@ from gacc.launcher.check.plain import Draws, Plain
 from gacc.launcher.check.verdict import Verdict
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.schema import Config
+from gacc.launcher.making import dataset, make_model, make_task
 from gacc.launcher.samples import split
 from gacc.ops import fused
 

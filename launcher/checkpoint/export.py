@@ -7,7 +7,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from gacc.launcher.assemble import make_task
 from gacc.launcher.checkpoint import shelf
 from gacc.launcher.checkpoint.state import EXTRA
 from gacc.launcher.cluster.folder import with_dir
@@ -15,6 +14,7 @@ from gacc.launcher.cluster.world import World
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.saved import restore_modules
 from gacc.launcher.errors import InputError
+from gacc.launcher.making import make_task
 
 
 def export(source: Path, out: Path, plain: bool = False) -> Path:

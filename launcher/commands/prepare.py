@@ -42,15 +42,15 @@ def main(argv: list[str]) -> int:
 
 def prepare(config: Config) -> dict[str, str]:
     """Returns the task's description."""
-    from gacc.launcher import assemble
+    from gacc.launcher import making
 
     # A run that has begun lends its tokenizer. Any other folder is left alone.
     if config.run.dir is not None and not Path(config.run.dir, "config.yaml").is_file():
         config = config.model_copy(update={"run": Run()})
-    task: Any = assemble.make_task(config)
+    task: Any = making.make_task(config)
     if hasattr(task, "prepare"):
         task.prepare()
-    train, held_out = assemble.dataset(task, "train"), assemble.dataset(task, "eval")
+    train, held_out = making.dataset(task, "train"), making.dataset(task, "eval")
     if train is None:
         raise InputError("The task's dataset('train') has no samples.")
     samples = f"{len(train):,} to train on, {0 if held_out is None else len(held_out):,} to evaluate"

@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     check_ranks(config, ranks, set(map(key_of, args.overrides)))
     job_ranks = asked_ranks(config, counting.gpus(config)) or ranks
 
-    from gacc.launcher.assemble import batch_size
+    from gacc.launcher.sizes import batch_size
     from gacc.launcher.tune import trial
 
     size = batch_size(config, job_ranks // config.pipeline.stages)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from gacc.launcher import assemble
+from gacc.launcher import making
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.task import Batch, Task
@@ -23,7 +23,7 @@ def build(config: Config, task: Task, samples: int, read_data: bool) -> tuple[nn
     outline = getattr(task, "outline", None)
     try:
         with torch.device("meta"):
-            made = outline(samples) if outline else (assemble.make_model(config, task), None)
+            made = outline(samples) if outline else (making.make_model(config, task), None)
     except GaccError:
         raise
     except Exception as error:
@@ -38,7 +38,7 @@ def build(config: Config, task: Task, samples: int, read_data: bool) -> tuple[nn
 
 
 def _first_samples(task: Task, count: int) -> Batch:
-    if (samples := assemble.dataset(task, "train")) is None:
+    if (samples := making.dataset(task, "train")) is None:
         raise InputError("The task's dataset('train') has no samples.")
     return task.collate([samples[index % len(samples)] for index in range(count)], list(range(count)))
 

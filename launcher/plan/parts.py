@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from gacc.launcher import assemble
+from gacc.launcher import making
 from gacc.launcher.config.schema import Config
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.errors import GaccError
@@ -50,7 +50,7 @@ def lay_out(
     untrained = {name: tensor.nbytes for name, tensor in named if name not in trained}
     saved = sum(untrained.get(name, 0) for name in model.state_dict(keep_vars=True))
     root = Root(task, model, torch.device("cpu"), dtype)
-    bucketing = assemble.plug(config, "bucket")
+    bucketing = making.plug(config, "bucket")
     setup = Setup(
         config, mesh, root, tensors, blocks.find(task, model), (), bucketing, lambda: outline.fake_batch(batch or {})
     )
@@ -97,5 +97,5 @@ def _trace(
 
 
 def _in_flight(config: Config, stage: int, micro_batches: int) -> int:
-    order = assemble.plug(config, "pipeline").order(stage, config.pipeline.stages, micro_batches)
+    order = making.plug(config, "pipeline").order(stage, config.pipeline.stages, micro_batches)
     return max(itertools.accumulate(1 if kind == "forward" else -1 for kind, _ in order))

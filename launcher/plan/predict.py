@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from gacc.launcher import assemble
+from gacc.launcher import assemble, making, sizes
 from gacc.launcher.config import checks, schema
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
@@ -27,22 +27,22 @@ def predict(config: Config, hardware: Hardware, read_data: bool = False, given: 
     checks.check_ranks(config, hardware.ranks, given)
     count = config.pipeline.stages
     ranks = hardware.ranks // count
-    mesh = DryMesh(hardware.ranks, assemble.group_size(config, ranks, hardware.per_node), count, hardware.device)
-    accumulation, optimizer = assemble.plug(config, "accumulation"), assemble.plug(config, "optimizer")
-    size = assemble.batch_size(config, ranks)
+    mesh = DryMesh(hardware.ranks, sizes.group_size(config, ranks, hardware.per_node), count, hardware.device)
+    accumulation, optimizer = making.plug(config, "accumulation"), making.plug(config, "optimizer")
+    size = sizes.batch_size(config, ranks)
     sizes = split(accumulation, size, ranks)
     batching = Batching(size, ranks, len(sizes[0]), max(map(max, sizes)))
     pipeline = assemble.describe_pipeline(config, batching.micro_batches) if count > 1 else {}
 
     refused = {stage: why for stage in STAGES if (why := _refusal(config, stage))}
-    task = assemble.make_task(_for_reading(config))
+    task = making.make_task(_for_reading(config))
     knows_vocabulary = read_data or _settle_vocabulary(config, task)
     layout = lay_out(config, task, hardware, mesh, batching, read_data, stage3=3 not in refused)
     tensors = layout.whole.tensors
     parameters = sum(tensor.numel for tensor in tensors)
     lines = {
         "parameters": f"{parameters:,} trainable, in {len(tensors)} tensors",
-        "batch": assemble.describe_batch(accumulation, size, ranks),
+        "batch": sizes.describe_batch(accumulation, size, ranks),
         "sharding": f"stage {config.sharding.stage}, in groups of {mesh.group_size}",
         **pipeline,
         **(layout.split.describe(tensors, layout.whole.blocks) if layout.split else {}),

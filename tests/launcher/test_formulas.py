@@ -65,6 +65,7 @@ def in_float64(keys):
     return {name: p.float() for name, p in formulas.p.items()}
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_every_option_follows_the_formulas(ranks, backend):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from gacc.launcher.assemble import plug
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.source import SHIPPED
+from gacc.launcher.making import plug
 from gacc.recipes.gpt.model import Gpt
 
 

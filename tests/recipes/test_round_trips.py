@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gacc.launcher import order
-from gacc.launcher.assemble import make_task
 from gacc.launcher.config import load
+from gacc.launcher.making import make_task
 from gacc.recipes.bert import BertTask
 from gacc.recipes.gpt import GptTask
 from tests import ranks

@@ -1,0 +1,57 @@
+"""Building a user's task, model and strategies, and checking that they have what gacc needs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from gacc.launcher import order
+from gacc.launcher.config import plugins
+from gacc.launcher.config.schema import Config
+from gacc.launcher.errors import InputError
+from gacc.launcher.samples import seed_generators
+from gacc.launcher.task import Split, Task
+
+_NEEDS = {
+    "task": ("model", "dataset", "collate", "count", "loss"),
+    "accumulation": ("split",),
+    "bucket": ("group",),
+    "sharding": ("build",),
+    "optimizer": ("moments", "step"),
+    "schedule": ("rate",),
+    "pipeline": ("order",),
+    "scaler": ("scale", "update"),
+}
+
+
+def plug(config: Config, name: str, **context: Any) -> Any:
+    slot = getattr(config, name)
+    made = plugins.build(slot, name, **context)
+    if missing := [member for member in _NEEDS[name] if not hasattr(made, member)]:
+        raise InputError(
+            f"{name}._target_={slot.target} has no {', '.join(missing)}. It needs: {', '.join(_NEEDS[name])}."
+        )
+    return made
+
+
+def make_task(config: Config) -> Task:
+    seed_generators(order.seed_of(config.seed))
+    task: Task = plug(config, "task", run_dir=config.run.dir and Path(config.run.dir))
+    return task
+
+
+def make_model(config: Config, task: Task) -> nn.Module:
+    """Seeded on its own, so the first weights do not depend on what the task drew before."""
+    seed_generators(config.seed % 2**32)
+    model = task.model()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The task's model() returned {type(model).__name__}. Return a torch.nn.Module.")
+    return model
+
+
+def dataset(task: Task, name: Split) -> Sequence[Any] | None:
+    samples = task.dataset(name)
+    if samples is not None and not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
+        raise InputError(f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i].")
+    return samples if samples is not None and len(samples) else None
