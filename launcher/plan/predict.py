@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from gacc.launcher import assemble, making, sizes
+from gacc.launcher import assemble, making
 from gacc.launcher.config import checks, schema
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
@@ -16,6 +16,7 @@ from gacc.launcher.plan.records import Batching, Plan, Stage
 from gacc.launcher.plan.replay import Replay
 from gacc.launcher.plan.wire import DryMesh
 from gacc.launcher.samples import split
+from gacc.launcher.sizes import batch_size, describe_batch, group_size
 from gacc.launcher.task import Task
 from gacc.ops.optimizers import Lamb, Optimizer
 
@@ -27,9 +28,9 @@ def predict(config: Config, hardware: Hardware, read_data: bool = False, given: 
     checks.check_ranks(config, hardware.ranks, given)
     count = config.pipeline.stages
     ranks = hardware.ranks // count
-    mesh = DryMesh(hardware.ranks, sizes.group_size(config, ranks, hardware.per_node), count, hardware.device)
+    mesh = DryMesh(hardware.ranks, group_size(config, ranks, hardware.per_node), count, hardware.device)
     accumulation, optimizer = making.plug(config, "accumulation"), making.plug(config, "optimizer")
-    size = sizes.batch_size(config, ranks)
+    size = batch_size(config, ranks)
     sizes = split(accumulation, size, ranks)
     batching = Batching(size, ranks, len(sizes[0]), max(map(max, sizes)))
     pipeline = assemble.describe_pipeline(config, batching.micro_batches) if count > 1 else {}
@@ -42,7 +43,7 @@ def predict(config: Config, hardware: Hardware, read_data: bool = False, given: 
     parameters = sum(tensor.numel for tensor in tensors)
     lines = {
         "parameters": f"{parameters:,} trainable, in {len(tensors)} tensors",
-        "batch": sizes.describe_batch(accumulation, size, ranks),
+        "batch": describe_batch(accumulation, size, ranks),
         "sharding": f"stage {config.sharding.stage}, in groups of {mesh.group_size}",
         **pipeline,
         **(layout.split.describe(tensors, layout.whole.blocks) if layout.split else {}),
