@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from gacc.launcher.errors import InputError
+from gacc.ops import fused
 from gacc.recipes.bert import BertTask
 from gacc.recipes.classify import classifier
 from gacc.recipes.gpt import GptTask
@@ -72,7 +73,8 @@ def test_stages_are_balanced_and_each_has_a_block():
 
 def test_flops_are_those_that_torch_counts(task):
     model, batch = task.outline(2)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    # The counter does not know `addmm_`, which the fused loss uses.
+    with fused.using("plain"), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         task.loss(model, batch).backward()
     # The plain form of attention also computes the half that a causal kernel leaves out.
     unseen = 12 * 3 * 16 * 7.5 if task.style == "causal" else 0

@@ -23,10 +23,11 @@ assert "torch" not in sys.modules
 
 def test_cfg_shows_every_key_with_no_recipe():
     tree = yaml.safe_load(gacc_here("train", "model=bert_tiny", "--cfg", "job").out)
+    assert tree["logger"] is None  # Like the task, it has no keys until a class is named.
     for name, owner, _ in keys.walk():
         section, _, key = name.rpartition(".")
         node = tree.get(section, {}) if section else tree
-        if section != "task" and keys.default_target(owner) in (None, node.get("_target_")):
+        if section not in ("task", "logger") and keys.default_target(owner) in (None, node.get("_target_")):
             assert key in node
 
 
