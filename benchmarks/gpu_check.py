@@ -34,7 +34,7 @@ TRAINING_TESTS = [
 def tests(files: list[str], workers: int, only: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "not slow", "-k", only, *files]
+        command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-m", "not slow", "-k", only, *files]
         parallel = ["-n", str(workers)] if find_spec("xdist") and workers > 1 else []
         done = subprocess.run([*command, *parallel, f"--junitxml={report}"], cwd=ROOT, stdout=sys.stderr)
         cases = list(ElementTree.parse(report).iter("testcase"))
@@ -86,15 +86,17 @@ def main() -> int:
         return measure(device, options.tiny)
 
     parts = {
-        "kernel_tests": part((), lambda: tests(KERNEL_TESTS, workers, "start_up" if options.tiny else "")),
-        "training_tests": part(LAUNCHER, lambda: tests(TRAINING_TESTS, workers, "five_and" if options.tiny else "")),
-        "kernel_times": part((), lambda: kernels.measure(device, options.tiny)),
-        "bert_large": part((*LAUNCHER, "transformers"), bert_large),
+        "kernel_tests": ((), lambda: tests(KERNEL_TESTS, workers, "start_up" if options.tiny else "")),
+        "training_tests": (LAUNCHER, lambda: tests(TRAINING_TESTS, workers, "five_and" if options.tiny else "")),
+        "kernel_times": ((), lambda: kernels.measure(device, options.tiny)),
+        "bert_large": ((*LAUNCHER, "transformers"), bert_large),
     }
     machine = "cpu" if options.tiny else f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    report = {"device": machine, "torch": torch.__version__, "triton": triton.__version__, **parts}
-    options.out.write_text(json.dumps(report, indent=2) + "\n")
-    failed = [name for name, result in parts.items() if not result["ok"]]
+    report: dict[str, Any] = {"device": machine, "torch": torch.__version__, "triton": triton.__version__}
+    for name, (needs, work) in parts.items():
+        report[name] = part(needs, work)
+        options.out.write_text(json.dumps(report, indent=2) + "\n")  # After each part, in case time runs out.
+    failed = [name for name in parts if not report[name]["ok"]]
     print(f"Wrote {options.out}: " + (f"{', '.join(failed)} failed" if failed else "nothing failed"))
     return int(bool(failed))
 

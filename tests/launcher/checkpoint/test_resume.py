@@ -136,7 +136,7 @@ def test_what_cannot_change_is_refused_and_the_folder_is_left_alone(tmp_path):
 
 
 def test_init_from_takes_the_weights_and_optionally_the_moments(tmp_path):
-    keys = {"task.size": 7, "train.steps": 2, "optimizer.lr": 0.05}  # Every batch is the same.
+    keys = {"task.size": 7, "train.steps": 2, "optimizer.lr": 0.05, "deterministic": True}  # Every batch is the same.
     start = keys | {"checkpoint.init_from": str(tmp_path / "first")}
     runs = {
         "first": keys,
