@@ -118,10 +118,12 @@ def compare(
 ) -> dict[str, Figures]:
     """Raises unless all the trainers reach the same loss, to within `tolerance`. Those in `alone` get one rank."""
     with contextlib.ExitStack() as stack:
-        teams = {}
-        for name, trainer in trainers.items():
-            teams[name] = _Team(stack, trainer, 1 if name in alone else ranks, device, threads)
-            teams[name].run(warm_up)
+        teams = {
+            name: _Team(stack, trainer, 1 if name in alone else ranks, device, threads)
+            for name, trainer in trainers.items()
+        }
+        for team in teams.values():
+            team.run(warm_up)
         for turn in range(turns):
             for team in list(teams.values())[:: -1 if turn % 2 else 1]:
                 team.figures.turns.append(team.run(steps))

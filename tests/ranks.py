@@ -36,7 +36,7 @@ DEFAULTS = {
     "batch.size": 7,
     "data.shuffle": False,
     "bucket.size_mb": 0.001,
-    "launch.timeout_s": 60,
+    "launch.timeout_s": 60 if DEVICE == "cpu" else 300,  # Ranks that share a GPU wait for their turn on it.
 }
 
 _context = multiprocessing.get_context("forkserver")

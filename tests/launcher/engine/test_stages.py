@@ -95,8 +95,7 @@ class Skipping(Awkward):
 
 
 def skipping(order):
-    keys = {"task._target_": f"{__name__}.Skipping", "task.order": order, "batch.size": 2}
-    return keys | {"sharding.stage": 3, "launch.timeout_s": 5}
+    return {"task._target_": f"{__name__}.Skipping", "task.order": order, "batch.size": 2, "sharding.stage": 3}
 
 
 def test_at_stage_3_blocks_in_another_order_are_an_error_not_a_wrong_answer():
@@ -105,7 +104,7 @@ def test_at_stage_3_blocks_in_another_order_are_an_error_not_a_wrong_answer():
 
 def test_at_stage_3_a_rank_that_skips_a_block_ends_the_job():
     with pytest.raises(RuntimeError, match="ranks ended with"):
-        train(2, skipping([0, 2]))
+        train(2, skipping([0, 2]) | {"launch.timeout_s": 5})
 
 
 def held(job):
