@@ -33,9 +33,13 @@ class Root(nn.Module):
         placed: Batch = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), batch)
         return placed
 
+    def __call__(self, batch: Batch, method: str = "loss") -> Any:
+        """Places the batch before any hook runs: FSDP2's would move it with a wait for each tensor."""
+        return super().__call__(self.place(batch), method)
+
     def forward(self, batch: Batch, method: str = "loss") -> Any:
         with self.autocast():
-            result = getattr(self.task, method)(self.model, self.place(batch))
+            result = getattr(self.task, method)(self.model, batch)
         return as_loss(result) if method == "loss" else result
 
 

@@ -24,8 +24,19 @@ class Links:
         self._pipe = pipe
         self._outgoing: tuple[Tensor, int] | None = None
         self._headers: list[dist.Work | None] = []
-        # NCCL needs all the ranks of a group in its first operation.
-        pipe.all_reduce(torch.zeros(1, device=world.device)).wait()
+        self._connect()
+
+    def _connect(self) -> None:
+        """NCCL needs all the ranks of a group in its first operation. It opens each direction between two ranks
+        at its first use, and fails if one of them opens both in a batch while the other opens only one."""
+        token = torch.zeros(1, device=self._world.device)
+        self._pipe.all_reduce(token).wait()
+        for step in (1, -1):
+            if 0 <= self._pipe.rank - step < self._pipe.size:
+                self._receive(token, self._peer(-step))
+            if 0 <= self._pipe.rank + step < self._pipe.size:
+                self._send(token, self._peer(step))
+                self.flush()
 
     def send_forward(self, hidden: object) -> None:
         if not isinstance(hidden, Tensor) or hidden.dtype not in _DTYPES or hidden.dim() > _MOST_DIMENSIONS:

@@ -1,5 +1,6 @@
 """The CUDA side of an update: on fake tensors anywhere, and on real ones where there is a GPU."""
 
+import contextlib
 import warnings
 from unittest import mock
 
@@ -12,6 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from gacc.launcher import tally
 from gacc.launcher.assemble import assemble
 from gacc.launcher.cluster.world import World
+from gacc.launcher.model.root import Root
 from gacc.launcher.samples import MicroBatch
 from gacc.ops import direct
 from tests import spies
@@ -117,6 +119,16 @@ def test_an_update_stays_on_the_device_and_the_host_reads_once(keys):
 @pytest.mark.parametrize(("plant", "complaint"), [("sync", "DataDependentOutput"), ("device", "cpu")])
 def test_that_test_notices_a_sync_or_a_wrong_device(plant, complaint):
     assert complaint in on_ranks(1, two_fake_updates, FAKE, plant)[0]
+
+
+def test_hooks_on_the_root_get_the_batch_on_the_device():
+    """At stage 3 FSDP2 has one there, which would move the batch itself and wait for each tensor."""
+    task, seen = mock.Mock(**{"loss.return_value": torch.zeros(())}), []
+    root = Root(task, torch.nn.Identity(), torch.device("meta"), torch.float32)
+    root.autocast = contextlib.nullcontext
+    root.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]["ids"].device), prepend=True)
+    root({"ids": torch.zeros(2)})
+    assert seen == [root.device]
 
 
 def count_syncs(config, world):

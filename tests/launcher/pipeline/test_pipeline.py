@@ -1,16 +1,18 @@
 import math
 
 import pytest
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from gacc.launcher.assemble import assemble
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.pipeline import Schedules, idle_share
 from tests.launcher.checkpoint.runs import go, go_each
 from tests.launcher.checkpoint.test_resume import PLAIN, assert_close_runs
 from tests.launcher.test_parity import OPTIMIZERS
-from tests.ranks import configure, train, train_all, train_each
+from tests.ranks import configure, on_ranks, train, train_all, train_each
 from tests.reference import assert_same_run, reference
 from tests.toys import Awkward
 
@@ -58,6 +60,25 @@ def test_a_pipeline_equals_the_reference(ranks, stages):
     runs = [base | keys | {"pipeline.schedule": schedule} for keys in runs for schedule in SCHEDULES]
     for keys, result in zip(runs, train_each(ranks, runs), strict=True):
         assert_same_run(result, reference(keys))
+
+
+def first_batches(config, world):
+    """The size of the batch in which each direction to each neighbour is first used."""
+    exchange, sizes = dist.batch_isend_irecv, {}
+
+    def spy(operations):
+        for operation in operations:
+            sizes.setdefault((operation.op.__name__, operation.peer), len(operations))
+        return exchange(operations)
+
+    dist.batch_isend_irecv = spy
+    job = assemble(config, world)
+    job.loop.step(job.train[0, job.batch_size], 0)
+    return list(sizes.values())
+
+
+def test_each_direction_is_first_used_alone_as_nccl_needs():
+    assert on_ranks(3, first_batches, {"pipeline.stages": 3, "accumulation.steps": 1}) == [[1] * 2, [1] * 4, [1] * 2]
 
 
 def held(job):
