@@ -21,6 +21,8 @@ GPU_TILE = 1 << 24
 ROW = 1024
 """Compiled sums run along rows of this length. One fp32 sum over millions of elements is off by 0.1%."""
 SMALLEST_COMPILED = 8 * ROW
+_UNBIASED_STEP = torch.tensor(math.inf, device="cpu")
+"""At this step torch's own bias corrections are 1."""
 
 Scalars = Any
 """A tuple of floats in eager mode; a vector when compiled, so that new values do not recompile."""
@@ -67,6 +69,18 @@ def _norm(grad: Tensor, scalars: Scalars) -> Tensor:
 def _adamw(grad: Tensor, p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, scalars: Scalars) -> None:
     _advance(grad, m, v, scalars)
     _descend(p, weight, _direction(p, m, v, scalars), scalars[-1])
+
+
+def _native_adamw(grad: Tensor, p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, scalars: Scalars) -> None:
+    """The same in torch's own CPU loop: two calls in place of nine. Its `grad_scale` would overwrite `grad`."""
+    grad_scale, gain1, gain2, eps, decay, lr = scalars
+    g = grad.float() if grad_scale == 1 else grad.float() * grad_scale
+    torch._fused_adamw_(
+        [p], [g], [m], [v], [], [_UNBIASED_STEP],
+        lr=lr, beta1=1 - gain1, beta2=1 - gain2, weight_decay=decay, eps=eps, amsgrad=False, maximize=False,
+    )  # fmt: skip
+    if weight is not None:
+        weight.copy_(p)
 
 
 # Compiled, a loop that both sums and stores becomes two sweeps over memory. So there LAMB's first pass
@@ -179,7 +193,8 @@ class TorchPasses:
 
     def adamw(self, adam: Adam, used: frozenset[str]) -> None:
         for t in self._used(used):
-            t.run(_adamw, t.grad, t.master, t.weight, *t.moments, scalars=t.scalars(adam))
+            formula = _native_adamw if t.grad.is_cpu and not t.compiled else _adamw
+            t.run(formula, t.grad, t.master, t.weight, *t.moments, scalars=t.scalars(adam))
 
     def lamb_moments(self, adam: Adam, used: frozenset[str], master_norm: bool) -> Tensor:
         self._sums.zero_()
