@@ -50,10 +50,7 @@ TWIN = Rows(_score, _differentiate)
 
 
 def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    logits = hidden.new_empty(len(hidden), round_up(len(weight)))[:, : len(weight)]
-    if bias is None:
-        return torch.mm(hidden, weight.t(), out=logits)
-    return torch.addmm(bias, hidden, weight.t(), out=logits)
+    return direct.project(hidden, weight, bias, hidden.new_empty(len(hidden), round_up(len(weight)))[:, : len(weight)])
 
 
 def _chunks(rows: int, weight: Tensor) -> list[slice]:

@@ -53,6 +53,15 @@ def test_two_backward_passes_add_up_to_what_autograd_gives(dtype, bucket):
         assert (sink.out.float() - parameter.grad).norm() <= tolerance * parameter.grad.norm()
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_layer_wide_enough_to_go_by_strips_gives_the_same_output(bias):
+    model = nn.Sequential(nn.Linear(6, 4 * direct.STRIP + 3, bias)).to(DEVICE)
+    x = torch.randn(2, 3, 6, device=DEVICE)
+    expected = model(x)
+    install(model)
+    torch.testing.assert_close(model(x), expected)
+
+
 def test_no_temporary_as_large_as_a_weight_exists():
     class Allocations(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
