@@ -1,6 +1,7 @@
 """What the readers share: documents, fields and limits."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,6 +60,7 @@ class Fields(NamedTuple):
         if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
             return str(int(value))
         if isinstance(value, str) and 0 < len(name := value.strip()) <= MOST_LABEL_CHARACTERS:
+            name = unicodedata.normalize("NFC", name)  # An accent may be saved as a character of its own.
             # Spreadsheets and data frames rewrite 1 as 1.0 and true as TRUE.
             if name.lower() in ("true", "false"):
                 return name.lower()
@@ -71,7 +73,7 @@ class Fields(NamedTuple):
 
 def folded(name: str) -> str:
     """Names that differ only in letter case, or in spaces, hyphens and underscores, are the same."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
 def too_long(where: str) -> InputError:

@@ -178,3 +178,8 @@ def test_a_dataset_repository_is_read_again_when_it_changes(tmp_path, monkeypatc
     for expected in ROWS, ROWS[:2]:
         saved(tmp_path, "set/train.jsonl", jsonl(expected))
         assert rows_of(f"hf:{tmp_path}/set") == expected
+
+
+def test_an_accent_in_a_name_is_the_same_however_it_is_saved(tmp_path):
+    path = saved(tmp_path, "a.csv", "text,cate\u0301gorie\na,caf\xe9\nb,cafe\u0301\nc,tea\n")
+    assert rows_of(path, label_field="cat\xe9gorie") == [("a", "caf\xe9"), ("b", "caf\xe9"), ("c", "tea")]
