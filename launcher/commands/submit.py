@@ -1,5 +1,7 @@
 """`gacc submit`: freeze the config, write a batch script and hand it to SLURM."""
 
+import glob
+import os
 import shutil
 import sys
 import tempfile
@@ -52,6 +54,7 @@ def main(argv: list[str]) -> int:
     preview = _script(configs, root / "slurm" / folder.stamp(), is_array)
     if not args.dry_run and shutil.which("sbatch") is None:
         raise InputError("There is no sbatch on this machine. Submit from a login node, or use --dry-run.")
+    _warn_of_missing_data(configs)
     if not args.no_plan:
         title = f"The first of {len(configs)} trials:\n" if is_array else ""
         summary = aside.summary(configs[0], hardware.assume(configs[0], args.gpu))
@@ -73,6 +76,15 @@ def _checked(composer: Composer, cfg: DictConfig, overrides: list[str]) -> Confi
     if per_node and "ntasks" not in str(config.slurm.extra):
         check_ranks(config, per_node * config.slurm.nodes, set(map(key_of, overrides)))
     return config
+
+
+def _warn_of_missing_data(configs: list[Config]) -> None:
+    """Not an error: an earlier job or `slurm.setup` may put it there, or only the nodes may see it."""
+    for path in dict.fromkeys(path for config in configs for path in (config.data.path, config.data.eval_path)):
+        if not path or path.startswith("hf:") or os.path.exists(path):  # noqa: PTH110
+            continue
+        if not any(glob.iglob(path, recursive=True)):  # noqa: PTH207
+            print(f"gacc: warning: {path} is not on this machine. The job fails unless it sees it.", file=sys.stderr)
 
 
 def _trials(composer: Composer, cfg: DictConfig) -> list[Config]:

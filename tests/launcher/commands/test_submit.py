@@ -81,3 +81,10 @@ def test_a_value_never_becomes_a_command(tmp_path):
     out = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout
     assert f"|--config-dir|{odd}|--from|{tmp_path}/$(touch planted)/slurm/" in out
     assert not (tmp_path / "planted").exists()
+
+
+def test_data_that_is_missing_is_pointed_out_before_the_job_waits_in_the_queue(tmp_path):
+    (tmp_path / "a[1].txt").write_text("text")
+    missing = dry_run("data.path=*.txt", "data.eval_path=typo.txt")
+    assert missing.status == 0 and missing.err.count("not on this machine") == 1 and "typo.txt" in missing.err
+    assert dry_run("data.path=a[1].txt", "data.eval_path=hf:some/name").err == ""
