@@ -49,7 +49,10 @@ class TextTask(ABC):
 
     @cached_property
     def corpus(self) -> Corpus:
-        return Corpus(self.data, self.style, self.run_dir, self.keys.pretrained)
+        return Corpus(self.data, self.style, self.run_dir, self.keys.pretrained, self._pretrained_labels)
+
+    def _pretrained_labels(self) -> list[str]:
+        return self.source.labels() if self.source else []
 
     @property
     def perplexity(self) -> bool:
@@ -77,6 +80,9 @@ class TextTask(ABC):
 
     def fingerprint(self) -> str:
         return self.corpus.fingerprint()
+
+    def signature(self) -> dict[str, str]:
+        return {"data.tokenizer": self.corpus.tokenizer.vocabulary_digest}
 
     def prepare(self) -> None:
         if self.source:

@@ -48,6 +48,9 @@ class OwnTask(TextTask):
         shape = self.shape()
         return f"{self.name}, {shape.layers} layers x {shape.hidden}, {shape.heads} heads"
 
+    def signature(self) -> dict[str, str]:
+        return super().signature() | {"model.heads": str(self.shape().heads)}
+
     def blank_model(self) -> Stack:
         return self.build(self.shape(estimate=True))
 

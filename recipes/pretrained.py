@@ -49,6 +49,13 @@ class Pretrained:
     def config(self) -> dict[str, Any]:
         return self._json(self.settings_folder / "config.json")
 
+    def labels(self) -> list[str]:
+        """The outputs of its classifier, in order. Empty if it has none."""
+        names = self.config.get("id2label")
+        if not isinstance(names, dict) or "ForSequenceClassification" not in str(self.config.get("architectures")):
+            return []
+        return [str(names.get(str(index))) for index in range(len(names))]
+
     def keep_settings(self) -> None:
         if self._copy and not self._resumes:
             for name in SETTINGS:

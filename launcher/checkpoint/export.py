@@ -1,5 +1,7 @@
 """A checkpoint as files that other tools load."""
 
+import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +9,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from gacc.launcher.checkpoint import shelf
+from gacc.launcher.checkpoint import meaning, shelf
 from gacc.launcher.checkpoint.state import EXTRA
-from gacc.launcher.cluster.folder import with_dir
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.saved import restore_modules
+from gacc.launcher.config.schema import Run
 from gacc.launcher.errors import InputError
 from gacc.launcher.making import make_task
 
@@ -24,17 +26,28 @@ def export(source: Path, out: Path, plain: bool = False) -> Path:
     state = {name: reader.whole(name) for name in (*saved.tensors, *saved.aliases) if not name.endswith(EXTRA)}
     task: Any = None
     if saved.exports and not plain:
-        run = reader.folder.parent.parent
-        restore_modules(run)
-        task = make_task(with_dir(from_dict(saved.config), run))
+        if run := shelf.run_of(reader.folder):
+            restore_modules(run)
+        task = make_task(from_dict(saved.config).model_copy(update={"run": Run(dir=str(run) if run else None)}))
+        meaning.require_same(task, reader)
     try:
         out.mkdir(parents=True, exist_ok=True)
+        before = _weight_files(out)
         if task is not None:
             task.export(state, out)
         else:
             partial = out / "model.safetensors.partial"
             save_file(state, partial, {"format": "pt"})
             partial.replace(out / "model.safetensors")
+        # safetensors makes files that only their owner can read, which a server under another user could not load.
+        os.umask(umask := os.umask(0o077))
+        for path, _ in _weight_files(out) - before:
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                path.chmod(0o666 & ~umask)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot write in {out}: {getattr(error, 'strerror', None) or error}.") from None
     return reader.folder
+
+
+def _weight_files(folder: Path) -> set[tuple[Path, int]]:
+    return {(path, path.lstat().st_mtime_ns) for path in folder.glob("*.safetensors")}

@@ -59,6 +59,8 @@ class Manifest(BaseModel):
     tensors: dict[str, Stored]
     aliases: dict[str, str]
     """The other names of tied tensors."""
+    signature: dict[str, str] = {}
+    """The task's `signature()`."""
     parts: list[Part] = []
 
     @property

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _ORDER_KEYS = ("seed", "data.shuffle")
 _SCALE_KEYS = ("precision", "scaler._target_", "scaler.scale")
+_START_KEYS = ("checkpoint.init_from", "checkpoint.init_moments", "model.pretrained")
 _ELSE = "Change it back, or start a new run from these weights with checkpoint.init_from and another run.dir."
 
 
@@ -100,6 +101,8 @@ def _resume(config: Config, world: World, reader: Reader) -> tuple[Job, Progress
     job.summary["resumed"] = f"from {reader.folder.name}"
     for key, change in changes.items():
         log.info("Changed since the checkpoint: %s %s", key, change)
+        if key in _START_KEYS:
+            log.warning("The weights are this run's own, whatever %s is. To start anew, set another run.dir.", key)
     return job, progress
 
 

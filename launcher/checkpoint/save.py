@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gacc.launcher.assemble import Job
-from gacc.launcher.checkpoint import parts, shelf, state
+from gacc.launcher.checkpoint import meaning, parts, shelf, state
 from gacc.launcher.checkpoint.manifest import Entry, Manifest, Part
 from gacc.launcher.checkpoint.resume import data_identity, strategy_states
 from gacc.launcher.config.load import to_dict
@@ -57,6 +57,7 @@ class Saver:
             exports=hasattr(job.root.task, "export"),
             tensors=own.tensors,
             aliases=own.aliases,
+            signature=meaning.signature(job.root.task),
         )
         self._thread = threading.Thread(target=self._save, args=(manifest, tensors, copied), daemon=True)
         self._thread.start()

@@ -23,6 +23,14 @@ def listing(run: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
+def run_of(checkpoint: Path) -> Path | None:
+    """None for a checkpoint that was copied out of its run. Either it or `checkpoints/` may be a link."""
+    for path in (checkpoint.absolute(), checkpoint.resolve()):
+        if path.parent.name == "checkpoints":
+            return path.parent.parent
+    return None
+
+
 def partial(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"partial-{step}"
 

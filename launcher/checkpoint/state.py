@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.assemble import Job
+from gacc.launcher.checkpoint import meaning
 from gacc.launcher.checkpoint.manifest import WEIGHTS, Entry, Stored
 from gacc.launcher.checkpoint.parts import Reader, can_store
 from gacc.launcher.engine.interface import local_part
@@ -89,6 +90,7 @@ def _compare(job: Job, own: Contents, reader: Reader, exact: bool) -> None:
 @torch.no_grad()
 def load(job: Job, reader: Reader, moments: bool, exact: bool) -> None:
     """Unless `exact`, tensors that only one side has are pointed out and left alone."""
+    meaning.require_same(job.root.task, reader)
     own = contents(job)
     _compare(job, own, reader, exact)
     engine, shard = job.loop.engine, job.loop.shard

@@ -2,12 +2,17 @@
 
 import json
 import math
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gacc.launcher.cluster.launch import launch
 from gacc.launcher.commands import flags
+from gacc.launcher.config import saved
 from gacc.launcher.config.compose import Composer
+from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.schema import Config
+from gacc.launcher.errors import InputError
 from gacc.launcher.report import text
 from gacc.launcher.report.records import Outcome
 
@@ -17,6 +22,7 @@ if TYPE_CHECKING:
 _DESCRIPTION = """Score a checkpoint or a pretrained model on the task's held-out data.
 
   gacc eval run.dir=runs/mine                      (its newest checkpoint, with its own config)
+  gacc eval run.dir=runs/mine/checkpoints/step-500
   gacc eval run.dir=runs/mine data.eval_path=other.txt launch.nproc=2
   gacc eval +recipe=gpt model.pretrained=distilbert/distilgpt2"""
 
@@ -25,11 +31,30 @@ def main(argv: list[str]) -> int:
     parser = flags.ConfigParser("eval", _DESCRIPTION)
     parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
     args = parser.read(argv)
-    composer = Composer(args.config_dir, args.base)
+    composer = Composer(args.config_dir, args.base or _config_above(args.overrides))
     if flags.answer(parser, composer, args):
         return 0
-    launch(flags.one_config(composer, args, "eval"), _as_json if args.json else _as_text, writes=False)
+    config = flags.one_config(composer, args, "eval")
+    given = set(map(key_of, args.overrides))
+    if config.run.dir and config.checkpoint.init_from and "checkpoint.init_from" in given:
+        raise InputError(
+            f"run.dir={config.run.dir} and checkpoint.init_from both name weights to score. "
+            f"For the second, set run.dir={config.checkpoint.init_from}."
+        )
+    if "data.path" in given and not config.data.eval_path and config.task.target.startswith("gacc.recipes."):
+        print("gacc: only the held-out share of data.path is scored. data.eval_path scores all.", file=sys.stderr)
+    launch(config, _as_json if args.json else _as_text, writes=False)
     return 0
+
+
+def _config_above(overrides: list[str]) -> str | None:
+    """The config of the run, where `run.dir` names one of its checkpoints and nothing else gives a task."""
+    values = {key_of(line): line.partition("=")[2] for line in overrides}
+    if "run.dir" not in values or values.keys() & {"recipe", "task._target_"}:
+        return None
+    above = Path(values["run.dir"]).expanduser().absolute().parent
+    config = above.parent / saved.CONFIG
+    return str(config) if above.name == "checkpoints" and config.is_file() else None
 
 
 def _score(config: Config, world: "World") -> Outcome:

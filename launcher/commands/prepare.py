@@ -21,7 +21,7 @@ It takes the arguments of `gacc train`, starts no ranks and makes no run folder.
 def main(argv: list[str]) -> int:
     parser = flags.ConfigParser("prepare", _DESCRIPTION)
     args = parser.read(argv)
-    composer = Composer(args.config_dir)
+    composer = Composer(args.config_dir, args.base)
     if args.help:
         print(parser.format_help())
     elif args.info:

@@ -1,5 +1,6 @@
 """The labelled-rows task: on gacc's own BERT where that fits, else on a `transformers` encoder."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,12 @@ from gacc.recipes.base import TextTask
 from gacc.recipes.bert.model import Bert
 from gacc.recipes.bert.task import BertTask
 from gacc.recipes.hf.task import HfTask
+from gacc.recipes.pretrained import Pretrained
 from gacc.recipes.shape import Shape
 from gacc.recipes.stack import Costs
 from gacc.recipes.text.corpus import Style
+
+log = logging.getLogger(__name__)
 
 OUTLINE_LABELS = ["0", "1"]
 """For a model that is built without reading the rows."""
@@ -37,7 +41,7 @@ class BertClassifier(BertTask):
         names = self.corpus.labels
         model = Bert(self.shape(), len(names))
         if self.source:
-            same = self.source.config.get("id2label") == {str(index): name for index, name in enumerate(names)}
+            same = _has_these_labels(self.source, names)
             self.format.load(model, self.source, new=() if same else ("head.classifier",))
             self.source.keep_settings()
         return model
@@ -57,6 +61,10 @@ class HfClassifier(HfTask):
     def blank_model(self) -> nn.Module:
         return self.library.blank(self.style, self._config(OUTLINE_LABELS))
 
+    def model(self) -> nn.Module:
+        _has_these_labels(self.library.source, self.corpus.labels)
+        return super().model()
+
     def model_config(self) -> Any:
         return self._config(self.corpus.labels)
 
@@ -70,6 +78,19 @@ class HfClassifier(HfTask):
         if config.pad_token_id is None:
             config.pad_token_id = self.corpus.tokenizer.pad_id
         return config
+
+
+def _has_these_labels(source: Pretrained, names: list[str]) -> bool:
+    """Warns of a classifier for other labels."""
+    if (known := source.labels()) and known != names:
+        log.warning(
+            "model.pretrained=%s has a classifier for the labels %s, and the rows have %s. "
+            "Its scores mean nothing until it is trained on these.",
+            source.name,
+            ", ".join(known[:10]),
+            ", ".join(names[:10]),
+        )
+    return known == names
 
 
 def _label_settings(names: list[str]) -> dict[str, Any]:

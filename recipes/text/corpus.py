@@ -1,6 +1,6 @@
 """From the `data` keys to samples of token ids. Tasks use only `Corpus`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -27,10 +27,16 @@ class Corpus:
     """Nothing is read until it is needed: an export or a plan may have no text to read."""
 
     def __init__(
-        self, data: schema.Data, style: Style, run_dir: Path | None = None, pretrained: str | None = None
+        self,
+        data: schema.Data,
+        style: Style,
+        run_dir: Path | None = None,
+        pretrained: str | None = None,
+        pretrained_labels: Callable[[], list[str]] = list,
     ) -> None:
         _check(data, style, pretrained)
         self.data, self.style, self._pretrained = data, style, pretrained
+        self._pretrained_labels = pretrained_labels
         settings = {"pretrained": pretrained, **data.model_dump(include={"tokenizer", "vocab_size", "path"})}
         self._kept = None if run_dir is None else Kept(Path(run_dir), settings)
         self._sources: dict[Split, Source] = {}
@@ -201,6 +207,8 @@ class Corpus:
 
     def _labels_of_the_text(self) -> list[str]:
         names = in_order(self._store("train").labels)
+        if sorted(known := self._pretrained_labels()) == sorted(names):
+            names = known  # The classifier's outputs keep their meaning.
         if len(names) < 2:
             raise InputError(
                 f"{self._source('train').name}: every row has the label {names[0]!r}. Classifying needs two or "

@@ -1,5 +1,6 @@
 """A tokenizer: its special ids, its encoding, and its files."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -63,6 +64,11 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         return cache.digest(json.loads(self.backend.to_str()), self._roles)
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        """Of what each id stands for. Unlike `digest`, no version of the library or the cache changes it."""
+        return hashlib.sha256(json.dumps(sorted(self.backend.get_vocab().items())).encode()).hexdigest()[:32]
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
