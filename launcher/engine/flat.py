@@ -90,10 +90,8 @@ class FlatEngine:
         if config.bucket.direct:
             compiled = {module for block in setup.compiled for module in block.modules()}
             for module in model.modules():
-                if (
-                    module not in compiled
-                    and id(getattr(module, "_parameters", {}).get("weight")) in self._gradients.sinks
-                ):
+                plain = isinstance(module, nn.Linear | nn.Embedding) and module not in compiled
+                if plain and id(module._parameters.get("weight")) in self._gradients.sinks:
                     direct.install(module, self._gradients.sinks)
         self._gathers = self._make_gathers(setup) if self.group.size > 1 else None
 

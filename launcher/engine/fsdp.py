@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_any, tree_map_only
 
 from gacc.launcher.cluster.collectives import Group
 from gacc.launcher.engine import probe
@@ -26,6 +27,7 @@ from gacc.launcher.engine.flat import FlatEngine, wire_dtype
 from gacc.launcher.engine.graph import leaves
 from gacc.launcher.engine.interface import Setup, local_part
 from gacc.launcher.engine.reduction import Routes, Window
+from gacc.launcher.errors import InputError
 from gacc.launcher.model.agreement import copy_from_first
 from gacc.ops.layout import TensorSpec, round_up
 from gacc.ops.shard import Piece
@@ -56,6 +58,22 @@ class _Reduce(_Comm):
     ) -> None:
         self._group.reduce_scatter(input_tensor).wait()
         output_tensor.copy_(self._group.part(input_tensor))
+
+
+def _is_borrowed(value: object) -> bool:
+    return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value._is_view())
+
+
+def _own_outputs(block: nn.Module, args: object, output: Any) -> Any:
+    """A view changed in place loses the hook that gathers its block for backward, and one of a weight is freed."""
+    return tree_map_only(_is_borrowed, Tensor.clone, output) if tree_any(_is_borrowed, output) else None
+
+
+def _refuse_stale(name: str, _: Tensor) -> None:
+    raise InputError(
+        f"The loss reads {name} through a reference that was kept from before sharding.stage=3 replaced it. "
+        "Read it from its module each time, leave that module out of the task's `blocks`, or use sharding.stage=2."
+    )
 
 
 def shardable(
@@ -129,6 +147,7 @@ class FsdpEngine:
             # The shards that FSDP2 keeps are the fp32 masters; it casts as it gathers.
             p.data = p.data.to(mesh.world.device, torch.float32 if p.requires_grad else p.dtype).contiguous()
         copy_from_first(mesh.data(), chosen)
+        block.register_forward_hook(_own_outputs)
         fully_shard(
             block,
             mesh=self._device_mesh,
@@ -136,6 +155,9 @@ class FsdpEngine:
             mp_policy=MixedPrecisionPolicy(dtype, wire_dtype(setup), cast_forward_inputs=False),
             ignored_params=set(block.parameters()) - set(chosen),
         )
+        for name, replaced in zip(names, chosen, strict=True):
+            if replaced.requires_grad:
+                replaced.register_hook(functools.partial(_refuse_stale, name))
         block.set_gradient_divide_factor(1.0)
         block.set_force_sum_reduction_for_comms(True)
         block.set_custom_all_gather(_Gather(mesh.inside(index % config.groups.broadcast)))

@@ -1,12 +1,15 @@
 """One trial forward, which shows the blocks that stage 3 can shard safely.
 
 A sharded block is gathered when it is called, so every rank must call it, and nothing else may read its
-weights. Branches, layers that run twice and weights read from outside do not meet that.
+weights. Branches, layers that run twice and weights read from outside do not meet that. FSDP2 also puts
+new parameters in the old ones' places, which leaves behind their hooks and any other reference to them.
 """
 
+import contextlib
 import logging
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.engine.interface import Setup
+from gacc.launcher.model.blocks import versions
 from gacc.ops import fused
 
 log = logging.getLogger(__name__)
@@ -23,19 +27,24 @@ _METADATA = {getattr(torch.Tensor, name) for name in ("shape", "dtype", "device"
 
 
 class _Reads(TorchFunctionMode):
-    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], replaced: Collection[int]) -> None:
         super().__init__()
         self._homes = {id(p): block for block in blocks for p in block.parameters()}
+        self._replaced = replaced
         self._running: list[nn.Module] = []
+        self._versions: list[list[int]] = []
         self.calls: Counter[nn.Module] = Counter()
         self.strays: set[int] = set()
 
-    def enter_block(self, block: nn.Module, *_: object) -> None:
+    def enter_block(self, block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self.calls[block] += 1
         self._running.append(block)
+        self._versions.append(versions(args, kwargs))
 
-    def leave_block(self, *_: object) -> None:
+    def leave_block(self, block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object], _: object) -> None:
         self._running.pop()
+        if self._versions.pop() != versions(args, kwargs):  # FSDP2 hands a block inputs that it may not change.
+            self.strays.update(map(id, block.parameters()))
 
     def __torch_function__(
         self,
@@ -46,32 +55,68 @@ class _Reads(TorchFunctionMode):
     ) -> Any:
         if getattr(func, "__self__", None) not in _METADATA:
             for leaf in tree_leaves((args, kwargs)):
-                if id(leaf) in self._homes and self._homes[id(leaf)] not in self._running:
+                outside = id(leaf) in self._homes and self._homes[id(leaf)] not in self._running
+                if outside or id(leaf) in self._replaced:
                     self.strays.add(id(leaf))
         return func(*args, **(kwargs or {}))
 
 
-def observe(setup: Setup) -> tuple[list[int], set[str]]:
-    """The indices of the blocks to shard, and the names of their parameters that must stay whole."""
-    model, blocks = setup.root.model, setup.blocks
-    reads = _Reads(blocks)
-    hooks = [block.register_forward_pre_hook(reads.enter_block) for block in blocks]
-    hooks += [block.register_forward_hook(reads.leave_block) for block in blocks]
+def _fixed(model: nn.Module) -> set[int]:
+    """The parameters that no other can replace: those with hooks, and TorchScript's."""
+    hooked = [p for p in model.parameters() if p._backward_hooks or p._post_accumulate_grad_hooks]
+    scripted = [p for m in model.modules() if isinstance(m, torch.jit.ScriptModule) for p in m.parameters()]
+    return set(map(id, hooked + scripted))
+
+
+@contextlib.contextmanager
+def _replacing(model: nn.Module, chosen: Collection[int]) -> Iterator[None]:
+    """Puts a new parameter over the same memory in the place of each chosen one."""
+    new = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters() if id(p) in chosen}
+    places = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if id(p) in chosen]
+    for module, name, old in places:
+        setattr(module, name, new[id(old)])
+    try:
+        yield
+    finally:
+        for module, name, old in places:
+            setattr(module, name, old)
+
+
+def _trial(setup: Setup, blocks: Sequence[nn.Module], reads: _Reads) -> None:
+    model = setup.root.model
+    hooks = [block.register_forward_pre_hook(reads.enter_block, with_kwargs=True) for block in blocks]
+    hooks += [block.register_forward_hook(reads.leave_block, with_kwargs=True) for block in blocks]
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
         batch = setup.example()
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), reads:
+        quiet = warnings.catch_warnings(action="ignore")
+        with quiet, torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), reads:
             setup.root.task.loss(model, batch)
-    except Exception as error:  # The task may need a GPU or autocast, which training will give it.
-        log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
-        return list(range(len(blocks))), set()
     finally:
         for hook in hooks:
             hook.remove()
         for module, training in modes.items():
             module.training = training
+
+
+def observe(setup: Setup) -> tuple[list[int], set[str]]:
+    """The indices of the blocks to shard, and the names of their parameters that must stay whole."""
+    model = setup.root.model
+    blocks = {block: i for i, block in enumerate(setup.blocks) if not isinstance(block, torch.jit.ScriptModule)}
+    names = {id(p): name for name, p in model.named_parameters()}
+    fixed = _fixed(model)
+    whole = {names[key] for key in fixed}
+    replaced = {id(p) for block in blocks for p in block.parameters()} - fixed
+    with _replacing(model, replaced):
+        names |= {id(p): name for name, p in model.named_parameters()}
+        reads = _Reads(list(blocks), replaced)
+        try:
+            _trial(setup, list(blocks), reads)
+        except Exception as error:  # The task may need a GPU or autocast, which training will give it.
+            log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
+            return list(blocks.values()), whole
     parents = {child: module for module in model.modules() for child in module.children()}
     branching = {parents.get(block) for block in blocks if not reads.calls[block]}
-    safe = [i for i, block in enumerate(blocks) if reads.calls[block] == 1 and parents.get(block) not in branching]
-    return safe, {name for name, p in model.named_parameters() if id(p) in reads.strays}
+    safe = [i for block, i in blocks.items() if reads.calls[block] == 1 and parents.get(block) not in branching]
+    return safe, whole | {names[key] for key in reads.strays}

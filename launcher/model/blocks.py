@@ -1,18 +1,23 @@
 """The repeated modules that are sharded, compiled or recomputed one at a time."""
 
+import contextlib
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Task
 
 log = logging.getLogger(__name__)
+
+_Place = tuple[nn.Module, str]
+"""A buffer's module and name."""
 
 
 def _entries(module: nn.Module, container: type[nn.Module]) -> Iterator[nn.Module]:
@@ -35,10 +40,51 @@ def find(task: Task, model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def _recompute(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def versions(args: Sequence[object], kwargs: Mapping[str, object]) -> list[int]:
+    """These move when a call changes one of its tensor arguments in place."""
+    return [x._version for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not x.is_inference()]
+
+
+@contextlib.contextmanager
+def _rewound(earlier: Mapping[_Place, Tensor]) -> Iterator[None]:
+    present = {(module, name): module._buffers[name] for module, name in earlier}
+    for (module, name), buffer in earlier.items():
+        module._buffers[name] = buffer.clone()
+    try:
+        yield
+    finally:
+        for (module, name), kept in present.items():
+            module._buffers[name] = kept
+
+
+def _recompute(name: str, forward: Callable[..., Any], state: Sequence[_Place], /, *args: Any, **kwargs: Any) -> Any:
+    """The second run starts from the first one's `state`, and leaves no trace in it."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    earlier = {(module, key): module.get_buffer(key).clone() for module, key in state}
+    runs = itertools.count()
+
+    def run(*args: Any) -> Any:
+        with _rewound(earlier if next(runs) else {}):
+            return forward(*args, **kwargs)
+
+    before = versions(args, kwargs)
+    output = checkpoint(run, *args, use_reentrant=False)
+    if versions(args, kwargs) != before:
+        raise InputError(
+            f"activation_checkpointing=true cannot run {name or 'the model'} again: it changes its input in place. "
+            "Take out the in-place operation, such as inplace=True, or leave it out of the task's `blocks`."
+        )
+    return output
+
+
+def _state(block: nn.Module) -> list[_Place]:
+    """The buffers that a forward may move, such as running means. Larger ones, such as masks, are taken as fixed."""
+    return [(m, key) for m in block.modules() for key, buffer in m.named_buffers(recurse=False) if buffer.dim() < 2]
+
+
+def _has_script(block: nn.Module) -> bool:
+    return any(isinstance(module, torch.jit.ScriptModule) for module in block.modules())
 
 
 def wrap(model: nn.Module, blocks: Sequence[nn.Module], compiled: bool, recomputed: bool) -> list[nn.Module]:
@@ -46,9 +92,13 @@ def wrap(model: nn.Module, blocks: Sequence[nn.Module], compiled: bool, recomput
     if not blocks and (compiled or recomputed):
         log.warning("The model has no module list and the task no `blocks`, so the whole model is one block.")
         blocks = [model]
+    names = {module: name for name, module in model.named_modules()}
+    if (compiled or recomputed) and (scripted := [block for block in blocks if _has_script(block)]):
+        log.warning("%d block(s) hold TorchScript, so they are neither compiled nor recomputed.", len(scripted))
+        blocks = [block for block in blocks if block not in scripted]
     for block in blocks:
         if compiled:
             block.forward = torch.compile(block.forward)
         if recomputed:
-            block.forward = functools.partial(_recompute, block.forward)
+            block.forward = functools.partial(_recompute, names[block], block.forward, _state(block))
     return list(blocks) if compiled else []
