@@ -1,0 +1,87 @@
+"""Blocks that sharding or recomputing could change without a sign."""
+
+import warnings
+
+import torch
+from torch import nn
+
+from tests.launcher.test_parity import OPTIMIZERS
+from tests.ranks import train, train_each
+from tests.reference import assert_same_run, reference
+from tests.toys import WIDTH, Awkward
+
+
+def linear():
+    return nn.Linear(WIDTH, WIDTH)
+
+
+def hooked():
+    layer = linear()
+    layer.weight.register_hook(lambda grad: grad * 3)
+    return layer
+
+
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(linear())
+
+
+class Listed(nn.Module):
+    def __init__(self, in_eval=True):
+        super().__init__()
+        self.layer, self.in_eval = linear(), in_eval
+        self.kept = [self.layer.weight]
+
+    def forward(self, x):
+        return self.layer(x) @ self.kept[0] if self.training or self.in_eval else self.layer(x)
+
+
+BLOCKS = {
+    "linear": linear,
+    "hooked": hooked,
+    "scripted": scripted,
+    "listed": Listed,
+    "listed in training": lambda: Listed(in_eval=False),
+    "in place": lambda: nn.Sequential(nn.ReLU(inplace=True), linear()),
+    "no weights, in place": lambda: nn.ReLU(inplace=True),
+    "batch norm": lambda: nn.Sequential(nn.BatchNorm1d(5), linear()),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(linear()),
+}
+
+
+class Odd(Awkward):
+    def __init__(self, kinds):
+        super().__init__()
+        self.kinds = kinds
+
+    def model(self):
+        model = super().model()
+        model.blocks = nn.ModuleList(BLOCKS[kind]() for kind in self.kinds)
+        return model
+
+
+def odd(*kinds):
+    return OPTIMIZERS["sgd"] | {"task._target_": f"{__name__}.Odd", "task.kinds": kinds}
+
+
+def test_hooks_kept_references_torchscript_and_changes_in_place_equal_the_reference():
+    keys = odd("linear", "no weights, in place", "hooked", "listed", "scripted", "linear", "in place")
+    expected = reference(keys)
+    for result in train_each(2, [keys | {"sharding.stage": stage} for stage in (1, 2, 3)]):
+        assert_same_run(result, expected)
+    assert result.summary["sharding"] == "stage 3, 4 blocks over 2 ranks"
+
+
+def test_a_kept_reference_that_the_trial_forward_misses_is_an_error():
+    error = train(2, odd("listed in training") | {"sharding.stage": 3}, fails=True).error
+    assert "reads blocks.0.layer.weight through a reference" in error
+
+
+def test_recomputing_moves_buffers_once():
+    keys = odd("batch norm", "spectral norm", "scripted")
+    assert_same_run(train(1, keys | {"activation_checkpointing": True}), reference(keys))
+
+
+def test_recomputing_refuses_a_block_that_changes_its_input():
+    error = train(1, odd("linear", "in place") | {"activation_checkpointing": True}, fails=True).error
+    assert "cannot run blocks.1 again" in error
