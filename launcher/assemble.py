@@ -31,6 +31,7 @@ from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.pipeline import idle_share
 from gacc.launcher.strategies.runner import Runner, Sequential
 from gacc.launcher.tally import Tally
+from gacc.launcher.task import has_method
 from gacc.ops import backends, fused
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer
@@ -175,7 +176,7 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
     agreement.require_same(world, agreement.model_facts(model) | lengths | {"precision": precision})
     _warn_of_idle_keys(config, precision)
 
-    flops_per_token = task.flops_per_token(model) if hasattr(task, "flops_per_token") else None
+    flops_per_token = task.flops_per_token(model) if has_method(task, "flops_per_token") else None
 
     check_ranks(config, world.size)
     stages = config.pipeline.stages
@@ -229,7 +230,7 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
         )
 
     summary = {
-        **(task.describe() if hasattr(task, "describe") else {}),
+        **(task.describe() if has_method(task, "describe") else {}),
         "parameters": f"{sum(tensor.numel for tensor in tensors):,} trainable, in {len(tensors)} tensors",
         "ranks": f"{world.size} on {world.device.type}, {precision}",
         "batch": describe_batch(accumulation, size, data.size),

@@ -25,6 +25,11 @@ MOST_HOPEFUL = 200
 
 def is_fatal(job: Job, attempt: Attempt, progress: Progress) -> bool:
     """Counts the attempts in a row that applied nothing."""
+    if attempt.applied and not attempt.totals.used:
+        raise InputError(
+            "No parameter of the model got a gradient from the task's loss. Compute it from the `model` that it is "
+            "given, without .detach(), .item() or torch.no_grad()."
+        )
     if attempt.applied:
         progress.skips = progress.hopeless = progress.empty = 0
         return False

@@ -9,6 +9,7 @@ from torch import Tensor
 from gacc.launcher import order
 from gacc.launcher.assemble import Job
 from gacc.launcher.cluster import watchdog
+from gacc.launcher.errors import InputError
 from gacc.launcher.model.agreement import copy_from_first
 from gacc.launcher.samples import seed_generators
 
@@ -16,7 +17,11 @@ from gacc.launcher.samples import seed_generators
 def settle(job: Job) -> None:
     """Waits for the weights, and gives every rank the first rank's buffers, such as BatchNorm's means."""
     job.loop.engine.wait()
-    copy_from_first(job.mesh.data(), job.root.model.buffers())
+    data, buffers = job.mesh.data(), dict(job.root.model.named_buffers())
+    forms = job.mesh.world.gather({name: (tuple(x.shape), str(x.dtype)) for name, x in buffers.items()})
+    # A cache that each rank has grown to fit its own batches stays that rank's own.
+    alike = [name for name in sorted(buffers) if len({forms[rank].get(name) for rank in data.ranks}) == 1]
+    copy_from_first(data, [buffers[name] for name in alike])
 
 
 @torch.no_grad()
@@ -35,7 +40,14 @@ def evaluate(job: Job) -> dict[str, float | None]:
                 scores = job.loop.runner.evaluate(micro_batch)
                 terms += micro_batch.terms if scores else 0
                 for name, value in scores.items():
-                    sums[name] = torch.as_tensor(value).double() + sums.get(name, 0.0)
+                    sums[name] = value.double() + sums.get(name, 0.0)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise InputError(
+            "The task takes a gradient during evaluation, which runs under torch.no_grad(). "
+            "Put that part of `loss` or `metrics` under `with torch.enable_grad():`."
+        ) from None
     finally:
         for module, training in modes.items():
             module.training = training
@@ -45,6 +57,6 @@ def evaluate(job: Job) -> dict[str, float | None]:
         totals.update(part)
     count = sum(own for own, _ in gathered)
     means = {name: total / count if count else None for name, total in totals.items()}
-    if getattr(job.root.task, "perplexity", False) and (loss := means["eval_loss"]) is not None:
+    if getattr(job.root.task, "perplexity", False) is True and (loss := means["eval_loss"]) is not None:
         means["perplexity"] = math.inf if loss > 700 else math.exp(loss)
     return means

@@ -1,17 +1,18 @@
 """Building a user's task, model and strategies, and checking that they have what gacc needs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.utils.data import Dataset
 
 from gacc.launcher import order
 from gacc.launcher.config import plugins
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
 from gacc.launcher.samples import seed_generators
-from gacc.launcher.task import Split, Task
+from gacc.launcher.task import Split, Task, has_method
 
 _NEEDS = {
     "task": ("model", "dataset", "collate", "count", "loss"),
@@ -38,6 +39,11 @@ def plug(config: Config, name: str, **context: Any) -> Any:
 def make_task(config: Config) -> Task:
     seed_generators(order.seed_of(config.seed))
     task: Task = plug(config, "task", run_dir=config.run.dir and Path(config.run.dir))
+    if shadowed := [name for name in ("model", "dataset") if not has_method(task, name)]:
+        raise InputError(
+            f"The task's `{shadowed[0]}` must be a method, and is of type {type(getattr(task, shadowed[0])).__name__}. "
+            "Give that attribute another name."
+        )
     return task
 
 
@@ -50,8 +56,17 @@ def make_model(config: Config, task: Task) -> nn.Module:
     return model
 
 
+def _is_indexed(samples: object) -> bool:
+    if isinstance(samples, Mapping):
+        return not samples or 0 in samples
+    index = getattr(type(samples), "__getitem__", None)
+    return hasattr(samples, "__len__") and index not in (None, Dataset.__getitem__)  # The base class's only raises.
+
+
 def dataset(task: Task, name: Split) -> Sequence[Any] | None:
     samples = task.dataset(name)
-    if samples is not None and not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
-        raise InputError(f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i].")
+    if samples is not None and not _is_indexed(samples):
+        raise InputError(
+            f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i], with i from 0."
+        )
     return samples if samples is not None and len(samples) else None

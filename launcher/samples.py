@@ -17,7 +17,7 @@ from gacc.launcher import order
 from gacc.launcher.cluster import signals
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import Accumulation
-from gacc.launcher.task import Batch, Task
+from gacc.launcher.task import Batch, Task, has_method
 
 
 class MicroBatch(NamedTuple):
@@ -94,7 +94,7 @@ class Feed(Dataset[list[MicroBatch]]):
             terms = -1
         if terms < 0:
             raise InputError(f"The task's count returned {count!r}. Return the number of loss terms, as an int.")
-        tokens = int(self.task.tokens(batch)) if hasattr(self.task, "tokens") else 0
+        tokens = int(self.task.tokens(batch)) if has_method(self.task, "tokens") else 0
         return MicroBatch(batch, terms, tuple(indices), tokens=tokens)
 
     def stream(self, position: int, size: int) -> Iterator[list[MicroBatch]]:

@@ -1,7 +1,7 @@
 """What gacc needs to know about the thing that it trains."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeGuard
 
 from torch import Tensor, nn
 
@@ -35,3 +35,9 @@ class Task(Protocol):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """The sum of those terms, in fp32."""
+
+
+def has_method(owner: Any, name: str) -> TypeGuard[Any]:
+    """An attribute that happens to have an optional method's name, such as `self.tokens`, is not that method."""
+    found = getattr(owner, name, None)
+    return callable(found) and not isinstance(found, nn.Module)

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.check import terms
-from gacc.launcher.check.plain import Draws, Plain, Sums, norm
+from gacc.launcher.check.plain import Draws, Plain, Sums, flat, norm
 from gacc.launcher.samples import seed_generators
 
 SAMPLES = 5
@@ -54,7 +54,14 @@ def _fault(plain: Plain, draws: Draws) -> str | None:
             "Draw each sample's numbers from a generator seeded with seeds[i]."
         )
     limit = 3e-3 if plain.dtypes == {torch.float32} else 0.3
+    weights = plain.weights()
     whole = plain.backward(draws)
+    for name, p in plain.parameters.items():
+        if not torch.allclose(flat(p), weights[name], rtol=0, atol=0, equal_nan=True):
+            return (
+                f"The task's `loss` changes the weight {name}, as an Embedding with max_norm does. Each rank changes "
+                f"its own copy, {_COUPLED}. Apply the limit to the layer's output instead."
+            )
     if gap := _gap(whole, plain.backward(draws), limit):
         return (
             f"The task's `loss` is still random with dropout off, or depends on earlier calls: for the same samples "

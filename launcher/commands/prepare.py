@@ -43,18 +43,19 @@ def main(argv: list[str]) -> int:
 def prepare(config: Config) -> dict[str, str]:
     """Returns the task's description."""
     from gacc.launcher import making
+    from gacc.launcher.task import has_method
 
     # A run that has begun lends its tokenizer. Any other folder is left alone.
     if config.run.dir is not None and not Path(config.run.dir, "config.yaml").is_file():
         config = config.model_copy(update={"run": Run()})
     task: Any = making.make_task(config)
-    if hasattr(task, "prepare"):
+    if has_method(task, "prepare"):
         task.prepare()
     train, held_out = making.dataset(task, "train"), making.dataset(task, "eval")
     if train is None:
         raise InputError("The task's dataset('train') has no samples.")
     samples = f"{len(train):,} to train on, {0 if held_out is None else len(held_out):,} to evaluate"
-    return {**(task.describe() if hasattr(task, "describe") else {}), "samples": samples}
+    return {**(task.describe() if has_method(task, "describe") else {}), "samples": samples}
 
 
 def _show(lines: dict[str, str]) -> None:

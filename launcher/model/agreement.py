@@ -41,10 +41,13 @@ def require_same(world: World, facts: Mapping[str, Any]) -> None:
 
 @torch.no_grad()
 def copy_from_first(group: Group, tensors: Iterable[Tensor]) -> None:
-    if group.size > 1:
-        for tensor in tensors:
+    """Sparse tensors stay as they are."""
+    for tensor in tensors:
+        if group.size > 1 and tensor.layout == torch.strided and tensor.numel():
+            # An expanded tensor holds each element once.
+            own = tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+            dense = own.contiguous()
             # As bytes, since neither back end takes every dtype.
-            dense = tensor.detach().contiguous()
-            group.broadcast(dense.view(-1).view(torch.uint8)).wait()
-            if not tensor.is_contiguous():
-                tensor.copy_(dense)
+            group.broadcast(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)).wait()
+            if not own.is_contiguous():
+                own.copy_(dense)

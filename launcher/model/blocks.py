@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.task import Task
+from gacc.launcher.task import Task, has_method
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,14 @@ def _entries(module: nn.Module, container: type[nn.Module]) -> Iterator[nn.Modul
 
 def find(task: Task, model: nn.Module) -> list[nn.Module]:
     """The task's choice, else the entries of the outermost module lists, else those of Sequentials."""
-    if not hasattr(task, "blocks"):
+    if not has_method(task, "blocks"):
         return list(dict.fromkeys(list(_entries(model, nn.ModuleList)) or _entries(model, nn.Sequential)))
     blocks = list(dict.fromkeys(task.blocks(model)))
     modules = set(model.modules())
     if not all(block in modules for block in blocks):
         raise InputError("The task's `blocks(model)` must return modules that are part of that model.")
+    if idle := [type(block).__name__ for block in blocks if type(block) in (nn.ModuleList, nn.ModuleDict)]:
+        raise InputError(f"The task's `blocks(model)` holds a {idle[0]}, which is never called. Return its entries.")
     return blocks
 
 

@@ -1,5 +1,7 @@
 """The module around a task's model."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Task
+
+_ROW_FIELDS = ("kind", "attempt", "step", "eval_loss")
 
 
 class Root(nn.Module):
@@ -40,7 +44,7 @@ class Root(nn.Module):
     def forward(self, batch: Batch, method: str = "loss") -> Any:
         with self.autocast():
             result = getattr(self.task, method)(self.model, batch)
-        return as_loss(result) if method == "loss" else result
+        return as_loss(result) if method == "loss" else as_metrics(result)
 
 
 def as_loss(value: object) -> Tensor:
@@ -48,3 +52,15 @@ def as_loss(value: object) -> Tensor:
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise InputError(f"The task's loss returned {found}. Return one tensor: the sum of the loss terms.")
     return value.float().sum()
+
+
+def as_metrics(value: object) -> dict[str, Tensor]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"The task's metrics returned {type(value).__name__}. Return a dict of sums, by name.")
+    for name, each in value.items():
+        if not isinstance(name, str) or name in _ROW_FIELDS:
+            raise InputError(f"A metric cannot be named {name!r}. Valid: any text but {', '.join(_ROW_FIELDS)}.")
+        if math.prod(shape := tuple(getattr(each, "shape", ()))) != 1 or not hasattr(each, "__float__"):
+            found = f"of shape {shape}" if shape else f"a {type(each).__name__}"
+            raise InputError(f"The task's metric {name} is {found}. Return one number: its sum over the batch.")
+    return {name: torch.as_tensor(each, dtype=torch.float64).reshape(()) for name, each in value.items()}

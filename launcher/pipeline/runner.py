@@ -8,12 +8,12 @@ from torch import Tensor
 
 from gacc.launcher.cluster.mesh import Mesh
 from gacc.launcher.engine.interface import Engine
-from gacc.launcher.model.root import Root, as_loss
+from gacc.launcher.model.root import Root, as_loss, as_metrics
 from gacc.launcher.pipeline.links import Links
 from gacc.launcher.profile import phase
 from gacc.launcher.samples import MicroBatch
 from gacc.launcher.strategies.pipeline import Pipeline
-from gacc.launcher.task import Batch
+from gacc.launcher.task import Batch, has_method
 
 
 class Pipelined:
@@ -53,8 +53,8 @@ class Pipelined:
         if not self._last:
             return {}
         with self._root.autocast():
-            more = stage.metrics(hidden, self._root.place(micro_batch.batch)) if hasattr(stage, "metrics") else {}
-        return {"eval_loss": output, **more}
+            more = stage.metrics(hidden, self._root.place(micro_batch.batch)) if has_method(stage, "metrics") else {}
+        return {"eval_loss": output, **as_metrics(more)}
 
     def _forward(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
         hidden = None if self._first else self._links.receive_forward().requires_grad_()

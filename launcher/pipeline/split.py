@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.task import has_method
 from gacc.ops.layout import TensorSpec
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def _named(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def split(task: Any, model: nn.Module, count: int) -> Split:
-    if not hasattr(task, "stages"):
+    if not has_method(task, "stages"):
         raise InputError(
             f"pipeline.stages={count}, but {type(task).__name__} cannot split its model. Give it a "
             "`stages(model, count)` method (docs/pipeline.md), or use pipeline.stages=1 with sharding.stage=3."
@@ -59,7 +60,7 @@ def split(task: Any, model: nn.Module, count: int) -> Split:
             if id(tensor) not in users:
                 raise InputError(f"{name} of pipeline stage {index} is not in the model. Use the model's own modules.")
             users[id(tensor)].append(index)
-    if hasattr(task, "metrics") and not hasattr(stages[-1], "metrics"):
+    if has_method(task, "metrics") and not has_method(stages[-1], "metrics"):
         log.warning("The last pipeline stage has no `metrics(hidden, batch)`, so evaluation gives only the loss.")
     return Split(stages, {name: tuple(users[id(tensor)]) or (0,) for name, tensor in _named(model)})
 

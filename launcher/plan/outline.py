@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from gacc.launcher import making
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.task import Batch, Task
+from gacc.launcher.task import Batch, Task, has_method
 
 
 def brief(error: Exception) -> str:
@@ -20,7 +20,7 @@ def brief(error: Exception) -> str:
 def build(config: Config, task: Task, samples: int, read_data: bool) -> tuple[nn.Module, Batch | None]:
     """The model is on the meta device. There is no batch unless the task has an outline, or data may be read."""
     batch = _first_samples(task, samples) if read_data else None
-    outline = getattr(task, "outline", None)
+    outline = getattr(task, "outline", None) if has_method(task, "outline") else None
     try:
         with torch.device("meta"):
             made = outline(samples) if outline else (making.make_model(config, task), None)

@@ -10,6 +10,7 @@ from gacc.launcher.engine.interface import Engine
 from gacc.launcher.model.root import Root
 from gacc.launcher.profile import phase
 from gacc.launcher.samples import MicroBatch
+from gacc.launcher.task import has_method
 
 
 class Runner(Protocol):
@@ -46,6 +47,6 @@ class Sequential:
         if micro_batch.batch is None:
             return {}
         sums = {"eval_loss": self._root(micro_batch.batch)}
-        if hasattr(self._root.task, "metrics"):
+        if has_method(self._root.task, "metrics"):
             sums |= self._root(micro_batch.batch, "metrics")
         return {} if micro_batch.filler else sums

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from torch import nn
 
 from tests.cli import gacc
 from tests.ranks import train
-from tests.reference import assert_same_run
+from tests.reference import assert_same_run, reference
 from tests.toys import Awkward
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -40,13 +41,31 @@ def test_a_class_from_outside_orders_a_pipeline(tmp_path):
     assert "2 stages, idle 25%" in done.out
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(3))
+
+    def __len__(self):
+        return 3
+
+
 class Faulty(Awkward):
     def __init__(self, fault):
         super().__init__()
         self.fault = fault
+        if fault == "attribute":
+            self.model = nn.Linear(1, 1)
 
     def dataset(self, split):
-        return {"empty": [], "stream": iter(range(3))}.get(self.fault, range(9)) if split == "train" else None
+        odd = {"empty": [], "stream": iter(range(3)), "columns": {"ids": [1]}, "iterable": Stream()}
+        return odd.get(self.fault, range(9))
+
+    def blocks(self, model):
+        return [model.blocks] if self.fault == "list" else model.blocks
+
+    def metrics(self, model, batch):
+        odd = {"bare metric": 1.0, "vector metric": {"hits": batch["samples"]}, "named step": {"step": 1}}
+        return odd.get(self.fault, {})
 
     def model(self):
         model = super().model()
@@ -59,7 +78,9 @@ class Faulty(Awkward):
         if self.fault == "moves":
             model.zeros.data = model.zeros.data.clone()
         loss = super().loss(model, batch)
-        return loss.expand(2) if self.fault == "vector" else loss
+        if self.fault == "slope":
+            torch.autograd.grad(loss, model.zeros, retain_graph=True)
+        return {"vector": loss.expand(2), "detached": loss.detach()}.get(self.fault, loss)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +88,15 @@ class Faulty(Awkward):
     [
         ("empty", "has no samples"),
         ("stream", "needs len()"),
+        ("columns", "is a dict. It needs len()"),
+        ("iterable", "is a Stream. It needs len()"),
+        ("attribute", "`model` must be a method"),
+        ("list", "holds a ModuleList"),
+        ("detached", "No parameter of the model got a gradient"),
+        ("slope", "torch.enable_grad()"),
+        ("bare metric", "metrics returned float"),
+        ("vector metric", "metric hits is of shape (7,)"),
+        ("named step", "cannot be named 'step'"),
         ("none", "returned NoneType"),
         ("frozen", "nothing to train"),
         ("double", "torch.float64"),
@@ -77,6 +107,33 @@ class Faulty(Awkward):
 )
 def test_a_faulty_task_is_told_what_is_wrong(fault, message):
     assert message in train(1, {"task._target_": f"{__name__}.Faulty", "task.fault": fault}, fails=True).error
+
+
+class Namesakes(Awkward):
+    tokens, blocks, metrics, describe, flops_per_token = torch.zeros(3), 2, ("loss",), "text", 6
+
+
+def test_an_attribute_with_an_optional_methods_name_is_left_alone():
+    keys = {"task._target_": f"{__name__}.Namesakes", "task.held_out": 2, "optimizer": "sgd"}
+    assert_same_run(train(1, keys), reference(keys))
+
+
+class OddBuffers(Awkward):
+    def model(self):
+        model = super().model()
+        model.register_buffer("edges", torch.eye(3).to_sparse(), persistent=False)
+        model.register_buffer("cache", torch.zeros(1), persistent=False)
+        model.register_buffer("rows", torch.rand(3, generator=torch.Generator().manual_seed(os.getpid())).expand(2, 3))
+        return model
+
+    def loss(self, model, batch):
+        model.cache = torch.zeros(len(batch["ids"]))
+        return super().loss(model, batch)
+
+
+def test_sparse_expanded_and_growing_buffers():
+    result = train(2, {"task._target_": f"{__name__}.OddBuffers", "task.held_out": 3, "eval.every": 2})
+    assert result.column("step", "eval") == [2, 4]  # `train` has compared the ranks' `rows`.
 
 
 def test_a_class_that_lacks_a_method_is_told_which():

@@ -127,6 +127,13 @@ class CentredLater(Awkward):
         return logits - logits.mean(0) * (batch["samples"].max() > 5)
 
 
+class Renorming(Awkward):
+    def model(self):
+        model = super().model()
+        model.embed.max_norm = 1.0
+        return model
+
+
 class Normed(Awkward):
     def model(self):
         model = super().model()

@@ -53,6 +53,7 @@ FAULTY = {
             "NoisyCollate": "`collate` is random",
             "Centred": "Samples affect each other, or",
             "CentredLater": "plain PyTorch itself gives the loss",
+            "Renorming": "`loss` changes the weight embed.weight",
             "Normed": "blocks.0.norm is a BatchNorm1d",
         }.items()
     },
