@@ -14,6 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from gacc.launcher.checkpoint.manifest import WEIGHTS, Damaged, Entry, Manifest, Part
+from gacc.launcher.errors import InputError
 
 _CODES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
@@ -78,6 +79,19 @@ class Reader:
             for entry in part.entries:
                 self._index[entry.kind, entry.name].append((entry, part.file))
 
+    def hold(self) -> None:
+        """Maps every part now, so that a live run may prune this checkpoint before it is read."""
+        for part in self.manifest.parts:
+            self._open(part.file)
+
+    def _open(self, file: str) -> Any:
+        if file not in self._files:
+            try:
+                self._files[file] = safe_open(self.folder / file, "pt")
+            except FileNotFoundError:
+                raise InputError(f"{self.folder} was removed while it was read. Try again.") from None
+        return self._files[file]
+
     def stored_name(self, name: str) -> str:
         return self.manifest.aliases.get(name, name)
 
@@ -90,9 +104,7 @@ class Reader:
         for entry, file in self._index[kind, self.stored_name(name)]:
             start, end = max(entry.offset, offset), min(entry.offset + entry.length, offset + len(out))
             if start < end:
-                if file not in self._files:
-                    self._files[file] = safe_open(self.folder / file, "pt")
-                run = self._files[file].get_slice(entry.key)[start - entry.offset : end - entry.offset]
+                run = self._open(file).get_slice(entry.key)[start - entry.offset : end - entry.offset]
                 out[start - offset : end - offset].copy_(run)
 
     def whole(self, name: str, kind: str = WEIGHTS) -> Tensor:

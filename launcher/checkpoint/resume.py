@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _ORDER_KEYS = ("seed", "data.shuffle")
 _SCALE_KEYS = ("precision", "scaler._target_", "scaler.scale")
 _START_KEYS = ("checkpoint.init_from", "checkpoint.init_moments", "model.pretrained")
+_RESULT_KEYS = ("optimizer.", "schedule.", "batch.", "clip.", "model.dropout", "data.eval_path")
 _ELSE = "Change it back, or start a new run from these weights with checkpoint.init_from and another run.dir."
 
 
@@ -65,6 +66,12 @@ def _refuse_what_cannot_change(job: Job, reader: Reader, changes: dict[str, str]
     if job.steps < saved.progress.step:
         raise InputError(
             f"This run has made {saved.progress.step} updates, and the config asks for {job.steps}. {_ELSE}"
+        )
+    idle = [f"{key} {change}" for key, change in changes.items() if key.startswith(_RESULT_KEYS)]
+    if idle and job.steps == saved.progress.step:  # Its old results would pass for those of the new settings.
+        raise InputError(
+            f"The run in {job.config.run.dir} has made all its {job.steps} updates, so this would change nothing: "
+            f"{'; '.join(idle)}. Set another run.dir, or ask for more updates."
         )
     now = data_identity(job)
     differences = [f"{key} {changes[key]}" for key in _ORDER_KEYS if key in changes]

@@ -16,6 +16,9 @@ from gacc.launcher.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_MOST_OPENINGS = 4096
+"""Beyond this, every rank opening every part would burden a shared file system."""
+
 
 def listing(run: Path) -> list[Path]:
     """Newest first."""
@@ -102,4 +105,7 @@ def open_path(path: Path, what: str, world: World) -> parts.Reader:
     if not candidates:
         problem = "holds no checkpoint" if path.is_dir() else "is not a folder"
         raise InputError(f"{what}{path} {problem}. Name a run folder, or one of its checkpoints/step-N.")
-    return newest_sound(candidates, world)
+    reader = newest_sound(candidates, world)
+    if world.size * len(reader.manifest.parts) <= _MOST_OPENINGS:
+        reader.hold()
+    return reader

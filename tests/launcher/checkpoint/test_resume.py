@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
+from gacc.launcher.checkpoint import shelf
 from gacc.launcher.cluster import signals
 from gacc.launcher.errors import InputError
-from tests.launcher.checkpoint.runs import assert_identical, go, go_each, log, names, rows, saved
+from tests.launcher.checkpoint.runs import ALONE, assert_identical, go, go_each, log, names, rows, saved
 from tests.toys import Awkward
 
 
@@ -119,6 +120,7 @@ def test_what_cannot_change_is_refused_and_the_folder_is_left_alone(tmp_path):
         "samples 23 -> 24": {"task.size": 24},
         "this optimizer keeps []": {"optimizer": "sgd"},
         "has made 4 updates": {"train.steps": 3},
+        "would change nothing: optimizer.lr 0.001 -> 0.5": {"optimizer.lr": 0.5},
         "never.weight has the shape (2, 7)": {"task._target_": f"{__name__}.Wider"},
         "has no more.weight": {"task._target_": f"{__name__}.Longer"},
     }
@@ -152,6 +154,13 @@ def test_init_from_takes_the_weights_and_optionally_the_moments(tmp_path):
     assert fresh[1]["loss"] != whole[3]["loss"]
     assert "has no more.weight, more.bias" in log(tmp_path / "weights")
     assert "checkpoint.init_from=" in str(missing)
+
+
+def test_a_checkpoint_that_is_pruned_after_it_was_opened_is_still_read(tmp_path):
+    go(2, tmp_path, {})
+    expected, reader = saved(tmp_path), shelf.open_path(tmp_path, "", ALONE)
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert all(reader.whole(name).equal(expected[f"weights/{name}"]) for name in reader.manifest.tensors)
 
 
 FIXTURE = {"task._target_": "tests.toys.Given", "task.weights": [1.0, -2.0, 3.0], "batch.size": 2, "optimizer": "lamb"}
