@@ -15,12 +15,21 @@ _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 20
 
 
+def local(name: str, key: str) -> Path:
+    """`name` as a path that can be looked for, whether or not it exists."""
+    try:
+        (path := Path(name).expanduser()).exists()
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{key}={name} cannot be read: {getattr(error, 'strerror', 'no such home folder')}.") from None
+    return path
+
+
 def fetch(name: str, patterns: list[str], key: str) -> Path:
     """A folder with those of `name`'s files that match `patterns`. `key` is the config key that named it.
 
     Files that were fetched once are used again without asking the hub, so compute nodes need no network.
     """
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := local(name, key)).is_dir():
         return folder
     from huggingface_hub import constants
 

@@ -42,6 +42,7 @@ class Pretrained:
                 return self._copy
         folder = hub.fetch(self.name, list(SETTINGS), KEY)
         if not (folder / "config.json").is_file():
+            self._refuse_a_run(folder)
             raise self.error("there is no config.json. Name a Hugging Face model, or a folder from `gacc export`.")
         return folder
 
@@ -68,6 +69,7 @@ class Pretrained:
         try:
             folder = hub.fetch(self.name, [*SETTINGS, WHOLE, INDEX, SHARDS], KEY)
             if not (folder / WHOLE).is_file() and not (folder / INDEX).is_file():
+                self._refuse_a_run(folder)
                 raise self.error(
                     f"there is no {WHOLE}. gacc reads no pickled weights; `save_pretrained` in transformers "
                     "writes them as safetensors."
@@ -91,6 +93,10 @@ class Pretrained:
             except (OSError, SafetensorError) as error:
                 raise self.error(f"cannot read {folder / name}: {error}. Fetch or copy it again.") from None
         return tensors
+
+    def _refuse_a_run(self, folder: Path) -> None:
+        if shelf.listing(folder):
+            raise self.error("this is a run folder. Use checkpoint.init_from, or name what `gacc export` makes of it.")
 
     def _json(self, path: Path) -> dict[str, Any]:
         try:

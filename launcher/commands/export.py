@@ -2,9 +2,14 @@
 
 import argparse
 import logging
+import os
 from pathlib import Path
 
 from gacc.launcher.config.plugins import make_importable
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises for a user that it does not know.
 
 
 def main(argv: list[str]) -> int:
@@ -12,10 +17,10 @@ def main(argv: list[str]) -> int:
         "gacc export",
         description="Write a checkpoint's fp32 weights as model.safetensors, or in the task's own form if it has one.",
     )
-    parser.add_argument("source", type=Path, metavar="RUN_DIR", help="a run folder, or one of its checkpoints")
-    parser.add_argument("out", type=Path, metavar="OUT_DIR")
+    parser.add_argument("source", type=_path, metavar="RUN_DIR", help="a run folder, or one of its checkpoints")
+    parser.add_argument("out", type=_path, metavar="OUT_DIR")
     parser.add_argument("--plain", action="store_true", help="state_dict() under its own names, whatever the task")
-    parser.add_argument("--config-dir", "-cd", type=Path, help="where the task's module is")
+    parser.add_argument("--config-dir", "-cd", type=_path, help="where the task's module is")
     args = parser.parse_args(argv)
 
     from gacc.launcher.checkpoint.export import export
@@ -23,6 +28,6 @@ def main(argv: list[str]) -> int:
     logging.basicConfig(format="gacc: warning: %(message)s")
     if args.config_dir:
         make_importable(args.config_dir)
-    used = export(args.source.expanduser(), args.out.expanduser(), args.plain)
+    used = export(args.source, args.out, args.plain)
     print(f"Exported {used} to {args.out}")
     return 0

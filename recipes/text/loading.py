@@ -18,7 +18,7 @@ _FILES = [*_CONFIGS, "tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", 
 
 
 def load(name: str, key: str) -> Tokenizer:
-    path = Path(name).expanduser()
+    path = hub.local(name, key)
     if not path.is_file():
         folder = hub.fetch(name, _FILES, key)
         in_run = folder / "tokenizer/tokenizer.json"

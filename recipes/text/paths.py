@@ -9,11 +9,14 @@ from pathlib import Path
 from gacc.launcher.errors import InputError
 
 _NOT_DATA = re.compile(r"\..*|~\$.*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICENSE)(\.\w+)?", re.IGNORECASE)
+_LIST = re.compile(r"\[[^]]{4,}\]")
 
 
 def find(pattern: str, key: str) -> list[Path]:
     path = Path(pattern)
     try:
+        if _LIST.fullmatch(pattern) and not path.exists():  # As a glob it would match any name of one letter.
+            raise InputError(f"{key} takes one file, folder or glob, not a list: {pattern}. A folder may hold links.")
         tops = [path] if path.exists() else _matches(path)
         files = sorted({file for top in tops for file in _files(top, frozenset())})
     except OSError as error:

@@ -94,3 +94,9 @@ def test_a_pretrained_classifier_keeps_the_order_of_its_labels(kind, tmp_path, m
     write_rows(tmp_path / "a.jsonl", [row | {"label": row["label"][0]} for row in rows])
     assert gacc_here("train", *keys, "run.dir=other").status == 0
     assert "labels liked, disliked, and the rows have d, l" in Path("other/logs/rank-0.log").read_text()
+
+
+def test_a_run_folder_is_not_a_pretrained_model(first):
+    for command in ("prepare", "train"):
+        refused = gacc_here(command, "recipe=bert", "device=cpu", "model.pretrained=first")
+        assert refused.status == 2 and "Use checkpoint.init_from" in refused.err

@@ -80,3 +80,19 @@ def test_a_resume_on_other_text_is_refused_unless_it_is_allowed(tmp_path):
     assert gacc(*command, "train.steps=3", "checkpoint.allow_new_data=true", cwd=tmp_path).status == 0
     assert metrics(tmp_path / "run")[-1]["step"] == 3
     assert (tmp_path / "run/tokenizer/tokenizer.json").read_bytes() == kept
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.path=[a.txt,b.txt]", "not a list"),
+        ("data.tokenizer=~nobody-here/x", "no such home folder"),
+        ("model.pretrained=" + "x" * 300, "File name too long"),
+    ],
+    ids=["list", "home", "long"],
+)
+def test_a_name_that_is_no_path_is_one_message(tmp_path, monkeypatch, override, message):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path, "a", TEXT)
+    result = gacc_here("prepare", "+recipe=bert", override)
+    assert result.status == 2 and message in result.err
