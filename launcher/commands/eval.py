@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gacc.launcher.cluster import folder
 from gacc.launcher.cluster.launch import launch
 from gacc.launcher.commands import flags
 from gacc.launcher.config import saved
@@ -43,6 +44,8 @@ def main(argv: list[str]) -> int:
         )
     if "data.path" in given and not config.data.eval_path and config.task.target.startswith("gacc.recipes."):
         print("gacc: only the held-out share of data.path is scored. data.eval_path scores all.", file=sys.stderr)
+    if config.run.dir:  # The run is found above a checkpoint, which a bare `step-N` would not show.
+        config = folder.with_dir(config, folder.top(config.run.dir))
     launch(config, _as_json if args.json else _as_text, writes=False)
     return 0
 

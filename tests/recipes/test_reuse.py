@@ -62,10 +62,13 @@ def test_exported_weights_follow_the_umask(first, flags):
     assert Path("out/model.safetensors").stat().st_mode & 0o777 == 0o640
 
 
-def test_eval_takes_one_checkpoint_and_says_what_it_leaves_out(first):
+def test_eval_takes_one_checkpoint_and_says_what_it_leaves_out(first, monkeypatch):
     assert json.loads(gacc_here("eval", "run.dir=first/checkpoints/step-1", "--json").out)["step"] == 1
     assert "only the held-out share" in gacc_here("eval", "run.dir=first", "data.path=b.txt").err
     assert gacc_here("eval", "run.dir=first", "checkpoint.init_from=first/checkpoints/step-1").status == 2
+    monkeypatch.chdir(first / "checkpoints")
+    assert gacc_here("eval", "run.dir=step-1", f"data.path={first.parent / 'a.txt'}").status == 0
+    assert sorted(path.name for path in Path().iterdir()) == ["step-1", "step-2"]
 
 
 def test_prepare_starts_from_a_saved_config(first):
