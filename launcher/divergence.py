@@ -15,6 +15,7 @@ from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.loop import Attempt
 from gacc.launcher.progress import Progress
 from gacc.launcher.samples import MicroBatch
+from gacc.launcher.task import NO_GRADIENT
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +27,7 @@ MOST_HOPEFUL = 200
 def is_fatal(job: Job, attempt: Attempt, progress: Progress) -> bool:
     """Counts the attempts in a row that applied nothing."""
     if attempt.applied and not attempt.totals.used:
-        raise InputError(
-            "No parameter of the model got a gradient from the task's loss. Compute it from the `model` that it is "
-            "given, without .detach(), .item() or torch.no_grad()."
-        )
+        raise InputError(NO_GRADIENT)
     if attempt.applied:
         progress.skips = progress.hopeless = progress.empty = 0
         return False

@@ -8,6 +8,11 @@ from torch import Tensor, nn
 Batch = dict[str, Tensor]
 Split = Literal["train", "eval"]
 
+NO_GRADIENT = (
+    "No parameter of the model got a gradient from the task's loss. Compute it from the `model` that it is given, "
+    "without .detach(), .item() or torch.no_grad()."
+)
+
 
 class Task(Protocol):
     """A model, its data and its loss. No base class is needed.

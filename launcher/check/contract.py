@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from gacc.launcher.check import terms
 from gacc.launcher.check.plain import Draws, Plain, Sums, flat, norm
 from gacc.launcher.samples import seed_generators
+from gacc.launcher.task import NO_GRADIENT
 
 SAMPLES = 5
 
@@ -56,6 +57,8 @@ def _fault(plain: Plain, draws: Draws) -> str | None:
     limit = 3e-3 if plain.dtypes == {torch.float32} else 0.3
     weights = plain.weights()
     whole = plain.backward(draws)
+    if not whole.gradients and plain.count(draws):
+        return NO_GRADIENT
     for name, p in plain.parameters.items():
         if not torch.allclose(flat(p), weights[name], rtol=0, atol=0, equal_nan=True):
             return (

@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.cluster.world import World
 from gacc.launcher.engine.buffers import Buffers, Pooled, Resident
 from gacc.launcher.engine.gathers import Gathers
 from gacc.launcher.engine.gradients import Gradients
@@ -23,10 +22,11 @@ from gacc.ops.shard import Piece
 log = logging.getLogger(__name__)
 
 
-def lanes(world: World, key: str, asked: int, own_buckets: int) -> int:
-    buckets = max(world.gather(own_buckets))  # Pipeline stages differ, and all must make the same groups.
+def lanes(setup: Setup, key: str, asked: int, own_buckets: int) -> int:
+    buckets = max(setup.mesh.world.gather(own_buckets))  # Pipeline stages differ, and all must make the same groups.
     if asked > max(buckets, 1):
-        log.warning("%s=%d is lowered to %d, the number of buckets", key, asked, buckets)
+        where = " outside the blocks" if setup.config.sharding.stage == 3 else ""
+        log.warning("%s=%d is lowered to %d%s, the number of buckets", key, asked, max(buckets, 1), where)
     return max(min(asked, buckets), 1)
 
 
@@ -55,7 +55,7 @@ def plan_reduction(setup: Setup, buckets: Sequence[Bucket], stage: int, overlap:
     pooled = stage == 2 and group.size > 1
     overlap = overlap and config.bucket.overlap and config.clip.after_reduce and not config.groups.compute_stream
 
-    reduce_lanes = lanes(mesh.world, "groups.reduce", config.groups.reduce, len(buckets))
+    reduce_lanes = lanes(setup, "groups.reduce", config.groups.reduce, len(buckets))
     routes = Routes(mesh, stage, config.groups.hierarchical, reduce_lanes, wire_dtype(setup))
     dtype, device, shared = DTYPES[config.accumulation.dtype], mesh.world.device, mesh.data().size > 1
     buffers: Buffers = (
@@ -138,7 +138,7 @@ class FlatEngine:
         )
         if overlap and not watchable:
             log.warning("sharding.overlap is off: reads by TorchScript or of Parameter subclasses cannot be watched")
-        count = lanes(setup.mesh.world, "groups.broadcast", config.groups.broadcast, len(self.buckets))
+        count = lanes(setup, "groups.broadcast", config.groups.broadcast, len(self.buckets))
         members = [[self._parameters[tensor.name] for tensor in bucket.tensors] for bucket in self.buckets]
         groups = [setup.mesh.inside(lane) for lane in range(count)]
         gathers = Gathers(setup.mesh.world, groups, self._weights, members, overlap and watchable)

@@ -60,13 +60,20 @@ class _Reduce(_Comm):
         output_tensor.copy_(self._group.part(input_tensor))
 
 
-def _is_borrowed(value: object) -> bool:
-    return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value._is_view())
-
-
 def _own_outputs(block: nn.Module, args: object, output: Any) -> Any:
-    """A view changed in place loses the hook that gathers its block for backward, and one of a weight is freed."""
-    return tree_map_only(_is_borrowed, Tensor.clone, output) if tree_any(_is_borrowed, output) else None
+    """Copies the outputs that cannot bear the hook which gathers a block for backward.
+
+    A view loses it if changed in place, and a weight's is freed. Backward runs the newest node first, so on
+    an older one the hook would come too late for what the block made afterwards, such as an auxiliary loss.
+    """
+    newest = torch._C._autograd._get_sequence_nr() - 1
+
+    def unsafe(x: Any) -> bool:
+        if not isinstance(x, Tensor):
+            return False
+        return isinstance(x, nn.Parameter) or x._is_view() or bool(x.grad_fn and x.grad_fn._sequence_nr() < newest)
+
+    return tree_map_only(unsafe, Tensor.clone, output) if tree_any(unsafe, output) else None
 
 
 def _refuse_stale(name: str, _: Tensor) -> None:

@@ -35,15 +35,17 @@ class _Reads(TorchFunctionMode):
         self._versions: list[list[int]] = []
         self.calls: Counter[nn.Module] = Counter()
         self.strays: set[int] = set()
+        self.differentiates = False
 
     def enter_block(self, block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self.calls[block] += 1
         self._running.append(block)
         self._versions.append(versions(args, kwargs))
 
-    def leave_block(self, block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object], _: object) -> None:
+    def leave_block(self, block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object], out: object) -> None:
+        """FSDP2 hands a block inputs that it may not change, and must find a tensor among its outputs."""
         self._running.pop()
-        if self._versions.pop() != versions(args, kwargs):  # FSDP2 hands a block inputs that it may not change.
+        if self._versions.pop() != versions(args, kwargs) or not any(map(torch.is_tensor, tree_leaves(out))):
             self.strays.update(map(id, block.parameters()))
 
     def __torch_function__(
@@ -53,6 +55,7 @@ class _Reads(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        self.differentiates |= func is torch.autograd.grad
         if getattr(func, "__self__", None) not in _METADATA:
             for leaf in tree_leaves((args, kwargs)):
                 outside = id(leaf) in self._homes and self._homes[id(leaf)] not in self._running
@@ -114,8 +117,12 @@ def observe(setup: Setup) -> tuple[list[int], set[str]]:
         try:
             _trial(setup, list(blocks), reads)
         except Exception as error:  # The task may need a GPU or autocast, which training will give it.
-            log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
-            return list(blocks.values()), whole
+            if not reads.differentiates:
+                log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
+                return list(blocks.values()), whole
+    if reads.differentiates:
+        log.warning("The loss calls torch.autograd.grad, which FSDP2 cannot follow, so stage 3 shards no weights.")
+        return [], whole
     parents = {child: module for module in model.modules() for child in module.children()}
     branching = {parents.get(block) for block in blocks if not reads.calls[block]}
     safe = [i for block, i in blocks.items() if reads.calls[block] == 1 and parents.get(block) not in branching]

@@ -65,7 +65,8 @@ def describe(model: nn.Module, dtype: torch.dtype) -> list[TensorSpec]:
     norms = {id(p) for module in model.modules() if _stays_fp32(module) for p in module.parameters(recurse=False)}
 
     def working(p: nn.Parameter) -> torch.dtype:
-        keeps = dtype == torch.float32 or (p.dtype == torch.float32 and (mixed or id(p) in norms))
+        # A gradient hook may not change its gradient's dtype, as one with an fp32 mask would.
+        keeps = dtype == torch.float32 or (p.dtype == torch.float32 and (mixed or id(p) in norms or p._backward_hooks))
         return p.dtype if keeps else dtype
 
     return [

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any, tree_map_only
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Task
@@ -42,9 +42,23 @@ class Root(nn.Module):
         return super().__call__(self.place(batch), method)
 
     def forward(self, batch: Batch, method: str = "loss") -> Any:
-        with self.autocast():
-            result = getattr(self.task, method)(self.model, batch)
+        try:
+            with self.autocast():
+                result = getattr(self.task, method)(self.model, batch)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" in str(error):
+                raise _sharded_read(method) from None
+            raise
+        if tree_any(lambda x: hasattr(x, "device_mesh"), result):
+            raise _sharded_read(method)
         return as_loss(result) if method == "loss" else as_metrics(result)
+
+
+def _sharded_read(method: str) -> InputError:
+    return InputError(
+        f"The task's {method} reads a weight outside its block, where sharding.stage=3 holds only a shard of it. "
+        "Leave that block out of the task's `blocks`, or use sharding.stage=2."
+    )
 
 
 def as_loss(value: object) -> Tensor:

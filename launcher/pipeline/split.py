@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import has_method
@@ -76,7 +77,8 @@ def keep_only(model: nn.Module, parts: Split, stage: int) -> None:
             inner in mine or (stage == 0 and inner not in used) for inner in module.modules()
         )
 
-    for module in list(model.modules()):
+    # TorchScript's tables cannot change, so such a module stays or goes as a whole.
+    for module in [module for module in model.modules() if not isinstance(module, ScriptModule)]:
         for table in (module._parameters, module._buffers):
             table.update({name: None for name, tensor in table.items() if id(tensor) not in own})
         module._modules.update(

@@ -4,13 +4,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.layout == strided:  # Sparse ones have no storage of their own.
             yield value
         elif isinstance(value, list | tuple):
             yield from _tensors(value)

@@ -134,6 +134,11 @@ class Renorming(Awkward):
         return model
 
 
+class Detached(Awkward):
+    def loss(self, model, batch):
+        return super().loss(model, batch).detach()
+
+
 class Normed(Awkward):
     def model(self):
         model = super().model()

@@ -54,6 +54,7 @@ FAULTY = {
             "Centred": "Samples affect each other, or",
             "CentredLater": "plain PyTorch itself gives the loss",
             "Renorming": "`loss` changes the weight embed.weight",
+            "Detached": "No parameter of the model got a gradient",
             "Normed": "blocks.0.norm is a BatchNorm1d",
         }.items()
     },
