@@ -64,6 +64,8 @@ def sweep(composer: Composer, cfg: DictConfig) -> int:
     finally:
         if trials:
             _print_table(trials, root)
+    if not trials:
+        raise InputError("The sweep has no trials: one of its ranges is empty. range(a,b) stops before b.")
     statuses = {trial.status for trial in trials}
     if statuses == {InputError.status}:
         return InputError.status

@@ -13,6 +13,8 @@ from gacc.launcher.errors import InputError
 
 Tree = dict[str, Any]
 
+_GROUPS = ("model", "optimizer", "schedule", "scaler")
+
 
 def from_dict(tree: Tree) -> Config:
     """Validate resolved values. Keys that are left out take their defaults."""
@@ -92,7 +94,10 @@ def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
             values[name] = _validate(keys.node_class(field, value), value, f"{prefix}{name}.")
         elif not isinstance(value, base) and not (value is None and field.default is None):
             inner = ", ".join(f"{prefix}{name}.{key}" for key in keys.fields(base))
-            raise InputError(f"{prefix}{name} is a section, so it cannot be {_shown(value)}. Set {inner}.")
+            hint = f"Set {inner}."
+            if isinstance(value, str) and name in _GROUPS:
+                hint = f"To choose one in a recipe, put `- override /{name}: {value}` in its `defaults` list."
+            raise InputError(f"{prefix}{name} is a section, so it cannot be {_shown(value)}. {hint}")
     try:
         return node.model_validate(values)
     except ValidationError as error:
@@ -103,6 +108,9 @@ def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
 
 
 def _unknown(node: type[Node], name: str, prefix: str) -> str:
+    outer, dot, inner = name.partition(".")
+    if dot and outer in keys.fields(node):
+        return f"YAML does not read the dot in {prefix}{name}. Nest the keys, as in {outer}: {{{inner}: ...}}."
     known = [key for key in keys.fields(node) if key != keys.TARGET]
     elsewhere = [dotted for dotted, _, _ in keys.walk() if dotted.rpartition(".")[2] == name]
     owners = [

@@ -13,7 +13,7 @@ from gacc.launcher.errors import InputError
 
 _OVERRIDE = re.compile(r"(?P<key>(?:\+{1,2}|~)?[\w$][\w$./@-]*)(?:=(?P<value>.*))?", re.DOTALL | re.ASCII)
 _SWEEP = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag)\(.*\)")
-_OWN_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
+_OWN_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.job.chdir")
 
 
 def key_of(override: str) -> str:

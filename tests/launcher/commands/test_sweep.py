@@ -41,3 +41,8 @@ def test_the_sweeper_gets_each_trials_eval_loss(tmp_path, monkeypatch):
     assert [job.return_value for job in returned] == [1 + 1e-8, math.inf, 1 + 1e-6, math.inf]
     assert result.status == 1
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_a_sweep_with_no_trials_is_refused(tmp_path):
+    result = gacc("train", "-m", "recipe=bert", "seed=range(1,1)", cwd=tmp_path)
+    assert (result.status, "has no trials" in result.err) == (2, True), result.err
