@@ -30,6 +30,7 @@ from gacc.launcher.sizes import batch_size, describe_batch, group_size, total_st
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.pipeline import idle_share
 from gacc.launcher.strategies.runner import Runner, Sequential
+from gacc.launcher.strategies.schedule import checked_rate
 from gacc.launcher.tally import Tally
 from gacc.launcher.task import has_method
 from gacc.ops import backends, fused
@@ -211,7 +212,7 @@ def assemble(config: Config, world: World, progress: Progress | None = None, aut
         scaler=scaler,
         optimizer=optimizer,
         shard=shard,
-        rate=lambda step: float(schedule.rate(config.optimizer.lr, step, steps)),
+        rate=lambda step: checked_rate(schedule, config.optimizer.lr, step, steps),
     )
 
     def feed(source: Sequence[Any], seed: int, shuffle: bool) -> Feed:

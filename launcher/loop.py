@@ -10,7 +10,7 @@ from gacc.launcher.profile import phase
 from gacc.launcher.samples import MicroBatch
 from gacc.launcher.strategies.clipping import Clip
 from gacc.launcher.strategies.runner import Runner
-from gacc.launcher.strategies.scaler import Scaler
+from gacc.launcher.strategies.scaler import Scaler, checked_scale
 from gacc.launcher.tally import Tally, Totals, Wishes
 from gacc.ops.optimizers import Optimizer
 from gacc.ops.shard import Shard, Update
@@ -43,7 +43,7 @@ class Loop:
 
     def step(self, micro_batches: Sequence[MicroBatch], done: int, wishes: Wishes = NO_WISHES) -> Attempt:
         """`done` is the number of updates applied so far. Every rank comes to the same decisions."""
-        scale, lr = float(self.scaler.scale), self.rate(done)
+        scale, lr = checked_scale(self.scaler), self.rate(done)
 
         count = self.tally.count(micro_batches)
         losses = self.runner.train(micro_batches, count.weight(scale))

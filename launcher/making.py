@@ -23,6 +23,7 @@ _NEEDS = {
     "schedule": ("rate",),
     "pipeline": ("order",),
     "scaler": ("scale", "update"),
+    "logger": ("open", "write", "close"),
 }
 
 

@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,9 +42,10 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
 def split(accumulation: Accumulation, samples: int, ranks: int) -> list[list[int]]:
     """The strategy's split, with rows of one length and no step that is empty on every rank."""
     sizes = accumulation.split(samples, ranks)
-    if len(sizes) != ranks or sum(map(sum, sizes)) != samples or any(size < 0 for row in sizes for size in row):
+    whole = all(isinstance(size, Integral) and size >= 0 for row in sizes for size in row)
+    if len(sizes) != ranks or not whole or sum(map(sum, sizes)) != samples:
         raise InputError(
-            f"accumulation._target_: split({samples}, {ranks}) must give {ranks} lists of sizes that add up "
+            f"accumulation._target_: split({samples}, {ranks}) must give {ranks} lists of whole numbers that add up "
             f"to {samples}, and gave {sizes}."
         )
     steps = [step for step in itertools.zip_longest(*sizes, fillvalue=0) if any(step)]
@@ -87,6 +89,8 @@ class Feed(Dataset[list[MicroBatch]]):
         # A task that draws from the global generators then gets the same numbers in any loader process.
         seed_generators(seeds[0])
         batch = self.task.collate([self.samples[index] for index in indices], seeds)
+        if batch is None:  # It would pass for an empty micro-batch.
+            raise InputError("The task's collate returned None. Return the batch: a dict of tensors.")
         count = self.task.count(batch)
         try:
             terms = operator.index(count)

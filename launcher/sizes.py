@@ -23,7 +23,7 @@ def group_size(config: Config, ranks: int, on_node: int) -> int:
 
 def total_steps(config: Config, samples: int, size: int, progress: Progress) -> int:
     left = (config.train.epochs or 1) * samples - progress.trained
-    return config.train.steps or progress.step + math.ceil(round(left / size, 9))
+    return config.train.steps or max(progress.step + math.ceil(round(left / size, 9)), 1)
 
 
 def describe_batch(accumulation: Accumulation, size: int, ranks: int) -> str:

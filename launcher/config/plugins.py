@@ -35,6 +35,11 @@ def build(slot: Slot, name: str, /, **context: Any) -> Any:
     The slot's `launcher_keys` and `context` are on offer: the class gets those that its signature names.
     """
     factory = locate(slot.target, name)
+    if any(parent.__module__.startswith("torch.optim.") for parent in getattr(factory, "__mro__", ())):
+        raise InputError(
+            f"{name}._target_={slot.target} is a torch.optim class, which cannot work on gacc's shards. Choose a "
+            f"shipped {name} (`gacc recipes` lists them), or write one as in docs/strategies.md."
+        )
     named, takes_any = _parameters(factory)
     defaults = _shipped_defaults(name, factory)
     extras = plain(slot.model_extra or {})

@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gacc.launcher.config import plugins
 from gacc.launcher.config.load import to_dict
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
+from gacc.launcher.making import plug
 from gacc.launcher.report.records import Logger, Outcome, Plan, Row
 
 
@@ -81,5 +81,5 @@ def chosen(config: Config, rank: int) -> list[Logger]:
     if config.log.wandb:
         loggers.append(WeightsAndBiases(config.log.wandb, to_dict(config)))
     if config.logger is not None:
-        loggers.append(plugins.build(config.logger, "logger", run_dir=Path(str(config.run.dir))))
+        loggers.append(plug(config, "logger", run_dir=Path(str(config.run.dir))))
     return loggers

@@ -1,7 +1,10 @@
 """The loss scale. The loop skips an update that overflowed, whatever the policy."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from gacc.launcher.errors import InputError
 
 
 class Scaler(Protocol):
@@ -11,6 +14,12 @@ class Scaler(Protocol):
 
     def update(self, overflow: bool) -> None:
         """Called on every rank after each attempt, with the same argument."""
+
+
+def checked_scale(scaler: Scaler) -> float:
+    if not (hasattr(scaler.scale, "__float__") and 0 < scaler.scale < math.inf):
+        raise InputError(f"scaler._target_: its `scale` is {scaler.scale!r}. Valid: a finite number above 0.")
+    return float(scaler.scale)
 
 
 @dataclass

@@ -4,10 +4,19 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
+from gacc.launcher.errors import InputError
+
 
 class Schedule(Protocol):
     def rate(self, peak: float, step: int, steps: int) -> float:
         """The rate of the next update, when `step` of the run's `steps` have been applied."""
+
+
+def checked_rate(schedule: Schedule, peak: float, step: int, steps: int) -> float:
+    rate = schedule.rate(peak, step, steps)
+    if not (hasattr(rate, "__float__") and math.isfinite(rate)):
+        raise InputError(f"schedule._target_: rate({peak:g}, {step}, {steps}) gave {rate!r}. Return a finite number.")
+    return float(rate)
 
 
 @dataclass
