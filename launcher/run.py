@@ -45,21 +45,33 @@ class Run:
         """Or to the first update in which some rank has been asked to stop."""
         job, progress = self._job, self._progress
         stream = job.train.stream(progress.position, job.batch_size)
-        self._evaluate_if_due()  # A stop leaves out the evaluation, to save sooner.
+        if progress.step < job.steps:
+            self._evaluate_if_due()  # A stop leaves out the evaluation, to save sooner.
         while progress.step < job.steps:
             with self._tracer.attempt():
                 wishes = self.attempt(stream)
-            if wishes.stop and progress.step < job.steps:
+            if wishes.stop or progress.step == job.steps:
                 break
             best = self._evaluate_if_due() and job.config.checkpoint.keep_best
             if progress.step and (best or wishes.save or _is_due(job.config.checkpoint.every, progress.step)):
                 self._save()
         job.loop.engine.wait()
         self._tracer.close()
-        if self._saver is not None:
-            self._save(again=self._saver.failed())
-            self._saver.finish()
+        self._finish()
         return Outcome(progress.step, progress.step == job.steps, progress.loss, progress.scores)
+
+    def _finish(self) -> None:
+        """The last evaluation comes after the last save, so that an error in it loses no training."""
+        saver, progress = self._saver, self._progress
+        if saver is not None:
+            self._save(again=saver.failed())
+        whole, evaluated = saver is not None and not saver.failed(), progress.evaluated
+        if progress.step == self._job.steps:
+            self._evaluate_if_due()
+        if saver is not None:
+            if whole and progress.evaluated != evaluated:
+                saver.add_scores(progress)
+            saver.finish()
 
     def attempt(self, stream: Iterator[list[MicroBatch]]) -> Wishes:
         job, progress, world = self._job, self._progress, self._job.mesh.world

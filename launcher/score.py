@@ -18,7 +18,8 @@ def score(config: schema.Config, world: World) -> Outcome:
     )
     reader = None if source is None else shelf.open_path(Path(source), f"{key}=", world)
     if reader is not None:  # The task finds what the run kept, such as its tokenizer.
-        config = config.model_copy(update={"run": schema.Run(dir=str(reader.folder.parent.parent))})
+        run = shelf.run_of(reader.folder)
+        config = config.model_copy(update={"run": schema.Run(dir=str(run) if run else None)})
     # No update is made, so there need be no moments and no compiled optimizer.
     job = assemble(
         config.model_copy(

@@ -21,6 +21,7 @@ class Task(Protocol):
         blocks(model) -> list[nn.Module]: the modules to shard, compile or recompute.
         metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
         fingerprint() -> str: identifies the data, so that a resume on other data is refused.
+        signature() -> dict[str, str]: settings that the weights are useless without, so that others are refused.
         export(state, folder): writes `state`, a whole `state_dict()`, for `gacc export`.
         stages(model, count) -> list[nn.Module]: the model in parts, for a pipeline.
         tokens(batch) -> int and flops_per_token(model) -> float: for throughput and FLOPs utilisation.

@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.paths import expanded
 from gacc.recipes.files import write_atomically
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -18,9 +19,9 @@ _TIMEOUT_SECONDS = 20
 def local(name: str, key: str) -> Path:
     """`name` as a path that can be looked for, whether or not it exists."""
     try:
-        (path := Path(name).expanduser()).exists()
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"{key}={name} cannot be read: {getattr(error, 'strerror', 'no such home folder')}.") from None
+        (path := expanded(name)).exists()
+    except OSError as error:
+        raise InputError(f"{key}={name} cannot be read: {error.strerror}.") from None
     return path
 
 

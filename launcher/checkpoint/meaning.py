@@ -5,12 +5,13 @@ from typing import Any
 from gacc.launcher.checkpoint import shelf
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.errors import InputError
+from gacc.launcher.task import has_method
 
 TOKENIZER = "data.tokenizer"
 
 
 def signature(task: Any) -> dict[str, str]:
-    return {str(key): str(value) for key, value in task.signature().items()} if hasattr(task, "signature") else {}
+    return {str(key): str(value) for key, value in task.signature().items()} if has_method(task, "signature") else {}
 
 
 def require_same(task: Any, reader: Reader) -> None:

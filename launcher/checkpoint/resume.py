@@ -16,6 +16,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.model.agreement import flatten
 from gacc.launcher.progress import Progress
 from gacc.launcher.strategies.scaler import DynamicScaler, StaticScaler
+from gacc.launcher.task import has_method
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ _ELSE = "Change it back, or start a new run from these weights with checkpoint.i
 
 def data_identity(job: Job) -> dict[str, Any]:
     task: Any = job.root.task
-    fingerprint = {"fingerprint": str(task.fingerprint())} if hasattr(task, "fingerprint") else {}
+    fingerprint = {"fingerprint": str(task.fingerprint())} if has_method(task, "fingerprint") else {}
     return {"samples": len(job.train.samples)} | fingerprint
 
 

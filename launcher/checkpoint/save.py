@@ -13,12 +13,13 @@ from torch import Tensor
 
 from gacc.launcher.assemble import Job
 from gacc.launcher.checkpoint import meaning, parts, shelf, state
-from gacc.launcher.checkpoint.manifest import Entry, Manifest, Part
+from gacc.launcher.checkpoint.manifest import Damaged, Entry, Manifest, Part
 from gacc.launcher.checkpoint.resume import data_identity, strategy_states
 from gacc.launcher.config.load import to_dict
 from gacc.launcher.errors import GaccError
 from gacc.launcher.evaluate import settle
 from gacc.launcher.progress import Progress
+from gacc.launcher.task import has_method
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +55,23 @@ class Saver:
             data=data_identity(job),
             states=copy.deepcopy(strategy_states(job)),
             moments=list(job.loop.optimizer.moments),
-            exports=hasattr(job.root.task, "export"),
+            exports=has_method(job.root.task, "export"),
             tensors=own.tensors,
             aliases=own.aliases,
             signature=meaning.signature(job.root.task),
         )
         self._thread = threading.Thread(target=self._save, args=(manifest, tensors, copied), daemon=True)
         self._thread.start()
+
+    def add_scores(self, progress: Progress) -> None:
+        """To the checkpoint of this step, which is whole."""
+        settings = self._job.config.checkpoint
+        if self._world.rank == 0:
+            try:
+                shelf.amend(self._run, progress)
+                shelf.prune(self._run, settings.keep, settings.keep_best)
+            except (OSError, Damaged) as error:
+                log.warning("The checkpoint of step %d was not given its scores: %s", progress.step, error)
 
     def finish(self) -> None:
         """Waits for the last save, and raises if it failed."""

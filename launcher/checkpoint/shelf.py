@@ -13,6 +13,7 @@ from gacc.launcher.checkpoint import parts
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest
 from gacc.launcher.cluster.world import World
 from gacc.launcher.errors import InputError
+from gacc.launcher.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,16 @@ def commit(run: Path, manifest: Manifest) -> None:
     folder.rename(folder.with_name(f"step-{manifest.progress.step}"))
     sync(folder.parent)
     sync(run)
+
+
+def amend(run: Path, progress: Progress) -> None:
+    """Adds to a whole checkpoint the scores of an evaluation that came after it."""
+    folder = run / "checkpoints" / f"step-{progress.step}"
+    draft = folder / f"{manifests.FILE}.partial"
+    draft.write_text(manifests.read(folder).model_copy(update={"progress": progress}).text(), encoding="utf-8")
+    for path in (*run.glob("metrics.jsonl"), draft):
+        sync(path)
+    draft.replace(folder / manifests.FILE)
 
 
 def prune(run: Path, keep: int | None, keep_best: bool) -> None:

@@ -14,11 +14,12 @@ from gacc.launcher.cluster.lock import locked
 from gacc.launcher.config import load, saved
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
+from gacc.launcher.paths import expanded
 
 
 def top(run_dir: str | None) -> Path:
     """The run folder if it is named, else the folder that it will be made in."""
-    return Path(str(run_dir or "runs")).expanduser().absolute()
+    return expanded(str(run_dir or "runs")).absolute()
 
 
 def make(run_dir: str | None) -> Path:

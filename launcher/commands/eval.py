@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gacc.launcher.cluster import folder
@@ -14,6 +13,7 @@ from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
+from gacc.launcher.paths import expanded
 from gacc.launcher.report import text
 from gacc.launcher.report.records import Outcome
 
@@ -55,7 +55,7 @@ def _config_above(overrides: list[str]) -> str | None:
     values = {key_of(line): line.partition("=")[2] for line in overrides}
     if "run.dir" not in values or values.keys() & {"recipe", "task._target_"}:
         return None
-    above = Path(values["run.dir"]).expanduser().absolute().parent
+    above = expanded(values["run.dir"]).absolute().parent
     config = above.parent / saved.CONFIG
     return str(config) if above.name == "checkpoints" and config.is_file() else None
 

@@ -2,14 +2,9 @@
 
 import argparse
 import logging
-import os
-from pathlib import Path
 
 from gacc.launcher.config.plugins import make_importable
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises for a user that it does not know.
+from gacc.launcher.paths import expanded
 
 
 def main(argv: list[str]) -> int:
@@ -17,10 +12,10 @@ def main(argv: list[str]) -> int:
         "gacc export",
         description="Write a checkpoint's fp32 weights as model.safetensors, or in the task's own form if it has one.",
     )
-    parser.add_argument("source", type=_path, metavar="RUN_DIR", help="a run folder, or one of its checkpoints")
-    parser.add_argument("out", type=_path, metavar="OUT_DIR")
+    parser.add_argument("source", type=expanded, metavar="RUN_DIR", help="a run folder, or one of its checkpoints")
+    parser.add_argument("out", type=expanded, metavar="OUT_DIR")
     parser.add_argument("--plain", action="store_true", help="state_dict() under its own names, whatever the task")
-    parser.add_argument("--config-dir", "-cd", type=_path, help="where the task's module is")
+    parser.add_argument("--config-dir", "-cd", type=expanded, help="where the task's module is")
     args = parser.parse_args(argv)
 
     from gacc.launcher.checkpoint.export import export

@@ -26,6 +26,7 @@ from gacc.launcher.config.plugins import make_importable
 from gacc.launcher.config.schema import Config
 from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER, USER_PROVIDER, YamlFolder, parse, read_text
 from gacc.launcher.errors import InputError
+from gacc.launcher.paths import expanded
 
 
 class Composer:
@@ -47,7 +48,7 @@ class Composer:
             if folder is not SHIPPED:
                 make_importable(folder)
         self.loader = Loader(search_path)
-        self._base = None if base is None else Path(base).expanduser()
+        self._base = None if base is None else expanded(base)
         self.hydra = Hydra(task_name="gacc", config_loader=self.loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(self.hydra)
@@ -71,7 +72,7 @@ class Composer:
         tree = job_tree(cfg := self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN))
         if not isinstance(tree["run"], dict) or not tree["run"]["dir"] or keys.TARGET in str(tree.get("task")):
             return None
-        path = Path(str(cfg.run.dir)).expanduser() / saved.CONFIG
+        path = expanded(str(cfg.run.dir)) / saved.CONFIG
         if not path.is_file():
             raise InputError(
                 f"No task is set, and run.dir={path.parent} holds no run to take one from. "
@@ -144,7 +145,7 @@ def _escaped(value: Any) -> Any:
 
 
 def _config_dir(text: str) -> Path:
-    folder = Path(text).expanduser().resolve()
+    folder = expanded(text).resolve()
     if not folder.is_dir():
         raise InputError(f"--config-dir {text} is not a folder. Name the one that holds recipe/NAME.yaml.")
     return folder

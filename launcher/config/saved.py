@@ -17,11 +17,11 @@ def record_modules(folder: Path) -> None:
 def restore_modules(folder: Path) -> None:
     """Make the run's own classes importable again. Folders named on this command line come first."""
     try:
-        paths = json.loads((folder / _MODULES).read_bytes())
-    except (OSError, ValueError):
+        paths = list(map(Path, json.loads((folder / _MODULES).read_bytes())))
+    except (OSError, ValueError, TypeError):
         return  # If a class is then missing, that error says how to supply it.
     for path in paths:
-        plugins.make_importable(Path(path))
+        plugins.make_importable(path)
 
 
 def read(folder: Path) -> Config:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.paths import expanded
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ _SIZES = "sizes.json"
 
 def folder(chosen: str | None) -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gacc"
-    return Path(chosen or os.environ.get("GACC_CACHE") or shared).expanduser().absolute()
+    return expanded(chosen or os.environ.get("GACC_CACHE") or shared).absolute()
 
 
 def digest(*parts: object) -> str:

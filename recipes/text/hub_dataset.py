@@ -1,10 +1,10 @@
 """`hf:NAME[:CONFIG][@SPLIT]`: a dataset through the optional `datasets` package."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.paths import expanded
 from gacc.recipes.hub import first_line
 from gacc.recipes.text import cache
 from gacc.recipes.text.formats.rows import Advance, Document, Fields
@@ -43,7 +43,7 @@ def _load(spec: str, key: str) -> Any:
         raise InputError(f"{key}={spec} needs the datasets package. Run: pip install datasets") from None
     rest, _, split = spec.removeprefix(PREFIX).partition("@")
     name, _, config = rest.partition(":")
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     try:
         if not config and any((folder / file).is_file() for file in ("dataset_dict.json", "state.json")):
             splits = datasets.load_from_disk(str(folder))

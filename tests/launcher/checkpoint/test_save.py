@@ -17,6 +17,7 @@ from gacc.launcher.errors import GaccError, InputError
 from tests.cli import gacc_here
 from tests.launcher.checkpoint.runs import ALONE, assert_identical, go, go_each, log, names, rows, saved
 from tests.ranks import train
+from tests.toys import Awkward
 
 KEYS = {"checkpoint.every": 2, "task.dropout": 0.2}
 
@@ -168,3 +169,20 @@ def test_the_soak_script_with_a_few_kills():
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "identical" in done.stdout
+
+
+class BadMetric(Awkward):
+    fingerprint = signature = export = "not a method"
+
+    def metrics(self, model, batch):
+        return {"vector": torch.zeros(2)}
+
+
+def test_an_error_in_the_last_evaluation_loses_no_training(tmp_path):
+    keys = {"task.held_out": 2, "checkpoint.keep": 1, "checkpoint.keep_best": True, "checkpoint.every": 2}
+    runs = [(tmp_path / "run", keys | {"task._target_": f"{__name__}.BadMetric"}), (tmp_path / "calm", keys)]
+    assert "metric vector" in str(go_each(1, runs)[0])
+    assert names(tmp_path / "run") == names(tmp_path / "calm") == ["step-4"]
+    mended = go(1, tmp_path / "run", keys)
+    assert_identical(tmp_path / "run", tmp_path / "calm")
+    assert shelf.open_path(tmp_path / "run", "", ALONE).manifest.eval_loss == mended.scores["eval_loss"]

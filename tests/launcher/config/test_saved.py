@@ -43,3 +43,14 @@ def test_a_recipe_or_task_sets_the_saved_config_aside(first):
 def test_a_folder_with_no_run_is_refused(first):
     with pytest.raises(InputError, match="holds no run"):
         composed("run.dir=nowhere")
+
+
+@pytest.mark.parametrize("text", ["5", "[5]", "null", "{"])
+def test_a_broken_list_of_modules_is_passed_over(first, tmp_path, text):
+    (tmp_path / "modules.json").write_text(text)
+    assert composed("run.dir=.") == first
+
+
+def test_the_home_of_an_unknown_user_is_an_ordinary_name(first):
+    with pytest.raises(InputError, match="holds no run"):
+        composed("run.dir=~no-such-user/run")

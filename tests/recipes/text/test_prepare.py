@@ -86,7 +86,7 @@ def test_a_resume_on_other_text_is_refused_unless_it_is_allowed(tmp_path):
     ("override", "message"),
     [
         ("data.path=[a.txt,b.txt]", "not a list"),
-        ("data.tokenizer=~nobody-here/x", "no such home folder"),
+        ("data.tokenizer=~nobody-here/x", "neither a local folder nor a hub name"),
         ("model.pretrained=" + "x" * 300, "File name too long"),
     ],
     ids=["list", "home", "long"],
