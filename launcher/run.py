@@ -63,15 +63,21 @@ class Run:
     def _finish(self) -> None:
         """The last evaluation comes after the last save, so that an error in it loses no training."""
         saver, progress = self._saver, self._progress
-        if saver is not None:
-            self._save(again=saver.failed())
-        whole, evaluated = saver is not None and not saver.failed(), progress.evaluated
-        if progress.step == self._job.steps:
+        if saver is None:
+            self._evaluate_if_last()
+            return
+        self._save(again=saver.failed())
+        whole = not saver.failed()  # Waits for the save.
+        if self._evaluate_if_last() and whole:
+            saver.add_scores(progress)
+        saver.finish()
+
+    def _evaluate_if_last(self) -> bool:
+        """Returns whether it made an evaluation."""
+        before = self._progress.evaluated
+        if self._progress.step == self._job.steps:
             self._evaluate_if_due()
-        if saver is not None:
-            if whole and progress.evaluated != evaluated:
-                saver.add_scores(progress)
-            saver.finish()
+        return self._progress.evaluated != before
 
     def attempt(self, stream: Iterator[list[MicroBatch]]) -> Wishes:
         job, progress, world = self._job, self._progress, self._job.mesh.world

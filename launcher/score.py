@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gacc.launcher.assemble import assemble
 from gacc.launcher.checkpoint import shelf, state
+from gacc.launcher.cluster.folder import with_dir
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
@@ -18,8 +19,7 @@ def score(config: schema.Config, world: World) -> Outcome:
     )
     reader = None if source is None else shelf.open_path(Path(source), f"{key}=", world)
     if reader is not None:  # The task finds what the run kept, such as its tokenizer.
-        run = shelf.run_of(reader.folder)
-        config = config.model_copy(update={"run": schema.Run(dir=str(run) if run else None)})
+        config = with_dir(config, shelf.run_of(reader.folder))
     # No update is made, so there need be no moments and no compiled optimizer.
     job = assemble(
         config.model_copy(

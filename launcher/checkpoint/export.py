@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 
 from gacc.launcher.checkpoint import meaning, shelf
 from gacc.launcher.checkpoint.state import EXTRA
+from gacc.launcher.cluster.folder import with_dir
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.saved import restore_modules
-from gacc.launcher.config.schema import Run
 from gacc.launcher.errors import InputError
 from gacc.launcher.making import make_task
 
@@ -28,7 +28,7 @@ def export(source: Path, out: Path, plain: bool = False) -> Path:
     if saved.exports and not plain:
         if run := shelf.run_of(reader.folder):
             restore_modules(run)
-        task = make_task(from_dict(saved.config).model_copy(update={"run": Run(dir=str(run) if run else None)}))
+        task = make_task(with_dir(from_dict(saved.config), run))
         meaning.require_same(task, reader)
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -50,8 +50,8 @@ def prepare(config: Config) -> Iterator[Config]:
         yield config
 
 
-def with_dir(config: Config, path: Path) -> Config:
-    return config.model_copy(update={"run": config.run.model_copy(update={"dir": str(path)})})
+def with_dir(config: Config, path: Path | None) -> Config:
+    return config.model_copy(update={"run": config.run.model_copy(update={"dir": path and str(path)})})
 
 
 def stamp() -> str:

@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from gacc.launcher.cluster.folder import with_dir
 from gacc.launcher.commands import flags
 from gacc.launcher.config.compose import Composer
-from gacc.launcher.config.schema import Config, Run
+from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
 from gacc.launcher.report.text import printable
 
@@ -47,7 +48,7 @@ def prepare(config: Config) -> dict[str, str]:
 
     # A run that has begun lends its tokenizer. Any other folder is left alone.
     if config.run.dir is not None and not Path(config.run.dir, "config.yaml").is_file():
-        config = config.model_copy(update={"run": Run()})
+        config = with_dir(config, None)
     task: Any = making.make_task(config)
     if has_method(task, "prepare"):
         task.prepare()

@@ -20,7 +20,7 @@ def brief(error: Exception) -> str:
 def build(config: Config, task: Task, samples: int, read_data: bool) -> tuple[nn.Module, Batch | None]:
     """The model is on the meta device. There is no batch unless the task has an outline, or data may be read."""
     batch = _first_samples(task, samples) if read_data else None
-    outline = getattr(task, "outline", None) if has_method(task, "outline") else None
+    outline = task.outline if has_method(task, "outline") else None
     try:
         with torch.device("meta"):
             made = outline(samples) if outline else (making.make_model(config, task), None)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from gacc.launcher import assemble, making
+from gacc.launcher.cluster.folder import with_dir
 from gacc.launcher.config import checks, schema
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
@@ -66,7 +67,7 @@ def _for_reading(config: Config) -> Config:
     """A run that has begun has its tokenizer in its folder. A plan must not make a folder for one that has not."""
     if config.run.dir and Path(config.run.dir, "config.yaml").exists():
         return config
-    return config.model_copy(update={"run": schema.Run()})
+    return with_dir(config, None)
 
 
 def _settle_vocabulary(config: Config, task: Task) -> bool:
