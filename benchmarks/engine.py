@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import tables
+from benchmarks.allocator import at_their_best
 from benchmarks.ours import gacc
 from benchmarks.peers import Ddp, DeepSpeed, Fsdp
 from benchmarks.teams import Figures, Trainer, compare
@@ -18,21 +19,20 @@ def main(options: argparse.Namespace) -> None:
         return {f"DeepSpeed stage {stage}": DeepSpeed(work, stage)} if find_spec("deepspeed") else {}
 
     timm = {"DDP + timm LAMB": Ddp(work, "timm")} if find_spec("timm") else {}
-    heats: dict[str, dict[str, Trainer]] = {
-        "stage0": {"gacc": gacc(work, 0), "DDP + fused AdamW": Ddp(work)},
-        "stage1": {
-            "gacc": gacc(work, 1),
-            "DDP + fused AdamW": Ddp(work),
-            "ZeroRedundancyOptimizer": Ddp(work, "zero"),
-            **deepspeed(1),
-        },
-        "lamb": {"gacc": gacc(work, 1, "Lamb"), **timm},
-        "stage2": {"gacc": gacc(work, 2), **deepspeed(2)},
-        "stage3": {"gacc": gacc(work, 3), "FSDP2, resharded": Fsdp(work), **deepspeed(3)},
+    heats: dict[str, tuple[Trainer, dict[str, Trainer]]] = {
+        "stage0": (gacc(work, 0), {"DDP + fused AdamW": Ddp(work)}),
+        "stage1": (
+            gacc(work, 1),
+            {"DDP + fused AdamW": Ddp(work), "ZeroRedundancyOptimizer": Ddp(work, "zero"), **deepspeed(1)},
+        ),
+        "lamb": (gacc(work, 1, "Lamb"), timm),
+        "stage2": (gacc(work, 2), deepspeed(2)),
+        "stage3": (gacc(work, 3), {"FSDP2, resharded": Fsdp(work), **deepspeed(3)}),
     }
     results = {}
-    for name, trainers in heats.items():
+    for name, (ours, peers) in heats.items():
         if not options.only or name in options.only:
+            trainers = {"gacc": ours, **at_their_best(peers, 2, options.turns, steps=2)}
             results[name] = compare(trainers, 2, options.turns, steps=2)
             tables.trainers(f"Engine workload: {name}", results[name], "gacc")
     if options.plots:
@@ -43,7 +43,7 @@ def plot(results: dict[str, dict[str, Figures]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     bars = [(f"{heat}: {name}", name, f) for heat, figures in results.items() for name, f in figures.items()]
-    figure = Figure((7, 1 + 0.28 * len(bars)), layout="tight")
+    figure = Figure((8, 1 + 0.28 * len(bars)), layout="tight")
     axes = figure.subplots()
     spread = [[f.seconds - min(f.turns) for *_, f in bars], [max(f.turns) - f.seconds for *_, f in bars]]
     colours = ["tab:blue" if name == "gacc" else "silver" for _, name, _ in bars]

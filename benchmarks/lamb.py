@@ -8,9 +8,11 @@ from importlib.util import find_spec
 import torch
 
 from benchmarks import tables
+from benchmarks.allocator import at_their_best
 from benchmarks.peers import decay_groups
 from benchmarks.teams import Step, compare
 from benchmarks.workload import LR, Workload
+from gacc.launcher.cluster import allocator
 from gacc.launcher.cluster.world import World
 from gacc.ops import backends
 from gacc.ops.optimizers import Lamb
@@ -34,6 +36,7 @@ def ours(work: Workload, backend: str, world: World) -> Step:
     pieces = [Piece(name, 0, p.grad.view(-1), p.detach().view(-1)) for name, p in model.named_parameters()]
     rules = {name: Rule(decays=p.dim() > 1) for name, p in model.named_parameters()}
     shard = Shard(pieces, rules, lamb.moments, backends.load(backend), world.device)
+    allocator.settle(on_cpu=True)  # As in a run.
 
     def step() -> float:
         norm = shard.passes.grad_norms(1.0).sum().sqrt().item()
@@ -62,7 +65,7 @@ def main(options: argparse.Namespace) -> None:
     trainers = {"gacc": functools.partial(ours, work, "torch" if options.tiny else "inductor")}
     trainers["gacc, with no compiler"] = functools.partial(ours, work, "torch")
     if find_spec("timm"):
-        trainers["timm"] = functools.partial(timm, work)
+        trainers |= at_their_best({"timm": functools.partial(timm, work)}, 1, options.turns, steps=3)
     figures = compare(trainers, 1, options.turns, steps=3, tolerance=0.02)
     rows = [(name, f.timing(), figures["gacc"].speed_over(f)) for name, f in figures.items()]
     tables.table("Clipping and a LAMB update", ("", "ms", "speed of gacc"), rows)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import tables
+from benchmarks.allocator import at_their_best
 from benchmarks.ours import Gacc
 from benchmarks.teams import Step, compare
 from gacc.launcher.cluster.world import World
@@ -130,12 +131,12 @@ def main(options: argparse.Namespace) -> None:
     more = ([f"data.path={options.text}"] if options.text else []) + (SMALL if options.tiny else [])
     if find_spec("accelerate") and (not options.only or "bert" in options.only):
         tree = composed(*BERT, "optimizer=adamw", "optimizer.lr=1e-4", *more)
-        figures = compare(
-            {"gacc": Gacc(tree), "Trainer": functools.partial(trainer, tree)}, 1, options.turns, 1, threads=2
-        )
+        peer = at_their_best({"Trainer": functools.partial(trainer, tree)}, 1, options.turns, steps=1, threads=2)
+        figures = compare({"gacc": Gacc(tree), **peer}, 1, options.turns, steps=1, threads=2)
         tables.trainers("+recipe=bert with AdamW: 32 sequences of 128 tokens in an update", figures, "gacc")
     if not options.only or "gpt" in options.only:
         tree = composed("+recipe=gpt", "schedule=constant", *more)
-        trainers = {"gacc": Gacc(tree), "a plain loop": functools.partial(plain_loop, tree)}
-        figures = compare(trainers, 1, 3 * options.turns, steps=8, threads=2, tolerance=0.01)
+        how = {"steps": 8, "threads": 2, "tolerance": 0.01}
+        peer = at_their_best({"a plain loop": functools.partial(plain_loop, tree)}, 1, options.turns, **how)
+        figures = compare({"gacc": Gacc(tree), **peer}, 1, 3 * options.turns, **how)
         tables.trainers("+recipe=gpt: 12 sequences of 64 tokens in an update", figures, "gacc")

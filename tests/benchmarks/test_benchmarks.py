@@ -31,5 +31,6 @@ def test_gpu_check_runs_every_part_on_the_cpu(tmp_path):
 def test_the_comparisons_run_and_their_trainers_agree():
     names = ("engine", "lamb", "recipes", "scaling", "traffic", "save", "pipeline", "plan")
     out = run(sys.executable, "-m", "benchmarks", *names, "--tiny", "--turns", 1)
-    for line in ("| DDP + fused AdamW |", "| FSDP2, resharded |", "| a plain loop |", "| gpipe |", "| stage 3 |"):
+    for line in ("| DDP + fused AdamW, ", "| FSDP2, resharded, ", "| a plain loop, ", "| gpipe |", "| stage 3 |"):
         assert line in out
+    assert "FSDP2, resharded, default allocator: " in out and "FSDP2, resharded, pages kept: " in out
