@@ -14,4 +14,4 @@
 
 # The shell outlives a signal, so that the ranks have time to save.
 trap : TERM USR1
-srun --wait=60 --cpus-per-task="$SLURM_CPUS_PER_TASK" gacc train "$@"
+srun --wait=60 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" gacc train "$@"

@@ -10,8 +10,10 @@ from gacc.launcher import order
 from gacc.launcher.assemble import Job
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.errors import InputError
+from gacc.launcher.guards.start import compare_metrics
 from gacc.launcher.model.agreement import copy_from_first
 from gacc.launcher.samples import seed_generators
+from gacc.launcher.task import has_method
 
 
 def settle(job: Job) -> None:
@@ -25,7 +27,8 @@ def settle(job: Job) -> None:
 
 
 @torch.no_grad()
-def evaluate(job: Job) -> dict[str, float | None]:
+def evaluate(job: Job, guarded: bool = False) -> dict[str, float | None]:
+    """With `guarded`, it also warns of a metric that is no sum."""
     assert job.eval is not None
     settle(job)
     modes = {module: module.training for module in job.root.modules()}
@@ -41,6 +44,8 @@ def evaluate(job: Job) -> dict[str, float | None]:
                 terms += micro_batch.terms if scores else 0
                 for name, value in scores.items():
                     sums[name] = value.double() + sums.get(name, 0.0)
+        if guarded and has_method(job.root.task, "metrics"):
+            compare_metrics(job)
     except RuntimeError as error:
         if "does not require grad" not in str(error):
             raise

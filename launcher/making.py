@@ -11,6 +11,7 @@ from gacc.launcher import order
 from gacc.launcher.config import plugins
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import modes
 from gacc.launcher.samples import seed_generators
 from gacc.launcher.task import Split, Task, has_method
 
@@ -51,7 +52,14 @@ def make_task(config: Config) -> Task:
 def make_model(config: Config, task: Task) -> nn.Module:
     """Seeded on its own, so the first weights do not depend on what the task drew before."""
     seed_generators(config.seed % 2**32)
-    model = task.model()
+    try:
+        model = modes.for_training(task.model)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise InputError(
+            "The model does not fit in this machine's memory, where each rank first builds it whole. Use a smaller one."
+        ) from None
     if not isinstance(model, nn.Module):
         raise InputError(f"The task's model() returned {type(model).__name__}. Return a torch.nn.Module.")
     return model

@@ -48,7 +48,10 @@ class Tracer:
         if self._profiler is not None:
             self._settle()
             self._profiler.stop()
-            self._path.parent.mkdir(exist_ok=True)
-            self._profiler.export_chrome_trace(str(self._path))
+            try:
+                self._path.parent.mkdir(exist_ok=True)
+                self._profiler.export_chrome_trace(str(self._path))
+                log.info("Wrote the trace %s", self._path)
+            except (OSError, RuntimeError) as error:
+                log.warning("The trace %s was not written: %s", self._path, error)
             self._profiler = None
-            log.info("Wrote the trace %s", self._path)

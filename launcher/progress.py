@@ -27,3 +27,5 @@ class Progress:
     scores: dict[str, float | None] = field(default_factory=dict)
     best: float | None = None
     """The lowest `eval_loss` so far."""
+    scored_from: int = 0
+    """The first step that is scored on the present evaluation data."""

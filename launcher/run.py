@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 from gacc.launcher import divergence, gauges, order
@@ -13,7 +14,9 @@ from gacc.launcher.cluster import signals, watchdog
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config import load, saved
 from gacc.launcher.config.schema import Config
+from gacc.launcher.errors import InputError
 from gacc.launcher.evaluate import evaluate
+from gacc.launcher.guards import start as guards
 from gacc.launcher.profile import Tracer, phase
 from gacc.launcher.progress import Progress
 from gacc.launcher.report import jsonl, trackers
@@ -47,8 +50,10 @@ class Run:
         stream = job.train.stream(progress.position, job.batch_size)
         if progress.step < job.steps:
             self._evaluate_if_due()  # A stop leaves out the evaluation, to save sooner.
+        if progress.attempt == 0:
+            guards.before_training(job)
         while progress.step < job.steps:
-            with self._tracer.attempt():
+            with self._tracer.attempt(), guards.watching_the_loss(job) if progress.attempt == 0 else nullcontext():
                 wishes = self.attempt(stream)
             if wishes.stop or progress.step == job.steps:
                 break
@@ -128,7 +133,7 @@ class Run:
         due = progress.step == job.steps or _is_due(job.config.eval.every, progress.step)
         if job.eval is None or not due or progress.evaluated == progress.step:
             return False
-        progress.scores, progress.evaluated = evaluate(job), progress.step
+        progress.scores, progress.evaluated = evaluate(job, guarded=not progress.evaluated), progress.step
         self._write("eval", **progress.scores)
         loss = progress.scores["eval_loss"]
         if loss is None or not loss < (math.inf if progress.best is None else progress.best):
@@ -150,8 +155,11 @@ def train(config: Config, world: World) -> Outcome:
         job, progress = resume.prepare(config, world, folder)
         saver = Saver(job, folder)
         if world.rank == 0:
-            load.write(config, folder / saved.CONFIG)
-            jsonl.rewind(folder, progress.attempt, progress.evaluated)
+            try:
+                load.write(config, folder / saved.CONFIG)
+                jsonl.rewind(folder, progress.attempt, progress.evaluated)
+            except OSError as error:
+                raise InputError(f"Cannot write in {folder}: {error.strerror}. Make room, or move the run.") from None
         logger.open(Plan(folder, job.steps, progress.step, job.summary))
         outcome = Run(job, progress, logger, saver).to_the_end()
         logger.close(outcome)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gacc.launcher.cluster.mesh import Mesh
 from gacc.launcher.engine.interface import Engine
+from gacc.launcher.engine.lockstep import DIFFERENT_BLOCKS
 from gacc.launcher.errors import GaccError
 from gacc.launcher.samples import MicroBatch
 from gacc.ops.shard import Shard, upload
@@ -93,10 +94,7 @@ class Tally:
             torch.cat([vector, count.get()])
         )
         if round(paths) ** 2 != round(path_squares) * self._mesh.world.size:  # Equal only if all paths are.
-            raise GaccError(
-                "The ranks ran different blocks, and at stage 3 every rank must run the same ones in the same "
-                "order. Leave those that depend on the data out of the task's `blocks`, or use sharding.stage=2."
-            )
+            raise GaccError(DIFFERENT_BLOCKS)
         return Totals(
             terms=round(terms),
             tokens=round(tokens),

@@ -21,6 +21,7 @@ class Task(Protocol):
         blocks(model) -> list[nn.Module]: the modules to shard, compile or recompute.
         metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
         fingerprint() -> str: identifies the data, so that a resume on other data is refused.
+        eval_fingerprint() -> str: identifies the evaluation data, so that scores of other data are not compared.
         signature() -> dict[str, str]: settings that the weights are useless without, so that others are refused.
         export(state, folder): writes `state`, a whole `state_dict()`, for `gacc export`.
         stages(model, count) -> list[nn.Module]: the model in parts, for a pipeline.

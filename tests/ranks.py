@@ -151,7 +151,7 @@ def snapshot(job, result):
 
 def _train(config, world, watch):
     result = Result()
-    logging.getLogger("gacc").addHandler(_Keep(result.warnings))
+    logging.getLogger("gacc").addHandler(keep := _Keep(result.warnings))
     job = None
     try:
         job = assemble(config, world)
@@ -160,6 +160,7 @@ def _train(config, world, watch):
         Run(job, Progress(), result, None).to_the_end()
     except GaccError as error:
         result.error = str(error)
+    logging.getLogger("gacc").removeHandler(keep)
     if job is not None:
         snapshot(job, result)
     return result

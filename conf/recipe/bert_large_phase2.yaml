@@ -33,3 +33,4 @@ log:
 checkpoint:
   init_from: runs/bert_large_phase1
   init_moments: true
+  init_step_count: false  # NVIDIA's script counts LAMB's steps from 1 again.

@@ -4,18 +4,14 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.check import terms
 from gacc.launcher.check.plain import Draws, Plain, Sums, flat, norm
-from gacc.launcher.samples import seed_generators
+from gacc.launcher.guards.randomness import COUPLED, unseeded
 from gacc.launcher.task import NO_GRADIENT
 
 SAMPLES = 5
-
-_COUPLED = "so the run changes with the micro-batch size and the number of ranks"
 
 
 class Finding(NamedTuple):
@@ -34,26 +30,15 @@ def _gap(one: Sums, other: Sums, limit: float) -> str | None:
     return f"the gradients differ by {gap / size:.1e} of their size" if gap > limit * size else None
 
 
-def _collate_draws(plain: Plain, draws: Draws) -> bool:
-    batches = []
-    for seed in (0, 1):
-        seed_generators(seed)
-        batches.append([leaf.nan_to_num() for leaf in tree_leaves(plain.collate(draws)) if isinstance(leaf, Tensor)])
-    return not all(map(torch.equal, *batches))
-
-
 def _fault(plain: Plain, draws: Draws) -> str | None:
     for name, module in plain.model.named_modules():
         if isinstance(module, _BatchNorm) and module.training:
             return (
-                f"Samples affect each other: {name or 'the model'} is a {type(module).__name__}, {_COUPLED}. "
+                f"Samples affect each other: {name or 'the model'} is a {type(module).__name__}, {COUPLED}. "
                 "Use LayerNorm or GroupNorm, or put that layer in eval mode."
             )
-    if _collate_draws(plain, draws):
-        return (
-            f"The task's `collate` is random beyond its `seeds`, {_COUPLED}. "
-            "Draw each sample's numbers from a generator seeded with seeds[i]."
-        )
+    if fault := unseeded(plain.task, plain.samples, draws):
+        return fault
     limit = 3e-3 if plain.dtypes == {torch.float32} else 0.3
     weights = plain.weights()
     whole = plain.backward(draws)
@@ -63,7 +48,7 @@ def _fault(plain: Plain, draws: Draws) -> str | None:
         if not torch.allclose(flat(p), weights[name], rtol=0, atol=0, equal_nan=True):
             return (
                 f"The task's `loss` changes the weight {name}, as an Embedding with max_norm does. Each rank changes "
-                f"its own copy, {_COUPLED}. Apply the limit to the layer's output instead."
+                f"its own copy, {COUPLED}. Apply the limit to the layer's output instead."
             )
     if gap := _gap(whole, plain.backward(draws), limit):
         return (
@@ -87,7 +72,7 @@ def _fault(plain: Plain, draws: Draws) -> str | None:
         )
     if gap:
         return (
-            f"Samples affect each other, or a part of `loss` is not a sum over them, {_COUPLED}: for {len(draws)} "
+            f"Samples affect each other, or a part of `loss` is not a sum over them, {COUPLED}: for {len(draws)} "
             f"samples in one batch and in two, {gap}. Look for in-batch negatives, unmasked padding, a mean, or a "
             "penalty that is not multiplied by `count`."
         )

@@ -20,7 +20,7 @@ def asked_ranks(config: Config, gpus: int) -> int | None:
     """The ranks of the real job; None if that depends on a machine that this one says nothing about."""
     if config.launch.nproc != "auto":
         return config.slurm.nodes * config.launch.nproc
-    on_node = config.slurm.gpus_per_node or gpus
+    on_node = config.slurm.gpus or gpus
     return config.slurm.nodes * max(on_node, 1) if on_node or config.slurm.nodes > 1 else None
 
 
@@ -74,7 +74,7 @@ def shrink(config: Config, gpus: int, most_ranks: int | None = None) -> Shrunk:
     if group != real[1] and real[1] != real[0]:
         changes.append(f"sharding.group_size {real[1]} -> {group}")
     ops = config.ops
-    if not on_gpus and config.device != "cpu" and (gpus or config.device == "cuda" or config.slurm.gpus_per_node):
+    if not on_gpus and config.device != "cpu" and (gpus or config.device == "cuda" or config.slurm.gpus):
         changes.append("GPUs -> CPU")
         if config.precision == "auto":
             changes.append("precision auto -> fp32 (name bf16 or fp16 to check that)")

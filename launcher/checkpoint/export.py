@@ -17,13 +17,15 @@ from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.saved import restore_modules
 from gacc.launcher.errors import InputError
 from gacc.launcher.making import make_task
+from gacc.launcher.model.parameters import DTYPES
 
 
-def export(source: Path, out: Path, plain: bool = False) -> Path:
+def export(source: Path, out: Path, plain: bool = False, dtype: str | None = None) -> Path:
     """Returns the checkpoint that was used. With `plain`, the task's own `export` is not."""
     reader = shelf.open_path(source, "", World(torch.device("cpu")))
     saved = reader.manifest
-    state = {name: reader.whole(name) for name in (*saved.tensors, *saved.aliases) if not name.endswith(EXTRA)}
+    names = [name for name in (*saved.tensors, *saved.aliases) if not name.endswith(EXTRA)]
+    state = {name: _rounded(name, reader.whole(name), dtype) for name in names}
     task: Any = None
     if saved.exports and not plain:
         if run := shelf.run_of(reader.folder):
@@ -47,6 +49,17 @@ def export(source: Path, out: Path, plain: bool = False) -> Path:
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot write in {out}: {getattr(error, 'strerror', None) or error}.") from None
     return reader.folder
+
+
+def _rounded(name: str, tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
+    if dtype is None or not tensor.is_floating_point():
+        return tensor
+    rounded = tensor.to(DTYPES[dtype])
+    if tensor.itemsize > 1 and (lost := rounded.isinf() & tensor.isfinite()).any():
+        raise InputError(
+            f"--dtype {dtype} cannot hold {name}, which has the value {tensor[lost][0]:.3g}. Use a wider dtype."
+        )
+    return rounded
 
 
 def _weight_files(folder: Path) -> set[tuple[Path, int]]:

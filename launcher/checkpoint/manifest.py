@@ -51,6 +51,8 @@ class Manifest(BaseModel):
     config: dict[str, Any]
     data: dict[str, Any]
     """What identifies the training data."""
+    eval_data: dict[str, Any] = {}
+    """What identifies the data that the scores are of."""
     states: dict[str, Any]
     """The `state_dict()` of each strategy that has one."""
     moments: list[str]

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +28,18 @@ def can_store(dtype: torch.dtype) -> bool:
     return dtype in _CODES
 
 
-def write(path: Path, tensors: Mapping[Entry, Tensor]) -> Part:
-    """Writes and syncs a part. Not `save_file`: this hashes as it goes, makes no second copy of the
-    tensors, and lets go of the interpreter's lock, so that training runs meanwhile."""
-    entries = sorted(tensors, key=lambda entry: -tensors[entry].itemsize)  # Keeps every tensor aligned.
+def write(path: Path, tensors: Mapping[Entry, Sequence[Tensor]]) -> Part:
+    """Writes and syncs a part, from each tensor's chunks.
+
+    Not `save_file`: this hashes as it goes, makes no second copy of the tensors, and lets go of the interpreter's
+    lock, so that training runs meanwhile.
+    """
+    entries = sorted(tensors, key=lambda entry: -tensors[entry][0].itemsize)  # Keeps every tensor aligned.
     header, end = {}, 0
     for entry in entries:
-        start, end = end, end + tensors[entry].nbytes
+        start, end = end, end + sum(chunk.nbytes for chunk in tensors[entry])
         header[entry.key] = {
-            "dtype": _CODES[tensors[entry].dtype],
+            "dtype": _CODES[tensors[entry][0].dtype],
             "shape": [entry.length],
             "data_offsets": [start, end],
         }
@@ -44,7 +47,7 @@ def write(path: Path, tensors: Mapping[Entry, Tensor]) -> Part:
     text += b" " * (-len(text) % 8)
     blocks: list[Any] = [
         len(text).to_bytes(8, "little") + text,
-        *(tensors[e].view(torch.uint8).numpy().data for e in entries),
+        *(chunk.view(torch.uint8).numpy().data for entry in entries for chunk in tensors[entry] if len(chunk)),
     ]
     digest = hashlib.sha256()
     with path.open("wb") as file:

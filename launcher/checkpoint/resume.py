@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 _ORDER_KEYS = ("seed", "data.shuffle")
 _SCALE_KEYS = ("precision", "scaler._target_", "scaler.scale")
 _START_KEYS = ("checkpoint.init_from", "checkpoint.init_moments", "model.pretrained")
-_RESULT_KEYS = ("optimizer.", "schedule.", "batch.", "clip.", "model.dropout", "data.eval_path")
+_RESULT_KEYS = ("task.", "model.", "data.", "optimizer.", "schedule.", "batch.", "clip.", "seed", "checkpoint.init_")
+_DATA_PLACES = ("data.path", "data.format", "data.encoding", "data.tokenizer", "data.cache_dir", "data.workers")
+"""Keys that say where the data is. Whether it is other data, its fingerprint and the task's signature say."""
 _ELSE = "Change it back, or start a new run from these weights with checkpoint.init_from and another run.dir."
 
 
@@ -31,6 +33,35 @@ def data_identity(job: Job) -> dict[str, Any]:
     task: Any = job.root.task
     fingerprint = {"fingerprint": str(task.fingerprint())} if has_method(task, "fingerprint") else {}
     return {"samples": len(job.train.samples)} | fingerprint
+
+
+def eval_identity(job: Job) -> dict[str, Any]:
+    if job.eval is None:
+        return {"samples": 0}
+    task: Any = job.root.task
+    fingerprint = {"fingerprint": str(task.eval_fingerprint())} if has_method(task, "eval_fingerprint") else {}
+    return {"samples": len(job.eval.samples)} | fingerprint
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [f"{key} {before[key]} -> {now[key]}" for key in now if now[key] != before.get(key, now[key])]
+
+
+def _data_differences(job: Job, saved: Manifest, changes: dict[str, str]) -> list[str]:
+    order = [f"{key} {changes[key]}" for key in _ORDER_KEYS if key in changes]
+    return order + _differences(saved.data, data_identity(job))
+
+
+def _eval_differences(job: Job, saved: Manifest, changes: dict[str, str]) -> list[str]:
+    if not saved.eval_data and "data.eval_path" in changes:  # The checkpoint knows its data only by this name.
+        return [f"data.eval_path {changes['data.eval_path']}"]
+    return _differences(saved.eval_data, eval_identity(job))
+
+
+def _changes_results(key: str, changes: dict[str, str]) -> bool:
+    """A task's copy of `model` or `data` counts under that node's name."""
+    is_copy = key.startswith("task.") and changes.get(key.removeprefix("task.")) == changes[key] and key.count(".") > 1
+    return key.startswith(_RESULT_KEYS) and key not in _DATA_PLACES and not is_copy
 
 
 def strategy_states(job: Job) -> dict[str, Any]:
@@ -68,21 +99,28 @@ def _refuse_what_cannot_change(job: Job, reader: Reader, changes: dict[str, str]
         raise InputError(
             f"This run has made {saved.progress.step} updates, and the config asks for {job.steps}. {_ELSE}"
         )
-    idle = [f"{key} {change}" for key, change in changes.items() if key.startswith(_RESULT_KEYS)]
-    if idle and job.steps == saved.progress.step:  # Its old results would pass for those of the new settings.
-        raise InputError(
-            f"The run in {job.config.run.dir} has made all its {job.steps} updates, so this would change nothing: "
-            f"{'; '.join(idle)}. Set another run.dir, or ask for more updates."
-        )
-    now = data_identity(job)
-    differences = [f"{key} {changes[key]}" for key in _ORDER_KEYS if key in changes]
-    differences += [
-        f"{key} {saved.data[key]} -> {now[key]}" for key in now if now[key] != saved.data.get(key, now[key])
-    ]
+    differences = _data_differences(job, saved, changes)
     if differences and not job.config.checkpoint.allow_new_data:
         raise InputError(
             f"The data or its order is not that of {reader.folder}: {'; '.join(differences)}. "
             "Change it back, or go on with the new data with checkpoint.allow_new_data=true."
+        )
+
+
+def _refuse_idle_changes(job: Job, saved: Manifest, changes: dict[str, str]) -> None:
+    """With no update left to make, a run's old results would pass for those of the new settings."""
+    if job.steps > saved.progress.step:
+        return
+    keys = [key for key in changes if _changes_results(key, changes)]
+    other_data = _data_differences(job, saved, changes)
+    if job.eval is not None and saved.progress.evaluated != job.steps:  # The last evaluation failed, and is mended.
+        keys = [key for key in keys if not key.startswith(("task.", "data.eval_path"))]
+    else:
+        other_data += [f"eval {each}" for each in _eval_differences(job, saved, changes)]
+    if idle := [f"{key} {changes[key]}" for key in keys] or other_data:
+        raise InputError(
+            f"The run in {job.config.run.dir} has made all its {job.steps} updates, so this would change nothing: "
+            f"{'; '.join(idle)}. Set another run.dir, ask for more updates, or score it with `gacc eval`."
         )
 
 
@@ -105,7 +143,11 @@ def _resume(config: Config, world: World, reader: Reader) -> tuple[Job, Progress
     changes = _changes(saved, config)
     _refuse_what_cannot_change(job, reader, changes)
     state.load(job, reader, moments=True, exact=True)
+    _refuse_idle_changes(job, saved, changes)
     _restore_strategies(job, saved, changes)
+    if other := _eval_differences(job, saved, changes):
+        log.warning("The evaluation data has changed (%s), so the best score starts again.", "; ".join(other))
+        progress.best, progress.scores, progress.scored_from = None, {}, progress.step + 1
     job.summary["resumed"] = f"from {reader.folder.name}"
     for key, change in changes.items():
         log.info("Changed since the checkpoint: %s %s", key, change)
@@ -122,6 +164,7 @@ def _begin(config: Config, world: World) -> tuple[Job, Progress]:
     job = assemble(config, world)
     if settings.init_moments:
         _require_moments(job, reader)
+    if settings.init_moments and settings.init_step_count:
         progress.inherited_steps = reader.manifest.progress.step + reader.manifest.progress.inherited_steps
     state.load(job, reader, moments=settings.init_moments, exact=False)
     job.summary["starts from"] = str(reader.folder)

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gacc.launcher.assemble import Job
-from gacc.launcher.checkpoint import meaning, parts, shelf, state
+from gacc.launcher.checkpoint import meaning, parts, shelf, staging, state
 from gacc.launcher.checkpoint.manifest import Damaged, Entry, Manifest, Part
-from gacc.launcher.checkpoint.resume import data_identity, strategy_states
+from gacc.launcher.checkpoint.resume import data_identity, eval_identity, strategy_states
 from gacc.launcher.config.load import to_dict
 from gacc.launcher.errors import GaccError
 from gacc.launcher.evaluate import settle
@@ -23,6 +23,7 @@ from gacc.launcher.task import has_method
 
 log = logging.getLogger(__name__)
 
+Staged = dict[Entry, list[Tensor]]
 Written = tuple[Manifest, Part | str]
 """What a rank knows of the checkpoint, and its part, or why there is none."""
 
@@ -45,14 +46,14 @@ class Saver:
         job = self._job
         settle(job)
         own = state.contents(job)
-        # From a GPU these go to pinned memory in stream order, so the next update cannot overtake them.
-        tensors = {entry: x.to("cpu", non_blocking=True, copy=True) for entry, x in state.share(job, own)}
+        tensors = staging.copy_to_host(dict(state.share(job, own)), pinned=self._world.device.type == "cuda")
         copied = torch.cuda.current_stream().record_event() if self._world.device.type == "cuda" else None
         manifest = Manifest(
             progress=copy.deepcopy(progress),
             batch_size=job.batch_size,
             config=to_dict(job.config),
             data=data_identity(job),
+            eval_data=eval_identity(job),
             states=copy.deepcopy(strategy_states(job)),
             moments=list(job.loop.optimizer.moments),
             exports=has_method(job.root.task, "export"),
@@ -69,7 +70,7 @@ class Saver:
         if self._world.rank == 0:
             try:
                 shelf.amend(self._run, progress)
-                shelf.prune(self._run, settings.keep, settings.keep_best)
+                shelf.prune(self._run, settings.keep, settings.keep_best, progress.scored_from)
             except (OSError, Damaged) as error:
                 log.warning("The checkpoint of step %d was not given its scores: %s", progress.step, error)
 
@@ -89,7 +90,7 @@ class Saver:
         if self._crash is not None:
             raise self._crash
 
-    def _save(self, manifest: Manifest, tensors: dict[Entry, Tensor], copied: "torch.cuda.Event | None") -> None:
+    def _save(self, manifest: Manifest, tensors: Staged, copied: "torch.cuda.Event | None") -> None:
         try:
             if copied is not None:
                 copied.synchronize()
@@ -101,7 +102,7 @@ class Saver:
         except Exception as error:
             self._crash = error
 
-    def _write(self, step: int, tensors: dict[Entry, Tensor]) -> Part | str:
+    def _write(self, step: int, tensors: Staged) -> Part | str:
         folder = shelf.partial(self._run, step)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -141,7 +142,7 @@ class Saver:
             log.warning(message)
             return message
         try:
-            shelf.prune(self._run, settings.keep, settings.keep_best)
+            shelf.prune(self._run, settings.keep, settings.keep_best, manifest.progress.scored_from)
         except OSError as error:
             log.warning("An old checkpoint could not be removed: %s", error)
         return None

@@ -68,12 +68,14 @@ def amend(run: Path, progress: Progress) -> None:
     draft.replace(folder / manifests.FILE)
 
 
-def prune(run: Path, keep: int | None, keep_best: bool) -> None:
+def prune(run: Path, keep: int | None, keep_best: bool, scored_from: int) -> None:
+    """Only the scores of step `scored_from` and later compete for the best."""
     checkpoints = listing(run)
     scores = {}
     for path in checkpoints if keep_best else ():
         with contextlib.suppress(Damaged):
-            if (loss := manifests.read(path).eval_loss) is not None and loss == loss:
+            manifest = manifests.read(path)
+            if (loss := manifest.eval_loss) is not None and loss == loss and manifest.progress.step >= scored_from:
                 scores[path] = loss
     best = min(reversed(scores), key=scores.__getitem__, default=None)
     for path in checkpoints[keep:] if keep else ():

@@ -108,5 +108,6 @@ def load(job: Job, reader: Reader, moments: bool, exact: bool) -> None:
             reader.fill(part, WEIGHTS, name, offset)
         else:
             tensor.copy_(reader.whole(name))
+    job.mesh.world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
     shard.write_weights()
     engine.publish()

@@ -17,6 +17,8 @@ def gpus(config: Config) -> int:
     import torch
 
     count = torch.cuda.device_count()
+    if count == 0:
+        machine.require_working_driver()
     if config.device == "cuda" and count == 0:
         raise InputError(machine.NO_GPU)
     return count
@@ -47,7 +49,7 @@ def for_task(config: Config, step: Step, given: Set[str]) -> int:
 
 def check_inherited(config: Config, placement: Placement, given: Set[str]) -> None:
     ranks = placement.local_size
-    if "launch.nproc" in given and config.launch.nproc not in ("auto", ranks):
+    if ranks and "launch.nproc" in given and config.launch.nproc not in ("auto", ranks):
         raise InputError(
             f"launch.nproc={config.launch.nproc}, but torchrun started {ranks} rank(s) on this machine. "
             "Leave launch.nproc out."
@@ -57,7 +59,7 @@ def check_inherited(config: Config, placement: Placement, given: Set[str]) -> No
             "launch.max_restarts restarts only ranks that gacc started. Use torchrun's --max-restarts, and set run.dir."
         )
     check_ranks(config, placement.size, given)
-    if "CUDA_VISIBLE_DEVICES" not in os.environ and 0 < (visible := gpus(config)) < ranks:
+    if ranks and "CUDA_VISIBLE_DEVICES" not in os.environ and 0 < (visible := gpus(config)) < ranks:
         raise InputError(
             f"torchrun started {ranks} ranks on a machine with {visible} GPU(s), and each needs its own. "
             f"Use --nproc-per-node={visible}, or device=cpu."

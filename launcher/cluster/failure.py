@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import time
 import traceback
 from dataclasses import dataclass
@@ -11,7 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from gacc.launcher.cluster import slurm
+from gacc.launcher.cluster.placement import is_inherited
 from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.report.streams import remark
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def announce(failure: Failure) -> None:
     if not failure.message:
         return
     if _is_first(failure):
-        print(f"gacc: error: {failure.message}", file=sys.stderr, flush=True)
+        remark(f"gacc: error: {failure.message}")
     else:
         time.sleep(0.5)  # torchrun ends all ranks when one exits: let the first finish printing.
 
@@ -76,7 +77,7 @@ def show_cursor() -> None:
 
 
 def _is_first(failure: Failure) -> bool:
-    if "LOCAL_RANK" not in os.environ:
+    if not is_inherited():
         step = slurm.step()  # Every task of a node meets the same bad input.
         return step is None or step.local_task == 0 or failure.status != InputError.status
     # torchrun gives each rank ATTEMPT/RANK/error.json, so the attempt's folder is theirs alone.

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -13,8 +14,13 @@ from gacc.launcher.cluster import slurm
 from gacc.launcher.cluster.lock import locked
 from gacc.launcher.config import load, saved
 from gacc.launcher.config.schema import Config
-from gacc.launcher.errors import InputError
+from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.paths import expanded
+
+_WRITTEN_AT_THE_START = (
+    *(saved.CONFIG, saved.MODULES, "multirun.yaml", "metrics.jsonl", "logs", "tensorboard", "wandb-id"),
+    *("tokenizer", "labels.json", "pretrained", "revisions"),
+)
 
 
 def top(run_dir: str | None) -> Path:
@@ -34,14 +40,74 @@ def make(run_dir: str | None) -> Path:
         raise InputError(f"Cannot make the folder {path}: {error.strerror}. Set another run.dir.") from None
 
 
+class Claim:
+    """A run folder, with what it held before this job."""
+
+    def __init__(self, run_dir: str | None) -> None:
+        self._run_dir = run_dir
+        self._path: Path | None = None
+        self._new_folders: list[Path] = []
+        self._new_files: list[Path] = []
+        self._modules: str | None = None
+        self._logged_before = 0
+
+    def make(self) -> Path:
+        above = top(self._run_dir)
+        self._new_folders = [path for path in (above, *above.parents) if not os.path.lexists(path)]
+        self._path = path = make(self._run_dir)
+        if path != above:
+            self._new_folders.insert(0, path)
+        return path
+
+    def remember(self) -> None:
+        """Call it with the folder locked, before anything else is written."""
+        assert self._path is not None
+        self._new_files = [path for name in _WRITTEN_AT_THE_START if not os.path.lexists(path := self._path / name)]
+        self._logged_before = self._logged()
+        with contextlib.suppress(OSError, ValueError):
+            self._modules = (self._path / saved.MODULES).read_text()
+
+    def _logged(self) -> int:
+        return sum(path.stat().st_size for path in self._path.glob("metrics.jsonl")) if self._path else 0
+
+    def undo(self) -> None:
+        """Takes back what gacc wrote, unless training had begun. What anything else wrote stays."""
+        if self._path is None:
+            return
+        with contextlib.suppress(OSError):
+            if self._logged() not in (0, self._logged_before):
+                return
+            if self._modules is not None:
+                load.write_whole(self._path / saved.MODULES, self._modules)
+            for path in self._new_files:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            if self._new_files and not (self._path / saved.CONFIG).exists():
+                for mark in (*self._path.glob(".life-*"), *self._path.glob(".command-*"), *self._path.glob(".lock")):
+                    mark.unlink()
+            for path in self._new_folders:
+                path.rmdir()
+
+
+@contextlib.contextmanager
+def provisional(run_dir: str | None) -> Iterator[Claim]:
+    """Bad input leaves no new folder behind, and an old one as it was."""
+    claim = Claim(run_dir)
+    try:
+        yield claim
+    except GaccError as error:
+        if error.status == InputError.status:
+            claim.undo()
+        raise
+
+
 @contextlib.contextmanager
 def prepare(config: Config) -> Iterator[Config]:
     """Make the run folder, lock it, and give the config that names it. An existing `config.yaml` is left alone."""
-    path = make(config.run.dir)
-    config = with_dir(config, path)
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as lock, provisional(config.run.dir) as claim:
+        config = with_dir(config, path := claim.make())
         try:
-            stack.enter_context(locked(path))
+            lock.enter_context(locked(path))
+            claim.remember()
             saved.record_modules(path)
             if not (path / saved.CONFIG).exists():
                 load.write(config, path / saved.CONFIG)

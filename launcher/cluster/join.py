@@ -1,20 +1,25 @@
 """Turn a process into a rank: its device, its threads and its process groups."""
 
+import logging
 import os
-import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+from torch.distributed.rendezvous import rendezvous
 
-from gacc.launcher.cluster import machine
+from gacc.launcher.cluster import machine, network
 from gacc.launcher.cluster.placement import Address, Placement
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.schema import Config
 
 _HOST_TIMEOUT = timedelta(days=7)
+_LONGEST_WAIT_S = 20 * 86400
+
+log = logging.getLogger(__name__)
 
 
 def join(placement: Placement, config: Config, slack_s: float = 0) -> World:
@@ -23,17 +28,26 @@ def join(placement: Placement, config: Config, slack_s: float = 0) -> World:
     Collectives time out `slack_s` after `launch.timeout_s`.
     """
     device = _take_device(placement, config)
-    threads = machine.threads_for_rank(placement.local_size)
-    # Alone, torch's own choice stands if it is lower: it leaves hyper-threads out.
-    alone = placement.local_size == 1 and "OMP_NUM_THREADS" not in os.environ
-    torch.set_num_threads(min(threads, torch.get_num_threads()) if alone else threads)
     machine.use_local_compiler_cache()
     if config.ops.backend == "triton" and device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
 
-    timeout = timedelta(seconds=config.launch.timeout_s + slack_s)
-    host = _connect(placement, device, timeout) if placement.size > 1 else None
-    return World(device, placement.rank, placement.size, placement.local_rank, placement.local_size, timeout, host)
+    if device.type == "cuda":
+        _set_up_nccl(config, placement)
+
+    timeout = wait_of(config.launch.timeout_s + slack_s)
+    store, local_size = _meet(placement, timeout) if placement.size > 1 else (None, 1)
+    threads = machine.threads_for_rank(local_size)
+    # Alone, torch's own choice stands if it is lower: it leaves hyper-threads out.
+    alone = local_size == 1 and "OMP_NUM_THREADS" not in os.environ
+    torch.set_num_threads(min(threads, torch.get_num_threads()) if alone else threads)
+    host = _connect(placement, store, device, timeout) if placement.size > 1 else None
+    return World(device, placement.rank, placement.size, placement.local_rank, local_size, timeout, host)
+
+
+def wait_of(seconds: float) -> timedelta:
+    """As a time-out for torch, which counts milliseconds in 31 bits."""
+    return timedelta(seconds=min(seconds, _LONGEST_WAIT_S))
 
 
 def leave(world: World) -> None:
@@ -49,6 +63,8 @@ def _take_device(placement: Placement, config: Config) -> torch.device:
     if config.device == "cpu":
         return torch.device("cpu")
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if visible == 0:
+        machine.require_working_driver()
     if config.device == "auto" and visible == 0:
         return torch.device("cpu")
     device = torch.device("cuda", machine.device_index(placement.local_rank, visible))
@@ -56,16 +72,39 @@ def _take_device(placement: Placement, config: Config) -> torch.device:
     return device
 
 
-def _connect(placement: Placement, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:
-    if placement.local_size == placement.size:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+def _set_up_nccl(config: Config, placement: Placement) -> None:
+    if max(config.groups.broadcast, config.groups.reduce) > 1:
+        # NCCL's guide asks for this when several communicators are busy at once.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    if placement.rank == 0 and placement.local_size != 1 and os.environ.get("SLURM_GPUS_PER_TASK") == "1":
+        log.warning(
+            "--gpus-per-task=1 can hide a node's other GPUs from each rank, and NCCL then fails or does without "
+            "NVLink. Ask for --gpus-per-node instead, or add --gpu-bind=none."
+        )
+
+
+def _meet(placement: Placement, timeout: timedelta) -> tuple[Store | None, int]:
+    """The job's store, and the number of ranks on this machine. With no store, torch opens torchrun's."""
     store: Store | None = None
+    master = os.environ.get("MASTER_ADDR", "")
     if isinstance(address := placement.store, Address):
-        store = PrefixStore(address.prefix, TCPStore(address.host, address.port, timeout=timeout))
+        store, master = PrefixStore(address.prefix, TCPStore(address.host, address.port, timeout=timeout)), address.host
     elif placement.store is not None:
         store = FileStore(str(placement.store), placement.size)
         store.set_timeout(timeout)
+    local_size = placement.local_size
+    if local_size != placement.size and not isinstance(placement.store, Path):
+        if store is None:
+            opened, _, _ = next(rendezvous("env://", placement.rank, placement.size, timeout=timeout))
+            store = PrefixStore(f"gacc/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", opened)
+        found = network.introduce(store, master, placement.rank, placement.size)
+        local_size = local_size or found
+    if placement.local_size == placement.size:
+        network.keep_to_loopback()
+    return store, local_size or 1
+
+
+def _connect(placement: Placement, store: Store | None, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",

@@ -7,13 +7,12 @@ import contextlib
 import itertools
 import os
 import signal
-import sys
 from collections.abc import Callable, Set
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gacc.launcher.cluster import counting, folder, signals, slurm
+from gacc.launcher.cluster import counting, folder, machine, signals, slurm
 from gacc.launcher.cluster.failure import Failure, RankFailed, end_now
 from gacc.launcher.cluster.placement import Placement, inherited_placement
 from gacc.launcher.cluster.team import Team
@@ -21,6 +20,7 @@ from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
 from gacc.launcher.report.records import Outcome
+from gacc.launcher.report.streams import remark, remark_on_logs
 
 if TYPE_CHECKING:
     from gacc.launcher.cluster.world import World
@@ -45,6 +45,7 @@ def launch(
 
     Unless `writes`, no run folder is made or locked.
     """
+    machine.raise_file_limit()
     if (placement := inherited_placement()) is not None:
         counting.check_inherited(config, placement, given)
         try:
@@ -99,7 +100,7 @@ def _supervise(team: Team, config: Config, work: Work, placements: list[Placemen
         if not (failure.may_pass and restart <= allowed and team.restart()):
             break
         if team.is_first:
-            print(f"gacc: {failure.message}\ngacc: restart {restart} of {allowed}", file=sys.stderr, flush=True)
+            remark(f"gacc: {failure.message}\ngacc: restart {restart} of {allowed}")
     raise RankFailed(failure)
 
 
@@ -112,6 +113,7 @@ def _run_rank(config: Config, work: Work, placement: Placement, end: Callable[[F
     from gacc.launcher.cluster.join import join, leave
     from gacc.launcher.cluster.watchdog import watched
 
+    remark_on_logs()
     world = join(placement, config, _SLACK_S)
     with watched(world, config.launch.timeout_s, end):
         outcome = work(config, world)

@@ -5,12 +5,12 @@ import errno
 import fcntl
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from gacc.launcher.cluster import slurm
 from gacc.launcher.errors import InputError
+from gacc.launcher.report.streams import remark
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def locked(folder: Path) -> Iterator[None]:
                     f"run.dir={folder} is in use by {file.read() or 'another job'}. "
                     "Stop that job or wait for it, or set another run.dir."
                 ) from None
-            print(f"gacc: cannot lock {folder} ({error.strerror}), so start no second job there.", file=sys.stderr)
+            remark(f"gacc: cannot lock {folder} ({error.strerror}), so start no second job there.")
         job = f" (SLURM job {slurm.job_id()})" if slurm.job_id() else ""
         file.truncate(0)
         file.write(f"process {os.getpid()} on {socket.gethostname()}{job}")

@@ -1,13 +1,19 @@
 """A rank's share of its machine: a GPU, some cores and a compiler cache."""
 
+import contextlib
 import math
 import os
+import re
+import resource
 import tempfile
 from pathlib import Path
 
 from gacc.launcher.errors import InputError
 
 NO_GPU = "device=cuda, but torch sees no GPU. Use device=cpu, or check the driver and CUDA_VISIBLE_DEVICES."
+
+_NO_GPU_HERE = re.compile("no NVIDIA driver|No (CUDA|HIP) GPUs|not compiled|forked subprocess")
+"""torch's words. A launcher forks its ranks only once it has found no GPU itself."""
 
 
 def device_index(local_rank: int, visible: int) -> int:
@@ -22,6 +28,30 @@ def device_index(local_rank: int, visible: int) -> int:
             "machine, or give each rank a GPU of its own."
         )
     return local_rank
+
+
+def require_working_driver() -> None:
+    """For when torch offers no GPU: raises unless that is because there is none."""
+    import torch
+
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        if torch.cuda.device_count() or not _NO_GPU_HERE.search(str(error)):
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise InputError(
+                f"This machine has GPUs, but CUDA cannot start: {reason}. See whether `nvidia-smi` works and shows a "
+                f"driver for this torch's CUDA {torch.version.cuda}. To train on the CPU instead, set device=cpu."
+            ) from None
+
+
+def raise_file_limit() -> None:
+    """gloo and the store keep a socket to every other rank, and the usual soft limit is 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 20 if hard == resource.RLIM_INFINITY else min(hard, 1 << 20)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):  # macOS has a lower limit than it reports.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def usable_cores() -> int:

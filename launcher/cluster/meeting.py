@@ -42,7 +42,7 @@ def host(step: slurm.Step, note: Path, wait: timedelta) -> TCPStore:
 
 def visit(note: Path, wait: timedelta) -> TCPStore:
     deadline = time.monotonic() + wait.total_seconds()
-    while note not in note.parent.iterdir():  # NFS would remember that the name itself was missing.
+    while not _is_listed(note):
         if time.monotonic() > deadline:
             raise GaccError(
                 f"srun's first task left no address in {note.parent} in {wait.total_seconds():g} seconds. "
@@ -57,6 +57,11 @@ def visit(note: Path, wait: timedelta) -> TCPStore:
             f"Cannot reach srun's first task at {address}, port {port}. "
             "Set MASTER_ADDR to an address of its node that the others reach, or MASTER_PORT to an open port."
         ) from None
+
+
+def _is_listed(path: Path) -> bool:
+    """Whether it exists. NFS would remember that a name was missing, if asked for the name itself."""
+    return (path.parent.exists() or _is_listed(path.parent)) and path in path.parent.iterdir()
 
 
 def _listen(address: str) -> socket.socket:

@@ -21,7 +21,8 @@ class Placement:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    local_size: int = 1
+    local_size: int | None = 1
+    """None if the ranks have yet to find out."""
     store: Path | Address | None = None
     """Where the ranks meet; on one machine a new file will do. None: `MASTER_ADDR` and `MASTER_PORT`."""
 
@@ -35,10 +36,19 @@ class Placement:
         return self if self.store else replace(self, store=file)
 
 
-def inherited_placement() -> Placement | None:
-    """This process's place, if torchrun started it."""
+def is_inherited() -> bool:
+    """Whether another launcher made this process a rank. A container's hook only copies srun's own numbers."""
     env = os.environ
     if not {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
+        return False
+    of_srun = env.get("SLURM_PROCID"), env.get("SLURM_STEP_NUM_TASKS")
+    return "LOCAL_WORLD_SIZE" in env or (env["RANK"], env["WORLD_SIZE"]) != of_srun
+
+
+def inherited_placement() -> Placement | None:
+    """This process's place, if torchrun or the like started it."""
+    env = os.environ
+    if not is_inherited():
         return None
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     values = [env.get(name, env["WORLD_SIZE"]) for name in names]
@@ -49,4 +59,4 @@ def inherited_placement() -> Placement | None:
     rank, size, local_rank, local_size = map(int, values)
     if size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         raise InputError(f"WORLD_SIZE is {size}, but MASTER_ADDR or MASTER_PORT is not set. {fix}")
-    return Placement(rank, size, local_rank, local_size)
+    return Placement(rank, size, local_rank, local_size if "LOCAL_WORLD_SIZE" in env or size == 1 else None)

@@ -117,8 +117,7 @@ def _watch(
 
 def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int) -> None:
     signals.set_up_rank(launcher)
-    for number in _HANG_UPS:  # The launcher gets them too, and ends the ranks.
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # The launcher gets it too, and ends the ranks.
     if sys.platform == "linux":  # Loader workers start the same way however this rank was started.
         multiprocessing.set_start_method("fork", force=True)
 
@@ -163,7 +162,10 @@ def _death(rank: int, code: int) -> Failure:
     if code >= 0:
         return Failure(1, f"rank {rank} exited with status {code} before the run ended.", may_pass=True)
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    hint = " That is often the system running out of memory." if -code == signal.SIGKILL else ""
+    hint = {
+        "SIGKILL": " That is often the system running out of memory.",
+        "SIGABRT": " At sharding.stage=3 that often means that the ranks ran different blocks.",
+    }.get(name, "")
     return Failure(1, f"rank {rank} was killed by {name}.{hint}", may_pass=True)
 
 
@@ -172,7 +174,8 @@ def _hang_ups_raised() -> Iterator[None]:
     def stop(number: int, _frame: FrameType | None) -> NoReturn:
         raise Stopped(number)
 
-    heeded = [number for number in _HANG_UPS if signal.getsignal(number) != signal.SIG_IGN]  # Not under nohup.
+    # Not under nohup, nor where `gacc train` takes the signal as a request to save.
+    heeded = [number for number in _HANG_UPS if signal.getsignal(number) == signal.SIG_DFL]
     before = {number: signal.signal(number, stop) for number in heeded}
     try:
         yield

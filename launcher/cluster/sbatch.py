@@ -1,5 +1,6 @@
 """The batch script that `gacc submit` writes. Only `slurm.setup` reaches it as shell code."""
 
+import os
 import re
 import shlex
 import signal
@@ -7,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gacc.launcher.cluster.slurm import INTERRUPTED, command
 from gacc.launcher.config.checks import warning_seconds
 from gacc.launcher.config.schema import Slurm
 from gacc.launcher.errors import InputError
@@ -41,7 +43,7 @@ def script(slurm: Slurm, folder: Path, trials: int | None, module_folders: Seque
     if trials is not None:
         config = f'{_shell(str(folder))}/config-"$SLURM_ARRAY_TASK_ID".yaml'
     words = [
-        f"srun --wait=60 {_shell(sys.executable)} -m gacc.launcher train",
+        f"srun --wait=60 --export=ALL {_shell(sys.executable)} -m gacc.launcher train",
         *(f"--config-dir {_shell(str(path))}" for path in module_folders),
         f"--from {config}",
     ]
@@ -57,14 +59,31 @@ def script(slurm: Slurm, folder: Path, trials: int | None, module_folders: Seque
         "trap : TERM USR1",
         "# srun takes this from its own variable, not from the job's.",
         '[ -z "${SLURM_CPUS_PER_TASK-}" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK',
+        f'export {INTERRUPTED}={_shell(str(folder))}/interrupted-"$SLURM_JOB_ID"',
         " \\\n    ".join(words),
         "status=$?",
         "",
-        "# gacc saves and requeues by itself, unless the warning came before Python had started.",
-        f'[ "$status" != {128 + signal.SIGUSR1} ] || scontrol requeue "{_job(trials)}"',
+        "# gacc requeues by itself, unless it cannot reach SLURM, as in a container, or had not started yet.",
+        f"if [[ $status =~ ^({os.EX_TEMPFAIL}|{128 + signal.SIGUSR1})$ && ! -e ${INTERRUPTED} ]]; then",
+        f'    read -r state requeue < <(squeue -h -j "{_job(trials)}" -O State,Requeue)',
+        f'    [ "$state $requeue" != "RUNNING 1" ] || scontrol requeue "{_job(trials)}"',
+        "fi",
         'exit "$status"',
     ]
     return "\n".join(lines) + "\n"
+
+
+def submit(slurm: Slurm, folder: Path, trials: int | None) -> str:
+    """Hands the script in `folder` to sbatch, and returns its answer.
+
+    `SBATCH_*` variables beat a script's options, so the command line, which beats both, repeats them.
+    """
+    options = _options(slurm, folder, trials)
+    words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    gpus = () if slurm.gpus is None else ("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_SOCKET", "GPUS_PER_TASK")
+    unwanted = {f"SBATCH_{name}" for name in ("ARRAY_INX", "WAIT", *gpus)}
+    env = {name: value for name, value in os.environ.items() if name not in unwanted}
+    return command("sbatch", "--parsable", *words, str(folder / "job.sbatch"), env=env)
 
 
 def _job(trials: int | None) -> str:
@@ -78,7 +97,7 @@ def _options(slurm: Slurm, folder: Path, trials: int | None) -> dict[str, object
         "job-name": "gacc",
         "nodes": slurm.nodes,
         "ntasks-per-node": 1,
-        "gpus-per-node": slurm.gpus_per_node or None,
+        "gpus-per-node": slurm.gpus_per_node if slurm.gpus and slurm.gres_gpus is None else None,
         "time": slurm.time,
         "partition": slurm.partition,
         "account": slurm.account,

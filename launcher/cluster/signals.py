@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-STOPS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOPS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 
 _received: set[int] = set()
@@ -31,7 +31,7 @@ def caught() -> Iterator[None]:
         yield
         return
     _received.clear()
-    before = {number: signal.signal(number, _note_or_interrupt) for number in STOPS}
+    before = {number: signal.signal(number, _note_or_interrupt) for number in _heeded()}
     try:
         yield
     finally:
@@ -66,7 +66,7 @@ def held() -> Iterator[None]:
 def set_up_rank(launcher: int) -> None:
     """For a rank started under `held`. No signal ends it: its launcher does."""
     _end_with(launcher)
-    for number in STOPS:
+    for number in _heeded():
         signal.signal(number, lambda number, _: _received.add(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
 
@@ -85,6 +85,11 @@ def set_up_worker(rank_pid: int, _worker: int) -> None:
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
+
+
+def _heeded() -> list[signal.Signals]:
+    """Under nohup a hang-up stays ignored."""
+    return [number for number in STOPS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
 
 
 def _end_with(parent: int) -> None:

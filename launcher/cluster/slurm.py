@@ -1,17 +1,26 @@
 """The SLURM job and step that this process runs in, if any."""
 
+import contextlib
 import os
+import re
 import socket
 import subprocess
-import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 
 from gacc.launcher.cluster import signals
 from gacc.launcher.errors import GaccError
+from gacc.launcher.report.streams import remark
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """From here on, step ids stand for the batch script, an `salloc` shell and the like."""
 _COMMAND_S = 120
+
+INTERRUPTED = "GACC_INTERRUPTED"
+"""The variable in which the script of `gacc submit` names a file. If gacc makes it, the script does not requeue."""
 
 
 class Refused(GaccError):
@@ -47,12 +56,26 @@ def step() -> Step | None:
     """None also for a lone task and in an interactive shell, which launch as on any one machine."""
     names = ("STEP_ID", "PROCID", "STEP_NUM_TASKS", "NODEID", "STEP_NUM_NODES", "LOCALID")
     values = [os.environ.get(f"SLURM_{name}", "") for name in names]
-    if not all(map(str.isdecimal, values)) or "SLURM_PTY_PORT" in os.environ:
+    if not all(map(str.isdecimal, values)):
         return None
     number, task, tasks, node, nodes, local_task = map(int, values)
-    if tasks == 1 or number >= _FIRST_SPECIAL_STEP:
+    if tasks == 1 or number >= _FIRST_SPECIAL_STEP or _is_in_a_shell():
         return None
     return Step(f"{job_id()}.{restarts()}.{number}", task, tasks, node, nodes, local_task)
+
+
+def _is_in_a_shell() -> bool:
+    """Whether this process runs in a batch script or in the shell of `srun --pty`, and so is alone.
+
+    A job that is started from such a shell inherits its variables, so the task's process has to tell.
+    """
+    has_pty_port = "SLURM_PTY_PORT" in os.environ
+    try:
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        title = " ".join(psutil.Process(task.ppid()).cmdline())
+        return ".batch]" in title or (has_pty_port and task.pid != os.getpid() and task.terminal() is not None)
+    except (KeyError, ValueError, psutil.Error):  # As in a container.
+        return has_pty_port and os.environ.get("ENVIRONMENT") != "BATCH"
 
 
 def node_address() -> str:
@@ -68,22 +91,36 @@ def requeue() -> None:
 
     A job that no longer counts as running was cancelled, or SLURM is requeueing it already.
     """
-    if (job := job_id()) is None or signals.interrupted():
+    if (job := job_id()) is None:
+        return
+    if signals.interrupted():
+        with contextlib.suppress(KeyError, OSError):
+            Path(os.environ[INTERRUPTED]).touch()
         return
     try:
         with signals.held():
-            if command("squeue", "-h", "-j", job, "-O", "State,BatchFlag,Requeue").split() == ["RUNNING", "1", "1"]:
-                print(f"gacc: requeueing job {job}", file=sys.stderr, flush=True)
+            # BatchFlag is 0 for an interactive job, and otherwise counts the script's starts.
+            if re.match(
+                r"\s*RUNNING +[1-9]\d* +1\b", command("squeue", "-h", "-j", job, "-O", "State,BatchFlag,Requeue")
+            ):
+                remark(f"gacc: requeueing job {job}")
                 command("scontrol", "requeue", job)
     except GaccError as error:
-        print(f"gacc: job {job} is saved but not requeued. {error}", file=sys.stderr, flush=True)
+        outcome = "left to its batch script to requeue" if INTERRUPTED in os.environ else "not requeued"
+        remark(f"gacc: job {job} is saved but {outcome}. {error}")
 
 
-def command(*words: str) -> str:
+def command(*words: str, env: Mapping[str, str] | None = None) -> str:
     """The output of one of SLURM's programs."""
     try:
         done = subprocess.run(
-            words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_COMMAND_S
+            words,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=env,
+            timeout=_COMMAND_S,
         )
     except OSError as error:
         raise GaccError(f"Cannot run {words[0]}: {error.strerror}.") from None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch._C._distributed_c10d import TCPStore
 
 from gacc.launcher.cluster import folder, meeting, signals
 from gacc.launcher.cluster.failure import Failure, RankFailed, announce
+from gacc.launcher.cluster.join import wait_of
 from gacc.launcher.cluster.placement import Address, Placement
 from gacc.launcher.cluster.slurm import Step
 from gacc.launcher.cluster.team import Team
@@ -31,8 +33,14 @@ _LOST = Failure(1, "rank 0 or its machine is gone: srun's first task no longer a
 @contextlib.contextmanager
 def tasks(step: Step, config: Config) -> Iterator["Tasks"]:
     """The first task prints a failure that all share, and no task leaves before it has."""
-    wait = timedelta(seconds=config.launch.timeout_s + _START_S)
-    note = meeting.note_path(step, folder.make(str(folder.top(config.run.dir))))
+    with folder.provisional(str(folder.top(config.run.dir))) as claim:
+        note = meeting.note_path(step, claim.make() if step.task == 0 else folder.top(config.run.dir))
+        with _team(step, note, wait_of(config.launch.timeout_s + _START_S)) as team:
+            yield team
+
+
+@contextlib.contextmanager
+def _team(step: Step, note: Path, wait: timedelta) -> Iterator["Tasks"]:
     team = Tasks(step, meeting.host(step, note, wait) if step.task == 0 else meeting.visit(note, wait), wait)
     try:
         try:

@@ -9,9 +9,11 @@ from gacc.launcher.cluster import counting
 from gacc.launcher.cluster.launch import launch
 from gacc.launcher.commands import flags
 from gacc.launcher.config.compose import Composer
+from gacc.launcher.config.limits import MOST_CHECKED
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
-from gacc.launcher.report.columns import columns, say
+from gacc.launcher.report.columns import columns
+from gacc.launcher.report.streams import say
 
 if TYPE_CHECKING:
     from gacc.launcher.cluster.world import World
@@ -37,8 +39,8 @@ def main(argv: list[str]) -> int:
     if flags.answer(parser, composer, args):
         return 0
     for flag, value in (("--updates", args.updates), ("--ranks", args.ranks)):
-        if value is not None and value < 1:
-            raise InputError(f"{flag} cannot be {value}. Valid: a whole number from 1.")
+        if value is not None and not 1 <= value <= MOST_CHECKED:
+            raise InputError(f"{flag} cannot be {value}. Valid: a whole number from 1 to {MOST_CHECKED}.")
     flags.refuse_other_launchers("check")
 
     config = flags.one_config(composer, args, "check")

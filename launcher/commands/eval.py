@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from typing import TYPE_CHECKING
 
 from gacc.launcher.cluster import folder
@@ -16,6 +15,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.paths import expanded
 from gacc.launcher.report import text
 from gacc.launcher.report.records import Outcome
+from gacc.launcher.report.streams import remark, say
 
 if TYPE_CHECKING:
     from gacc.launcher.cluster.world import World
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
             f"For the second, set run.dir={config.checkpoint.init_from}."
         )
     if "data.path" in given and not config.data.eval_path and config.task.target.startswith("gacc.recipes."):
-        print("gacc: only the held-out share of data.path is scored. data.eval_path scores all.", file=sys.stderr)
+        remark("gacc: only the held-out share of data.path is scored. data.eval_path scores all.")
     if config.run.dir:  # The run is found above a checkpoint, which a bare `step-N` would not show.
         config = folder.with_dir(config, folder.top(config.run.dir))
     launch(config, _as_json if args.json else _as_text, writes=False)
@@ -69,7 +69,7 @@ def _score(config: Config, world: "World") -> Outcome:
 def _as_text(config: Config, world: "World") -> Outcome:
     outcome = _score(config, world)
     if world.rank == 0:
-        print(f"step {outcome.step}  {text.scores(outcome.scores)}")
+        say(f"step {outcome.step}  {text.scores(outcome.scores)}")
     return outcome
 
 

@@ -1,7 +1,6 @@
 """The flags of commands that compose a config, and the answers to those that only show it."""
 
 import argparse
-import sys
 from typing import NoReturn
 
 import yaml
@@ -17,6 +16,7 @@ from gacc.launcher.config.reference import reference
 from gacc.launcher.config.schema import Config
 from gacc.launcher.config.source import ROOT
 from gacc.launcher.errors import InputError
+from gacc.launcher.report.streams import remark, say
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -73,7 +73,7 @@ def answer(parser: ConfigParser, composer: Composer, args: argparse.Namespace) -
     if args.help:
         from gacc.launcher.commands.recipes import listing  # It imports this module.
 
-        print(f"{parser.format_help()}\n{listing(composer)}\n\nkeys:\n{reference()}")
+        say(f"{parser.format_help()}\n{listing(composer)}\n\nkeys:\n{reference()}")
     elif args.info:
         show_info(composer, args)
     elif args.cfg:
@@ -105,7 +105,7 @@ def print_notes(composer: Composer) -> None:
     placement, step = inherited_placement(), slurm.step()
     if (placement is None or placement.rank == 0) and (step is None or step.task == 0):
         for note in composer.loader.notes:
-            print(f"gacc: {note}", file=sys.stderr)
+            remark(f"gacc: {note}")
 
 
 def show_config(composer: Composer, args: argparse.Namespace) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from difflib import get_close_matches
 from gacc.launcher.cluster import signals
 from gacc.launcher.cluster.failure import Failure, announce
 from gacc.launcher.errors import InputError
+from gacc.launcher.report.streams import discard, remark, remark_on_logs
 
 COMMANDS = {
     "train": "Train, on ranks that gacc starts or those of srun or torchrun",
@@ -42,15 +42,16 @@ _FLAGS_WITH_VALUES = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
+    remark_on_logs()
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
-        print("gacc: interrupted", file=sys.stderr)
+        remark("gacc: interrupted")
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader has gone, as in `gacc recipes | head`. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         return 128 + signal.SIGPIPE
     except Exception as error:
         failure = Failure.of(error)

@@ -1,7 +1,6 @@
 """`gacc prepare`: tokenise the data and fetch hub files, so that a job starts at once and with no network."""
 
 import logging
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from gacc.launcher.commands import flags
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
-from gacc.launcher.report.text import printable
+from gacc.launcher.report.streams import remark, remark_on_logs, say
 
 _DESCRIPTION = """Tokenise the data and fetch hub files, so that compute nodes need no network.
 It takes the arguments of `gacc train`, starts no ranks and makes no run folder.
@@ -34,9 +33,8 @@ def main(argv: list[str]) -> int:
     else:
         config = composer.validate(composer.compose(args.overrides))
         for note in composer.loader.notes:
-            print(f"gacc: {note}", file=sys.stderr)
-        logging.basicConfig(format="gacc: %(message)s")
-        logging.getLogger("gacc").setLevel(logging.INFO)
+            remark(f"gacc: {note}")
+        remark_on_logs(logging.INFO)
         _show(prepare(config))
     return 0
 
@@ -63,4 +61,4 @@ def _show(lines: dict[str, str]) -> None:
     margin = max(map(len, lines))
     print("Prepared")
     for label, value in lines.items():
-        print(printable(f"  {label:<{margin}}  {value}", sys.stdout.encoding or "utf-8"))
+        say(f"  {label:<{margin}}  {value}")

@@ -6,12 +6,13 @@ from gacc.launcher.commands.flags import Parser
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.source import SHIPPED, read_text
 from gacc.launcher.errors import InputError
+from gacc.launcher.report.streams import say
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("recipes", "List the recipes and config groups.")
     args = parser.parse_args(argv)
-    print(parser.format_help() if args.help else listing(Composer(args.config_dir)))
+    say(parser.format_help() if args.help else listing(Composer(args.config_dir)))
     return 0
 
 

@@ -3,7 +3,6 @@
 import glob
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.plan import aside, hardware
+from gacc.launcher.report.streams import remark, say
 
 _DESCRIPTION = """Submit a run to SLURM. The job saves and requeues itself before its time limit.
 
@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
     if not args.no_plan:
         title = f"The first of {len(configs)} trials:\n" if is_array else ""
         summary = aside.summary(configs[0], hardware.assume(configs[0], args.gpu))
-        print(f"{title}{summary}\n", file=sys.stderr, flush=True)
+        remark(f"{title}{summary}\n")
     if args.dry_run:
         print(preview, end="")
     else:
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
 def _checked(composer: Composer, cfg: DictConfig, overrides: list[str]) -> Config:
     config = composer.validate(cfg)
     flags.print_notes(composer)
-    gpus, nproc = config.slurm.gpus_per_node, config.launch.nproc
+    gpus, nproc = config.slurm.gpus, config.launch.nproc
     if gpus and nproc != "auto" and nproc > gpus and config.device != "cpu":
         raise InputError(f"launch.nproc={nproc}, but slurm.gpus_per_node={gpus}. Leave launch.nproc out.")
     per_node = nproc if nproc != "auto" else gpus if config.device != "cpu" else None
@@ -84,7 +84,7 @@ def _warn_of_missing_data(configs: list[Config]) -> None:
         if not path or path.startswith("hf:") or os.path.exists(path):  # noqa: PTH110
             continue
         if not any(glob.iglob(path, recursive=True)):  # noqa: PTH207
-            print(f"gacc: warning: {path} is not on this machine. The job fails unless it sees it.", file=sys.stderr)
+            remark(f"gacc: warning: {path} is not on this machine. The job fails unless it sees it.")
 
 
 def _trials(composer: Composer, cfg: DictConfig) -> list[Config]:
@@ -122,7 +122,7 @@ def _submit(configs: list[Config], run_dir: str | None, is_array: bool) -> None:
     except OSError as error:
         raise InputError(f"Cannot write {error.filename}: {error.strerror}. Set another run.dir.") from None
     try:
-        answer = slurm.command("sbatch", "--parsable", str(files / "job.sbatch"))
+        answer = sbatch.submit(configs[0].slurm, files, len(configs) if is_array else None)
     except slurm.Refused as error:
         shutil.rmtree(root if is_new else files)
         raise InputError(
@@ -132,5 +132,5 @@ def _submit(configs: list[Config], run_dir: str | None, is_array: bool) -> None:
         raise GaccError(f"sbatch gave no job id for {files / 'job.sbatch'}.")
     job = answer.split()[-1].partition(";")[0]
     print(f"Submitted job {job}" + (f", an array of {len(configs)} trials" if is_array else ""))
-    print(f"  run     {root}\n  log     {sbatch.log_path(files, '*' if is_array else None)}")
-    print(f"  script  {files / 'job.sbatch'}")
+    say(f"  run     {root}\n  log     {sbatch.log_path(files, '*' if is_array else None)}")
+    say(f"  script  {files / 'job.sbatch'}")

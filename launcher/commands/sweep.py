@@ -1,5 +1,6 @@
 """`-m`: Hydra's sweeper picks the trials, and each runs in a subfolder on ranks of its own."""
 
+import contextlib
 import math
 import os
 import sys
@@ -23,6 +24,8 @@ from gacc.launcher.config.overrides import escape, key_of, quote
 from gacc.launcher.config.source import ROOT
 from gacc.launcher.errors import InputError
 from gacc.launcher.report.records import Outcome
+from gacc.launcher.report.streams import remark, say
+from gacc.launcher.report.text import printable
 
 
 class _Halt(BaseException):
@@ -47,7 +50,17 @@ def sweep(composer: Composer, cfg: DictConfig) -> int:
         raise InputError(
             "A sweep starts its own ranks. Run it without srun or torchrun and set launch.nproc, or use gacc submit -m."
         )
-    root = folder.make(shared_dir(composer, cfg))
+    run_dir = shared_dir(composer, cfg)
+    with folder.provisional(run_dir) as claim:
+        root = claim.make()
+        claim.remember()
+        status = _sweep(composer, cfg, root)
+        if status == InputError.status:
+            claim.undo()
+    return status
+
+
+def _sweep(composer: Composer, cfg: DictConfig, root: Path) -> int:
     trials: list[Trial] = []
 
     def run_trial(job: DictConfig) -> float:
@@ -97,9 +110,9 @@ def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
     hydra = HydraConfig.get()
     name = str(hydra.sweep.subdir)
     overrides = trial_overrides(hydra)
-    print(f"gacc: trial {name}: {' '.join(overrides)}", flush=True)
+    say(f"gacc: trial {name}: {' '.join(overrides)}")
     for note in composer.loader.notes:
-        print(f"gacc: {note}", file=sys.stderr)
+        remark(f"gacc: {note}")
     try:
         config = composer.validate(job)
         config = folder.with_dir(config, Path(config.run.dir or root) / name)
@@ -108,6 +121,8 @@ def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
         raise _Halt(stop.status) from None
     except Exception as error:
         announce(failure := Failure.of(error))
+        with contextlib.suppress(OSError):
+            (root / name).rmdir()  # Hydra made it. It is empty if the trial never began.
         return Trial(name, overrides, failure.status)
     return Trial(name, overrides, status_of(outcome), outcome)
 
@@ -127,9 +142,9 @@ def _print_table(trials: list[Trial], root: Path) -> None:
             _number(outcome.loss if outcome else None),
             _number(trial.eval_loss) + (" (best)" if best is not None and trial.eval_loss == best else ""),
         )
-        table.add_row(*map(Text, cells))
+        table.add_row(*(Text(printable(cell)) for cell in cells))
     console = Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
-    console.print(Text(f"\nSweep of {len(trials)} trial(s) in {root}"))
+    console.print(Text(printable(f"\nSweep of {len(trials)} trial(s) in {root}")))
     console.print(table)
 
 

@@ -12,7 +12,8 @@ from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.overrides import key_of
 from gacc.launcher.errors import InputError
-from gacc.launcher.report.columns import columns, say
+from gacc.launcher.report.columns import columns
+from gacc.launcher.report.streams import say
 from gacc.launcher.tune.search import Advice, Mishap, Search
 from gacc.launcher.tune.space import Setting, Space, Timing, overrides
 

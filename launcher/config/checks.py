@@ -3,7 +3,15 @@
 import re
 from collections.abc import Set
 
-from gacc.launcher.config.schema import Config, DynamicScaler, Linear, Slurm
+from gacc.launcher.config.schema import (
+    MOST_MICRO_BATCHES,
+    MOST_PARAMETERS,
+    MOST_SAMPLES,
+    Config,
+    DynamicScaler,
+    Linear,
+    Slurm,
+)
 from gacc.launcher.errors import InputError
 
 
@@ -15,6 +23,11 @@ def check(config: Config) -> None:
     if model is not None and model.hidden and model.heads and model.hidden % model.heads:
         raise InputError(
             f"model.heads={model.heads} does not divide model.hidden={model.hidden}. Valid: {_divisors(model.hidden)}."
+        )
+    if model is not None and (parameters := 12 * (model.layers or 2) * (model.hidden or 128) ** 2) > MOST_PARAMETERS:
+        raise InputError(
+            f"model.layers={model.layers} and model.hidden={model.hidden} make {parameters:.1e} parameters, and the "
+            f"limit is {MOST_PARAMETERS:.0e}. Lower one of them."
         )
     if isinstance(scaler, DynamicScaler) and not scaler.min_scale <= scaler.scale <= scaler.max_scale:
         raise InputError(
@@ -37,7 +50,27 @@ def check(config: Config) -> None:
         )
     if config.pipeline.stages > 1:
         _check_pipeline(config)
-    warning_seconds(config.slurm)
+    warning_seconds(slurm := config.slurm)
+    if slurm.gres_gpus not in (None, slurm.gpus):
+        raise InputError(
+            f"slurm.gpus_per_node={slurm.gpus_per_node}, but the gres in slurm.extra asks for {slurm.gres_gpus}. "
+            "Give only one of the two."
+        )
+    _check_batch(config, ranks=None)
+
+
+def _check_batch(config: Config, ranks: int | None) -> None:
+    size, steps, micro_batch = config.batch.size, config.accumulation.steps, config.accumulation.micro_batch
+    if size == "auto" and (samples := micro_batch * (1 if steps == "auto" else steps) * (ranks or 1)) > MOST_SAMPLES:
+        raise InputError(
+            f"batch.size=auto comes to {samples:,} samples, and the limit is {MOST_SAMPLES:,}. "
+            "Lower accumulation.micro_batch or accumulation.steps."
+        )
+    if ranks and size != "auto" and steps == "auto" and size > MOST_MICRO_BATCHES * micro_batch * ranks:
+        raise InputError(
+            f"batch.size={size} takes more than {MOST_MICRO_BATCHES:,} micro-batches on each rank. "
+            "Lower it, or raise accumulation.micro_batch."
+        )
 
 
 def _check_pipeline(config: Config) -> None:
@@ -65,7 +98,7 @@ def _limit_seconds(time: int | str | None) -> int:
     """0 if there is no limit, or it is not known."""
     if time is None or str(time).upper() in ("UNLIMITED", "INFINITE"):
         return 0
-    if (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time), re.ASCII)) is None:
+    if (match := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", str(time), re.ASCII)) is None:
         raise InputError(f"slurm.time cannot be {time!r}. Valid: minutes, HOURS:MM:SS, DAYS-HOURS:MM:SS or UNLIMITED.")
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
@@ -80,6 +113,7 @@ def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> No
             f"ranks, as with launch.nproc={stages}, or use one of: {_divisors(ranks)}."
         )
     ranks //= stages
+    _check_batch(config, ranks)
     group_size = config.sharding.group_size
     if group_size != "auto" and ranks % group_size:
         raise InputError(

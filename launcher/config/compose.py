@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gacc.launcher.config import keys, saved
+from gacc.launcher.config import keys, limits, saved
 from gacc.launcher.config.load import Tree, from_dict, to_dict
 from gacc.launcher.config.loader import Loader, job_tree
 from gacc.launcher.config.overrides import escape, key_of, smooth
@@ -57,6 +57,7 @@ class Composer:
         """The whole tree, Hydra's own node included, neither resolved nor validated."""
         lines = [smooth(line, sweep) for line in overrides]
         with self.explained():
+            limits.check_sweep(lines)
             self.loader.base = None
             if base := self._base or self._run_config(lines):
                 saved.restore_modules(base.parent)

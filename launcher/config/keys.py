@@ -84,6 +84,8 @@ def accepted(field: FieldInfo) -> str:
 def _describe(kind: Any, limits: Iterable[Any] = ()) -> str:
     origin, args = get_origin(kind), get_args(kind)
     if origin is Annotated:
+        if described := getattr(args[1], "description", None):
+            return str(described)
         return _describe(args[0], [limit for extra in args[1:] for limit in getattr(extra, "metadata", ())])
     if origin is Literal:
         return ", ".join(map(str, args))
@@ -96,9 +98,16 @@ def _describe(kind: Any, limits: Iterable[Any] = ()) -> str:
     if origin is dict:
         return f"a mapping from {_describe(args[0])} to {_describe(args[1])}"
     bounds = [
-        f"{sign} {getattr(limit, name)}" for limit in limits for name, sign in _LIMITS.items() if hasattr(limit, name)
+        f"{sign} {_bound(getattr(limit, name))}"
+        for limit in limits
+        for name, sign in _LIMITS.items()
+        if hasattr(limit, name)
     ]
     return f"{_NAMES.get(kind, 'a value')} {' and '.join(bounds)}".strip()
+
+
+def _bound(value: float) -> str:
+    return f"{value:.0e}".replace("e+", "e") if isinstance(value, float) and value >= 1e9 else str(value)
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:

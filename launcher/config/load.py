@@ -67,8 +67,11 @@ def write(config: Config, path: Path) -> None:
 def write_whole(path: Path, text: str) -> None:
     """A process that is killed meanwhile leaves the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read(path: Path) -> Config:
@@ -104,6 +107,7 @@ def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         valid = f"Valid: {keys.accepted(fields[name])}" if name in fields else problem["msg"]
+        valid += ", below 2^63" if "too large" in problem["msg"] or "size" in problem["type"] else ""
         raise InputError(f"{prefix}{name} cannot be {_shown(tree.get(name))}. {valid}.") from None
 
 
@@ -127,4 +131,5 @@ def _unknown(node: type[Node], name: str, prefix: str) -> str:
 def _shown(value: Any) -> str:
     if value is None:
         return "null"
-    return str(value).lower() if isinstance(value, bool) else repr(value)
+    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    return text if len(text) <= 200 else f"{text[:197]}..."

@@ -5,21 +5,24 @@ Hydra's internals, which is why the dependency is held to one minor version.
 """
 
 import re
+import traceback
+from collections import Counter
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.default_element import ResultDefault
+from hydra.core.default_element import InputDefault, ResultDefault
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from gacc.launcher.config import keys, layers
+from gacc.launcher.config import keys, layers, limits
 from gacc.launcher.config.load import Tree, with_defaults
 from gacc.launcher.config.overrides import key_of, quote
 from gacc.launcher.config.schema import Config
 from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER
+from gacc.launcher.errors import InputError
 
 
 class Loader(ConfigLoaderImpl):
@@ -44,10 +47,13 @@ class Loader(ConfigLoaderImpl):
         self.notes, self._origins, self._layer = [], {}, 0
         self._chosen = {key_of(line): line for line in overrides if self._is_choice(line)}
         spelled = [self.spell(line) for line in overrides]
-        cfg = super().load_configuration(config_name, spelled, run_mode, from_shell, validate_sweep_overrides)
+        try:
+            cfg = super().load_configuration(config_name, spelled, run_mode, from_shell, validate_sweep_overrides)
+        except RecursionError as error:
+            raise _endless_defaults(error) from None
         cfg.hydra.overrides.task = [line for line in overrides if not _is_hydras(line)]
 
-        tree = job_tree(cfg)
+        limits.check_references(tree := job_tree(cfg))
         self._note_command_line(tree, [line for line in spelled if line.startswith("++")])
         if run_mode == RunMode.RUN and isinstance(tree.get("task"), dict):
             layers.refuse_ignored(tree, self._origins)
@@ -113,6 +119,17 @@ class Loader(ConfigLoaderImpl):
             tree = {"train": tree.get("train")}
         self._origins |= dict.fromkeys(layers.section_keys(tree), origin)
         return result
+
+
+def _endless_defaults(error: RecursionError) -> InputError:
+    """Hydra follows a circle of `defaults` lists until Python stops it, so the files are those on the stack."""
+    parents = [frame.f_locals.get("parent") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    visits = Counter(parent.get_config_path() for parent in parents if isinstance(parent, InputDefault))
+    files = ", ".join(f"{path}.yaml" for path, count in visits.items() if count > 10) or "a config file"
+    return InputError(
+        f"The `defaults` list of {files} leads back to the same file. Remove that entry; to build on a shipped file "
+        "of the same name, give yours another name."
+    )
 
 
 def _is_hydras(line: str) -> bool:

@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from gacc.launcher.config import keys
+from gacc.launcher.config import keys, limits
 from gacc.launcher.errors import InputError
 
 _OVERRIDE = re.compile(r"(?P<key>(?:\+{1,2}|~)?[\w$][\w$./@-]*)(?:=(?P<value>.*))?", re.DOTALL | re.ASCII)
@@ -25,6 +25,7 @@ def smooth(override: str, sweep: bool) -> str:
     match = _OVERRIDE.fullmatch(override)
     if match is None or (match["value"] is None and not override.startswith("~")):
         raise InputError(f"Cannot read {override!r}. An override is key=value, as in train.steps=100.")
+    limits.check_override(override)
     key, value = key_of(override), match["value"]
     if key in _OWN_FOLDERS:
         raise InputError(f"{key} has no effect, since gacc makes the run folder. Set run.dir.")
@@ -62,7 +63,7 @@ def _literal(text: str) -> str:
 def _parses(override: str) -> bool:
     try:
         OverridesParser.create().parse_overrides([override])
-    except HydraException:
+    except (HydraException, ValueError):
         return False
     return True
 

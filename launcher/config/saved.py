@@ -7,17 +7,17 @@ from gacc.launcher.config import load, plugins
 from gacc.launcher.config.schema import Config
 
 CONFIG = "config.yaml"
-_MODULES = "modules.json"
+MODULES = "modules.json"
 
 
 def record_modules(folder: Path) -> None:
-    load.write_whole(folder / _MODULES, json.dumps(list(map(str, plugins.module_folders())), indent=2) + "\n")
+    load.write_whole(folder / MODULES, json.dumps(list(map(str, plugins.module_folders())), indent=2) + "\n")
 
 
 def restore_modules(folder: Path) -> None:
     """Make the run's own classes importable again. Folders named on this command line come first."""
     try:
-        paths = list(map(Path, json.loads((folder / _MODULES).read_bytes())))
+        paths = list(map(Path, json.loads((folder / MODULES).read_bytes())))
     except (OSError, ValueError, TypeError):
         return  # If a class is then missing, that error says how to supply it.
     for path in paths:

@@ -1,6 +1,7 @@
 """Every config key, with its type, limits and default."""
 
 import os
+import re
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -13,6 +14,20 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Rate = Annotated[float, Field(ge=0, le=1e30)]
+"""It must fit in fp32."""
+Epsilon = Annotated[float, Field(gt=0, le=1e30)]
+Scale = Annotated[float, Field(gt=0, le=3e38)]
+MOST_LAYERS, MOST_WIDTH = 10_000, 262_144
+Layers = Annotated[int, Field(ge=1, le=MOST_LAYERS)]
+Width = Annotated[int, Field(ge=1, le=MOST_WIDTH)]
+Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
+Lanes = Annotated[int, Field(ge=1, le=256)]
+Gpus = Annotated[int, Field(ge=0, le=1024)]
+TypedGpus = Annotated[str, Field(pattern=r"^[\w.+-]+:\d{1,3}$", description="a type and a count, as in a100:8")]
+MOST_SAMPLES = 10_000_000
+MOST_MICRO_BATCHES = 1_000_000
+MOST_PARAMETERS = 10**13
 PathText = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 
 
@@ -37,6 +52,13 @@ class Node(BaseModel):
         parts = items if isinstance(value, dict | list | tuple) else [value]
         if not _takes_bool(kind) and any(isinstance(part, bool) for part in parts):
             raise ValueError("true and false are not numbers")
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _whole_numbers_have_63_bits(cls, value: Any) -> Any:
+        if isinstance(value, int) and value >= 2**63:
+            raise ValueError("too large")
         return value
 
 
@@ -65,42 +87,54 @@ class Model(Node):
     """Shapes for the shipped tasks."""
 
     pretrained: PathText | None = key(None, "A hub name or a folder to take the weights, shape and tokenizer from")
-    layers: Count | None = key(None, "Transformer blocks; null: as in `pretrained`, else 2")
-    hidden: Count | None = key(None, "Width of the residual stream; null: as in `pretrained`, else 128")
-    heads: Count | None = key(None, "Attention heads, which must divide `hidden`; null: as in `pretrained`, else 2")
+    layers: Layers | None = key(None, "Transformer blocks; null: as in `pretrained`, else 2")
+    hidden: Width | None = key(None, "Width of the residual stream; null: as in `pretrained`, else 128")
+    heads: Width | None = key(None, "Attention heads, which must divide `hidden`; null: as in `pretrained`, else 2")
     dropout: Fraction | None = key(None, "Every dropout probability; null: as in `pretrained`, else 0.1")
 
 
 class Data(Node):
     path: PathText | None = key(None, "Training text: a file, folder, glob or `hf:NAME`; null uses demo text")
     eval_path: PathText | None = key(None, "Evaluation text; null holds out a small share of `path`")
+    format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"] | None = key(
+        None, "The format of every file; null: by each file's name"
+    )
+    encoding: str | None = key(
+        None, "A Python codec, such as `cp1252`, for files with no byte-order mark; null: Unicode"
+    )
     text_field: str = key("text", "The field of a row that holds its text")
     label_field: str = key("label", "The field of a row that holds its label, for classifying")
     tokenizer: PathText | None = key(
         None, "A hub name, folder, tokenizer.json or `bytes`; null: the run's, the model's, or one trained on `path`"
     )
-    vocab_size: Count | None = key(None, "The most entries in a trained tokenizer; null: by the size of the text")
+    vocab_size: Tokens | None = key(None, "The most entries in a trained tokenizer; null: by the size of the text")
     stride: Count | None = key(None, "Tokens between the starts of training sequences; null: no overlap")
     cache_dir: PathText | None = key(None, "Where tokenised text is kept; null: $GACC_CACHE, else ~/.cache/gacc")
-    seq_len: Count = key(128, "Tokens in a packed sequence")
+    seq_len: Tokens = key(128, "Tokens in a packed sequence")
     shuffle: bool = key(True, "Shuffle each epoch; false takes samples by index")
-    workers: Natural = key(0, "Loader processes for each rank")
+    workers: Annotated[int, Field(ge=0, le=256)] = key(0, "Loader processes for each rank")
 
 
 class Train(Node):
     steps: Count | None = key(None, "Optimizer updates to apply")
-    epochs: Positive | None = key(None, "Passes over the data, instead of `steps`; with neither, one pass")
+    epochs: Annotated[float, Field(gt=0, le=1e12)] | None = key(
+        None, "Passes over the data, instead of `steps`; with neither, one pass"
+    )
 
 
 class Batch(Node):
-    size: Count | Auto = key(32, "Samples in an update, across all ranks; `auto`: micro_batch x steps x ranks")
+    size: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] | Auto = key(
+        32, "Samples in an update, across all ranks; `auto`: micro_batch x steps x ranks"
+    )
 
 
 class Accumulation(Slot):
     launcher_keys = frozenset({"steps", "micro_batch", "dtype"})
 
     target: str = target("gacc.launcher.strategies.accumulation.EvenSplit")
-    steps: Count | Auto = key("auto", "Micro-batches for each rank in an update; `auto`: the fewest that fit")
+    steps: Annotated[int, Field(ge=1, le=MOST_MICRO_BATCHES)] | Auto = key(
+        "auto", "Micro-batches for each rank in an update; `auto`: the fewest that fit"
+    )
     micro_batch: Count = key(16, "The most samples in a micro-batch when `steps` is `auto`")
     dtype: Dtype = key("fp32", "Precision of the running gradient sum")
 
@@ -108,21 +142,21 @@ class Accumulation(Slot):
 class Optimizer(Slot):
     launcher_keys = frozenset({"lr", "no_decay", "lr_multipliers"})
 
-    lr: NonNegative = key(1e-3, "Peak learning rate")
+    lr: Rate = key(1e-3, "Peak learning rate")
     no_decay: list[str] = key([], "Patterns of parameter names that get no weight decay")
-    lr_multipliers: dict[str, NonNegative] = key({}, "Pattern of parameter names to a factor on `lr`")
+    lr_multipliers: dict[str, Rate] = key({}, "Pattern of parameter names to a factor on `lr`")
 
 
 class AdamW(Optimizer):
     target: str = target("gacc.ops.optimizers.AdamW")
     betas: tuple[Fraction, Fraction] = key((0.9, 0.999), "Decay rates of the two moments")
-    eps: Positive = key(1e-8, "Added to the root of the second moment")
-    weight_decay: NonNegative = key(0.01, "Decoupled weight decay")
+    eps: Epsilon = key(1e-8, "Added to the root of the second moment")
+    weight_decay: Rate = key(0.01, "Decoupled weight decay")
 
 
 class Lamb(AdamW):
     target: str = target("gacc.ops.optimizers.Lamb")
-    eps: Positive = key(1e-6, "Added to the root of the second moment")
+    eps: Epsilon = key(1e-6, "Added to the root of the second moment")
     always_adapt: bool = key(True, "Apply the trust ratio to tensors with no decay too")
     master_param_norm: bool = key(True, "Take a tensor's norm from its fp32 master, not its working copy")
 
@@ -130,7 +164,7 @@ class Lamb(AdamW):
 class Sgd(Optimizer):
     target: str = target("gacc.ops.optimizers.Sgd")
     momentum: Fraction = key(0.0, "Momentum, as in `torch.optim.SGD`")
-    weight_decay: NonNegative = key(0.0, "L2 penalty added to the gradient")
+    weight_decay: Rate = key(0.0, "L2 penalty added to the gradient")
 
 
 class Schedule(Slot):
@@ -166,7 +200,7 @@ class Bucket(Slot):
     launcher_keys = frozenset({"overlap", "reduce_dtype", "direct"})
 
     target: str = target("gacc.launcher.strategies.buckets.BySize")
-    size_mb: Positive = key(25.0, "A bucket closes at this many MiB of gradients")
+    size_mb: Annotated[float, Field(gt=0, le=1e12)] = key(25.0, "A bucket closes at this many MiB of gradients")
     overlap: bool = key(True, "Reduce buckets while backward runs")
     reduce_dtype: Dtype | Auto = key("auto", "Precision on the wire; `auto`: that of `accumulation.dtype`")
     direct: bool = key(True, "Linear and Embedding write their gradients straight into the bucket")
@@ -184,7 +218,7 @@ class NoScaler(Scaler):
 
 class StaticScaler(Scaler):
     target: str = target("gacc.launcher.strategies.scaler.StaticScaler")
-    scale: Positive = key(65536.0, "The fixed or first loss scale")
+    scale: Scale = key(65536.0, "The fixed or first loss scale")
 
 
 class DynamicScaler(StaticScaler):
@@ -218,13 +252,13 @@ class Pipeline(Slot):
     launcher_keys = frozenset({"stages"})
 
     target: str = target("gacc.launcher.strategies.pipeline.Schedules")
-    stages: Count = key(1, "Parts that the model is split into, each on its own ranks")
+    stages: Layers = key(1, "Parts that the model is split into, each on its own ranks")
     schedule: Literal["1f1b", "gpipe"] = key("1f1b", "The order of forward and backward passes")
 
 
 class Groups(Node):
-    broadcast: Count = key(1, "Communicators that take parameter broadcasts in turn")
-    reduce: Count = key(1, "Communicators that take gradient reductions in turn")
+    broadcast: Lanes = key(1, "Communicators that take parameter broadcasts in turn")
+    reduce: Lanes = key(1, "Communicators that take gradient reductions in turn")
     hierarchical: bool = key(False, "Reduce inside each sharding group, then only that slice across groups")
     compute_stream: bool = key(False, "Issue collectives in order on the compute stream, with no overlap")
 
@@ -235,7 +269,9 @@ class Ops(Node):
 
 
 class Launch(Node):
-    nproc: Count | Auto = key("auto", "Ranks on this machine; `auto`: one for each GPU, else 1")
+    nproc: Annotated[int, Field(ge=1, le=1024)] | Auto = key(
+        "auto", "Ranks on this machine; `auto`: one for each GPU, else 1"
+    )
     timeout_s: Positive = key(600.0, "How long a rank may go without progress before the job is ended")
     max_restarts: Natural = key(0, "Restarts from the last checkpoint after a rank crashes or stalls")
 
@@ -243,8 +279,8 @@ class Launch(Node):
 class Slurm(Node):
     """What `gacc submit` asks for. Null leaves a choice to the cluster."""
 
-    nodes: Count = key(1, "Nodes for `gacc submit`")
-    gpus_per_node: Natural | None = key(None, "GPUs on each node, one for each rank")
+    nodes: Annotated[int, Field(ge=1, le=100_000)] = key(1, "Nodes for `gacc submit`")
+    gpus_per_node: Gpus | TypedGpus | None = key(None, "GPUs on each node, one for each rank")
     time: Count | str | None = key(None, "Time limit: minutes, `12:00:00` or `2-00:00:00`")
     partition: str | None = key(None, "The partition to submit to")
     account: str | None = key(None, "The account to charge")
@@ -254,6 +290,20 @@ class Slurm(Node):
     )
     setup: str | list[str] = key([], "Shell lines that run before the ranks start")
     extra: dict[str, str | int | bool] | list[str] = key({}, "More sbatch options, as in `slurm.extra.mem=64G`")
+
+    @property
+    def gres_gpus(self) -> int | None:
+        """The GPUs for each node that `extra` asks for with `--gres`."""
+        lines = (
+            [f"{name}={value}" for name, value in self.extra.items()] if isinstance(self.extra, dict) else self.extra
+        )
+        found = (re.match(r"(?:--)?gres[= ](?:.*,)?gpu(?::[^:,]+?)??(?::(\d{1,4}))?(?:,|$)", line) for line in lines)
+        return next((int(match[1] or 1) for match in found if match), None)
+
+    @property
+    def gpus(self) -> int | None:
+        """The GPUs for each node, however they were asked for."""
+        return self.gres_gpus if self.gpus_per_node is None else int(str(self.gpus_per_node).rpartition(":")[2])
 
 
 class Run(Node):
@@ -267,6 +317,7 @@ class Checkpoint(Node):
     keep_best: bool = key(False, "Also save and keep the one with the lowest `eval_loss`")
     init_from: PathText | None = key(None, "A run folder or checkpoint whose weights a new run starts from")
     init_moments: bool = key(False, "With `init_from`, take the optimizer's moments too")
+    init_step_count: bool = key(True, "With `init_moments`, bias correction goes on counting; false counts from 1")
     allow_new_data: bool = key(False, "Resume even if the data, `seed` or `data.shuffle` has changed")
 
 

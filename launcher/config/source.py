@@ -13,6 +13,7 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from gacc import conf
+from gacc.launcher.config import limits
 from gacc.launcher.errors import InputError
 
 SHIPPED = Path(conf.__file__).parent
@@ -52,7 +53,12 @@ class YamlFolder(FileConfigSource):
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(limits.MOST_BYTES + 1)
+        if len(data) > limits.MOST_BYTES:
+            raise InputError(
+                f"{path} has more than {limits.MOST_BYTES >> 20} MiB, too much for a config. Name another."
+            )
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig")).removesuffix("\x1a")
     except OSError as error:
@@ -74,6 +80,7 @@ def parse(text: str, path: Path) -> dict[str, Any]:
     for tag in ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float"):
         loader.add_constructor(tag, _number)
     try:
+        limits.check_yaml(text, path)
         tree = yaml.load(text, Loader=loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

@@ -26,6 +26,7 @@ from gacc.launcher.engine import probe
 from gacc.launcher.engine.flat import FlatEngine, wire_dtype
 from gacc.launcher.engine.graph import leaves
 from gacc.launcher.engine.interface import Setup, local_part
+from gacc.launcher.engine.lockstep import BlockOrder
 from gacc.launcher.engine.reduction import Routes, Window
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.agreement import copy_from_first
@@ -139,6 +140,7 @@ class FsdpEngine:
             whole = {p for p in model.parameters() if not isinstance(p, DTensor)}
             policy = MixedPrecisionPolicy(cast_forward_inputs=False)
             fully_shard(setup.root, mesh=self._device_mesh, mp_policy=policy, ignored_params=whole)
+        self._order = BlockOrder(mesh.world, setup.root, [block for block, _, _ in plan]) if plan else None
 
         trained = {name: p for name, p in sharded.items() if p.requires_grad}
         self.pieces = self._rest.pieces + self._make_pieces(trained, mesh.world.device)
@@ -218,6 +220,8 @@ class FsdpEngine:
         raise NotImplementedError("stage 3 keeps no unreduced gradients")
 
     def finish(self) -> set[str]:
+        if self._order is not None:
+            self._order.end_update()
         used = self._rest.finish() | self._used
         window = Window(0)
         if len(self._grads):

@@ -29,10 +29,14 @@ def _entries(module: nn.Module, container: type[nn.Module]) -> Iterator[nn.Modul
             yield from _entries(child, container)
 
 
+def listed(model: nn.Module) -> list[nn.Module]:
+    """The entries of the outermost module lists, else those of Sequentials."""
+    return list(dict.fromkeys(list(_entries(model, nn.ModuleList)) or _entries(model, nn.Sequential)))
+
+
 def find(task: Task, model: nn.Module) -> list[nn.Module]:
-    """The task's choice, else the entries of the outermost module lists, else those of Sequentials."""
     if not has_method(task, "blocks"):
-        return list(dict.fromkeys(list(_entries(model, nn.ModuleList)) or _entries(model, nn.Sequential)))
+        return listed(model)
     blocks = list(dict.fromkeys(task.blocks(model)))
     modules = set(model.modules())
     if not all(block in modules for block in blocks):

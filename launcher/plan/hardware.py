@@ -55,10 +55,10 @@ def assume(config: Config, gpu: Gpu | None = None, gpus_here: int = 0) -> Hardwa
     device, reason = _device(config, gpu, gpus_here)
     per_node = config.launch.nproc
     if per_node == "auto":
-        per_node = 1 if device == "cpu" else config.slurm.gpus_per_node or gpus_here or 1
-    elif device == "cuda" and 0 < (config.slurm.gpus_per_node or 0) < per_node:
+        per_node = 1 if device == "cpu" else config.slurm.gpus or gpus_here or 1
+    elif device == "cuda" and 0 < (config.slurm.gpus or 0) < per_node:
         raise InputError(
-            f"launch.nproc={per_node}, but slurm.gpus_per_node={config.slurm.gpus_per_node}. Leave launch.nproc out."
+            f"launch.nproc={per_node}, but slurm.gpus_per_node={config.slurm.gpus}. Leave launch.nproc out."
         )
     has_bf16 = gpu is None or gpu.name not in _WITHOUT_BF16
     if gpu and config.precision == "bf16" and not has_bf16:
@@ -75,8 +75,8 @@ def _device(config: Config, gpu: Gpu | None, gpus_here: int) -> tuple[str, str]:
         return config.device, f"device={config.device}"
     if gpu:
         return "cuda", "--gpu is given"
-    if config.slurm.gpus_per_node:
+    if config.slurm.gpus:
         return "cuda", "slurm.gpus_per_node is set"
-    if config.slurm.gpus_per_node is None and gpus_here:
+    if config.slurm.gpus is None and gpus_here:
         return "cuda", "this machine has a GPU"
     return "cpu", "no GPU is named or found; device=cuda plans for GPUs"

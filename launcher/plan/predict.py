@@ -18,7 +18,7 @@ from gacc.launcher.plan.replay import Replay
 from gacc.launcher.plan.wire import DryMesh
 from gacc.launcher.samples import split
 from gacc.launcher.sizes import batch_size, describe_batch, group_size
-from gacc.launcher.task import Task
+from gacc.launcher.task import Task, has_method
 from gacc.ops.optimizers import Lamb, Optimizer
 
 STAGES = range(4)
@@ -42,7 +42,9 @@ def predict(config: Config, hardware: Hardware, read_data: bool = False, given: 
     layout = lay_out(config, task, hardware, mesh, batching, read_data, stage3=3 not in refused)
     tensors = layout.whole.tensors
     parameters = sum(tensor.numel for tensor in tensors)
+    described = task.describe() if read_data and has_method(task, "describe") else {}
     lines = {
+        **{name: line for name, line in described.items() if name.endswith(("read", "left out"))},
         "parameters": f"{parameters:,} trainable, in {len(tensors)} tensors",
         "batch": describe_batch(accumulation, size, ranks),
         "sharding": f"stage {config.sharding.stage}, in groups of {mesh.group_size}",

@@ -1,10 +1,9 @@
 """What a person sees: the plan, the progress and the summary."""
 
-import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -15,6 +14,7 @@ from rich.text import Text
 from gacc.launcher.report import text
 from gacc.launcher.report.curve import draw
 from gacc.launcher.report.records import Outcome, Plan, Row
+from gacc.launcher.report.streams import Expendable
 from gacc.launcher.report.tally import Tally
 
 _REDRAW_SECONDS = 0.25
@@ -22,20 +22,13 @@ _CURVE_WIDTH = 60
 _CURVE_HEIGHT = 5
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Training outlives a reader such as `head`: the rest of the output is dropped."""
-        with Path(os.devnull).open("wb") as null:
-            os.dup2(null.fileno(), self.file.fileno())
-        self.quiet = True
-
-
 class Display:
     """A live bar on a terminal; elsewhere, a plain line every `every` updates."""
 
     def __init__(self, stream: TextIO, every: int) -> None:
-        self._console = _Console(
-            file=stream,
+        self._stream = Expendable(stream)
+        self._console = Console(
+            file=cast(TextIO, self._stream),
             force_terminal=stream.isatty(),
             force_jupyter=False,
             markup=False,
@@ -80,6 +73,7 @@ class Display:
             self._line("")
             self._section("Finished" if outcome.finished else "Stopped early", self._summary(outcome))
             self._curve()
+        self._stream.release()
 
     def _update(self, row: Row) -> None:
         self._tally.add(row)

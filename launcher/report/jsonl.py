@@ -1,11 +1,16 @@
 """`metrics.jsonl`: strict JSON, one row a line."""
 
+import contextlib
 import json
+import logging
 import math
+from io import FileIO
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from gacc.launcher.report.records import Outcome, Plan, Row
+
+log = logging.getLogger(__name__)
 
 
 def _finite_or_none(value: Any) -> Any:
@@ -15,7 +20,7 @@ def _finite_or_none(value: Any) -> Any:
 def rewind(folder: Path, attempt: int, evaluated: int) -> None:
     """Cuts `metrics.jsonl` back to a checkpoint. What came after it moves to `logs/dropped.jsonl`."""
     path = folder / "metrics.jsonl"
-    if not path.exists():
+    if not path.is_file():
         return
     with path.open("r+b") as file:
         kept = 0
@@ -36,20 +41,41 @@ def rewind(folder: Path, attempt: int, evaluated: int) -> None:
 
 
 class JsonLines:
-    """Flushes each row, so that a killed run loses none and a reader can follow the file."""
+    """Writes each row at once, so that a killed run loses none and a reader can follow the file.
+
+    While the disk is full, rows wait in memory.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._file: TextIO | None = None
+        self._file: FileIO | None = None
+        self._waiting = bytearray()
+        self._warned = False
 
     def open(self, plan: Plan) -> None:
-        self._file = self._path.open("a", encoding="utf-8")
+        self._flush()
 
     def write(self, row: Row) -> None:
-        assert self._file is not None, "open() comes before write()"
-        self._file.write(json.dumps({name: _finite_or_none(value) for name, value in row.items()}) + "\n")
-        self._file.flush()
+        self._waiting += json.dumps({name: _finite_or_none(value) for name, value in row.items()}).encode() + b"\n"
+        self._flush()
 
     def close(self, outcome: Outcome | None) -> None:
+        if self._waiting:
+            self._flush()
         if self._file is not None:
-            self._file.close()
+            with contextlib.suppress(OSError):  # A network file system reports a full disk again here.
+                self._file.close()
+
+    def _flush(self) -> None:
+        try:
+            self._file = self._file or self._path.open("ab", buffering=0)
+            while self._waiting:
+                del self._waiting[: self._file.write(self._waiting)]
+        except OSError as error:
+            if not self._warned:
+                log.warning(
+                    "%s cannot be written (%s). Training goes on, and its rows follow if room is made.",
+                    self._path,
+                    error.strerror,
+                )
+            self._warned = True

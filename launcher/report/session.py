@@ -3,12 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from gacc.launcher.report.display import Display
 from gacc.launcher.report.jsonl import JsonLines
 from gacc.launcher.report.records import Logger, Outcome, Plan, Row
+from gacc.launcher.report.text import printable
 
 
 class FanOut:
@@ -16,6 +17,7 @@ class FanOut:
 
     def __init__(self, loggers: Sequence[Logger]) -> None:
         self._loggers = loggers
+        self._failed: set[int] = set()
 
     def open(self, plan: Plan) -> None:
         for logger in self._loggers:
@@ -23,13 +25,51 @@ class FanOut:
 
     def write(self, row: Row) -> None:
         for logger in self._loggers:
-            logger.write(row)
+            with self._bearing_with(logger):
+                logger.write(row)
 
     def close(self, outcome: Outcome | None) -> None:
         loggers, self._loggers = self._loggers, ()
         with ExitStack() as stack:
             for logger in reversed(loggers):
-                stack.callback(logger.close, outcome)
+                stack.callback(self._close, logger, outcome)
+
+    def _close(self, logger: Logger, outcome: Outcome | None) -> None:
+        with self._bearing_with(logger):
+            logger.close(outcome)
+
+    @contextmanager
+    def _bearing_with(self, logger: Logger) -> Iterator[None]:
+        """A full disk or a lost connection in a tracker does not end the run."""
+        try:
+            yield
+        except OSError as error:
+            if id(logger) not in self._failed:
+                logging.getLogger(__name__).warning(
+                    "%s cannot write (%s). Training goes on.", type(logger).__name__, error
+                )
+            self._failed.add(id(logger))
+
+
+class _LogFile(logging.FileHandler):
+    """Drops what a full disk has no room for. The display has the same messages."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 class _ToDisplay(logging.Handler):
@@ -69,8 +109,8 @@ def reporting(folder: Path, rank: int, every: int, more: Sequence[Logger] = ()) 
     """
     logs = folder / "logs"
     logs.mkdir(parents=True, exist_ok=True)
-    file = logging.FileHandler(logs / f"rank-{rank}.log", encoding="utf-8", errors="backslashreplace", delay=True)
-    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    file = _LogFile(logs / f"rank-{rank}.log", encoding="utf-8", errors="backslashreplace", delay=True)
+    file.setFormatter(_Printable("%(asctime)s %(levelname)s %(message)s"))
     with ExitStack() as stack:
         stack.enter_context(_routed(file))
         loggers: list[Logger] = []

@@ -20,5 +20,5 @@ class EvenSplit:
 
     def split(self, samples: int, ranks: int) -> list[list[int]]:
         shares = divide(samples, ranks)
-        steps = -(-shares[0] // self.micro_batch) if self.steps == "auto" else self.steps
+        steps = -(-shares[0] // self.micro_batch) if self.steps == "auto" else min(self.steps, max(shares[0], 1))
         return [divide(share, steps) for share in shares]

@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 GOOD, BAD = ["good", "fine", "great", "lovely"], ["bad", "awful", "poor", "dreadful"]
@@ -60,12 +61,33 @@ def write_model(folder, kind, std=0.3, **settings):
     config = transformers.AutoConfig.for_model(kind, **SIZES | ids | own | settings)
     model = getattr(transformers, auto).from_config(config)
     (randomised(model, std) if std else model).save_pretrained(folder)
+    write_tokenizer(folder, *(("[CLS]", "[SEP]") if "bert" in kind else ()))
+    return model.eval()
+
+
+def write_tokenizer(folder, first=None, last=None, added=(), **special):
+    """It puts `first` before each text and `last` after it, and has the special tokens `added` beyond `WORDS`."""
+    import transformers
+
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    if "bert" in kind:
-        tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **SPECIAL).save_pretrained(folder)
-    return model.eval()
+    if first and last:
+        tokenizer.post_processor = processors.BertProcessing((last, WORDS.index(last)), (first, WORDS.index(first)))
+    elif first:
+        tokenizer.post_processor = processors.TemplateProcessing(f"{first} $A", None, [(first, WORDS.index(first))])
+    roles = {role: token for role, token in (SPECIAL | special).items() if token}
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **roles)
+    wrapped.add_tokens(list(added), special_tokens=True)
+    wrapped.save_pretrained(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(change(weights), folder / "model.safetensors")
 
 
 def first_batch(task, count=4, split="train"):

@@ -1,13 +1,14 @@
 import functools
 import itertools
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from gacc.launcher.checkpoint import shelf
+from gacc.launcher.checkpoint import parts, shelf
 from gacc.launcher.cluster import signals
 from gacc.launcher.errors import InputError
 from tests.launcher.checkpoint.runs import ALONE, assert_identical, go, go_each, log, names, rows, saved
@@ -144,16 +145,34 @@ def test_init_from_takes_the_weights_and_optionally_the_moments(tmp_path):
         "first": keys,
         "whole": keys | {"train.steps": 4},
         "moments": start | {"checkpoint.init_moments": True},
+        "recounted": start | {"checkpoint.init_moments": True, "checkpoint.init_step_count": False},
         "weights": start | {"task._target_": f"{__name__}.Longer"},
         "nowhere": keys | {"checkpoint.init_from": str(tmp_path / "none")},
     }
     *_, missing = go_each(2, [(tmp_path / name, each) for name, each in runs.items()])
     torch.testing.assert_close(saved(tmp_path / "moments"), saved(tmp_path / "whole"), rtol=0, atol=0)
+    counts = [
+        shelf.open_path(tmp_path / name, "", ALONE).manifest.progress.inherited_steps
+        for name in ("moments", "recounted")
+    ]
+    assert counts == [2, 0] and rows(tmp_path / "recounted")[1]["loss"] != rows(tmp_path / "moments")[1]["loss"]
     fresh, whole = rows(tmp_path / "weights"), rows(tmp_path / "whole")
     assert (fresh[0]["step"], fresh[0]["loss"]) == (1, whole[2]["loss"])
     assert fresh[1]["loss"] != whole[3]["loss"]
     assert "has no more.weight, more.bias" in log(tmp_path / "weights")
     assert "checkpoint.init_from=" in str(missing)
+
+
+def read_slowly(world):
+    fill, waits = parts.Reader.fill, [4] * world.rank
+    parts.Reader.fill = lambda *args: (time.sleep(waits.pop() if waits else 0), fill(*args))
+
+
+@pytest.mark.slow
+def test_a_slow_reader_does_not_time_the_others_out(tmp_path):
+    go(2, tmp_path, {})
+    keys = {"train.steps": 5, "launch.timeout_s": 2, "sharding.overlap": False}
+    assert go(2, tmp_path, keys, before=read_slowly).step == 5
 
 
 def test_a_checkpoint_that_is_pruned_after_it_was_opened_is_still_read(tmp_path):

@@ -73,7 +73,7 @@ def test_bad_input_on_every_rank_is_one_line(tmp_path):
     assert "Did you mean task.trouble?" in result.err
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [signal.SIGQUIT, signal.SIGKILL], ids=lambda number: number.name)
 def test_ranks_listen_on_loopback_and_end_with_the_launcher(tmp_path, number):
     with waiting_job(tmp_path) as (job, ranks):
         sockets = [found for process in (psutil.Process(job.pid), *ranks) for found in process.net_connections()]
@@ -81,7 +81,7 @@ def test_ranks_listen_on_loopback_and_end_with_the_launcher(tmp_path, number):
         assert listening and listening <= {"127.0.0.1", "::1"}
         job.send_signal(number)
         assert b"Traceback" not in job.communicate(timeout=60)[1]
-        assert job.returncode == (129 if number == signal.SIGHUP else -9)
+        assert job.returncode == (131 if number == signal.SIGQUIT else -9)
         while not all(map(is_gone, ranks)):
             time.sleep(0.05)
 

@@ -19,6 +19,7 @@ slow = pytest.mark.slow
         pytest.param(os.killpg, signal.SIGUSR1, 2, marks=slow),
         pytest.param(os.killpg, signal.SIGINT, 2, marks=slow),
         pytest.param(os.killpg, signal.SIGTERM, 1, marks=slow),
+        pytest.param(os.kill, signal.SIGHUP, 1, marks=slow),
         pytest.param(os.kill, signal.SIGINT, 1, marks=slow),
         pytest.param(os.kill, signal.SIGUSR1, 2, marks=slow),
     ],

@@ -1,6 +1,7 @@
 """Jobs on a real two-node SLURM, which `tests/mini-slurm` starts on loopback."""
 
 import os
+import pty
 import re
 import shlex
 import shutil
@@ -212,9 +213,59 @@ def test_all_nodes_restart_together(tmp_path):
 def test_bad_input_ends_every_task_with_status_2(tmp_path):
     job = sbatch(tmp_path, "-N2", "sharding.group_size=3")
     assert (ended(job), log(job).count("does not divide")) == ((2, 0), 1), log(job)
+    job = sbatch(tmp_path, "-N2", "task.lroa=4", "run.dir=deep/run")
+    assert ended(job) == (2, 0) and not Path("runs").exists() and not Path("deep").exists(), log(job)
 
 
 def test_a_job_that_slurm_refuses_leaves_nothing(tmp_path):
     result = gacc("submit", *recipe(tmp_path), "run.dir=run", "slurm.partition=a --nodes=2", cwd=tmp_path)
     assert (result.status, "a --nodes=2" in result.err) == (2, True), result.err
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("before", "ranks"), [("srun", 2), ("", 1)])
+def test_a_job_submitted_from_an_interactive_shell(tmp_path, before, ranks):
+    line = shlex.join([*COMMAND, "train", *recipe(tmp_path)])
+    Path("job.sbatch").write_text(f"#!/bin/sh\n{before} {line}\n")
+    in_a_pty_shell("sbatch --parsable -N2 job.sbatch >job")
+    assert ended(job := Path("job").read_text().strip()) == (0, 0), log(job)
+    assert sorted(mark.name.rpartition("-")[0] for mark in tmp_path.glob("rank-*")) == [
+        f"rank-{n}-of-{ranks}" for n in range(ranks)
+    ]
+
+
+def in_a_pty_shell(line):
+    ours, theirs = pty.openpty()
+    try:
+        script = f'[ "$SLURM_PROCID" != 0 ] || {line}; true'
+        subprocess.run(["srun", "--pty", "-n2", "sh", "-c", script], stdin=theirs, stdout=theirs, check=True)
+    finally:
+        os.close(ours)
+        os.close(theirs)
+
+
+def test_the_interactive_shell_itself_trains_alone(tmp_path):
+    in_a_pty_shell(shlex.join([*COMMAND, "train", *recipe(tmp_path), "run.dir=run"]) + " >log 2>&1")
+    assert steps(tmp_path / "run") == ALL_STEPS and len(rank_pids(tmp_path)) == 1
+
+
+def test_the_config_beats_sbatch_variables_and_the_script_requeues_for_a_container(tmp_path, monkeypatch):
+    """The ranks get a container's variables and no SLURM programs, and need one that `slurm.setup` exports."""
+    for name, value in {"PARTITION": "other", "TIMELIMIT": "1", "NO_REQUEUE": "1", "EXPORT": "NONE"}.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    Path("container").write_text(
+        "#!/bin/sh -u\nexport PATH=$INSIDE RANK=$SLURM_PROCID "
+        'WORLD_SIZE=$SLURM_STEP_NUM_TASKS LOCAL_RANK=0\nexec "$@"\n'
+    )
+    Path("container").chmod(0o755)
+    Path("setup").write_text('export INSIDE=/nowhere\nsrun() { command srun "$1" "$2" ./container "${@:3}"; }\n')
+    keys = ["slurm.partition=debug", "slurm.time=30", "slurm.nodes=2", "slurm.setup=. ./setup", "run.dir=run"]
+    job, output = submit(tmp_path, *keys, "task.does=SIGUSR1", "--no-plan")
+    assert ended(job) == (0, 1), output.read_text()
+    assert "left to its batch script" in output.read_text() and steps(tmp_path / "run") == ALL_STEPS
+    assert "TimeLimit=00:30:00" in run("scontrol", "show", "job", job)
+
+
+def test_an_interrupted_job_stays_stopped(tmp_path):
+    job, output = submit(tmp_path, "run.dir=run", "task.does=SIGINT", "--no-plan")
+    assert ended(job) == (75, 0), output.read_text()

@@ -47,7 +47,7 @@ def test_a_saved_config_reads_back_equal(tmp_path):
         ({"sharding": {"stage": True}}, "Valid: 0, 1, 2, 3"),
         ({"optimizer": {"betas": [False, 0.9]}}, "a list of 2, each a number >= 0 and < 1"),
         ({"optimizer": {"lr": float("nan")}}, "optimizer.lr cannot be nan"),
-        ({"batch": {"size": 0}}, "a whole number >= 1, or auto"),
+        ({"batch": {"size": 0}}, "a whole number >= 1 and <= 10000000, or auto"),
         ({"train": {"steps": 1, "epochs": 1}}, "both set"),
         ({"model": {"hidden": 8, "heads": 3}}, "Valid: 1, 2, 4, 8"),
         ({"scaler": {"scale": 0.5}}, "scaler.min_scale=1"),

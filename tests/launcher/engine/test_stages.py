@@ -103,8 +103,7 @@ def test_at_stage_3_blocks_in_another_order_are_an_error_not_a_wrong_answer():
 
 
 def test_at_stage_3_a_rank_that_skips_a_block_ends_the_job():
-    with pytest.raises(RuntimeError, match="ranks ended with"):
-        train(2, skipping([0, 2]) | {"launch.timeout_s": 5})
+    assert "The ranks ran different blocks" in train(2, skipping([0, 2]), fails=True).error
 
 
 def held(job):

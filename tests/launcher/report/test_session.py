@@ -1,12 +1,13 @@
 import json
 import logging
 import math
+import resource
 import subprocess
 import sys
 
 import pytest
 
-from gacc.launcher.report.jsonl import rewind
+from gacc.launcher.report.jsonl import JsonLines, rewind
 from gacc.launcher.report.records import Outcome, Plan
 from gacc.launcher.report.session import reporting
 
@@ -88,3 +89,20 @@ with reporting(Path(), 0, 1) as logger:
         process.stdin.close()
         assert process.wait() == 0
     assert rows(tmp_path) == [ROW]
+
+
+def test_rows_wait_while_the_disk_is_full(tmp_path, caplog):
+    path, rows = tmp_path / "metrics.jsonl", [{"step": step} for step in range(5)]
+    logger = JsonLines(path)
+    logger.open(None)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (17, limits[1]))  # In the middle of the second row.
+    try:
+        for row in rows[:4]:
+            logger.write(row)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    logger.write(rows[4])
+    logger.close(None)
+    assert list(map(json.loads, path.read_text().splitlines())) == rows
+    assert caplog.text.count("cannot be written") == 1

@@ -76,6 +76,9 @@ def test_the_peak_is_known_only_for_listed_gpus_in_low_precision(monkeypatch):
         ("NVIDIA H100 80GB HBM3", torch.bfloat16, 989e12),
         ("NVIDIA H100 PCIe", torch.float16, 756e12),
         ("NVIDIA H100 PCIe", torch.float32, None),
+        ("NVIDIA GH200 480GB", torch.bfloat16, 989e12),
+        ("NVIDIA GB200", torch.bfloat16, 2500e12),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", torch.bfloat16, None),
         ("NVIDIA RTX A1000", torch.float16, None),
     ]:
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _, name=name: name)

@@ -1,0 +1,38 @@
+"""Finding the part of a task that draws random numbers beyond the seeds that it is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from gacc.launcher.samples import seed_generators
+from gacc.launcher.task import Task
+
+COUPLED = "so the run changes with the micro-batch size and the number of ranks"
+
+
+def unseeded(task: Task, samples: Sequence[Any], draws: Sequence[tuple[int, int]]) -> str | None:
+    """What is wrong, if anything. `draws` are the index and the seed of each sample to try."""
+
+    def batch(fetching: int, collating: int) -> list[Tensor]:
+        seed_generators(fetching)
+        fetched = [samples[index] for index, _ in draws]
+        seed_generators(collating)
+        leaves = tree_leaves(task.collate(fetched, [seed for _, seed in draws]))
+        return [leaf.to_dense().nan_to_num() for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_nested]
+
+    def same(one: list[Tensor], other: list[Tensor]) -> bool:
+        return all(map(torch.equal, one, other))
+
+    if same(first := batch(0, 0), batch(1, 1)):
+        return None
+    if not same(first, batch(0, 0)):
+        culprit = "dataset or `collate` draws from a generator of its own"
+    elif same(first, batch(0, 1)):
+        culprit = "dataset draws random numbers in `__getitem__`"
+    else:
+        culprit = "`collate` is random beyond its `seeds`"
+    fix = "Draw each sample's numbers in `collate`, from a generator seeded with seeds[i]."
+    return f"The task's {culprit}, {COUPLED}. {fix}"

@@ -1,0 +1,55 @@
+"""Putting a model in training mode, except for the parts that its task means to keep in eval mode."""
+
+import contextlib
+import logging
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from torch import nn
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def _noting_eval(chosen: list[nn.Module], loaded: list[nn.Module]) -> Iterator[None]:
+    """Notes each module that `eval()` is called on. Its mode alone cannot tell the task's call from a loader's."""
+    original = nn.Module.train
+
+    def train(module: nn.Module, mode: bool = True) -> nn.Module:
+        callers = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+        if train.__code__ not in callers:  # Not a parent's call on its children.
+            inside = set(module.modules())
+            chosen[:] = [each for each in chosen if not mode or each not in inside]
+            if not mode:
+                (loaded if any(code.co_name == "from_pretrained" for code in callers) else chosen).append(module)
+        return original(module, mode)
+
+    nn.Module.train = train  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        nn.Module.train = original  # type: ignore[method-assign]
+
+
+def for_training(build: Callable[[], T]) -> T:
+    """Builds a model, and undoes the eval mode that `from_pretrained` leaves, in which dropout is off.
+
+    A part stays in eval mode if the task called `eval()` on it, or if it was loaded and is frozen, like a teacher.
+    """
+    chosen: list[nn.Module] = []
+    loaded: list[nn.Module] = []
+    with _noting_eval(chosen, loaded):
+        model = build()
+    if not isinstance(model, nn.Module):
+        return model
+    frozen = [part for part in loaded if not any(p.requires_grad for p in part.parameters())]
+    kept = {module for part in (*chosen, *frozen) if part is not model for module in part.modules()}
+    for part in loaded if model.training else [model]:
+        for module in set(part.modules()) - kept:
+            module.training = True
+    if model in chosen:
+        log.warning("The task's model() called eval() on the whole model. gacc trains it in training mode.")
+    return model
