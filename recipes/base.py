@@ -1,6 +1,5 @@
 """What the shipped tasks share: their text, their batches and what they tell the launcher."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -15,7 +14,7 @@ from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Split
 from gacc.recipes import batches
-from gacc.recipes.files import write_atomically
+from gacc.recipes.export import Export
 from gacc.recipes.masking import predicted
 from gacc.recipes.pretrained import Pretrained
 from gacc.recipes.text.corpus import Corpus, Style
@@ -58,6 +57,21 @@ class TextTask(ABC):
     def perplexity(self) -> bool:
         return self.style != "labelled"
 
+    @cached_property
+    def pad_id(self) -> int | None:
+        """What a classifier's rows are padded with. Many decoders' tokenizers have no token for that."""
+        tokenizer = self.corpus.tokenizer
+        return next((id for id in (tokenizer.pad_id, tokenizer.eos_id, tokenizer.unk_id) if id is not None), None)
+
+    def grown(self, vocab_size: int) -> int:
+        """The vocabulary of `model.pretrained`, grown to the tokenizer's if the text has added tokens beyond it."""
+        assert self.source is not None
+        if self.source.resumes:
+            return max(self.source.kept_vocab_size() or 0, vocab_size)
+        tokenizer = self.corpus.tokenizer
+        grows = tokenizer.has_only_added_tokens_from(vocab_size) and self.corpus.uses_ids_from(vocab_size)
+        return tokenizer.size if grows else vocab_size
+
     def dataset(self, split: Split) -> Sequence[Any] | None:
         size = self.vocab_size()  # First, so that a model that does not fit is refused before any tokenising.
         self.corpus.require_ids_below(size)
@@ -70,7 +84,7 @@ class TextTask(ABC):
         if self.style == "masked":
             assert tokenizer.mask_id is not None
             return batches.masked(samples, seeds, tokenizer.mask_id, tokenizer.ordinary_ids)
-        return batches.labelled(samples, tokenizer.pad_id or 0, self.data.seq_len)
+        return batches.labelled(samples, self.pad_id or 0, self.data.seq_len)
 
     def count(self, batch: Batch) -> int:
         return batch["labels"].numel()
@@ -80,6 +94,9 @@ class TextTask(ABC):
 
     def fingerprint(self) -> str:
         return self.corpus.fingerprint()
+
+    def eval_fingerprint(self) -> str:
+        return self.corpus.eval_fingerprint()
 
     def signature(self) -> dict[str, str]:
         return {"data.tokenizer": self.corpus.tokenizer.vocabulary_digest}
@@ -102,13 +119,8 @@ class TextTask(ABC):
             batch["mask"] = torch.ones(samples, length, dtype=torch.bool)
         return self.blank_model(), batch
 
-    def export_tokenizer(self, folder: Path, segments: int) -> None:
-        """A model with several `segments` needs their ids for pairs of texts, which a generic tokenizer omits."""
-        self.corpus.tokenizer.save(folder)
-        if segments > 1:
-            path = folder / "tokenizer_config.json"
-            inputs = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
-            write_atomically(path, json.dumps(inputs | json.loads(path.read_bytes()), indent=2))
+    def complete_export(self, folder: Path) -> None:
+        Export(self.corpus, self.source, self.pad_id if self.style == "labelled" else None).complete(folder)
 
     def describe(self) -> dict[str, str]:
         start = {"pretrained": self.source.name} if self.source else {}

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from gacc.launcher.config import schema
+from gacc.recipes import weights
 from gacc.recipes.layers import ACTIVATIONS
 from gacc.recipes.pretrained import WHOLE, Pretrained
 from gacc.recipes.shape import Shape, require_agreement
@@ -20,6 +21,8 @@ from gacc.recipes.shape import Shape, require_agreement
 log = logging.getLogger(__name__)
 
 State = Mapping[str, Tensor]
+_IDLE = re.compile(r"^(cls|pooler|classifier|score|qa_outputs|multiple_choice_head)\.|_ids$|\.attn\.(masked_)?bias$")
+"""Other tasks' heads, and buffers that older files hold."""
 _USE_HF = "Train it with +recipe=hf."
 
 
@@ -32,65 +35,85 @@ class Format:
     """Starts the names of the body's tensors, except in a file that has only the body."""
     settings: Mapping[str, tuple[str, Any]]
     """A field of `Shape` to its key in `config.json` and that key's default."""
-    other_dropouts: tuple[str, ...]
+    other_dropouts: Mapping[str, str]
+    """A field of `Shape` to the key of a rate that may differ from `dropout`."""
     fixed: Mapping[str, Any]
     """Keys of `config.json`, with the only value that gacc's model computes."""
     modules: Mapping[str, tuple[str, ...]]
     """Our module to theirs, with `{}` for a block's number. Several of theirs are joined along the outputs."""
+    ties: Mapping[str, str]
+    """A stored name to that of the tensor which it is tied to."""
+    not_a_head: tuple[str, ...] = ()
+    """Modules of our head that are in their body."""
     transposed: bool = False
     """Whether the blocks' matrices are stored as [inputs, outputs]."""
+
+    def lacks(self, config: Mapping[str, Any]) -> str | None:
+        """What a `config.json` asks for that gacc's model does not compute."""
+        for key, only in self.fixed.items():
+            if config.get(key, only) != only:
+                return f"it has {key}={config[key]}"
+        activation = config.get(self.settings["activation"][0])
+        return (
+            f"its activation is {activation}" if isinstance(activation, str) and activation not in ACTIVATIONS else None
+        )
 
     def shape(self, source: Pretrained, keys: schema.Model) -> Shape:
         config = source.config
         if (kind := config.get("model_type", self.model_type)) != self.model_type:
             raise source.error(f"it is a {kind} model, and this recipe loads {self.model_type} models. {_USE_HF}")
-        for key, only in self.fixed.items():
-            if config.get(key, only) != only:
-                raise source.error(f"it has {key}={config[key]}, which gacc's own model lacks. {_USE_HF}")
+        if lacking := self.lacks(config):
+            raise source.error(f"{lacking}, which gacc's own model lacks. {_USE_HF}")
         values: dict[str, Any] = {}
         for field, (key, default) in self.settings.items():
             values[field] = value = default if config.get(key) is None else config[key]
             if value is not None and not _fits(value, default):
                 raise source.error(f"its config.json has {key}={value!r}, which is not a valid value.")
-        if values["activation"] not in ACTIVATIONS:
-            raise source.error(f"its activation is {values['activation']}, which gacc's own model lacks. {_USE_HF}")
         require_agreement(keys, values["layers"], values["hidden"], values["heads"])
         values["inner"] = values["inner"] or 4 * values["hidden"]
         if keys.dropout is not None:
             values["dropout"] = keys.dropout
+        else:
+            values |= {field: config[key] for field, key in self.other_dropouts.items() if _fits(config.get(key), 0.0)}
         return Shape(**values)
 
     def config(self, shape: Shape) -> dict[str, Any]:
         settings = {key: getattr(shape, field) for field, (key, _) in self.settings.items()}
-        dropouts = dict.fromkeys(self.other_dropouts, shape.dropout)
-        return {"model_type": self.model_type, "dtype": "float32", "tie_word_embeddings": True, **settings, **dropouts}
+        dropouts = {key: shape.rate(field) for field, key in self.other_dropouts.items()}
+        return {"model_type": self.model_type, "tie_word_embeddings": True, **settings, **dropouts}
 
     @torch.no_grad()
-    def load(self, model: nn.Module, source: Pretrained, new: tuple[str, ...] = ()) -> None:
-        """Only the head may be missing from the files. Parameters whose names start with one of `new` are not read."""
-        if (weights := source.weights()) is None:
+    def load(self, model: nn.Module, source: Pretrained, vocab_size: int, new: tuple[str, ...] = ()) -> None:
+        """`vocab_size` is that of the files. Parameters whose names start with one of `new` are not read."""
+        if (found := source.weights()) is None:
             return
-        weights = {self._modern(name): tensor for name, tensor in weights.items()}
-        fresh = []
+        stored = {self._modern(weights.unwrapped(name)): tensor for name, tensor in found.items()}
+        self._tie(stored, source)
+        account, head = weights.Account(), []
         for name, parameter in model.named_parameters():
-            if name.startswith(new):
-                continue
-            theirs = self._their_names(name)
-            if absent := [part for part in theirs if self._modern(part) not in weights]:
-                if not name.startswith("head."):
-                    raise source.error(f"its weights lack {absent[0]}, which its config.json calls for.")
-                fresh.append(name)
-                continue
-            parts = [self._turned(name, weights[self._modern(part)]) for part in theirs]
-            for part, target in zip(parts, parameter.chunk(len(parts)), strict=True):
-                if part.shape != target.shape:
-                    raise source.error(
-                        f"{theirs[0]} has the shape {tuple(part.shape)}, and its config.json calls for "
-                        f"{tuple(target.shape)}."
-                    )
-                target.copy_(part)
-        if fresh:
-            log.warning("model.pretrained=%s has no weights for %s, which start anew.", source.name, ", ".join(fresh))
+            theirs = [] if name.startswith(new) else self._their_names(name)
+            head += theirs if name.startswith("head.") and name.rpartition(".")[0] not in self.not_a_head else []
+            by_token = name in ("embeddings.tokens.weight", "head.decoder.bias")
+            targets = (parameter[:vocab_size] if by_token else parameter).chunk(max(len(theirs), 1))
+            for their_name, target in zip(theirs, targets, strict=False):
+                if (part := stored.pop(self._modern(their_name), None)) is None:
+                    account.missing.append(their_name)
+                elif not part.is_floating_point() or part.itemsize == 1:
+                    raise source.error(f"{their_name} is quantised, as {part.dtype}. Name the unquantised model.")
+                elif part.dim() != target.dim() or self._turned(name, part).shape != target.shape:
+                    account.misshapen.append((their_name, part.shape, self._turned(name, target).shape))
+                else:
+                    target.copy_(self._turned(name, part))
+            if by_token:
+                weights.grow(parameter, vocab_size)
+        account.unused = [name for name in stored if not _IDLE.search(name)]
+        account.enforce(source, head)
+
+    def _tie(self, stored: dict[str, Tensor], source: Pretrained) -> None:
+        """A file may hold a tied tensor under either of its names, or both."""
+        for other, own in self.ties.items():
+            if other in stored and not torch.equal(stored.setdefault(own, stored[other]), stored.pop(other)):
+                raise source.error(f"its {other} differs from {own}, and gacc's own model ties them. {_USE_HF}")
 
     def save(self, state: State, config: Mapping[str, Any], folder: Path) -> None:
         tensors: dict[str, Tensor] = {}
@@ -102,6 +125,8 @@ class Format:
         partial = folder / f"{WHOLE}.partial"
         save_file(tensors, partial, {"format": "pt"})
         partial.replace(folder / WHOLE)
+        config = {key: value for key, value in config.items() if key != "torch_dtype"}
+        config["dtype"] = str(state["embeddings.tokens.weight"].dtype).removeprefix("torch.")
         (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
     def _their_names(self, name: str) -> list[str]:

@@ -1,7 +1,13 @@
-"""Writing a file that other processes may read or write at the same time."""
+"""Files that other processes may read or write at the same time."""
 
+import contextlib
+import fcntl
+import logging
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
+
+log = logging.getLogger(__name__)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -12,3 +18,24 @@ def write_atomically(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def turn(path: Path, waiting: str) -> Iterator[bool]:
+    """Locks `path`, and logs `waiting` if another process has. Yields False where the file system has no locks.
+
+    A lock ends with its process, however that ends.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("a"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info(waiting)
+                fcntl.flock(file, fcntl.LOCK_EX)
+            is_locked = True
+        except OSError:
+            is_locked = False
+        yield is_locked

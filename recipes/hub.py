@@ -3,17 +3,26 @@
 import contextlib
 import hashlib
 import json
+import logging
 import re
+import time
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.paths import expanded
-from gacc.recipes.files import write_atomically
+from gacc.recipes.files import turn, write_atomically
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 20
+_MAY_PASS = (429, 500, 502, 503, 504)
+_ATTEMPTS = 8
+_LONGEST_PAUSE_SECONDS = 300
+_REFUSAL_SECONDS = 60
+
+log = logging.getLogger(__name__)
 
 
 def local(name: str, key: str) -> Path:
@@ -25,10 +34,12 @@ def local(name: str, key: str) -> Path:
     return path
 
 
-def fetch(name: str, patterns: list[str], key: str) -> Path:
+def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None, optional: bool = False) -> Path:
     """A folder with those of `name`'s files that match `patterns`. `key` is the config key that named it.
 
-    Files that were fetched once are used again without asking the hub, so compute nodes need no network.
+    One process asks the hub while the others wait. Files that were fetched once are used again without asking, so
+    compute nodes need no network. All of a name's files come from one revision, which a run keeps in its folder.
+    With `optional`, being out of reach is no error.
     """
     if (folder := local(name, key)).is_dir():
         return folder
@@ -38,39 +49,108 @@ def fetch(name: str, patterns: list[str], key: str) -> Path:
         raise InputError(
             f"{key}={name} is neither a local folder nor a hub name such as google-bert/bert-base-uncased."
         )
-    asked = json.dumps([constants.HF_HUB_CACHE, name, sorted(patterns)])
-    receipt = Path(constants.HF_ASSETS_CACHE, "gacc", f"{hashlib.sha256(asked.encode()).hexdigest()[:32]}.json")
-    return _fetched_before(receipt) or _download(name, patterns, key, receipt)
+    notes = Path(constants.HF_ASSETS_CACHE, "gacc", _digest(constants.HF_HUB_CACHE, name))
+    pins = [notes / "revision"]
+    if run_dir is not None:
+        pin = run_dir / "revisions" / name.replace("/", "--")
+        # A run that has begun is only read, as by `gacc eval`.
+        pins = [pin, *pins] if pin.exists() or not any(run_dir.glob("checkpoints/step-*")) else pins
+    if pins[0].exists() and (fetched := _fetched_before(notes / _digest(_pinned(pins), sorted(patterns)))):
+        return fetched
+    with contextlib.ExitStack() as stack:
+        for pin in pins:
+            if pin is pins[-1] or not pin.exists():
+                stack.enter_context(
+                    turn(pin.with_name(f"{pin.name}.lock"), f"Waiting while another process fetches {name}")
+                )
+        try:
+            return _fetch_in_turn(name, patterns, notes, pins)
+        except Exception as error:  # The classes depend on the version of the hub's HTTP client.
+            if optional:
+                return folder
+            raise InputError(
+                f"{key}={name} is not a local folder, and {why_not(error)}. Check the name. With no network, run "
+                f"`gacc prepare` first on a machine that has one and shares HF_HOME, or copy the files to a local "
+                f"folder and set {key}=FOLDER."
+            ) from None
+
+
+def _fetch_in_turn(name: str, patterns: list[str], notes: Path, pins: list[Path]) -> Path:
+    revision = _pinned(pins)
+    receipt = notes / _digest(revision, sorted(patterns))
+    if (folder := _fetched_before(receipt)) is None:
+        refusal = receipt.with_suffix(".refused")
+        try:
+            # The ranks that waited do not each try again.
+            if (
+                refusal.exists()
+                and time.time() - refusal.stat().st_mtime < _REFUSAL_SECONDS
+                and (folder := _cached(name, revision, patterns))
+            ):
+                return folder
+            folder = _download(name, revision, patterns)
+        except Exception:
+            if (folder := _cached(name, revision, patterns)) is None:
+                raise
+            with contextlib.suppress(OSError):
+                refusal.touch()
+            return folder
+        with contextlib.suppress(OSError):
+            write_atomically(
+                notes / _digest(folder.name, sorted(patterns)), json.dumps([str(folder), *_matching(folder, patterns)])
+            )
+    for pin in pins:
+        if not pin.exists():
+            with contextlib.suppress(OSError):
+                write_atomically(pin, folder.name)
+    return folder
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def _pinned(pins: list[Path]) -> str | None:
+    return next((pin.read_text().strip() for pin in pins if pin.exists()), None)
 
 
 def _fetched_before(receipt: Path) -> Path | None:
     """The hub's own cache cannot tell whether a snapshot has all of the files; a receipt lists them."""
     with contextlib.suppress(OSError, ValueError):
         folder, *files = json.loads(receipt.read_text())
-        if files and all(Path(folder, file).exists() for file in files):
+        if all(Path(folder, file).exists() for file in files):
             return Path(folder)
     return None
 
 
-def _download(name: str, patterns: list[str], key: str, receipt: Path) -> Path:
+def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    with contextlib.suppress(OSError):
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
+        return folder if _matching(folder, patterns) else None
+    return None
+
+
+def _download(name: str, revision: str | None, patterns: list[str], attempt: int = 1) -> Path:
     from huggingface_hub import model_info, snapshot_download
 
     try:
-        model_info(name, timeout=_TIMEOUT_SECONDS)  # A download has no limit on its first wait.
-        folder = Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # The classes depend on the version of the hub's HTTP client.
-        with contextlib.suppress(OSError):
-            folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-            if _matching(folder, patterns):
-                return folder
-        raise InputError(
-            f"{key}={name} is not a local folder, and {why_not(error)}. Check the name. With no network, run "
-            f"`gacc prepare` first on a machine that has one and shares HF_HOME, or copy the files to a local "
-            f"folder and set {key}=FOLDER."
-        ) from None
-    with contextlib.suppress(OSError):
-        write_atomically(receipt, json.dumps([str(folder), *_matching(folder, patterns)]))
-    return folder
+        model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)  # A download has no limit on its first wait.
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        response: Any = (
+            getattr(error, "response", None)
+            if hasattr(error, "response")
+            else getattr(error.__cause__, "response", None)
+        )
+        if attempt == _ATTEMPTS or getattr(response, "status_code", None) not in _MAY_PASS:
+            raise
+        asked = response.headers.get("Retry-After", "")
+        seconds = min(int(asked), _LONGEST_PAUSE_SECONDS) if asked.isdecimal() else 2**attempt
+        log.warning("The hub answered HTTP %d for %s. Asking again in %d s.", response.status_code, name, seconds)
+    time.sleep(seconds)
+    return _download(name, revision, patterns, attempt + 1)
 
 
 def why_not(error: Exception) -> str:

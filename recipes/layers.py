@@ -66,7 +66,7 @@ class SelfAttention(nn.Module):
     def __init__(self, shape: Shape, causal: bool = False) -> None:
         super().__init__()
         self.heads = shape.heads
-        self.dropout = shape.dropout
+        self.dropout = shape.rate("attention_dropout")
         self.causal = causal
         self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden, shape.bias)
         self.out = nn.Linear(shape.hidden, shape.hidden, shape.bias)

@@ -1,8 +1,9 @@
 """What the tasks on gacc's own BERT and GPT share."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
@@ -13,6 +14,10 @@ from gacc.recipes.exchange import Format, State
 from gacc.recipes.layers import hits
 from gacc.recipes.shape import Shape, require_room
 from gacc.recipes.stack import Costs, Stack
+
+StackT = TypeVar("StackT", bound=Stack)
+
+_OF_A_HEAD = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
 
 
 class OwnTask(TextTask):
@@ -34,12 +39,12 @@ class OwnTask(TextTask):
         """The keys of `config.json` beyond the shape."""
 
     def shape(self, estimate: bool = False) -> Shape:
-        """With `estimate`, a tokenizer that is yet to be trained is not."""
+        """With `estimate` no text is read: no tokenizer is trained, and no vocabulary grows."""
         if self.source is None:
             return self.new_shape(self.corpus.vocab_size_hint() if estimate else self.corpus.tokenizer.size)
         shape = self.format.shape(self.source, self.keys)
         require_room(self.data.seq_len, shape.positions, self.source.name)
-        return shape
+        return shape if estimate else replace(shape, vocab_size=self.grown(shape.vocab_size))
 
     def vocab_size(self) -> int:
         return self.shape().vocab_size
@@ -55,10 +60,14 @@ class OwnTask(TextTask):
         return self.build(self.shape(estimate=True))
 
     def model(self) -> Stack:
-        model = self.build(self.shape())
+        (shape := self.shape()).require_memory()
+        return self.filled(self.build(shape))
+
+    def filled(self, model: StackT, new: tuple[str, ...] = ()) -> StackT:
+        """With the weights of `model.pretrained`, except for the parameters whose names start with one of `new`."""
         if self.source:
-            self.format.load(model, self.source)
-            self.source.keep_settings()
+            self.format.load(model, self.source, self.shape(estimate=True).vocab_size, new)
+            self.source.keep_settings(model.shape.vocab_size)
         return model
 
     def blocks(self, model: Stack) -> list[nn.Module]:
@@ -80,6 +89,8 @@ class OwnTask(TextTask):
         return stack.split(model, count, self.costs(model.shape))
 
     def export(self, state: State, folder: Path) -> None:
-        config = self.format.config(self.shape()) | self.export_settings()
-        self.format.save(state, config, folder)
-        self.export_tokenizer(folder, config.get("type_vocab_size", 0))
+        kept = {
+            key: value for key, value in (self.source.config if self.source else {}).items() if key not in _OF_A_HEAD
+        }
+        self.format.save(state, kept | self.format.config(self.shape()) | self.export_settings(), folder)
+        self.complete_export(folder)

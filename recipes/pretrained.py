@@ -1,16 +1,20 @@
 """The files of `model.pretrained`: a hub name or a local folder."""
 
+import contextlib
+import glob
 import json
 import logging
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from gacc.launcher.checkpoint import shelf
+from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
 from gacc.recipes import hub
 from gacc.recipes.files import write_atomically
@@ -18,8 +22,18 @@ from gacc.recipes.files import write_atomically
 log = logging.getLogger(__name__)
 
 KEY = "model.pretrained"
-SETTINGS = ("config.json", "generation_config.json")
-WHOLE, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
+GENERATION = "generation_config.json"
+PROCESSORS = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+SETTINGS = ("config.json", GENERATION, *PROCESSORS)
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_LIMITS = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), schema.MOST_LAYERS)
+_LIMITS |= dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), schema.MOST_WIDTH)
+_GROWN = "vocab_size.json"
 
 
 class Pretrained:
@@ -27,6 +41,7 @@ class Pretrained:
 
     def __init__(self, name: str, run_dir: Path | None) -> None:
         self.name = name
+        self._run_dir = run_dir
         self._copy = run_dir / "pretrained" if run_dir else None
         self._resumes = run_dir is not None and bool(shelf.listing(run_dir))
 
@@ -40,7 +55,7 @@ class Pretrained:
             source = self._copy / "source.txt"
             if source.is_file() and source.read_bytes() == self.name.encode():
                 return self._copy
-        folder = hub.fetch(self.name, list(SETTINGS), KEY)
+        folder = hub.fetch(self.name, list(SETTINGS), KEY, self._run_dir)
         if not (folder / "config.json").is_file():
             self._refuse_a_run(folder)
             raise self.error("there is no config.json. Name a Hugging Face model, or a folder from `gacc export`.")
@@ -48,7 +63,29 @@ class Pretrained:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self._json(self.settings_folder / "config.json")
+        config = self._json(self.settings_folder / "config.json")
+        for settings in (each for each in (config, config.get("text_config")) if isinstance(each, dict)):
+            for key, most in _LIMITS.items():
+                if isinstance(size := settings.get(key), int) and size > most:
+                    raise self.error(f"its config.json has {key}={size}, and the limit is {most:,}. Mend that file.")
+        return config
+
+    def settings(self, name: str) -> dict[str, Any] | None:
+        """The content of one of `SETTINGS`, if the model has that file."""
+        path = self.settings_folder / name
+        if not path.is_file() and self._copy and self.settings_folder == self._copy and self.kept_vocab_size() is None:
+            with contextlib.suppress(InputError):  # Such a run kept only two of the files.
+                path = hub.fetch(self.name, list(SETTINGS), KEY, self._run_dir) / name
+        return self._json(path) if path.is_file() else None
+
+    @property
+    def resumes(self) -> bool:
+        return self._resumes
+
+    def kept_vocab_size(self) -> int | None:
+        """The rows of the embedding that the run's weights have, which added tokens may have made more."""
+        path = self._copy / _GROWN if self._copy and self._resumes else None
+        return int(self._json(path)["vocab_size"]) if path and path.is_file() else None
 
     def labels(self) -> list[str]:
         """The outputs of its classifier, in order. Empty if it has none."""
@@ -57,23 +94,30 @@ class Pretrained:
             return []
         return [str(names.get(str(index))) for index in range(len(names))]
 
-    def keep_settings(self) -> None:
+    def keep_settings(self, vocab_size: int) -> None:
         if self._copy and not self._resumes:
             for name in SETTINGS:
                 if (path := self.settings_folder / name).is_file():
                     write_atomically(self._copy / name, json.dumps(self._json(path), indent=2))
+                else:
+                    (self._copy / name).unlink(missing_ok=True)
+            write_atomically(self._copy / _GROWN, json.dumps({"vocab_size": vocab_size}))
             write_atomically(self._copy / "source.txt", self.name)
 
     def weights_folder(self) -> Path | None:
         """None if the weights are gone and the run has its own."""
         try:
-            folder = hub.fetch(self.name, [*SETTINGS, WHOLE, INDEX, SHARDS], KEY)
+            folder = hub.fetch(self.name, [WHOLE, INDEX], KEY, self._run_dir)
             if not (folder / WHOLE).is_file() and not (folder / INDEX).is_file():
                 self._refuse_a_run(folder)
                 raise self.error(
                     f"there is no {WHOLE}. gacc reads no pickled weights; `save_pretrained` in transformers "
                     "writes them as safetensors."
                 )
+            if (shards := self._files(folder)) != [WHOLE]:
+                hub.fetch(self.name, list(map(glob.escape, shards)), KEY, self._run_dir)
+            if absent := [name for name in shards if not (folder / name).is_file()]:
+                raise self.error(f"{INDEX} names {absent[0]}, which is not there. Fetch or copy it again.")
         except InputError:
             if not self._resumes:
                 raise
@@ -84,15 +128,33 @@ class Pretrained:
     def weights(self) -> dict[str, Tensor] | None:
         if (folder := self.weights_folder()) is None:
             return None
-        whole = (folder / WHOLE).is_file()
-        names = [WHOLE] if whole else sorted(set(self._json(folder / INDEX).get("weight_map", {}).values()))
         tensors: dict[str, Tensor] = {}
-        for name in names:
-            try:
+        for name in self._files(folder):
+            with self._reading(folder / name):
                 tensors |= load_file(folder / name)
-            except (OSError, SafetensorError) as error:
-                raise self.error(f"cannot read {folder / name}: {error}. Fetch or copy it again.") from None
         return tensors
+
+    def stored_names(self, folder: Path) -> list[str]:
+        names: list[str] = []
+        for name in self._files(folder):
+            with self._reading(folder / name), safe_open(folder / name, "pt") as file:
+                names += file.keys()
+        return names
+
+    def _files(self, folder: Path) -> list[str]:
+        if (folder / WHOLE).is_file():
+            return [WHOLE]
+        files = self._json(folder / INDEX).get("weight_map")
+        if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise self.error(f"{folder / INDEX} has no weight_map from tensors to files. Fetch or copy it again.")
+        return sorted(set(files.values()))
+
+    @contextlib.contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise self.error(f"cannot read {path}: {error}. Fetch or copy it again.") from None
 
     def _refuse_a_run(self, folder: Path) -> None:
         if shelf.listing(folder):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import psutil
+
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
 
@@ -21,12 +23,30 @@ class Shape:
     bias: bool = True
     types: int = 2
     """BERT's segment embeddings."""
+    attention_dropout: float | None = None
+    embedding_dropout: float | None = None
+    head_dropout: float | None = None
+    """None: as `dropout`."""
 
     def __post_init__(self) -> None:
         if self.hidden % self.heads:
             raise InputError(
                 f"model.heads={self.heads} does not divide model.hidden={self.hidden}. "
                 "Make model.hidden a multiple of model.heads."
+            )
+
+    def rate(self, name: str) -> float:
+        own: float | None = getattr(self, name)
+        return self.dropout if own is None else own
+
+    def require_memory(self) -> None:
+        block = 4 * self.hidden + 2 * self.inner
+        needed = 4 * self.hidden * (self.layers * block + self.vocab_size + self.positions)
+        if needed > (memory := psutil.virtual_memory().total):
+            raise InputError(
+                f"{self.layers:,} layers of {self.hidden:,}, with {self.positions:,} positions, take "
+                f"{needed / 1e9:,.0f} GB in fp32. Each rank first builds the model whole, and this machine has "
+                f"{memory / 1e9:,.0f} GB. Lower model.layers, model.hidden or data.seq_len."
             )
 
     def block_flops(self, keys: float, share: float = 1.0) -> float:

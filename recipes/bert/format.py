@@ -19,7 +19,7 @@ BERT = Format(
         "activation": ("hidden_act", "gelu"),
         "types": ("type_vocab_size", 2),
     },
-    other_dropouts=("attention_probs_dropout_prob",),
+    other_dropouts={"attention_dropout": "attention_probs_dropout_prob", "head_dropout": "classifier_dropout"},
     fixed={"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True},
     modules={
         "embeddings.tokens": ("bert.embeddings.word_embeddings",),
@@ -37,5 +37,9 @@ BERT = Format(
         "head.decoder": ("cls.predictions",),
         "head.pooler": ("bert.pooler.dense",),
         "head.classifier": ("classifier",),
+    },
+    ties={
+        "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
     },
 )

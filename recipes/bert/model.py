@@ -67,7 +67,7 @@ class LabelHead(Head):
     def __init__(self, shape: Shape, classes: int) -> None:
         super().__init__()
         self.pooler = nn.Linear(shape.hidden, shape.hidden)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = nn.Dropout(shape.rate("head_dropout"))
         self.classifier = nn.Linear(shape.hidden, classes)
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:

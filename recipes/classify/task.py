@@ -2,16 +2,22 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from gacc.launcher.errors import InputError
+from gacc.launcher.model import blocks
 from gacc.launcher.task import Batch
 from gacc.recipes.base import TextTask
 from gacc.recipes.bert.model import Bert
 from gacc.recipes.bert.task import BertTask
+from gacc.recipes.hf import trials
 from gacc.recipes.hf.task import HfTask
+from gacc.recipes.layers import summed_loss
 from gacc.recipes.pretrained import Pretrained
 from gacc.recipes.shape import Shape
 from gacc.recipes.stack import Costs
@@ -25,7 +31,8 @@ OUTLINE_LABELS = ["0", "1"]
 
 def classifier(model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None) -> TextTask:
     own = BertClassifier(model, data, run_dir)
-    if own.source is None or own.source.config.get("model_type", "bert") == "bert":
+    config = own.source.config if own.source else {}
+    if config.get("model_type", "bert") == "bert" and not own.format.lacks(config):
         return own
     return HfClassifier(model, data, run_dir)
 
@@ -39,12 +46,9 @@ class BertClassifier(BertTask):
 
     def model(self) -> Bert:
         names = self.corpus.labels
-        model = Bert(self.shape(), len(names))
-        if self.source:
-            same = _has_these_labels(self.source, names)
-            self.format.load(model, self.source, new=() if same else ("head.classifier",))
-            self.source.keep_settings()
-        return model
+        (shape := self.shape()).require_memory()
+        same = self.source is None or _has_these_labels(self.source, names)
+        return self.filled(Bert(shape, len(names)), new=() if same else ("head.classifier",))
 
     def costs(self, shape: Shape) -> Costs:
         length = self.data.seq_len
@@ -57,26 +61,59 @@ class BertClassifier(BertTask):
 
 class HfClassifier(HfTask):
     style: Style = "labelled"
+    _reads_padding = False
 
     def blank_model(self) -> nn.Module:
-        return self.library.blank(self.style, self._config(OUTLINE_LABELS))
+        config = self._labelled(self.library.config(), OUTLINE_LABELS)
+        config.get_text_config().pad_token_id = getattr(config.get_text_config(), "pad_token_id", None) or 0
+        return self.library.blank(self.style, config)
 
     def model(self) -> nn.Module:
         _has_these_labels(self.library.source, self.corpus.labels)
         return super().model()
 
     def model_config(self) -> Any:
-        return self._config(self.corpus.labels)
+        return self._labelled(self.library.config(), self.corpus.labels)
+
+    def adapt(self, config: Any) -> None:
+        """A decoder finds a row's last token by the pad id in its config. An encoder may count positions from it."""
+        super().adapt(config)
+        for each in config, config.get_text_config():
+            if getattr(each, "pad_token_id", None) is None or not self.library.is_encoder(config):
+                if self.pad_id is None:
+                    raise InputError(
+                        "The tokenizer has no pad, end or unknown token to pad rows with. Give it a pad_token."
+                    )
+                each.pad_token_id = self.pad_id
+
+    def examine(self, model: nn.Module, rows: Tensor) -> None:
+        if frame := self.corpus.tokenizer.frame[1]:  # BART and T5 read the end token, and want one in each row.
+            rows[:, trials.unpadded(rows) - 1] = frame[-1]
+        self._reads_padding = False
+        self._reads_padding = trials.reads_padding(partial(self.logits, model), rows, self.pad_id or 0)
+        # Reformer takes rows of any length only in eval mode.
+        self.logits(model.train(), {"tokens": rows, "mask": torch.ones_like(rows, dtype=torch.bool)})
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """Ranks with different numbers of rows would call a sharded block a different number of times."""
+        return [] if self._reads_padding else blocks.listed(model)
+
+    def describe(self) -> dict[str, str]:
+        padding = "this model cannot ignore it, so each row runs alone, which is slow"
+        return super().describe() | ({"padding": padding} if self._reads_padding else {})
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        logits: Tensor = model(input_ids=batch["tokens"], attention_mask=batch["mask"]).logits
-        return logits
+        tokens, mask = batch["tokens"], batch["mask"]
+        parts = [(tokens, mask)]
+        if self._reads_padding:
+            parts = [(tokens[[row], :length], mask[[row], :length]) for row, length in enumerate(mask.sum(1).tolist())]
+        return torch.cat([self.run(model, input_ids=ids, attention_mask=real.long()).logits for ids, real in parts])
 
-    def _config(self, names: list[str]) -> Any:
-        config = self.library.config()
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return summed_loss(self.logits(model, batch), batch["labels"])
+
+    def _labelled(self, config: Any, names: list[str]) -> Any:
         config.update(_label_settings(names))
-        if config.pad_token_id is None:
-            config.pad_token_id = self.corpus.tokenizer.pad_id
         return config
 
 

@@ -18,7 +18,7 @@ GPT2 = Format(
         "norm_eps": ("layer_norm_epsilon", 1e-5),
         "activation": ("activation_function", "gelu_new"),
     },
-    other_dropouts=("attn_pdrop", "embd_pdrop"),
+    other_dropouts={"attention_dropout": "attn_pdrop", "embedding_dropout": "embd_pdrop"},
     fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True},
     modules={
         "embeddings.tokens": ("transformer.wte",),
@@ -31,5 +31,7 @@ GPT2 = Format(
         "blocks.{}.feed_forward.down": (f"{_LAYER}.mlp.c_proj",),
         "head.norm": ("transformer.ln_f",),
     },
+    ties={"lm_head.weight": "wte.weight"},
+    not_a_head=("head.norm",),
     transposed=True,
 )

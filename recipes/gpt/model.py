@@ -18,7 +18,7 @@ class Embeddings(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(shape.vocab_size, shape.hidden)
         self.positions = nn.Embedding(shape.positions, shape.hidden)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = nn.Dropout(shape.rate("embedding_dropout"))
 
     def forward(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(tokens.size(1), device=tokens.device)

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from gacc.launcher.errors import InputError
 from gacc.recipes.exchange import State
 from gacc.recipes.gpt.format import GPT2
@@ -43,13 +41,12 @@ class GptTask(OwnTask):
         return Costs(block, block, 6 * shape.hidden * shape.vocab_size)
 
     def export_settings(self) -> dict[str, Any]:
-        end = self.corpus.tokenizer.eos_id
-        return {"architectures": ["GPT2LMHeadModel"], "bos_token_id": end, "eos_token_id": end}
+        return {"architectures": ["GPT2LMHeadModel"]}
 
     def export(self, state: State, folder: Path) -> None:
         """GPT-2 in `transformers` always has biases, so a model without them gets zeros."""
         zeros = {
-            name.removesuffix("weight") + "bias": torch.zeros(len(tensor))
+            name.removesuffix("weight") + "bias": tensor.new_zeros(len(tensor))
             for name, tensor in state.items()
             if name.startswith(("blocks.", "head.norm.")) and name.endswith(".weight")
         }

@@ -1,18 +1,20 @@
 """Every call into `transformers`, which is optional: fp32, safetensors only, and no remote code."""
 
+import contextlib
 import importlib
 import re
-import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
 from gacc.recipes.exchange import State
+from gacc.recipes.hf import loading
+from gacc.recipes.hub import first_line
 from gacc.recipes.pretrained import Pretrained
 from gacc.recipes.shape import require_agreement, require_room
 from gacc.recipes.text.corpus import Style
@@ -24,7 +26,7 @@ _CLASSES = {
 }
 _DROPOUT = re.compile(r"dropout|pdrop")
 _DROPS_LAYERS = re.compile(r"layerdrop|drop_path")
-_COUNTS_FROM_PADDING = re.compile(r"roberta|camembert|mpnet|longformer")
+_POSITIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def _transformers() -> Any:
@@ -57,10 +59,17 @@ class Library:
         text = config.get_text_config()
         sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads")
         require_agreement(self.keys, *(getattr(text, size, None) for size in sizes))
-        if (positions := getattr(text, "max_position_embeddings", None) or 0) > 0:
-            require_room(self.seq_len, positions - (2 if _COUNTS_FROM_PADDING.search(kind) else 0), self.source.name)
+        for key in _POSITIONS:
+            if isinstance(positions := getattr(text, key, None), int) and positions > 0:
+                require_room(self.seq_len, positions, self.source.name)
+                break
         if self.keys.dropout is not None:
-            _set_dropout(config, self.keys.dropout)
+            try:
+                _set_dropout(config, self.keys.dropout)
+            except Exception as error:  # Some rates are typed as whole numbers.
+                raise self.source.error(
+                    f"its config refuses model.dropout={self.keys.dropout} ({first_line(error)}). Use 0 or null."
+                ) from None
         config.dtype = torch.float32
         return config
 
@@ -74,50 +83,64 @@ class Library:
             )
         return "causal" if causal and (not masked or getattr(config, "is_decoder", False)) else "masked"
 
+    def is_encoder(self, config: Any) -> bool:
+        return type(config) in _transformers().MODEL_FOR_MASKED_LM_MAPPING
+
     def blank(self, style: Style, config: Any) -> nn.Module:
-        try:
+        with self._explained():
             model = _auto(style).from_config(config, dtype=torch.float32, trust_remote_code=False)
-        except ValueError as error:
-            raise self._refused(error) from None
         return self._for_training(model)
 
-    def load(self, style: Style, config: Any) -> nn.Module:
-        if (folder := self.source.weights_folder()) is None:
-            return self.blank(style, config)
-        try:
-            model = _auto(style).from_pretrained(
-                folder,
-                config=config,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                ignore_mismatched_sizes=style == "labelled",  # A head for other labels.
+    def load(self, style: Style, config: Any, vocab_size: int) -> nn.Module:
+        folder = self.source.weights_folder()
+        with self._explained():
+            model = (
+                loading.load(_auto(style), config, self.source, folder, style) if folder else self.blank(style, config)
             )
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            raise self._refused(error) from None
+            if vocab_size > config.get_text_config().vocab_size:
+                loading.grow_vocabulary(model, vocab_size)
+        loading.warn_of_lost_towers(model, self.source)
         return self._for_training(model)
 
     def save(self, style: Style, config: Any, state: State, folder: Path) -> None:
         with torch.device("meta"):
             model: Any = self.blank(style, config)
-        parameters = model.named_parameters(remove_duplicate=False)
         first: dict[int, str] = {}
-        tied = {name: state[first.setdefault(id(parameter), name)] for name, parameter in parameters}
+        ties = {name: first.setdefault(id(p), name) for name, p in model.named_parameters(remove_duplicate=False)}
+        tied = {name: state[other] for name, other in ties.items() if torch.equal(state[name], state[other])}
+        if len(tied) < len(ties):  # `transformers` ties nothing whose two stored copies differ.
+            model.config.tie_word_embeddings = False
         model.load_state_dict({**state, **tied}, assign=True)
+        loading.warn_of_lost_towers(model, self.source)
+        model.generation_config = _transformers().GenerationConfig()  # It refuses to save some that it loads.
         model.save_pretrained(folder)
-        if style == "causal" and (settings := self.source.settings_folder / "generation_config.json").is_file():
-            shutil.copyfile(settings, folder / settings.name)
+
+    def refused(self, problem: str) -> InputError:
+        return self.source.error(f"this {self.source.config.get('model_type')} model {problem}. Write a task for it.")
+
+    def failed(self, error: Exception) -> InputError:
+        return self.refused(f"fails on rows of token ids alone ({type(error).__name__}: {first_line(error)})")
 
     def _for_training(self, model: nn.Module) -> nn.Module:
-        if self.keys.dropout == 0:  # Some models have a rate that no key of their config sets.
-            for module in model.modules():
-                if isinstance(module, nn.Dropout):
-                    module.p = 0.0
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Dropout) and self.keys.dropout == 0:  # Some rates have no key in the config.
+                module.p = 0.0
+            if name.endswith("embeddings.position_embeddings") and isinstance(
+                table := getattr(module, "weight", None), Tensor
+            ):
+                padding = getattr(module, "padding_idx", None)  # RoBERTa and its kin count from there.
+                require_room(self.seq_len, len(table) - (0 if padding is None else padding + 1), self.source.name)
         return model.train()
 
-    def _refused(self, error: Exception) -> InputError:
-        reason = str(error).partition("\n")[0]
-        return self.source.error(f"transformers cannot load it: {reason}")
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # Each model's class fails in its own way.
+            kind = self.source.config.get("model_type")
+            raise self.source.error(f"transformers cannot load this {kind} model: {first_line(error)}.") from None
 
 
 def _auto(style: Style) -> Any:
@@ -129,4 +152,4 @@ def _set_dropout(config: Any, rate: float) -> None:
         if hasattr(value, "model_type"):
             _set_dropout(value, rate)
         elif type(value) in (int, float) and (_DROPOUT.search(key) or (rate == 0 and _DROPS_LAYERS.search(key))):
-            setattr(config, key, float(rate))
+            setattr(config, key, float(rate) if rate else type(value)(0))

@@ -1,20 +1,30 @@
 """Trains the `transformers` model that `model.pretrained` names, on the objective that it was made for."""
 
 import inspect
+import logging
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch
 from gacc.recipes.base import TextTask
 from gacc.recipes.exchange import State
+from gacc.recipes.hf import trials
 from gacc.recipes.hf.library import Library
+from gacc.recipes.hub import first_line
 from gacc.recipes.layers import hits, pick, summed_loss
 from gacc.recipes.text.corpus import Style
+
+log = logging.getLogger(__name__)
+
+
+class SeesLabels(InputError):
+    """A model that `transformers` lists as causal, and is not."""
 
 
 class HfTask(TextTask):
@@ -32,7 +42,9 @@ class HfTask(TextTask):
         return self.library.style()
 
     def vocab_size(self) -> int:
-        return int(self.library.config().get_text_config().vocab_size)
+        if not isinstance(size := getattr(self.library.config().get_text_config(), "vocab_size", None), int):
+            raise self.library.refused("has no vocab_size, so it does not take a tokenizer's ids")
+        return self.grown(size)
 
     def title(self) -> str:
         kind = "classifier" if self.style == "labelled" else f"{self.style} LM"
@@ -41,21 +53,79 @@ class HfTask(TextTask):
     def model_config(self) -> Any:
         return self.library.config()
 
+    def adapt(self, config: Any) -> None:
+        """Makes the changes to a config that the data calls for."""
+        config.get_text_config().vocab_size = self.vocab_size()
+
     def blank_model(self) -> nn.Module:
         return self.library.blank(self.style, self.model_config())
 
     def model(self) -> nn.Module:
-        model = self.library.load(self.style, self.model_config())
-        self.library.source.keep_settings()
+        size = self.vocab_size()
+        model = self.library.load(self.style, self.model_config(), size)
+        self.adapt(model.config)
+        ids = torch.from_numpy(self.corpus.tokenizer.ordinary_ids)
+        ids, length = ids[ids < size], min(trials.TOKENS, self.data.seq_len)
+        rows = ids[torch.arange(2 * length) * 7919 % len(ids)].view(2, length)
+        try:
+            with trials.undisturbed(model):
+                self.examine(model, rows)
+        except Exception as error:  # Each model fails in its own way.
+            if isinstance(error, SeesLabels) or not torch.cuda.is_available():
+                raise error if isinstance(error, InputError) else self.library.failed(error) from None
+            log.warning("A trial forward on the CPU failed (%s), so the model is trained unchecked.", first_line(error))
+        self.library.source.keep_settings(size)
         return model
 
-    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+    def examine(self, model: nn.Module, rows: Tensor) -> None:
+        """Tries two rows of ids on the model."""
+        if self.style == "masked":
+            self.logits(model, {"tokens": rows})
+        elif trials.sees_later_tokens(partial(self.logits, model), rows):
+            raise SeesLabels(str(self.library.refused("lets a token see later ones, so it would read its own labels")))
+
+    def run(self, model: nn.Module, **inputs: Tensor) -> Any:
         # A cache of keys and values would waste memory, and grow again when a block is recomputed.
-        uncached = {"use_cache": False} if "use_cache" in inspect.signature(type(model).forward).parameters else {}
-        return pick(model(input_ids=batch["tokens"], **uncached).logits, batch.get("positions"))
+        takes = inspect.signature(type(model).forward).parameters
+        caches = "use_cache" in takes or ("kwargs" in takes and hasattr(model.config, "use_cache"))
+        uncached = {"use_cache": False} if caches else {}
+        try:
+            return model(**inputs, **uncached, return_dict=True)
+        except (ValueError, AssertionError, IndexError, TypeError, AttributeError, NotImplementedError) as error:
+            raise self.library.failed(error) from None
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._logits(self.run(model, input_ids=batch["tokens"]), batch)
+
+    def _logits(self, output: Any, batch: Batch) -> Tensor:
+        if output.logits.shape[:-1] != batch["tokens"].shape:
+            raise self.library.refused("does not give one row of logits for each token")
+        return pick(output.logits, batch.get("positions"))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return summed_loss(self.logits(model, batch), batch["labels"])
+        output = self.run(model, input_ids=batch["tokens"])
+        loss = summed_loss(self._logits(output, batch), batch["labels"])
+        if model.training and self._balancing and isinstance(term := getattr(output, "aux_loss", None), Tensor):
+            loss = loss + self._balancing * self.count(batch) * term.float()
+        return loss
+
+    @cached_property
+    def _balancing(self) -> float | None:
+        """The weight of the experts' balancing loss: 0 if the config does not ask for it, and None with no experts."""
+        config = self.library.config().get_text_config()
+        weight = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
+        weight = weight or getattr(getattr(config, "ffn_config", None), "moe_loss_weight", None)
+        return weight and weight * bool(getattr(config, "output_router_logits", False))
+
+    def describe(self) -> dict[str, str]:
+        lines = super().describe()
+        if self.style != "labelled" and self._balancing is not None:
+            lines["balancing loss"] = (
+                f"{self._balancing:g} x that of each micro-batch, so the micro-batch size changes the answer"
+                if self._balancing
+                else "off, since config.json does not set output_router_logits"
+            )
+        return lines
 
     def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         name = "masked_accuracy" if self.style == "masked" else "accuracy"
@@ -76,6 +146,6 @@ class HfTask(TextTask):
         return 6 * weights + 12 * attending * getattr(config, "hidden_size", 0) * keys
 
     def export(self, state: State, folder: Path) -> None:
-        config = self.model_config()
+        self.adapt(config := self.model_config())
         self.library.save(self.style, config, state, folder)
-        self.export_tokenizer(folder, getattr(config, "type_vocab_size", 0))
+        self.complete_export(folder)

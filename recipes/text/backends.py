@@ -6,9 +6,9 @@ BERT_SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 END_OF_TEXT = "<|endoftext|>"
 
 
-def wordpiece(vocabulary: dict[str, int], lowercase: bool = True) -> Tokenizer:
-    backend = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
-    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+def wordpiece(vocabulary: dict[str, int], unknown: str = "[UNK]") -> Tokenizer:
+    backend = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=True)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
     return backend
@@ -23,9 +23,13 @@ def byte_level(model: models.BPE, by_words: bool = True) -> Tokenizer:
 
 def with_bert_special(backend: Tokenizer) -> Tokenizer:
     backend.add_special_tokens(list(BERT_SPECIAL))
-    ends = [(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
-    backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", ends)
+    frame_as_bert(backend, "[CLS]", "[SEP]")
     return backend
+
+
+def frame_as_bert(backend: Tokenizer, cls: str, sep: str) -> None:
+    ends = [(token, backend.token_to_id(token)) for token in (cls, sep)]
+    backend.post_processor = processors.TemplateProcessing(f"{cls} $A {sep}", f"{cls} $A {sep} $B:1 {sep}:1", ends)
 
 
 def plain_bytes(special: bool) -> Tokenizer:

@@ -1,7 +1,5 @@
 """Folders that are built once and never changed, however many ranks and jobs want them at a time."""
 
-import contextlib
-import fcntl
 import hashlib
 import json
 import logging
@@ -9,18 +7,18 @@ import os
 import shutil
 import socket
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.paths import expanded
+from gacc.recipes.files import turn
+from gacc.recipes.text import checksums
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-"""Part of every key. Raise it when the same input should give other files."""
-
-_SIZES = "sizes.json"
+"""Part of every key, and of the fingerprint in every checkpoint. So it stays, and a key gains a part instead."""
 
 
 def folder(chosen: str | None) -> Path:
@@ -35,12 +33,16 @@ def digest(*parts: object) -> str:
 def entry(root: Path, name: str, build: Callable[[Path], object]) -> Path:
     """`root/name`, filled by `build` if need be. The lock saves work; the rename is what makes it safe."""
     final = root / name
-    if _is_sound(final):
+    if checksums.is_sound(final):
         return final
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
-        with _turn(final.with_suffix(".lock")) as is_alone:
-            if not _is_sound(final):
+        with turn(
+            final.with_suffix(".lock"), "Waiting for another process, which is preparing the same text"
+        ) as is_alone:
+            if not checksums.is_sound(final):
+                if final.exists():
+                    log.warning("The cache entry %s is damaged, and is built again.", final)
                 _build(final, build, is_alone)
     except OSError as error:
         raise InputError(
@@ -59,41 +61,21 @@ def _build(final: Path, build: Callable[[Path], object], is_alone: bool) -> None
     partial.mkdir()
     try:
         build(partial)
-        (partial / _SIZES).write_text(json.dumps({file.name: file.stat().st_size for file in partial.iterdir()}))
-        for file in partial.iterdir():
-            with file.open("rb") as stream:
-                os.fsync(stream.fileno())
-        if final.exists() and not _is_sound(final):
+        _sync(partial)  # First, since a network file system sets a file's time as it is written back.
+        checksums.record(partial)
+        _sync(partial)
+        if final.exists() and not checksums.is_sound(final):
             shutil.rmtree(final, ignore_errors=True)
         try:
             partial.rename(final)
         except OSError:
-            if not _is_sound(final):
+            if not checksums.is_sound(final):
                 raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _is_sound(final: Path) -> bool:
-    """False too if a file was cut short, or removed by a scratch disk's purge."""
-    try:
-        sizes = json.loads((final / _SIZES).read_text())
-        return all((final / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
-        return False
-
-
-@contextlib.contextmanager
-def _turn(path: Path) -> Iterator[bool]:
-    """Yields False where the file system has no locks. A lock ends with its process, however that ends."""
-    with path.open("a") as file:
-        try:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.info("Waiting for another process, which is preparing the same text")
-                fcntl.flock(file, fcntl.LOCK_EX)
-            is_locked = True
-        except OSError:
-            is_locked = False
-        yield is_locked
+def _sync(folder: Path) -> None:
+    for file in folder.iterdir():
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())

@@ -1,6 +1,7 @@
 """From the `data` keys to samples of token ids. Tasks use only `Corpus`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,14 +13,15 @@ from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
 from gacc.recipes.text import backends, cache, loading, training
 from gacc.recipes.text.formats.rows import Fields
+from gacc.recipes.text.hub_dataset import PREFIX
 from gacc.recipes.text.kept import Kept
 from gacc.recipes.text.labels import doubts, in_order
 from gacc.recipes.text.samples import LabelledRows, Places, Windows, hold_out
 from gacc.recipes.text.samples import Tokens as Tokens
 from gacc.recipes.text.sources import Source, Split, open_source
 from gacc.recipes.text.store import Store
+from gacc.recipes.text.tokenising import Rules, rules_for, tokenise
 from gacc.recipes.text.tokenising import Style as Style
-from gacc.recipes.text.tokenising import tokenise
 from gacc.recipes.text.tokenizer import Tokenizer
 
 
@@ -38,7 +40,9 @@ class Corpus:
         self.data, self.style, self._pretrained = data, style, pretrained
         self._pretrained_labels = pretrained_labels
         settings = {"pretrained": pretrained, **data.model_dump(include={"tokenizer", "vocab_size", "path"})}
+        self._run_dir = run_dir and Path(run_dir)
         self._kept = None if run_dir is None else Kept(Path(run_dir), settings)
+        self._legacy = self._kept is not None and self._kept.is_legacy()
         self._sources: dict[Split, Source] = {}
         self._stores: dict[Split, Store] = {}
 
@@ -54,6 +58,11 @@ class Corpus:
                 "Set data.tokenizer to an encoder's, such as google-bert/bert-base-uncased, or to bytes."
             )
         return tokenizer
+
+    @cached_property
+    def rules(self) -> Rules:
+        is_made_here = self.data.tokenizer is None and self._pretrained is None
+        return rules_for(self.tokenizer, self.style, is_made_here, self._legacy)
 
     def vocab_size_hint(self) -> int:
         """Reads no text, so it is an upper bound if the tokenizer is yet to be trained."""
@@ -81,15 +90,18 @@ class Corpus:
     def labels(self) -> list[str]:
         return (self._kept and self._kept.labels()) or self._labels_of_the_text()
 
-    def require_ids_below(self, vocab_size: int) -> None:
-        tokenizer = self.tokenizer
-        if tokenizer.size <= vocab_size:
-            return
-        counts = self._store("train").counts + self._store("eval").counts
+    def uses_ids_from(self, vocab_size: int) -> bool:
+        return self.tokenizer.size > vocab_size and self._largest_id() >= vocab_size
+
+    def _largest_id(self) -> int:
+        tokenizer, counts = self.tokenizer, self._store("train").counts + self._store("eval").counts
         added = [id for ids in self._frame() for id in ids]
-        mask = (tokenizer.mask_id or 0) if self.style == "masked" else 0
-        largest = max([*np.flatnonzero(counts)[-1:].tolist(), *added, mask])
-        if largest >= vocab_size:
+        filler = {"masked": tokenizer.mask_id, "labelled": tokenizer.pad_id, "causal": None}[self.style]
+        return int(max([*np.flatnonzero(counts)[-1:].tolist(), *added, filler or 0]))
+
+    def require_ids_below(self, vocab_size: int) -> None:
+        if self.uses_ids_from(vocab_size):
+            largest = self._largest_id()
             raise InputError(
                 f"The tokenizer {self._tokenizer_name()} gives the id {largest}, beyond the model's vocabulary of "
                 f"{vocab_size:,}. Use the model's own tokenizer (data.tokenizer=null), or a larger model."
@@ -99,6 +111,9 @@ class Corpus:
         """Of the training samples, whatever the files are called and however they were saved."""
         data = self.data
         return cache.digest(self._store("train").digest, data.seq_len, data.stride, data.eval_path is None)[:16]
+
+    def eval_fingerprint(self) -> str:
+        return cache.digest(self._store("eval").digest, self.data.seq_len, self.data.eval_path is None)[:16]
 
     def frequency_loss(self) -> float | None:
         """The eval loss of guessing by frequency in training, with add-one smoothing. None with no eval data."""
@@ -111,10 +126,17 @@ class Corpus:
         samples = f"rows of up to {data.seq_len}" if labelled else f"sequences of {data.seq_len}"
         lines = {
             "text": data.path or "demo text (Python's documentation); set data.path to use your own",
+            **self._source("train").describe(),
+            **{
+                f"eval {name}": line
+                for name, line in (self._source("eval").describe() if data.eval_path else {}).items()
+            },
             "tokens": f"{len(self._store('train').tokens):,} in {train:,} {samples}, "
             f"and {held_out:,} {f'from {data.eval_path}' if data.eval_path else 'held out'}",
             "tokenizer": f"{self._tokenizer_name()}, with a vocabulary of {self.tokenizer.size:,}",
         }
+        if self._legacy:
+            lines["tokens"] += ", by the rules of the gacc that began this run"
         if labelled:
             more = f" and {len(self.labels) - 10:,} more" if len(self.labels) > 10 else ""
             lines["labels"] = ", ".join(self.labels[:10]) + more
@@ -134,15 +156,15 @@ class Corpus:
         if self.data.tokenizer == "bytes":
             return Tokenizer(backends.plain_bytes(special=self.style != "causal"))
         if self.data.tokenizer is not None:
-            return loading.load(self.data.tokenizer, "data.tokenizer")
-        return None if self._pretrained is None else loading.load(self._pretrained, "model.pretrained")
+            return loading.load(self.data.tokenizer, "data.tokenizer", self._run_dir)
+        return None if self._pretrained is None else loading.load(self._pretrained, "model.pretrained", self._run_dir)
 
     def _trained_tokenizer(self) -> Tokenizer:
         source, causal, size = self._source("train"), self.style == "causal", self.data.vocab_size
         name = f"tokenizers/{cache.digest(source.digest, causal, size)}"
         root = cache.folder(self.data.cache_dir)
         folder = cache.entry(root, name, lambda folder: training.train(source, causal, size).save(folder))
-        return loading.load(str(folder), "data.cache_dir")
+        return loading.load_saved(folder, "data.cache_dir")
 
     def _tokenizer_name(self) -> str:
         return self.data.tokenizer or self._pretrained or f"trained {'BPE' if self.style == 'causal' else 'WordPiece'}"
@@ -150,7 +172,8 @@ class Corpus:
     def _source(self, split: Split) -> Source:
         split = split if self.data.eval_path else "train"
         if split not in self._sources:
-            fields = Fields(self.data.text_field, self.data.label_field if self.style == "labelled" else None)
+            label = self.data.label_field if self.style == "labelled" else None
+            fields = Fields(self.data.text_field, label, self.data.encoding, self._legacy)
             self._sources[split] = open_source(self.data, split, fields)
         return self._sources[split]
 
@@ -158,9 +181,9 @@ class Corpus:
         split = split if self.data.eval_path else "train"
         if split not in self._stores:
             source, tokenizer = self._source(split), self.tokenizer
-            name = f"tokens/{cache.digest(source.digest, tokenizer.digest, self.style)}"
+            name = f"tokens/{cache.digest(source.digest, tokenizer.digest, astuple(self.rules))}"
             root = cache.folder(self.data.cache_dir)
-            folder = cache.entry(root, name, lambda folder: tokenise(source, tokenizer, self.style, folder))
+            folder = cache.entry(root, name, lambda folder: tokenise(source, tokenizer, self.rules, folder))
             self._stores[split] = Store(folder)
         return self._stores[split]
 
@@ -206,7 +229,11 @@ class Corpus:
         return LabelledRows(store, rows, width, before, after, [classes[name] for name in store.labels])
 
     def _labels_of_the_text(self) -> list[str]:
-        names = in_order(self._store("train").labels)
+        store = self._store("train")
+        names = in_order(store.labels)
+        if len(names) > 1 and store.classes:
+            declared = [Fields("").label_name(name, self._source("train").name) for name in store.classes]
+            names = list(dict.fromkeys(declared + names))
         if sorted(known := self._pretrained_labels()) == sorted(names):
             names = known  # The classifier's outputs keep their meaning.
         if len(names) < 2:
@@ -235,6 +262,18 @@ def _check(data: schema.Data, style: Style, pretrained: str | None) -> None:
             f"data.vocab_size sizes a tokenizer that gacc trains, but this run takes that of {given}. "
             "Set data.vocab_size=null."
         )
+    has_files = any(path and not path.startswith(PREFIX) for path in (data.path, data.eval_path))
+    for name in "format", "encoding":
+        if getattr(data, name) and not has_files:
+            raise InputError(
+                f"data.{name} is for files, and neither data.path nor data.eval_path names any. Leave it out."
+            )
+    try:
+        "".encode(data.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(
+            f"data.encoding cannot be {data.encoding!r}. Valid: a Python codec, such as cp1252, latin-1 or shift_jis."
+        ) from None
     if style == "labelled" and data.stride is not None:
         raise InputError("data.stride is for packed text, and labelled rows are not packed. Set data.stride=null.")
     if style != "labelled" and data.label_field != schema.Data().label_field:

@@ -24,6 +24,9 @@ class HubDataset:
         self.size = len(self._rows)
         self.digest = cache.digest(spec, self._rows._fingerprint, self.size, fields)
 
+    def describe(self) -> dict[str, str]:
+        return {"read": f"{self.size:,} rows"}
+
     def documents(self, advance: Advance) -> Iterator[Document]:
         classes = getattr(self._rows.features[self._columns[-1]], "names", None) if self._fields.label else None
         number = 0
@@ -31,9 +34,7 @@ class HubDataset:
             for row in zip(*(batch[name] for name in self._columns), strict=True):
                 number += 1
                 advance(1)
-                if classes:  # -1 marks a row with no label.
-                    row = (row[0], classes[row[1]] if row[1] in range(len(classes)) else None)
-                yield self._fields.document(row, f"{self.name}, row {number}")
+                yield self._fields.document(row, f"{self.name}, row {number}", classes or ())
 
 
 def _load(spec: str, key: str) -> Any:

@@ -9,17 +9,24 @@ from gacc.recipes.files import write_atomically
 from gacc.recipes.text import loading
 from gacc.recipes.text.tokenizer import Tokenizer
 
+RULES = 2
+"""The version of the rules that turn files into tokens. A run that records none is `legacy`, and keeps to version 1:
+every file of a folder, rows only by the first endings, no token before a document, and special tokens as text."""
+
 
 class Kept:
     """Until a run has a checkpoint nothing depends on these, and a start with other settings replaces them."""
 
     def __init__(self, run_dir: Path, settings: dict[str, Any]) -> None:
-        self._run, self._settings = run_dir, settings
+        self._run, self._settings = run_dir, settings | {"rules": RULES}
         self._folder = run_dir / "tokenizer"
         self._record = self._folder / "settings.json"
 
     def has_weights(self) -> bool:
         return any(self._run.glob("checkpoints/step-*"))
+
+    def is_legacy(self) -> bool:
+        return self.has_weights() and "rules" in (self._changed() or ())
 
     def tokenizer(self) -> Tokenizer | None:
         """None if there is none, or if the settings now ask for another."""
@@ -57,7 +64,7 @@ class Kept:
         return None if record is None else {key for key, value in self._settings.items() if record.get(key) != value}
 
     def _load(self) -> Tokenizer:
-        return loading.load(str(self._folder), "run.dir")
+        return loading.load_saved(self._folder, "run.dir")
 
 
 def _read(path: Path) -> Any:

@@ -5,20 +5,36 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from gacc.launcher.errors import InputError
+from gacc.recipes.text import splits
 
 _NOT_DATA = re.compile(r"\..*|~\$.*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICENSE)(\.\w+)?", re.IGNORECASE)
+_BOOKKEEPING = re.compile(
+    r"_SUCCESS|_(committed|started)_\w+|_(common_|spark_)?metadata|_temporary|dataset_(infos?|dict)\.json"
+)
+"""What Spark, Dask and `datasets` write beside their rows."""
+_BESIDE_A_SAVED_DATASET = re.compile(r"state\.json|cache-\w+\.arrow")
 _LIST = re.compile(r"\[[^]]{4,}\]")
 
 
-def find(pattern: str, key: str) -> list[Path]:
+class Found(NamedTuple):
+    files: list[Path]
+    left_out: dict[Path, str]
+    """With the reason."""
+
+
+def find(pattern: str, key: str, legacy: bool = False) -> Found:
     path = Path(pattern)
+    left_out: dict[Path, str] = {}
     try:
         if _LIST.fullmatch(pattern) and not path.exists():  # As a glob it would match any name of one letter.
             raise InputError(f"{key} takes one file, folder or glob, not a list: {pattern}. A folder may hold links.")
         tops = [path] if path.exists() else _matches(path)
-        files = sorted({file for top in tops for file in _files(top, frozenset())})
+        kept = [top for top in tops if top == path or legacy or not _is_bookkeeping(top)]
+        left_out |= dict.fromkeys(set(tops) - set(kept), "not data")
+        files = sorted({file for top in kept for file in _files(top, frozenset(), left_out, legacy)})
     except OSError as error:
         raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
     if not tops:
@@ -28,10 +44,15 @@ def find(pattern: str, key: str) -> list[Path]:
         )
     if not files:
         raise InputError(f"{key}: the folder {pattern} is empty. Give one with text files in it.")
+    if path.is_dir() and not legacy:
+        named = {file: splits.split_of(file.relative_to(path).as_posix()) for file in files}
+        if wanted := splits.chosen(named, for_training=key == "data.path"):
+            files = [file for file in files if named[file] == wanted]
+            left_out |= {file: f"not of the {wanted} split" for file, split in named.items() if split != wanted}
     for file in files:
         if not file.is_file():
             raise InputError(f"{key}: {file} is a broken link, a pipe or a device. Give a regular file.")
-    return files
+    return Found(files, left_out)
 
 
 def _matches(path: Path) -> list[Path]:
@@ -40,10 +61,18 @@ def _matches(path: Path) -> list[Path]:
     return [base / name for name in glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)]  # noqa: PTH207
 
 
-def _files(top: Path, above: frozenset[Path]) -> Iterator[Path]:
+def _is_bookkeeping(path: Path) -> bool:
+    if _BESIDE_A_SAVED_DATASET.fullmatch(path.name):
+        return path.with_name("dataset_info.json").exists()
+    return bool(_BOOKKEEPING.fullmatch(path.name))
+
+
+def _files(top: Path, above: frozenset[Path], left_out: dict[Path, str], legacy: bool) -> Iterator[Path]:
     if not top.is_dir():
         yield top
     elif (real := top.resolve()) not in above:  # A link may lead back up.
         for name in os.listdir(top):  # noqa: PTH208
-            if not _NOT_DATA.fullmatch(name):
-                yield from _files(top / name, above | {real})
+            if _NOT_DATA.fullmatch(name) or (not legacy and _is_bookkeeping(top / name)):
+                left_out[top / name] = "not data"
+            else:
+                yield from _files(top / name, above | {real}, left_out, legacy)

@@ -1,26 +1,22 @@
 """Where documents come from: files, a Hugging Face dataset or the demo text."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Protocol
+from urllib.parse import unquote
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.recipes.text import cache, paths
+from gacc.recipes.text import cache, paths, splits
 from gacc.recipes.text.demo import demo_text
-from gacc.recipes.text.formats import delimited, jsonl, parquet, plain
-from gacc.recipes.text.formats.rows import Advance, Document, Fields
+from gacc.recipes.text.formats.choice import READERS, format_of
+from gacc.recipes.text.formats.rows import Advance, Document, Fields, folded
 from gacc.recipes.text.hub_dataset import PREFIX, HubDataset
 
 Split = Literal["train", "eval"]
-Reader = Callable[[Path, Fields, Advance], Iterator[Document]]
 
-_READERS: dict[str, Reader] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), jsonl.read),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), delimited.read),
-    **dict.fromkeys((".parquet", ".pq"), parquet.read),
-}
 _REMEMBER_FROM_BYTES = 1 << 24
 
 
@@ -32,28 +28,37 @@ class Source(Protocol):
     digest: str
     """Of the content, and of how it is read."""
 
+    def describe(self) -> dict[str, str]:
+        """Lines for the plan: what is read, and what is left out."""
+
     def documents(self, advance: Advance) -> Iterator[Document]: ...
 
 
 def open_source(data: schema.Data, split: Split, fields: Fields) -> Source:
     key, path = ("data.path", data.path) if split == "train" else ("data.eval_path", data.eval_path)
     if path is None:
-        if fields != Fields("text"):
+        if fields.wanted() != Fields("text").wanted():
             raise InputError(f"data.path is not set. Give rows with the fields {', '.join(fields.wanted().values())}.")
         return Demo()
     if path.startswith(PREFIX):
         return HubDataset(path, key, fields)
-    files = paths.find(path, key)
+    files, left_out = paths.find(path, key, fields.legacy)
     if split == "train" and data.eval_path is not None and not data.eval_path.startswith(PREFIX):
         # The evaluation file often lies in the training folder.
-        held_out = {file.resolve() for file in paths.find(data.eval_path, "data.eval_path")}
-        files = [file for file in files if file.resolve() not in held_out] or files
-    if split == "train" and fields.text != "text" and all(_reader(file) is plain.read for file in files):
+        held_out = {file.resolve() for file in paths.find(data.eval_path, "data.eval_path", fields.legacy).files}
+        if others := [file for file in files if file.resolve() not in held_out]:
+            files, left_out = others, left_out | dict.fromkeys(set(files) - set(others), "in data.eval_path")
+    source = Files(f"{key}: {path}", paths.Found(files, left_out), fields, data.format, cache.folder(data.cache_dir))
+    if split == "train" and fields.text != "text" and set(source.formats.values()) == {"text"}:
         raise InputError(
             f"data.text_field={fields.text}, but {path} is read as plain text, which has no fields. "
-            f"Files of rows end in {', '.join(_READERS)}."
+            "For rows, give the files an ending such as .jsonl or .csv, or set data.format."
         )
-    return Files(f"{key}: {path}", files, fields, cache.folder(data.cache_dir))
+    if data.encoding and not data.eval_path and set(source.formats.values()) <= {"parquet", "arrow"}:
+        raise InputError(
+            f"data.encoding={data.encoding}, but {path} is Parquet or Arrow, which is UTF-8. Leave it out."
+        )
+    return source
 
 
 class Demo:
@@ -64,31 +69,57 @@ class Demo:
         self.size = len(self._text)
         self.digest = cache.digest(self._text)
 
+    def describe(self) -> dict[str, str]:
+        return {}
+
     def documents(self, advance: Advance) -> Iterator[Document]:
         advance(self.size)
         yield Document((self._text,), None, self.name)
 
 
 class Files:
-    def __init__(self, name: str, files: list[Path], fields: Fields, cache_folder: Path) -> None:
-        self.name, self._fields = name, fields
+    def __init__(self, name: str, found: paths.Found, fields: Fields, format: str | None, cache_folder: Path) -> None:
+        self.name, self._left_out = name, found.left_out
+        self._fields = {file: fields._replace(partition=_partition(file, fields.label)) for file in found.files}
         try:
-            self._stamps = {file: _stamp(file) for file in files}
-            contents = [(_reader(file).__module__, _content(file, cache_folder)) for file in files]
+            self._stamps = {file: _stamp(file) for file in found.files}
+            self.formats = {file: format or format_of(file, fields) for file in found.files}
+            contents = [(self.formats[file], self._fields[file], _content(file, cache_folder)) for file in found.files]
         except OSError as error:
             raise InputError(f"{name}: cannot read {error.filename}: {error.strerror}.") from None
         self.size = sum(stamp[0] for stamp in self._stamps.values())
-        self.digest = cache.digest(contents, fields)
+        self.digest = cache.digest(contents)
+
+    def describe(self) -> dict[str, str]:
+        top = Path(os.path.commonpath([path.absolute().parent for path in (*self.formats, *self._left_out)]))
+        names = {path: path.absolute().relative_to(top).as_posix() for path in (*self.formats, *self._left_out)}
+
+        def grouped(paths: dict[Path, str], form: str) -> str:
+            groups = {
+                kind: sorted(names[path] for path in paths if paths[path] == kind) for kind in set(paths.values())
+            }
+            return "; ".join(form.format(kind=kind, names=_listed(group)) for kind, group in sorted(groups.items()))
+
+        lines = {"read": grouped(self.formats, "{names}, as {kind}")}
+        if splits.is_mixed({splits.split_of(names[file]) for file in self.formats}):
+            lines["read"] += ". By their names, these files are of several splits"
+        return lines | ({"left out": grouped(self._left_out, "{names} ({kind})")} if self._left_out else {})
 
     def documents(self, advance: Advance) -> Iterator[Document]:
         for file, stamp in self._stamps.items():
-            yield from _reader(file)(file, self._fields, advance)
+            yield from READERS[self.formats[file]](file, self._fields[file], advance)
             if _stamp(file) != stamp:
                 raise InputError(f"{file} changed while it was read. Run again when it is complete.")
 
 
-def _reader(file: Path) -> Reader:
-    return _READERS.get(Path(file.name.lower().removesuffix(".gz")).suffix, plain.read)
+def _listed(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 4 else f"{len(names):,} files from {names[0]} to {names[-1]}"
+
+
+def _partition(file: Path, label: str | None) -> str | None:
+    """The value in the nearest folder named `label=VALUE`, as Spark and pyarrow write a partition."""
+    pairs = (folder.name.partition("=") for folder in file.absolute().parents)
+    return next((unquote(value) for name, _, value in pairs if label and value and folded(name) == folded(label)), None)
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
@@ -105,6 +136,6 @@ def _content(file: Path, cache_folder: Path) -> str:
 
         if file.stat().st_size < _REMEMBER_FROM_BYTES:
             return hashed()
-        name = f"hashes/{cache.digest(str(file.resolve()), _stamp(file))}"
+        name = f"contents/{cache.digest(str(file.resolve()), _stamp(file))}"
         entry = cache.entry(cache_folder, name, lambda folder: (folder / "sha256").write_text(hashed()))
         return (entry / "sha256").read_text()

@@ -28,6 +28,8 @@ class Store:
         """Of the ids and labels, so the way in which a file was saved does not change it."""
         self.documents: int = facts["documents"]
         self.labels: dict[str, Label] = facts["labels"]
+        self.classes: list[str] = facts["classes"]
+        """The labels in the order that the source declares, if it does."""
         self.tokens = _mapped(folder / TOKENS, facts["dtype"])
         self.rows = _mapped(folder / ROWS, "int64").reshape(-1, 2)
         """For labelled rows: the place of the first token, and the label's number."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -30,6 +30,38 @@ MOST_THREADS = 16
 MOST_LABELS = 100_000
 
 
+@dataclass(frozen=True)
+class Rules:
+    """How documents become one stream of ids."""
+
+    opening: tuple[int, ...] = ()
+    """Starts each document."""
+    separator: tuple[int, ...] = ()
+    """Stands between two documents."""
+    closes_last: bool = False
+    """Whether the separator follows the last one too."""
+    merges: bool = False
+    """Whether a document whose text already starts or ends with those ids goes without a second copy."""
+    literal: bool = False
+    """Whether a special token typed in the text is only text."""
+    by_line: bool = False
+    """Whether each document ends with a line feed, for lack of a separator."""
+
+
+def rules_for(tokenizer: Tokenizer, style: Style, is_made_here: bool, legacy: bool) -> Rules:
+    """`is_made_here` says that gacc made the tokenizer, so that no text was written with its special tokens in mind."""
+    if style != "causal":
+        literal = legacy or tokenizer.splits_special or tokenizer.is_bytes or (style == "masked" and is_made_here)
+        between = (tokenizer.sep_id,) if style == "masked" and tokenizer.sep_id is not None else ()
+        return Rules(separator=between, literal=literal)
+    if legacy:
+        return Rules(
+            separator=() if tokenizer.eos_id is None else (tokenizer.eos_id,), by_line=tokenizer.eos_id is None
+        )
+    opening, closing = map(tuple, tokenizer.document_frame)
+    return Rules(opening, closing, bool(tokenizer.frame[1]), True, tokenizer.splits_special, by_line=not closing)
+
+
 @dataclass
 class _Batch:
     texts: list[str] = field(default_factory=list)
@@ -38,17 +70,16 @@ class _Batch:
     characters: int = 0
 
 
-def tokenise(source: Source, tokenizer: Tokenizer, style: Style, folder: Path) -> None:
-    separator = {"causal": tokenizer.eos_id, "masked": tokenizer.sep_id, "labelled": None}[style]
+def tokenise(source: Source, tokenizer: Tokenizer, rules: Rules, folder: Path) -> None:
     with ExitStack() as stack:
         advance = stack.enter_context(progress(f"Tokenising {source.name}", source.size))
-        writer = _Writer(folder, tokenizer.size, separator, stack)
-        by_line = separator is None and style != "labelled"
-        batches = _batches(source.documents(advance), tokenizer.adds_space, by_line)
-        for batch, encoded in _encoded(batches, tokenizer, literal=style != "causal"):
+        writer = _Writer(folder, tokenizer, rules, stack)
+        batches = _batches(source.documents(advance), tokenizer.adds_space, rules.by_line)
+        for batch, encoded in _encoded(batches, tokenizer, rules.literal):
             writer.add(batch, encoded)
         if not writer.documents:
             raise InputError(f"{source.name} is empty. Give a file with text in it.")
+        writer.close_last()
     writer.finish()
 
 
@@ -99,28 +130,48 @@ def _encoded(batches: Iterable[_Batch], tokenizer: Tokenizer, literal: bool) -> 
 
 
 class _Writer:
-    def __init__(self, folder: Path, vocab_size: int, separator: int | None, stack: ExitStack) -> None:
-        self._folder = folder
-        self._dtype = np.min_scalar_type(max(vocab_size - 1, 1))
-        self._separator = None if separator is None else np.array([separator], self._dtype)
+    def __init__(self, folder: Path, tokenizer: Tokenizer, rules: Rules, stack: ExitStack) -> None:
+        self._folder, self._rules = folder, rules
+        self._dtype = np.min_scalar_type(max(tokenizer.size - 1, 1))
+        self._opening, self._separator = (np.array(ids, self._dtype) for ids in (rules.opening, rules.separator))
+        ends = rules.opening, rules.separator
+        self._opening_text, self._separator_text = (
+            "".join(map(str, map(tokenizer.backend.id_to_token, ids))) for ids in ends
+        )
+        self._merges = rules.merges and not rules.literal and not tokenizer.is_bytes
         self._tokens, self._rows = (stack.enter_context((folder / n).open("wb")) for n in (store.TOKENS, store.ROWS))
         self._hashes = hashlib.sha256(), hashlib.sha256()
-        self._counts = np.zeros(vocab_size, np.int64)
+        self._counts = np.zeros(tokenizer.size, np.int64)
         self._labels: dict[str, store.Label] = {}
+        self._classes: Sequence[str] = ()
         self._length = self.documents = 0
+        self._is_open = False
 
     def add(self, batch: _Batch, encoded: list[Ids]) -> None:
-        pieces, rows = [], []
-        for place, ids in enumerate(encoded):
+        pieces: list[Ids] = []
+        rows = []
+        for place, (text, ids) in enumerate(zip(batch.texts, encoded, strict=True)):
             if (document := batch.openings.get(place)) is not None:
-                if self.documents and self._separator is not None:
-                    pieces.append(self._separator)
-                    self._length += 1
+                before = [self._separator] if self._is_open and len(self._separator) else []
+                if len(self._opening) and not (self._merges and text.startswith(self._opening_text)):
+                    before.append(self._opening)
+                pieces += before
+                self._length += sum(map(len, before))
                 if document.label is not None:
                     rows.append((self._length, self._number(document.label, document.where)))
+                    self._classes = self._classes or document.classes
                 self.documents += 1
+            if not text.isspace():
+                self._is_open = not (self._merges and text.rstrip().endswith(self._separator_text))
             pieces.append(ids)
             self._length += len(ids)
+        self._write(pieces, rows)
+
+    def close_last(self) -> None:
+        if self._rules.closes_last and self._is_open:
+            self._write([self._separator], [])
+
+    def _write(self, pieces: list[Ids], rows: list[tuple[int, int]]) -> None:
         tokens = np.concatenate(pieces, dtype=self._dtype, casting="unsafe")
         self._counts += np.bincount(tokens, minlength=len(self._counts))
         contents = tokens.tobytes(), np.array(rows, np.int64).tobytes()
@@ -139,5 +190,6 @@ class _Writer:
         np.save(self._folder / store.COUNTS, self._counts)
         content = [*(hashed.hexdigest() for hashed in self._hashes), *self._labels]
         facts = {"dtype": self._dtype.name, "documents": self.documents, "labels": self._labels}
+        facts["classes"] = list(self._classes)
         digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
         (self._folder / store.FACTS).write_text(json.dumps(facts | {"digest": digest}))

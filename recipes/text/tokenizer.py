@@ -20,6 +20,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 Ids = NDArray[np.integer[Any]]
 
+TEMPLATE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+
 # Where the files do not say which token has a role, its usual spellings do.
 _USUAL = {
     "mask_token": ("[MASK]", "<mask>"),
@@ -32,17 +34,24 @@ _USUAL = {
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any] | None = None) -> None:
-        """`config` is the content of `tokenizer_config.json`."""
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        config: Mapping[str, Any] | None = None,
+        templates: Mapping[str, str] | None = None,
+    ) -> None:
+        """`config` is the content of `tokenizer_config.json`, and `templates` the chat templates by their files."""
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
         self._config = {"tokenizer_class": "PreTrainedTokenizerFast", **(config or {})}
+        self._templates = dict(templates or {})
+        self.splits_special = bool(self._config.get("split_special_tokens"))
         self._special = {id for id, token in backend.get_added_tokens_decoder().items() if token.special}
         ids = {role: self._find(role) for role in _USUAL}
         self._special |= {id for id in ids.values() if id is not None}
         self.mask_id, self.cls_id, self.sep_id = ids["mask_token"], ids["cls_token"], ids["sep_token"]
-        self.eos_id, self.pad_id = ids["eos_token"], ids["pad_token"]
+        self.eos_id, self.pad_id, self.unk_id = ids["eos_token"], ids["pad_token"], ids["unk_token"]
         self._roles = {role: backend.id_to_token(id) for role, id in ids.items() if id is not None}
         self.size: int = max(backend.get_vocab().values(), default=-1) + 1
         self.is_bytes = backends.is_bytes(backend)
@@ -79,6 +88,15 @@ class Tokenizer:
         return encoding.ids[:first], encoding.ids[last + 1 :]
 
     @cached_property
+    def document_frame(self) -> tuple[list[int], list[int]]:
+        """The ids that open and close a document of a causal model."""
+        before, after = self.frame
+        return before, after or ([] if self.eos_id is None else [self.eos_id])
+
+    def has_only_added_tokens_from(self, id: int) -> bool:
+        return set(range(id, self.size)) <= self.backend.get_added_tokens_decoder().keys()
+
+    @cached_property
     def adds_space(self) -> bool:
         """Whether it puts a space of its own before a text, even one that starts with a space."""
         whole, first, spaced, bare = (ids.tolist() for ids in self.encode(["a a", "a", " a", "a"]))
@@ -93,7 +111,13 @@ class Tokenizer:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
-    def save(self, folder: Path) -> None:
-        """Files that `transformers.AutoTokenizer` loads."""
-        write_atomically(Path(folder, "tokenizer.json"), self.backend.to_str())
-        write_atomically(Path(folder, "tokenizer_config.json"), json.dumps(self._config | self._roles, indent=2))
+    def save(self, folder: Path, changes: Mapping[str, Any] | None = None) -> None:
+        """Writes files that `transformers.AutoTokenizer` loads, with `changes` to their settings."""
+        content = self.backend.to_str()
+        # With this list, `transformers` reads none of the older files that may lie in the folder.
+        added = {str(token.pop("id")): token for token in json.loads(content)["added_tokens"]}
+        config = self._config | self._roles | {"added_tokens_decoder": added} | dict(changes or {})
+        write_atomically(Path(folder, "tokenizer.json"), content)
+        write_atomically(Path(folder, "tokenizer_config.json"), json.dumps(config, indent=2))
+        for name, template in self._templates.items():
+            write_atomically(Path(folder, name), template)

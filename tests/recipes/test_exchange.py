@@ -4,14 +4,13 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.bert import BertTask
 from gacc.recipes.classify import classifier
 from gacc.recipes.gpt import GptTask
 from tests.recipes import samples
-from tests.recipes.samples import KINDS, first_batch, load_export, their_loss, write_model, write_text
+from tests.recipes.samples import KINDS, edit_weights, first_batch, load_export, their_loss, write_model, write_text
 
 pytest.importorskip("transformers")
 
@@ -21,11 +20,6 @@ TOKENS = torch.arange(22).view(2, 11)
 
 def loaded(kind, folder, seq_len=16, **keys):
     return OWN[kind]({"pretrained": str(folder), **keys}, {"seq_len": seq_len}).model().eval()
-
-
-def edit_weights(folder, change):
-    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file(change(weights), folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("kind", OWN)
@@ -69,7 +63,7 @@ def test_a_body_with_no_head_loads_with_a_warning(tmp_path, caplog):
     body = write_model(tmp_path, "bert").bert
     body.save_pretrained(tmp_path)
     assert torch.equal(loaded("bert", tmp_path).embeddings.tokens.weight, body.embeddings.word_embeddings.weight)
-    assert "no weights for head.transform.weight" in caplog.text
+    assert "no weights for cls.predictions.bias" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -118,3 +118,18 @@ def test_a_hub_model_goes_in_and_comes_out(recipe, own, name, auto, tmp_path):
         assert not torch.allclose(model(tokens).logits, before, atol=1e-2)
         loss = their_loss(model, batch).item() / task.count(batch)
     assert loss == pytest.approx(metrics(run)[-1]["eval_loss"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_hub_decoder_exports_with_the_score_that_gacc_reported(tmp_path):
+    """The reference takes its ids from the export's tokenizer, and its loss from the model's own."""
+    rows, run, out = reviews(12, 1), tmp_path / "run", tmp_path / "out"
+    keys = ["recipe=hf", "model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct", "data.seq_len=16", "batch.size=2"]
+    keys += [f"data.path={write_rows(tmp_path / 'a.jsonl', reviews(20, 0))}", "train.steps=2", "ops.backend=torch"]
+    keys += [f"data.eval_path={write_rows(tmp_path / 'b.jsonl', rows)}", "optimizer=sgd", "optimizer.lr=0.1"]
+    succeed(gacc_here("train", *keys, "device=cpu", f"run.dir={run}"))
+    succeed(gacc_here("export", run, out))
+    model, tokenizer = load_export(out, "AutoModelForCausalLM")
+    ids = torch.tensor([id for row in rows for id in (*tokenizer(row["text"]).input_ids, tokenizer.eos_token_id)][:-1])
+    windows = ids.unfold(0, 17, 16)
+    assert model(windows, labels=windows).loss.item() == pytest.approx(metrics(run)[-1]["eval_loss"], abs=1e-4)

@@ -1,82 +1,104 @@
-"""Bytes to text, as editors and shells save it: any Unicode encoding and line end, gzipped or not."""
+"""Bytes to text, as editors and shells save it: any Unicode encoding and line end, compressed or not."""
 
 import codecs
-import gzip
 import io
-import zlib
-from collections.abc import Iterator
+import json
+import statistics
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
+
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import infer_compression
 
 from gacc.launcher.errors import InputError
+from gacc.recipes.hub import first_line
 from gacc.recipes.text.formats import rows
 from gacc.recipes.text.formats.rows import Advance
 
 BLOCK = 1 << 20
-GZIP = b"\x1f\x8b"
 
-# UTF-32 comes first: its little-endian mark begins with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Office file",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"%PDF-": "a PDF",
-}
-_FIX = "Save the file as UTF-8 text."
+_HEAD = 4096
+_GZIP = b"\x1f\x8b"
+_NOT_TEXT = {b"PK\x03\x04": "a zip archive or an Office file", b"%PDF-": "a PDF"}
+_FIX = "Set data.encoding to the file's, such as cp1252, or save it as UTF-8 text."
+_BAD_BYTE = 0xDC00
 
 
-def blocks(path: Path, advance: Advance) -> Iterator[bytes]:
+def _mark(error: Any) -> tuple[str, int]:
+    """Leaves a NUL and the byte in the text, where its line can be counted."""
+    return f"\0{chr(_BAD_BYTE + error.object[error.start])}", error.end
+
+
+codecs.register_error("gacc.mark", _mark)
+
+
+def compression(path: Path) -> str | None:
+    """By the file's ending. gzip goes by its first bytes, since downloads are often unpacked or renamed on the way."""
     with path.open("rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP) else raw
-        done = 0
-        while block := stream.read(BLOCK):
+        is_gzip = raw.read(2) == _GZIP
+    named: str | None = infer_compression(path.name)
+    return "gzip" if is_gzip else None if named in ("gzip", "zip") else named
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The file's content, and the file beneath it. Unlike `fsspec.open`, this takes no name for a URL or a pattern."""
+    file = OpenFile(LocalFileSystem(), str(path.absolute()), compression=compression(path))
+    with file as content:
+        yield content, file.fobjects[0]
+
+
+def head(path: Path) -> bytes:
+    with _explained(path, 1), unpacked(path) as (content, _):
+        return content.read(_HEAD)
+
+
+def encoding_of(start: bytes, given: str | None = None) -> str:
+    """A byte-order mark wins over `given`."""
+    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
+    if given or start.count(0) <= max(len(start) // 32, 1):
+        return given or "utf-8"
+    # The library judges by one ASCII character, which the text need not begin with.
+    quads = (start[at : at + 4] for at in range(0, len(start), 4))
+    return statistics.mode(json.detect_encoding(quad) for quad in quads if 0 in quad)
+
+
+def texts(path: Path, advance: Advance, encoding: str | None = None) -> Generator[str, None, None]:
+    """The file's text, cut anywhere, with no byte-order mark and a line feed for each line end."""
+    start = head(path)
+    for mark, kind in _NOT_TEXT.items():
+        if start.startswith(mark):
+            raise InputError(f"{path} is {kind}. Unpack it, or export it as UTF-8 text.")
+    encoding, line, done = encoding_of(start, encoding), 1, 0
+    with unpacked(path) as (content, raw):
+        stream = io.TextIOWrapper(content, encoding, errors="gacc.mark")
+        while True:
+            with _explained(path, line):
+                text = stream.read(BLOCK)
+                text += stream.read(1) if text.endswith("\0") else ""
+            if not text:
+                return
+            if (nul := text.find("\0")) >= 0:
+                where = f"{path}, line {line + text.count(chr(10), 0, nul)}"
+                if 0 <= (byte := ord(text[nul + 1 : nul + 2] or "\0") - _BAD_BYTE) < 256:
+                    name = encoding.upper().removesuffix("-SIG")
+                    raise InputError(f"{where}: byte 0x{byte:02x} is not valid {name}. {_FIX}")
+                raise InputError(f"{where}: a NUL character, so this is not text. Unpack it, or set data.encoding.")
+            line += text.count("\n")
             advance(raw.tell() - done)
             done = raw.tell()
-            yield block
-
-
-def texts(path: Path, advance: Advance) -> Iterator[str]:
-    """The file's text, cut anywhere, with no byte-order mark and a line feed for each line end."""
-    line, stream = 1, blocks(path, advance)
-    try:
-        block = next(stream, b"")
-        encoding = _encoding(block, path)
-        block = block.removeprefix("\ufeff".encode(encoding))
-        decoder = codecs.getincrementaldecoder(encoding)()
-        line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-        while True:
-            text = line_ends.decode(decoder.decode(block, final=not block), final=not block)
-            if (nul := text.find("\0")) >= 0:
-                line += text.count("\n", 0, nul)
-                raise InputError(f"{path}, line {line}: a NUL character, so this is not text. {_FIX}")
-            line += text.count("\n")
             yield text
-            if not block:
-                return
-            block = next(stream, b"")
-    except UnicodeDecodeError as error:
-        line += line_ends.decode(error.object[: error.start].decode(encoding), final=True).count("\n")
-        raise InputError(
-            f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()} "
-            f"({error.reason}). {_FIX}"
-        ) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(
-            f"{path}, at or after line {line}: the gzip data is cut short or damaged ({error}). Copy the file again."
-        ) from None
 
 
-def lines(path: Path, advance: Advance) -> Iterator[tuple[int, str]]:
+def lines(path: Path, advance: Advance, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Numbered lines, without their ends."""
     number, length = 1, 0
     unfinished: list[str] = []
-    for text in texts(path, advance):
+    for text in texts(path, advance, encoding):
         *whole, rest = text.split("\n")
         if length + len(whole[0] if whole else rest) > rows.MOST_ROW_CHARACTERS:
             raise rows.too_long(f"{path}, line {number}")
@@ -92,16 +114,16 @@ def lines(path: Path, advance: Advance) -> Iterator[tuple[int, str]]:
         yield number, last
 
 
-def _encoding(head: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    for mark, kind in _NOT_TEXT.items():
-        if head.startswith(mark):
-            raise InputError(f"{path} is {kind}. Unpack it or export it as UTF-8 text; only gzip is read as it is.")
-    # With no mark, UTF-16 shows as zero bytes on one side only: the high halves of ASCII characters.
-    head = head[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 32, 8 * min(even, odd), 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+@contextmanager
+def _explained(path: Path, line: int) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(f"{path}, at or after line {line}: {error}. {_FIX}") from None
+    except Exception as error:  # Each decompressor has its own classes.
+        if (kind := compression(path)) is None:
+            raise
+        raise InputError(
+            f"{path}, at or after line {line}: the {kind} data is cut short or damaged ({first_line(error)}). "
+            "Copy the file again."
+        ) from None

@@ -20,7 +20,7 @@ Lines = Iterator[tuple[int, str]]
 
 def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * rows.MOST_ROW_CHARACTERS))
-    lines = decoding.lines(path, advance)
+    lines = decoding.lines(path, advance, fields.encoding)
     if (found := _header(lines, fields, path)) is None:
         return
     number, separator, header = found
@@ -31,12 +31,13 @@ def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
         if not any(cells) or (cells == header and named > 1):  # Joined files repeat the header.
             continue
         where = f"{path}, line {number}"
-        if len(cells) < named or any(cells[len(header) :]):
+        if len(cells) < named or any(cells[len(header) if fields.legacy else named :]):
             raise InputError(
                 f"{where}: the row has {len(cells)} field(s) and the header has {named}. Mend the row: text that "
                 f"holds {separator!r} or a line break needs double quotes around it."
             )
-        yield fields.document([cells[place] for place in places], where)
+        text, *label = (cells[place] for place in places)
+        yield fields.document([text, *map(fields.typed, label)], where)
 
 
 def _header(lines: Lines, fields: Fields, path: Path) -> tuple[int, str, list[str]] | None:

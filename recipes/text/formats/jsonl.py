@@ -1,47 +1,52 @@
-"""JSON Lines: an object on each line."""
+"""JSON rows: an object on each line, or one array of them."""
 
 import json
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.text.formats import decoding
-from gacc.recipes.text.formats.rows import MOST_NESTING, Advance, Document, Fields
+from gacc.recipes.text.formats.json_array import Array
+from gacc.recipes.text.formats.rows import MOST_NESTING, Advance, Document, Fields, too_deep
 
 _DECODER = json.JSONDecoder(strict=False)  # A tab typed inside a string is harmless.
 _FIX = 'Each line must be one whole JSON object, such as {"text": "..."}.'
 
 
 def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
-    for number, line in decoding.lines(path, advance):
+    with closing(decoding.texts(path, lambda _: None, fields.encoding)) as texts:
+        is_array = next(filter(None, (text.lstrip() for text in texts)), "").startswith("[")
+    rows = (
+        Array(decoding.texts(path, advance, fields.encoding), path, _DECODER)
+        if is_array
+        else _lines(path, fields, advance)
+    )
+    for where, row, text in rows:
+        if not isinstance(row, dict):
+            raise InputError(
+                f'{where}: a JSON value that is not an object. Each row must be one, such as {{"text": "..."}}.'
+            )
+        if text.count("[") + text.count("{") > MOST_NESTING and _is_deep(row):
+            raise too_deep(where)
+        names = list(row)
+        yield fields.document([row[names[place]] for place in fields.find(names, where)], where)
+
+
+def _lines(path: Path, fields: Fields, advance: Advance) -> Iterator[tuple[str, Any, str]]:
+    for number, line in decoding.lines(path, advance, fields.encoding):
         if line and not line.isspace():
             where = f"{path}, line {number}"
-            row = _parse(line, where)
-            names = list(row)
-            yield fields.document([row[names[place]] for place in fields.find(names, where)], where)
-
-
-def _parse(line: str, where: str) -> dict[str, Any]:
-    try:
-        row = _DECODER.decode(line)
-        is_deep = line.count("[") + line.count("{") > MOST_NESTING and _is_deep(row)
-    except RecursionError:
-        is_deep = True
-    except ValueError as error:
-        cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
-        raise _not_an_object(line, where, f"broken JSON ({cause})") from None
-    if is_deep:
-        raise InputError(f"{where}: lists and objects nest more than {MOST_NESTING} deep. Remove the row.")
-    if not isinstance(row, dict):
-        raise _not_an_object(line, where, "a JSON value that is not an object")
-    return row
-
-
-def _not_an_object(line: str, where: str, cause: str) -> InputError:
-    convert = {"[": " To convert a JSON array: jq -c '.[]' FILE", "{": " To undo indentation: jq -c . FILE"}
-    hint = convert["["] if line.lstrip().startswith("[") else convert.get(line.strip(), "")
-    return InputError(f"{where}: {cause}. {_FIX}{hint}")
+            try:
+                row = _DECODER.decode(line)
+            except RecursionError:
+                raise too_deep(where) from None
+            except ValueError as error:
+                cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
+                hint = " To undo indentation: jq -c . FILE" if line.strip() == "{" else ""
+                raise InputError(f"{where}: broken JSON ({cause}). {_FIX}{hint}") from None
+            yield where, row, line
 
 
 def _is_deep(value: Any) -> bool:

@@ -14,9 +14,9 @@ def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
     if fields.label is not None:
         raise InputError(
             f"{path} is read as plain text, which has no labels. Use rows with the fields {fields.text!r} and "
-            f"{fields.label!r}, in a file that ends in .csv, .tsv, .jsonl or .parquet."
+            f"{fields.label!r}, in a file that ends in .csv, .tsv, .jsonl or .parquet, or set data.format."
         )
-    yield Document(_trimmed(decoding.texts(path, advance)), None, str(path))
+    yield Document(_trimmed(decoding.texts(path, advance, fields.encoding)), None, str(path))
 
 
 def _trimmed(texts: Iterator[str]) -> Iterator[str]:

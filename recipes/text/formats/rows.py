@@ -15,6 +15,10 @@ Advance = Callable[[int], None]
 """Told how many more of the source's bytes have been read."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_WHOLE = re.compile(r"-?\d+([.,]0+)?")
+_FRACTION = re.compile(r"[-+]?(\d*[.,]\d+([eE][-+]?\d+)?|\d[eE]-\d+|inf|Infinity)|nan|NaN")
+_NULL = re.compile(r"null|NULL|\\N|#N/A|<NA>|__HIVE_DEFAULT_PARTITION__")
+_LIST = re.compile(r"""\[\s*([-\d'"].*)?\]|\{\s*['"].*\}""", re.DOTALL)
 _KINDS = {type(None): "null", list: "a list", dict: "an object", bool: "true or false", bytes: "bytes"}
 
 
@@ -24,11 +28,20 @@ class Document(NamedTuple):
     label: str | None
     where: str
     """The file and line, for messages."""
+    classes: Sequence[str] = ()
+    """The labels in the order that the source declares, if it does."""
 
 
 class Fields(NamedTuple):
+    """What to take from a source, and how."""
+
     text: str
     label: str | None = None
+    encoding: str | None = None
+    legacy: bool = False
+    """Whether to read as gacc did for a run that records no rules: see `kept.RULES`."""
+    partition: str | None = None
+    """The label that a folder such as `label=0` gives to a file with no such field."""
 
     def wanted(self) -> dict[str, str]:
         """Config key to field name."""
@@ -36,10 +49,21 @@ class Fields(NamedTuple):
 
     def find(self, names: Sequence[str], where: str) -> list[int]:
         """The places of the text and the label among `names`."""
-        return [_place(names, name, key, where) for key, name in self.wanted().items()]
+        wanted = self.wanted()
+        if self.partition is not None and folded(str(self.label)) not in map(folded, names):
+            del wanted["data.label_field"]
+        return [_place(names, name, key, where) for key, name in wanted.items()]
 
-    def document(self, values: Sequence[Any], where: str) -> Document:
-        """From the values at the places that `find` gave."""
+    def typed(self, cell: str) -> Any:
+        """A label from a table or a folder's name, as JSON would hold it, so that one rule serves every format."""
+        if self.legacy or _WHOLE.fullmatch(cell):
+            return cell
+        if _NULL.fullmatch(cell):
+            return None
+        return float(cell.replace(",", ".")) if _FRACTION.fullmatch(cell) else [] if _LIST.fullmatch(cell) else cell
+
+    def document(self, values: Sequence[Any], where: str, classes: Sequence[str] = ()) -> Document:
+        """From the values at the places that `find` gave. With `classes`, the label is an index into them."""
         text = values[0]
         if not isinstance(text, str):
             raise InputError(
@@ -52,9 +76,14 @@ class Fields(NamedTuple):
             raise InputError(f"{where}: {half[0]!a} is half of a character. Mend or remove the row.")
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
-        return Document((text,), None if self.label is None else self._label(values[1], where), where)
+        if self.label is None:
+            return Document((text,), None, where)
+        label = values[1] if len(values) > 1 else self.typed(str(self.partition))
+        if classes:  # -1 marks a row with no label.
+            label = classes[label] if isinstance(label, int) and 0 <= label < len(classes) else None
+        return Document((text,), self.label_name(label, where), where, classes)
 
-    def _label(self, value: Any, where: str) -> str:
+    def label_name(self, value: Any, where: str) -> str:
         if isinstance(value, bool):
             return str(value).lower()
         if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
@@ -81,6 +110,10 @@ def too_long(where: str) -> InputError:
         f"{where}: a row of more than {MOST_ROW_CHARACTERS:,} characters. Look for a missing line end or closing "
         "quote. A longer document can be a plain text file."
     )
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(f"{where}: lists and objects nest more than {MOST_NESTING} deep. Remove the row.")
 
 
 def _place(names: Sequence[str], name: str, key: str, where: str) -> int:

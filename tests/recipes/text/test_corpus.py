@@ -162,12 +162,13 @@ def test_samples_reach_a_loader_worker_without_a_copy_of_the_tokens(tmp_path):
     np.testing.assert_array_equal(pickle.loads(packed)[1][-1], made.sequences("train")[-1])
 
 
-@pytest.mark.parametrize("name", ["one line.txt", "rows.jsonl"])
+@pytest.mark.parametrize("name", ["one line.txt", "rows.jsonl", "array.json"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     block = "word " * 2000 if name.endswith(".txt") else jsonl([("word " * 2000, 0)])
     peaks = []
     for copies in 400, 2000:
-        made = corpus(saved(tmp_path, name, block * copies), seq_len=4096)
+        content = f"[{','.join([block] * copies)}]" if name == "array.json" else block * copies
+        made = corpus(saved(tmp_path, name, content), seq_len=4096)
         tracemalloc.start()
         made.describe()
         peaks.append(tracemalloc.get_traced_memory()[1])

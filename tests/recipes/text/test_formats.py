@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import lzma
 import os
 
 import pyarrow as pa
@@ -95,14 +96,24 @@ BAD = {
     "blank.txt": (b"\xef\xbb\xbf \r\n", " is empty"),
     "header.csv": ("text,label\n", " is empty"),
     "short.txt": ("a b c", " is too short: it has 6 tokens.*needs 17.*data.seq_len=5 or less"),
-    "latin.txt": (b"one\r\ntwo\r\ncaf\xe9 au lait", ", line 3: byte 0xe9 is not valid UTF-8"),
+    "latin.txt": (b"one\r\ntwo\r\ncaf\xe9 au lait", ", line 3: byte 0xe9 is not valid UTF-8.*data.encoding"),
     "late.txt": (b"line\n" * 300_000 + b"\xff", ", line 300001: byte 0xff"),
     "cut.txt": ("one\ntwo".encode("utf-16")[:-1], ", line 2: .* not valid UTF-16"),
     "nul.txt": (TEXT + "\0", ", line 61: a NUL"),
     "cut.txt.gz": (gzip.compress(TEXT.encode())[:-20], ".*gzip data is cut short"),
     "sheet.xlsx": (b"PK\x03\x04\0\0", " is a zip archive"),
     "broken.jsonl": ('{"text": "a"}\n\n{"text": "b', ", line 3: broken JSON .Unterminated string"),
-    "array.json": ('[\n{"text": "a"}\n]', ", line 1: .*convert a JSON array"),
+    "array.json": ('[\n{"text": "a"}\n{"text": "b"}]', ", line 3: broken JSON .expected ','"),
+    "open.json": ('[{"text": "a"},\n{"text": "b"}', ", line 2: .*never closed"),
+    "inner.json": ('[{"text": "a"},\n{"text":\nb}]', ", line 3: broken JSON .Expecting value"),
+    "strings.json": ('[{"text": "a"}, "b"]', ", line 1, row 2: a JSON value that is not an object"),
+    "two.json": ('[{"text": "a"}]\n[{"text": "b"}]', ", line 2: .*more follows the array"),
+    "comma.csv": ("label,text,\na,Hello, world\n", ", line 2: the row has 3 field.*header has 2"),
+    "cut.txt.xz": (lzma.compress(TEXT.encode())[:-20], ".*xz data is cut short"),
+    "part-00000": ('{"text": "a"}\n', ", line 1: .*data.format=jsonl"),
+    "rows.txt": ('{"id": 1, "text": "a"}\n', ", line 1: .*data.format=jsonl"),
+    "rows.dat": ("id;text\n1;a\n", ", line 1: .*data.format=csv"),
+    "000001_0": (parquet({"text": ["a"]}), ", line 1: .*data.format=parquet"),
     "field.jsonl": ('{"text": "a"}\n{"body": "b"}', ", line 2: there is no field 'text'.*'body'.*data.text_field"),
     "null.jsonl": ('{"text": null}', ", line 1: the field 'text' holds null"),
     "half.jsonl": (r'{"text": "\ud83d"}', ", line 1: .*half of a character"),

@@ -1,0 +1,47 @@
+"""A few tokens through a `transformers` model before training, to see what its type does not promise."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TOKENS = 8
+
+Logits = Callable[[dict[str, Tensor]], Tensor]
+
+
+@contextlib.contextmanager
+def undisturbed(model: Any) -> Iterator[None]:
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model.eval()
+            yield
+    finally:
+        if hasattr(model.base_model, "set_attention_type"):  # BigBird gives up sparse attention at a short row.
+            model.base_model.set_attention_type(model.config.attention_type)
+        model.train()
+
+
+def sees_later_tokens(logits: Logits, rows: Tensor) -> bool:
+    """`rows` holds two different rows of ids."""
+    if (half := rows.size(1) // 2) == 0:
+        return False
+    before, after = (logits({"tokens": torch.cat([rows[0, :half], row[half:]])[None]})[0] for row in rows)
+    change = (before - after).nan_to_num().abs()
+    return bool(change[:half].max() > 1e-4 * change[half:].max())  # Experts' batches round differently.
+
+
+def unpadded(rows: Tensor) -> int:
+    """The tokens of each row that `reads_padding` keeps."""
+    return rows.size(1) // 2 + 1
+
+
+def reads_padding(logits: Logits, rows: Tensor, pad_id: int) -> bool:
+    """Whether padding moves a classifier's logits by a noticeable share of what other text does."""
+    mask = torch.arange(rows.size(1)).expand_as(rows) < (length := unpadded(rows))
+    padded = logits({"tokens": rows.masked_fill(~mask, pad_id), "mask": mask})
+    alone = torch.cat([logits({"tokens": rows[[row], :length], "mask": mask[[row], :length]}) for row in (0, 1)])
+    noise = 2e-6 * alone.abs().max() + 1e-3 * (alone[0] - alone[1]).abs().max()
+    return bool((padded - alone).abs().max() > noise)

@@ -1,0 +1,3 @@
+{"text": "the great"}
+{"text": "dreadful quite a film story story"}
+{"text": "great very"}

@@ -1,0 +1,55 @@
+"""A Hugging Face hub on loopback, with one model."""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+from contextlib import contextmanager
+from urllib.parse import unquote, urlsplit
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        if hub.refusals:
+            hub.refusals -= 1
+            return self.answer(429, b"", {"Retry-After": "0"})
+        commit = next((each for each in hub.commits if each in path), list(hub.commits)[-1])
+        files = hub.commits[commit]
+        if "/tree/" in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
+                for name, x in files.items()
+            ]
+            return self.answer(200, json.dumps(listing).encode())
+        if path.startswith("/api/"):
+            info = {"id": "some/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.answer(200, json.dumps(info).encode())
+        content = files[re.sub(r".*?/resolve/\w+/", "", path)]
+        return self.answer(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(files):
+    """The last entry of `commits` is the main branch. The next `refusals` requests get HTTP 429."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.commits, hub.requests, hub.refusals = {"a" * 40: files}, [], 0
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()

@@ -1,0 +1,174 @@
+"""Every causal, masked and classifier type of `transformers`, built tiny, through `gacc train` and `gacc export`.
+
+    python -m tests.sweep [TYPE ...] [--style causal] [--jobs 2]
+
+Each must train to the losses of a plain loop over `transformers`, one row at a time, and its export must give the
+score that gacc reported; or it must be refused by name. The status is 1 if any does neither.
+"""
+
+import argparse
+import collections
+import contextlib
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.models.auto import modeling_auto
+
+from gacc.launcher import order
+from gacc.launcher.check.dropout import switch_off
+from gacc.launcher.config import load
+from gacc.launcher.making import make_task
+from tests.cli import gacc_here, metrics
+from tests.recipes import tiny
+from tests.recipes.samples import reviews, write_rows
+
+STYLES = {
+    "causal": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "masked": ("AutoModelForMaskedLM", modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    "classifier": ("AutoModelForSequenceClassification", modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
+}
+SOUND = ("trains", "refused", "not built")
+RATE, BATCH, LENGTH = 0.05, 4, 16
+
+
+def cases():
+    return [(style, kind) for style, (_, kinds) in STYLES.items() for kind in kinds]
+
+
+def row_loss(model, batch, row):
+    """The summed loss of one row, with no padding."""
+    tokens = batch["tokens"][[row]]
+    if "mask" in batch:
+        tokens = tokens[:, : batch["mask"][row].sum()]
+        return F.cross_entropy(
+            tiny.forward(model, tokens, attention_mask=torch.ones_like(tokens)).logits, batch["labels"][[row]]
+        )
+    logits = tiny.forward(model, tokens).logits[0]
+    logits = logits[batch["positions"][row]] if "positions" in batch else logits
+    return F.cross_entropy(logits.float(), batch["labels"][row], reduction="sum")
+
+
+def mean_loss(model, task, split, start, count):
+    rows = task.dataset(split)
+    indices, seeds = order.draw(0, len(rows), False, start, count or len(rows))
+    batch = task.collate([rows[index] for index in indices], seeds)
+    return sum(row_loss(model, batch, row) for row in range(len(indices))) / task.count(batch)
+
+
+def plain_losses(model, task):
+    """Of two updates of SGD, and then on the held-out rows."""
+    switch_off(model.train())
+    losses = []
+    for step in range(2):
+        losses.append(loss := mean_loss(model, task, "train", step * BATCH, BATCH))
+        model.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.optim.SGD(model.parameters(), RATE).step()
+    with torch.no_grad():
+        return [loss.item() for loss in (*losses, mean_loss(model.eval(), task, "eval", 0, None))]
+
+
+def error_of(done, source):
+    return done.err.partition("gacc: error: ")[2].strip().replace(str(source), "DIR")[-700:]
+
+
+def examine(style, kind, folder):
+    """The verdict, and what goes with it."""
+    auto, source, run = getattr(transformers, STYLES[style][0]), folder / "model", folder / "run"
+    try:
+        tiny.write(source, kind, auto, style)
+    except Exception as error:
+        return "not built", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    keys = [f"recipe={'classify' if style == 'classifier' else 'hf'}", f"model.pretrained={source}", "model.dropout=0"]
+    keys += [f"data.path={write_rows(folder / 'a.jsonl', reviews(48, 0))}", "data.shuffle=false", "device=cpu"]
+    keys += [f"data.eval_path={write_rows(folder / 'b.jsonl', reviews(6, 1))}", "ops.backend=torch", "train.steps=2"]
+    keys += ["optimizer=sgd", f"optimizer.lr={RATE}", "schedule=constant", f"batch.size={BATCH}"]
+    keys += ["accumulation.micro_batch=3", f"data.cache_dir={folder / 'cache'}"]
+    done = gacc_here("train", *keys, f"data.seq_len={LENGTH}", f"run.dir={run}")
+    if done.status:
+        named = done.status == 2 and f"model.pretrained={source}" in done.err and not run.exists()
+        return "refused" if named else "FAILED", error_of(done, source)
+
+    reported = [row.get("loss", row.get("eval_loss")) for row in metrics(run)]
+    task = make_task(load.read(run / "config.yaml"))
+    expected = plain_losses(auto.from_pretrained(source, dtype=torch.float32), task)
+    if (done := gacc_here("export", run, folder / "out")).status:
+        return "FAILED", done.err
+    exported, report = auto.from_pretrained(folder / "out", output_loading_info=True)
+    with torch.no_grad():
+        again = mean_loss(exported, task, "eval", 0, None).item()
+    if any(report.values()) or not torch.allclose(
+        torch.tensor([*reported, reported[-1]]), torch.tensor([*expected, again]), 1e-4, 1e-4
+    ):
+        return "DIFFERS", f"gacc {reported}, transformers {expected}, the export {again}, {report}"
+
+    # With as many tokens as the config has positions, which some models cannot take.
+    write_rows(folder / "a.jsonl", [row | {"text": " ".join([row["text"]] * 20)} for row in reviews(8, 0)])
+    more = [f"data.eval_path={folder / 'a.jsonl'}", f"data.seq_len={tiny.POSITIONS}", "model.dropout=0.1"]
+    done = gacc_here("train", *keys, *more, "train.steps=1", f"run.dir={folder / 'long'}")
+    if done.status not in (0, 2):
+        return "FAILED", done.err[-700:]
+    return "trains", f"but not at its limit: {error_of(done, source)}" if done.status else ""
+
+
+def _in_a_child(style, kind, pipe):
+    resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, 6 << 30))
+    signal.alarm(180)
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            pipe.send(examine(style, kind, Path(folder)))
+        except Exception:
+            pipe.send(("FAILED", traceback.format_exc()[-700:]))
+
+
+def isolated(context, case):
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_in_a_child, args=(*case, theirs))
+    process.start()
+    theirs.close()
+    verdict = "FAILED", "its process died or took too long"
+    with contextlib.suppress(EOFError):
+        verdict = ours.recv()
+    process.join()
+    print(*case, *verdict, sep="\t", flush=True)
+    return verdict[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__.partition("\n")[0])
+    parser.add_argument("types", nargs="*", metavar="TYPE")
+    parser.add_argument("--style", choices=STYLES)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    chosen = [
+        (style, kind) for style, kind in cases() if args.style in (None, style) and kind in (args.types or [kind])
+    ]
+    context = multiprocessing.get_context("forkserver")
+    modules = ["gacc.launcher.run", "gacc.launcher.commands.train", "gacc.recipes.classify"]
+    context.set_forkserver_preload(
+        [*modules, "transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"]
+    )
+    with ThreadPoolExecutor(args.jobs) as pool:
+        verdicts = collections.Counter(pool.map(lambda case: isolated(context, case), chosen))
+    print(f"transformers {transformers.__version__}:", ", ".join(f"{count} {name}" for name, count in verdicts.items()))
+    return int(not verdicts or bool(verdicts.keys() - SOUND))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
