@@ -26,7 +26,7 @@ TRAINING_TESTS = [
     f"tests/launcher/{name}.py"
     for name in (
         *("test_parity", "test_precision", "test_cuda", "strategies/test_scaler", "checkpoint/test_resume"),
-        *("engine/test_stages", "engine/test_gathers", "pipeline/test_pipeline"),
+        *("engine/test_stages", "engine/test_gathers", "pipeline/test_pipeline", "checkpoint/test_staging"),
     )
 ]
 

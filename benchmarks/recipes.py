@@ -61,7 +61,7 @@ def with_all_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def trainer(tree: dict[str, Any], world: World) -> Step:
-    """`Trainer` owns its loop, so it runs in a thread that is let go for one update at a time."""
+    """`Trainer` owns its loop, which is let go for one update at a time."""
     import transformers
 
     config = from_dict(tree)
@@ -88,12 +88,12 @@ def trainer(tree: dict[str, Any], world: World) -> Step:
     model.accepts_loss_kwargs = False  # Its loss is a mean, so Trainer must divide by the accumulation steps.
     loop = transformers.Trainer(model, arguments, lambda items: items[0], Batches(), callbacks=[Gate()])
     loop.remove_callback(transformers.PrinterCallback)
-    threading.Thread(target=lambda: (asked.acquire(), loop.train()), daemon=True).start()
 
     def step() -> float:
         asked.release()
         return losses.get(timeout=120)
 
+    step.loop = lambda: (asked.acquire(), loop.train())
     return step
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
@@ -54,21 +55,31 @@ def _counter(file: str, name: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(name))
 
 
+def _take_turns(pipe: Connection, step: Step, world: World) -> None:
+    while steps := pipe.recv():
+        world.gather(None)
+        # gloo sends with writev, so the kernel's count of bytes written is the traffic.
+        started, written = time.perf_counter(), _counter("io", "wchar")
+        losses = [step() for _ in range(steps)]
+        getattr(step, "settle", lambda: None)()
+        world.gather(None)
+        seconds, sent = time.perf_counter() - started, _counter("io", "wchar") - written
+        on_gpu = world.device.type == "cuda"
+        peak = gauges.peak_memory(world.device) if on_gpu else _counter("status", "VmHWM") * 1024
+        pipe.send((seconds / steps, losses, sent / steps, peak))
+
+
 def _serve(pipe: Connection, trainer: Trainer, placement: Placement, device: str, threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)
     try:
         world = join(placement, from_dict({"task": {"_target_": "unused.Task"}, "device": device}))
         step = trainer(world)
-        while steps := pipe.recv():
-            world.gather(None)
-            # gloo sends with writev, so the kernel's count of bytes written is the traffic.
-            started, written = time.perf_counter(), _counter("io", "wchar")
-            losses = [step() for _ in range(steps)]
-            getattr(step, "settle", lambda: None)()
-            world.gather(None)
-            seconds, sent = time.perf_counter() - started, _counter("io", "wchar") - written
-            peak = gauges.peak_memory(world.device) if device == "cuda" else _counter("status", "VmHWM") * 1024
-            pipe.send((seconds / steps, losses, sent / steps, peak))
+        if hasattr(step, "loop"):
+            # A trainer that owns its loop gets the main thread: glibc keeps no large block for any other.
+            threading.Thread(target=_take_turns, args=(pipe, step, world), daemon=True).start()
+            step.loop()
+        else:
+            _take_turns(pipe, step, world)
     except Exception:
         pipe.send(traceback.format_exc())
 
