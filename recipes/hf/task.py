@@ -98,9 +98,12 @@ class HfTask(TextTask):
         return self._logits(self.run(model, input_ids=batch["tokens"]), batch)
 
     def _logits(self, output: Any, batch: Batch) -> Tensor:
-        if output.logits.shape[:-1] != batch["tokens"].shape:
+        logits = output.logits
+        if self.style == "masked" and logits.size(1) > batch["tokens"].size(1):  # Perceiver fills all its positions.
+            logits = logits[:, : batch["tokens"].size(1)]
+        if logits.shape[:-1] != batch["tokens"].shape:
             raise self.library.refused("does not give one row of logits for each token")
-        return pick(output.logits, batch.get("positions"))
+        return pick(logits, batch.get("positions"))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         output = self.run(model, input_ids=batch["tokens"])

@@ -12,7 +12,8 @@ _SIZES = {
     32: "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size embedding_dim d_embed word_embed_proj_dim "
     "pooler_hidden_size input_embedding_size output_embedding_size lru_width attention_hidden_size d_latents "
     "entity_emb_size projection_dim out_hidden_size mm_embed_dim true_hidden_size intra_bottleneck_size "
-    "vision_output_dim output_proj_dims block_dim adapter_in_dim head_hidden_size",
+    "vision_output_dim output_proj_dims block_dim adapter_in_dim adapter_input_size "
+    "head_hidden_size",
     64: "intermediate_size d_ff ffn_dim n_inner hidden_dim encoder_ffn_dim decoder_ffn_dim d_inner dff dim_ff "
     "ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size feed_forward_size "
     "intermediate_size_mlp expert_ffn_hidden_size mamba_d_ssm dense_intermediate_size",
