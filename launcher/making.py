@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from gacc.launcher import order
+from gacc.launcher.checkpoint import shelf
 from gacc.launcher.config import plugins
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
@@ -38,9 +39,17 @@ def plug(config: Config, name: str, **context: Any) -> Any:
     return made
 
 
+def _init_run(config: Config) -> Path | None:
+    """The run folder that `checkpoint.init_from` names, or names a checkpoint of."""
+    if config.checkpoint.init_from is None:
+        return None
+    path = Path(config.checkpoint.init_from)
+    return path if shelf.listing(path) else shelf.run_of(path)
+
+
 def make_task(config: Config) -> Task:
     seed_generators(order.seed_of(config.seed))
-    task: Task = plug(config, "task", run_dir=config.run.dir and Path(config.run.dir))
+    task: Task = plug(config, "task", run_dir=config.run.dir and Path(config.run.dir), init_run=_init_run(config))
     if shadowed := [name for name in ("model", "dataset") if not has_method(task, name)]:
         raise InputError(
             f"The task's `{shadowed[0]}` must be a method, and is of type {type(getattr(task, shadowed[0])).__name__}. "

@@ -1,5 +1,6 @@
 """What the shipped tasks share: their text, their batches and what they tell the launcher."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -18,6 +19,9 @@ from gacc.recipes.export import Export
 from gacc.recipes.masking import predicted
 from gacc.recipes.pretrained import Pretrained
 from gacc.recipes.text.corpus import Corpus, Style
+from gacc.recipes.text.kept import Kept
+
+log = logging.getLogger(__name__)
 
 NodeT = TypeVar("NodeT", bound=schema.Node)
 
@@ -25,10 +29,18 @@ NodeT = TypeVar("NodeT", bound=schema.Node)
 class TextTask(ABC):
     """Building one reads no text and no weights, since `gacc export` and `gacc plan` may have neither."""
 
-    def __init__(self, model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None) -> None:
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        data: Mapping[str, Any],
+        run_dir: Path | None = None,
+        *,
+        init_run: Path | None = None,
+    ) -> None:
+        """`init_run` is the run folder of `checkpoint.init_from`."""
         self.keys = _validated(schema.Model, model, "model")
         self.data = _validated(schema.Data, data, "data")
-        self.run_dir = run_dir
+        self.run_dir, self.init_run = run_dir, init_run
         self.source = Pretrained(self.keys.pretrained, run_dir) if self.keys.pretrained else None
 
     @property
@@ -48,10 +60,19 @@ class TextTask(ABC):
 
     @cached_property
     def corpus(self) -> Corpus:
-        return Corpus(self.data, self.style, self.run_dir, self.keys.pretrained, self._pretrained_labels)
+        return Corpus(self.data, self.style, self.run_dir, self.keys.pretrained, self._ordered)
 
-    def _pretrained_labels(self) -> list[str]:
-        return self.source.labels() if self.source else []
+    def _ordered(self, labels: list[str]) -> list[str]:
+        """The outputs of a classifier that training starts from keep their meaning."""
+        inherited = Kept(self.init_run, {}).labels() if self.init_run else None
+        known = inherited or (self.source.labels(labels) if self.source else [])
+        if inherited and sorted(inherited) != sorted(labels):
+            log.warning(
+                "checkpoint.init_from has a classifier for the labels %s, and the rows have %s.",
+                ", ".join(inherited[:10]),
+                ", ".join(labels[:10]),
+            )
+        return known if sorted(known) == sorted(labels) else labels
 
     @property
     def perplexity(self) -> bool:
@@ -67,7 +88,8 @@ class TextTask(ABC):
         """The vocabulary of `model.pretrained`, grown to the tokenizer's if the text has added tokens beyond it."""
         assert self.source is not None
         if self.source.resumes:
-            return max(self.source.kept_vocab_size() or 0, vocab_size)
+            return max(self.source.kept_vocab_size(self.run_dir) or 0, vocab_size)
+        vocab_size = max(self.source.kept_vocab_size(self.init_run) or 0, vocab_size)
         tokenizer = self.corpus.tokenizer
         grows = tokenizer.has_only_added_tokens_from(vocab_size) and self.corpus.uses_ids_from(vocab_size)
         return tokenizer.size if grows else vocab_size

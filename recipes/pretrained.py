@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import logging
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -73,7 +74,12 @@ class Pretrained:
     def settings(self, name: str) -> dict[str, Any] | None:
         """The content of one of `SETTINGS`, if the model has that file."""
         path = self.settings_folder / name
-        if not path.is_file() and self._copy and self.settings_folder == self._copy and self.kept_vocab_size() is None:
+        if (
+            not path.is_file()
+            and self._copy
+            and self.settings_folder == self._copy
+            and not (self._copy / _GROWN).exists()
+        ):
             with contextlib.suppress(InputError):  # Such a run kept only two of the files.
                 path = hub.fetch(self.name, list(SETTINGS), KEY, self._run_dir) / name
         return self._json(path) if path.is_file() else None
@@ -82,17 +88,19 @@ class Pretrained:
     def resumes(self) -> bool:
         return self._resumes
 
-    def kept_vocab_size(self) -> int | None:
-        """The rows of the embedding that the run's weights have, which added tokens may have made more."""
-        path = self._copy / _GROWN if self._copy and self._resumes else None
+    def kept_vocab_size(self, run_dir: Path | None) -> int | None:
+        """The rows of the embedding that a run's weights have, which added tokens may have made more."""
+        path = run_dir and run_dir / "pretrained" / _GROWN
         return int(self._json(path)["vocab_size"]) if path and path.is_file() else None
 
-    def labels(self) -> list[str]:
-        """The outputs of its classifier, in order. Empty if it has none."""
-        names = self.config.get("id2label")
-        if not isinstance(names, dict) or "ForSequenceClassification" not in str(self.config.get("architectures")):
+    def labels(self, of_the_rows: list[str]) -> list[str]:
+        """The outputs of its classifier, in order. Empty if it has none. Unnamed ones go by their numbers."""
+        if "ForSequenceClassification" not in str(self.config.get("architectures")):
             return []
-        return [str(names.get(str(index))) for index in range(len(names))]
+        if not isinstance(names := self.config.get("id2label"), dict):  # `save_pretrained` leaves out the default.
+            names = {"0": "LABEL_0", "1": "LABEL_1"}
+        labels = [str(names.get(str(index))) for index in range(len(names))]
+        return labels if set(labels) & set(of_the_rows) else [re.sub(r"^LABEL_(?=\d+$)", "", name) for name in labels]
 
     def keep_settings(self, vocab_size: int) -> None:
         if self._copy and not self._resumes:

@@ -68,7 +68,10 @@ class Claim:
             self._modules = (self._path / saved.MODULES).read_text()
 
     def _logged(self) -> int:
-        return sum(path.stat().st_size for path in self._path.glob("metrics.jsonl")) if self._path else 0
+        """A number that moves once training has begun."""
+        assert self._path is not None
+        steps = [int(path.name[5:]) for path in self._path.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
+        return sum(path.stat().st_size for path in self._path.glob("metrics.jsonl")) + max(steps, default=0)
 
     def undo(self) -> None:
         """Takes back what gacc wrote, unless training had begun. What anything else wrote stays."""

@@ -1,5 +1,6 @@
 """Telling a mean from a sum by the last operations of a loss's graph, which takes no second forward pass."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -11,36 +12,47 @@ _KEEP_THE_SCALE = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "View", "Squeeze", "Un
 
 
 def is_mean(loss: Tensor, sizes: Collection[int]) -> bool:
-    """Whether every term of `loss` is averaged, or divided by one of `sizes`, and not multiplied back."""
-    return _is_mean(loss.grad_fn, sizes, 0)
-
-
-def _is_mean(node: Any, sizes: Collection[int], depth: int) -> bool:
-    if node is None or depth > 24:
-        return False
-    kind = node.name().partition("Backward")[0]
-    inputs = [each for each, _ in node.next_functions if each is not None]
-    if kind == "Mean":
-        return bool(node._saved_self_sym_numel > 1)
-    if hasattr(node, "_saved_reduction"):
-        return bool(node._saved_reduction == _MEAN)
-    if kind in ("Mul", "Div"):
-        if len(inputs) != 1 or (factor := _constant(node, kind)) is None:
-            return False
-        if kind == "Div" and factor in sizes:
+    """Whether a term of `loss` is averaged over the batch and not multiplied back. `sizes` are its terms and rows."""
+    nodes, seen = [loss.grad_fn], set()
+    while nodes:
+        node: Any = nodes.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        kind = node.name().partition("Backward")[0]
+        if kind == "Mean":
+            shape = tuple(node._saved_self_sym_sizes)
+            if shape and (shape[0] in sizes or math.prod(shape) in sizes):
+                return True
+        elif getattr(node, "_saved_reduction", None) == _MEAN or (kind == "Div" and _constant(node, kind) in sizes):
             return True
-        if (factor > 1) == (kind == "Mul") and factor != 1:
-            return False
-    elif kind not in _KEEP_THE_SCALE and not (kind == "Sum" and set(node._saved_self_sym_sizes) <= {1}):
+        elif _keeps_a_mean(node, kind, sizes):
+            nodes += [each for each, _ in node.next_functions]
+    return False
+
+
+def _keeps_a_mean(node: Any, kind: str, sizes: Collection[int]) -> bool:
+    if kind == "Sum":
+        return set(node._saved_self_sym_sizes) <= {1}
+    if kind not in ("Mul", "Div"):
+        return kind in _KEEP_THE_SCALE
+    if not (factor := _constant(node, kind)):
         return False
-    return bool(inputs) and all(_is_mean(each, sizes, depth + 1) for each in inputs)
+    # A size, or a size times a round weight such as 0.01, turns a mean back into a sum.
+    return kind == "Div" or not any(_is_round(factor / size) for size in sizes)
+
+
+def _is_round(weight: float) -> bool:
+    return math.isclose(weight, float(f"{weight:.2g}"), rel_tol=1e-5) and not 0.1 < weight < 0.5
 
 
 def _constant(node: Any, kind: str) -> float | None:
     """The size of the operand that needs no gradient, if it is one number and, in a quotient, the divisor."""
-    first_is_constant = node.next_functions[0][0] is None
-    name = "self" if first_is_constant else "other"
-    if (first_is_constant and kind == "Div") or getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None):
+    first, second = [*(each for each, _ in node.next_functions), None][:2]
+    if (first is not None and second is not None) or (first is None and kind == "Div"):
+        return None
+    name = "self" if first is None else "other"
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None):
         return None  # Unpacking would set off a checkpointed function's second run.
     value = getattr(node, f"_saved_{name}")
     return None if isinstance(value, Tensor) and value.numel() != 1 else abs(float(value))

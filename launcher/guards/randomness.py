@@ -1,11 +1,12 @@
 """Finding the part of a task that draws random numbers beyond the seeds that it is given."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from gacc.launcher.samples import seed_generators
 from gacc.launcher.task import Task
@@ -13,12 +14,17 @@ from gacc.launcher.task import Task
 COUPLED = "so the run changes with the micro-batch size and the number of ranks"
 
 
+def _copy(leaf: Any) -> Any:
+    """Not a deep one, which would copy all the storage that a tensor is a view of."""
+    return leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf)
+
+
 def unseeded(task: Task, samples: Sequence[Any], draws: Sequence[tuple[int, int]]) -> str | None:
     """What is wrong, if anything. `draws` are the index and the seed of each sample to try."""
 
     def batch(fetching: int, collating: int) -> list[Tensor]:
         seed_generators(fetching)
-        fetched = [samples[index] for index, _ in draws]
+        fetched = [tree_map(_copy, samples[index]) for index, _ in draws]  # `collate` may change what it gets.
         seed_generators(collating)
         leaves = tree_leaves(task.collate(fetched, [seed for _, seed in draws]))
         return [leaf.to_dense().nan_to_num() for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_nested]

@@ -14,7 +14,7 @@ from gacc.launcher import order
 from gacc.launcher.assemble import Job
 from gacc.launcher.guards.averaging import is_mean
 from gacc.launcher.guards.randomness import COUPLED, unseeded
-from gacc.launcher.samples import MicroBatch, split
+from gacc.launcher.samples import Feed, MicroBatch, split
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +37,16 @@ def _batch_norm(job: Job) -> str | None:
     return None
 
 
+def _unseeded(feed: Feed) -> str | None:
+    draws = list(zip(*order.draw(feed.seed, len(feed.samples), feed.shuffle, 0, 2), strict=True))
+    with contextlib.suppress(Exception):  # A task that cannot bear the trial may still train.
+        return unseeded(feed.task, feed.samples, draws)
+    return None
+
+
 def before_training(job: Job) -> None:
     if not _is_shipped(job):
-        feed = job.train
-        draws = list(zip(*order.draw(feed.seed, len(feed.samples), feed.shuffle, 0, 2), strict=True))
-        _warn(job, [unseeded(feed.task, feed.samples, draws) if job.mesh.world.rank == 0 else None, _batch_norm(job)])
+        _warn(job, [_unseeded(job.train) if job.mesh.world.rank == 0 else None, _batch_norm(job)])
 
 
 @contextlib.contextmanager
@@ -60,8 +65,8 @@ def watching_the_loss(job: Job) -> Iterator[None]:
         rows = {len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()}
         if is_mean(loss, {terms, *rows} - {1}):
             findings.append(
-                "The task's `loss` is a mean, and gacc divides it by `count` again. The logged loss and the gradients "
-                f'are too small, {COUPLED}. Return the sum of the terms, as with reduction="sum".'
+                "The task's `loss` looks like a mean, and gacc divides it by `count` again. Its value and gradients "
+                f'are then too small, {COUPLED}. Return the sum, as with reduction="sum".'
             )
 
     hook = (job.root if job.root.stage is None else job.root.stage).register_forward_hook(look)

@@ -47,9 +47,20 @@ def for_training(build: Callable[[], T]) -> T:
         return model
     frozen = [part for part in loaded if not any(p.requires_grad for p in part.parameters())]
     kept = {module for part in (*chosen, *frozen) if part is not model for module in part.modules()}
-    for part in loaded if model.training else [model]:
+    names = {module: name for name, module in model.named_modules()}
+    for part in [part for part in loaded if part in names and part not in kept] if model.training else [model]:
+        if part is not model and not part.training:
+            log.warning(
+                "%s is trained in training mode. If it is a teacher, freeze it or call its eval().", names[part]
+            )
         for module in set(part.modules()) - kept:
             module.training = True
+    # Loaded before `model()`, or copied: nothing tells whether the task wants it so.
+    doubtful = (part for part in names if hasattr(part, "from_pretrained") and not part.training and part not in kept)
+    if part_name := next((names[part] for part in doubtful if any(p.requires_grad for p in part.parameters())), None):
+        log.warning(
+            "%s is in eval mode, so it trains with no dropout. Call its train() or eval() in model().", part_name
+        )
     if model in chosen:
         log.warning("The task's model() called eval() on the whole model. gacc trains it in training mode.")
     return model

@@ -29,12 +29,14 @@ OUTLINE_LABELS = ["0", "1"]
 """For a model that is built without reading the rows."""
 
 
-def classifier(model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None) -> TextTask:
-    own = BertClassifier(model, data, run_dir)
+def classifier(
+    model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None, *, init_run: Path | None = None
+) -> TextTask:
+    own = BertClassifier(model, data, run_dir, init_run=init_run)
     config = own.source.config if own.source else {}
     if config.get("model_type", "bert") == "bert" and not own.format.lacks(config):
         return own
-    return HfClassifier(model, data, run_dir)
+    return HfClassifier(model, data, run_dir, init_run=init_run)
 
 
 class BertClassifier(BertTask):
@@ -119,7 +121,7 @@ class HfClassifier(HfTask):
 
 def _has_these_labels(source: Pretrained, names: list[str]) -> bool:
     """Warns of a classifier for other labels."""
-    if (known := source.labels()) and known != names:
+    if (known := source.labels(names)) and known != names:
         log.warning(
             "model.pretrained=%s has a classifier for the labels %s, and the rows have %s. "
             "Its scores mean nothing until it is trained on these.",

@@ -20,10 +20,16 @@ class GptTask(OwnTask):
     style: Style = "causal"
 
     def __init__(
-        self, model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None, bias: bool | None = None
+        self,
+        model: Mapping[str, Any],
+        data: Mapping[str, Any],
+        run_dir: Path | None = None,
+        bias: bool | None = None,
+        *,
+        init_run: Path | None = None,
     ) -> None:
         """`bias`: whether linear layers and norms have biases. By default only a pretrained model has."""
-        super().__init__(model, data, run_dir)
+        super().__init__(model, data, run_dir, init_run=init_run)
         if not isinstance(bias, bool | None):
             raise InputError(f"task.bias cannot be {bias!r}. Valid: true, false, null.")
         if bias is False and self.source:

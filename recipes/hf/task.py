@@ -28,8 +28,15 @@ class SeesLabels(InputError):
 
 
 class HfTask(TextTask):
-    def __init__(self, model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None) -> None:
-        super().__init__(model, data, run_dir)
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        data: Mapping[str, Any],
+        run_dir: Path | None = None,
+        *,
+        init_run: Path | None = None,
+    ) -> None:
+        super().__init__(model, data, run_dir, init_run=init_run)
         if self.source is None:
             raise InputError(
                 "model.pretrained is not set. Name a hub model or a folder, as in "

@@ -41,7 +41,7 @@ def entry(root: Path, name: str, build: Callable[[Path], object]) -> Path:
             final.with_suffix(".lock"), "Waiting for another process, which is preparing the same text"
         ) as is_alone:
             if not checksums.is_sound(final):
-                if final.exists():
+                if (final / checksums.RECORD).exists():
                     log.warning("The cache entry %s is damaged, and is built again.", final)
                 _build(final, build, is_alone)
     except OSError as error:

@@ -6,19 +6,19 @@ import json
 import os
 from pathlib import Path
 
-_RECORD = "checksums.json"
+RECORD = "checksums.json"
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 
 
 def record(folder: Path) -> None:
     facts = {file.name: [_sampled(file), _whole(file), file.stat().st_mtime_ns] for file in folder.iterdir()}
-    (folder / _RECORD).write_text(json.dumps(facts))
+    (folder / RECORD).write_text(json.dumps(facts))
 
 
 def is_sound(folder: Path) -> bool:
     """Every file's size and samples must match, and the whole of one that has been written to or copied."""
     try:
-        for name, (sampled, whole, written) in json.loads((folder / _RECORD).read_text()).items():
+        for name, (sampled, whole, written) in json.loads((folder / RECORD).read_text()).items():
             if _sampled(file := folder / name) != sampled:
                 return False
             if (status := file.stat()).st_mtime_ns != written:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
 from gacc.recipes.text import backends, cache, loading, training
+from gacc.recipes.text.checks import check_keys
 from gacc.recipes.text.formats.rows import Fields
-from gacc.recipes.text.hub_dataset import PREFIX
 from gacc.recipes.text.kept import Kept
 from gacc.recipes.text.labels import doubts, in_order
 from gacc.recipes.text.samples import LabelledRows, Places, Windows, hold_out
@@ -34,11 +34,12 @@ class Corpus:
         style: Style,
         run_dir: Path | None = None,
         pretrained: str | None = None,
-        pretrained_labels: Callable[[], list[str]] = list,
+        ordered: Callable[[list[str]], list[str]] = list,
     ) -> None:
-        _check(data, style, pretrained)
+        """`ordered` gives the labels in the order of the classifier that training starts from, if it has them."""
+        check_keys(data, style, pretrained)
         self.data, self.style, self._pretrained = data, style, pretrained
-        self._pretrained_labels = pretrained_labels
+        self._ordered = ordered
         settings = {"pretrained": pretrained, **data.model_dump(include={"tokenizer", "vocab_size", "path"})}
         self._run_dir = run_dir and Path(run_dir)
         self._kept = None if run_dir is None else Kept(Path(run_dir), settings)
@@ -234,8 +235,7 @@ class Corpus:
         if len(names) > 1 and store.classes:
             declared = [Fields("").label_name(name, self._source("train").name) for name in store.classes]
             names = list(dict.fromkeys(declared + names))
-        if sorted(known := self._pretrained_labels()) == sorted(names):
-            names = known  # The classifier's outputs keep their meaning.
+        names = self._ordered(names)
         if len(names) < 2:
             raise InputError(
                 f"{self._source('train').name}: every row has the label {names[0]!r}. Classifying needs two or "
@@ -252,29 +252,3 @@ class Corpus:
         for starts in windows.starts.ranges:
             asked += windows.store.count(starts[0] + lead, starts[-1] + lead + step)
         return seen if self.data.eval_path else seen - asked, asked
-
-
-def _check(data: schema.Data, style: Style, pretrained: str | None) -> None:
-    if style != "causal" and data.seq_len < 3:
-        raise InputError(f"data.seq_len={data.seq_len} leaves no room between [CLS] and [SEP]. Use 3 or more.")
-    if data.vocab_size is not None and (given := data.tokenizer or pretrained):
-        raise InputError(
-            f"data.vocab_size sizes a tokenizer that gacc trains, but this run takes that of {given}. "
-            "Set data.vocab_size=null."
-        )
-    has_files = any(path and not path.startswith(PREFIX) for path in (data.path, data.eval_path))
-    for name in "format", "encoding":
-        if getattr(data, name) and not has_files:
-            raise InputError(
-                f"data.{name} is for files, and neither data.path nor data.eval_path names any. Leave it out."
-            )
-    try:
-        "".encode(data.encoding or "utf-8")
-    except (LookupError, ValueError):
-        raise InputError(
-            f"data.encoding cannot be {data.encoding!r}. Valid: a Python codec, such as cp1252, latin-1 or shift_jis."
-        ) from None
-    if style == "labelled" and data.stride is not None:
-        raise InputError("data.stride is for packed text, and labelled rows are not packed. Set data.stride=null.")
-    if style != "labelled" and data.label_field != schema.Data().label_field:
-        raise InputError("data.label_field is set, but a language model reads no labels. Use +recipe=classify.")

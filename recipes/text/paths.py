@@ -45,10 +45,10 @@ def find(pattern: str, key: str, legacy: bool = False) -> Found:
     if not files:
         raise InputError(f"{key}: the folder {pattern} is empty. Give one with text files in it.")
     if path.is_dir() and not legacy:
-        named = {file: splits.split_of(file.relative_to(path).as_posix()) for file in files}
-        if wanted := splits.chosen(named, for_training=key == "data.path"):
-            files = [file for file in files if named[file] == wanted]
-            left_out |= {file: f"not of the {wanted} split" for file, split in named.items() if split != wanted}
+        named = {file.relative_to(path).as_posix(): file for file in files}
+        split, others = splits.left_out(named, for_training=key == "data.path")
+        left_out |= {named[name]: f"not of the {split} split" for name in others}
+        files = [file for file in files if file not in left_out]
     for file in files:
         if not file.is_file():
             raise InputError(f"{key}: {file} is a broken link, a pipe or a device. Give a regular file.")

@@ -48,7 +48,11 @@ def open_source(data: schema.Data, split: Split, fields: Fields) -> Source:
         held_out = {file.resolve() for file in paths.find(data.eval_path, "data.eval_path", fields.legacy).files}
         if others := [file for file in files if file.resolve() not in held_out]:
             files, left_out = others, left_out | dict.fromkeys(set(files) - set(others), "in data.eval_path")
-    source = Files(f"{key}: {path}", paths.Found(files, left_out), fields, data.format, cache.folder(data.cache_dir))
+    try:
+        formats = {file: data.format or format_of(file, fields, for_training=split == "train") for file in files}
+        source = Files(f"{key}: {path}", formats, left_out, fields, cache.folder(data.cache_dir))
+    except OSError as error:
+        raise InputError(f"{key}: {path}: cannot read {error.filename}: {error.strerror}.") from None
     if split == "train" and fields.text != "text" and set(source.formats.values()) == {"text"}:
         raise InputError(
             f"data.text_field={fields.text}, but {path} is read as plain text, which has no fields. "
@@ -78,15 +82,13 @@ class Demo:
 
 
 class Files:
-    def __init__(self, name: str, found: paths.Found, fields: Fields, format: str | None, cache_folder: Path) -> None:
-        self.name, self._left_out = name, found.left_out
-        self._fields = {file: fields._replace(partition=_partition(file, fields.label)) for file in found.files}
-        try:
-            self._stamps = {file: _stamp(file) for file in found.files}
-            self.formats = {file: format or format_of(file, fields) for file in found.files}
-            contents = [(self.formats[file], self._fields[file], _content(file, cache_folder)) for file in found.files]
-        except OSError as error:
-            raise InputError(f"{name}: cannot read {error.filename}: {error.strerror}.") from None
+    def __init__(
+        self, name: str, formats: dict[Path, str], left_out: dict[Path, str], fields: Fields, cache_folder: Path
+    ) -> None:
+        self.name, self.formats, self._left_out = name, formats, left_out
+        self._fields = {file: fields._replace(partition=_partition(file, fields.label)) for file in formats}
+        self._stamps = {file: _stamp(file) for file in formats}
+        contents = [(formats[file], self._fields[file], _content(file, cache_folder)) for file in formats]
         self.size = sum(stamp[0] for stamp in self._stamps.values())
         self.digest = cache.digest(contents)
 
@@ -101,7 +103,7 @@ class Files:
             return "; ".join(form.format(kind=kind, names=_listed(group)) for kind, group in sorted(groups.items()))
 
         lines = {"read": grouped(self.formats, "{names}, as {kind}")}
-        if splits.is_mixed({splits.split_of(names[file]) for file in self.formats}):
+        if splits.splits_of([names[file] for file in self.formats]):
             lines["read"] += ". By their names, these files are of several splits"
         return lines | ({"left out": grouped(self._left_out, "{names} ({kind})")} if self._left_out else {})
 

@@ -1,32 +1,52 @@
-"""The splits of a data set's folder, known by the names that the Hugging Face hub gives their files."""
+"""The splits of a data set's folder, known by the words that the Hugging Face hub knows them by."""
 
 import re
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator
 
 _WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval|evaluation"}
-_NAMED = {
-    split: re.compile(rf"(?<![^-._ /\d])({words})(?![^-._ /\d])", re.IGNORECASE) for split, words in _WORDS.items()
-}
+_ANY_WORD = "|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items())
+_NAMED = re.compile(rf"(?<![^-._ /\d])(?:{_ANY_WORD})(?![^-._ /\d])", re.IGNORECASE)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 
 
-def split_of(name: str) -> str | None:
-    """`name` is a path inside the folder. Its outermost part that names a split decides."""
-    found = [(match.start(), split) for split, pattern in _NAMED.items() if (match := pattern.search(name))]
-    return min(found)[1] if found else "other" if _SHARD.search(name) else None
+def splits_of(names: Collection[str]) -> dict[str, str]:
+    """The split of each file that has one, by its path in the folder. Empty unless there is `train` and another.
 
-
-def chosen(splits: Mapping[Path, str | None], for_training: bool) -> str | None:
-    """The one split to read. None unless the folder has `train` and another, and those are half of it or more.
-
-    So a corpus in which a few files happen to have such words in their names is read whole.
+    A word counts only beside a name that differs from this one in having `train` there, so `wiki.test.txt` is a
+    split beside `wiki.train.txt`, and `the-turing-test.txt` is a book. Beside the hub's shards, any other
+    file is `other`.
     """
-    named = [split for split in splits.values() if split]
-    if not is_mixed(named) or 2 * len(named) < len(splits):
-        return None
-    return "train" if for_training else next((split for split in ("validation", "test") if split in named), None)
+    readings = {name: list(_readings(name)) for name in names}
+    trains = {(before, after) for each in readings.values() for split, before, after in each if split == "train"}
+    others = {
+        name: (split, before)
+        for name, each in readings.items()
+        for split, before, after in each
+        if split != "train" and not trains.isdisjoint([(before, after), (before, "")])
+    }
+    found = {name: split for name, (split, _) in others.items()}
+    sharded = {
+        before for name in names for split, before, _ in readings[name] if split == "train" and _SHARD.search(name)
+    }
+    places = sharded | {before for _, before in others.values()}
+    for name, each in readings.items():
+        if any(split == "train" and before in places for split, before, _ in each):
+            found[name] = "train"
+    found = dict.fromkeys(names if sharded else (), "other") | found
+    return found if len(set(found.values())) > 1 else {}
 
 
-def is_mixed(splits: Collection[str | None]) -> bool:
-    return "train" in splits and bool(set(splits) - {"train", None})
+def _readings(name: str) -> Iterator[tuple[str, str, str]]:
+    """For each word of a split: the split, what stands before it, and the letters after it up to a shard's number."""
+    for match in _NAMED.finditer(name):
+        after = re.split(r"[./\d]", name[match.end() :], maxsplit=1)[0].strip("-_ ")
+        yield str(match.lastgroup), name[: match.start()], after
+
+
+def left_out(names: Collection[str], for_training: bool) -> tuple[str, list[str]]:
+    """The split to read, and the files to leave out. Training keeps those that are of no split."""
+    found = splits_of(names)
+    if for_training:
+        return "train", [name for name, split in found.items() if split != "train"]
+    wanted = next((split for split in ("validation", "test") if split in found.values()), "")
+    return wanted, [name for name in names if wanted and found.get(name) != wanted]

@@ -156,3 +156,27 @@ def test_a_tokenizer_of_another_family_exports_with_its_own_ids():
     train("gpt", "data.tokenizer=bytes")
     export()
     assert len(WORDS) < 256 and load_export("out", "AutoModelForCausalLM")[1]("a b").input_ids == list(b"a b")
+
+
+def test_init_from_keeps_the_order_of_labels_and_the_grown_vocabulary():
+    write_model("model", "bert")
+    write_tokenizer("model", "[CLS]", "[SEP]", added=["[E1]"])
+    train("classify", rows=[row | {"text": f"[E1] {row['text']}"} for row in reviews(24, 0)], run="first")
+    Path("first/labels.json").write_text('["liked", "disliked"]')  # As a ClassLabel could have ordered them.
+    train("classify", "checkpoint.init_from=first/checkpoints/step-1")
+    assert json.loads(Path("run/labels.json").read_text()) == ["liked", "disliked"]
+    others = [row | {"label": row["label"][0]} for row in reviews(24, 0)]
+    assert (
+        "labels liked, disliked, and the rows have d, l"
+        in train("classify", "checkpoint.init_from=first", rows=others, run="b").out
+    )
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_classifier_with_unnamed_labels_keeps_its_head(count):
+    write_model("model", "bert")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained("model", num_labels=count)
+    theirs.save_pretrained("model")
+    train("classify", "optimizer.lr=0", rows=[row | {"label": n % count} for n, row in enumerate(reviews(24, 0))])
+    export()
+    assert torch.equal(load_file("out/model.safetensors")["classifier.weight"], theirs.classifier.weight)

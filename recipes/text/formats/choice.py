@@ -29,14 +29,14 @@ _MARKS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _JSON_ROWS = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
-def format_of(path: Path, fields: Fields) -> str:
+def format_of(path: Path, fields: Fields, for_training: bool) -> str:
     name = path.name.lower()
-    if fields.legacy:
+    if fields.legacy and for_training and infer_compression(name) in (None, "gzip"):
         return _LEGACY_ENDINGS.get(Path(name.removesuffix(".gz")).suffix, "text")
     name = Path(name).stem if infer_compression(name) else name
     if named := _ENDINGS.get(ending := Path(_NUMBERING.sub("", name)).suffix):
         return named
-    if seeming := _seems(path, fields, is_called_text=ending in (".txt", ".md")):
+    if not fields.legacy and (seeming := _seems(path, fields, is_called_text=ending in (".txt", ".md"))):
         raise InputError(
             f"{path}, line 1: the file looks like {seeming}, and its name does not say so. Set data.format={seeming} "
             "to read its rows, or data.format=text to train on it as it stands."

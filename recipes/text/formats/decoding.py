@@ -64,7 +64,7 @@ def encoding_of(start: bytes, given: str | None = None) -> str:
         return given or "utf-8"
     # The library judges by one ASCII character, which the text need not begin with.
     quads = (start[at : at + 4] for at in range(0, len(start), 4))
-    return statistics.mode(json.detect_encoding(quad) for quad in quads if 0 in quad)
+    return statistics.mode([found for found in map(json.detect_encoding, quads) if found != "utf-8"] or ["utf-8"])
 
 
 def texts(path: Path, advance: Advance, encoding: str | None = None) -> Generator[str, None, None]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from gacc.launcher.guards.averaging import is_mean
 from gacc.launcher.guards.randomness import unseeded
-from tests.ranks import train, train_each
+from tests.ranks import train_each
 from tests.toys import Awkward
 
 MEANS = {
@@ -18,6 +18,8 @@ MEANS = {
     "mean": lambda x, y: -x.log_softmax(1)[:, 0].mean().float(),
     "by rows": lambda x, y: x.square().sum() / len(x),
     "masked": lambda x, y: (x[:, 0] * (y >= 0)).sum() / (y >= 0).sum(),
+    "with a penalty on weights": lambda x, y: F.cross_entropy(x, y) + 1e-4 * x[0].square().sum(),
+    "doubled": lambda x, y: 2 * F.cross_entropy(x, y),
     "two": lambda x, y: F.cross_entropy(x, y) + 0.1 * x.square().mean(),
 }
 SUMS = {
@@ -25,6 +27,7 @@ SUMS = {
     "multiplied back": lambda x, y: F.cross_entropy(x, y) * len(x),
     "multiplied from the left": lambda x, y: torch.tensor(5) * F.cross_entropy(x, y) / 2,
     "of each row's mean": lambda x, y: x.square().mean(1).sum(),
+    "over features": lambda x, y: x.square().sum(0).mean(),
     "halved": lambda x, y: x.square().sum() / 2,
     "with a penalty": lambda x, y: x.sum() + 0.01 * 5 * x.square().mean(),
     "with no gradient": lambda x, y: x.detach().mean(),
@@ -73,7 +76,7 @@ class RandomCollate(Awkward):
 
 def test_train_warns_once_of_each_mistake_on_any_layout():
     runs = {
-        "`loss` is a mean": [
+        "`loss` looks like a mean": [
             {"task._target_": f"{__name__}.Mean"} | more for more in ({}, {"sharding.stage": 3}, {"pipeline.stages": 2})
         ],
         "metric share is the same": [{"task._target_": f"{__name__}.MeanMetric", "task.held_out": 5, "eval.every": 1}],
@@ -85,8 +88,19 @@ def test_train_warns_once_of_each_mistake_on_any_layout():
         assert [words in warning for warning in result.warnings if "task" in warning or "Norm" in warning] == [True]
 
 
-def test_a_sound_task_gets_no_warning():
-    assert train(1, {"task.held_out": 5}).warnings == []
+class Consuming(Awkward):
+    def dataset(self, split):
+        return [{"index": torch.tensor(index)} for index in range(40)] if split == "train" else None
+
+    def collate(self, samples, seeds):
+        return super().collate([int(sample.pop("index").add_(1)) - 1 for sample in samples], seeds)
+
+
+def test_a_sound_task_gets_no_warning_and_its_samples_are_left_alone():
+    plain, consuming = train_each(
+        1, [{"task.held_out": 5, "task.size": 40}, {"task._target_": f"{__name__}.Consuming"}]
+    )
+    assert plain.warnings == consuming.warnings == [] and plain.column("loss") == consuming.column("loss")
 
 
 def test_the_part_that_draws_is_named():

@@ -30,12 +30,18 @@ def test_a_loaded_model_trains_with_dropout_except_where_the_task_chose(load):
     assert nn.Module.train is original
 
 
-def test_so_does_one_inside_the_tasks_own_module(load):
+def test_so_does_one_inside_the_tasks_own_module(load, caplog):
+    early = load()
+
     def build():
-        parts = {"student": load(), "teacher": load().requires_grad_(False), "still": load().eval()}
+        parts = {"early": early, "student": load(), "teacher": load().requires_grad_(False), "still": load().eval()}
         return nn.ModuleDict(parts | {"norm": nn.BatchNorm1d(2).eval()})
 
-    assert [modes(part) for part in for_training(build).values()] == [{True}, {False}, {False}, {False}]
+    assert [modes(part) for part in for_training(build).values()] == [{False}, {True}, {False}, {False}, {False}]
+    assert [record.getMessage().split(",")[0].split(".")[0] for record in caplog.records] == [
+        "student is trained in training mode",
+        "early is in eval mode",
+    ]
 
 
 def test_a_whole_model_in_eval_mode_is_trained_with_a_warning(caplog):

@@ -80,7 +80,7 @@ def test_format_and_encoding_say_what_a_file_does_not(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
-@pytest.mark.parametrize("start", ["“Quoted”", "一文", "a"])
+@pytest.mark.parametrize("start", ["“Quoted”", "一文", "Да это он, да " * 400], ids=["quote", "Chinese", "Russian"])
 def test_wide_text_with_no_mark_may_start_with_any_character(tmp_path, start, encoding):
     assert text_of(saved(tmp_path, "a.txt", (start + TEXT).encode(encoding))) == start + TEXT
 
@@ -96,6 +96,7 @@ def test_prose_that_starts_like_rows_is_prose(tmp_path, text):
     ("keys", "message"),
     [
         ({"encoding": "klingon"}, "data.encoding cannot be 'klingon'"),
+        ({"encoding": "idna"}, "data.encoding cannot be"),
         ({"encoding": "zlib"}, "data.encoding cannot be 'zlib'"),
         ({"encoding": "latin-1"}, "Parquet or Arrow"),
         ({"format": "csv", "path": None}, "data.format is for files"),
@@ -122,11 +123,21 @@ def test_a_hub_folder_gives_each_key_its_split(tmp_path, form):
     assert "several splits" in corpus(tmp_path / "**/*.jsonl").describe()["read"]
 
 
-def test_a_corpus_with_a_few_such_words_in_its_names_is_read_whole(tmp_path):
-    names = ["a.txt", "b.txt", "contest.txt", "night train.txt", "the test.txt"]
-    for name in names:
+@pytest.mark.parametrize(
+    ("read", "left_out"),
+    [
+        ("dog-training.txt emma.txt the-turing-test.txt", ""),
+        ("dev_notes.txt train_times.txt", ""),
+        ("extra.txt train.txt", "val.txt dev_matched.txt"),
+        ("dev-docs-train.txt wiki-train.txt", "wiki-test.txt"),
+        ("test_train.txt", "test_val.txt test_test.txt"),
+        ("data/train-00000-of-00001.txt", "data/unsupervised-00000-of-00001.txt load.py notes.md CITATION.bib"),
+    ],
+)
+def test_which_names_are_of_another_split(tmp_path, read, left_out):
+    for name in f"{read} {left_out}".split():
         saved(tmp_path, name, name)
-    assert text_of(tmp_path).splitlines() == names
+    assert text_of(tmp_path, eval_path=str(saved(tmp_path, ".eval", "a b"))).split() == read.split()
 
 
 @pytest.mark.parametrize("pattern", ["", "*"])

@@ -128,7 +128,7 @@ def test_hub_tokenizers_agree_with_transformers(tmp_path, name):
     theirs, text = transformers.AutoTokenizer.from_pretrained(name), demo_text()[:100_000].strip() + "\n"
     made, ids = stored(saved(tmp_path, "a.txt", text), tokenizer=None, pretrained=name)
     ours = made.tokenizer
-    assert ids == ours.backend.encode(text, add_special_tokens=False).ids
+    assert ids == theirs(text).input_ids
     for role in ("mask", "cls", "sep", "eos", "pad"):
         assert getattr(ours, f"{role}_id") == getattr(theirs, f"{role}_token_id")
     assert not np.isin(theirs.all_special_ids, ours.ordinary_ids).any()
