@@ -1,5 +1,7 @@
 """A tiny random model of any type that `transformers` has, made by shrinking the type's default config."""
 
+import inspect
+
 import torch
 import transformers
 
@@ -126,7 +128,8 @@ def config_of(kind, style):
 
 
 def forward(model, tokens, **more):
-    uncached = {"use_cache": False} if hasattr(model.config.get_text_config(), "use_cache") else {}
+    caches = "use_cache" in inspect.signature(model.forward).parameters or hasattr(model.config, "use_cache")
+    uncached = {"use_cache": False} if caches else {}
     return model(input_ids=tokens, **uncached, **more, return_dict=True)
 
 
