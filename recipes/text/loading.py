@@ -90,9 +90,9 @@ def _from_folder(folder: Path) -> Tokenizer:
         try:
             return _through_transformers(folder, config, templates)
         except Exception as error:
-            if not (folder / "tokenizer.json").is_file() and not (
-                _is_roberta(folder) and isinstance(error, ImportError)
-            ):
+            # RoBERTa's first files can be read here too, unless a class that fails on them is named.
+            is_plain = _is_roberta(folder) and (isinstance(error, ImportError) or "tokenizer_class" not in config)
+            if not (folder / "tokenizer.json").is_file() and not is_plain:
                 raise
             log.warning(
                 "The tokenizer in %s is taken as its files have it, which its class in transformers may not: %s.",
