@@ -28,7 +28,7 @@ def settle(job: Job) -> None:
 
 @torch.no_grad()
 def evaluate(job: Job, guarded: bool = False) -> dict[str, float | None]:
-    """With `guarded`, it also warns of a metric that is no sum."""
+    """Scores the model on the evaluation data. With `guarded`, it also warns of a metric that is no sum."""
     assert job.eval is not None
     settle(job)
     modes = {module: module.training for module in job.root.modules()}

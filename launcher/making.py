@@ -7,8 +7,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
-from gacc.launcher import order
-from gacc.launcher.checkpoint import shelf
+from gacc.launcher import order, run_layout
 from gacc.launcher.config import plugins
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
@@ -44,7 +43,7 @@ def _init_run(config: Config) -> Path | None:
     if config.checkpoint.init_from is None:
         return None
     path = Path(config.checkpoint.init_from)
-    return path if shelf.listing(path) else shelf.run_of(path)
+    return path if run_layout.checkpoints(path) else run_layout.run_of(path)
 
 
 def make_task(config: Config) -> Task:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gacc.launcher import run_layout
 from gacc.launcher.assemble import assemble
 from gacc.launcher.checkpoint import shelf, state
 from gacc.launcher.cluster.folder import with_dir
@@ -19,7 +20,7 @@ def score(config: schema.Config, world: World) -> Outcome:
     )
     reader = None if source is None else shelf.open_path(Path(source), f"{key}=", world)
     if reader is not None:  # The task finds what the run kept, such as its tokenizer.
-        config = with_dir(config, shelf.run_of(reader.folder))
+        config = with_dir(config, run_layout.run_of(reader.folder))
     # No update is made, so there need be no moments and no compiled optimizer.
     job = assemble(
         config.model_copy(

@@ -63,7 +63,7 @@ class TextTask(ABC):
         return Corpus(self.data, self.style, self.run_dir, self.keys.pretrained, self._ordered)
 
     def _ordered(self, labels: list[str]) -> list[str]:
-        """The outputs of a classifier that training starts from keep their meaning."""
+        """The labels in the order of the classifier that training starts from, so its outputs keep their meaning."""
         inherited = Kept(self.init_run, {}).labels() if self.init_run else None
         known = inherited or (self.source.labels(labels) if self.source else [])
         if inherited and sorted(inherited) != sorted(labels):

@@ -1,7 +1,6 @@
 """Between gacc's own models and the folders of `transformers`, in both directions."""
 
 import json
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,8 +16,6 @@ from gacc.recipes import weights
 from gacc.recipes.layers import ACTIVATIONS
 from gacc.recipes.pretrained import WHOLE, Pretrained
 from gacc.recipes.shape import Shape, require_agreement
-
-log = logging.getLogger(__name__)
 
 State = Mapping[str, Tensor]
 _IDLE = re.compile(r"^(cls|pooler|classifier|score|qa_outputs|multiple_choice_head)\.|_ids$|\.attn\.(masked_)?bias$")
@@ -84,33 +81,35 @@ class Format:
 
     @torch.no_grad()
     def load(self, model: nn.Module, source: Pretrained, vocab_size: int, new: tuple[str, ...] = ()) -> None:
-        """`vocab_size` is that of the files. Parameters whose names start with one of `new` are not read."""
+        """Reads the stored weights, of `vocab_size` tokens, except where a name starts with one of `new`."""
         if (found := source.weights()) is None:
             return
         stored = {self._modern(weights.unwrapped(name)): tensor for name, tensor in found.items()}
         self._tie(stored, source)
-        account, head = weights.Account(), []
+        report, head = weights.LoadReport(), []
         for name, parameter in model.named_parameters():
-            theirs = [] if name.startswith(new) else self._their_names(name)
+            if name.startswith(new):
+                continue
+            theirs = self._their_names(name)
             head += theirs if name.startswith("head.") and name.rpartition(".")[0] not in self.not_a_head else []
             by_token = name in ("embeddings.tokens.weight", "head.decoder.bias")
-            targets = (parameter[:vocab_size] if by_token else parameter).chunk(max(len(theirs), 1))
+            targets = (parameter[:vocab_size] if by_token else parameter).chunk(len(theirs))
             for their_name, target in zip(theirs, targets, strict=False):
                 if (part := stored.pop(self._modern(their_name), None)) is None:
-                    account.missing.append(their_name)
+                    report.missing.append(their_name)
                 elif not part.is_floating_point() or part.itemsize == 1:
                     raise source.error(f"{their_name} is quantised, as {part.dtype}. Name the unquantised model.")
                 elif part.dim() != target.dim() or self._turned(name, part).shape != target.shape:
-                    account.misshapen.append((their_name, part.shape, self._turned(name, target).shape))
+                    report.misshapen.append((their_name, part.shape, self._turned(name, target).shape))
                 else:
                     target.copy_(self._turned(name, part))
-            if by_token:
+            if by_token and len(parameter) > vocab_size:
                 weights.grow(parameter, vocab_size)
-        account.unused = [name for name in stored if not _IDLE.search(name)]
-        account.enforce(source, head)
+        report.unused = [name for name in stored if not _IDLE.search(name)]
+        report.enforce(source, head)
 
     def _tie(self, stored: dict[str, Tensor], source: Pretrained) -> None:
-        """A file may hold a tied tensor under either of its names, or both."""
+        """Leaves each tied tensor under one name. A file may hold it under either, or both."""
         for other, own in self.ties.items():
             if other in stored and not torch.equal(stored.setdefault(own, stored[other]), stored.pop(other)):
                 raise source.error(f"its {other} differs from {own}, and gacc's own model ties them. {_USE_HF}")

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gacc.recipes.files import write_atomically
+from gacc.launcher.files import write_atomically
 from gacc.recipes.hub import first_line
 from gacc.recipes.pretrained import GENERATION, PROCESSORS, Pretrained
 from gacc.recipes.text import loading
@@ -26,7 +26,7 @@ class Export:
     """What a classifier's rows were padded with."""
 
     def complete(self, folder: Path) -> None:
-        """`folder` holds the weights and `config.json`."""
+        """Adds the tokenizer and the other settings to a folder that holds the weights and `config.json`."""
         config = json.loads((folder / "config.json").read_bytes())
         for name in PROCESSORS:
             if self.source and (settings := self.source.settings(name)) is not None:
@@ -55,12 +55,12 @@ class Export:
         _write(folder / GENERATION, generation)
 
     def _write_tokenizer(self, config: dict[str, Any], folder: Path) -> None:
-        tokenizer, settings = self.corpus.tokenizer, {}
+        tokenizer = self.corpus.tokenizer
+        changes: dict[str, Any] = {}
         if any(tokenizer.backend.encode("a").type_ids):  # gacc feeds no segment ids.
-            settings["model_input_names"] = ["input_ids", "attention_mask"]
+            changes["model_input_names"] = ["input_ids", "attention_mask"]
         elif (config.get("type_vocab_size") or 0) > 1:  # For pairs of texts. A generic tokenizer omits them.
-            settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
-        changes: dict[str, Any] = settings
+            changes["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
         if self.corpus.style == "labelled":
             changes |= {
                 "padding_side": "right",
@@ -80,10 +80,11 @@ class Export:
                 )
 
     def _difference(self, folder: Path) -> str | None:
-        if not loading.is_read_by_gacc(folder) and find_spec("transformers") is None:
+        is_read_by_gacc = loading.is_read_by_gacc(folder)
+        if not is_read_by_gacc and find_spec("transformers") is None:
             return None
         try:
-            if loading.is_read_by_gacc(folder):
+            if is_read_by_gacc:
                 ids = loading.load(str(folder / "tokenizer.json"), "OUT_DIR").backend.encode(_SAMPLE).ids
             else:
                 ids = loading.from_transformers(folder)(_SAMPLE).input_ids

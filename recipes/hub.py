@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.files import file_lock, write_atomically
 from gacc.launcher.paths import expanded
-from gacc.recipes.files import turn, write_atomically
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 20
@@ -61,7 +61,7 @@ def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None,
         for pin in pins:
             if pin is pins[-1] or not pin.exists():
                 stack.enter_context(
-                    turn(pin.with_name(f"{pin.name}.lock"), f"Waiting while another process fetches {name}")
+                    file_lock(pin.with_name(f"{pin.name}.lock"), f"Waiting while another process fetches {name}")
                 )
         try:
             return _fetch_in_turn(name, patterns, notes, pins)

@@ -39,7 +39,7 @@ class OwnTask(TextTask):
         """The keys of `config.json` beyond the shape."""
 
     def shape(self, estimate: bool = False) -> Shape:
-        """With `estimate` no text is read: no tokenizer is trained, and no vocabulary grows."""
+        """The model's sizes. With `estimate` no text is read: no tokenizer is trained, and no vocabulary grows."""
         if self.source is None:
             return self.new_shape(self.corpus.vocab_size_hint() if estimate else self.corpus.tokenizer.size)
         shape = self.format.shape(self.source, self.keys)
@@ -64,7 +64,7 @@ class OwnTask(TextTask):
         return self.filled(self.build(shape))
 
     def filled(self, model: StackT, new: tuple[str, ...] = ()) -> StackT:
-        """With the weights of `model.pretrained`, except for the parameters whose names start with one of `new`."""
+        """The model with the weights of `model.pretrained`, except where a name starts with one of `new`."""
         if self.source:
             self.format.load(model, self.source, self.shape(estimate=True).vocab_size, new)
             self.source.keep_settings(model.shape.vocab_size)

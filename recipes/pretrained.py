@@ -14,11 +14,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gacc.launcher.checkpoint import shelf
+from gacc.launcher import run_layout
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
+from gacc.launcher.files import write_atomically
 from gacc.recipes import hub
-from gacc.recipes.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Pretrained:
         self.name = name
         self._run_dir = run_dir
         self._copy = run_dir / "pretrained" if run_dir else None
-        self._resumes = run_dir is not None and bool(shelf.listing(run_dir))
+        self._resumes = run_dir is not None and bool(run_layout.checkpoints(run_dir))
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{KEY}={self.name}: {problem}")
@@ -165,7 +165,7 @@ class Pretrained:
             raise self.error(f"cannot read {path}: {error}. Fetch or copy it again.") from None
 
     def _refuse_a_run(self, folder: Path) -> None:
-        if shelf.listing(folder):
+        if run_layout.checkpoints(folder):
             raise self.error("this is a run folder. Use checkpoint.init_from, or name what `gacc export` makes of it.")
 
     def _json(self, path: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def grow(tensor: Tensor, stored: int) -> None:
 
 
 @dataclass
-class Account:
+class LoadReport:
     """How a model's parameters and the stored tensors differ. Each is known by its name in `transformers`."""
 
     missing: list[str] = field(default_factory=list)
@@ -39,8 +39,9 @@ class Account:
     """Stored tensors that are no other task's head."""
 
     def enforce(self, source: Pretrained, head: Collection[str]) -> None:
-        """Only a whole layer among the parameters named in `head` may start anew."""
-        for name, stored, wanted in sorted(self.misshapen, key=lambda each: (-len(each[1]), each[0])):
+        """Refuses weights that do not fill the model. Only a whole layer among those in `head` may start anew."""
+        if self.misshapen:
+            name, stored, wanted = min(self.misshapen, key=lambda each: (-len(each[1]), each[0]))
             raise source.error(
                 f"{name} has the shape {tuple(stored)}, and its config.json calls for {tuple(wanted)}. Restore the "
                 "config.json that the weights were saved with; gacc itself grows the vocabulary for added tokens."

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from gacc.launcher import run_layout
 from gacc.launcher.checkpoint import meaning, shelf
 from gacc.launcher.checkpoint.state import EXTRA
 from gacc.launcher.cluster.folder import with_dir
@@ -28,7 +29,7 @@ def export(source: Path, out: Path, plain: bool = False, dtype: str | None = Non
     state = {name: _rounded(name, reader.whole(name), dtype) for name in names}
     task: Any = None
     if saved.exports and not plain:
-        if run := shelf.run_of(reader.folder):
+        if run := run_layout.run_of(reader.folder):
             restore_modules(run)
         task = make_task(with_dir(from_dict(saved.config), run))
         meaning.require_same(task, reader)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gacc.launcher.checkpoint import shelf
+from gacc.launcher import run_layout
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import has_method
@@ -22,6 +22,6 @@ def require_same(task: Any, reader: Reader) -> None:
             continue
         if key != TOKENIZER:
             raise InputError(f"The weights in {reader.folder} are for {key}={saved[key]}, not {now}. Change it back.")
-        run = shelf.run_of(reader.folder)
+        run = run_layout.run_of(reader.folder)
         fix = f"Set {TOKENIZER}={run}." if run else "Put it back in its run's checkpoints/, which kept the tokenizer."
         raise InputError(f"The checkpoint {reader.folder} was trained with another tokenizer. {fix}")

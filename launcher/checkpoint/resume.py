@@ -2,9 +2,11 @@
 
 import copy
 import logging
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
+from gacc.launcher import run_layout
 from gacc.launcher.assemble import Job, assemble
 from gacc.launcher.checkpoint import shelf, state
 from gacc.launcher.checkpoint.manifest import Manifest
@@ -29,18 +31,17 @@ _DATA_PLACES = ("data.path", "data.format", "data.encoding", "data.tokenizer", "
 _ELSE = "Change it back, or start a new run from these weights with checkpoint.init_from and another run.dir."
 
 
+def _identity(task: Any, samples: Sized, method: str) -> dict[str, Any]:
+    fingerprint = {"fingerprint": str(getattr(task, method)())} if has_method(task, method) else {}
+    return {"samples": len(samples)} | fingerprint
+
+
 def data_identity(job: Job) -> dict[str, Any]:
-    task: Any = job.root.task
-    fingerprint = {"fingerprint": str(task.fingerprint())} if has_method(task, "fingerprint") else {}
-    return {"samples": len(job.train.samples)} | fingerprint
+    return _identity(job.root.task, job.train.samples, "fingerprint")
 
 
 def eval_identity(job: Job) -> dict[str, Any]:
-    if job.eval is None:
-        return {"samples": 0}
-    task: Any = job.root.task
-    fingerprint = {"fingerprint": str(task.eval_fingerprint())} if has_method(task, "eval_fingerprint") else {}
-    return {"samples": len(job.eval.samples)} | fingerprint
+    return {"samples": 0} if job.eval is None else _identity(job.root.task, job.eval.samples, "eval_fingerprint")
 
 
 def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -59,7 +60,7 @@ def _eval_differences(job: Job, saved: Manifest, changes: dict[str, str]) -> lis
 
 
 def _changes_results(key: str, changes: dict[str, str]) -> bool:
-    """A task's copy of `model` or `data` counts under that node's name."""
+    """Whether a changed key alters training. A task's copy of `model` or `data` counts under that node's name."""
     is_copy = key.startswith("task.") and changes.get(key.removeprefix("task.")) == changes[key] and key.count(".") > 1
     return key.startswith(_RESULT_KEYS) and key not in _DATA_PLACES and not is_copy
 
@@ -108,7 +109,7 @@ def _refuse_what_cannot_change(job: Job, reader: Reader, changes: dict[str, str]
 
 
 def _refuse_idle_changes(job: Job, saved: Manifest, changes: dict[str, str]) -> None:
-    """With no update left to make, a run's old results would pass for those of the new settings."""
+    """Refuses new settings for a finished run, whose old results would pass for theirs."""
     if job.steps > saved.progress.step:
         return
     keys = [key for key in changes if _changes_results(key, changes)]
@@ -164,8 +165,8 @@ def _begin(config: Config, world: World) -> tuple[Job, Progress]:
     job = assemble(config, world)
     if settings.init_moments:
         _require_moments(job, reader)
-    if settings.init_moments and settings.init_step_count:
-        progress.inherited_steps = reader.manifest.progress.step + reader.manifest.progress.inherited_steps
+        if settings.init_step_count:
+            progress.inherited_steps = reader.manifest.progress.step + reader.manifest.progress.inherited_steps
     state.load(job, reader, moments=settings.init_moments, exact=False)
     job.summary["starts from"] = str(reader.folder)
     return job, progress
@@ -173,7 +174,7 @@ def _begin(config: Config, world: World) -> tuple[Job, Progress]:
 
 def prepare(config: Config, world: World, run: Path) -> tuple[Job, Progress]:
     """The job, in the state that it trains from. The folder is changed only once that has worked."""
-    checkpoints = world.share(shelf.listing(run))
+    checkpoints = world.share(run_layout.checkpoints(run))
     reader = shelf.newest_sound(checkpoints, world) if checkpoints else None
     job, progress = _begin(config, world) if reader is None else _resume(config, world, reader)
     job.loop.inherited_steps = progress.inherited_steps

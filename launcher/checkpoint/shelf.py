@@ -3,11 +3,11 @@
 import contextlib
 import logging
 import os
-import re
 import shutil
 import time
 from pathlib import Path
 
+from gacc.launcher import run_layout
 from gacc.launcher.checkpoint import manifest as manifests
 from gacc.launcher.checkpoint import parts
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest
@@ -19,20 +19,6 @@ log = logging.getLogger(__name__)
 
 _MOST_OPENINGS = 4096
 """Beyond this, every rank opening every part would burden a shared file system."""
-
-
-def listing(run: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
-
-
-def run_of(checkpoint: Path) -> Path | None:
-    """None for a checkpoint that was copied out of its run. Either it or `checkpoints/` may be a link."""
-    for path in (checkpoint.absolute(), checkpoint.resolve()):
-        if path.parent.name == "checkpoints":
-            return path.parent.parent
-    return None
 
 
 def partial(run: Path, step: int) -> Path:
@@ -69,8 +55,8 @@ def amend(run: Path, progress: Progress) -> None:
 
 
 def prune(run: Path, keep: int | None, keep_best: bool, scored_from: int) -> None:
-    """Only the scores of step `scored_from` and later compete for the best."""
-    checkpoints = listing(run)
+    """Removes all but the newest `keep` checkpoints and, with `keep_best`, the best since step `scored_from`."""
+    checkpoints = run_layout.checkpoints(run)
     scores = {}
     for path in checkpoints if keep_best else ():
         with contextlib.suppress(Damaged):
@@ -87,7 +73,7 @@ def tidy(run: Path, resumed: Path | None) -> None:
     """Clears away unfinished saves, and sets aside the damaged checkpoints that are newer than `resumed`."""
     for path in run.glob("checkpoints/partial-*"):
         shutil.rmtree(path)
-    checkpoints = listing(run)
+    checkpoints = run_layout.checkpoints(run)
     for path in checkpoints[: checkpoints.index(resumed)] if resumed else ():
         path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
 
@@ -114,7 +100,7 @@ def newest_sound(candidates: list[Path], world: World) -> parts.Reader:
 
 def open_path(path: Path, what: str, world: World) -> parts.Reader:
     """`path` is a checkpoint, or a run folder, whose newest sound checkpoint is meant."""
-    candidates = world.share([path] if (path / manifests.FILE).exists() else listing(path))
+    candidates = world.share([path] if (path / manifests.FILE).exists() else run_layout.checkpoints(path))
     if not candidates:
         problem = "holds no checkpoint" if path.is_dir() else "is not a folder"
         raise InputError(f"{what}{path} {problem}. Name a run folder, or one of its checkpoints/step-N.")

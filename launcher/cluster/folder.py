@@ -10,11 +10,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from gacc.launcher import run_layout
 from gacc.launcher.cluster import slurm
 from gacc.launcher.cluster.lock import locked
 from gacc.launcher.config import load, saved
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.files import write_atomically
 from gacc.launcher.paths import expanded
 
 _WRITTEN_AT_THE_START = (
@@ -60,7 +62,7 @@ class Claim:
         return path
 
     def remember(self) -> None:
-        """Call it with the folder locked, before anything else is written."""
+        """Notes what the folder holds. Call it with the folder locked, before anything else is written."""
         assert self._path is not None
         self._new_files = [path for name in _WRITTEN_AT_THE_START if not os.path.lexists(path := self._path / name)]
         self._logged_before = self._logged()
@@ -70,7 +72,7 @@ class Claim:
     def _logged(self) -> int:
         """A number that moves once training has begun."""
         assert self._path is not None
-        steps = [int(path.name[5:]) for path in self._path.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
+        steps = map(run_layout.step_of, run_layout.checkpoints(self._path))
         return sum(path.stat().st_size for path in self._path.glob("metrics.jsonl")) + max(steps, default=0)
 
     def undo(self) -> None:
@@ -81,7 +83,7 @@ class Claim:
             if self._logged() not in (0, self._logged_before):
                 return
             if self._modules is not None:
-                load.write_whole(self._path / saved.MODULES, self._modules)
+                write_atomically(self._path / saved.MODULES, self._modules)
             for path in self._new_files:
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             if self._new_files and not (self._path / saved.CONFIG).exists():
@@ -93,7 +95,7 @@ class Claim:
 
 @contextlib.contextmanager
 def provisional(run_dir: str | None) -> Iterator[Claim]:
-    """Bad input leaves no new folder behind, and an old one as it was."""
+    """Claims a run folder, and on bad input removes a new one or leaves an old one as it was."""
     claim = Claim(run_dir)
     try:
         yield claim

@@ -35,7 +35,7 @@ def join(placement: Placement, config: Config, slack_s: float = 0) -> World:
     if device.type == "cuda":
         _set_up_nccl(config, placement)
 
-    timeout = wait_of(config.launch.timeout_s + slack_s)
+    timeout = torch_timeout(config.launch.timeout_s + slack_s)
     store, local_size = _meet(placement, timeout) if placement.size > 1 else (None, 1)
     threads = machine.threads_for_rank(local_size)
     # Alone, torch's own choice stands if it is lower: it leaves hyper-threads out.
@@ -45,8 +45,8 @@ def join(placement: Placement, config: Config, slack_s: float = 0) -> World:
     return World(device, placement.rank, placement.size, placement.local_rank, local_size, timeout, host)
 
 
-def wait_of(seconds: float) -> timedelta:
-    """As a time-out for torch, which counts milliseconds in 31 bits."""
+def torch_timeout(seconds: float) -> timedelta:
+    """A time-out that torch can hold: it counts milliseconds in 31 bits."""
     return timedelta(seconds=min(seconds, _LONGEST_WAIT_S))
 
 

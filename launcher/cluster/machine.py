@@ -31,7 +31,7 @@ def device_index(local_rank: int, visible: int) -> int:
 
 
 def require_working_driver() -> None:
-    """For when torch offers no GPU: raises unless that is because there is none."""
+    """Raises if the machine has a GPU that torch cannot use. Call it when torch offers none."""
     import torch
 
     try:
@@ -46,7 +46,7 @@ def require_working_driver() -> None:
 
 
 def raise_file_limit() -> None:
-    """gloo and the store keep a socket to every other rank, and the usual soft limit is 1,024 open files."""
+    """Raises the soft limit on open files, usually 1,024: gloo and the store keep a socket to every other rank."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1 << 20 if hard == resource.RLIM_INFINITY else min(hard, 1 << 20)
     if 0 <= soft < wanted:

@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import Store
 
 
 def keep_to_loopback() -> None:
-    """For a job on one machine. An interface that the user named stays."""
+    """Keeps a one-machine job on the loopback interface, unless the user named another."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
 

@@ -88,7 +88,7 @@ def set_up_worker(rank_pid: int, _worker: int) -> None:
 
 
 def _heeded() -> list[signal.Signals]:
-    """Under nohup a hang-up stays ignored."""
+    """The signals that stop a run. Under nohup a hang-up stays ignored."""
     return [number for number in STOPS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
 
 

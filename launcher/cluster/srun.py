@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import TCPStore
 
 from gacc.launcher.cluster import folder, meeting, signals
 from gacc.launcher.cluster.failure import Failure, RankFailed, announce
-from gacc.launcher.cluster.join import wait_of
+from gacc.launcher.cluster.join import torch_timeout
 from gacc.launcher.cluster.placement import Address, Placement
 from gacc.launcher.cluster.slurm import Step
 from gacc.launcher.cluster.team import Team
@@ -35,7 +35,7 @@ def tasks(step: Step, config: Config) -> Iterator["Tasks"]:
     """The first task prints a failure that all share, and no task leaves before it has."""
     with folder.provisional(str(folder.top(config.run.dir))) as claim:
         note = meeting.note_path(step, claim.make() if step.task == 0 else folder.top(config.run.dir))
-        with _team(step, note, wait_of(config.launch.timeout_s + _START_S)) as team:
+        with _team(step, note, torch_timeout(config.launch.timeout_s + _START_S)) as team:
             yield team
 
 

@@ -10,6 +10,7 @@ from gacc.launcher.config import keys
 from gacc.launcher.config.checks import check
 from gacc.launcher.config.schema import Config, Node, Slot
 from gacc.launcher.errors import InputError
+from gacc.launcher.files import write_atomically
 
 Tree = dict[str, Any]
 
@@ -61,17 +62,7 @@ def with_defaults(tree: Tree, node: type[Node] = Config) -> Tree:
 
 def write(config: Config, path: Path) -> None:
     """Plain YAML: nothing in it is an interpolation, however it looks."""
-    write_whole(path, yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True))
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A process that is killed meanwhile leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True))
 
 
 def read(path: Path) -> Config:

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from gacc.launcher.config import load, plugins
 from gacc.launcher.config.schema import Config
+from gacc.launcher.files import write_atomically
 
 CONFIG = "config.yaml"
 MODULES = "modules.json"
 
 
 def record_modules(folder: Path) -> None:
-    load.write_whole(folder / MODULES, json.dumps(list(map(str, plugins.module_folders())), indent=2) + "\n")
+    write_atomically(folder / MODULES, json.dumps(list(map(str, plugins.module_folders())), indent=2) + "\n")
 
 
 def restore_modules(folder: Path) -> None:

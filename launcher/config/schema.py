@@ -22,7 +22,7 @@ MOST_LAYERS, MOST_WIDTH = 10_000, 262_144
 Layers = Annotated[int, Field(ge=1, le=MOST_LAYERS)]
 Width = Annotated[int, Field(ge=1, le=MOST_WIDTH)]
 Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
-Lanes = Annotated[int, Field(ge=1, le=256)]
+Communicators = Annotated[int, Field(ge=1, le=256)]
 Gpus = Annotated[int, Field(ge=0, le=1024)]
 TypedGpus = Annotated[str, Field(pattern=r"^[\w.+-]+:\d{1,3}$", description="a type and a count, as in a100:8")]
 MOST_SAMPLES = 10_000_000
@@ -257,8 +257,8 @@ class Pipeline(Slot):
 
 
 class Groups(Node):
-    broadcast: Lanes = key(1, "Communicators that take parameter broadcasts in turn")
-    reduce: Lanes = key(1, "Communicators that take gradient reductions in turn")
+    broadcast: Communicators = key(1, "Communicators that take parameter broadcasts in turn")
+    reduce: Communicators = key(1, "Communicators that take gradient reductions in turn")
     hierarchical: bool = key(False, "Reduce inside each sharding group, then only that slice across groups")
     compute_stream: bool = key(False, "Issue collectives in order on the compute stream, with no overlap")
 

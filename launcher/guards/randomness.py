@@ -15,12 +15,12 @@ COUPLED = "so the run changes with the micro-batch size and the number of ranks"
 
 
 def _copy(leaf: Any) -> Any:
-    """Not a deep one, which would copy all the storage that a tensor is a view of."""
+    """Copies one leaf of a sample. `deepcopy` would copy all the storage that a tensor is a view of."""
     return leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf)
 
 
 def unseeded(task: Task, samples: Sequence[Any], draws: Sequence[tuple[int, int]]) -> str | None:
-    """What is wrong, if anything. `draws` are the index and the seed of each sample to try."""
+    """A message if a batch depends on chance beyond its samples' seeds. `draws` are each one's index and seed."""
 
     def batch(fetching: int, collating: int) -> list[Tensor]:
         seed_generators(fetching)

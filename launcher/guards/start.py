@@ -51,7 +51,7 @@ def before_training(job: Job) -> None:
 
 @contextlib.contextmanager
 def watching_the_loss(job: Job) -> Iterator[None]:
-    """Around one attempt. It looks at the first loss that has several terms."""
+    """Warns if the first loss of several terms, in the attempt that it encloses, is a mean."""
     if _is_shipped(job):
         yield
         return

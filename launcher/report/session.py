@@ -40,7 +40,7 @@ class FanOut:
 
     @contextmanager
     def _bearing_with(self, logger: Logger) -> Iterator[None]:
-        """A full disk or a lost connection in a tracker does not end the run."""
+        """Keeps a tracker's full disk or lost connection from ending the run."""
         try:
             yield
         except OSError as error:

@@ -78,7 +78,7 @@ class HfClassifier(HfTask):
         return self._labelled(self.library.config(), self.corpus.labels)
 
     def adapt(self, config: Any) -> None:
-        """A decoder finds a row's last token by the pad id in its config. An encoder may count positions from it."""
+        """Sets the pad id, by which a decoder finds a row's last token and an encoder may count positions."""
         super().adapt(config)
         for each in config, config.get_text_config():
             if getattr(each, "pad_token_id", None) is None or not self.library.is_encoder(config):
@@ -97,7 +97,7 @@ class HfClassifier(HfTask):
         self.logits(model.train(), {"tokens": rows, "mask": torch.ones_like(rows, dtype=torch.bool)})
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
-        """Ranks with different numbers of rows would call a sharded block a different number of times."""
+        """The blocks to shard: none if rows run alone, since ranks would call each a different number of times."""
         return [] if self._reads_padding else blocks.listed(model)
 
     def describe(self) -> dict[str, str]:

@@ -49,13 +49,13 @@ def load(auto: Any, config: Any, source: Pretrained, folder: Path, style: str) -
     body = {id(p) for name, p in model.base_model.named_parameters() if not _POOLER.search(name)}
     body = set() if model.base_model is model else body
     head = {name for name, p in model.named_parameters(remove_duplicate=False) if body and id(p) not in body}
-    account = weights.Account(
+    report = weights.LoadReport(
         missing=list(found["missing_keys"]),
         # A classifier for another number of labels starts anew.
         misshapen=[each for each in found["mismatched_keys"] if style != "labelled" or each[0] not in head],
         unused=[name for name in found["unexpected_keys"] if _is_of_the_body(name, model)],
     )
-    account.enforce(source, () if style == "causal" else head)
+    report.enforce(source, () if style == "causal" else head)
     return model
 
 

@@ -25,7 +25,7 @@ def undisturbed(model: Any) -> Iterator[None]:
 
 
 def sees_later_tokens(logits: Logits, rows: Tensor) -> bool:
-    """`rows` holds two different rows of ids."""
+    """Whether a position's logits depend on the tokens after it. `rows` holds two different rows of ids."""
     if (half := rows.size(1) // 2) == 0:
         return False
     before, after = (logits({"tokens": torch.cat([rows[0, :half], row[half:]])[None]})[0] for row in rows)

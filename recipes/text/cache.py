@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.files import file_lock
 from gacc.launcher.paths import expanded
-from gacc.recipes.files import turn
 from gacc.recipes.text import checksums
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def entry(root: Path, name: str, build: Callable[[Path], object]) -> Path:
         return final
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
-        with turn(
+        with file_lock(
             final.with_suffix(".lock"), "Waiting for another process, which is preparing the same text"
         ) as is_alone:
             if not checksums.is_sound(final):

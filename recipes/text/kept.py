@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.files import write_atomically
+from gacc.launcher.files import write_atomically
 from gacc.recipes.text import loading
 from gacc.recipes.text.tokenizer import Tokenizer
 

@@ -38,7 +38,7 @@ _DEFAULT_ROLES = {
 
 
 def load(name: str, key: str, run_dir: Path | None = None) -> Tokenizer:
-    """From a hub name, a folder, a run folder or a file of the `tokenizers` library."""
+    """Loads a tokenizer from a hub name, a folder, a run folder or a file of the `tokenizers` library."""
     path = hub.local(name, key)
     if not path.is_file():
         path = hub.fetch(name, _FILES, key, run_dir) / "tokenizer.json"
@@ -135,7 +135,7 @@ def _through_transformers(folder: Path, config: Config, templates: dict[str, str
 
 
 def _family(folder: Path, config: Config) -> str | None:
-    """`generic`, `bert` or `gpt2`. None for a class that only `transformers` knows."""
+    """The tokenizer's family: `generic`, `bert` or `gpt2`. None for a class that only `transformers` knows."""
     kind = _json(folder / "config.json").get("model_type")
     if kind not in (None, "bert", "gpt2"):
         return None
@@ -151,7 +151,7 @@ def _is_roberta(folder: Path) -> bool:
 
 
 def _from_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
-    """The files that BERT, GPT-2 and RoBERTa were first published with."""
+    """Builds a tokenizer from the files that BERT, GPT-2 and RoBERTa were first published with."""
     if (folder / "vocab.txt").is_file():
         tokens = _text(folder / "vocab.txt").removesuffix("\n").split("\n")
         vocabulary = {token: id for id, token in enumerate(tokens)}
@@ -166,7 +166,7 @@ def _from_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> None:
-    """Those that the settings list, which `tokenizer.json` need not."""
+    """Adds the tokens that the settings list, which `tokenizer.json` need not hold."""
     special = {_content(token): token for token in _special_tokens(config)}
     if "added_tokens_decoder" in config:
         listed = {int(id): token for id, token in config["added_tokens_decoder"].items()}
@@ -207,7 +207,7 @@ def _config(folder: Path) -> Config:
 
 
 def _templates(folder: Path) -> dict[str, str]:
-    """By the file's path in the folder."""
+    """The chat templates, by their paths in the folder."""
     files = [*folder.glob(TEMPLATE), *folder.glob(f"{NAMED_TEMPLATES}/*.jinja")]
     return {file.relative_to(folder).as_posix(): _text(file) for file in files}
 

@@ -49,7 +49,10 @@ class Rules:
 
 
 def rules_for(tokenizer: Tokenizer, style: Style, is_made_here: bool, legacy: bool) -> Rules:
-    """`is_made_here` says that gacc made the tokenizer, so that no text was written with its special tokens in mind."""
+    """How documents become ids with this tokenizer.
+
+    `is_made_here` says that gacc made it, so that no text was written with its special tokens in mind.
+    """
     if style != "causal":
         literal = legacy or tokenizer.splits_special or tokenizer.is_bytes or (style == "masked" and is_made_here)
         between = (tokenizer.sep_id,) if style == "masked" and tokenizer.sep_id is not None else ()

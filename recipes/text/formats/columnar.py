@@ -28,7 +28,7 @@ def read_arrow(path: Path, fields: Fields, advance: Advance) -> Iterator[Documen
 
 
 def _parquet(file: IO[bytes]) -> _Table:
-    """Not through `pyarrow.dataset`, whose scanner reads ahead of a slow consumer, on threads of its own."""
+    """Reads Parquet a batch at a time, with no read-ahead, so that memory stays bounded."""
     import pyarrow.parquet as pq
 
     table = pq.ParquetFile(file, buffer_size=decoding.BLOCK, pre_buffer=False)
@@ -36,7 +36,7 @@ def _parquet(file: IO[bytes]) -> _Table:
 
 
 def _arrow(file: IO[bytes]) -> _Table:
-    """`datasets` writes Arrow's stream format, and most other programs its file format."""
+    """Reads Arrow's stream format, which `datasets` writes, and its file format."""
     from pyarrow import ipc
 
     is_stream = file.read(6) != b"ARROW1"

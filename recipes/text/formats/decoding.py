@@ -36,7 +36,7 @@ codecs.register_error("gacc.mark", _mark)
 
 
 def compression(path: Path) -> str | None:
-    """By the file's ending. gzip goes by its first bytes, since downloads are often unpacked or renamed on the way."""
+    """A file's compression, by its ending. gzip goes by its first bytes: downloads are often unpacked or renamed."""
     with path.open("rb") as raw:
         is_gzip = raw.read(2) == _GZIP
     named: str | None = infer_compression(path.name)
@@ -57,7 +57,7 @@ def head(path: Path) -> bytes:
 
 
 def encoding_of(start: bytes, given: str | None = None) -> str:
-    """A byte-order mark wins over `given`."""
+    """The encoding of a file that begins with `start`. A byte-order mark wins over `given`."""
     if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
         return marked
     if given or start.count(0) <= max(len(start) // 32, 1):

@@ -63,7 +63,7 @@ class Fields(NamedTuple):
         return float(cell.replace(",", ".")) if _FRACTION.fullmatch(cell) else [] if _LIST.fullmatch(cell) else cell
 
     def document(self, values: Sequence[Any], where: str, classes: Sequence[str] = ()) -> Document:
-        """From the values at the places that `find` gave. With `classes`, the label is an index into them."""
+        """A document from the values at the places that `find` gave. With `classes`, the label indexes them."""
         text = values[0]
         if not isinstance(text, str):
             raise InputError(

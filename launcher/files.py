@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Replaces a file, so that a process that is killed meanwhile leaves the old one or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -21,7 +22,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def turn(path: Path, waiting: str) -> Iterator[bool]:
+def file_lock(path: Path, waiting: str) -> Iterator[bool]:
     """Locks `path`, and logs `waiting` if another process has. Yields False where the file system has no locks.
 
     A lock ends with its process, however that ends.
