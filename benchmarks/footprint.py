@@ -1,12 +1,17 @@
 """What a real rank holds and sends, to set beside `gacc plan`."""
 
+import ctypes
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from unittest import mock
 
+import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from gacc.launcher.assemble import assemble
+from gacc.launcher.cluster.collectives import Group, Pending
 from gacc.launcher.cluster.world import World
 from gacc.launcher.config.schema import Config
 
@@ -15,6 +20,19 @@ def _written() -> int:
     """gloo sends with writev, so the kernel's count of bytes written is the traffic."""
     lines = Path("/proc/self/io").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("wchar"))
+
+
+def _on_alias(collective: Callable[[Group, Tensor], Pending]) -> Callable[[Group, Tensor], Pending]:
+    """The same collective on a tensor that does not own its memory, so that the caller's thread frees the buffer.
+
+    The profiler misses a free on gloo's worker thread, which at random is the last to let go of a buffer.
+    """
+
+    def call(group: Group, tensor: Tensor) -> Pending:
+        memory = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
+        return Pending([collective(group, torch.frombuffer(memory, dtype=tensor.dtype))], tensor)
+
+    return call
 
 
 def _measure(config: Config, world: World) -> tuple[int, int]:
@@ -45,4 +63,5 @@ def _measure(config: Config, world: World) -> tuple[int, int]:
 
 def measure(_: Config, world: World, configs: Sequence[Config]) -> list[tuple[int, int]]:
     """For each config's second update: the most tensor bytes on any rank, and the bytes that all the ranks sent."""
-    return [_measure(config, world) for config in configs]
+    with mock.patch.multiple(Group, all_reduce=_on_alias(Group.all_reduce), broadcast=_on_alias(Group.broadcast)):
+        return [_measure(config, world) for config in configs]

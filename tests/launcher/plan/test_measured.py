@@ -56,6 +56,14 @@ def test_precisions_pipelines_and_recomputing():
 
 
 @pytest.mark.slow
+def test_the_measured_peak_repeats():
+    """In bf16 the first weights travel as fp32 copies, which gloo's thread could free unseen by the profiler."""
+    case = keys("Bert", 2, {"precision": "bf16", "accumulation.dtype": "bf16", "optimizer": "sgd"})
+    peaks = [peak for peak, _ in on_ranks(2, measure, case, [configure(case)] * 6)[0]]
+    assert max(peaks) == pytest.approx(min(peaks), rel=0.01)
+
+
+@pytest.mark.slow
 def test_groups():
     cases = [
         *(HIERARCHY | {"sharding.stage": stage} for stage in range(4)),
