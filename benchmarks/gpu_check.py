@@ -25,6 +25,7 @@ KERNEL_TESTS = [
 TRAINING_TESTS = [
     f"tests/launcher/{name}.py"
     for name in (
+        "commands/test_on_gpu",
         *("test_parity", "test_precision", "test_cuda", "strategies/test_scaler", "checkpoint/test_resume"),
         *("engine/test_stages", "engine/test_gathers", "pipeline/test_pipeline", "checkpoint/test_staging"),
     )
@@ -86,8 +87,8 @@ def main() -> int:
         return measure(device, options.tiny)
 
     parts = {
-        "kernel_tests": ((), lambda: tests(KERNEL_TESTS, workers, "start_up" if options.tiny else "")),
         "training_tests": (LAUNCHER, lambda: tests(TRAINING_TESTS, workers, "five_and" if options.tiny else "")),
+        "kernel_tests": ((), lambda: tests(KERNEL_TESTS, workers, "start_up" if options.tiny else "")),
         "kernel_times": ((), lambda: kernels.measure(device, options.tiny)),
         "bert_large": ((*LAUNCHER, "transformers"), bert_large),
     }
