@@ -82,12 +82,13 @@ def sbatch(folder, options, *overrides, before="srun"):
 
 
 def ended(job):
-    """Waits for the job, skipping the pause after a requeue. Returns its exit status and how often it was requeued."""
+    """Waits for the job, with a short pause after a requeue. Returns its exit status and how often it was requeued."""
 
     def is_over():
         rows = [row.split() for row in run("squeue", "-h", "-r", "-j", job, "-o", "%i %T %r").splitlines()]
         for name, state, reason, *_ in rows:
             if (state, reason) == ("PENDING", "BeginTime"):
+                time.sleep(1.1)  # A node fails a job that starts again in the second in which it was killed.
                 subprocess.run(["scontrol", "update", f"JobId={name}", "StartTime=now"], capture_output=True)
         return not rows
 
