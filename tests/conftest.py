@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, where s
 # Set GACC_TEST_DEVICE=cuda to run the kernel and parity tests on GPUs. Triton reads its switch on import.
 if os.environ.setdefault("GACC_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
+
+# `nohup` and a script's `&` ignore these, and the jobs that the tests signal would inherit that. A handler is not
+# inherited, so one that does nothing leaves pytest as it was started and gives its children the default.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 with contextlib.suppress(ImportError):  # The kernel tests need only torch, Triton and pytest.
     from hypothesis import settings
