@@ -15,6 +15,8 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import divisors
 
 MAX_LAYERS, MAX_WIDTH, MAX_PARAMETERS = 10_000, 262_144, 10**13
+SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn")
+"""The keys of `model` that the files of `model.pretrained` decide."""
 
 Layers = Annotated[int, Field(ge=1, le=MAX_LAYERS)]
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
@@ -25,10 +27,21 @@ class Model(Node):
     """Shapes for the shipped tasks."""
 
     pretrained: PathText | None = key(None, "A hub name or a folder to take the weights, shape and tokenizer from")
+    init: Literal["pretrained", "random"] = key(
+        "pretrained", "`random` takes only the shape and the tokenizer from `pretrained`, and draws the weights"
+    )
     layers: Layers | None = key(None, "Transformer blocks; null: as in `pretrained`, else 2")
     hidden: Width | None = key(None, "Width of the residual stream; null: as in `pretrained`, else 128")
     heads: Width | None = key(None, "Attention heads, which must divide `hidden`; null: as in `pretrained`, else 2")
-    dropout: Fraction | None = key(None, "Every dropout probability; null: as in `pretrained`, else 0.1")
+    kv_heads: Width | None = key(
+        None, "A Llama's heads of keys and values, which must divide `heads`; null: as in `pretrained`, else `heads`"
+    )
+    ffn: Width | None = key(
+        None, "Width inside the feed-forward; null: as in `pretrained`, else 4 x `hidden`, or 8/3 of it in a Llama"
+    )
+    dropout: Fraction | None = key(
+        None, "Every dropout probability; null: as in `pretrained`, else 0.1, or 0 in a Llama"
+    )
 
 
 class Data(Loading):
@@ -59,6 +72,11 @@ def _check(config: Any) -> None:
         raise InputError(
             f"model.heads={model.heads} does not divide model.hidden={model.hidden}. Valid: {divisors(model.hidden)}."
         )
+    if model is not None and model.heads and model.kv_heads and model.heads % model.kv_heads:
+        raise InputError(
+            f"model.kv_heads={model.kv_heads} does not divide model.heads={model.heads}. "
+            f"Valid: {divisors(model.heads)}."
+        )
     if model is not None and (parameters := 12 * (model.layers or 2) * (model.hidden or 128) ** 2) > MAX_PARAMETERS:
         raise InputError(
             f"model.layers={model.layers} and model.hidden={model.hidden} make {parameters:.1e} parameters, and the "
@@ -81,10 +99,10 @@ SETTINGS = TaskSettings(
     data=Data,
     check=_check,
     notes=_notes,
-    replaces={"model.pretrained": ("data.tokenizer", "model.layers", "model.hidden", "model.heads")},
+    replaces={"model.pretrained": ("data.tokenizer", *(f"model.{size}" for size in SIZES))},
     for_check={"model.dropout": 0.0},
     location_keys=("data.path", "data.format", "data.encoding", "data.tokenizer", "data.cache_dir"),
-    start_keys=("model.pretrained",),
+    start_keys=("model.pretrained", "model.init"),
     eval_keys=("data.eval_path",),
     asset_keys=("data.tokenizer",),
     assets=("tokenizer", "labels.json", "pretrained", "revisions"),

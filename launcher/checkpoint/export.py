@@ -2,35 +2,37 @@
 
 import contextlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from gacc.launcher.checkpoint import signature
+from gacc.launcher.checkpoint.lazy_state import SHARD_BYTES, LazyState, LazyTensor
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.tensors import EXTRA
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.files import atomic_path
 from gacc.launcher.model.parameters import DTYPES
 
 
-def export(reader: Reader, out: Path, task: Any = None, dtype: str | None = None) -> None:
-    """Writes the weights through the `export` of `task`, or with no task as `model.safetensors`."""
+def export(
+    reader: Reader, out: Path, task: Any = None, dtype: str | None = None, shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Writes the weights through the `export` of `task`, or with no task as safetensors under their own names."""
     names = [name for name in (*reader.manifest.tensors, *reader.manifest.aliases) if not name.endswith(EXTRA)]
-    state = {name: _rounded(name, reader.whole(name), dtype) for name in names}
+    state = LazyState({name: _lazy(reader, name, dtype) for name in names}, shard_bytes)
     if task is not None:
         signature.require_same(task, reader)
+    is_new = not os.path.exists(out)  # noqa: PTH110  (pathlib's raises for some paths.)
     try:
         out.mkdir(parents=True, exist_ok=True)
         before = _weight_files(out)
-        if task is not None:
-            task.export(state, out)
-        else:
-            with atomic_path(out / "model.safetensors") as partial:
-                save_file(state, partial, {"format": "pt"})
+        if task is None:
+            state.save(out)
+        else:  # A user's own `export` may need a real dict.
+            task.export(state if task.export.__module__.startswith("gacc.") else dict(state), out)
         # safetensors makes files that only their owner can read, which a server under another user could not load.
         os.umask(umask := os.umask(0o077))
         for path, _ in _weight_files(out) - before:
@@ -38,13 +40,22 @@ def export(reader: Reader, out: Path, task: Any = None, dtype: str | None = None
                 path.chmod(0o666 & ~umask)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot write in {out}: {getattr(error, 'strerror', None) or error}.") from None
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):  # Only if nothing was written.
+                out.rmdir()
 
 
-def _rounded(name: str, tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
-    if dtype is None or not tensor.is_floating_point():
-        return tensor
+def _lazy(reader: Reader, name: str, dtype: str | None) -> LazyTensor:
+    stored = reader.manifest.tensors[reader.stored_name(name)]
+    like = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="meta")
+    tensor = LazyTensor(like, partial(reader.whole, name))
+    return tensor.map(partial(_rounded, name, dtype)) if dtype and like.is_floating_point() else tensor
+
+
+def _rounded(name: str, dtype: str, tensor: torch.Tensor) -> torch.Tensor:
     rounded = tensor.to(DTYPES[dtype])
-    if tensor.itemsize > 1 and (lost := rounded.isinf() & tensor.isfinite()).any():
+    if not tensor.is_meta and tensor.itemsize > 1 and (lost := rounded.isinf() & tensor.isfinite()).any():
         raise InputError(
             f"--dtype {dtype} cannot hold {name}, which has the value {tensor[lost][0]:.3g}. Use a wider dtype."
         )

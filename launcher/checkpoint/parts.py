@@ -1,7 +1,6 @@
 """The safetensors files that hold a checkpoint's tensors, one for each rank that saved it."""
 
 import hashlib
-import json
 import math
 import os
 from collections import defaultdict
@@ -13,19 +12,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from gacc.launcher.checkpoint import tensor_file
 from gacc.launcher.checkpoint.manifest import WEIGHTS, Damaged, Entry, Manifest, Part
 from gacc.launcher.errors import InputError
-
-_CODES = {
-    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64",
-    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
-    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8", torch.bool: "BOOL",
-}  # fmt: skip
-
-
-def can_store(dtype: torch.dtype) -> bool:
-    return dtype in _CODES
 
 
 def write(path: Path, tensors: Mapping[Entry, Sequence[Tensor]]) -> Part:
@@ -35,20 +24,8 @@ def write(path: Path, tensors: Mapping[Entry, Sequence[Tensor]]) -> Part:
     lock, so that training runs meanwhile.
     """
     entries = sorted(tensors, key=lambda entry: -tensors[entry][0].itemsize)  # Keeps every tensor aligned.
-    header, end = {}, 0
-    for entry in entries:
-        start, end = end, end + sum(chunk.nbytes for chunk in tensors[entry])
-        header[entry.key] = {
-            "dtype": _CODES[tensors[entry][0].dtype],
-            "shape": [entry.length],
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    blocks: list[Any] = [
-        len(text).to_bytes(8, "little") + text,
-        *(chunk.view(torch.uint8).numpy().data for entry in entries for chunk in tensors[entry] if len(chunk)),
-    ]
+    start = tensor_file.header({entry.key: (tensors[entry][0].dtype, (entry.length,)) for entry in entries})
+    blocks = [start, *(tensor_file.raw(chunk) for entry in entries for chunk in tensors[entry])]
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for block in blocks:
@@ -56,7 +33,7 @@ def write(path: Path, tensors: Mapping[Entry, Sequence[Tensor]]) -> Part:
             digest.update(block)
         file.flush()
         os.fsync(file.fileno())
-    return Part(file=path.name, bytes=8 + len(text) + end, sha256=digest.hexdigest(), entries=entries)
+    return Part(file=path.name, bytes=sum(map(len, blocks)), sha256=digest.hexdigest(), entries=entries)
 
 
 def verify(folder: Path, part: Part) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.checkpoint.manifest import Stored
-from gacc.launcher.checkpoint.parts import Reader, can_store
+from gacc.launcher.checkpoint.parts import Reader
+from gacc.launcher.checkpoint.tensor_file import can_store
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import local_part
 from gacc.launcher.errors import InputError

@@ -1,19 +1,14 @@
 """Where a rank's first weights come from: the fourth phase of building."""
 
 from collections.abc import Iterable
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.model.first_weights import WeightSource
 from gacc.ops.layout import Bucket
 from gacc.ops.shard import Piece
-
-
-class WeightSource(Protocol):
-    def fill(self, name: str, offset: int, out: Tensor) -> None:
-        """Copies a run of the flattened tensor `name`, from `offset` on, into `out`, if this source has it."""
 
 
 class ModelWeights:

@@ -11,11 +11,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from gacc.launcher.checkpoint.lazy_state import WHOLE
 from gacc.launcher.io.files import atomic_path
 from gacc.recipes.common.layers import ACTIVATIONS
 from gacc.recipes.common.shape import Shape, require_agreement
 from gacc.recipes.pretrained import weights
-from gacc.recipes.pretrained.source import WHOLE, Pretrained
+from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.settings import Model
 
 State = Mapping[str, Tensor]
@@ -70,8 +71,8 @@ class Format:
             values[field] = value = default if config.get(key) is None else config[key]
             if value is not None and not _fits(value, default):
                 raise source.error(f"its config.json has {key}={value!r}, which is not a valid value.")
-        require_agreement(keys, values["layers"], values["hidden"], values["heads"])
         values["inner"] = values["inner"] or 4 * values["hidden"]
+        require_agreement(keys, *(values[field] for field in ("layers", "hidden", "heads", "heads", "inner")))
         if keys.dropout is not None:
             values["dropout"] = keys.dropout
         else:

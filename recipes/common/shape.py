@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import psutil
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.settings import Model
+from gacc.recipes.settings import SIZES, Model
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ def from_keys(keys: Model, vocab_size: int, positions: int, norm_eps: float, bia
     )
 
 
-def require_agreement(keys: Model, layers: int | None, hidden: int | None, heads: int | None) -> None:
-    """Refuses `model` keys that differ from the given sizes, which come from the files of `model.pretrained`."""
-    for name, found in {"layers": layers, "hidden": hidden, "heads": heads}.items():
+def require_agreement(keys: Model, *sizes: int | None) -> None:
+    """Refuses `model` keys that differ from the sizes in the files of `model.pretrained`, in the order of `SIZES`."""
+    for name, found in zip(SIZES, sizes, strict=True):
         if (asked := getattr(keys, name)) not in (None, found):
             raise InputError(
                 f"model.{name}={asked}, but model.pretrained={keys.pretrained} has {found or 'no such setting'}. "

@@ -46,7 +46,8 @@ class TextTask(ABC):
         self.keys = _validated(Model, model, "model")
         self.data = _validated(Data, data, "data")
         self.run_dir, self.init_run = run_dir, init_run
-        self.source = Pretrained(self.keys.pretrained, run_dir) if self.keys.pretrained else None
+        name = self.keys.pretrained
+        self.source = Pretrained(name, run_dir, self.keys.init == "pretrained") if name else None
 
     @property
     @abstractmethod
@@ -162,7 +163,8 @@ class TextTask(ABC):
         Export(self.corpus, self.source, self.pad_id if self.style == "labelled" else None).complete(folder)
 
     def describe(self) -> dict[str, str]:
-        start = {"pretrained": self.source.name} if self.source else {}
+        random = ", only its shape and tokenizer" if self.keys.init == "random" else ""
+        start = {"pretrained": self.source.name + random} if self.source else {}
         return {"task": self.title(), **start, **self.corpus.describe()}
 
 

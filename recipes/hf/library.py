@@ -57,7 +57,7 @@ class Library:
         except Exception as error:  # Each model's class validates in its own way.
             raise self.source.error(f"transformers refuses its config.json: {error}") from None
         text = config.get_text_config()
-        sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads")
+        sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
         require_agreement(self.keys, *(getattr(text, size, None) for size in sizes))
         for key in _POSITIONS:
             if isinstance(positions := getattr(text, key, None), int) and positions > 0:
@@ -103,6 +103,7 @@ class Library:
         return self._for_training(model)
 
     def save(self, style: Style, config: Any, state: State, folder: Path) -> None:
+        state = dict(state)
         with torch.device("meta"):
             model: Any = self.blank(style, config)
         first: dict[int, str] = {}

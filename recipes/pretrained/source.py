@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import write_atomically
@@ -31,7 +32,6 @@ PROCESSORS = (
     "chat_template.json",
 )
 SETTINGS = ("config.json", GENERATION, *PROCESSORS)
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LIMITS = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), MAX_LAYERS)
 _LIMITS |= dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), MAX_WIDTH)
 _VOCAB_SIZE_FILE = "vocab_size.json"
@@ -43,8 +43,9 @@ class Pretrained:
     A run that has a checkpoint goes on even if the files are gone.
     """
 
-    def __init__(self, name: str, run_dir: Path | None) -> None:
+    def __init__(self, name: str, run_dir: Path | None, with_weights: bool = True) -> None:
         self.name = name
+        self._with_weights = with_weights
         self._run_dir = run_dir
         self._copy = run_dir / "pretrained" if run_dir else None
         self._resumes = run_dir is not None and bool(run_folder.checkpoints(run_dir))
@@ -116,7 +117,12 @@ class Pretrained:
             write_atomically(self._copy / "source.txt", self.name)
 
     def weights_folder(self) -> Path | None:
-        """The folder that holds the weights, fetched if need be. None if they are gone and the run has a checkpoint."""
+        """The folder that holds the weights, fetched if need be.
+
+        None under `model.init=random`, or if they are gone and the run has a checkpoint.
+        """
+        if not self._with_weights:
+            return None
         try:
             folder = hub.fetch(self.name, [WHOLE, INDEX], KEY, self._run_dir)
             if not (folder / WHOLE).is_file() and not (folder / INDEX).is_file():
@@ -125,7 +131,7 @@ class Pretrained:
                     f"there is no {WHOLE}. gacc reads no pickled weights; `save_pretrained` in transformers "
                     "writes them as safetensors."
                 )
-            if (shards := self._files(folder)) != [WHOLE]:
+            if (shards := self.files(folder)) != [WHOLE]:
                 hub.fetch(self.name, list(map(glob.escape, shards)), KEY, self._run_dir)
             if absent := [name for name in shards if not (folder / name).is_file()]:
                 raise self.error(f"{INDEX} names {absent[0]}, which is not there. Fetch or copy it again.")
@@ -140,19 +146,19 @@ class Pretrained:
         if (folder := self.weights_folder()) is None:
             return None
         tensors: dict[str, Tensor] = {}
-        for name in self._files(folder):
-            with self._reading(folder / name):
+        for name in self.files(folder):
+            with self.reading(folder / name):
                 tensors |= load_file(folder / name)
         return tensors
 
     def stored_names(self, folder: Path) -> list[str]:
         names: list[str] = []
-        for name in self._files(folder):
-            with self._reading(folder / name), safe_open(folder / name, "pt") as file:
+        for name in self.files(folder):
+            with self.reading(folder / name), safe_open(folder / name, "pt") as file:
                 names += file.keys()
         return names
 
-    def _files(self, folder: Path) -> list[str]:
+    def files(self, folder: Path) -> list[str]:
         if (folder / WHOLE).is_file():
             return [WHOLE]
         files = self._json(folder / INDEX).get("weight_map")
@@ -161,7 +167,7 @@ class Pretrained:
         return sorted(set(files.values()))
 
     @contextlib.contextmanager
-    def _reading(self, path: Path) -> Iterator[None]:
+    def reading(self, path: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError) as error:

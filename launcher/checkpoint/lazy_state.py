@@ -1,0 +1,91 @@
+"""A `state_dict()` that is read a tensor at a time, and written as the shards and index that `transformers` loads."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gacc.launcher.checkpoint import tensor_file
+from gacc.launcher.io.files import atomic_path
+
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 5 * 10**9
+_SHARDS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    like: Tensor
+    """A meta tensor of the same shape and dtype."""
+    load: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "LazyTensor":
+        return cls(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), lambda: tensor)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "LazyTensor":
+        return LazyTensor(change(self.like), lambda: change(self.load()))
+
+
+@dataclass(frozen=True, eq=False)
+class LazyState(Mapping[str, Tensor]):
+    tensors: Mapping[str, LazyTensor]
+    shard_bytes: int = SHARD_BYTES
+    """The most bytes of tensors in a file. A larger tensor has one to itself."""
+
+    @classmethod
+    def of(cls, state: Mapping[str, Tensor]) -> "LazyState":
+        return state if isinstance(state, LazyState) else cls({name: LazyTensor.of(x) for name, x in state.items()})
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name].load()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def save(self, folder: Path) -> None:
+        """Writes `model.safetensors`, or shards and their index. An earlier export stays until all are written."""
+        shards = self._shards()
+        several = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": names for n, names in enumerate(shards, 1)}
+        files = several if len(shards) > 1 else {WHOLE: shards[0]}
+        with contextlib.ExitStack() as stack:
+            if files is several:  # Entered first, so that it takes its name last.
+                total = sum(tensor.like.nbytes for tensor in self.tensors.values())
+                places = {name: file for file, names in files.items() for name in names}
+                index = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2, sort_keys=True)
+                stack.enter_context(atomic_path(folder / INDEX)).write_text(index + "\n", encoding="utf-8")
+            for file, names in files.items():
+                self._write(stack.enter_context(atomic_path(folder / file)), names)
+        # Loaders would prefer an earlier export's whole file to these shards.
+        for path in (*folder.glob(_SHARDS), folder / (WHOLE if files is several else INDEX)):
+            if path.name not in files:
+                path.unlink(missing_ok=True)
+
+    def _shards(self) -> list[list[str]]:
+        shards: list[list[str]] = [[]]
+        filled = 0
+        for name, tensor in self.tensors.items():
+            if shards[-1] and filled + tensor.like.nbytes > self.shard_bytes:
+                shards.append([])
+                filled = 0
+            shards[-1].append(name)
+            filled += tensor.like.nbytes
+        return shards
+
+    def _write(self, path: Path, names: list[str]) -> None:
+        likes = {name: self.tensors[name].like for name in names}
+        names = sorted(names, key=lambda name: -likes[name].itemsize)
+        with path.open("wb") as file:
+            file.write(tensor_file.header({n: (likes[n].dtype, likes[n].shape) for n in names}, {"format": "pt"}))
+            for name in names:
+                file.write(tensor_file.raw(self[name]))

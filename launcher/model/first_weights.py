@@ -1,0 +1,75 @@
+"""The first values of a model on the meta device, as its task's `initialise` describes them."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from gacc.launcher.errors import InputError
+
+BLOCK = 1 << 20
+"""Elements drawn from one seed. A rank draws only the blocks that its slices touch."""
+
+
+@runtime_checkable
+class WeightSource(Protocol):
+    def fill(self, name: str, offset: int, out: Tensor) -> None:
+        """Copies a run of the flattened tensor `name`, from `offset` on, into `out`, if this source has it."""
+
+
+Start = Distribution | float | Tensor | WeightSource
+"""A tensor's first values: the distribution of each element, a constant, the values, or where to read them."""
+Initialise = Callable[[str, tuple[int, ...]], Start]
+
+
+class FirstWeights:
+    """A `WeightSource` in which a random element depends only on the seed, its tensor's name and its index."""
+
+    def __init__(self, initialise: Initialise, model: nn.Module, seed: int) -> None:
+        self._initialise, self._seed = initialise, seed
+        self.shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.is_meta}
+
+    def start(self, name: str) -> Start:
+        """What `initialise` returns for a parameter. Raises if that does not describe its values."""
+        start = self._initialise(name, shape := self.shapes[name])
+        if isinstance(start, Distribution):
+            fits, found = not start.batch_shape + start.event_shape, "a distribution of several numbers"
+        elif isinstance(start, Tensor):
+            fits = start.shape == shape and not start.is_meta
+            found = f"a {start.device.type} tensor of shape {tuple(start.shape)}"
+        else:
+            fits, found = isinstance(start, int | float | WeightSource), type(start).__name__
+        if not fits:
+            raise InputError(
+                f"The task's initialise returned {found} for {name}. Return the distribution of one element, such as "
+                f"torch.distributions.Normal(0.0, 0.02), a number, or a tensor of shape {shape}."
+            )
+        return start
+
+    def fill(self, name: str, offset: int, out: Tensor) -> None:
+        if name not in self.shapes:
+            return
+        start = self.start(name)
+        if isinstance(start, Distribution):
+            self._draw(start, name, offset, out)
+        elif isinstance(start, Tensor):
+            out.copy_(start.detach().reshape(-1)[offset : offset + len(out)])
+        elif isinstance(start, WeightSource):
+            start.fill(name, offset, out)
+        else:
+            out.fill_(start)
+
+    def _draw(self, distribution: Distribution, name: str, offset: int, out: Tensor) -> None:
+        """Draws on the CPU, so that the run's device does not change the numbers."""
+        size, end = math.prod(self.shapes[name]), offset + len(out)
+        with torch.random.fork_rng(devices=[]):
+            for first in range(offset // BLOCK * BLOCK, end, BLOCK):
+                digest = hashlib.sha256(f"{self._seed} {name} {first}".encode()).digest()
+                torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+                block = distribution.sample((min(BLOCK, size - first),))
+                low, high = max(first, offset), min(first + BLOCK, end)
+                out[low - offset : high - offset].copy_(block[low - first : high - first])
