@@ -53,6 +53,11 @@ class Troubled:
             raise ZeroDivisionError("planted")
         if self.does == "stall_save":
             os.fsync = lambda _: time.sleep(600)
+        if self.does == "slow_save":
+            from gacc.launcher.checkpoint import tensor_file
+
+            raw, waits = tensor_file.raw, [1.5] * 5
+            tensor_file.raw = lambda chunk: (time.sleep(waits.pop() if waits else 0), raw(chunk))[1]
         if self.does == "kill_launcher":
             os.kill(os.getppid(), signal.SIGKILL)
         while self.does == "pause" and not Path("go").exists():

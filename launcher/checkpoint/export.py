@@ -16,13 +16,19 @@ from gacc.launcher.checkpoint.tensors import EXTRA
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.parameters import DTYPES
 
+_CHUNK = 1 << 20
+"""Elements that are rounded at once."""
+
 
 def export(
-    reader: Reader, out: Path, task: Any = None, dtype: str | None = None, shard_bytes: int = SHARD_BYTES
+    reader: Reader, out: Path, task: Any = None, dtype: str | None = None, shard_bytes: int | None = None
 ) -> None:
     """Writes the weights through the `export` of `task`, or with no task as safetensors under their own names."""
+    is_users = task is not None and not task.export.__module__.startswith("gacc.")
+    if is_users and shard_bytes is not None:
+        raise InputError("--shard-size has no effect on the task's own export(). Leave it out, or add --plain.")
     names = [name for name in (*reader.manifest.tensors, *reader.manifest.aliases) if not name.endswith(EXTRA)]
-    state = LazyState({name: _lazy(reader, name, dtype) for name in names}, shard_bytes)
+    state = LazyState({name: _lazy(reader, name, dtype) for name in names}, shard_bytes or SHARD_BYTES)
     if task is not None:
         signature.require_same(task, reader)
     is_new = not os.path.exists(out)  # noqa: PTH110  (pathlib's raises for some paths.)
@@ -32,7 +38,7 @@ def export(
         if task is None:
             state.save(out)
         else:  # A user's own `export` may need a real dict.
-            task.export(state if task.export.__module__.startswith("gacc.") else dict(state), out)
+            task.export(dict(state) if is_users else state, out)
         # safetensors makes files that only their owner can read, which a server under another user could not load.
         os.umask(umask := os.umask(0o077))
         for path, _ in _weight_files(out) - before:
@@ -49,17 +55,23 @@ def export(
 def _lazy(reader: Reader, name: str, dtype: str | None) -> LazyTensor:
     stored = reader.manifest.tensors[reader.stored_name(name)]
     like = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="meta")
-    tensor = LazyTensor(like, partial(reader.whole, name))
-    return tensor.map(partial(_rounded, name, dtype)) if dtype and like.is_floating_point() else tensor
+    if dtype is None or not like.is_floating_point() or like.dtype == DTYPES[dtype]:
+        return LazyTensor(like, partial(reader.whole, name))
+    return LazyTensor(like.to(DTYPES[dtype]), partial(_rounded, reader, name, like, dtype))
 
 
-def _rounded(name: str, dtype: str, tensor: torch.Tensor) -> torch.Tensor:
-    rounded = tensor.to(DTYPES[dtype])
-    if not tensor.is_meta and tensor.itemsize > 1 and (lost := rounded.isinf() & tensor.isfinite()).any():
-        raise InputError(
-            f"--dtype {dtype} cannot hold {name}, which has the value {tensor[lost][0]:.3g}. Use a wider dtype."
-        )
-    return rounded
+def _rounded(reader: Reader, name: str, like: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Reads a tensor in another dtype, a chunk at a time, so that it is never whole in both."""
+    rounded = torch.empty(like.numel(), dtype=DTYPES[dtype], device="cpu")
+    for start in range(0, len(rounded), _CHUNK):
+        part = rounded[start : start + _CHUNK]
+        reader.fill(name, start, exact := torch.zeros_like(part, dtype=like.dtype))
+        part.copy_(exact)
+        if exact.itemsize > 1 and (lost := part.isinf() & exact.isfinite()).any():
+            raise InputError(
+                f"--dtype {dtype} cannot hold {name}, which has the value {exact[lost][0]:.3g}. Use a wider dtype."
+            )
+    return rounded.view(like.shape)
 
 
 def _weight_files(folder: Path) -> set[tuple[Path, int]]:

@@ -67,7 +67,11 @@ class LazyState(Mapping[str, Tensor]):
             for file, names in files.items():
                 self._write(stack.enter_context(atomic_path(folder / file)), names)
         # Loaders would prefer an earlier export's whole file to these shards.
-        for path in (*folder.glob(_SHARDS), folder / (WHOLE if files is several else INDEX)):
+        for path in (
+            *folder.glob(_SHARDS),
+            *folder.glob(f"{_SHARDS}.partial"),
+            folder / (WHOLE if files is several else INDEX),
+        ):
             if path.name not in files:
                 path.unlink(missing_ok=True)
 

@@ -1,39 +1,63 @@
 """The safetensors files that hold a checkpoint's tensors, one for each rank that saved it."""
 
+import contextlib
 import hashlib
+import itertools
 import math
 import os
+import resource
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from gacc.launcher.checkpoint import tensor_file
 from gacc.launcher.checkpoint.manifest import WEIGHTS, Damaged, Entry, Manifest, Part
+from gacc.launcher.checkpoint.staging import Snapshot
+from gacc.launcher.cluster import watchdog
 from gacc.launcher.errors import InputError
 
+_SYNC_BYTES = 1 << 32
+"""The most bytes that wait for one sync, during which the watchdog sees no progress."""
 
-def write(path: Path, tensors: Mapping[Entry, Sequence[Tensor]]) -> Part:
-    """Writes and syncs a part, from each tensor's chunks.
+
+@dataclass(frozen=True)
+class Contents:
+    """What a part is to hold, in the order of the file."""
+
+    dtypes: dict[Entry, torch.dtype]
+    values: Snapshot
+
+    @classmethod
+    def of(cls, tensors: Mapping[Entry, Tensor], limit: int, device: torch.device) -> "Contents":
+        """Takes a snapshot of the tensors, in which at most `limit` bytes are copies."""
+        entries = sorted(tensors, key=lambda entry: -tensors[entry].itemsize)  # Keeps every tensor aligned.
+        values = Snapshot([tensors[entry] for entry in entries], limit, device)
+        return cls({entry: tensors[entry].dtype for entry in entries}, values)
+
+
+def write(path: Path, contents: Contents) -> Part:
+    """Writes and syncs a part.
 
     Not `save_file`: this hashes as it goes, makes no second copy of the tensors, and lets go of the interpreter's
     lock, so that training runs meanwhile.
     """
-    entries = sorted(tensors, key=lambda entry: -tensors[entry][0].itemsize)  # Keeps every tensor aligned.
-    start = tensor_file.header({entry.key: (tensors[entry][0].dtype, (entry.length,)) for entry in entries})
-    blocks = [start, *(tensor_file.raw(chunk) for entry in entries for chunk in tensors[entry])]
-    digest = hashlib.sha256()
+    start = tensor_file.header({entry.key: (dtype, (entry.length,)) for entry, dtype in contents.dtypes.items()})
+    digest, size = hashlib.sha256(), 0
     with path.open("wb") as file:
-        for block in blocks:
+        for block in itertools.chain([memoryview(start)], map(tensor_file.raw, contents.values)):
             file.write(block)
             digest.update(block)
+            size += len(block)
+            if size % _SYNC_BYTES < len(block):
+                os.fsync(file.fileno())
+            watchdog.beat()
         file.flush()
         os.fsync(file.fileno())
-    return Part(file=path.name, bytes=sum(map(len, blocks)), sha256=digest.hexdigest(), entries=entries)
+    return Part(file=path.name, bytes=size, sha256=digest.hexdigest(), entries=list(contents.dtypes))
 
 
 def verify(folder: Path, part: Part) -> None:
@@ -53,24 +77,34 @@ class Reader:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
         self.manifest = manifest
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, tensor_file.TensorFile] = {}
+        self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2  # Half are left for sockets and data.
         self._index: defaultdict[tuple[str, str], list[tuple[Entry, str]]] = defaultdict(list)
         for part in manifest.parts:
             for entry in part.entries:
                 self._index[entry.kind, entry.name].append((entry, part.file))
 
     def hold(self) -> None:
-        """Maps every part now, so that a live run may prune this checkpoint before it is read."""
-        for part in self.manifest.parts:
-            self._open(part.file)
+        """Opens the parts now, so that a live run may prune this checkpoint before it is read."""
+        for part in self.manifest.parts[: self._most_open]:
+            with self._explained():
+                self._open(part.file)
 
-    def _open(self, file: str) -> Any:
-        if file not in self._files:
-            try:
-                self._files[file] = safe_open(self.folder / file, "pt")
-            except FileNotFoundError:
-                raise InputError(f"{self.folder} was removed while it was read. Try again.") from None
-        return self._files[file]
+    def _open(self, name: str) -> tensor_file.TensorFile:
+        if name not in self._files:
+            if len(self._files) >= self._most_open:
+                self._files.popitem()  # The newest, so that the held ones stay.
+            self._files[name] = tensor_file.TensorFile(self.folder / name)
+        return self._files[name]
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, EOFError):
+            raise InputError(f"{self.folder} was removed or changed while it was read. Try again.") from None
+        except OSError as error:
+            raise InputError(f"{self.folder} cannot be read: {error.strerror}.") from None
 
     def stored_name(self, name: str) -> str:
         return self.manifest.aliases.get(name, name)
@@ -84,11 +118,11 @@ class Reader:
         for entry, file in self._index[kind, self.stored_name(name)]:
             start, end = max(entry.offset, offset), min(entry.offset + entry.length, offset + len(out))
             if start < end:
-                run = self._open(file).get_slice(entry.key)[start - entry.offset : end - entry.offset]
-                out[start - offset : end - offset].copy_(run)
+                with self._explained():
+                    self._open(file).fill(entry.key, start - entry.offset, out[start - offset : end - offset])
 
     def whole(self, name: str, kind: str = WEIGHTS) -> Tensor:
         stored = self.manifest.tensors[self.stored_name(name)]
-        flat = torch.zeros(math.prod(stored.shape), dtype=getattr(torch, stored.dtype))
+        flat = torch.zeros(math.prod(stored.shape), dtype=getattr(torch, stored.dtype), device="cpu")
         self.fill(name, 0, flat, kind)
         return flat.view(stored.shape)

@@ -1,25 +1,27 @@
-"""Saving in the background. Training pauses only to copy this rank's share of the state."""
+"""Saving in the background. Training pauses to copy this rank's share, and to write what the copy has no room for."""
 
 import logging
 import shutil
 import threading
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from gacc.launcher.checkpoint import directory, parts, staging
-from gacc.launcher.checkpoint.manifest import Damaged, Entry, Manifest, Part
+from gacc.launcher.checkpoint.manifest import Damaged, Manifest, Part
 from gacc.launcher.checkpoint.state import TrainState
+from gacc.launcher.cluster import machine
 from gacc.launcher.config.schema import Checkpoint
 from gacc.launcher.errors import GaccError
 
 log = logging.getLogger(__name__)
 
-Staged = dict[Entry, list[Tensor]]
+_TIMEOUT = timedelta(days=7)
+"""How long a rank waits for a slower writer. The watchdog ends a job whose writer stands still."""
+
 Written = tuple[Manifest, Part | str]
 """What a rank knows of the checkpoint, and its part, or why there is none."""
 
@@ -29,24 +31,24 @@ class Saver:
         self._state, self._run, self._settings = state, run, settings
         # The writing thread needs a group of its own: its collectives fall between the main thread's at random.
         world = state.mesh.world
-        group: Any = dist.new_group(backend="gloo", timeout=world.timeout) if world.size > 1 else None
+        group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if world.size > 1 else None
         self._world = replace(world, host=group)
+        self._limit = staging.limit(settings, world.device.type, lambda: machine.usable_memory() / world.local_size)
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
         self._crash: Exception | None = None
         state.contents()  # A model that cannot be saved is refused now, not at the end of the run.
 
     def start(self) -> None:
-        """Copies this rank's state and starts the thread that writes it. Every rank calls this at the same point."""
+        """Starts a save, and returns once the state may change again. Every rank calls this at the same point."""
         self._join()
         self._state.synchronize()
-        own, on_gpu = self._state.contents(), self._world.device.type == "cuda"
-        tensors = staging.copy_to_host(dict(self._state.values(own)), pinned=on_gpu)
-        copied = torch.cuda.current_stream().record_event() if on_gpu else None
-        self._thread = threading.Thread(
-            target=self._save, args=(self._state.manifest(own), tensors, copied), daemon=True
-        )
+        own = self._state.contents()
+        contents = parts.Contents.of(dict(self._state.values(own)), self._limit, self._world.device)
+        self._thread = threading.Thread(target=self._save, args=(self._state.manifest(own), contents), daemon=True)
         self._thread.start()
+        contents.values.wait()
+        self._state.mesh.world.gather(None)  # Ranks write at different speeds, and this wait has no short time-out.
 
     def add_scores(self) -> None:
         """Adds the latest scores to this step's checkpoint, which must be whole."""
@@ -74,25 +76,22 @@ class Saver:
         if self._crash is not None:
             raise self._crash
 
-    def _save(self, manifest: Manifest, tensors: Staged, copied: "torch.cuda.Event | None") -> None:
+    def _save(self, manifest: Manifest, contents: parts.Contents) -> None:
         try:
-            if copied is not None:
-                copied.synchronize()
-            written = self._collect((manifest, self._write(manifest.progress.step, tensors)))
+            written = self._collect((manifest, self._write(manifest.progress.step, contents)))
             failure = self._commit(manifest, written) if self._world.rank == 0 else None
             self._failure = self._world.broadcast_object(failure)
         except Exception as error:
             self._crash = error
 
-    def _write(self, step: int, tensors: Staged) -> Part | str:
-        folder = directory.partial(self._run, step)
+    def _write(self, step: int, contents: parts.Contents) -> Part | str:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            return parts.write(folder / f"part-{self._world.rank:05d}.safetensors", tensors)
+            (folder := directory.partial(self._run, step)).mkdir(parents=True, exist_ok=True)
+            return parts.write(folder / f"part-{self._world.rank:05d}.safetensors", contents)
         except OSError as error:
             return f"rank {self._world.rank}: {error.strerror}"
         finally:
-            tensors.clear()
+            contents.values.close()
 
     def _collect(self, own: Written) -> list[Written]:
         written = [own] * self._world.size

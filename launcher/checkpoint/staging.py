@@ -1,30 +1,91 @@
-"""The copy of a rank's state in host memory, which a thread writes while training goes on."""
+"""A rank's state on its way to disk: a bounded copy in host memory, and the rest read from the live tensors."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-K = TypeVar("K")
+from gacc.launcher.config.schema import Checkpoint
 
 SLAB_BYTES = 1 << 24
 """torch rounds each pinned allocation up to a power of two, and keeps it. A copy of each tensor could so take twice
 the state's size; slabs of this size waste less than one of them."""
+CHUNK_BYTES = 1 << 22
+"""The buffer that live tensors pass through."""
+CPU_BYTES = 1 << 26
+"""What `checkpoint.staging_mb=auto` allows a CPU rank, whose state is in host memory already."""
+NODE_SHARE = 0.5
+"""The part of a node's memory that `checkpoint.staging_mb=auto` allows its GPU ranks together."""
 
 
-def copy_to_host(tensors: Mapping[K, Tensor], pinned: bool) -> dict[K, list[Tensor]]:
-    """Copies 1-D tensors to the host, in chunks. From a GPU that is in stream order, ahead of the next update."""
-    left = sum(tensor.nbytes + 8 for tensor in tensors.values())
+def limit(settings: Checkpoint, device: str, host_memory: Callable[[], float]) -> int:
+    """The most bytes that a rank may copy. `host_memory` gives its part of the node's memory."""
+    if settings.staging_mb != "auto":
+        return int(settings.staging_mb * 2**20)
+    return CPU_BYTES if device == "cpu" else int(NODE_SHARE * host_memory())
+
+
+class Snapshot:
+    """The present values of 1-D tensors, for another thread to read once, in order.
+
+    The last `limit` bytes are copied now. The others are read in place, and must not change until `wait` returns.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], limit: int, device: torch.device) -> None:
+        self._device, pinned = device, device.type == "cuda"
+        self._live, rest = _split(tensors, sum(tensor.nbytes for tensor in tensors) - limit)
+        self._copies = _copy_to_host(rest, pinned)
+        self._buffer = torch.empty(CHUNK_BYTES if self._live else 0, dtype=torch.uint8, pin_memory=pinned)
+        self._ready = torch.cuda.current_stream().record_event() if pinned else None
+        self._released = threading.Event()
+        if not self._live:
+            self._released.set()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """The values as CPU chunks, each good until the next is asked for."""
+        if self._ready is not None:
+            torch.cuda.set_device(self._device)  # A new thread starts on the first GPU.
+            self._ready.synchronize()
+        for tensor in self._live:
+            buffer = self._buffer.view(tensor.dtype)
+            for start in range(0, len(tensor), len(buffer)):
+                chunk = tensor[start : start + len(buffer)]
+                yield buffer[: len(chunk)].copy_(chunk)
+        self._released.set()
+        yield from self._copies
+
+    def wait(self) -> None:
+        """Returns when the live tensors have been read, or the snapshot is closed."""
+        self._released.wait()
+
+    def close(self) -> None:
+        self._live, self._copies = [], []
+        self._released.set()
+
+
+def _split(tensors: Iterable[Tensor], first_bytes: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Cuts a series of tensors at the first element that starts at or after `first_bytes`."""
+    before, after = [], []
+    for tensor in tensors:
+        cut = min(max(-(-first_bytes // tensor.itemsize), 0), len(tensor))
+        before += [tensor[:cut]] if cut else []
+        after.append(tensor[cut:])
+        first_bytes -= tensor.nbytes
+    return before, after
+
+
+def _copy_to_host(tensors: Sequence[Tensor], pinned: bool) -> list[Tensor]:
+    """Copies tensors to the host, in chunks. From a GPU that is in stream order, ahead of the next update."""
+    left = sum(tensor.nbytes + 8 for tensor in tensors if len(tensor))
     free = torch.empty(0, dtype=torch.uint8)
-    copies: dict[K, list[Tensor]] = {}
-    for key, rest in tensors.items():
-        copies[key] = [torch.empty(0, dtype=rest.dtype)]
+    copies = []
+    for rest in tensors:
         while len(rest):
             if len(free) < 8:
                 free = torch.empty(min(SLAB_BYTES, left + -left % 8), dtype=torch.uint8, pin_memory=pinned)
                 left -= len(free)
             chunk = free.view(rest.dtype)[: len(rest)]
-            copies[key].append(chunk.copy_(rest[: len(chunk)], non_blocking=True))
+            copies.append(chunk.copy_(rest[: len(chunk)], non_blocking=True))
             free, rest = free[chunk.nbytes + -chunk.nbytes % 8 :], rest[len(chunk) :]
     return copies

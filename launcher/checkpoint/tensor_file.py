@@ -1,8 +1,15 @@
-"""The bytes of a safetensors file, a tensor at a time. The library's `save_file` needs them all in memory."""
+"""The bytes of a safetensors file, in bounded memory.
 
+The library's `save_file` needs all the tensors at once, and its reader maps the file, whose pages then stay resident.
+"""
+
+import ctypes
 import json
 import math
+import os
+import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,6 +20,10 @@ _CODES = {
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
     torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8", torch.bool: "BOOL",
 }  # fmt: skip
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+CHUNK_BYTES = 1 << 22
+"""The most that is read at once for a tensor of another dtype or device."""
 
 
 def can_store(dtype: torch.dtype) -> bool:
@@ -35,3 +46,38 @@ def raw(tensor: Tensor) -> memoryview:
     """A CPU tensor's bytes, with no copy if it is contiguous."""
     flat = tensor.detach().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+class TensorFile:
+    """An open file, which stays readable if it is removed. Reading raises EOFError if it has been cut short."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._read(0, memoryview(length := bytearray(8)))
+        self._read(8, memoryview(text := bytearray(int.from_bytes(length, "little"))))
+        self._tensors = {
+            name: (_DTYPES[entry["dtype"]], 8 + len(text) + entry["data_offsets"][0])
+            for name, entry in json.loads(text).items()
+            if name != "__metadata__"
+        }
+
+    def fill(self, name: str, offset: int, out: Tensor) -> None:
+        """Copies a run of the flattened tensor `name`, from `offset` on, into `out`."""
+        dtype, start = self._tensors[name]
+        if type(out) is Tensor and out.is_cpu and out.dtype == dtype and out.is_contiguous():
+            # Not `raw`: once numpy has seen a tensor, its storage can never be resized.
+            memory = (ctypes.c_char * out.nbytes).from_address(out.data_ptr())
+            self._read(start + offset * dtype.itemsize, memoryview(memory))
+            return
+        step = CHUNK_BYTES // dtype.itemsize
+        buffer = torch.empty(min(step, len(out)), dtype=dtype, device="cpu")
+        for first in range(0, len(out), step):
+            self.fill(name, offset + first, chunk := buffer[: len(out) - first])
+            out[first : first + step].copy_(chunk)
+
+    def _read(self, position: int, memory: memoryview) -> None:
+        while len(memory):
+            if not (count := os.preadv(self._descriptor, [memory[: 1 << 30]], position)):
+                raise EOFError
+            position, memory = position + count, memory[count:]

@@ -8,6 +8,8 @@ import resource
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from gacc.launcher.errors import InputError
 
 NO_GPU = "device=cuda, but torch sees no GPU. Use device=cpu, or check the driver and CUDA_VISIBLE_DEVICES."
@@ -62,6 +64,18 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
+
+
+def usable_memory(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+    """The bytes of host memory that this job may take: the machine's, within the limits of SLURM or a container."""
+    limits = [psutil.virtual_memory().total]
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controller, name = line.split(":", 2)
+        group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controller else "memory.max"
+        for level in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # Not every level has a limit.
+                limits.append(int((cgroups / controller / level / file).read_text()))
+    return int(min(limits))
 
 
 def threads_for_rank(local_size: int) -> int:

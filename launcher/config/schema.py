@@ -239,6 +239,10 @@ class Checkpoint(Node):
     every_minutes: Positive | None = key(30.0, "The longest time between checkpoints")
     keep: Count | None = key(2, "How many of the newest to keep; null keeps all")
     keep_best: bool = key(False, "Also save and keep the one with the lowest `eval_loss`")
+    staging_mb: Annotated[float, Field(ge=0, le=1e12)] | Auto = key(
+        "auto",
+        "MiB that a rank copies to save in the background; `auto`: 64 on CPU, its part of half the node's on GPUs",
+    )
     init_from: PathText | None = key(None, "A run folder or checkpoint whose weights a new run starts from")
     init_moments: bool = key(False, "With `init_from`, take the optimizer's moments too")
     init_step_count: bool = key(True, "With `init_moments`, bias correction goes on counting; false counts from 1")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gacc.launcher.checkpoint import directory, parts
+from gacc.launcher.checkpoint import directory, parts, staging
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.training.step import Step
 from tests.cli import gacc_here
@@ -126,6 +126,36 @@ def hold_writes_until_the_fourth_update(world):
 def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(sound, tmp_path):
     go(2, tmp_path, KEYS, hold_writes_until_the_fourth_update)
     torch.testing.assert_close(*(saved(run / "checkpoints/step-2") for run in (tmp_path, sound)), rtol=0, atol=0)
+
+
+def write_late_or_not_at_all(world):
+    """Every write begins only once the save has paused, and rank 1 finds the disk of the run `full` full."""
+    paused, write, wait = threading.Event(), parts.write, staging.Snapshot.wait
+    staging.CHUNK_BYTES = 64
+
+    def late(path, contents):
+        paused.wait()
+        paused.clear()
+        if world.rank == 1 and "full/checkpoints/partial-2" in str(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(path, contents)
+
+    def check(self):
+        assert sum(x.nbytes for x in self._copies) <= 0.001 * 2**20 and not self._released.is_set()
+        paused.set()
+        wait(self)
+
+    parts.write, staging.Snapshot.wait = late, check
+
+
+def test_what_exceeds_the_staging_limit_is_written_before_training_goes_on(sound, tmp_path):
+    keys = KEYS | {"checkpoint.staging_mb": 0.001}
+    go_each(2, [(tmp_path / "run", keys), (tmp_path / "full", keys)], write_late_or_not_at_all)
+    for part in sound.glob("checkpoints/*/*.safetensors"):
+        assert (tmp_path / "run" / part.relative_to(sound)).read_bytes() == part.read_bytes()
+    assert names(tmp_path / "full") == ["step-4"]
+    assert "rank 1: No space left on device" in log(tmp_path / "full")
+    assert_identical(tmp_path / "full", sound)
 
 
 def test_how_many_are_kept_and_which(tmp_path):

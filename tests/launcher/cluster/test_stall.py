@@ -1,5 +1,7 @@
 """Ranks that die or stall, and restarts."""
 
+import sys
+
 import pytest
 
 from gacc.launcher.cluster.stall import Report, blame
@@ -44,6 +46,20 @@ def test_a_stalled_rank_is_named(tmp_path, overrides, rank):
 @slow
 def test_a_long_start_up_is_no_stall(tmp_path):
     result = train(tmp_path, "launch.timeout_s=3", "task.slow_start=8")
+    assert result.status == 0, result.err
+
+
+@slow
+@pytest.mark.parametrize("staging", [0, 64])
+def test_a_slow_save_is_no_stall_and_times_no_rank_out(tmp_path, staging):
+    no_slack = "import sys; from gacc.launcher.cluster import launch; launch._SLACK_S = 0; "
+    command = [
+        sys.executable,
+        "-c",
+        no_slack + "from gacc.launcher.commands.main import main; sys.exit(main(sys.argv[1:]))",
+    ]
+    keys = ("launch.nproc=2", "launch.timeout_s=4", "task.does=slow_save", "checkpoint.every=4", "sharding.stage=0")
+    result = gacc("train", *recipe(tmp_path), *keys, f"checkpoint.staging_mb={staging}", cwd=tmp_path, command=command)
     assert result.status == 0, result.err
 
 
