@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 
 from gacc.launcher.cluster import folder, sbatch, slurm
 from gacc.launcher.commands import flags
-from gacc.launcher.commands.plan import add_gpu_flag
+from gacc.launcher.commands.plan import add_gpu_flags
 from gacc.launcher.commands.sweep import each_trial, shared_dir, trial_overrides
 from gacc.launcher.config import load, plugins
 from gacc.launcher.config.checks import check_ranks
@@ -32,10 +32,10 @@ def main(argv: list[str]) -> int:
     parser = flags.ConfigParser("submit", _DESCRIPTION)
     parser.add_argument("--dry-run", action="store_true", help="print the script; write and submit nothing")
     parser.add_argument("--no-plan", action="store_true", help="leave out the summary of `gacc plan`")
-    add_gpu_flag(parser)
+    add_gpu_flags(parser)
     args, composer = parser.read(argv)
-    if args.gpu and args.no_plan:
-        raise InputError("--gpu is for the plan, which --no-plan leaves out. Give only one of the two.")
+    if args.no_plan and (idle := [name for name in ("gpu", "mfu", "tflops") if getattr(args, name)]):
+        raise InputError(f"--{idle[0]} is for the plan, which --no-plan leaves out. Give only one of the two.")
 
     cfg = composer.compose(args.overrides, sweep=args.multirun)
     is_array = flags.is_sweep(cfg, args)
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
     flags.print_task_notes(configs, "submit")
     if not args.no_plan:
         title = f"The first of {len(configs)} trials:\n" if is_array else ""
-        summary = subprocess.summary(configs[0], hardware.assume(configs[0], args.gpu))
+        summary = subprocess.summary(configs[0], hardware.assume(configs[0], args.gpu, 0, args.mfu, args.tflops))
         echo_stderr(f"{title}{summary}\n")
     if args.dry_run:
         print(preview, end="")

@@ -83,7 +83,7 @@ def _check_pipeline(config: Config) -> None:
 
 def warning_seconds(slurm: Slurm) -> int:
     """How long before its time limit a job is told to save."""
-    limit = _limit_seconds(slurm.time)
+    limit = limit_seconds(slurm.time)
     if slurm.signal_s == "auto":
         return min(300, max(1, limit // 4)) if limit else 300
     if limit and slurm.signal_s >= limit:
@@ -94,7 +94,7 @@ def warning_seconds(slurm: Slurm) -> int:
     return slurm.signal_s
 
 
-def _limit_seconds(time: int | str | None) -> int:
+def limit_seconds(time: int | str | None) -> int:
     """A SLURM time limit in seconds; 0 if there is none, or it is not known."""
     if time is None or str(time).upper() in ("UNLIMITED", "INFINITE"):
         return 0

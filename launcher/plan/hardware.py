@@ -1,17 +1,12 @@
 """The ranks and the device that a plan is for, which need not be this machine's."""
 
+import math
 import re
 from dataclasses import dataclass
 
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
-
-GPUS = {
-    "t4": 15, "v100-16": 16, "v100-32": 32, "a10": 22, "l4": 22, "rtx3090": 24, "rtx4090": 24, "l40s": 45,
-    "a100-40": 40, "a100-80": 80, "h100": 80, "h200": 140, "b200": 179, "mi300x": 192,
-}  # fmt: skip
-"""GiB of memory."""
-_WITHOUT_BF16 = ("t4", "v100-16", "v100-32")
+from gacc.launcher.report.gpus import GPUS, peak_tflops
 
 USABLE = 0.9
 """The share of a GPU that tensors may take. The rest is for the CUDA context, NCCL and fragmentation."""
@@ -35,6 +30,10 @@ class Hardware:
     reason: str
     """Why that device was assumed."""
     gpu: Gpu | None
+    tflops: float | None
+    """One GPU's peak in this precision, if it is known."""
+    mfu: float | None
+    """The value of `--mfu`."""
 
     @property
     def ranks(self) -> int:
@@ -44,15 +43,35 @@ class Hardware:
 def read_gpu(text: str) -> Gpu:
     """Parses `--gpu`. A GB is 2^30 bytes here, as on a GPU's box."""
     if (name := text.lower()) in GPUS:
-        return Gpu(name, GPUS[name] << 30)
+        return Gpu(name, GPUS[name].gib << 30)
     size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:([mgt])(?:i?b)?)?", name, re.ASCII)
     if size is None or not float(size[1]):
         raise InputError(f"--gpu cannot be {text!r}. Valid: a size such as 80GB, or {', '.join(GPUS)}.")
     return Gpu(text, int(float(size[1]) * {"m": 2**20, "g": 2**30, "t": 2**40}[size[2] or "g"]))
 
 
-def assume(config: Config, gpu: Gpu | None = None, gpus_here: int = 0) -> Hardware:
+def read_mfu(text: str) -> float:
+    if not 0 < (mfu := _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+        raise InputError(f"--mfu cannot be {text!r}. Valid: a share of the peak, such as 0.35 or 35%.")
+    return mfu
+
+
+def read_tflops(text: str) -> float:
+    if not (tflops := _number(text)) > 0:
+        raise InputError(f"--tflops cannot be {text!r}. Valid: one GPU's peak in TFLOP/s, such as 312.")
+    return tflops
+
+
+def _number(text: str) -> float:
+    return float(text) if re.fullmatch(r"\d{1,9}\.?|\d{0,9}\.\d{1,9}", text, re.ASCII) else math.nan
+
+
+def assume(
+    config: Config, gpu: Gpu | None = None, gpus_here: int = 0, mfu: float | None = None, tflops: float | None = None
+) -> Hardware:
     device, reason = _device(config.device, config.slurm.gpus, gpu, gpus_here)
+    if device == "cpu" and (mfu or tflops):
+        raise InputError(f"--mfu and --tflops are for GPUs, and this plan is for CPUs ({reason}).")
     per_node = config.launch.nproc
     if per_node == "auto":
         per_node = 1 if device == "cpu" else config.slurm.gpus or gpus_here or 1
@@ -60,12 +79,14 @@ def assume(config: Config, gpu: Gpu | None = None, gpus_here: int = 0) -> Hardwa
         raise InputError(
             f"launch.nproc={per_node}, but slurm.gpus_per_node={config.slurm.gpus}. Leave launch.nproc out."
         )
-    has_bf16 = gpu is None or gpu.name not in _WITHOUT_BF16
+    has_bf16 = gpu is None or gpu.name not in GPUS or GPUS[gpu.name].has_bf16
     if gpu and config.precision == "bf16" and not has_bf16:
         raise InputError(f"precision=bf16: a {gpu.name} has no bf16. Use fp16 or fp32.")
     auto = "fp32" if device == "cpu" else "bf16" if has_bf16 else "fp16"
     precision = auto if config.precision == "auto" else config.precision
-    return Hardware(config.slurm.nodes, per_node, device, precision, reason, gpu)
+    if tflops is None and precision != "fp32":
+        tflops = (gpu and peak_tflops(gpu.name)) or peak_tflops(str(config.slurm.gpus_per_node).rpartition(":")[0])
+    return Hardware(config.slurm.nodes, per_node, device, precision, reason, gpu, tflops, mfu)
 
 
 def _device(device: str, gpus_per_node: int | None, gpu: Gpu | None, gpus_here: int) -> tuple[str, str]:

@@ -18,8 +18,9 @@ from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.parameters import DTYPES
-from gacc.launcher.plan import outline, trace
+from gacc.launcher.plan import duration, outline, trace
 from gacc.launcher.plan.hardware import Hardware
+from gacc.launcher.plan.host import HostModel
 from gacc.launcher.plan.records import Plan, Stage
 from gacc.launcher.plan.replay import Replay
 from gacc.launcher.plan.traffic import DryMesh
@@ -43,6 +44,8 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     details: Any = task.describe_plan(read_data) if has_method(task, "describe_plan") else ({}, [])
     task_lines, task_notes = details
     model, batch = outline.build(task, config.seed, batching.largest_micro_batch, read_data)
+    host = HostModel.of(hardware, config.checkpoint, task, model)
+    estimate = duration.estimate(config, hardware, batching, task, model, batch, read_data)
     whole = describe(config, mesh, task, model, DTYPES[hardware.precision], lambda: outline.fake_batch(batch or {}))
     whole.root.device = torch.device("cpu")  # Where the fake tensors are.
     trained = {tensor.name: tensor.dtype for tensor in whole.tensors}
@@ -64,13 +67,19 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     update = _Update(whole, mesh, pipeline, traces, untrained, batching, optimizer)
 
     parameters = sum(tensor.numel for tensor in whole.tensors)
+    stages = {stage: update.predict(each) for stage, each in layouts.items()}
+    fullest = max(sum(tensor.numel for tensor in setup.tensors) for setup in pipeline.stages)
+    share = 4 * fullest * (1 + len(optimizer.moments)) // ranks + saved // hardware.ranks
     return Plan(
         hardware=hardware,
         batch=batching,
         parameters=parameters,
         checkpoint=4 * parameters * (1 + len(optimizer.moments)) + saved,
         stage=config.sharding.stage,
-        stages={stage: update.predict(each) for stage, each in layouts.items()},
+        stages=stages,
+        hosts={number: host.node(stage.memory, share) for number, stage in stages.items()},
+        builds_whole=not host.defers,
+        duration=estimate,
         refused=refused,
         counts_activations=untraced is None,
         lines={
@@ -80,7 +89,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
             "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}",
             **pipeline.summary,
         },
-        notes=[*task_notes, *_notes(whole, layouts[config.sharding.stage][0], batching, untraced)],
+        notes=[*task_notes, *_notes(whole, layouts[config.sharding.stage][0], batching, untraced), *host.notes(share)],
     )
 
 

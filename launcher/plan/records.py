@@ -37,6 +37,30 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Host:
+    """The host memory of a node, with all its ranks."""
+
+    start: int
+    save: int
+
+
+@dataclass(frozen=True)
+class Duration:
+    """An estimate of the whole run's updates, with what it rests on."""
+
+    seconds: float
+    gpu_hours: float
+    updates: int
+    tokens: int
+    flops_per_token: float
+    peak_tflops: float
+    mfu: float
+    mfu_basis: str
+    limit_seconds: int | None
+    """The value of `slurm.time`."""
+
+
+@dataclass(frozen=True)
 class Plan:
     hardware: Hardware
     batch: Batching
@@ -45,6 +69,12 @@ class Plan:
     stage: int
     """The configured sharding stage."""
     stages: dict[int, Stage]
+    hosts: dict[int, Host]
+    """For each of those stages."""
+    builds_whole: bool
+    """Whether every rank builds the whole model first."""
+    duration: Duration | str
+    """The estimate, or why there is none."""
     refused: dict[int, str]
     """Why the other stages do not combine with this config."""
     counts_activations: bool

@@ -1,5 +1,6 @@
 """A plan as text and as JSON."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from gacc.launcher.io.columns import columns
 from gacc.launcher.io.text import printable
 from gacc.launcher.plan.hardware import USABLE
-from gacc.launcher.plan.records import Plan, Stage
+from gacc.launcher.plan.records import Duration, Plan, Stage
 
 
 def size(count: float) -> str:
@@ -24,6 +25,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         str(number): {
             "memory_bytes_per_rank": stage.memory.total,
             "memory_bytes": asdict(stage.memory),
+            "host_bytes_per_node": asdict(plan.hosts[number]),
             "wire_bytes_per_step": stage.wire,
             "buckets": stage.buckets,
             "largest_bucket_bytes": stage.largest_bucket,
@@ -45,6 +47,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "parameters": plan.parameters,
         "batch": asdict(plan.batch),
         "checkpoint_bytes": plan.checkpoint,
+        "builds_whole_model": plan.builds_whole,
+        "duration": None if isinstance(plan.duration, str) else asdict(plan.duration),
+        "duration_unknown": plan.duration if isinstance(plan.duration, str) else None,
         "stages": stages,
         "refused_stages": {str(number): why for number, why in plan.refused.items()},
         "notes": plan.notes,
@@ -59,8 +64,10 @@ def as_text(plan: Plan) -> str:
         "assumed": f"{hardware.device}, {hardware.precision} ({hardware.reason})",
         **plan.lines,
         "checkpoint": size(plan.checkpoint),
+        **_duration(plan.duration),
     }
     notes = [*(f"No stage {number}: {why}." for number, why in plan.refused.items()), *_verdict(plan), *plan.notes]
+    notes += _overrun(plan.duration)
     blocks = [columns(facts.items()), _table(plan), "\n".join(notes)]
     return printable("\n\n".join(filter(None, blocks)))
 
@@ -87,7 +94,36 @@ def _table(plan: Plan) -> str:
     }
     table = [["sharding.stage", *(f"{'* ' * (number == plan.stage)}{number}" for number in plan.stages)]]
     table += [[name, *(str(cell(stage)) for stage in plan.stages.values())] for name, cell in rows.items()]
+    table.append(["a node's RAM to start", *(size(host.start) for host in plan.hosts.values())])
+    table.append(["  to save", *(size(host.save) for host in plan.hosts.values())])
     return columns(table, numeric=True)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.2g}" if value < 10 else f"{value:.0f}"
+
+
+def _span(seconds: float) -> str:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    unit, length = next(((unit, length) for unit, length in units if seconds >= 2 * length), ("seconds", 1))
+    return f"{_figure(seconds / length)} {unit}"
+
+
+def _duration(run: Duration | str) -> dict[str, str]:
+    if isinstance(run, str):
+        return {"duration": f"not estimated: {run}"}
+    return {
+        "work": f"{run.updates:,} updates, {run.tokens:,} tokens of {run.flops_per_token / 1e9:.3g} GFLOPs",
+        "duration": f"about {_span(run.seconds)} and {_figure(run.gpu_hours)} GPU-hours, "
+        f"at an MFU of {100 * run.mfu:.3g}% ({run.mfu_basis}) of {run.peak_tflops:g} TFLOP/s",
+    }
+
+
+def _overrun(run: Duration | str) -> list[str]:
+    if isinstance(run, str) or run.limit_seconds is None or run.seconds <= run.limit_seconds:
+        return []
+    jobs = math.ceil(run.seconds / run.limit_seconds)
+    return [f"The run is longer than slurm.time, so it would save and requeue: about {jobs:,} jobs in all."]
 
 
 def _verdict(plan: Plan) -> list[str]:

@@ -1,25 +1,18 @@
 """How fast a run goes, and how much memory it has taken."""
 
-import re
 import resource
 import sys
 
 import torch
 
-PEAK_TFLOPS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
-    "B200": 2250, "GB200": 2500, "A100": 312, "L40S": 362, "V100": 125, "MI300X": 1307,
-}  # fmt: skip
-"""The makers' figures for dense 16-bit products. The first name found in the device's counts."""
+from gacc.launcher.report.gpus import peak_tflops
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     if device.type != "cuda" or dtype == torch.float32:
         return None
-    name = torch.cuda.get_device_name(device)
-    if "MIG" in name:  # A slice bears the whole GPU's name, and no peak is published for it.
-        return None
-    return next((1e12 * tflops for model, tflops in PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
+    tflops = peak_tflops(torch.cuda.get_device_name(device))
+    return tflops and 1e12 * tflops
 
 
 def peak_memory(device: torch.device) -> int:

@@ -45,6 +45,44 @@ class Wide:
 class Outlined(Wide):
     def outline(self, samples):
         return self.model(), {"x": torch.zeros(samples, 2**19)}
+
+
+class Deferred(Wide):
+    def initialise(self, name, shape):
+        return 0.0
+
+
+class Timed:
+    """A sample is 10 tokens, and 0.4 seconds of a GPU of 100 TFLOP/s."""
+
+    def model(self):
+        return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+
+    def dataset(self, split):
+        return range(24)
+
+    def collate(self, samples, seeds):
+        return {"x": torch.ones(len(samples), 2)}
+
+    def count(self, batch):
+        return len(batch["x"])
+
+    def loss(self, model, batch):
+        return model(batch["x"]).sum()
+
+    def outline(self, samples):
+        return self.model(), self.collate(range(samples), None)
+
+    def tokens(self, batch):
+        return 10 * len(batch["x"])
+
+    def flops_per_token(self, model):
+        return 4e12
+
+
+class Padded(Timed):
+    def tokens(self, batch):
+        return int(batch["x"].sum())
 '''
 
 
@@ -125,11 +163,74 @@ def test_a_pipeline_has_no_stage_3():
     assert "cuda, fp16" in out
 
 
+def test_the_host_memory_of_a_node():
+    matrix, chunk, line = 4 * 2**39, 2**22, ("slurm.nodes=2", "slurm.gpus_per_node=4")
+    whole = plan("task._target_=wide_task.Wide", *line)
+    assert whole["host_bytes_per_node"] == {"start": 4 * 2 * matrix, "save": whole["checkpoint_bytes"] // 2 + 4 * chunk}
+    assert whole["builds_whole_model"] and "`initialise(name, shape)`" in whole["notes"][1]
+    assert "under 8.00 TiB of host memory" in whole["notes"][2]
+
+    bounded = plan("task._target_=wide_task.Deferred", *line, "checkpoint.staging_mb=1024")
+    assert bounded["host_bytes_per_node"] == {"start": 4 * 2**25, "save": 4 * (2**30 + chunk)}
+    assert bounded["notes"][1].startswith("In a save, training waits while each rank writes 1.00 TiB")
+
+    for stage in plan("task._target_=wide_task.Deferred", "device=cpu", "launch.nproc=4")["stages"].values():
+        state = sum(stage["memory_bytes"][row] for row in ("weights", "gradients", "optimizer"))
+        save = stage["memory_bytes_per_rank"] + 2**26 + chunk
+        assert stage["host_bytes_per_node"] == {"start": 4 * (state + 2**25), "save": 4 * save}
+
+
+TIMED = "task._target_=wide_task.Timed slurm.gpus_per_node=4 batch.size=8"
+
+
+@pytest.mark.parametrize(
+    ("line", "seconds"),
+    [
+        ("train.steps=30 --tflops 100", 60),
+        ("train.steps=30 --tflops 100 --mfu 20%", 120),
+        ("train.steps=30 --tflops 100 activation_checkpointing=true", 80),
+        ("train.steps=30 --tflops 100 activation_checkpointing=true --mfu 0.4", 60),
+        ("train.steps=30 --tflops 100 batch.size=1", 30),
+        ("train.steps=30 --gpu a100-40", 60 / 3.12),
+        ("train.steps=30 --gpu 80GB slurm.gpus_per_node=h100_pcie:4", 60 / 7.56),
+        ("train.epochs=2 --tflops 100 --read-data", 12),
+    ],
+)
+def test_the_duration(line, seconds):
+    found = plan(*f"{TIMED} {line}".split())["duration"]
+    assert (found["seconds"], found["gpu_hours"]) == pytest.approx((seconds, 4 * seconds / 3600))
+
+
+@pytest.mark.parametrize(
+    ("line", "needs"),
+    [
+        ("--gpu 80GB", "--gpu NAME or --tflops; the number of updates, from train.steps or --read-data"),
+        ("train.steps=1 --gpu h100 precision=fp32", "the speed in fp32"),
+        ("train.steps=1 --gpu h100 task._target_=wide_task.Wide", "tokens(batch) and flops_per_token(model)"),
+        ("train.steps=1 --gpu h100 task._target_=wide_task.Padded", "lengths, from --read-data"),
+        ("device=cpu", "a GPU"),
+    ],
+)
+def test_a_duration_is_never_guessed(line, needs):
+    found = plan(*f"{TIMED} {line}".split())
+    assert (found["duration"], needs in found["duration_unknown"]) == (None, True), found["duration_unknown"]
+
+
+def test_a_pipeline_s_idle_time_counts_and_a_run_longer_than_its_job_is_pointed_out():
+    line = [*SMALL, *CLUSTER, "pipeline.stages=2", "train.steps=1000", "slurm.time=1", "--tflops", "0.001"]
+    out = gacc_here("plan", *line).out
+    assert "MFU of 20% (40%, less the pipeline's idle time) of 0.001 TFLOP/s" in out
+    assert "longer than slurm.time" in out
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["task._target_=wide_task.Wide", "task.trouble=values"], "does not work without memory"),
         ([*SMALL, "--gpu", "big"], "--gpu cannot be 'big'"),
+        ([*SMALL, "--mfu", "40"], "--mfu cannot be '40'"),
+        ([*SMALL, "--tflops", "nan"], "--tflops cannot be"),
+        ([*SMALL, "--mfu", "0.3", "device=cpu"], "this plan is for CPUs"),
         ([*SMALL, "--gpu", "0GB"], "--gpu cannot be"),
         ([*SMALL, "--gpu", "h100", "device=cpu"], "device=cpu"),
         ([*SMALL, "--gpu", "t4", "precision=bf16"], "has no bf16"),
@@ -147,6 +248,7 @@ def test_bad_input_is_refused(words, message):
     ("words", "text"),
     [
         ([*SMALL, *CLUSTER, "--gpu", "h100"], "fits h100"),
+        ([*TIMED.split(), "train.steps=3", "--mfu", ".25", "--tflops", "7"], "25% (--mfu) of 7 TFLOP/s"),
         (["task._target_=wide_task.Wide", "task.trouble=values"], "no plan for this job: The task's model()"),
         (["task._target_=wide_task.Wide", "task.trouble=die"], "no plan for this job: its process died"),
     ],

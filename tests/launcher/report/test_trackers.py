@@ -79,6 +79,9 @@ def test_the_peak_is_known_only_for_listed_gpus_in_low_precision(monkeypatch):
         ("NVIDIA GH200 480GB", torch.bfloat16, 989e12),
         ("NVIDIA GB200", torch.bfloat16, 2500e12),
         ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", torch.bfloat16, None),
+        ("NVIDIA GeForce RTX 4090", torch.bfloat16, 165e12),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", torch.bfloat16, None),
+        ("NVIDIA A10G", torch.bfloat16, None),
         ("NVIDIA RTX A1000", torch.float16, None),
     ]:
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _, name=name: name)
