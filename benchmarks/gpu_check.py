@@ -20,7 +20,8 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).parents[1]
 LAUNCHER = ("hydra", "pydantic", "rich", "safetensors", "tokenizers", "hypothesis")
 KERNEL_TESTS = [
-    f"tests/ops/{name}.py" for name in ("kernels/test_passes", "test_backends", "test_direct", "test_fused")
+    f"tests/ops/{name}.py"
+    for name in ("kernels/test_passes", "test_backends", "test_direct", "test_fused", "test_llama_layers")
 ]
 TRAINING_TESTS = [
     f"tests/launcher/{name}.py"

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 
 from gacc.ops import backends
-from gacc.ops.kernels import cross_entropy
+from gacc.ops.kernels import cross_entropy, rms_norm, rotary, swiglu
 from gacc.ops.kernels.add_norm import AddNorm
 from gacc.ops.layout import round_up
 from gacc.ops.optimizers import Lamb
+from gacc.ops.rotary import plain as plain_rotary
 from gacc.ops.shard import Piece, Rule, Shard, Update
 
 
@@ -104,6 +105,40 @@ def layer_passes(device: torch.device, rows: int, width: int, vocabulary: int) -
     ])  # fmt: skip
 
 
+def llama_passes(
+    device: torch.device, rows: int, heads: int, kv_heads: int, head_dim: int, ffn: int
+) -> list[dict[str, Any]]:
+    """In bf16. The rotary kernel's backward is its forward, turning the other way."""
+
+    def randn(*shape: int) -> torch.Tensor:
+        return torch.randn(*shape, device=device, dtype=torch.bfloat16)
+
+    def backward_of(out: torch.Tensor, leaves: list[torch.Tensor], slope: torch.Tensor) -> Callable[[], object]:
+        return lambda: torch.autograd.grad(out, leaves, slope, retain_graph=True)
+
+    width = heads * head_dim
+    branch, residual, slope = (randn(rows, width) for _ in range(3))
+    gate, up, wide_slope = (randn(rows, ffn) for _ in range(3))
+    query, key = randn(1, rows, heads, head_dim), randn(1, rows, kv_heads, head_dim)
+    cos, sin = torch.randn(2, rows, head_dim // 2, device=device)
+    low = randn(width)
+    weight = low.float()
+    total, _, scales = rms_norm.forward(branch, residual, weight, 1e-5)
+    x, w, g, u = (tensor.detach().requires_grad_() for tensor in (total, low, gate, up))
+    return _timed(device, [
+        ("add and RMSNorm, forward", 8 * branch.numel(), lambda: rms_norm.forward(branch, residual, weight, 1e-5),
+         lambda: F.rms_norm(branch + residual, [width], low, 1e-5)),
+        ("add and RMSNorm, backward", 6 * branch.numel(), lambda: rms_norm.backward(slope, None, total, weight, scales),
+         backward_of(F.rms_norm(x, [width], w, 1e-5), [x, w], slope)),
+        ("rotary, either direction", 4 * (query.numel() + key.numel()) + 8 * cos.numel(),
+         lambda: rotary.turn(query, key, cos, sin, 1),
+         lambda: (plain_rotary(query, cos, sin), plain_rotary(key, cos, sin))),
+        ("SwiGLU, forward", 6 * gate.numel(), lambda: swiglu.forward(gate, up), lambda: F.silu(gate) * up),
+        ("SwiGLU, backward", 10 * gate.numel(), lambda: swiglu.backward(wide_slope, gate, up),
+         backward_of(F.silu(g) * u, [g, u], wide_slope)),
+    ])  # fmt: skip
+
+
 def _timed(device: torch.device, cases: list[tuple[str, int, Any, Any]]) -> list[dict[str, Any]]:
     return [
         {
@@ -120,6 +155,7 @@ def measure(device: torch.device, tiny: bool) -> dict[str, Any]:
     lengths = [5000, 64] if tiny else bert_lengths(24, 1024, 30522)
     copy = copy_bandwidth(device, sum(lengths))
     rows = optimizer_passes(device, lengths) + layer_passes(device, *((16, 32, 50) if tiny else (65536, 1024, 30522)))
+    rows += llama_passes(device, *((16, 4, 2, 8, 48) if tiny else (16384, 32, 8, 128, 14336)))
     for row in rows:
         row["share_of_copy"] = row["bytes"] / row["seconds"] / copy
     return {"parameters": sum(lengths), "copy_bytes_per_second": copy, "kernels": rows}

@@ -104,14 +104,30 @@ def _try_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> l
     return [loss, *torch.autograd.grad(loss, [inputs, *norm.parameters(), *decoder.parameters()])]
 
 
+def _try_llama_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    inputs, slopes = (torch.randn(2, 2, 9, 96, generator=generator).to(device, dtype) for _ in range(2))
+    angles = torch.randn(9, 16, generator=generator).to(device)
+    norm, head_norm = torch.nn.RMSNorm(96, 1e-5, device=device), torch.nn.RMSNorm(32, 1e-5, device=device)
+    inputs.requires_grad_()
+    with fused.using(mode):
+        total, normed = fused.add_rms_norm(inputs[0], inputs[1], norm)
+        heads = fused.rms_norm(fused.swiglu(total, normed).unflatten(-1, (3, 32)), head_norm)
+        query, key = fused.rotary(heads, normed[..., None, :32], angles.cos(), angles.sin())
+    outputs = [query.flatten(-2), key.flatten(-2)]
+    leaves = [inputs, norm.weight, head_norm.weight]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, [slopes[0], slopes[1, ..., :32]])]
+
+
 def check_layers(dtype: torch.dtype, device: torch.device) -> None:
     """Checks the kernels of the fused layers against their references, on scratch data."""
     tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
-    for actual, expected in zip(
-        _try_layers("kernels", dtype, device), _try_layers("reference", dtype, device), strict=True
-    ):
-        if not (actual - expected).float().norm() <= tolerance * expected.float().norm():
-            raise _mismatch(device, f"fused layers, in {dtype}")
+    for attempt in (_try_layers, _try_llama_layers):
+        for actual, expected in zip(
+            attempt("kernels", dtype, device), attempt("reference", dtype, device), strict=True
+        ):
+            if not (actual - expected).float().norm() <= tolerance * expected.float().norm():
+                raise _mismatch(device, f"fused layers, in {dtype}")
 
 
 def _mismatch(device: torch.device, what: str) -> BackendError:

@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gacc.ops import direct, projected_loss
+from gacc.ops import rms_norm as _rms_norm
+from gacc.ops import rotary as _rotary
+from gacc.ops import swiglu as _swiglu
 
 Mode = Literal["plain", "reference", "kernels", "twins"]
 """How the layers run: as unfused torch ops, as the fused layers in torch ops, or as Triton kernels.
@@ -52,6 +55,75 @@ def add_norm(branch: Tensor, residual: Tensor, norm: nn.LayerNorm) -> tuple[Tens
     total = branch + residual
     normed: Tensor = norm(total)
     return total, normed.to(branch.dtype) if fused else normed
+
+
+def _fuses(x: Tensor) -> bool:
+    return _mode != "plain" and not torch.compiler.is_compiling() and x.numel() > 0
+
+
+def _uses_kernels(x: Tensor) -> bool:
+    return _mode == "kernels" and x.dtype != torch.float64
+
+
+def _add_rms_norm(branch: Tensor, residual: Tensor | None, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
+    if norm.normalized_shape != branch.shape[-1:]:
+        raise ValueError(f"The norm is over {norm.normalized_shape}, and the last dimension is {branch.shape[-1]}.")
+    eps = torch.finfo(torch.promote_types(branch.dtype, torch.float32)).eps if norm.eps is None else norm.eps
+    if not _fuses(branch) or norm.weight is None or (residual is not None and residual.shape != branch.shape):
+        total = branch if residual is None else branch + residual
+        return total, _rms_norm.plain(total, norm.weight, eps).to(branch.dtype)
+    passes = _rms_norm.REFERENCE
+    if _uses_kernels(branch) and branch.shape[-1] <= WIDEST_NORM:
+        from gacc.ops.kernels.rms_norm import PASSES as passes
+    total, normed = _rms_norm.RmsNorm.apply(branch, residual, norm.weight, eps, passes)
+    return branch if residual is None else total, normed
+
+
+def rms_norm(x: Tensor, norm: nn.RMSNorm) -> Tensor:
+    """`norm(x)` over the last dimension, computed in fp32 and returned in the dtype of `x`."""
+    return _add_rms_norm(x, None, norm)[1]
+
+
+def add_rms_norm(branch: Tensor, residual: Tensor, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
+    """`branch + residual`, and its norm over the last dimension, computed in fp32 and in the dtype of `branch`."""
+    return _add_rms_norm(branch, residual, norm)
+
+
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and keys [batch, length, heads, width] with the two halves of each head turned by a token's angles.
+
+    `cos` and `sin` are fp32, of shape [length, width / 2] or [batch, length, width / 2], and get no gradient.
+    """
+    tokens, width = query.shape[:-2], 2 * cos.shape[-1]
+    has_angles = cos.shape == sin.shape and cos.shape[:-1] == tokens[1 - cos.dim() :]
+    if not (has_angles and key.shape[:-2] == tokens and key.shape[-1] == query.shape[-1] == width):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, cos, sin))
+        raise ValueError(f"Queries, keys, cosines and sines of the shapes {shapes} do not fit each other.")
+    if not _fuses(query):
+        return _rotary.plain(query, cos.detach(), sin.detach()), _rotary.plain(key, cos.detach(), sin.detach())
+    turn = _rotary.REFERENCE
+    if _uses_kernels(query):
+        from gacc.ops.kernels.rotary import turn
+    both: tuple[Tensor, Tensor] = _rotary.Rotary.apply(query, key, cos, sin, turn)
+    return both
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    if not _fuses(gate) or (gate.shape, gate.dtype) != (up.shape, up.dtype):
+        return F.silu(gate) * up
+    passes = _swiglu.REFERENCE
+    if _uses_kernels(gate):
+        from gacc.ops.kernels.swiglu import PASSES as passes
+    out: Tensor = _swiglu.SwiGlu.apply(gate, up, passes)
+    return out
+
+
+def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
+    """`decoder(hidden).argmax(-1)`, with only a chunk of the logits at once."""
+    weight, bias = decoder.weight, decoder.bias
+    chunks = hidden.reshape(-1, hidden.shape[-1]).split(projected_loss.chunk_rows(weight))
+    return torch.cat([F.linear(chunk, weight, bias).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
 
 
 def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:

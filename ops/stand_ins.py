@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gacc.ops import projected_loss
+from gacc.ops import projected_loss, rms_norm, swiglu
 
 _AUTOCAST_TO_FP32 = {F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax}
 """CUDA's autocast runs these in fp32, and the CPU's does not."""
@@ -55,6 +55,30 @@ def add_norm(branch: Tensor, residual: Tensor, norm: nn.LayerNorm) -> tuple[Tens
     """Stands in for the add-and-norm kernel, which keeps only the sum, with no fp32 copy."""
     total = branch + residual
     return total, torch.layer_norm(total, norm.normalized_shape, norm.weight, norm.bias).to(branch.dtype)
+
+
+def _rms_norm_forward(
+    branch: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    total = branch if residual is None else branch + residual
+    return total, torch.empty_like(branch), branch.new_empty(branch.shape[:-1], dtype=torch.float32)
+
+
+def _rms_norm_backward(
+    grad_out: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(total), torch.empty_like(weight)
+
+
+def turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
+    """Stands in for the rotary kernel, which makes its results and no temporary."""
+    return torch.empty_like(query), torch.empty_like(key)
+
+
+RMS_NORM = rms_norm.Passes(_rms_norm_forward, _rms_norm_backward)
+SWIGLU = swiglu.Passes(
+    lambda gate, up: torch.empty_like(gate), lambda grad, gate, up: (torch.empty_like(gate), torch.empty_like(up))
+)
 
 
 def loss_rows(whole: bool) -> projected_loss.Rows:

@@ -1,0 +1,92 @@
+"""RMSNorm with an optional residual add: one pass over the activations in each direction.
+
+It is tiled as LayerNorm is: a program holds whole rows, and backward leaves one partial sum of the weight's gradient
+for each program.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gacc.ops.kernels import add_norm
+from gacc.ops.kernels.common import narrow, on
+from gacc.ops.rms_norm import Passes
+
+
+@triton.jit
+def rms_norm_forward_kernel(
+    branch: tl.tensor, residual: tl.tensor, weight: tl.tensor,
+    total: tl.tensor, out: tl.tensor, scales: tl.tensor, count: int, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (rows < count) & (columns < WIDTH)
+    at = rows * WIDTH + columns
+    x = tl.load(branch + at, inside, other=0.0).to(tl.float32)
+    if residual is not None:
+        rounded = narrow(x + tl.load(residual + at, inside, other=0.0).to(tl.float32), total.dtype.element_ty)
+        tl.store(total + at, rounded, inside)
+        x = rounded.to(tl.float32)  # Backward sees only the rounded sum.
+    scale = 1 / tl.sqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
+    y = x * scale * tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + at, narrow(y, out.dtype.element_ty), inside)
+    tl.store(scales + rows, scale, rows < count)
+
+
+@triton.jit
+def rms_norm_backward_kernel(
+    grad_out: tl.tensor, grad_total: tl.tensor, total: tl.tensor, weight: tl.tensor, scales: tl.tensor,
+    grad: tl.tensor, partials: tl.tensor, count: int,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)[None, :]
+    w = tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    weight_sum = tl.zeros((ROWS, BLOCK), tl.float32)
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    while first < count:
+        rows = first + tl.arange(0, ROWS)[:, None]
+        inside = (rows < count) & (columns < WIDTH)
+        at = rows * WIDTH + columns
+        scale = tl.load(scales + rows, rows < count, other=0.0)
+        unit = tl.load(total + at, inside, other=0.0).to(tl.float32) * scale
+        dy = tl.load(grad_out + at, inside, other=0.0).to(tl.float32)
+        weight_sum += dy * unit
+        dy *= w
+        dx = (dy - unit * (tl.sum(dy * unit, 1)[:, None] / WIDTH)) * scale
+        if grad_total is not None:
+            dx += tl.load(grad_total + at, inside, other=0.0).to(tl.float32)
+        tl.store(grad + at, narrow(dx, grad.dtype.element_ty), inside)
+        first += tl.num_programs(0) * ROWS
+    partial_at = partials + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    tl.store(partial_at, tl.sum(weight_sum, 0)[None, :], columns < WIDTH)
+
+
+def forward(branch: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    tile, count = add_norm.tiling(len(weight)), branch.numel() // len(weight)
+    total = branch
+    if residual is not None:
+        total = torch.empty_like(branch, dtype=torch.promote_types(branch.dtype, residual.dtype))
+    out, scales = torch.empty_like(branch), branch.new_empty(count, dtype=torch.float32)
+    with on(branch.device):
+        rms_norm_forward_kernel[(-(-count // tile["ROWS"]),)](
+            branch, residual, weight, total, out, scales, count, eps, **tile
+        )
+    return total, out, scales
+
+
+def backward(
+    grad_out: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    tile = add_norm.tiling(len(weight))
+    programs = min(-(-len(scales) // tile["ROWS"]), add_norm.BACKWARD_PROGRAMS)
+    grad, partials = torch.empty_like(total), scales.new_empty(programs, len(weight))
+    with on(total.device):
+        rms_norm_backward_kernel[(programs,)](
+            grad_out, grad_total, total, weight, scales, grad, partials, len(scales), **tile
+        )
+    return grad, partials.sum(0)
+
+
+PASSES = Passes(forward, backward)

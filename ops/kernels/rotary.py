@@ -1,0 +1,61 @@
+"""Rotary positions for queries and keys in one launch. Backward is the same kernel, turning the other way.
+
+A program takes a few tokens, reads their angles once, and walks over their heads.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gacc.ops.kernels.common import INTERPRETED, narrow, on
+
+TILE = 1 << 16 if INTERPRETED else 1024
+"""Pairs of elements that a program turns at once."""
+MOST_HEADS = 8
+
+
+@triton.jit
+def _turn_heads(
+    source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    tokens: tl.tensor, columns: tl.tensor, inside: tl.tensor,
+    HEADS: tl.constexpr, HALF: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    for first in range(0, HEADS, STEP):
+        at = (tokens * HEADS + first + tl.arange(0, STEP)[None, :, None]) * (2 * HALF) + columns
+        low = tl.load(source + at, inside, other=0.0).to(tl.float32)
+        high = tl.load(source + at + HALF, inside, other=0.0).to(tl.float32)
+        tl.store(target + at, narrow(low * cos - high * sin, target.dtype.element_ty), inside)
+        tl.store(target + at + HALF, narrow(high * cos + low * sin, target.dtype.element_ty), inside)
+
+
+@triton.jit
+def rotary_kernel(
+    query: tl.tensor, key: tl.tensor, cosines: tl.tensor, sines: tl.tensor,
+    query_out: tl.tensor, key_out: tl.tensor, count: int, period: int,
+    DIRECTION: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    TOKENS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    columns = tl.arange(0, BLOCK)[None, None, :]
+    inside = (tokens < count) & (columns < HALF)
+    angles = (tokens % period) * HALF + columns
+    cos = tl.load(cosines + angles, inside, other=0.0).to(tl.float32)
+    sin = tl.load(sines + angles, inside, other=0.0).to(tl.float32) * DIRECTION
+    _turn_heads(query, query_out, cos, sin, tokens, columns, inside, HEADS, HALF, STEP)
+    _turn_heads(key, key_out, cos, sin, tokens, columns, inside, KV_HEADS, HALF, STEP)
+
+
+def turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
+    heads, kv_heads, half = query.shape[-2], key.shape[-2], cos.shape[-1]
+    step, block = math.gcd(heads, kv_heads, MOST_HEADS), 1 << (half - 1).bit_length()
+    count, tokens = math.prod(query.shape[:-2]), max(TILE // (step * block), 1)
+    query_out, key_out = torch.empty_like(query), torch.empty_like(key)
+    with on(query.device):
+        rotary_kernel[(-(-count // tokens),)](
+            query, key, cos, sin, query_out, key_out, count, cos.numel() // half,
+            direction, heads, kv_heads, half, tokens, step, block,
+        )  # fmt: skip
+    return query_out, key_out

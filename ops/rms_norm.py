@@ -1,0 +1,73 @@
+"""RMSNorm with an optional residual add, computed in fp32. Backward keeps only the sum and one number a row."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Passes(NamedTuple):
+    """The layer's two directions, on contiguous tensors."""
+
+    forward: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor, Tensor]]
+    """Takes the branch, the residual, the weight and epsilon. Returns the sum, its norm and each row's scale."""
+    backward: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    """Takes the gradients of the norm and the sum, then the sum, the weight and the scales.
+
+    Returns the gradients of the sum and the weight.
+    """
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def plain(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    x = _wide(x)
+    return torch.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), eps)
+
+
+def _forward(branch: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    total = branch if residual is None else branch + residual
+    x = _wide(total)
+    scales = x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    return total, (x * scales).mul_(weight).to(branch.dtype), scales
+
+
+def _backward(
+    grad_out: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    unit = total * scales
+    products = grad_out * unit
+    grad_weight = products.view(-1, len(weight)).sum(0)
+    along = products.mul_(weight).mean(-1, keepdim=True)
+    grad = unit.mul_(-along).addcmul_(grad_out, weight).mul_(scales)
+    return (grad if grad_total is None else grad.add_(grad_total)).to(total.dtype), grad_weight
+
+
+REFERENCE = Passes(_forward, _backward)
+
+
+class RmsNorm(torch.autograd.Function):
+    """Returns the sum, or None with no residual, and the norm."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, branch: Tensor, residual: Tensor | None, weight: Tensor, eps: float, passes: Passes
+    ) -> tuple[Tensor | None, Tensor]:
+        dense = None if residual is None else residual.contiguous()
+        total, out, scales = passes.forward(branch.contiguous(), dense, weight, eps)
+        ctx.save_for_backward(total, weight, scales)
+        ctx.set_materialize_grads(False)
+        ctx.passes = passes
+        return None if residual is None else total, out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_total: Tensor | None, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad, grad_weight = grad_total, None
+        if grad_out is not None:
+            dense = None if grad_total is None else grad_total.contiguous()
+            grad, grad_weight = ctx.passes.backward(grad_out.contiguous(), dense, *ctx.saved_tensors)
+        return grad, grad if ctx.needs_input_grad[1] else None, grad_weight, None, None
