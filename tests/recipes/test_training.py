@@ -32,7 +32,7 @@ def test_the_own_task_example_learns(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["bert", "gpt"])
+@pytest.mark.parametrize("recipe", ["bert", "gpt", "llama"])
 def test_a_quick_start_beats_guessing_by_token_frequency(tmp_path, recipe):
     out, rows = train(tmp_path / "run", f"+recipe={recipe}")
     baseline = float(re.search(r"token frequency gives eval_loss (\S+)", out)[1])

@@ -1,0 +1,174 @@
+"""The next-token task: on gacc's own Llama where that computes the model, else on the one in `transformers`."""
+
+import json
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Normal
+
+from gacc.launcher.checkpoint.lazy_state import LazyState
+from gacc.launcher.errors import InputError
+from gacc.launcher.io.files import write_atomically
+from gacc.launcher.model import meta
+from gacc.launcher.model.first_weights import Start
+from gacc.launcher.task import Batch
+from gacc.recipes.common.shape import require_agreement, require_room
+from gacc.recipes.common.text_task import TextTask
+from gacc.recipes.hf.task import HfTask
+from gacc.recipes.llama import config, stages
+from gacc.recipes.llama.model import Llama, accuracy
+from gacc.recipes.llama.shape import Shape, from_keys
+from gacc.recipes.llama.weights import EMBEDDING, HEAD, stored_tensors
+from gacc.recipes.pretrained.stored import StoredTensor, grown
+from gacc.recipes.text.corpus import Style
+
+log = logging.getLogger(__name__)
+
+
+def causal_lm(
+    model: Mapping[str, Any],
+    data: Mapping[str, Any],
+    run_dir: Path | None = None,
+    tie_embeddings: bool | None = None,
+    rope_theta: float | None = None,
+    *,
+    init_run: Path | None = None,
+) -> TextTask:
+    """A `LlamaTask`, or an `HfTask` if `model.pretrained` has a setting that the native model does not know."""
+    native = LlamaTask(model, data, run_dir, tie_embeddings, rope_theta, init_run=init_run)
+    try:
+        if native.source:
+            config.read(native.source)
+    except config.Unsupported as error:
+        if find_spec("transformers") is None:
+            raise InputError(f"{error.problem}. To train it through transformers: pip install transformers.") from None
+        log.warning("%s. It is trained through transformers, as under +recipe=hf.", error.problem)
+        return HfTask(model, data, run_dir, init_run=init_run)
+    return native
+
+
+class LlamaTask(TextTask):
+    style: Style = "causal"
+
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        data: Mapping[str, Any],
+        run_dir: Path | None = None,
+        tie_embeddings: bool | None = None,
+        rope_theta: float | None = None,
+        *,
+        init_run: Path | None = None,
+    ) -> None:
+        """Takes the head's tying and the rotary base for a model with no `model.pretrained`."""
+        super().__init__(model, data, run_dir, init_run=init_run)
+        if not isinstance(tie_embeddings, bool | None):
+            raise InputError(f"task.tie_embeddings cannot be {tie_embeddings!r}. Valid: true, false, null.")
+        if rope_theta is not None and not (isinstance(rope_theta, int | float) and 1 < rope_theta < math.inf):
+            raise InputError(f"task.rope_theta cannot be {rope_theta!r}. Valid: a number above 1, or null.")
+        for key, value in {"tie_embeddings": tie_embeddings, "rope_theta": rope_theta}.items():
+            if self.source and value is not None:
+                raise self.source.error(f"its config.json decides task.{key}. Leave that key out, or set it to null.")
+        self.tie_embeddings, self.rope_theta = tie_embeddings, rope_theta
+
+    def shape(self, estimate: bool = False) -> Shape:
+        """The model's sizes. With `estimate` no text is read: no tokenizer is trained, and no vocabulary grows."""
+        if self.source is None:
+            size = self.corpus.vocab_size_hint() if estimate else self.corpus.tokenizer.size
+            return from_keys(self.keys, size, self.data.seq_len, self.tie_embeddings, self.rope_theta)
+        shape = config.read(self.source)
+        require_agreement(self.keys, shape.layers, shape.hidden, shape.heads, shape.kv_heads, shape.ffn)
+        require_room(self.data.seq_len, max(shape.positions, shape.rope.reach()), self.source.name)
+        return replace(
+            shape,
+            vocab_size=shape.vocab_size if estimate else self.grown(shape.vocab_size),
+            dropout=shape.dropout if self.keys.dropout is None else self.keys.dropout,
+        )
+
+    def vocab_size(self) -> int:
+        return self.shape().vocab_size
+
+    def title(self) -> str:
+        kind, shape = self.source.config["model_type"] if self.source else "llama", self.shape()
+        return (
+            f"{kind} causal LM, {shape.layers} layers x {shape.hidden}, {shape.heads} heads on {shape.kv_heads}, "
+            f"feed-forward {shape.ffn}, {'tied' if shape.tied else 'untied'} head"
+        )
+
+    def describe(self) -> dict[str, str]:
+        shape = self.shape()
+        scaling = "" if shape.rope.scaling() is None else f" with {shape.rope.rope_type} scaling"
+        window = f"; a window of {shape.window:,} in {sum(shape.sliding)} layers" if any(shape.sliding) else ""
+        return super().describe() | {"attention": f"rotary base {shape.rope.rope_theta:,.0f}{scaling}{window}"}
+
+    def signature(self) -> dict[str, str]:
+        shape = self.shape()
+        return super().signature() | {
+            "model.heads": str(shape.heads),
+            "task.rope_theta": f"{shape.rope.rope_theta:.12g}",
+            "rope_scaling": json.dumps(shape.rope.scaling(), sort_keys=True),
+        }
+
+    def blank_model(self) -> Llama:
+        return Llama(self.shape(estimate=True))
+
+    def model(self) -> Llama:
+        shape = self.shape()
+        self._stored  # noqa: B018  (Every rank refuses bad files here, whichever tensors it goes on to read.)
+        if self.source:
+            self.source.save_settings(shape.vocab_size)
+        return meta.build(lambda: _on_meta(shape), self.initialise)
+
+    @cached_property
+    def _stored(self) -> dict[str, StoredTensor]:
+        return stored_tensors(self.source, self.shape(estimate=True)) if self.source else {}
+
+    @cached_property
+    def _init_std(self) -> float:
+        return self.shape(estimate=True).init_std
+
+    def initialise(self, name: str, shape: tuple[int, ...]) -> Start:
+        if stored := self._stored.get(name):
+            return grown(stored, shape[0]) if name in (EMBEDDING, HEAD) else stored
+        if len(shape) > 1:
+            return Normal(0.0, self._init_std, validate_args=False)
+        return 0.0 if name.endswith(".bias") else 1.0
+
+    def blocks(self, model: Llama) -> list[nn.Module]:
+        return list(model.model.layers)
+
+    def loss(self, model: Llama, batch: Batch) -> Tensor:
+        loss: Tensor = model(batch["tokens"], batch["labels"])
+        return loss
+
+    def metrics(self, model: Llama, batch: Batch) -> dict[str, Tensor]:
+        return accuracy(model.model(batch["tokens"]), model.lm_head, batch["labels"])
+
+    def flops_per_token(self, model: Llama) -> float:
+        return model.shape.layers * model.shape.block_flops(self.data.seq_len) + model.shape.head_flops()
+
+    def stages(self, model: Llama, count: int) -> list[nn.Module]:
+        return stages.split(model, count, self.data.seq_len)
+
+    def export(self, state: Mapping[str, Tensor], folder: Path) -> None:
+        shape, lazy = self.shape(), LazyState.of(state)
+        tensors = {name: tensor for name, tensor in lazy.tensors.items() if name != HEAD or not shape.tied}
+        replace(lazy, tensors=tensors).save(folder)
+        dtype = str(tensors[EMBEDDING].like.dtype).removeprefix("torch.")
+        settings = config.written(shape, self.source.config if self.source else {}, dtype)
+        write_atomically(folder / "config.json", json.dumps(settings, indent=2, sort_keys=True) + "\n")
+        self.complete_export(folder)
+
+
+def _on_meta(shape: Shape) -> Llama:
+    """A Llama has no buffers, so not even one tensor need be allocated to describe it."""
+    with torch.device("meta"):
+        return Llama(shape)
