@@ -16,6 +16,7 @@ from gacc.launcher.build.job import build_job
 from gacc.launcher.cluster.join import join, leave
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.config.load import from_dict
+from gacc.launcher.engine.interface import is_sharded, local_part
 from gacc.launcher.errors import GaccError
 from gacc.launcher.training.run import Run
 
@@ -39,9 +40,7 @@ DEFAULTS = {
 }
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["gacc.launcher.training.run", "gacc.launcher.engine.fsdp", "gacc.ops.kernels.passes", "torch._dynamo", "pytest"]
-)
+_context.set_forkserver_preload(["gacc.launcher.training.run", "gacc.ops.kernels.passes", "torch._dynamo", "pytest"])
 
 
 def configure(keys):
@@ -130,10 +129,20 @@ class _Keep(logging.Handler):
         self.emit = lambda record: messages.append(record.getMessage())
 
 
+def gathered(job, tensor):
+    """A copy of a tensor, put together from the ranks' shards at stage 3. Every rank of the group must call it."""
+    if not is_sharded(tensor):
+        return tensor.detach().cpu().clone()
+    offset, part = local_part(tensor)
+    flat = part.new_zeros(tensor.numel())
+    flat[offset : offset + len(part)] = part
+    job.state.engine.group.all_reduce(flat).wait()
+    return flat.view(tensor.shape).cpu()
+
+
 def snapshot(job, result):
     job.state.engine.wait()
-    state = job.root.model.state_dict()
-    own = {name: (x.full_tensor() if hasattr(x, "full_tensor") else x).cpu().clone() for name, x in state.items()}
+    own = {name: gathered(job, x) for name, x in job.root.model.state_dict(keep_vars=True).items()}
     result.working = {name: x for part in reversed(job.world.gather(own)) for name, x in part.items()} | own
     trained = job.state.shard.rules
     result.weights = {name: x.float().clone() if name in trained else x for name, x in result.working.items()}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import psutil
 import torch
 
 from gacc.launcher.build.layout import PipelineLayout
@@ -28,11 +29,21 @@ def drop_other_stages(setup: Setup, pipeline: PipelineLayout, stage: int) -> Non
     """Leaves only this rank's stage in the model. Stages that share a weight first agree on its values."""
     if (parts := pipeline.split) is not None:
         model = setup.root.model
-        broadcast_tensors(
-            setup.mesh.host(), [p for name, p in model.named_parameters() if len(parts.holders[name]) > 1]
-        )
+        shared = [p for name, p in model.named_parameters() if len(parts.holders[name]) > 1 and not p.is_meta]
+        broadcast_tensors(setup.mesh.host(), shared)
         keep_only(model, parts, stage)
         setup.root.stage = parts.stages[stage]
+
+
+def require_memory(setup: Setup, moments: int) -> None:
+    """Refuses a CPU rank whose masters, gradients and moments alone are more than its machine has."""
+    count, stage = sum(tensor.numel for tensor in setup.tensors), setup.config.sharding.stage
+    needed = 4 * (2 + moments) * count // (setup.mesh.size("shard") if stage else 1)
+    if setup.mesh.world.device.type == "cpu" and needed > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"A rank's share of {count:,} parameters takes at least {needed / 1e9:,.0f} GB, and this machine has "
+            f"{memory / 1e9:,.0f} GB. Use a smaller model, or more machines with sharding.stage=3."
+        )
 
 
 def engine_and_runner(

@@ -14,7 +14,8 @@ from gacc.launcher.data import order
 from gacc.launcher.data.loader import seed_generators
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
-from gacc.launcher.model import modes
+from gacc.launcher.model import meta, modes
+from gacc.launcher.model.first_weights import FirstWeights
 from gacc.launcher.task import Split, Task, has_method
 
 _NEEDS = {
@@ -58,20 +59,45 @@ def make_task(config: Config) -> Task:
     return task
 
 
-def make_model(task: Task, seed: int) -> nn.Module:
-    """Builds the task's model under a seed of its own, so the first weights do not depend on earlier draws."""
+def describe_model(task: Task, seed: int) -> nn.Module:
+    """Builds the task's model under a seed of its own. With `initialise`, its parameters are on the meta device."""
     seed_generators(seed % 2**32)
     try:
-        model = modes.for_training(task.model)
+        with meta.deferring(meta.defers(task)):
+            model = modes.for_training(task.model)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise InputError(
-            "The model does not fit in this machine's memory, where each rank first builds it whole. Use a smaller one."
-        ) from None
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            fix = "" if meta.defers(task) else ", or give the task `initialise`, so that no rank builds it whole"
+            raise InputError(f"The model does not fit in this machine's memory. Use a smaller one{fix}.") from None
+        if meta.defers(task) and "meta" in str(error).lower():
+            raise InputError(
+                f"The task has `initialise`, so its model() runs with parameters on the meta device, and that failed: "
+                f"{str(error).splitlines()[0].rstrip('.')}. Do not move the model or read its weights there."
+            ) from None
+        raise
     if not isinstance(model, nn.Module):
         raise InputError(f"The task's model() returned {type(model).__name__}. Return a torch.nn.Module.")
     return model
+
+
+def first_weights(task: Any, model: nn.Module, seed: int) -> FirstWeights:
+    """The source of the model's meta parameters. Every rank checks all of them, whichever it will hold."""
+    tensors = dict(model.named_buffers()) | ({} if meta.defers(task) else dict(model.named_parameters()))
+    if empty := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
+        raise InputError(
+            f"The task's model() leaves {empty} on the meta device, with no values. Only parameters may be there, "
+            "in a task with `initialise(name, shape)`."
+        )
+    source = FirstWeights(lambda name, shape: task.initialise(name, shape), model, seed % 2**32)
+    for name in source.shapes:
+        source.start(name)
+    return source
+
+
+def make_model(task: Task, seed: int) -> nn.Module:
+    """The task's whole model, with its first weights."""
+    model = describe_model(task, seed)
+    return meta.materialise(model, first_weights(task, model, seed))
 
 
 def make_task_read_only(config: Config) -> Task:

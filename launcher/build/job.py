@@ -9,8 +9,15 @@ import torch
 
 from gacc.launcher.build import allocate, sizes
 from gacc.launcher.build.describe import describe
-from gacc.launcher.build.instantiate import dataset, instantiate, make_model, make_task, training_samples
-from gacc.launcher.build.layout import lay_out_pipeline, lay_out_shards
+from gacc.launcher.build.instantiate import (
+    dataset,
+    describe_model,
+    first_weights,
+    instantiate,
+    make_task,
+    training_samples,
+)
+from gacc.launcher.build.layout import lay_out_pipeline, lay_out_stage
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.checkpoint.state import TrainState
@@ -22,9 +29,13 @@ from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.distributed.agreement import model_facts, require_same
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.distributed.world import World
-from gacc.launcher.model.parameters import DTYPES, choose_precision
+from gacc.launcher.engine.interface import fill_engine
+from gacc.launcher.model import meta
+from gacc.launcher.model.first_weights import FirstWeights
+from gacc.launcher.model.modes import evaluating
+from gacc.launcher.model.parameters import DTYPES, choose_precision, warn_of_idle
 from gacc.launcher.model.root import Root
-from gacc.launcher.model.weights import ModelWeights, fill
+from gacc.launcher.model.weights import ModelWeights
 from gacc.launcher.strategies.accumulation import checked_split
 from gacc.launcher.strategies.clipping import Clip
 from gacc.launcher.strategies.runner import Runner
@@ -53,27 +64,32 @@ class Job:
     summary: dict[str, str]
 
 
-def build_job(config: Config, world: World, resumed: Manifest | None = None) -> Job:
-    """Builds the job with the task's own weights. `resumed` gives its progress, and what `batch.size=auto` came to."""
+def build_job(config: Config, world: World, resumed: Manifest | None = None, blank: bool = False) -> Job:
+    """Builds the job with the task's first weights. `resumed` gives its progress, and what `batch.size=auto` came to.
+
+    With `blank` a checkpoint is to give all the weights, so those on the meta device are not read or drawn, but zero.
+    """
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     require_same(world, {key: value for key, value in flatten(to_dict(config)).items() if key != "launch.nproc"})
     task = make_task(config)
     samples, held_out = training_samples(task), dataset(task, "eval")
-    model, precision = make_model(task, config.seed), choose_precision(config.precision, world.device)
+    model, precision = describe_model(task, config.seed), choose_precision(config.precision, world.device)
     checks.check_ranks(config, world.size)
     axes = sizes.mesh_axes(config, world.size, world.broadcast_object(world.local_size))
     mesh = Mesh(world, axes, config.groups.compute_stream)
 
     # 1. Describe.
     whole = describe(config, mesh, task, model, DTYPES[precision], lambda: task.collate([samples[0]], [0]))
+    first = FirstWeights(lambda *_: 0.0, model, 0) if blank else first_weights(task, model, config.seed)
     lengths = {
         "the number of training samples": len(samples),
         "the number of eval samples": 0 if held_out is None else len(held_out),
     }
     require_same(world, model_facts(model) | lengths | {"precision": precision})
     checks.warn_of_idle_keys(config, precision)
+    warn_of_idle("sharding.keep_whole", config.sharding.keep_whole, [name for name, _ in model.named_parameters()])
     parameters = sum(tensor.numel for tensor in whole.tensors)
     flops_per_token = task.flops_per_token(model) if has_method(task, "flops_per_token") else None
 
@@ -91,20 +107,28 @@ def build_job(config: Config, world: World, resumed: Manifest | None = None) -> 
     batching = sizes.Batching.of(accumulation, size, data.size)
     pipeline = lay_out_pipeline(whole, batching)
     setup = pipeline.stages[stage]
-    layout = lay_out_shards(sharding, setup)
+    layout = lay_out_stage(sharding, setup)
 
-    # 3. Allocate. The task's weights are set aside first, since the parameters move into the engine's memory.
+    # 3. Allocate. Weights that the task built are set aside first, since the parameters move into the engine's memory.
+    allocate.require_memory(setup, len(optimizer.moments))
     allocate.drop_other_stages(setup, pipeline, stage)
-    source = None if layout is None else ModelWeights(model, layout.buckets, mesh)
+    if layout is None:
+        meta.materialise(model, first)
+    sources = () if layout is None else (ModelWeights(model, layout.all_buckets, mesh), first)
     engine, runner = allocate.engine_and_runner(setup, sharding, layout, pipeline)
 
-    # 4. Fill. The moments start at 0, and take the memory that the source gives up.
-    if source is not None:
-        fill(engine.pieces, source)
+    # 4. Fill. The moments start at 0, and take the memory that the sources give up.
+    if sources:
+        fill_engine(engine, model, *sources)
+        world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
         engine.publish()
     allocator.configure(on_cpu=world.device.type == "cpu")
     backend = allocate.choose_backend(config.ops, engine, optimizer, parameters, whole.root.dtype, world.device)
     shard = allocate.optimizer_state(engine, whole.tensors, config.optimizer, optimizer.moments, backend, world.device)
+
+    if meta.defers(task) and has_method(task, "verify") and pipeline.split is None:
+        with torch.no_grad(), evaluating(model):
+            whole.root({}, "verify")
 
     split = partial(checked_split, accumulation, ranks=data.size)
     train = BatchLoader(

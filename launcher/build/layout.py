@@ -38,12 +38,13 @@ def lay_out_pipeline(whole: Setup, batching: Batching) -> PipelineLayout:
     for index, stage in enumerate(parts.stages):
         modules = set(stage.modules())
         layers = {number: block for number, block in enumerate(whole.blocks) if block in modules}
-        stages.append(replace(whole, tensors=parts.tensors(whole.tensors, index), blocks=list(layers.values())))
+        tensors, elsewhere = parts.tensors(whole.tensors, index), parts.elsewhere(index)
+        stages.append(replace(whole, tensors=tensors, blocks=list(layers.values()), elsewhere=elsewhere))
         span = f"layers {min(layers)} to {max(layers)}, " if layers else ""
         summary[f"stage {index}"] = f"{span}{sum(tensor.numel for tensor in stages[-1].tensors):,} parameters"
     return PipelineLayout(stages, summary, parts, schedule)
 
 
-def lay_out_shards(sharding: Sharding, setup: Setup) -> EngineLayout | None:
-    """One stage's buckets and sharded blocks. None for a user's own `build`, which does phases 2 to 4 itself."""
+def lay_out_stage(sharding: Sharding, setup: Setup) -> EngineLayout | None:
+    """One stage's buckets. None for a user's own `build`, which does phases 2 to 4 itself."""
     return sharding.lay_out(setup) if isinstance(sharding, Zero) and type(sharding).build is Zero.build else None

@@ -14,7 +14,7 @@ from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.distributed.agreement import broadcast_tensors
 from gacc.launcher.distributed.mesh import DATA, Mesh
-from gacc.launcher.engine.interface import Engine, local_part
+from gacc.launcher.engine.interface import Engine, is_sharded, local_part
 from gacc.launcher.model.weights import fill
 from gacc.launcher.strategies.scaler import DynamicScaler, Scaler, StaticScaler
 from gacc.launcher.task import has_method
@@ -79,7 +79,7 @@ class TrainState:
         for index, (name, tensor) in enumerate(own.untrained.items()):
             offset, part = local_part(tensor)
             writer = 0 if name.endswith(tensors.EXTRA) else index % data.size
-            if len(part) and (replica == 0 if hasattr(tensor, "device_mesh") else data.rank == writer):
+            if len(part) and (replica == 0 if is_sharded(tensor) else data.rank == writer):
                 yield Entry(WEIGHTS, name, offset, len(part)), part
 
     def load(self, reader: Reader, moments: bool, exact: bool) -> None:

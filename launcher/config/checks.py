@@ -75,8 +75,6 @@ def _check_batch(size: int | Auto, accumulation: Accumulation, ranks: int | None
 
 def _check_pipeline(config: Config) -> None:
     stages = f"pipeline.stages={config.pipeline.stages}"
-    if config.sharding.stage == 3:
-        raise InputError(f"sharding.stage=3 does not work with {stages}. Use sharding.stage=2, or pipeline.stages=1.")
     if not config.clip.after_reduce:
         raise InputError(f"clip.after_reduce=false needs a rank's whole gradient, which {stages} splits. Set it true.")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.engine.reduction import Reducer
+from gacc.launcher.engine.reduction import Reducer, SpanReducer
 from gacc.ops import direct
 
 
@@ -16,6 +16,7 @@ class _Sink:
     """One parameter's `direct.Sink`."""
 
     owner: "Backward"
+    reducer: Reducer | SpanReducer
     name: str
     parameter: Tensor
 
@@ -23,14 +24,14 @@ class _Sink:
         return self.owner.graph_task == torch._C._current_graph_task_id()
 
     def destination(self) -> tuple[Tensor, bool]:
-        return self.owner.reducer.destination(self.name)
+        return self.reducer.destination(self.name)
 
     def on_accumulated(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
             direct.write(self, parameter.grad)
             parameter.grad = None
         if self.is_open():
-            self.owner.reducer.complete(self.name)
+            self.reducer.complete(self.name)
 
 
 class Backward:
@@ -38,9 +39,14 @@ class Backward:
         self.reducer = reducer
         self.graph_task: int | None = None
         """Autograd's id of the engine's own backward, while that runs."""
-        self.sinks = {id(parameter): _Sink(self, name, parameter) for name, parameter in parameters.items()}
-        for sink in self.sinks.values():
-            sink.parameter.register_post_accumulate_grad_hook(sink.on_accumulated)
+        self.sinks: dict[int, _Sink] = {}
+        self.add(parameters, reducer)
+
+    def add(self, parameters: Mapping[str, nn.Parameter], reducer: Reducer | SpanReducer) -> None:
+        """Sends the gradients of `parameters` to `reducer`."""
+        for name, parameter in parameters.items():
+            sink = self.sinks[id(parameter)] = _Sink(self, reducer, name, parameter)
+            parameter.register_post_accumulate_grad_hook(sink.on_accumulated)
 
     def run(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
         eager = self.reducer.begin_backward(last)

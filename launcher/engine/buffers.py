@@ -23,6 +23,12 @@ class Buffers(Protocol):
     def reduce(self, index: int, first: bool, last: bool) -> Transfers: ...
 
 
+def usual_size(buckets: Sequence[Bucket]) -> int:
+    """The elements of the largest bucket that is not tied and not far above the median."""
+    sizes = sorted(bucket.numel for bucket in buckets if not bucket.tied)
+    return max((size for size in sizes if size <= 2 * sizes[len(sizes) // 2]), default=0)
+
+
 class Resident:
     accumulates = True
 
@@ -59,8 +65,7 @@ class Pooled:
         self._buckets = buckets
         self._routes = routes
         self._like = torch.empty(0, dtype=dtype, device=device)
-        sizes = sorted(bucket.numel for bucket in buckets if not bucket.tied)
-        self._size = max((size for size in sizes if size <= 2 * sizes[len(sizes) // 2]), default=0)
+        self._size = usual_size(buckets)
         self._free: list[Tensor] = []
         self._own = {i: self._like.new_zeros(bucket.numel) for i, bucket in enumerate(buckets) if bucket.tied}
         self._lent: dict[int, tuple[Tensor, dict[str, Tensor]]] = {}

@@ -12,8 +12,9 @@ from gacc.launcher.engine.all_gather import AllGathers
 from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, plan_buckets
-from gacc.launcher.engine.storage import BucketStorage, communicator_count, plan_reduction, wire_dtype
+from gacc.launcher.engine.storage import BucketStorage, communicator_count, plan_reduction, prefetches, wire_dtype
 from gacc.launcher.errors import GaccError
+from gacc.launcher.model.meta import replace_data
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.weights import ModelWeights, fill
 
@@ -54,7 +55,8 @@ class FlatEngine:
         self._parameters = {name: named[name] for name in self._reducer.bucket_of}
         for bucket, flat in zip(self.buckets, self._weights, strict=True):
             for name, view in bucket.views(flat).items():
-                named[name].grad, named[name].data = None, view
+                named[name].grad = None
+                replace_data(named[name], view)
         self._move_untrained(model, setup.mesh, foreign)
         self._checked = False
 
@@ -76,14 +78,17 @@ class FlatEngine:
     def _move_untrained(self, model: nn.Module, mesh: Mesh, foreign: Collection[int]) -> None:
         """Moves frozen parameters and buffers to the device. `model.to` would pull an RNN's weights from its bucket."""
         frozen = [p for p in model.parameters() if not p.requires_grad and id(p) not in foreign]
-        rest = [*frozen, *model.buffers()]
-        for tensor in rest:
+        built = [tensor for tensor in (*frozen, *model.buffers()) if not tensor.is_meta]
+        for tensor in built:
             tensor.data = tensor.data.to(mesh.world.device)
-        broadcast_tensors(mesh.group(*DATA), rest)
+        broadcast_tensors(mesh.group(*DATA), built)
+        for tensor in frozen:
+            if tensor.is_meta:
+                replace_data(tensor, torch.empty_like(tensor, device=mesh.world.device))
 
     def _make_gathers(self, setup: Setup) -> AllGathers:
         config, model = setup.config, setup.root.model
-        overlap = config.sharding.overlap and not config.groups.compute_stream
+        overlap = prefetches(config)
         watchable = all(type(p) is nn.Parameter for p in self._parameters.values()) and not any(
             isinstance(module, torch.jit.ScriptModule) for module in model.modules()
         )

@@ -1,15 +1,19 @@
 """What the step asks of an engine, and what an engine is built from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.collectives import Group
 from gacc.launcher.distributed.mesh import Mesh
+from gacc.launcher.engine.sharded_parameter import ShardedParameter
+from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.root import Root
+from gacc.launcher.model.weights import fill
 from gacc.launcher.task import Batch
 from gacc.ops.layout import TensorSpec, row_shard
 from gacc.ops.shard import Piece
@@ -38,6 +42,8 @@ class Setup:
     bucketing: Bucketing
     example: Callable[[], Batch]
     """Collates the first training sample."""
+    elsewhere: Collection[str] = ()
+    """In a pipeline, the parameters that only other stages hold."""
 
 
 class Engine(Protocol):
@@ -68,9 +74,26 @@ class Engine(Protocol):
         """Returns when the model's weights are current."""
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this rank holds only a part of a parameter: at stage 3, or as a `DTensor` of a user's own engine."""
+    return isinstance(tensor, ShardedParameter) or hasattr(tensor, "device_mesh")
+
+
 def local_part(tensor: Any) -> tuple[int, Tensor]:
-    """This rank's elements of a tensor, flattened, and the offset of the first. Stage 3 splits by rows."""
+    """The offset of this rank's first element of a tensor, and its elements, flattened."""
+    if isinstance(tensor, ShardedParameter):
+        return tensor.parts[id(tensor)]
     if not hasattr(tensor, "device_mesh"):
         return 0, tensor.detach().reshape(-1)
     mesh = tensor.device_mesh
     return row_shard(tensor.shape, mesh.get_local_rank(), mesh.size())[0], tensor._local_tensor.detach().view(-1)
+
+
+@torch.no_grad()
+def fill_engine(engine: Engine, model: nn.Module, *sources: WeightSource) -> None:
+    """Gives an engine's pieces, and this rank's part of the frozen parameters, the values that `sources` have."""
+    for source in sources:
+        fill(engine.pieces, source)
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad and parameter.layout == torch.strided and parameter.is_contiguous():
+                source.fill(name, *local_part(parameter))

@@ -1,53 +1,74 @@
-"""One trial forward, which shows the blocks that stage 3 can shard safely.
+"""One trial forward, which shows what stage 3 can shard safely in a model that its task built whole.
 
-A sharded block is gathered when it is called, so every rank must call it, and nothing else may read its
-weights. Branches, layers that run twice and weights read from outside do not meet that. FSDP2 also puts
-new parameters in the old ones' places, which leaves behind their hooks and any other reference to them.
+Gathering is a collective, so every rank must do it at the same points. Branches, layers that run twice and weights
+that are read from outside their block may depend on the data. A weight that is changed in place, or of which a view
+is kept, would not survive being freed.
 """
 
 import contextlib
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.engine.interface import Setup
-from gacc.launcher.model.blocks import versions
+from gacc.launcher.engine.sharded_parameter import reads_values
 from gacc.launcher.model.modes import evaluating
 from gacc.ops import fused
 
 log = logging.getLogger(__name__)
 
-_METADATA = {getattr(torch.Tensor, name) for name in ("shape", "dtype", "device", "requires_grad", "ndim")}
+Reads = list[tuple[int | str, bool]]
+"""In order: a block's index and whether it starts or ends, or the name of a parameter of no block, as it is read."""
 
 
-class _Reads(TorchFunctionMode):
-    def __init__(self, blocks: Sequence[nn.Module], replaced: Collection[int]) -> None:
+class Findings(NamedTuple):
+    blocks: Sequence[int]
+    """The indices of the blocks to shard."""
+    keep_whole: set[str]
+    reads: Reads | None = None
+    """None if there was no trial."""
+
+
+def _marks(parameter: Tensor) -> tuple[int, int]:
+    """What moves when a parameter is changed in place, or while a view of it lives."""
+    return parameter._version, torch._C._storage_Use_Count(parameter.untyped_storage()._cdata)
+
+
+class _Trial(TorchFunctionMode):
+    def __init__(self, model: nn.Module, blocks: Mapping[nn.Module, int]) -> None:
         super().__init__()
+        self._blocks = blocks
         self._block_of = {id(p): block for block in blocks for p in block.parameters()}
-        self._replaced = replaced
+        self._names = {id(p): name for name, p in model.named_parameters() if p.layout == torch.strided}
+        self._marks = {id(p): _marks(p) for p in model.parameters() if id(p) in self._names}
         self._running: list[nn.Module] = []
-        self._versions: list[list[int]] = []
+        self._read: dict[int, Tensor] = {}
         self.calls: Counter[nn.Module] = Counter()
-        self.keep_whole: set[int] = set()
+        self.reads: Reads = []
+        self.keep_whole: set[str] = set()
         self.differentiates = False
 
-    def enter_block(self, block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def enter_block(self, block: nn.Module, *_: object) -> None:
         self.calls[block] += 1
         self._running.append(block)
-        self._versions.append(versions(args, kwargs))
+        self.reads.append((self._blocks[block], True))
+        self.check_marks()
 
-    def leave_block(self, block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object], out: object) -> None:
-        """Keeps a block whole if it changed an input, which FSDP2 forbids, or returned no tensor for its hook."""
+    def leave_block(self, block: nn.Module, *_: object) -> None:
         self._running.pop()
-        if self._versions.pop() != versions(args, kwargs) or not any(map(torch.is_tensor, tree_leaves(out))):
-            self.keep_whole.update(map(id, block.parameters()))
+        self.reads.append((self._blocks[block], False))
+        self.check_marks()
+
+    def check_marks(self) -> None:
+        read, self._read = self._read, {}
+        self.keep_whole.update(self._names[key] for key, p in read.items() if _marks(p) != self._marks[key])
 
     def __torch_function__(
         self,
@@ -57,68 +78,72 @@ class _Reads(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         self.differentiates |= func is torch.autograd.grad
-        if getattr(func, "__self__", None) not in _METADATA:
-            for leaf in tree_leaves((args, kwargs)):
-                outside = id(leaf) in self._block_of and self._block_of[id(leaf)] not in self._running
-                if outside or id(leaf) in self._replaced:
-                    self.keep_whole.add(id(leaf))
+        for leaf in tree_leaves((args, kwargs)) if reads_values(func) else ():
+            if (name := self._names.get(id(leaf))) is None:
+                continue
+            self._read[id(leaf)] = leaf
+            block = self._block_of.get(id(leaf))
+            if getattr(func, "__self__", None) is Tensor.data:  # Changes through it move no version.
+                self.keep_whole.add(name)
+            elif block is None:
+                self.reads.append((name, True))
+            elif block not in self._running:
+                self.keep_whole.add(name)
         return func(*args, **(kwargs or {}))
 
 
-def _fixed(model: nn.Module) -> set[int]:
-    """The parameters that no other can replace: those with hooks, and TorchScript's."""
-    hooked = [p for p in model.parameters() if p._backward_hooks or p._post_accumulate_grad_hooks]
-    scripted = [p for m in model.modules() if isinstance(m, torch.jit.ScriptModule) for p in m.parameters()]
-    return set(map(id, hooked + scripted))
-
-
-@contextlib.contextmanager
-def _replacing(model: nn.Module, chosen: Collection[int]) -> Iterator[None]:
-    """Puts a new parameter over the same memory in the place of each chosen one."""
-    new = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters() if id(p) in chosen}
-    places = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if id(p) in chosen]
-    for module, name, old in places:
-        setattr(module, name, new[id(old)])
-    try:
-        yield
-    finally:
-        for module, name, old in places:
-            setattr(module, name, old)
-
-
-def _trial(setup: Setup, blocks: Sequence[nn.Module], reads: _Reads) -> None:
+def _run(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None:
     with contextlib.ExitStack() as stack:
         for block in blocks:
-            stack.enter_context(block.register_forward_pre_hook(reads.enter_block, with_kwargs=True))
-            stack.enter_context(block.register_forward_hook(reads.leave_block, with_kwargs=True))
+            stack.enter_context(block.register_forward_pre_hook(trial.enter_block, prepend=True))
+            stack.enter_context(block.register_forward_hook(trial.leave_block))
         stack.enter_context(evaluating(setup.root.model))
         batch = setup.example()
         quiet = warnings.catch_warnings(action="ignore")
-        with quiet, torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), reads:
+        with quiet, torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), trial:
             setup.root.task.loss(setup.root.model, batch)
+    trial.check_marks()
 
 
-def observe(setup: Setup) -> tuple[list[int], set[str]]:
-    """The indices of the blocks to shard, and the names of their parameters that must stay whole."""
+def unchecked(setup: Setup) -> Findings:
+    """Every block and parameter, except those whose reads cannot be watched: TorchScript's, and subclasses."""
     model = setup.root.model
-    blocks = {block: i for i, block in enumerate(setup.blocks) if not isinstance(block, torch.jit.ScriptModule)}
-    names = {id(p): name for name, p in model.named_parameters()}
-    fixed = _fixed(model)
-    whole = {names[key] for key in fixed}
-    replaced = {id(p) for block in blocks for p in block.parameters()} - fixed
-    with _replacing(model, replaced):
-        names |= {id(p): name for name, p in model.named_parameters()}
-        reads = _Reads(list(blocks), replaced)
-        try:
-            _trial(setup, list(blocks), reads)
-        except Exception as error:  # The task may need a GPU or autocast, which training will give it.
-            if not reads.differentiates:
-                log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
-                return list(blocks.values()), whole
-    if reads.differentiates:
-        log.warning("The loss calls torch.autograd.grad, which FSDP2 cannot follow, so stage 3 shards no weights.")
-        return [], whole
+    scripted = {id(p) for m in model.modules() if isinstance(m, torch.jit.ScriptModule) for p in m.parameters()}
+    plain = nn.Parameter, torch._subclasses.FakeTensor
+    return Findings(
+        [index for index, block in enumerate(setup.blocks) if not isinstance(block, torch.jit.ScriptModule)],
+        {name for name, p in model.named_parameters() if id(p) in scripted or type(p) not in plain},
+    )
+
+
+def observe(setup: Setup) -> Findings:
+    indices, whole, _ = unchecked(setup)
+    model, blocks = setup.root.model, {setup.blocks[index]: index for index in indices}
+    trial = _Trial(model, blocks)
+    try:
+        _run(setup, blocks, trial)
+    except Exception as error:  # The task may need a GPU or autocast, which training will give it.
+        if not trial.differentiates:
+            log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
+            return Findings(indices, whole, [])
+    if trial.differentiates:
+        log.warning("The loss calls torch.autograd.grad, which stage 3 cannot follow, so it shards no weights.")
+        return Findings([], whole, [])
     parents = {child: module for module in model.modules() for child in module.children()}
-    branching = {parents.get(block) for block in blocks if not reads.calls[block]}
-    safe = [i for block, i in blocks.items() if reads.calls[block] == 1 and parents.get(block) not in branching]
-    return safe, whole | {names[key] for key in reads.keep_whole}
+    branching = {parents.get(block) for block in blocks if not trial.calls[block]}
+    safe = [i for block, i in blocks.items() if trial.calls[block] == 1 and parents.get(block) not in branching]
+    return Findings(safe, whole | trial.keep_whole, trial.reads)
+
+
+def reads_between(setup: Setup, reads: Reads, sharded: Collection[nn.Module]) -> dict[nn.Module | None, list[str]]:
+    """The parameters that were read only between `sharded` blocks, by the block before. None stands for the start."""
+    places: dict[nn.Module | None, list[str]] = {}
+    after, inside, read_inside = None, 0, set()
+    for subject, starts in reads if sharded else ():
+        if isinstance(subject, str) and inside:
+            read_inside.add(subject)
+        elif isinstance(subject, str):
+            places.setdefault(after, []).append(subject)
+        elif setup.blocks[subject] in sharded:
+            after, inside = setup.blocks[subject], inside + (1 if starts else -1)
+    return {block: [name for name in names if name not in read_inside] for block, names in places.items()}

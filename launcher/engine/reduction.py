@@ -1,11 +1,12 @@
 """Reducing gradients: each bucket is summed over the ranks once backward has completed it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+import torch
 from torch import Tensor
 
-from gacc.launcher.engine.buffers import Buffers
-from gacc.launcher.engine.routes import Window
+from gacc.launcher.engine.buffers import Buffers, usual_size
+from gacc.launcher.engine.routes import Routes, Window
 from gacc.launcher.errors import GaccError
 from gacc.ops.layout import Bucket
 
@@ -89,3 +90,65 @@ class Reducer:
             self._reduce_next()
         self._reduced, self._first = 0, False
         self._written.clear()
+
+
+class SpanReducer:
+    """Stage 3's gradients: a bucket's buffer exists from its first write until its span of backward ends.
+
+    A tied weight is reduced after each of its uses, so that its whole gradient is not held through all the blocks.
+    """
+
+    def __init__(
+        self, buckets: Sequence[Bucket], routes: Routes, window: Window, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._buckets, self._routes, self._window = buckets, routes, window
+        self._usual = usual_size(buckets)
+        self.bucket_of = {tensor.name: index for index, bucket in enumerate(buckets) for tensor in bucket.tensors}
+        self.owned = [torch.zeros(bucket.shard_numel, dtype=dtype, device=device) for bucket in buckets]
+        self._lent: dict[int, tuple[Tensor, dict[str, Tensor]]] = {}
+        self._written: set[str] = set()
+        self._used: set[str] = set()
+        self._reduced: set[int] = set()
+
+    def destination(self, name: str) -> tuple[Tensor, bool]:
+        """Where to write a gradient, and whether this is its first write."""
+        fresh = name not in self._written
+        self._written.add(name)
+        self._used.add(name)
+        return self._borrow(self.bucket_of[name])[1][name], fresh
+
+    def complete(self, name: str) -> None:
+        """Starts nothing, since ranks may complete different parameters."""
+
+    def reduce(self, indices: Iterable[int]) -> None:
+        """Adds the ranks' sum of each bucket to this rank's slice. Indices past the last are frozen buckets."""
+        for index in (index for index in indices if index < len(self._buckets)):
+            buffer, views = self._borrow(index)
+            for name in views.keys() - self._written:
+                views[name].zero_()
+            self._written -= views.keys()
+            self._window.add(self._routes.reduce_into(index, buffer, self.owned[index], index not in self._reduced))
+            self._reduced.add(index)
+            del self._lent[index]
+            if self._buckets[index].numel > self._usual:  # A vocabulary's gradient is not held beside the blocks'.
+                self._window.drain()
+
+    def finish(self) -> set[str]:
+        """Completes the update's reductions. Returns the parameters that had a gradient."""
+        if self._written:
+            raise GaccError(
+                f"{min(self._written)} got a gradient outside the part of backward in which sharding.stage=3 had "
+                "gathered it. Name it in sharding.keep_whole, or use sharding.stage=2."
+            )
+        self._window.drain()
+        for index, owned in enumerate(self.owned):
+            self._window.add(self._routes.reduce_replicas(index, owned if index in self._reduced else owned.zero_()))
+        self._window.drain()
+        used, self._used, self._reduced = self._used, set(), set()
+        return used
+
+    def _borrow(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
+        if index not in self._lent:
+            buffer = self.owned[index].new_empty(self._buckets[index].numel)
+            self._lent[index] = buffer, self._buckets[index].views(buffer)
+        return self._lent[index]

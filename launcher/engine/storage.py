@@ -1,20 +1,22 @@
 """Allocating a rank's weights, masters and gradients. No model is touched, so `gacc plan` runs it on meta tensors."""
 
-import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.config.schema import Config
+from gacc.launcher.distributed.collectives import Pending
+from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.buffers import Buffers, Pooled, Resident
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
-from gacc.launcher.engine.reduction import Reducer
+from gacc.launcher.engine.reduction import Reducer, SpanReducer
 from gacc.launcher.engine.routes import Routes, Window
+from gacc.launcher.engine.shard_layout import ShardLayout
 from gacc.launcher.model.parameters import DTYPES
-from gacc.ops.layout import Bucket, TensorSpec, round_up, row_shard
+from gacc.ops.layout import Bucket
 from gacc.ops.shard import Piece
 
 log = logging.getLogger(__name__)
@@ -35,34 +37,85 @@ class BucketStorage:
             masters = own = self.group.part(weights)
             if low := bucket.dtype != torch.float32:
                 self.masters.append(masters := torch.empty_like(own, dtype=torch.float32))
-            specs = {tensor.name: tensor for tensor in bucket.tensors}
-            for segment in bucket.segments(self.group.rank):
-                name, run = segment.name, slice(segment.shard_offset, segment.shard_offset + segment.length)
-                working = own[run] if low else None
-                self.pieces.append(
-                    Piece(name, segment.tensor_offset, grads[run], masters[run], working, spec=specs[name])
-                )
+            self.pieces += _pieces(bucket, self.group.rank, grads, masters, own if low else None)
 
 
-class BlockStorage:
-    """The gradients of stage 3's blocks, in one buffer, beside the `masters` that FSDP2 keeps."""
+class ShardedStorage:
+    """The memory of stage 3's buckets: this rank's shards for good, and each whole bucket while it is gathered.
 
-    def __init__(self, masters: Mapping[TensorSpec, Tensor], mesh: Mesh, wire: torch.dtype) -> None:
-        starts = list(itertools.accumulate((round_up(len(master)) for master in masters.values()), initial=0))
-        self.flat = torch.zeros(starts[-1], dtype=torch.float32, device=mesh.world.device)
-        self.grads: dict[str, Tensor] = {}
+    The shards of trained buckets are the fp32 masters, which are cast as they are gathered. A whole bucket keeps one
+    storage, which shrinks to nothing, so that the weights which autograd saved are good again after the next gather.
+    """
+
+    def __init__(self, setup: Setup, layout: ShardLayout, on_gathered: Callable[[int, bool], None]) -> None:
+        config, mesh, device = setup.config, setup.mesh, setup.mesh.world.device
+        self._buckets, self._on_gathered = layout.buckets, on_gathered
+        self._groups = [mesh.group("shard", communicator=index) for index in range(config.groups.broadcast)]
+        routes = Routes(mesh, 2, False, config.groups.reduce, wire_dtype(setup))
+        window = Window(config.groups.reduce if config.bucket.overlap and not config.groups.compute_stream else 0)
+        self.reducer = SpanReducer(layout.trained, routes, window, DTYPES[config.accumulation.dtype], device)
+        dtypes = [torch.float32] * len(layout.trained) + [bucket.dtype for bucket in layout.frozen]
+        self.shards = [
+            torch.empty(bucket.shard_numel, dtype=dtype, device=device)
+            for bucket, dtype in zip(self._buckets, dtypes, strict=True)
+        ]
         self.pieces: list[Piece] = []
-        self._routes, group = Routes(mesh, 2, False, 1, wire), mesh.group("shard")
-        for (spec, master), start in zip(masters.items(), starts, strict=False):
-            offset, length = row_shard(spec.shape, group.rank, group.size)
-            self.grads[spec.name] = self.flat[start : start + length]
-            if length:
-                self.pieces.append(Piece(spec.name, offset, self.grads[spec.name], master, spec=spec))
+        for bucket, grads, masters in zip(layout.trained, self.reducer.owned, self.shards, strict=False):
+            self.pieces += _pieces(bucket, self._groups[0].rank, grads, masters, None)
+        self.wholes: list[Tensor] = []
+        for index, bucket in enumerate(self._buckets):
+            self.wholes.append(torch.empty(bucket.numel, dtype=bucket.dtype, device=device))
+            self._resize(index, 0)
+        self._held: dict[int, Pending] = {}
 
-    def reduce_replicas(self) -> None:
-        """Sums the gradients over the copies of the state. FSDP2 has summed them inside each."""
-        if len(self.flat):
-            Window(0).add(self._routes.reduce_replicas(0, self.flat))
+    def views(self, index: int) -> dict[str, Tensor]:
+        """The places of a bucket's tensors. They have memory, with no values, until `free`."""
+        self._resize(index, self.wholes[index].nbytes)
+        return self._buckets[index].views(self.wholes[index])
+
+    def parts(self, index: int) -> list[tuple[int, Tensor]]:
+        """For each tensor of a bucket, the offset and the values of this rank's run of it."""
+        bucket, shard = self._buckets[index], self.shards[index]
+        segments = bucket.segments(self._groups[0].rank)
+        runs = {each.name: (each.tensor_offset, shard.narrow(0, each.shard_offset, each.length)) for each in segments}
+        return [runs.get(tensor.name, (0, shard[:0])) for tensor in bucket.tensors]
+
+    def hold(self, needed: Sequence[int], ahead: Sequence[int] = ()) -> None:
+        for index in (*needed, *ahead):
+            if index not in self._held:
+                whole, group = self.wholes[index], self._groups[index % len(self._groups)]
+                self._resize(index, whole.nbytes)
+                group.part(whole).copy_(self.shards[index])
+                self._held[index] = group.all_gather(whole)
+        for index in needed:
+            self._held[index].wait()
+            self._on_gathered(index, True)
+
+    def release(self, kept: Iterable[int] = ()) -> None:
+        for index in self._held.keys() - kept:
+            self._held.pop(index).wait()
+            self.free(index)
+
+    def free(self, index: int) -> None:
+        self._on_gathered(index, False)
+        self._resize(index, 0)
+
+    def _resize(self, index: int, size: int) -> None:
+        self.wholes[index].untyped_storage().resize_(size)
+
+
+def _pieces(bucket: Bucket, rank: int, grads: Tensor, masters: Tensor, weights: Tensor | None) -> list[Piece]:
+    specs, pieces = {tensor.name: tensor for tensor in bucket.tensors}, []
+    for segment in bucket.segments(rank):
+        name, run = segment.name, slice(segment.shard_offset, segment.shard_offset + segment.length)
+        working = None if weights is None else weights[run]
+        pieces.append(Piece(name, segment.tensor_offset, grads[run], masters[run], working, spec=specs[name]))
+    return pieces
+
+
+def prefetches(config: Config) -> bool:
+    """Whether weights travel while the model computes."""
+    return config.sharding.overlap and not config.groups.compute_stream
 
 
 def communicator_count(setup: Setup, key: str, asked: int, own_buckets: int) -> int:

@@ -32,6 +32,7 @@ class FirstWeights:
     def __init__(self, initialise: Initialise, model: nn.Module, seed: int) -> None:
         self._initialise, self._seed = initialise, seed
         self.shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.is_meta}
+        self._dtypes = {name: p.dtype for name, p in model.named_parameters()}
 
     def start(self, name: str) -> Start:
         """What `initialise` returns for a parameter. Raises if that does not describe its values."""
@@ -62,6 +63,8 @@ class FirstWeights:
             start.fill(name, offset, out)
         else:
             out.fill_(start)
+        if self._dtypes[name] != out.dtype:  # A master starts where the model's own 16-bit parameter would.
+            out.copy_(out.to(self._dtypes[name]))
 
     def _draw(self, distribution: Distribution, name: str, offset: int, out: Tensor) -> None:
         """Draws on the CPU, so that the run's device does not change the numbers."""

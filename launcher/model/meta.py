@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.model.first_weights import FirstWeights, Initialise
+from gacc.launcher.model.first_weights import FirstWeights, Initialise, WeightSource
 from gacc.launcher.task import has_method
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -44,7 +44,7 @@ def replace_data(parameter: Tensor, data: Tensor) -> None:
     if parameter.is_meta == data.is_meta:
         parameter.data = data
         return
-    new = nn.Parameter(data, parameter.requires_grad)
+    new = nn.Parameter(data.data, parameter.requires_grad)  # Like the setter, it shares no version counter.
     new._backward_hooks = parameter._backward_hooks
     if parameter._post_accumulate_grad_hooks:
         new._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
@@ -70,12 +70,11 @@ def build(make: Callable[[], ModuleT], initialise: Initialise) -> ModuleT:
     """The `model()` of a shipped task: on the meta device under `deferring`, and else whole, with its first weights."""
     with deferring():
         model = make()
-    return model if _deferring.get() else materialise(model, initialise)
+    return model if _deferring.get() else materialise(model, FirstWeights(initialise, model, torch.initial_seed()))
 
 
-def materialise(model: ModuleT, initialise: Initialise) -> ModuleT:
-    """Gives every meta parameter CPU memory and its first values, as drawn under torch's present seed."""
-    source = FirstWeights(initialise, model, torch.initial_seed())
+def materialise(model: ModuleT, source: WeightSource) -> ModuleT:
+    """Gives every meta parameter CPU memory and its first values."""
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             source.fill(name, 0, values := torch.empty(parameter.numel(), dtype=parameter.dtype, device="cpu"))

@@ -74,30 +74,26 @@ def describe(model: nn.Module, dtype: torch.dtype) -> list[TensorSpec]:
     ]
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     """Whether a shell-style pattern matches any part of the name."""
     return fnmatchcase(name, f"*{pattern}*")
 
 
-def _warn_of_idle(key: str, patterns: Iterable[str], tensors: Sequence[TensorSpec]) -> None:
+def warn_of_idle(key: str, patterns: Iterable[str], names: Sequence[str], kind: str = "parameter") -> None:
     for pattern in patterns:
-        if not any(_matches(tensor.name, pattern) for tensor in tensors):
-            log.warning(
-                "%s: %r matches no trainable parameter; they have names like %s",
-                key,
-                pattern,
-                tensors[0].name,
-            )
+        if not any(matches(name, pattern) for name in names):
+            log.warning("%s: %r matches no %s; they have names like %s", key, pattern, kind, names[0])
 
 
 def rules(tensors: Sequence[TensorSpec], optimizer: schema.Optimizer) -> dict[str, Rule]:
-    _warn_of_idle("optimizer.no_decay", optimizer.no_decay, tensors)
-    _warn_of_idle("optimizer.lr_multipliers", optimizer.lr_multipliers, tensors)
+    names = [tensor.name for tensor in tensors]
+    warn_of_idle("optimizer.no_decay", optimizer.no_decay, names, "trainable parameter")
+    warn_of_idle("optimizer.lr_multipliers", optimizer.lr_multipliers, names, "trainable parameter")
     multipliers = optimizer.lr_multipliers.items()
     return {
         tensor.name: Rule(
-            decays=len(tensor.shape) >= 2 and not any(_matches(tensor.name, p) for p in optimizer.no_decay),
-            lr_multiplier=next((factor for p, factor in multipliers if _matches(tensor.name, p)), 1.0),
+            decays=len(tensor.shape) >= 2 and not any(matches(tensor.name, p) for p in optimizer.no_decay),
+            lr_multiplier=next((factor for p, factor in multipliers if matches(tensor.name, p)), 1.0),
         )
         for tensor in tensors
     }

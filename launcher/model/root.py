@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_any, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Task
@@ -37,28 +37,19 @@ class Root(nn.Module):
         placed: Batch = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), batch)
         return placed
 
-    def __call__(self, batch: Batch, method: str = "loss") -> Any:
-        """Places the batch before any hook runs: FSDP2's would move it with a wait for each tensor."""
-        return super().__call__(self.place(batch), method)
+    def __call__(self, batch: Batch, method: str = "loss", hidden: Tensor | None = None) -> Any:
+        """Places the batch before any hook runs. In a pipeline, `hidden` comes from the stage before."""
+        return super().__call__(self.place(batch), method, hidden)
 
-    def forward(self, batch: Batch, method: str = "loss") -> Any:
-        try:
-            with self.autocast():
-                result = getattr(self.task, method)(self.model, batch)
-        except RuntimeError as error:
-            if "mixed torch.Tensor and DTensor" in str(error):
-                raise _sharded_read(method) from None
-            raise
-        if tree_any(lambda x: hasattr(x, "device_mesh"), result):
-            raise _sharded_read(method)
+    def forward(self, batch: Batch, method: str = "loss", hidden: Tensor | None = None) -> Any:
+        task: Any = self.task
+        with self.autocast():
+            if method == "verify":
+                return task.verify(self.model)
+            if self.stage is not None:
+                return (self.stage if method == "loss" else getattr(self.stage, method))(hidden, batch)
+            result = getattr(task, method)(self.model, batch)
         return as_loss(result) if method == "loss" else as_metrics(result)
-
-
-def _sharded_read(method: str) -> InputError:
-    return InputError(
-        f"The task's {method} reads a weight outside its block, where sharding.stage=3 holds only a shard of it. "
-        "Leave that block out of the task's `blocks`, or use sharding.stage=2."
-    )
 
 
 def as_loss(value: object) -> Tensor:

@@ -15,21 +15,21 @@ class ModelWeights:
     """This rank's runs of a model that a task built whole, with the values that the first data-parallel rank has.
 
     Every rank must make it before the parameters move into the buckets, which frees the task's own tensors. It has
-    nothing for the blocks of stage 3, since FSDP2 copies their shards as it allocates them.
+    nothing for parameters on the meta device.
     """
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, buckets: Iterable[Bucket], mesh: Mesh) -> None:
-        parameters = dict(model.named_parameters())
+        built = {name: p for name, p in model.named_parameters() if not p.is_meta}
         self._runs: dict[str, tuple[int, Tensor]] = {}
-        for bucket in buckets:
+        for bucket in (bucket for bucket in buckets if any(tensor.name in built for tensor in bucket.tensors)):
             flat = torch.zeros(bucket.numel, dtype=torch.float32, device=mesh.world.device)
-            for name, view in (views := bucket.views(flat)).items():
-                view.copy_(parameters[name])
+            views = {name: view.copy_(built[name]) for name, view in bucket.views(flat).items() if name in built}
             mesh.group(*DATA).broadcast(flat).wait()
             for segment in bucket.segments(mesh.group("shard").rank if bucket.ranks > 1 else 0):
-                run = views[segment.name].view(-1).narrow(0, segment.tensor_offset, segment.length)
-                self._runs[segment.name] = segment.tensor_offset, run.clone()
+                if segment.name in views:
+                    run = views[segment.name].view(-1).narrow(0, segment.tensor_offset, segment.length)
+                    self._runs[segment.name] = segment.tensor_offset, run.clone()
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
         if name in self._runs:

@@ -1,7 +1,6 @@
 """One stage's part in an update. The accumulation steps are the micro-batches that fill the pipeline."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,16 +28,18 @@ class Pipelined:
 
     def train(self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor]) -> dict[int, Tensor]:
         full = [(index, each.batch) for index, each in enumerate(micro_batches) if each.batch is not None]
+        fillers = {index for index, each in enumerate(micro_batches) if each.filler}
         live: dict[int, tuple[Tensor | None, Tensor]] = {}
         losses = {}
         for kind, turn in self._pipeline.order(self._index, self._stages, len(full)):
             index, batch = full[turn]
             if kind == "forward":
                 live[turn] = self._forward(batch)
-                if self._last:
+                if self._last and index not in fillers:
                     losses[index] = live[turn][1].detach()
             else:
-                self._backward(*live.pop(turn), weight, last=turn == len(micro_batches) - 1)
+                factor = (lambda: torch.zeros_like(weight())) if index in fillers else weight
+                self._backward(*live.pop(turn), factor, last=turn == len(micro_batches) - 1)
         self._links.finish()
         for turn in range(len(full), len(micro_batches)):
             self._engine.backward(None, None, last=turn == len(micro_batches) - 1)
@@ -49,20 +50,17 @@ class Pipelined:
             return {}
         hidden, output = self._forward(micro_batch.batch)
         self._links.finish()
-        stage: Any = self._root.stage
         if not self._last:
             return {}
-        with self._root.autocast():
-            more = stage.metrics(hidden, self._root.place(micro_batch.batch)) if has_method(stage, "metrics") else {}
-        return {"eval_loss": output, **as_metrics(more)}
+        more = self._root(micro_batch.batch, "metrics", hidden) if has_method(self._root.stage, "metrics") else {}
+        return {} if micro_batch.filler else {"eval_loss": output, **as_metrics(more)}
 
     def _forward(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
         hidden = None if self._first else self._links.receive_forward().requires_grad_()
         self._links.flush()
-        assert self._root.stage is not None
-        with phase("forward"), self._root.autocast():
+        with phase("forward"):
             # A copy, which the stage may change in place as it could the output of any layer.
-            output = self._root.stage(None if hidden is None else hidden.clone(), self._root.place(batch))
+            output = self._root(batch, "loss", None if hidden is None else hidden.clone())
         if self._last:
             return hidden, as_loss(output)
         self._links.send_forward(output)

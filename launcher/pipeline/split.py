@@ -29,6 +29,9 @@ class Split:
             if stage in self.holders[tensor.name]
         ]
 
+    def elsewhere(self, stage: int) -> set[str]:
+        return {name for name, stages in self.holders.items() if stage not in stages}
+
 
 def _named(module: nn.Module) -> list[tuple[str, Tensor]]:
     return list(itertools.chain(module.named_parameters(), module.named_buffers()))

@@ -29,7 +29,7 @@ def build(task: Task, seed: int, samples: int, read_data: bool) -> tuple[nn.Modu
     outline = task.outline if has_method(task, "outline") else None
     try:
         with torch.device("meta"):
-            made = outline(samples) if outline else (instantiate.make_model(task, seed), None)
+            made = outline(samples) if outline else (instantiate.describe_model(task, seed), None)
     except GaccError:
         raise
     except Exception as error:

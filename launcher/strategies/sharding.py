@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gacc.launcher.engine.flat import FlatEngine
-from gacc.launcher.engine.interface import Engine, Setup
+from gacc.launcher.engine.interface import Engine, Setup, fill_engine
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
-from gacc.launcher.model.weights import ModelWeights, fill
+from gacc.launcher.engine.sharded import ShardedEngine
+from gacc.launcher.model.weights import ModelWeights
 
 
 class Sharding(Protocol):
@@ -25,16 +26,12 @@ class Zero:
 
     def allocate(self, setup: Setup, layout: EngineLayout) -> Engine:
         """An engine whose weights are yet to be filled."""
-        if layout.blocks is None:
-            return FlatEngine(setup, layout.stage, layout=layout)
-        from gacc.launcher.engine.fsdp import FsdpEngine  # Importing FSDP2 takes a second.
-
-        return FsdpEngine(setup, layout)
+        return ShardedEngine(setup, layout) if layout.shards else FlatEngine(setup, layout.stage, layout=layout)
 
     def build(self, setup: Setup) -> Engine:
         layout = self.lay_out(setup)
-        source = ModelWeights(setup.root.model, layout.buckets, setup.mesh)
+        source = ModelWeights(setup.root.model, layout.all_buckets, setup.mesh)
         engine = self.allocate(setup, layout)
-        fill(engine.pieces, source)
+        fill_engine(engine, setup.root.model, source)
         engine.publish()
         return engine

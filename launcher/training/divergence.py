@@ -56,21 +56,15 @@ class _Watcher:
 
     def __init__(self, model: nn.Module) -> None:
         self.found: dict[str, str] = {}
-        self._watched: set[int] = set()
         self._hooks: list[Any] = []
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 self._hooks.append(module.register_forward_hook(functools.partial(self._after, name), prepend=True))
-            self._watch(name, module)
-
-    def _watch(self, name: str, module: nn.Module) -> None:
-        for own, parameter in module.named_parameters(name, recurse=False):
-            if parameter.requires_grad and id(parameter) not in self._watched:
-                self._watched.add(id(parameter))
-                self._hooks.append(parameter.register_hook(functools.partial(self._gradient, own)))
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                self._hooks.append(parameter.register_hook(functools.partial(self._gradient, name)))
 
     def _after(self, name: str, module: nn.Module, inputs: object, output: object) -> None:
-        self._watch(name, module)  # At stage 3 the whole parameters are in place only now.
         if "forward" not in self.found and _is_bad(output):
             self.found["forward"] = f"the {'input' if _is_bad(inputs) else 'output'} of {name or 'the model'}"
 

@@ -66,7 +66,7 @@ def score(config: Config, world: World) -> Outcome:
     if reader is not None:  # The task finds the assets that the run kept.
         config = config.in_folder(run_folder.run_of(reader.folder))
     # No update is made, so there need be no moments and no compiled optimizer.
-    job = build_job(config.override({"optimizer": Sgd(), "ops.backend": "torch"}), world)
+    job = build_job(config.override({"optimizer": Sgd(), "ops.backend": "torch"}), world, blank=reader is not None)
     if job.state.eval is None:
         raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")
     if reader is not None:

@@ -153,7 +153,7 @@ def _restore(config: Config, world: World, folder: Path) -> Job:
     other = None
     if own is None and settings.init_from:
         other = directory.open_path(Path(settings.init_from), "checkpoint.init_from=", world)
-    job = build_job(config, world, own.manifest if own else None)
+    job = build_job(config, world, own.manifest if own else None, blank=own is not None)
     if own is not None:
         resume.resume(job.state, own, job.steps, settings.allow_new_data)
         job.summary["resumed"] = f"from {own.folder.name}"

@@ -65,6 +65,7 @@ class StepStatistics:
         copies = mesh.size(*DATA) // engine.group.size
         self._everyone = mesh.group(*mesh.axes)
         self._engine = engine
+        self._pipeline = mesh.group("pipeline")
         self._shard = shard
         self._names = list(shard.rules)
         shares = [1 / (copies * len(holders.get(name, [0]))) for name in self._names]
@@ -82,13 +83,15 @@ class StepStatistics:
         """Takes the gradient norm and sums the update's figures over the ranks, with its only host sync."""
         size = len(self._names)
         squares = self._shard.passes.grad_norms(1 / scale) * self._shares
-        vector = pack(squares, [name in used for name in self._names], requests, self._engine.path, losses, local)
+        stages, stage = self._pipeline.size, self._pipeline.rank
+        paths = [self._engine.path if index == stage else 0 for index in range(stages)]
+        vector = pack(squares, [name in used for name in self._names], requests, paths, losses, local)
         self._everyone.all_reduce(vector).wait()
-        *values, stops, saves, paths, path_squares, loss_sum, local_sum, terms, tokens = read(
-            torch.cat([vector, count.get()])
-        )
-        if round(paths) ** 2 != round(path_squares) * self._everyone.size:  # Equal only if all paths are.
-            raise GaccError(DIFFERENT_BLOCKS)
+        *values, stops, saves, loss_sum, local_sum, terms, tokens = read(torch.cat([vector, count.get()]))
+        values, sums = values[: 2 * size], list(map(round, values[2 * size :]))
+        for total, of_squares in zip(sums[:stages], sums[stages:], strict=True):
+            if total**2 != of_squares * self._everyone.size // stages:  # Equal only if all of a stage's paths are.
+                raise GaccError(DIFFERENT_BLOCKS)
         return Totals(
             terms=round(terms),
             tokens=round(tokens),
@@ -102,10 +105,16 @@ class StepStatistics:
 
 
 def pack(
-    squares: Tensor, used: Iterable[bool], requests: Requests, path: int, losses: Iterable[Tensor], local: Tensor | None
+    squares: Tensor,
+    used: Iterable[bool],
+    requests: Requests,
+    paths: Sequence[int],
+    losses: Iterable[Tensor],
+    local: Tensor | None,
 ) -> Tensor:
     """The float64 vector that all the ranks sum at the end of an update."""
-    flags, zero = upload([*used, *requests, path, path**2], torch.float64, squares.device), squares.new_zeros(())
+    flags = upload([*used, *paths, *(path**2 for path in paths), *requests], torch.float64, squares.device)
+    zero = squares.new_zeros(())
     loss = torch.stack([zero.float(), *losses]).sum(dtype=torch.float64)
     return torch.cat([squares, flags, torch.stack([loss, zero if local is None else local])])
 

@@ -74,7 +74,7 @@ class Space:
         return [by_size | {"accumulation.micro_batch": size} for size in sizes[1:]]
 
     def _stages(self) -> range:
-        return range(2 if not self._config.clip.after_reduce else 3 if self._config.pipeline.stages > 1 else 4)
+        return range(4 if self._config.clip.after_reduce else 2)
 
     def smaller(self) -> Iterator[Setting]:
         """Settings that need ever less memory, for a config that does not fit as it is."""

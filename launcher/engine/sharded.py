@@ -1,0 +1,142 @@
+"""Sharding stage 3: a bucket's weights are whole only while they are in use, and its gradient only until reduced."""
+
+import binascii
+import functools
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from gacc.launcher.engine import markers
+from gacc.launcher.engine.backward import install_direct_writes
+from gacc.launcher.engine.flat import FlatEngine
+from gacc.launcher.engine.interface import Setup
+from gacc.launcher.engine.layout import EngineLayout
+from gacc.launcher.engine.lockstep import BlockOrder
+from gacc.launcher.engine.sharded_parameter import ShardedParameter
+from gacc.launcher.engine.spans import Span, Spans
+from gacc.launcher.engine.storage import ShardedStorage, prefetches
+from gacc.launcher.errors import InputError
+from gacc.launcher.model.meta import replace_data
+
+log = logging.getLogger(__name__)
+
+
+class ShardedEngine(FlatEngine):
+    """Gathers the sharded buckets as the model runs. The parameters that stay whole are a flat engine's, at stage 1."""
+
+    def __init__(self, setup: Setup, layout: EngineLayout) -> None:
+        shards = layout.shards
+        assert shards is not None
+        model, self._shards = setup.root.model, shards
+        named = dict(model.named_parameters())
+        self._members = [[named[tensor.name] for tensor in bucket.tensors] for bucket in shards.buckets]
+        super().__init__(setup, layout.stage, foreign={id(p) for each in self._members for p in each}, layout=layout)
+        if note := shards.shortfall(setup.blocks):
+            log.warning(note)
+
+        self._storage = storage = ShardedStorage(setup, shards, self._on_gathered)
+        self._classes = []
+        for index, members in enumerate(self._members):
+            for name, view in storage.views(index).items():
+                named[name].grad = None
+                replace_data(named[name], view)
+            parts = {id(p): part for p, part in zip(members, storage.parts(index), strict=True)}
+            gather = functools.partial(torch.compiler.disable(self._read), index)
+            self._classes.append(type("Parameter", (ShardedParameter,), {"gather": gather, "parts": parts}))
+            storage.free(index)
+        self._bucket_at = {whole.untyped_storage()._cdata: index for index, whole in enumerate(storage.wholes)}
+
+        trained = {name: named[name] for name in storage.reducer.bucket_of}
+        self._backward.add(trained, storage.reducer)
+        if setup.config.bucket.direct:
+            install_direct_writes(model, setup.compiled, self._backward.sinks)
+        self.buckets, self.pieces = [*self.buckets, *shards.trained], self.pieces + storage.pieces
+        self._weights = [*self._weights, *storage.wholes[: len(shards.trained)]]
+        self._parameters |= trained
+
+        self._spans = Spans(shards, storage, storage.reducer, prefetches(setup.config), self._mark)
+        self._markers: markers.Markers | None = None
+        self._awaiting_backward: deque[tuple[list[Span], markers.Markers]] = deque()
+        self._order = BlockOrder(self.group, setup.root, shards.blocks)
+        # A pipeline's stages must agree on which micro-batches they run.
+        self.lockstep = bool(shards.buckets) or setup.mesh.size("pipeline") > 1
+        if shards.buckets:
+            self._hook(setup.root)
+        outside = f" and {shards.outside} large matrices" if shards.outside else ""
+        self.summary["sharding"] = f"stage 3, {len(shards.blocks)} blocks{outside} over {self.group.size} ranks"
+
+    def _hook(self, root: nn.Module) -> None:
+        eager: Callable[[Any], Any] = torch.compiler.disable
+        root.register_forward_pre_hook(self._begin)
+        root.register_forward_hook(self._end)
+        for module in self._shards.modules:
+            module.register_forward_pre_hook(eager(self._enter), prepend=True, with_kwargs=True)
+            module.register_forward_hook(eager(self._leave))
+
+    def _on_gathered(self, index: int, is_whole: bool) -> None:
+        for parameter in self._members[index]:
+            parameter.__class__ = nn.Parameter if is_whole else self._classes[index]
+
+    def _begin(self, root: Any, _: object) -> None:
+        self._markers = markers.Markers(root.device) if torch.is_grad_enabled() else None
+        self._order.begin()
+        self._spans.begin_forward()
+
+    def _enter(self, module: nn.Module, args: object, kwargs: object) -> None:
+        self._announce(self._shards.modules[module][0], module)
+        self._spans.enter(module, self._viewed((args, kwargs)))
+
+    def _leave(self, module: nn.Module, _: object, output: object) -> None:
+        self._spans.leave(module, self._viewed(output), torch.is_grad_enabled())
+        self._order.leave(module)
+
+    def _read(self, index: int) -> None:
+        self._announce(index, None)
+        self._spans.use([index])
+
+    def _end(self, *_: object) -> None:
+        self._order.end()
+        spans = self._spans.end_forward(for_backward=self._markers is not None)
+        if self._markers is not None:
+            self._awaiting_backward.append((spans, self._markers))
+            self.path = binascii.crc_hqx(str([span.buckets for span in spans]).encode(), self.path)
+
+    def _mark(self, number: int) -> None:
+        if self._markers is not None:
+            self._markers.add(functools.partial(self._spans.rewind, number))
+
+    def _announce(self, index: int, module: nn.Module | None) -> None:
+        """Makes sure that the other ranks are about to gather the same bucket."""
+        if self._spans.in_forward:
+            self._order.enter(index, module)
+        elif not self._spans.in_backward:
+            raise InputError(
+                f"{self._shards.buckets[index].tensors[-1].name} is read outside the task's loss and metrics, where "
+                "sharding.stage=3 holds only a shard of it. Name it in sharding.keep_whole, or use sharding.stage=2."
+            )
+
+    def _viewed(self, value: object) -> list[int]:
+        """The buckets that tensors in `value` are views of, and which must not be freed yet."""
+        tensors = (x for x in tree_leaves(value) if type(x) is Tensor and x.layout == torch.strided)
+        return [index for x in tensors if (index := self._bucket_at.get(x.untyped_storage()._cdata)) is not None]
+
+    def backward(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
+        if output is None or not self._shards.buckets:
+            return super().backward(output, gradient, last)
+        spans, marks = self._awaiting_backward.popleft()
+        self._spans.begin_backward(spans)
+        with markers.in_order():
+            super().backward(marks.join(output), gradient, last)
+        return self._spans.end_backward()
+
+    def local_gradients(self) -> dict[str, Tensor]:
+        raise NotImplementedError("stage 3 keeps no unreduced gradients")
+
+    def finish(self) -> set[str]:
+        self._order.end_update()
+        return self._storage.reducer.finish() | super().finish()

@@ -1,0 +1,115 @@
+"""When stage 3 gathers, frees and reduces each bucket. Nothing here touches a model, so `gacc plan` replays it.
+
+A forward is a sequence of spans: stretches in which the same buckets are in use, such as one block's call. Backward
+takes them in reverse. Every collective follows from that sequence alone, never from which parameters a rank used.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import nn
+
+from gacc.launcher.engine.reduction import SpanReducer
+from gacc.launcher.engine.shard_layout import ShardLayout
+
+
+class Weights(Protocol):
+    def hold(self, needed: Sequence[int], ahead: Sequence[int] = ()) -> None:
+        """Gathers the buckets that are `needed`, and starts on those `ahead`."""
+
+    def release(self, kept: Iterable[int] = ()) -> None:
+        """Frees all the buckets but those `kept`."""
+
+
+@dataclass
+class Span:
+    buckets: list[int] = field(default_factory=list)
+    gathers: bool = True
+    """Whether backward reads the weights. An embedding's lookup does not."""
+    reduces: bool = True
+
+
+class Spans:
+    def __init__(
+        self, layout: ShardLayout, weights: Weights, reducer: SpanReducer, prefetch: bool, mark: Callable[[int], None]
+    ) -> None:
+        """`mark(n)` is called as span n ends. Backward must call `rewind(n)` when it comes back to that point."""
+        self._layout, self._weights, self._reducer = layout, weights, reducer
+        self._prefetch, self._mark = prefetch, mark
+        self._spans: list[Span] = []
+        self._open = Span()
+        self._last_forward: list[Span] = []
+        self.in_forward = self.in_backward = False
+
+    def begin_forward(self) -> None:
+        self._weights.release()
+        self._spans, self._open, self.in_forward = [], Span(), True
+        self.use(self._layout.read_after.get(None, ()))
+
+    def use(self, buckets: Sequence[int]) -> None:
+        """Gathers buckets until the present span ends."""
+        new = [index for index in dict.fromkeys(buckets) if index not in self._open.buckets]
+        if self.in_backward:  # A recomputed block. If its first run had no graph, no span reduces it.
+            self._weights.hold(buckets)
+            self._open.buckets += [index for index in new if not any(index in s.buckets for s in self._reducing())]
+        elif new:
+            self._open.buckets += new
+            ahead = self._foreseen(1)
+            self._weights.release(kept=[*self._open.buckets, *ahead])
+            self._weights.hold(self._open.buckets, ahead)
+
+    def enter(self, module: nn.Module, viewed: Sequence[int] = ()) -> None:
+        """Starts a block's span. Its inputs are views of the `viewed` buckets."""
+        if not self.in_backward:
+            self._close()
+        self.use([*self._layout.modules[module], *viewed])
+
+    def leave(self, module: nn.Module, viewed: Sequence[int] = (), has_graph: bool = True) -> None:
+        """Ends a block's span. Its outputs are views of the `viewed` buckets."""
+        if self.in_backward:
+            return
+        self._open.gathers, self._open.reduces = has_graph and module not in self._layout.lookups, has_graph
+        self._close()
+        following = [*viewed, *self._layout.read_after.get(module, ())]
+        self._weights.release(kept=[*following, *self._foreseen(0)])
+        self.use(following)
+
+    def end_forward(self, for_backward: bool) -> list[Span]:
+        """Returns the forward's spans. The last one's weights stay if backward is to start with them."""
+        self._weights.release(kept=self._open.buckets if for_backward else ())
+        self._close()
+        self._last_forward, self.in_forward = self._spans, False
+        return self._spans
+
+    def begin_backward(self, spans: Sequence[Span]) -> None:
+        self._spans, self._open, self.in_backward = list(spans), Span(), True
+
+    def rewind(self, number: int) -> None:
+        """Reduces the span that backward has just left, and gathers span `number`."""
+        span, self._spans = self._spans[number], self._spans[:number]
+        needed = span.buckets if span.gathers else []
+        ahead = self._spans[-1].buckets if self._prefetch and self._spans and self._spans[-1].gathers else []
+        self._weights.release(kept=[*needed, *ahead])
+        self._reducer.reduce(self._open.buckets)
+        self._open = Span(list(span.buckets) if span.reduces else [])
+        self._weights.hold(needed, ahead)
+
+    def end_backward(self) -> None:
+        self._weights.release()
+        self._reducer.reduce(self._open.buckets)
+        self.in_backward = False
+
+    def _reducing(self) -> Iterable[Span]:
+        return (span for span in self._spans if span.reduces)
+
+    def _foreseen(self, offset: int) -> list[int]:
+        """The buckets that the last forward used `offset` spans on from here."""
+        number = len(self._spans) + offset
+        return self._last_forward[number].buckets if self._prefetch and number < len(self._last_forward) else []
+
+    def _close(self) -> None:
+        if self._open.buckets:
+            self._spans.append(self._open)
+            self._mark(len(self._spans) - 1)
+        self._open = Span()
