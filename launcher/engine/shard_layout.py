@@ -42,7 +42,7 @@ class ShardLayout:
 
     def shortfall(self, blocks: Sequence[nn.Module]) -> str | None:
         """A warning if some of `blocks` stay whole."""
-        if self.blocks and len(self.blocks) == len(blocks):
+        if self.buckets and len(self.blocks) == len(blocks):
             return None
         return (
             f"Stage 3 shards the weights of {len(self.blocks)} of {len(blocks)} blocks. A block must be an entry of a "

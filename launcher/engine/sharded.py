@@ -46,8 +46,8 @@ class ShardedEngine(FlatEngine):
                 named[name].grad = None
                 replace_data(named[name], view)
             parts = {id(p): part for p, part in zip(members, storage.parts(index), strict=True)}
-            gather = functools.partial(torch.compiler.disable(self._read), index)
-            self._classes.append(type("Parameter", (ShardedParameter,), {"gather": gather, "parts": parts}))
+            on_read = functools.partial(torch.compiler.disable(self._read), index)
+            self._classes.append(type("Parameter", (ShardedParameter,), {"on_read": on_read, "parts": parts}))
             storage.free(index)
         self._bucket_at = {whole.untyped_storage()._cdata: index for index, whole in enumerate(storage.wholes)}
 
@@ -67,8 +67,8 @@ class ShardedEngine(FlatEngine):
         self.lockstep = bool(shards.buckets) or setup.mesh.size("pipeline") > 1
         if shards.buckets:
             self._hook(setup.root)
-        outside = f" and {shards.outside} large matrices" if shards.outside else ""
-        self.summary["sharding"] = f"stage 3, {len(shards.blocks)} blocks{outside} over {self.group.size} ranks"
+        outside = f"; matrices outside them: {shards.outside}" if shards.outside else ""
+        self.summary["sharding"] = f"stage 3, {len(shards.blocks)} blocks over {self.group.size} ranks{outside}"
 
     def _hook(self, root: nn.Module) -> None:
         eager: Callable[[Any], Any] = torch.compiler.disable

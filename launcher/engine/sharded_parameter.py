@@ -28,7 +28,7 @@ class ShardedParameter(nn.Parameter):
     Each bucket has a subclass.
     """
 
-    gather: ClassVar[Callable[[], None]]
+    on_read: ClassVar[Callable[[], None]]
     parts: ClassVar[Mapping[int, tuple[int, Tensor]]]
     """By a parameter's `id`, the offset and the values of this rank's run of it."""
 
@@ -45,5 +45,5 @@ class ShardedParameter(nn.Parameter):
                 return func(*args, **(kwargs or {}))
         for kind in types:
             if issubclass(kind, ShardedParameter):
-                kind.gather()
+                kind.on_read()
         return func(*args, **(kwargs or {}))

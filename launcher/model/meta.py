@@ -35,7 +35,7 @@ def _owner(task: Any, method: str) -> type | None:
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    if _deferring.get() and not parameter.is_meta and type(parameter) is not nn.UninitializedParameter:
+    if _deferring.get() and not parameter.is_meta and not nn.parameter.is_lazy(parameter):
         replace_data(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
 
 

@@ -57,7 +57,10 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
         pipeline = lay_out_pipeline(whole, batching)
         with whole.root.autocast(), outline.fused_layers(config.ops, hardware.device):
             layouts = {
-                stage: [lay_out_engine(setup, stage, trial=batch is not None) for setup in pipeline.stages]
+                stage: [
+                    lay_out_engine(setup, stage, trial=batch is not None and not host.defers)
+                    for setup in pipeline.stages
+                ]
                 for stage in STAGES
                 if stage not in refused
             }
@@ -89,7 +92,11 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
             "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}",
             **pipeline.summary,
         },
-        notes=[*task_notes, *_notes(whole, layouts[config.sharding.stage][0], batching, untraced), *host.notes(share)],
+        notes=[
+            *task_notes,
+            *_notes(pipeline.stages[0], layouts[config.sharding.stage][0], batching, untraced),
+            *host.notes(share),
+        ],
     )
 
 
@@ -128,7 +135,7 @@ class _Update:
 
         squares = torch.empty(len(self.whole.tensors), dtype=torch.float64, device="meta")
         statistics.TermCount(mesh, [])  # Making one sends it.
-        vector = statistics.pack(squares, [False] * len(squares), statistics.Requests(), 0, [], None)
+        vector = statistics.pack(squares, [False] * len(squares), statistics.Requests(), [0] * len(layouts), [], None)
         mesh.group(*mesh.axes).all_reduce(vector)
         if isinstance(self.optimizer, Lamb):  # The norms of the weights and of their directions.
             replay.buckets.group.all_reduce(squares.repeat(2))
@@ -140,21 +147,23 @@ class _Update:
             tied = sum(tensor.numel * (len(split.holders[tensor.name]) - 1) for tensor in self.whole.tensors)
             wire += 2 * (hidden + tied * itemsize * mesh.size(*DATA) // replay.buckets.group.size)
         fullest = max(range(len(memories)), key=lambda index: memories[index].total)
-        buckets, blocks = layouts[fullest].buckets, layouts[fullest].blocks or ()
+        buckets, shards = layouts[fullest].all_buckets, layouts[fullest].shards
         largest = max((bucket.numel for bucket in buckets), default=0) * itemsize
-        return Stage(memories[fullest], round(wire), len(buckets), largest, len(blocks), fullest)
+        blocks = len(shards.blocks) if shards else 0
+        others = len(layouts[fullest].buckets) + (shards.outside if shards else 0)
+        return Stage(memories[fullest], round(wire), others, largest, blocks, fullest)
 
 
-def _notes(whole: Setup, layout: EngineLayout, batching: Batching, untraced: str | None) -> Iterator[str]:
-    config = whole.config
+def _notes(setup: Setup, layout: EngineLayout, batching: Batching, untraced: str | None) -> Iterator[str]:
+    config = setup.config
     if untraced:
         also = ", nor is their traffic between pipeline stages" if config.pipeline.stages > 1 else ""
         yield f"Activations are not counted{also}: {untraced}."
     if batching.size < batching.data_ranks:
         idle = batching.data_ranks - batching.size
         yield f"{idle:,} of {batching.data_ranks:,} data-parallel ranks get no samples. Raise batch.size."
-    if layout.blocks is not None and len(layout.blocks) < max(len(whole.blocks), 1):
-        yield f"Stage 3 shards the weights of {len(layout.blocks)} of {len(whole.blocks)} blocks (docs/sharding.md)."
+    if layout.shards and (shortfall := layout.shards.shortfall(setup.blocks)):
+        yield shortfall
     if config.compile:
         yield "Activations are those without compile, which usually keeps fewer."
     if config.sharding.target != schema.Sharding().target:

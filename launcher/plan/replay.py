@@ -1,44 +1,91 @@
-"""One rank's update: a trace, played through the engine's own storage and reducer on meta tensors."""
+"""One rank's update: a trace, played through the engine's own storage and reducers on meta tensors."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
-from gacc.launcher.engine.storage import BlockStorage, BucketStorage, wire_dtype
-from gacc.launcher.plan.fsdp import FsdpMemory
+from gacc.launcher.engine.shard_layout import ShardLayout
+from gacc.launcher.engine.spans import Span, Spans
+from gacc.launcher.engine.storage import BucketStorage, ShardedStorage, prefetches
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import uses_triton
 from gacc.launcher.plan.records import Memory
-from gacc.launcher.plan.trace import Trace
+from gacc.launcher.plan.trace import Event, Trace
 from gacc.launcher.plan.traffic import DryMesh
 from gacc.ops import reference
-from gacc.ops.layout import TensorSpec, row_shard
 from gacc.ops.shard import allocate_moments
+
+
+class _CountedStorage(ShardedStorage):
+    """Makes a tensor for each gathered bucket, since a `MemoryTracker` does not see a storage change its size."""
+
+    def __init__(self, setup: Setup, layout: ShardLayout) -> None:
+        self._gathered: dict[int, Tensor] = {}
+        super().__init__(setup, layout, lambda *_: None)
+
+    def _resize(self, index: int, size: int) -> None:
+        self._gathered[index] = torch.empty(size, dtype=torch.uint8, device="meta")
+
+
+class _Shards:
+    """Makes the calls that stage 3's hooks and markers would."""
+
+    def __init__(self, setup: Setup, layout: ShardLayout) -> None:
+        self._layout, self.storage = layout, _CountedStorage(setup, layout)
+        self._spans = Spans(layout, self.storage, self.storage.reducer, prefetches(setup.config), self._mark)
+        self.bucket_of = {x.name: index for index, bucket in enumerate(layout.buckets) for x in bucket.tensors}
+        self._event = 0
+        self._ended_at: dict[object, int] = {}
+        self._recorded: list[Span] = []
+
+    def _mark(self, number: int) -> None:
+        self._ended_at[self._event] = number
+
+    def follow(self, index: int, event: Event) -> None:
+        self._event, spans = index, self._spans
+        subject: Any = event.subject
+        if index == 0:
+            spans.begin_forward()
+        match event.kind:
+            case "enter" if subject in self._layout.modules:
+                spans.enter(subject)
+            case "leave" if subject in self._layout.modules:
+                spans.leave(subject)
+            case "read" if subject in self.bucket_of:
+                spans.use([self.bucket_of[subject]])
+            case "forward_end":
+                self._recorded = spans.end_forward(for_backward=True)
+            case "backward_start":
+                spans.begin_backward(self._recorded)
+            case "rewind" if subject in self._ended_at:
+                spans.rewind(self._ended_at.pop(subject))
+            case "write" if subject in self.storage.reducer.bucket_of:
+                self.storage.reducer.destination(subject)
+            case "backward_end":
+                spans.end_backward()
 
 
 class Replay:
     """Allocates what the first rank of a pipeline stage would, and counts what an update adds to it and sends."""
 
     def __init__(self, setup: Setup, mesh: DryMesh, layout: EngineLayout, trace: Trace, moments: Sequence[str]) -> None:
-        self._setup, self._mesh, self._trace, self._blocks = setup, mesh, trace, layout.blocks or ()
+        self._setup, self._mesh, self._trace = setup, mesh, trace
         self._memory = memory = MemoryTracker()
-
-        def shard(tensor: TensorSpec, dtype: torch.dtype) -> Tensor:
-            return torch.empty(row_shard(tensor.shape, 0, mesh.size("shard"))[1], dtype=dtype, device="meta")
-
-        masters = {tensor: shard(tensor, torch.float32) for block in self._blocks for tensor in block.trained}
-        self._frozen = {tensor.name: shard(tensor, tensor.dtype) for block in self._blocks for tensor in block.frozen}
+        self._shards = _Shards(setup, layout.shards or ShardLayout([], [], {}, (), {}, 0))
+        sharded = self._shards.storage
         with memory:
             self.buckets = BucketStorage(setup, layout)
-            self._sharded = BlockStorage(masters, mesh, wire_dtype(setup))
-            self._pieces, engine = self.buckets.pieces + self._sharded.pieces, memory.live
+            self._pieces, engine = self.buckets.pieces + sharded.pieces, memory.live
             allocate_moments(self._pieces, moments, mesh.world.device)
         self._resident = memory.live
-        self._weights = _bytes(self.buckets.weights) + _bytes(masters.values())
-        self._gradients = engine - _bytes(self.buckets.weights) - _bytes(self.buckets.masters)
+        self._weights = _bytes([*self.buckets.weights, *sharded.shards])
+        self._gradients = (
+            engine - _bytes([*self.buckets.weights, *self.buckets.masters]) + _bytes(sharded.reducer.owned)
+        )
         self._optimizer = memory.live - engine + _bytes(self.buckets.masters)
         self._fullest = 0, 0
         """Bytes of buffers and of activations, when together they are the most."""
@@ -55,7 +102,7 @@ class Replay:
         if not uses_triton(self._setup.config.ops, device):
             longest = max((len(piece.master) for piece in self._pieces), default=0)
             self._consider(self._memory.live + reference.scratch_bytes(device, longest), 0)
-        weights = self._weights + _bytes({**untrained, **self._frozen}.values())
+        weights = self._weights + _bytes(x for name, x in untrained.items() if name not in self._shards.bucket_of)
         memory = Memory(weights, self._gradients, self._optimizer, *self._fullest)
         return memory, sent + sum(earlier) * (micro_batches - 1)
 
@@ -63,8 +110,8 @@ class Replay:
         """The bytes sent in each micro-batch. The last also has those of the update's end."""
         sent = [self._micro_batch((in_flight - 1) * self._trace.kept, last=False) for _ in range(micro_batches - 1)]
         last = self._micro_batch(0, last=True)
+        self._shards.storage.reducer.finish()
         self.buckets.reducer.finish()
-        self._sharded.reduce_replicas()
         self._consider(self._memory.take_peak(), self._trace.events[-1].live)
         for flat in self.buckets.weights:
             self.buckets.group.all_gather(flat)
@@ -72,10 +119,9 @@ class Replay:
 
     def _micro_batch(self, waiting: int, last: bool) -> float:
         """Makes the calls that backward's hooks would, while `waiting` bytes of activations are held besides."""
-        reducer, mesh = self.buckets.reducer, self._mesh
-        fsdp = FsdpMemory(self._blocks, mesh.size("shard"), wire_dtype(self._setup), mesh.device == "cpu")
-        for event in self._trace.events:
-            self._consider(self._memory.take_peak() + fsdp.held, waiting + event.peak)
+        reducer = self.buckets.reducer
+        for index, event in enumerate(self._trace.events):
+            self._consider(self._memory.take_peak(), waiting + event.peak)
             if event.kind == "backward_start" and reducer.begin_backward(last) and self._trace.reached is not None:
                 reducer.expect(self._trace.reached)
             elif event.kind == "write" and event.subject in reducer.bucket_of:
@@ -84,8 +130,9 @@ class Replay:
                 reducer.complete(str(event.subject))
             elif event.kind == "backward_end":
                 reducer.end_backward()
-            self._consider(self._memory.take_peak() + fsdp.follow(event), waiting + event.live)
-        return mesh.take_sent() + fsdp.sent
+            self._shards.follow(index, event)
+            self._consider(self._memory.take_peak(), waiting + event.live)
+        return self._mesh.take_sent()
 
     def _consider(self, engine: int, activations: int) -> None:
         self._fullest = max(self._fullest, (engine - self._resident, activations), key=sum)

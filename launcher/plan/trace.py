@@ -1,18 +1,21 @@
 """One micro-batch's forward and backward on fake tensors: how much is live, and when gradients appear."""
 
+import functools
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
 from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
+from gacc.launcher.engine.markers import Markers
 from gacc.launcher.engine.reduction import Reducer
+from gacc.launcher.engine.sharded_parameter import reads_values
 from gacc.launcher.errors import GaccError
 from gacc.launcher.model import blocks
 from gacc.launcher.model.parameters import DTYPES
@@ -23,14 +26,15 @@ from gacc.launcher.plan.outline import brief, fake_batch, fused_layers
 from gacc.launcher.task import Batch
 from gacc.ops import stand_ins
 
-Kind = Literal["forward", "forward_end", "backward", "backward_start", "backward_end", "write", "done"]
-"""What happens to a block (the first three), to the whole pass (the next two), or to a parameter's gradient."""
+Kind = Literal["enter", "leave", "read", "forward_end", "backward_start", "rewind", "write", "done", "backward_end"]
+"""A call of a block or an embedding starts or ends; a parameter of no block is read; backward comes back to an earlier
+event; a parameter's gradient is written or complete. The others are of the whole pass."""
 
 
 class Event(NamedTuple):
     kind: Kind
-    subject: nn.Module | str | None = None
-    """A block, or a parameter's name."""
+    subject: nn.Module | str | int | None = None
+    """A module, a parameter's name, or the index of an event."""
     peak: int = 0
     """The most bytes of activations since the event before."""
     live: int = 0
@@ -47,21 +51,43 @@ class Trace:
     """Bytes that go on to the next pipeline stage."""
 
 
+def _lookups(setup: Setup) -> list[nn.Module]:
+    inside = {module for block in setup.blocks for module in block.modules()}
+    return [m for m in setup.root.model.modules() if isinstance(m, nn.Embedding) and m not in inside]
+
+
 def guess(setup: Setup) -> Trace:
-    """The trace of a model with no batch to run: no activations, and gradients in backward order."""
+    """The trace of a model with no batch to run: embeddings, blocks and then the rest, with no activations."""
     names = {id(p): name for name, p in setup.root.model.named_parameters()}
-    block_of = {names[id(p)]: block for block in setup.blocks for p in block.parameters()}
-    events = [
-        *(event for block in setup.blocks for event in (Event("forward", block), Event("forward_end", block))),
-        Event("backward_start"),
-    ]
-    seen: set[nn.Module | None] = {None}
-    for tensor in sorted(setup.tensors, key=lambda tensor: tensor.tied):
-        if (block := block_of.get(tensor.name)) not in seen:
-            seen.add(block)
-            events.append(Event("backward", block))
-        events += [Event("write", tensor.name), Event("done", tensor.name)]
-    return Trace([*events, Event("backward_end")], [tensor.name for tensor in setup.tensors])
+    trained = {tensor.name for tensor in setup.tensors}
+    forward: list[Event] = []
+    written: dict[int, list[str]] = {}
+    for module in (*_lookups(setup), *setup.blocks):
+        if (own := [names[id(p)] for p in module.parameters()]) and own[0] not in setup.elsewhere:
+            forward += [Event("enter", module), Event("leave", module)]
+            written[len(forward) - 1] = [name for name in reversed(own) if name in trained]
+    called = {name for each in written.values() for name in each}
+    rest = [tensor.name for tensor in setup.tensors if tensor.tied or tensor.name not in called]
+    written[len(forward) + len(rest)] = rest
+    events = [*forward, *(Event("read", name) for name in rest), Event("forward_end"), Event("backward_start")]
+    last_write = {name: index for index in reversed(written) for name in written[index]}
+    for index in reversed(written):
+        events.append(Event("rewind", index))
+        for name in written[index]:
+            events += [Event("write", name), *[Event("done", name)] * (last_write[name] == index)]
+    return Trace([*events, Event("backward_end")], trained)
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self, names: Mapping[int, str], note: Callable[[str], None]) -> None:
+        super().__init__()
+        self._names, self._note = names, note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in (*args, *(kwargs or {}).values()) if reads_values(func) else ():
+            if id(argument) in self._names:
+                self._note(self._names[id(argument)])
+        return func(*args, **(kwargs or {}))
 
 
 class Tracer:
@@ -74,10 +100,14 @@ class Tracer:
         config, model = setup.config, setup.root.model
         self._setup, self._device = setup, device
         self._memory, self._trace = MemoryTracker(), Trace()
+        self._markers: Markers | None = None
         for block in setup.blocks:
             block.forward = stand_ins.on_device(device, block.forward)  # Again here, for recomputing in backward.
-            block.register_forward_pre_hook(lambda block, _: self._note("forward", block))
-            block.register_forward_hook(self._leave)
+        for module in (*_lookups(setup), *setup.blocks):
+            module.register_forward_pre_hook(lambda module, _: self._boundary("enter", module))
+            module.register_forward_hook(lambda module, *_: self._boundary("leave", module))
+        inside = {id(p) for block in setup.blocks for p in block.parameters()}
+        self._outside = {id(p): name for name, p in model.named_parameters() if id(p) not in inside}
         blocks.wrap(model, setup.blocks, False, config.activation_checkpointing)
         # A CPU widens the factors of an fp32 sum first. A GPU makes no such copies.
         wide = DTYPES[config.accumulation.dtype] if device == "cpu" else None
@@ -101,9 +131,11 @@ class Tracer:
 
     def _pass(self, forward: Callable[..., Tensor], shape: Any, batch: Batch, last: bool) -> Any:
         hidden = None if shape is None else torch.empty(shape[0], dtype=shape[1], requires_grad=True)
-        with self._setup.root.autocast():
+        self._markers = marks = Markers(torch.device("cpu"))
+        with self._setup.root.autocast(), _Reads(self._outside, lambda name: self._note("read", name)):
             output = stand_ins.on_device(self._device, forward)(None if hidden is None else hidden.clone(), batch)
-        output = as_loss(output) if last else output
+        self._boundary("forward_end")
+        self._markers, output = None, marks.join(as_loss(output) if last else output)
         self._note("backward_start")
         self._trace.kept, self._trace.output = self._memory.live, 0 if last else output.nbytes
         self._backward.run(output, torch.empty_like(output), last=True)
@@ -123,13 +155,14 @@ class Tracer:
     def complete(self, name: str) -> None:
         self._note("done", name)
 
-    def _note(self, kind: Kind, subject: nn.Module | str | None = None) -> None:
+    def _note(self, kind: Kind, subject: nn.Module | str | int | None = None) -> None:
         self._trace.events.append(Event(kind, subject, self._memory.take_peak(), self._memory.live))
 
-    def _leave(self, block: nn.Module, args: object, output: object) -> None:
-        self._note("forward_end", block)
-        if outputs := [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]:
-            outputs[0].register_hook(lambda _: self._note("backward", block))
+    def _boundary(self, kind: Kind, module: nn.Module | None = None) -> None:
+        """Notes a point of forward at which stage 3 may end a span, and that backward comes back to it."""
+        if self._markers is not None:
+            self._markers.add(functools.partial(self._note, "rewind", len(self._trace.events)))
+            self._note(kind, module)
 
 
 def record(setup: Setup, device: str, batch: Batch | None, stages: Sequence[nn.Module]) -> list[Trace] | str:

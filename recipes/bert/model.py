@@ -82,4 +82,3 @@ class Bert(Stack):
         super().__init__(shape, embeddings, blocks, WordHead(shape) if classes is None else LabelHead(shape, classes))
         if isinstance(self.head, WordHead):
             self.head.decoder.weight = embeddings.tokens.weight
-        self.apply(layers.initialise)

@@ -3,20 +3,19 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from gacc.launcher.checkpoint.lazy_state import WHOLE
-from gacc.launcher.io.files import atomic_path
+from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.recipes.common.layers import ACTIVATIONS
 from gacc.recipes.common.shape import Shape, require_agreement
 from gacc.recipes.pretrained import weights
 from gacc.recipes.pretrained.source import Pretrained
+from gacc.recipes.pretrained.stored import Joined, StoredTensor, grown, read_headers
 from gacc.recipes.settings import Model
 
 State = Mapping[str, Tensor]
@@ -84,54 +83,55 @@ class Format:
         dropouts = {key: shape.rate(field) for field, key in self.other_dropouts.items()}
         return {"model_type": self.model_type, "tie_word_embeddings": True, **settings, **dropouts}
 
-    @torch.no_grad()
-    def load(self, model: nn.Module, source: Pretrained, vocab_size: int, new: tuple[str, ...] = ()) -> None:
-        """Reads the stored weights, of `vocab_size` tokens, except where a name starts with one of `new`."""
-        if (found := source.weights()) is None:
-            return
-        stored = {self._canonical(weights.unwrapped(name)): tensor for name, tensor in found.items()}
+    def match(
+        self, model: nn.Module, source: Pretrained, vocab_size: int, new: tuple[str, ...] = ()
+    ) -> dict[str, Joined]:
+        """Where the files hold each parameter, for `vocab_size` tokens, unless its name starts with one of `new`."""
+        if (found := read_headers(source)) is None:
+            return {}
+        stored = {self._canonical(name): tensor for name, tensor in found.items()}
         self._tie(stored, source)
-        report, head = weights.LoadReport(), []
+        report, head, matched = weights.LoadReport(), [], {}
         for name, parameter in model.named_parameters():
             if name.startswith(new):
                 continue
             theirs = self._their_names(name)
             head += theirs if name.startswith("head.") and name.rpartition(".")[0] not in self.not_a_head else []
             by_token = name in ("embeddings.tokens.weight", "head.decoder.bias")
-            targets = (parameter[:vocab_size] if by_token else parameter).chunk(len(theirs))
-            for their_name, target in zip(theirs, targets, strict=False):
+            rows, parts = len(parameter) // len(theirs), []
+            wanted = (vocab_size if by_token else rows, *parameter.shape[1:])
+            wanted = wanted[::-1] if self._is_transposed(name) else wanted
+            for their_name in theirs:
                 if (part := stored.pop(self._canonical(their_name), None)) is None:
                     report.missing.append(their_name)
-                elif not part.is_floating_point() or part.itemsize == 1:
-                    raise source.error(f"{their_name} is quantised, as {part.dtype}. Name the unquantised model.")
-                elif part.dim() != target.dim() or self._maybe_transposed(name, part).shape != target.shape:
-                    report.misshapen.append((their_name, part.shape, self._maybe_transposed(name, target).shape))
+                    continue
+                part.require_unquantised()
+                if part.shape == wanted:
+                    parts.append(grown(part.t() if self._is_transposed(name) else part, rows))
                 else:
-                    target.copy_(self._maybe_transposed(name, part))
-            if by_token and len(parameter) > vocab_size:
-                weights.grow(parameter, vocab_size)
+                    report.misshapen.append((their_name, part.shape, wanted))
+            if parts:
+                matched[name] = Joined(tuple(parts))
         report.unused = [name for name in stored if not _IGNORED.search(name)]
         report.enforce(source, head)
+        return matched
 
-    def _tie(self, stored: dict[str, Tensor], source: Pretrained) -> None:
+    def _tie(self, stored: dict[str, StoredTensor], source: Pretrained) -> None:
         """Leaves each tied tensor under one name. A file may hold it under either, or both."""
         for alias, tied_to in self.ties.items():
-            if alias in stored and not torch.equal(stored.setdefault(tied_to, stored[alias]), stored.pop(alias)):
+            if alias in stored and not stored.setdefault(tied_to, stored[alias]).equals(stored.pop(alias)):
                 raise source.error(f"its {alias} differs from {tied_to}, and gacc's own model ties them. {_USE_HF}")
 
     def save(self, state: State, config: Mapping[str, Any], folder: Path) -> None:
-        tensors: dict[str, Tensor] = {}
-        for name, tensor in state.items():
-            if name != "head.decoder.weight":  # Tied to the embeddings.
-                theirs = self._their_names(name)
-                for their_name, part in zip(theirs, tensor.chunk(len(theirs)), strict=True):
-                    tensors[their_name] = self._maybe_transposed(name, part).clone(
-                        memory_format=torch.contiguous_format
-                    )
-        with atomic_path(folder / WHOLE) as partial:
-            save_file(tensors, partial, {"format": "pt"})
+        lazy, tensors = LazyState.of(state), {}
+        for name, tensor in lazy.tensors.items():
+            theirs = [] if name == "head.decoder.weight" else self._their_names(name)  # Tied to the embeddings.
+            for index, their_name in enumerate(theirs):
+                part = tensor.map(partial(_chunk, index, len(theirs)))
+                tensors[their_name] = part.map(Tensor.t) if self._is_transposed(name) else part
+        replace(lazy, tensors=tensors).save(folder)
         config = {key: value for key, value in config.items() if key != "torch_dtype"}
-        config["dtype"] = str(state["embeddings.tokens.weight"].dtype).removeprefix("torch.")
+        config["dtype"] = str(lazy.tensors["embeddings.tokens.weight"].like.dtype).removeprefix("torch.")
         (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
     def _their_names(self, name: str) -> list[str]:
@@ -143,8 +143,12 @@ class Format:
         """A stored name without `prefix`, and with `weight` and `bias` for the `gamma` and `beta` of older files."""
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name.removeprefix(self.prefix)))
 
-    def _maybe_transposed(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.t() if self.transposed and name.startswith("blocks.") else tensor
+    def _is_transposed(self, name: str) -> bool:
+        return self.transposed and name.startswith("blocks.")
+
+
+def _chunk(index: int, count: int, tensor: Tensor) -> Tensor:
+    return tensor.chunk(count)[index]
 
 
 def _fits(value: object, default: object) -> bool:

@@ -4,12 +4,14 @@ They hold plain `nn.Linear` modules and call them as modules, so that the engine
 gradients straight into its buckets.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor, nn
+from torch.distributions import Normal
 from torch.nn import functional as F
 
+from gacc.launcher.model.first_weights import Start
 from gacc.ops import fused
 from gacc.recipes.common.shape import Shape
 
@@ -51,11 +53,9 @@ def pick(hidden: Tensor, positions: Tensor | None) -> Tensor:
     return hidden.gather(1, positions.unsqueeze(-1).expand(-1, -1, hidden.size(-1)))
 
 
-def initialise(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear | nn.Embedding):
-        nn.init.normal_(module.weight, std=INIT_STD)
-    if isinstance(module, nn.Linear) and module.bias is not None:
-        nn.init.zeros_(module.bias)
+def start(name: str, shape: Sequence[int], std: float = INIT_STD) -> Start:
+    """A parameter's first values: normal for a matrix, 0 for a bias, and 1 for a norm's weight."""
+    return Normal(0.0, std, validate_args=False) if len(shape) > 1 else float(name.endswith("weight"))
 
 
 def layer_norm(shape: Shape) -> nn.LayerNorm:

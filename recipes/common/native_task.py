@@ -1,19 +1,24 @@
 """What the tasks on gacc's own BERT and GPT share."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
+from gacc.launcher.model import meta
+from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch
 from gacc.recipes.common import stack
 from gacc.recipes.common.conversion import Format, State
-from gacc.recipes.common.layers import hits
+from gacc.recipes.common.layers import hits, start
 from gacc.recipes.common.shape import Shape, require_room
 from gacc.recipes.common.stack import Costs, Stack
 from gacc.recipes.common.text_task import TextTask
+from gacc.recipes.pretrained.stored import Joined
 
 StackT = TypeVar("StackT", bound=Stack)
 
@@ -23,6 +28,7 @@ _HEAD_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type
 class NativeTask(TextTask):
     format: ClassVar[Format]
     name: ClassVar[str]
+    _stored: Mapping[str, Joined] = MappingProxyType({})
 
     @abstractmethod
     def new_shape(self, vocab_size: int) -> Shape:
@@ -60,15 +66,25 @@ class NativeTask(TextTask):
         return self.build(self.shape(estimate=True))
 
     def model(self) -> Stack:
-        (shape := self.shape()).require_memory()
-        return self.filled(self.build(shape))
+        return self.started(lambda: self.build(self.shape()))
 
-    def filled(self, model: StackT, new: tuple[str, ...] = ()) -> StackT:
-        """The model with the weights of `model.pretrained`, except where a name starts with one of `new`."""
-        if self.source:
-            self.format.load(model, self.source, self.shape(estimate=True).vocab_size, new)
-            self.source.save_settings(model.shape.vocab_size)
-        return model
+    def started(self, make: Callable[[], StackT], new: tuple[str, ...] = ()) -> StackT:
+        """The model, to start from `model.pretrained` except where a name starts with one of `new`."""
+
+        def matched() -> StackT:
+            model = make()
+            if self.source:
+                self._stored = self.format.match(model, self.source, self.shape(estimate=True).vocab_size, new)
+                self.source.save_settings(model.shape.vocab_size)
+            return model
+
+        return meta.build(matched, self.initialise)
+
+    def initialise(self, name: str, shape: tuple[int, ...]) -> Start:
+        return self._stored.get(name) or self.random_start(name, shape)
+
+    def random_start(self, name: str, shape: tuple[int, ...]) -> Start:
+        return start(name, shape)
 
     def blocks(self, model: Stack) -> list[nn.Module]:
         return list(model.blocks)

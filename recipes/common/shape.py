@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import psutil
-
 from gacc.launcher.errors import InputError
 from gacc.recipes.settings import SIZES, Model
 
@@ -39,16 +37,6 @@ class Shape:
         value: float | None = getattr(self, name)
         return self.dropout if value is None else value
 
-    def require_memory(self) -> None:
-        block = 4 * self.hidden + 2 * self.inner
-        needed = 4 * self.hidden * (self.layers * block + self.vocab_size + self.positions)
-        if needed > (memory := psutil.virtual_memory().total):
-            raise InputError(
-                f"{self.layers:,} layers of {self.hidden:,}, with {self.positions:,} positions, take "
-                f"{needed / 1e9:,.0f} GB in fp32. Each rank first builds the model whole, and this machine has "
-                f"{memory / 1e9:,.0f} GB. Lower model.layers, model.hidden or data.seq_len."
-            )
-
     def block_flops(self, keys: float, share: float = 1.0) -> float:
         """A block's forward and backward FLOPs for one token.
 
@@ -60,11 +48,15 @@ class Shape:
 
 def from_keys(keys: Model, vocab_size: int, positions: int, norm_eps: float, bias: bool = True) -> Shape:
     """The shape of a model that starts from random weights."""
-    hidden = keys.hidden or 128
+    hidden, heads = keys.hidden or 128, keys.heads or 2
+    if keys.kv_heads not in (None, heads):
+        raise InputError(
+            f"model.kv_heads={keys.kv_heads}, but a BERT or a GPT has keys and values for all its {heads} heads. "
+            "Leave it out, or use +recipe=llama."
+        )
     dropout = 0.1 if keys.dropout is None else keys.dropout
-    return Shape(
-        keys.layers or 2, hidden, keys.heads or 2, 4 * hidden, vocab_size, positions, dropout, norm_eps, bias=bias
-    )
+    inner = keys.ffn or 4 * hidden
+    return Shape(keys.layers or 2, hidden, heads, inner, vocab_size, positions, dropout, norm_eps, bias=bias)
 
 
 def require_agreement(keys: Model, *sizes: int | None) -> None:

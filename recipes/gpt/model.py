@@ -1,7 +1,5 @@
 """GPT-2 (Radford et al., 2019): embeddings, pre-norm causal blocks and a tied decoder."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -58,8 +56,3 @@ class Gpt(Stack):
         embeddings, blocks, head = Embeddings(shape), [Block(shape) for _ in range(shape.layers)], WordHead(shape)
         super().__init__(shape, embeddings, blocks, head)
         head.decoder.weight = embeddings.tokens.weight
-        self.apply(layers.initialise)
-        # Scaled so that the residual stream starts at the same size at any depth.
-        for block in blocks:
-            for linear in (block.attention.out, block.feed_forward.down):
-                nn.init.normal_(linear.weight, std=layers.INIT_STD / math.sqrt(2 * shape.layers))

@@ -1,10 +1,17 @@
 """The next-token task."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
 from gacc.launcher.errors import InputError
+from gacc.launcher.model.first_weights import Start
+from gacc.recipes.common import layers
 from gacc.recipes.common.conversion import State
 from gacc.recipes.common.native_task import NativeTask
 from gacc.recipes.common.shape import Shape, from_keys
@@ -42,6 +49,11 @@ class GptTask(NativeTask):
     def build(self, shape: Shape) -> Gpt:
         return Gpt(shape)
 
+    def random_start(self, name: str, shape: tuple[int, ...]) -> Start:
+        if name.endswith((".out.weight", ".down.weight")):  # The residual stream starts at one size at any depth.
+            return layers.start(name, shape, layers.INIT_STD / math.sqrt(2 * self.shape().layers))
+        return layers.start(name, shape)
+
     def costs(self, shape: Shape) -> Costs:
         block = shape.block_flops(keys=(self.data.seq_len + 1) / 2)
         return Costs(block, block, 6 * shape.hidden * shape.vocab_size)
@@ -51,9 +63,10 @@ class GptTask(NativeTask):
 
     def export(self, state: State, folder: Path) -> None:
         """Exports the model, with zeros for any biases that it lacks: GPT-2 in `transformers` always has them."""
+        lazy = LazyState.of(state)
         zeros = {
-            name.removesuffix("weight") + "bias": tensor.new_zeros(len(tensor))
-            for name, tensor in state.items()
+            name.removesuffix("weight") + "bias": LazyTensor.of(torch.zeros(len(x.like), dtype=x.like.dtype))
+            for name, x in lazy.tensors.items()
             if name.startswith(("blocks.", "head.norm.")) and name.endswith(".weight")
         }
-        super().export({**zeros, **state}, folder)
+        super().export(replace(lazy, tensors={**zeros, **lazy.tensors}), folder)

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
-from torch import Tensor
 
 from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
@@ -141,15 +139,6 @@ class Pretrained:
             log.info("The weights of %s=%s are out of reach, and the checkpoint replaces them.", KEY, self.name)
             return None
         return folder
-
-    def weights(self) -> dict[str, Tensor] | None:
-        if (folder := self.weights_folder()) is None:
-            return None
-        tensors: dict[str, Tensor] = {}
-        for name in self.files(folder):
-            with self.reading(folder / name):
-                tensors |= load_file(folder / name)
-        return tensors
 
     def stored_names(self, folder: Path) -> list[str]:
         names: list[str] = []

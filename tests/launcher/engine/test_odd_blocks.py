@@ -106,7 +106,7 @@ def test_hooks_kept_references_torchscript_and_changes_in_place_equal_the_refere
     expected = reference(keys)
     for result in train_each(2, [keys | {"sharding.stage": stage} for stage in (1, 2, 3)]):
         assert_same_run(result, expected)
-    assert result.summary["sharding"] == "stage 3, 4 blocks over 2 ranks"
+    assert result.summary["sharding"] == "stage 3, 5 blocks and 1 large matrices over 2 ranks"
 
 
 def test_a_kept_reference_that_the_trial_forward_misses_is_an_error():

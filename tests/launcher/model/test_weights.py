@@ -5,8 +5,9 @@ import torch
 
 from gacc.launcher.build import job as building
 from gacc.launcher.build.job import build_job
+from gacc.launcher.engine.interface import fill_engine
 from gacc.launcher.model.weights import fill
-from tests.ranks import on_ranks
+from tests.ranks import gathered, on_ranks
 from tests.toys import Awkward
 
 
@@ -25,9 +26,7 @@ def refilled(config, world):
     engine.publish()
     engine.wait()
     parameters = {spec.name: job.root.model.get_parameter(spec.name) for spec in job.tensors}
-    return {
-        name: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for name, p in parameters.items()
-    }
+    return {name: gathered(job, p) for name, p in parameters.items()}
 
 
 @pytest.mark.parametrize("keys", [{"sharding.stage": 2, "precision": "bf16"}, {"sharding.stage": 3}], ids=str)
@@ -57,13 +56,14 @@ class Remembering(Awkward):
 def what_the_source_leaves(config, world):
     alive = []
 
-    def watched(pieces, source):
+    def watched(engine, model, source, *others):
+        pieces = engine.pieces
         alive.append(sum(len(run) for _, run in source._runs.values()) <= sum(len(piece.master) for piece in pieces))
         alive.append([storage() for storage in tasks[0].others if storage() is not None] == [])
-        fill(pieces, source)
+        fill_engine(engine, model, source, *others)
 
     tasks, make = [], building.make_task
-    building.fill, building.make_task = watched, lambda config: tasks.append(make(config)) or tasks[0]
+    building.fill_engine, building.make_task = watched, lambda config: tasks.append(make(config)) or tasks[0]
     build_job(config, world)
     return alive, tasks[0].kept.equal(tasks[0].values)
 
