@@ -2,8 +2,9 @@
 
     python -m tests.sweep [TYPE ...] [--style causal] [--jobs 2]
 
-Each must train to the losses of a plain loop over `transformers`, one row at a time, and its export must give the
-score that gacc reported; or it must be refused by name. The status is 1 if any does neither.
+Each must start from the tensors of `from_pretrained`, train to the losses of a plain loop over `transformers`, one row
+at a time, and export what gives the score that gacc reported; or it must be refused by name. The status is 1 if any
+does neither.
 """
 
 import argparse
@@ -28,6 +29,9 @@ from transformers.models.auto import modeling_auto
 from gacc.launcher.build.instantiate import make_task
 from gacc.launcher.check.dropout import switch_off
 from gacc.launcher.data import order
+from gacc.launcher.model import meta
+from gacc.launcher.model.first_weights import FirstWeights
+from gacc.recipes.hf import HfTask
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny
 from tests.recipes.samples import reviews, write_rows
@@ -38,6 +42,8 @@ STYLES = {
     "classifier": ("AutoModelForSequenceClassification", modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
 }
 SOUND = ("trains", "refused", "not built")
+NOTES = {"built whole": "builds the whole model", "chunked loss": "in chunks of logits"}
+"""What is counted among the language models that train, and the words of a run's plan that tell it."""
 RATE, BATCH, LENGTH = 0.05, 4, 16
 
 
@@ -79,6 +85,35 @@ def plain_losses(model, task):
         return [loss.item() for loss in (*losses, mean_loss(model.eval(), task, "eval", 0, None))]
 
 
+def tensors_of(model):
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def unequal(ours, theirs):
+    """The names whose tensors are not the same, bit for bit."""
+    return sorted(
+        name
+        for name in ours.keys() | theirs.keys()
+        if name not in ours.keys() & theirs.keys()
+        or ours[name].dtype != theirs[name].dtype
+        or not torch.equal(ours[name], theirs[name])
+    )
+
+
+def filled_by_slices(task):
+    """The task's model as a run builds it, with each parameter filled in two slices."""
+    with meta.deferring():
+        model = task.model()
+    source = FirstWeights(task.initialise, model, torch.initial_seed())
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            values, cut = torch.empty(parameter.numel(), dtype=parameter.dtype), parameter.numel() // 3
+            source.fill(name, cut, values[cut:])
+            source.fill(name, 0, values[:cut])
+            meta.replace_data(parameter, values.view(parameter.shape))
+    return model
+
+
 def error_of(done, source):
     return done.err.partition("gacc: error: ")[2].strip().replace(str(source), "DIR")[-700:]
 
@@ -102,7 +137,11 @@ def examine(style, kind, folder):
 
     reported = [row.get("loss", row.get("eval_loss")) for row in metrics(run)]
     task = make_task(read_config(run / "config.yaml"))
-    expected = plain_losses(auto.from_pretrained(source, dtype=torch.float32), task)
+    theirs = auto.from_pretrained(source, dtype=torch.float32)
+    if isinstance(task, HfTask) and (names := unequal(tensors_of(filled_by_slices(task)), tensors_of(theirs))):
+        return "DIFFERS", f"its first {', '.join(names[:5])}"
+    expected = plain_losses(theirs, task)
+    notes = [note for note, words in NOTES.items() if style != "classifier" and words in " ".join(done.out.split())]
     if (done := gacc_here("export", run, folder / "out")).status:
         return "FAILED", done.err
     exported, report = auto.from_pretrained(folder / "out", output_loading_info=True)
@@ -119,7 +158,7 @@ def examine(style, kind, folder):
     done = gacc_here("train", *keys, *more, "train.steps=1", f"run.dir={folder / 'long'}")
     if done.status not in (0, 2):
         return "FAILED", done.err[-700:]
-    return "trains", f"but not at its limit: {error_of(done, source)}" if done.status else ""
+    return "trains", "; ".join(notes + [f"but not at its limit: {error_of(done, source)}"] * bool(done.status))
 
 
 def _in_a_child(style, kind, pipe):
@@ -146,7 +185,7 @@ def isolated(context, case):
         verdict = ours.recv()
     process.join()
     print(*case, *verdict, sep="\t", flush=True)
-    return verdict[0]
+    return verdict
 
 
 def main():
@@ -164,8 +203,10 @@ def main():
         [*modules, "transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"]
     )
     with ThreadPoolExecutor(args.jobs) as pool:
-        verdicts = collections.Counter(pool.map(lambda case: isolated(context, case), chosen))
+        results = list(pool.map(lambda case: isolated(context, case), chosen))
+    verdicts = collections.Counter(verdict for verdict, _ in results)
     print(f"transformers {transformers.__version__}:", ", ".join(f"{count} {name}" for name, count in verdicts.items()))
+    print(", ".join(f"{sum(note in detail for _, detail in results)} {note}" for note in NOTES))
     return int(not verdicts or bool(verdicts.keys() - SOUND))
 
 

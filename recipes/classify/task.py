@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks
+from gacc.launcher.model import blocks, meta
 from gacc.launcher.task import Batch
 from gacc.recipes.bert.model import Bert
 from gacc.recipes.bert.task import BertTask
@@ -71,7 +71,9 @@ class HfClassifier(HfTask):
 
     def model(self) -> nn.Module:
         _has_these_labels(self.library.source, self.corpus.labels)
-        return super().model()
+        self._built_whole = "the padding trial needs its weights"
+        with meta.deferring(False):
+            return super().model()
 
     def model_config(self) -> Any:
         return self._labelled(self.library.config(), self.corpus.labels)

@@ -1,21 +1,29 @@
-"""Every call into `transformers`, which is optional: fp32, safetensors only, and no remote code."""
+"""The way into `transformers`, which is optional: fp32, safetensors only, and no remote code."""
 
 import contextlib
+import copy
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import meta
+from gacc.launcher.model.first_weights import Start
 from gacc.recipes.common.conversion import State
 from gacc.recipes.common.shape import require_agreement, require_room
-from gacc.recipes.hf import loading
+from gacc.recipes.hf import loading, saving
+from gacc.recipes.hf.initialisation import Initialiser
+from gacc.recipes.hf.slices import weight_source
+from gacc.recipes.hf.traced import Traced, Untraceable
 from gacc.recipes.pretrained.hub import first_line
 from gacc.recipes.pretrained.source import Pretrained
+from gacc.recipes.pretrained.stored import StoredTensor, read_headers
 from gacc.recipes.settings import Model
 from gacc.recipes.text.corpus import Style
 
@@ -71,6 +79,8 @@ class Library:
                     f"its config refuses model.dropout={self.keys.dropout} ({first_line(error)}). Use 0 or null."
                 ) from None
         config.dtype = torch.float32
+        for each in config, text:  # Quantised weights are refused, and a random start has none.
+            vars(each).pop("quantization_config", None)
         return config
 
     def style(self) -> Style:
@@ -91,30 +101,48 @@ class Library:
             model = _auto(style).from_config(config, dtype=torch.float32, trust_remote_code=False)
         return self._for_training(model)
 
+    def skeleton(self, style: Style, config: Any) -> nn.Module:
+        """The model with no values at all, not even in its buffers."""
+        with torch.device("meta"):
+            return self.blank(style, copy.deepcopy(config))
+
     def load(self, style: Style, config: Any, vocab_size: int) -> nn.Module:
-        folder = self.source.weights_folder()
-        with self._explained():
-            model = (
-                loading.load(_auto(style), config, self.source, folder, style) if folder else self.blank(style, config)
-            )
-            if vocab_size > config.get_text_config().vocab_size:
-                loading.grow_vocabulary(model, vocab_size)
-        loading.warn_of_lost_towers(model, self.source)
-        return self._for_training(model)
+        """The model with all its first weights in memory."""
+        stored = self._stored()
+        with self._explained(), meta.deferring(False):
+            if stored is None:
+                model = self.blank(style, config)
+            else:
+                model = loading.load(_auto(style), config, self.source, stored, style)
+            return self._completed(model, vocab_size)
+
+    def defer(self, style: Style, config: Any, vocab_size: int) -> tuple[nn.Module, dict[str, Start]]:
+        """The model with meta parameters, and their first values. Raises `Untraceable` if it must be built whole."""
+        stored, skeleton = self._stored(), self.skeleton(style, config)
+        try:
+            with meta.deferring():
+                if stored is None:
+                    model, tensors = self.blank(style, config), dict[str, Tensor]()
+                else:
+                    model, tensors = loading.trace(skeleton, self.source, stored, style)
+                model = self._completed(model, vocab_size)
+            initialiser, starts = Initialiser(skeleton, torch.initial_seed()), dict[str, Start]()
+            for name, parameter in model.named_parameters():
+                with meta.deferring(False):
+                    tensor = tensors[name] if name in tensors else initialiser.start(name, parameter)
+                starts[name] = weight_source(tensor, parameter.shape) if isinstance(tensor, Traced) else tensor
+        except Exception as error:  # Each model's class fails in its own way.
+            if stored is not None and isinstance(error, InputError):
+                raise
+            if "conversion" in str(error):  # Such as an expert that is missing. It would fail with values too.
+                raise self._unloadable(error) from None
+            raise Untraceable(f"transformers needs its weights to build it ({first_line(error)})") from None
+        return model, starts
 
     def save(self, style: Style, config: Any, state: State, folder: Path) -> None:
-        state = dict(state)
-        with torch.device("meta"):
-            model: Any = self.blank(style, config)
-        first: dict[int, str] = {}
-        ties = {name: first.setdefault(id(p), name) for name, p in model.named_parameters(remove_duplicate=False)}
-        tied = {name: state[other] for name, other in ties.items() if torch.equal(state[name], state[other])}
-        if len(tied) < len(ties):  # `transformers` ties nothing whose two stored copies differ.
-            model.config.tie_word_embeddings = False
-        model.load_state_dict({**state, **tied}, assign=True)
-        loading.warn_of_lost_towers(model, self.source)
-        model.generation_config = _transformers().GenerationConfig()  # It refuses to save some that it loads.
-        model.save_pretrained(folder)
+        skeleton = self.skeleton(style, config)
+        loading.warn_of_lost_towers(skeleton, self.source)
+        saving.save(skeleton, LazyState.of(state), folder)
 
     def refused(self, problem: str) -> InputError:
         return self.source.error(f"this {self.source.config.get('model_type')} model {problem}. Write a task for it.")
@@ -122,7 +150,21 @@ class Library:
     def failed(self, error: Exception) -> InputError:
         return self.refused(f"fails on rows of token ids alone ({type(error).__name__}: {first_line(error)})")
 
-    def _for_training(self, model: nn.Module) -> nn.Module:
+    def _stored(self) -> dict[str, StoredTensor] | None:
+        stored = read_headers(self.source)
+        for name, tensor in (stored or {}).items():
+            if name.endswith("weight"):  # Packed ones have other shapes or names, which would be blamed instead.
+                tensor.require_unquantised()
+        return stored
+
+    def _completed(self, model: Any, vocab_size: int) -> nn.Module:
+        if vocab_size > model.config.get_text_config().vocab_size:
+            loading.grow_vocabulary(model, vocab_size)
+        return self._for_training(model)
+
+    def _for_training(self, model: Any) -> nn.Module:
+        if hasattr(model.config, "rescale_every"):  # RWKV would scale its weights in place for each evaluation.
+            model.config.rescale_every = 0
         for name, module in model.named_modules():
             if isinstance(module, nn.Dropout) and self.keys.dropout == 0:  # Some rates have no key in the config.
                 module.p = 0.0
@@ -131,7 +173,8 @@ class Library:
             ):
                 padding = getattr(module, "padding_idx", None)  # RoBERTa and its kin count from there.
                 require_room(self.seq_len, len(table) - (0 if padding is None else padding + 1), self.source.name)
-        return model.train()
+        trained: nn.Module = model.train()
+        return trained
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -140,12 +183,28 @@ class Library:
         except InputError:
             raise
         except Exception as error:  # Each model's class fails in its own way.
-            kind = self.source.config.get("model_type")
-            raise self.source.error(f"transformers cannot load this {kind} model: {first_line(error)}.") from None
+            raise self._unloadable(error) from None
+
+    def _unloadable(self, error: Exception) -> InputError:
+        if isinstance(error, KeyError) and error.args and error.args[0] in _rotary_types(self.source.config):
+            return self.source.error(
+                f"its config.json has the rotary type {error.args[0]!r}, which transformers "
+                f"{_transformers().__version__} does not know. Upgrade transformers, or mend that file."
+            )
+        kind = self.source.config.get("model_type")
+        return self.source.error(f"transformers cannot load this {kind} model: {first_line(error)}.")
 
 
 def _auto(style: Style) -> Any:
     return getattr(_transformers(), _CLASSES[style])
+
+
+def _rotary_types(settings: Mapping[str, Any], is_rotary: bool = False) -> Iterator[object]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _rotary_types(value, is_rotary or key.startswith("rope"))
+        elif is_rotary and key in ("rope_type", "type"):
+            yield value
 
 
 def _set_dropout(config: Any, rate: float) -> None:

@@ -3,18 +3,25 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from gacc.launcher.model import meta
+from gacc.recipes.hf.traced import Traced, Untraceable, ancestry, compute
 from gacc.recipes.pretrained import weights
 from gacc.recipes.pretrained.source import Pretrained
+from gacc.recipes.pretrained.stored import StoredTensor
 
 log = logging.getLogger(__name__)
 
 _POOLER = re.compile(r"(^|\.)pooler(_\w+)?\.")
+_OPTIONS = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool}
 
 
 @contextlib.contextmanager
@@ -32,20 +39,71 @@ def _without_the_report() -> Iterator[None]:
         logger.removeFilter(is_wanted)
 
 
-def load(auto: Any, config: Any, source: Pretrained, folder: Path, style: str) -> Any:
-    renamed = {name: weights.unwrapped(name) for name in source.stored_names(folder)}
-    mapping = {f"^{re.escape(old)}$": new for old, new in renamed.items() if old != new}
+def load(auto: Any, config: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str) -> Any:
+    """The model with all its weights in memory."""
+    mapping = {f"^{re.escape(tensor.key)}$": name for name, tensor in stored.items() if tensor.key != name}
+    more = {"key_mapping": mapping} if mapping else {}
     with _without_the_report():
         model, found = auto.from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **({"key_mapping": mapping} if mapping else {}),
+            source.weights_folder(), config=config, use_safetensors=True, trust_remote_code=False, **_OPTIONS, **more
         )
+    _enforce(model, found, source, style)
+    return model
+
+
+def trace(
+    skeleton: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str
+) -> tuple[Any, dict[str, Tensor]]:
+    """What `load` gives, with parameters on the meta device, and the tensors that they stand for by every name.
+
+    Buffers have their values. A parameter that starts anew has no tensor.
+    """
+    config, folder = skeleton.config, source.weights_folder()
+    has_adapter = folder is not None and (folder / "adapter_config.json").exists()
+    if has_adapter or getattr(type(config), "extra_files", None) or getattr(config, "transformers_weights", None):
+        raise Untraceable("transformers reads more files for it")
+    state = {name: Traced(_like(tensor), tensor) for name, tensor in stored.items()}
+    with _without_the_report(), meta.deferring(False), register_module_parameter_registration_hook(_missing_to_meta):
+        model, found = type(skeleton).from_pretrained(None, config=config, state_dict=state, **_OPTIONS)
+    tensors: dict[str, Tensor] = {
+        name: p for name, p in model.named_parameters(remove_duplicate=False) if not p.is_meta
+    }
+    for tensor in tensors.values():
+        for origin in ancestry(tensor) if isinstance(tensor, Traced) and tensor.is_floating_point() else ():
+            if isinstance(origin, StoredTensor):
+                origin.require_unquantised()
+    _enforce(model, found, source, style)
+    _replace(model, model.named_parameters(remove_duplicate=False), _on_meta)
+    buffers = [each for each in model.named_buffers(remove_duplicate=False) if isinstance(each[1], Traced)]
+    _replace(model, buffers, lambda buffer: compute(buffer).clone())
+    return model, tensors
+
+
+def _like(tensor: StoredTensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=_DTYPES.get(tensor.dtype, torch.uint8), device="meta")
+
+
+def _on_meta(parameter: Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad)
+
+
+def _missing_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    """Keeps `transformers` from drawing the parameters that the files lack, which may be all of them."""
+    is_loaded = isinstance(parameter, Traced) or getattr(parameter, "_is_hf_initialized", False)
+    return None if is_loaded or parameter.is_meta else _on_meta(parameter)
+
+
+def _replace(model: nn.Module, tensors: Iterable[tuple[str, Any]], change: Callable[[Any], Tensor]) -> None:
+    """Replaces each named tensor of a model, and keeps their ties."""
+    changed: dict[int, Tensor] = {}
+    for name, tensor in list(tensors):
+        if id(tensor) not in changed:
+            changed[id(tensor)] = change(tensor)
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, changed[id(tensor)])
+
+
+def _enforce(model: Any, found: Mapping[str, Any], source: Pretrained, style: str) -> None:
     body = {id(p) for name, p in model.base_model.named_parameters() if not _POOLER.search(name)}
     body = set() if model.base_model is model else body
     head = {name for name, p in model.named_parameters(remove_duplicate=False) if body and id(p) not in body}
@@ -56,7 +114,6 @@ def load(auto: Any, config: Any, source: Pretrained, folder: Path, style: str) -
         unused=[name for name in found["unexpected_keys"] if _is_of_the_body(name, model)],
     )
     report.enforce(source, () if style == "causal" else head)
-    return model
 
 
 def _is_of_the_body(name: str, model: Any) -> bool:
@@ -66,6 +123,9 @@ def _is_of_the_body(name: str, model: Any) -> bool:
 
 def grow_vocabulary(model: Any, size: int) -> None:
     before = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    if head is not None and head is not model.get_input_embeddings().weight:  # Resizing would tie it by the config.
+        model.config.tie_word_embeddings = False
     model.resize_token_embeddings(size, mean_resizing=False)
     for name, parameter in model.named_parameters():
         if name in before and len(parameter) > before[name][0]:

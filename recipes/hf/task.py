@@ -1,23 +1,27 @@
 """Trains the `transformers` model that `model.pretrained` names, on the objective that it was made for."""
 
+import contextlib
 import inspect
 import logging
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.errors import InputError
+from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.model import meta
+from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch
+from gacc.ops import direct, fused
 from gacc.recipes.common.conversion import State
-from gacc.recipes.common.layers import hits, pick, summed_loss
+from gacc.recipes.common.layers import hits, pick, summed_loss, vocabulary_loss
 from gacc.recipes.common.text_task import TextTask
-from gacc.recipes.hf import trials
+from gacc.recipes.hf import head, loading, trials
 from gacc.recipes.hf.library import Library
-from gacc.recipes.pretrained.hub import first_line
+from gacc.recipes.hf.traced import Untraceable
 from gacc.recipes.text.corpus import Style
 
 log = logging.getLogger(__name__)
@@ -25,6 +29,13 @@ log = logging.getLogger(__name__)
 
 class SeesLabels(InputError):
     """Raised for a model that `transformers` lists as causal, but whose tokens see later ones."""
+
+
+class Projection(NamedTuple):
+    """Logits that are yet to be computed, as `decoder(hidden)`."""
+
+    hidden: Tensor
+    decoder: nn.Linear
 
 
 class HfTask(TextTask):
@@ -43,6 +54,12 @@ class HfTask(TextTask):
                 "model.pretrained=distilbert/distilgpt2."
             )
         self.library = Library(self.source, self.keys, self.data.seq_len)
+        self._starts: dict[str, Start] = {}
+        self._built_whole: str | None = None
+        """Why each rank builds the whole model, if it does."""
+        self._is_examined = False
+        self._has_plain_head: bool | None = None
+        """What the trial forward found. Until then each forward finds out for itself."""
 
     @cached_property
     def style(self) -> Style:
@@ -69,26 +86,55 @@ class HfTask(TextTask):
 
     def model(self) -> nn.Module:
         size = self.vocab_size()
-        model = self.library.load(self.style, self.model_config(), size)
+        model = meta.build(partial(self._make, size), self.initialise)
+        loading.warn_of_lost_towers(model, self.library.source)
         self.adapt(model.config)
-        ids = torch.from_numpy(self.corpus.tokenizer.ordinary_ids)
-        ids, length = ids[ids < size], min(trials.TOKENS, self.data.seq_len)
-        rows = ids[torch.arange(2 * length) * 7919 % len(ids)].view(2, length)
-        try:
-            with trials.undisturbed(model):
-                self.examine(model, rows)
-        except Exception as error:  # Each model fails in its own way.
-            if isinstance(error, SeesLabels) or not torch.cuda.is_available():
-                raise error if isinstance(error, InputError) else self.library.failed(error) from None
-            log.warning("A trial forward on the CPU failed (%s), so the model is trained unchecked.", first_line(error))
+        self._is_examined, self._has_plain_head = False, None
+        if not any(parameter.is_meta for parameter in model.parameters()):
+            try:
+                self._try(model)
+            except InputError as error:
+                if isinstance(error, SeesLabels) or not torch.cuda.is_available():
+                    raise
+                log.warning("A trial forward on the CPU failed, so the model is trained unchecked: %s", error)
+            self._is_examined = True
         self.library.source.save_settings(size)
         return model
 
+    def _make(self, vocab_size: int) -> nn.Module:
+        try:
+            model, self._starts = self.library.defer(self.style, self.model_config(), vocab_size)
+        except Untraceable as reason:
+            self._built_whole = str(reason)
+            return self.library.load(self.style, self.model_config(), vocab_size)
+        return model
+
+    def initialise(self, name: str, shape: tuple[int, ...]) -> Start:
+        """The first values of a parameter of the last `model()`."""
+        return self._starts[name]
+
+    def verify(self, model: nn.Module) -> None:
+        """Runs the trial forward, if `model()` had no weights to run it with."""
+        if not self._is_examined:
+            self._try(model)
+
+    def _try(self, model: nn.Module) -> None:
+        ids = torch.from_numpy(self.corpus.tokenizer.ordinary_ids)
+        ids, length = ids[ids < self.vocab_size()], min(trials.TOKENS, self.data.seq_len)
+        rows = ids[torch.arange(2 * length) * 7919 % len(ids)].view(2, length)
+        try:
+            with trials.undisturbed(model):
+                self.examine(model, rows.to(next(model.parameters()).device))
+        except (GaccError, torch.OutOfMemoryError, torch.distributed.DistError):
+            raise
+        except Exception as error:  # Each model fails in its own way.
+            raise self.library.failed(error) from None
+
     def examine(self, model: nn.Module, rows: Tensor) -> None:
         """Checks the model before training, with a trial forward on two rows of ids."""
-        if self.style == "masked":
-            self.logits(model, {"tokens": rows})
-        elif trials.sees_later_tokens(partial(self.logits, model), rows):
+        self._has_plain_head = isinstance(self._predict(model, {"tokens": rows})[1], Projection)
+        rounding = trials.rounding(model, direct.compute_dtype(rows.float()))
+        if self.style == "causal" and trials.sees_later_tokens(partial(self.logits, model), rows, rounding):
             raise SeesLabels(str(self.library.refused("lets a token see later ones, so it would read its own labels")))
 
     def run(self, model: nn.Module, **inputs: Tensor) -> Any:
@@ -102,19 +148,30 @@ class HfTask(TextTask):
             raise self.library.failed(error) from None
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self._logits(self.run(model, input_ids=batch["tokens"]), batch)
+        return self._logits(self.run(model, input_ids=batch["tokens"]).logits, batch)
 
-    def _logits(self, output: Any, batch: Batch) -> Tensor:
-        logits = output.logits
+    def _logits(self, logits: Tensor, batch: Batch) -> Tensor:
         if self.style == "masked" and logits.size(1) > batch["tokens"].size(1):  # Perceiver fills all its positions.
             logits = logits[:, : batch["tokens"].size(1)]
         if logits.shape[:-1] != batch["tokens"].shape:
             raise self.library.refused("does not give one row of logits for each token")
         return pick(logits, batch.get("positions"))
 
+    def _predict(self, model: nn.Module, batch: Batch) -> tuple[Any, Tensor | Projection]:
+        """The model's output, and its logits at the predicted positions: still to be computed, if its head is plain."""
+        decoder = None if self._has_plain_head is False else head.plain_head(model)
+        with head.postponed(decoder) if decoder else contextlib.nullcontext():
+            output = self.run(model, input_ids=batch["tokens"])
+        if isinstance(logits := output.logits, head.PendingLogits):
+            if logits.computed is None and logits.hidden.shape[:-1] == batch["tokens"].shape:
+                return output, Projection(pick(logits.hidden, batch.get("positions")), logits.head)
+            logits = logits.compute()
+        return output, self._logits(logits, batch)
+
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        output = self.run(model, input_ids=batch["tokens"])
-        loss = summed_loss(self._logits(output, batch), batch["labels"])
+        output, logits = self._predict(model, batch)
+        labels = batch["labels"]
+        loss = vocabulary_loss(*logits, labels) if isinstance(logits, Projection) else summed_loss(logits, labels)
         if model.training and self._balancing and isinstance(term := getattr(output, "aux_loss", None), Tensor):
             loss = loss + self._balancing * self.count(batch) * term.float()
         return loss
@@ -129,6 +186,14 @@ class HfTask(TextTask):
 
     def describe(self) -> dict[str, str]:
         lines = super().describe()
+        if self._built_whole:
+            lines["first weights"] = f"each rank builds the whole model, since {self._built_whole}"
+        if self._has_plain_head is False:
+            lines["loss"] = "on whole logits, since they are not just a linear layer's output"
+        elif self._has_plain_head:
+            lines["loss"] = (
+                "in chunks of logits" if fused._mode != "plain" else "on whole logits, since ops.fused=false"
+            )
         if self.style != "labelled" and self._balancing is not None:
             lines["balancing loss"] = (
                 f"{self._balancing:g} x that of each micro-batch, so the micro-batch size changes the answer"
@@ -139,7 +204,10 @@ class HfTask(TextTask):
 
     def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         name = "masked_accuracy" if self.style == "masked" else "accuracy"
-        return {name: hits(self.logits(model, batch), batch["labels"])}
+        has_own_logits = type(self).logits is not HfTask.logits
+        logits = self.logits(model, batch) if has_own_logits else self._predict(model, batch)[1]
+        labels = batch["labels"]
+        return {name: head.chunked_hits(*logits, labels) if isinstance(logits, Projection) else hits(logits, labels)}
 
     def flops_per_token(self, model: nn.Module) -> float:
         """Every matrix outside the embeddings once, a token's share of stacked experts, and full attention."""

@@ -1,13 +1,15 @@
 """Trial forwards of a few tokens through a `transformers` model, to check what its type does not promise."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 TOKENS = 8
+_EXPERTS = re.compile("expert|moe|router")
 
 Logits = Callable[[dict[str, Tensor]], Tensor]
 
@@ -24,13 +26,25 @@ def undisturbed(model: Any) -> Iterator[None]:
         model.train()
 
 
-def sees_later_tokens(logits: Logits, rows: Tensor) -> bool:
-    """Whether a position's logits depend on the tokens after it. `rows` holds two different rows of ids."""
+def sees_later_tokens(logits: Logits, rows: Tensor, rounding: float = 0.0) -> bool:
+    """Whether a position's logits depend on the tokens after it. `rows` holds two different rows of ids.
+
+    `rounding` is the share of a logit's change that may come from rounding alone, beyond that of fp32.
+    """
     if (half := rows.size(1) // 2) == 0:
         return False
     before, after = (logits({"tokens": torch.cat([rows[0, :half], row[half:]])[None]})[0] for row in rows)
-    change = (before - after).nan_to_num().abs()
-    return bool(change[:half].max() > 1e-4 * change[half:].max())  # Experts' batches round differently.
+    change = (before.float() - after.float()).nan_to_num().norm(dim=-1)
+    return bool(change[:half].mean() > max(1e-4, rounding) * change[half:].mean())
+
+
+def rounding(model: nn.Module, dtype: torch.dtype) -> float:
+    """How much later tokens may move a causal model's earlier logits in `dtype`, as a share of the later ones' change.
+
+    They change the batches that experts get, which then round differently. Other layers repeat their results exactly.
+    """
+    has_experts = any(_EXPERTS.search(name) for name, _ in model.named_parameters())
+    return 16 * torch.finfo(dtype).eps if has_experts else 0.0
 
 
 def unpadded(rows: Tensor) -> int:
