@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _POOLER = re.compile(r"(^|\.)pooler(_\w+)?\.")
 _OPTIONS = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+_OPTIONS |= {"use_kernels": False}  # Else it fetches kernels from the hub, for a device that is not the run's.
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool}
 

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+from gacc.launcher.errors import InputError
+from gacc.launcher.model import meta
+from gacc.recipes.hf import trials
+from tests.recipes.hf.models import task_of, write
+from tests.sweep import filled_by_slices
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_verify_tells_a_model_that_sees_later_tokens_in_low_precision(tmp_path, dtype):
+    def verify(kind, **keys):
+        write(folder := tmp_path / kind, kind)
+        task = task_of(folder, **keys)
+        model = filled_by_slices(task)
+        with torch.autocast("cpu", dtype):
+            task.verify(model)
+
+    verify("mixtral")
+    with pytest.raises(InputError, match="lets a token see later ones"):
+        verify("xlnet", init="random")
+
+
+def test_only_experts_may_round_differently(tmp_path):
+    rows = torch.arange(16).view(2, 8)
+
+    def logits(batch):
+        return (batch["tokens"] + 0.02 * batch["tokens"][:, -1:])[..., None]
+
+    for kind, is_refused in ("llama", True), ("mixtral", False):
+        write(folder := tmp_path / kind, kind)
+        with meta.deferring():
+            model = task_of(folder).model()
+        assert trials.sees_later_tokens(logits, rows, trials.rounding(model, torch.bfloat16)) == is_refused
+        assert trials.sees_later_tokens(logits, rows, trials.rounding(model, torch.float32))
