@@ -33,6 +33,11 @@ def use(mode: Mode) -> None:
     _mode = mode
 
 
+def is_on() -> bool:
+    """Whether the layers are fused in this process."""
+    return _mode != "plain"
+
+
 @contextlib.contextmanager
 def using(mode: Mode) -> Iterator[None]:
     before = _mode

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from gacc.ops import direct, projected_loss
+from gacc.ops import direct
 
 
 class PendingLogits(Tensor):
@@ -86,12 +85,3 @@ def postponed(head: nn.Linear) -> Iterator[None]:
 
 def _modes() -> tuple[bool, ...]:
     return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-
-
-def chunked_hits(hidden: Tensor, head: nn.Linear, labels: Tensor) -> Tensor:
-    """The number of rows of `head(hidden)` whose largest logit is their label's, with one chunk of logits at a time."""
-    rows = max(projected_loss.CHUNK.get(hidden.device.type, projected_loss.CHUNK["cpu"]) // head.out_features, 1)
-    chunks = hidden.flatten(0, -2).split(rows)  # type: ignore[no-untyped-call]
-    return (
-        torch.cat([F.linear(chunk, head.weight, head.bias).argmax(-1) for chunk in chunks]) == labels.flatten()
-    ).sum()

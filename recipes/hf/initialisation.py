@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Normal, Uniform
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -60,8 +61,11 @@ class Initialiser:
         self._skeleton, self._seed = skeleton, seed
         self._checked: set[object] = set()
 
-    def start(self, name: str, like: Tensor) -> Start:
-        """A distribution or a number if all elements start alike, and else a source that draws the whole tensor."""
+    def start(self, name: str, like: Tensor, constructed: Tensor) -> Start:
+        """A distribution or a number if all elements start alike, and else a source that draws the whole tensor.
+
+        What `_init_weights` leaves alone keeps any values that `constructed` has, with zeros for added tokens.
+        """
         name = self._skeleton.all_tied_weights_keys.get(name, name)
         tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu")
         describing = _Describing(tensor)
@@ -72,7 +76,9 @@ class Initialiser:
         draw = partial(self._draw, name, like.shape, like.dtype)
         if (kind := tuple(part for part in name.split(".") if not part.isdigit())) not in self._checked:
             if draw().isnan().any():
-                raise Untraceable(f"only its constructor initialises {name}")
+                if constructed.is_meta:
+                    raise Untraceable(f"only its constructor initialises {name}")
+                return F.pad(constructed.detach().view(-1), (0, like.numel() - constructed.numel())).view(like.shape)
             self._checked.add(kind)
         return Computed(draw)
 

@@ -120,23 +120,30 @@ class Library:
         """The model with meta parameters, and their first values. Raises `Untraceable` if it must be built whole."""
         stored, skeleton = self._stored(), self.skeleton(style, config)
         try:
-            with meta.deferring():
-                if stored is None:
-                    model, tensors = self.blank(style, config), dict[str, Tensor]()
-                else:
-                    model, tensors = loading.trace(skeleton, self.source, stored, style)
+            if stored is None:
+                with loading.without_matrices():
+                    model = self.blank(style, config)
+            else:
+                model = loading.trace(skeleton, self.source, stored, style)
+            tensors = loading.take_parameters(model)
+            with meta.deferring(False):
                 model = self._completed(model, vocab_size)
-            initialiser, starts = Initialiser(skeleton, torch.initial_seed()), dict[str, Start]()
-            for name, parameter in model.named_parameters():
-                with meta.deferring(False):
-                    tensor = tensors[name] if name in tensors else initialiser.start(name, parameter)
-                starts[name] = weight_source(tensor, parameter.shape) if isinstance(tensor, Traced) else tensor
+                initialiser, starts = Initialiser(skeleton, torch.initial_seed()), dict[str, Start]()
+                for name, parameter in model.named_parameters():
+                    if isinstance(tensor := tensors.get(name, parameter), Traced):
+                        starts[name] = weight_source(tensor, parameter.shape)
+                    elif stored is None or tensor.is_meta:
+                        starts[name] = initialiser.start(name, parameter, tensor)
+                    else:
+                        starts[name] = tensor
         except Exception as error:  # Each model's class fails in its own way.
             if stored is not None and isinstance(error, InputError):
                 raise
             if "conversion" in str(error):  # Such as an expert that is missing. It would fail with values too.
                 raise self._unloadable(error) from None
             raise Untraceable(f"transformers needs its weights to build it ({first_line(error)})") from None
+        if lost := next((name for name, buffer in model.named_buffers() if buffer.is_meta), None):
+            raise Untraceable(f"its constructor makes {lost} from its weights")
         return model, starts
 
     def save(self, style: Style, config: Any, state: State, folder: Path) -> None:

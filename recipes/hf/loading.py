@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules import module as hooks
 
 from gacc.launcher.model import meta
 from gacc.recipes.hf.traced import Traced, Untraceable, ancestry, compute
@@ -52,32 +52,26 @@ def load(auto: Any, config: Any, source: Pretrained, stored: Mapping[str, Stored
     return model
 
 
-def trace(
-    skeleton: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str
-) -> tuple[Any, dict[str, Tensor]]:
-    """What `load` gives, with parameters on the meta device, and the tensors that they stand for by every name.
-
-    Buffers have their values. A parameter that starts anew has no tensor.
-    """
+def trace(skeleton: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str) -> Any:
+    """What `load` gives, with only its buffers read. Parameters are `Traced`, or meta ones if they start anew."""
     config, folder = skeleton.config, source.weights_folder()
     has_adapter = folder is not None and (folder / "adapter_config.json").exists()
     if has_adapter or getattr(type(config), "extra_files", None) or getattr(config, "transformers_weights", None):
         raise Untraceable("transformers reads more files for it")
     state = {name: Traced(_like(tensor), tensor) for name, tensor in stored.items()}
-    with _without_the_report(), meta.deferring(False), register_module_parameter_registration_hook(_missing_to_meta):
+    with (
+        _without_the_report(),
+        meta.deferring(False),
+        hooks.register_module_parameter_registration_hook(_missing_to_meta),  # type: ignore[arg-type]
+        hooks.register_module_buffer_registration_hook(_read_buffer),  # type: ignore[arg-type]
+    ):
         model, found = type(skeleton).from_pretrained(None, config=config, state_dict=state, **_OPTIONS)
-    tensors: dict[str, Tensor] = {
-        name: p for name, p in model.named_parameters(remove_duplicate=False) if not p.is_meta
-    }
-    for tensor in tensors.values():
-        for origin in ancestry(tensor) if isinstance(tensor, Traced) and tensor.is_floating_point() else ():
+    for parameter in model.parameters():
+        for origin in ancestry(parameter) if isinstance(parameter, Traced) and parameter.is_floating_point() else ():
             if isinstance(origin, StoredTensor):
                 origin.require_unquantised()
     _enforce(model, found, source, style)
-    _replace(model, model.named_parameters(remove_duplicate=False), _on_meta)
-    buffers = [each for each in model.named_buffers(remove_duplicate=False) if isinstance(each[1], Traced)]
-    _replace(model, buffers, lambda buffer: compute(buffer).clone())
-    return model, tensors
+    return model
 
 
 def _like(tensor: StoredTensor) -> Tensor:
@@ -94,14 +88,34 @@ def _missing_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> n
     return None if is_loaded or parameter.is_meta else _on_meta(parameter)
 
 
-def _replace(model: nn.Module, tensors: Iterable[tuple[str, Any]], change: Callable[[Any], Tensor]) -> None:
-    """Replaces each named tensor of a model, and keeps their ties."""
-    changed: dict[int, Tensor] = {}
-    for name, tensor in list(tensors):
-        if id(tensor) not in changed:
-            changed[id(tensor)] = change(tensor)
+def _read_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
+    if not isinstance(buffer, Traced):
+        return None
+    values = compute(buffer).clone()
+    vars(values)["_is_hf_initialized"] = True  # Else `_init_weights` would overwrite it.
+    return values
+
+
+@contextlib.contextmanager
+def without_matrices() -> Iterator[None]:
+    """Like `meta.deferring`, but vectors keep their values, which for some only the constructor knows."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if parameter.dim() > 1:
+            meta.replace_data(parameter, _on_meta(parameter))
+
+    with meta.deferring(False), hooks.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def take_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Replaces a model's parameters with meta ones, ties kept, and returns what they were by every name."""
+    taken: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    replacements = {id(parameter): _on_meta(parameter) for parameter in taken.values()}
+    for name, parameter in taken.items():
         path, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(path), attribute, changed[id(tensor)])
+        setattr(model.get_submodule(path), attribute, replacements[id(parameter)])
+    return taken
 
 
 def _enforce(model: Any, found: Mapping[str, Any], source: Pretrained, style: str) -> None:

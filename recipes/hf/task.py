@@ -17,7 +17,7 @@ from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch
 from gacc.ops import direct, fused
 from gacc.recipes.common.conversion import State
-from gacc.recipes.common.layers import hits, pick, summed_loss, vocabulary_loss
+from gacc.recipes.common.layers import pick, summed_loss, vocabulary_loss
 from gacc.recipes.common.text_task import TextTask
 from gacc.recipes.hf import head, loading, trials
 from gacc.recipes.hf.library import Library
@@ -191,9 +191,7 @@ class HfTask(TextTask):
         if self._has_plain_head is False:
             lines["loss"] = "on whole logits, since they are not just a linear layer's output"
         elif self._has_plain_head:
-            lines["loss"] = (
-                "in chunks of logits" if fused._mode != "plain" else "on whole logits, since ops.fused=false"
-            )
+            lines["loss"] = "in chunks of logits" if fused.is_on() else "on whole logits, since ops.fused=false"
         if self.style != "labelled" and self._balancing is not None:
             lines["balancing loss"] = (
                 f"{self._balancing:g} x that of each micro-batch, so the micro-batch size changes the answer"
@@ -206,8 +204,8 @@ class HfTask(TextTask):
         name = "masked_accuracy" if self.style == "masked" else "accuracy"
         has_own_logits = type(self).logits is not HfTask.logits
         logits = self.logits(model, batch) if has_own_logits else self._predict(model, batch)[1]
-        labels = batch["labels"]
-        return {name: head.chunked_hits(*logits, labels) if isinstance(logits, Projection) else hits(logits, labels)}
+        best = fused.linear_argmax(*logits) if isinstance(logits, Projection) else logits.argmax(-1)
+        return {name: (best == batch["labels"]).sum()}
 
     def flops_per_token(self, model: nn.Module) -> float:
         """Every matrix outside the embeddings once, a token's share of stacked experts, and full attention."""

@@ -16,6 +16,7 @@ from gacc.launcher.checkpoint.lazy_state import LazyTensor
 from gacc.recipes.pretrained.stored import StoredTensor
 
 aten = torch.ops.aten
+_CPU = torch.device("cpu")
 
 
 class Untraceable(BaseException):
@@ -51,7 +52,7 @@ class Traced(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor, origin: Origin, output: int = 0) -> "Traced":
-        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=_CPU)
         self.like, self.origin, self.output = like, origin, output
         return self
 
@@ -62,6 +63,8 @@ class Traced(Tensor):
         call = Call(op, args, kwargs or {})
         if op is aten.equal.default:  # Ties are decided by it.
             return _equal(*args)
+        if op.overloadpacket.__name__.endswith("_like"):  # It takes only the shape, for a tensor that may be written.
+            return op(torch.empty_like(_like(args[0]), device="cpu"), *args[1:], **call.kwargs)
         if op._schema.is_mutable or {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
             raise Untraceable(f"transformers runs {op} on its weights")
         likes, options = tree_map_only(Tensor, _like, (call.args, dict(call.kwargs)))

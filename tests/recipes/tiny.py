@@ -143,5 +143,8 @@ def write(folder, kind, auto, style):
     with torch.no_grad():
         for parameter in model.parameters():  # Fresh attention is nearly uniform, which would hide mistakes.
             parameter.add_(0.1 * torch.randn_like(parameter))
+        for tensor in model.state_dict(keep_vars=True).values():  # And saved buffers, such as a router's biases.
+            if not isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and tensor.dim() == 1:
+                tensor.add_(0.1 * torch.rand_like(tensor))
     model.save_pretrained(folder)
     write_tokenizer(folder, first="[CLS]", last=None if style == "causal" else "[SEP]")

@@ -26,8 +26,8 @@ def assert_is_the_models_own(task, model):
     batch = first_batch(task)
     ours, theirs = task.loss(model, batch), their_loss(model, batch)
     torch.testing.assert_close(ours, theirs)
-    parameters = list(model.parameters())
-    torch.testing.assert_close(*(torch.autograd.grad(x, parameters) for x in (ours, theirs)), rtol=1e-4, atol=1e-4)
+    gradients = (torch.autograd.grad(loss, list(model.parameters()), allow_unused=True) for loss in (ours, theirs))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
     (hits,) = task.metrics(model, batch | {"labels": task.logits(model, batch).argmax(-1)}).values()
     assert hits == task.count(batch)
 

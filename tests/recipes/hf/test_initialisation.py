@@ -33,12 +33,13 @@ def test_a_random_start_depends_only_on_the_seed_the_name_and_the_index(tmp_path
     whole = tensors_of(task.model())
     torch.rand(3)
     assert not unequal(whole, tensors_of(filled_by_slices(task)))
-    edit_json(tmp_path / "config.json", num_hidden_layers=1)
-    shallow = tensors_of(task_of(tmp_path, init="random").model())
-    assert not unequal(shallow, {name: whole[name] for name in shallow})
     torch.manual_seed(2)
     assert unequal(whole, tensors_of(task.model())) == sorted(name for name, x in whole.items() if x.dim() == 2)
     assert not hasattr(task.model_config(), "quantization_config")
+    torch.manual_seed(1)
+    edit_json(tmp_path / "config.json", num_hidden_layers=1)
+    shallow = tensors_of(task_of(tmp_path, init="random").model())
+    assert not unequal(shallow, {name: whole[name] for name in shallow})
 
 
 def test_a_large_random_model_is_described_without_its_memory(tmp_path):

@@ -36,7 +36,7 @@ def deferred(task):
         pytest.param("bert", renamed("LayerNorm.weight", "LayerNorm.gamma"), id="legacy names"),
         pytest.param("mixtral", dict, id="fused experts"),
         pytest.param("nomic_bert", dict, id="a split matrix"),
-        pytest.param("deepseek_v3", lambda weights: {name: x + 1 for name, x in weights.items()}, id="saved buffers"),
+        pytest.param("deepseek_v3", dict, id="saved buffers"),
     ],
 )
 def test_slices_give_the_tensors_of_from_pretrained(tmp_path, kind, change):
@@ -113,7 +113,7 @@ def stored_as(dtype, part):
     [
         (lambda folder: cut_a_shard(folder, keep=False), r"names model-\d+-of-\d+.safetensors, which is not there"),
         (lambda folder: cut_a_shard(folder, keep=True), r"cannot read .*model-\d+-of"),
-        (configured(intermediate_size=1 << 30), r"down_proj has the shape \(4, 32, 64\), and its config.json calls"),
+        (configured(intermediate_size=1 << 20), r"down_proj has the shape \(4, 32, 64\), and its config.json calls"),
         (configured(quantization_config={"quant_method": "gptq"}), "it is quantised with gptq"),
         (stored_as(torch.float8_e4m3fn, "experts.1.w2"), "experts.1.w2.weight is quantised, as F8_E4M3"),
         (configured(rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}), "the rotary type 'spiral'"),
