@@ -6,7 +6,7 @@ from pathlib import Path
 
 BENCHMARKS = (
     *("engine", "lamb", "recipes", "scaling", "traffic", "memory", "link"),
-    *("curve", "save", "pipeline", "prepare", "kernels", "plan", "nanogpt"),
+    *("curve", "save", "pipeline", "prepare", "kernels", "plan", "big_model", "nanogpt"),
 )
 
 
