@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor
 
 from benchmarks import tables
 
@@ -29,11 +30,19 @@ SHARDS = 4
 SEQ_LEN = 16
 WORDS = ["<unk>", "<s>", "</s>", *(f"w{number}" for number in range(253))]
 
-# A process begins with its parent's peak, so a small one must stand between this one and the command.
-_MEASURE = """
+# A process begins with its parent's peak, so a small one stands between this one and the command.
+_LARGEST = """
 import resource, subprocess, sys
 status = subprocess.run(sys.argv[1:]).returncode
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
+# With a tiny model the largest process is the launcher as it exits, which would hide some of a rank's growth.
+_WORKING = """
+import resource, sys
+from gacc.launcher.commands.main import main
+status = main()
+print(resource.getrusage(resource.RUSAGE_CHILDREN if sys.argv[1] == "train" else resource.RUSAGE_SELF).ru_maxrss)
 sys.exit(status)
 """
 
@@ -100,14 +109,14 @@ SMALL = Llama(2, 256, 4, 2, 640, 4_000)
 TINY = Llama(2, 16, 2, 1, 32, len(WORDS))
 
 
-def gacc(folder: Path, *words: str) -> tuple[str, int]:
-    """Runs the command. Returns its output, and the most resident bytes that any of its processes ever had."""
-    command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "gacc.launcher", *words]
+def gacc(folder: Path, *words: str) -> tuple[str, Tensor]:
+    """Runs the command. Returns its output, and the peak bytes of any process and of those that do the work."""
+    command = [sys.executable, "-c", _LARGEST, sys.executable, "-c", _WORKING, *words]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"gacc {' '.join(words)} failed:\n{done.stderr[-3000:]}")
-    out, _, peak = done.stdout.rstrip().rpartition("\n")
-    return out, int(peak)
+    *lines, working, largest = done.stdout.splitlines()
+    return "\n".join(lines), torch.tensor([int(largest), int(working)]) * (1 if sys.platform == "darwin" else 1024)
 
 
 def keys(model: str, recipe: str, optimizer: str, ranks: int) -> list[str]:
@@ -118,7 +127,7 @@ def keys(model: str, recipe: str, optimizer: str, ranks: int) -> list[str]:
     ]  # fmt: skip
 
 
-def peaks(folder: Path, line: list[str]) -> list[int]:
+def peaks(folder: Path, line: list[str]) -> list[Tensor]:
     """The peaks of a first start, a resume and an export. Each training ends with its save and its evaluation."""
     commands = (["train", *line, "run.dir=run"], ["train", "run.dir=run", "train.steps=4"], ["export", "run", "out"])
     found = [gacc(folder, *command)[1] for command in commands]
@@ -135,9 +144,9 @@ def measure(folder: Path, model: Llama, ranks: int, recipe: str, optimizer: str,
     planned = max(json.loads(gacc(folder, "plan", *line, "--json")[0])["host_bytes_per_node"].values()) / ranks
     whole = 4 * sum(map(math.prod, model.shapes(tying == "tied").values()))
     name, unit = ("the fp32 model", whole) if optimizer == "sgd" else ("a rank's share", 4 * whole / ranks)
-    shares = [f"{size / unit:.2f}" for size in (planned, start, resume)]
+    shares = ["{:.2f} ({:.2f})".format(*pair) for pair in (start / unit, resume / unit, export / whole)]
     case = f"{recipe}, {tying}, {optimizer} on {ranks} ranks"
-    return [case, f"{name}, {unit / 1e6:.0f} MB", *shares, f"{export / whole:.2f}"]
+    return [case, f"{name}, {unit / 1e6:.0f} MB", f"{planned / unit:.2f}", *shares]
 
 
 def main(options: argparse.Namespace) -> None:
@@ -154,4 +163,5 @@ def main(options: argparse.Namespace) -> None:
                 pool.submit(each.write, folder / f"{size}-{tying}", tying == "tied").result()
         rows = [measure(folder, model, 2 if options.tiny else RANKS[case[1]], *case) for case in cases]
     header = ("run", "as a share of", "gacc plan", "first start", "resume", "export, of the fp32 model")
-    tables.table("Peak resident memory of the largest process at stage 3, above that with a tiny model", header, rows)
+    title = "Peak resident memory at stage 3, above a tiny model's: of the largest process (of the working ones alone)"
+    tables.table(title, header, rows)

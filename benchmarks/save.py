@@ -15,14 +15,17 @@ from benchmarks.ours import Gacc, gacc
 from benchmarks.teams import Step, compare
 from benchmarks.workload import Workload
 from gacc.launcher.checkpoint.save import Saver
+from gacc.launcher.config.schema import Checkpoint
 from gacc.launcher.distributed.world import World
+
+STAGING = {"copying it all": 1e6, "with the default for CPUs": "auto"}
 
 
 def saving(trainer: Gacc, folder: Path, world: World) -> Step:
     """Each call trains, saves both ways, and notes the times in a file."""
     running = trainer(world)
     state = running.job.state
-    saver = Saver(state, folder, running.job.config.checkpoint)
+    savers = [Saver(state, folder / name, Checkpoint(staging_mb=mb, keep=1)) for name, mb in STAGING.items()]
 
     def blocking(sync: bool) -> None:
         with (folder / f"rank-{world.rank}.pt").open("wb") as file:
@@ -39,10 +42,12 @@ def saving(trainer: Gacc, folder: Path, world: World) -> Step:
 
     def step() -> float:
         update = timed(functools.partial(running))
-        pause = timed(functools.partial(saver.start))
-        slowed = timed(functools.partial(running))
-        saver.finish()
-        times = (pause, slowed - update, *(timed(functools.partial(blocking, sync)) for sync in (False, True)))
+        times = []
+        for saver in savers:
+            state.progress.step += 1  # A step is saved only once.
+            times += [timed(functools.partial(saver.start)), timed(functools.partial(running)) - update]
+            saver.finish()
+        times += [timed(functools.partial(blocking, sync)) for sync in (False, True)]
         if world.rank == 0:
             with (folder / "times").open("a") as file:
                 print(*times, file=file)
@@ -58,7 +63,8 @@ def main(options: argparse.Namespace) -> None:
         compare({"gacc": trainer}, 2, options.turns, steps=1, warm_up=1)
         times = [map(float, line.split()) for line in Path(name, "times").read_text().splitlines()[1:]]
         size = sum(path.stat().st_size for path in Path(name).glob("*.pt"))
-    labels = ("gacc: the pause", "gacc: the next update's delay", "torch.save on each rank", "torch.save and fsync")
+    labels = [f"gacc, {name}: {cost}" for name in STAGING for cost in ("the pause", "the next update's delay")]
+    labels += ["torch.save on each rank", "torch.save and fsync"]
     rows = [
         (label, f"{statistics.median(column) * 1e3:.0f} ({min(column) * 1e3:.0f} to {max(column) * 1e3:.0f})")
         for label, column in zip(labels, zip(*times, strict=True), strict=True)

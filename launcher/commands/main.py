@@ -37,6 +37,9 @@ _FLAGS_WITH_VALUES = (
     "--updates",
     "--ranks",
     "--gpu",
+    "--mfu",
+    "--tflops",
+    "--shard-size",
 )
 
 

@@ -34,3 +34,8 @@ def test_the_comparisons_run_and_their_trainers_agree():
     for line in ("| DDP + fused AdamW, ", "| FSDP2, resharded, ", "| a plain loop, ", "| gpipe |", "| stage 3 |"):
         assert line in out
     assert "FSDP2, resharded, default allocator: " in out and "FSDP2, resharded, pages kept: " in out
+
+
+def test_the_big_model_benchmark_starts_resumes_and_exports():
+    out = run(sys.executable, "-m", "benchmarks", "big_model", "--tiny", "--only", "llama", "adamw")
+    assert out.count("| llama, tied, adamw on 2 ranks | a rank's share, 19 MB | ") == 1

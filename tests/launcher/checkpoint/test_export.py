@@ -72,6 +72,11 @@ def read(folder):
     return {name: tensor for file in files for name, tensor in load_file(folder / file).items()}, len(files)
 
 
+def assert_same(found, expected):
+    assert {name: x.dtype for name, x in found.items()} == {name: x.dtype for name, x in expected.items()}
+    assert [name for name in found if not found[name].equal(expected[name])] == []
+
+
 def test_each_sharding_replaces_the_one_before(run, tmp_path):
     reader = directory.open_path(run, "", ALONE)
     expected = {name: reader.whole(name) for name in reader.manifest.tensors} | ODD
@@ -84,7 +89,7 @@ def test_each_sharding_replaces_the_one_before(run, tmp_path):
         assert gacc_here("export", run, tmp_path, "--plain", flags).status == 0
         found, files = read(tmp_path)
         assert files == count
-        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        assert_same(found, expected)
 
 
 def test_an_export_that_fails_part_way_leaves_the_earlier_one(tmp_path):
@@ -96,19 +101,17 @@ def test_an_export_that_fails_part_way_leaves_the_earlier_one(tmp_path):
     for shard_bytes in (30, 50, 10**9):
         with pytest.raises(InputError, match="planted"):
             LazyState(changed | {"large": LazyTensor(changed["large"].like, fail)}, shard_bytes).save(tmp_path)
-        torch.testing.assert_close(read(tmp_path)[0], ODD, rtol=0, atol=0)
+        assert_same(read(tmp_path)[0], ODD)
 
 
 def test_rounding_changes_only_floating_point_tensors_and_refuses_an_overflow(run, tmp_path):
     assert gacc_here("export", run, tmp_path, "--plain", "--dtype=bf16").status == 0
-    expected = ODD | {"wide.weight": directory.open_path(run, "", ALONE).whole("wide.weight")}
+    reader = directory.open_path(run, "", ALONE)
+    expected = {name: reader.whole(name) for name in reader.manifest.tensors}
     refused = gacc_here("export", run, tmp_path, "--plain", "--dtype=fp16")
     assert (refused.status, "cannot hold large, which has the value 1e+06" in refused.err) == (2, True)
-    found, _ = read(tmp_path)
-    for name, tensor in expected.items():
-        torch.testing.assert_close(
-            found[name], tensor.bfloat16() if tensor.is_floating_point() else tensor, rtol=0, atol=0
-        )
+    expected = {name: x.bfloat16() if x.is_floating_point() else x for name, x in expected.items()}
+    assert_same(read(tmp_path)[0], expected)
 
 
 def test_a_user_s_export_gets_a_dict_and_no_shard_size(run, tmp_path):
