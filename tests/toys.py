@@ -95,6 +95,19 @@ class Awkward:
         return F.cross_entropy(logits.flatten(0, 1).float(), batch["labels"].flatten(), reduction="sum")
 
 
+class Deferring:
+    """Makes a task opt in to a meta build, with the values that it would have built."""
+
+    def initialise(self, name, shape):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return self.model().get_parameter(name)
+
+
+class Deferred(Deferring, Awkward):
+    pass
+
+
 class Branches(Awkward):
     """Samples in `left` take one of two branches of the same shape, and the rest the other, or none."""
 

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.launcher.training.test_parity import OPTIMIZERS
 from tests.ranks import train, train_each
 from tests.reference import assert_same_run, reference
-from tests.toys import WIDTH, Awkward
+from tests.toys import WIDTH, Awkward, Deferring
 
 
 def linear():
@@ -57,7 +58,21 @@ class Unboxing(nn.Module):
         return box.x
 
 
+class Lending(nn.Linear):
+    """Hands the next block a view of its weight."""
+
+    def forward(self, x):
+        return super().forward(x), self.weight.t()
+
+
+class Borrowing(nn.Linear):
+    def forward(self, pair):
+        return super().forward(pair[0] @ pair[1])
+
+
 BLOCKS = {
+    "lending": lambda: Lending(WIDTH, WIDTH),
+    "borrowing": lambda: Borrowing(WIDTH, WIDTH),
     "auxiliary": lambda: Auxiliary(WIDTH, WIDTH),
     "boxing": lambda: Boxing(WIDTH, WIDTH),
     "unboxing": Unboxing,
@@ -87,18 +102,40 @@ class Odd(Awkward):
         return super().loss(model, batch) + 0.01 * sum(getattr(block, "aside", 0) for block in model.blocks)
 
 
+class DeferredOdd(Deferring, Odd):
+    pass
+
+
 class LateReader(Odd):
-    def __init__(self, product):
-        super().__init__(["linear"])
-        self.product = product
+    """Reads weights outside their modules in training only, which the trial forward misses."""
 
     def loss(self, model, batch):
-        weight = model.blocks[0].weight if model.training else model.zeros
-        return super().loss(model, batch) + (weight @ model.zeros if self.product else weight).sum()
+        loss = super().loss(model, batch)
+        late = model.blocks[0].weight.square().sum() + model.embed.weight.square().sum() if model.training else 0
+        return loss + 0.01 * late * self.count(batch)
 
 
-def odd(*kinds):
-    return OPTIMIZERS["sgd"] | {"task._target_": f"{__name__}.Odd", "task.kinds": kinds}
+class Reentrant(Odd):
+    """Checkpoints its first two blocks together and the others one by one, which hides them from the graph."""
+
+    def logits(self, model, batch):
+        x = model.embed(batch["ids"])
+        for part in (nn.Sequential(*model.blocks[:2]), *model.blocks[2:]):
+            x = checkpoint(part, x, use_reentrant=True)
+        return model.logits(x)
+
+
+class Keeping(Odd):
+    """Keeps a view of its embedding from one call to the next."""
+
+    def loss(self, model, batch):
+        self.kept = getattr(self, "kept", None) or [model.embed.weight.detach()]
+        assert self.kept[0].untyped_storage().nbytes()
+        return super().loss(model, batch)
+
+
+def odd(*kinds, task="Odd"):
+    return OPTIMIZERS["sgd"] | {"task._target_": f"{__name__}.{task}", "task.kinds": kinds}
 
 
 def test_hooks_kept_references_torchscript_and_changes_in_place_equal_the_reference():
@@ -106,12 +143,7 @@ def test_hooks_kept_references_torchscript_and_changes_in_place_equal_the_refere
     expected = reference(keys)
     for result in train_each(2, [keys | {"sharding.stage": stage} for stage in (1, 2, 3)]):
         assert_same_run(result, expected)
-    assert result.summary["sharding"] == "stage 3, 5 blocks and 1 large matrices over 2 ranks"
-
-
-def test_a_kept_reference_that_the_trial_forward_misses_is_an_error():
-    error = train(2, odd("listed in training") | {"sharding.stage": 3}, fails=True).error
-    assert "reads blocks.0.layer.weight through a reference" in error
+    assert result.summary["sharding"] == "stage 3, 5 blocks over 2 ranks; matrices outside them: 1"
 
 
 def test_recomputing_moves_buffers_once():
@@ -135,15 +167,18 @@ def test_a_hook_with_an_fp32_mask_works_in_low_precision():
     assert norms == pytest.approx(reference(keys).column("grad_norm"), rel=0.03)
 
 
-def test_at_stage_3_auxiliary_losses_objects_and_gradient_penalties_equal_the_reference():
-    runs = [odd("auxiliary", "boxing", "unboxing", "auxiliary"), {"task._target_": "tests.toys.Penalty"}]
-    runs = [OPTIMIZERS["sgd"] | keys | {"sharding.stage": 3} for keys in runs]
-    for keys, result, blocks in zip(runs, train_each(2, runs), (2, 0), strict=True):
+def test_at_stage_3_odd_uses_of_weights_equal_the_reference():
+    kinds = "auxiliary", "boxing", "unboxing", "lending", "borrowing", "hooked", "listed in training", "auxiliary"
+    runs = [
+        (odd(*kinds), 7, 1),
+        (odd(*kinds, task="DeferredOdd"), 7, 2),
+        (odd("linear", "linear", task="LateReader"), 2, 1),
+        (odd(*["linear"] * 4, task="Reentrant"), 4, 1),
+        (odd("linear", task="Keeping"), 1, 0),
+        (OPTIMIZERS["sgd"] | {"task._target_": "tests.toys.Penalty"}, 0, 0),
+    ]
+    results = train_each(2, [keys | {"sharding.stage": 3, "accumulation.steps": 2} for keys, *_ in runs])
+    for (keys, blocks, outside), result in zip(runs, results, strict=True):
         assert_same_run(result, reference(keys))
-        assert result.summary["sharding"] == f"stage 3, {blocks} blocks over 2 ranks"
-
-
-@pytest.mark.parametrize("product", [False, True])
-def test_at_stage_3_a_read_that_the_trial_forward_misses_is_an_error(product):
-    keys = {"task._target_": f"{__name__}.LateReader", "task.product": product, "sharding.stage": 3}
-    assert "reads a weight outside its block" in train(2, keys, fails=True).error
+        matrices = f"; matrices outside them: {outside}" if outside else ""
+        assert result.summary["sharding"] == f"stage 3, {blocks} blocks over 2 ranks{matrices}"

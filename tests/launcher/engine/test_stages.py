@@ -27,7 +27,7 @@ SETTINGS = {
     "sharding.overlap": (True, False),
     "bucket.overlap": (True, False),
     "activation_checkpointing": (False, True),
-    "task._target_": ("tests.toys.Awkward", "tests.toys.Peeking", "tests.toys.SharedLayer"),
+    "task._target_": ("tests.toys.Awkward", "tests.toys.Peeking", "tests.toys.SharedLayer", "tests.toys.Deferred"),
 }
 
 
@@ -73,7 +73,8 @@ def test_each_rank_takes_its_own_branch_of_one_shape(nested):
     expected = reference(keys)
     for result in train_each(2, [keys | {"sharding.stage": stage} for stage in range(4)]):
         assert_same_run(result, expected)
-    assert result.summary["sharding"] == "stage 3, 3 blocks over 2 ranks"
+    # The trial's sample takes the first branch, so that is gathered for every sample.
+    assert result.summary["sharding"] == f"stage 3, 3 blocks over 2 ranks; matrices outside them: {1 if nested else 2}"
 
 
 class Skipping(Awkward):

@@ -57,6 +57,8 @@ def test_a_pipeline_equals_the_reference(ranks, stages):
         OPTIMIZERS["adamw"] | {"accumulation.steps": 5, "sharding.stage": 2, "activation_checkpointing": True},
         OPTIMIZERS["lamb"] | {"batch.size": 1, "sharding.stage": 2, "groups.broadcast": 4, "groups.reduce": 4},
         OPTIMIZERS["sgd"] | {"accumulation.steps": 2, "groups.compute_stream": True, "clip.max_norm": 0.1},
+        OPTIMIZERS["lamb"] | {"accumulation.steps": 5, "sharding.stage": 3, "activation_checkpointing": True},
+        OPTIMIZERS["sgd"] | {"accumulation.steps": 2, "sharding.stage": 3, "task._target_": "tests.toys.Deferred"},
     ]
     runs = [base | keys | {"pipeline.schedule": schedule} for keys in runs for schedule in SCHEDULES]
     for keys, result in zip(runs, train_each(ranks, runs), strict=True):

@@ -153,13 +153,14 @@ def test_the_demo_vocabulary_is_the_one_that_training_gets():
 def test_which_stages_fit():
     line = ("task._target_=wide_task.Wide", "launch.nproc=4", "sharding.stage=0", "--gpu", "9TB")
     fits = [stage["fits"] for stage in plan(*line)["stages"].values()]
-    assert fits == [False, True, True, False]  # Stage 3 holds the frozen block twice while it gathers it.
+    assert fits == [False, True, True, True]
     assert "Use sharding.stage=1." in gacc_here("plan", *line).out
 
 
-def test_a_pipeline_has_no_stage_3():
+def test_a_pipeline_has_every_stage_and_clipping_on_each_rank_has_two():
     out = gacc_here("plan", *SMALL, *CLUSTER, "pipeline.stages=2", "--gpu", "V100-16").out
-    assert "No stage 3" in out
+    assert "No stage" not in out and " blocks" in out
+    assert "No stage 2" in gacc_here("plan", *SMALL, *CLUSTER, "clip.after_reduce=false").out
     assert "cuda, fp16" in out
 
 
