@@ -18,6 +18,8 @@ class Task(Protocol):
     """A model, its data and its loss. No base class is needed.
 
     Optional methods:
+        initialise(name, shape): a parameter's first values. With it, `model()` runs with meta parameters.
+        verify(model): with `initialise`, checks the model once it has its weights.
         blocks(model) -> list[nn.Module]: the modules to shard, compile or recompute.
         metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
         fingerprint() -> str: identifies the data, so that a resume on other data is refused.

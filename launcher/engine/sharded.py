@@ -89,11 +89,19 @@ class ShardedEngine(FlatEngine):
 
     def _enter(self, module: nn.Module, args: object, kwargs: object) -> None:
         self._announce(self._shards.modules[module][0], module)
-        self._spans.enter(module, self._viewed((args, kwargs)))
+        self._spans.enter(module, self._viewed(_dense((args, kwargs))))
 
     def _leave(self, module: nn.Module, _: object, output: object) -> None:
-        self._spans.leave(module, self._viewed(output), torch.is_grad_enabled())
+        outputs = _dense(output)
+        for tensor in (tensor for tensor in outputs if tensor.grad_fn):
+            tensor.register_hook(functools.partial(self._differentiate, module))
+        self._spans.leave(module, self._viewed(outputs), torch.is_grad_enabled())
         self._order.leave(module)
+
+    def _differentiate(self, module: nn.Module, _: Tensor) -> None:
+        """Gathers a block again for a `torch.autograd.grad` inside the loss, which runs no markers."""
+        for index in self._shards.modules[module] if self._spans.in_forward else ():
+            self._read(index)
 
     def _read(self, index: int) -> None:
         self._announce(index, None)
@@ -120,9 +128,8 @@ class ShardedEngine(FlatEngine):
                 "sharding.stage=3 holds only a shard of it. Name it in sharding.keep_whole, or use sharding.stage=2."
             )
 
-    def _viewed(self, value: object) -> list[int]:
-        """The buckets that tensors in `value` are views of, and which must not be freed yet."""
-        tensors = (x for x in tree_leaves(value) if type(x) is Tensor and x.layout == torch.strided)
+    def _viewed(self, tensors: list[Tensor]) -> list[int]:
+        """The buckets that `tensors` are views of, and which must not be freed yet."""
         return [index for x in tensors if (index := self._bucket_at.get(x.untyped_storage()._cdata)) is not None]
 
     def backward(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
@@ -140,3 +147,7 @@ class ShardedEngine(FlatEngine):
     def finish(self) -> set[str]:
         self._order.end_update()
         return self._storage.reducer.finish() | super().finish()
+
+
+def _dense(value: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if type(leaf) is Tensor and leaf.layout == torch.strided]

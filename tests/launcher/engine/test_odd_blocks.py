@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.launcher.training.test_parity import OPTIMIZERS
 from tests.ranks import train, train_each
 from tests.reference import assert_same_run, reference
-from tests.toys import WIDTH, Awkward, Deferring
+from tests.toys import WIDTH, Awkward, Deferring, Penalty
 
 
 def linear():
@@ -106,6 +106,10 @@ class DeferredOdd(Deferring, Odd):
     pass
 
 
+class DeferredPenalty(Deferring, Penalty):
+    pass
+
+
 class LateReader(Odd):
     """Reads weights outside their modules in training only, which the trial forward misses."""
 
@@ -176,6 +180,7 @@ def test_at_stage_3_odd_uses_of_weights_equal_the_reference():
         (odd(*["linear"] * 4, task="Reentrant"), 4, 1),
         (odd("linear", task="Keeping"), 1, 0),
         (OPTIMIZERS["sgd"] | {"task._target_": "tests.toys.Penalty"}, 0, 0),
+        (OPTIMIZERS["sgd"] | {"task._target_": f"{__name__}.DeferredPenalty"}, 3, 2),
     ]
     results = train_each(2, [keys | {"sharding.stage": 3, "accumulation.steps": 2} for keys, *_ in runs])
     for (keys, blocks, outside), result in zip(runs, results, strict=True):

@@ -1,24 +1,30 @@
 """The CUDA side of an update: on fake tensors anywhere, and on real ones where there is a GPU."""
 
 import contextlib
+import gc
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+import yaml
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from gacc import conf
 from gacc.launcher.build.job import build_job
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.distributed.world import World
-from gacc.launcher.model.root import Root
+from gacc.launcher.plan.hardware import assume
+from gacc.launcher.plan.predict import predict
 from gacc.launcher.training import statistics
 from gacc.launcher.training.step import Step
 from gacc.ops import direct
 from tests import spies
-from tests.ranks import on_ranks
+from tests.ranks import configure, on_ranks
 from tests.toys import Awkward
 
 CUDA = torch.device("cuda", 0)
@@ -60,6 +66,17 @@ class ForwardOnly:
         return losses
 
 
+@contextlib.contextmanager
+def pretend_gpu():
+    with (
+        mock.patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
+        mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        mock.patch.object(torch.cuda, "get_device_name", lambda *_: "fake"),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)),
+    ):
+        yield
+
+
 def two_fake_updates(config, _, plant):
     """As rank 0 of 1,024. Fake tensors raise on any read by the host, and on any mix of devices."""
     dist.init_process_group("fake", rank=0, world_size=1024, store=FakeStore())
@@ -69,14 +86,7 @@ def two_fake_updates(config, _, plant):
         reads.append(vector.device)
         return [1.0] * (len(vector) - 8) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0]
 
-    with (
-        FakeTensorMode(),
-        mock.patch.object(statistics, "read", read),
-        mock.patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
-        mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
-        mock.patch.object(torch.cuda, "get_device_name", lambda *_: "fake"),
-        mock.patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)),
-    ):
+    with FakeTensorMode(), mock.patch.object(statistics, "read", read), pretend_gpu():
         job = build_job(config, FakeWorld(CUDA, 0, 1024, 0, 8))
         job.runner, calls = ForwardOnly(job), spies.collectives(job)
         if plant == "sync":
@@ -122,14 +132,37 @@ def test_that_test_notices_a_sync_or_a_wrong_device(plant, complaint):
     assert complaint in on_ranks(1, two_fake_updates, FAKE, plant)[0]
 
 
-def test_hooks_on_the_root_get_the_batch_on_the_device():
-    """At stage 3 FSDP2 has one there, which would move the batch itself and wait for each tensor."""
-    task, seen = mock.Mock(**{"loss.return_value": torch.zeros(())}), []
-    root = Root(task, torch.nn.Identity(), torch.device("meta"), torch.float32)
-    root.autocast = contextlib.nullcontext
-    root.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]["ids"].device), prepend=True)
-    root({"ids": torch.zeros(2)})
-    assert seen == [root.device]
+def allocated(config, _):
+    """The bytes that the real build leaves on the GPU of rank 0 of 64, and the most that it put on the host at once."""
+    dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
+    on_host = [0]
+
+    class Host(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            on_host.extend([result.nbytes] if torch.is_tensor(result) and result.device.type == "cpu" else [])
+            return result
+
+    with FakeTensorMode(), Host(), pretend_gpu():
+        job = build_job(config, FakeWorld(CUDA, 0, 64, 0, 8))
+        tensors = [x for x in gc.get_objects() if type(x) is FakeTensor and x.device == CUDA]
+        storages = [x.untyped_storage() for x in (*tensors, *job.root.model.parameters())]
+        return sum({storage._cdata: storage.nbytes() for storage in storages}.values()), max(on_host)
+
+
+@pytest.mark.slow
+def test_one_of_64_ranks_of_llama_70b_allocates_what_the_plan_says():
+    shape = yaml.safe_load((Path(conf.__file__).parent / "model/llama_70b.yaml").read_text())
+    keys = {"task._target_": "gacc.recipes.llama.causal_lm", "task.model": shape, "task.data": {"tokenizer": "bytes"}}
+    keys |= {"sharding.stage": 3, "precision": "bf16", "ops.backend": "torch", "batch.size": 64, "bucket.size_mb": 25}
+    ((on_gpu, on_host),) = on_ranks(1, allocated, keys | {"device": "cpu"})
+    config = configure(keys | {"device": "cuda", "slurm.nodes": 8, "slurm.gpus_per_node": 8})
+    plan = predict(config, assume(config))
+    memory = plan.stages[3].memory
+    assert plan.parameters > 68e9
+    assert on_gpu == pytest.approx(memory.weights + memory.gradients + memory.optimizer, rel=0.01)
+    assert on_gpu == pytest.approx(16 * plan.parameters / 64, rel=0.01)
+    assert on_host <= plan.hosts[3].start / 8
 
 
 def count_syncs(config, world):
