@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks, meta
+from gacc.launcher.model import blocks
 from gacc.launcher.task import Batch
 from gacc.recipes.bert.model import Bert
 from gacc.recipes.bert.task import BertTask
@@ -63,6 +63,7 @@ class BertClassifier(BertTask):
 class HfClassifier(HfTask):
     style: Style = "labelled"
     _reads_padding = False
+    initialise = None  # type: ignore[assignment]  # The launcher, and its plan, then take the model as built whole.
 
     def blank_model(self) -> nn.Module:
         config = self._labelled(self.library.config(), OUTLINE_LABELS)
@@ -71,9 +72,10 @@ class HfClassifier(HfTask):
 
     def model(self) -> nn.Module:
         _has_these_labels(self.library.source, self.corpus.labels)
-        self._built_whole = "the padding trial needs its weights"
-        with meta.deferring(False):
-            return super().model()
+        return super().model()
+
+    def _make(self, vocab_size: int) -> nn.Module:
+        return self._make_whole(vocab_size, "a trial with its weights decides how rows are padded")
 
     def model_config(self) -> Any:
         return self._labelled(self.library.config(), self.corpus.labels)

@@ -105,9 +105,12 @@ class HfTask(TextTask):
         try:
             model, self._starts = self.library.defer(self.style, self.model_config(), vocab_size)
         except Untraceable as reason:
-            self._built_whole = str(reason)
-            return self.library.load(self.style, self.model_config(), vocab_size)
+            return self._make_whole(vocab_size, str(reason))
         return model
+
+    def _make_whole(self, vocab_size: int, reason: str) -> nn.Module:
+        self._built_whole = reason
+        return self.library.load(self.style, self.model_config(), vocab_size)
 
     def initialise(self, name: str, shape: tuple[int, ...]) -> Start:
         """The first values of a parameter of the last `model()`."""

@@ -5,12 +5,15 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+from gacc.launcher.model import meta  # noqa: E402
+from gacc.recipes.classify import classifier  # noqa: E402
 from gacc.recipes.hf import HfTask  # noqa: E402
 from tests import ranks, sweep  # noqa: E402
 from tests.recipes import tiny  # noqa: E402
-from tests.recipes.samples import edit_json, first_batch, write_text  # noqa: E402
+from tests.recipes.samples import edit_json, first_batch, reviews, write_rows, write_text  # noqa: E402
 
 slow = pytest.mark.slow
+SHORT = {"seq_len": 16}
 
 
 @pytest.mark.parametrize(
@@ -58,3 +61,24 @@ def test_layerdrop_at_stage_3_is_named(tmp_path):
     keys |= {"task.data": {"path": write_text(tmp_path / "a.txt"), "seq_len": 16}, "sharding.stage": 3}
     result = ranks.train(2, keys | {"train.steps": 100}, fails=True)
     assert "The ranks ran different blocks" in result.error
+
+
+def test_a_classifier_is_built_and_planned_whole(tmp_path):
+    tiny.write(tmp_path, "llama", transformers.AutoModelForSequenceClassification, "classifier")
+    task = classifier({"pretrained": str(tmp_path)}, {"path": write_rows(tmp_path / "a.jsonl", reviews(8, 0))} | SHORT)
+    assert not meta.defers(task) and not any(parameter.is_meta for parameter in task.model().parameters())
+    assert "builds the whole model" in task.describe()["first weights"]
+
+
+@slow
+def test_experts_start_and_train_alike_on_any_layout(tmp_path):
+    tiny.write(tmp_path, "qwen3_moe", transformers.AutoModelForCausalLM, "causal")
+    keys = {"task._target_": "gacc.recipes.hf.HfTask", "task.data": {"path": write_text(tmp_path / "a.txt")} | SHORT}
+    keys |= {"train.steps": 2, "optimizer": "sgd", "optimizer.lr": 0.1, "ops.backend": "torch"}
+    starts = [keys | {"task.model": {"pretrained": str(tmp_path), "init": init}} for init in ("pretrained", "random")]
+    layouts = {"sharding.stage": 0, "ops.fused": False}, {"sharding.stage": 3}
+    results = ranks.train_each(2, [start | layout for start in starts for layout in layouts])
+    for whole, sharded in results[:2], results[2:]:
+        assert "ops.fused=false" in whole.summary["loss"] and "in chunks" in sharded.summary["loss"]
+        assert "first weights" not in sharded.summary
+        torch.testing.assert_close(sharded.weights, whole.weights)
