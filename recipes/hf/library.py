@@ -17,10 +17,8 @@ from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
 from gacc.recipes.common.conversion import State
 from gacc.recipes.common.shape import require_agreement, require_room
-from gacc.recipes.hf import loading, saving
-from gacc.recipes.hf.initialisation import Initialiser
-from gacc.recipes.hf.slices import weight_source
-from gacc.recipes.hf.traced import Traced, Untraceable
+from gacc.recipes.hf import deferred, loading, saving
+from gacc.recipes.hf.traced import Untraceable
 from gacc.recipes.pretrained.hub import first_line
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.pretrained.stored import StoredTensor, read_headers
@@ -120,31 +118,21 @@ class Library:
         """The model with meta parameters, and their first values. Raises `Untraceable` if it must be built whole."""
         stored, skeleton = self._stored(), self.skeleton(style, config)
         try:
-            if stored is None:
-                with loading.without_matrices():
-                    model = self.blank(style, config)
-            else:
-                model = loading.trace(skeleton, self.source, stored, style)
-            tensors = loading.take_parameters(model)
             with meta.deferring(False):
+                if stored is None:
+                    with deferred.without_matrices():
+                        model = self.blank(style, config)
+                else:
+                    model = deferred.trace(skeleton, self.source, stored, style)
+                taken = deferred.take_parameters(model)
                 model = self._completed(model, vocab_size)
-                initialiser, starts = Initialiser(skeleton, torch.initial_seed()), dict[str, Start]()
-                for name, parameter in model.named_parameters():
-                    if isinstance(tensor := tensors.get(name, parameter), Traced):
-                        starts[name] = weight_source(tensor, parameter.shape)
-                    elif stored is None or tensor.is_meta:
-                        starts[name] = initialiser.start(name, parameter, tensor)
-                    else:
-                        starts[name] = tensor
+                return model, deferred.starts(model, taken, skeleton, is_loaded=stored is not None)
         except Exception as error:  # Each model's class fails in its own way.
             if stored is not None and isinstance(error, InputError):
                 raise
-            if "conversion" in str(error):  # Such as an expert that is missing. It would fail with values too.
+            if "automatic conversion" in str(error):  # Such as a missing expert, which would fail with values too.
                 raise self._unloadable(error) from None
             raise Untraceable(f"transformers needs its weights to build it ({first_line(error)})") from None
-        if lost := next((name for name, buffer in model.named_buffers() if buffer.is_meta), None):
-            raise Untraceable(f"its constructor makes {lost} from its weights")
-        return model, starts
 
     def save(self, style: Style, config: Any, state: State, folder: Path) -> None:
         skeleton = self.skeleton(style, config)

@@ -5,9 +5,12 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+from gacc.launcher.checkpoint.lazy_state import LazyTensor  # noqa: E402
 from gacc.launcher.errors import InputError  # noqa: E402
 from gacc.launcher.model import meta  # noqa: E402
 from gacc.recipes.hf import HfTask  # noqa: E402
+from gacc.recipes.hf.slices import weight_source  # noqa: E402
+from gacc.recipes.hf.traced import Traced  # noqa: E402
 from gacc.recipes.pretrained.stored import StoredTensor  # noqa: E402
 from tests.recipes.hf.models import auto_of, task_of, write  # noqa: E402
 from tests.recipes.samples import WORDS, edit_json, edit_weights, write_model, write_tokenizer  # noqa: E402
@@ -68,6 +71,13 @@ def test_added_tokens_grow_a_head_that_is_stored_untied(tmp_path):
     model = filled_by_slices(HfTask({"pretrained": str(tmp_path)}, {"path": str(path), "seq_len": 16}))
     for name in EMBEDDING, HEAD:
         torch.testing.assert_close(model.get_parameter(name), torch.cat([old[name], old[name].mean(0, keepdim=True)]))
+
+
+def test_added_tokens_grow_a_table_that_is_converted():
+    stored = torch.randn(3, 4)
+    source = weight_source(Traced(stored.to("meta"), LazyTensor.of(stored)).t(), (6, 3))
+    source.fill("table", 7, values := torch.empty(11))
+    assert torch.equal(values, torch.cat([stored.t(), stored.t().mean(0).expand(2, -1)]).flatten()[7:])
 
 
 def test_a_head_that_starts_anew_is_the_same_whole_and_deferred(tmp_path, caplog):

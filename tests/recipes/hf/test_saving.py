@@ -46,6 +46,16 @@ def test_an_export_reads_each_tensor_once_and_holds_one_at_a_time(tmp_path):
     assert not unequal(auto_of("mixtral").from_pretrained(out).state_dict(), state)
 
 
+def test_a_conversion_that_needs_values_is_exported_too(tmp_path, monkeypatch):
+    write(tmp_path, "nomic_bert")
+    task, cat = task_of(tmp_path), torch.cat
+    state = task.model().state_dict()
+    monkeypatch.setattr(torch, "cat", lambda *args, **kwargs: cat(*args, **kwargs).mul_(1))
+    (out := tmp_path / "out").mkdir()
+    task.export(state, out)
+    assert not unequal(*(load_file(folder / "model.safetensors") for folder in (out, tmp_path)))
+
+
 def test_weights_of_another_model_are_not_exported(tmp_path):
     write(tmp_path, "llama")
     task = task_of(tmp_path)
