@@ -29,8 +29,8 @@ class ShardLayout:
     """The embeddings among `modules`."""
     read_after: Mapping[nn.Module | None, Sequence[int]]
     """What to gather after a block, or with None at the start, whether or not this rank's samples need it."""
-    outside: int
-    """The number of sharded matrices outside the blocks."""
+    outside: Collection[int]
+    """The matrices outside the blocks."""
 
     @property
     def buckets(self) -> list[Bucket]:
@@ -80,7 +80,7 @@ def lay_out_shards(setup: Setup, found: probe.Findings) -> ShardLayout:
         modules={module: [index[group[0].name] for group in each] for module, each in (blocks | lookups).items()},
         lookups=set(lookups),
         read_after={block: [index[name] for name in each if name in outside] for block, each in places.items()},
-        outside=len(outside),
+        outside={index[name] for name in outside},
     )
 
 

@@ -67,7 +67,7 @@ class ShardedEngine(FlatEngine):
         self.lockstep = bool(shards.buckets) or setup.mesh.size("pipeline") > 1
         if shards.buckets:
             self._hook(setup.root)
-        outside = f"; matrices outside them: {shards.outside}" if shards.outside else ""
+        outside = f"; matrices outside them: {len(shards.outside)}" if shards.outside else ""
         self.summary["sharding"] = f"stage 3, {len(shards.blocks)} blocks over {self.group.size} ranks{outside}"
 
     def _hook(self, root: nn.Module) -> None:

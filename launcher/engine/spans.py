@@ -18,8 +18,8 @@ class Weights(Protocol):
     def hold(self, needed: Sequence[int], ahead: Sequence[int] = ()) -> None:
         """Gathers the buckets that are `needed`, and starts on those `ahead`."""
 
-    def release(self, kept: Iterable[int] = ()) -> None:
-        """Frees all the buckets but those `kept`."""
+    def release(self, needed: Sequence[int] = (), ahead: Sequence[int] = ()) -> None:
+        """Frees all the other buckets. Those `ahead` keep their values, but their next read is noticed again."""
 
 
 @dataclass
@@ -40,6 +40,8 @@ class Spans:
         self._spans: list[Span] = []
         self._open = Span()
         self._last_forward: list[Span] = []
+        self._last_use: dict[int, int] = {}
+        """For each matrix outside the blocks, the last span that used it in the last forward."""
         self.in_forward = self.in_backward = False
 
     def begin_forward(self) -> None:
@@ -56,7 +58,7 @@ class Spans:
         elif new:
             self._open.buckets += new
             ahead = self._foreseen(1)
-            self._weights.release(kept=[*self._open.buckets, *ahead])
+            self._weights.release(self._open.buckets, ahead + self._used_again())
             self._weights.hold(self._open.buckets, ahead)
 
     def enter(self, module: nn.Module, viewed: Sequence[int] = ()) -> None:
@@ -72,14 +74,16 @@ class Spans:
         self._open.gathers, self._open.reduces = has_graph and module not in self._layout.lookups, has_graph
         self._close()
         following = [*viewed, *self._layout.read_after.get(module, ())]
-        self._weights.release(kept=[*following, *self._foreseen(0)])
+        self._weights.release(following, self._foreseen(0) + self._used_again())
         self.use(following)
 
     def end_forward(self, for_backward: bool) -> list[Span]:
         """Returns the forward's spans. The last one's weights stay if backward is to start with them."""
-        self._weights.release(kept=self._open.buckets if for_backward else ())
+        self._weights.release(self._open.buckets if for_backward else ())
         self._close()
         self._last_forward, self.in_forward = self._spans, False
+        outside = self._layout.outside
+        self._last_use = {i: number for number, span in enumerate(self._spans) for i in span.buckets if i in outside}
         return self._spans
 
     def begin_backward(self, spans: Sequence[Span]) -> None:
@@ -90,7 +94,7 @@ class Spans:
         span, self._spans = self._spans[number], self._spans[:number]
         needed = span.buckets if span.gathers else []
         ahead = self._spans[-1].buckets if self._prefetch and self._spans and self._spans[-1].gathers else []
-        self._weights.release(kept=[*needed, *ahead])
+        self._weights.release(needed, ahead)
         self._reducer.reduce(self._open.buckets)
         self._open = Span(list(span.buckets) if span.reduces else [])
         self._weights.hold(needed, ahead)
@@ -107,6 +111,10 @@ class Spans:
         """The buckets that the last forward used `offset` spans on from here."""
         number = len(self._spans) + offset
         return self._last_forward[number].buckets if self._prefetch and number < len(self._last_forward) else []
+
+    def _used_again(self) -> list[int]:
+        """Matrices such as a tied embedding. Keeping one for the head adds little to the peak, which comes there."""
+        return [index for index, number in self._last_use.items() if number >= len(self._spans)]
 
     def _close(self) -> None:
         if self._open.buckets:

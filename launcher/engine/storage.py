@@ -1,7 +1,7 @@
 """Allocating a rank's weights, masters and gradients. No model is touched, so `gacc plan` runs it on meta tensors."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -91,10 +91,13 @@ class ShardedStorage:
             self._held[index].wait()
             self._on_gathered(index, True)
 
-    def release(self, kept: Iterable[int] = ()) -> None:
-        for index in self._held.keys() - kept:
-            self._held.pop(index).wait()
-            self.free(index)
+    def release(self, needed: Sequence[int] = (), ahead: Sequence[int] = ()) -> None:
+        for index in self._held.keys() - needed:
+            if index in ahead:
+                self._on_gathered(index, False)
+            else:
+                self._held.pop(index).wait()
+                self.free(index)
 
     def free(self, index: int) -> None:
         self._on_gathered(index, False)

@@ -150,7 +150,7 @@ class _Update:
         buckets, shards = layouts[fullest].all_buckets, layouts[fullest].shards
         largest = max((bucket.numel for bucket in buckets), default=0) * itemsize
         blocks = len(shards.blocks) if shards else 0
-        others = len(layouts[fullest].buckets) + (shards.outside if shards else 0)
+        others = len(layouts[fullest].buckets) + (len(shards.outside) if shards else 0)
         return Stage(memories[fullest], round(wire), others, largest, blocks, fullest)
 
 

@@ -49,7 +49,7 @@ class BertClassifier(BertTask):
     def model(self) -> Bert:
         names = self.corpus.labels
         same = self.source is None or _has_these_labels(self.source, names)
-        return self.started(lambda: Bert(self.shape(), len(names)), new=() if same else ("head.classifier",))
+        return self.started(lambda shape: Bert(shape, len(names)), new=() if same else ("head.classifier",))
 
     def costs(self, shape: Shape) -> Costs:
         length = self.data.seq_len

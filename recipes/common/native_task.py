@@ -7,6 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from gacc.launcher.model import meta
@@ -66,13 +67,15 @@ class NativeTask(TextTask):
         return self.build(self.shape(estimate=True))
 
     def model(self) -> Stack:
-        return self.started(lambda: self.build(self.shape()))
+        return self.started(self.build)
 
-    def started(self, make: Callable[[], StackT], new: tuple[str, ...] = ()) -> StackT:
+    def started(self, make: Callable[[Shape], StackT], new: tuple[str, ...] = ()) -> StackT:
         """The model, to start from `model.pretrained` except where a name starts with one of `new`."""
 
         def matched() -> StackT:
-            model = make()
+            shape = self.shape()
+            with torch.device("meta"):  # There are no buffers, so not even one tensor need be allocated.
+                model = make(shape)
             if self.source:
                 self._stored = self.format.match(model, self.source, self.shape(estimate=True).vocab_size, new)
                 self.source.save_settings(model.shape.vocab_size)

@@ -61,7 +61,8 @@ def test_only_the_block_in_use_and_the_next_are_whole(task, tied, overlap):
     keys = {"task._target_": f"{__name__}.{task}", "task.tied": tied, "sharding.overlap": overlap}
     forward, backward, after, sharded = train(2, keys | {"sharding.stage": 3}, whole_at_each_block).seen
     following = [{str(number + 1)} for number in range(5)] + [{"embed", "head"}]
-    assert forward == [{str(number)} | (ahead if overlap else set()) for number, ahead in enumerate(following)]
+    kept = {"embed", "head"} if tied else set()
+    assert forward == [{str(n)} | kept | (ahead if overlap else set()) for n, ahead in enumerate(following)]
     assert len(backward) == 6 and all(len(whole) <= 1 + overlap for whole in backward)
     assert not any({"embed", "head"} & whole for whole in backward[:-1])
     assert after == set() and sharded

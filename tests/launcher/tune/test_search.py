@@ -104,7 +104,7 @@ def test_settings_that_cannot_apply_are_left_out():
 
     assert tried() == ({MICRO, STAGE, "bucket.size_mb", "groups.reduce", "groups.broadcast"}, {0, 2, 3})
     assert tried(1)[0] == tried(2, **{"pipeline.stages": 2})[0] == {MICRO}
-    assert tried(4, **{"pipeline.stages": 2})[1] == {0, 2}
+    assert tried(4, **{"pipeline.stages": 2})[1] == {0, 2, 3}
     assert tried(**{"clip.after_reduce": False})[1] == {0}
     assert STAGE not in tried(**{"sharding._target_": "mine.Sharding"})[0]
 
