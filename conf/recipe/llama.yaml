@@ -16,15 +16,15 @@ data:
 batch:
   size: 12
 train:
-  steps: 300
+  steps: 200
 optimizer:
   lr: 0.001
   betas: [0.9, 0.99]
   weight_decay: 0.1
 schedule:
-  warmup_steps: 50
+  warmup_steps: 30
   min_lr: 0.0001
 eval:
-  every: 150
+  every: 100
 log:
-  every: 50
+  every: 25

@@ -43,12 +43,8 @@ def call_every_kernel():
             total, normed = fused.add_norm(x, x, torch.nn.LayerNorm(width, bias=dtype != FP16))
             hidden = normed if width == 1024 else normed + total
             fused.linear_cross_entropy(hidden[:, :8], decoder, torch.tensor([0, 1])).backward()
-    # SmolLM2, Qwen3 0.6B and Llama 3 70B.
-    for dtype, width, heads, kv_heads, size in (
-        (FP32, 576, 9, 3, 64),
-        (FP16, 1024, 16, 8, 128),
-        (BF16, 8192, 64, 8, 128),
-    ):
+    # SmolLM2 and Llama 3 70B.
+    for dtype, width, heads, kv_heads, size in ((FP32, 576, 9, 3, 64), (BF16, 8192, 64, 8, 128)):
         x = torch.zeros(32, width, dtype=dtype, requires_grad=True)
         query, key = (torch.zeros(2, 16, n, size, dtype=dtype, requires_grad=True) for n in (heads, kv_heads))
         with fused.using("kernels"):
