@@ -64,7 +64,8 @@ def choose_backend(
 ) -> str:
     """Picks what runs the optimizer and the fused layers for a model of `size` parameters, and tries it on a GPU."""
     try:
-        name = backends.choose(settings.backend, device, size)
+        # With no moments to update, compiling saves too little for its memory.
+        name = backends.choose(settings.backend, device, size if optimizer.moments else 0)
     except backends.BackendError as error:
         raise InputError(str(error)) from None
     if name == "triton" and device.type == "cuda":

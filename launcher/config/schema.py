@@ -190,7 +190,7 @@ class Groups(Node):
 
 class Ops(Node):
     backend: Literal["auto", "triton", "inductor", "torch"] = key("auto", "What runs the optimizer's passes")
-    fused: bool = key(True, "The shipped models fuse LayerNorm with the residual add, and the loss with its projection")
+    fused: bool = key(True, "The shipped models use fused norms, rotary positions, SwiGLU and vocabulary loss")
 
 
 class Launch(Node):

@@ -130,8 +130,11 @@ class SpanReducer:
             self._window.add(self._routes.reduce_into(index, buffer, self.owned[index], index not in self._reduced))
             self._reduced.add(index)
             del self._lent[index]
-            if self._buckets[index].numel > self._usual:  # A vocabulary's gradient is not held beside the blocks'.
+            if self.is_oversized(index):  # A vocabulary's gradient is not held beside the blocks'.
                 self._window.drain()
+
+    def is_oversized(self, index: int) -> bool:
+        return index < len(self._buckets) and self._buckets[index].numel > self._usual
 
     def finish(self) -> set[str]:
         """Completes the update's reductions. Returns the parameters that had a gradient."""

@@ -93,7 +93,9 @@ class Spans:
         """Reduces the span that backward has just left, and gathers span `number`."""
         span, self._spans = self._spans[number], self._spans[:number]
         needed = span.buckets if span.gathers else []
-        ahead = self._spans[-1].buckets if self._prefetch and self._spans and self._spans[-1].gathers else []
+        # A vocabulary's weights and gradient together make the peak, so nothing is gathered beside them.
+        has_room = self._prefetch and not any(map(self._reducer.is_oversized, needed))
+        ahead = self._spans[-1].buckets if has_room and self._spans and self._spans[-1].gathers else []
         self._weights.release(needed, ahead)
         self._reducer.reduce(self._open.buckets)
         self._open = Span(list(span.buckets) if span.reduces else [])
