@@ -96,8 +96,8 @@ class HfClassifier(HfTask):
             rows[:, trials.unpadded(rows) - 1] = frame[-1]
         self._reads_padding = False
         self._reads_padding = trials.reads_padding(partial(self.logits, model), rows, self.pad_id or 0)
-        # Reformer takes rows of any length only in eval mode.
-        self.logits(model.train(), {"tokens": rows, "mask": torch.ones_like(rows, dtype=torch.bool)})
+        with trials.statistics_restored(model):  # Reformer takes rows of any length only in eval mode.
+            self.logits(model.train(), {"tokens": rows, "mask": torch.ones_like(rows, dtype=torch.bool)})
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """The blocks to shard: none if rows run alone, since ranks would call each a different number of times."""

@@ -5,19 +5,16 @@ import copy
 import importlib
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
-from gacc.recipes.common.conversion import State
 from gacc.recipes.common.shape import require_agreement, require_room
-from gacc.recipes.hf import deferred, loading, saving
+from gacc.recipes.hf import deferred, loading
 from gacc.recipes.hf.traced import Untraceable
 from gacc.recipes.pretrained.hub import first_line
 from gacc.recipes.pretrained.source import Pretrained
@@ -99,10 +96,10 @@ class Library:
             model = _auto(style).from_config(config, dtype=torch.float32, trust_remote_code=False)
         return self._for_training(model)
 
-    def skeleton(self, style: Style, config: Any) -> nn.Module:
+    def skeleton(self, style: Style, config: Any, vocab_size: int = 0) -> nn.Module:
         """The model with no values at all, not even in its buffers."""
-        with torch.device("meta"):
-            return self.blank(style, copy.deepcopy(config))
+        with self._explained(), torch.device("meta"):
+            return self._completed(self.blank(style, copy.deepcopy(config)), vocab_size)
 
     def load(self, style: Style, config: Any, vocab_size: int) -> nn.Module:
         """The model with all its first weights in memory."""
@@ -134,11 +131,6 @@ class Library:
                 raise self._unloadable(error) from None
             raise Untraceable(f"transformers needs its weights to build it ({first_line(error)})") from None
 
-    def save(self, style: Style, config: Any, state: State, folder: Path) -> None:
-        skeleton = self.skeleton(style, config)
-        loading.warn_of_lost_towers(skeleton, self.source)
-        saving.save(skeleton, LazyState.of(state), folder)
-
     def refused(self, problem: str) -> InputError:
         return self.source.error(f"this {self.source.config.get('model_type')} model {problem}. Write a task for it.")
 
@@ -157,9 +149,7 @@ class Library:
             loading.grow_vocabulary(model, vocab_size)
         return self._for_training(model)
 
-    def _for_training(self, model: Any) -> nn.Module:
-        if hasattr(model.config, "rescale_every"):  # RWKV would scale its weights in place for each evaluation.
-            model.config.rescale_every = 0
+    def _for_training(self, model: nn.Module) -> nn.Module:
         for name, module in model.named_modules():
             if isinstance(module, nn.Dropout) and self.keys.dropout == 0:  # Some rates have no key in the config.
                 module.p = 0.0
@@ -168,8 +158,7 @@ class Library:
             ):
                 padding = getattr(module, "padding_idx", None)  # RoBERTa and its kin count from there.
                 require_room(self.seq_len, len(table) - (0 if padding is None else padding + 1), self.source.name)
-        trained: nn.Module = model.train()
-        return trained
+        return model.train()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

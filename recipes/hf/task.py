@@ -6,11 +6,12 @@ import logging
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
@@ -19,7 +20,7 @@ from gacc.ops import direct, fused
 from gacc.recipes.common.conversion import State
 from gacc.recipes.common.layers import pick, summed_loss, vocabulary_loss
 from gacc.recipes.common.text_task import TextTask
-from gacc.recipes.hf import head, loading, trials
+from gacc.recipes.hf import head, loading, saving, trials
 from gacc.recipes.hf.library import Library
 from gacc.recipes.hf.traced import Untraceable
 from gacc.recipes.text.corpus import Style
@@ -88,7 +89,9 @@ class HfTask(TextTask):
         size = self.vocab_size()
         model = meta.build(partial(self._make, size), self.initialise)
         loading.warn_of_lost_towers(model, self.library.source)
-        self.adapt(model.config)
+        self.adapt(config := cast(Any, model.config))
+        if hasattr(config, "rescale_every"):  # RWKV would scale its weights in place for each evaluation.
+            config.rescale_every = 0
         self._is_examined, self._has_plain_head = False, None
         if not any(parameter.is_meta for parameter in model.parameters()):
             try:
@@ -225,6 +228,8 @@ class HfTask(TextTask):
         return 6 * weights + 12 * attending * getattr(config, "hidden_size", 0) * keys
 
     def export(self, state: State, folder: Path) -> None:
-        self.adapt(config := self.model_config())
-        self.library.save(self.style, config, state, folder)
+        skeleton = self.library.skeleton(self.style, self.model_config(), self.vocab_size())
+        loading.warn_of_lost_towers(skeleton, self.library.source)
+        self.adapt(skeleton.config)
+        saving.save(skeleton, LazyState.of(state), folder)
         self.complete_export(folder)

@@ -26,6 +26,16 @@ def undisturbed(model: Any) -> Iterator[None]:
         model.train()
 
 
+@contextlib.contextmanager
+def statistics_restored(model: nn.Module) -> Iterator[None]:
+    """Undoes what a forward in training mode does to a model's running statistics."""
+    buffers = [(module, *each) for module in model.modules() for each in module.named_buffers(recurse=False)]
+    kept = [(module, name, buffer, buffer.clone()) for module, name, buffer in buffers if buffer.dim() < 2]
+    yield
+    for module, name, buffer, values in kept:
+        setattr(module, name, buffer if torch.equal(buffer, values) else buffer.copy_(values))
+
+
 def sees_later_tokens(logits: Logits, rows: Tensor, rounding: float = 0.0) -> bool:
     """Whether a position's logits depend on the tokens after it. `rows` holds two different rows of ids.
 

@@ -11,7 +11,9 @@ pytest.importorskip("transformers")
 
 from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
 from gacc.launcher.errors import InputError
+from gacc.recipes.hf import HfTask
 from tests.recipes.hf.models import auto_of, task_of, write
+from tests.recipes.samples import WORDS, write_tokenizer
 from tests.sweep import unequal
 
 
@@ -54,6 +56,17 @@ def test_a_conversion_that_needs_values_is_exported_too(tmp_path, monkeypatch):
     (out := tmp_path / "out").mkdir()
     task.export(state, out)
     assert not unequal(*(load_file(folder / "model.safetensors") for folder in (out, tmp_path)))
+
+
+def test_added_tokens_are_exported_in_every_table_that_grew(tmp_path):
+    write(tmp_path, "gemma3n_text")
+    write_tokenizer(tmp_path, added=["[E1]"])
+    (path := tmp_path / "added.txt").write_text(f"[E1] {' '.join(WORDS[6:])}\n" * 20)
+    task = HfTask({"pretrained": str(tmp_path)}, {"path": str(path), "seq_len": 16})
+    (out := tmp_path / "out").mkdir()
+    task.export(state := task.model().state_dict(), out)
+    assert len(state["model.embed_tokens_per_layer.weight"]) == len(WORDS) + 1
+    assert not unequal(auto_of("gemma3n_text").from_pretrained(out).state_dict(), state)
 
 
 def test_weights_of_another_model_are_not_exported(tmp_path):

@@ -6,8 +6,9 @@ pytest.importorskip("transformers")
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import meta
 from gacc.recipes.hf import trials
-from tests.recipes.hf.models import task_of, write
-from tests.sweep import filled_by_slices
+from tests.recipes.hf.models import auto_of, task_of, write
+from tests.recipes.samples import edit_json
+from tests.sweep import filled_by_slices, unequal
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -22,6 +23,14 @@ def test_verify_tells_a_model_that_sees_later_tokens_in_low_precision(tmp_path, 
     verify("mixtral")
     with pytest.raises(InputError, match="lets a token see later ones"):
         verify("xlnet", init="random")
+
+
+def test_a_trial_leaves_the_weights_of_rwkv_as_they_are(tmp_path):
+    write(tmp_path, "rwkv")
+    edit_json(tmp_path / "config.json", rescale_every=1)
+    task = task_of(tmp_path)
+    task.verify(model := filled_by_slices(task))
+    assert not unequal(model.state_dict(), auto_of("rwkv").from_pretrained(tmp_path).state_dict())
 
 
 def test_only_experts_may_round_differently(tmp_path):

@@ -31,6 +31,7 @@ SHORT = {"seq_len": 16}
         pytest.param("masked", "xmod", "refused", "xmod model fails", marks=slow),
         pytest.param("classifier", "bart", "trains", "", marks=slow),
         pytest.param("classifier", "gpt2", "trains", "", marks=slow),
+        pytest.param("classifier", "ibert", "trains", "", marks=slow),
         pytest.param("classifier", "xlnet", "trains", "", marks=slow),
     ],
 )
