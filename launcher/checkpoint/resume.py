@@ -65,14 +65,15 @@ def init_from(state: TrainState, reader: Reader, settings: Checkpoint) -> None:
 
 def _changes(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Changes:
     before, after = flatten(saved), flatten(config)
+    # A key that an older gacc did not have is no change, nor is a task's copy of it.
+    added = after.keys() - before.keys()
     return {
         key: f"{before.get(key)} -> {after.get(key)}"
         for key in after | before
         if str(before.get(key)) != str(after.get(key))
         and not key.startswith(("run.", "slurm."))
         and not key.endswith("._inherited_")
-        # A key that an older gacc did not have is no change.
-        and (key in before or key.startswith(("task.", "optimizer.")))
+        and (key in before or (key.startswith(("task.", "optimizer.")) and key.removeprefix("task.") not in added))
     }
 
 

@@ -21,7 +21,7 @@ def test_a_run_goes_on_with_its_own_tokens(tmp_path, monkeypatch):
     scored = json.loads(gacc_here("eval", "run.dir=run", "--json").out)
     assert scored["eval_loss"] == pytest.approx(metrics(Path("run"))[-1]["eval_loss"], rel=1e-5)
     assert gacc_here("export", "run", "untouched").status == 0
-    for steps in 3, 5:  # The second time from a checkpoint of this release.
+    for steps in 2, 3, 5:  # First with nothing left to do, and last from a checkpoint of this release.
         done = gacc_here("train", "run.dir=run", f"train.steps={steps}")
         assert done.status == 0, done.err
     assert "by the rules of the gacc that began this run" in done.out
