@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
@@ -139,13 +139,6 @@ class Pretrained:
             log.info("The weights of %s=%s are out of reach, and the checkpoint replaces them.", KEY, self.name)
             return None
         return folder
-
-    def stored_names(self, folder: Path) -> list[str]:
-        names: list[str] = []
-        for name in self.files(folder):
-            with self.reading(folder / name), safe_open(folder / name, "pt") as file:
-                names += file.keys()
-        return names
 
     def files(self, folder: Path) -> list[str]:
         if (folder / WHOLE).is_file():

@@ -74,7 +74,7 @@ def classify_and_export(tmp_path, pretrained, *overrides, gone=()):
 @pytest.mark.parametrize("kind", ["bert", "distilbert"])
 def test_classify_learns_and_exports_once_its_sources_are_gone(kind, tmp_path):
     write_model(folder := tmp_path / "model", kind, std=None)
-    classify_and_export(tmp_path, folder, "optimizer.lr=1e-2", "train.steps=60", "model.dropout=0", gone=[folder])
+    classify_and_export(tmp_path, folder, "optimizer.lr=5e-3", "train.steps=100", "model.dropout=0", gone=[folder])
 
 
 def test_a_run_resumes_once_its_pretrained_folder_is_gone(tmp_path):

@@ -122,7 +122,7 @@ def test_computing_only_some_positions_changes_neither_logits_nor_gradients():
 
 
 def test_gpt_scales_what_feeds_the_residual_stream():
-    block = GptTask({"layers": 8}, {"tokenizer": "bytes"}).outline(1)[0].blocks[0]
+    block = GptTask({"layers": 8}, {"tokenizer": "bytes"}).model().blocks[0]
     assert block.attention.qkv.weight.std().item() == pytest.approx(0.02, rel=0.05)
     assert block.feed_forward.down.weight.std().item() == pytest.approx(0.005, rel=0.05)
     assert block.attention.out.bias is None and block.attention_norm.bias is None
