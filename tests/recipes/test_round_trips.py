@@ -50,10 +50,10 @@ def test_a_llama_trains_alike_on_one_rank_and_at_stages_1_and_3(tmp_path):
     assert three.warnings == []
 
 
-def classify_and_export(tmp_path, pretrained, *overrides, gone=()):
+def classify_and_export(tmp_path, pretrained, *overrides, gone=(), rows=96):
     """Trains, removes the rows and whatever is in `gone`, exports, and classifies in `transformers`."""
     held_out, run, out = reviews(16, 1), tmp_path / "run", tmp_path / "out"
-    paths = write_rows(tmp_path / "train.jsonl", reviews(96, 0)), write_rows(tmp_path / "eval.jsonl", held_out)
+    paths = write_rows(tmp_path / "train.jsonl", reviews(rows, 0)), write_rows(tmp_path / "eval.jsonl", held_out)
     keys = [f"model.pretrained={pretrained}", f"data.path={paths[0]}", f"data.eval_path={paths[1]}", "data.seq_len=16"]
     keys.append("ops.backend=torch")
     succeed(gacc_here("train", "recipe=classify", *keys, "device=cpu", f"run.dir={run}", *overrides))
@@ -74,7 +74,9 @@ def classify_and_export(tmp_path, pretrained, *overrides, gone=()):
 @pytest.mark.parametrize("kind", ["bert", "distilbert"])
 def test_classify_learns_and_exports_once_its_sources_are_gone(kind, tmp_path):
     write_model(folder := tmp_path / "model", kind, std=None)
-    classify_and_export(tmp_path, folder, "optimizer.lr=5e-3", "train.steps=100", "model.dropout=0", gone=[folder])
+    classify_and_export(
+        tmp_path, folder, "optimizer.lr=1e-2", "train.steps=60", "model.dropout=0", gone=[folder], rows=240
+    )
 
 
 def test_a_run_resumes_once_its_pretrained_folder_is_gone(tmp_path):
