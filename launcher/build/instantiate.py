@@ -65,14 +65,14 @@ def describe_model(task: Task, seed: int) -> nn.Module:
     try:
         with meta.deferring(meta.defers(task)):
             model = modes.for_training(task.model)
-    except (MemoryError, RuntimeError) as error:
+    except (MemoryError, RuntimeError, ValueError) as error:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             fix = "" if meta.defers(task) else ", or give the task `initialise`, so that no rank builds it whole"
             raise InputError(f"The model does not fit in this machine's memory. Use a smaller one{fix}.") from None
         if meta.defers(task) and "meta" in str(error).lower():
             raise InputError(
                 f"The task has `initialise`, so its model() runs with parameters on the meta device, and that failed: "
-                f"{str(error).splitlines()[0].rstrip('.')}. Do not move the model or read its weights there."
+                f"{str(error).splitlines()[0].rstrip('.')}. Do not move the model, or load or read its weights there."
             ) from None
         raise
     if not isinstance(model, nn.Module):
@@ -88,6 +88,13 @@ def first_weights(task: Any, model: nn.Module, seed: int) -> FirstWeights:
             f"The task's model() leaves {empty} on the meta device, with no values. Only parameters may be there, "
             "in a task with `initialise(name, shape)`."
         )
+    own = set(map(id, model.parameters()))
+    for name, kept in getattr(task, "__dict__", {}).items() if meta.defers(task) else ():
+        if isinstance(kept, nn.Module) and any(p.is_meta and id(p) not in own for p in kept.parameters()):
+            raise InputError(
+                f"The task's {name} was built in model(), so its parameters are on the meta device, and it is not "
+                "part of the model, so nothing fills them. Make it a part, or build it outside model()."
+            )
     source = FirstWeights(lambda name, shape: task.initialise(name, shape), model, seed % 2**32)
     for name in source.shapes:
         source.start(name)

@@ -162,7 +162,7 @@ class AutoScaler(DynamicScaler):
 
 
 class Sharding(Slot):
-    launcher_keys = frozenset({"stage", "group_size", "overlap", "keep_whole"})
+    launcher_keys = frozenset({"stage", "group_size", "overlap", "embeddings", "keep_whole"})
 
     target: str = target("gacc.launcher.strategies.sharding.Zero")
     stage: Literal[0, 1, 2, 3] = key(1, "Shard nothing (0), optimizer state (1), gradients too (2), weights too (3)")
@@ -170,6 +170,9 @@ class Sharding(Slot):
         "auto", "Ranks that share one copy of the state; `auto`: the node if hierarchical, else all"
     )
     overlap: bool = key(True, "Updated parameters travel while the next forward runs")
+    embeddings: bool | Auto = key(
+        "auto", "Stage 3 shards the embeddings and the head too; `auto`: unless the task builds its model whole"
+    )
     keep_whole: list[str] = key([], "Patterns of parameter names whose weights stage 3 leaves whole on every rank")
 
 

@@ -84,7 +84,7 @@ class FlatEngine:
         broadcast_tensors(mesh.group(*DATA), built)
         for tensor in frozen:
             if tensor.is_meta:
-                replace_data(tensor, torch.empty_like(tensor, device=mesh.world.device))
+                replace_data(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.world.device))
 
     def _make_gathers(self, setup: Setup) -> AllGathers:
         config, model = setup.config, setup.root.model

@@ -27,14 +27,16 @@ class EngineLayout:
         return self.buckets + (self.shards.buckets if self.shards else [])
 
 
-def lay_out_engine(setup: Setup, stage: int, trial: bool = True) -> EngineLayout:
-    """Lays out the buckets. Stage 3 shards what a `trial` forward finds safe, or all it can of a model on meta."""
+def lay_out_engine(setup: Setup, stage: int, on_meta: bool | None = None, trial: bool = True) -> EngineLayout:
+    """Lays out the buckets. Stage 3 shards all it can of a model `on_meta`, and else what a `trial` finds safe."""
     if stage < 3 or setup.mesh.size("shard") == 1:
         return EngineLayout(plan_buckets(setup, min(stage, 2)), min(stage, 2))
-    has_weights = not any(p.is_meta for p in setup.root.model.parameters())
+    on_meta = any(p.is_meta for p in setup.root.model.parameters()) if on_meta is None else on_meta
     # On every rank, as the loss may hold a collective.
-    found = probe.observe(setup) if trial and has_weights else probe.unchecked(setup)
-    shards = lay_out_shards(setup, setup.mesh.world.gather(found)[setup.mesh.group(*DATA).ranks[0]])
+    found = probe.observe(setup) if trial and not on_meta else probe.unchecked(setup)
+    found, asked = setup.mesh.world.gather(found)[setup.mesh.group(*DATA).ranks[0]], setup.config.sharding.embeddings
+    # A task that has not opted in may use what lies outside its blocks in ways that depend on the data.
+    shards = lay_out_shards(setup, found, embeddings=on_meta if asked == "auto" else asked)
     sharded = {tensor.name for bucket in shards.trained for tensor in bucket.tensors}
     rest = replace(setup, tensors=[tensor for tensor in setup.tensors if tensor.name not in sharded])
     # No overlap: between the gathers, the order of these reductions would depend on what a rank used.

@@ -1,15 +1,15 @@
 """One trial forward, which shows what stage 3 can shard safely in a model that its task built whole.
 
 Gathering is a collective, so every rank must do it at the same points. Branches, layers that run twice and weights
-that are read from outside their block may depend on the data. A weight that is changed in place, or of which a view
-is kept, would not survive being freed.
+that are read from outside their block may depend on the data. A view of a weight would not survive its being freed,
+nor would a change in place to a low-precision copy.
 """
 
 import contextlib
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,16 +24,11 @@ from gacc.ops import fused
 
 log = logging.getLogger(__name__)
 
-Reads = list[tuple[int | str, bool]]
-"""In order: a block's index and whether it starts or ends, or the name of a parameter of no block, as it is read."""
-
 
 class Findings(NamedTuple):
     blocks: Sequence[int]
     """The indices of the blocks to shard."""
     keep_whole: set[str]
-    reads: Reads | None = None
-    """None if there was no trial."""
 
 
 def _marks(parameter: Tensor) -> tuple[int, int]:
@@ -42,28 +37,24 @@ def _marks(parameter: Tensor) -> tuple[int, int]:
 
 
 class _Trial(TorchFunctionMode):
-    def __init__(self, model: nn.Module, blocks: Mapping[nn.Module, int]) -> None:
+    def __init__(self, model: nn.Module, blocks: Iterable[nn.Module]) -> None:
         super().__init__()
-        self._blocks = blocks
         self._block_of = {id(p): block for block in blocks for p in block.parameters()}
         self._names = {id(p): name for name, p in model.named_parameters() if p.layout == torch.strided}
         self._marks = {id(p): _marks(p) for p in model.parameters() if id(p) in self._names}
         self._running: list[nn.Module] = []
         self._read: dict[int, Tensor] = {}
         self.calls: Counter[nn.Module] = Counter()
-        self.reads: Reads = []
         self.keep_whole: set[str] = set()
         self.differentiates = False
 
     def enter_block(self, block: nn.Module, *_: object) -> None:
         self.calls[block] += 1
         self._running.append(block)
-        self.reads.append((self._blocks[block], True))
         self.check_marks()
 
     def leave_block(self, block: nn.Module, *_: object) -> None:
         self._running.pop()
-        self.reads.append((self._blocks[block], False))
         self.check_marks()
 
     def check_marks(self) -> None:
@@ -82,12 +73,8 @@ class _Trial(TorchFunctionMode):
             if (name := self._names.get(id(leaf))) is None:
                 continue
             self._read[id(leaf)] = leaf
-            block = self._block_of.get(id(leaf))
-            if getattr(func, "__self__", None) is Tensor.data:  # Changes through it move no version.
-                self.keep_whole.add(name)
-            elif block is None:
-                self.reads.append((name, True))
-            elif block not in self._running:
+            strays = id(leaf) in self._block_of and self._block_of[id(leaf)] not in self._running
+            if strays or getattr(func, "__self__", None) is Tensor.data:  # Changes through that move no version.
                 self.keep_whole.add(name)
         return func(*args, **(kwargs or {}))
 
@@ -117,7 +104,7 @@ def unchecked(setup: Setup) -> Findings:
 
 
 def observe(setup: Setup) -> Findings:
-    indices, whole, _ = unchecked(setup)
+    indices, whole = unchecked(setup)
     model, blocks = setup.root.model, {setup.blocks[index]: index for index in indices}
     trial = _Trial(model, blocks)
     try:
@@ -125,25 +112,11 @@ def observe(setup: Setup) -> Findings:
     except Exception as error:  # The task may need a GPU or autocast, which training will give it.
         if not trial.differentiates:
             log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
-            return Findings(indices, whole, [])
+            return Findings(indices, whole)
     if trial.differentiates:
         log.warning("The loss calls torch.autograd.grad, which stage 3 cannot follow, so it shards no weights.")
-        return Findings([], whole, [])
+        return Findings([], whole)
     parents = {child: module for module in model.modules() for child in module.children()}
     branching = {parents.get(block) for block in blocks if not trial.calls[block]}
     safe = [i for block, i in blocks.items() if trial.calls[block] == 1 and parents.get(block) not in branching]
-    return Findings(safe, whole | trial.keep_whole, trial.reads)
-
-
-def reads_between(setup: Setup, reads: Reads, sharded: Collection[nn.Module]) -> dict[nn.Module | None, list[str]]:
-    """The parameters that were read only between `sharded` blocks, by the block before. None stands for the start."""
-    places: dict[nn.Module | None, list[str]] = {}
-    after, inside, read_inside = None, 0, set()
-    for subject, starts in reads if sharded else ():
-        if isinstance(subject, str) and inside:
-            read_inside.add(subject)
-        elif isinstance(subject, str):
-            places.setdefault(after, []).append(subject)
-        elif setup.blocks[subject] in sharded:
-            after, inside = setup.blocks[subject], inside + (1 if starts else -1)
-    return {block: [name for name in names if name not in read_inside] for block, names in places.items()}
+    return Findings(safe, whole | trial.keep_whole)

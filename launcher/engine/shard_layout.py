@@ -27,8 +27,6 @@ class ShardLayout:
     """What to gather for the call of each block or lookup."""
     lookups: Collection[nn.Module]
     """The embeddings among `modules`."""
-    read_after: Mapping[nn.Module | None, Sequence[int]]
-    """What to gather after a block, or with None at the start, whether or not this rank's samples need it."""
     outside: Collection[int]
     """The matrices outside the blocks."""
 
@@ -50,8 +48,8 @@ class ShardLayout:
         )
 
 
-def lay_out_shards(setup: Setup, found: probe.Findings) -> ShardLayout:
-    """Gives a bucket to each large matrix outside the blocks, and to each block's weights of one dtype."""
+def lay_out_shards(setup: Setup, found: probe.Findings, embeddings: bool) -> ShardLayout:
+    """Gives a bucket to each block's weights of one dtype, and with `embeddings` to each large matrix outside them."""
     specs, trained = _shardable(setup, found.keep_whole), {tensor.name for tensor in setup.tensors}
     in_blocks = Counter(id(p) for block in setup.blocks for p in block.parameters())
     blocks: dict[nn.Module, Groups] = {}
@@ -60,15 +58,9 @@ def lay_out_shards(setup: Setup, found: probe.Findings) -> ShardLayout:
         if groups := _block_groups([tensor for tensor in own if not tensor.tied], trained):
             blocks[block] = groups
 
-    matrices = _large_matrices(setup.root.model, {key: spec for key, spec in specs.items() if key not in in_blocks})
-    lookups: dict[nn.Module, Groups] = {}
-    places: dict[nn.Module | None, list[str]] = {}
-    if found.reads is None:
-        lookups = {m: [[tensor]] for m, tensor in matrices.items() if type(m).forward is nn.Embedding.forward}
-    else:
-        places = probe.reads_between(setup, found.reads, blocks)
-        matrices = {m: tensor for m, tensor in matrices.items() if any(tensor.name in each for each in places.values())}
-
+    free = {key: spec for key, spec in specs.items() if key not in in_blocks}
+    matrices = _large_matrices(setup.root.model, free) if embeddings else {}
+    lookups = {m: [[tensor]] for m, tensor in matrices.items() if type(m).forward is nn.Embedding.forward}
     outside = {tensor.name: [tensor] for tensor in matrices.values()}
     groups = [*outside.values(), *(group for each in blocks.values() for group in each)]
     groups.sort(key=lambda group: group[0].name not in trained)
@@ -79,7 +71,6 @@ def lay_out_shards(setup: Setup, found: probe.Findings) -> ShardLayout:
         frozen=buckets[count:],
         modules={module: [index[group[0].name] for group in each] for module, each in (blocks | lookups).items()},
         lookups=set(lookups),
-        read_after={block: [index[name] for name in each if name in outside] for block, each in places.items()},
         outside={index[name] for name in outside},
     )
 

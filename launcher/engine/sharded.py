@@ -40,14 +40,15 @@ class ShardedEngine(FlatEngine):
             log.warning(note)
 
         self._storage = storage = ShardedStorage(setup, shards, self._on_gathered)
-        self._classes = []
+        self._classes, on_result = [], torch.compiler.disable(self._pin_viewed)
         for index, members in enumerate(self._members):
             for name, view in storage.views(index).items():
                 named[name].grad = None
                 replace_data(named[name], view)
             parts = {id(p): part for p, part in zip(members, storage.parts(index), strict=True)}
             on_read = functools.partial(torch.compiler.disable(self._read), index)
-            self._classes.append(type("Parameter", (ShardedParameter,), {"on_read": on_read, "parts": parts}))
+            attributes = {"on_read": on_read, "on_result": on_result, "parts": parts}
+            self._classes.append(type("Parameter", (ShardedParameter,), attributes))
             storage.free(index)
         self._bucket_at = {whole.untyped_storage()._cdata: index for index, whole in enumerate(storage.wholes)}
 
@@ -88,19 +89,21 @@ class ShardedEngine(FlatEngine):
         self._spans.begin_forward()
 
     def _enter(self, module: nn.Module, args: object, kwargs: object) -> None:
+        self._pin_viewed((args, kwargs))
         self._announce(self._shards.modules[module][0], module)
-        self._spans.enter(module, self._viewed(_dense((args, kwargs))))
+        self._spans.enter(module)
 
     def _leave(self, module: nn.Module, _: object, output: object) -> None:
         outputs = _dense(output)
         for tensor in (tensor for tensor in outputs if tensor.grad_fn):
             tensor.register_hook(functools.partial(self._differentiate, module))
-        self._spans.leave(module, self._viewed(outputs), torch.is_grad_enabled())
+        self._pin_viewed(outputs)
+        self._spans.leave(module, torch.is_grad_enabled())
         self._order.leave(module)
 
     def _differentiate(self, module: nn.Module, _: Tensor) -> None:
-        """Gathers a block again for a `torch.autograd.grad` inside the loss, which runs no markers."""
-        for index in self._shards.modules[module] if self._spans.in_forward else ():
+        """Gathers weights again for a `torch.autograd.grad` inside the loss, which runs no markers."""
+        for index in (*self._shards.modules[module], *sorted(self._shards.outside)) if self._spans.in_forward else ():
             self._read(index)
 
     def _read(self, index: int) -> None:
@@ -128,9 +131,9 @@ class ShardedEngine(FlatEngine):
                 "sharding.stage=3 holds only a shard of it. Name it in sharding.keep_whole, or use sharding.stage=2."
             )
 
-    def _viewed(self, tensors: list[Tensor]) -> list[int]:
-        """The buckets that `tensors` are views of, and which must not be freed yet."""
-        return [index for x in tensors if (index := self._bucket_at.get(x.untyped_storage()._cdata)) is not None]
+    def _pin_viewed(self, value: object) -> None:
+        storages = (tensor.untyped_storage()._cdata for tensor in _dense(value))
+        self._spans.pin(self._bucket_at[key] for key in storages if key in self._bucket_at)
 
     def backward(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
         if output is None or not self._shards.buckets:

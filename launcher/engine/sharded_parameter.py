@@ -29,6 +29,8 @@ class ShardedParameter(nn.Parameter):
     """
 
     on_read: ClassVar[Callable[[], None]]
+    on_result: ClassVar[Callable[[object], None]]
+    """Gets what that read returned, which may be a view."""
     parts: ClassVar[Mapping[int, tuple[int, Tensor]]]
     """By a parameter's `id`, the offset and the values of this rank's run of it."""
 
@@ -46,4 +48,5 @@ class ShardedParameter(nn.Parameter):
         for kind in types:
             if issubclass(kind, ShardedParameter):
                 kind.on_read()
-        return func(*args, **(kwargs or {}))
+        cls.on_result(result := func(*args, **(kwargs or {})))
+        return result

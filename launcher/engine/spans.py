@@ -5,7 +5,7 @@ takes them in reverse. Every collective follows from that sequence alone, never 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch import nn
@@ -28,6 +28,8 @@ class Span:
     gathers: bool = True
     """Whether backward reads the weights. An embedding's lookup does not."""
     reduces: bool = True
+    pinned: list[int] = field(default_factory=list)
+    """Buckets of earlier spans, views of which may be in use."""
 
 
 class Spans:
@@ -39,6 +41,7 @@ class Spans:
         self._prefetch, self._mark = prefetch, mark
         self._spans: list[Span] = []
         self._open = Span()
+        self._pinned: list[int] = []
         self._last_forward: list[Span] = []
         self._last_use: dict[int, int] = {}
         """For each matrix outside the blocks, the last span that used it in the last forward."""
@@ -46,8 +49,7 @@ class Spans:
 
     def begin_forward(self) -> None:
         self._weights.release()
-        self._spans, self._open, self.in_forward = [], Span(), True
-        self.use(self._layout.read_after.get(None, ()))
+        self._spans, self._open, self._pinned, self.in_forward = [], Span(), [], True
 
     def use(self, buckets: Sequence[int]) -> None:
         """Gathers buckets until the present span ends."""
@@ -58,28 +60,28 @@ class Spans:
         elif new:
             self._open.buckets += new
             ahead = self._foreseen(1)
-            self._weights.release(self._open.buckets, ahead + self._used_again())
+            self._weights.release(self._open.buckets + self._pinned, ahead + self._used_again())
             self._weights.hold(self._open.buckets, ahead)
 
-    def enter(self, module: nn.Module, viewed: Sequence[int] = ()) -> None:
-        """Starts a block's span. Its inputs are views of the `viewed` buckets."""
+    def pin(self, buckets: Iterable[int]) -> None:
+        """Keeps gathered buckets for the rest of this forward, since views of them have got out."""
+        self._pinned += [index for index in buckets if self.in_forward and index not in self._pinned]
+
+    def enter(self, module: nn.Module) -> None:
         if not self.in_backward:
             self._close()
-        self.use([*self._layout.modules[module], *viewed])
+        self.use(self._layout.modules[module])
 
-    def leave(self, module: nn.Module, viewed: Sequence[int] = (), has_graph: bool = True) -> None:
-        """Ends a block's span. Its outputs are views of the `viewed` buckets."""
+    def leave(self, module: nn.Module, has_graph: bool = True) -> None:
         if self.in_backward:
             return
         self._open.gathers, self._open.reduces = has_graph and module not in self._layout.lookups, has_graph
         self._close()
-        following = [*viewed, *self._layout.read_after.get(module, ())]
-        self._weights.release(following, self._foreseen(0) + self._used_again())
-        self.use(following)
+        self._weights.release(self._pinned, self._foreseen(0) + self._used_again())
 
     def end_forward(self, for_backward: bool) -> list[Span]:
         """Returns the forward's spans. The last one's weights stay if backward is to start with them."""
-        self._weights.release(self._open.buckets if for_backward else ())
+        self._weights.release(self._open.buckets + self._pinned if for_backward else ())
         self._close()
         self._last_forward, self.in_forward = self._spans, False
         outside = self._layout.outside
@@ -92,7 +94,7 @@ class Spans:
     def rewind(self, number: int) -> None:
         """Reduces the span that backward has just left, and gathers span `number`."""
         span, self._spans = self._spans[number], self._spans[:number]
-        needed = span.buckets if span.gathers else []
+        needed = (span.buckets if span.gathers else []) + span.pinned
         # A vocabulary's weights and gradient together make the peak, so nothing is gathered beside them.
         has_room = self._prefetch and not any(map(self._reducer.is_oversized, needed))
         ahead = self._spans[-1].buckets if has_room and self._spans and self._spans[-1].gathers else []
@@ -119,7 +121,7 @@ class Spans:
         return [index for index, number in self._last_use.items() if number >= len(self._spans)]
 
     def _close(self) -> None:
-        if self._open.buckets:
-            self._spans.append(self._open)
+        if self._open.buckets or self._pinned:
+            self._spans.append(replace(self._open, pinned=list(self._pinned)))
             self._mark(len(self._spans) - 1)
         self._open = Span()

@@ -97,6 +97,8 @@ class ShardedStorage:
                 self._on_gathered(index, False)
             else:
                 self._held.pop(index).wait()
+                if (whole := self.wholes[index]).dtype == self.shards[index].dtype:  # Keeps a change made in place.
+                    self.shards[index].copy_(self._groups[0].part(whole))
                 self.free(index)
 
     def free(self, index: int) -> None:

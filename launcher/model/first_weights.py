@@ -1,8 +1,9 @@
 """The first values of a model on the meta device, as its task's `initialise` describes them."""
 
+import contextlib
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -36,7 +37,8 @@ class FirstWeights:
 
     def start(self, name: str) -> Start:
         """What `initialise` returns for a parameter. Raises if that does not describe its values."""
-        start = self._initialise(name, shape := self.shapes[name])
+        with seeded(self._seed, name):  # It may draw a whole tensor itself.
+            start = self._initialise(name, shape := self.shapes[name])
         if isinstance(start, Distribution):
             fits, found = not start.batch_shape + start.event_shape, "a distribution of several numbers"
         elif isinstance(start, Tensor):
@@ -69,10 +71,17 @@ class FirstWeights:
     def _draw(self, distribution: Distribution, name: str, offset: int, out: Tensor) -> None:
         """Draws on the CPU, so that the run's device does not change the numbers."""
         size, end = math.prod(self.shapes[name]), offset + len(out)
-        with torch.random.fork_rng(devices=[]):
-            for first in range(offset // BLOCK * BLOCK, end, BLOCK):
-                digest = hashlib.sha256(f"{self._seed} {name} {first}".encode()).digest()
-                torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+        for first in range(offset // BLOCK * BLOCK, end, BLOCK):
+            with seeded(self._seed, name, first):
                 block = distribution.sample((min(BLOCK, size - first),))
-                low, high = max(first, offset), min(first + BLOCK, end)
-                out[low - offset : high - offset].copy_(block[low - first : high - first])
+            low, high = max(first, offset), min(first + BLOCK, end)
+            out[low - offset : high - offset].copy_(block[low - first : high - first])
+
+
+@contextlib.contextmanager
+def seeded(*keys: object) -> Iterator[None]:
+    """Seeds torch's CPU generator by `keys` for a while."""
+    with torch.random.fork_rng(devices=[]):
+        digest = hashlib.sha256(" ".join(map(str, keys)).encode()).digest()
+        torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+        yield

@@ -20,14 +20,15 @@ _deferring = ContextVar("deferring", default=False)
 def defers(task: Any) -> bool:
     """Whether a task has opted in to a meta build, by having `initialise(name, shape)`.
 
-    A subclass of a shipped task that has its own `model` or `loss` may rely on real weights, so it must opt in itself.
+    A subclass of a shipped task with its own `model`, `loss` or `metrics` may rely on whole weights, so it must opt in
+    itself.
     """
-    owners = {name: _owner(task, name) for name in ("initialise", "model", "loss")}
+    owners = {name: _owner(task, name) for name in ("initialise", "model", "loss", "metrics")}
     if owners["initialise"] is None or not has_method(task, "initialise"):
         return False
     shipped = {name for name, owner in owners.items() if owner and owner.__module__.startswith("gacc.")}
     takes = inspect.signature(task.initialise).parameters.values()
-    return sum(each.default is each.empty for each in takes) == 2 and ("initialise" not in shipped or len(shipped) == 3)
+    return sum(each.default is each.empty for each in takes) == 2 and ("initialise" not in shipped or len(shipped) == 4)
 
 
 def _owner(task: Any, method: str) -> type | None:

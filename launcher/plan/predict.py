@@ -57,10 +57,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
         pipeline = lay_out_pipeline(whole, batching)
         with whole.root.autocast(), outline.fused_layers(config.ops, hardware.device):
             layouts = {
-                stage: [
-                    lay_out_engine(setup, stage, trial=batch is not None and not host.defers)
-                    for setup in pipeline.stages
-                ]
+                stage: [lay_out_engine(setup, stage, host.defers, trial=batch is not None) for setup in pipeline.stages]
                 for stage in STAGES
                 if stage not in refused
             }

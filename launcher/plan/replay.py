@@ -75,7 +75,7 @@ class Replay:
     def __init__(self, setup: Setup, mesh: DryMesh, layout: EngineLayout, trace: Trace, moments: Sequence[str]) -> None:
         self._setup, self._mesh, self._trace = setup, mesh, trace
         self._memory = memory = MemoryTracker()
-        self._shards = _Shards(setup, layout.shards or ShardLayout([], [], {}, (), {}, ()))
+        self._shards = _Shards(setup, layout.shards or ShardLayout([], [], {}, (), ()))
         sharded = self._shards.storage
         with memory:
             self.buckets = BucketStorage(setup, layout)

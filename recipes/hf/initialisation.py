@@ -1,7 +1,6 @@
 """The first values that a model's own `_init_weights` gives a parameter, found for one parameter at a time."""
 
 import contextlib
-import hashlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from torch.distributions import Normal, Uniform
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_any_only
 
-from gacc.launcher.model.first_weights import Start
+from gacc.launcher.model.first_weights import Start, seeded
 from gacc.recipes.hf.slices import Computed
 from gacc.recipes.hf.traced import Untraceable, aten
 
@@ -93,9 +92,7 @@ class Initialiser:
         parameters = modules[0]._parameters
         placeholder, parameters[attribute] = parameters[attribute], nn.Parameter(tensor, requires_grad=False)
         try:
-            with torch.random.fork_rng(devices=[]):
-                digest = hashlib.sha256(f"{self._seed} {name}".encode()).digest()
-                torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+            with seeded(self._seed, name):
                 for depth, module in enumerate(modules):
                     next(filter(_is_a_model, modules[depth:]))._init_weights(module)
             drawn: Tensor = parameters[attribute].data

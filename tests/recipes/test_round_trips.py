@@ -75,7 +75,7 @@ def classify_and_export(tmp_path, pretrained, *overrides, gone=(), rows=96):
 def test_classify_learns_and_exports_once_its_sources_are_gone(kind, tmp_path):
     write_model(folder := tmp_path / "model", kind, std=None)
     classify_and_export(
-        tmp_path, folder, "optimizer.lr=1e-2", "train.steps=60", "model.dropout=0", gone=[folder], rows=240
+        tmp_path, folder, "optimizer.lr=5e-3", "train.steps=100", "model.dropout=0", gone=[folder], rows=240
     )
 
 

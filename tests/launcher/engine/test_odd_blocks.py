@@ -129,6 +129,45 @@ class Reentrant(Odd):
         return model.logits(x)
 
 
+class SomeSamples(Odd):
+    """Reads its embedding again after the blocks, for one sample only."""
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        return loss + 0.01 * model.embed.weight.square().sum() if 1 in batch["samples"].tolist() else loss
+
+
+class Averaging(Odd):
+    """In training, moves a frozen block's weights in place. It does so once for each update."""
+
+    def model(self):
+        model = super().model()
+        model.blocks[1].requires_grad_(False)
+        return model
+
+    def loss(self, model, batch):
+        if model.training:
+            model.blocks[1].weight.data.lerp_(model.blocks[0].weight.data, 0.3)
+        return super().loss(model, batch)
+
+
+class Slicing(Deferring, Odd):
+    """Takes a view of one matrix before the blocks and uses it between them, and differentiates through another."""
+
+    def model(self):
+        model = super().model()
+        model.places, model.first = nn.Embedding(9, WIDTH), linear().requires_grad_(False)
+        return model
+
+    def loss(self, model, batch):
+        places, start = model.places.weight[:5][None], model.embed(batch["ids"])
+        x = model.first(start)
+        for block in model.blocks:
+            x = block(x) * places
+        loss = self.score(model.logits(x), batch)
+        return loss + torch.autograd.grad(loss, start, create_graph=True)[0].square().sum()
+
+
 class Keeping(Odd):
     """Keeps a view of its embedding from one call to the next."""
 
@@ -147,7 +186,7 @@ def test_hooks_kept_references_torchscript_and_changes_in_place_equal_the_refere
     expected = reference(keys)
     for result in train_each(2, [keys | {"sharding.stage": stage} for stage in (1, 2, 3)]):
         assert_same_run(result, expected)
-    assert result.summary["sharding"] == "stage 3, 5 blocks over 2 ranks; matrices outside them: 1"
+    assert result.summary["sharding"] == "stage 3, 5 blocks over 2 ranks"
 
 
 def test_recomputing_moves_buffers_once():
@@ -174,15 +213,19 @@ def test_a_hook_with_an_fp32_mask_works_in_low_precision():
 def test_at_stage_3_odd_uses_of_weights_equal_the_reference():
     kinds = "auxiliary", "boxing", "unboxing", "lending", "borrowing", "hooked", "listed in training", "auxiliary"
     runs = [
-        (odd(*kinds), 7, 1),
+        (odd(*kinds), 7, 0),
         (odd(*kinds, task="DeferredOdd"), 7, 2),
-        (odd("linear", "linear", task="LateReader"), 2, 1),
-        (odd(*["linear"] * 4, task="Reentrant"), 4, 1),
-        (odd("linear", task="Keeping"), 1, 0),
+        (odd(*kinds, task="DeferredOdd") | {"sharding.embeddings": False}, 7, 0),
+        (odd("linear", "linear", task="LateReader") | {"sharding.embeddings": True}, 2, 2),
+        (odd(*["linear"] * 4, task="Reentrant") | {"sharding.embeddings": True}, 4, 2),
+        (odd("linear", task="Keeping") | {"sharding.embeddings": True}, 1, 1),
+        (odd("linear", task="SomeSamples"), 1, 0),
+        (odd("linear", "linear", task="Averaging") | {"accumulation.steps": 1}, 2, 0),
+        (odd("linear", "linear", task="Slicing"), 2, 4),
         (OPTIMIZERS["sgd"] | {"task._target_": "tests.toys.Penalty"}, 0, 0),
         (OPTIMIZERS["sgd"] | {"task._target_": f"{__name__}.DeferredPenalty"}, 3, 2),
     ]
-    results = train_each(2, [keys | {"sharding.stage": 3, "accumulation.steps": 2} for keys, *_ in runs])
+    results = train_each(2, [{"sharding.stage": 3, "accumulation.steps": 2} | keys for keys, *_ in runs])
     for (keys, blocks, outside), result in zip(runs, results, strict=True):
         assert_same_run(result, reference(keys))
         matrices = f"; matrices outside them: {outside}" if outside else ""

@@ -59,7 +59,9 @@ def whole_at_each_block(job):
 @pytest.mark.parametrize(("task", "tied", "overlap"), [("DeferredPlain", True, True), ("Plain", False, False)])
 def test_only_the_block_in_use_and_the_next_are_whole(task, tied, overlap):
     keys = {"task._target_": f"{__name__}.{task}", "task.tied": tied, "sharding.overlap": overlap}
-    forward, backward, after, sharded = train(2, keys | {"sharding.stage": 3}, whole_at_each_block).seen
+    forward, backward, after, sharded = train(
+        2, keys | {"sharding.stage": 3, "sharding.embeddings": True}, whole_at_each_block
+    ).seen
     following = [{str(number + 1)} for number in range(5)] + [{"embed", "head"}]
     kept = {"embed", "head"} if tied else set()
     assert forward == [{str(n)} | kept | (ahead if overlap else set()) for n, ahead in enumerate(following)]

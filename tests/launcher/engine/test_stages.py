@@ -73,8 +73,7 @@ def test_each_rank_takes_its_own_branch_of_one_shape(nested):
     expected = reference(keys)
     for result in train_each(2, [keys | {"sharding.stage": stage} for stage in range(4)]):
         assert_same_run(result, expected)
-    # The trial's sample takes the first branch, so that is gathered for every sample.
-    assert result.summary["sharding"] == f"stage 3, 3 blocks over 2 ranks; matrices outside them: {1 if nested else 2}"
+    assert result.summary["sharding"] == "stage 3, 3 blocks over 2 ranks"
 
 
 class Skipping(Awkward):

@@ -26,12 +26,15 @@ class Drawn(Awkward):
     def model(self):
         model = super().model()
         assert all(p.is_meta for p in model.parameters())
+        model.blocks[2].down.weight.data = model.blocks[2].down.weight.new_empty(7, 2)[:, :1]  # Frozen, with gaps.
         model.register_buffer("table", torch.arange(5.0).cos(), persistent=False)
         return model
 
     def initialise(self, name, shape):
         if name == "zeros":
             return self  # A source.
+        if name == "blocks.1.up.bias":
+            return torch.randn(shape)
         return Normal(0.0, 0.5) if len(shape) == 2 else Uniform(0.5, 1.0) if shape else 0.7
 
     def fill(self, name, offset, out):
@@ -138,6 +141,16 @@ def test_mistakes_are_named(change, start, message):
 
     with pytest.raises(InputError, match=message):
         make_model(Task(), 0)
+
+
+def test_a_module_that_is_built_beside_the_model_is_named():
+    class Teaching(Drawn):
+        def model(self):
+            self.teacher = nn.Linear(2, 2)
+            return super().model()
+
+    with pytest.raises(InputError, match="The task's teacher was built in model"):
+        make_model(Teaching(), 0)
 
 
 def test_gpt_and_bert_draw_as_they_are_described():

@@ -36,7 +36,6 @@ def test_an_fp16_reduction_does_not_overflow_for_the_number_of_ranks(stage):
 @pytest.mark.parametrize(("precision", "stage"), [("bf16", 1), ("fp16", 2), ("bf16", 3)])
 def test_working_weights_are_rounded_masters_and_masters_start_exact(precision, stage):
     keys = {"optimizer": "sgd", "optimizer.lr": 1e-3, "sharding.stage": stage, "scaler": "static", "scaler.scale": 64}
-    keys |= {"sharding.keep_whole": ["embed"]}  # A shard has no working copy.
     exact, low = train_each(2, [keys, keys | {"precision": precision}])
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     assert low.working["embed.weight"].equal(low.weights["embed.weight"].to(dtype))
