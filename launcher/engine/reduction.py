@@ -96,6 +96,7 @@ class SpanReducer:
     """Stage 3's gradients: a bucket's buffer exists from its first write until its span of backward ends.
 
     A tied weight is reduced after each of its uses, so that its whole gradient is not held through all the blocks.
+    No other reduction is under way beside an oversized gradient, such as a vocabulary's.
     """
 
     def __init__(
@@ -127,10 +128,11 @@ class SpanReducer:
             for name in views.keys() - self._written:
                 views[name].zero_()
             self._written -= views.keys()
+            self._window.make_room()
             self._window.add(self._routes.reduce_into(index, buffer, self.owned[index], index not in self._reduced))
             self._reduced.add(index)
             del self._lent[index]
-            if self.is_oversized(index):  # A vocabulary's gradient is not held beside the blocks'.
+            if self.is_oversized(index):
                 self._window.drain()
 
     def is_oversized(self, index: int) -> bool:
@@ -152,6 +154,8 @@ class SpanReducer:
 
     def _borrow(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         if index not in self._lent:
+            if self.is_oversized(index):
+                self._window.drain()
             buffer = self.owned[index].new_empty(self._buckets[index].numel)
             self._lent[index] = buffer, self._buckets[index].views(buffer)
         return self._lent[index]

@@ -77,6 +77,10 @@ class Window:
         self._advance(transfers)
         self._shrink(self._depth)
 
+    def make_room(self) -> None:
+        """Ends the reduction that the next would displace, so that their scratch memory never exists at once."""
+        self._shrink(max(self._depth - 1, 0))
+
     def drain(self) -> None:
         self._shrink(0)
 
