@@ -23,7 +23,9 @@ def test_gpu_check_runs_every_part_on_the_cpu(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["kernel_tests"]["passed"] > 0
     assert report["training_tests"]["passed"] > 0
-    assert len(report["kernel_times"]["kernels"]) == 9
+    timed = [row["kernel"].lower() for row in report["kernel_times"]["kernels"]]
+    assert len(timed) == 14
+    assert all(any(kernel in name for name in timed) for kernel in ("rmsnorm", "rotary", "swiglu"))
     assert report["bert_large"]["gacc"]["first_loss"] > 0
 
 
@@ -37,5 +39,5 @@ def test_the_comparisons_run_and_their_trainers_agree():
 
 
 def test_the_big_model_benchmark_starts_resumes_and_exports():
-    out = run(sys.executable, "-m", "benchmarks", "big_model", "--tiny", "--only", "llama", "adamw")
-    assert out.count("| llama, tied, adamw on 2 ranks | a rank's share, 19 MB | ") == 1
+    out = run(sys.executable, "-m", "benchmarks", "big_model", "--tiny", "--only", "llama", "sgd", "tied")
+    assert out.count("| llama, tied, sgd on 2 ranks | the fp32 model, ") == 1

@@ -128,15 +128,24 @@ def test_gpt_scales_what_feeds_the_residual_stream():
     assert block.attention.out.bias is None and block.attention_norm.bias is None
 
 
+@pytest.mark.parametrize("kind", [BertTask, GptTask])
+def test_ffn_sets_the_feed_forward_width(kind):
+    models = [kind(MODEL | keys, {"tokenizer": "bytes"}).blank_model() for keys in ({}, {"ffn": 24})]
+    assert [model.blocks[0].feed_forward.down.in_features for model in models] == [64, 24]
+
+
 @pytest.mark.parametrize(
     ("model", "data", "message"),
     [
         ({"heads": 3}, {}, "model.heads=3"),
         ({"layers": 0}, {}, "model.layers=0"),
+        ({"kv_heads": 1}, {}, "model.kv_heads=1, but a BERT"),
         ({}, {"seq": 5}, "data.seq=5.*seq_len"),
         ({}, {"seq_len": 2}, "data.seq_len=2.*3 or more"),
     ],
 )
 def test_bad_arguments_are_named(model, data, message):
     with pytest.raises(InputError, match=message):
-        BertTask(MODEL | model, data).dataset("train")
+        task = BertTask(MODEL | model, data)
+        task.dataset("train")
+        task.blank_model()

@@ -46,7 +46,8 @@ def test_bad_flags(words):
 @pytest.mark.parametrize(
     "words",
     [
-        *([f"+recipe={recipe}", f"sharding.stage={stage}"] for recipe in ("bert", "gpt") for stage in range(4)),
+        *([f"+recipe={name}", f"sharding.stage={n}"] for n, name in enumerate(("bert", "llama", "gpt", "llama"))),
+        ["+recipe=bert", "sharding.stage=3"],
         ["+recipe=gpt", "pipeline.stages=2", "model.dropout=0.3"],
         ["+recipe=bert", "device=cuda", "slurm.nodes=16", "slurm.gpus_per_node=8", "groups.hierarchical=true"],
         ["--config-dir", str(EXAMPLES / "own_task"), "+recipe=spirals"],

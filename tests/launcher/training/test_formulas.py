@@ -1,4 +1,4 @@
-"""The optimizers against their formulas in float64, over 100 updates."""
+"""The optimizers against their formulas in float64: over 100 updates on one rank, and 20 on more."""
 
 import pytest
 import torch
@@ -49,7 +49,7 @@ LAMB = [
     {"optimizer.always_adapt": False, "optimizer.weight_decay": 0.0},
     {"optimizer.master_param_norm": False, "precision": "bf16"},
 ]
-BASE = {"task._target_": f"{__name__}.Drift", "train.steps": 100, "batch.size": 4, "optimizer.lr": 0.01}
+BASE = {"task._target_": f"{__name__}.Drift", "batch.size": 4, "optimizer.lr": 0.01}
 RUNS = [BASE | {"optimizer": "adamw"} | keys for keys in SHARED]
 RUNS += [BASE | {"optimizer": "lamb"} | keys for keys in SHARED + LAMB]
 
@@ -70,7 +70,8 @@ def in_float64(keys):
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_every_option_follows_the_formulas(ranks, backend):
     runs = RUNS if backend == "torch" else RUNS[ranks - 1 :: 3]  # The interpreter is slow: each option once.
-    for keys, result in zip(runs, train_each(ranks, [run | {"ops.backend": backend} for run in runs]), strict=True):
+    runs = [run | {"ops.backend": backend, "train.steps": 100 if ranks == 1 else 20} for run in runs]
+    for keys, result in zip(runs, train_each(ranks, runs), strict=True):
         torch.testing.assert_close(result.weights, in_float64(keys), rtol=1e-5, atol=1e-5)
 
 

@@ -70,6 +70,7 @@ def test_a_body_with_no_head_loads_with_a_warning(tmp_path, caplog):
     ("settings", "keys", "message"),
     [
         ({}, {"layers": 3}, "model.layers=3, but .* has 2"),
+        ({}, {"ffn": 8}, "model.ffn=8, but .* has 24"),
         ({}, {"seq_len": 33}, "32 positions"),
         ({"model_type": "llama"}, {}, r"a llama model.*\+recipe=hf"),
         ({"tie_word_embeddings": False}, {}, "tie_word_embeddings=False"),
