@@ -105,6 +105,7 @@ class Llama:
 
 
 BIG = Llama(20, 1024, 16, 4, 2560, 32_000)
+SMALL = Llama(2, 256, 4, 2, 640, 4_000)
 TINY = Llama(2, 16, 2, 1, 32, len(WORDS))
 
 
@@ -138,9 +139,8 @@ def peaks(folder: Path, line: list[str]) -> list[Tensor]:
 def measure(folder: Path, model: Llama, ranks: int, recipe: str, optimizer: str, tying: str) -> list[str]:
     """One row of the table."""
     line = keys(f"big-{tying}", recipe, optimizer, ranks)
-    full = peaks(folder, line)
-    empty = full if model is TINY else peaks(folder, keys(f"tiny-{tying}", recipe, optimizer, ranks))
-    start, resume, export = (peak - base for peak, base in zip(full, empty, strict=True))
+    empty = peaks(folder, keys(f"tiny-{tying}", recipe, optimizer, ranks))
+    start, resume, export = (peak - base for peak, base in zip(peaks(folder, line), empty, strict=True))
     planned = max(json.loads(gacc(folder, "plan", *line, "--json")[0])["host_bytes_per_node"].values()) / ranks
     whole = 4 * sum(map(math.prod, model.shapes(tying == "tied").values()))
     name, unit = ("the fp32 model", whole) if optimizer == "sgd" else ("a rank's share", 4 * whole / ranks)
@@ -150,7 +150,7 @@ def measure(folder: Path, model: Llama, ranks: int, recipe: str, optimizer: str,
 
 
 def main(options: argparse.Namespace) -> None:
-    model, only = TINY if options.tiny else BIG, options.only or ()
+    model, only = SMALL if options.tiny else BIG, options.only or ()
     chosen = [[name for name in names if name in only] or names for names in CHOICES]
     cases = [case for case in itertools.product(*chosen) if case[1:] != ("adamw", "untied") or "untied" in only]
     with tempfile.TemporaryDirectory() as name:

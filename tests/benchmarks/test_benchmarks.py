@@ -39,5 +39,5 @@ def test_the_comparisons_run_and_their_trainers_agree():
 
 
 def test_the_big_model_benchmark_starts_resumes_and_exports():
-    out = run(sys.executable, "-m", "benchmarks", "big_model", "--tiny", "--only", "llama", "sgd", "tied")
-    assert out.count("| llama, tied, sgd on 2 ranks | the fp32 model, ") == 1
+    out = run(sys.executable, "-m", "benchmarks", "big_model", "--tiny", "--only", "llama", "adamw")
+    assert out.count("| llama, tied, adamw on 2 ranks | a rank's share, 19 MB | ") == 1

@@ -129,9 +129,11 @@ def test_gpt_scales_what_feeds_the_residual_stream():
 
 
 @pytest.mark.parametrize("kind", [BertTask, GptTask])
-def test_ffn_sets_the_feed_forward_width(kind):
+def test_ffn_sets_the_feed_forward_width_and_fewer_kv_heads_are_refused(kind):
     models = [kind(MODEL | keys, {"tokenizer": "bytes"}).blank_model() for keys in ({}, {"ffn": 24})]
     assert [model.blocks[0].feed_forward.down.in_features for model in models] == [64, 24]
+    with pytest.raises(InputError, match=r"model\.kv_heads=1, but a BERT or a GPT"):
+        kind(MODEL | {"kv_heads": 1}, {"tokenizer": "bytes"}).blank_model()
 
 
 @pytest.mark.parametrize(
@@ -139,13 +141,10 @@ def test_ffn_sets_the_feed_forward_width(kind):
     [
         ({"heads": 3}, {}, "model.heads=3"),
         ({"layers": 0}, {}, "model.layers=0"),
-        ({"kv_heads": 1}, {}, "model.kv_heads=1, but a BERT"),
         ({}, {"seq": 5}, "data.seq=5.*seq_len"),
         ({}, {"seq_len": 2}, "data.seq_len=2.*3 or more"),
     ],
 )
 def test_bad_arguments_are_named(model, data, message):
     with pytest.raises(InputError, match=message):
-        task = BertTask(MODEL | model, data)
-        task.dataset("train")
-        task.blank_model()
+        BertTask(MODEL | model, data).dataset("train")
