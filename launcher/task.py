@@ -20,17 +20,22 @@ class Task(Protocol):
     Optional methods:
         initialise(name, shape): a parameter's first values. With it, `model()` runs with meta parameters.
         verify(model): with `initialise`, checks the model once it has its weights.
+        length(sample) -> int: its tokens, so that ranks and micro-batches get equal work.
         blocks(model) -> list[nn.Module]: the modules to shard, compile or recompute.
         metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
         fingerprint() -> str: identifies the data, so that a resume on other data is refused.
         eval_fingerprint() -> str: identifies the evaluation data, so that scores of other data are not compared.
         signature() -> dict[str, str]: settings that the weights are useless without, so that others are refused.
         export(state, folder): writes `state`, a whole `state_dict()`, for `gacc export`.
+        export_adapter(adapter, folder): writes a `PeftAdapter`, for `gacc export --adapter`.
+        untrained(model) -> list[str]: parameters that pretraining did not give, which train whole under LoRA.
+        generate(prompts, most, predict) -> list[str] and next_tokens(model, batch) -> Tensor: for `eval.prompts`.
         stages(model, count) -> list[nn.Module]: the model in parts, for a pipeline.
         tokens(batch) -> int and flops_per_token(model) -> float: for throughput and FLOPs utilisation.
         describe() -> dict[str, str]: lines for the opening plan.
         prepare(): fetches and caches what the task needs, for `gacc prepare`.
         outline(samples) and describe_plan(read_data): a model and batch with no data, and lines, for `gacc plan`.
+        is_quick_to_read() -> bool: whether `gacc plan` may read the data without `--read-data`.
     """
 
     def model(self) -> nn.Module: ...

@@ -143,6 +143,12 @@ class DirectForward:
         return self._sinks.get(id(tensor))
 
 
+def sink_of(module: nn.Module, parameter: Tensor | None) -> Sink | None:
+    """The sink for a parameter of `module`, if that writes its gradients directly."""
+    writer = vars(module).get("forward")
+    return writer.sink(parameter) if isinstance(writer, DirectForward) else None
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take `x`."""
     kind = x.device.type
@@ -155,7 +161,7 @@ class _DirectLinear(DirectForward):
     def __call__(self, input: Tensor) -> Tensor:
         weight, bias = self.module.weight, self.module.bias
         sink = self.sink(weight)
-        if sink is None or not _is_dense(input) or compute_dtype(input) != weight.dtype:
+        if sink is None or not is_dense(input) or compute_dtype(input) != weight.dtype:
             return F.linear(input, weight, bias)
         # Reshaped out here: autograd forbids in-place changes to a view made inside a custom function.
         rows = input.reshape(-1, input.shape[-1]).to(weight.dtype)
@@ -169,13 +175,13 @@ class _DirectEmbedding(DirectForward):
     def __call__(self, input: Tensor) -> Tensor:
         module = self.module
         sink = self.sink(module.weight)
-        if sink is None or not _is_dense(input) or module.max_norm is not None or module.scale_grad_by_freq:
+        if sink is None or not is_dense(input) or module.max_norm is not None or module.scale_grad_by_freq:
             return nn.Embedding.forward(module, input)
         out: Tensor = _Embedding.apply(input.reshape(-1), module.weight, module.padding_idx, sink)
         return out.view(*input.shape, out.shape[-1])
 
 
-def _is_dense(x: Tensor) -> bool:
+def is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested and x.numel() > 0
 
 

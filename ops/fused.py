@@ -5,13 +5,14 @@ Under `torch.compile` the plain ops run, and the compiler fuses them itself.
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gacc.ops import direct, projected_loss
+from gacc.ops import direct, lora, projected_loss
 from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
 from gacc.ops import swiglu as _swiglu
@@ -124,17 +125,36 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return out
 
 
+def adapted_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, down: nn.Linear, up: nn.Linear, scale: float
+) -> Tensor:
+    """`F.linear(x, weight, bias) + scale * up(down(x))`, where `down` and `up` have no biases."""
+    a, b = down.weight, up.weight
+    own = [tensor for tensor in (weight, bias) if tensor is not None]
+    fits = direct.is_dense(x) and all(tensor.dtype == direct.compute_dtype(x) for tensor in (a, b, *own))
+    if not (fits and _fuses(x)) or any(t.requires_grad for t in own) or torch._C._are_functorch_transforms_active():
+        return torch.add(F.linear(x, weight, bias), up(down(x)), alpha=scale)
+    rows, sinks = x.reshape(-1, x.shape[-1]).to(a.dtype), (direct.sink_of(down, a), direct.sink_of(up, b))
+    out: Tensor = lora.AdaptedLinear.apply(rows, weight, bias, a, b, scale, sinks)
+    return out.view(*x.shape[:-1], out.shape[-1])
+
+
+def _is_plain(decoder: nn.Linear) -> bool:
+    """Whether a layer computes what its `weight` and `bias` say. One with an adapter does more."""
+    return type(decoder).forward is nn.Linear.forward
+
+
 def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
     """`decoder(hidden).argmax(-1)`, with only a chunk of the logits at once."""
-    weight, bias = decoder.weight, decoder.bias
-    chunks = hidden.reshape(-1, hidden.shape[-1]).split(projected_loss.chunk_rows(weight))
-    return torch.cat([F.linear(chunk, weight, bias).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
+    chunks = hidden.reshape(-1, hidden.shape[-1]).split(projected_loss.chunk_rows(decoder.out_features, hidden.device))
+    project = partial(F.linear, weight=decoder.weight, bias=decoder.bias) if _is_plain(decoder) else decoder
+    return torch.cat([project(chunk).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
 
 
 def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:
     """The summed cross-entropy of `decoder(hidden)`, in fp32. A label of -100 is ignored."""
     hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1)
-    if _mode == "plain" or torch.compiler.is_compiling() or not len(labels) or hidden.dtype == torch.float64:
+    if not _fuses(labels) or hidden.dtype == torch.float64 or not _is_plain(decoder):
         return F.cross_entropy(decoder(hidden).float(), labels, reduction="sum")
     rows = projected_loss.REFERENCE
     if _mode == "kernels":
@@ -143,7 +163,6 @@ def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> 
         rows = projected_loss.Rows(cross_entropy.score, cross_entropy.differentiate)
     dtype = direct.compute_dtype(hidden)
     weight, bias = decoder.weight.to(dtype), None if decoder.bias is None else decoder.bias.to(dtype)
-    writer = vars(decoder).get("forward")
-    sinks = (writer.sink(weight), writer.sink(bias)) if isinstance(writer, direct.DirectForward) else (None, None)
+    sinks = direct.sink_of(decoder, weight), direct.sink_of(decoder, bias)
     loss: Tensor = projected_loss.ProjectedLoss.apply(hidden.to(dtype), weight, bias, labels.contiguous(), rows, sinks)
     return loss

@@ -53,13 +53,13 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return direct.project(hidden, weight, bias, hidden.new_empty(len(hidden), round_up(len(weight)))[:, : len(weight)])
 
 
-def chunk_rows(weight: Tensor) -> int:
-    return max(CHUNK.get(weight.device.type, CHUNK["cpu"]) // len(weight), 1)
+def chunk_rows(classes: int, device: torch.device) -> int:
+    return max(CHUNK.get(device.type, CHUNK["cpu"]) // classes, 1)
 
 
 def _chunks(rows: int, weight: Tensor) -> list[slice]:
     """Splits the rows into chunks. The short one comes first, since only the last is not worked out twice."""
-    size = chunk_rows(weight)
+    size = chunk_rows(len(weight), weight.device)
     return [slice(max(end - size, 0), end) for end in reversed(range(rows, 0, -size))]
 
 

@@ -63,7 +63,13 @@ class Data(Loading):
     vocab_size: Tokens | None = key(None, "The most entries in a trained tokenizer; null: by the size of the text")
     stride: Count | None = key(None, "Tokens between the starts of training sequences; null: no overlap")
     cache_dir: PathText | None = key(None, "Where tokenised text is kept; null: $GACC_CACHE, else ~/.cache/gacc")
-    seq_len: Tokens = key(128, "Tokens in a packed sequence")
+    seq_len: Tokens = key(128, "Tokens in a sequence of text; the most in a labelled row or a conversation")
+    train_on: Literal["assistant", "last", "all"] = key(
+        "assistant", "The tokens of a conversation to learn: the assistant's turns, only its last one, or all"
+    )
+    chat_template: PathText | None = key(None, "A Jinja file to render conversations with; null: the tokenizer's own")
+    overlong: Literal["truncate", "drop", "error"] = key("truncate", "What to do with a conversation above `seq_len`")
+    packing: bool = key(True, "A micro-batch of conversations is one row with no padding; false pads them")
 
 
 def _check(config: Any) -> None:
@@ -101,7 +107,15 @@ SETTINGS = TaskSettings(
     notes=_notes,
     replaces={"model.pretrained": ("data.tokenizer", *(f"model.{size}" for size in SIZES))},
     for_check={"model.dropout": 0.0},
-    location_keys=("data.path", "data.format", "data.encoding", "data.tokenizer", "data.cache_dir"),
+    location_keys=(
+        "data.path",
+        "data.format",
+        "data.encoding",
+        "data.tokenizer",
+        "data.cache_dir",
+        "data.chat_template",
+    ),
+    speed_keys=("data.packing",),
     start_keys=("model.pretrained", "model.init"),
     eval_keys=("data.eval_path",),
     asset_keys=("data.tokenizer",),

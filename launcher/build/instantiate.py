@@ -9,13 +9,13 @@ from torch.utils.data import Dataset
 
 from gacc.launcher.config import plugins
 from gacc.launcher.config.nodes import Slot
-from gacc.launcher.config.schema import Config
+from gacc.launcher.config.schema import Config, Lora
 from gacc.launcher.data import order
 from gacc.launcher.data.loader import seed_generators
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
-from gacc.launcher.model import meta, modes
-from gacc.launcher.model.first_weights import FirstWeights
+from gacc.launcher.model import lora, meta, modes
+from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.task import Split, Task, has_method
 
 _NEEDS = {
@@ -95,15 +95,21 @@ def first_weights(task: Any, model: nn.Module, seed: int) -> FirstWeights:
                 f"The task's {name} was built in model(), so its parameters are on the meta device, and it is not "
                 "part of the model, so nothing fills them. Make it a part, or build it outside model()."
             )
-    source = FirstWeights(lambda name, shape: task.initialise(name, shape), model, seed % 2**32)
+    adapted = any(isinstance(module, lora.Adapted) for module in model.modules())
+
+    def start(name: str, shape: tuple[int, ...]) -> Start:
+        return (lora.start if adapted and lora.is_adapter(name) else task.initialise)(name, shape)
+
+    source = FirstWeights(start, model, seed % 2**32)
     for name in source.shapes:
         source.start(name)
     return source
 
 
-def make_model(task: Task, seed: int) -> nn.Module:
+def make_model(task: Task, seed: int, adapters: Lora | None = None) -> nn.Module:
     """The task's whole model, with its first weights."""
     model = describe_model(task, seed)
+    lora.adapt(task, model, adapters or Lora(), seed)
     return meta.materialise(model, first_weights(task, model, seed))
 
 

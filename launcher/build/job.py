@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
@@ -18,6 +17,9 @@ from gacc.launcher.build.instantiate import (
     training_samples,
 )
 from gacc.launcher.build.layout import lay_out_pipeline, lay_out_stage
+from gacc.launcher.build.loaders import make_loader
+from gacc.launcher.build.lora import describe_adapter, fill_frozen, summary
+from gacc.launcher.checkpoint.base import Base
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.checkpoint.state import TrainState
@@ -25,18 +27,16 @@ from gacc.launcher.cluster import allocator
 from gacc.launcher.config import checks
 from gacc.launcher.config.load import flatten, to_dict
 from gacc.launcher.config.schema import Config
-from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.distributed.agreement import model_facts, require_same
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import fill_engine
-from gacc.launcher.model import meta
+from gacc.launcher.model import frozen, lora, meta
 from gacc.launcher.model.first_weights import FirstWeights
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.parameters import DTYPES, choose_precision, warn_of_idle
 from gacc.launcher.model.root import Root
 from gacc.launcher.model.weights import ModelWeights
-from gacc.launcher.strategies.accumulation import checked_split
 from gacc.launcher.strategies.clipping import Clip
 from gacc.launcher.strategies.runner import Runner
 from gacc.launcher.strategies.schedule import checked_rate
@@ -64,10 +64,13 @@ class Job:
     summary: dict[str, str]
 
 
-def build_job(config: Config, world: World, resumed: Manifest | None = None, blank: bool = False) -> Job:
+def build_job(
+    config: Config, world: World, resumed: Manifest | None = None, blank: bool = False, base: Base | None = None
+) -> Job:
     """Builds the job with the task's first weights. `resumed` gives its progress, and what `batch.size=auto` came to.
 
     With `blank` a checkpoint is to give all the weights, so those on the meta device are not read or drawn, but zero.
+    Under LoRA it gives only those that train, and the frozen ones are `base`, or else the task's.
     """
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -76,12 +79,14 @@ def build_job(config: Config, world: World, resumed: Manifest | None = None, bla
     task = make_task(config)
     samples, held_out = training_samples(task), dataset(task, "eval")
     model, precision = describe_model(task, config.seed), choose_precision(config.precision, world.device)
+    lora.adapt(task, model, config.lora, config.seed)
     checks.check_ranks(config, world.size)
     axes = sizes.mesh_axes(config, world.size, world.broadcast_object(world.local_size))
     mesh = Mesh(world, axes, config.groups.compute_stream)
 
     # 1. Describe.
     whole = describe(config, mesh, task, model, DTYPES[precision], lambda: task.collate([samples[0]], [0]))
+    blank = blank and config.lora.rank is None
     first = FirstWeights(lambda *_: 0.0, model, 0) if blank else first_weights(task, model, config.seed)
     lengths = {
         "the number of training samples": len(samples),
@@ -91,7 +96,10 @@ def build_job(config: Config, world: World, resumed: Manifest | None = None, bla
     checks.warn_of_idle_keys(config, precision)
     warn_of_idle("sharding.keep_whole", config.sharding.keep_whole, [name for name, _ in model.named_parameters()])
     parameters = sum(tensor.numel for tensor in whole.tensors)
-    flops_per_token = task.flops_per_token(model) if has_method(task, "flops_per_token") else None
+    flops = task.flops_per_token(model) * lora.work(config.lora) if has_method(task, "flops_per_token") else None
+    adapter, lines = describe_adapter(config.lora, model, first, base, world), summary(config.lora, model)
+    if adapter is not None:
+        frozen.hold_in(model, DTYPES[precision])
 
     data, stage = mesh.group(*DATA), mesh.group("pipeline").rank
     progress = Progress() if resumed is None else replace(resumed.progress)
@@ -102,6 +110,7 @@ def build_job(config: Config, world: World, resumed: Manifest | None = None, bla
         instantiate(getattr(config, name), name) for name in ("accumulation", "schedule", "optimizer", "sharding")
     )
     scaler = instantiate(config.scaler, "scaler", precision=precision)
+    train = make_loader(config, task, samples, accumulation, size, data.rank, data.size)
 
     # 2. Lay out.
     batching = sizes.Batching.of(accumulation, size, data.size)
@@ -122,6 +131,8 @@ def build_job(config: Config, world: World, resumed: Manifest | None = None, bla
         fill_engine(engine, model, *sources)
         world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
         engine.publish()
+    if adapter is not None and base is not None:
+        fill_frozen(model, base)
     allocator.configure(on_cpu=world.device.type == "cpu")
     backend = allocate.choose_backend(config.ops, engine, optimizer, parameters, whole.root.dtype, world.device)
     shard = allocate.optimizer_state(engine, whole.tensors, config.optimizer, optimizer.moments, backend, world.device)
@@ -129,12 +140,9 @@ def build_job(config: Config, world: World, resumed: Manifest | None = None, bla
     if meta.defers(task) and has_method(task, "verify") and pipeline.split is None:
         with torch.no_grad(), evaluating(model):
             whole.root({}, "verify")
+        require_same(world, {"whether the task pads": getattr(task, "pads", False) is True})
 
-    split = partial(checked_split, accumulation, ranks=data.size)
-    train = BatchLoader(
-        task, samples, size, split, config.seed, config.data.shuffle, data.rank, engine.lockstep,
-        workers=config.data.workers, pin=world.device.type == "cuda",
-    )  # fmt: skip
+    train = replace(train, fill=engine.lockstep, pin=world.device.type == "cuda")
     evaluation = None if held_out is None else replace(train, samples=held_out, shuffle=False)
     return Job(
         config=config,
@@ -142,17 +150,20 @@ def build_job(config: Config, world: World, resumed: Manifest | None = None, bla
         root=whole.root,
         tensors=whole.tensors,
         holders=pipeline.split.holders if pipeline.split else {},
-        state=TrainState(mesh, model, engine, shard, optimizer, scaler, progress, train, evaluation, to_dict(config)),
+        state=TrainState(
+            mesh, model, engine, shard, optimizer, scaler, progress, train, evaluation, to_dict(config), adapter
+        ),
         runner=runner,
         clip=allocate.clipping(config.clip, engine, data.size, backend),
         rate=lambda step: checked_rate(schedule, config.optimizer.lr, step, steps),
         steps=steps,
-        flops_per_token=flops_per_token,
+        flops_per_token=flops,
         summary={
             **(task.describe() if has_method(task, "describe") else {}),
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
+            **lines,
             "ranks": f"{world.size} on {world.device.type}, {precision}",
-            "batch": str(batching),
+            "batch": sizes.describe_deal(batching, config.accumulation) if train.by_length else str(batching),
             "updates": f"{steps:,} ({steps * size / len(samples):.3g} epochs)",
             **engine.summary,
             **pipeline.summary,

@@ -51,6 +51,15 @@ class Batching:
         return f"{self.size} samples = {ranks} ranks x {count} micro-batches x {bound}{largest}"
 
 
+def describe_deal(batching: Batching, accumulation: schema.Accumulation) -> str:
+    """The plan's line for samples that are dealt by length."""
+    limits = [f"{accumulation.micro_tokens:,} tokens"] if accumulation.micro_tokens else []
+    limits += [f"{accumulation.micro_batch} samples"] if accumulation.steps == "auto" else []
+    steps = "" if accumulation.steps == "auto" else f"{'at least ' * bool(limits)}{accumulation.steps} "
+    most = f" of at most {' and '.join(limits)}" if limits else ""
+    return f"{batching.size} samples, dealt by tokens to {batching.data_ranks} ranks, in {steps}micro-batches{most}"
+
+
 def asked_ranks(launch: schema.Launch, slurm: schema.Slurm, gpus: int) -> int | None:
     """The ranks of the real job; None if that depends on a machine that this one says nothing about."""
     if launch.nproc != "auto":

@@ -1,6 +1,5 @@
 """One rank of `gacc check`. Rank 0 also runs the plain side."""
 
-import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +15,9 @@ from gacc.launcher.check.result import CheckResult
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.distributed.world import World
+from gacc.launcher.model import meta
+from gacc.launcher.model.modes import evaluating
+from gacc.launcher.task import has_method
 from gacc.ops import fused
 
 LOWEST_PEAK = 1e-3
@@ -27,7 +29,10 @@ def _reference(config: Config, device: torch.device, dtype: torch.dtype) -> Refe
     """Builds the reference on a second task and model, which the engine has never touched."""
     task = make_task(config)
     samples = training_samples(task)
-    model = make_model(task, config.seed)
+    model = make_model(task, config.seed, config.lora)
+    if meta.defers(task) and has_method(task, "verify"):
+        with torch.no_grad(), evaluating(model.to(device)):
+            task.verify(model)
     dropout.switch_off(model)
     return Reference(task, model, samples, device, dtype)
 
@@ -37,9 +42,9 @@ def _draws(loader: BatchLoader, start: int, count: int) -> Draws:
 
 
 def _micro_batches(loader: BatchLoader, attempt: int) -> list[list[Draws]]:
-    stream = iter(_draws(loader, attempt * loader.batch_size, loader.batch_size))
-    sizes = loader.split(loader.batch_size)
-    return [[list(itertools.islice(stream, size)) for size in row if size] for row in sizes]
+    draws = _draws(loader, attempt * loader.batch_size, loader.batch_size)
+    deal = loader.deal([index for index, _ in draws])
+    return [[[draws[place] for place in places] for places in row if places] for row in deal]
 
 
 def _visible_rates(job: Job, updates: int) -> list[float]:

@@ -17,7 +17,7 @@ SHARD_BYTES = 5 * 10**9
 _SHARDS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LazyTensor:
     like: Tensor
     """A meta tensor of the same shape and dtype."""
@@ -52,6 +52,10 @@ class LazyState(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.tensors)
+
+    def ties(self, name: str, other: str) -> bool:
+        """Whether two tensors are the same. One that is left out counts as tied."""
+        return self.tensors.get(name) in (None, self.tensors[other]) or torch.equal(self[name], self[other])
 
     def save(self, folder: Path) -> None:
         """Writes `model.safetensors`, or shards and their index. An earlier export stays until all are written."""

@@ -10,7 +10,8 @@ from pydantic import BaseModel, ValidationError
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. It adds `lora`, so a checkpoint without LoRA is written as format 1, which any gacc reads."""
 FILE = "manifest.json"
 WEIGHTS = "weights"
 
@@ -45,6 +46,21 @@ class Stored(BaseModel):
     dtype: str
 
 
+class Adapter(BaseModel):
+    """What a LoRA checkpoint says of its adapters, and of the base model that it leaves out."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    transposed: list[str]
+    """The `lora_A` of each layer whose weight is stored as [inputs, outputs]."""
+    also_trained: list[str]
+    base: dict[str, str]
+    """The digest of each frozen parameter."""
+    base_is_kept: bool
+    """Whether those are in the run folder's `base/`, and not the task's first weights."""
+
+
 class Manifest(BaseModel):
     progress: Progress
     batch_size: int
@@ -64,14 +80,15 @@ class Manifest(BaseModel):
     signature: dict[str, str] = {}
     """The task's `signature()`."""
     parts: list[Part] = []
+    lora: Adapter | None = None
 
     @property
     def eval_loss(self) -> float | None:
         return self.progress.scores.get("eval_loss") if self.progress.evaluated == self.progress.step else None
 
     def text(self) -> str:
-        body = self.model_dump()
-        return json.dumps({"format": FORMAT, "sha256": _digest(body), "checkpoint": body}, separators=(",", ":"))
+        body, version = (self.model_dump(), FORMAT) if self.lora else (self.model_dump(exclude={"lora"}), 1)
+        return json.dumps({"format": version, "sha256": _digest(body), "checkpoint": body}, separators=(",", ":"))
 
 
 def _digest(body: object) -> str:
@@ -84,8 +101,10 @@ def read(folder: Path) -> Manifest:
         version, digest, body = outer["format"], outer["sha256"], outer["checkpoint"]
         if digest != _digest(body):
             raise Damaged(f"{FILE} does not match its checksum")
-        if version != FORMAT:
-            raise InputError(f"{folder} has checkpoint format {version}, and this gacc reads {FORMAT}. Upgrade gacc.")
+        if version not in range(1, FORMAT + 1):
+            raise InputError(
+                f"{folder} has checkpoint format {version}, and this gacc reads up to {FORMAT}. Upgrade gacc."
+            )
         return Manifest.model_validate(body)
     except OSError as error:
         raise Damaged(f"{FILE} cannot be read: {error.strerror}") from None

@@ -106,6 +106,9 @@ class Reader:
         except OSError as error:
             raise InputError(f"{self.folder} cannot be read: {error.strerror}.") from None
 
+    def __contains__(self, name: str) -> bool:
+        return self.stored_name(name) in self.manifest.tensors
+
     def stored_name(self, name: str) -> str:
         return self.manifest.aliases.get(name, name)
 

@@ -15,8 +15,19 @@ log = logging.getLogger(__name__)
 _ORDER_KEYS = ("seed", "data.shuffle")
 _SCALE_KEYS = ("precision", "scaler._target_", "scaler.scale")
 _START_KEYS = ("checkpoint.init_from", "checkpoint.init_moments", *TASK_SETTINGS.start_keys)
-_RESULT_KEYS = ("task.", "model.", "data.", "optimizer.", "schedule.", "batch.", "clip.", "seed", "checkpoint.init_")
-_HARMLESS_KEYS = ("data.workers", *TASK_SETTINGS.location_keys)
+_RESULT_KEYS = (
+    "task.",
+    "model.",
+    "data.",
+    "lora.",
+    "optimizer.",
+    "schedule.",
+    "batch.",
+    "clip.",
+    "seed",
+    "checkpoint.init_",
+)
+_HARMLESS_KEYS = ("data.workers", *TASK_SETTINGS.location_keys, *TASK_SETTINGS.speed_keys)
 
 Changes = Mapping[str, str]
 """Each key that differs from the checkpoint's, with its two values as text."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gacc.launcher.checkpoint import signature, tensors
-from gacc.launcher.checkpoint.manifest import WEIGHTS, Entry, Manifest
+from gacc.launcher.checkpoint import base, signature, tensors
+from gacc.launcher.checkpoint.manifest import WEIGHTS, Adapter, Entry, Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.data.loader import BatchLoader
@@ -36,6 +36,7 @@ class TrainState:
     train: BatchLoader
     eval: BatchLoader | None
     config: dict[str, Any]
+    lora: Adapter | None = None
 
     def synchronize(self) -> None:
         """Waits for the weights, and gives every rank the first rank's buffers, such as BatchNorm's means."""
@@ -67,6 +68,7 @@ class TrainState:
             tensors=own.tensors,
             aliases=own.aliases,
             signature=signature.of(self.train.task),
+            lora=self.lora,
         )
 
     def values(self, own: tensors.Contents) -> Iterator[tuple[Entry, Tensor]]:
@@ -77,6 +79,8 @@ class TrainState:
             for kind, tensor in {WEIGHTS: piece.master, **piece.moments}.items():
                 yield Entry(kind, piece.name, piece.offset, len(tensor)), tensor
         for index, (name, tensor) in enumerate(own.untrained.items()):
+            if self.lora and name in self.lora.base:
+                continue
             offset, part = local_part(tensor)
             writer = 0 if name.endswith(tensors.EXTRA) else index % data.size
             if len(part) and (replica == 0 if is_sharded(tensor) else data.rank == writer):
@@ -85,6 +89,7 @@ class TrainState:
     def load(self, reader: Reader, moments: bool, exact: bool) -> None:
         """Fills the tensors from a checkpoint. Unless `exact`, those that only one side has are left alone."""
         signature.require_same(self.train.task, reader)
+        base.require_same(self.lora, reader, exact)
         tensors.compare(self.mesh.world, own := self.contents(), reader, exact)
         fill(self.shard.pieces, reader)
         for piece in self.shard.pieces if moments else ():

@@ -56,10 +56,10 @@ class TensorFile:
         weakref.finalize(self, os.close, self._descriptor)
         self._read(0, memoryview(length := bytearray(8)))
         self._read(8, memoryview(text := bytearray(int.from_bytes(length, "little"))))
+        entries = {name: entry for name, entry in json.loads(text).items() if name != "__metadata__"}
+        self.shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
         self._tensors = {
-            name: (_DTYPES[entry["dtype"]], 8 + len(text) + entry["data_offsets"][0])
-            for name, entry in json.loads(text).items()
-            if name != "__metadata__"
+            name: (_DTYPES[entry["dtype"]], 8 + len(text) + entry["data_offsets"][0]) for name, entry in entries.items()
         }
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:

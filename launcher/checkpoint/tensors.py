@@ -15,6 +15,7 @@ from gacc.launcher.checkpoint.tensor_file import can_store
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import local_part
 from gacc.launcher.errors import InputError
+from gacc.launcher.model.lora import is_adapter
 
 log = logging.getLogger(__name__)
 
@@ -62,13 +63,14 @@ def compare(world: World, own: Contents, reader: Reader, exact: bool) -> None:
     for name, shape in shapes.items():
         if not name.endswith(EXTRA) and (saved := reader.shape(name)) not in (None, shape):
             raise InputError(f"{name} has the shape {saved} in {reader.folder}, and {shape} in this model.")
-    new = [name for name in shapes if reader.shape(name) is None]
+    adds_lora = reader.manifest.lora is None and not exact
+    new = [name for name in shapes if name not in reader and not (adds_lora and is_adapter(name))]
     gone = sorted(set(reader.manifest.tensors) - set(map(reader.stored_name, shapes)))
     for names, problem in ((new, "has no {}, which this model has"), (gone, "has {}, which this model lacks")):
         if names:
             listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
             message = f"{reader.folder} {problem.format(listed)}."
-            if exact or len(new) == len(shapes):
+            if exact or not any(name in reader for name in shapes):
                 raise InputError(f"{message} Use the model that it was saved with.")
             log.warning(message)
 

@@ -22,7 +22,7 @@ from gacc.launcher.io.streams import echo_stderr
 
 _WRITTEN_AT_THE_START = (
     *(run_folder.CONFIG, run_folder.MODULES, run_folder.METRICS, "multirun.yaml", "logs", "tensorboard", "wandb-id"),
-    *TASK_SETTINGS.assets,
+    *(run_folder.BASE, run_folder.SAMPLES, *TASK_SETTINGS.assets),
 )
 
 

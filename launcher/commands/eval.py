@@ -12,6 +12,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder, text
 from gacc.launcher.io.files import expanded
 from gacc.launcher.io.streams import echo
+from gacc.launcher.report import samples
 from gacc.launcher.report.jsonl import strict_json
 
 if TYPE_CHECKING:
@@ -58,5 +59,6 @@ def _score(config: Config, world: "World", as_json: bool) -> None:
 
     outcome = score(config, world)
     if world.rank == 0:
-        row = {"step": outcome.step, **outcome.scores}
-        echo(strict_json(row) if as_json else f"step {outcome.step}  {text.scores(outcome.scores)}")
+        row = {"step": outcome.step, **outcome.scores} | ({"samples": outcome.samples} if outcome.samples else {})
+        lines = [f"step {outcome.step}  {text.scores(outcome.scores)}", *map(samples.shown, outcome.samples)]
+        echo(strict_json(row) if as_json else text.printable("\n  ".join(lines)))

@@ -13,6 +13,7 @@ from gacc.launcher.config.schema import (
     AutoScaler,
     Config,
     DynamicScaler,
+    Eval,
     Linear,
     Pipeline,
     Slurm,
@@ -48,6 +49,8 @@ def check(config: Config) -> None:
             f"clip.after_reduce=false needs a rank's whole gradient, which sharding.stage="
             f"{config.sharding.stage} never holds. Use stage 0 or 1, or clip.after_reduce=true."
         )
+    if config.lora.rank is None and (idle := [name for name, value in config.lora if value]):
+        raise InputError(f"lora.{idle[0]} is set, and LoRA is off. Turn it on with a rank, as in lora.rank=16.")
     if config.pipeline.stages > 1:
         _check_pipeline(config)
     warning_seconds(slurm := config.slurm)
@@ -137,6 +140,8 @@ def warn_of_idle_keys(config: Config, precision: str) -> None:
         log.warning("sharding.group_size has no effect at sharding.stage=0 without groups.hierarchical")
     if config.pipeline.stages == 1 and config.pipeline != Pipeline():
         log.warning("the pipeline's keys have no effect with pipeline.stages=1")
+    if not config.eval.prompts and config.eval.max_new_tokens != Eval().max_new_tokens:
+        log.warning("eval.max_new_tokens has no effect without eval.prompts")
     scaler = config.scaler
     if isinstance(scaler, AutoScaler) and precision != "fp16":
         defaults = AutoScaler(max_skips=scaler.max_skips)

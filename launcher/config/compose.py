@@ -39,6 +39,9 @@ class Composer:
 
     def __init__(self, config_dirs: Sequence[str] = (), base: str | None = None) -> None:
         version.setbase("1.3")
+        OmegaConf.register_new_resolver(
+            "gacc.if_set", lambda x, then, other: other if x is None else then, replace=True
+        )
         search_path = create_config_search_path(None)
         SourcesRegistry.instance().register(YamlFolder)
         self.folders = [*map(_config_dir, config_dirs), SHIPPED]

@@ -83,6 +83,8 @@ class TaskSettings:
     """Values under which `gacc check` can compare two runs."""
     location_keys: tuple[str, ...]
     """Keys that say only where the data is, so a resume asks the task's fingerprint whether it is other data."""
+    speed_keys: tuple[str, ...]
+    """Keys that change no result."""
     start_keys: tuple[str, ...]
     """Keys that give the first weights, and so have no effect on a resume."""
     eval_keys: tuple[str, ...]

@@ -53,14 +53,31 @@ class Batch(Node):
 
 
 class Accumulation(Slot):
-    launcher_keys = frozenset({"steps", "micro_batch", "dtype"})
+    launcher_keys = frozenset({"steps", "micro_batch", "micro_tokens", "dtype"})
 
     target: str = target("gacc.launcher.strategies.accumulation.EvenSplit")
     steps: Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES)] | Auto = key(
         "auto", "Micro-batches for each rank in an update; `auto`: the fewest that fit"
     )
     micro_batch: Count = key(16, "The most samples in a micro-batch when `steps` is `auto`")
+    micro_tokens: Count | None = key(
+        None, "The most tokens in a micro-batch, for a task with `length(sample)`; a longer sample runs alone"
+    )
     dtype: Dtype = key("fp32", "Precision of the running gradient sum")
+
+
+class Lora(Node):
+    rank: Annotated[int, Field(ge=1, le=65_536)] | None = key(
+        None, "Freeze the model and train adapters of this rank; null is off"
+    )
+    alpha: Annotated[float, Field(gt=0, le=1e9)] | None = key(
+        None, "An adapter's output is scaled by `alpha` / `rank`; null: 2 x `rank`"
+    )
+    dropout: Fraction = key(0.0, "Dropout on an adapter's input")
+    targets: Annotated[list[str], Field(min_length=1)] | None = key(
+        None, "Patterns of the names of the linear layers to adapt; null: every one in the blocks"
+    )
+    also_train: list[str] = key([], "Patterns of the names of parameters that train whole, beside the adapters")
 
 
 class Optimizer(Slot):
@@ -255,6 +272,10 @@ class Checkpoint(Node):
 
 class Eval(Node):
     every: Count | None = key(None, "Updates between evaluations; a run always ends with one")
+    prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=256)] = key(
+        [], "Texts that are continued greedily at each evaluation, into `samples.jsonl`"
+    )
+    max_new_tokens: Annotated[int, Field(ge=1, le=16_384)] = key(64, "The most tokens that continue a prompt")
 
 
 class Log(Node):
@@ -282,6 +303,7 @@ class Config(Node):
     train: Train = Train()
     batch: Batch = Batch()
     accumulation: Accumulation = Accumulation()
+    lora: Lora = Lora()
     optimizer: Optimizer = AdamW()
     schedule: Schedule = Constant()
     clip: Clip = Clip()

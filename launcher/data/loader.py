@@ -1,5 +1,6 @@
 """One rank's micro-batches for each update."""
 
+import contextlib
 import itertools
 import operator
 import os
@@ -14,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from gacc.launcher.cluster import signals
-from gacc.launcher.data import order
+from gacc.launcher.data import dealing, order
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Task, has_method
 
@@ -37,6 +38,13 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def _whole(value: Any, method: str, meaning: str) -> int:
+    with contextlib.suppress(TypeError):
+        if (number := operator.index(value)) >= 0:
+            return number
+    raise InputError(f"The task's {method} returned {value!r}. Return {meaning}, as an int.")
+
+
 @dataclass(eq=False)
 class BatchLoader(Dataset[list[MicroBatch]]):
     """Collates one rank's micro-batches. `loader[start, count]` is its share of those samples of the stream."""
@@ -53,21 +61,31 @@ class BatchLoader(Dataset[list[MicroBatch]]):
     """Whether an empty micro-batch gets a filler."""
     workers: int = 0
     pin: bool = False
+    by_length: Callable[[Sequence[int], bool], dealing.Deal] | None = None
+    """Takes the place of `split`: from the samples' lengths, and whether the task pads them, to their deal."""
 
     def __getitem__(self, span: tuple[int, int]) -> list[MicroBatch]:
-        start, count = span
-        sizes = self.split(count)
-        own = sizes[self.rank]
-        indices, seeds = self.draw(start + sum(map(sum, sizes[: self.rank])), sum(own))
+        indices, seeds = self.draw(*span)
         micro_batches = []
-        for size, end in zip(own, itertools.accumulate(own), strict=True):
-            if size:
-                micro_batches.append(self._collate(indices[end - size : end], seeds[end - size : end]))
+        for places in self.deal(indices)[self.rank]:
+            if places:
+                micro_batches.append(self._collate([indices[i] for i in places], [seeds[i] for i in places]))
             elif self.fill:
-                micro_batches.append(MicroBatch(self._collate(*self.draw(start, 1)).batch, filler=True))
+                micro_batches.append(MicroBatch(self._collate(indices[:1], seeds[:1]).batch, filler=True))
             else:
                 micro_batches.append(MicroBatch())
         return micro_batches
+
+    def deal(self, indices: Sequence[int]) -> dealing.Deal:
+        """Every rank's micro-batches, as places among the samples of one update."""
+        if self.by_length is None:
+            return dealing.in_order(self.split(len(indices)))
+        return self.by_length(self.lengths(indices), getattr(self.task, "pads", False) is True)
+
+    def lengths(self, indices: Sequence[int]) -> list[int]:
+        task: Any = self.task
+        seed_generators(indices[0] % 2**32)  # Every rank must find the same, even if fetching a sample is random.
+        return [_whole(task.length(self.samples[index]), "length", "the sample's tokens") for index in indices]
 
     def draw(self, start: int, count: int) -> tuple[list[int], list[int]]:
         return order.draw(self.seed, len(self.samples), self.shuffle, start, count)
@@ -78,13 +96,7 @@ class BatchLoader(Dataset[list[MicroBatch]]):
         batch = self.task.collate([self.samples[index] for index in indices], seeds)
         if batch is None:  # It would pass for an empty micro-batch.
             raise InputError("The task's collate returned None. Return the batch: a dict of tensors.")
-        count = self.task.count(batch)
-        try:
-            terms = operator.index(count)
-        except TypeError:
-            terms = -1
-        if terms < 0:
-            raise InputError(f"The task's count returned {count!r}. Return the number of loss terms, as an int.")
+        terms = _whole(self.task.count(batch), "count", "the number of loss terms")
         tokens = int(self.task.tokens(batch)) if has_method(self.task, "tokens") else 0
         return MicroBatch(batch, terms, tuple(indices), tokens=tokens)
 

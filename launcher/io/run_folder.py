@@ -6,6 +6,8 @@ from pathlib import Path
 CONFIG = "config.yaml"
 MODULES = "modules.json"
 METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+BASE = "base"
 
 
 def checkpoints(run: Path) -> list[Path]:

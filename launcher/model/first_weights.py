@@ -65,7 +65,7 @@ class FirstWeights:
             start.fill(name, offset, out)
         else:
             out.fill_(start)
-        if self._dtypes[name] != out.dtype:  # A master starts where the model's own 16-bit parameter would.
+        if self._dtypes[name].itemsize < out.itemsize:  # A master starts where the model's 16-bit parameter would.
             out.copy_(out.to(self._dtypes[name]))
 
     def _draw(self, distribution: Distribution, name: str, offset: int, out: Tensor) -> None:

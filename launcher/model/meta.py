@@ -74,9 +74,9 @@ def build(make: Callable[[], ModuleT], initialise: Initialise) -> ModuleT:
     return model if _deferring.get() else materialise(model, FirstWeights(initialise, model, torch.initial_seed()))
 
 
-def materialise(model: ModuleT, source: WeightSource) -> ModuleT:
-    """Gives every meta parameter CPU memory and its first values."""
-    for name, parameter in model.named_parameters():
+def materialise(model: ModuleT, source: WeightSource, prefix: str = "") -> ModuleT:
+    """Gives every meta parameter CPU memory and its first values. `prefix` is the name of `model` in a larger one."""
+    for name, parameter in model.named_parameters(prefix):
         if parameter.is_meta:
             source.fill(name, 0, values := torch.empty(parameter.numel(), dtype=parameter.dtype, device="cpu"))
             replace_data(parameter, values.view(parameter.shape))

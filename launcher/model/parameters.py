@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import torch
@@ -53,14 +53,24 @@ def _stays_fp32(module: nn.Module) -> bool:
 
 
 def describe(model: nn.Module, dtype: torch.dtype) -> list[TensorSpec]:
-    """The trainable parameters in backward order, taken as the reverse of their order in the model.
+    """The trainable parameters in backward order, taken as the reverse of their order in the model."""
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    _check(parameters)
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    dtypes = working_dtypes(model, parameters, dtype)
+    return [
+        TensorSpec(name, tuple(p.shape), dtypes[name], owners[id(p)] > 1) for name, p in reversed(parameters.items())
+    ]
+
+
+def working_dtypes(
+    model: nn.Module, parameters: Mapping[str, nn.Parameter], dtype: torch.dtype
+) -> dict[str, torch.dtype]:
+    """The dtypes that some of a model's parameters are held in, in a run of precision `dtype`.
 
     In fp32 every parameter keeps the dtype that the model gave it. In low precision they become `dtype`,
     except that norms, and the fp32 parameters of a model that mixes precisions itself, stay as they are.
     """
-    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    _check(parameters)
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     mixed = len({p.dtype for p in parameters.values()}) > 1
     norms = {id(p) for module in model.modules() if _stays_fp32(module) for p in module.parameters(recurse=False)}
 
@@ -69,9 +79,7 @@ def describe(model: nn.Module, dtype: torch.dtype) -> list[TensorSpec]:
         keeps = dtype == torch.float32 or (p.dtype == torch.float32 and (mixed or id(p) in norms or p._backward_hooks))
         return p.dtype if keeps else dtype
 
-    return [
-        TensorSpec(name, tuple(p.shape), working(p), tied=owners[id(p)] > 1) for name, p in reversed(parameters.items())
-    ]
+    return {name: working(p) for name, p in parameters.items()}
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -49,7 +49,7 @@ class Root(nn.Module):
             if self.stage is not None:
                 return (self.stage if method == "loss" else getattr(self.stage, method))(hidden, batch)
             result = getattr(task, method)(self.model, batch)
-        return as_loss(result) if method == "loss" else as_metrics(result)
+        return as_loss(result) if method == "loss" else as_metrics(result) if method == "metrics" else result
 
 
 def as_loss(value: object) -> Tensor:

@@ -1,6 +1,7 @@
 """One stage's part in an update. The accumulation steps are the micro-batches that fill the pipeline."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +55,13 @@ class Pipelined:
             return {}
         more = self._root(micro_batch.batch, "metrics", hidden) if has_method(self._root.stage, "metrics") else {}
         return {} if micro_batch.filler else {"eval_loss": output, **as_metrics(more)}
+
+    def call(self, batch: Batch, method: str) -> Any:
+        if self._last:
+            return self._root(batch, method, self._links.receive_forward())
+        self._forward(batch)
+        self._links.finish()
+        return None
 
     def _forward(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
         hidden = None if self._first else self._links.receive_forward().requires_grad_()

@@ -9,9 +9,11 @@ from gacc.launcher.build.sizes import Batching, total_steps
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config import checks
 from gacc.launcher.config.schema import Config
+from gacc.launcher.model import lora
 from gacc.launcher.plan.hardware import Hardware
 from gacc.launcher.plan.outline import brief
 from gacc.launcher.plan.records import Duration
+from gacc.launcher.plan.workload import Workload
 from gacc.launcher.strategies.pipeline import idle_share
 from gacc.launcher.task import Batch, has_method
 
@@ -20,13 +22,12 @@ UTILISATION = 0.4
 
 
 def estimate(
-    config: Config, hardware: Hardware, batching: Batching, task: Any, model: nn.Module, batch: Batch | None,
-    read_data: bool,
-) -> Duration | str:  # fmt: skip
+    config: Config, hardware: Hardware, load: Workload, task: Any, model: nn.Module, read_data: bool
+) -> Duration | str:
     """The whole run's duration, or what is needed to tell it. Call it before the model is split or traced."""
     if hardware.device == "cpu":
         return "it needs a GPU, such as --gpu h100"
-    needs = []
+    needs, batching, batch = [], load.batching, load.batch
     if hardware.tflops is None:
         low = hardware.precision != "fp32"
         needs.append("the GPU's speed, from --gpu NAME or --tflops" if low else "the speed in fp32, from --tflops")
@@ -38,7 +39,8 @@ def estimate(
         return f"it needs {'; '.join(needs)}"
 
     updates = config.train.steps or total_steps(config.train, len(training_samples(task)), batching.size, Progress())
-    tokens, flops_per_token = round(updates * batching.size * work[0] / batching.largest_micro_batch), work[1]
+    length = load.tokens_per_sample or work[0] / batching.largest_micro_batch
+    tokens, flops_per_token = round(updates * batching.size * length), work[1] * lora.work(config.lora)
     mfu, basis = (hardware.mfu, "--mfu") if hardware.mfu else _assumed_mfu(config, batching)
     gpu_seconds = tokens * flops_per_token / (mfu * hardware.tflops * 1e12)
     limit = checks.limit_seconds(config.slurm.time)

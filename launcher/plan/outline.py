@@ -1,6 +1,7 @@
 """A task's model, one micro-batch and the fused layers, as tensors that have shapes and no memory."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.build import instantiate
-from gacc.launcher.config.schema import Ops
+from gacc.launcher.config.schema import Config, Ops
 from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.model import lora
 from gacc.launcher.model.patching import patched
 from gacc.launcher.task import Batch, Task, has_method
 from gacc.ops import fused, projected_loss, rms_norm, rotary, stand_ins, swiglu
@@ -20,16 +22,14 @@ def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def build(task: Task, seed: int, samples: int, read_data: bool) -> tuple[nn.Module, Batch | None]:
-    """The model on the meta device, and a batch if the task has an outline or data may be read."""
-    batch = None
-    if read_data:
-        data = instantiate.training_samples(task)
-        batch = task.collate([data[index % len(data)] for index in range(samples)], list(range(samples)))
+def build(task: Task, config: Config, samples: int) -> tuple[nn.Module, Batch | None]:
+    """The model on the meta device, and a batch of that many samples if the task has an outline."""
     outline = task.outline if has_method(task, "outline") else None
+    takes_tokens = outline is not None and "tokens" in inspect.signature(outline).parameters
+    limit = {"tokens": config.accumulation.micro_tokens} if takes_tokens else {}
     try:
         with torch.device("meta"):
-            made = outline(samples) if outline else (instantiate.describe_model(task, seed), None)
+            made = outline(samples, **limit) if outline else (instantiate.describe_model(task, config.seed), None)
     except GaccError:
         raise
     except Exception as error:
@@ -40,7 +40,8 @@ def build(task: Task, seed: int, samples: int, read_data: bool) -> tuple[nn.Modu
         ) from None
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise InputError(f"The task's outline returned {type(made).__name__}. Return the model and a batch.")
-    return made[0], made[1] if batch is None else batch
+    lora.adapt(task, made[0], config.lora, config.seed)
+    return made[0], made[1]
 
 
 def _like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

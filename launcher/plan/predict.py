@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from gacc.launcher.build import lora
 from gacc.launcher.build.describe import describe
-from gacc.launcher.build.instantiate import instantiate, make_task_read_only
+from gacc.launcher.build.instantiate import instantiate, make_task_read_only, training_samples
 from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
-from gacc.launcher.build.sizes import Batching, batch_size, mesh_axes
+from gacc.launcher.build.loaders import deals_by_length
+from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes
 from gacc.launcher.config import checks, schema
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import frozen
 from gacc.launcher.model.parameters import DTYPES
-from gacc.launcher.plan import duration, outline, trace
+from gacc.launcher.plan import duration, outline, trace, workload
 from gacc.launcher.plan.hardware import Hardware
 from gacc.launcher.plan.host import HostModel
 from gacc.launcher.plan.records import Plan, Stage
@@ -37,20 +40,35 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     mesh = DryMesh(mesh_axes(config, hardware.ranks, hardware.per_node), hardware.device)
     optimizer, ranks = instantiate(config.optimizer, "optimizer"), mesh.size(*DATA)
     size = batch_size(config.batch, config.accumulation, ranks)
-    batching = Batching.of(instantiate(config.accumulation, "accumulation"), size, ranks)
+    batching = Batching.of(accumulation := instantiate(config.accumulation, "accumulation"), size, ranks)
     refused = {stage: why for stage in STAGES if (why := _refusal(config, stage))}
 
     task = make_task_read_only(config)
+    by_length = deals_by_length(config, task, accumulation)
+    read_data = read_data or (has_method(task, "is_quick_to_read") and task.is_quick_to_read())
     details: Any = task.describe_plan(read_data) if has_method(task, "describe_plan") else ({}, [])
     task_lines, task_notes = details
-    model, batch = outline.build(task, config.seed, batching.largest_micro_batch, read_data)
+    if read_data:  # First, as in training: it may decide the model's shapes.
+        training_samples(task)
+    model, batch = outline.build(task, config, batching.largest_micro_batch)
+    work = (
+        workload.from_data(config, task, accumulation, batching)
+        if read_data
+        else workload.from_outline(config, task, batching, batch)
+    )
+    batching, batch = work.batching, work.batch
     host = HostModel.of(hardware, config.checkpoint, task, model)
-    estimate = duration.estimate(config, hardware, batching, task, model, batch, read_data)
+    estimate = duration.estimate(config, hardware, work, task, model, read_data)
+    lora_lines, base = lora.summary(config.lora, model), frozen.parameters_of(model) if config.lora.rank else {}
+    if base:
+        frozen.hold_in(model, DTYPES[hardware.precision])
     whole = describe(config, mesh, task, model, DTYPES[hardware.precision], lambda: outline.fake_batch(batch or {}))
     whole.root.device = torch.device("cpu")  # Where the fake tensors are.
     trained = {tensor.name: tensor.dtype for tensor in whole.tensors}
     untrained = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if name not in trained}
-    saved = sum(untrained[name].nbytes for name in model.state_dict(keep_vars=True) if name in untrained)
+    saved = sum(
+        untrained[name].nbytes for name in model.state_dict(keep_vars=True) if name in untrained and name not in base
+    )
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         outline.fake_model(model, trained)
@@ -85,7 +103,8 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
         lines={
             **task_lines,
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
-            "batch": str(batching),
+            **lora_lines,
+            "batch": describe_deal(batching, config.accumulation) if by_length else str(batching),
             "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}",
             **pipeline.summary,
         },

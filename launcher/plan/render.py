@@ -52,6 +52,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "duration_unknown": plan.duration if isinstance(plan.duration, str) else None,
         "stages": stages,
         "refused_stages": {str(number): why for number, why in plan.refused.items()},
+        "lines": plan.lines,
         "notes": plan.notes,
     }
 
@@ -134,6 +135,7 @@ def _verdict(plan: Plan) -> list[str]:
     fix = (
         f"Use sharding.stage={fitting[0]}."
         if fitting
-        else "Try a lower accumulation.micro_batch, activation_checkpointing=true, more ranks or pipeline.stages."
+        else "Try a lower accumulation.micro_batch or micro_tokens, activation_checkpointing=true, more ranks or "
+        "pipeline.stages."
     )
     return [f"Stage {plan.stage} does not fit in {USABLE:.0%} of {size(gpu.memory)}. {fix}"]

@@ -29,6 +29,8 @@ class Outcome:
     """The last evaluation: `eval_loss` and the task's own metrics."""
     stop_reason: StopReason = StopReason.FINISHED
     """Why the run stopped. `finished` repeats its `is_final`."""
+    samples: list[Row] = field(default_factory=list)
+    """In `gacc eval`, each of `eval.prompts` with its `text`."""
 
 
 class Logger(Protocol):

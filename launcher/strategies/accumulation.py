@@ -1,14 +1,18 @@
 """How an update's samples are divided among ranks and micro-batches."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+from gacc.launcher.data import dealing
 from gacc.launcher.errors import InputError
 
 
 class Accumulation(Protocol):
+    """Optional: `deal(lengths, ranks, padded)` takes the place of `split` for a task with `length(sample)`."""
+
     def split(self, samples: int, ranks: int) -> list[list[int]]:
         """For each rank, the sizes of its micro-batches. They add up to `samples`; any may be 0."""
 
@@ -26,6 +30,23 @@ def checked_split(accumulation: Accumulation, samples: int, ranks: int) -> list[
     return [[step[rank] for step in steps] for rank in range(ranks)]
 
 
+def deals(accumulation: Accumulation) -> bool:
+    """Whether a strategy deals by length. A subclass that overrides only `split` means its sizes to hold."""
+    owner = next((kind for kind in type(accumulation).__mro__ if {"deal", "split"} & vars(kind).keys()), object)
+    return "deal" in vars(owner)
+
+
+def checked_deal(accumulation: Any, lengths: Sequence[int], padded: bool, ranks: int) -> dealing.Deal:
+    """The strategy's deal, checked, with rows of one length whose empty micro-batches come last."""
+    rows = [[list(part) for part in row if len(part)] for row in accumulation.deal(lengths, ranks, padded)]
+    if len(rows) != ranks or sorted(place for row in rows for part in row for place in part) != [*range(len(lengths))]:
+        raise InputError(
+            f"accumulation._target_: deal must give {ranks} lists of micro-batches that hold each place from 0 to "
+            f"{len(lengths) - 1} once, and gave {rows}."
+        )
+    return [row + [[] for _ in range(max(map(len, rows)) - len(row))] for row in rows]
+
+
 def divide(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
@@ -34,8 +55,16 @@ def divide(total: int, parts: int) -> list[int]:
 class EvenSplit:
     steps: int | Literal["auto"] = "auto"
     micro_batch: int = 16
+    micro_tokens: int | None = field(default=None, kw_only=True)
 
     def split(self, samples: int, ranks: int) -> list[list[int]]:
         shares = divide(samples, ranks)
         steps = -(-shares[0] // self.micro_batch) if self.steps == "auto" else min(self.steps, max(shares[0], 1))
         return [divide(share, steps) for share in shares]
+
+    def deal(self, lengths: Sequence[int], ranks: int, padded: bool) -> dealing.Deal:
+        steps, most = (
+            len(self.split(len(lengths), ranks)[0]),
+            self.micro_batch if self.steps == "auto" else len(lengths),
+        )
+        return dealing.by_tokens(lengths, ranks, steps, most, self.micro_tokens, padded)

@@ -1,7 +1,7 @@
 """Running one rank's micro-batches through the model."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.io.trace import phase
 from gacc.launcher.model.root import Root
-from gacc.launcher.task import has_method
+from gacc.launcher.task import Batch, has_method
 
 
 class Runner(Protocol):
@@ -19,6 +19,9 @@ class Runner(Protocol):
 
     def evaluate(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         """The sums that this rank adds to an evaluation."""
+
+    def call(self, batch: Batch, method: str) -> Any:
+        """What `method` of the task, or of the last pipeline stage, returns. None on the other stages."""
 
 
 class Sequential:
@@ -50,3 +53,6 @@ class Sequential:
         if has_method(self._root.task, "metrics"):
             sums |= self._root(micro_batch.batch, "metrics")
         return {} if micro_batch.filler else sums
+
+    def call(self, batch: Batch, method: str) -> Any:
+        return self._root(batch, method)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.build.job import Job, build_job
-from gacc.launcher.checkpoint import directory
+from gacc.launcher.checkpoint import base, directory
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.config.schema import Config, Sgd
 from gacc.launcher.data import order
@@ -19,6 +19,7 @@ from gacc.launcher.io import run_folder
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.report.records import Outcome
 from gacc.launcher.task import has_method
+from gacc.launcher.training import sampling
 from gacc.launcher.training.guards.start import compare_metrics
 
 
@@ -66,9 +67,12 @@ def score(config: Config, world: World) -> Outcome:
     if reader is not None:  # The task finds the assets that the run kept.
         config = config.in_folder(run_folder.run_of(reader.folder))
     # No update is made, so there need be no moments and no compiled optimizer.
-    job = build_job(config.override({"optimizer": Sgd(), "ops.backend": "torch"}), world, blank=reader is not None)
-    if job.state.eval is None:
+    config, frozen = config.override({"optimizer": Sgd(), "ops.backend": "torch"}), base.of(reader)
+    job = build_job(config, world, blank=reader is not None, base=frozen)
+    sampling.check(job)
+    if job.state.eval is None and not config.eval.prompts:
         raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")
     if reader is not None:
         job.state.load(reader, moments=False, exact=True)
-    return Outcome(0 if reader is None else reader.manifest.progress.step, scores=evaluate(job))
+    step = 0 if reader is None else reader.manifest.progress.step
+    return Outcome(step, scores={} if job.state.eval is None else evaluate(job), samples=sampling.sample(job))

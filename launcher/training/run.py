@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gacc.launcher.build.job import Job, build_job
 from gacc.launcher.build.loggers import build_loggers
-from gacc.launcher.checkpoint import directory, resume
+from gacc.launcher.checkpoint import base, directory, resume
 from gacc.launcher.checkpoint.save import Saver
 from gacc.launcher.cluster import signals, watchdog
 from gacc.launcher.cluster.stop import StopReason
@@ -20,11 +20,11 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.trace import phase
-from gacc.launcher.report import jsonl, throughput
+from gacc.launcher.report import jsonl, samples, throughput
 from gacc.launcher.report.profiler import Profiler
 from gacc.launcher.report.records import Logger, Outcome, Plan
 from gacc.launcher.report.session import reporting
-from gacc.launcher.training import divergence
+from gacc.launcher.training import divergence, sampling
 from gacc.launcher.training.evaluation import evaluate
 from gacc.launcher.training.guards import start as guards
 from gacc.launcher.training.statistics import Requests
@@ -52,6 +52,7 @@ class Run:
         job, progress = self._job, self._progress
         stream = job.state.train.stream(progress.position)
         reason = StopReason.FINISHED if progress.step == job.steps else None
+        sampling.check(job)
         if reason is None:
             self._evaluate_if_due()  # A stop leaves out the evaluation, to save sooner.
         if progress.attempt == 0:
@@ -129,11 +130,15 @@ class Run:
         """Evaluates if that is due, and returns whether it gave the lowest loss so far."""
         job, progress = self._job, self._progress
         due = progress.step == job.steps or _is_due(job.config.eval.every, progress.step)
-        if job.state.eval is None or not due or progress.evaluated == progress.step:
+        if (job.state.eval is None and not job.config.eval.prompts) or not due or progress.evaluated == progress.step:
             return False
-        progress.scores, progress.evaluated = evaluate(job, guarded=not progress.evaluated), progress.step
-        self._write("eval", **progress.scores)
-        loss = progress.scores["eval_loss"]
+        if job.state.eval is not None:
+            progress.scores = evaluate(job, guarded=not progress.evaluated)
+            self._write("eval", **progress.scores)
+        rows, progress.evaluated = sampling.sample(job), progress.step
+        if job.world.rank == 0:
+            samples.record(Path(job.config.run.dir) if job.config.run.dir else None, progress.step, rows)
+        loss = progress.scores.get("eval_loss")
         if loss is None or not loss < (math.inf if progress.best is None else progress.best):
             return False
         progress.best = loss
@@ -153,7 +158,8 @@ def _restore(config: Config, world: World, folder: Path) -> Job:
     other = None
     if own is None and settings.init_from:
         other = directory.open_path(Path(settings.init_from), "checkpoint.init_from=", world)
-    job = build_job(config, world, own.manifest if own else None, blank=own is not None)
+    frozen = base.of(own or other) if config.lora.rank else None
+    job = build_job(config, world, own.manifest if own else None, blank=own is not None, base=frozen)
     if own is not None:
         resume.resume(job.state, own, job.steps, settings.allow_new_data)
         job.summary["resumed"] = f"from {own.folder.name}"
@@ -161,6 +167,8 @@ def _restore(config: Config, world: World, folder: Path) -> Job:
         resume.init_from(job.state, other, settings)
         job.summary["starts from"] = str(other.folder)
     if world.rank == 0:
+        if own is None and frozen is not None and job.state.lora is not None:
+            base.keep(frozen, job.state.lora.base, folder)
         directory.tidy(folder, own.folder if own else None)
     world.gather(None)
     return job
@@ -177,6 +185,7 @@ def train(config: Config, world: World) -> Outcome:
             try:
                 load.write(config, folder / run_folder.CONFIG)
                 jsonl.rewind(folder, progress.attempt, progress.evaluated)
+                samples.rewind(folder, progress.evaluated)
             except OSError as error:
                 raise InputError(f"Cannot write in {folder}: {error.strerror}. Make room, or move the run.") from None
         logger.open(Plan(folder, job.steps, progress.step, job.summary))

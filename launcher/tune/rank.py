@@ -6,6 +6,7 @@ import time
 
 from gacc.launcher.build.job import build_job
 from gacc.launcher.config.schema import Config
+from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import GaccError
 from gacc.launcher.model.parameters import DTYPES
@@ -24,6 +25,7 @@ def time_updates(config: Config, world: World, window_s: float) -> Timing:
     job = build_job(config, world)
     step, stream = Step(job), job.state.train.stream()
     times: list[float] = []
+    tokens: list[int] = []
     skips, enough = 0, False
     while not enough:
         started, timed = time.perf_counter(), times[WARM_UP:]
@@ -31,12 +33,16 @@ def time_updates(config: Config, world: World, window_s: float) -> Timing:
         attempt = step.run(next(stream), min(len(times), job.steps - 1), requests)
         if attempt.applied:
             times.append(time.perf_counter() - started)
+            tokens.append(attempt.totals.tokens)
         elif (skips := skips + 1) > _SKIPS + len(times):
             raise GaccError(f"{skips} updates were skipped, so there is nothing to time. `gacc train` says why.")
         enough = attempt.applied and attempt.totals.requests.stop
     job.state.engine.wait()
 
     timed = times[WARM_UP:]
+    if job.state.train.by_length and all(tokens):  # Updates differ in size, and trials in how many they reach.
+        usual = statistics.mean(tokens[: WARM_UP + FEWEST])
+        timed = [seconds * usual / count for seconds, count in zip(timed, tokens[WARM_UP:], strict=True)]
     low, median, high = statistics.quantiles(timed, method="inclusive")
     return Timing(
         seconds=median,
@@ -44,4 +50,5 @@ def time_updates(config: Config, world: World, window_s: float) -> Timing:
         peak_bytes=max(world.gather(throughput.peak_memory(world.device))),
         buckets=max(world.gather(len(getattr(job.state.engine, "buckets", job.tensors)))),
         gradient_mb=sum(spec.numel for spec in job.tensors) * DTYPES[config.accumulation.dtype].itemsize / 2**20,
+        tokens=max(tokens) // job.state.mesh.size(*DATA),
     )

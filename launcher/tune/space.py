@@ -8,6 +8,8 @@ from gacc.launcher.config.keys import default_target
 from gacc.launcher.config.nodes import Slot
 from gacc.launcher.config.schema import Config
 
+FEWEST_TOKENS = 32
+
 Setting = dict[str, int | float | str]
 """Overrides, by key. The empty one is the config as it was given."""
 Ladder = list[Setting]
@@ -23,6 +25,8 @@ class Timing:
     peak_bytes: int = 0
     buckets: int = 1
     gradient_mb: float = 0.0
+    tokens: int = 0
+    """The most tokens that a rank had in an update."""
 
 
 Axis = Callable[[Setting, Timing], list[Ladder]]
@@ -42,9 +46,10 @@ class Space:
         self.left_out: dict[str, str] = {}
         """Why a key is not measured."""
 
+        self._size_key = "accumulation.micro_tokens" if config.accumulation.micro_tokens else "accumulation.micro_batch"
         alone = "there is one data-parallel rank" if self._data == 1 else None
         for key, axis in {
-            "accumulation.micro_batch": self._micro,
+            self._size_key: self._micro,
             "sharding.stage": self._stage,
             "bucket.size_mb": self._bucket,
             "groups.reduce": self._reduce,
@@ -68,6 +73,9 @@ class Space:
 
     def _sizes(self, factor: float) -> Ladder:
         """Micro-batch sizes, each with `factor` times as many accumulation steps as the one before."""
+        if tokens := self._config.accumulation.micro_tokens:
+            limits = (round(tokens / factor**power) for power in range(1, 6))
+            return [{self._size_key: limit} for limit in limits if limit >= FEWEST_TOKENS]
         by_size: Setting = {} if self._config.accumulation.steps == "auto" else {"accumulation.steps": "auto"}
         steps = (max(1, round(self._steps() * factor**power)) for power in range(self._share.bit_length() + 1))
         sizes = list(dict.fromkeys(math.ceil(self._share / count) for count in steps))
@@ -78,16 +86,20 @@ class Space:
 
     def smaller(self) -> Iterator[Setting]:
         """Settings that need ever less memory, for a config that does not fit as it is."""
-        sizes = self._sizes(2) if "accumulation.micro_batch" in self.axes else []
+        sizes = self._sizes(2) if self._size_key in self.axes else []
         yield from sizes
         for stage in self._stages() if "sharding.stage" in self.axes else ():
             if stage > self._config.sharding.stage:
                 yield (sizes[-1] if sizes else {}) | {"sharding.stage": stage}
 
     def _micro(self, best: Setting, timing: Timing) -> list[Ladder]:
-        if "accumulation.micro_batch" in best:  # The larger ones did not fit.
+        if self._size_key in best:  # The larger ones did not fit.
             return []
-        return [self._sizes(0.5), self._sizes(2)]
+        larger, smaller = self._sizes(0.5), self._sizes(2)
+        if self._config.accumulation.micro_tokens and timing.tokens:  # A limit that no micro-batch meets is idle.
+            larger = [each for each in larger if int(each[self._size_key]) < 2 * timing.tokens]
+            smaller = [each for each in smaller if int(each[self._size_key]) < timing.tokens]
+        return [larger, smaller]
 
     def _stage(self, best: Setting, timing: Timing) -> list[Ladder]:
         if "sharding.stage" in best:

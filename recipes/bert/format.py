@@ -42,4 +42,5 @@ BERT = Format(
         "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
         "cls.predictions.decoder.bias": "cls.predictions.bias",
     },
+    decoder="cls.predictions.decoder",
 )

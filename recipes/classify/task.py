@@ -51,6 +51,9 @@ class BertClassifier(BertTask):
         same = self.source is None or _has_these_labels(self.source, names)
         return self.started(lambda shape: Bert(shape, len(names)), new=() if same else ("head.classifier",))
 
+    def untrained(self, model: Bert) -> list[str]:
+        return [name for name, _ in model.head.named_parameters("head")]
+
     def costs(self, shape: Shape) -> Costs:
         length = self.data.seq_len
         return Costs(shape.block_flops(length), shape.block_flops(length, 1 / length), 6 * shape.hidden**2 / length)
@@ -98,6 +101,11 @@ class HfClassifier(HfTask):
         self._reads_padding = trials.reads_padding(partial(self.logits, model), rows, self.pad_id or 0)
         with trials.statistics_restored(model):  # Reformer takes rows of any length only in eval mode.
             self.logits(model.train(), {"tokens": rows, "mask": torch.ones_like(rows, dtype=torch.bool)})
+
+    def untrained(self, model: Any) -> list[str]:
+        """The head, and the pooler, which the files of a masked LM lack."""
+        body = {id(p) for name, p in model.base_model.named_parameters() if not name.startswith("pooler.")}
+        return [name for name, p in model.named_parameters() if id(p) not in body]
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """The blocks to shard: none if rows run alone, since ranks would call each a different number of times."""

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gacc.launcher.checkpoint.lazy_state import LazyState
+from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
+from gacc.launcher.model import lora
 from gacc.recipes.common.layers import ACTIVATIONS
 from gacc.recipes.common.shape import Shape, require_agreement
 from gacc.recipes.pretrained import weights
@@ -21,6 +22,7 @@ from gacc.recipes.settings import Model
 State = Mapping[str, Tensor]
 _IGNORED = re.compile(r"^(cls|pooler|classifier|score|qa_outputs|multiple_choice_head)\.|_ids$|\.attn\.(masked_)?bias$")
 """Stored tensors that may go unused without a warning: other tasks' heads, and buffers that older files hold."""
+_DECODER = "head.decoder.weight"
 _USE_HF = "Train it with +recipe=hf."
 
 
@@ -44,6 +46,8 @@ class Format:
     """
     ties: Mapping[str, str]
     """Maps a stored name to that of the tensor which it is tied to."""
+    decoder: str
+    """The name in `transformers` of the layer that gives the logits."""
     not_a_head: tuple[str, ...] = ()
     """Modules that gacc has in the head and `transformers` has in the body."""
     transposed: bool = False
@@ -123,21 +127,36 @@ class Format:
                 raise source.error(f"its {alias} differs from {tied_to}, and gacc's own model ties them. {_USE_HF}")
 
     def save(self, state: State, config: Mapping[str, Any], folder: Path) -> None:
-        lazy, tensors = LazyState.of(state), {}
-        for name, tensor in lazy.tensors.items():
-            theirs = [] if name == "head.decoder.weight" else self._their_names(name)  # Tied to the embeddings.
-            for index, their_name in enumerate(theirs):
-                part = tensor.map(partial(_chunk, index, len(theirs)))
-                tensors[their_name] = part.map(Tensor.t) if self._is_transposed(name) else part
+        lazy = LazyState.of(state)
+        tied = lazy.ties(_DECODER, "embeddings.tokens.weight")  # A merged adapter on the decoder unties it.
+        renamed = self.renamed(lazy.tensors)
+        tensors = {name: x for name, x in renamed.items() if not (tied and name.startswith(f"{self.decoder}."))}
         replace(lazy, tensors=tensors).save(folder)
-        config = {key: value for key, value in config.items() if key != "torch_dtype"}
+        config = {key: value for key, value in config.items() if key != "torch_dtype"} | {"tie_word_embeddings": tied}
         config["dtype"] = str(lazy.tensors["embeddings.tokens.weight"].like.dtype).removeprefix("torch.")
         (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
+    def renamed(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """Tensors, adapters among them, as `transformers` and `peft` hold them. Joined layers share one `lora_A`."""
+        found = {}
+        for name, tensor in tensors.items():
+            module, kind = re.split(r"\.(?=(?:lora_[AB]\.)?\w+$)", name, maxsplit=1)
+            if module == "head.decoder":
+                found[f"{self.decoder}.{kind}"] = tensor
+            theirs = self.their_modules(module) if module != "head.decoder" or kind == "bias" else []
+            for index, their in enumerate(theirs):
+                part = tensor if kind == lora.DOWN else tensor.map(partial(_chunk, index, len(theirs)))
+                turns = self._is_transposed(name) and not lora.is_adapter(name)
+                found[f"{their}.{kind}"] = part.map(Tensor.t) if turns else part
+        return found
+
+    def their_modules(self, module: str) -> list[str]:
+        numbers = re.findall(r"\d+", module)
+        return [their.format(*numbers) for their in self.modules[re.sub(r"\d+", "{}", module)]]
+
     def _their_names(self, name: str) -> list[str]:
         module, _, kind = name.rpartition(".")
-        numbers = re.findall(r"\d+", module)
-        return [f"{their.format(*numbers)}.{kind}" for their in self.modules[re.sub(r"\d+", "{}", module)]]
+        return [f"{their}.{kind}" for their in self.their_modules(module)]
 
     def _canonical(self, name: str) -> str:
         """A stored name without `prefix`, and with `weight` and `bias` for the `gamma` and `beta` of older files."""

@@ -1,5 +1,6 @@
 """What an export carries beside its weights, so that `transformers` gives the score that gacc reported."""
 
+import copy
 import json
 import logging
 from dataclasses import dataclass
@@ -32,11 +33,28 @@ class Export:
             if self.source and (settings := self.source.settings(name)) is not None:
                 _write(folder / name, settings)
         if self.corpus.style == "causal":
-            self._write_special_ids(config, folder)
+            generation = self._generation(config)
+            if self.source is None or self.corpus.data.tokenizer is not None:
+                _write(folder / "config.json", config)
+            _write(folder / GENERATION, generation)
         self._write_tokenizer(config, folder)
 
-    def _write_special_ids(self, config: dict[str, Any], folder: Path) -> None:
-        """Writes the special ids, so that generation stops at the token that ended each document in training."""
+    def complete_adapter(self, folder: Path) -> None:
+        """Adds the tokenizer and the end tokens to a folder that holds an adapter."""
+        config = copy.deepcopy(self.source.config) if self.source else {}
+        if self.corpus.style == "causal":
+            _write(folder / GENERATION, self._generation(config))
+        self._write_tokenizer(config, folder)
+
+    def end_ids(self) -> list[int]:
+        """The ids at which generation stops."""
+        return _listed(self._generation(copy.deepcopy(self.source.config) if self.source else {}).get("eos_token_id"))
+
+    def _generation(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The settings for generation, which stops at the token that ended each document or turn in training.
+
+        With a tokenizer other than the model's own, it also puts the special ids right in `config`.
+        """
         tokenizer, text_config = self.corpus.tokenizer, config.get("text_config") or config
         stored = self.source and self.source.settings(GENERATION)
         generation = stored or {key: text_config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
@@ -47,12 +65,10 @@ class Export:
             generation |= ids | {"pad_token_id": tokenizer.pad_id}
             for settings in config, text_config:
                 settings |= {key: id for key, id in ids.items() if key in settings or settings is text_config}
-            _write(folder / "config.json", config)
-        elif end is not None:
-            ends = generation.get("eos_token_id")
-            ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
-            generation |= {} if end in ends else {"eos_token_id": [*ends, end] if ends else end}
-        _write(folder / GENERATION, generation)
+        ends = _listed(generation.get("eos_token_id"))
+        if (trained := self.corpus.end_id()) is not None and trained not in ends:
+            generation["eos_token_id"] = [*ends, trained] if ends else trained
+        return generation
 
     def _write_tokenizer(self, config: dict[str, Any], folder: Path) -> None:
         tokenizer = self.corpus.tokenizer
@@ -91,6 +107,10 @@ class Export:
         except Exception as error:  # Each class fails in its own way.
             return f"fails ({first_line(error)})"
         return None if ids == self.corpus.tokenizer.backend.encode(_SAMPLE).ids else "gives other ids than were trained"
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
 def _write(path: Path, settings: dict[str, Any]) -> None:

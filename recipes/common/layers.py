@@ -47,9 +47,14 @@ def hits(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def pick(hidden: Tensor, positions: Tensor | None) -> Tensor:
-    """The rows of `hidden` [batch, length, width] at `positions` [batch, k]; all of them for None."""
+    """The rows of `hidden` [batch, length, width] at `positions`; all of them for None.
+
+    `positions` is [batch, k], or [k] to count through the whole batch.
+    """
     if positions is None:
         return hidden
+    if positions.dim() == 1:
+        return hidden.flatten(0, 1).index_select(0, positions)
     return hidden.gather(1, positions.unsqueeze(-1).expand(-1, -1, hidden.size(-1)))
 
 

@@ -10,12 +10,13 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch
 from gacc.recipes.common import stack
 from gacc.recipes.common.conversion import Format, State
-from gacc.recipes.common.layers import hits, start
+from gacc.recipes.common.layers import hits, pick, start
 from gacc.recipes.common.shape import Shape, require_room
 from gacc.recipes.common.stack import Costs, Stack
 from gacc.recipes.common.text_task import TextTask
@@ -100,6 +101,9 @@ class NativeTask(TextTask):
         logits = model(batch["tokens"], batch.get("positions"), batch.get("mask"))
         return {model.head.metric: hits(logits, batch["labels"])}
 
+    def next_tokens(self, model: Stack, batch: Batch) -> Tensor:
+        return pick(model(batch["tokens"]), batch["positions"]).argmax(-1)
+
     def flops_per_token(self, model: Stack) -> float:
         costs = self.costs(model.shape)
         return (model.shape.layers - 1) * costs.block + costs.last_block + costs.head
@@ -113,3 +117,14 @@ class NativeTask(TextTask):
         }
         self.format.save(state, inherited | self.format.config(self.shape()) | self.export_settings(), folder)
         self.complete_export(folder)
+
+    def export_adapter(self, adapter: PeftAdapter, folder: Path) -> None:
+        form = self.format
+        whole = [
+            their
+            for name in adapter.whole
+            for their in ([form.decoder] if name == "head.decoder" else form.their_modules(name))
+        ]
+        super().export_adapter(
+            PeftAdapter(adapter.settings, form.renamed(adapter.tensors), whole, form.transposed), folder
+        )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch
-from gacc.recipes.common.layers import hits
+from gacc.recipes.common.layers import hits, pick
 from gacc.recipes.common.shape import Shape
 
 
@@ -85,6 +85,10 @@ class LastStage(Stage):
     def metrics(self, hidden: Tensor | None, batch: Batch) -> dict[str, Tensor]:
         logits = self.head(self.encode(hidden, batch, batch.get("positions")))
         return {self.head.metric: hits(logits, batch["labels"])}
+
+    def next_tokens(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        logits: Tensor = self.head(pick(self.encode(hidden, batch, None), batch["positions"]))
+        return logits.argmax(-1)
 
 
 def balance(layers: int, count: int, costs: Costs) -> list[int]:

@@ -12,10 +12,11 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
+from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.config.nodes import Node
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Split
-from gacc.recipes.common import batches
+from gacc.recipes.common import batches, generation
 from gacc.recipes.common.export import Export
 from gacc.recipes.common.masking import predicted
 from gacc.recipes.pretrained.source import Pretrained
@@ -120,6 +121,19 @@ class TextTask(ABC):
     def tokens(self, batch: Batch) -> int:
         return int(batch["mask"].sum()) if "mask" in batch else batch["tokens"].numel()
 
+    def workload(self) -> tuple[int, float]:
+        """The length of the sequence that the mean token is in, and the share of tokens that reach the head."""
+        return self.data.seq_len, 1.0
+
+    def generate(self, prompts: Sequence[str], most: int, predict: generation.Predict) -> list[str]:
+        if self.style != "causal":
+            raise InputError(f"eval.prompts is set, and a {self.title()} continues no text. Leave the key out.")
+        rows, ends = [self.corpus.prompt(text) for text in prompts], self._export().end_ids()
+        settings = self.source.config.get("text_config", self.source.config) if self.source else {}
+        context = max(settings.get("max_position_embeddings") or settings.get("n_positions") or 0, self.data.seq_len)
+        new = generation.continued(rows, most, ends, context, predict)
+        return [self.corpus.continuation(row, ids) for row, ids in zip(rows, new, strict=True)]
+
     def fingerprint(self) -> str:
         return self.corpus.fingerprint()
 
@@ -160,7 +174,19 @@ class TextTask(ABC):
         return {}, ["A tokenizer that is yet to be trained counts at its largest size. --read-data trains it."]
 
     def complete_export(self, folder: Path) -> None:
-        Export(self.corpus, self.source, self.pad_id if self.style == "labelled" else None).complete(folder)
+        self._export().complete(folder)
+
+    def export_adapter(self, adapter: PeftAdapter, folder: Path) -> None:
+        has_base = self.source is not None and self.keys.init == "pretrained" and not adapter.settings.base_is_kept
+        if not has_base:
+            log.warning("This adapter's base is not a model.pretrained, so its adapter_config.json names none.")
+        name = self.source.name if self.source and has_base else None
+        kind = {"causal": "CAUSAL_LM", "labelled": "SEQ_CLS"}.get(self.style)
+        adapter.save(folder, str(Path(name).absolute()) if name and Path(name).exists() else name, kind)
+        self._export().complete_adapter(folder)
+
+    def _export(self) -> Export:
+        return Export(self.corpus, self.source, self.pad_id if self.style == "labelled" else None)
 
     def describe(self) -> dict[str, str]:
         random = ", only its shape and tokenizer" if self.keys.init == "random" else ""

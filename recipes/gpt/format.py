@@ -32,6 +32,7 @@ GPT2 = Format(
         "head.norm": ("transformer.ln_f",),
     },
     ties={"lm_head.weight": "wte.weight"},
+    decoder="lm_head",
     not_a_head=("head.norm",),
     transposed=True,
 )

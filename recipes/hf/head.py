@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gacc.ops import direct
+from gacc.recipes.common.layers import pick
 
 
 class PendingLogits(Tensor):
@@ -81,6 +82,23 @@ def postponed(head: nn.Linear) -> Iterator[None]:
         del vars(head)["forward"]
         if replaced is not None:
             vars(head)["forward"] = replaced
+
+
+@contextlib.contextmanager
+def narrowed(model: Any, shape: torch.Size, positions: Tensor) -> Iterator[Callable[[], bool]]:
+    """Gives the head, whatever it is, only the rows at `positions` of tokens of that shape. Yields whether it did."""
+    calls: list[None] = []
+
+    def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        if len(inputs) != 1 or inputs[0].shape[:-1] != shape:
+            return None
+        calls.append(None)
+        return (pick(inputs[0], positions)[None],)
+
+    head = model.get_output_embeddings()
+    is_reached = isinstance(head, nn.Module) and _is_reached(head, model)
+    with head.register_forward_pre_hook(narrow) if is_reached else contextlib.nullcontext():
+        yield lambda: bool(calls)
 
 
 def _modes() -> tuple[bool, ...]:

@@ -153,8 +153,12 @@ class HfTask(TextTask):
         except (ValueError, AssertionError, IndexError, TypeError, AttributeError, NotImplementedError) as error:
             raise self.library.failed(error) from None
 
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        """The arguments of a language model's forward."""
+        return {"input_ids": batch["tokens"]}
+
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self._logits(self.run(model, input_ids=batch["tokens"]).logits, batch)
+        return self._logits(self.run(model, **self.inputs(batch)).logits, batch)
 
     def _logits(self, logits: Tensor, batch: Batch) -> Tensor:
         if self.style == "masked" and logits.size(1) > batch["tokens"].size(1):  # Perceiver fills all its positions.
@@ -166,8 +170,12 @@ class HfTask(TextTask):
     def _predict(self, model: nn.Module, batch: Batch) -> tuple[Any, Tensor | Projection]:
         """The model's output, and its logits at the predicted positions: still to be computed, if its head is plain."""
         decoder = None if self._has_plain_head is False else head.plain_head(model)
+        if decoder is None and (positions := batch.get("positions")) is not None and positions.dim() == 1:
+            with head.narrowed(model, batch["tokens"].shape, positions) as is_narrowed:
+                output = self.run(model, **self.inputs(batch))
+            return output, output.logits.flatten(0, -2) if is_narrowed() else self._logits(output.logits, batch)
         with head.postponed(decoder) if decoder else contextlib.nullcontext():
-            output = self.run(model, input_ids=batch["tokens"])
+            output = self.run(model, **self.inputs(batch))
         if isinstance(logits := output.logits, head.PendingLogits):
             if logits.computed is None and logits.hidden.shape[:-1] == batch["tokens"].shape:
                 return output, Projection(pick(logits.hidden, batch.get("positions")), logits.head)
@@ -208,22 +216,25 @@ class HfTask(TextTask):
 
     def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         name = "masked_accuracy" if self.style == "masked" else "accuracy"
+        return {name: (self.next_tokens(model, batch) == batch["labels"]).sum()}
+
+    def next_tokens(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The likeliest token, or class, at each predicted position."""
         has_own_logits = type(self).logits is not HfTask.logits
         logits = self.logits(model, batch) if has_own_logits else self._predict(model, batch)[1]
-        best = fused.linear_argmax(*logits) if isinstance(logits, Projection) else logits.argmax(-1)
-        return {name: (best == batch["labels"]).sum()}
+        return fused.linear_argmax(*logits) if isinstance(logits, Projection) else logits.argmax(-1)
 
     def flops_per_token(self, model: nn.Module) -> float:
         """Every matrix outside the embeddings once, a token's share of stacked experts, and full attention."""
         config = self.library.config().get_text_config()
-        weights = 0.0
+        (length, predicted), output, weights = self.workload(), cast(Any, model).get_output_embeddings(), 0.0
         for module in model.modules():
             for parameter in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
                 if parameter.dim() == 3 and (active := getattr(config, "num_experts_per_tok", None)):
                     weights += parameter.numel() * active / parameter.size(0)
                 elif parameter.dim() > 1:
-                    weights += parameter.numel()
-        keys = (self.data.seq_len + 1) / 2 if self.style == "causal" else self.data.seq_len
+                    weights += parameter.numel() * (predicted if module is output else 1)
+        keys = (length + 1) / 2 if self.style == "causal" else length
         attending = getattr(config, "num_hidden_layers", 0) if hasattr(config, "num_attention_heads") else 0
         return 6 * weights + 12 * attending * getattr(config, "hidden_size", 0) * keys
 

@@ -109,16 +109,16 @@ class _Qwen3(_Qwen2):
         return super().particulars() | biases | {"qk_norm": True}
 
 
-_TYPES: dict[str, type[_Config]] = {"llama": _Llama, "mistral": _Mistral, "qwen2": _Qwen2, "qwen3": _Qwen3}
+TYPES: dict[str, type[_Config]] = {"llama": _Llama, "mistral": _Mistral, "qwen2": _Qwen2, "qwen3": _Qwen3}
 
 
 def read(source: Pretrained) -> Shape:
     """The shape that a model's `config.json` describes. Raises `Unsupported` unless every key is accounted for."""
     if not isinstance(kind := source.config.get("model_type"), str):
-        raise source.error(f"its config.json has no model_type. gacc's own Llama computes {', '.join(_TYPES)}.")
-    if kind not in _TYPES:
+        raise source.error(f"its config.json has no model_type. gacc's own Llama computes {', '.join(TYPES)}.")
+    if kind not in TYPES:
         raise Unsupported(source, "model_type", kind)
-    config = _validated(_TYPES[kind], source.config, source)
+    config = _validated(TYPES[kind], source.config, source)
     rotary = _rope(config, source)
     for key, value in source.config.items():
         if not (key in type(config).model_fields or key == _QUANTISATION or is_harmless(key, value)):
@@ -208,7 +208,7 @@ def written(shape: Shape, inherited: Mapping[str, Any], dtype: str) -> dict[str,
     kept = {key: value for key, value in inherited.items() if key not in ("rope_parameters", _QUANTISATION)}
     return kept | {
         "model_type": kind,
-        "architectures": [_TYPES[kind].architecture],
+        "architectures": [TYPES[kind].architecture],
         "dtype": dtype,
         "torch_dtype": dtype,
         "vocab_size": shape.vocab_size,

@@ -4,12 +4,31 @@ Parameters have the names that `transformers` gives them, so files load and expo
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gacc.ops import fused
-from gacc.recipes.llama.attention import Context, attend
+from gacc.recipes.common.attention import Packing, Visibility, attend
+from gacc.recipes.common.layers import pick
 from gacc.recipes.llama.shape import Shape
+
+
+class Context(NamedTuple):
+    """Where a batch's tokens stand and which may see each other. A forward makes one, which all its blocks share."""
+
+    cos: Tensor
+    sin: Tensor
+    full: Visibility
+    sliding: Visibility
+
+    @classmethod
+    def of(cls, hidden: Tensor, shape: Shape, packing: Packing | None = None) -> "Context":
+        """The context of `hidden` [batch, length, width]. With no `packing`, each row is one sequence."""
+        positions = torch.arange(hidden.size(1), device=hidden.device) if packing is None else packing.positions[0]
+        sliding = Visibility.of(hidden, packing, shape.window if any(shape.sliding) else None)
+        return cls(*shape.rope.table(positions, shape.head_dim), Visibility(packing), sliding)
 
 
 class Attention(nn.Module):
@@ -23,15 +42,16 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
         self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, context: Context, positions: Tensor | None = None) -> Tensor:
         query, key, value = (
             linear(hidden).unflatten(-1, (-1, self.head_dim)) for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
             query, key = fused.rms_norm(query, self.q_norm), fused.rms_norm(key, self.k_norm)
         query, key = fused.rotary(query, key, context.cos, context.sin)
-        mixed = attend(query, key, value, context, self.slides, self.dropout if self.training else 0.0)
-        out: Tensor = self.o_proj(mixed.flatten(2))
+        visible = context.sliding if self.slides else context.full
+        mixed = attend(query, key, value, visible, self.dropout if self.training else 0.0)
+        out: Tensor = self.o_proj(pick(mixed.flatten(2), positions))
         return out
 
 
@@ -56,18 +76,23 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
         self.mlp = Mlp(shape)
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        attended = self.self_attn(fused.rms_norm(hidden, self.input_layernorm), context)
-        hidden, normed = fused.add_rms_norm(attended, hidden, self.post_attention_layernorm)
+    def forward(self, hidden: Tensor, context: Context, positions: Tensor | None = None) -> Tensor:
+        """With `positions`, all that follows attention is computed only there."""
+        attended = self.self_attn(fused.rms_norm(hidden, self.input_layernorm), context, positions)
+        hidden, normed = fused.add_rms_norm(attended, pick(hidden, positions), self.post_attention_layernorm)
         out: Tensor = hidden + self.mlp(normed)
         return out
 
 
-def through(blocks: Iterable[nn.Module], hidden: Tensor, shape: Shape) -> Tensor:
-    context = Context.of(hidden, shape)
-    for block in blocks:
+def through(
+    blocks: Iterable[nn.Module], hidden: Tensor, shape: Shape, packing: Packing | None, positions: Tensor | None
+) -> Tensor:
+    """The states after `blocks`, at `positions` or at every token."""
+    context, (*early, last) = Context.of(hidden, shape, packing), blocks
+    for block in early:
         hidden = block(hidden, context)
-    return hidden
+    out: Tensor = last(hidden, context) if positions is None else last(hidden, context, positions)
+    return out
 
 
 def accuracy(hidden: Tensor, head: nn.Linear, labels: Tensor) -> dict[str, Tensor]:
@@ -84,8 +109,9 @@ class Body(nn.Module):
         self.layers = nn.ModuleList(Block(shape, slides) for slides in shape.sliding)
         self.norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return fused.rms_norm(through(self.layers, self.embed_tokens(tokens), self.shape), self.norm)
+    def forward(self, tokens: Tensor, packing: Packing | None = None, positions: Tensor | None = None) -> Tensor:
+        hidden = through(self.layers, self.embed_tokens(tokens), self.shape, packing, positions)
+        return fused.rms_norm(hidden, self.norm)
 
 
 class Llama(nn.Module):
@@ -97,7 +123,13 @@ class Llama(nn.Module):
         if shape.tied:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def forward(self, tokens: Tensor, labels: Tensor | None = None) -> Tensor:
-        """Logits [batch, length, vocabulary]; with `labels`, the summed loss."""
-        hidden = self.model(tokens)
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        packing: Packing | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """Logits at `positions` or at every token; with `labels`, the summed loss."""
+        hidden = self.model(tokens, packing, positions)
         return self.lm_head(hidden) if labels is None else fused.linear_cross_entropy(hidden, self.lm_head, labels)

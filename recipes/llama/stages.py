@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from gacc.launcher.task import Batch
 from gacc.ops import fused
+from gacc.recipes.common.attention import Packing
 from gacc.recipes.common.stack import Costs, balance
 from gacc.recipes.llama.model import Llama, accuracy, through
 
@@ -20,10 +21,13 @@ class Stage(nn.Module):
         self.layers = nn.ModuleList(list(model.model.layers)[start:stop])
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        return self.encode(hidden, batch, None)
+
+    def encode(self, hidden: Tensor | None, batch: Batch, positions: Tensor | None) -> Tensor:
         if self.embed_tokens is not None:
             hidden = self.embed_tokens(batch["tokens"])
         assert hidden is not None
-        return through(self.layers, hidden, self.shape)
+        return through(self.layers, hidden, self.shape, Packing.of(batch), positions)
 
 
 class LastStage(Stage):
@@ -37,15 +41,18 @@ class LastStage(Stage):
     def metrics(self, hidden: Tensor | None, batch: Batch) -> dict[str, Tensor]:
         return accuracy(self._normed(hidden, batch), self.lm_head, batch["labels"])
 
+    def next_tokens(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        return fused.linear_argmax(self._normed(hidden, batch), self.lm_head)
+
     def _normed(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        return fused.rms_norm(super().forward(hidden, batch), self.norm)
+        return fused.rms_norm(self.encode(hidden, batch, batch.get("positions")), self.norm)
 
 
-def split(model: Llama, count: int, length: int) -> list[nn.Module]:
-    """`count` stages of about equal work, for rows of `length` tokens."""
+def split(model: Llama, count: int, length: int, predicted: float) -> list[nn.Module]:
+    """`count` stages of about equal work, for rows of `length` tokens of which the share `predicted` reach the head."""
     shape = model.shape
     block = shape.block_flops(length)
     *early, last = pairwise(
-        accumulate(balance(shape.layers, count, Costs(block, block, shape.head_flops())), initial=0)
+        accumulate(balance(shape.layers, count, Costs(block, block, predicted * shape.head_flops())), initial=0)
     )
     return [*(Stage(model, *bounds) for bounds in early), LastStage(model, *last)]

@@ -20,6 +20,8 @@ from gacc.launcher.io.files import write_atomically
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch
+from gacc.ops import fused
+from gacc.recipes.common.attention import Packing
 from gacc.recipes.common.shape import require_agreement, require_room
 from gacc.recipes.common.text_task import TextTask
 from gacc.recipes.hf.task import HfTask
@@ -44,15 +46,21 @@ def causal_lm(
 ) -> TextTask:
     """A `LlamaTask`, or an `HfTask` if `model.pretrained` has a setting that the native model does not know."""
     native = LlamaTask(model, data, run_dir, tie_embeddings, rope_theta, init_run=init_run)
+    return native if is_native(native) else HfTask(model, data, run_dir, init_run=init_run)
+
+
+def is_native(task: "LlamaTask", warn: bool = True) -> bool:
+    """Whether gacc's own model computes the task's `model.pretrained`. If not, `transformers` must be there."""
     try:
-        if native.source:
-            config.read(native.source)
+        if task.source:
+            config.read(task.source)
     except config.Unsupported as error:
         if find_spec("transformers") is None:
             raise InputError(f"{error.problem}. To train it through transformers: pip install transformers.") from None
-        log.warning("%s. It is trained through transformers, as under +recipe=hf.", error.problem)
-        return HfTask(model, data, run_dir, init_run=init_run)
-    return native
+        if warn:
+            log.warning("%s. It is trained through transformers, as under +recipe=hf.", error.problem)
+        return False
+    return True
 
 
 class LlamaTask(TextTask):
@@ -146,26 +154,37 @@ class LlamaTask(TextTask):
         return list(model.model.layers)
 
     def loss(self, model: Llama, batch: Batch) -> Tensor:
-        loss: Tensor = model(batch["tokens"], batch["labels"])
+        loss: Tensor = model(batch["tokens"], batch["labels"], Packing.of(batch), batch.get("positions"))
         return loss
 
     def metrics(self, model: Llama, batch: Batch) -> dict[str, Tensor]:
-        return accuracy(model.model(batch["tokens"]), model.lm_head, batch["labels"])
+        return accuracy(_states(model, batch), model.lm_head, batch["labels"])
+
+    def next_tokens(self, model: Llama, batch: Batch) -> Tensor:
+        return fused.linear_argmax(_states(model, batch), model.lm_head)
 
     def flops_per_token(self, model: Llama) -> float:
-        return model.shape.layers * model.shape.block_flops(self.data.seq_len) + model.shape.head_flops()
+        length, predicted = self.workload()
+        return model.shape.layers * model.shape.block_flops(length) + predicted * model.shape.head_flops()
 
     def stages(self, model: Llama, count: int) -> list[nn.Module]:
-        return stages.split(model, count, self.data.seq_len)
+        return stages.split(model, count, *self.workload())
 
     def export(self, state: Mapping[str, Tensor], folder: Path) -> None:
         shape, lazy = self.shape(), LazyState.of(state)
+        if shape.tied and not lazy.ties(HEAD, EMBEDDING):  # A merged adapter on the head unties it.
+            shape = replace(shape, tied=False)
         tensors = {name: tensor for name, tensor in lazy.tensors.items() if name != HEAD or not shape.tied}
         replace(lazy, tensors=tensors).save(folder)
         dtype = str(tensors[EMBEDDING].like.dtype).removeprefix("torch.")
         settings = config.written(shape, self.source.config if self.source else {}, dtype)
         write_atomically(folder / "config.json", json.dumps(settings, indent=2, sort_keys=True) + "\n")
         self.complete_export(folder)
+
+
+def _states(model: Llama, batch: Batch) -> Tensor:
+    states: Tensor = model.model(batch["tokens"], Packing.of(batch), batch.get("positions"))
+    return states
 
 
 def _on_meta(shape: Shape) -> Llama:

@@ -12,6 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from gacc.launcher.checkpoint import base
 from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
@@ -38,7 +39,7 @@ _VOCAB_SIZE_FILE = "vocab_size.json"
 class Pretrained:
     """The settings and weights of `model.pretrained`, read only when asked for.
 
-    A run that has a checkpoint goes on even if the files are gone.
+    A run that has a checkpoint goes on even if the files are gone, unless they are the base of its LoRA adapter.
     """
 
     def __init__(self, name: str, run_dir: Path | None, with_weights: bool = True) -> None:
@@ -134,7 +135,7 @@ class Pretrained:
             if absent := [name for name in shards if not (folder / name).is_file()]:
                 raise self.error(f"{INDEX} names {absent[0]}, which is not there. Fetch or copy it again.")
         except InputError:
-            if not self._resumes:
+            if self._run_dir is None or not self._resumes or base.is_needed_by(self._run_dir):
                 raise
             log.info("The weights of %s=%s are out of reach, and the checkpoint replaces them.", KEY, self.name)
             return None

@@ -6,7 +6,14 @@ from gacc.recipes.text.hub_dataset import PREFIX
 from gacc.recipes.text.tokenising import Style
 
 
-def check_keys(data: Data, style: Style, pretrained: str | None) -> None:
+def check_keys(data: Data, style: Style, pretrained: str | None, is_chat: bool) -> None:
+    for name in () if is_chat else ("train_on", "chat_template", "overlong", "packing"):
+        if getattr(data, name) != getattr(Data(), name):
+            raise InputError(f"data.{name} is for conversations, and this task reads none. Use +recipe=sft.")
+    if is_chat and data.stride is not None:
+        raise InputError("data.stride is for packed text, and a conversation is one sample. Set data.stride=null.")
+    if is_chat and data.seq_len < 2:
+        raise InputError("data.seq_len=1 leaves a conversation nothing to learn. Use 2 or more.")
     if style != "causal" and data.seq_len < 3:
         raise InputError(f"data.seq_len={data.seq_len} leaves no room between [CLS] and [SEP]. Use 3 or more.")
     if data.vocab_size is not None and (given := data.tokenizer or pretrained):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
@@ -31,6 +31,8 @@ class Corpus:
     Nothing is read until it is needed: an export or a plan may have no text to read.
     """
 
+    is_chat = False
+
     def __init__(
         self,
         data: Data,
@@ -43,7 +45,7 @@ class Corpus:
 
         `ordered` gives the labels in the order of the classifier that training starts from, if it has them.
         """
-        check_keys(data, style, pretrained)
+        check_keys(data, style, pretrained, self.is_chat)
         self.data, self.style, self._pretrained = data, style, pretrained
         self._ordered = ordered
         settings = {"pretrained": pretrained, **data.model_dump(include={"tokenizer", "vocab_size", "path"})}
@@ -103,6 +105,22 @@ class Corpus:
     def labels(self) -> list[str]:
         return (self._assets and self._assets.labels()) or self._labels_of_the_text()
 
+    def end_id(self) -> int | None:
+        """The id that ends what a causal model learns to write."""
+        return next(reversed(self.tokenizer.document_frame[1]), None)
+
+    def prompt(self, text: str) -> list[int]:
+        """The ids that a causal model continues `text` from."""
+        ids, opening = self.tokenizer.encode([text], self.rules.literal)[0].tolist(), list(self.rules.opening)
+        if not (ids := ids if ids[: len(opening)] == opening else opening + ids):
+            raise InputError(f"eval.prompts: {text!r} has no tokens. Write some text.")
+        return list(ids)
+
+    def continuation(self, prompt: list[int], new: list[int]) -> str:
+        """The text that `new` adds. Decoded alone, it could lose its first space."""
+        before, whole, alone = self.tokenizer.backend.decode_batch([prompt, prompt + new, new], False)
+        return str(whole[len(before) :] if whole.startswith(before) else alone)
+
     def uses_ids_from(self, vocab_size: int) -> bool:
         return self.tokenizer.size > vocab_size and self._largest_id() >= vocab_size
 
@@ -139,11 +157,7 @@ class Corpus:
         samples = f"rows of up to {data.seq_len}" if labelled else f"sequences of {data.seq_len}"
         lines = {
             "text": data.path or "demo text (Python's documentation); set data.path to use your own",
-            **self._source("train").describe(),
-            **{
-                f"eval {name}": line
-                for name, line in (self._source("eval").describe() if data.eval_path else {}).items()
-            },
+            **self._files_read(),
             "tokens": f"{len(self._store('train').tokens):,} in {train:,} {samples}, "
             f"and {held_out:,} {f'from {data.eval_path}' if data.eval_path else 'held out'}",
             "tokenizer": f"{self._tokenizer_name()}, with a vocabulary of {self.tokenizer.size:,}",
@@ -161,6 +175,10 @@ class Corpus:
                 seen, asked = self._counts()
                 lines["baseline"] += f" and accuracy {asked[seen.argmax()] / asked.sum():.4f}"
         return lines
+
+    def _files_read(self) -> dict[str, str]:
+        held_out = self._source("eval").describe() if self.data.eval_path else {}
+        return self._source("train").describe() | {f"eval {name}": line for name, line in held_out.items()}
 
     @cached_property
     def _given_tokenizer(self) -> Tokenizer | None:
@@ -185,20 +203,24 @@ class Corpus:
     def _source(self, split: Split) -> Source:
         split = split if self.data.eval_path else "train"
         if split not in self._sources:
-            label = self.data.label_field if self.style == "labelled" else None
-            fields = Fields(self.data.text_field, label, self.data.encoding, self._legacy)
-            self._sources[split] = open_source(self.data, split, fields)
+            self._sources[split] = open_source(self.data, split, self._fields())
         return self._sources[split]
+
+    def _fields(self) -> Fields:
+        label = self.data.label_field if self.style == "labelled" else None
+        return Fields(self.data.text_field, label, self.data.encoding, self._legacy)
 
     def _store(self, split: Split) -> Store:
         split = split if self.data.eval_path else "train"
         if split not in self._stores:
-            source, tokenizer = self._source(split), self.tokenizer
-            name = f"tokens/{cache.digest(source.digest, tokenizer.digest, astuple(self.rules))}"
-            root = cache.folder(self.data.cache_dir)
-            folder = cache.entry(root, name, lambda folder: tokenise(source, tokenizer, self.rules, folder))
-            self._stores[split] = Store(folder)
+            name, build = self._entry(self._source(split))
+            self._stores[split] = Store(cache.entry(cache.folder(self.data.cache_dir), name, build))
         return self._stores[split]
+
+    def _entry(self, source: Source) -> tuple[str, Callable[[Path], None]]:
+        """The name of a source's tokens in the cache, and what writes them."""
+        name = f"tokens/{cache.digest(source.digest, self.tokenizer.digest, astuple(self.rules))}"
+        return name, partial(tokenise, source, self.tokenizer, self.rules)
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """The ids before and after a sample's text."""

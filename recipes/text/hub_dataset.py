@@ -34,7 +34,8 @@ class HubDataset:
             for row in zip(*(batch[name] for name in self._columns), strict=True):
                 number += 1
                 advance(1)
-                yield self._fields.document(row, f"{self.name}, row {number}", classes or ())
+                where = f"{self.name}, row {number}"
+                yield self._fields.document(row, where, classes or (), names=self._columns, kind="columns")
 
 
 def _load(spec: str, key: str) -> Any:

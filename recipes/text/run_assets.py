@@ -33,7 +33,9 @@ class RunAssets:
 
     def tokenizer(self) -> Tokenizer | None:
         """The saved tokenizer. None if there is none, or if the settings now ask for another."""
-        if (changed := self._changed()) is None:
+        if (changed := self._changed()) is None or (
+            self.day() and not self.has_weights()
+        ):  # Its template may be stale.
             return None
         if self._settings["tokenizer"] is None:
             changed -= {"tokenizer"}
@@ -53,6 +55,18 @@ class RunAssets:
         if changed is None or (changed and not self.has_weights()):
             tokenizer.save(self._folder)
             write_atomically(self._record, json.dumps(self._settings))  # Last: it says that the rest is whole.
+
+    def save_chat(self, tokenizer: Tokenizer, day: str) -> None:
+        """Saves the tokenizer with the chat template that the run renders with, and the date that this may write."""
+        tokenizer.save(self._folder)
+        write_atomically(self._record, json.dumps(self._settings | {"day": day}))
+
+    def chat_templates(self) -> dict[str, str]:
+        return {} if self.day() is None else self._load().chat_templates
+
+    def day(self) -> str | None:
+        day: str | None = (_read(self._record) or {}).get("day")
+        return day
 
     def labels(self) -> list[str] | None:
         names: list[str] | None = _read(self._run / "labels.json")

@@ -23,16 +23,16 @@ class Label(TypedDict):
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        facts = json.loads((folder / FACTS).read_text())
+        self.facts = facts = json.loads((folder / FACTS).read_text())
         self.digest: str = facts["digest"]
         """A digest of the ids and labels, so the way in which a file was saved does not change it."""
         self.documents: int = facts["documents"]
         self.labels: dict[str, Label] = facts["labels"]
         self.classes: list[str] = facts["classes"]
         """The labels in the order that the source declares, if it does."""
-        self.tokens = _mapped(folder / TOKENS, facts["dtype"])
-        self.rows = _mapped(folder / ROWS, "int64").reshape(-1, 2)
-        """For labelled rows: the place of the first token, and the label's number."""
+        self.tokens = mapped(folder / TOKENS, facts["dtype"])
+        self.rows = mapped(folder / ROWS, "int64").reshape(-1, 2)
+        """The place of each row's first token, and its label's number or, for a conversation, its length."""
         self.counts: NDArray[np.int64] = np.load(folder / COUNTS)
         """How often each id occurs."""
 
@@ -49,5 +49,5 @@ class Store:
         return counts
 
 
-def _mapped(path: Path, dtype: str) -> NDArray[Any]:
+def mapped(path: Path, dtype: str) -> NDArray[Any]:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)

@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from gacc.recipes.text.sources import Source
 from gacc.recipes.text.tokenizer import Ids, Tokenizer
 
 Style = Literal["masked", "causal", "labelled"]
+T = TypeVar("T")
+U = TypeVar("U")
 
 BATCH_CHARACTERS = 1 << 18
 BATCH_PASSAGES = 2048
@@ -113,11 +115,6 @@ def _batches(documents: Iterable[Document], adds_space: bool, by_line: bool) -> 
 
 
 def _encoded(batches: Iterable[_Batch], tokenizer: Tokenizer, literal: bool) -> Iterator[tuple[_Batch, list[Ids]]]:
-    """Encodes batches on threads and yields them in order, with a bounded number under way.
-
-    The `tokenizers` library releases the interpreter's lock.
-    """
-
     def encode(batch: _Batch) -> tuple[_Batch, list[Ids]]:
         try:
             return batch, tokenizer.encode(batch.texts, literal)
@@ -125,14 +122,21 @@ def _encoded(batches: Iterable[_Batch], tokenizer: Tokenizer, literal: bool) -> 
             raise InputError(f"data.tokenizer cannot encode this text: {first_line(error)}. Use another.") from None
 
     if tokenizer.is_bytes:  # Encoding is only a copy, which threads would slow.
-        yield from map(encode, batches)
-        return
+        return map(encode, batches)
     tokenizer.encode([], literal)  # Sets the mode while no thread uses it.
+    return on_threads(encode, batches)
+
+
+def on_threads(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """Maps on threads and yields in order, with a bounded number under way.
+
+    The `tokenizers` library releases the interpreter's lock.
+    """
     threads = min(usable_cores(), MAX_THREADS)
-    under_way: deque[Future[tuple[_Batch, list[Ids]]]] = deque()
+    under_way: deque[Future[U]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for batch in batches:
-            under_way.append(pool.submit(encode, batch))
+        for item in items:
+            under_way.append(pool.submit(function, item))
             if len(under_way) > threads:
                 yield under_way.popleft().result()
         yield from (future.result() for future in under_way)

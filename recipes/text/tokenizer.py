@@ -96,6 +96,33 @@ class Tokenizer:
         before, after = self.frame
         return before, after or ([] if self.eos_id is None else [self.eos_id])
 
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens that have a name, such as `bos_token`, by which a chat template may write them."""
+        extra = self._config.get("extra_special_tokens")
+        named = (extra if isinstance(extra, dict) else {}) | self._config | self._roles
+        texts = {
+            key: x.get("content") if isinstance(x, dict) else x for key, x in named.items() if key.endswith("_token")
+        }
+        return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """The chat templates by name, of which the usual one is `default`. Files come before the settings."""
+        if self._templates:
+            return {"default" if path == TEMPLATE else Path(path).stem: text for path, text in self._templates.items()}
+        found = self._config.get("chat_template") or {}
+        if isinstance(found, list):
+            return {each["name"]: each["template"] for each in found}
+        return dict(found) if isinstance(found, dict) else {"default": found}
+
+    def set_chat_templates(self, templates: Mapping[str, str]) -> None:
+        self._config.pop("chat_template", None)
+        self._templates = {
+            TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja": text
+            for name, text in templates.items()
+        }
+
     def has_only_added_tokens_from(self, id: int) -> bool:
         return set(range(id, self.size)) <= self.backend.get_added_tokens_decoder().keys()
 
@@ -122,5 +149,8 @@ class Tokenizer:
         config = self._config | self._roles | {"added_tokens_decoder": added} | dict(changes or {})
         write_atomically(Path(folder, "tokenizer.json"), content)
         write_atomically(Path(folder, "tokenizer_config.json"), json.dumps(config, indent=2))
+        for stale in (*Path(folder).glob(TEMPLATE), *Path(folder).glob(f"{NAMED_TEMPLATES}/*.jinja")):
+            if self.chat_templates and stale.relative_to(folder).as_posix() not in self._templates:
+                stale.unlink(missing_ok=True)
         for name, template in self._templates.items():
             write_atomically(Path(folder, name), template)

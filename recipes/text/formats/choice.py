@@ -49,11 +49,11 @@ def _sniff(path: Path, fields: Fields, is_called_text: bool) -> str | None:
     if b"\0" in start and (marked := next((kind for mark, kind in _MARKS.items() if start.startswith(mark)), None)):
         return marked
     text = start.decode(decoding.encoding_of(start, fields.encoding), errors="replace").lstrip()
-    if _JSON_ROWS.match(text) and (not is_called_text or f'"{fields.text}"' in text):
+    if _JSON_ROWS.match(text) and (not is_called_text or any(f'"{name}"' in text for name in fields.marks())):
         return "jsonl" if text.startswith("{") else "json"
     for kind, separator in ("tsv", "\t"), ("csv", ","), ("csv", ";"):
         names = [name.strip('"\r') for name in text.partition("\n")[0].split(separator)]
         is_header = len(names) > 1 and all(len(name.split()) < 3 and name == name.strip() for name in names)
-        if is_header and folded(fields.text) in map(folded, names):
+        if is_header and set(map(folded, fields.marks())) & set(map(folded, names)):
             return kind
     return None

@@ -57,16 +57,16 @@ def _read(
         with ExitStack() as stack:
             schema, batches = open_table(file := _seekable(path, stack))
             columns = [schema.names[place] for place in fields.find(schema.names, str(path))]
-            classes = _classes(schema, columns[1]) if columns[1:] and not fields.legacy else []
+            classes = _classes(schema, columns[1]) if fields.label and columns[1:] and not fields.legacy else []
             # Parquet's numbers stay the labels, as evaluation files in other formats have them.
-            names = classes if kind == "Arrow" else list(map(str, range(len(classes))))
+            labels = classes if kind == "Arrow" else list(map(str, range(len(classes))))
             for batch in batches(list(dict.fromkeys(columns))):
                 advance((reached := max(min(file.tell(), size), done)) - done)
                 done = reached
                 for values in zip(*(batch.column(name) for name in columns), strict=True):
                     row = [value.as_py() for value in values]
                     number += 1
-                    yield fields.document(row, f"{path}, row {number}", names)
+                    yield fields.document(row, f"{path}, row {number}", labels, names=columns, kind="columns")
     except InputError:
         raise
     except UnicodeDecodeError as error:

@@ -25,6 +25,7 @@ def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
         return
     number, separator, header = found
     places = fields.find(header, f"{path}, line {number}")
+    names = [header[place] for place in places]
     named = max(place for place, name in enumerate(header, start=1) if name)
     for number, cells in _Records(lines, separator, len(header), path):
         cells = [cell.strip(" \t") for cell in cells]
@@ -36,20 +37,19 @@ def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
                 f"{where}: the row has {len(cells)} field(s) and the header has {named}. Mend the row: text that "
                 f"holds {separator!r} or a line break needs double quotes around it."
             )
-        text, *label = (cells[place] for place in places)
-        yield fields.document([text, *map(fields.typed, label)], where)
+        yield fields.document([cells[place] for place in places], where, names=names, kind="cells")
 
 
 def _header(lines: Lines, fields: Fields, path: Path) -> tuple[int, str, list[str]] | None:
     """Finds the first line that names the text field: its number, separator and names. None for an empty file."""
-    wanted = folded(fields.text)
+    wanted = set(map(folded, fields.marks()))
     likeliest: tuple[int, list[str]] | None = None
     widths: list[int] = []
     for number, line in itertools.islice((pair for pair in lines if pair[1].strip()), MAX_TITLE_LINES):
         readings = [(separator, _names(line, separator)) for separator in _SEPARATORS]
         readings.sort(key=lambda reading: -len(reading[1]))
         for separator, names in readings:
-            if wanted in map(folded, names) and not _is_a_row(names, widths):
+            if wanted & set(map(folded, names)) and not _is_a_row(names, widths):
                 return number, separator if len(names) > 1 else _ONE_COLUMN, names
         names = [name for name in readings[0][1] if name]
         widths.append(len(names))

@@ -30,8 +30,9 @@ def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
             )
         if text.count("[") + text.count("{") > MAX_NESTING and _is_deep(row):
             raise too_deep(where)
-        names = list(row)
-        yield fields.document([row[names[place]] for place in fields.find(names, where)], where)
+        keys = list(row)
+        names = [keys[place] for place in fields.find(keys, where)]
+        yield fields.document([row[name] for name in names], where, names=names, kind="objects")
 
 
 def _lines(path: Path, fields: Fields, advance: Advance) -> Iterator[tuple[str, Any, str]]:

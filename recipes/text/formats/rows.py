@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gacc.launcher.errors import InputError
 
@@ -13,6 +13,9 @@ MAX_LABEL_CHARACTERS = 1000
 
 Advance = Callable[[int], None]
 """A progress callback, told how many more of the source's bytes have been read."""
+
+Kind = Literal["objects", "cells", "columns"]
+"""How a source holds a row: as JSON has it, as text only, or typed, with null for all that only other rows have."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE = re.compile(r"-?\d+([.,]0+)?")
@@ -30,6 +33,8 @@ class Document(NamedTuple):
     """The file and line, for messages."""
     classes: Sequence[str] = ()
     """The labels in the order that the source declares, if it does."""
+    record: Any = None
+    """What a subclass of `Fields` made of a row that holds more than a text."""
 
 
 class Fields(NamedTuple):
@@ -47,6 +52,10 @@ class Fields(NamedTuple):
         """The names of the fields to read, by the config key that sets each."""
         return {"data.text_field": self.text} | ({} if self.label is None else {"data.label_field": self.label})
 
+    def marks(self) -> Sequence[str]:
+        """Names of fields, any one of which shows that a line is a header or a row."""
+        return (self.text,)
+
     def find(self, names: Sequence[str], where: str) -> list[int]:
         """The places of the text and the label among `names`."""
         wanted = self.wanted()
@@ -62,18 +71,21 @@ class Fields(NamedTuple):
             return None
         return float(cell.replace(",", ".")) if _FRACTION.fullmatch(cell) else [] if _LIST.fullmatch(cell) else cell
 
-    def document(self, values: Sequence[Any], where: str, classes: Sequence[str] = ()) -> Document:
+    def document(
+        self, values: Sequence[Any], where: str, classes: Sequence[str] = (), *, names: Sequence[str], kind: Kind
+    ) -> Document:
         """A document from the values at the places that `find` gave. With `classes`, the label indexes them."""
+        if kind == "cells":
+            values = [values[0], *map(self.typed, values[1:])]
         text = values[0]
         if not isinstance(text, str):
             raise InputError(
-                f"{where}: the field {self.text!r} holds {_KINDS.get(type(text), _short(text))}, not text. "
+                f"{where}: the field {self.text!r} holds {_KINDS.get(type(text), short(text))}, not text. "
                 "Mend or remove the row, or set data.text_field."
             )
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_long(where)
-        if not text.isascii() and (half := _SURROGATE.search(text)):
-            raise InputError(f"{where}: {half[0]!a} is half of a character. Mend or remove the row.")
+        require_whole_characters(text, where)
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         if self.label is None:
@@ -95,7 +107,7 @@ class Fields(NamedTuple):
                 return name.lower()
             return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0+", name)) and name[-4:-3] != "," else name
         raise InputError(
-            f"{where}: the field {self.label!r} holds {_KINDS.get(type(value), _short(value))}, and a label is a "
+            f"{where}: the field {self.label!r} holds {_KINDS.get(type(value), short(value))}, and a label is a "
             "name or a whole number. Mend or remove the row, or set data.label_field."
         )
 
@@ -103,6 +115,11 @@ class Fields(NamedTuple):
 def folded(name: str) -> str:
     """A field's name in a form that ignores letter case, and takes spaces, hyphens and underscores as the same."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+
+
+def require_whole_characters(text: str, where: str) -> None:
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise InputError(f"{where}: {half[0]!a} is half of a character. Mend or remove the row.")
 
 
 def too_long(where: str) -> InputError:
@@ -122,11 +139,11 @@ def _place(names: Sequence[str], name: str, key: str, where: str) -> int:
     if len(places) > 1:
         raise InputError(f"{where}: {len(places)} fields are called {name!r}. Rename all but one.")
     if not places:
-        known = ", ".join(map(_short, names[:20])) or "none"
+        known = ", ".join(map(short, names[:20])) or "none"
         raise InputError(f"{where}: there is no field {name!r}. The fields are: {known}. Set {key}, or mend the row.")
     return places[0]
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 40 else f"{text[:37]}..."

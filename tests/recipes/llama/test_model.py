@@ -10,8 +10,9 @@ from gacc.launcher.build.instantiate import instantiate
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import meta
 from gacc.ops import fused
-from gacc.recipes.llama import LlamaTask, attention
-from gacc.recipes.llama.model import Llama
+from gacc.recipes.common import attention
+from gacc.recipes.llama import LlamaTask
+from gacc.recipes.llama.model import Context, Llama
 from tests.recipes.llama.folders import BASE, TOKENS, TYPES, arguments, task_of, write_config
 from tests.recipes.test_recipes import compose
 
@@ -94,15 +95,15 @@ def test_attention_without_a_grouped_kernel_is_the_same_and_copies_no_keys(kind,
 
     expected = run()
     monkeypatch.setattr(attention, "_has_grouped_kernel", lambda *_: False)
-    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *x: calls.append(x[:3]) or attend(*x))
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *x, **k: calls.append(x[:3]) or attend(*x, **k))
     torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-5)
     assert {x.size(1) for call in calls for x in call} == {BASE["num_key_value_heads"]}
 
 
 def test_a_window_that_covers_the_row_needs_no_mask(tmp_path):
     shape = blank(tmp_path, "mistral", sliding_window=16).shape
-    assert attention.Context.of(torch.zeros(1, 16, 24), shape).band is None
-    assert attention.Context.of(torch.zeros(1, 17, 24), shape).band is not None
+    assert Context.of(torch.zeros(1, 16, 24), shape).sliding.band is None
+    assert Context.of(torch.zeros(1, 17, 24), shape).sliding.band is not None
 
 
 def test_the_kernels_give_the_models_plain_gradients(tmp_path):

@@ -1,0 +1,42 @@
+"""Building a rank's loader."""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from gacc.launcher.config.schema import Config
+from gacc.launcher.data.loader import BatchLoader
+from gacc.launcher.errors import InputError
+from gacc.launcher.strategies.accumulation import Accumulation, checked_deal, checked_split, deals
+from gacc.launcher.task import has_method
+
+
+def deals_by_length(config: Config, task: Any, accumulation: Accumulation) -> bool:
+    """Whether the task has `length(sample)`, and the strategy deals by it. `accumulation.micro_tokens` needs both."""
+    takes = inspect.signature(task.length).parameters.values() if has_method(task, "length") else ()
+    measures = sum(each.default is each.empty for each in takes) == 1
+    if config.accumulation.micro_tokens is not None and not (measures and deals(accumulation)):
+        lack = f"{config.accumulation.target} has no `deal`" if measures else "the task has no `length(sample)`"
+        raise InputError(f"accumulation.micro_tokens is set, and {lack}. Set it to null, and use its micro_batch.")
+    return measures and deals(accumulation)
+
+
+def make_loader(
+    config: Config, task: Any, samples: Sequence[Any], accumulation: Accumulation, size: int, rank: int, ranks: int
+) -> BatchLoader:
+    """The training loader of one of `ranks` data-parallel ranks."""
+    return BatchLoader(
+        task,
+        samples,
+        size,
+        partial(checked_split, accumulation, ranks=ranks),
+        config.seed,
+        config.data.shuffle,
+        rank,
+        fill=False,
+        workers=config.data.workers,
+        by_length=partial(checked_deal, accumulation, ranks=ranks)
+        if deals_by_length(config, task, accumulation)
+        else None,
+    )

@@ -1,0 +1,137 @@
+"""Where a LoRA checkpoint's base model is, and whether it is still the same.
+
+The base is the task's first weights, so it is never written. Only one that came from `checkpoint.init_from` is
+kept, once, in the run folder, since the other run may prune that checkpoint.
+"""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gacc.launcher.checkpoint import directory, manifest
+from gacc.launcher.checkpoint.lazy_state import WHOLE, LazyState, LazyTensor
+from gacc.launcher.checkpoint.manifest import Adapter
+from gacc.launcher.checkpoint.parts import Reader
+from gacc.launcher.checkpoint.tensor_file import TensorFile
+from gacc.launcher.cluster import watchdog
+from gacc.launcher.config.schema import TASK_SETTINGS
+from gacc.launcher.errors import InputError
+from gacc.launcher.io import run_folder
+from gacc.launcher.model.first_weights import WeightSource
+
+
+class KeptBase:
+    """The frozen weights that a run folder keeps."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._path = (run_folder.run_of(checkpoint) or checkpoint) / run_folder.BASE / WHOLE
+        with self._explained():
+            self._file = TensorFile(self._path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file.shapes
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._file.shapes.get(name)
+
+    def fill(self, name: str, offset: int, out: Tensor) -> None:
+        if name in self:
+            with self._explained():
+                self._file.fill(name, offset, out)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, ValueError, KeyError, MemoryError, OverflowError):
+            raise InputError(f"{self._path} holds this run's frozen weights, and cannot be read. Restore it.") from None
+
+
+Base = KeptBase | Reader
+"""Frozen weights that take the place of the task's own."""
+
+
+class Overlaid:
+    """The weights of `base`, and where that has none, those `beneath`."""
+
+    def __init__(self, base: Base | None, beneath: WeightSource) -> None:
+        self._base, self._beneath = base, beneath
+
+    def fill(self, name: str, offset: int, out: Tensor) -> None:
+        (self._base if self._base is not None and name in self._base else self._beneath).fill(name, offset, out)
+
+
+def of(reader: Reader | None) -> Base | None:
+    """The base of a LoRA run that goes on or starts from a checkpoint. None for the task's first weights."""
+    if reader is None or reader.manifest.lora is None:
+        return reader
+    return KeptBase(reader.folder) if reader.manifest.lora.base_is_kept else None
+
+
+def keep(base: Base, names: Collection[str], run: Path) -> None:
+    """Writes a new run's base into its folder, a tensor at a time, in place of any from an earlier start."""
+
+    shapes = {name: shape for name in names if (shape := base.shape(name)) is not None}
+
+    def read(name: str) -> Tensor:
+        watchdog.beat()
+        base.fill(name, 0, (values := torch.empty(shapes[name], device="cpu")).view(-1))
+        return values
+
+    folder = run / run_folder.BASE
+    tensors = {n: LazyTensor(torch.empty(shapes[n], device="meta"), partial(read, n)) for n in shapes}
+    try:
+        LazyState(tensors, shard_bytes=2**63).save(folder)
+        for path in (folder / WHOLE, folder):
+            directory.sync(path)
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}. Make room, or move the run.") from None
+
+
+def is_needed_by(run: Path) -> bool:
+    """Whether a run's checkpoints are useless without the task's first weights."""
+    for checkpoint in run_folder.checkpoints(run):
+        with contextlib.suppress(manifest.Damaged):
+            return (lora := manifest.read(checkpoint).lora) is not None and not lora.base_is_kept
+    return False
+
+
+def changed(reader: Reader, names: Collection[str]) -> InputError:
+    assert reader.manifest.lora is not None
+    more = f" and {len(names) - 1:,} more tensors differ" if len(names) > 1 else " differs"
+    key, _, inner = TASK_SETTINGS.start_keys[0].partition(".")
+    named = (reader.manifest.config.get(key) or {}).get(inner)
+    source = f"the files of {key}.{inner}={named}" if named else "the task's first weights and the seed"
+    source = f"the run's {run_folder.BASE}/" if reader.manifest.lora.base_is_kept else source
+    return InputError(
+        f"The base model has changed since {reader.folder} was saved: {next(iter(names))}{more}. "
+        f"The adapter fits only the weights that it was trained on. Restore {source}, or start anew in another run.dir."
+    )
+
+
+def require_same(own: Adapter | None, reader: Reader, exact: bool) -> None:
+    """Refuses a checkpoint whose adapters would mean something else here. Unless `exact`, it need have none."""
+    saved, where = reader.manifest.lora, reader.folder
+    if saved is None:
+        if own is not None and exact:
+            raise InputError(
+                f"{where} was trained without LoRA. Set lora.rank=null, or start a new run from it with "
+                "checkpoint.init_from and another run.dir."
+            )
+        return
+    if own is None:
+        raise InputError(
+            f"{where} holds only a LoRA adapter. Set lora.rank={saved.rank} and its other lora keys, or start from "
+            "the merged weights that `gacc export` writes."
+        )
+    for key in ("rank", "alpha"):
+        if (before := getattr(saved, key)) != (now := getattr(own, key)):
+            raise InputError(f"The adapter in {where} is for lora.{key}={before:g}, not {now:g}. Change it back.")
+    if odd := set(saved.also_trained) ^ set(own.also_trained):
+        raise InputError(f"lora.also_train is not that of {where}: only one of them trains {min(odd)}. Change it back.")
+    if others := [name for name, digest in saved.base.items() if own.base.get(name, digest) != digest]:
+        raise changed(reader, others)

@@ -1,0 +1,133 @@
+"""LoRA (Hu et al., 2021): freezing a model, and giving its linear layers low-rank adapters.
+
+A layer keeps its place and its parameters' names. It gains `lora_A` and `lora_B`, which are named as `peft` saves them.
+"""
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Uniform
+
+from gacc.launcher.config import schema
+from gacc.launcher.errors import InputError
+from gacc.launcher.model import blocks, meta
+from gacc.launcher.model.first_weights import FirstWeights, Start
+from gacc.launcher.model.parameters import matches
+from gacc.launcher.task import has_method
+from gacc.ops import fused
+
+DOWN, UP = "lora_A.weight", "lora_B.weight"
+
+
+class Adapted(nn.Module):
+    """Mixed into the class of a layer that has an adapter."""
+
+    lora_A: nn.Linear
+    lora_B: nn.Linear
+    lora_dropout: nn.Dropout
+    lora_scale: float
+
+    @property
+    def weight(self) -> Tensor:
+        """The merged weight, so that code which reads it and never calls the layer does not skip the adapter."""
+        frozen: Any = self._parameters["weight"]
+        return merged(frozen, self.lora_A.weight, self.lora_B.weight, self.lora_scale, is_transposed(self))
+
+
+def _forward(self: Any, input: Tensor) -> Tensor:
+    weight = self._parameters["weight"].t() if is_transposed(self) else self._parameters["weight"]
+    if not (self.training and self.lora_dropout.p):
+        return fused.adapted_linear(input, weight, self.bias, self.lora_A, self.lora_B, self.lora_scale)
+    low = self.lora_A(self.lora_dropout(input))
+    return torch.add(nn.functional.linear(input, weight, self.bias), self.lora_B(low), alpha=self.lora_scale)
+
+
+@functools.cache
+def _adapted_class(kind: type[nn.Module]) -> type[Adapted]:
+    """A subclass of Linear with a `forward` of its own keeps that, and so computes with the merged weight."""
+    is_plain = kind.forward is nn.Linear.forward or not issubclass(kind, nn.Linear)
+    return type(kind.__name__, (Adapted, kind), {"forward": _forward} if is_plain else {})
+
+
+def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
+    with torch.autocast(weight.device.type, enabled=False):
+        return torch.addmm(weight, *((down.t(), up.t()) if transposed else (up, down)), alpha=scale)
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether a layer is the `Conv1D` of GPT-2 in `transformers`: a linear layer, stored as [inputs, outputs]."""
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+
+
+def alpha(settings: schema.Lora) -> float:
+    return settings.alpha or 2.0 * (settings.rank or 0)
+
+
+def work(settings: schema.Lora) -> float:
+    """The share of a whole model's FLOPs that remain. A frozen matrix takes two products in place of three."""
+    return 1.0 if settings.rank is None else 2 / 3
+
+
+def is_adapter(name: str) -> bool:
+    return name in (DOWN, UP) or name.endswith((f".{DOWN}", f".{UP}"))
+
+
+def start(name: str, shape: tuple[int, ...]) -> Start:
+    """A is drawn as `nn.Linear` draws, and B is zero, so that the first loss is the base model's."""
+    return Uniform(-(shape[1] ** -0.5), shape[1] ** -0.5, validate_args=False) if name.endswith(DOWN) else 0.0
+
+
+def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int) -> None:
+    """Freezes the model and adds the adapters, if LoRA is on. Those of meta layers are on the meta device too."""
+    if settings.rank is None:
+        return
+    named = dict(model.named_parameters(remove_duplicate=False))
+    if own := next(filter(is_adapter, named), None):
+        raise InputError(f"lora.rank is set, and the task's model already has the adapter {own}. Use one of the two.")
+    whole = {id(named[name]) for name in _matching("lora.also_train", settings.also_train, list(named), "parameter")}
+    whole |= {id(named[name]) for name in (task.untrained(model) if has_method(task, "untrained") else ())}
+    layers = [layer for layer in _targets(task, model, settings.targets) if id(layer.weight) not in whole]
+    if not layers:
+        raise InputError("LoRA has no layer left to adapt. Name linear layers in lora.targets, not in lora.also_train.")
+    for parameter in named.values():
+        parameter.requires_grad_(id(parameter) in whole)
+    built = {layer for layer in layers if not layer.weight.is_meta}
+    for layer in layers:
+        _add_adapter(layer, settings.rank, alpha(settings) / settings.rank, settings.dropout)
+    source = FirstWeights(start, model, seed % 2**32)
+    for name, layer in model.named_modules():
+        if layer in built:
+            meta.materialise(layer, source, name)
+
+
+def _matching(key: str, patterns: Iterable[str], names: Sequence[str], kind: str) -> list[str]:
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            examples = ", ".join(list({name.rpartition(".")[2]: name for name in reversed(names)}.values())[:12][::-1])
+            raise InputError(f"{key}: {pattern!r} matches no {kind}. The model has {examples or 'none'}.")
+    return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
+
+
+def _targets(task: Any, model: nn.Module, patterns: Collection[str] | None) -> list[Any]:
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or is_transposed(module)) and module._parameters.get("weight") is not None
+    }
+    if patterns is not None:
+        return [linear[name] for name in _matching("lora.targets", patterns, list(linear), "linear layer")]
+    inside = {module for block in blocks.find(task, model) or [model] for module in block.modules()}
+    found = [module for module in linear.values() if module in inside]
+    # Where the task froze a part, such as a teacher, that part stays as it is.
+    return [module for module in found if module.weight.requires_grad] or found
+
+
+def _add_adapter(layer: Any, rank: int, scale: float, dropout: float) -> None:
+    outputs, inputs = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
+    layer.lora_A = nn.Linear(inputs, rank, bias=False, device="meta", dtype=layer.weight.dtype)
+    layer.lora_B = nn.Linear(rank, outputs, bias=False, device="meta", dtype=layer.weight.dtype)
+    layer.lora_dropout, layer.lora_scale = nn.Dropout(dropout), scale
+    layer.__class__ = _adapted_class(layer.__class__)

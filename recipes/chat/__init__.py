@@ -1,0 +1,1 @@
+"""Conversations: their forms, their templates, and the tokens that are learnt."""

@@ -1,0 +1,123 @@
+"""Causal grouped-query attention, on rows of one sequence each or on one row of packed sequences.
+
+It never copies a key or a value for each of its queries' heads.
+"""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import varlen
+
+from gacc.launcher.task import Batch
+from gacc.ops.direct import compute_dtype
+
+# Torch 2.11 takes fewer heads of keys without being asked.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """The sequences that lie one after another in a batch's only row."""
+
+    lengths: Sequence[int]
+    bounds: Tensor
+    """Where each starts, and where the last ends, as int32."""
+    positions: Tensor
+    """Each token's place in its own sequence, [1, tokens]."""
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Packing | None":
+        lengths = cast(Sequence[int] | None, batch.get("lengths"))
+        return None if lengths is None else cls(lengths, batch["cu_seqlens"], batch["position_ids"])
+
+
+@dataclass(frozen=True, eq=False)
+class Visibility:
+    """Which keys a query sees: its own and the earlier ones of its sequence, or only the last `window` of those."""
+
+    packing: Packing | None = None
+    window: int | None = None
+    band: Tensor | None = None
+    """The additive mask [window, 2 x window] from a run of queries to the keys of the run before it and its own."""
+
+    @classmethod
+    def of(cls, like: Tensor, packing: Packing | None, window: int | None) -> "Visibility":
+        """For tensors `like` this one, [batch, length, ...]. A window that no sequence outgrows is left out."""
+        if window is None or window >= (max(packing.lengths) if packing else like.size(1)):
+            return cls(packing)
+        seen = like.new_ones(window, 2 * window, dtype=torch.bool).triu_(1).tril_(window)
+        band = torch.full_like(seen, -torch.inf, dtype=compute_dtype(like)).masked_fill_(seen, 0)
+        return cls(packing, window, band)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, visible: Visibility, dropout: float, scale: float | None = None
+) -> Tensor:
+    """Attention over tensors [batch, length, heads, head_dim], where keys and values may have fewer heads."""
+    if visible.packing is not None:
+        return cast(Tensor, _packed(query, key, value, visible, dropout, scale))
+    return _rows(query, key, value, visible.band, dropout, scale)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # Each new set of lengths would be compiled again.
+def _packed(query: Any, key: Any, value: Any, visible: Any, dropout: float, scale: float | None) -> Any:
+    """One call of flash attention where that applies, and else a sequence at a time."""
+    lengths, bounds = visible.packing.lengths, visible.packing.bounds
+    query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
+    if not dropout and _has_varlen_kernel(query, key, value):
+        longest, window = max(lengths), (-1 if visible.window is None else visible.window - 1, 0)
+        options: dict[str, Any] = {"scale": scale, "window_size": window, **_GROUPED}
+        query, key, value = (x.squeeze(0) for x in (query, key, value))  # Indexing would copy in backward.
+        out: Any = varlen.varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
+        return out.unsqueeze(0)
+    parts = zip(*(x.split(list(lengths), 1) for x in (query, key, value)), strict=True)
+    return torch.cat([_rows(q, k, v, visible.band, dropout, scale) for q, k, v in parts], 1)
+
+
+def _has_varlen_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return query.is_cuda and query.size(-1) % 8 == 0 and _has_grouped_kernel(query, key, value, None, 0.0)
+
+
+def _rows(
+    query: Tensor, key: Tensor, value: Tensor, band: Tensor | None, dropout: float, scale: float | None
+) -> Tensor:
+    """Under a window it goes a window of queries at a time, so its cost is linear in the length."""
+    if band is None or (window := len(band)) >= query.size(1):
+        return _grouped(query, key, value, None, dropout, scale)
+    queries, keys, values = (x.split(window, 1) for x in (query, key, value))
+    runs = [_grouped(queries[0], keys[0], values[0], None, dropout, scale)]
+    for index, run in enumerate(queries[1:]):
+        span, mask = slice(index * window, (index + 2) * window), band[: run.size(1), : window + run.size(1)]
+        runs.append(_grouped(run, key[:, span], value[:, span], mask, dropout, scale))
+    return torch.cat(runs, 1)
+
+
+def _grouped(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float | None
+) -> Tensor:
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    rest = key, value, mask, dropout, mask is None
+    if query.size(1) == key.size(1) or _has_grouped_kernel(query, key, value, mask, dropout):
+        grouped = query.size(1) != key.size(1)
+        return F.scaled_dot_product_attention(query, *rest, scale=scale, enable_gqa=grouped).transpose(1, 2)
+    members = query.unflatten(1, (key.size(1), -1)).unbind(2)
+    outs = [F.scaled_dot_product_attention(member, *rest, scale=scale) for member in members]
+    return torch.stack([out.transpose(1, 2) for out in outs], 3).flatten(2, 3)
+
+
+def _has_grouped_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    """Whether a fused kernel is sure to take unequal numbers of heads.
+
+    On a GPU only flash attention is, and it takes neither a mask nor fp32. Torch would fall back to its unfused
+    path, which repeats the keys and keeps every score.
+    """
+    if not query.is_cuda:
+        return True
+    call = torch.backends.cuda.SDPAParams(query, key, value, mask, dropout, mask is None, True)
+    return torch.backends.cuda.can_use_flash_attention(call)

@@ -1,0 +1,139 @@
+"""Learning an assistant's turns: on gacc's own Llama where that computes the model, else on `transformers`."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gacc.launcher.errors import InputError
+from gacc.launcher.task import Batch, Split
+from gacc.ops import direct
+from gacc.recipes.chat.corpus import ChatCorpus
+from gacc.recipes.chat.encoding import Chat
+from gacc.recipes.common import batches
+from gacc.recipes.common.text_task import TextTask
+from gacc.recipes.hf import packing
+from gacc.recipes.hf.task import HfTask
+from gacc.recipes.llama.config import TYPES
+from gacc.recipes.llama.task import LlamaTask, is_native
+
+PLAN_READS_BYTES = 32 << 20
+"""`gacc plan` reads a file of conversations up to this size without being asked."""
+
+
+def sft(
+    model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None, *, init_run: Path | None = None
+) -> TextTask:
+    if not (native := LlamaSft(model or {}, data, run_dir, init_run=init_run)).source:
+        raise InputError(
+            "model.pretrained is not set. Name a hub model or a folder, as in "
+            "model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    is_family = native.source.config.get("model_type") in TYPES
+    return native if is_native(native, warn=is_family) else HfSft(model, data, run_dir, init_run=init_run)
+
+
+class Sft(TextTask):
+    """What it takes to train a causal task on conversations. A sample is a `Chat`."""
+
+    why_padded: str | None = None
+    """Why the model cannot keep packed conversations apart, if it cannot."""
+
+    @cached_property
+    def corpus(self) -> ChatCorpus:
+        assert self.source is not None
+        return ChatCorpus(self.data, self.run_dir, self.source)
+
+    @property
+    def pads(self) -> bool:
+        return not self.data.packing or self.why_padded is not None
+
+    def dataset(self, split: Split) -> Sequence[Chat] | None:
+        self.corpus.require_ids_below(self.vocab_size())
+        return self.corpus.conversations(split)
+
+    def length(self, sample: Chat) -> int:
+        """The tokens that the model reads: those before the last trained one."""
+        return len(sample.trained) - 1 - int(sample.trained[::-1].argmax())
+
+    def collate(self, samples: list[Chat], seeds: list[int]) -> Batch:
+        rows = [chat.ids[: self.length(chat)] for chat in samples]
+        batch = batches.ragged(rows, [np.flatnonzero(chat.trained) - 1 for chat in samples], pack=not self.pads)
+        labels = np.concatenate([chat.ids[chat.trained] for chat in samples])
+        return batch | {"labels": torch.from_numpy(labels.astype(np.int64))}
+
+    def workload(self) -> tuple[int, float]:
+        return self.corpus.workload() or super().workload()
+
+    def outline(self, samples: int, tokens: int | None = None) -> tuple[nn.Module, Batch]:
+        """The fullest micro-batch that the limits allow: the longest conversations, with every token trained."""
+        model, longest = self.blank_model(), self.data.seq_len - 1
+        whole, rest = divmod(min(samples * longest, max(tokens or samples * longest, longest)), longest)
+        lengths = [longest] * whole + [rest] * bool(rest and not self.pads)
+        return model, self.collate([Chat(np.zeros(n + 1, np.int64), np.arange(n + 1) > 0) for n in lengths], [])
+
+    def is_quick_to_read(self) -> bool:
+        return self.corpus.is_quick_to_read(PLAN_READS_BYTES)
+
+    def describe_plan(self, read_data: bool) -> tuple[dict[str, str], list[str]]:
+        if read_data:
+            return self.corpus.describe() | self._packing(), []
+        return self._packing(), [
+            "Each conversation counts as data.seq_len tokens. --read-data shows and measures them."
+        ]
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | self._packing()
+
+    def _packing(self) -> dict[str, str]:
+        if not self.pads:
+            return {"packing": "a micro-batch is one row, in which no conversation sees another"}
+        why = f"this model cannot keep them apart: {self.why_padded}" if self.data.packing else "data.packing=false"
+        return {"packing": f"off, so conversations are padded, since {why}"}
+
+
+class LlamaSft(Sft, LlamaTask):
+    pass
+
+
+class HfSft(Sft, HfTask):
+    _own_attention = ""
+
+    def vocab_size(self) -> int:
+        if self.style != "causal":
+            raise self.library.source.error("this is a masked language model, and conversations need a causal one.")
+        return super().vocab_size()
+
+    def blank_model(self) -> nn.Module:
+        return self._packed(super().blank_model())
+
+    def _make(self, vocab_size: int) -> nn.Module:
+        return self._packed(super()._make(vocab_size))
+
+    def describe_plan(self, read_data: bool) -> tuple[dict[str, str], list[str]]:
+        self._packed(self.library.skeleton(self.style, self.model_config()))
+        return super().describe_plan(read_data)
+
+    def _packed(self, model: nn.Module) -> nn.Module:
+        try:
+            self._own_attention, self.why_padded = packing.enable(model) if self.data.packing else "", None
+        except packing.Unpackable as reason:
+            self.why_padded = str(reason)
+        return model
+
+    def examine(self, model: nn.Module, rows: Tensor) -> None:
+        if not self.pads:
+            try:
+                dtype = direct.compute_dtype(rows.float())
+                packing.verify(model, partial(self.logits, model), rows, self._own_attention, dtype)
+            except (packing.Unpackable, InputError, RuntimeError) as reason:
+                self.why_padded = str(reason) if isinstance(reason, packing.Unpackable) else "it fails on a packed row"
+                packing.disable(model, self._own_attention)
+        super().examine(model, rows)
+
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        return packing.inputs(batch)
