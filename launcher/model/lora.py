@@ -4,6 +4,7 @@ A layer keeps its place and its parameters' names. It gains `lora_A` and `lora_B
 """
 
 import functools
+import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -53,8 +54,7 @@ def _adapted_class(kind: type[nn.Module]) -> type[Adapted]:
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
-    with torch.autocast(weight.device.type, enabled=False):
-        return torch.addmm(weight, *((down.t(), up.t()) if transposed else (up, down)), alpha=scale)
+    return torch.add(weight, down.t() @ up.t() if transposed else up @ down, alpha=scale)
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -106,7 +106,8 @@ def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int) -> None
 def _matching(key: str, patterns: Iterable[str], names: Sequence[str], kind: str) -> list[str]:
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
-            examples = ", ".join(list({name.rpartition(".")[2]: name for name in reversed(names)}.values())[:12][::-1])
+            unlike = dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)
+            examples = ", ".join(list(unlike)[:16]) + ", ..." * (len(unlike) > 16)
             raise InputError(f"{key}: {pattern!r} matches no {kind}. The model has {examples or 'none'}.")
     return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
 

@@ -37,6 +37,10 @@ class ChatCorpus(Corpus):
         self._model = model
         self._has_weights = self._assets is not None and self._assets.has_weights()
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out the compiled templates, which cannot be sent to a loader worker and are not needed there."""
+        return {name: value for name, value in vars(self).items() if name != "encoder"}
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = super().tokenizer

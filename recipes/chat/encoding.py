@@ -38,8 +38,9 @@ class Encoder:
         self._backend.encode_special_tokens = tokenizer.splits_special
         added = self._backend.get_added_tokens_decoder()
         self._added, texts = set(added), [token.content for token in added.values() if token.content.strip()]
+        eos = tokenizer.named_tokens.get("eos_token")
         self._templates = {
-            kind: (template := Template(text, name, tokenizer.named_tokens, today), Turns(template, texts))
+            kind: (template := Template(text, name, tokenizer.named_tokens, today), Turns(template, texts, eos))
             for kind, text in tokenizer.chat_templates.items()
             if kind in ("default", "tool_use")
         }
