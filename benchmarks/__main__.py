@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 
 BENCHMARKS = (
-    *("engine", "lamb", "recipes", "scaling", "traffic", "memory", "link"),
+    *("engine", "lamb", "recipes", "sft", "scaling", "traffic", "memory", "link"),
     *("curve", "save", "pipeline", "prepare", "kernels", "plan", "big_model", "nanogpt"),
 )
 

@@ -31,7 +31,7 @@ TRAINING_TESTS = [
         *("strategies/test_scaler", "checkpoint/test_resume"),
         *("engine/test_stages", "engine/test_all_gather", "pipeline/test_pipeline", "checkpoint/test_staging"),
     )
-]
+] + ["tests/recipes/common/test_attention.py", "tests/recipes/sft/test_precision.py"]
 
 
 def tests(files: list[str], workers: int, only: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@
 
 Each must start from the tensors of `from_pretrained`, train to the losses of a plain loop over `transformers`, one row
 at a time, and export what gives the score that gacc reported; or it must be refused by name. The status is 1 if any
-does neither.
+does neither. The style `chat` takes each causal type through `+recipe=sft` with LoRA, beside `peft`.
 """
 
 import argparse
@@ -32,6 +32,7 @@ from gacc.launcher.data import order
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import FirstWeights
 from gacc.recipes.hf import HfTask
+from tests import chat_sweep
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny
 from tests.recipes.samples import reviews, write_rows
@@ -40,9 +41,10 @@ STYLES = {
     "causal": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "masked": ("AutoModelForMaskedLM", modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
     "classifier": ("AutoModelForSequenceClassification", modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
+    "chat": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
 }
 SOUND = ("trains", "refused", "not built")
-NOTES = {"built whole": "builds the whole model", "chunked loss": "in chunks of logits"}
+NOTES = {"built whole": "builds the whole model", "chunked loss": "in chunks of logits", "packed": "is one row"}
 """What is counted among the language models that train, and the words of a run's plan that tell it."""
 RATE, BATCH, LENGTH = 0.05, 4, 16
 
@@ -122,9 +124,11 @@ def examine(style, kind, folder):
     """The verdict, and what goes with it."""
     auto, source, run = getattr(transformers, STYLES[style][0]), folder / "model", folder / "run"
     try:
-        tiny.write(source, kind, auto, style)
+        tiny.write(source, kind, auto, "causal" if style == "chat" else style)
     except Exception as error:
         return "not built", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    if style == "chat":
+        return chat_sweep.examine(source, folder)
     keys = [f"recipe={'classify' if style == 'classifier' else 'hf'}", f"model.pretrained={source}", "model.dropout=0"]
     keys += [f"data.path={write_rows(folder / 'a.jsonl', reviews(48, 0))}", "data.shuffle=false", "device=cpu"]
     keys += [f"data.eval_path={write_rows(folder / 'b.jsonl', reviews(6, 1))}", "ops.backend=torch", "train.steps=2"]
@@ -198,7 +202,7 @@ def main():
         (style, kind) for style, kind in cases() if args.style in (None, style) and kind in (args.types or [kind])
     ]
     context = multiprocessing.get_context("forkserver")
-    modules = ["gacc.launcher.training.run", "gacc.launcher.commands.train", "gacc.recipes.classify"]
+    modules = ["gacc.launcher.training.run", "gacc.launcher.commands.train", "gacc.recipes.classify", "peft"]
     context.set_forkserver_preload(
         [*modules, "transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"]
     )

@@ -8,7 +8,7 @@ from typing import Any
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.errors import InputError
-from gacc.launcher.strategies.accumulation import Accumulation, checked_deal, checked_split, deals
+from gacc.launcher.strategies.accumulation import Accumulation, EvenSplit, checked_deal, checked_split, deals
 from gacc.launcher.task import has_method
 
 
@@ -16,7 +16,9 @@ def deals_by_length(config: Config, task: Any, accumulation: Accumulation) -> bo
     """Whether the task has `length(sample)`, and the strategy deals by it. `accumulation.micro_tokens` needs both."""
     takes = inspect.signature(task.length).parameters.values() if has_method(task, "length") else ()
     measures = sum(each.default is each.empty for each in takes) == 1
-    if config.accumulation.micro_tokens is not None and not (measures and deals(accumulation)):
+    takes_the_key = "micro_tokens" in inspect.signature(type(accumulation)).parameters
+    reads_it_itself = takes_the_key and not isinstance(accumulation, EvenSplit)
+    if config.accumulation.micro_tokens and not reads_it_itself and not (measures and deals(accumulation)):
         lack = f"{config.accumulation.target} has no `deal`" if measures else "the task has no `length(sample)`"
         raise InputError(f"accumulation.micro_tokens is set, and {lack}. Set it to null, and use its micro_batch.")
     return measures and deals(accumulation)

@@ -25,8 +25,8 @@ def brief(error: Exception) -> str:
 def build(task: Task, config: Config, samples: int) -> tuple[nn.Module, Batch | None]:
     """The model on the meta device, and a batch of that many samples if the task has an outline."""
     outline = task.outline if has_method(task, "outline") else None
-    takes_tokens = outline is not None and "tokens" in inspect.signature(outline).parameters
-    limit = {"tokens": config.accumulation.micro_tokens} if takes_tokens else {}
+    tokens = config.accumulation.micro_tokens
+    limit = {"tokens": tokens} if tokens and outline and "tokens" in inspect.signature(outline).parameters else {}
     try:
         with torch.device("meta"):
             made = outline(samples, **limit) if outline else (instantiate.describe_model(task, config.seed), None)

@@ -51,8 +51,8 @@ class BertClassifier(BertTask):
         same = self.source is None or _has_these_labels(self.source, names)
         return self.started(lambda shape: Bert(shape, len(names)), new=() if same else ("head.classifier",))
 
-    def untrained(self, model: Bert) -> list[str]:
-        return [name for name, _ in model.head.named_parameters("head")]
+    def untrained(self, model: Any) -> list[str]:
+        return super().untrained(model) + [name for name, _ in model.head.named_parameters("head")]
 
     def costs(self, shape: Shape) -> Costs:
         length = self.data.seq_len
@@ -105,7 +105,7 @@ class HfClassifier(HfTask):
     def untrained(self, model: Any) -> list[str]:
         """The head, and the pooler, which the files of a masked LM lack."""
         body = {id(p) for name, p in model.base_model.named_parameters() if not name.startswith("pooler.")}
-        return [name for name, p in model.named_parameters() if id(p) not in body]
+        return super().untrained(model) + [name for name, p in model.named_parameters() if id(p) not in body]
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """The blocks to shard: none if rows run alone, since ranks would call each a different number of times."""

@@ -101,6 +101,15 @@ class TextTask(ABC):
         grows = tokenizer.has_only_added_tokens_from(vocab_size) and self.corpus.uses_ids_from(vocab_size)
         return tokenizer.size if grows else vocab_size
 
+    def untrained(self, model: nn.Module) -> list[str]:
+        """The embeddings and the head, if the vocabulary has grown: under LoRA the new rows must still be learnt."""
+        stored, size = self._text_config().get("vocab_size"), self.source and self.corpus.tokenizer.size
+        has_grown = isinstance(stored, int) and size is not None and size > stored
+        return [name for name, p in model.named_parameters() if has_grown and p.shape[:1] == (size,)]
+
+    def _text_config(self) -> dict[str, Any]:
+        return self.source.config.get("text_config") or self.source.config if self.source else {}
+
     def dataset(self, split: Split) -> Sequence[Any] | None:
         size = self.vocab_size()  # First, so that a model that does not fit is refused before any tokenising.
         self.corpus.require_ids_below(size)
@@ -129,7 +138,7 @@ class TextTask(ABC):
         if self.style != "causal":
             raise InputError(f"eval.prompts is set, and a {self.title()} continues no text. Leave the key out.")
         rows, ends = [self.corpus.prompt(text) for text in prompts], self._export().end_ids()
-        settings = self.source.config.get("text_config", self.source.config) if self.source else {}
+        settings = self._text_config()
         context = max(settings.get("max_position_embeddings") or settings.get("n_positions") or 0, self.data.seq_len)
         new = generation.continued(rows, most, ends, context, predict)
         return [self.corpus.continuation(row, ids) for row, ids in zip(rows, new, strict=True)]

@@ -83,6 +83,16 @@ def test_micro_tokens_is_refused_where_it_could_have_no_effect():
             update(task, strategy, **{"accumulation.micro_tokens": 9})
 
 
+def test_a_strategy_of_your_own_may_take_micro_tokens_for_itself():
+    class Own:
+        split = OwnSizes.split
+
+        def __init__(self, micro_tokens):
+            self.micro_tokens = micro_tokens
+
+    assert list(map(len, update(Measured(), Own(9), **{"accumulation.micro_tokens": 9}))) == [1, 8]
+
+
 def test_a_length_that_is_no_count_is_refused():
     with pytest.raises(InputError, match=r"length returned 1\.5"):
         update(type("Task", (Measured,), {"length": lambda self, sample: 1.5})(), EvenSplit())

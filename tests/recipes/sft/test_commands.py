@@ -16,7 +16,7 @@ from gacc.launcher.tune.space import Space
 from tests.cli import gacc_here, metrics
 from tests.launcher.checkpoint.runs import ALONE, go, go_each
 from tests.ranks import configure, on_ranks
-from tests.recipes.chat.styles import TEMPLATES, assistant, user
+from tests.recipes.chat.styles import TEMPLATES, assistant, user, write_tokenizer
 from tests.recipes.samples import edit_weights, load_export, write_rows
 from tests.recipes.sft.jobs import LORA, keys_of, their_loss, their_samples, write
 
@@ -85,6 +85,18 @@ def test_a_checkpoint_is_small_and_the_exports_keep_the_template_and_the_end_tok
     assert merged.lm_head.weight.equal(base.lm_head.weight)  # The base is not rounded to the run's precision.
 
 
+def test_tokens_that_the_base_lacks_are_learnt_and_go_with_the_adapter(folder, tmp_path):
+    write_tokenizer(tmp_path / "more", TEMPLATES["chatml"], added=["kind"])
+    go(1, run := tmp_path / "run", keys_of(folder, tokenizer=str(tmp_path / "more")) | LORA | {"eval.prompts": []})
+    assert gacc_here("export", run, out := tmp_path / "out", "--adapter").status == 0
+    model, tokenizer = (
+        peft.AutoPeftModelForCausalLM.from_pretrained(out),
+        transformers.AutoTokenizer.from_pretrained(out),
+    )
+    loss = their_loss(model, tokenizer, [json.loads(line) for line in (folder / "eval.jsonl").open()])
+    assert loss.item() == pytest.approx(metrics(run)[-1]["eval_loss"], abs=1e-4)
+
+
 def test_a_base_that_changed_or_is_gone_is_named_and_nothing_is_lost(folder, tmp_path):
     copy, run = shutil.copytree(folder, tmp_path / "model"), tmp_path / "run"
     keys, name = keys_of(copy) | LORA, "model.layers.1.mlp.up_proj.weight"
@@ -151,15 +163,15 @@ def test_check_passes_and_tune_measures_token_limits(folder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "line"),
+    ("kind", "line"),
     [
-        ("gemma3_text", {}, "a micro-batch is one row"),
-        ("mamba", {}, "padded, since this model cannot keep them apart: it "),
-        ("gpt2", {}, "a micro-batch is one row"),
+        ("gemma3_text", "a micro-batch is one row"),
+        ("mamba", "padded, since this model cannot keep them apart: it "),
+        ("gpt2", "a micro-batch is one row"),
     ],
 )
-def test_the_plan_says_whether_a_model_packs(kind, settings, line, tmp_path):
-    job = build_job(configure(keys_of(write(tmp_path, kind, **settings))), ALONE)
+def test_the_plan_says_whether_a_model_packs(kind, line, tmp_path):
+    job = build_job(configure(keys_of(write(tmp_path, kind))), ALONE)
     assert line in job.summary["packing"] and line in gacc_here("plan", *arguments(tmp_path)).out
     batch, rows = job.state.train[0, 5][0].batch, []
     with job.root.model.lm_head.register_forward_hook(lambda _, inputs, out: rows.append(inputs[0].shape[:-1].numel())):

@@ -1,0 +1,69 @@
+"""The `chat` style of `python -m tests.sweep`: one model through `+recipe=sft` with LoRA, and its two exports."""
+
+import json
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from gacc.launcher.build.instantiate import make_task
+from gacc.launcher.check.dropout import switch_off
+from tests.cli import gacc_here, metrics, read_config
+from tests.recipes import tiny
+from tests.recipes.samples import edit_json, reviews, write_rows
+
+TEMPLATE = "{% for x in messages %}{{ '[CLS] ' if x.role == 'user' else '[SEP] ' }}{{ x.content }} [END] {% endfor %}"
+TEMPLATE += "{{ '[SEP] ' if add_generation_prompt }}"
+
+
+@torch.no_grad()
+def mean_loss(model, chats):
+    """One conversation at a time, with the model's own attention."""
+    total = 0
+    for chat in chats:
+        ids, trained = torch.tensor(chat.ids.tolist()), torch.tensor(chat.trained[1:])
+        logits = tiny.forward(model, ids[None, :-1]).logits[0]
+        total += F.cross_entropy(logits[trained].float(), ids[1:][trained], reduction="sum").item()
+    return total / sum(int(chat.trained.sum()) for chat in chats)
+
+
+def narrowed(settings):
+    """With windows that are shorter than the conversations, and longer than the rows of gacc's trial."""
+    windows = ("sliding_window", "sliding_window_size", "window_size", "attention_chunk_size")
+    return {
+        name: narrowed(value) if isinstance(value, dict) else 9 if name in windows and type(value) is int else value
+        for name, value in settings.items()
+    }
+
+
+def examine(source, folder):
+    import peft
+
+    edit_json(source / "config.json", **narrowed(json.loads((source / "config.json").read_text())))
+    pairs = zip(reviews(6, 0), reviews(6, 1), strict=True)
+    path = write_rows(folder / "a.jsonl", [{"prompt": a["text"], "completion": b["text"]} for a, b in pairs])
+    (folder / "t.jinja").write_text(TEMPLATE)
+    keys = ["recipe=sft", f"model.pretrained={source}", "model.dropout=0", "device=cpu", "ops.backend=torch"]
+    keys += [f"data.path={path}", f"data.eval_path={path}", f"data.chat_template={folder / 't.jinja'}", "batch.size=6"]
+    keys += ["data.seq_len=28", "train.steps=2", "optimizer.lr=0.01", "schedule=constant", "schedule.warmup_steps=0"]
+    keys += ["lora.rank=2", "eval.prompts=[good,'the film']", "eval.max_new_tokens=2", f"run.dir={folder / 'run'}"]
+    done = gacc_here("train", *keys, f"data.cache_dir={folder / 'cache'}")
+    if done.status:
+        named = done.status == 2 and f"model.pretrained={source}" in done.err
+        return "refused" if named else "FAILED", done.err.strip().replace(str(source), "DIR")[-500:]
+    note = "packed" if "is one row" in done.out else " ".join(done.out.partition("apart:")[2].split("\n")[0].split())
+    for name, *flags in ("merged",), ("adapter", "--adapter"):
+        if (done := gacc_here("export", folder / "run", folder / name, *flags)).status:
+            return "FAILED", done.err[-700:]
+    chats, rows = make_task(read_config(folder / "run/config.yaml")).dataset("eval"), metrics(folder / "run")
+    base, merged = (
+        transformers.AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32) for x in (source, folder / "merged")
+    )
+    switch_off(base.train())
+    theirs = [mean_loss(base, chats), mean_loss(merged, chats)]
+    peft.PeftModel.from_pretrained(base, folder / "adapter")  # It changes `base` itself.
+    theirs.append(mean_loss(base.eval(), chats))
+    ours = [rows[0]["loss"], rows[-1]["eval_loss"], rows[-1]["eval_loss"]]
+    if not torch.allclose(torch.tensor(ours), torch.tensor(theirs), 1e-4, 1e-4):
+        return "DIFFERS", f"{note}: gacc {ours}; the base, the merged model and the adapter {theirs}"
+    return "trains", note
