@@ -61,7 +61,7 @@ def write_workload(folder: Path, tiny: bool) -> None:
 
 
 def trl(tree: dict[str, Any], padding_free: bool, micro_batch: int, world: World) -> Step:
-    """`SFTTrainer` owns its loop, which is let go for one update at a time. It gets the ids and labels that gacc has."""
+    """`SFTTrainer` owns its loop, which is let go for one update at a time. It gets gacc's ids and labels."""
     import datasets
     import peft
     import transformers

@@ -133,7 +133,9 @@ def adapted_linear(
     own = [tensor for tensor in (weight, bias) if tensor is not None]
     fits = direct.is_dense(x) and all(tensor.dtype == direct.compute_dtype(x) for tensor in (a, b, *own))
     if not (fits and _fuses(x)) or any(t.requires_grad for t in own) or torch._C._are_functorch_transforms_active():
-        return torch.add(F.linear(x, weight, bias), up(down(x)), alpha=scale)
+        # Not `torch.add(alpha=)`: Inductor, in torch 2.14, drops that factor from the sum of two products.
+        plain: Tensor = F.linear(x, weight, bias) + up(down(x) * scale)
+        return plain
     rows, sinks = x.reshape(-1, x.shape[-1]).to(a.dtype), (direct.sink_of(down, a), direct.sink_of(up, b))
     out: Tensor = lora.AdaptedLinear.apply(rows, weight, bias, a, b, scale, sinks)
     return out.view(*x.shape[:-1], out.shape[-1])

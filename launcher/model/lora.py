@@ -30,31 +30,43 @@ class Adapted(nn.Module):
     lora_B: nn.Linear
     lora_dropout: nn.Dropout
     lora_scale: float
+    lora_uses: set[str]
+    """How the model has used the layer so far: `read` its weight, or `called` it."""
 
     @property
     def weight(self) -> Tensor:
         """The merged weight, so that code which reads it and never calls the layer does not skip the adapter."""
         frozen: Any = self._parameters["weight"]
+        _note(self, "read")
         return merged(frozen, self.lora_A.weight, self.lora_B.weight, self.lora_scale, is_transposed(self))
 
 
+def _note(layer: Adapted, use: str) -> None:
+    if not torch.compiler.is_compiling():
+        layer.lora_uses.add(use)
+
+
 def _forward(self: Any, input: Tensor) -> Tensor:
+    _note(self, "called")
     weight = self._parameters["weight"].t() if is_transposed(self) else self._parameters["weight"]
     if not (self.training and self.lora_dropout.p):
         return fused.adapted_linear(input, weight, self.bias, self.lora_A, self.lora_B, self.lora_scale)
-    low = self.lora_A(self.lora_dropout(input))
-    return torch.add(nn.functional.linear(input, weight, self.bias), self.lora_B(low), alpha=self.lora_scale)
+    change: Tensor = self.lora_B(self.lora_A(self.lora_dropout(input)) * self.lora_scale)
+    return nn.functional.linear(input, weight, self.bias) + change
 
 
 @functools.cache
 def _adapted_class(kind: type[nn.Module]) -> type[Adapted]:
     """A subclass of Linear with a `forward` of its own keeps that, and so computes with the merged weight."""
-    is_plain = kind.forward is nn.Linear.forward or not issubclass(kind, nn.Linear)
-    return type(kind.__name__, (Adapted, kind), {"forward": _forward} if is_plain else {})
+    return type(kind.__name__, (Adapted, kind), {"forward": _forward} if _is_plain(kind) else {})
+
+
+def _is_plain(kind: type[nn.Module]) -> bool:
+    return kind.forward is nn.Linear.forward or not issubclass(kind, nn.Linear)
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
-    return torch.add(weight, down.t() @ up.t() if transposed else up @ down, alpha=scale)
+    return weight + (down.t() @ (scale * up.t()) if transposed else (scale * up) @ down)
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -64,6 +76,11 @@ def is_transposed(layer: nn.Module) -> bool:
 
 def alpha(settings: schema.Lora) -> float:
     return settings.alpha or 2.0 * (settings.rank or 0)
+
+
+def only_read(model: nn.Module) -> list[str]:
+    """The adapted layers that the model has used through their `weight` alone."""
+    return [name for name, layer in model.named_modules() if isinstance(layer, Adapted) and layer.lora_uses == {"read"}]
 
 
 def work(settings: schema.Lora) -> float:
@@ -122,7 +139,8 @@ def _targets(task: Any, model: nn.Module, patterns: Collection[str] | None) -> l
         return [linear[name] for name in _matching("lora.targets", patterns, list(linear), "linear layer")]
     inside = {module for block in blocks.find(task, model) or [model] for module in block.modules()}
     found = [module for module in linear.values() if module in inside]
-    # Where the task froze a part, such as a teacher, that part stays as it is.
+    # Subclasses with a `forward` of their own, such as routers, and parts that the task froze, such as a teacher, stay.
+    found = [module for module in found if _is_plain(type(module))] or found
     return [module for module in found if module.weight.requires_grad] or found
 
 
@@ -130,5 +148,5 @@ def _add_adapter(layer: Any, rank: int, scale: float, dropout: float) -> None:
     outputs, inputs = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
     layer.lora_A = nn.Linear(inputs, rank, bias=False, device="meta", dtype=layer.weight.dtype)
     layer.lora_B = nn.Linear(rank, outputs, bias=False, device="meta", dtype=layer.weight.dtype)
-    layer.lora_dropout, layer.lora_scale = nn.Dropout(dropout), scale
+    layer.lora_dropout, layer.lora_scale, layer.lora_uses = nn.Dropout(dropout), scale, set()
     layer.__class__ = _adapted_class(layer.__class__)

@@ -61,6 +61,8 @@ class Run:
             guard = guards.watching_the_loss(job.root, job.world) if progress.attempt == 0 else nullcontext()
             with self._profiler.attempt(), guard:
                 requests = self.attempt(stream)
+            if progress.attempt == 1 and job.state.lora is not None:
+                guards.after_first_update(job.root.model, job.world)
             reason = StopReason.FINISHED if progress.step == job.steps else StopReason.SIGNAL if requests.stop else None
             if reason is None:
                 best = self._evaluate_if_due() and job.config.checkpoint.keep_best

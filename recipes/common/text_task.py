@@ -103,9 +103,10 @@ class TextTask(ABC):
 
     def untrained(self, model: nn.Module) -> list[str]:
         """The embeddings and the head, if the vocabulary has grown: under LoRA the new rows must still be learnt."""
-        stored, size = self._text_config().get("vocab_size"), self.source and self.corpus.tokenizer.size
-        has_grown = isinstance(stored, int) and size is not None and size > stored
-        return [name for name, p in model.named_parameters() if has_grown and p.shape[:1] == (size,)]
+        stored = self._text_config().get("vocab_size")
+        if not isinstance(stored, int) or (size := self.corpus.tokenizer.size) <= stored:
+            return []
+        return [name for name, p in model.named_parameters() if p.shape[:1] == (size,)]
 
     def _text_config(self) -> dict[str, Any]:
         return self.source.config.get("text_config") or self.source.config if self.source else {}

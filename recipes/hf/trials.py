@@ -48,6 +48,13 @@ def sees_later_tokens(logits: Logits, rows: Tensor, rounding: float = 0.0) -> bo
     return bool(change[:half].mean() > max(1e-4, rounding) * change[half:].mean())
 
 
+def sees_length(logits: Logits, rows: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a position's logits depend on how many tokens follow it, so that padding would change them."""
+    half = (rows.size(1) + 1) // 2
+    short, whole = (logits({"tokens": tokens})[:, :half].float() for tokens in (rows[:, :half], rows))
+    return bool((short - whole).norm() > max(1e-4, 16 * torch.finfo(dtype).eps) * whole.norm())
+
+
 def rounding(model: nn.Module, dtype: torch.dtype) -> float:
     """How much later tokens may move a causal model's earlier logits in `dtype`, as a share of the later ones' change.
 

@@ -16,7 +16,7 @@ from gacc.recipes.chat.corpus import ChatCorpus
 from gacc.recipes.chat.encoding import Chat
 from gacc.recipes.common import batches
 from gacc.recipes.common.text_task import TextTask
-from gacc.recipes.hf import packing
+from gacc.recipes.hf import packing, trials
 from gacc.recipes.hf.task import HfTask
 from gacc.recipes.llama.config import TYPES
 from gacc.recipes.llama.task import LlamaTask, is_native
@@ -126,14 +126,16 @@ class HfSft(Sft, HfTask):
         return model
 
     def examine(self, model: nn.Module, rows: Tensor) -> None:
+        logits, dtype = partial(self.logits, model), direct.compute_dtype(rows.float())
         if not self.pads:
             try:
-                dtype = direct.compute_dtype(rows.float())
-                packing.verify(model, partial(self.logits, model), rows, self._own_attention, dtype)
+                packing.verify(model, logits, rows, self._own_attention, dtype)
             except (packing.Unpackable, InputError, RuntimeError) as reason:
                 self.why_padded = str(reason) if isinstance(reason, packing.Unpackable) else "it fails on a packed row"
                 packing.disable(model, self._own_attention)
         super().examine(model, rows)
+        if self.pads and trials.sees_length(logits, rows, dtype):
+            raise self.library.refused("gives other logits when a row is padded, so the layout would change the run")
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         return packing.inputs(batch)

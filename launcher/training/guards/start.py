@@ -1,4 +1,4 @@
-"""The guards around a run's first update and first evaluation. The shipped tasks need none."""
+"""The guards around a run's first update and first evaluation. The shipped tasks need only that on LoRA."""
 
 import contextlib
 import logging
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.data.loader import BatchLoader, MicroBatch
 from gacc.launcher.distributed.world import World
+from gacc.launcher.model import lora
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies.runner import Runner
 from gacc.launcher.task import Task
@@ -50,6 +51,16 @@ def before_training(model: nn.Module, loader: BatchLoader, world: World) -> None
     if not _is_shipped(loader.task):
         sizes = loader.split(loader.batch_size)
         _warn(world, [_unseeded(loader) if world.rank == 0 else None, _batch_norm(model, sizes)])
+
+
+def after_first_update(model: nn.Module, world: World) -> None:
+    """Warns of adapters that `peft` would skip."""
+    if names := [name for own in world.gather(lora.only_read(model)) for name in own]:
+        log.warning(
+            "The model reads the weight of %s instead of calling that layer. Its adapter trains and is merged, but "
+            "has no lora.dropout, and peft would skip it: for `gacc export --adapter`, leave it out of lora.targets.",
+            names[0],
+        )
 
 
 @contextlib.contextmanager

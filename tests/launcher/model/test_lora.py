@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,7 +104,7 @@ def test_layers_that_read_the_weight_do_not_skip_the_adapter():
         layer = block.get_submodule(name)
         merged.get_submodule(name).weight.data += 2 * layer.lora_B.weight @ layer.lora_A.weight
     block(x).square().sum().backward()
-    assert block.self_attn.out_proj.lora_B.weight.grad.any()
+    assert block.self_attn.out_proj.lora_B.weight.grad.any() and lora.only_read(block) == ["self_attn.out_proj"]
     with torch.no_grad():  # In eval mode torch takes a fused path, which calls none of the three.
         torch.testing.assert_close(block.eval()(x), merged(x), rtol=1e-4, atol=1e-4)
     head, labels = adapted(nn.Linear(8, 11)), torch.arange(10).view(2, 5)
@@ -120,6 +121,19 @@ def test_the_fused_layer_has_the_first_and_second_derivatives_of_the_plain_one()
             first = torch.autograd.grad(layer(x).tanh_().sum(), leaves, create_graph=True)
         results.append([*first, *torch.autograd.grad(sum(each.square().sum() for each in first), leaves)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_keeps_the_scale():
+    layer, x = adapted(nn.Linear(4, 6, bias=False)), torch.randn(5, 4)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(layer)(x), layer(x))
+
+
+def test_the_default_leaves_out_teachers_and_routers():
+    router = type("Router", (nn.Linear,), {"forward": lambda self, x: F.linear(x, self.weight).topk(1)})
+    model = adapted(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False), router(2, 2)))
+    assert [isinstance(layer, lora.Adapted) for layer in model] == [True, False, False]
 
 
 def test_dropout_acts_on_the_input_of_the_adapter_and_only_in_training():
@@ -175,6 +189,16 @@ def test_a_resume_needs_the_same_adapter_and_base(tmp_path):
     assert "was trained without LoRA" in str(last)
     versions = [json.loads((tmp_path / run / "checkpoints/step-2/manifest.json").read_text())["format"] for run in "ab"]
     assert versions == [2, 1]
+
+
+def test_a_checkpoint_of_format_2_resumes_and_exports(tmp_path):
+    """The fixture is two updates of RUN over a kept base. It stands for users' runs: never make it anew."""
+    old = shutil.copytree(Path(__file__).parents[1] / "checkpoint/format-2", tmp_path / "old")
+    go_each(1, [(old, RUN)])
+    assert [row["loss"] for row in rows(old) if row["kind"] == "train"] == pytest.approx(
+        [4.350023, 4.122026, 3.522606, 3.174994], abs=1e-5
+    )
+    assert gacc_here("export", old, tmp_path / "out").status == 0
 
 
 def test_a_base_from_another_run_is_kept_once(tmp_path):

@@ -88,7 +88,8 @@ def test_a_checkpoint_is_small_and_the_exports_keep_the_template_and_the_end_tok
 def test_tokens_that_the_base_lacks_are_learnt_and_go_with_the_adapter(folder, tmp_path):
     write_tokenizer(tmp_path / "more", TEMPLATES["chatml"], added=["kind"])
     go(1, run := tmp_path / "run", keys_of(folder, tokenizer=str(tmp_path / "more")) | LORA | {"eval.prompts": []})
-    assert gacc_here("export", run, out := tmp_path / "out", "--adapter").status == 0
+    out = tmp_path / "out"
+    assert gacc_here("export", run, out, "--adapter").status == 0
     model, tokenizer = (
         peft.AutoPeftModelForCausalLM.from_pretrained(out),
         transformers.AutoTokenizer.from_pretrained(out),
