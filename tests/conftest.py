@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 
@@ -35,3 +36,8 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU and GACC_TEST_DEVICE=cuda"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Spares every later collection the objects of torch and transformers.

@@ -1,5 +1,6 @@
 """Runs training on real ranks, forked from a server that has already imported torch."""
 
+import gc
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -59,6 +60,7 @@ def configure(keys):
 
 
 def _rank(folder, rank, size, per_node, config, function, arguments):
+    gc.freeze()  # A full collection would copy every page of the server's objects, which takes longer than the run.
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     local_rank = rank % per_node
