@@ -1,10 +1,14 @@
 """Running the `gacc` command in tests."""
 
 import contextlib
+import functools
 import io
 import json
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,36 @@ from gacc.launcher.commands.main import main
 from gacc.launcher.config.load import from_dict
 
 COMMAND = [sys.executable, "-m", "gacc.launcher"]
+
+_ENVIRONMENT = dict(os.environ)  # Before any test changes it.
+
+# For each line of its input it forks `python -m gacc.launcher`, and prints the process id, then the exit status.
+# It imports neither gacc nor Triton, so a command still imports those in its own order.
+_SERVER = """
+import gc, json, os, runpy, sys
+import hydra, psutil, pydantic.main, rich.console, rich.progress, yaml
+import torch.distributed.elastic.multiprocessing, torch.fx.experimental.symbolic_shapes
+
+assert "triton" not in sys.modules
+gc.freeze()
+for line in sys.stdin:
+    if not (pid := os.fork()):
+        break
+    print(pid, flush=True)
+    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+else:
+    os._exit(0)
+
+sys.argv[1:], cwd, env, streams = json.loads(line)
+for number, path in enumerate(streams):
+    os.dup2(opened := os.open(path, os.O_RDWR | os.O_APPEND), number)
+    os.close(opened)
+os.chdir(cwd)
+sys.path[0] = os.getcwd()
+os.environ.clear()
+os.environ.update(env)
+runpy.run_module("gacc.launcher", run_name="__main__", alter_sys=True)
+"""
 
 _TASK = '''
 import os, signal, sys, time
@@ -73,6 +107,35 @@ def gacc(*args: object, cwd: Path, command: list[str] = COMMAND, env: dict[str, 
     """In a new process, as a user runs it."""
     done = subprocess.run([*command, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=280)
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+@functools.cache
+def _server() -> subprocess.Popen:
+    """It ends when its input closes, with this process."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", _SERVER], cwd=Path(__file__).parent, env=_ENVIRONMENT, **pipes)
+
+
+def gacc_forked(*args: object, cwd: Path) -> Result:
+    """In a new process that has torch imported already, which saves two seconds. It may start ranks.
+
+    Not for tests of start-up itself, or of variables that Python or torch read as they load.
+    """
+    server, pid = _server(), None
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+        request = [list(map(str, args)), str(Path(cwd).absolute()), dict(os.environ), [os.devnull, out.name, err.name]]
+        try:
+            print(json.dumps(request), file=server.stdin, flush=True)
+            pid = int(server.stdout.readline())
+            status = int(server.stdout.readline())
+        except BaseException:  # Such as the test's time limit. The next test must not read this one's answer.
+            _server.cache_clear()
+            server.kill()
+            if pid is not None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            raise
+        return Result(status, out.read(), err.read())
 
 
 def gacc_here(*args: object) -> Result:

@@ -12,7 +12,7 @@ from gacc.launcher.data import order
 from gacc.recipes.bert import BertTask
 from gacc.recipes.gpt import GptTask
 from tests import ranks
-from tests.cli import gacc, gacc_here, metrics, read_config
+from tests.cli import gacc_forked, gacc_here, metrics, read_config
 from tests.recipes.samples import first_batch, load_export, reviews, their_loss, write_model, write_rows, write_text
 
 transformers = pytest.importorskip("transformers")
@@ -107,7 +107,8 @@ def test_a_hub_model_goes_in_and_comes_out(recipe, native, name, auto, tmp_path)
 
     keys = [f"recipe={recipe}", f"model.pretrained={name}", f"data.path={text}", "data.seq_len=32", "batch.size=4"]
     keys += ["train.steps=3", "optimizer.lr=1e-4", "schedule.min_lr=0", "schedule.warmup_steps=0", "ops.backend=torch"]
-    succeed(gacc("train", *keys, "device=cpu", "launch.nproc=2", "sharding.stage=2", f"run.dir={run}", cwd=tmp_path))
+    keys += ["device=cpu", "launch.nproc=2", "sharding.stage=2"]
+    succeed(gacc_forked("train", *keys, f"run.dir={run}", cwd=tmp_path))
     succeed(gacc_here("export", run, out))
     model, tokenizer = load_export(out, auto)
     pair = "A Fine film.", "Quite so."

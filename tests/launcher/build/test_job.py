@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.cli import gacc
+from tests.cli import gacc_forked
 from tests.ranks import train
 from tests.reference import assert_same_run, reference
 from tests.toys import Awkward
@@ -22,7 +22,7 @@ def test_a_class_from_outside_plugs_into_every_slot(tmp_path):
         "launch.nproc=2",
         "run.dir=run",
     ]
-    done = gacc("train", *arguments, "train.steps=9", cwd=tmp_path)
+    done = gacc_forked("train", *arguments, "train.steps=9", cwd=tmp_path)
     assert done.status == 0, done.err
     rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert rows[8]["loss"] < rows[0]["loss"] - 0.2
@@ -36,7 +36,8 @@ def test_a_class_from_outside_plugs_into_every_slot(tmp_path):
 @pytest.mark.slow
 def test_a_class_from_outside_orders_a_pipeline(tmp_path):
     arguments = ["--config-dir", EXAMPLES / "own_strategy", "+recipe=own_strategies", "launch.nproc=2", "train.steps=2"]
-    done = gacc("train", *arguments, "pipeline.stages=2", "pipeline._target_=my_strategies.ForwardsFirst", cwd=tmp_path)
+    arguments += ["pipeline.stages=2", "pipeline._target_=my_strategies.ForwardsFirst"]
+    done = gacc_forked("train", *arguments, cwd=tmp_path)
     assert done.status == 0, done.err
     assert "2 stages, idle 25%" in done.out
 
@@ -175,7 +176,7 @@ def test_a_torch_optimizer_is_refused():
 
 
 def test_a_logger_that_lacks_a_method_is_told_which(tmp_path):
-    done = gacc("train", "task._target_=a.B", "logger._target_=io.StringIO", cwd=tmp_path)
+    done = gacc_forked("train", "task._target_=a.B", "logger._target_=io.StringIO", cwd=tmp_path)
     assert (done.status, "has no open" in done.err) == (2, True), done.err
 
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import gacc, gacc_here, line_recipe
+from tests.cli import gacc, gacc_forked, gacc_here, line_recipe
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -31,7 +31,7 @@ def test_a_cluster_config_is_checked_here_and_nothing_is_written(tmp_path):
 def test_a_fault_gives_status_1_and_text_stays_text(tmp_path):
     _, *recipe = line_recipe(tmp_path)
     (tmp_path / "mean.py").write_text(MEAN)
-    done = gacc("check", *recipe, "task._target_=mean.Mean", "launch.nproc=1", cwd=tmp_path)
+    done = gacc_forked("check", *recipe, "task._target_=mean.Mean", "launch.nproc=1", cwd=tmp_path)
     assert done.status == 1
     assert "FAILED. The task's `loss` is a mean" in done.out and "[/bold] [red]" in done.out
 
@@ -56,6 +56,6 @@ def test_bad_flags(words):
     ids=lambda words: " ".join(word for word in words if "=" in word),
 )
 def test_the_recipes_and_examples_pass(words, tmp_path):
-    done = gacc("check", *words, cwd=tmp_path)
+    done = gacc_forked("check", *words, cwd=tmp_path)
     assert done.status == 0, done.out + done.err
     assert not list(tmp_path.iterdir())

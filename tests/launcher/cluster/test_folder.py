@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import gacc, gacc_here, line_recipe, metrics
+from tests.cli import gacc_forked, gacc_here, line_recipe, metrics
 from tests.recipes.samples import reviews, write_rows
 
 SMALL = ["train", "recipe=gpt", "device=cpu", "model.layers=1", "model.hidden=16", "data.seq_len=8", "train.steps=2"]
@@ -22,7 +22,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("keys", [[], ["run.dir=a/b/c"], ["launch.nproc=2"], ["-m", "seed=1,2"]], ids=str)
 def test_no_folder_is_left(tmp_path, keys):
-    done = gacc(*line_recipe(tmp_path), "task.lroa=4", *keys, cwd=tmp_path)
+    done = gacc_forked(*line_recipe(tmp_path), "task.lroa=4", *keys, cwd=tmp_path)
     assert done.status == 2 and [path.name for path in tmp_path.iterdir()] == ["mine"], done.err
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.cli import COMMAND, gacc, line_recipe, metrics, read_config
+from tests.cli import COMMAND, gacc, gacc_forked, line_recipe, metrics, read_config
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 
@@ -53,21 +53,21 @@ def test_two_ranks_with_loader_workers_share_one_folder(tmp_path):
 
 
 def test_an_error_in_one_rank_is_shown_once(tmp_path):
-    result = gacc(*line_recipe(tmp_path), "launch.nproc=2", "task.trouble=raise", cwd=tmp_path)
+    result = gacc_forked(*line_recipe(tmp_path), "launch.nproc=2", "task.trouble=raise", cwd=tmp_path)
     assert (result.status, result.err.count("Traceback")) == (1, 1), result.err
     assert "rank 1 failed" in result.err
     assert result.err.endswith("ZeroDivisionError: planted [/bold]\n")
 
 
 def test_a_killed_rank_is_named(tmp_path):
-    result = gacc(*line_recipe(tmp_path), "launch.nproc=2", "task.trouble=die", cwd=tmp_path)
+    result = gacc_forked(*line_recipe(tmp_path), "launch.nproc=2", "task.trouble=die", cwd=tmp_path)
     assert result.status == 1
     assert "rank 1 was killed by SIGKILL" in result.err
     assert "Traceback" not in result.err
 
 
 def test_bad_input_on_every_rank_is_one_line(tmp_path):
-    result = gacc(*line_recipe(tmp_path), "launch.nproc=2", "task.troubel=1", cwd=tmp_path)
+    result = gacc_forked(*line_recipe(tmp_path), "launch.nproc=2", "task.troubel=1", cwd=tmp_path)
     assert (result.status, result.err.count("\n")) == (2, 1), result.err
     assert "Did you mean task.trouble?" in result.err
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.cli import gacc, gacc_here
+from tests.cli import gacc, gacc_forked, gacc_here
 from tests.trouble import checkpoints, is_gone, paused_job, recipe, steps, until, weights
 
 slow = pytest.mark.slow
@@ -54,9 +54,9 @@ def test_a_signal_to_one_rank_then_a_resume_by_folder_alone(tmp_path):
     assert gacc(*line, "run.dir=run", "task.does=SIGUSR1", "launch.max_restarts=1", cwd=tmp_path).status == 75
     assert checkpoints(tmp_path / "run") == [4]
     (tmp_path / "elsewhere").mkdir()
-    result = gacc("train", f"run.dir={tmp_path}/run", "task.does=null", cwd=tmp_path / "elsewhere")
+    result = gacc_forked("train", f"run.dir={tmp_path}/run", "task.does=null", cwd=tmp_path / "elsewhere")
     assert result.status == 0, result.err
-    assert gacc(*line, "run.dir=calm", cwd=tmp_path).status == 0
+    assert gacc_forked(*line, "run.dir=calm", cwd=tmp_path).status == 0
     assert weights(tmp_path / "run") == weights(tmp_path / "calm")
 
 
@@ -75,9 +75,9 @@ def test_a_signal_during_start_up_is_kept(tmp_path):
 @slow
 def test_a_stopped_trial_stops_its_sweep_which_then_resumes(tmp_path):
     line = ["train", *recipe(tmp_path), "-m", "seed=1,2", "run.dir=run", "task.does=SIGTERM"]
-    assert gacc(*line, cwd=tmp_path).status == 75
+    assert gacc_forked(*line, cwd=tmp_path).status == 75
     assert not (tmp_path / "run/1").exists()
-    assert gacc(*line, cwd=tmp_path).status == 0
+    assert gacc_forked(*line, cwd=tmp_path).status == 0
     assert steps(tmp_path / "run/0") == steps(tmp_path / "run/1") == list(range(1, 9))
 
 
@@ -89,6 +89,6 @@ def test_a_live_job_holds_its_folder_and_a_killed_one_does_not(tmp_path):
         assert (tmp_path / "run/config.yaml").read_text() == before
         job.kill()
         job.wait()
-        result = gacc("train", "run.dir=run", "launch.nproc=1", "data.workers=0", cwd=tmp_path)
+        result = gacc_forked("train", "run.dir=run", "launch.nproc=1", "data.workers=0", cwd=tmp_path)
         assert result.status == 0, result.err
         assert all(is_gone(process.pid) for process in family)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import COMMAND, gacc, read_config
+from tests.cli import COMMAND, gacc, gacc_forked, read_config
 from tests.trouble import checkpoints, is_gone, rank_pids, recipe, steps, until, weights
 
 pytestmark = pytest.mark.slow
@@ -69,7 +69,7 @@ def own_folder(tmp_path, monkeypatch):
 
 def submit(folder, *overrides):
     """The job's id and its log."""
-    result = gacc("submit", *recipe(folder), *overrides, cwd=folder)
+    result = gacc_forked("submit", *recipe(folder), *overrides, cwd=folder)
     assert result.status == 0, result.err
     return re.search(r"job (\d+)", result.out)[1], Path(re.search(r"log +(.*)", result.out)[1])
 
@@ -101,7 +101,7 @@ def log(job):
 
 
 def undisturbed(folder, ranks):
-    assert gacc("train", *recipe(folder), f"launch.nproc={ranks}", "run.dir=calm", cwd=folder).status == 0
+    assert gacc_forked("train", *recipe(folder), f"launch.nproc={ranks}", "run.dir=calm", cwd=folder).status == 0
     return weights(folder / "calm")
 
 

@@ -5,14 +5,14 @@ import sys
 import pytest
 
 from gacc.launcher.cluster.stall import Report, blame
-from tests.cli import gacc
+from tests.cli import gacc, gacc_forked
 from tests.trouble import is_gone, rank_pids, recipe, steps, weights
 
 slow = pytest.mark.slow
 
 
 def train(folder, *overrides):
-    return gacc("train", *recipe(folder), "run.dir=run", "launch.nproc=2", *overrides, cwd=folder)
+    return gacc_forked("train", *recipe(folder), "run.dir=run", "launch.nproc=2", *overrides, cwd=folder)
 
 
 def test_the_blame_falls_on_the_rank_that_others_wait_for():

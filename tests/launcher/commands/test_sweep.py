@@ -5,7 +5,7 @@ from hydra._internal.hydra import Hydra
 
 from gacc.launcher.commands import sweep
 from gacc.launcher.report.records import Outcome
-from tests.cli import gacc, gacc_here, line_recipe, metrics, read_config
+from tests.cli import gacc, gacc_forked, gacc_here, line_recipe, metrics, read_config
 
 
 def test_a_sweep_of_two_ranks_survives_a_failed_trial(tmp_path):
@@ -43,5 +43,5 @@ def test_the_sweeper_gets_each_trials_eval_loss(tmp_path, monkeypatch):
 
 
 def test_a_sweep_with_no_trials_is_refused(tmp_path):
-    result = gacc("train", "-m", "recipe=bert", "seed=range(1,1)", cwd=tmp_path)
+    result = gacc_forked("train", "-m", "recipe=bert", "seed=range(1,1)", cwd=tmp_path)
     assert (result.status, "has no trials" in result.err) == (2, True), result.err

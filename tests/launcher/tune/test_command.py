@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from tests.cli import gacc, gacc_here, line_recipe
+from tests.cli import gacc, gacc_forked, gacc_here, line_recipe
 
 GREEDY = """
 import os, signal, time
@@ -35,13 +35,13 @@ def greedy(folder, how):
 @pytest.mark.slow
 def test_it_outlives_trials_without_memory_and_its_overrides_pass_the_check(tmp_path):
     words = [*greedy(tmp_path, "memory"), "accumulation.micro_batch=8", "run.dir=run"]
-    done = gacc("tune", *words, "--budget", 60, cwd=tmp_path)
+    done = gacc_forked("tune", *words, "--budget", 60, cwd=tmp_path)
     assert done.status == 0, done.err
     assert "as given: out of memory" in done.out and "micro_batch=4: out of memory" in done.out
     overrides = shlex.split(done.out.splitlines()[-1])
     assert overrides == ["batch.size=8", "accumulation.micro_batch=2"]
-    assert gacc("check", *words, *overrides, "task.how=fit", cwd=tmp_path).status == 0
-    assert gacc("train", *words, *overrides, "--cfg", "job", cwd=tmp_path).status == 0
+    assert gacc_forked("check", *words, *overrides, "task.how=fit", cwd=tmp_path).status == 0
+    assert gacc_forked("train", *words, *overrides, "--cfg", "job", cwd=tmp_path).status == 0
     assert not (tmp_path / "run").exists() and not (tmp_path / "runs").exists()
 
 

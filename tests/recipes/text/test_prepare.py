@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from gacc.recipes.text import progress
-from tests.cli import gacc, gacc_here, metrics
+from tests.cli import gacc, gacc_forked, gacc_here, metrics
 from tests.recipes.text.corpora import TEXT, saved
 
 SMALL = ["+recipe=bert", "device=cpu", "model.layers=1", "model.hidden=16", "batch.size=4", "train.steps=2"]
@@ -75,9 +75,9 @@ def test_a_resume_on_other_text_is_refused_unless_it_is_allowed(tmp_path):
     assert gacc(*command, cwd=tmp_path).status == 0
     tokenizer_file = (tmp_path / "run/tokenizer/tokenizer.json").read_bytes()
     path.write_text(TEXT.replace("sold", "sole"))
-    refused = gacc(*command, "train.steps=3", cwd=tmp_path)
+    refused = gacc_forked(*command, "train.steps=3", cwd=tmp_path)
     assert refused.status == 2 and "fingerprint" in refused.err
-    assert gacc(*command, "train.steps=3", "checkpoint.allow_new_data=true", cwd=tmp_path).status == 0
+    assert gacc_forked(*command, "train.steps=3", "checkpoint.allow_new_data=true", cwd=tmp_path).status == 0
     assert metrics(tmp_path / "run")[-1]["step"] == 3
     assert (tmp_path / "run/tokenizer/tokenizer.json").read_bytes() == tokenizer_file
 
