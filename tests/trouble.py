@@ -43,6 +43,8 @@ class Troubled:
             if self.always or not Path("troubled").exists():
                 Path("troubled").touch()
                 self.act()
+        if self.does == "dawdle":
+            time.sleep(0.1)
         loss = (model(batch["x"]) - 2 * batch["x"]).float().square().sum()
         return loss * float("nan") if self.does == "diverge" else loss
 

@@ -148,7 +148,8 @@ def test_a_submitted_job_is_signalled_and_requeued_to_the_same_weights(tmp_path)
 
 
 def test_a_job_saves_and_requeues_before_its_time_limit(tmp_path):
-    job, output = submit(tmp_path, "run.dir=run", "slurm.time=2", "slurm.signal_s=110", "train.steps=1e8")
+    keys = ["slurm.time=2", "slurm.signal_s=110", "train.steps=1e8", "task.does=dawdle"]
+    job, output = submit(tmp_path, "run.dir=run", *keys)
     until(lambda: "Restarts=1" in run("scontrol", "show", "job", job))
     assert "gacc: requeueing" in output.read_text()
     assert checkpoints(tmp_path / "run")
