@@ -13,8 +13,9 @@ train: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
+# One worker more than cores, since many of these tests wait. tests/conftest.py puts the longest files first.
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
 
 lint: $(READY) .typing/gacc
 	$(BIN)/ruff check .

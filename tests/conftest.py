@@ -23,6 +23,19 @@ with contextlib.suppress(ImportError):  # The kernel tests need only torch, Trit
     settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
     settings.load_profile("quick")
 
+# These start first, so that no worker is left with a long file at the end.
+_LONGEST = (
+    "tests/launcher/cluster/test_slurm.py",
+    "tests/benchmarks/test_benchmarks.py",
+    "tests/recipes/test_training.py",
+    "tests/launcher/cluster/test_stall.py",
+    "tests/recipes/test_round_trips.py",
+    "tests/launcher/check/test_command.py",
+    "tests/launcher/engine/test_stages.py",
+    "tests/launcher/training/test_formulas.py",
+    "tests/launcher/check/test_check.py",
+)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_text_cache(tmp_path_factory):
@@ -32,6 +45,8 @@ def _own_text_cache(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(_LONGEST)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
     if os.environ["GACC_TEST_DEVICE"] == "cpu":
         for item in items:
             if item.get_closest_marker("gpu"):
