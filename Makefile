@@ -4,18 +4,22 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SOURCES := launcher conf ops recipes
 
-.PHONY: train test test-slow lint bench gpu-check reference
+.PHONY: bytecode train test test-slow lint bench gpu-check reference
 
 # Overrides go in ARGS: make train ARGS="launch.nproc=2"
 train: $(READY)
 	$(BIN)/gacc train +recipe=bert $(ARGS)
 
-test: $(READY)
+test: bytecode
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 # One worker more than cores, since many of these tests wait. tests/conftest.py puts the longest files first.
-test-slow: $(READY)
+test-slow: bytecode
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
+
+# Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the source again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q $(SOURCES) tests benchmarks
 
 lint: $(READY) .typing/gacc
 	$(BIN)/ruff check .
@@ -33,9 +37,11 @@ bench: $(READY)
 gpu-check: .typing/gacc
 	PYTHONPATH=$(CURDIR)/.typing:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
+# pip would compile on one core. Some packages ship files for a later Python, which do not compile.
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --disable-pip-version-check -e ".[dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
 
 # Static tools cannot follow pyproject.toml's folder mapping, so they see the package through links.
