@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from benchmarks import tables
-from benchmarks.allocator import KeepingPages, at_their_best
+from benchmarks.allocator import KeepingPages
 from benchmarks.ours import Gacc
 from benchmarks.recipes import composed
 from benchmarks.teams import Step, compare
@@ -84,7 +84,7 @@ def trl(tree: dict[str, Any], padding_free: bool, micro_batch: int, world: World
     ]
     arguments = SFTConfig(
         tempfile.gettempdir(), per_device_train_batch_size=micro_batch, gradient_accumulation_steps=SIZE // micro_batch,
-        padding_free=padding_free, max_length=None, gradient_checkpointing=False, bf16=False, use_cpu=True,
+        padding_free=padding_free, max_length=None, activation_checkpointing=False, bf16=False, use_cpu=True,
         learning_rate=config.optimizer.lr, weight_decay=0.0, lr_scheduler_type="constant", optim="adamw_torch_fused",
         train_sampling_strategy="sequential", max_steps=10**6, logging_steps=1, save_strategy="no", report_to=[],
         disable_tqdm=True,
@@ -133,14 +133,11 @@ def main(options: argparse.Namespace) -> None:
 
 
 def _heat(heat: str, tree: dict[str, Any], options: argparse.Namespace) -> None:
-    kinds = {"TRL padding-free": True, "TRL padded": False}
-    peers = {name: functools.partial(trl, tree, free, SIZE) for name, free in kinds.items()}
-    how = {"steps": 1 if options.tiny else 2, "threads": 2, "tolerance": 1e-4}
-    if options.tiny:
-        best = {name: KeepingPages(peer) for name, peer in peers.items()}
-    else:
-        best = at_their_best(peers, 1, options.turns, **how)
-    figures = compare({"gacc": Gacc(tree), **best}, 1, options.turns, **how)
-    print(make_task(from_dict(tree)).describe()["tokens"])
-    print("First losses: " + ", ".join(f"{name} {each.losses[0]:.5f}" for name, each in figures.items()))
-    tables.trainers(f"+recipe=sft, {heat}: {SIZE} conversations in an update", figures, "gacc")
+    """Meets one peer at a time, since all of them together would fill the machine's memory."""
+    kinds = {"TRL padding-free": (True, SIZE), "TRL padded": (False, SIZE), "TRL, micro-batches of 1": (False, 1)}
+    print(f"\ntokens: {make_task(from_dict(tree)).describe()['tokens']}")
+    for name, kind in kinds.items():
+        trainers = {"gacc": Gacc(tree), name: KeepingPages(functools.partial(trl, tree, *kind))}
+        figures = compare(trainers, 1, options.turns, steps=1 if options.tiny else 2, threads=2, tolerance=1e-4)
+        first = " and ".join(f"{each.losses[0]:.5f}" for each in figures.values())
+        tables.trainers(f"+recipe=sft, {heat}, with first losses of {first}", figures, "gacc")

@@ -227,7 +227,8 @@ class HfTask(TextTask):
     def flops_per_token(self, model: nn.Module) -> float:
         """Every matrix outside the embeddings once, a token's share of stacked experts, and full attention."""
         config = self.library.config().get_text_config()
-        (length, predicted), output, weights = self.workload(), cast(Any, model).get_output_embeddings(), 0.0
+        (length, predicted), weights = self.workload(), 0.0
+        output = cast(Any, model).get_output_embeddings() if predicted < 1 else None
         for module in model.modules():
             for parameter in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
                 if parameter.dim() == 3 and (active := getattr(config, "num_experts_per_tok", None)):
