@@ -15,7 +15,7 @@ test: bytecode
 
 # One worker more than cores, since many of these tests wait. tests/conftest.py puts the longest files first.
 test-slow: bytecode
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --timeout 600 -m slow $(ARGS)
 
 # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the source again.
 bytecode: $(READY)

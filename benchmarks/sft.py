@@ -136,7 +136,7 @@ def _heat(heat: str, tree: dict[str, Any], options: argparse.Namespace) -> None:
     """Meets one peer at a time, since all of them together would fill the machine's memory."""
     kinds = {"TRL padding-free": (True, SIZE), "TRL padded": (False, SIZE), "TRL, micro-batches of 1": (False, 1)}
     print(f"\ntokens: {make_task(from_dict(tree)).describe()['tokens']}")
-    for name, kind in kinds.items():
+    for name, kind in list(kinds.items())[: 1 if options.tiny else None]:
         trainers = {"gacc": Gacc(tree), name: KeepingPages(functools.partial(trl, tree, *kind))}
         figures = compare(trainers, 1, options.turns, steps=1 if options.tiny else 2, threads=2, tolerance=1e-4)
         first = " and ".join(f"{each.losses[0]:.5f}" for each in figures.values())

@@ -38,6 +38,11 @@ def test_the_comparisons_run_and_their_trainers_agree():
     assert "FSDP2, resharded, default allocator: " in out and "FSDP2, resharded, pages kept: " in out
 
 
+def test_the_comparison_with_trl_runs_and_its_trainers_agree():
+    out = run(sys.executable, "-m", "benchmarks", "sft", "--tiny", "--turns", 1, "--only", "lora")
+    assert "| TRL padding-free | " in out
+
+
 def test_the_big_model_benchmark_starts_resumes_and_exports():
     out = run(sys.executable, "-m", "benchmarks", "big_model", "--tiny", "--only", "llama", "adamw")
     assert out.count("| llama, tied, adamw on 2 ranks | a rank's share, 19 MB | ") == 1
