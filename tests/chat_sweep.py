@@ -67,6 +67,8 @@ def examine(source, folder):
         theirs.append(mean_loss(base.eval(), chats))
     except (ValueError, RuntimeError) as error:
         note, theirs = f"{note}; only merged, since peft cannot adapt it: {str(error)[:150]}", [*theirs, theirs[-1]]
+    if base.config.model_type == "laguna":  # It renames the shared experts of any adapter, its own too.
+        note, theirs[2] = f"{note}; only merged, since peft 0.22 cannot load adapters for it", theirs[1]
     if is_skipped:
         note, theirs[2] = f"{note}; only merged, since peft skips a layer, as the run warns", theirs[1]
     ours = [rows[0]["loss"], rows[-1]["eval_loss"], rows[-1]["eval_loss"]]

@@ -80,7 +80,8 @@ def alpha(settings: schema.Lora) -> float:
 
 def only_read(model: nn.Module) -> list[str]:
     """The adapted layers that the model has used through their `weight` alone."""
-    return [name for name, layer in model.named_modules() if isinstance(layer, Adapted) and layer.lora_uses == {"read"}]
+    layers = {name: layer for name, layer in model.named_modules() if type(layer).forward is _forward}
+    return [name for name, layer in layers.items() if layer.lora_uses == {"read"}]
 
 
 def work(settings: schema.Lora) -> float:
@@ -109,6 +110,8 @@ def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int) -> None
     layers = [layer for layer in _targets(task, model, settings.targets) if id(layer.weight) not in whole]
     if not layers:
         raise InputError("LoRA has no layer left to adapt. Name linear layers in lora.targets, not in lora.also_train.")
+    if settings.dropout and (odd := [type(layer).__name__ for layer in layers if not _is_plain(type(layer))]):
+        raise InputError(f"lora.dropout cannot act on a {odd[0]}, which has a `forward` of its own. Set it to 0.")
     for parameter in named.values():
         parameter.requires_grad_(id(parameter) in whole)
     built = {layer for layer in layers if not layer.weight.is_meta}

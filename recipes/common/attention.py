@@ -3,21 +3,18 @@
 It never copies a key or a value for each of its queries' heads.
 """
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention import varlen
 
 from gacc.launcher.task import Batch
 from gacc.ops.direct import compute_dtype
-
-# Torch 2.11 takes fewer heads of keys without being asked.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,23 +57,31 @@ def attend(
 ) -> Tensor:
     """Attention over tensors [batch, length, heads, head_dim], where keys and values may have fewer heads."""
     if visible.packing is not None:
-        return cast(Tensor, _packed(query, key, value, visible, dropout, scale))
+        # Compiled, it would start anew for each set of lengths. As a decorator, `disable` would slow every import.
+        packed: Any = torch.compiler.disable(_packed) if torch.compiler.is_compiling() else _packed
+        return cast(Tensor, packed(query, key, value, visible, dropout, scale))
     return _rows(query, key, value, visible.band, dropout, scale)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # Each new set of lengths would be compiled again.
-def _packed(query: Any, key: Any, value: Any, visible: Any, dropout: float, scale: float | None) -> Any:
+def _packed(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, dropout: float, scale: float | None) -> Any:
     """One call of flash attention where that applies, and else a sequence at a time."""
+    assert visible.packing is not None
     lengths, bounds = visible.packing.lengths, visible.packing.bounds
     query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
     if not dropout and _has_varlen_kernel(query, key, value):
         longest, window = max(lengths), (-1 if visible.window is None else visible.window - 1, 0)
-        options: dict[str, Any] = {"scale": scale, "window_size": window, **_GROUPED}
-        query, key, value = (x.squeeze(0) for x in (query, key, value))  # Indexing would copy in backward.
-        out: Any = varlen.varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
-        return out.unsqueeze(0)
+        flat = [x.squeeze(0) for x in (query, key, value)]  # Indexing would copy in backward.
+        return _varlen_kernel()(*flat, bounds, bounds, longest, longest, scale=scale, window_size=window).unsqueeze(0)
     parts = zip(*(x.split(list(lengths), 1) for x in (query, key, value)), strict=True)
     return torch.cat([_rows(q, k, v, visible.band, dropout, scale) for q, k, v in parts], 1)
+
+
+@functools.cache
+def _varlen_kernel() -> Callable[..., Any]:
+    from torch.nn.attention.varlen import varlen_attn  # It takes over a second.
+
+    must_ask = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Torch 2.11 takes fewer key heads unasked.
+    return functools.partial(varlen_attn, enable_gqa=True) if must_ask else varlen_attn
 
 
 def _has_varlen_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:

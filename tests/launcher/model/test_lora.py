@@ -134,6 +134,10 @@ def test_the_default_leaves_out_teachers_and_routers():
     router = type("Router", (nn.Linear,), {"forward": lambda self, x: F.linear(x, self.weight).topk(1)})
     model = adapted(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False), router(2, 2)))
     assert [isinstance(layer, lora.Adapted) for layer in model] == [True, False, False]
+    (own := adapted(router(2, 2)))(torch.ones(2)).values.backward()
+    assert own.lora_A.weight.grad.any() and lora.only_read(own) == []
+    with pytest.raises(InputError, match=r"lora\.dropout cannot act on a Router"):
+        adapted(router(2, 2), dropout=0.1)
 
 
 def test_dropout_acts_on_the_input_of_the_adapter_and_only_in_training():

@@ -61,12 +61,12 @@ def test_the_variable_length_kernel(window):
 
 @pytest.mark.parametrize("window", [None, 1, 5])
 def test_the_kernel_is_asked_for_the_right_keys(window, monkeypatch):
-    def kernel(query, key, value, bounds, key_bounds, longest, longest_keys, *, scale, window_size, enable_gqa=True):
-        assert bounds is key_bounds and longest == longest_keys == 19 and window_size[1] == 0 and enable_gqa
+    def kernel(query, key, value, bounds, key_bounds, longest, longest_keys, *, scale, window_size):
+        assert bounds is key_bounds and longest == longest_keys == 19 and window_size[1] == 0
         return masked(query, key, value, bounds, window_size[0], scale)
 
     monkeypatch.setattr(attention, "_has_varlen_kernel", lambda *_: True)
-    monkeypatch.setattr(attention.varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "_varlen_kernel", lambda: kernel)
     assert_as_masked(inputs(), window, 1e-5)
 
 
