@@ -5,7 +5,6 @@ Under `torch.compile` the plain ops run, and the compiler fuses them itself.
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Literal
 
 import torch
@@ -149,7 +148,7 @@ def _is_plain(decoder: nn.Linear) -> bool:
 def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
     """`decoder(hidden).argmax(-1)`, with only a chunk of the logits at once."""
     chunks = hidden.reshape(-1, hidden.shape[-1]).split(projected_loss.chunk_rows(decoder.out_features, hidden.device))
-    project = partial(F.linear, weight=decoder.weight, bias=decoder.bias) if _is_plain(decoder) else decoder
+    project = (lambda rows: F.linear(rows, decoder.weight, decoder.bias)) if _is_plain(decoder) else decoder
     return torch.cat([project(chunk).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
 
 
