@@ -42,9 +42,9 @@ def _draws(loader: BatchLoader, start: int, count: int) -> Draws:
 
 
 def _micro_batches(loader: BatchLoader, attempt: int) -> list[list[Draws]]:
-    draws = _draws(loader, attempt * loader.batch_size, loader.batch_size)
-    deal = loader.deal([index for index, _ in draws])
-    return [[[draws[place] for place in places] for places in row if places] for row in deal]
+    size = loader.batch_size
+    shares = (loader.share(attempt * size, size, rank) for rank in range(len(loader.split(size))))
+    return [[list(zip(indices, seeds, strict=True)) for indices, seeds in share if indices] for share in shares]
 
 
 def _visible_rates(job: Job, updates: int) -> list[float]:

@@ -8,12 +8,6 @@ Deal = list[list[list[int]]]
 """For each rank, for each of its micro-batches, the places of its samples in the update."""
 
 
-def in_order(sizes: Sequence[Sequence[int]]) -> Deal:
-    """The deal that takes the samples as they come, in micro-batches of these sizes."""
-    places = iter(range(sum(map(sum, sizes))))
-    return [[[next(places) for _ in range(size)] for size in row] for row in sizes]
-
-
 def by_tokens(
     lengths: Sequence[int], ranks: int, steps: int, most_samples: int, most_tokens: int | None, padded: bool
 ) -> Deal:

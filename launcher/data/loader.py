@@ -65,22 +65,26 @@ class BatchLoader(Dataset[list[MicroBatch]]):
     """Takes the place of `split`: from the samples' lengths, and whether the task pads them, to their deal."""
 
     def __getitem__(self, span: tuple[int, int]) -> list[MicroBatch]:
-        indices, seeds = self.draw(*span)
+        start, count = span
         micro_batches = []
-        for places in self.deal(indices)[self.rank]:
-            if places:
-                micro_batches.append(self._collate([indices[i] for i in places], [seeds[i] for i in places]))
+        for indices, seeds in self.share(start, count, self.rank):
+            if indices:
+                micro_batches.append(self._collate(indices, seeds))
             elif self.fill:
-                micro_batches.append(MicroBatch(self._collate(indices[:1], seeds[:1]).batch, filler=True))
+                micro_batches.append(MicroBatch(self._collate(*self.draw(start, 1)).batch, filler=True))
             else:
                 micro_batches.append(MicroBatch())
         return micro_batches
 
-    def deal(self, indices: Sequence[int]) -> dealing.Deal:
-        """Every rank's micro-batches, as places among the samples of one update."""
+    def share(self, start: int, count: int, rank: int) -> list[tuple[list[int], list[int]]]:
+        """The indices and seeds of each of a rank's micro-batches. Only dealing by length draws the other ranks'."""
         if self.by_length is None:
-            return dealing.in_order(self.split(len(indices)))
-        return self.by_length(self.lengths(indices), getattr(self.task, "pads", False) is True)
+            sizes = self.split(count)
+            firsts = itertools.accumulate(sizes[rank], initial=start + sum(map(sum, sizes[:rank])))
+            return [self.draw(first, size) for first, size in zip(firsts, sizes[rank], strict=False)]
+        indices, seeds = self.draw(start, count)
+        deal = self.by_length(self.lengths(indices), getattr(self.task, "pads", False) is True)
+        return [([indices[i] for i in places], [seeds[i] for i in places]) for places in deal[rank]]
 
     def lengths(self, indices: Sequence[int]) -> list[int]:
         task: Any = self.task

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gacc.launcher.build.loaders import make_loader
+from gacc.launcher.data import order
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import EvenSplit, checked_deal
 from tests.ranks import configure
@@ -69,6 +70,14 @@ def test_an_update_is_the_same_samples_and_seeds_however_it_is_dealt():
     dealt = update(Measured(), EvenSplit(micro_tokens=25), 3)
     assert sorted(pair for part in dealt for pair in part) == whole
     assert len(dealt) > 3 and all(sum(length for length, _ in part) <= 25 for part in dealt)
+
+
+def test_without_lengths_a_rank_draws_only_its_own_samples(monkeypatch):
+    draw, spans = order.draw, []
+    monkeypatch.setattr(order, "draw", lambda *args: spans.append(args[-2:]) or draw(*args))
+    unmeasured = type("Task", (Measured,), {"length": None})()
+    make_loader(configure({}), unmeasured, range(20), EvenSplit(2), 400, 3, 100)[400, 400]
+    assert spans == [(412, 2), (414, 2)]
 
 
 def test_a_strategy_with_its_own_split_keeps_its_sizes():
