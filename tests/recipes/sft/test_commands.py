@@ -181,6 +181,12 @@ def test_the_plan_says_whether_a_model_packs(kind, line, tmp_path):
     assert rows == [len(batch["labels"])]  # The head runs on the trained positions only.
 
 
+def test_data_packing_decides_between_one_row_and_padded_rows(folder):
+    jobs = [build_job(configure(keys_of(folder, packing=packs)), ALONE) for packs in (True, False)]
+    assert [len(job.state.train[0, 5][0].batch["tokens"]) for job in jobs] == [1, 5]
+    assert jobs[1].summary["packing"].endswith("since data.packing=false")
+
+
 def test_a_model_that_mixes_packed_conversations_is_found_out(tmp_path, monkeypatch):
     from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
