@@ -57,3 +57,8 @@ def has_method(owner: Any, name: str) -> TypeGuard[Any]:
     """Whether `owner` has an optional method. An attribute of that name, such as `self.tokens`, does not count."""
     found = getattr(owner, name, None)
     return callable(found) and not isinstance(found, nn.Module)
+
+
+def pads(task: Any) -> bool:
+    """Whether a task says that its `collate` pads to the longest sample."""
+    return getattr(task, "pads", False) is True

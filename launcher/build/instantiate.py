@@ -95,7 +95,7 @@ def first_weights(task: Any, model: nn.Module, seed: int) -> FirstWeights:
                 f"The task's {name} was built in model(), so its parameters are on the meta device, and it is not "
                 "part of the model, so nothing fills them. Make it a part, or build it outside model()."
             )
-    adapted = any(isinstance(module, lora.Adapted) for module in model.modules())
+    adapted = bool(lora.adapted_layers(model))
 
     def start(name: str, shape: tuple[int, ...]) -> Start:
         return (lora.start if adapted and lora.is_adapter(name) else task.initialise)(name, shape)

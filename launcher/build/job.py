@@ -40,7 +40,7 @@ from gacc.launcher.model.weights import ModelWeights
 from gacc.launcher.strategies.clipping import Clip
 from gacc.launcher.strategies.runner import Runner
 from gacc.launcher.strategies.schedule import checked_rate
-from gacc.launcher.task import has_method
+from gacc.launcher.task import has_method, pads
 from gacc.ops.layout import TensorSpec
 
 
@@ -140,7 +140,7 @@ def build_job(
     if meta.defers(task) and has_method(task, "verify") and pipeline.split is None:
         with torch.no_grad(), evaluating(model):
             whole.root({}, "verify")
-        require_same(world, {"whether the task pads": getattr(task, "pads", False) is True})
+        require_same(world, {"whether the task pads": pads(task)})
 
     train = replace(train, fill=engine.lockstep, pin=world.device.type == "cuda")
     evaluation = None if held_out is None else replace(train, samples=held_out, shuffle=False)

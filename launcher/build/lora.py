@@ -25,16 +25,20 @@ def describe_adapter(
     if settings.rank is None:
         return None
     source = bases.Overlaid(base, frozen.BuiltWeights(model, first))
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, lora.Adapted)}
+    layers = lora.adapted_layers(model)
     return Adapter(
         rank=settings.rank,
         alpha=lora.alpha(settings),
         dropout=settings.dropout,
         transposed=[f"{name}.{lora.DOWN}".lstrip(".") for name in layers if lora.is_transposed(layers[name])],
-        also_trained=[name for name, p in model.named_parameters() if p.requires_grad and not lora.is_adapter(name)],
+        also_trained=list(_also_trained(model)),
         base=frozen.digests(frozen.parameters_of(model), source, world),
         base_is_kept=base is not None,
     )
+
+
+def _also_trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad and not lora.is_adapter(name)}
 
 
 @torch.no_grad()
@@ -47,9 +51,9 @@ def summary(settings: schema.Lora, model: nn.Module) -> dict[str, str]:
     """The plan's line on LoRA. Call it before the model is split."""
     if settings.rank is None:
         return {}
-    layers = [name for name, module in model.named_modules() if isinstance(module, lora.Adapted)]
+    layers = lora.adapted_layers(model)
     kinds = ", ".join(list(dict.fromkeys(name.rpartition(".")[2] for name in layers))[:12])
-    whole = sum(p.numel() for name, p in model.named_parameters() if p.requires_grad and not lora.is_adapter(name))
+    whole = sum(p.numel() for p in _also_trained(model).values())
     count = sum(p.numel() for p in model.parameters() if not p.requires_grad)
     line = f"rank {settings.rank}, alpha {lora.alpha(settings):g}, on {len(layers)} layers ({kinds}); {count:,} frozen"
     return {"LoRA": line + (f", and {whole:,} that train whole" if whole else "")}

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from gacc.launcher.cluster import signals
 from gacc.launcher.data import dealing, order
 from gacc.launcher.errors import InputError
-from gacc.launcher.task import Batch, Task, has_method
+from gacc.launcher.task import Batch, Task, has_method, pads
 
 
 class MicroBatch(NamedTuple):
@@ -83,7 +83,7 @@ class BatchLoader(Dataset[list[MicroBatch]]):
             firsts = itertools.accumulate(sizes[rank], initial=start + sum(map(sum, sizes[:rank])))
             return [self.draw(first, size) for first, size in zip(firsts, sizes[rank], strict=False)]
         indices, seeds = self.draw(start, count)
-        deal = self.by_length(self.lengths(indices), getattr(self.task, "pads", False) is True)
+        deal = self.by_length(self.lengths(indices), pads(self.task))
         return [([indices[i] for i in places], [seeds[i] for i in places]) for places in deal[rank]]
 
     def lengths(self, indices: Sequence[int]) -> list[int]:

@@ -78,9 +78,13 @@ def alpha(settings: schema.Lora) -> float:
     return settings.alpha or 2.0 * (settings.rank or 0)
 
 
+def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
+
+
 def only_read(model: nn.Module) -> list[str]:
     """The adapted layers that the model has used through their `weight` alone."""
-    layers = {name: layer for name, layer in model.named_modules() if type(layer).forward is _forward}
+    layers = {name: layer for name, layer in adapted_layers(model).items() if type(layer).forward is _forward}
     return [name for name, layer in layers.items() if layer.lora_uses == {"read"}]
 
 

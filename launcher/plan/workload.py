@@ -10,7 +10,7 @@ from gacc.launcher.build.sizes import Batching
 from gacc.launcher.config.schema import Config
 from gacc.launcher.plan import outline
 from gacc.launcher.strategies.accumulation import Accumulation
-from gacc.launcher.task import Batch, has_method
+from gacc.launcher.task import Batch, has_method, pads
 
 SAMPLES = 1 << 14
 """How many of the run's first samples are dealt, to find the fullest micro-batch."""
@@ -29,16 +29,16 @@ def from_data(config: Config, task: Any, accumulation: Accumulation, batching: B
     if loader.by_length is None:
         count = batching.largest_micro_batch
         return Workload(batching, task.collate([samples[i % len(samples)] for i in range(count)], list(range(count))))
-    pads, starts = getattr(task, "pads", False) is True, range(0, min(len(samples), SAMPLES), size)
+    padded, starts = pads(task), range(0, min(len(samples), SAMPLES), size)
     fullest: tuple[int, list[int]] = 0, []
     steps = tokens = 0
     for start in starts:
         lengths = loader.lengths(indices := loader.draw(start, size)[0])
-        deal = loader.by_length(lengths, pads)
+        deal = loader.by_length(lengths, padded)
         steps, tokens = steps + len(deal[0]), tokens + sum(lengths)
         for part in (part for row in deal for part in row if part):
             own = [lengths[place] for place in part]
-            fullest = max(fullest, (max(own) * len(own) if pads else sum(own), [indices[place] for place in part]))
+            fullest = max(fullest, (max(own) * len(own) if padded else sum(own), [indices[place] for place in part]))
     batch = task.collate([samples[index] for index in fullest[1]], list(range(len(fullest[1]))))
     dealt = replace(batching, micro_batches=round(steps / len(starts)), largest_micro_batch=len(fullest[1]))
     return Workload(dealt, batch, tokens / (len(starts) * size))

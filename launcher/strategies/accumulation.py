@@ -63,8 +63,6 @@ class EvenSplit:
         return [divide(share, steps) for share in shares]
 
     def deal(self, lengths: Sequence[int], ranks: int, padded: bool) -> dealing.Deal:
-        steps, most = (
-            len(self.split(len(lengths), ranks)[0]),
-            self.micro_batch if self.steps == "auto" else len(lengths),
-        )
+        steps = len(self.split(len(lengths), ranks)[0])
+        most = self.micro_batch if self.steps == "auto" else len(lengths)
         return dealing.by_tokens(lengths, ranks, steps, most, self.micro_tokens, padded)

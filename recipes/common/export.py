@@ -41,14 +41,18 @@ class Export:
 
     def complete_adapter(self, folder: Path) -> None:
         """Adds the tokenizer and the end tokens to a folder that holds an adapter."""
-        config = copy.deepcopy(self.source.config) if self.source else {}
+        config = self._source_config()
         if self.corpus.style == "causal":
             _write(folder / GENERATION, self._generation(config))
         self._write_tokenizer(config, folder)
 
     def end_ids(self) -> list[int]:
         """The ids at which generation stops."""
-        return _listed(self._generation(copy.deepcopy(self.source.config) if self.source else {}).get("eos_token_id"))
+        return _listed(self._generation(self._source_config()).get("eos_token_id"))
+
+    def _source_config(self) -> dict[str, Any]:
+        """A copy, since `_generation` may change it."""
+        return copy.deepcopy(self.source.config) if self.source else {}
 
     def _generation(self, config: dict[str, Any]) -> dict[str, Any]:
         """The settings for generation, which stops at the token that ended each document or turn in training.

@@ -63,10 +63,8 @@ def disable(model: Any, before: str) -> None:
 def verify(model: Any, logits: trials.Logits, rows: Tensor, before: str, dtype: torch.dtype) -> None:
     """Raises unless two rows of ids give, packed, what the model's own attention gives for each alone."""
     length = rows.size(1)
-    positions, bounds = (
-        torch.arange(length, device=rows.device).repeat(1, 2),
-        torch.arange(3, device=rows.device) * length,
-    )
+    positions = torch.arange(length, device=rows.device).repeat(1, 2)
+    bounds = torch.arange(3, device=rows.device) * length
     shared: Any = {"lengths": [length] * 2, "position_ids": positions, "cu_seqlens": bounds.int()}
     disable(model, before)
     alone = logits({"tokens": rows}).float()
@@ -77,7 +75,7 @@ def verify(model: Any, logits: trials.Logits, rows: Tensor, before: str, dtype: 
     # The second row follows other tokens in `other`, which only experts' rounding may notice.
     if (packed[1] - other[1]).norm() > max(1e-5, trials.rounding(model, dtype)) * (packed[0] - other[0]).norm():
         raise Unpackable("a packed sequence would see the one before it")
-    if (packed - alone).norm() > max(1e-4, 16 * torch.finfo(dtype).eps) * alone.norm():
+    if trials.differ(packed, alone, dtype):
         raise Unpackable("it gives other logits when packed")
     config = model.config.get_text_config()
     if getattr(config, "sliding_window", None) and "sliding_attention" in (

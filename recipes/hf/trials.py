@@ -52,7 +52,12 @@ def sees_length(logits: Logits, rows: Tensor, dtype: torch.dtype) -> bool:
     """Whether a position's logits depend on how many tokens follow it, so that padding would change them."""
     half = (rows.size(1) + 1) // 2
     short, whole = (logits({"tokens": tokens})[:, :half].float() for tokens in (rows[:, :half], rows))
-    return bool((short - whole).norm() > max(1e-4, 16 * torch.finfo(dtype).eps) * whole.norm())
+    return differ(short, whole, dtype)
+
+
+def differ(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two sets of logits are further apart than rounding in `dtype` explains."""
+    return bool((logits - expected).norm() > max(1e-4, 16 * torch.finfo(dtype).eps) * expected.norm())
 
 
 def rounding(model: nn.Module, dtype: torch.dtype) -> float:

@@ -33,9 +33,9 @@ class RunAssets:
 
     def tokenizer(self) -> Tokenizer | None:
         """The saved tokenizer. None if there is none, or if the settings now ask for another."""
-        if (changed := self._changed()) is None or (
-            self.day() and not self.has_weights()
-        ):  # Its template may be stale.
+        if (changed := self._changed()) is None:
+            return None
+        if self.day() and not self.has_weights():  # Its chat template may be stale.
             return None
         if self._settings["tokenizer"] is None:
             changed -= {"tokenizer"}
