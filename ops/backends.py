@@ -13,9 +13,9 @@ import torch
 
 from gacc.ops import fused
 from gacc.ops.layout import TensorSpec
-from gacc.ops.optimizers import Optimizer
+from gacc.ops.optimizers import Optimizer, make_shard
 from gacc.ops.reference import TorchPasses
-from gacc.ops.shard import Backend, Piece, Rule, Shard, Update
+from gacc.ops.shard import Backend, Piece, Rule, Update
 
 WORTH_COMPILING = 8_000_000
 """The fewest parameters for which `auto` compiles the optimizer passes on a CPU.
@@ -68,12 +68,13 @@ def _trial(
 ) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     rules = {"long": Rule(), "short": Rule(decays=False, lr_multiplier=0.5), "unused": Rule()}
+    specs = [TensorSpec(name, (length,), weight) for name, length in zip(rules, (10_007, 13, 5), strict=True)]
     pieces = []
-    for name, length in zip(rules, (10_007, 13, 5), strict=True):
-        g, master = (torch.randn(length, generator=generator).to(device) for _ in range(2))
+    for spec in specs:
+        g, master = (torch.randn(spec.numel, generator=generator).to(device) for _ in range(2))
         working = None if weight == torch.float32 else master.to(weight)
-        pieces.append(Piece(name, 0, g.to(grad), master, working, spec=TensorSpec(name, (length,), weight)))
-    shard = Shard(pieces, rules, optimizer.moments, backend, device)
+        pieces.append(Piece(spec.name, 0, g.to(grad), master, working, spec=spec))
+    shard = make_shard(optimizer, pieces, specs, rules, backend, device)
     results = {"gradient norms": shard.passes.grad_norms(0.5).float()}
     if getattr(optimizer, "writes_weights", False):
         copy.deepcopy(optimizer).step(shard, Update(1, 0.1, 0.5, frozenset({"long", "short"})))

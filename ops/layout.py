@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import torch
 
@@ -15,6 +16,11 @@ def round_up(value: int, multiple: int = ALIGN) -> int:
     return -(-value // multiple) * multiple
 
 
+def matches(name: str, pattern: str) -> bool:
+    """Whether a shell-style pattern matches any part of a tensor's name."""
+    return fnmatchcase(name, f"*{pattern}*")
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
@@ -22,6 +28,8 @@ class TensorSpec:
     dtype: torch.dtype
     """The dtype of the working weights."""
     tied: bool = False
+    hidden: bool = False
+    """Whether it belongs to a hidden layer: only the blocks hold it, and not as an embedding."""
 
     @property
     def numel(self) -> int:

@@ -5,18 +5,28 @@ u = (m / (1-b1^t)) / (sqrt(v / (1-b2^t)) + eps) + decay*p
 AdamW: p -= lr*u               LAMB: p -= lr * |p|/|u| * u
 """
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
+from torch import Tensor
 
-from gacc.ops.shard import Adam, Shard, Update
+from gacc.ops import muon
+from gacc.ops.layout import TensorSpec, matches
+from gacc.ops.shard import Adam, Backend, Piece, Rule, Shard, Update
+from gacc.ops.whole import Ranks, WholeTensors
 
 
 class Optimizer(Protocol):
     """An update rule, which changes each piece's `master`.
 
     gacc then copies masters to the working weights, unless the class says `writes_weights = True`.
+
+    Optional methods, which take a parameter's `TensorSpec`:
+        moments_of(tensor): those of `moments` that it keeps, if not all.
+        whole_cost(tensor): the relative cost of the work on it if `shard.whole` is to give it whole, else None.
     """
 
     @property
@@ -27,13 +37,40 @@ class Optimizer(Protocol):
         """Applies one update to the shard. It is called on every rank, and only when the gradients are finite."""
 
 
+def moments_of(optimizer: Any, tensor: TensorSpec) -> Sequence[str]:
+    moments: Sequence[str] = optimizer.moments_of(tensor) if hasattr(optimizer, "moments_of") else optimizer.moments
+    return moments
+
+
+def whole_costs(optimizer: Any, tensors: Iterable[TensorSpec]) -> dict[TensorSpec, float]:
+    """The tensors that an optimizer needs whole, with their costs."""
+    costs = {tensor: optimizer.whole_cost(tensor) for tensor in tensors} if hasattr(optimizer, "whole_cost") else {}
+    return {tensor: cost for tensor, cost in costs.items() if cost is not None}
+
+
+def make_shard(
+    optimizer: Optimizer,
+    pieces: Sequence[Piece],
+    tensors: Sequence[TensorSpec],
+    rules: Mapping[str, Rule],
+    backend: Backend,
+    device: torch.device,
+    sum_across: Callable[[Tensor], object] = lambda vector: None,
+    ranks: Ranks | None = None,
+) -> Shard:
+    """The shard that `optimizer` steps. With no `ranks`, each piece is a whole tensor."""
+    whole = WholeTensors(whole_costs(optimizer, tensors), pieces, ranks or Ranks.alone(pieces), device)
+    moments = {tensor.name: moments_of(optimizer, tensor) for tensor in tensors}
+    return Shard(pieces, rules, moments, backend, device, sum_across, whole)
+
+
 @dataclass
 class AdamW:
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.01
 
-    moments = ("exp_avg", "exp_avg_sq")
+    moments: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
     writes_weights = True
 
     def step(self, shard: Shard, update: Update) -> None:
@@ -74,6 +111,50 @@ class Lamb(AdamW):
             adapts &= shard.decays & (self.weight_decay != 0)
         ratios = torch.where(adapts, weight_norms / direction_norms, 1.0)
         shard.passes.lamb_apply(adam, update.used, ratios.float())
+
+
+@dataclass
+class Muon(AdamW):
+    """Muon for the matrices of the hidden layers, and AdamW for all else.
+
+    The momentum stays in pieces. Only the direction is made whole, on one owner, to be orthogonalised.
+    """
+
+    weight_decay: float = 0.1
+    momentum: float = 0.95
+    ns_steps: int = 5
+    ns_dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    adamw: Sequence[str] = ()
+    """Patterns of the names of hidden matrices that AdamW takes all the same."""
+
+    moments = (*AdamW.moments, muon.MOMENTUM)
+
+    def whole_cost(self, tensor: TensorSpec) -> int | None:
+        is_matrix = tensor.hidden and len(tensor.shape) == 2
+        takes = is_matrix and not any(matches(tensor.name, pattern) for pattern in self.adamw)
+        return muon.cost(tensor.shape) if takes else None
+
+    def moments_of(self, tensor: TensorSpec) -> tuple[str, ...]:
+        return AdamW.moments if self.whole_cost(tensor) is None else (muon.MOMENTUM,)
+
+    def iteration_dtype(self, matrices: Iterable[TensorSpec]) -> torch.dtype:
+        """The dtype in which directions travel and are orthogonalised."""
+        is_low = self.ns_dtype == "auto" and any(tensor.dtype != torch.float32 for tensor in matrices)
+        return torch.bfloat16 if is_low or self.ns_dtype == "bf16" else torch.float32
+
+    def step(self, shard: Shard, update: Update) -> None:
+        assert shard.whole is not None
+        shard.passes.adamw(self.scalars(update), update.used - shard.whole.names)
+        self.step_matrices(shard.whole, shard.rules, update)
+
+    def step_matrices(self, whole: WholeTensors, rules: Mapping[str, Rule], update: Update) -> None:
+        whole.map(
+            update.used,
+            self.iteration_dtype(whole.tensors),
+            partial(muon.advance, update.grad_scale, float(self.momentum)),
+            partial(muon.orthogonalise, steps=self.ns_steps),
+            partial(muon.descend, rules, update.lr, float(self.weight_decay)),
+        )
 
 
 @dataclass

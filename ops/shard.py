@@ -1,30 +1,15 @@
 """One rank's part of the training state, as an optimizer sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gacc.ops.layout import TensorSpec, round_up
-
-
-@dataclass
-class Piece:
-    """A run of one parameter's flattened elements. Every tensor here is 1-D and of one length."""
-
-    name: str
-    offset: int
-    """The index of the piece's first element in the whole, flattened parameter."""
-    grad: Tensor
-    master: Tensor
-    """The master weights, in fp32."""
-    weight: Tensor | None = None
-    """The low-precision working copy, or None where the model reads `master` itself."""
-    moments: dict[str, Tensor] = field(default_factory=dict)
-    spec: TensorSpec | None = None
-    """The whole parameter's shape and dtype. Every piece that gacc hands to an optimizer has it."""
+from gacc.ops.layout import round_up
+from gacc.ops.piece import Piece as Piece
+from gacc.ops.whole import WholeTensors
 
 
 class Rule(NamedTuple):
@@ -89,12 +74,13 @@ def upload(values: Sequence[float] | Sequence[Sequence[float]], dtype: torch.dty
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
-def allocate_moments(pieces: Sequence[Piece], moments: Sequence[str], device: torch.device) -> None:
-    """Gives each piece a zeroed fp32 vector for each moment, out of one aligned buffer for each."""
-    sizes = [round_up(len(piece.master)) for piece in pieces]
-    for moment in moments:
+def allocate_moments(pieces: Sequence[Piece], moments: Mapping[str, Sequence[str]], device: torch.device) -> None:
+    """Gives each piece a zeroed fp32 vector for each of its tensor's moments, out of one aligned buffer a kind."""
+    for moment in dict.fromkeys(kind for piece in pieces for kind in moments[piece.name]):
+        holders = [piece for piece in pieces if moment in moments[piece.name]]
+        sizes = [round_up(len(piece.master)) for piece in holders]
         flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
-        for piece, part in zip(pieces, flat.split(sizes) if sizes else (), strict=True):
+        for piece, part in zip(holders, flat.split(sizes), strict=True):
             piece.moments[moment] = part[: len(piece.master)]
 
 
@@ -103,10 +89,11 @@ class Shard:
         self,
         pieces: Sequence[Piece],
         rules: Mapping[str, Rule],
-        moments: Sequence[str],
+        moments: Sequence[str] | Mapping[str, Sequence[str]],
         backend: Backend,
         device: torch.device,
         sum_across: Callable[[Tensor], object] = lambda vector: None,
+        whole: WholeTensors | None = None,
     ) -> None:
         self.pieces = pieces
         self.rules = rules
@@ -114,7 +101,11 @@ class Shard:
         self.device = device
         self.sum_across = sum_across
         """Sums a vector, in place, over the ranks that hold the other pieces of these parameters."""
-        allocate_moments(pieces, moments, device)
+        self.whole = whole
+        """The route to whole tensors, for an optimizer that has `whole_cost`."""
+        self.moments = moments if isinstance(moments, Mapping) else dict.fromkeys(rules, moments)
+        """The names of each parameter's moments."""
+        allocate_moments(pieces, self.moments, device)
         self.decays = upload([rule.decays for rule in rules.values()], torch.bool, device)
         self.passes = backend(pieces, rules, device)
 

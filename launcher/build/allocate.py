@@ -1,6 +1,5 @@
 """Phase 3, allocate: only what this rank keeps, on its device, and the strategies that work on it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,21 +7,20 @@ import psutil
 import torch
 
 from gacc.launcher.build.layout import PipelineLayout
+from gacc.launcher.build.optimizer import state_bytes
 from gacc.launcher.config import schema
 from gacc.launcher.distributed.agreement import broadcast_tensors
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.model import blocks, parameters
+from gacc.launcher.model import blocks
 from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.split import keep_only
 from gacc.launcher.pipeline.ties import TiedAcrossStages
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.runner import Runner, Sequential
 from gacc.ops import backends, fused
-from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer
-from gacc.ops.shard import Shard
 
 
 def drop_other_stages(setup: Setup, pipeline: PipelineLayout, stage: int) -> None:
@@ -35,10 +33,10 @@ def drop_other_stages(setup: Setup, pipeline: PipelineLayout, stage: int) -> Non
         setup.root.stage = parts.stages[stage]
 
 
-def require_memory(setup: Setup, moments: int) -> None:
+def require_memory(setup: Setup, optimizer: Optimizer) -> None:
     """Refuses a CPU rank whose masters, gradients and moments alone are more than its machine has."""
     count, stage = sum(tensor.numel for tensor in setup.tensors), setup.config.sharding.stage
-    needed = 4 * (2 + moments) * count // (setup.mesh.size("shard") if stage else 1)
+    needed = (4 * count + state_bytes(optimizer, setup.tensors)) // (setup.mesh.size("shard") if stage else 1)
     if setup.mesh.world.device.type == "cpu" and needed > (memory := psutil.virtual_memory().total):
         raise InputError(
             f"A rank's share of {count:,} parameters takes at least {needed / 1e9:,.0f} GB, and this machine has "
@@ -77,22 +75,6 @@ def choose_backend(
             raise GaccError(str(error)) from None
     fused.use("plain" if not settings.fused else "kernels" if name == "triton" else "reference")
     return name
-
-
-def optimizer_state(
-    engine: Engine,
-    tensors: Sequence[TensorSpec],
-    settings: schema.Optimizer,
-    moments: Sequence[str],
-    backend: str,
-    device: torch.device,
-) -> Shard:
-    specs, rules = {tensor.name: tensor for tensor in tensors}, parameters.rules(tensors, settings)
-    for piece in engine.pieces:  # A user's own engine need not set it.
-        piece.spec = piece.spec or specs[piece.name]
-    return Shard(
-        engine.pieces, rules, moments, backends.load(backend), device, lambda x: engine.group.all_reduce(x).wait()
-    )
 
 
 def clipping(settings: schema.Clip, engine: Engine, data_ranks: int, backend: str) -> Clip:

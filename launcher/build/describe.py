@@ -18,6 +18,6 @@ def describe(
     config: Config, mesh: Mesh, task: Task, model: nn.Module, dtype: torch.dtype, example: Callable[[], Batch]
 ) -> Setup:
     """The setup of the whole model, before any pipeline split."""
-    root, tensors = Root(task, model, mesh.world.device, dtype), parameters.describe(model, dtype)
+    root, found = Root(task, model, mesh.world.device, dtype), blocks.find(task, model)
     bucketing = instantiate(config.bucket, "bucket")
-    return Setup(config, mesh, root, tensors, blocks.find(task, model), (), bucketing, example)
+    return Setup(config, mesh, root, parameters.describe(model, dtype, found), found, (), bucketing, example)

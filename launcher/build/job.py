@@ -19,6 +19,7 @@ from gacc.launcher.build.instantiate import (
 from gacc.launcher.build.layout import lay_out_pipeline, lay_out_stage
 from gacc.launcher.build.loaders import make_loader
 from gacc.launcher.build.lora import describe_adapter, fill_frozen, summary
+from gacc.launcher.build.optimizer import allocate_shard, describe_rules
 from gacc.launcher.checkpoint.base import Base
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
@@ -106,6 +107,7 @@ def build_job(
     size = sizes.batch_size(config.batch, config.accumulation, data.size)
     size = resumed.batch_size if resumed and config.batch.size == "auto" else size
     steps = sizes.total_steps(config.train, len(samples), size, progress)
+    checks.check_length(config.schedule, steps)
     accumulation, schedule, optimizer, sharding = (
         instantiate(getattr(config, name), name) for name in ("accumulation", "schedule", "optimizer", "sharding")
     )
@@ -119,7 +121,7 @@ def build_job(
     layout = lay_out_stage(sharding, setup)
 
     # 3. Allocate. Weights that the task built are set aside first, since the parameters move into the engine's memory.
-    allocate.require_memory(setup, len(optimizer.moments))
+    allocate.require_memory(setup, optimizer)
     allocate.drop_other_stages(setup, pipeline, stage)
     if layout is None:
         meta.materialise(model, first)
@@ -135,7 +137,7 @@ def build_job(
         fill_frozen(model, base)
     allocator.configure(on_cpu=world.device.type == "cpu")
     backend = allocate.choose_backend(config.ops, engine, optimizer, parameters, whole.root.dtype, world.device)
-    shard = allocate.optimizer_state(engine, whole.tensors, config.optimizer, optimizer.moments, backend, world.device)
+    shard = allocate_shard(whole, setup, engine, optimizer, backend)
 
     if meta.defers(task) and has_method(task, "verify") and pipeline.split is None:
         with torch.no_grad(), evaluating(model):
@@ -168,5 +170,6 @@ def build_job(
             **engine.summary,
             **pipeline.summary,
             "optimizer": f"{type(optimizer).__name__}, on the {backend} back end",
+            **describe_rules(optimizer, whole.tensors),
         },
     )

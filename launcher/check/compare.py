@@ -44,10 +44,7 @@ class Comparison:
         self._may_overflow = torch.float16 in dtypes
         self._optimizer: formulas.Formulas | Unsharded
         if config.optimizer.target in formulas.KNOWN:
-            dimensions = {name: len(spec.shape) for name, spec in specs.items()}
-            self._optimizer = formulas.Formulas(
-                config.optimizer, dimensions, {name: spec.dtype for name, spec in specs.items()}
-            )
+            self._optimizer = formulas.Formulas(config.optimizer, specs)
         else:
             self._optimizer = Unsharded(
                 instantiate(config.optimizer, "optimizer"), job.state.shard.rules, self._weights, specs
@@ -201,8 +198,10 @@ class Comparison:
 
     def _changes(self, seen: Observed, used: frozenset[str], factor: float) -> None:
         after, explained = seen.state.weights, bool(self.faults)
+        noise = self._optimizer.noise if isinstance(self._optimizer, formulas.Formulas) else {}
         gaps = [
-            tolerances.change(name, self._weights[name], after[name], x) for name, x in self._wanted(seen, used, factor)
+            tolerances.change(name, self._weights[name], after[name], wanted, noise.get(name, 0.0))
+            for name, wanted in self._wanted(seen, used, factor)
         ]
         if not (wrong := self._tensors("weights", gaps)) or explained:
             return

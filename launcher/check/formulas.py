@@ -1,24 +1,39 @@
-"""AdamW, LAMB and SGD on whole tensors, written out in float64. None of the engine's code runs here."""
+"""AdamW, LAMB, Muon and SGD on whole tensors, written out in float64. None of the engine's code runs here."""
 
+import math
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
 
 from gacc.launcher.config import schema
+from gacc.ops.layout import TensorSpec
 
-KNOWN = {node().target for node in (schema.AdamW, schema.Lamb, schema.Sgd)}
+KNOWN = {node().target for node in (schema.AdamW, schema.Lamb, schema.Muon, schema.Sgd)}
 
 
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, f"*{pattern}*")
 
 
+def _newton_schulz(matrix: Tensor, steps: int) -> Tensor:
+    if len(matrix) > matrix.size(1):
+        return _newton_schulz(matrix.T, steps).T
+    x: Tensor = matrix / max(float(matrix.double().norm()), 1e-7)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
 class Formulas:
-    def __init__(self, options: schema.Optimizer, dimensions: dict[str, int], working: dict[str, torch.dtype]) -> None:
+    def __init__(self, options: schema.Optimizer, specs: Mapping[str, TensorSpec]) -> None:
         assert isinstance(options, schema.AdamW | schema.Sgd)
-        self._options, self._dimensions, self._working = options, dimensions, working
+        self._options, self._specs = options, specs
         self._moments: dict[tuple[str, int], Tensor] = {}
+        self.noise: dict[str, float] = {}
+        """How far a matrix's last change moves when Muon iterates in the run's precision, and not in float64."""
 
     def _average(self, name: str, order: int, keep: float, new: Tensor) -> Tensor:
         moment = new + keep * self._moments.get((name, order), torch.zeros(())).double()
@@ -28,18 +43,34 @@ class Formulas:
     def change(self, name: str, weight: Tensor, gradient: Tensor, lr: float, step: int) -> Tensor:
         """What update number `step`, from 1, adds to a weight. The gradient is already clipped."""
         options, p, g = self._options, weight.double(), gradient.double()
-        exempt = self._dimensions[name] < 2 or any(_matches(name, pattern) for pattern in options.no_decay)
+        exempt = len(self._specs[name].shape) < 2 or any(_matches(name, pattern) for pattern in options.no_decay)
         decay = 0.0 if exempt else options.weight_decay
         lr *= next((factor for pattern, factor in options.lr_multipliers.items() if _matches(name, pattern)), 1.0)
         if isinstance(options, schema.Sgd):
             return -lr * self._average(name, 1, options.momentum, g + decay * p)
+        if isinstance(options, schema.Muon) and self._is_for_muon(name, options):
+            return -lr * (self._orthogonal(name, options, g, lr) + decay * p)
 
         beta1, beta2 = options.betas
         m = self._average(name, 1, beta1, (1 - beta1) * g) / (1 - beta1**step)
         v = self._average(name, 2, beta2, (1 - beta2) * g * g) / (1 - beta2**step)
         direction: Tensor = m / (v.sqrt() + options.eps) + decay * p
         if isinstance(options, schema.Lamb) and (options.always_adapt or decay):
-            size = float((p if options.master_param_norm else weight.to(self._working[name]).double()).norm())
+            size = float((p if options.master_param_norm else weight.to(self._specs[name].dtype).double()).norm())
             reach = float(direction.norm())
             lr *= size / reach if size > 0 and reach > 0 else 1.0
         return -lr * direction
+
+    def _is_for_muon(self, name: str, options: schema.Muon) -> bool:
+        spec = self._specs[name]
+        return spec.hidden and len(spec.shape) == 2 and not any(_matches(name, each) for each in options.adamw)
+
+    def _orthogonal(self, name: str, options: schema.Muon, g: Tensor, lr: float) -> Tensor:
+        spec, keep = self._specs[name], options.momentum
+        matrix = ((1 - keep) * g + keep * self._average(name, 1, keep, (1 - keep) * g)).view(spec.shape)
+        is_low = any(x.dtype != torch.float32 for x in self._specs.values() if self._is_for_muon(x.name, options))
+        dtype = torch.bfloat16 if {"bf16": True, "fp32": False, "auto": is_low}[options.ns_dtype] else torch.float32
+        exact, rounded = (_newton_schulz(x, options.ns_steps) for x in (matrix, matrix.to(dtype)))
+        size = 0.2 * math.sqrt(max(spec.shape))
+        self.noise[name] = lr * size * float((rounded - exact).norm())
+        return size * exact.flatten()

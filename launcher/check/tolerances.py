@@ -74,8 +74,8 @@ def gradients(found: Tensors, scale: float, exact: Sums, rounded: Sums, dtype: t
             yield Gap(name, length(gradient / scale - wanted), allowed, length(wanted))
 
 
-def change(name: str, before: Tensor, after: Tensor, wanted: Tensor) -> Gap:
+def change(name: str, before: Tensor, after: Tensor, wanted: Tensor, noise: float) -> Gap:
     """The gap in a weight's change, which the weight itself would hide. Storing it costs up to a last digit."""
     size = length(wanted)
     last_digit = torch.finfo(torch.float32).eps * length(before) if size else 0.0
-    return Gap(name, length(after.double() - before - wanted), SAME_INPUTS * size + last_digit, size)
+    return Gap(name, length(after.double() - before - wanted), SAME_INPUTS * size + last_digit + _noise(noise), size)

@@ -7,8 +7,8 @@ import torch
 from gacc.launcher.check.reference import Tensors
 from gacc.ops import backends
 from gacc.ops.layout import TensorSpec
-from gacc.ops.optimizers import Optimizer
-from gacc.ops.shard import Piece, Rule, Shard, Update
+from gacc.ops.optimizers import Optimizer, make_shard
+from gacc.ops.shard import Piece, Rule, Update
 
 
 class Unsharded:
@@ -21,7 +21,8 @@ class Unsharded:
             if len(weight):
                 pieces.append(Piece(name, 0, torch.zeros_like(weight), weight.clone(), low, spec=specs[name]))
         self._optimizer = optimizer
-        self._shard = Shard(pieces, rules, optimizer.moments, backends.load("torch"), torch.device("cpu"))
+        tensors = list(specs.values())
+        self._shard = make_shard(optimizer, pieces, tensors, rules, backends.load("torch"), torch.device("cpu"))
 
     def changes(self, weights: Tensors, gradients: Tensors, update: Update) -> Tensors:
         for piece in self._shard.pieces:

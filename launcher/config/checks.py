@@ -16,7 +16,9 @@ from gacc.launcher.config.schema import (
     Eval,
     Linear,
     Pipeline,
+    Schedule,
     Slurm,
+    Wsd,
 )
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import divisors
@@ -40,6 +42,8 @@ def check(config: Config) -> None:
             f"schedule.min_lr={schedule.min_lr:g} is above optimizer.lr={config.optimizer.lr:g}, the peak. "
             "Lower the first or raise the second."
         )
+    if config.train.steps is not None:
+        check_length(schedule, config.train.steps)
     if not clip.after_reduce and clip.max_norm is None:
         raise InputError(
             "clip.after_reduce=false has no limit to clip to. Set clip.max_norm, or clip.after_reduce=true."
@@ -60,6 +64,16 @@ def check(config: Config) -> None:
             "Give only one of the two."
         )
     _check_batch(config.batch.size, config.accumulation, ranks=None)
+
+
+def check_length(schedule: Schedule, steps: int) -> None:
+    """Refuses a decay that a run of `steps` updates has no room for."""
+    if isinstance(schedule, Wsd) and schedule.decay_steps and schedule.warmup_steps + schedule.decay_steps > steps:
+        warmup = f", of which schedule.warmup_steps takes {schedule.warmup_steps}" if schedule.warmup_steps else ""
+        raise InputError(
+            f"schedule.decay_steps={schedule.decay_steps} does not fit in the run's {steps} updates{warmup}. "
+            "Shorten the decay, or raise train.steps."
+        )
 
 
 def _check_batch(size: int | Auto, accumulation: Accumulation, ranks: int | None) -> None:

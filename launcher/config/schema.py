@@ -102,6 +102,17 @@ class Lamb(AdamW):
     master_param_norm: bool = key(True, "Take a tensor's norm from its fp32 master, not its working copy")
 
 
+class Muon(AdamW):
+    target: str = target("gacc.ops.optimizers.Muon")
+    weight_decay: Rate = key(0.1, "Decoupled weight decay")
+    momentum: Fraction = key(0.95, "Decay rate of the matrices' Nesterov momentum")
+    ns_steps: Annotated[int, Field(ge=1, le=99)] = key(5, "Newton-Schulz iterations on each matrix")
+    ns_dtype: Literal["auto", "bf16", "fp32"] = key(
+        "auto", "Precision of the iterations; `auto`: bf16 in low precision, else fp32"
+    )
+    adamw: list[str] = key([], "Patterns of the names of more matrices for AdamW to take")
+
+
 class Sgd(Optimizer):
     target: str = target("gacc.ops.optimizers.Sgd")
     momentum: Fraction = key(0.0, "Momentum, as in `torch.optim.SGD`")
@@ -130,6 +141,11 @@ class Poly(Linear):
     target: str = target("gacc.launcher.strategies.schedule.Poly")
     power: Positive = key(0.5, "Degree of the decay")
     from_start: bool = key(False, "Count the decay from the first update, as NVIDIA's BERT does, not from the peak")
+
+
+class Wsd(Linear):
+    target: str = target("gacc.launcher.strategies.schedule.Wsd")
+    decay_steps: Natural | None = key(None, "The last updates, over which the rate falls; null: a fifth of the run")
 
 
 class Clip(Node):
@@ -267,6 +283,9 @@ class Checkpoint(Node):
     init_from: PathText | None = key(None, "A run folder or checkpoint whose weights a new run starts from")
     init_moments: bool = key(False, "With `init_from`, take the optimizer's moments too")
     init_step_count: bool = key(True, "With `init_moments`, bias correction goes on counting; false counts from 1")
+    branch_from: PathText | None = key(
+        None, "A run folder or checkpoint that a new run goes on from: its weights, moments, step and place in the data"
+    )
     allow_new_data: bool = key(False, "Resume even if the data, `seed` or `data.shuffle` has changed")
 
 

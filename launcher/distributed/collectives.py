@@ -65,11 +65,18 @@ class Group:
             return Pending()
         return Pending([dist.all_reduce(tensor, **self._options)], tensor)
 
-    def broadcast(self, tensor: Tensor) -> Pending:
-        """Overwrites `tensor` with that of the group's first rank."""
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Pending:
+        """Overwrites `tensor` with that of the group's rank `source`."""
         if self.size == 1:
             return Pending()
-        return Pending([dist.broadcast(tensor, self.ranks[0], **self._options)], tensor)
+        return Pending([dist.broadcast(tensor, self.ranks[source], **self._options)], tensor)
+
+    def all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> Pending:
+        """Sends each rank its run of `sent`, and fills `received` with a run from each. Keep both until it is done."""
+        if self.size == 1:
+            received.copy_(sent)
+            return Pending()
+        return Pending([dist.all_to_all_single(received, sent, received_sizes, sent_sizes, **self._options)])
 
     def reduce_scatter(self, flat: Tensor) -> Pending:
         """Leaves the sum over ranks in this rank's slice of `flat`."""

@@ -8,8 +8,8 @@ from torch import nn
 
 from gacc.launcher.engine import probe
 from gacc.launcher.engine.interface import Setup
-from gacc.launcher.model.parameters import DTYPES, matches
-from gacc.ops.layout import Bucket, TensorSpec, lay_out
+from gacc.launcher.model.parameters import DTYPES
+from gacc.ops.layout import Bucket, TensorSpec, lay_out, matches
 
 LARGE = 1 / 16
 """A matrix outside the blocks is sharded if it is at least this share of the largest there."""

@@ -4,7 +4,6 @@ A layer keeps its place and its parameters' names. It gains `lora_A` and `lora_B
 """
 
 import functools
-import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -16,9 +15,10 @@ from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks, meta
 from gacc.launcher.model.first_weights import FirstWeights, Start
-from gacc.launcher.model.parameters import matches
+from gacc.launcher.model.parameters import without_numbers
 from gacc.launcher.task import has_method
 from gacc.ops import fused
+from gacc.ops.layout import matches
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"
 
@@ -130,8 +130,8 @@ def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int) -> None
 def _matching(key: str, patterns: Iterable[str], names: Sequence[str], kind: str) -> list[str]:
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
-            unlike = dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)
-            examples = ", ".join(list(unlike)[:16]) + ", ..." * (len(unlike) > 16)
+            unlike = without_numbers(names)
+            examples = ", ".join(unlike[:16]) + ", ..." * (len(unlike) > 16)
             raise InputError(f"{key}: {pattern!r} matches no {kind}. The model has {examples or 'none'}.")
     return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
 

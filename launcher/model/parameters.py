@@ -1,16 +1,16 @@
 """Each trainable parameter's precision, weight decay and learning rate."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.ops.layout import TensorSpec
+from gacc.ops.layout import TensorSpec, matches
 from gacc.ops.shard import Rule
 
 log = logging.getLogger(__name__)
@@ -52,14 +52,17 @@ def _stays_fp32(module: nn.Module) -> bool:
     return isinstance(module, nn.LayerNorm | nn.RMSNorm) or all(p.dim() < 2 for p in module.parameters())
 
 
-def describe(model: nn.Module, dtype: torch.dtype) -> list[TensorSpec]:
+def describe(model: nn.Module, dtype: torch.dtype, blocks: Sequence[nn.Module] = ()) -> list[TensorSpec]:
     """The trainable parameters in backward order, taken as the reverse of their order in the model."""
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     _check(parameters)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     dtypes = working_dtypes(model, parameters, dtype)
+    inner = {m for block in blocks for m in block.modules() if not isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+    outer = {id(p) for module in model.modules() if module not in inner for p in module.parameters(recurse=False)}
     return [
-        TensorSpec(name, tuple(p.shape), dtypes[name], owners[id(p)] > 1) for name, p in reversed(parameters.items())
+        TensorSpec(name, tuple(p.shape), dtypes[name], owners[id(p)] > 1, id(p) not in outer)
+        for name, p in reversed(parameters.items())
     ]
 
 
@@ -82,9 +85,9 @@ def working_dtypes(
     return {name: working(p) for name, p in parameters.items()}
 
 
-def matches(name: str, pattern: str) -> bool:
-    """Whether a shell-style pattern matches any part of the name."""
-    return fnmatchcase(name, f"*{pattern}*")
+def without_numbers(names: Iterable[str]) -> list[str]:
+    """The different names that remain when `*` stands for the number of a block."""
+    return list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names))
 
 
 def warn_of_idle(key: str, patterns: Iterable[str], names: Sequence[str], kind: str = "parameter") -> None:

@@ -13,6 +13,7 @@ from gacc.launcher.build.describe import describe
 from gacc.launcher.build.instantiate import instantiate, make_task_read_only, training_samples
 from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.build.loaders import deals_by_length
+from gacc.launcher.build.optimizer import describe_rules, state_bytes
 from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes
 from gacc.launcher.config import checks, schema
 from gacc.launcher.distributed.mesh import DATA
@@ -86,13 +87,13 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
 
     parameters = sum(tensor.numel for tensor in whole.tensors)
     stages = {stage: update.predict(each) for stage, each in layouts.items()}
-    fullest = max(sum(tensor.numel for tensor in setup.tensors) for setup in pipeline.stages)
-    share = 4 * fullest * (1 + len(optimizer.moments)) // ranks + saved // hardware.ranks
+    fullest = max(state_bytes(optimizer, setup.tensors) for setup in pipeline.stages)
+    share = fullest // ranks + saved // hardware.ranks
     return Plan(
         hardware=hardware,
         batch=batching,
         parameters=parameters,
-        checkpoint=4 * parameters * (1 + len(optimizer.moments)) + saved,
+        checkpoint=state_bytes(optimizer, whole.tensors) + saved,
         stage=config.sharding.stage,
         stages=stages,
         hosts={number: host.node(stage.memory, share) for number, stage in stages.items()},
@@ -107,6 +108,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
             "batch": describe_deal(batching, config.accumulation) if by_length else str(batching),
             "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}",
             **pipeline.summary,
+            **describe_rules(optimizer, whole.tensors),
         },
         notes=[
             *task_notes,
@@ -144,7 +146,7 @@ class _Update:
             order = self.pipeline.schedule.order(index, len(layouts), count) if self.pipeline.schedule else []
             in_flight = max(itertools.accumulate(1 if kind == "forward" else -1 for kind, _ in order), default=1)
             untrained = {name: x for name, x in self.untrained.items() if not split or index in split.holders[name]}
-            replay = Replay(setup, mesh, layout, own, self.optimizer.moments)
+            replay = Replay(setup, mesh, layout, own, self.optimizer)
             memory, sent = replay.run(count, in_flight, untrained)
             memories.append(memory)
             wire += sent * mesh.size(*DATA)

@@ -1,11 +1,14 @@
 """One rank's update: a trace, played through the engine's own storage and reducers on meta tensors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gacc.launcher.build.optimizer import replica_axes
+from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.engine.shard_layout import ShardLayout
@@ -17,7 +20,10 @@ from gacc.launcher.plan.records import Memory
 from gacc.launcher.plan.trace import Event, Trace
 from gacc.launcher.plan.traffic import DryMesh
 from gacc.ops import reference
-from gacc.ops.shard import allocate_moments
+from gacc.ops.optimizers import Muon, Optimizer, moments_of, whole_costs
+from gacc.ops.owners import Run
+from gacc.ops.shard import Rule, Update, allocate_moments
+from gacc.ops.whole import Ranks, WholeTensors
 
 
 class _CountedStorage(ShardedStorage):
@@ -72,8 +78,10 @@ class _Shards:
 class Replay:
     """Allocates what the first rank of a pipeline stage would, and counts what an update adds to it and sends."""
 
-    def __init__(self, setup: Setup, mesh: DryMesh, layout: EngineLayout, trace: Trace, moments: Sequence[str]) -> None:
-        self._setup, self._mesh, self._trace = setup, mesh, trace
+    def __init__(self, setup: Setup, mesh: DryMesh, layout: EngineLayout, trace: Trace, optimizer: Optimizer) -> None:
+        self._setup, self._mesh, self._trace, self._layout = setup, mesh, trace, layout
+        self._rule = optimizer
+        moments = {tensor.name: moments_of(optimizer, tensor) for tensor in setup.tensors}
         self._memory = memory = MemoryTracker()
         self._shards = _Shards(setup, layout.shards or ShardLayout([], [], {}, (), ()))
         sharded = self._shards.storage
@@ -102,9 +110,25 @@ class Replay:
         if not uses_triton(self._setup.config.ops, device):
             longest = max((len(piece.master) for piece in self._pieces), default=0)
             self._consider(self._memory.live + reference.scratch_bytes(device, longest), 0)
+        whole = self._step_matrices(self._rule) if isinstance(self._rule, Muon) else 0
         weights = self._weights + _bytes(x for name, x in untrained.items() if name not in self._shards.bucket_of)
         memory = Memory(weights, self._gradients, self._optimizer, *self._fullest)
-        return memory, sent + sum(earlier) * (micro_batches - 1)
+        return memory, sent + whole + sum(earlier) * (micro_batches - 1)
+
+    def _step_matrices(self, muon: Muon) -> float:
+        """Runs Muon's first rounds, which are the fullest. Returns the bytes that a rank sends for all, on average."""
+        mesh, shards, runs = self._mesh, self.buckets.group, defaultdict(list)
+        for bucket in self._layout.all_buckets:
+            for rank in range(bucket.ranks):
+                for segment in bucket.segments(rank):
+                    runs[segment.name].append(Run(rank, segment.tensor_offset, segment.length))
+        ranks = Ranks(runs, shards, mesh.group(*replica_axes(mesh, shards.size)))
+        whole = WholeTensors(whole_costs(muon, self._setup.tensors), self._pieces, ranks, mesh.world.device)
+        first = frozenset(x.name for each in whole.rounds(whole.names)[:3] for own in each.values() for x in own)
+        with self._memory:
+            muon.step_matrices(whole, dict.fromkeys(first, Rule()), Update(1, 0.0, 1.0, first))
+        self._consider(self._memory.take_peak(), 0)
+        return whole.elements_sent() * muon.iteration_dtype(whole.tensors).itemsize / mesh.size(*DATA)
 
     def _update(self, micro_batches: int, in_flight: int) -> list[float]:
         """The bytes sent in each micro-batch. The last also has those of the update's end."""

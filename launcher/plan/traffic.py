@@ -40,6 +40,13 @@ class _DryGroup(Group):
     def all_gather(self, flat: Tensor) -> Pending:
         return self._send(flat.nbytes)
 
+    def all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> Pending:
+        """Counts nothing, like `broadcast`. Ranks send unequal amounts, which `WholeTensors` adds up itself."""
+        return Pending()
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Pending:
+        return Pending()
+
     def reduce_scatter(self, flat: Tensor) -> Pending:
         self._send(flat.nbytes)
         # gloo's receives into a buffer of its own; NCCL's is in place.

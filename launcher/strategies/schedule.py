@@ -50,6 +50,22 @@ class Cosine(Linear):
 
 
 @dataclass
+class Wsd(Linear):
+    """Warm-up, stable, decay. Until the decay starts, the rate does not depend on the run's length."""
+
+    decay_steps: int | None = None
+
+    def decay_start(self, steps: int) -> int:
+        return max(steps - (steps // 5 if self.decay_steps is None else self.decay_steps), self.warmup_steps)
+
+    def rate(self, peak: float, step: int, steps: int) -> float:
+        if step < self.warmup_steps:
+            return super().rate(peak, step, steps)
+        start = self.decay_start(steps)
+        return peak if step <= start else self.after_warmup(peak, (step - start) / max(steps - start, 1))
+
+
+@dataclass
 class Poly(Linear):
     power: float = 0.5
     from_start: bool = False

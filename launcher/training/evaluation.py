@@ -10,7 +10,7 @@ from torch import Tensor
 from gacc.launcher.build.job import Job, build_job
 from gacc.launcher.checkpoint import base, directory
 from gacc.launcher.cluster import watchdog
-from gacc.launcher.config.schema import Config, Sgd
+from gacc.launcher.config.schema import Config, Constant, Sgd
 from gacc.launcher.data import order
 from gacc.launcher.data.loader import seed_generators
 from gacc.launcher.distributed.world import World
@@ -67,8 +67,8 @@ def score(config: Config, world: World) -> Outcome:
     if reader is not None:  # The task finds the assets that the run kept.
         config = config.in_folder(run_folder.run_of(reader.folder))
     # No update is made, so there need be no moments and no compiled optimizer.
-    config, frozen = config.override({"optimizer": Sgd(), "ops.backend": "torch"}), base.of(reader)
-    job = build_job(config, world, blank=reader is not None, base=frozen)
+    config = config.override({"optimizer": Sgd(), "schedule": Constant(), "ops.backend": "torch"})
+    job = build_job(config, world, blank=reader is not None, base=base.of(reader))
     sampling.check(job)
     if job.state.eval is None and not config.eval.prompts:
         raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")
