@@ -5,8 +5,8 @@ import importlib
 from pathlib import Path
 
 BENCHMARKS = (
-    *("engine", "lamb", "recipes", "sft", "scaling", "traffic", "memory", "link"),
-    *("curve", "save", "pipeline", "prepare", "kernels", "plan", "big_model", "nanogpt"),
+    *("engine", "lamb", "muon", "recipes", "sft", "scaling", "traffic", "memory", "link"),
+    *("curve", "save", "pipeline", "prepare", "kernels", "plan", "big_model", "nanogpt", "muon_loss"),
 )
 
 
@@ -19,7 +19,7 @@ def main() -> None:
     )
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the code runs")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the charts there; needs matplotlib")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="Tiny Shakespeare, which nanogpt needs")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="Tiny Shakespeare, for nanogpt and muon_loss")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")

@@ -23,15 +23,15 @@ def _written() -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith("wchar"))
 
 
-def _on_alias(collective: Callable[[Group, Tensor], Pending]) -> Callable[[Group, Tensor], Pending]:
+def _on_alias(collective: Callable[..., Pending]) -> Callable[..., Pending]:
     """The same collective on a tensor that does not own its memory, so that the caller's thread frees the buffer.
 
     The profiler misses a free on gloo's worker thread, which at random is the last to let go of a buffer.
     """
 
-    def call(group: Group, tensor: Tensor) -> Pending:
+    def call(group: Group, tensor: Tensor, *more: int) -> Pending:
         memory = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
-        return Pending([collective(group, torch.frombuffer(memory, dtype=tensor.dtype))], tensor)
+        return Pending([collective(group, torch.frombuffer(memory, dtype=tensor.dtype), *more)], tensor)
 
     return call
 

@@ -18,19 +18,24 @@ KEYS = [
 LAYOUTS = {"1 rank": ["launch.nproc=1"], "2 ranks, stage 2": ["launch.nproc=2", "sharding.stage=2"]}
 
 
+def split(path: Path, folder: Path) -> list[str]:
+    """Writes a text's first part and the rest as two files, and returns the keys that name them."""
+    text, train, held_out = path.read_bytes(), folder / "train.txt", folder / "eval.txt"
+    train.write_bytes(text[: (cut := int(TRAINING_SHARE * len(text)))])
+    held_out.write_bytes(text[cut:])
+    return [f"data.path={train}", f"data.eval_path={held_out}"]
+
+
 def main(options: argparse.Namespace) -> None:
     if options.text is None:
         print("\nnanogpt is skipped: give the path of Tiny Shakespeare with --text FILE.")
         return
-    text, steps = options.text.read_bytes(), 3 if options.tiny else 2000
-    cut = int(TRAINING_SHARE * len(text))
+    steps = 3 if options.tiny else 2000
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        train, held_out = Path(folder, "train.txt"), Path(folder, "eval.txt")
-        train.write_bytes(text[:cut])
-        held_out.write_bytes(text[cut:])
+        paths = split(options.text, Path(folder))
         for name, layout in LAYOUTS.items():
-            run = rows(*KEYS, *layout, f"data.path={train}", f"data.eval_path={held_out}", f"train.steps={steps}")
+            run = rows(*KEYS, *layout, *paths, f"train.steps={steps}")
             seconds = sum(row["seconds"] for row in run if row["kind"] == "train")
             results.append((name, f"{run[-1]['eval_loss']:.4f}", f"{seconds:.0f}"))
     tables.table(f"nanoGPT's CPU example, {steps} updates", ("layout", "eval_loss", "seconds of updates"), results)

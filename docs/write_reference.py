@@ -9,9 +9,9 @@ from pydantic.fields import FieldInfo
 from gacc import conf
 from gacc.launcher.config import keys, limits, schema
 from gacc.launcher.config.listing import shown_default
-from gacc.launcher.config.nodes import Node
+from gacc.launcher.config.nodes import SMALLEST_SHARE, Node
 from gacc.launcher.config.schema import Config
-from gacc.recipes.settings import MAX_PARAMETERS
+from gacc.recipes.settings import MAX_PARAMETERS, MAX_SOURCES
 
 _OPENING = """# Config reference
 
@@ -29,7 +29,7 @@ _LIMITS = f"""The tables above give each key's own limit. All are checked before
 | Samples in an update with `batch.size=auto` | {schema.MAX_SAMPLES:,} |
 | Micro-batches for each rank with `accumulation.steps=auto` | {schema.MAX_MICRO_BATCHES:,} |
 | 12 x `model.layers` x `model.hidden` squared | 10^{round(math.log10(MAX_PARAMETERS))} |
-| The fp32 weights of gacc's own BERT or GPT, which each rank first builds whole | The machine's memory |
+| Sources in `data.mix` | {MAX_SOURCES}, each with a share of 0 or at least {SMALLEST_SHARE:g} |
 | Layers and width in the `config.json` of `model.pretrained` | As for `model.layers` and `model.hidden` |
 | A YAML file | {limits.MAX_BYTES >> 20} MiB, and {limits.MAX_VALUES:,} keys and values with aliases filled in |
 | The whole config, with references filled in | {2 * limits.MAX_VALUES:,} values |
@@ -47,6 +47,8 @@ def markdown() -> str:
         choices = _choices(name, base)
         shared = {key: f for key, f in keys.fields(base).items() if key != keys.TARGET or not choices}
         blocks += [f"## {name}", _table(f"{name}.", shared)]
+        for key, entry in ((key, entry) for key, f in shared.items() if (entry := keys.entry(f))):
+            blocks += [f"### {name}.{key}", _table(f"{name}.{key}.{keys.ANY_NAME}.", keys.fields(entry))]
         for choice, node in choices.items():
             own = {key: f for key, f in keys.fields(node).items() if key not in shared}
             mark = " (the default)" if node is type(field.default) else ""

@@ -13,5 +13,9 @@ class InputError(GaccError):
     status = 2
 
 
+class BadSample(InputError):
+    """A fault in the data that shows only when a sample is read. The run saves, and then every rank raises it."""
+
+
 class Answered(Exception):
     """Ends a command, with status 0, whose command line only asked a question."""

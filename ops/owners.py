@@ -35,7 +35,7 @@ def assign(costs: Mapping[TensorSpec, float], runs: Runs, ranks: int, replicas: 
     alike = defaultdict(list)
     for tensor, cost in costs.items():
         alike[cost, tensor.shape].append(tensor)
-    owners = {}
+    owners: dict[TensorSpec, Owner] = {}
     for (cost, _), tensors in sorted(alike.items(), reverse=True):
         places = defaultdict(list)
         for _tensor in tensors:

@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from gacc.launcher.config.nodes import Count, Fraction, Loading, Node, PathText, TaskSettings, key
+from gacc.launcher.config.nodes import Count, Fraction, Loading, Node, PathText, TaskSettings, check_weights, key
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import divisors
 
 MAX_LAYERS, MAX_WIDTH, MAX_PARAMETERS = 10_000, 262_144, 10**13
+MAX_SOURCES = 256
 SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn")
 """The keys of `model` that the files of `model.pretrained` decide."""
 
@@ -44,14 +45,32 @@ class Model(Node):
     )
 
 
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+TokenDtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
+
+
+class Source(Node):
+    """One source of `data.mix`. A key that is null, other than `eval_path`, is as in `data`."""
+
+    path: PathText = key(..., "Its training text or token files, as for `data.path`")
+    weight: Annotated[float, Field(ge=0, le=1e30)] = key(1.0, "Its share of the samples, over the sum of the weights")
+    eval_path: PathText | None = key(None, "Its evaluation text; null holds out a small share of its `path`")
+    format: Format | None = key(None, "The format of its files; null: `data.format`")
+    encoding: str | None = key(None, "The codec of its files; null: `data.encoding`")
+    text_field: str | None = key(None, "The field of its rows' text; null: `data.text_field`")
+    token_dtype: TokenDtype | None = key(None, "The type of its token files; null: `data.token_dtype`")
+
+
 class Data(Loading):
     """Text for the shipped tasks."""
 
-    path: PathText | None = key(None, "Training text: a file, folder, glob or `hf:NAME`; null uses demo text")
-    eval_path: PathText | None = key(None, "Evaluation text; null holds out a small share of `path`")
-    format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"] | None = key(
-        None, "The format of every file; null: by each file's name"
+    path: PathText | None = key(
+        None, "Training text or token files: a file, folder, glob or `hf:NAME`; null uses `mix`, or demo text"
     )
+    mix: dict[str, Source] | None = key(None, "Named sources with weights, in place of `path`")
+    eval_path: PathText | None = key(None, "Evaluation text; null holds out a small share of `path`")
+    format: Format | None = key(None, "The format of every file; null: by each file's name")
+    token_dtype: TokenDtype | None = key(None, "The type of the ids in token files; null: by their header, else uint16")
     encoding: str | None = key(
         None, "A Python codec, such as `cp1252`, for files with no byte-order mark; null: Unicode"
     )
@@ -64,6 +83,7 @@ class Data(Loading):
     stride: Count | None = key(None, "Tokens between the starts of training sequences; null: no overlap")
     cache_dir: PathText | None = key(None, "Where tokenised text is kept; null: $GACC_CACHE, else ~/.cache/gacc")
     seq_len: Tokens = key(128, "Tokens in a sequence of text; the most in a labelled row or a conversation")
+    mask_documents: bool = key(False, "In packed text, a token attends only within its own document")
     train_on: Literal["assistant", "last", "all"] = key(
         "assistant", "The tokens of a conversation to learn: the assistant's turns, only its last one, or all"
     )
@@ -72,7 +92,30 @@ class Data(Loading):
     packing: bool = key(True, "A micro-batch of conversations is one row with no padding; false pads them")
 
 
+def check_mix(data: Data) -> None:
+    if data.mix is None:
+        return
+    if data.path is not None:
+        raise InputError("data.path and data.mix are both set. Keep one, and set the other to null.")
+    if len(data.mix) > MAX_SOURCES:
+        raise InputError(
+            f"data.mix has {len(data.mix):,} sources, and the limit is {MAX_SOURCES}. A glob joins several."
+        )
+    check_weights("data.mix", {name: source.weight for name, source in data.mix.items()})
+
+
+def sections(data: Data) -> dict[str, Data | Source]:
+    """`data` and the sources of its mix, by their dotted keys."""
+    return {"data": data, **{f"data.mix.{name}": source for name, source in (data.mix or {}).items()}}
+
+
+def named_paths(data: Data) -> list[str]:
+    """Every path that the data is read from."""
+    return [path for node in sections(data).values() for path in (node.path, node.eval_path) if path]
+
+
 def _check(config: Any) -> None:
+    check_mix(config.data)
     model: Model | None = config.model
     if model is not None and model.hidden and model.heads and model.hidden % model.heads:
         raise InputError(
@@ -94,9 +137,10 @@ def _notes(config: Any, command: str, given: Set[str]) -> Iterator[str]:
     data: Data = config.data
     if command == "eval" and "data.path" in given and not data.eval_path and config.task.target.startswith("gacc."):
         yield "only the held-out share of data.path is scored. data.eval_path scores all."
-    for path in (data.path, data.eval_path) if command == "submit" else ():
+    for path in named_paths(data) if command == "submit" else ():
         # Not an error: an earlier job or `slurm.setup` may put it there, or only the nodes may see it.
-        if path and not (path.startswith("hf:") or os.path.exists(path) or any(glob.iglob(path, recursive=True))):  # noqa: PTH110, PTH207
+        is_here = any(map(os.path.exists, (path, f"{path}.idx"))) or any(glob.iglob(path, recursive=True))  # noqa: PTH207
+        if not (path.startswith("hf:") or is_here):
             yield f"warning: {path} is not on this machine. The job fails unless it sees it."
 
 
@@ -106,9 +150,11 @@ SETTINGS = TaskSettings(
     check=_check,
     notes=_notes,
     replaces={"model.pretrained": ("data.tokenizer", *(f"model.{size}" for size in SIZES))},
+    alternatives=(("data.path", "data.mix"),),
     for_check={"model.dropout": 0.0},
     location_keys=(
         "data.path",
+        "data.token_dtype",
         "data.format",
         "data.encoding",
         "data.tokenizer",

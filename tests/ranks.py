@@ -24,8 +24,8 @@ from gacc.launcher.training.run import Run
 DEVICE = os.environ.get("GACC_TEST_DEVICE", "cpu")
 
 CHOICES = {
-    "optimizer": {"adamw": "AdamW", "lamb": "Lamb", "sgd": "Sgd"},
-    "schedule": {"constant": "Constant", "linear": "Linear", "cosine": "Cosine", "poly": "Poly"},
+    "optimizer": {"adamw": "AdamW", "lamb": "Lamb", "muon": "Muon", "sgd": "Sgd"},
+    "schedule": {"constant": "Constant", "linear": "Linear", "cosine": "Cosine", "poly": "Poly", "wsd": "Wsd"},
     "scaler": {"none": "NoScaler", "static": "StaticScaler", "dynamic": "DynamicScaler"},
 }
 

@@ -41,15 +41,10 @@ def instantiate(slot: Slot, name: str, **context: Any) -> Any:
     return made
 
 
-def _run_of(path: Path) -> Path | None:
-    """The run folder that `path` is, or is a checkpoint of."""
-    return path if run_folder.checkpoints(path) else run_folder.run_of(path)
-
-
 def make_task(config: Config) -> Task:
     seed_generators(order.seed_of(config.seed))
-    run_dir, init_from = config.run.dir, config.checkpoint.init_from
-    init_run = init_from and _run_of(Path(init_from))
+    run_dir, start = config.run.dir, config.checkpoint.branch_from or config.checkpoint.init_from
+    init_run = start and run_folder.named_by(Path(start))
     task: Task = instantiate(config.task, "task", run_dir=run_dir and Path(run_dir), init_run=init_run)
     if shadowed := [name for name in ("model", "dataset") if not has_method(task, name)]:
         raise InputError(
@@ -114,9 +109,11 @@ def make_model(task: Task, seed: int, adapters: Lora | None = None) -> nn.Module
 
 
 def make_task_read_only(config: Config) -> Task:
-    """Builds the task without making a run folder. A run that has begun still lends it what that has kept."""
-    has_begun = config.run.dir and Path(config.run.dir, run_folder.CONFIG).is_file()
-    return make_task(config if has_begun else config.override({"run.dir": None}))
+    """Builds the task without making a run folder. A run that has begun, or a trunk, lends it what that has kept."""
+    own, trunk = config.run.dir and Path(config.run.dir), config.checkpoint.branch_from
+    if trunk and not (own and run_folder.checkpoints(own)):
+        return make_task(config.in_folder(run_folder.named_by(Path(trunk))))
+    return make_task(config if own and (own / run_folder.CONFIG).is_file() else config.in_folder(None))
 
 
 def _is_indexed(samples: object) -> bool:

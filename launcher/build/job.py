@@ -28,6 +28,7 @@ from gacc.launcher.cluster import allocator
 from gacc.launcher.config import checks
 from gacc.launcher.config.load import flatten, to_dict
 from gacc.launcher.config.schema import Config
+from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.agreement import model_facts, require_same
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.distributed.world import World
@@ -108,6 +109,9 @@ def build_job(
     size = resumed.batch_size if resumed and config.batch.size == "auto" else size
     steps = sizes.total_steps(config.train, len(samples), size, progress)
     checks.check_length(config.schedule, steps)
+    if resumed and isinstance(samples, Mix):
+        samples.go_on(resumed.states.get("mix"), resumed.data.get("fingerprint", ""), progress.position)
+    end = progress.position + max(steps - progress.step, 0) * size
     accumulation, schedule, optimizer, sharding = (
         instantiate(getattr(config, name), name) for name in ("accumulation", "schedule", "optimizer", "sharding")
     )
@@ -162,6 +166,7 @@ def build_job(
         flops_per_token=flops,
         summary={
             **(task.describe() if has_method(task, "describe") else {}),
+            **(samples.describe(end) if isinstance(samples, Mix) else {}),
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
             **lines,
             "ranks": f"{world.size} on {world.device.type}, {precision}",

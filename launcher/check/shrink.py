@@ -63,7 +63,7 @@ def shrink(config: Config, gpus: int, most_ranks: int | None = None) -> Shrunk:
         if backend == "triton":
             changes.append("ops.backend triton -> auto")
             backend = "auto"
-    if config.run.dir or config.checkpoint.init_from:
+    if config.run.dir or config.checkpoint.init_from or config.checkpoint.branch_from:
         changes.append("the task's first weights, not a checkpoint's")
 
     small = {

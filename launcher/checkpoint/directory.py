@@ -38,11 +38,17 @@ def commit(run: Path, manifest: Manifest) -> None:
     """Makes a checkpoint whole, once its parts are on disk. The metrics are synced first: a resume trusts them."""
     folder = partial(run, manifest.progress.step)
     (folder / manifests.FILE).write_text(manifest.text(), encoding="utf-8")
-    for path in (*run.glob(run_folder.METRICS), folder / manifests.FILE, folder):
+    for path in (*run.glob(run_folder.METRICS), folder / manifests.FILE):
         sync(path)
-    folder.rename(folder.with_name(f"step-{manifest.progress.step}"))
+    publish(folder, manifest.progress.step)
+
+
+def publish(folder: Path, step: int) -> None:
+    """Gives a partial checkpoint, whose files are synced, its final name."""
+    sync(folder)
+    folder.rename(folder.with_name(f"step-{step}"))
     sync(folder.parent)
-    sync(run)
+    sync(folder.parent.parent)
 
 
 def amend(run: Path, progress: Progress) -> None:

@@ -116,6 +116,9 @@ class Reader:
         stored = self.manifest.tensors.get(self.stored_name(name))
         return None if stored is None else stored.shape
 
+    def moments_of(self, name: str) -> list[str]:
+        return [kind for kind in self.manifest.moments if self._index[kind, self.stored_name(name)]]
+
     def fill(self, name: str, offset: int, out: Tensor, kind: str = WEIGHTS) -> None:
         """Copies a run of a tensor into `out`. A moment that was never saved stays as it is."""
         for entry, file in self._index[kind, self.stored_name(name)]:

@@ -1,4 +1,4 @@
-"""The rules for going on from a checkpoint, and for starting from another run's weights."""
+"""The rules for going on from a checkpoint, in its run or in a branch, and for starting from its weights."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.state import TrainState
+from gacc.launcher.config.keys import collections
 from gacc.launcher.config.load import flatten
 from gacc.launcher.config.schema import TASK_SETTINGS, Checkpoint
 from gacc.launcher.errors import InputError
@@ -47,7 +48,8 @@ def resume(state: TrainState, reader: Reader, steps: int, allow_new_data: bool) 
     if other_data and not allow_new_data:
         raise InputError(
             f"The data or its order is not that of {reader.folder}: {'; '.join(other_data)}. "
-            "Change it back, or go on with the new data with checkpoint.allow_new_data=true."
+            "Change it back, or go on with the new data: in a new run.dir with checkpoint.branch_from, "
+            "or in this one with checkpoint.allow_new_data=true."
         )
     state.load(reader, moments=True, exact=True)
     # A checkpoint that records nothing of its evaluation data knows it only by the keys that name it.
@@ -59,10 +61,26 @@ def resume(state: TrainState, reader: Reader, steps: int, allow_new_data: bool) 
     if other_eval:
         log.warning("The evaluation data has changed (%s), so the best score starts again.", "; ".join(other_eval))
         progress.best, progress.scores, progress.scored_from = None, {}, progress.step + 1
+    if other_data:
+        log.info("The data has changed since the checkpoint: %s", "; ".join(other_data))
     for key, change in changes.items():
         log.info("Changed since the checkpoint: %s %s", key, change)
         if key in _START_KEYS:
             log.warning("The weights are this run's own, whatever %s is. To start anew, set another run.dir.", key)
+
+
+def branch(state: TrainState, reader: Reader, steps: int) -> None:
+    """Loads the whole state of a trunk's checkpoint. The data may be other, and the best score starts again."""
+    progress, init = state.progress, state.config["checkpoint"]["init_from"]
+    if init not in (None, reader.manifest.config["checkpoint"]["init_from"]):
+        raise InputError(f"checkpoint.branch_from and checkpoint.init_from={init} both give weights. Keep one.")
+    if steps <= progress.step:
+        raise InputError(
+            f"The branch starts after update {progress.step}, and the config asks for {steps} in all. "
+            f"The trunk's updates count, so set train.steps above {progress.step}."
+        )
+    resume(state, reader, steps, allow_new_data=True)
+    progress.best, progress.scored_from = None, progress.step + 1
 
 
 def init_from(state: TrainState, reader: Reader, settings: Checkpoint) -> None:
@@ -78,10 +96,12 @@ def _changes(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Changes:
     before, after = flatten(saved), flatten(config)
     # A key that an older gacc did not have is no change, nor is a task's copy of it.
     added = after.keys() - before.keys()
+    entries = tuple(f"{name}." for name in collections())  # What identifies the data covers a mix's.
     return {
         key: f"{before.get(key)} -> {after.get(key)}"
         for key in after | before
         if str(before.get(key)) != str(after.get(key))
+        and not key.removeprefix("task.").startswith(entries)
         and not key.startswith(("run.", "slurm."))
         and not key.endswith("._inherited_")
         and (key in before or (key.startswith(("task.", "optimizer.")) and key.removeprefix("task.") not in added))
@@ -109,6 +129,12 @@ def _require_moments(state: TrainState, reader: Reader) -> None:
             f"{reader.folder} holds the optimizer state {saved}, and this optimizer keeps {wanted}. Use the same "
             "kind of optimizer, or take only the weights: checkpoint.init_from without checkpoint.init_moments."
         )
+    for name, own in state.shard.moments.items():
+        if (kept := reader.moments_of(name)) and sorted(kept) != sorted(own):
+            raise InputError(
+                f"{reader.folder} holds the optimizer state {kept} for {name}, and this optimizer keeps {list(own)} "
+                "for it. Change optimizer.adamw back, or take only the weights, with checkpoint.init_from."
+            )
 
 
 def _refuse_idle_changes(state: TrainState, changes: Changes, other_data: list[str], other_eval: list[str]) -> None:

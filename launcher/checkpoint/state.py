@@ -12,6 +12,7 @@ from gacc.launcher.checkpoint.manifest import WEIGHTS, Adapter, Entry, Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.data.loader import BatchLoader
+from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.agreement import broadcast_tensors
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.engine.interface import Engine, is_sharded, local_part
@@ -55,6 +56,8 @@ class TrainState:
     def manifest(self, own: tensors.Contents) -> Manifest:
         """A snapshot of everything but the tensors' values."""
         stateful: dict[str, Any] = {"scaler": self.scaler, "optimizer": self.optimizer}
+        if isinstance(self.train.samples, Mix):
+            stateful["mix"] = self.train.samples
         states = {name: owner.state_dict() for name, owner in stateful.items() if hasattr(owner, "state_dict")}
         return Manifest(
             progress=copy.deepcopy(self.progress),
@@ -117,4 +120,5 @@ class TrainState:
 
 def _identity(loader: BatchLoader, method: str) -> dict[str, Any]:
     fingerprint = {"fingerprint": str(getattr(loader.task, method)())} if has_method(loader.task, method) else {}
-    return {"samples": len(loader.samples)} | fingerprint
+    shares = {"mix": str(loader.samples)} if isinstance(loader.samples, Mix) else {}
+    return shares | {"samples": len(loader.samples)} | fingerprint

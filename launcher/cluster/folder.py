@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import os
-import shutil
 import socket
 import sys
 import time
@@ -22,7 +21,7 @@ from gacc.launcher.io.streams import echo_stderr
 
 _WRITTEN_AT_THE_START = (
     *(run_folder.CONFIG, run_folder.MODULES, run_folder.METRICS, "multirun.yaml", "logs", "tensorboard", "wandb-id"),
-    *(run_folder.BASE, run_folder.SAMPLES, *TASK_SETTINGS.assets),
+    *(run_folder.BASE, run_folder.SAMPLES, run_folder.BRANCH, *TASK_SETTINGS.assets),
 )
 
 
@@ -80,20 +79,23 @@ class Claim:
     def _logged(self) -> int:
         """A number that moves once training has begun."""
         assert self._path is not None
-        steps = map(run_folder.step_of, run_folder.checkpoints(self._path))
+        steps = {*map(run_folder.step_of, run_folder.checkpoints(self._path))}
+        steps -= {run_folder.origin(self._path).get("step")}  # A branch's copy of its trunk's checkpoint.
         return sum(path.stat().st_size for path in self._path.glob(run_folder.METRICS)) + max(steps, default=0)
 
     def undo(self) -> None:
         """Takes back what gacc wrote, unless training had begun. What anything else wrote stays."""
         if self._path is None:
             return
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, InputError):
             if self._logged() not in (0, self._logged_before):
                 return
             if self._modules is not None:
                 write_atomically(self._path / run_folder.MODULES, self._modules)
+            if self._path / run_folder.BRANCH in self._new_files and run_folder.origin(self._path):
+                self._new_files.insert(0, self._path / "checkpoints")
             for path in self._new_files:
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+                run_folder.remove(path)
             if self._new_files and not (self._path / run_folder.CONFIG).exists():
                 for pattern in (".life-*", ".command-*", ".lock", ".lock-owner"):
                     for mark in self._path.glob(pattern):
@@ -102,9 +104,22 @@ class Claim:
                 path.rmdir()
 
 
+def refuse_the_trunk(config: Config) -> None:
+    """Refuses a branch that would write in the run that it comes from."""
+    named = config.checkpoint.branch_from
+    if named and config.run.dir:
+        own, trunk = top(config.run.dir).resolve(), (run_folder.named_by(Path(named)) or Path(named)).resolve()
+        if own == trunk or own.is_relative_to(trunk / "checkpoints"):
+            raise InputError(
+                f"run.dir={config.run.dir} belongs to the run of checkpoint.branch_from={named}, and a branch never "
+                "writes in its trunk. Set a new run.dir, or resume this run with checkpoint.branch_from=null."
+            )
+
+
 @contextlib.contextmanager
 def prepare(config: Config) -> Iterator[Config]:
     """Makes and locks the run folder, and yields the config that names it. An existing `config.yaml` stays."""
+    refuse_the_trunk(config)
     with contextlib.ExitStack() as lock, Claim(config.run.dir) as claim:
         config = config.in_folder(path := claim.make())
         try:

@@ -34,7 +34,7 @@ class Composer:
     """Composes a config from the users' folders, in order, and then from gacc's own.
 
     Overrides apply to a saved config if there is one: the file `base`, or that of the run that `run.dir` names
-    when nothing else gives a task.
+    when nothing else gives a task. A new branch then takes its trunk's.
     """
 
     def __init__(self, config_dirs: Sequence[str] = (), base: str | None = None) -> None:
@@ -63,27 +63,39 @@ class Composer:
         with self.explained():
             limits.check_sweep(lines)
             self.loader.base = None
-            if base := self._base or self._run_config(lines):
+            base, is_trunks = (self._base, False) if self._base else self._run_config(lines)
+            if base:
                 restore_modules(base.parent)
-                self.loader.base = _as_layer(parse(read_text(base), base))
+                self.loader.base = _as_layer(parse(read_text(base), base)) | (
+                    {"run": {"dir": None}} if is_trunks else {}
+                )
             cfg = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN if sweep else RunMode.RUN)
         HydraConfig.instance().set_config(cfg)
         return cfg
 
-    def _run_config(self, lines: list[str]) -> Path | None:
+    def _run_config(self, lines: list[str]) -> tuple[Path | None, bool]:
+        """The saved config that the command line goes on from, and whether it is that of a trunk."""
         named = set(map(key_of, lines))
-        if "run.dir" not in named or "recipe" in named:
-            return None
+        if named.isdisjoint(("run.dir", "checkpoint.branch_from")) or "recipe" in named:
+            return None, False
         tree = job_tree(cfg := self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN))
-        if not isinstance(tree["run"], dict) or not tree["run"]["dir"] or keys.TARGET in str(tree.get("task")):
-            return None
-        path = expanded(str(cfg.run.dir)) / run_folder.CONFIG
-        if not path.is_file():
-            raise InputError(
-                f"No task is set, and run.dir={path.parent} holds no run to take one from. "
-                "Name a folder with a config.yaml, or choose a recipe, as in +recipe=bert."
-            )
-        return path
+        if not all(isinstance(tree[name], dict) for name in ("run", "checkpoint")):
+            return None, False
+        own, trunk = (
+            tree["run"]["dir"] and cfg.run.dir,
+            tree["checkpoint"]["branch_from"] and cfg.checkpoint.branch_from,
+        )
+        if keys.TARGET in str(tree.get("task")) or not (own or trunk):
+            return None, False
+        if own and (path := expanded(str(own)) / run_folder.CONFIG).is_file():
+            return path, False
+        if trunk and (run := run_folder.named_by(expanded(str(trunk)))) and (run / run_folder.CONFIG).is_file():
+            return run / run_folder.CONFIG, True
+        where = f"checkpoint.branch_from={trunk}" if trunk else f"run.dir={expanded(str(own))}"
+        raise InputError(
+            f"No task is set, and {where} holds no run to take one from. "
+            "Name a folder with a config.yaml, or choose a recipe, as in +recipe=bert."
+        )
 
     def validate(self, cfg: DictConfig) -> Config:
         """Checks a composed tree. Values are normalised in `cfg` too, so references see 100000 where 1e5 was typed."""
@@ -133,7 +145,7 @@ class Composer:
 
 def _as_layer(tree: Tree) -> Tree:
     """A saved config as a layer. The task's copies of `model` and `data` become references, which overrides reach."""
-    layer: Tree = map_leaves(lambda leaf: escape(leaf) if isinstance(leaf, str) else leaf, tree)
+    layer: Tree = _escaped(tree)
     for key, value in tree["task"].items() if isinstance(tree.get("task"), dict) else ():
         for name in ("model", "data"):
             if isinstance(value, dict) and value == tree.get(name):
@@ -154,13 +166,17 @@ def _omegaconf_message(error: OmegaConfBaseException) -> str:
     return f"{where}{str(error).splitlines()[0].rstrip('.')}.{hint}"
 
 
-def _normalise(cfg: DictConfig, before: dict[str, Any], after: dict[str, Any]) -> None:
+def _normalise(cfg: DictConfig, before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> None:
     for name, old in before.items():
         new = after.get(name, old)
         if repr(old) == repr(new):
             continue
-        if isinstance(old, dict) and isinstance(new, dict):
+        if isinstance(old, dict) and isinstance(new, dict) and f"{prefix}{name}" not in keys.collections():
             if not OmegaConf.is_interpolation(cfg, name):
-                _normalise(cfg[name], old, new)
+                _normalise(cfg[name], old, new, f"{prefix}{name}.")
         else:
-            cfg[name] = escape(new) if isinstance(new, str) else new
+            cfg[name] = _escaped(new)
+
+
+def _escaped(value: Any) -> Any:
+    return map_leaves(lambda leaf: escape(leaf) if isinstance(leaf, str) else leaf, value)

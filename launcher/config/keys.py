@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -12,6 +13,8 @@ from gacc.launcher.config.schema import Config
 
 TARGET = "_target_"
 INHERITED = "_inherited_"
+ANY_NAME = "NAME"
+"""Stands for the name of a collection's entry, in a dotted key."""
 
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 _LIMITS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
@@ -29,6 +32,17 @@ def section(field: FieldInfo) -> type[Node] | None:
         if isinstance(kind, type) and issubclass(kind, Node):
             return kind
     return None
+
+
+def entry(field: FieldInfo) -> type[Node] | None:
+    """The node class of the values of a collection: a key that maps the user's own names to sections."""
+    kinds = (get_args(kind)[1] for kind in get_args(field.annotation) if get_origin(kind) is dict)
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Node)), None)
+
+
+@cache
+def collections() -> frozenset[str]:
+    return frozenset(name for name, _, field in walk() if entry(field))
 
 
 def family(base: type[Node]) -> Iterator[type[Node]]:
@@ -66,6 +80,8 @@ def walk(node: type[Node] = Config, prefix: str = "") -> Iterator[tuple[str, typ
                 yield from walk(choice, f"{prefix}{name}.")
         else:
             yield prefix + name, node, field
+            if inner := entry(field):
+                yield from walk(inner, f"{prefix}{name}.{ANY_NAME}.")
 
 
 def is_text(field: FieldInfo) -> bool:
@@ -104,6 +120,8 @@ def _describe(kind: Any, limits: Iterable[Any] = ()) -> str:
         for name, sign in _LIMITS.items()
         if hasattr(limit, name)
     ]
+    if isinstance(kind, type) and issubclass(kind, Node):
+        return f"a section with the keys {', '.join(fields(kind))}"
     return f"{_NAMES.get(kind, 'a value')} {' and '.join(bounds)}".strip()
 
 

@@ -31,14 +31,13 @@ def section_keys(tree: Tree) -> Iterator[str]:
             yield from (f"{name}.{key}" for key in node)
 
 
-def resolve_run_length(tree: Tree, origins: Origins) -> None:
-    """Keeps whichever of `train.steps` and `train.epochs` came from the later layer."""
-    train = tree.get("train")
-    if not isinstance(train, dict) or train.get("steps") is None or train.get("epochs") is None:
-        return
-    steps, epochs = origins["train.steps"].layer, origins["train.epochs"].layer
-    if steps != epochs:
-        train["steps" if steps < epochs else "epochs"] = None
+def resolve_alternatives(tree: Tree, origins: Origins) -> None:
+    """Of two keys that exclude each other, keeps the one from the later layer. A saved config is the earliest."""
+    for pair in (("train.steps", "train.epochs"), *TASK_SETTINGS.alternatives):
+        node = tree.get(pair[0].partition(".")[0])
+        layers = {key.partition(".")[2]: origins[key].layer if key in origins else 0 for key in pair}
+        if isinstance(node, dict) and all(node.get(key) is not None for key in layers) and len({*layers.values()}) > 1:
+            node[min(layers, key=layers.__getitem__)] = None
 
 
 def refuse_ignored(tree: Tree, origins: Origins) -> None:

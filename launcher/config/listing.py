@@ -62,4 +62,6 @@ def key_listing() -> str:
 
 
 def shown_default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "???"
     return field.default if isinstance(field.default, str) else json.dumps(field.default)

@@ -1,5 +1,6 @@
 """Plain dictionaries to a checked `Config`, and back."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,8 @@ def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
 
     values = dict(tree)
     for name, field in fields.items():
+        if (entry := keys.entry(field)) and isinstance(tree.get(name), dict):
+            values[name] = _validate_entries(entry, tree[name], f"{prefix}{name}")
         if name not in tree or not (base := keys.section(field)):
             continue
         value = tree[name]
@@ -96,9 +99,27 @@ def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
+        if problem["type"] == "missing" and name not in tree:
+            raise InputError(f"{prefix}{name} is not set. Valid: {keys.accepted(fields[name])}.") from None
         valid = f"Valid: {keys.accepted(fields[name])}" if name in fields else problem["msg"]
         valid += ", below 2^63" if "too large" in problem["msg"] or "size" in problem["type"] else ""
         raise InputError(f"{prefix}{name} cannot be {_shown(tree.get(name))}. {valid}.") from None
+
+
+def _validate_entries(node: type[Node], entries: Mapping[Any, Any], key: str) -> dict[str, Node]:
+    """A collection's entries, without those that are set to null."""
+    for name, value in entries.items():
+        if not re.fullmatch(r"[\w-]{1,64}", str(name)):
+            raise InputError(f"{key} cannot have the name {_shown(name)}. Valid: up to 64 letters, digits, _ and -.")
+        if not isinstance(value, dict | node | None):
+            raise InputError(
+                f"{key}.{name} is a section, so it cannot be {_shown(value)}. It has {', '.join(keys.fields(node))}."
+            )
+    return {
+        str(name): value if isinstance(value, node) else _validate(node, value, f"{key}.{name}.")
+        for name, value in entries.items()
+        if value is not None
+    }
 
 
 def _unknown(node: type[Node], name: str, prefix: str) -> str:

@@ -33,6 +33,8 @@ class Loader(ConfigLoaderImpl):
         self.base: Tree | None = None
         """A saved config that takes the place of the defaults."""
         self._chosen: dict[str, str] = {}
+        self._replaced: set[str] = set()
+        """Collections, such as a mix, that the command line gives whole. Hydra would merge them into a file's."""
         self._origins: layers.Origins = {}
         self._layer = 0
 
@@ -46,6 +48,7 @@ class Loader(ConfigLoaderImpl):
     ) -> DictConfig:
         self.notes, self._origins, self._layer = [], {}, 0
         self._chosen = {key_of(line): line for line in overrides if self._is_choice(line)}
+        self._replaced = {key for key in map(key_of, overrides) if key in keys.collections()}
         spelled = [self.with_prefix(line) for line in overrides]
         try:
             cfg = super().load_configuration(config_name, spelled, run_mode, from_shell, validate_sweep_overrides)
@@ -59,7 +62,7 @@ class Loader(ConfigLoaderImpl):
             layers.refuse_ignored(tree, self._origins)
             layers.supply_model(tree)
         layers.cancel_replaced(tree, self._origins, self._chosen)
-        layers.resolve_run_length(tree, self._origins)
+        layers.resolve_alternatives(tree, self._origins)
         layers.mark_inherited(tree, self._origins)
         with open_dict(cfg):
             for name, value in with_defaults(tree).items():
@@ -112,6 +115,10 @@ class Loader(ConfigLoaderImpl):
             if group in tree and not path.startswith(f"{group}/"):
                 dropped = ", ".join(layers.section_keys({group: tree.pop(group)})) or group
                 self.notes.append(f"{line.lstrip('+')} replaces what {'the run' if is_base else path} sets: {dropped}")
+                result = ConfigResult(result.provider, result.path, OmegaConf.create(tree), result.header)
+        for name, _, inner in (key.partition(".") for key in self._replaced):
+            if isinstance(node := tree.get(name), dict) and node.get(inner):
+                tree = tree | {name: node | {inner: {}}}
                 result = ConfigResult(result.provider, result.path, OmegaConf.create(tree), result.header)
         self._layer += 1
         origin = layers.Origin(self._layer, shipped=result.provider == SHIPPED_PROVIDER)

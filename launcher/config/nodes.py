@@ -1,19 +1,40 @@
 """What a section of the config is made of, for the launcher's schema and the recipes' alike."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
+from numbers import Real
 from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from gacc.launcher.errors import InputError
+
 Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 PathText = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+SMALLEST_SHARE = 1e-6
+"""The least share of a source in a mix. Finding a place in the stream takes a step for each 1 / share samples."""
 
 
 def key(default: Any, meaning: str) -> Any:
     return Field(default=default, description=meaning)
+
+
+def check_weights(what: str, weights: Mapping[str, Any]) -> None:
+    """Refuses the weights of a mix's sources unless they give shares."""
+    for name, weight in weights.items():
+        if isinstance(weight, bool) or not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+            raise InputError(f"{what} has the weight {weight!r} for {name}. Valid: a finite number >= 0.")
+    if not (total := sum(weights.values())):
+        raise InputError(f"{what} has no source with a weight above 0. Give it one.")
+    for name, weight in weights.items():
+        if 0 < weight < SMALLEST_SHARE * total:
+            raise InputError(
+                f"{what} gives {name} a share of {weight / total:.2g}, and the least is {SMALLEST_SHARE:g}. "
+                "Raise its weight, or set that to 0."
+            )
 
 
 def _takes_bool(kind: Any) -> bool:
@@ -79,6 +100,8 @@ class TaskSettings:
     """From a config, a command's name and the keys on its command line to what the user should be told."""
     replaces: Mapping[str, tuple[str, ...]]
     """Keys that, once set, cancel what gacc's own files give to those others."""
+    alternatives: tuple[tuple[str, str], ...]
+    """Pairs of keys of which one may be set. A later layer's cancels an earlier layer's."""
     for_check: Mapping[str, Any]
     """Values under which `gacc check` can compare two runs."""
     location_keys: tuple[str, ...]

@@ -32,7 +32,8 @@ def to_hydra_syntax(override: str, sweep: bool) -> str:
     if value is None:
         return override
 
-    is_text = key in _text_keys()
+    parts = key.split(".")
+    is_text = key in _text_keys() or ".".join([*parts[:-2], keys.ANY_NAME, parts[-1]]) in _text_keys()
     if _parses(override):
         if key == "slurm.setup" and value.startswith("["):  # Text, or a list of it.
             return override

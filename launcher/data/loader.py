@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from gacc.launcher.cluster import signals
 from gacc.launcher.data import dealing, order
-from gacc.launcher.errors import InputError
+from gacc.launcher.data.mix import Mix
+from gacc.launcher.errors import BadSample, InputError
 from gacc.launcher.task import Batch, Task, has_method, pads
 
 
@@ -28,6 +29,14 @@ class MicroBatch(NamedTuple):
     filler: bool = False
     """Another rank's sample, run at weight 0 so that this rank joins the collectives of a forward."""
     tokens: int = 0
+    fault: str | None = None
+    """Why this rank's samples could not be read. It then takes part in the update with none."""
+
+
+def raise_fault(faults: Iterable[str | None]) -> None:
+    """Raises the first of all the ranks' faults, if there is one."""
+    if fault := next(filter(None, faults), None):
+        raise BadSample(fault)
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
@@ -66,17 +75,21 @@ class BatchLoader(Dataset[list[MicroBatch]]):
 
     def __getitem__(self, span: tuple[int, int]) -> list[MicroBatch]:
         start, count = span
-        micro_batches = []
-        for indices, seeds in self.share(start, count, self.rank):
-            if indices:
-                micro_batches.append(self._collate(indices, seeds))
-            elif self.fill:
-                micro_batches.append(MicroBatch(self._collate(*self.draw(start, 1)).batch, filler=True))
-            else:
-                micro_batches.append(MicroBatch())
-        return micro_batches
+        shares: list[order.Draws] = [([], [])]
+        try:
+            shares = self.share(start, count, self.rank)
+            return [self._collate(indices, seeds) if indices else self._empty(start) for indices, seeds in shares]
+        except BadSample as error:
+            fault = str(error)
+        try:
+            return [self._empty(0)._replace(fault=fault)] * len(shares)
+        except BadSample:  # The other ranks do not know of it, so no save may follow.
+            raise InputError(fault) from None
 
-    def share(self, start: int, count: int, rank: int) -> list[tuple[list[int], list[int]]]:
+    def _empty(self, position: int) -> MicroBatch:
+        return MicroBatch(self._collate(*self.draw(position, 1)).batch, filler=True) if self.fill else MicroBatch()
+
+    def share(self, start: int, count: int, rank: int) -> list[order.Draws]:
         """The indices and seeds of each of a rank's micro-batches. Only dealing by length draws the other ranks'."""
         if self.by_length is None:
             sizes = self.split(count)
@@ -91,7 +104,9 @@ class BatchLoader(Dataset[list[MicroBatch]]):
         seed_generators(indices[0] % 2**32)  # Every rank must find the same, even if fetching a sample is random.
         return [_whole(task.length(self.samples[index]), "length", "the sample's tokens") for index in indices]
 
-    def draw(self, start: int, count: int) -> tuple[list[int], list[int]]:
+    def draw(self, start: int, count: int) -> order.Draws:
+        if isinstance(self.samples, Mix):
+            return self.samples.draw(self.seed, self.shuffle, start, count)
         return order.draw(self.seed, len(self.samples), self.shuffle, start, count)
 
     def _collate(self, indices: list[int], seeds: list[int]) -> MicroBatch:

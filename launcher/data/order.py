@@ -1,11 +1,14 @@
 """The order of the samples, and their seeds: pure functions of the run's seed and a position."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 Words = NDArray[np.uint64]
+Draws = tuple[list[int], list[int]]
+"""Samples' indices, and their seeds."""
 
 _ROUNDS = 6
 _BLOCK = 1024
@@ -49,25 +52,36 @@ def permute(places: Words, length: int, keys: Words) -> Words:
     return result
 
 
-@functools.lru_cache(maxsize=4)
-def _block(seed: int, length: int, shuffle: bool, number: int) -> tuple[list[int], list[int]]:
-    positions = np.arange(number * _BLOCK, (number + 1) * _BLOCK, dtype=np.uint64)
-    epochs, indices = np.divmod(positions, np.uint64(length))
-    keys = mix(seed, epochs)
-    if shuffle:
-        indices = permute(indices, length, keys)
-    return indices.tolist(), (mix(keys, indices) >> np.uint64(33)).tolist()
-
-
-def draw(seed: int, length: int, shuffle: bool, start: int, count: int) -> tuple[list[int], list[int]]:
-    """The indices and seeds of `count` samples of the endless stream of epochs, from `start` on.
+def at(seed: int, span: range, shuffle: bool, positions: Words) -> tuple[Words, Words]:
+    """The indices and seeds at some positions of the endless stream of epochs over the indices in `span`.
 
     Seeds have 31 bits, which every generator takes.
     """
+    epochs, places = np.divmod(positions, np.uint64(len(span)))
+    keys = mix(seed, epochs)
+    indices = (permute(places, len(span), keys) if shuffle else places) + np.uint64(span.start)
+    return indices, mix(keys, indices) >> np.uint64(33)
+
+
+@functools.lru_cache(maxsize=4)
+def _block(seed: int, length: int, shuffle: bool, number: int) -> Draws:
+    indices, seeds = at(
+        seed, range(length), shuffle, np.arange(number * _BLOCK, (number + 1) * _BLOCK, dtype=np.uint64)
+    )
+    return indices.tolist(), seeds.tolist()
+
+
+def draw(seed: int, length: int, shuffle: bool, start: int, count: int) -> Draws:
+    """The indices and seeds of `count` samples of the endless stream of epochs, from `start` on."""
+    return from_blocks(functools.partial(_block, seed, length, shuffle), _BLOCK, start, count)
+
+
+def from_blocks(block: Callable[[int], Draws], size: int, start: int, count: int) -> Draws:
+    """`count` samples of a stream from `start` on, given its blocks of `size` samples by their numbers."""
     indices, seeds = [], []
-    for number in range(start // _BLOCK, -(-(start + count) // _BLOCK)):
-        wanted = slice(max(start - number * _BLOCK, 0), start + count - number * _BLOCK)
-        block_indices, block_seeds = _block(seed, length, shuffle, number)
+    for number in range(start // size, -(-(start + count) // size)):
+        wanted = slice(max(start - number * size, 0), start + count - number * size)
+        block_indices, block_seeds = block(number)
         indices += block_indices[wanted]
         seeds += block_seeds[wanted]
     return indices, seeds

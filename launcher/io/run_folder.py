@@ -1,13 +1,19 @@
 """Where a run folder keeps its config and checkpoints."""
 
+import json
 import re
+import shutil
 from pathlib import Path
+from typing import Any
+
+from gacc.launcher.errors import InputError
 
 CONFIG = "config.yaml"
 MODULES = "modules.json"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 BASE = "base"
+BRANCH = "branch.json"
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -18,6 +24,28 @@ def checkpoints(run: Path) -> list[Path]:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
+
+
+def origin(run: Path) -> dict[str, Any]:
+    """Where a branch came from: `branch_from` as it was typed, the `checkpoint` and its `step`. Empty for no branch."""
+    try:
+        found = json.loads((run / BRANCH).read_bytes())
+        return {name: found[name] for name in ("branch_from", "checkpoint", "step")}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{run / BRANCH} cannot be read. Restore it, or remove it and set checkpoint.branch_from=null."
+        ) from None
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def named_by(path: Path) -> Path | None:
+    """The run folder that `path` is, or is a checkpoint of."""
+    return path if checkpoints(path) else run_of(path)
 
 
 def run_of(checkpoint: Path) -> Path | None:

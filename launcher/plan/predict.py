@@ -14,8 +14,10 @@ from gacc.launcher.build.instantiate import instantiate, make_task_read_only, tr
 from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.build.loaders import deals_by_length
 from gacc.launcher.build.optimizer import describe_rules, state_bytes
-from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes
+from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, total_steps
+from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config import checks, schema
+from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
@@ -50,7 +52,9 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     details: Any = task.describe_plan(read_data) if has_method(task, "describe_plan") else ({}, [])
     task_lines, task_notes = details
     if read_data:  # First, as in training: it may decide the model's shapes.
-        training_samples(task)
+        samples = training_samples(task)
+        if isinstance(samples, Mix):
+            task_lines |= samples.describe(size * total_steps(config.train, len(samples), size, Progress()))
     model, batch = outline.build(task, config, batching.largest_micro_batch)
     work = (
         workload.from_data(config, task, accumulation, batching)

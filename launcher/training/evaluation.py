@@ -1,18 +1,21 @@
 """Scoring the model on the held-out data. Each sample counts once, on any number of ranks."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from gacc.launcher.build.job import Job, build_job
-from gacc.launcher.checkpoint import base, directory
+from gacc.launcher.checkpoint import base, branch, directory
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.config.schema import Config, Constant, Sgd
 from gacc.launcher.data import order
-from gacc.launcher.data.loader import seed_generators
+from gacc.launcher.data.loader import BatchLoader, raise_fault, seed_generators
+from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
@@ -26,22 +29,15 @@ from gacc.launcher.training.guards.start import compare_metrics
 @torch.no_grad()
 def evaluate(job: Job, guarded: bool = False) -> dict[str, float | None]:
     """Scores the model on the evaluation data. With `guarded`, it also warns of a metric that is no sum."""
-    assert job.state.eval is not None
+    loader = job.state.eval
+    assert loader is not None
     job.state.synchronize()
-    sums: dict[str, Tensor] = {}
-    terms = 0
     try:
         with evaluating(job.root):
-            for micro_batches in job.state.eval.once():
-                for micro_batch in micro_batches:
-                    watchdog.beat()
-                    seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.world.device)
-                    scores = job.runner.evaluate(micro_batch)
-                    terms += micro_batch.terms if scores else 0
-                    for name, value in scores.items():
-                        sums[name] = value.double() + sums.get(name, 0.0)
+            samples = loader.samples
+            means = _of_sources(job, loader, samples) if isinstance(samples, Mix) else _means(*_sums(job, loader))
             if guarded and has_method(job.root.task, "metrics"):
-                compare_metrics(job.state.eval, job.runner, job.world)
+                compare_metrics(loader, job.runner, job.world)
     except RuntimeError as error:
         if "does not require grad" not in str(error):
             raise
@@ -49,20 +45,54 @@ def evaluate(job: Job, guarded: bool = False) -> dict[str, float | None]:
             "The task takes a gradient during evaluation, which runs under torch.no_grad(). "
             "Put that part of `loss` or `metrics` under `with torch.enable_grad():`."
         ) from None
-    totals: Counter[str] = Counter()
-    gathered = job.world.gather((terms, {name: value.item() for name, value in sums.items()}))
-    for _, part in gathered:
-        totals.update(part)
-    count = sum(own for own, _ in gathered)
-    means = {name: total / count if count else None for name, total in totals.items()}
     if getattr(job.root.task, "perplexity", False) is True and (loss := means["eval_loss"]) is not None:
         means["perplexity"] = math.inf if loss > 700 else math.exp(loss)
     return means
 
 
+def _sums(job: Job, loader: BatchLoader) -> tuple[Counter[str], int]:
+    """The sum of each score over all ranks, and the number of loss terms."""
+    sums: dict[str, Tensor] = {}
+    terms, fault = 0, None
+    for micro_batches in loader.once():
+        for micro_batch in micro_batches:
+            watchdog.beat()
+            seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.world.device)
+            scores, fault = job.runner.evaluate(micro_batch), fault or micro_batch.fault
+            terms += micro_batch.terms if scores else 0
+            for name, value in scores.items():
+                sums[name] = value.double() + sums.get(name, 0.0)
+    totals: Counter[str] = Counter()
+    gathered = job.world.gather((terms, {name: value.item() for name, value in sums.items()}, fault))
+    raise_fault(fault for *_, fault in gathered)
+    for _, part, _ in gathered:
+        totals.update(part)
+    return totals, sum(own for own, *_ in gathered)
+
+
+def _means(totals: Mapping[str, float], count: float) -> dict[str, float | None]:
+    return {name: total / count if count else None for name, total in totals.items()}
+
+
+def _of_sources(job: Job, loader: BatchLoader, mix: Mix) -> dict[str, float | None]:
+    """The scores that samples drawn by the mix's weights would have, and the loss of each source with a name."""
+    weighted: defaultdict[str, float] = defaultdict(float)
+    count, losses = 0.0, {}
+    for name, source in mix.sources.items():
+        totals, terms = _sums(job, replace(loader, samples=source.samples))
+        if name:
+            losses[f"eval_loss/{name}"] = _means(totals, terms).get("eval_loss")
+        if factor := float(mix.shares[name] / len(source.samples)):
+            count += factor * terms
+            for score, total in totals.items():
+                weighted[score] += factor * total
+    return _means(weighted, count) | losses
+
+
 def score(config: Config, world: World) -> Outcome:
-    """One rank of `gacc eval`: scores the weights of `run.dir`, else of `checkpoint.init_from`, else the task's own."""
-    key, path = ("run.dir", config.run.dir) if config.run.dir else ("checkpoint.init_from", config.checkpoint.init_from)
+    """One rank of `gacc eval`: scores the weights of `run.dir`, else those that the config would start from."""
+    named = {"run.dir": config.run.dir, branch.KEY: config.checkpoint.branch_from}
+    key, path = next(((k, v) for k, v in named.items() if v), ("checkpoint.init_from", config.checkpoint.init_from))
     reader = None if path is None else directory.open_path(Path(path), f"{key}=", world)
     if reader is not None:  # The task finds the assets that the run kept.
         config = config.in_folder(run_folder.run_of(reader.folder))

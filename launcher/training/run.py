@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from gacc.launcher.build.job import Job, build_job
+from gacc.launcher.build.job import Job
 from gacc.launcher.build.loggers import build_loggers
-from gacc.launcher.checkpoint import base, directory, resume
+from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.checkpoint.save import Saver
 from gacc.launcher.cluster import signals, watchdog
 from gacc.launcher.cluster.stop import StopReason
@@ -17,7 +17,7 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.data import order
 from gacc.launcher.data.loader import MicroBatch, seed_generators
 from gacc.launcher.distributed.world import World
-from gacc.launcher.errors import InputError
+from gacc.launcher.errors import BadSample, InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.trace import phase
 from gacc.launcher.report import jsonl, samples, throughput
@@ -27,6 +27,7 @@ from gacc.launcher.report.session import reporting
 from gacc.launcher.training import divergence, sampling
 from gacc.launcher.training.evaluation import evaluate
 from gacc.launcher.training.guards import start as guards
+from gacc.launcher.training.restore import restore
 from gacc.launcher.training.statistics import Requests
 from gacc.launcher.training.step import Step
 
@@ -49,6 +50,15 @@ class Run:
 
     def run(self) -> Outcome:
         """Trains until the last update, or until some rank is asked to stop."""
+        try:
+            return self._train()
+        except BadSample:
+            if self._saver is not None and self._progress.step:
+                self._save()
+                self._saver.finish()
+            raise
+
+    def _train(self) -> Outcome:
         job, progress = self._job, self._progress
         stream = job.state.train.stream(progress.position)
         reason = StopReason.FINISHED if progress.step == job.steps else None
@@ -153,41 +163,20 @@ class Run:
             self._saved_step, self._saved_at = self._progress.step, time.monotonic()
 
 
-def _restore(config: Config, world: World, folder: Path) -> Job:
-    """Builds the job in the state that it trains from. The folder is changed only once that has worked."""
-    settings, checkpoints = config.checkpoint, world.broadcast_object(run_folder.checkpoints(folder))
-    own = directory.newest_intact(checkpoints, world) if checkpoints else None
-    other = None
-    if own is None and settings.init_from:
-        other = directory.open_path(Path(settings.init_from), "checkpoint.init_from=", world)
-    frozen = base.of(own or other) if config.lora.rank else None
-    job = build_job(config, world, own.manifest if own else None, blank=own is not None, base=frozen)
-    if own is not None:
-        resume.resume(job.state, own, job.steps, settings.allow_new_data)
-        job.summary["resumed"] = f"from {own.folder.name}"
-    elif other is not None:
-        resume.init_from(job.state, other, settings)
-        job.summary["starts from"] = str(other.folder)
-    if world.rank == 0:
-        if own is None and frozen is not None and job.state.lora is not None:
-            base.keep(frozen, job.state.lora.base, folder)
-        directory.tidy(folder, own.folder if own else None)
-    world.gather(None)
-    return job
-
-
 def train(config: Config, world: World) -> Outcome:
     """One rank of `gacc train`."""
     assert config.run.dir is not None
     folder = Path(config.run.dir)
     with reporting(folder, world.rank, config.log.every, build_loggers(config, world.rank)) as logger:
-        job = _restore(config, world, folder)
+        job = restore(config, world, folder)
         saver, progress = Saver(job.state, folder, config.checkpoint), job.state.progress
         if world.rank == 0:
             try:
                 load.write(config, folder / run_folder.CONFIG)
-                jsonl.rewind(folder, progress.attempt, progress.evaluated)
-                samples.rewind(folder, progress.evaluated)
+                # A branch has no rows of its own up to its start.
+                logged = Progress() if run_folder.origin(folder).get("step") == progress.step else progress
+                jsonl.rewind(folder, logged.attempt, logged.evaluated)
+                samples.rewind(folder, logged.evaluated)
             except OSError as error:
                 raise InputError(f"Cannot write in {folder}: {error.strerror}. Make room, or move the run.") from None
         logger.open(Plan(folder, job.steps, progress.step, job.summary))

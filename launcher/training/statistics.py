@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gacc.launcher.data.loader import MicroBatch
+from gacc.launcher.data.loader import MicroBatch, raise_fault
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.engine.lockstep import DIFFERENT_BLOCKS
@@ -43,10 +43,11 @@ class Totals:
 
 
 class TermCount:
-    """The loss terms and the tokens of an update, on all ranks. The sums travel during the first forward."""
+    """An update's loss terms, tokens and ranks with a bad sample. The sums travel during the first forward."""
 
     def __init__(self, mesh: Mesh, micro_batches: Sequence[MicroBatch]) -> None:
-        own = [sum(each.terms for each in micro_batches), sum(each.tokens for each in micro_batches)]
+        self.fault = next((each.fault for each in micro_batches), None)
+        own = [sum(each.terms for each in micro_batches), sum(each.tokens for each in micro_batches), bool(self.fault)]
         self._counts = upload(own, torch.float64, mesh.world.device)
         self._pending = mesh.group(*DATA).all_reduce(self._counts)
 
@@ -64,7 +65,7 @@ class StepStatistics:
         """Takes the pipeline stages that hold each parameter. In the norm, all its copies count as one."""
         copies = mesh.size(*DATA) // engine.group.size
         self._everyone = mesh.group(*mesh.axes)
-        self._engine = engine
+        self._world, self._engine = mesh.world, engine
         self._pipeline = mesh.group("pipeline")
         self._shard = shard
         self._names = list(shard.rules)
@@ -87,7 +88,9 @@ class StepStatistics:
         paths = [self._engine.path if index == stage else 0 for index in range(stages)]
         vector = pack(squares, [name in used for name in self._names], requests, paths, losses, local)
         self._everyone.all_reduce(vector).wait()
-        *values, stops, saves, loss_sum, local_sum, terms, tokens = read(torch.cat([vector, count.get()]))
+        *values, stops, saves, loss_sum, local_sum, terms, tokens, faults = read(torch.cat([vector, count.get()]))
+        if faults:
+            raise_fault(self._world.gather(count.fault))
         values, sums = values[: 2 * size], list(map(round, values[2 * size :]))
         for total, of_squares in zip(sums[:stages], sums[stages:], strict=True):
             if total**2 != of_squares * self._everyone.size // stages:  # Equal only if all of a stage's paths are.

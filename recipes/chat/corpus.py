@@ -71,7 +71,7 @@ class ChatCorpus(Corpus):
 
     def conversations(self, split: Split) -> Sequence[Chat] | None:
         """A split's conversations, or None if it has none."""
-        chats = self._chats(split)
+        chats = self.samples(split)
         if split == "train" and self._assets is not None and not self._has_weights:
             self._assets.save_chat(self.tokenizer, self._today.date().isoformat())
         elif split == "train":
@@ -103,25 +103,31 @@ class ChatCorpus(Corpus):
         facts = self._stores["train"].facts if "train" in self._stores else None
         return facts and (facts["squares"] // facts["tokens"], facts["trained"] / facts["tokens"])
 
-    def is_quick_to_read(self, most_bytes: int) -> bool:
-        paths = [path for path in (self.data.path, self.data.eval_path) if path]
-        return bool(paths) and all(Path(path).is_file() and Path(path).stat().st_size <= most_bytes for path in paths)
+    def amount(self, unit: str = " tokens") -> str:
+        conversations = f"{len(self.samples('train')):,} conversations, and {self._held_out()}"
+        return f"{conversations}; {self._trained(unit)}; {self._overlong('train')}"
 
     def describe(self) -> dict[str, str]:
-        data, facts, end = self.data, self._store("train").facts, self.end_id()
+        data, end = self.data, self.end_id()
         ending = "a reply ends with no token of its own" if end is None else f"a reply ends with {self._text([end])}"
-        held_out = f"{len(self._chats('eval')):,} " + (f"from {data.eval_path}" if data.eval_path else "held out")
-        return {
-            "conversations": f"{len(self._chats('train')):,} from {data.path}, and {held_out}",
-            **self._files_read(),
-            "tokens": f"{facts['tokens']:,}, of which {facts['trained'] / facts['tokens']:.1%} are trained "
-            f"(data.train_on={data.train_on})",
-            "overlong": self._overlong("train"),
+        return self._contents() | {
             **({"eval overlong": self._overlong("eval")} if data.eval_path else {}),
             "tokenizer": f"{self._tokenizer_name()}, with a vocabulary of {self.tokenizer.size:,}",
             "template": f"{data.chat_template or 'that of the tokenizer'}; {ending}",
             "example": f"the first conversation, with its trained tokens in [[ ]]:\n{self._example()}",
         }
+
+    def _contents(self) -> dict[str, str]:
+        return {
+            "conversations": f"{len(self.samples('train')):,} from {self.data.path}, and {self._held_out()}",
+            **self._files_read(),
+            "tokens": f"{self._trained('')} (data.train_on={self.data.train_on})",
+            "overlong": self._overlong("train"),
+        }
+
+    def _trained(self, unit: str) -> str:
+        facts = self._store("train").facts
+        return f"{facts['tokens']:,}{unit}, of which {facts['trained'] / facts['tokens']:.1%} are trained"
 
     def _overlong(self, split: Split) -> str:
         found = self._store(split).facts["overlong"]
@@ -141,7 +147,7 @@ class ChatCorpus(Corpus):
         return str(self.tokenizer.backend.decode(ids, skip_special_tokens=False))
 
     def _fields(self) -> ChatFields:
-        if self.data.path is None:
+        if self.data.path is None and self.data.mix is None:
             raise InputError("data.path is not set. Name a file of conversations, as in data.path=chats.jsonl.")
         return ChatFields(self.data.text_field, encoding=self.data.encoding)
 
@@ -153,7 +159,7 @@ class ChatCorpus(Corpus):
         name = f"chats/{cache.digest(source.digest, source.name, tokenizer.digest, rendering, rules)}"
         return name, lambda folder: store.prepare(source, self.encoder, data, tokenizer.size, folder)
 
-    def _chats(self, split: Split) -> store.Chats:
+    def samples(self, split: Split) -> Sequence[Chat]:
         count = (found := self._store(split)).documents
         shares = [range(count)] if self.data.eval_path else hold_out(count, jitter=True)[split]
         return store.Chats(found, ChainedRanges(shares))

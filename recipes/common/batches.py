@@ -12,6 +12,8 @@ from gacc.recipes.common.masking import mask
 
 Ids = NDArray[np.integer]
 
+IGNORED = -100
+"""The label of a token that predicts nothing."""
 PAD_TO = 8
 """Padded lengths are multiples of this, which suits tensor cores and keeps the shapes few."""
 
@@ -30,33 +32,47 @@ def causal(rows: Sequence[Ids]) -> Batch:
     }
 
 
+def documents(rows: Sequence[Ids], opening: int | None, closing: int | None) -> Batch:
+    """A causal batch as one packed row, in which each document's part of a row is a sequence of its own.
+
+    A document starts at `opening` or after `closing`. No token predicts the next document's first.
+    """
+    ids = np.stack(rows)
+    opens, follows_the_end = ids[:, 1:] == opening, ids[:, :-1] == closing
+    # One token for both jobs stands twice between documents, or once. Either way the last of them opens the next.
+    starts_next = (
+        opens & (np.c_[ids[:, 2:], np.full(len(ids), -1)] != opening) if opening == closing else opens | follows_the_end
+    )
+    is_first = np.c_[np.ones(len(ids), bool), starts_next[:, :-1]]
+    lengths = np.diff(np.flatnonzero(is_first), append=is_first.size).tolist()
+    labels = np.where(starts_next, IGNORED, ids[:, 1:].astype(np.int64)).reshape(1, -1)
+    return _packed(ids[:, :-1].reshape(-1), lengths) | {"labels": torch.from_numpy(labels)}
+
+
+def _packed(tokens: Ids, lengths: list[int]) -> Batch:
+    starts = np.cumsum([0, *lengths], dtype=np.int32)
+    places = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
+    arrays = {"tokens": tokens.astype(np.int64)[None], "position_ids": places[None], "cu_seqlens": starts}
+    batch: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    batch["lengths"] = lengths  # They stay on the host, which then need not wait for a device to read them.
+    return batch
+
+
 def ragged(rows: Sequence[Ids], wanted: Sequence[NDArray[np.integer]], pack: bool) -> Batch:
     """Rows of any lengths for a causal model, which is to give logits at each one's `wanted` places.
 
     They are packed into one row, or else padded at their ends, where no earlier token sees it.
     """
     lengths = [len(row) for row in rows]
-    batch: dict[str, Any]
-    starts: Ids
     if pack:
-        starts = np.cumsum([0, *lengths], dtype=np.int32)
-        places = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
-        batch = {
-            "tokens": np.concatenate(rows).astype(np.int64)[None],
-            "position_ids": places[None],
-            "cu_seqlens": starts,
-        }
+        batch, starts = _packed(np.concatenate(rows), lengths), np.cumsum([0, *lengths])
     else:
         real = np.arange(max(lengths)) < np.array(lengths)[:, None]
-        batch, starts = {"tokens": np.zeros(real.shape, np.int64), "mask": real}, np.arange(len(rows)) * max(lengths)
-        batch["tokens"][real] = np.concatenate(rows)
-    batch["positions"] = np.concatenate(
-        [own + start for own, start in zip(wanted, starts, strict=False)], dtype=np.int64
-    )
-    batch = {name: torch.from_numpy(array) for name, array in batch.items()}
-    if pack:
-        batch["lengths"] = lengths  # They stay on the host, which then need not wait for a device to read them.
-    return batch
+        tokens, starts = np.zeros(real.shape, np.int64), np.arange(len(rows)) * max(lengths)
+        tokens[real] = np.concatenate(rows)
+        batch = {"tokens": torch.from_numpy(tokens), "mask": torch.from_numpy(real)}
+    positions = np.concatenate([own + start for own, start in zip(wanted, starts, strict=False)], dtype=np.int64)
+    return batch | {"positions": torch.from_numpy(positions)}
 
 
 def labelled(pairs: Sequence[tuple[Ids, int]], pad_id: int, seq_len: int) -> Batch:

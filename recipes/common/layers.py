@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from gacc.launcher.model.first_weights import Start
 from gacc.ops import fused
+from gacc.recipes.common.attention import Packing, Visibility, attend
 from gacc.recipes.common.shape import Shape
 
 INIT_STD = 0.02
@@ -76,19 +77,27 @@ class SelfAttention(nn.Module):
         self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden, shape.bias)
         self.out = nn.Linear(shape.hidden, shape.hidden, shape.bias)
 
-    def forward(self, hidden: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        hidden: Tensor,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        packing: Packing | None = None,
+    ) -> Tensor:
         """Attends from every token, or only from those at `positions`.
 
-        `mask` [batch, length] is False at padding, which is never attended to.
+        `mask` [batch, length] is False at padding, which is never attended to. `packing` is for causal models.
         """
         query, key, value = self.qkv(hidden).chunk(3, dim=-1)
-        query, key, value = (
-            part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (pick(query, positions), key, value)
-        )
+        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in (pick(query, positions), key, value))
         dropout = self.dropout if self.training else 0.0
-        visible = None if mask is None else mask[:, None, None, :]
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)
-        out: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        if packing is not None:
+            mixed = attend(query, key, value, Visibility(packing), dropout)
+        else:
+            query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+            visible = None if mask is None else mask[:, None, None, :]
+            mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout, self.causal).transpose(1, 2)
+        out: Tensor = self.out(mixed.flatten(2))
         return out
 
 

@@ -15,6 +15,7 @@ from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch
 from gacc.recipes.common import stack
+from gacc.recipes.common.attention import Packing
 from gacc.recipes.common.conversion import Format, State
 from gacc.recipes.common.layers import hits, pick, start
 from gacc.recipes.common.shape import Shape, require_room
@@ -94,11 +95,15 @@ class NativeTask(TextTask):
         return list(model.blocks)
 
     def loss(self, model: Stack, batch: Batch) -> Tensor:
-        loss: Tensor = model(**batch)
+        packing = Packing.of(batch)
+        loss: Tensor = (
+            model(**batch) if packing is None else model(batch["tokens"], labels=batch["labels"], packing=packing)
+        )
         return loss
 
     def metrics(self, model: Stack, batch: Batch) -> dict[str, Tensor]:
-        logits = model(batch["tokens"], batch.get("positions"), batch.get("mask"))
+        packed = {"packing": packing} if (packing := Packing.of(batch)) else {}
+        logits = model(batch["tokens"], batch.get("positions"), batch.get("mask"), **packed)
         return {model.head.metric: hits(logits, batch["labels"])}
 
     def next_tokens(self, model: Stack, batch: Batch) -> Tensor:

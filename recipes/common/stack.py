@@ -1,7 +1,7 @@
 """Embeddings, blocks and a head: a whole model, or the part of one that a pipeline stage runs.
 
 A batch has `tokens` and `labels`. It may have `positions`, the only rows that the last block and the
-head compute, and `mask`, which is False at padding.
+head compute, and `mask`, which is False at padding. A causal model's may be packed.
 """
 
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch
+from gacc.recipes.common.attention import Packing
 from gacc.recipes.common.layers import hits, pick
 from gacc.recipes.common.shape import Shape
 
@@ -30,12 +31,17 @@ class Costs(NamedTuple):
     head: float
 
 
-def _through(blocks: Iterable[nn.Module], hidden: Tensor, positions: Tensor | None, mask: Tensor | None) -> Tensor:
-    masked = {} if mask is None else {"mask": mask}
+def _embed(embeddings: nn.Module, tokens: Tensor, packing: Packing | None) -> Tensor:
+    out: Tensor = embeddings(tokens) if packing is None else embeddings(tokens, packing)
+    return out
+
+
+def _through(blocks: Iterable[nn.Module], hidden: Tensor, positions: Tensor | None, **visible: object) -> Tensor:
+    given = {name: value for name, value in visible.items() if value is not None}
     *early, last = blocks
     for block in early:
-        hidden = block(hidden, **masked)
-    out: Tensor = last(hidden, **masked) if positions is None else last(hidden, positions, **masked)
+        hidden = block(hidden, **given)
+    out: Tensor = last(hidden, **given) if positions is None else last(hidden, positions, **given)
     return out
 
 
@@ -48,10 +54,16 @@ class Stack(nn.Module):
         self.head = head
 
     def forward(
-        self, tokens: Tensor, positions: Tensor | None = None, mask: Tensor | None = None, labels: Tensor | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        packing: Packing | None = None,
     ) -> Tensor:
         """Logits [batch, k, classes] at `positions` [batch, k] or at every token; with `labels`, the summed loss."""
-        out: Tensor = self.head(_through(self.blocks, self.embeddings(tokens), positions, mask), labels)
+        hidden = _embed(self.embeddings, tokens, packing)
+        out: Tensor = self.head(_through(self.blocks, hidden, positions, mask=mask, packing=packing), labels)
         return out
 
 
@@ -67,10 +79,11 @@ class Stage(nn.Module):
         return self.encode(hidden, batch, None)
 
     def encode(self, hidden: Tensor | None, batch: Batch, positions: Tensor | None) -> Tensor:
+        packing = Packing.of(batch)
         if self.embeddings is not None:
-            hidden = self.embeddings(batch["tokens"])
+            hidden = _embed(self.embeddings, batch["tokens"], packing)
         assert hidden is not None
-        return _through(self.blocks, hidden, positions, batch.get("mask"))
+        return _through(self.blocks, hidden, positions, mask=batch.get("mask"), packing=packing)
 
 
 class LastStage(Stage):

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from pydantic import ValidationError
 from torch import nn
@@ -21,10 +22,15 @@ from gacc.recipes.common.export import Export
 from gacc.recipes.common.masking import predicted
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.settings import Data, Model
+from gacc.recipes.text import sources
 from gacc.recipes.text.corpus import Corpus, Style
+from gacc.recipes.text.mixture import MixedCorpus
 from gacc.recipes.text.run_assets import RunAssets
 
 log = logging.getLogger(__name__)
+
+PLAN_READS_BYTES = 32 << 20
+"""`gacc plan` reads conversations, or a mix, with up to this much text without being asked."""
 
 NodeT = TypeVar("NodeT", bound=Node)
 
@@ -34,6 +40,9 @@ class TextTask(ABC):
 
     Building one reads no text and no weights, since `gacc export` and `gacc plan` may have neither.
     """
+
+    why_unpackable: str | None = None
+    """Why the model cannot keep packed sequences apart, if it cannot."""
 
     def __init__(
         self,
@@ -67,7 +76,8 @@ class TextTask(ABC):
 
     @cached_property
     def corpus(self) -> Corpus:
-        return Corpus(self.data, self.style, self.run_dir, self.keys.pretrained, self._ordered)
+        kind = Corpus if self.data.mix is None else MixedCorpus
+        return kind(self.data, self.style, self.run_dir, self.keys.pretrained, self._ordered)
 
     def _ordered(self, labels: list[str]) -> list[str]:
         """The labels in the order of the classifier that training starts from, so its outputs keep their meaning."""
@@ -84,6 +94,11 @@ class TextTask(ABC):
     @property
     def perplexity(self) -> bool:
         return self.style != "labelled"
+
+    @property
+    def wants_packing(self) -> bool:
+        """Whether a batch is to be one row of sequences that do not see each other."""
+        return self.data.mask_documents
 
     @cached_property
     def pad_id(self) -> int | None:
@@ -113,11 +128,15 @@ class TextTask(ABC):
 
     def dataset(self, split: Split) -> Sequence[Any] | None:
         size = self.vocab_size()  # First, so that a model that does not fit is refused before any tokenising.
+        if self.data.mask_documents:
+            self.corpus.document_marks()
         self.corpus.require_ids_below(size)
         return self.corpus.labelled(split) if self.style == "labelled" else self.corpus.sequences(split)
 
     def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
         tokenizer = self.corpus.tokenizer
+        if self.data.mask_documents:
+            return batches.documents(samples, *self.corpus.document_marks())
         if self.style == "causal":
             return batches.causal(samples)
         if self.style == "masked":
@@ -126,7 +145,8 @@ class TextTask(ABC):
         return batches.labelled(samples, self.pad_id or 0, self.data.seq_len)
 
     def count(self, batch: Batch) -> int:
-        return batch["labels"].numel()
+        labels = batch["labels"]
+        return int((labels != batches.IGNORED).sum()) if self.data.mask_documents else labels.numel()
 
     def tokens(self, batch: Batch) -> int:
         return int(batch["mask"].sum()) if "mask" in batch else batch["tokens"].numel()
@@ -161,6 +181,8 @@ class TextTask(ABC):
 
     def outline(self, samples: int) -> tuple[nn.Module, Batch]:
         length = self.data.seq_len
+        if self.data.mask_documents:
+            return self.blank_model(), batches.documents([np.zeros(length + 1, np.int64)] * samples, None, 1)
         shapes: dict[str, tuple[int, ...]] = {"tokens": (samples, length), "labels": (samples, length)}
         if self.style == "masked":
             shapes |= dict.fromkeys(("positions", "labels"), (samples, predicted(length)))
@@ -171,17 +193,21 @@ class TextTask(ABC):
             batch["mask"] = torch.ones(samples, length, dtype=torch.bool)
         return self.blank_model(), batch
 
+    def is_quick_to_read(self) -> bool:
+        return self.data.mix is not None and sources.is_quick_to_read(self.data, PLAN_READS_BYTES)
+
     def describe_plan(self, read_data: bool) -> tuple[dict[str, str], list[str]]:
         """The lines and notes for `gacc plan`. The demo text is small, so its tokenizer is trained at once."""
         if read_data:
             return {name: line for name, line in self.describe().items() if name.endswith(("read", "left out"))}, []
+        notes = ["--read-data shows each source's tokens and epochs."] if self.data.mix else []
         if self.data.tokenizer or self.source:
-            return {}, []
-        if not (self.data.path or self.data.vocab_size):
+            return {}, notes
+        if not (self.data.path or self.data.mix or self.data.vocab_size):
             with contextlib.suppress(InputError):  # A task may have no use for demo text.
                 self.dataset("train")
                 return {}, []
-        return {}, ["A tokenizer that is yet to be trained counts at its largest size. --read-data trains it."]
+        return {}, [*notes, "A tokenizer that is yet to be trained counts at its largest size. --read-data trains it."]
 
     def complete_export(self, folder: Path) -> None:
         self._export().complete(folder)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.recipes.common import layers
+from gacc.recipes.common.attention import Packing
 from gacc.recipes.common.shape import Shape
 from gacc.recipes.common.stack import Head, Stack
 
@@ -18,8 +19,8 @@ class Embeddings(nn.Module):
         self.positions = nn.Embedding(shape.positions, shape.hidden)
         self.dropout = nn.Dropout(shape.rate("embedding_dropout"))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        positions = torch.arange(tokens.size(1), device=tokens.device)
+    def forward(self, tokens: Tensor, packing: Packing | None = None) -> Tensor:
+        positions = torch.arange(tokens.size(1), device=tokens.device) if packing is None else packing.positions
         out: Tensor = self.dropout(self.tokens(tokens) + self.positions(positions))
         return out
 
@@ -33,8 +34,8 @@ class Block(nn.Module):
         self.feed_forward = layers.FeedForward(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        attended = self.attention(self.attention_norm(hidden))
+    def forward(self, hidden: Tensor, packing: Packing | None = None) -> Tensor:
+        attended = self.attention(self.attention_norm(hidden), packing=packing)
         hidden, normed = layers.dropout_add_norm(attended, hidden, self.dropout, self.feed_forward_norm)
         out: Tensor = hidden + self.dropout(self.feed_forward(normed))
         return out

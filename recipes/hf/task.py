@@ -20,7 +20,7 @@ from gacc.ops import direct, fused
 from gacc.recipes.common.conversion import State
 from gacc.recipes.common.layers import pick, summed_loss, vocabulary_loss
 from gacc.recipes.common.text_task import TextTask
-from gacc.recipes.hf import head, loading, saving, trials
+from gacc.recipes.hf import head, loading, packing, saving, trials
 from gacc.recipes.hf.library import Library
 from gacc.recipes.hf.traced import Untraceable
 from gacc.recipes.text.corpus import Style
@@ -58,6 +58,7 @@ class HfTask(TextTask):
         self._starts: dict[str, Start] = {}
         self._built_whole: str | None = None
         """Why each rank builds the whole model, if it does."""
+        self._own_attention = ""
         self._is_examined = False
         self._has_plain_head: bool | None = None
         """What the trial forward found. Until then each forward finds out for itself."""
@@ -83,7 +84,7 @@ class HfTask(TextTask):
         config.get_text_config().vocab_size = self.vocab_size()
 
     def blank_model(self) -> nn.Module:
-        return self.library.blank(self.style, self.model_config())
+        return self._packed(self.library.blank(self.style, self.model_config()))
 
     def model(self) -> nn.Module:
         size = self.vocab_size()
@@ -108,8 +109,21 @@ class HfTask(TextTask):
         try:
             model, self._starts = self.library.defer(self.style, self.model_config(), vocab_size)
         except Untraceable as reason:
-            return self._make_whole(vocab_size, str(reason))
+            model = self._make_whole(vocab_size, str(reason))
+        return self._packed(model)
+
+    def _packed(self, model: nn.Module) -> nn.Module:
+        """Gives the model the attention that keeps packed sequences apart, if the task has those."""
+        try:
+            self._own_attention, self.why_unpackable = packing.enable(model) if self.wants_packing else "", None
+        except packing.Unpackable as reason:
+            self._cannot_pack(str(reason))
         return model
+
+    def _cannot_pack(self, reason: str) -> None:
+        if self.data.mask_documents:
+            raise self.library.source.error(f"data.mask_documents cannot keep documents apart in it, since {reason}.")
+        self.why_unpackable = reason
 
     def _make_whole(self, vocab_size: int, reason: str) -> nn.Module:
         self._built_whole = reason
@@ -138,8 +152,15 @@ class HfTask(TextTask):
 
     def examine(self, model: nn.Module, rows: Tensor) -> None:
         """Checks the model before training, with a trial forward on two rows of ids."""
+        dtype = direct.compute_dtype(rows.float())
+        if self.wants_packing and self.why_unpackable is None:
+            try:
+                packing.verify(model, partial(self.logits, model), rows, self._own_attention, dtype)
+            except (packing.Unpackable, InputError, RuntimeError) as reason:
+                self._cannot_pack(str(reason) if isinstance(reason, packing.Unpackable) else "it fails on a packed row")
+                packing.disable(model, self._own_attention)
         self._has_plain_head = isinstance(self._predict(model, {"tokens": rows})[1], Projection)
-        rounding = trials.rounding(model, direct.compute_dtype(rows.float()))
+        rounding = trials.rounding(model, dtype)
         if self.style == "causal" and trials.sees_later_tokens(partial(self.logits, model), rows, rounding):
             raise SeesLabels(str(self.library.refused("lets a token see later ones, so it would read its own labels")))
 
@@ -155,7 +176,7 @@ class HfTask(TextTask):
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         """The arguments of a language model's forward."""
-        return {"input_ids": batch["tokens"]}
+        return packing.inputs(batch)
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         return self._logits(self.run(model, **self.inputs(batch)).logits, batch)

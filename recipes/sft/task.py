@@ -14,15 +14,14 @@ from gacc.launcher.task import Batch, Split
 from gacc.ops import direct
 from gacc.recipes.chat.corpus import ChatCorpus
 from gacc.recipes.chat.encoding import Chat
+from gacc.recipes.chat.mixture import MixedChats
 from gacc.recipes.common import batches
-from gacc.recipes.common.text_task import TextTask
-from gacc.recipes.hf import packing, trials
+from gacc.recipes.common.text_task import PLAN_READS_BYTES, TextTask
+from gacc.recipes.hf import trials
 from gacc.recipes.hf.task import HfTask
 from gacc.recipes.llama.config import TYPES
 from gacc.recipes.llama.task import LlamaTask, is_native
-
-PLAN_READS_BYTES = 32 << 20
-"""`gacc plan` reads a file of conversations up to this size without being asked."""
+from gacc.recipes.text import sources
 
 
 def sft(
@@ -40,17 +39,18 @@ def sft(
 class Sft(TextTask):
     """What it takes to train a causal task on conversations. A sample is a `Chat`."""
 
-    why_padded: str | None = None
-    """Why the model cannot keep packed conversations apart, if it cannot."""
-
     @cached_property
     def corpus(self) -> ChatCorpus:
         assert self.source is not None
-        return ChatCorpus(self.data, self.run_dir, self.source)
+        return (ChatCorpus if self.data.mix is None else MixedChats)(self.data, self.run_dir, self.source)
+
+    @property
+    def wants_packing(self) -> bool:
+        return self.data.packing
 
     @property
     def pads(self) -> bool:
-        return not self.data.packing or self.why_padded is not None
+        return not self.data.packing or self.why_unpackable is not None
 
     def dataset(self, split: Split) -> Sequence[Chat] | None:
         self.corpus.require_ids_below(self.vocab_size())
@@ -77,7 +77,7 @@ class Sft(TextTask):
         return model, self.collate([Chat(np.zeros(n + 1, np.int64), np.arange(n + 1) > 0) for n in lengths], [])
 
     def is_quick_to_read(self) -> bool:
-        return self.corpus.is_quick_to_read(PLAN_READS_BYTES)
+        return sources.is_quick_to_read(self.data, PLAN_READS_BYTES)
 
     def describe_plan(self, read_data: bool) -> tuple[dict[str, str], list[str]]:
         if read_data:
@@ -92,7 +92,7 @@ class Sft(TextTask):
     def _packing(self) -> dict[str, str]:
         if not self.pads:
             return {"packing": "a micro-batch is one row, in which no conversation sees another"}
-        why = f"this model cannot keep them apart: {self.why_padded}" if self.data.packing else "data.packing=false"
+        why = f"this model cannot keep them apart: {self.why_unpackable}" if self.data.packing else "data.packing=false"
         return {"packing": f"off, so conversations are padded, since {why}"}
 
 
@@ -101,41 +101,17 @@ class LlamaSft(Sft, LlamaTask):
 
 
 class HfSft(Sft, HfTask):
-    _own_attention = ""
-
     def vocab_size(self) -> int:
         if self.style != "causal":
             raise self.library.source.error("this is a masked language model, and conversations need a causal one.")
         return super().vocab_size()
 
-    def blank_model(self) -> nn.Module:
-        return self._packed(super().blank_model())
-
-    def _make(self, vocab_size: int) -> nn.Module:
-        return self._packed(super()._make(vocab_size))
-
     def describe_plan(self, read_data: bool) -> tuple[dict[str, str], list[str]]:
         self._packed(self.library.skeleton(self.style, self.model_config()))
         return super().describe_plan(read_data)
 
-    def _packed(self, model: nn.Module) -> nn.Module:
-        try:
-            self._own_attention, self.why_padded = packing.enable(model) if self.data.packing else "", None
-        except packing.Unpackable as reason:
-            self.why_padded = str(reason)
-        return model
-
     def examine(self, model: nn.Module, rows: Tensor) -> None:
-        logits, dtype = partial(self.logits, model), direct.compute_dtype(rows.float())
-        if not self.pads:
-            try:
-                packing.verify(model, logits, rows, self._own_attention, dtype)
-            except (packing.Unpackable, InputError, RuntimeError) as reason:
-                self.why_padded = str(reason) if isinstance(reason, packing.Unpackable) else "it fails on a packed row"
-                packing.disable(model, self._own_attention)
         super().examine(model, rows)
+        logits, dtype = partial(self.logits, model), direct.compute_dtype(rows.float())
         if self.pads and trials.sees_length(logits, rows, dtype):
             raise self.library.refused("gives other logits when a row is padded, so the layout would change the run")
-
-    def inputs(self, batch: Batch) -> dict[str, Any]:
-        return packing.inputs(batch)

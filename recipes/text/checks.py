@@ -1,12 +1,29 @@
 """Refusing `data` keys that cannot take effect in a task."""
 
+from collections.abc import Collection
+
 from gacc.launcher.errors import InputError
-from gacc.recipes.settings import Data
+from gacc.recipes.settings import Data, Source, check_mix, named_paths, sections
 from gacc.recipes.text.hub_dataset import PREFIX
 from gacc.recipes.text.tokenising import Style
 
 
+def check_kinds(data: Data | Source, kinds: Collection[str], section: str) -> None:
+    """Refuses keys that are for a kind of file which none of the paths names."""
+    for name, kind in {"token_dtype": "tokens", "text_field": "text", "encoding": "text"}.items():
+        if kind not in kinds and getattr(data, name) not in (None, Data.model_fields[name].default):
+            raise InputError(f"{section}.{name} is for files of {kind}, and no path names any. Leave it out.")
+
+
 def check_keys(data: Data, style: Style, pretrained: str | None, is_chat: bool) -> None:
+    check_mix(data)
+    if data.mix is not None and style == "labelled":
+        raise InputError("data.mix is for language models, and this task classifies. Put the rows under one data.path.")
+    if data.mask_documents and (is_chat or style != "causal"):
+        raise InputError(
+            "data.mask_documents is for a causal model on packed text. Conversations are always kept apart, and "
+            "other tasks cannot do it. Leave it out."
+        )
     for name in () if is_chat else ("train_on", "chat_template", "overlong", "packing"):
         if getattr(data, name) != getattr(Data(), name):
             raise InputError(f"data.{name} is for conversations, and this task reads none. Use +recipe=sft.")
@@ -21,18 +38,20 @@ def check_keys(data: Data, style: Style, pretrained: str | None, is_chat: bool) 
             f"data.vocab_size sizes a tokenizer that gacc trains, but this run takes that of {given}. "
             "Set data.vocab_size=null."
         )
-    has_files = any(path and not path.startswith(PREFIX) for path in (data.path, data.eval_path))
+    has_files = any(not path.startswith(PREFIX) for path in named_paths(data))
     for name in "format", "encoding":
         if getattr(data, name) and not has_files:
             raise InputError(
                 f"data.{name} is for files, and neither data.path nor data.eval_path names any. Leave it out."
             )
-    try:
-        b"text".decode(data.encoding or "utf-8", "replace")
-    except (LookupError, ValueError):
-        raise InputError(
-            f"data.encoding cannot be {data.encoding!r}. Valid: a Python codec, such as cp1252, latin-1 or shift_jis."
-        ) from None
+    for section, node in sections(data).items():
+        try:
+            b"text".decode(node.encoding or "utf-8", "replace")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"{section}.encoding cannot be {node.encoding!r}. "
+                "Valid: a Python codec, such as cp1252, latin-1 or shift_jis."
+            ) from None
     if style == "labelled" and data.stride is not None:
         raise InputError("data.stride is for packed text, and labelled rows are not packed. Set data.stride=null.")
     if style != "labelled" and data.label_field != Data().label_field:

@@ -1,10 +1,12 @@
 """From the `data` keys to samples of token ids. Tasks use only `Corpus`."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from gacc.launcher.errors import InputError
 from gacc.recipes.settings import Data
 from gacc.recipes.text import backends, cache, loading, training
-from gacc.recipes.text.checks import check_keys
+from gacc.recipes.text.checks import check_keys, check_kinds
 from gacc.recipes.text.formats.rows import Fields
 from gacc.recipes.text.labels import in_order, suspect_labels
 from gacc.recipes.text.run_assets import RunAssets
@@ -20,9 +22,12 @@ from gacc.recipes.text.samples import ChainedRanges, LabelledRows, Windows, hold
 from gacc.recipes.text.samples import Tokens as Tokens
 from gacc.recipes.text.sources import Source, Split, open_source
 from gacc.recipes.text.store import Store
+from gacc.recipes.text.token_files import TokenFiles
 from gacc.recipes.text.tokenising import Rules, rules_for, tokenise
 from gacc.recipes.text.tokenising import Style as Style
 from gacc.recipes.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class Corpus:
@@ -49,6 +54,9 @@ class Corpus:
         self.data, self.style, self._pretrained = data, style, pretrained
         self._ordered = ordered
         settings = {"pretrained": pretrained, **data.model_dump(include={"tokenizer", "vocab_size", "path"})}
+        if data.mix is not None:
+            settings["path"] = {name: source.path for name, source in data.mix.items() if source.weight}
+        self._section, self._shared_eval = "data", data.eval_path
         self._run_dir = run_dir and Path(run_dir)
         self._assets = None if run_dir is None else RunAssets(Path(run_dir), settings)
         self._legacy = self._assets is not None and self._assets.is_legacy()
@@ -83,10 +91,24 @@ class Corpus:
 
         A masked one has `seq_len` ids, from [CLS] to [SEP]. A causal one has `seq_len` + 1, for inputs and targets.
         """
-        windows = self._windows(split)
+        windows = self.samples(split)
         if split == "train" and self._assets is not None:
             self._assets.save_tokenizer(self.tokenizer)
         return windows or None
+
+    def samples(self, split: Split) -> Sequence[Any]:
+        """A split's samples. Unlike `sequences` and `labelled`, it saves nothing in the run folder."""
+        return self._rows(split) if self.style == "labelled" else self._windows(split)
+
+    def document_marks(self) -> tuple[int | None, int | None]:
+        """The ids that open and that close a document, by which `data.mask_documents` tells them apart."""
+        opening, closing = self.rules.opening[:1], self.rules.separator[-1:]
+        if not (opening or closing):
+            raise InputError(
+                f"data.mask_documents needs a token that ends a document, and the tokenizer {self._tokenizer_name()} "
+                "has none. Name another in data.tokenizer, or set that to null to train one."
+            )
+        return next(iter(opening), None), next(iter(closing), None)
 
     def labelled(self, split: Split) -> Sequence[tuple[Tokens, int]] | None:
         """A split's rows for a classifier, or None if it has none.
@@ -125,12 +147,15 @@ class Corpus:
         return self.tokenizer.size > vocab_size and self._largest_id() >= vocab_size
 
     def _largest_id(self) -> int:
-        tokenizer, counts = self.tokenizer, self._store("train").counts + self._store("eval").counts
-        added = [id for ids in self._frame() for id in ids]
+        tokenizer, added = self.tokenizer, [id for ids in self._frame() for id in ids]
+        read = [id for corpus, split in self._inputs() for id in np.flatnonzero(corpus._tokens(split).counts)[-1:]]
         filler = {"masked": tokenizer.mask_id, "labelled": tokenizer.pad_id, "causal": None}[self.style]
-        return int(max([*np.flatnonzero(counts)[-1:].tolist(), *added, filler or 0]))
+        return int(max([*read, *added, filler or 0]))
 
     def require_ids_below(self, vocab_size: int) -> None:
+        self._check_kinds()
+        for files in self._token_files():
+            files.require_ids_below(vocab_size, self._tokenizer_name())
         if self.uses_ids_from(vocab_size):
             largest = self._largest_id()
             raise InputError(
@@ -141,29 +166,31 @@ class Corpus:
     def fingerprint(self) -> str:
         """A digest of the training samples, whatever the files are called and however they were saved."""
         data = self.data
-        return cache.digest(self._store("train").digest, data.seq_len, data.stride, data.eval_path is None)[:16]
+        return cache.digest(self._tokens("train").digest, data.seq_len, data.stride, data.eval_path is None)[:16]
 
     def eval_fingerprint(self) -> str:
-        return cache.digest(self._store("eval").digest, self.data.seq_len, self.data.eval_path is None)[:16]
+        return cache.digest(self._tokens("eval").digest, self.data.seq_len, self.data.eval_path is None)[:16]
 
     def frequency_loss(self) -> float | None:
         """The eval loss of guessing by frequency in training, with add-one smoothing. None with no eval data."""
+        if self._token_files():  # They are not counted.
+            return None
         seen, asked = self._counts()
         return float(-(asked * np.log((seen + 1) / (seen + 1).sum())).sum() / asked.sum()) if asked.any() else None
 
+    def amount(self, unit: str = " tokens") -> str:
+        """How many tokens and samples there are, for the plan."""
+        data, samples = self.data, "rows of up to" if self.style == "labelled" else "sequences of"
+        return (
+            f"{len(self._tokens('train').tokens):,}{unit} in {len(self.samples('train')):,} {samples} {data.seq_len}, "
+            f"and {self._held_out()}" + ", by the rules of the gacc that began this run" * self._legacy
+        )
+
     def describe(self) -> dict[str, str]:
-        data, labelled = self.data, self.style == "labelled"
-        train, held_out = (len(self._rows(s) if labelled else self._windows(s)) for s in ("train", "eval"))
-        samples = f"rows of up to {data.seq_len}" if labelled else f"sequences of {data.seq_len}"
-        lines = {
-            "text": data.path or "demo text (Python's documentation); set data.path to use your own",
-            **self._files_read(),
-            "tokens": f"{len(self._store('train').tokens):,} in {train:,} {samples}, "
-            f"and {held_out:,} {f'from {data.eval_path}' if data.eval_path else 'held out'}",
-            "tokenizer": f"{self._tokenizer_name()}, with a vocabulary of {self.tokenizer.size:,}",
-        }
-        if self._legacy:
-            lines["tokens"] += ", by the rules of the gacc that began this run"
+        labelled, lines = self.style == "labelled", self._contents()
+        lines["tokenizer"] = f"{self._tokenizer_name()}, with a vocabulary of {self.tokenizer.size:,}"
+        if self.data.mask_documents:
+            lines["documents"] = self._documents()
         if labelled:
             more = f" and {len(self.labels) - 10:,} more" if len(self.labels) > 10 else ""
             lines["labels"] = ", ".join(self.labels[:10]) + more
@@ -176,9 +203,47 @@ class Corpus:
                 lines["baseline"] += f" and accuracy {asked[seen.argmax()] / asked.sum():.4f}"
         return lines
 
+    def _contents(self) -> dict[str, str]:
+        text = self.data.path or "demo text (Python's documentation); set data.path to use your own"
+        return {"text": text, **self._files_read(), "tokens": self.amount(unit="")}
+
+    def _held_out(self) -> str:
+        return f"{len(self.samples('eval')):,} " + (f"from {path}" if (path := self.data.eval_path) else "held out")
+
+    def _documents(self) -> str:
+        marks = {id for id in self.document_marks() if id is not None}
+        shown = " or ".join(str(self.tokenizer.backend.id_to_token(id)) for id in sorted(marks))
+        for files in self._token_files():
+            if not any(files.counts[id : id + 1].any() for id in marks):
+                log.warning("%s shows no %s, so data.mask_documents takes it for one document.", files.name, shown)
+        return f"a token attends only within its own, which {shown} marks"
+
     def _files_read(self) -> dict[str, str]:
-        held_out = self._source("eval").describe() if self.data.eval_path else {}
-        return self._source("train").describe() | {f"eval {name}": line for name, line in held_out.items()}
+        lines: dict[str, str] = {}
+        for corpus, split in self._inputs():
+            label = corpus._section.split(".")[2:] + ["eval"] * (split == "eval")
+            lines |= {" ".join([*label, name]): line for name, line in corpus._source(split).describe().items()}
+        return lines
+
+    def _inputs(self) -> list[tuple["Corpus", Split]]:
+        """Each split that has a path of its own, with the corpus that reads it."""
+        return [(self, "train"), (self, "eval")] if self.data.eval_path else [(self, "train")]
+
+    def _token_files(self) -> list[TokenFiles]:
+        sources = (corpus._source(split) for corpus, split in self._inputs())
+        return [source for source in sources if isinstance(source, TokenFiles)]
+
+    def _kinds(self) -> set[str]:
+        return {
+            "tokens" if isinstance(corpus._source(split), TokenFiles) else "text" for corpus, split in self._inputs()
+        }
+
+    def _check_kinds(self) -> None:
+        check_kinds(self.data, self._kinds(), self._section)
+
+    def _training_text(self) -> Source:
+        """What a tokenizer is trained on."""
+        return self._source("train")
 
     @cached_property
     def _given_tokenizer(self) -> Tokenizer | None:
@@ -191,7 +256,7 @@ class Corpus:
         return None if self._pretrained is None else loading.load(self._pretrained, "model.pretrained", self._run_dir)
 
     def _trained_tokenizer(self) -> Tokenizer:
-        source, causal, size = self._source("train"), self.style == "causal", self.data.vocab_size
+        source, causal, size = self._training_text(), self.style == "causal", self.data.vocab_size
         name = f"tokenizers/{cache.digest(source.digest, causal, size)}"
         root = cache.folder(self.data.cache_dir)
         folder = cache.entry(root, name, lambda folder: training.train(source, causal, size).save(folder))
@@ -203,7 +268,7 @@ class Corpus:
     def _source(self, split: Split) -> Source:
         split = split if self.data.eval_path else "train"
         if split not in self._sources:
-            self._sources[split] = open_source(self.data, split, self._fields())
+            self._sources[split] = open_source(self.data, split, self._fields(), self._section, self._shared_eval)
         return self._sources[split]
 
     def _fields(self) -> Fields:
@@ -216,6 +281,10 @@ class Corpus:
             name, build = self._entry(self._source(split))
             self._stores[split] = Store(cache.entry(cache.folder(self.data.cache_dir), name, build))
         return self._stores[split]
+
+    def _tokens(self, split: Split) -> Store | TokenFiles:
+        source = self._source(split)
+        return source if isinstance(source, TokenFiles) and self.style != "labelled" else self._store(split)
 
     def _entry(self, source: Source) -> tuple[str, Callable[[Path], None]]:
         """The name of a source's tokens in the cache, and what writes them."""
@@ -238,7 +307,7 @@ class Corpus:
         return (self.data.seq_len, 1) if self.style == "causal" else (self.data.seq_len - 2, 0)
 
     def _windows(self, split: Split) -> Windows:
-        store, (step, lead), seq_len = self._store(split), self._packing(), self.data.seq_len
+        store, (step, lead), seq_len = self._tokens(split), self._packing(), self.data.seq_len
         if (length := len(store.tokens)) < step + lead:
             shorter = f", or set data.seq_len={length - lead + seq_len - step} or less" if length > lead else ""
             raise InputError(
@@ -284,5 +353,5 @@ class Corpus:
         windows, (step, lead), seen = self._windows("eval"), self._packing(), self._store("train").counts
         asked = np.zeros_like(seen)
         for starts in windows.starts.ranges:
-            asked += windows.store.count(starts[0] + lead, starts[-1] + lead + step)
+            asked += self._store("eval").count(starts[0] + lead, starts[-1] + lead + step)
         return seen if self.data.eval_path else seen - asked, asked

@@ -11,7 +11,7 @@ from gacc.recipes.text.formats.rows import Advance, Document, Fields
 
 PREFIX = "hf:"
 
-_SPLITS = {"data.path": ("train",), "data.eval_path": ("validation", "valid", "dev", "test")}
+_SPLITS = {"path": ("train",), "eval_path": ("validation", "valid", "dev", "test")}
 _BATCH_ROWS = 128
 
 
@@ -57,9 +57,10 @@ def _load(spec: str, key: str) -> Any:
             "hf:NAME[:CONFIG][@SPLIT]. With no network, run `gacc prepare` first on a machine that has one and "
             f"shares HF_HOME, or copy the dataset's files to a local folder and set {key}=FOLDER."
         ) from None
+    usual = _SPLITS[key.rpartition(".")[2]]
     if not isinstance(splits, dict):
-        splits = {_SPLITS[key][0]: splits}
-    choices = (split,) if split else _SPLITS[key]
+        splits = {usual[0]: splits}
+    choices = (split,) if split else usual
     if (chosen := next((choice for choice in choices if choice in splits), None)) is None:
         raise InputError(f"{key}={spec} has no split {choices[0]}. End it with one of: @{', @'.join(splits)}.")
     return splits[chosen]

@@ -46,7 +46,7 @@ def find(pattern: str, key: str, legacy: bool = False) -> Found:
         raise InputError(f"{key}: the folder {pattern} is empty. Give one with text files in it.")
     if path.is_dir() and not legacy:
         named = {file.relative_to(path).as_posix(): file for file in files}
-        split, others = splits.left_out(named, for_training=key == "data.path")
+        split, others = splits.left_out(named, for_training=key.endswith(".path"))
         left_out |= {named[name]: f"not of the {split} split" for name in others}
         files = [file for file in files if file not in left_out]
     for file in files:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gacc.launcher.data import order
 from gacc.recipes.text.store import Store
+from gacc.recipes.text.token_files import TokenFiles
 
 HOLD_OUT_ONE_IN = 20
 MAX_HELD_OUT = 1024
@@ -50,7 +51,7 @@ def hold_out(rows: int, jitter: bool = False) -> dict[str, list[range]]:
 class Windows(Sequence[Tokens]):
     """`width` consecutive tokens from each start, between `before` and `after`."""
 
-    store: Store
+    store: Store | TokenFiles
     starts: ChainedRanges
     width: int
     before: list[int]

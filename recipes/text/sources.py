@@ -1,23 +1,27 @@
-"""Where documents come from: files, a Hugging Face dataset or the demo text."""
+"""Where documents come from: files, a Hugging Face dataset or the demo text. Or token files, in their place."""
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Protocol
 from urllib.parse import unquote
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.settings import Data
+from gacc.recipes.settings import Data, named_paths
 from gacc.recipes.text import cache, paths, splits
 from gacc.recipes.text.demo import demo_text
-from gacc.recipes.text.formats.choice import READERS, format_of
+from gacc.recipes.text.formats import tokens
+from gacc.recipes.text.formats.choice import READERS, format_of, is_named_as_data
 from gacc.recipes.text.formats.rows import Advance, Document, Fields, folded
 from gacc.recipes.text.hub_dataset import PREFIX, HubDataset
+from gacc.recipes.text.token_files import TokenFiles
 
 Split = Literal["train", "eval"]
 
 _REMEMBER_FROM_BYTES = 1 << 24
+_PACKED_TOKENS = re.compile(r"\.(bin|npy)\.(gz|zst|xz|bz2)$|\.npz$", re.IGNORECASE)
 
 
 class Source(Protocol):
@@ -34,35 +38,86 @@ class Source(Protocol):
     def documents(self, advance: Advance) -> Iterator[Document]: ...
 
 
-def open_source(data: Data, split: Split, fields: Fields) -> Source:
-    key, path = ("data.path", data.path) if split == "train" else ("data.eval_path", data.eval_path)
+def open_source(
+    data: Data, split: Split, fields: Fields, section: str = "data", shared_eval: str | None = None
+) -> Source:
+    """`section` holds the keys, for messages. The files of `shared_eval`, a mix's own, are not trained on either."""
+    key, path = (f"{section}.path", data.path) if split == "train" else (f"{section}.eval_path", data.eval_path)
     if path is None:
         if fields.wanted() != Fields("text").wanted():
             raise InputError(f"data.path is not set. Give rows with the fields {', '.join(fields.wanted().values())}.")
         return Demo()
     if path.startswith(PREFIX):
         return HubDataset(path, key, fields)
-    files, left_out = paths.find(path, key, fields.legacy)
-    if split == "train" and data.eval_path is not None and not data.eval_path.startswith(PREFIX):
-        # The evaluation file often lies in the training folder.
-        held_out = {file.resolve() for file in paths.find(data.eval_path, "data.eval_path", fields.legacy).files}
-        if others := [file for file in files if file.resolve() not in held_out]:
-            files, left_out = others, left_out | dict.fromkeys(set(files) - set(others), "in data.eval_path")
+    files, left_out = _find(path, key, fields.legacy)
+    for eval_key, held in {
+        f"{section}.eval_path": data.eval_path,
+        "data.eval_path": shared_eval or data.eval_path,
+    }.items():
+        if split == "train" and held is not None and not held.startswith(PREFIX):
+            # The evaluation file often lies in the training folder.
+            held_out = {file.resolve() for file in _find(held, eval_key, fields.legacy).files}
+            if others := [file for file in files if file.resolve() not in held_out]:
+                files, left_out = others, left_out | dict.fromkeys(set(files) - set(others), f"in {eval_key}")
     try:
+        if chosen := _token_files(files, data, f"{key}: {path}"):
+            found = [tokens.locate(file, data.token_dtype, f"{section}.token_dtype") for file in chosen]
+            kinds = {file.path: f"{file.kind} tokens of {file.dtype.name}" for file in found}
+            left_out |= dict.fromkeys(set(files) - set(chosen), "not tokens")
+            return TokenFiles(f"{key}: {path}", found, _describe(kinds, left_out))
         formats = {file: data.format or format_of(file, fields, for_training=split == "train") for file in files}
         source = Files(f"{key}: {path}", formats, left_out, fields, cache.folder(data.cache_dir))
     except OSError as error:
         raise InputError(f"{key}: {path}: cannot read {error.filename}: {error.strerror}.") from None
-    if split == "train" and fields.text != "text" and set(source.formats.values()) == {"text"}:
+    if split == "train" and fields.text != "text" and section == "data" and set(source.formats.values()) == {"text"}:
         raise InputError(
             f"data.text_field={fields.text}, but {path} is read as plain text, which has no fields. "
             "For rows, give the files an ending such as .jsonl or .csv, or set data.format."
         )
-    if data.encoding and not data.eval_path and set(source.formats.values()) <= {"parquet", "arrow"}:
+    if (
+        data.encoding
+        and not data.eval_path
+        and section == "data"
+        and set(source.formats.values()) <= {"parquet", "arrow"}
+    ):
         raise InputError(
             f"data.encoding={data.encoding}, but {path} is Parquet or Arrow, which is UTF-8. Leave it out."
         )
     return source
+
+
+def _find(path: str, key: str, legacy: bool) -> paths.Found:
+    """Takes Megatron's index, or the name without an ending that Megatron is given, for its `.bin`."""
+    stem = path.removesuffix(".idx")
+    is_megatron = not Path(stem).exists() and all(Path(f"{stem}.{end}").is_file() for end in ("bin", "idx"))
+    files, left_out = paths.find(f"{stem}.bin" if is_megatron else path, key, legacy)
+    indexes = {tokens.index_of(file) for file in files if file.suffix == ".bin"}
+    return paths.Found([file for file in files if file not in indexes], left_out)
+
+
+def _token_files(files: list[Path], data: Data, name: str) -> list[Path]:
+    """The files that hold token ids. Beside them may lie scripts and notes, but no text."""
+    if data.format:
+        return files if data.format == "tokens" else []
+    if packed := next((file for file in files if _PACKED_TOKENS.search(file.name)), None):
+        raise InputError(f"{name}: {packed} is compressed, and token files are read in place. Unpack it.")
+    chosen = [file for file in files if tokens.is_token_file(file, data.token_dtype is not None)]
+    if chosen and (text := next((file for file in files if is_named_as_data(file)), None)):
+        raise InputError(
+            f"{name} has both token files, such as {chosen[0]}, and text, such as {text}. Name the files of one kind, "
+            "by a glob if they are several, or give each kind a source in data.mix."
+        )
+    return chosen
+
+
+def is_quick_to_read(data: Data, most_bytes: int) -> bool:
+    """Whether all the data is in files on this machine: token files, and at most this much text."""
+    try:
+        files = {file for path in named_paths(data) for file in _find(path, "data", legacy=False).files}
+        text = [file for file in files if not tokens.is_token_file(file, data.token_dtype is not None)]
+        return bool(files) and sum(file.stat().st_size for file in text) <= most_bytes
+    except (InputError, OSError):
+        return False
 
 
 class Demo:
@@ -93,25 +148,27 @@ class Files:
         self.digest = cache.digest(contents)
 
     def describe(self) -> dict[str, str]:
-        top = Path(os.path.commonpath([path.absolute().parent for path in (*self.formats, *self._left_out)]))
-        names = {path: path.absolute().relative_to(top).as_posix() for path in (*self.formats, *self._left_out)}
-
-        def grouped(paths: dict[Path, str], form: str) -> str:
-            groups = {
-                kind: sorted(names[path] for path in paths if paths[path] == kind) for kind in set(paths.values())
-            }
-            return "; ".join(form.format(kind=kind, names=_listed(group)) for kind, group in sorted(groups.items()))
-
-        lines = {"read": grouped(self.formats, "{names}, as {kind}")}
-        if splits.splits_of([names[file] for file in self.formats]):
-            lines["read"] += ". By their names, these files are of several splits"
-        return lines | ({"left out": grouped(self._left_out, "{names} ({kind})")} if self._left_out else {})
+        return _describe(self.formats, self._left_out)
 
     def documents(self, advance: Advance) -> Iterator[Document]:
         for file, stamp in self._stamps.items():
             yield from READERS[self.formats[file]](file, self._fields[file], advance)
             if _stamp(file) != stamp:
                 raise InputError(f"{file} changed while it was read. Run again when it is complete.")
+
+
+def _describe(formats: dict[Path, str], left_out: dict[Path, str]) -> dict[str, str]:
+    top = Path(os.path.commonpath([path.absolute().parent for path in (*formats, *left_out)]))
+    names = {path: path.absolute().relative_to(top).as_posix() for path in (*formats, *left_out)}
+
+    def grouped(paths: dict[Path, str], form: str) -> str:
+        groups = {kind: sorted(names[path] for path in paths if paths[path] == kind) for kind in set(paths.values())}
+        return "; ".join(form.format(kind=kind, names=_listed(group)) for kind, group in sorted(groups.items()))
+
+    lines = {"read": grouped(formats, "{names}, as {kind}")}
+    if splits.splits_of([names[file] for file in formats]):
+        lines["read"] += ". By their names, these files are of several splits"
+    return lines | ({"left out": grouped(left_out, "{names} ({kind})")} if left_out else {})
 
 
 def _listed(names: list[str]) -> str:

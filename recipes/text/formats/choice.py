@@ -33,8 +33,7 @@ def format_of(path: Path, fields: Fields, for_training: bool) -> str:
     name = path.name.lower()
     if fields.legacy and for_training and infer_compression(name) in (None, "gzip"):
         return _LEGACY_ENDINGS.get(Path(name.removesuffix(".gz")).suffix, "text")
-    name = Path(name).stem if infer_compression(name) else name
-    if named := _ENDINGS.get(ending := Path(_NUMBERING.sub("", name)).suffix):
+    if named := _ENDINGS.get(ending := _ending(name)):
         return named
     if not fields.legacy and (sniffed := _sniff(path, fields, is_called_text=ending in (".txt", ".md"))):
         raise InputError(
@@ -42,6 +41,15 @@ def format_of(path: Path, fields: Fields, for_training: bool) -> str:
             "to read its rows, or data.format=text to train on it as it stands."
         )
     return "text"
+
+
+def is_named_as_data(path: Path) -> bool:
+    """Whether a file's name is that of text or rows. A `.json` may as well be a note on other files."""
+    return _ending(path.name.lower()) in {*_ENDINGS, ".txt"} - {".json"}
+
+
+def _ending(name: str) -> str:
+    return Path(_NUMBERING.sub("", Path(name).stem if infer_compression(name) else name)).suffix
 
 
 def _sniff(path: Path, fields: Fields, is_called_text: bool) -> str | None:

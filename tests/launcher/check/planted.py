@@ -16,6 +16,7 @@ from gacc.launcher.model import parameters
 from gacc.launcher.strategies.clipping import GlobalClip
 from gacc.launcher.strategies.runner import Sequential
 from gacc.launcher.training.statistics import StepStatistics
+from gacc.ops import muon
 from gacc.ops.optimizers import Lamb
 from gacc.ops.shard import Rule
 from tests.ranks import configure, on_ranks
@@ -42,6 +43,10 @@ def _alone(shard):
 
 def shard_ratios(step=Lamb.step):
     return mock.patch.object(Lamb, "step", lambda self, shard, update: step(self, _alone(shard), update))
+
+
+def one_iteration_less(orthogonalise=muon.orthogonalise):
+    return mock.patch.object(muon, "orthogonalise", lambda matrices, steps: orthogonalise(matrices, steps - 1))
 
 
 def tied_twice(init=StepStatistics.__init__):

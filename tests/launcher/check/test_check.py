@@ -9,12 +9,16 @@ from tests.launcher.check import planted
 
 MODULE = "tests.launcher.check.planted"
 LAMB = {"optimizer": "lamb", "schedule": "linear", "schedule.warmup_steps": 10**7, "train.steps": 10**8}
+MUON = {"optimizer": "muon"}
 RULES = {"optimizer.no_decay": ["up"], "optimizer.lr_multipliers": {"embed": 0.1, "blocks.0": 0}}
 
 SOUND = {
     **{f"stage {stage}": LAMB | {"sharding.stage": stage} for stage in range(4)},
     "adamw with rules": RULES,
     "sgd": RULES | {"optimizer": "sgd", "optimizer.momentum": 0.9, "optimizer.weight_decay": 0.1},
+    **{f"muon, stage {stage}": MUON | RULES | {"sharding.stage": stage} for stage in (0, 3)},
+    "muon in bf16": MUON | {"precision": "bf16", "optimizer.adamw": ["down"], "optimizer.ns_steps": 3},
+    "muon in a pipeline": MUON | {"pipeline.stages": 2},
     "no ratio without decay": LAMB | RULES | {"optimizer.always_adapt": False},
     "bf16": LAMB | {"precision": "bf16", "optimizer.master_param_norm": False},
     "fp16 with overflows": {"precision": "fp16", "scaler": "dynamic", "scaler.scale": 2**22},
@@ -31,6 +35,7 @@ SOUND = {
 ENGINE = {
     "averaged means": ({"fault": planted.averaged_means}, r"gradient of \S+ differs.*average of the micro-batches'"),
     "shard ratios": (LAMB | {"fault": planted.shard_ratios}, r"change of the weight \S+ differs.*cut into shards"),
+    "too few iterations": (MUON | {"fault": planted.one_iteration_less}, r"change of the weight blocks\S+ differs"),
     "tied twice": ({"fault": planted.tied_twice}, r"counted embed\S+ 2 times"),
     "dropped bucket": ({"fault": planted.dropped_bucket}, r"gradient of \S+ differs.*bucket that holds"),
 }
@@ -90,7 +95,7 @@ def test_one_rank_accumulates_uneven_micro_batches():
 def test_the_plain_side_imports_no_engine_code(name):
     tree = ast.parse(Path(check.__file__).with_name(f"{name}.py").read_text())
     ours = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "gacc" in node.module}
-    assert ours <= {"gacc.launcher.errors", "gacc.launcher.task", "gacc.launcher.config"}
+    assert ours <= {"gacc.launcher.errors", "gacc.launcher.task", "gacc.launcher.config", "gacc.ops.layout"}
 
 
 def _text_task(name, folder):

@@ -100,7 +100,7 @@ def test_a_users_class_need_not_take_the_shipped_recipes_keys(compose):
         ([], OWN + "seed: ???", "seed"),
         (["train.steps=1.5"], None, "train.steps cannot be 1.5"),
         (["train.steps=1", "train.epochs=1"], None, "both set"),
-        (["optimizer=lion"], None, "Valid: adamw, lamb, sgd"),
+        (["optimizer=lion"], None, "Valid: adamw, lamb, muon, sgd"),
         (["scaler=1024"], None, "no scaler named 1024"),
         (["model=null"], None, "no model named null"),
         (["~clip.max_norm"], None, "key=null"),

@@ -41,7 +41,7 @@ def test_a_saved_config_reads_back_equal(tmp_path):
         ({"task": None}, "+recipe=bert"),
         ({"task": {"size": 1}}, "task._target_ is not set"),
         ({"lr": 1}, "Did you mean optimizer.lr?"),
-        ({"optimizer": {"momentum": 0.9}}, "have it: Sgd"),
+        ({"optimizer": {"momentum": 0.9}}, "have it: Muon, Sgd"),
         ({"optimizer": "lamb"}, "optimizer is a section"),
         ({"clip": None}, "clip.max_norm"),
         ({"train": {"steps": True}}, "train.steps cannot be true"),

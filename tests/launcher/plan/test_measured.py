@@ -40,6 +40,10 @@ def test_every_stage():
     compare("Gpt", 2, [{"sharding.stage": stage} for stage in range(4)])
 
 
+def test_muon():
+    compare("Gpt", 2, [{"sharding.stage": stage, "optimizer": "muon"} for stage in (0, 1, 3)])
+
+
 @pytest.mark.slow
 def test_precisions_pipelines_and_recomputing():
     cases = [
@@ -68,6 +72,7 @@ def test_groups():
     cases = [
         *(HIERARCHY | {"sharding.stage": stage} for stage in range(4)),
         {"sharding.group_size": 2},
+        {"sharding.group_size": 2, "optimizer": "muon", "optimizer.ns_dtype": "bf16"},
         {"sharding.stage": 0, "pipeline.stages": 2},
         {"sharding.stage": 2, "pipeline.stages": 2},
     ]

@@ -84,7 +84,7 @@ def two_fake_updates(config, _, plant):
 
     def read(vector):
         reads.append(vector.device)
-        return [1.0] * (len(vector) - 8) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0]
+        return [1.0] * (len(vector) - 9) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0, 0.0]
 
     with FakeTensorMode(), mock.patch.object(statistics, "read", read), pretend_gpu():
         job = build_job(config, FakeWorld(CUDA, 0, 1024, 0, 8))
@@ -125,6 +125,15 @@ def test_an_update_stays_on_the_device_and_the_host_reads_once(keys):
     ((applied, reads, devices, operations),) = on_ranks(1, two_fake_updates, FAKE | keys, None)
     assert (applied, reads, devices) == ([True, True], [CUDA, CUDA], {CUDA})
     assert operations == set(spies.OPERATIONS)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"sharding.stage": 0}, {"sharding.group_size": 8, "optimizer.ns_dtype": "bf16"}], ids=str
+)
+def test_so_does_an_update_with_muon(keys):
+    muon = {key: value for key, value in FAKE.items() if "optimizer" not in key} | {"optimizer": "muon"}
+    ((applied, reads, devices, _),) = on_ranks(1, two_fake_updates, muon | keys, None)
+    assert (applied, reads, devices) == ([True, True], [CUDA, CUDA], {CUDA})
 
 
 @pytest.mark.parametrize(("plant", "complaint"), [("sync", "DataDependentOutput"), ("device", "cpu")])
@@ -181,7 +190,8 @@ def count_syncs(config, world):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 1), (2, 1), (2, 2), (2, 3)])
-def test_bert_on_a_gpu_syncs_once_for_each_update(ranks, stage):
+@pytest.mark.parametrize("optimizer", ["lamb", "muon"])
+def test_bert_on_a_gpu_syncs_once_for_each_update(ranks, stage, optimizer):
     keys = {"task._target_": "gacc.recipes.bert.BertTask", "task.model": {}, "task.data": {}, "precision": "bf16"}
-    keys |= {"optimizer": "lamb", "accumulation.steps": 3, "sharding.stage": stage, "bucket.size_mb": 0.5}
+    keys |= {"optimizer": optimizer, "accumulation.steps": 3, "sharding.stage": stage, "bucket.size_mb": 0.5}
     assert on_ranks(ranks, count_syncs, keys)[0] == [statistics.__file__] * 3

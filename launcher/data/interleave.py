@@ -1,0 +1,55 @@
+"""Which source gives each sample of a mix: a pure function of the position and the weights.
+
+After n samples, a source of share w has given floor(n w) or ceil(n w). So its sample number j has a window of
+positions, from after (j - 1) / w up to j / w, and each position goes to the open window that closes first. That is
+earliest-deadline-first scheduling, which meets every window.
+
+No position needs the whole past. Every window is shorter than `_horizon`, so a start from that far back, with the
+earliest deadlines taken as met, reaches the same state as a start from 0.
+"""
+
+import heapq
+from collections.abc import Sequence
+
+
+def _horizon(weights: Sequence[int]) -> int:
+    return sum(weights) // min(filter(None, weights)) + 2
+
+
+def block_size(weights: Sequence[int]) -> int:
+    """How many positions to work out at once, so that the run-up is at most half the work."""
+    return max(1024, _horizon(weights))
+
+
+def counts_at(weights: Sequence[int], position: int) -> list[int]:
+    """How many of the first `position` samples each source gives."""
+    start, total = max(position - _horizon(weights), 0), sum(weights)
+    counts = [start * weight // total for weight in weights]
+    begun = [source for source, weight in enumerate(weights) if start * weight % total]
+    begun.sort(key=lambda source: _window(weights[source], total, counts[source])[1])
+    for source in begun[: start - sum(counts)]:
+        counts[source] += 1
+    for source in following(weights, counts, position - start):
+        counts[source] += 1
+    return counts
+
+
+def following(weights: Sequence[int], counts: Sequence[int], length: int) -> list[int]:
+    """The sources of the next `length` samples, when each has given `counts`."""
+    total, first, given, sources = sum(weights), sum(counts), list(counts), []
+    waiting = [(*_window(weight, total, given[source]), source) for source, weight in enumerate(weights) if weight]
+    heapq.heapify(waiting)
+    ready: list[tuple[int, int]] = []
+    for position in range(first, first + length):
+        while waiting and waiting[0][0] <= position:
+            heapq.heappush(ready, heapq.heappop(waiting)[1:])
+        _, source = heapq.heappop(ready)
+        sources.append(source)
+        given[source] += 1
+        heapq.heappush(waiting, (*_window(weights[source], total, given[source]), source))
+    return sources
+
+
+def _window(weight: int, total: int, given: int) -> tuple[int, int]:
+    """The first position that a source's next sample may have, and the one that it must come before."""
+    return given * total // weight, -(-(given + 1) * total // weight)
