@@ -23,8 +23,11 @@ from gacc.launcher.engine.interface import local_part
 from gacc.ops.shard import Update
 
 LR, DECAY = 1e-3, 0.1
-SHAPE = {"layers": 8, "hidden": 576, "heads": 9, "kv_heads": 3, "ffn": 1536}
-"""Eight blocks of `llama_135m`."""
+SHAPES = {
+    "fp32": {"layers": 8, "hidden": 576, "heads": 9, "kv_heads": 3, "ffn": 1536},
+    "bf16": {"layers": 4, "hidden": 128, "heads": 4, "kv_heads": 2, "ffn": 384},
+}
+"""Eight blocks of `llama_135m`; and `llama_tiny`, since a CPU with no bf16 units takes up to 100 times as long."""
 PROBE = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -89,8 +92,8 @@ def theirs(config: Config, world: World) -> Step:
 
 
 def main(options: argparse.Namespace) -> None:
-    shape = SHAPE | ({"layers": 2, "hidden": 72, "ffn": 96} if options.tiny else {})
-    for dtype in options.only or ("bf16", "fp32"):
+    for dtype in options.only or SHAPES:
+        shape = SHAPES[dtype] | ({"layers": 2, "hidden": 72, "ffn": 96} if options.tiny else {})
         stages = (1,) if options.tiny else (0, 1, 3)
         trainers = {f"gacc, stage {stage}": functools.partial(ours, _config(shape, dtype, stage)) for stage in stages}
         peer = {"torch.optim.Muon": functools.partial(theirs, _config(shape, dtype))}
