@@ -2,10 +2,10 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gacc.ops.layout import TensorSpec
+from gacc.ops.layout import Bucket, TensorSpec
 
 
 class Run(NamedTuple):
@@ -24,6 +24,15 @@ class Owner(NamedTuple):
 Runs = Mapping[str, Sequence[Run]]
 """The runs of each tensor, by its name."""
 Round = dict[Owner, list[TensorSpec]]
+
+
+def runs_in(buckets: Iterable[Bucket]) -> Runs:
+    runs = defaultdict(list)
+    for bucket in buckets:
+        for rank in range(bucket.ranks):
+            for segment in bucket.segments(rank):
+                runs[segment.name].append(Run(rank, segment.tensor_offset, segment.length))
+    return runs
 
 
 def assign(costs: Mapping[TensorSpec, float], runs: Runs, ranks: int, replicas: int) -> dict[TensorSpec, Owner]:

@@ -17,7 +17,7 @@ from gacc.launcher.build.instantiate import (
     training_samples,
 )
 from gacc.launcher.build.layout import lay_out_pipeline, lay_out_stage
-from gacc.launcher.build.loaders import make_loader
+from gacc.launcher.build.loaders import make_loader, place_mix
 from gacc.launcher.build.lora import describe_adapter, fill_frozen, summary
 from gacc.launcher.build.optimizer import allocate_shard, describe_rules
 from gacc.launcher.checkpoint.base import Base
@@ -28,7 +28,6 @@ from gacc.launcher.cluster import allocator
 from gacc.launcher.config import checks
 from gacc.launcher.config.load import flatten, to_dict
 from gacc.launcher.config.schema import Config
-from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.agreement import model_facts, require_same
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.distributed.world import World
@@ -109,9 +108,7 @@ def build_job(
     size = resumed.batch_size if resumed and config.batch.size == "auto" else size
     steps = sizes.total_steps(config.train, len(samples), size, progress)
     checks.check_length(config.schedule, steps)
-    if resumed and isinstance(samples, Mix):
-        samples.go_on(resumed.states.get("mix"), resumed.data.get("fingerprint", ""), progress.position)
-    end = progress.position + max(steps - progress.step, 0) * size
+    mix_lines = place_mix(samples, resumed, steps, size)
     accumulation, schedule, optimizer, sharding = (
         instantiate(getattr(config, name), name) for name in ("accumulation", "schedule", "optimizer", "sharding")
     )
@@ -166,7 +163,7 @@ def build_job(
         flops_per_token=flops,
         summary={
             **(task.describe() if has_method(task, "describe") else {}),
-            **(samples.describe(end) if isinstance(samples, Mix) else {}),
+            **mix_lines,
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
             **lines,
             "ranks": f"{world.size} on {world.device.type}, {precision}",

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from gacc.launcher.checkpoint.manifest import Manifest
+from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data.loader import BatchLoader
+from gacc.launcher.data.mix import Mix
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import Accumulation, EvenSplit, checked_deal, checked_split, deals
 from gacc.launcher.task import has_method
@@ -22,6 +25,16 @@ def deals_by_length(config: Config, task: Any, accumulation: Accumulation) -> bo
         lack = f"{config.accumulation.target} has no `deal`" if measures else "the task has no `length(sample)`"
         raise InputError(f"accumulation.micro_tokens is set, and {lack}. Set it to null, and use its micro_batch.")
     return measures and deals(accumulation)
+
+
+def place_mix(samples: Sequence[Any], saved: Manifest | None, steps: int, size: int) -> dict[str, str]:
+    """Puts a mix's sources where `saved` left them. Returns the plan's lines for a run of `steps` updates of `size`."""
+    if not isinstance(samples, Mix):
+        return {}
+    progress = Progress() if saved is None else saved.progress
+    if saved is not None:
+        samples.go_on(saved.states.get("mix"), saved.data.get("fingerprint", ""), progress.position)
+    return samples.describe(progress.position + max(steps - progress.step, 0) * size)
 
 
 def make_loader(

@@ -105,9 +105,21 @@ def newest_intact(candidates: list[Path], world: World) -> parts.Reader:
     raise InputError(f"No checkpoint is sound. {'. '.join(faults)}. Restore one, or start anew in another run.dir.")
 
 
+def _named_by(path: Path) -> list[Path]:
+    return [path] if (path / manifests.FILE).exists() else run_folder.checkpoints(path)
+
+
+def newest_manifest(*paths: str | None) -> Manifest | None:
+    """That of the first of some checkpoints or run folders which has one. The parts are not checked."""
+    for folder in (folder for path in paths if path for folder in _named_by(Path(path))):
+        with contextlib.suppress(Damaged):
+            return manifests.read(folder)
+    return None
+
+
 def open_path(path: Path, what: str, world: World) -> parts.Reader:
     """Opens the checkpoint at `path`, or the newest intact one of the run folder there."""
-    candidates = world.broadcast_object([path] if (path / manifests.FILE).exists() else run_folder.checkpoints(path))
+    candidates = world.broadcast_object(_named_by(path))
     if not candidates:
         problem = "holds no checkpoint" if path.is_dir() else "is not a folder"
         raise InputError(f"{what}{path} {problem}. Name a run folder, or one of its checkpoints/step-N.")

@@ -12,12 +12,12 @@ from gacc.launcher.build import lora
 from gacc.launcher.build.describe import describe
 from gacc.launcher.build.instantiate import instantiate, make_task_read_only, training_samples
 from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
-from gacc.launcher.build.loaders import deals_by_length
+from gacc.launcher.build.loaders import deals_by_length, place_mix
 from gacc.launcher.build.optimizer import describe_rules, state_bytes
 from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, total_steps
+from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config import checks, schema
-from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
@@ -53,8 +53,9 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     task_lines, task_notes = details
     if read_data:  # First, as in training: it may decide the model's shapes.
         samples = training_samples(task)
-        if isinstance(samples, Mix):
-            task_lines |= samples.describe(size * total_steps(config.train, len(samples), size, Progress()))
+        start = directory.newest_manifest(config.run.dir, config.checkpoint.branch_from)
+        steps = total_steps(config.train, len(samples), size, start.progress if start else Progress())
+        task_lines = task_lines | place_mix(samples, start, steps, size)
     model, batch = outline.build(task, config, batching.largest_micro_batch)
     work = (
         workload.from_data(config, task, accumulation, batching)

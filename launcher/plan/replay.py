@@ -1,6 +1,5 @@
 """One rank's update: a trace, played through the engine's own storage and reducers on meta tensors."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ from gacc.launcher.plan.trace import Event, Trace
 from gacc.launcher.plan.traffic import DryMesh
 from gacc.ops import reference
 from gacc.ops.optimizers import Muon, Optimizer, moments_of, whole_costs
-from gacc.ops.owners import Run
+from gacc.ops.owners import runs_in
 from gacc.ops.shard import Rule, Update, allocate_moments
 from gacc.ops.whole import Ranks, WholeTensors
 
@@ -117,12 +116,8 @@ class Replay:
 
     def _step_matrices(self, muon: Muon) -> float:
         """Runs Muon's first rounds, which are the fullest. Returns the bytes that a rank sends for all, on average."""
-        mesh, shards, runs = self._mesh, self.buckets.group, defaultdict(list)
-        for bucket in self._layout.all_buckets:
-            for rank in range(bucket.ranks):
-                for segment in bucket.segments(rank):
-                    runs[segment.name].append(Run(rank, segment.tensor_offset, segment.length))
-        ranks = Ranks(runs, shards, mesh.group(*replica_axes(mesh, shards.size)))
+        mesh, shards = self._mesh, self.buckets.group
+        ranks = Ranks(runs_in(self._layout.all_buckets), shards, mesh.group(*replica_axes(mesh, shards.size)))
         whole = WholeTensors(whole_costs(muon, self._setup.tensors), self._pieces, ranks, mesh.world.device)
         first = frozenset(x.name for each in whole.rounds(whole.names)[:3] for own in each.values() for x in own)
         with self._memory:

@@ -56,7 +56,7 @@ class Corpus:
         settings = {"pretrained": pretrained, **data.model_dump(include={"tokenizer", "vocab_size", "path"})}
         if data.mix is not None:
             settings["path"] = {name: source.path for name, source in data.mix.items() if source.weight}
-        self._section, self._shared_eval = "data", data.eval_path
+        self._section, self._mix = "data", None if data.mix is None else data
         self._run_dir = run_dir and Path(run_dir)
         self._assets = None if run_dir is None else RunAssets(Path(run_dir), settings)
         self._legacy = self._assets is not None and self._assets.is_legacy()
@@ -268,7 +268,7 @@ class Corpus:
     def _source(self, split: Split) -> Source:
         split = split if self.data.eval_path else "train"
         if split not in self._sources:
-            self._sources[split] = open_source(self.data, split, self._fields(), self._section, self._shared_eval)
+            self._sources[split] = open_source(self.data, split, self._fields(), self._section, self._mix)
         return self._sources[split]
 
     def _fields(self) -> Fields:

@@ -38,10 +38,8 @@ class Source(Protocol):
     def documents(self, advance: Advance) -> Iterator[Document]: ...
 
 
-def open_source(
-    data: Data, split: Split, fields: Fields, section: str = "data", shared_eval: str | None = None
-) -> Source:
-    """`section` holds the keys, for messages. The files of `shared_eval`, a mix's own, are not trained on either."""
+def open_source(data: Data, split: Split, fields: Fields, section: str = "data", mix: Data | None = None) -> Source:
+    """Opens a path of the keys in `section`. For a source of a mix, `mix` has the keys that all its sources share."""
     key, path = (f"{section}.path", data.path) if split == "train" else (f"{section}.eval_path", data.eval_path)
     if path is None:
         if fields.wanted() != Fields("text").wanted():
@@ -50,10 +48,8 @@ def open_source(
     if path.startswith(PREFIX):
         return HubDataset(path, key, fields)
     files, left_out = _find(path, key, fields.legacy)
-    for eval_key, held in {
-        f"{section}.eval_path": data.eval_path,
-        "data.eval_path": shared_eval or data.eval_path,
-    }.items():
+    shared = mix or Data()
+    for eval_key, held in {"data.eval_path": shared.eval_path, f"{section}.eval_path": data.eval_path}.items():
         if split == "train" and held is not None and not held.startswith(PREFIX):
             # The evaluation file often lies in the training folder.
             held_out = {file.resolve() for file in _find(held, eval_key, fields.legacy).files}
@@ -62,26 +58,22 @@ def open_source(
     try:
         if chosen := _token_files(files, data, f"{key}: {path}"):
             found = [tokens.locate(file, data.token_dtype, f"{section}.token_dtype") for file in chosen]
-            kinds = {file.path: f"{file.kind} tokens of {file.dtype.name}" for file in found}
+            named = {file.path: f"{file.kind} tokens of {file.dtype.name}" for file in found}
             left_out |= dict.fromkeys(set(files) - set(chosen), "not tokens")
-            return TokenFiles(f"{key}: {path}", found, _describe(kinds, left_out))
+            return TokenFiles(f"{key}: {path}", found, _describe(named, left_out))
         formats = {file: data.format or format_of(file, fields, for_training=split == "train") for file in files}
         source = Files(f"{key}: {path}", formats, left_out, fields, cache.folder(data.cache_dir))
     except OSError as error:
         raise InputError(f"{key}: {path}: cannot read {error.filename}: {error.strerror}.") from None
-    if split == "train" and fields.text != "text" and section == "data" and set(source.formats.values()) == {"text"}:
+    kinds = set(source.formats.values())  # A shared key may be meant for another source.
+    if split == "train" and fields.text not in ("text", shared.text_field) and kinds == {"text"}:
         raise InputError(
-            f"data.text_field={fields.text}, but {path} is read as plain text, which has no fields. "
+            f"{section}.text_field={fields.text}, but {path} is read as plain text, which has no fields. "
             "For rows, give the files an ending such as .jsonl or .csv, or set data.format."
         )
-    if (
-        data.encoding
-        and not data.eval_path
-        and section == "data"
-        and set(source.formats.values()) <= {"parquet", "arrow"}
-    ):
+    if data.encoding != shared.encoding and not data.eval_path and kinds <= {"parquet", "arrow"}:
         raise InputError(
-            f"data.encoding={data.encoding}, but {path} is Parquet or Arrow, which is UTF-8. Leave it out."
+            f"{section}.encoding={data.encoding}, but {path} is Parquet or Arrow, which is UTF-8. Leave it out."
         )
     return source
 

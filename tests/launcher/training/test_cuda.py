@@ -15,6 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gacc import conf
+from gacc.launcher.build import optimizer
 from gacc.launcher.build.job import build_job
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.distributed.world import World
@@ -23,6 +24,8 @@ from gacc.launcher.plan.predict import predict
 from gacc.launcher.training import statistics
 from gacc.launcher.training.step import Step
 from gacc.ops import direct
+from gacc.ops.owners import runs_in
+from gacc.ops.whole import Ranks
 from tests import spies
 from tests.ranks import configure, on_ranks
 from tests.toys import Awkward
@@ -86,7 +89,17 @@ def two_fake_updates(config, _, plant):
         reads.append(vector.device)
         return [1.0] * (len(vector) - 9) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0, 0.0]
 
-    with FakeTensorMode(), mock.patch.object(statistics, "read", read), pretend_gpu():
+    def ranks(mesh, engine):  # The other ranks are not there to say what they hold.
+        return Ranks(
+            runs_in(engine.buckets), engine.group, mesh.group(*optimizer.replica_axes(mesh, engine.group.size))
+        )
+
+    with (
+        FakeTensorMode(),
+        mock.patch.object(statistics, "read", read),
+        mock.patch.object(optimizer, "_ranks", ranks),
+        pretend_gpu(),
+    ):
         job = build_job(config, FakeWorld(CUDA, 0, 1024, 0, 8))
         job.runner, calls = ForwardOnly(job), spies.collectives(job)
         if plant == "sync":
@@ -190,8 +203,8 @@ def count_syncs(config, world):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 1), (2, 1), (2, 2), (2, 3)])
-@pytest.mark.parametrize("optimizer", ["lamb", "muon"])
-def test_bert_on_a_gpu_syncs_once_for_each_update(ranks, stage, optimizer):
+@pytest.mark.parametrize("rule", ["lamb", "muon"])
+def test_bert_on_a_gpu_syncs_once_for_each_update(ranks, stage, rule):
     keys = {"task._target_": "gacc.recipes.bert.BertTask", "task.model": {}, "task.data": {}, "precision": "bf16"}
-    keys |= {"optimizer": optimizer, "accumulation.steps": 3, "sharding.stage": stage, "bucket.size_mb": 0.5}
+    keys |= {"optimizer": rule, "accumulation.steps": 3, "sharding.stage": stage, "bucket.size_mb": 0.5}
     assert on_ranks(ranks, count_syncs, keys)[0] == [statistics.__file__] * 3
