@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import COMMAND, gacc, gacc_forked, read_config
+from tests.cli import COMMAND, gacc, gacc_forked, metrics, read_config
 from tests.trouble import checkpoints, is_gone, rank_pids, recipe, steps, until, weights
 
 pytestmark = pytest.mark.slow
@@ -121,6 +121,15 @@ def test_the_example_scripts_give_ranks_0_to_3_once_each(tmp_path, script, optio
     assert ranks == [(f"rank-{rank}-of-4", f"node{rank // 2 + 1}") for rank in range(4)]
     assert [path.name for path in Path("runs").iterdir()] == [f"slurm-{job}"]
     assert steps(Path(f"runs/slurm-{job}")) == ALL_STEPS
+
+
+def test_the_pretraining_script_trains_a_trunk_cools_a_branch_and_exports(tmp_path):
+    Path("job.sbatch").write_text(re.sub(r"#SBATCH --gpus.*\n", "", (ROOT / "examples/pretrain.sbatch").read_text()))
+    tiny = ["model=llama_tiny", "data.tokenizer=null", "data.seq_len=8", "batch.size=4", "schedule.warmup_steps=1"]
+    job = run("sbatch", "--parsable", "-c1", "job.sbatch", "out", "2", "2", *tiny, f"data.path={ROOT / 'LICENSE'}")
+    assert ended(job) == (0, 0), log(job)
+    assert [row["lr"] for row in metrics(Path("out/cooled-at-2")) if "lr" in row] == [0.003, 0.0015]
+    assert Path("out/cooled-at-2/export/model.safetensors").exists()
 
 
 def test_two_jobs_on_one_node_with_their_port_taken(tmp_path, monkeypatch):
