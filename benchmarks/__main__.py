@@ -6,7 +6,7 @@ from pathlib import Path
 
 BENCHMARKS = (
     *("engine", "lamb", "muon", "recipes", "sft", "scaling", "traffic", "memory", "link"),
-    *("curve", "save", "pipeline", "prepare", "kernels", "plan", "big_model", "nanogpt", "muon_loss"),
+    *("curve", "save", "pipeline", "prepare", "token_files", "kernels", "plan", "big_model", "nanogpt", "muon_loss"),
 )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from gacc.launcher.config.nodes import check_weights
 from gacc.launcher.data import interleave, order
 from gacc.launcher.errors import InputError
+from gacc.launcher.io import text
 
 
 class Source(NamedTuple):
@@ -38,7 +39,10 @@ class Mix(Sequence[Any]):
     """As a sequence, the sources one after another in order of name. `draw` interleaves them."""
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
-        self.sources = dict(sorted(sources.items()))
+        self.sources = {
+            name: source._replace(about=source.about or f"{len(source.samples):,} samples")
+            for name, source in sorted(sources.items())
+        }
         check_weights("The mix", {name: source.weight for name, source in self.sources.items()})
         if empty := [name for name, source in self.sources.items() if not len(source.samples)]:
             raise InputError(f"The source {empty[0]} of the mix has no samples. Give it some, or leave it out.")
@@ -77,8 +81,8 @@ class Mix(Sequence[Any]):
         lines = {}
         for entry in _advanced(self._entries, position - self._since)[: len(self.sources)]:
             source, share = self.sources[entry.name], float(self.shares[entry.name])
-            epochs = f"{100 * share:.3g}% of the samples, {entry.before / len(source.samples):.3g} epochs"
-            lines[f"source {entry.name}"] = f"{epochs} of {source.about or f'{len(source.samples):,} samples'}"
+            epochs = f"{100 * share:.3g}% of the samples, {text.rate(entry.before / len(source.samples))} epochs"
+            lines[f"source {entry.name}"] = f"{epochs} of {source.about}"
         return lines
 
     def state_dict(self) -> dict[str, Any]:
