@@ -5,6 +5,7 @@ goes on like any resumed run, whatever becomes of the trunk.
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -17,12 +18,15 @@ from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import write_atomically
 
 KEY = "checkpoint.branch_from"
+_ASSETS = (*TASK_SETTINGS.assets, run_folder.BASE)
 
 
 def start(named: str, run: Path, world: World) -> Reader:
     """Copies the checkpoint that `named` means into `run`, and returns the trunk's. The ranks share the work."""
     trunk = directory.open_path(Path(named), f"{KEY}=", world)
     step = trunk.manifest.progress.step
+    if taken := world.broadcast_object(_in_the_way(run)):
+        raise InputError(f"A branch keeps its trunk's {taken} in run.dir, and {run / taken} exists. Set a new run.dir.")
     draft, fault = directory.partial(run, step), None
     try:
         if world.rank == 0:
@@ -55,14 +59,19 @@ def require_origin(named: str, run: Path) -> None:
         )
 
 
+def _in_the_way(run: Path) -> str | None:
+    """What the branch would overwrite. In one whose start was cut off, those names are its own copies."""
+    return None if run_folder.origin(run) else next((name for name in _ASSETS if os.path.lexists(run / name)), None)
+
+
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     directory.sync(shutil.copyfile(source, target))
 
 
 def _copy_assets(trunk: Path | None, run: Path) -> None:
-    for name in (*TASK_SETTINGS.assets, run_folder.BASE):
-        run_folder.remove(run / name)  # What a start that never trained left there.
+    for name in _ASSETS:
+        run_folder.remove(run / name)
         for path in (trunk / name, *(trunk / name).rglob("*")) if trunk else ():
             if trunk and path.is_file():
                 _copy(path, run / path.relative_to(trunk))

@@ -92,8 +92,11 @@ class Claim:
                 return
             if self._modules is not None:
                 write_atomically(self._path / run_folder.MODULES, self._modules)
-            if self._path / run_folder.BRANCH in self._new_files and run_folder.origin(self._path):
-                self._new_files.insert(0, self._path / "checkpoints")
+            if self._path / run_folder.BRANCH in self._new_files and (origin := run_folder.origin(self._path)):
+                for name in ("step", "partial"):
+                    run_folder.remove(self._path / "checkpoints" / f"{name}-{origin['step']}")
+                with contextlib.suppress(OSError):
+                    (self._path / "checkpoints").rmdir()
             for path in self._new_files:
                 run_folder.remove(path)
             if self._new_files and not (self._path / run_folder.CONFIG).exists():
@@ -104,22 +107,20 @@ class Claim:
                 path.rmdir()
 
 
-def refuse_the_trunk(config: Config) -> None:
-    """Refuses a branch that would write in the run that it comes from."""
-    named = config.checkpoint.branch_from
-    if named and config.run.dir:
-        own, trunk = top(config.run.dir).resolve(), (run_folder.named_by(Path(named)) or Path(named)).resolve()
-        if own == trunk or own.is_relative_to(trunk / "checkpoints"):
-            raise InputError(
-                f"run.dir={config.run.dir} belongs to the run of checkpoint.branch_from={named}, and a branch never "
-                "writes in its trunk. Set a new run.dir, or resume this run with checkpoint.branch_from=null."
-            )
+def refuse_the_trunk(run_dir: str | None, named: str | None) -> None:
+    """Refuses a branch of `named` that would write in the run that it comes from."""
+    trunk = named and run_folder.named_by(expanded(named))
+    if trunk and (trunk / run_folder.CONFIG).exists() and top(run_dir).resolve().is_relative_to(trunk.resolve()):
+        raise InputError(
+            f"{top(run_dir)} belongs to the run of checkpoint.branch_from={named}, and a branch never writes in its "
+            "trunk. Set a run.dir outside it, or resume the trunk with checkpoint.branch_from=null."
+        )
 
 
 @contextlib.contextmanager
 def prepare(config: Config) -> Iterator[Config]:
     """Makes and locks the run folder, and yields the config that names it. An existing `config.yaml` stays."""
-    refuse_the_trunk(config)
+    refuse_the_trunk(config.run.dir, config.checkpoint.branch_from)
     with contextlib.ExitStack() as lock, Claim(config.run.dir) as claim:
         config = config.in_folder(path := claim.make())
         try:

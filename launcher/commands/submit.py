@@ -64,7 +64,7 @@ def main(argv: list[str]) -> int:
 def _checked(composer: Composer, cfg: DictConfig, overrides: list[str]) -> Config:
     config = composer.validate(cfg)
     flags.print_notes(composer)
-    folder.refuse_the_trunk(config)
+    folder.refuse_the_trunk(config.run.dir, config.checkpoint.branch_from)
     ranks = hardware.assume(config).ranks
     is_known = config.launch.nproc != "auto" or (config.slurm.gpus and config.device != "cpu")
     if is_known and "ntasks" not in str(config.slurm.extra):

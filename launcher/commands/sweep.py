@@ -48,6 +48,8 @@ def sweep(composer: Composer, cfg: DictConfig) -> int:
             "A sweep starts its own ranks. Run it without srun or torchrun and set launch.nproc, or use gacc submit -m."
         )
     run_dir = shared_dir(composer, cfg)
+    for named in composer.trunks(cfg):
+        folder.refuse_the_trunk(run_dir, named)
     with folder.Claim(run_dir) as claim:
         root = claim.make()
         claim.remember()

@@ -21,13 +21,15 @@ from omegaconf.errors import OmegaConfBaseException
 from gacc.launcher.config import keys, limits
 from gacc.launcher.config.load import Tree, from_dict, map_leaves, to_dict
 from gacc.launcher.config.loader import Loader, job_tree
-from gacc.launcher.config.overrides import escape, key_of, to_hydra_syntax
+from gacc.launcher.config.overrides import escape, key_of, swept, to_hydra_syntax
 from gacc.launcher.config.plugins import make_importable, restore_modules
 from gacc.launcher.config.schema import Config
 from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER, USER_PROVIDER, YamlFolder, parse, read_text
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import expanded
+
+_BRANCH = "checkpoint.branch_from"
 
 
 class Composer:
@@ -76,26 +78,30 @@ class Composer:
     def _run_config(self, lines: list[str]) -> tuple[Path | None, bool]:
         """The saved config that the command line goes on from, and whether it is that of a trunk."""
         named = set(map(key_of, lines))
-        if named.isdisjoint(("run.dir", "checkpoint.branch_from")) or "recipe" in named:
+        if named.isdisjoint(("run.dir", _BRANCH)) or "recipe" in named:
             return None, False
         tree = job_tree(cfg := self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN))
         if not all(isinstance(tree[name], dict) for name in ("run", "checkpoint")):
             return None, False
-        own, trunk = (
-            tree["run"]["dir"] and cfg.run.dir,
-            tree["checkpoint"]["branch_from"] and cfg.checkpoint.branch_from,
-        )
-        if keys.TARGET in str(tree.get("task")) or not (own or trunk):
+        own, trunks = tree["run"]["dir"] and cfg.run.dir, self.trunks(cfg)
+        if keys.TARGET in str(tree.get("task")) or not (own or trunks):
             return None, False
         if own and (path := expanded(str(own)) / run_folder.CONFIG).is_file():
             return path, False
-        if trunk and (run := run_folder.named_by(expanded(str(trunk)))) and (run / run_folder.CONFIG).is_file():
+        run, *others = {run_folder.named_by(expanded(trunk).absolute()) for trunk in trunks} or {None}
+        if run and not others and (run / run_folder.CONFIG).is_file():
             return run / run_folder.CONFIG, True
-        where = f"checkpoint.branch_from={trunk}" if trunk else f"run.dir={expanded(str(own))}"
+        where = f"{_BRANCH}={','.join(trunks)}" if trunks else f"run.dir={expanded(str(own))}"
         raise InputError(
-            f"No task is set, and {where} holds no run to take one from. "
+            f"No task is set, and {where} holds no {'single ' * bool(others)}run to take one from. "
             "Name a folder with a config.yaml, or choose a recipe, as in +recipe=bert."
         )
+
+    def trunks(self, cfg: DictConfig) -> list[str]:
+        """What `checkpoint.branch_from` names, in any trial of a sweep."""
+        with self.explained():
+            named = OmegaConf.select(cfg, _BRANCH, throw_on_resolution_failure=False)
+            return swept(cfg.hydra.overrides.task, _BRANCH) or ([str(named)] if named else [])
 
     def validate(self, cfg: DictConfig) -> Config:
         """Checks a composed tree. Values are normalised in `cfg` too, so references see 100000 where 1e5 was typed."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from functools import cache
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -44,6 +45,13 @@ def to_hydra_syntax(override: str, sweep: bool) -> str:
         raise InputError(f"Cannot read {override!r}. Write a list as key=[a,b] and a mapping as key={{a:1}}.")
     choices = re.split(r",(?![^{]*})", value) if sweep else [value]
     return f"{match['key']}={','.join(map(_literal, choices))}"
+
+
+def swept(overrides: Iterable[str], key: str) -> list[str]:
+    """The texts that a sweep's overrides list for a key."""
+    parsed = OverridesParser.create().parse_overrides([line for line in overrides if key_of(line) == key])
+    values = (value for each in parsed if each.is_choice_sweep() for value in each.sweep_iterator())
+    return [value.text if isinstance(value, QuotedString) else str(value) for value in values]
 
 
 def quote(text: str) -> str:

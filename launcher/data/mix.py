@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,8 @@ from gacc.launcher.config.nodes import check_weights
 from gacc.launcher.data import interleave, order
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import text
+
+log = logging.getLogger(__name__)
 
 
 class Source(NamedTuple):
@@ -105,6 +108,8 @@ class Mix(Sequence[Any]):
                 earlier = next((each for each in left if each[same] == entry[same]), None)
                 if earlier and entry.name not in before:
                     before[entry.name] = left.pop(left.index(earlier)).before
+        for name in sorted({entry.name for entry in own} - before.keys()):
+            log.info("The source %s is none that the run has read so far, so it starts at its first sample.", name)
         kept = (entry._replace(before=before.get(entry.name, 0)) for entry in own)
         self._since, self._entries = position, (*kept, *(entry._replace(weight=0) for entry in left))
 

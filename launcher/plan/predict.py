@@ -16,6 +16,7 @@ from gacc.launcher.build.loaders import deals_by_length, place_mix
 from gacc.launcher.build.optimizer import describe_rules, state_bytes
 from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, total_steps
 from gacc.launcher.checkpoint import directory
+from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config import checks, schema
 from gacc.launcher.distributed.mesh import DATA
@@ -48,12 +49,12 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
 
     task = make_task_read_only(config)
     by_length = deals_by_length(config, task, accumulation)
+    start = directory.newest_manifest(config.run.dir, config.checkpoint.branch_from)
     read_data = read_data or (has_method(task, "is_quick_to_read") and task.is_quick_to_read())
     details: Any = task.describe_plan(read_data) if has_method(task, "describe_plan") else ({}, [])
     task_lines, task_notes = details
     if read_data:  # First, as in training: it may decide the model's shapes.
         samples = training_samples(task)
-        start = directory.newest_manifest(config.run.dir, config.checkpoint.branch_from)
         steps = total_steps(config.train, len(samples), size, start.progress if start else Progress())
         task_lines = task_lines | place_mix(samples, start, steps, size)
     model, batch = outline.build(task, config, batching.largest_micro_batch)
@@ -117,10 +118,22 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
         },
         notes=[
             *task_notes,
+            *_branch_notes(config, start),
             *_notes(pipeline.stages[0], layouts[config.sharding.stage][0], batching, untraced),
             *host.notes(share),
         ],
     )
+
+
+def _branch_notes(config: schema.Config, start: Manifest | None) -> Iterator[str]:
+    """Notes, not errors: the trunk may be a job that has yet to run."""
+    if named := config.checkpoint.branch_from:
+        if start is None:
+            yield f"checkpoint.branch_from={named} holds no checkpoint yet. The run fails unless it finds one."
+        else:
+            step, steps = start.progress.step, config.train.steps
+            left = "" if steps is None else f", so train.steps={steps} leaves {max(steps - step, 0):,} to make"
+            yield f"The branch goes on after update {step:,}{left}."
 
 
 def _refusal(config: schema.Config, stage: int) -> str | None:

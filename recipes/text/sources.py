@@ -88,13 +88,15 @@ def _find(path: str, key: str, legacy: bool) -> paths.Found:
 
 
 def _token_files(files: list[Path], data: Data, name: str) -> list[Path]:
-    """The files that hold token ids. Beside them may lie scripts and notes, but no text."""
+    """The files that hold token ids. Scripts and notes of a tenth of their size may lie beside them, but no text."""
     if data.format:
         return files if data.format == "tokens" else []
     if packed := next((file for file in files if _PACKED_TOKENS.search(file.name)), None):
         raise InputError(f"{name}: {packed} is compressed, and token files are read in place. Unpack it.")
     chosen = [file for file in files if tokens.is_token_file(file, data.token_dtype is not None)]
-    if chosen and (text := next((file for file in files if is_named_as_data(file)), None)):
+    others = {file: file.stat().st_size for file in set(files) - set(chosen)} if chosen else {}
+    are_notes = 10 * sum(others.values()) < sum(file.stat().st_size for file in chosen)
+    if text := min((file for file in others if is_named_as_data(file) or not are_notes), default=None):
         raise InputError(
             f"{name} has both token files, such as {chosen[0]}, and text, such as {text}. Name the files of one kind, "
             "by a glob if they are several, or give each kind a source in data.mix."

@@ -17,7 +17,7 @@ _INDEX = struct.Struct("<9sQBQQ")
 """How Megatron's index starts: its mark, version and type, and the numbers of sequences and of documents."""
 _INDEX_MARK = b"MMIDIDX\0\0"
 _INDEX_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
-_NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f\ufffd]")
+_CONTROL = re.compile("[\x01-\x08\x0e-\x1f]")
 
 
 class TokenFile(NamedTuple):
@@ -38,7 +38,9 @@ def is_token_file(path: Path, has_dtype: bool) -> bool:
     if path.suffix.lower() != ".bin":
         return path.suffix.lower() == ".npy"
     text = _head(path).decode(errors="replace").removesuffix("\ufffd")
-    return has_dtype or not text or index_of(path).exists() or bool(_NOT_TEXT.search(text))
+    # Ids below 8,192 may pass for UTF-8, but then every second byte is a control character.
+    is_text = {"\0", "\ufffd"}.isdisjoint(text) and len(_CONTROL.findall(text)) < len(text) / 4
+    return has_dtype or index_of(path).exists() or not is_text
 
 
 def locate(path: Path, dtype: str | None, key: str) -> TokenFile:

@@ -99,10 +99,24 @@ def test_the_command_takes_the_trunks_config_and_leaves_nothing_after_bad_input(
     before = snapshot(trunk)
     refused = gacc_forked("train", "checkpoint.branch_from=trunk", "run.dir=new/branch", cwd=tmp_path)
     assert refused.status == 2 and not (tmp_path / "new").exists()
-    for inside in (trunk, trunk / "checkpoints/more"):
+    for inside in (trunk, trunk / "inner"):
         line = [*line_recipe(tmp_path / f"for {inside.name}"), f"run.dir={inside}"]
         result = gacc_here(*line, f"checkpoint.branch_from={trunk}/checkpoints/step-2")
         assert result.status == 2 and "a branch never writes in its trunk" in result.err
+    sweep = ["train", "-m", "checkpoint.branch_from=trunk,trunk/checkpoints/step-2", "train.steps=3"]
+    assert "never writes in its trunk" in gacc_forked(*sweep, "run.dir=trunk", cwd=tmp_path).err
+    assert gacc_forked(*sweep, "run.dir=swept", cwd=tmp_path).status == 0
+    assert metrics(tmp_path / "swept/1")[0]["step"] == 3
+    (mine := tmp_path / "used/pretrained/model.safetensors").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    refused = gacc_forked("train", "checkpoint.branch_from=trunk", "run.dir=used", "train.steps=3", cwd=tmp_path)
+    assert refused.status == 2 and "used/pretrained exists" in refused.err
+    assert [path for path in (tmp_path / "used").rglob("*") if path.is_file()] == [mine]
+    for named, note in ((trunk, "after update 2, so train.steps=2 leaves 0"), (trunk / "x", "no checkpoint yet")):
+        assert (
+            note
+            in gacc_here("plan", "--from", trunk / "config.yaml", "run.dir=null", f"checkpoint.branch_from={named}").out
+        )
     done = gacc_forked("train", "checkpoint.branch_from=trunk", "train.steps=3", cwd=tmp_path)
     assert done.status == 0 and f"{trunk}/checkpoints/step-2, from update 2" in done.out
     (branch,) = (tmp_path / "runs").iterdir()

@@ -10,7 +10,7 @@ from gacc.launcher.errors import BadSample, InputError
 from gacc.recipes.text import token_files
 from tests import ranks
 from tests.launcher.checkpoint.runs import go, go_each, names, saved
-from tests.recipes.text.corpora import TEXT, corpus
+from tests.recipes.text.corpora import TEXT, corpus, text_of
 from tests.recipes.text.token_writers import llmc, megatron, nanogpt, npy
 
 IDS = np.frombuffer(TEXT.encode(), np.uint8)
@@ -75,6 +75,11 @@ def test_every_window_is_that_of_the_text_also_in_a_worker(tmp_path, style):
     assert len(corpus(text, style, eval_path=folder).sequences("eval")) == {"causal": 6, "masked": 7}[style]
 
 
+def test_text_with_control_characters_is_still_text(tmp_path):
+    (path := tmp_path / "log.bin").write_text(text := "\x1b[31mred\x1b[0m and plain\n" * 9)
+    assert text_of(path) == text.rstrip("\n") + "\n"
+
+
 def cut(path, count):
     os.truncate(path, path.stat().st_size - count)
     return path
@@ -109,6 +114,8 @@ BAD = {
     "the id 4000000000": (lambda at: npy(at, [4_000_000_000, *IDS.tolist()]), {}),
     "data.tokenizer must name the tokenizer": (lambda at: nanogpt(at, IDS), {"tokenizer": None}),
     "both token files.*input.txt": (lambda at: beside(nanogpt(at, IDS), "input.txt", b"text").parent, {}),
+    "both token files.*big.py": (lambda at: beside(npy(at, IDS[:20]), "big.py", b"print()" * 9).parent, {}),
+    "the id 300, beyond": (lambda at: nanogpt(at, [300] * 99), {}),
     "is compressed": (lambda at: beside(at.with_suffix(".bin.gz"), "a.bin.gz", gzip.compress(b"12")), {}),
     "token_dtype is for files of tokens": (lambda at: beside(at, "a", TEXT.encode()), {"token_dtype": "uint16"}),
     "text_field is for files of text": (lambda at: nanogpt(at, IDS), {"text_field": "content"}),
