@@ -17,8 +17,8 @@ def _horizon(weights: Sequence[int]) -> int:
 
 
 def block_size(weights: Sequence[int]) -> int:
-    """How many positions to work out at once, so that the run-up is at most half the work."""
-    return max(1024, _horizon(weights))
+    """How many positions to work out at once, so that neither the run-up nor each source's fixed cost dominates."""
+    return max(512 * len(weights), _horizon(weights))
 
 
 def counts_at(weights: Sequence[int], position: int) -> list[int]:

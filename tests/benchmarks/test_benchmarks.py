@@ -38,6 +38,13 @@ def test_the_comparisons_run_and_their_trainers_agree():
     assert "FSDP2, resharded, default allocator: " in out and "FSDP2, resharded, pages kept: " in out
 
 
+def test_the_pretraining_benchmarks_run():
+    out = run(
+        sys.executable, "-m", "benchmarks", "muon_loss", "token_files", "--tiny", "--turns", 1, "--text", "README.md"
+    )
+    assert "| muon, lr 0.0005 | " in out and "| 100 GB | " in out
+
+
 def test_the_comparison_with_trl_runs_and_its_trainers_agree():
     out = run(sys.executable, "-m", "benchmarks", "sft", "--tiny", "--turns", 1, "--only", "lora")
     assert "| TRL padding-free | " in out
