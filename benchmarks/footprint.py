@@ -29,9 +29,12 @@ def _on_alias(collective: Callable[..., Pending]) -> Callable[..., Pending]:
     The profiler misses a free on gloo's worker thread, which at random is the last to let go of a buffer.
     """
 
-    def call(group: Group, tensor: Tensor, *more: int) -> Pending:
-        memory = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
-        return Pending([collective(group, torch.frombuffer(memory, dtype=tensor.dtype), *more)], tensor)
+    def alias(tensor: Tensor) -> Tensor:
+        return torch.frombuffer((ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype)
+
+    def call(group: Group, tensor: Tensor, *more: object) -> Pending:
+        arguments = (alias(x) if isinstance(x, Tensor) and x.numel() else x for x in (tensor, *more))
+        return Pending([collective(group, *arguments)], tensor)
 
     return call
 
@@ -64,5 +67,6 @@ def _measure(config: Config, world: World) -> tuple[int, int]:
 
 def measure(_: Config, world: World, configs: Sequence[Config]) -> list[tuple[int, int]]:
     """For each config's second update: the most tensor bytes on any rank, and the bytes that all the ranks sent."""
-    with mock.patch.multiple(Group, all_reduce=_on_alias(Group.all_reduce), broadcast=_on_alias(Group.broadcast)):
+    aliased = {name: _on_alias(getattr(Group, name)) for name in ("all_reduce", "broadcast", "all_to_all")}
+    with mock.patch.multiple(Group, **aliased):
         return [_measure(config, world) for config in configs]
