@@ -33,7 +33,7 @@ class Formulas:
         self._options, self._specs = options, specs
         self._moments: dict[tuple[str, int], Tensor] = {}
         self.noise: dict[str, float] = {}
-        """How far a matrix's last change moves when Muon iterates in the run's precision, and not in float64."""
+        """How far a matrix's last change moves when Muon iterates in `ns_dtype`, and not in float64."""
 
     def _average(self, name: str, order: int, keep: float, new: Tensor) -> Tensor:
         moment = new + keep * self._moments.get((name, order), torch.zeros(())).double()
@@ -68,8 +68,7 @@ class Formulas:
     def _orthogonal(self, name: str, options: schema.Muon, g: Tensor, lr: float) -> Tensor:
         spec, keep = self._specs[name], options.momentum
         matrix = ((1 - keep) * g + keep * self._average(name, 1, keep, (1 - keep) * g)).view(spec.shape)
-        is_low = any(x.dtype != torch.float32 for x in self._specs.values() if self._is_for_muon(x.name, options))
-        dtype = torch.bfloat16 if {"bf16": True, "fp32": False, "auto": is_low}[options.ns_dtype] else torch.float32
+        dtype = torch.bfloat16 if options.ns_dtype == "bf16" else torch.float32
         exact, rounded = (_newton_schulz(x, options.ns_steps) for x in (matrix, matrix.to(dtype)))
         size = 0.2 * math.sqrt(max(spec.shape))
         self.noise[name] = lr * size * float((rounded - exact).norm())

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gacc.launcher.build.sizes import asked_ranks, mesh_axes
 from gacc.launcher.config.checks import check_ranks
-from gacc.launcher.config.schema import Config
+from gacc.launcher.config.schema import Config, Muon
 
 CPU_RANKS = 4
 MICRO_BATCHES = 3
@@ -78,4 +78,7 @@ def shrink(config: Config, gpus: int, most_ranks: int | None = None) -> Shrunk:
         "data.workers": 0,
         "run.dir": None,
     }
+    if isinstance(config.optimizer, Muon) and config.optimizer.ns_dtype == "auto":  # bf16's noise would hide faults.
+        small["optimizer.ns_dtype"] = "fp32"
+        changes.append("optimizer.ns_dtype auto -> fp32 (name bf16 to check that)")
     return Shrunk(config.override(small), changes)

@@ -18,6 +18,7 @@ SOUND = {
     "sgd": RULES | {"optimizer": "sgd", "optimizer.momentum": 0.9, "optimizer.weight_decay": 0.1},
     **{f"muon, stage {stage}": MUON | RULES | {"sharding.stage": stage} for stage in (0, 3)},
     "muon in bf16": MUON | {"precision": "bf16", "optimizer.adamw": ["down"], "optimizer.ns_steps": 3},
+    "muon that iterates in bf16": MUON | {"precision": "bf16", "optimizer.ns_dtype": "bf16"},
     "muon in a pipeline": MUON | {"pipeline.stages": 2},
     "no ratio without decay": LAMB | RULES | {"optimizer.always_adapt": False},
     "bf16": LAMB | {"precision": "bf16", "optimizer.master_param_norm": False},
