@@ -61,7 +61,7 @@ class Alone:
 
 
 class Ranks(NamedTuple):
-    """Where the pieces are."""
+    """The ranks that hold pieces of the tensors, and the runs that each holds."""
 
     runs: Runs
     shards: Peers = Alone()
@@ -98,6 +98,8 @@ class _UnderWay(NamedTuple):
 
 
 class WholeTensors:
+    """Takes tensors from their pieces to one owner each, and the results back."""
+
     def __init__(
         self, costs: Mapping[TensorSpec, float], pieces: Sequence[Piece], ranks: Ranks, device: torch.device
     ) -> None:
@@ -136,8 +138,10 @@ class WholeTensors:
         for number in range(1, len(parts) + 1):
             coming.extend(self._send(part, dtype, read) for part in parts[number : number + 1])
             going.append(self._work(coming.popleft(), work))
-            while len(going) > (number < len(parts)):
+            if len(going) > 1:
                 self._finish(going.popleft(), write)
+        if going:
+            self._finish(going.popleft(), write)
 
     def _part(self, round: Round) -> _Part:
         runs, shards, replicas = self._ranks

@@ -139,8 +139,8 @@ def _notes(config: Any, command: str, given: Set[str]) -> Iterator[str]:
         yield "only the held-out share of data.path is scored. data.eval_path scores all."
     for path in named_paths(data) if command == "submit" else ():
         # Not an error: an earlier job or `slurm.setup` may put it there, or only the nodes may see it.
-        is_here = any(map(os.path.exists, (path, f"{path}.idx"))) or any(glob.iglob(path, recursive=True))  # noqa: PTH207
-        if not (path.startswith("hf:") or is_here):
+        is_named = path.startswith("hf:") or any(map(os.path.exists, (path, f"{path}.idx")))
+        if not (is_named or any(glob.iglob(path, recursive=True))):  # noqa: PTH207
             yield f"warning: {path} is not on this machine. The job fails unless it sees it."
 
 

@@ -72,6 +72,6 @@ def _copy(source: Path, target: Path) -> None:
 def _copy_assets(trunk: Path | None, run: Path) -> None:
     for name in _ASSETS:
         run_folder.remove(run / name)
-        for path in (trunk / name, *(trunk / name).rglob("*")) if trunk else ():
-            if trunk and path.is_file():
+        if trunk is not None:
+            for path in filter(Path.is_file, (trunk / name, *(trunk / name).rglob("*"))):
                 _copy(path, run / path.relative_to(trunk))

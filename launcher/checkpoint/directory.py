@@ -110,7 +110,7 @@ def _named_by(path: Path) -> list[Path]:
 
 
 def newest_manifest(*paths: str | None) -> Manifest | None:
-    """That of the first of some checkpoints or run folders which has one. The parts are not checked."""
+    """The newest readable manifest in the first checkpoint or run folder that has one. No part is checked."""
     for folder in (folder for path in paths if path for folder in _named_by(Path(path))):
         with contextlib.suppress(Damaged):
             return manifests.read(folder)

@@ -1,10 +1,8 @@
 """A data set of named sources with weights. Each source has its own epochs, and its own evaluation loss."""
 
 import functools
-import itertools
 import logging
 import math
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ import numpy as np
 
 from gacc.launcher.config.nodes import check_weights
 from gacc.launcher.data import interleave, order
+from gacc.launcher.data.chained import Chained
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import text
 
@@ -38,8 +37,8 @@ class _Entry(NamedTuple):
     """The samples that it gave before the present weights began."""
 
 
-class Mix(Sequence[Any]):
-    """As a sequence, the sources one after another in order of name. `draw` interleaves them."""
+class Mix(Chained):
+    """A data set of named sources with weights. Its indices run through them by name, and `draw` interleaves them."""
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self.sources = {
@@ -49,11 +48,11 @@ class Mix(Sequence[Any]):
         check_weights("The mix", {name: source.weight for name, source in self.sources.items()})
         if empty := [name for name, source in self.sources.items() if not len(source.samples)]:
             raise InputError(f"The source {empty[0]} of the mix has no samples. Give it some, or leave it out.")
-        self._firsts = [0, *itertools.accumulate(len(source.samples) for source in self.sources.values())]
-        self._parts = [source.samples for source in self.sources.values()]
+        super().__init__(source.samples for source in self.sources.values())
         # As decimals, so that 0.8 and 0.2 are exactly 4 and 1.
         weights = {name: Fraction(str(source.weight)) for name, source in self.sources.items()}
-        self.shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
+        total = sum(weights.values())
+        self.shares = {name: weight / total for name, weight in weights.items()}
         whole = math.lcm(*(share.denominator for share in self.shares.values()))
         self._since = 0
         self._entries = tuple(
@@ -61,21 +60,13 @@ class Mix(Sequence[Any]):
             for name, source in self.sources.items()
         )
 
-    def __len__(self) -> int:
-        return self._firsts[-1]
-
-    def __getitem__(self, index: Any) -> Any:
-        index = range(len(self))[index]
-        which = bisect_right(self._firsts, index) - 1
-        return self._parts[which][index - self._firsts[which]]
-
     def __str__(self) -> str:
         return ", ".join(f"{name} {float(share):.12g}" for name, share in self.shares.items())
 
     def draw(self, seed: int, shuffle: bool, start: int, count: int) -> order.Draws:
         """The indices and seeds of `count` samples of the endless stream, from `start` on."""
         entries = self._entries[: len(self.sources)]
-        block = functools.partial(_block, entries, tuple(self._firsts), seed, shuffle)
+        block = functools.partial(_block, entries, self._firsts, seed, shuffle)
         size = interleave.block_size([entry.weight for entry in entries])
         return order.from_blocks(block, size, max(start - self._since, 0), count)
 

@@ -126,7 +126,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
 
 
 def _branch_notes(config: schema.Config, start: Manifest | None) -> Iterator[str]:
-    """Notes, not errors: the trunk may be a job that has yet to run."""
+    """Where a branch starts. A missing trunk is no error, since it may be a job that has yet to run."""
     if named := config.checkpoint.branch_from:
         if start is None:
             yield f"checkpoint.branch_from={named} holds no checkpoint yet. The run fails unless it finds one."

@@ -1,15 +1,14 @@
 """The samples of a split, as views of a `Store`. None needs a table that grows with the corpus."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gacc.launcher.data import order
+from gacc.launcher.data.chained import Chained
 from gacc.recipes.text.store import Store
 from gacc.recipes.text.token_files import TokenFiles
 
@@ -19,20 +18,12 @@ MAX_HELD_OUT = 1024
 Tokens = NDArray[np.int64]
 
 
-class ChainedRanges:
+class ChainedRanges(Chained):
     """Several ranges, indexed as one sequence."""
 
     def __init__(self, ranges: Sequence[range]) -> None:
         self.ranges = [span for span in ranges if span]
-        self._firsts = [0, *accumulate(map(len, self.ranges))]
-
-    def __len__(self) -> int:
-        return self._firsts[-1]
-
-    def __getitem__(self, index: int) -> int:
-        index = range(len(self))[index]
-        which = bisect_right(self._firsts, index) - 1
-        return self.ranges[which][index - self._firsts[which]]
+        super().__init__(self.ranges)
 
 
 def hold_out(rows: int, jitter: bool = False) -> dict[str, list[range]]:
