@@ -26,6 +26,10 @@ class Progress:
     """The step that `scores` is from."""
     scores: dict[str, float | None] = field(default_factory=dict)
     best: float | None = None
-    """The lowest `eval_loss` so far."""
+    """The best `eval.metric` so far."""
+    waited: int = 0
+    """Evaluations since the best one."""
+    stopped: str | None = None
+    """Why the run ended before its last update, for good: `eval.patience`, or a callback's reason."""
     scored_from: int = 0
     """The first step that is scored on the present evaluation data."""

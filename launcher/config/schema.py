@@ -119,6 +119,10 @@ class Sgd(Optimizer):
     weight_decay: Rate = key(0.0, "L2 penalty added to the gradient")
 
 
+class Ema(Node):
+    decay: Fraction | None = key(None, "Keep a moving average of the weights, with this decay an update; null is off")
+
+
 class Schedule(Slot):
     pass
 
@@ -275,7 +279,7 @@ class Checkpoint(Node):
     every: Count | None = key(None, "Updates between checkpoints; a run always ends with one")
     every_minutes: Positive | None = key(30.0, "The longest time between checkpoints")
     keep: Count | None = key(2, "How many of the newest to keep; null keeps all")
-    keep_best: bool = key(False, "Also save and keep the one with the lowest `eval_loss`")
+    keep_best: bool = key(False, "Also save and keep the one with the best `eval.metric`")
     staging_mb: Annotated[float, Field(ge=0, le=1e12)] | Auto = key(
         "auto",
         "MiB that a rank copies to save in the background; `auto`: 64 on CPU, its part of half the node's on GPUs",
@@ -291,6 +295,11 @@ class Checkpoint(Node):
 
 class Eval(Node):
     every: Count | None = key(None, "Updates between evaluations; a run always ends with one")
+    metric: Annotated[str, Field(min_length=1)] = key(
+        "eval_loss", "The field of an eval row that `checkpoint.keep_best`, `patience` and `gacc export --best` follow"
+    )
+    mode: Literal["min", "max"] = key("min", "Whether the best `metric` is the lowest or the highest")
+    patience: Count | None = key(None, "End the run after this many evaluations in a row with no new best")
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=256)] = key(
         [], "Texts that are continued greedily at each evaluation, into `samples.jsonl`"
     )
@@ -326,6 +335,7 @@ class Config(Node):
     optimizer: Optimizer = AdamW()
     schedule: Schedule = Constant()
     clip: Clip = Clip()
+    ema: Ema = Ema()
     bucket: Bucket = Bucket()
     scaler: Scaler = AutoScaler()
     sharding: Sharding = Sharding()
@@ -339,6 +349,7 @@ class Config(Node):
     eval: Eval = Eval()
     log: Log = Log()
     logger: Slot | None = None
+    callbacks: dict[str, Slot] | None = key(None, "Named classes whose hooks are called as the run goes on")
     profile: Profile = Profile()
 
     def override(self, values: Mapping[str, Any]) -> "Config":
