@@ -1,9 +1,13 @@
 """What gacc needs to know about the thing that it trains."""
 
+import inspect
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeGuard
 
 from torch import Tensor, nn
+
+from gacc.launcher.errors import InputError
 
 Batch = dict[str, Tensor]
 Split = Literal["train", "eval"]
@@ -23,6 +27,8 @@ class Task(Protocol):
         length(sample) -> int: its tokens, so that ranks and micro-batches get equal work.
         blocks(model) -> list[nn.Module]: the modules to shard, compile or recompute.
         metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
+        predict(model, batch) -> dict[str, Tensor] and score(outputs) -> dict[str, float]: one row a sample, and
+            numbers from all the rows of an evaluation.
         fingerprint() -> str: identifies the data, so that a resume on other data is refused.
         eval_fingerprint() -> str: identifies the evaluation data, so that scores of other data are not compared.
         signature() -> dict[str, str]: settings that the weights are useless without, so that others are refused.
@@ -57,6 +63,21 @@ def has_method(owner: Any, name: str) -> TypeGuard[Any]:
     """Whether `owner` has an optional method. An attribute of that name, such as `self.tokens`, does not count."""
     found = getattr(owner, name, None)
     return callable(found) and not isinstance(found, nn.Module)
+
+
+def takes(owner: Any, name: str, arguments: int) -> bool:
+    """Whether `owner` has a method that can be called with that many arguments."""
+    try:
+        return has_method(owner, name) and bool(inspect.signature(getattr(owner, name)).bind(*range(arguments)))
+    except TypeError:
+        return False
+
+
+def as_number(value: Any, what: str) -> float:
+    """A user's number, which may be NumPy's or a tensor of one element."""
+    if math.prod(shape := tuple(getattr(value, "shape", ()))) != 1 or not hasattr(value, "__float__"):
+        raise InputError(f"{what} is {f'of shape {shape}' if shape else f'a {type(value).__name__}'}, not one number.")
+    return float(value.item() if hasattr(value, "item") else value)
 
 
 def pads(task: Any) -> bool:

@@ -78,7 +78,7 @@ class Saver:
 
     def _save(self, manifest: Manifest, contents: parts.Contents) -> None:
         try:
-            written = self._collect((manifest, self._write(manifest.progress.step, contents)))
+            written = self._world.collect((manifest, self._write(manifest.progress.step, contents)))
             failure = self._commit(manifest, written) if self._world.rank == 0 else None
             self._failure = self._world.broadcast_object(failure)
         except Exception as error:
@@ -92,12 +92,6 @@ class Saver:
             return f"rank {self._world.rank}: {error.strerror}"
         finally:
             contents.values.close()
-
-    def _collect(self, own: Written) -> list[Written]:
-        written = [own] * self._world.size
-        if self._world.size > 1:
-            dist.gather_object(own, written if self._world.rank == 0 else None, dst=0, group=self._world.host)
-        return written
 
     def _commit(self, manifest: Manifest, written: list[Written]) -> str | None:
         """Joins the ranks' parts into a checkpoint, and prunes. Returns what went wrong, if anything."""

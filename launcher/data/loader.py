@@ -123,9 +123,9 @@ class BatchLoader(Dataset[list[MicroBatch]]):
         """The micro-batches of each update without end, after the first `position` samples."""
         return self._load((start, self.batch_size) for start in itertools.count(position, self.batch_size))
 
-    def once(self) -> Iterator[list[MicroBatch]]:
-        """The micro-batches of one pass over the samples."""
-        length, size = len(self.samples), self.batch_size
+    def once(self, most: int | None = None) -> Iterator[list[MicroBatch]]:
+        """The micro-batches of one pass over the samples, or over the first `most`."""
+        length, size = min(len(self.samples), most or len(self.samples)), self.batch_size
         return self._load((start, min(size, length - start)) for start in range(0, length, size))
 
     def _load(self, spans: Iterable[tuple[int, int]]) -> Iterator[list[MicroBatch]]:

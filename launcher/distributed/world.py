@@ -32,6 +32,13 @@ class World:
         dist.all_gather_object(values, value, group=self.host)
         return values
 
+    def collect(self, value: T) -> list[T]:
+        """Every rank's `value` on rank 0, in rank order. The others get nothing."""
+        values = [value] * (self.size if self.rank == 0 else 0)
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.host)
+        return values
+
     def broadcast_object(self, value: T) -> T:
         """Returns rank 0's `value` on every rank."""
         box = [value]

@@ -22,71 +22,105 @@ from gacc.launcher.io import run_folder
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.report.records import Outcome
 from gacc.launcher.task import has_method
-from gacc.launcher.training import sampling
+from gacc.launcher.training import predictions, sampling
 from gacc.launcher.training.guards.start import compare_metrics
 
+Scores = dict[str, float | None]
 
-@torch.no_grad()
-def evaluate(job: Job, guarded: bool = False) -> dict[str, float | None]:
-    """Scores the model on the evaluation data. With `guarded`, it also warns of a metric that is no sum."""
-    loader = job.state.eval
-    assert loader is not None
+
+def evaluate(job: Job, guarded: bool = False, most: int | None = None) -> Scores:
+    """The fields of an eval row. With `guarded`, it also warns of a metric that is no sum.
+
+    With `most`, it is a trial on that many samples of each source, in which the task's `score` may fail.
+    """
     job.state.synchronize()
-    try:
-        with evaluating(job.root):
-            samples = loader.samples
-            means = _of_sources(job, loader, samples) if isinstance(samples, Mix) else _means(*_sums(job, loader))
-            if guarded and has_method(job.root.task, "metrics"):
-                compare_metrics(loader, job.runner, job.world)
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-        raise InputError(
-            "The task takes a gradient during evaluation, which runs under torch.no_grad(). "
-            "Put that part of `loss` or `metrics` under `with torch.enable_grad():`."
-        ) from None
-    if getattr(job.root.task, "perplexity", False) is True and (loss := means["eval_loss"]) is not None:
-        means["perplexity"] = math.inf if loss > 700 else math.exp(loss)
-    return means
+    return _Evaluation(job, most).scores(guarded)
 
 
-def _sums(job: Job, loader: BatchLoader) -> tuple[Counter[str], int]:
-    """The sum of each score over all ranks, and the number of loss terms."""
-    sums: dict[str, Tensor] = {}
-    terms, fault = 0, None
-    for micro_batches in loader.once():
-        for micro_batch in micro_batches:
-            watchdog.beat()
-            seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.world.device)
-            scores, fault = job.runner.evaluate(micro_batch), fault or micro_batch.fault
-            terms += micro_batch.terms if scores else 0
-            for name, value in scores.items():
-                sums[name] = value.double() + sums.get(name, 0.0)
-    totals: Counter[str] = Counter()
-    gathered = job.world.gather((terms, {name: value.item() for name, value in sums.items()}, fault))
-    raise_fault(fault for *_, fault in gathered)
-    for _, part, _ in gathered:
-        totals.update(part)
-    return totals, sum(own for own, *_ in gathered)
+class _Evaluation:
+    """One pass over the evaluation data, with the weights that the model has now."""
+
+    def __init__(self, job: Job, most: int | None) -> None:
+        assert job.state.eval is not None
+        self._job, self._loader, self._most = job, job.state.eval, most
+        self._predicts = predictions.are_scored(job.root.task)
+        self._rows: list[predictions.Rows] = []
+
+    @torch.no_grad()
+    def scores(self, guarded: bool = False) -> Scores:
+        job, loader, samples = self._job, self._loader, self._loader.samples
+        try:
+            with evaluating(job.root):
+                means = self._of_sources(samples) if isinstance(samples, Mix) else _means(*self._sums(loader))
+                if guarded and has_method(job.root.task, "metrics"):
+                    compare_metrics(loader, job.runner, job.world)
+        except RuntimeError as error:
+            if "does not require grad" not in str(error):
+                raise
+            raise InputError(
+                "The task takes a gradient during evaluation, which runs under torch.no_grad(). "
+                "Put that part of `loss` or `metrics` under `with torch.enable_grad():`."
+            ) from None
+        if getattr(job.root.task, "perplexity", False) is True and (loss := means["eval_loss"]) is not None:
+            means["perplexity"] = math.inf if loss > 700 else math.exp(loss)
+        return means | self._task_scores(means) if self._predicts else means
+
+    def _sums(self, loader: BatchLoader, first: int = 0) -> tuple[Counter[str], int]:
+        """The sum of each score over all ranks, and the number of loss terms. Rows are numbered from `first`."""
+        job = self._job
+        sums: dict[str, Tensor] = {}
+        terms, fault = 0, None
+        for micro_batches in loader.once(self._most):
+            for micro_batch in micro_batches:
+                watchdog.beat()
+                seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.world.device)
+                scores, fault = job.runner.evaluate(micro_batch), fault or micro_batch.fault
+                terms += micro_batch.terms if scores else 0
+                for name, value in scores.items():
+                    sums[name] = value.double() + sums.get(name, 0.0)
+                if self._predicts and micro_batch.batch is not None:
+                    outputs = job.runner.call(micro_batch.batch, "predict")
+                    if scores:  # Neither a filler nor an earlier pipeline stage.
+                        self._rows.append(predictions.checked(outputs, [first + i for i in micro_batch.indices]))
+        totals: Counter[str] = Counter()
+        gathered = job.world.gather((terms, {name: value.item() for name, value in sums.items()}, fault))
+        raise_fault(fault for *_, fault in gathered)
+        for _, part, _ in gathered:
+            totals.update(part)
+        return totals, sum(own for own, *_ in gathered)
+
+    def _of_sources(self, mix: Mix) -> Scores:
+        """The scores that samples drawn by the mix's weights would have, and the loss of each source with a name."""
+        weighted: defaultdict[str, float] = defaultdict(float)
+        count, first, losses = 0.0, 0, {}
+        for name, source in mix.sources.items():
+            totals, terms = self._sums(replace(self._loader, samples=source.samples), first)
+            first += len(source.samples)
+            if name:
+                losses[f"eval_loss/{name}"] = _means(totals, terms).get("eval_loss")
+            if factor := float(mix.shares[name] / len(source.samples)):
+                count += factor * terms
+                for score, total in totals.items():
+                    weighted[score] += factor * total
+        return _means(weighted, count) | losses
+
+    def _task_scores(self, taken: Scores) -> dict[str, float]:
+        """Has rank 0 score the rows of all the ranks."""
+        job, scores = self._job, {}
+        parts = job.world.collect([predictions.in_order(self._rows)] if self._rows else [])
+        if job.world.rank == 0:
+            seed_generators(order.seed_of(job.config.seed))
+            try:
+                scores = predictions.score(job.root.task, [rows for own in parts for rows in own], taken)
+            except Exception as error:
+                # A few rows may lack what a score needs, such as both classes.
+                if self._most is None or isinstance(error, InputError):
+                    raise
+        return job.world.broadcast_object(scores)
 
 
-def _means(totals: Mapping[str, float], count: float) -> dict[str, float | None]:
+def _means(totals: Mapping[str, float], count: float) -> Scores:
     return {name: total / count if count else None for name, total in totals.items()}
-
-
-def _of_sources(job: Job, loader: BatchLoader, mix: Mix) -> dict[str, float | None]:
-    """The scores that samples drawn by the mix's weights would have, and the loss of each source with a name."""
-    weighted: defaultdict[str, float] = defaultdict(float)
-    count, losses = 0.0, {}
-    for name, source in mix.sources.items():
-        totals, terms = _sums(job, replace(loader, samples=source.samples))
-        if name:
-            losses[f"eval_loss/{name}"] = _means(totals, terms).get("eval_loss")
-        if factor := float(mix.shares[name] / len(source.samples)):
-            count += factor * terms
-            for score, total in totals.items():
-                weighted[score] += factor * total
-    return _means(weighted, count) | losses
 
 
 def score(config: Config, world: World) -> Outcome:

@@ -1,0 +1,70 @@
+"""A task's `predict` and `score`: metrics that need all the evaluation rows at once, such as AUC or a median."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gacc.launcher.errors import InputError
+from gacc.launcher.task import as_number, takes
+
+
+class Rows(NamedTuple):
+    """What `predict` gave for one micro-batch."""
+
+    indices: Sequence[int]
+    columns: dict[str, Tensor]
+
+
+def are_scored(task: Any) -> bool:
+    """Whether a task has both methods. A helper of its own may have either name, with other arguments."""
+    return takes(task, "score", 1) and takes(task, "predict", 2)
+
+
+def checked(outputs: object, indices: Sequence[int]) -> Rows:
+    """One micro-batch's outputs as copies on the CPU, with low-precision numbers in fp32."""
+    if not isinstance(outputs, Mapping) or not outputs:
+        found = "an empty dict" if isinstance(outputs, Mapping) else type(outputs).__name__
+        raise InputError(f"The task's predict returned {found}. Return a dict of tensors, with one row a sample.")
+    columns = {}
+    for name, column in outputs.items():
+        if not isinstance(column, Tensor):
+            raise InputError(f"The task's predict returned a {type(column).__name__} for {name}. Return a tensor.")
+        if column.shape[:1] != (len(indices),):
+            found = f"{len(column)} rows" if column.dim() else "one number"
+            raise InputError(
+                f"The task's predict returned {found} for {name}, and the batch has {len(indices)} samples. "
+                "Return one row a sample."
+            )
+        is_low = column.is_floating_point() and column.itemsize < 4
+        columns[name] = column.detach().to("cpu", torch.float32 if is_low else column.dtype, copy=True)
+    return Rows(indices, columns)
+
+
+def in_order(parts: Sequence[Rows]) -> Rows:
+    """Joins micro-batches, and sorts their rows by the samples' indices."""
+    first = parts[0].columns
+    for _, columns in parts:
+        if odd := first.keys() ^ columns.keys():
+            raise InputError(f"The task's predict returns {min(odd)} for only some batches. Return it for all.")
+        for name, column in columns.items():
+            if column.shape[1:] != first[name].shape[1:]:
+                raise InputError(
+                    f"The task's predict gives {name} rows of the shape {tuple(first[name].shape[1:])} in one batch "
+                    f"and {tuple(column.shape[1:])} in another. Pad them to one size, or reduce each to a number."
+                )
+    indices, places = torch.tensor(list(itertools.chain(*(part.indices for part in parts)))).sort(stable=True)
+    return Rows(indices.tolist(), {name: torch.cat([part.columns[name] for part in parts])[places] for name in first})
+
+
+def score(task: Any, parts: Sequence[Rows], taken: Iterable[str]) -> dict[str, float]:
+    """The task's scores, as fields of an eval row that has the fields `taken` already."""
+    scores = task.score(in_order(parts).columns)
+    if not isinstance(scores, Mapping):
+        raise InputError(f"The task's score returned a {type(scores).__name__}. Return a dict of numbers, by name.")
+    fields = {f"eval_{name}": as_number(value, f"The task's score {name}") for name, value in scores.items()}
+    if clash := min(fields.keys() & taken, default=None):
+        raise InputError(f"The task's score {clash.removeprefix('eval_')} would replace {clash}. Give it another name.")
+    return fields
