@@ -15,7 +15,7 @@ from benchmarks.ours import Gacc, gacc
 from benchmarks.teams import Step, compare
 from benchmarks.workload import Workload
 from gacc.launcher.checkpoint.save import Saver
-from gacc.launcher.config.schema import Checkpoint
+from gacc.launcher.config.schema import Checkpoint, Eval
 from gacc.launcher.distributed.world import World
 
 STAGING = {"copying it all": 1e6, "with the default for CPUs": "auto"}
@@ -25,7 +25,7 @@ def saving(trainer: Gacc, folder: Path, world: World) -> Step:
     """Each call trains, saves both ways, and notes the times in a file."""
     running = trainer(world)
     state = running.job.state
-    savers = [Saver(state, folder / name, Checkpoint(staging_mb=mb, keep=1)) for name, mb in STAGING.items()]
+    savers = [Saver(state, folder / name, Checkpoint(staging_mb=mb, keep=1), Eval()) for name, mb in STAGING.items()]
 
     def blocking(sync: bool) -> None:
         with (folder / f"rank-{world.rank}.pt").open("wb") as file:

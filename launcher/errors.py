@@ -17,5 +17,11 @@ class BadSample(InputError):
     """A fault in the data that shows only when a sample is read. The run saves, and then every rank raises it."""
 
 
+class Interrupted(GaccError):
+    """A signal stopped a run that `gacc.launcher.train` had started. It has been saved, and can be resumed."""
+
+    status = 75
+
+
 class Answered(Exception):
     """Ends a command, with status 0, whose command line only asked a question."""

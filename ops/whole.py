@@ -28,6 +28,8 @@ ROUND = 1 << 23
 
 Visit = Callable[[Sequence[Piece], Tensor], None]
 """Takes some pieces, and a vector that has their elements one after another."""
+Work = Callable[..., Tensor]
+"""Takes the specs of a batch of tensors, then each of their values as [count, *shape], and returns that shape."""
 
 
 class Transfer(Protocol):
@@ -94,6 +96,7 @@ class _UnderWay(NamedTuple):
     values: dict[int, Tensor]
     """The elements of the part's pieces, by replica."""
     runs: Tensor
+    """The owned tensors' runs."""
     transfer: Transfer
 
 
@@ -111,14 +114,19 @@ class WholeTensors:
         self.owners = assign(here, ranks.runs, ranks.shards.size, ranks.replicas.size)
         self._planned: tuple[Set[str], list[_Part]] = frozenset(), []
 
+    def owned(self) -> list[TensorSpec]:
+        """The tensors that this rank works on, the same in every update."""
+        here = Owner(self._ranks.replicas.rank, self._ranks.shards.rank)
+        return [tensor for tensor, owner in self.owners.items() if owner == here]
+
     def rounds(self, used: Set[str]) -> list[Round]:
         return in_rounds({tensor: owner for tensor, owner in self.owners.items() if tensor.name in used}, ROUND)
 
-    def elements_sent(self) -> int:
+    def elements_sent(self, reads: int = 1) -> int:
         """How many elements all the ranks together send when every tensor is used."""
         runs, copies = self._ranks.runs, self._ranks.replicas.size - 1
         return sum(
-            copies * tensor.numel + 2 * sum(run.length for run in runs[tensor.name] if run.rank != owner.rank)
+            copies * tensor.numel + (reads + 1) * sum(x.length for x in runs[tensor.name] if x.rank != owner.rank)
             for tensor, owner in self.owners.items()
         )
 
@@ -130,13 +138,18 @@ class WholeTensors:
         `read` fills a vector for some pieces. `work` takes whole tensors [count, *shape], and returns that shape.
         `write` gets the results for the same pieces. Each piece of this rank is read and written once.
         """
+        self.apply(used, dtype, [read], lambda _, batch: work(batch), write)
+
+    def apply(self, used: Set[str], dtype: torch.dtype, reads: Sequence[Visit], work: Work, write: Visit) -> None:
+        """As `map`, for work that needs several values of each element, or to know which tensors it has."""
         if self._planned[0] != used:
             self._planned = used, list(map(self._part, self.rounds(used)))
         parts = self._planned[1]
-        coming = deque(self._send(part, dtype, read) for part in parts[:1])
+        sends = ([self._send(part, dtype, read) for read in reads] for part in parts)
+        coming = deque(itertools.islice(sends, 1))
         going: deque[_UnderWay] = deque()
-        for number in range(1, len(parts) + 1):
-            coming.extend(self._send(part, dtype, read) for part in parts[number : number + 1])
+        while coming:
+            coming.extend(itertools.islice(sends, 1))
             going.append(self._work(coming.popleft(), work))
             if len(going) > 1:
                 self._finish(going.popleft(), write)
@@ -169,20 +182,22 @@ class WholeTensors:
         runs = own.new_empty(sum(part.received))
         return _UnderWay(part, values, runs, self._ranks.shards.all_to_all(runs, own, part.received, part.sent))
 
-    def _work(self, arriving: _UnderWay, work: Callable[[Tensor], Tensor]) -> _UnderWay:
-        part, values, runs, transfer = arriving
-        transfer.wait()
-        split = runs.split(part.lengths) if part.lengths else ()
-        places, start = [split[index] for index in part.order], 0
+    def _work(self, arriving: Sequence[_UnderWay], work: Work) -> _UnderWay:
+        """Works on a round. The results go back in the buffers of its first value."""
+        (part, values, runs, _), start = arriving[0], 0
+        for each in arriving:
+            each.transfer.wait()
+        splits = [each.runs.split(part.lengths) if part.lengths else () for each in arriving]
         # The pipeline stages that share a tensor must get the same bits for it, so it is batched with no other.
         for _, alike in itertools.groupby(part.owned, lambda tensor: tensor.name if tensor.tied else tensor.shape):
             batch = list(alike)
-            own = places[start : start + sum(len(self._ranks.runs[tensor.name]) for tensor in batch)]
-            results = work(torch.cat(own).view(len(batch), *batch[0].shape)).reshape(-1)
-            torch._foreach_copy_(own, results.split([len(run) for run in own]))
-            start += len(own)
+            places = part.order[start : start + sum(len(self._ranks.runs[tensor.name]) for tensor in batch)]
+            inputs = [[split[place] for place in places] for split in splits]
+            results = work(batch, *(torch.cat(own).view(len(batch), *batch[0].shape) for own in inputs)).reshape(-1)
+            torch._foreach_copy_(inputs[0], results.split([part.lengths[place] for place in places]))
+            start += len(places)
         back = self._ranks.shards.all_to_all(values[self._ranks.replicas.rank], runs, part.sent, part.received)
-        return arriving._replace(transfer=back)
+        return arriving[0]._replace(transfer=back)
 
     def _finish(self, leaving: _UnderWay, write: Visit) -> None:
         leaving.transfer.wait()

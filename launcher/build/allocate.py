@@ -36,7 +36,8 @@ def drop_other_stages(setup: Setup, pipeline: PipelineLayout, stage: int) -> Non
 def require_memory(setup: Setup, optimizer: Optimizer) -> None:
     """Refuses a CPU rank whose masters, gradients and moments alone are more than its machine has."""
     count, stage = sum(tensor.numel for tensor in setup.tensors), setup.config.sharding.stage
-    needed = (4 * count + state_bytes(optimizer, setup.tensors)) // (setup.mesh.size("shard") if stage else 1)
+    kept = state_bytes(optimizer, setup.tensors, setup.config.ema)
+    needed = (4 * count + kept) // (setup.mesh.size("shard") if stage else 1)
     if setup.mesh.world.device.type == "cpu" and needed > (memory := psutil.virtual_memory().total):
         raise InputError(
             f"A rank's share of {count:,} parameters takes at least {needed / 1e9:,.0f} GB, and this machine has "

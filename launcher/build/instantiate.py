@@ -1,20 +1,22 @@
 """Building a user's task, model and strategies, and checking that they have what gacc needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
-from gacc.launcher.config import plugins
+from gacc.launcher.config import given, plugins
 from gacc.launcher.config.nodes import Slot
 from gacc.launcher.config.schema import Config, Lora
 from gacc.launcher.data import order
-from gacc.launcher.data.loader import seed_generators
+from gacc.launcher.data.fetching import seed_generators
+from gacc.launcher.data.stream import Stream
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
-from gacc.launcher.model import lora, meta, modes
+from gacc.launcher.model import borrowed, lora, meta, modes
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.task import Split, Task, has_method
 
@@ -59,7 +61,8 @@ def describe_model(task: Task, seed: int) -> nn.Module:
     seed_generators(seed % 2**32)
     try:
         with meta.deferring(meta.defers(task)):
-            model = modes.for_training(task.model)
+            build = partial(modes.for_training, task.model)
+            model = borrowed.build_or_copy(task, build) if task is given.current.get() else build()
     except (MemoryError, RuntimeError, ValueError) as error:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             fix = "" if meta.defers(task) else ", or give the task `initialise`, so that no rank builds it whole"
@@ -126,16 +129,31 @@ def _is_indexed(samples: object) -> bool:
     return hasattr(samples, "__len__") and index not in (None, Dataset.__getitem__)  # The base class's only raises.
 
 
-def dataset(task: Task, name: Split) -> Sequence[Any] | None:
-    samples = task.dataset(name)
+def _indexed(samples: Any, name: Split, alternative: str) -> Sequence[Any] | None:
     if samples is not None and not _is_indexed(samples):
         raise InputError(
-            f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i], with i from 0."
+            f"The task's dataset({name!r}) is a {type(samples).__name__}. It needs len() and [i], with i from 0"
+            f"{alternative}."
         )
     return samples if samples is not None and len(samples) else None
 
 
-def training_samples(task: Task) -> Sequence[Any]:
-    if (samples := dataset(task, "train")) is None:
+def eval_samples(task: Task) -> Sequence[Any] | None:
+    return _indexed(task.dataset("eval"), "eval", ". Only the training set may be a stream: put this one in a list")
+
+
+def training_samples(task: Task, config: Config) -> Any:
+    """The training set: a sequence, or a `Stream` of one that can only be iterated."""
+    found: Any = task.dataset("train")
+    if isinstance(found, Iterable) and not (_is_indexed(found) or isinstance(found, Mapping | Set | DataLoader)):
+        if config.train.steps is None:
+            raise InputError("The task's dataset('train') is a stream, which has no epochs. Set train.steps.")
+        return Stream(found, config.seed)
+    if (samples := _indexed(found, "train", ", or to be a stream of single samples in a fixed order")) is None:
         raise InputError("The task's dataset('train') has no samples.")
     return samples
+
+
+def size_of(samples: Any) -> int | None:
+    """The length of a training set. None for a stream."""
+    return None if isinstance(samples, Stream) else len(samples)

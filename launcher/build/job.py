@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gacc.launcher.build import allocate, sizes
+from gacc.launcher.build import allocate, sizes, torch_optimizer
+from gacc.launcher.build.callbacks import build_callbacks
 from gacc.launcher.build.describe import describe
 from gacc.launcher.build.instantiate import (
-    dataset,
     describe_model,
+    eval_samples,
     first_weights,
     instantiate,
     make_task,
+    size_of,
     training_samples,
 )
 from gacc.launcher.build.layout import lay_out_pipeline, lay_out_stage
-from gacc.launcher.build.loaders import make_loader, place_mix
+from gacc.launcher.build.loaders import data_facts, example_batch, make_loader, place_samples
 from gacc.launcher.build.lora import describe_adapter, fill_frozen, summary
-from gacc.launcher.build.optimizer import allocate_shard, describe_rules
+from gacc.launcher.build.optimizer import allocate_shard, describe_optimizer, describe_rules, make_optimizer
 from gacc.launcher.checkpoint.base import Base
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
@@ -42,6 +44,7 @@ from gacc.launcher.strategies.clipping import Clip
 from gacc.launcher.strategies.runner import Runner
 from gacc.launcher.strategies.schedule import checked_rate
 from gacc.launcher.task import has_method, pads
+from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
 
 
@@ -77,8 +80,9 @@ def build_job(
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     require_same(world, {key: value for key, value in flatten(to_dict(config)).items() if key != "launch.nproc"})
+    optimizer, callbacks = make_optimizer(config.optimizer), build_callbacks(config.callbacks)
     task = make_task(config)
-    samples, held_out = training_samples(task), dataset(task, "eval")
+    samples, held_out = training_samples(task, config), eval_samples(task)
     model, precision = describe_model(task, config.seed), choose_precision(config.precision, world.device)
     lora.adapt(task, model, config.lora, config.seed)
     checks.check_ranks(config, world.size)
@@ -86,14 +90,11 @@ def build_job(
     mesh = Mesh(world, axes, config.groups.compute_stream)
 
     # 1. Describe.
-    whole = describe(config, mesh, task, model, DTYPES[precision], lambda: task.collate([samples[0]], [0]))
+    whole = describe(config, mesh, task, model, DTYPES[precision], lambda: example_batch(task, samples, 1))
+    torch_optimizer.try_out(optimizer, whole.tensors, world.device)
     blank = blank and config.lora.rank is None
     first = FirstWeights(lambda *_: 0.0, model, 0) if blank else first_weights(task, model, config.seed)
-    lengths = {
-        "the number of training samples": len(samples),
-        "the number of eval samples": 0 if held_out is None else len(held_out),
-    }
-    require_same(world, model_facts(model) | lengths | {"precision": precision})
+    require_same(world, model_facts(model) | data_facts(samples, held_out) | {"precision": precision})
     checks.warn_of_idle_keys(config, precision)
     warn_of_idle("sharding.keep_whole", config.sharding.keep_whole, [name for name, _ in model.named_parameters()])
     parameters = sum(tensor.numel for tensor in whole.tensors)
@@ -106,11 +107,11 @@ def build_job(
     progress = Progress() if resumed is None else replace(resumed.progress)
     size = sizes.batch_size(config.batch, config.accumulation, data.size)
     size = resumed.batch_size if resumed and config.batch.size == "auto" else size
-    steps = sizes.total_steps(config.train, len(samples), size, progress)
+    steps = sizes.total_steps(config.train, length := size_of(samples), size, progress)
     checks.check_length(config.schedule, steps)
-    mix_lines = place_mix(samples, resumed, steps, size)
-    accumulation, schedule, optimizer, sharding = (
-        instantiate(getattr(config, name), name) for name in ("accumulation", "schedule", "optimizer", "sharding")
+    data_lines = place_samples(samples, resumed, steps, size)
+    accumulation, schedule, sharding = (
+        instantiate(getattr(config, name), name) for name in ("accumulation", "schedule", "sharding")
     )
     scaler = instantiate(config.scaler, "scaler", precision=precision)
     train = make_loader(config, task, samples, accumulation, size, data.rank, data.size)
@@ -139,23 +140,23 @@ def build_job(
     allocator.configure(on_cpu=world.device.type == "cpu")
     backend = allocate.choose_backend(config.ops, engine, optimizer, parameters, whole.root.dtype, world.device)
     shard = allocate_shard(whole, setup, engine, optimizer, backend)
+    ema = None if config.ema.decay is None else MovingAverage(shard.pieces, config.ema.decay)
 
     if meta.defers(task) and has_method(task, "verify") and pipeline.split is None:
         with torch.no_grad(), evaluating(model):
-            whole.root({}, "verify")
+            whole.root({}, task.verify)
         require_same(world, {"whether the task pads": pads(task)})
 
     train = replace(train, fill=engine.lockstep, pin=world.device.type == "cuda")
     evaluation = None if held_out is None else replace(train, samples=held_out, shuffle=False)
+    state = TrainState(mesh, model, engine, shard, optimizer, scaler, progress, train, evaluation, to_dict(config))
     return Job(
         config=config,
         world=world,
         root=whole.root,
         tensors=whole.tensors,
         holders=pipeline.split.holders if pipeline.split else {},
-        state=TrainState(
-            mesh, model, engine, shard, optimizer, scaler, progress, train, evaluation, to_dict(config), adapter
-        ),
+        state=replace(state, lora=adapter, ema=ema, callbacks=callbacks),
         runner=runner,
         clip=allocate.clipping(config.clip, engine, data.size, backend),
         rate=lambda step: checked_rate(schedule, config.optimizer.lr, step, steps),
@@ -163,15 +164,27 @@ def build_job(
         flops_per_token=flops,
         summary={
             **(task.describe() if has_method(task, "describe") else {}),
-            **mix_lines,
+            **data_lines,
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
             **lines,
             "ranks": f"{world.size} on {world.device.type}, {precision}",
             "batch": sizes.describe_deal(batching, config.accumulation) if train.by_length else str(batching),
-            "updates": f"{steps:,} ({steps * size / len(samples):.3g} epochs)",
+            "updates": f"{steps:,}" + (f" ({steps * size / length:.3g} epochs)" if length else ""),
             **engine.summary,
             **pipeline.summary,
-            "optimizer": f"{type(optimizer).__name__}, on the {backend} back end",
+            "optimizer": describe_optimizer(optimizer, backend),
             **describe_rules(optimizer, whole.tensors),
+            **_watching(config),
         },
     )
+
+
+def _watching(config: Config) -> dict[str, str]:
+    """The plan's lines on what follows the run."""
+    settings, lines = config.eval, {}
+    if config.ema.decay is not None:
+        lines["average"] = f"of the weights, with decay {config.ema.decay:g}"
+    if settings.patience or config.checkpoint.keep_best:
+        patience = f"; the run ends after {settings.patience} evaluation(s) with no new one" * bool(settings.patience)
+        lines["best"] = f"the {'lowest' if settings.mode == 'min' else 'highest'} {settings.metric}{patience}"
+    return lines | ({"callbacks": ", ".join(config.callbacks)} if config.callbacks else {})

@@ -8,11 +8,13 @@ from typing import Any
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config.schema import Config
+from gacc.launcher.data.fetching import fetch
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.data.mix import Mix
+from gacc.launcher.data.stream import Stream
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import Accumulation, EvenSplit, checked_deal, checked_split, deals
-from gacc.launcher.task import has_method
+from gacc.launcher.task import Batch, has_method
 
 
 def deals_by_length(config: Config, task: Any, accumulation: Accumulation) -> bool:
@@ -27,14 +29,32 @@ def deals_by_length(config: Config, task: Any, accumulation: Accumulation) -> bo
     return measures and deals(accumulation)
 
 
-def place_mix(samples: Sequence[Any], saved: Manifest | None, steps: int, size: int) -> dict[str, str]:
+def place_samples(samples: Sequence[Any], saved: Manifest | None, steps: int, size: int) -> dict[str, str]:
     """Puts a mix's sources where `saved` left them. Returns the plan's lines for a run of `steps` updates of `size`."""
+    if isinstance(samples, Stream):
+        resume = "uses its state_dict" if samples.is_stateful else "reads it again from the start"
+        return {"stream": f"every rank reads all of it, in its own order whatever data.shuffle is; a resume {resume}"}
     if not isinstance(samples, Mix):
         return {}
     progress = Progress() if saved is None else saved.progress
     if saved is not None:
         samples.go_on(saved.states.get("mix"), saved.data.get("fingerprint", ""), progress.position)
     return samples.describe(progress.position + max(steps - progress.step, 0) * size)
+
+
+def data_facts(samples: Any, held_out: Sequence[Any] | None) -> dict[str, Any]:
+    """What must be the same on every rank."""
+    facts = {"the number of eval samples": 0 if held_out is None else len(held_out)}
+    if isinstance(samples, Stream):
+        return {"the first sample of the stream, which gacc itself divides,": samples.first.digest} | facts
+    return {"the number of training samples": len(samples)} | facts
+
+
+def example_batch(task: Any, samples: Any, count: int) -> Batch:
+    """Collates the first `count` samples, over again if there are fewer."""
+    indices = [index if isinstance(samples, Stream) else index % len(samples) for index in range(count)]
+    batch: Batch = task.collate(fetch(samples, indices, range(count)), list(range(count)))
+    return batch
 
 
 def make_loader(

@@ -1,9 +1,14 @@
-"""An optimizer's state on a rank, and what the plan says of its rules."""
+"""Building an optimizer, its state on a rank, and what the plan says of its rules."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import torch
+
+from gacc.launcher.build import torch_optimizer
+from gacc.launcher.build.instantiate import instantiate
+from gacc.launcher.config import plugins, schema
 from gacc.launcher.distributed.mesh import DATA, Axis, Mesh
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.model import parameters
@@ -12,14 +17,30 @@ from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Muon, Optimizer, make_shard, moments_of, whole_costs
 from gacc.ops.owners import Run
 from gacc.ops.shard import Shard
+from gacc.ops.torch_optimizer import TorchOptimizer
 from gacc.ops.whole import Ranks
 
 log = logging.getLogger(__name__)
 
 
-def state_bytes(optimizer: Optimizer, tensors: Iterable[TensorSpec]) -> int:
-    """The size of the tensors' masters and moments."""
-    return sum(4 * tensor.numel * (1 + len(moments_of(optimizer, tensor))) for tensor in tensors)
+def make_optimizer(settings: schema.Optimizer) -> Optimizer:
+    kind = plugins.locate(settings.target, "optimizer")
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer):
+        return torch_optimizer.adapt(kind, settings)
+    optimizer: Optimizer = instantiate(settings, "optimizer")
+    return optimizer
+
+
+def whole_state_bytes(optimizer: Optimizer, tensors: Iterable[TensorSpec]) -> int:
+    """The size of the state that the tensors' owners keep."""
+    return sum(map(optimizer.state_bytes, tensors)) if isinstance(optimizer, TorchOptimizer) else 0
+
+
+def state_bytes(optimizer: Optimizer, tensors: Sequence[TensorSpec], ema: schema.Ema) -> int:
+    """The size of the tensors' masters, optimizer state and moving average."""
+    copies = 1 if ema.decay is None else 2
+    beside = sum(4 * tensor.numel * (copies + len(moments_of(optimizer, tensor))) for tensor in tensors)
+    return beside + whole_state_bytes(optimizer, tensors)
 
 
 def replica_axes(mesh: Mesh, shards: int) -> tuple[Axis, ...]:
@@ -54,6 +75,12 @@ def _ranks(mesh: Mesh, engine: Engine) -> Ranks:
         for name, offset, length in held[first[rank]]:
             runs[name].append(Run(place, offset, length))
     return Ranks(dict(runs), engine.group, replicas)
+
+
+def describe_optimizer(optimizer: Optimizer, backend: str) -> str:
+    if isinstance(optimizer, TorchOptimizer):
+        return f"{torch_optimizer.shown(optimizer)}, on whole tensors"
+    return f"{type(optimizer).__name__}, on the {backend} back end"
 
 
 def describe_rules(optimizer: Optimizer, tensors: Sequence[TensorSpec]) -> dict[str, str]:

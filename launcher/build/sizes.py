@@ -26,9 +26,12 @@ def batch_size(batch: schema.Batch, accumulation: schema.Accumulation, data_rank
     return accumulation.micro_batch * (1 if accumulation.steps == "auto" else accumulation.steps) * data_ranks
 
 
-def total_steps(train: schema.Train, samples: int, size: int, progress: Progress) -> int:
+def total_steps(train: schema.Train, samples: int | None, size: int, progress: Progress) -> int:
+    if train.steps:
+        return train.steps
+    assert samples is not None
     left = (train.epochs or 1) * samples - progress.trained
-    return train.steps or max(progress.step + math.ceil(round(left / size, 9)), 1)
+    return max(progress.step + math.ceil(round(left / size, 9)), 1)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gacc.launcher.build.instantiate import instantiate
 from gacc.launcher.build.job import Job
+from gacc.launcher.build.optimizer import make_optimizer
 from gacc.launcher.check import formulas, tolerances
 from gacc.launcher.check.observe import Observed, State
 from gacc.launcher.check.reference import Draws, Reference, Sums, Tensors, clip_factor, length
@@ -46,9 +46,7 @@ class Comparison:
         if config.optimizer.target in formulas.KNOWN:
             self._optimizer = formulas.Formulas(config.optimizer, specs)
         else:
-            self._optimizer = Unsharded(
-                instantiate(config.optimizer, "optimizer"), job.state.shard.rules, self._weights, specs
-            )
+            self._optimizer = Unsharded(make_optimizer(config.optimizer), job.state.shard.rules, self._weights, specs)
 
     def start(self, state: State) -> None:
         if moved := self._moved(state):

@@ -28,7 +28,7 @@ SKIPS = 32
 def _reference(config: Config, device: torch.device, dtype: torch.dtype) -> Reference:
     """Builds the reference on a second task and model, which the engine has never touched."""
     task = make_task(config)
-    samples = training_samples(task)
+    samples = training_samples(task, config)
     model = make_model(task, config.seed, config.lora)
     if meta.defers(task) and has_method(task, "verify"):
         with torch.no_grad(), evaluating(model.to(device)):
@@ -85,8 +85,9 @@ def _run(config: Config, world: World, updates: int, part_size: int) -> CheckRes
     stop = faulty(partial(Comparison.start, state=observer.state()))
     stream, attempt, step = job.state.train.stream(), 0, 0
     while not stop and step < updates and attempt - step < SKIPS:
+        micro_batches = _micro_batches(job.state.train, attempt)  # First, since a stream does not go back.
         seen = observer.attempt(next(stream), step)
-        stop = faulty(partial(Comparison.attempt, seen=seen, micro_batches=_micro_batches(job.state.train, attempt)))
+        stop = faulty(partial(Comparison.attempt, seen=seen, micro_batches=micro_batches))
         attempt, step = attempt + 1, step + seen.attempt.applied
     if comparison is None:
         return CheckResult(step)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from gacc.launcher.data.fetching import copied, fetch
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Task
 
@@ -71,7 +72,8 @@ class Reference:
             p.copy_(weights[name].view(p.shape))
 
     def collate(self, draws: Draws) -> Batch:
-        return self.task.collate([self.samples[index] for index, _ in draws], [seed for _, seed in draws])
+        indices, seeds = zip(*draws, strict=True)
+        return self.task.collate(copied(fetch(self.samples, indices, seeds)), list(seeds))
 
     def count(self, draws: Draws) -> int:
         return int(self.task.count(self.collate(draws)))

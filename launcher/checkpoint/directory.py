@@ -2,15 +2,18 @@
 
 import contextlib
 import logging
+import math
 import os
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 from gacc.launcher.checkpoint import manifest as manifests
 from gacc.launcher.checkpoint import parts
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest
 from gacc.launcher.checkpoint.progress import Progress
+from gacc.launcher.config.schema import Eval
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
@@ -51,28 +54,32 @@ def publish(folder: Path, step: int) -> None:
     sync(folder.parent.parent)
 
 
-def amend(run: Path, progress: Progress) -> None:
-    """Adds to a whole checkpoint the scores of an evaluation that came after it."""
+def amend(run: Path, progress: Progress, states: dict[str, Any]) -> None:
+    """Adds to a whole checkpoint what has happened at its step since: an evaluation, or a stop."""
     folder = run / "checkpoints" / f"step-{progress.step}"
-    amended = manifests.read(folder).model_copy(update={"progress": progress})
+    saved = manifests.read(folder)
+    amended = saved.model_copy(update={"progress": progress, "states": saved.states | states})
     with atomic_path(folder / manifests.FILE) as draft:
         draft.write_text(amended.text(), encoding="utf-8")
         for path in (*run.glob(run_folder.METRICS), draft):
             sync(path)
 
 
-def prune(run: Path, keep: int | None, keep_best: bool, scored_from: int) -> None:
-    """Removes all but the newest `keep` checkpoints and, with `keep_best`, the best since step `scored_from`."""
-    checkpoints = run_folder.checkpoints(run)
+def best(run: Path, settings: Eval, scored_from: int) -> tuple[Path, float] | None:
+    """The checkpoint with the best `eval.metric` since step `scored_from`, the earliest of equals, and that value."""
     scores = {}
-    for path in checkpoints if keep_best else ():
+    for path in reversed(run_folder.checkpoints(run)):
         with contextlib.suppress(Damaged):
-            manifest = manifests.read(path)
-            if (loss := manifest.eval_loss) is not None and loss == loss and manifest.progress.step >= scored_from:
-                scores[path] = loss
-    best = min(reversed(scores), key=scores.__getitem__, default=None)
-    for path in checkpoints[keep:] if keep else ():
-        if path != best:
+            value = manifests.read(path).scores.get(settings.metric)
+            if value is not None and settings.cost(value) < math.inf and run_folder.step_of(path) >= scored_from:
+                scores[path] = value
+    return min(scores.items(), key=lambda each: settings.cost(each[1]), default=None)
+
+
+def prune(run: Path, keep: int | None, spared: Path | None) -> None:
+    """Removes all but the newest `keep` checkpoints and `spared`."""
+    for path in run_folder.checkpoints(run)[keep:] if keep else ():
+        if path != spared:
             shutil.rmtree(path.rename(path.with_name(f"partial-old-{path.name}")))
 
 

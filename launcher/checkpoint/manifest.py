@@ -14,6 +14,7 @@ FORMAT = 2
 """The newest format. It adds `lora`, so a checkpoint without LoRA is written as format 1, which any gacc reads."""
 FILE = "manifest.json"
 WEIGHTS = "weights"
+AVERAGE = "weights_ema"
 
 
 class Damaged(Exception):
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
     """A run of one flattened tensor, stored in a part under the key `kind/name`."""
 
     kind: str
-    """`weights`, or the name of a moment."""
+    """`weights`, `weights_ema`, or the name of a moment or of other optimizer state."""
     name: str
     offset: int
     length: int
@@ -70,7 +71,7 @@ class Manifest(BaseModel):
     eval_data: dict[str, Any] = {}
     """What identifies the data that the scores are of."""
     states: dict[str, Any]
-    """The `state_dict()` of each strategy that has one."""
+    """The `state_dict()` of each strategy, callback and data set that has one."""
     moments: list[str]
     exports: bool
     """Whether the task has an `export` method."""
@@ -83,8 +84,9 @@ class Manifest(BaseModel):
     lora: Adapter | None = None
 
     @property
-    def eval_loss(self) -> float | None:
-        return self.progress.scores.get("eval_loss") if self.progress.evaluated == self.progress.step else None
+    def scores(self) -> dict[str, float | None]:
+        """The scores of these very weights, if they were evaluated."""
+        return self.progress.scores if self.progress.evaluated == self.progress.step else {}
 
     def text(self) -> str:
         body, version = (self.model_dump(), FORMAT) if self.lora else (self.model_dump(exclude={"lora"}), 1)

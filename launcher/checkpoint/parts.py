@@ -1,6 +1,7 @@
 """The safetensors files that hold a checkpoint's tensors, one for each rank that saved it."""
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import math
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.checkpoint import tensor_file
-from gacc.launcher.checkpoint.manifest import WEIGHTS, Damaged, Entry, Manifest, Part
+from gacc.launcher.checkpoint.manifest import AVERAGE, WEIGHTS, Damaged, Entry, Manifest, Part
 from gacc.launcher.checkpoint.staging import Snapshot
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.errors import InputError
@@ -126,6 +127,18 @@ class Reader:
             if start < end:
                 with self._explained():
                     self._open(file).fill(entry.key, start - entry.offset, out[start - offset : end - offset])
+
+    def stored_bytes(self, name: str, kind: str) -> Tensor:
+        """An entry of bytes, which is empty if there is none."""
+        lengths = (entry.length for entry, _ in self._index[kind, self.stored_name(name)])
+        self.fill(name, 0, raw := torch.zeros(max(lengths, default=0), dtype=torch.uint8, device="cpu"), kind)
+        return raw
+
+    def averaged(self) -> "Reader":
+        """The same checkpoint, with the moving average in place of the weights that train."""
+        reader = copy.copy(self)
+        reader._index = self._index | {(WEIGHTS, name): x for (kind, name), x in self._index.items() if kind == AVERAGE}
+        return reader
 
     def whole(self, name: str, kind: str = WEIGHTS) -> Tensor:
         stored = self.manifest.tensors[self.stored_name(name)]

@@ -27,9 +27,15 @@ class Progress:
     scores: dict[str, float | None] = field(default_factory=dict)
     best: float | None = None
     """The best `eval.metric` so far."""
+    best_step: int | None = None
     waited: int = 0
     """Evaluations since the best one."""
     stopped: str | None = None
-    """Why the run ended before its last update, for good: `eval.patience`, or a callback's reason."""
+    """Why the run has been ended for good, whatever updates are left."""
+    stopped_by: str | None = None
+    """The key that ended it: `eval.patience` or `callbacks.NAME`."""
     scored_from: int = 0
     """The first step that is scored on the present evaluation data."""
+
+    def forget_best(self) -> None:
+        self.best, self.best_step, self.waited = None, None, 0

@@ -4,11 +4,14 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gacc.launcher.checkpoint import users
+from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.state import TrainState
 from gacc.launcher.config.keys import collections
-from gacc.launcher.config.load import flatten
+from gacc.launcher.config.load import flatten, with_defaults
 from gacc.launcher.config.schema import TASK_SETTINGS, Checkpoint
+from gacc.launcher.data.stream import Stream
 from gacc.launcher.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -16,6 +19,7 @@ log = logging.getLogger(__name__)
 _ORDER_KEYS = ("seed", "data.shuffle")
 _SCALE_KEYS = ("precision", "scaler._target_", "scaler.scale")
 _START_KEYS = ("checkpoint.init_from", "checkpoint.init_moments", *TASK_SETTINGS.start_keys)
+_METRIC_KEYS = ("eval.metric", "eval.mode")
 _RESULT_KEYS = (
     "task.",
     "model.",
@@ -25,6 +29,7 @@ _RESULT_KEYS = (
     "schedule.",
     "batch.",
     "clip.",
+    "ema.",
     "seed",
     "checkpoint.init_",
 )
@@ -51,16 +56,28 @@ def resume(state: TrainState, reader: Reader, steps: int, allow_new_data: bool) 
             "Change it back, or go on with the new data: in a new run.dir with checkpoint.branch_from, "
             "or in this one with checkpoint.allow_new_data=true."
         )
+    if isinstance(stream := state.train.samples, Stream):
+        place = None if _differences(saved.data, state.data_identity()) else saved.states["stream"]
+        users.place_stream(stream, place, progress.position, allow_new_data)
     state.load(reader, moments=True, exact=True)
     # A checkpoint that records nothing of its evaluation data knows it only by the keys that name it.
     renamed = [] if saved.eval_data else _listed(changes, TASK_SETTINGS.eval_keys)
     other_eval = renamed or _differences(saved.eval_data, state.eval_identity())
-    if steps == progress.step:
+    if other_best := other_eval or _listed(changes, _METRIC_KEYS):
+        progress.forget_best()
+    if progress.stopped and not _still_stopped(state, saved):
+        progress.stopped = progress.stopped_by = None
+    if steps == progress.step or progress.stopped:
         _refuse_idle_changes(state, changes, other_data, other_eval)
     state.load_strategies(saved, not _listed(changes, _SCALE_KEYS), "optimizer._target_" not in changes)
+    users.load_callbacks(state.callbacks, _callback_states(saved, state.config))
+    if other_best:
+        what = "evaluation data" if other_eval else "metric"
+        log.warning("The %s has changed (%s), so the best score starts again.", what, "; ".join(other_best))
     if other_eval:
-        log.warning("The evaluation data has changed (%s), so the best score starts again.", "; ".join(other_eval))
-        progress.best, progress.scores, progress.scored_from = None, {}, progress.step + 1
+        progress.scores, progress.scored_from = {}, progress.step + 1
+    if state.ema is None and "ema" in saved.states:
+        log.warning("ema.decay is null, so later checkpoints go without the moving average that this one has.")
     if other_data:
         log.info("The data has changed since the checkpoint: %s", "; ".join(other_data))
     for key, change in changes.items():
@@ -79,8 +96,10 @@ def branch(state: TrainState, reader: Reader, steps: int) -> None:
             f"The branch starts after update {progress.step}, and the config asks for {steps} in all. "
             f"The trunk's updates count, so set train.steps above {progress.step}."
         )
+    progress.forget_best()
+    progress.stopped = progress.stopped_by = None
     resume(state, reader, steps, allow_new_data=True)
-    progress.best, progress.scored_from = None, progress.step + 1
+    progress.scored_from = progress.step + 1
 
 
 def init_from(state: TrainState, reader: Reader, settings: Checkpoint) -> None:
@@ -92,11 +111,25 @@ def init_from(state: TrainState, reader: Reader, settings: Checkpoint) -> None:
     state.load(reader, moments=settings.init_moments, exact=False)
 
 
+def _still_stopped(state: TrainState, saved: Manifest) -> bool:
+    """Whether an early stop holds: the patience is still spent, or the callback that asked for it is as it was."""
+    section, _, name = str(state.progress.stopped_by).partition(".")
+    before, now = ((config.get(section) or {}).get(name) for config in (saved.config, state.config))
+    return now is not None and (state.progress.waited >= now if section == "eval" else before == now)
+
+
+def _callback_states(saved: Manifest, config: Mapping[str, Any]) -> dict[str, str | None]:
+    """The saved states, but not for a name that another class has taken since."""
+    before, now = (flatten(each.get("callbacks") or {}) for each in (saved.config, config))
+    replaced = {key.removesuffix("._target_") for key in before if before[key] != now.get(key)}
+    return {name: state for name, state in saved.states.get("callbacks", {}).items() if name not in replaced}
+
+
 def _changes(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Changes:
-    before, after = flatten(saved), flatten(config)
-    # A key that an older gacc did not have is no change, nor is a task's copy of it.
-    added = after.keys() - before.keys()
-    entries = tuple(f"{name}." for name in collections())  # What identifies the data covers a mix's.
+    # A key that an older gacc did not have had its default. A task's copy of it is no change.
+    before, after = flatten(with_defaults(dict(saved))), flatten(config)
+    copies = {f"task.{key}" for key in after.keys() - flatten(saved).keys()}
+    entries = tuple(f"{name}." for name in collections() - {"callbacks"})  # What identifies the data covers a mix's.
     return {
         key: f"{before.get(key)} -> {after.get(key)}"
         for key in after | before
@@ -104,7 +137,7 @@ def _changes(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Changes:
         and not key.removeprefix("task.").startswith(entries)
         and not key.startswith(("run.", "slurm."))
         and not key.endswith("._inherited_")
-        and (key in before or (key.startswith(("task.", "optimizer.")) and key.removeprefix("task.") not in added))
+        and key not in copies
     }
 
 
@@ -123,13 +156,13 @@ def _changes_results(key: str, changes: Changes) -> bool:
 
 
 def _require_moments(state: TrainState, reader: Reader) -> None:
-    saved, wanted = reader.manifest.moments, list(state.optimizer.moments)
+    saved, wanted = reader.manifest.moments, state.moments
     if sorted(saved) != sorted(wanted):
         raise InputError(
             f"{reader.folder} holds the optimizer state {saved}, and this optimizer keeps {wanted}. Use the same "
             "kind of optimizer, or take only the weights: checkpoint.init_from without checkpoint.init_moments."
         )
-    for name, own in state.shard.moments.items():
+    for name, own in state.shard.moments.items() if state.optimizer.moments else ():
         if (kept := reader.moments_of(name)) and sorted(kept) != sorted(own):
             raise InputError(
                 f"{reader.folder} holds the optimizer state {kept} for {name}, and this optimizer keeps {list(own)} "
@@ -143,7 +176,9 @@ def _refuse_idle_changes(state: TrainState, changes: Changes, other_data: list[s
     if state.eval is not None and state.progress.evaluated != step:  # The last evaluation failed: allow a fix.
         keys, other_eval = [key for key in keys if not key.startswith(("task.", *TASK_SETTINGS.eval_keys))], []
     if idle := _listed(changes, keys) or other_data + [f"eval {each}" for each in other_eval]:
+        by = state.progress.stopped_by
+        end, more = (f"was ended by {by}", f"change {by}") if by else (f"has made all its {step} updates", None)
         raise InputError(
-            f"The run in {state.config['run']['dir']} has made all its {step} updates, so this would change nothing: "
-            f"{'; '.join(idle)}. Set another run.dir, ask for more updates, or score it with `gacc eval`."
+            f"The run in {state.config['run']['dir']} {end}, so this would change nothing: {'; '.join(idle)}. "
+            f"Set another run.dir, {more or 'ask for more updates'}, or score it with `gacc eval`."
         )

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gacc.launcher.checkpoint import directory, parts, staging
+from gacc.launcher.checkpoint import directory, parts, staging, users
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest, Part
 from gacc.launcher.checkpoint.state import TrainState
 from gacc.launcher.cluster import machine
-from gacc.launcher.config.schema import Checkpoint
+from gacc.launcher.config.schema import Checkpoint, Eval
 from gacc.launcher.errors import GaccError
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ Written = tuple[Manifest, Part | str]
 
 
 class Saver:
-    def __init__(self, state: TrainState, run: Path, settings: Checkpoint) -> None:
-        self._state, self._run, self._settings = state, run, settings
+    def __init__(self, state: TrainState, run: Path, settings: Checkpoint, scoring: Eval) -> None:
+        self._state, self._run, self._settings, self._scoring = state, run, settings, scoring
         # The writing thread needs a group of its own: its collectives fall between the main thread's at random.
         world = state.mesh.world
         group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if world.size > 1 else None
@@ -50,13 +50,13 @@ class Saver:
         contents.values.wait()
         self._state.mesh.world.gather(None)  # Ranks write at different speeds, and this wait has no short time-out.
 
-    def add_scores(self) -> None:
-        """Adds the latest scores to this step's checkpoint, which must be whole."""
-        progress, settings = self._state.progress, self._settings
-        if self._world.rank == 0:
+    def amend(self) -> None:
+        """Gives this step's checkpoint the progress and the callbacks' state as they are now. Every rank calls this."""
+        progress, callbacks = self._state.progress, users.of_callbacks(self._state.callbacks)
+        if not self.failed() and self._world.rank == 0:
             try:
-                directory.amend(self._run, progress)
-                directory.prune(self._run, settings.keep, settings.keep_best, progress.scored_from)
+                directory.amend(self._run, progress, {"callbacks": callbacks} if callbacks else {})
+                self._prune(progress.scored_from)
             except (OSError, Damaged) as error:
                 log.warning("The checkpoint of step %d was not given its scores: %s", progress.step, error)
 
@@ -95,8 +95,7 @@ class Saver:
 
     def _commit(self, manifest: Manifest, written: list[Written]) -> str | None:
         """Joins the ranks' parts into a checkpoint, and prunes. Returns what went wrong, if anything."""
-        step, settings = manifest.progress.step, self._settings
-        fault = None
+        step, fault = manifest.progress.step, None
         for theirs, part in written:
             manifest.tensors |= theirs.tensors
             manifest.aliases |= theirs.aliases
@@ -117,7 +116,11 @@ class Saver:
             log.warning(message)
             return message
         try:
-            directory.prune(self._run, settings.keep, settings.keep_best, manifest.progress.scored_from)
+            self._prune(manifest.progress.scored_from)
         except OSError as error:
             log.warning("An old checkpoint could not be removed: %s", error)
         return None
+
+    def _prune(self, scored_from: int) -> None:
+        best = self._settings.keep_best and directory.best(self._run, self._scoring, scored_from)
+        directory.prune(self._run, self._settings.keep, best[0] if best else None)

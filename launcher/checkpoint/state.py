@@ -1,26 +1,31 @@
 """`TrainState`, which decides what a checkpoint holds: `manifest` and `values` save it, and `load` reads it back."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from gacc.launcher.checkpoint import base, signature, tensors
-from gacc.launcher.checkpoint.manifest import WEIGHTS, Adapter, Entry, Manifest
+from gacc.launcher.checkpoint import base, signature, tensors, torch_state, users
+from gacc.launcher.checkpoint.manifest import AVERAGE, WEIGHTS, Adapter, Entry, Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.data.mix import Mix
+from gacc.launcher.data.stream import Stream
 from gacc.launcher.distributed.agreement import broadcast_tensors
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.engine.interface import Engine, is_sharded, local_part
+from gacc.launcher.errors import BadSample
 from gacc.launcher.model.weights import fill
 from gacc.launcher.strategies.scaler import DynamicScaler, Scaler, StaticScaler
 from gacc.launcher.task import has_method
+from gacc.ops.average import MovingAverage
 from gacc.ops.optimizers import Optimizer
 from gacc.ops.shard import Shard
+from gacc.ops.torch_optimizer import TorchOptimizer
 
 
 @dataclass
@@ -38,6 +43,32 @@ class TrainState:
     eval: BatchLoader | None
     config: dict[str, Any]
     lora: Adapter | None = None
+    ema: MovingAverage | None = None
+    callbacks: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def moments(self) -> list[str]:
+        """The kinds of optimizer state. That of a `torch.optim` class goes by the class's name."""
+        optimizer = self.optimizer
+        return [optimizer.kind.__name__] if isinstance(optimizer, TorchOptimizer) else list(optimizer.moments)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Gives the model the moving average as its weights meanwhile. Every rank must enter it."""
+        self._swap_average()
+        try:
+            yield
+        except BadSample:  # Every rank raises it, and a save follows. After another error the ranks cannot talk.
+            self._swap_average()
+            raise
+        self._swap_average()
+
+    def _swap_average(self) -> None:
+        assert self.ema is not None
+        self.engine.wait()
+        self.ema.swap()
+        self.shard.write_weights()
+        self.engine.publish()
 
     def synchronize(self) -> None:
         """Waits for the weights, and gives every rank the first rank's buffers, such as BatchNorm's means."""
@@ -59,6 +90,12 @@ class TrainState:
         if isinstance(self.train.samples, Mix):
             stateful["mix"] = self.train.samples
         states = {name: owner.state_dict() for name, owner in stateful.items() if hasattr(owner, "state_dict")}
+        if isinstance(self.train.samples, Stream):
+            states["stream"] = users.of_stream(self.train.samples, self.progress.position)
+        if self.ema is not None:
+            states["ema"] = {"updates": self.ema.updates}
+        if self.callbacks:
+            states["callbacks"] = users.of_callbacks(self.callbacks)
         return Manifest(
             progress=copy.deepcopy(self.progress),
             batch_size=self.train.batch_size,
@@ -66,7 +103,7 @@ class TrainState:
             data=self.data_identity(),
             eval_data=self.eval_identity(),
             states=copy.deepcopy({"scale": self.scaler.scale} | states),
-            moments=list(self.optimizer.moments),
+            moments=self.moments,
             exports=has_method(self.train.task, "export"),
             tensors=own.tensors,
             aliases=own.aliases,
@@ -78,9 +115,12 @@ class TrainState:
         """The runs of tensors that this rank writes. Ranks that hold the same ones take them in turn."""
         data, group = self.mesh.group(*DATA), self.engine.group
         replica, replicas = data.rank // group.size, data.size // group.size
-        for piece in self.shard.pieces[replica::replicas]:
-            for kind, tensor in {WEIGHTS: piece.master, **piece.moments}.items():
+        for place, piece in list(enumerate(self.shard.pieces))[replica::replicas]:
+            average = {} if self.ema is None else {AVERAGE: self.ema.values[place]}
+            for kind, tensor in {WEIGHTS: piece.master, **piece.moments, **average}.items():
                 yield Entry(kind, piece.name, piece.offset, len(tensor)), tensor
+        if isinstance(self.optimizer, TorchOptimizer):
+            yield from torch_state.values(self.optimizer)
         for index, (name, tensor) in enumerate(own.untrained.items()):
             if self.lora and name in self.lora.base:
                 continue
@@ -90,7 +130,10 @@ class TrainState:
                 yield Entry(WEIGHTS, name, offset, len(part)), part
 
     def load(self, reader: Reader, moments: bool, exact: bool) -> None:
-        """Fills the tensors from a checkpoint. Unless `exact`, those that only one side has are left alone."""
+        """Fills the tensors from a checkpoint. Unless `exact`, those that only one side has are left alone.
+
+        The moving average is the checkpoint's if that has one and it is `exact`. Otherwise it starts anew.
+        """
         signature.require_same(self.train.task, reader)
         base.require_same(self.lora, reader, exact)
         tensors.compare(self.mesh.world, own := self.contents(), reader, exact)
@@ -98,6 +141,14 @@ class TrainState:
         for piece in self.shard.pieces if moments else ():
             for kind, moment in piece.moments.items():
                 reader.fill(piece.name, piece.offset, moment, kind)
+        if moments and isinstance(self.optimizer, TorchOptimizer):
+            torch_state.load(self.optimizer, self.shard, reader, self.mesh.world)
+        if self.ema is not None:
+            self.ema.copy_weights()
+            if exact and "ema" in reader.manifest.states:
+                self.ema.updates = reader.manifest.states["ema"]["updates"]
+                for piece, average in zip(self.shard.pieces, self.ema.values, strict=True):
+                    reader.fill(piece.name, piece.offset, average, AVERAGE)
         tensors.load_untrained(self.model, own, reader)
         self.mesh.world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
         self.engine.publish()
@@ -121,4 +172,6 @@ class TrainState:
 def _identity(loader: BatchLoader, method: str) -> dict[str, Any]:
     fingerprint = {"fingerprint": str(getattr(loader.task, method)())} if has_method(loader.task, method) else {}
     shares = {"mix": str(loader.samples)} if isinstance(loader.samples, Mix) else {}
+    if isinstance(loader.samples, Stream):
+        return {"samples": "a stream", "first sample": loader.samples.first.digest} | fingerprint
     return shares | {"samples": len(loader.samples)} | fingerprint

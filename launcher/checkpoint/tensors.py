@@ -1,14 +1,13 @@
 """A model's `state_dict()` as a checkpoint names it, and its comparison with a saved one."""
 
-import io
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.checkpoint import objects
 from gacc.launcher.checkpoint.manifest import Stored
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.tensor_file import can_store
@@ -33,17 +32,11 @@ class Contents:
     """Frozen parameters and buffers."""
 
 
-def _as_bytes(value: Any) -> Tensor:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
-
-
 def contents(model: nn.Module, trainable: Collection[str]) -> Contents:
     found = Contents({}, {}, {})
     names = {id(p): name for name, p in model.named_parameters()}
     for name, value in model.state_dict(keep_vars=True).items():
-        tensor = _as_bytes(value) if name.endswith(EXTRA) else value
+        tensor = objects.to_bytes(value) if name.endswith(EXTRA) else value
         own = name if tensor is not value else names.setdefault(id(value), name)
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or not can_store(tensor.dtype):
             raise InputError(f"The model's {name} cannot be saved: it is not a dense tensor of an ordinary dtype.")
@@ -82,8 +75,7 @@ def load_untrained(model: nn.Module, own: Contents, reader: Reader) -> None:
         if reader.shape(name) is None:
             continue
         if name.endswith(EXTRA):
-            state = torch.load(io.BytesIO(reader.whole(name).numpy().tobytes()), "cpu", weights_only=True)
-            model.get_submodule(name.rpartition(".")[0]).set_extra_state(state)
+            model.get_submodule(name.rpartition(".")[0]).set_extra_state(objects.from_bytes(reader.whole(name)))
         elif tensor.is_contiguous():
             reader.fill(name, *local_part(tensor))
         else:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from gacc.launcher.cluster import folder, machine, rank_count, signals, slurm
+from gacc.launcher.cluster import folder, guest, machine, rank_count, signals, slurm
 from gacc.launcher.cluster.failure import Failure, RankFailed, end_now
 from gacc.launcher.cluster.launchers import Launchers
 from gacc.launcher.cluster.placement import Placement, inherited_placement
@@ -89,7 +89,8 @@ def _supervise(launchers: Launchers, config: Config, work: Work[T], placements: 
     from gacc.launcher.cluster.processes import run_ranks
 
     # Neither the CUDA driver, which counting GPUs may start, nor the threads of the launchers' store survive a fork.
-    fork = launchers.is_alone and rank_count.gpus(config.device) == 0
+    # Nor does OpenMP's pool, which a user's process may have.
+    fork = launchers.is_alone and not guest.is_guest() and rank_count.gpus(config.device) == 0
     body, allowed = partial(_run_rank, config, work), config.launch.max_restarts
     for restart in itertools.count(1):
         places = [launchers.for_attempt(placement) for placement in placements]
@@ -105,6 +106,8 @@ def _supervise(launchers: Launchers, config: Config, work: Work[T], placements: 
 
 
 def _run_here(config: Config, work: Work[T], placement: Placement) -> T:
+    if guest.is_guest() and placement.size == 1:  # No other rank waits for it, so a stall need not end the process.
+        return _run_rank(config, work, placement, lambda failure: echo_stderr(f"gacc: warning: {failure.message}"))
     with signals.on_second_interrupt(partial(end_now, Failure(128 + signal.SIGINT, "interrupted"))):
         return _run_rank(config, work, placement, end_now)
 

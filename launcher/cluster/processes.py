@@ -8,6 +8,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing import connection, resource_tracker
@@ -20,7 +21,7 @@ import psutil
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from gacc.launcher.cluster import signals
+from gacc.launcher.cluster import guest, signals
 from gacc.launcher.cluster.failure import Failure, RankFailed, Stopped, show_cursor
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.io.files import atomic_path
@@ -56,7 +57,7 @@ def run_ranks(
             if not fork:
                 with signals.held():  # On its own, since starting it releases the signals.
                     resource_tracker.ensure_running()
-            with signals.held():
+            with signals.held(), guest.main_hidden() if guest.is_guest() else contextlib.nullcontext():
                 context = _start(body, placements, scratch, fork)
                 ranks = {place.rank: p for place, p in zip(placements, context._pc.processes, strict=True)}
             if (failure := _watch(ranks, scratch, limit_s, elsewhere)) is not None:
@@ -178,7 +179,8 @@ def _hang_ups_raised() -> Iterator[None]:
 
     # Not under nohup, nor where `gacc train` takes the signal as a request to save.
     heeded = [number for number in _HANG_UPS if signal.getsignal(number) == signal.SIG_DFL]
-    before = {number: signal.signal(number, stop) for number in heeded}
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, stop) for number in heeded if is_main}
     try:
         yield
     finally:

@@ -19,6 +19,10 @@ def stop_requested() -> bool:
     return bool(_received)
 
 
+def forget() -> None:
+    _received.clear()
+
+
 def interrupted() -> bool:
     """Whether a stop came from Ctrl-C, and so from a person who wants the job to stay stopped."""
     return signal.SIGINT in _received

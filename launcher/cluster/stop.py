@@ -7,6 +7,8 @@ from enum import StrEnum
 class StopReason(StrEnum):
     FINISHED = "finished"
     SIGNAL = "signal"
+    PATIENCE = "patience"
+    CALLBACK = "callback"
 
     @property
     def is_final(self) -> bool:

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.cluster import machine
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.plugins import make_importable, restore_modules
+from gacc.launcher.config.schema import Eval
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_folder
+from gacc.launcher.io import run_folder, text
 from gacc.launcher.io.files import expanded
-from gacc.launcher.io.streams import echo
+from gacc.launcher.io.streams import echo, echo_stderr
 
 if TYPE_CHECKING:
     from gacc.launcher.task import Task
@@ -29,6 +31,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("out", type=expanded, metavar="OUT_DIR")
     parser.add_argument("--plain", action="store_true", help="state_dict() under its own names, whatever the task")
     parser.add_argument("--adapter", action="store_true", help="a LoRA run's adapter for peft, not the merged model")
+    parser.add_argument("--best", action="store_true", help="the checkpoint with the best eval.metric, not the newest")
+    parser.add_argument("--ema", action="store_true", help="the moving average of the weights")
     parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="round the fp32 weights to this")
     parser.add_argument("--shard-size", type=_size, metavar="SIZE", help="the most weights in one file (default: 5GB)")
     parser.add_argument("--config-dir", "-cd", type=expanded, help="where the task's module is")
@@ -38,7 +42,7 @@ def main(argv: list[str]) -> int:
         make_importable(args.config_dir)
     if args.adapter and args.shard_size:
         raise InputError("--shard-size has no effect with --adapter, which writes one file. Leave it out.")
-    _export(args.source, args.out, args.plain, args.adapter, args.dtype, args.shard_size)
+    _export(args)
     return 0
 
 
@@ -49,7 +53,7 @@ def _size(text: str) -> int:
     raise InputError(f"--shard-size cannot be {text!r}. Valid: a size with its unit, such as 2GB or 500MiB.")
 
 
-def _export(source: Path, out: Path, plain: bool, adapter: bool, dtype: str | None, shard_bytes: int | None) -> None:
+def _export(args: argparse.Namespace) -> None:
     import torch
 
     from gacc.launcher.build.instantiate import make_task
@@ -58,8 +62,19 @@ def _export(source: Path, out: Path, plain: bool, adapter: bool, dtype: str | No
     from gacc.launcher.distributed.world import World
 
     machine.raise_file_limit()  # The reader keeps every part open.
-    reader = directory.open_path(source, "", World(torch.device("cpu")))
-    if adapter and reader.manifest.lora is None:
+    reader = directory.open_path(args.source, "", alone := World(torch.device("cpu")))
+    what = ""
+    if args.best:
+        settings = Eval(**reader.manifest.config["eval"])
+        path, value = _best(args.source, reader.manifest.progress, settings)
+        reader, what = directory.open_path(path, "", alone), f", with {settings.metric} {text.number(value)},"
+        if settings.metric.startswith("eval_ema_") and not args.ema:
+            echo_stderr(f"gacc: warning: {settings.metric} is the moving average's. Add --ema to export that.")
+    if args.ema:
+        if "ema" not in reader.manifest.states:
+            raise InputError(f"--ema: {reader.folder} was trained without ema.decay, so it has no moving average.")
+        reader = reader.averaged()
+    if args.adapter and reader.manifest.lora is None:
         raise InputError(f"--adapter: {reader.folder} was trained without LoRA, so it has none. Leave the flag out.")
 
     @functools.cache
@@ -68,10 +83,29 @@ def _export(source: Path, out: Path, plain: bool, adapter: bool, dtype: str | No
             restore_modules(run)
         return make_task(from_dict(reader.manifest.config).in_folder(run))
 
-    writer = task() if reader.manifest.exports and not plain else None
+    writer = task() if reader.manifest.exports and not args.plain else None
     base = ExportedBase(reader, task, reader.manifest.config["seed"])
-    if adapter:
-        export.export_adapter(reader, out, writer, dtype, base)
+    if args.adapter:
+        export.export_adapter(reader, args.out, writer, args.dtype, base)
     else:
-        export.export(reader, out, writer, dtype, shard_bytes, base)
-    echo(f"Exported {reader.folder} to {out}")
+        export.export(reader, args.out, writer, args.dtype, args.shard_size, base)
+    echo(f"Exported {'the moving average of ' * args.ema}{reader.folder}{what} to {args.out}")
+
+
+def _best(run: Path, progress: Progress, settings: Eval) -> tuple[Path, float]:
+    """The run's best checkpoint and its score. It refuses to pass another off as that."""
+    from gacc.launcher.checkpoint import directory
+
+    if not run_folder.checkpoints(run):
+        raise InputError(f"--best chooses among a run's checkpoints, and {run} is one of them. Name the run folder.")
+    found = directory.best(run, settings, progress.scored_from)
+    if settings.cost(progress.best) < settings.cost(found and found[1]):
+        step = f" at step {progress.best_step}" if progress.best_step else ""
+        kept = f" The best that it kept is {found[0]}, with {text.number(found[1])}." if found else ""
+        raise InputError(
+            f"--best: {run} had its best {settings.metric}, {text.number(progress.best)},{step} and has no checkpoint "
+            f"of that.{kept} Train with checkpoint.keep_best=true."
+        )
+    if found is None:
+        raise InputError(f"--best: no checkpoint of {run} has a value of {settings.metric}. Leave the flag out.")
+    return found

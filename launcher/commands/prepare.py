@@ -27,14 +27,15 @@ def main(argv: list[str]) -> int:
 
 def prepare(config: Config) -> dict[str, str]:
     """Has the task fetch and cache what it needs, and returns its description."""
-    from gacc.launcher.build.instantiate import dataset, make_task_read_only, training_samples
+    from gacc.launcher.build.instantiate import eval_samples, make_task_read_only, size_of, training_samples
     from gacc.launcher.data.mix import Mix
     from gacc.launcher.task import has_method
 
     task = make_task_read_only(config)
     if has_method(task, "prepare"):
         task.prepare()
-    train, held_out = training_samples(task), dataset(task, "eval")
-    samples = f"{len(train):,} to train on, {0 if held_out is None else len(held_out):,} to evaluate"
+    train, held_out = training_samples(task, config), eval_samples(task)
+    amount = "a stream" if size_of(train) is None else f"{len(train):,}"
+    samples = f"{amount} to train on, {0 if held_out is None else len(held_out):,} to evaluate"
     sources = {f"source {name}": x.about for name, x in train.sources.items()} if isinstance(train, Mix) else {}
     return {**(task.describe() if has_method(task, "describe") else {}), **sources, "samples": samples}

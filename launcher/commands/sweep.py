@@ -1,10 +1,9 @@
 """`-m`: Hydra's sweeper picks the trials, and each runs in a subfolder on ranks of its own."""
 
 import contextlib
-import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydra.conf import HydraConf
@@ -17,6 +16,7 @@ from gacc.launcher.cluster.placement import inherited_placement
 from gacc.launcher.commands.flags import print_notes
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.overrides import escape, key_of, quote
+from gacc.launcher.config.schema import Eval
 from gacc.launcher.config.source import ROOT
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.columns import columns
@@ -35,10 +35,16 @@ class Trial:
     overrides: list[str]
     status: int
     outcome: Outcome | None = None
+    settings: Eval = field(default_factory=Eval)
 
     @property
-    def eval_loss(self) -> float | None:
-        return self.outcome.scores.get("eval_loss") if self.outcome else None
+    def score(self) -> float | None:
+        """Its last `eval.metric`."""
+        return self.outcome.scores.get(self.settings.metric) if self.outcome else None
+
+    @property
+    def cost(self) -> float:
+        return self.settings.cost(self.score)
 
 
 def sweep(composer: Composer, cfg: DictConfig) -> int:
@@ -63,11 +69,11 @@ def _sweep(composer: Composer, cfg: DictConfig, root: Path) -> int:
     trials: list[Trial] = []
 
     def run_trial(job: DictConfig) -> float:
-        """Runs a trial and returns its score for the sweeper: the worst one if it has none."""
+        """Runs a trial and returns what the sweeper is to minimise."""
         trials.append(trial := _run(composer, job, root))
         if trial.status == os.EX_TEMPFAIL or (trial.status and signals.stop_requested()):
             raise _Halt(trial.status)
-        return math.inf if trial.eval_loss is None else trial.eval_loss
+        return trial.cost
 
     try:
         each_trial(composer, cfg, root, run_trial)
@@ -122,13 +128,13 @@ def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
         with contextlib.suppress(OSError):
             (root / name).rmdir()  # Hydra made it. It is empty if the trial never began.
         return Trial(name, overrides, failure.status)
-    return Trial(name, overrides, outcome.stop_reason.status, outcome)
+    return Trial(name, overrides, outcome.stop_reason.status, outcome, config.eval)
 
 
 def _print_table(trials: list[Trial], root: Path) -> None:
     shared = set.intersection(*(set(trial.overrides) for trial in trials))
-    best = min((trial.eval_loss for trial in trials if trial.eval_loss is not None), default=None)
-    rows = [("trial", "overrides", "status", "step", "loss", "eval_loss")]
+    best = min(trials, key=lambda trial: (trial.cost, trial.outcome is None))
+    rows = [("trial", "overrides", "status", "step", "loss", best.settings.metric)]
     for trial in trials:
         outcome = trial.outcome
         cells = (
@@ -137,7 +143,7 @@ def _print_table(trials: list[Trial], root: Path) -> None:
             "failed" if outcome is None else "finished" if outcome.finished else "stopped",
             str(outcome.step) if outcome else "-",
             _number(outcome.loss if outcome else None),
-            _number(trial.eval_loss) + (" (best)" if best is not None and trial.eval_loss == best else ""),
+            _number(trial.score) + (" (best)" if trial.score is not None and trial.cost == best.cost else ""),
         )
         rows.append(cells)
     echo(f"\nSweep of {len(trials)} trial(s) in {root}\n{columns(rows)}")

@@ -14,7 +14,8 @@ _DESCRIPTION = """Train, on ranks that gacc starts or those of srun or torchrun.
   gacc train --config-dir mine +recipe=mine
   gacc train run.dir=runs/mine               (resumes that run)
 
-Exit status: 0 finished, 2 bad config or input, 75 saved and stopped before the end, 1 any other failure."""
+Exit status: 0 finished, or ended by eval.patience or a callback; 2 bad config or input; 75 saved and stopped by a
+signal; 1 any other failure."""
 
 
 def main(argv: list[str]) -> int:
@@ -22,8 +23,7 @@ def main(argv: list[str]) -> int:
 
     given = {key_of(line) for line in args.overrides}
     cfg = composer.compose(args.overrides, sweep=args.multirun)
-    if for_submit := sorted(key for key in given if key.partition(".")[0] == "slurm"):
-        raise InputError(f"{for_submit[0]} has no effect on `gacc train`. Use `gacc submit`, or leave it out.")
+    refuse_slurm_keys(given)
     if flags.is_sweep(cfg, args):
         from gacc.launcher.commands.sweep import sweep
 
@@ -31,3 +31,8 @@ def main(argv: list[str]) -> int:
     config = composer.validate(cfg)
     flags.print_notes(composer)
     return launch_training(config, given).stop_reason.status
+
+
+def refuse_slurm_keys(given: set[str]) -> None:
+    if for_submit := sorted(key for key in given if key.partition(".")[0] == "slurm"):
+        raise InputError(f"{for_submit[0]} has no effect on `gacc train`. Use `gacc submit`, or leave it out.")

@@ -25,6 +25,9 @@ from gacc.launcher.io.text import divisors
 
 log = logging.getLogger(__name__)
 
+_LOWER_IS_WORSE = r"(^|_)(accuracy|acc|auc|f1|matthews|pearson|spearman|exact_match)$"
+_HIGHER_IS_WORSE = r"(^|_)(loss|perplexity|mae|mse|rmse)$"
+
 
 def check(config: Config) -> None:
     """Checks the rules that hold on any number of ranks."""
@@ -55,6 +58,8 @@ def check(config: Config) -> None:
         )
     if config.lora.rank is None and (idle := [name for name, value in config.lora if value]):
         raise InputError(f"lora.{idle[0]} is set, and LoRA is off. Turn it on with a rank, as in lora.rank=16.")
+    if config.eval.patience and not config.eval.every:
+        raise InputError("eval.patience counts evaluations, and without eval.every the only one is the last. Set that.")
     if config.pipeline.stages > 1:
         _check_pipeline(config)
     warning_seconds(slurm := config.slurm)
@@ -156,6 +161,9 @@ def warn_of_idle_keys(config: Config, precision: str) -> None:
         log.warning("the pipeline's keys have no effect with pipeline.stages=1")
     if not config.eval.prompts and config.eval.max_new_tokens != Eval().max_new_tokens:
         log.warning("eval.max_new_tokens has no effect without eval.prompts")
+    metric, mode = config.eval.metric, config.eval.mode
+    if re.search(_LOWER_IS_WORSE if mode == "min" else _HIGHER_IS_WORSE, metric):
+        log.warning("eval.mode=%s takes what is usually the worst %s for the best", mode, metric)
     scaler = config.scaler
     if isinstance(scaler, AutoScaler) and precision != "fp16":
         defaults = AutoScaler(max_skips=scaler.max_skips)

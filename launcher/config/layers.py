@@ -11,7 +11,7 @@ from gacc.launcher.config.nodes import Loading
 from gacc.launcher.config.schema import TASK_SETTINGS, Config
 from gacc.launcher.errors import InputError
 
-_FOR_EVERY_TASK = [f"data.{name}" for name in Loading.model_fields]
+FOR_EVERY_TASK = [f"data.{name}" for name in Loading.model_fields]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def refuse_ignored(tree: Tree, origins: Origins) -> None:
     known = {name for name, _, _ in keys.walk()}
     for key, origin in origins.items():
         name, _, inner = key.partition(".")
-        if name not in ("model", "data") or key in _FOR_EVERY_TASK or key not in known:
+        if name not in ("model", "data") or key in FOR_EVERY_TASK or key not in known:
             continue
         if not isinstance(tree.get(name), dict) or tree[name].get(inner) is None:
             continue
@@ -76,7 +76,7 @@ def cancel_replaced(tree: Tree, origins: Origins, chosen_groups: Container[str])
 
 def mark_inherited(tree: Tree, origins: Origins) -> None:
     """Notes the keys that a user's class was left by gacc's files, since it need not take those."""
-    chosen = {key for key, origin in origins.items() if not origin.shipped and key not in _FOR_EVERY_TASK}
+    chosen = {key for key, origin in origins.items() if not origin.shipped and key not in FOR_EVERY_TASK}
     chosen |= {key.partition(".")[0] for key in chosen}
     for name, field in keys.fields(Config).items():
         node, target = tree.get(name), origins.get(f"{name}.{keys.TARGET}")

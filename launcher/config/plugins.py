@@ -49,16 +49,22 @@ def restore_modules(folder: Path) -> None:
 
 
 def build(slot: Slot, name: str, /, **context: Any) -> Any:
-    """Calls the slot's class with its keys. `name` is the slot's own key, such as `optimizer`.
-
-    The slot's `launcher_keys` and `context` are on offer: the class gets those that its signature names.
-    """
+    """Calls the slot's class with its keys. `name` is the slot's own key, such as `optimizer`."""
     factory = locate(slot.target, name)
-    if any(parent.__module__.startswith("torch.optim.") for parent in getattr(factory, "__mro__", ())):
+    if is_torchs(factory):
         raise InputError(
-            f"{name}._target_={slot.target} is a torch.optim class, which cannot work on gacc's shards. Choose a "
-            f"shipped {name} (`gacc recipes` lists them), or write one as in docs/strategies.md."
+            f"{name}._target_={slot.target} is a torch.optim class, and only `optimizer` takes those, if they are "
+            f"optimizers. Choose a shipped {name} (`gacc recipes` lists them), or write one as in docs/strategies.md."
         )
+    return factory(**arguments(slot, name, factory, **context))
+
+
+def is_torchs(factory: object) -> bool:
+    return any(parent.__module__.startswith("torch.optim.") for parent in getattr(factory, "__mro__", ()))
+
+
+def arguments(slot: Slot, name: str, factory: Callable[..., Any], /, **context: Any) -> dict[str, Any]:
+    """The slot's keys for `factory`. It gets those of `launcher_keys` and `context` that its signature names."""
     named, takes_any = _parameters(factory)
     defaults = _shipped_defaults(name, factory)
     extras = plain(slot.model_extra or {})
@@ -82,7 +88,7 @@ def build(slot: Slot, name: str, /, **context: Any) -> Any:
             if key not in defaults:
                 raise InputError(f"{slot.target} needs the argument {key}. Set it with {name}.{key}=VALUE.")
             arguments[key] = defaults[key][0]
-    return factory(**arguments)
+    return arguments
 
 
 def locate(target: str, name: str) -> Callable[..., Any]:
@@ -120,14 +126,15 @@ def locate(target: str, name: str) -> Callable[..., Any]:
 def _parameters(factory: Callable[..., Any]) -> tuple[Parameters, bool]:
     """The arguments that `factory` takes by name, and whether it takes any other.
 
-    A subclass of one of gacc's classes is taken to hand its `**kwargs` on to that class.
+    A subclass of one of gacc's classes, or of torch's optimizers, is taken to hand its `**kwargs` on to that class.
     """
     found = inspect.signature(factory).parameters.values()
     named = {p.name: p for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     if not any(p.kind is p.VAR_KEYWORD for p in found):
         return named, False
     for parent in getattr(factory, "__mro__", ())[1:]:
-        if parent.__module__.startswith("gacc.") and not getattr(parent, "_is_protocol", False):
+        is_known = parent.__module__.startswith(("gacc.", "torch.optim.")) and parent.__name__ != "Optimizer"
+        if is_known and not getattr(parent, "_is_protocol", False):
             handed_on, takes_any = _parameters(parent)
             return handed_on | named, takes_any
     return named, True

@@ -1,5 +1,6 @@
 """The launcher's config keys, each with its type, limits and default."""
 
+import math
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -304,6 +305,10 @@ class Eval(Node):
         [], "Texts that are continued greedily at each evaluation, into `samples.jsonl`"
     )
     max_new_tokens: Annotated[int, Field(ge=1, le=16_384)] = key(64, "The most tokens that continue a prompt")
+
+    def cost(self, value: float | None) -> float:
+        """A value of `metric`, turned so that lower is better. A missing one or a NaN is the worst."""
+        return math.inf if value is None or math.isnan(value) else value if self.mode == "min" else -value
 
 
 class Log(Node):

@@ -4,21 +4,23 @@ import contextlib
 import itertools
 import operator
 import os
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, Dataset
 
 from gacc.launcher.cluster import signals
 from gacc.launcher.data import dealing, order
+from gacc.launcher.data.fetching import fetch, seed_generators
 from gacc.launcher.data.mix import Mix
+from gacc.launcher.data.stream import Stream, Window
 from gacc.launcher.errors import BadSample, InputError
 from gacc.launcher.task import Batch, Task, has_method, pads
+
+Span = tuple[int, int] | tuple[int, int, Window]
+"""The position and the number of an update's samples and, if they come from a stream, the samples themselves."""
 
 
 class MicroBatch(NamedTuple):
@@ -39,14 +41,6 @@ def raise_fault(faults: Iterable[str | None]) -> None:
         raise BadSample(fault)
 
 
-def seed_generators(seed: int, device: torch.device | None = None) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device is not None and device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-
-
 def _whole(value: Any, method: str, meaning: str) -> int:
     with contextlib.suppress(TypeError):
         if (number := operator.index(value)) >= 0:
@@ -56,10 +50,11 @@ def _whole(value: Any, method: str, meaning: str) -> int:
 
 @dataclass(eq=False)
 class BatchLoader(Dataset[list[MicroBatch]]):
-    """Collates one rank's micro-batches. `loader[start, count]` is its share of those samples of the stream."""
+    """Collates one rank's micro-batches. `loader[start, count]` is its share of those samples of the run."""
 
     task: Task
-    samples: Sequence[Any]
+    samples: Any
+    """A sequence, a `Mix` or a `Stream`."""
     batch_size: int
     split: Callable[[int], list[list[int]]]
     """From a number of samples to the sizes of each rank's micro-batches."""
@@ -73,8 +68,11 @@ class BatchLoader(Dataset[list[MicroBatch]]):
     by_length: Callable[[Sequence[int], bool], dealing.Deal] | None = None
     """Takes the place of `split`: from the samples' lengths, and whether the task pads them, to their deal."""
 
-    def __getitem__(self, span: tuple[int, int]) -> list[MicroBatch]:
-        start, count = span
+    def __getitem__(self, span: Span) -> list[MicroBatch]:
+        start, count, *window = span
+        return (replace(self, samples=window[0]) if window else self)._micro_batches(start, count)
+
+    def _micro_batches(self, start: int, count: int) -> list[MicroBatch]:
         shares: list[order.Draws] = [([], [])]
         try:
             shares = self.share(start, count, self.rank)
@@ -87,6 +85,7 @@ class BatchLoader(Dataset[list[MicroBatch]]):
             raise InputError(fault) from None
 
     def _empty(self, position: int) -> MicroBatch:
+        position = 0 if isinstance(self.samples, Window) else position
         return MicroBatch(self._collate(*self.draw(position, 1)).batch, filler=True) if self.fill else MicroBatch()
 
     def share(self, start: int, count: int, rank: int) -> list[order.Draws]:
@@ -96,23 +95,25 @@ class BatchLoader(Dataset[list[MicroBatch]]):
             firsts = itertools.accumulate(sizes[rank], initial=start + sum(map(sum, sizes[:rank])))
             return [self.draw(first, size) for first, size in zip(firsts, sizes[rank], strict=False)]
         indices, seeds = self.draw(start, count)
-        deal = self.by_length(self.lengths(indices), pads(self.task))
+        deal = self.by_length(self.lengths(indices, seeds), pads(self.task))
         return [([indices[i] for i in places], [seeds[i] for i in places]) for places in deal[rank]]
 
-    def lengths(self, indices: Sequence[int]) -> list[int]:
+    def lengths(self, indices: Sequence[int], seeds: Sequence[int]) -> list[int]:
         task: Any = self.task
-        seed_generators(indices[0] % 2**32)  # Every rank must find the same, even if fetching a sample is random.
-        return [_whole(task.length(self.samples[index]), "length", "the sample's tokens") for index in indices]
+        fetched = fetch(self.samples, indices, seeds)
+        seed_generators(seeds[0])
+        return [_whole(task.length(sample), "length", "the sample's tokens") for sample in fetched]
 
     def draw(self, start: int, count: int) -> order.Draws:
-        if isinstance(self.samples, Mix):
+        if isinstance(self.samples, Mix | Window):
             return self.samples.draw(self.seed, self.shuffle, start, count)
         return order.draw(self.seed, len(self.samples), self.shuffle, start, count)
 
     def _collate(self, indices: list[int], seeds: list[int]) -> MicroBatch:
+        fetched = fetch(self.samples, indices, seeds)
         # A task that draws from the global generators then gets the same numbers in any loader process.
         seed_generators(seeds[0])
-        batch = self.task.collate([self.samples[index] for index in indices], seeds)
+        batch = self.task.collate(fetched, seeds)
         if batch is None:  # It would pass for an empty micro-batch.
             raise InputError("The task's collate returned None. Return the batch: a dict of tensors.")
         terms = _whole(self.task.count(batch), "count", "the number of loss terms")
@@ -121,14 +122,34 @@ class BatchLoader(Dataset[list[MicroBatch]]):
 
     def stream(self, position: int = 0) -> Iterator[list[MicroBatch]]:
         """The micro-batches of each update without end, after the first `position` samples."""
+        if isinstance(self.samples, Stream):
+            return self._read_through(self.samples, position)
         return self._load((start, self.batch_size) for start in itertools.count(position, self.batch_size))
+
+    def _read_through(self, stream: Stream, position: int) -> Iterator[list[MicroBatch]]:
+        """Reads a stream here, and leaves collating to the workers. A fault waits for the update that it is in."""
+        size, faults = self.batch_size, []
+
+        def spans() -> Iterator[Span]:
+            try:
+                for start in itertools.count(position, size):
+                    own = [self.draw(start, size)] if self.by_length else self.share(start, size, self.rank)
+                    wanted = [index for indices, _ in own for index in indices]
+                    yield start, size, stream.take(start, size, wanted)
+            except BadSample as error:
+                faults.append(error)
+
+        for start, micro_batches in zip(itertools.count(position, size), self._load(spans())):
+            stream.forget(start)
+            yield micro_batches
+        raise faults[0]
 
     def once(self, most: int | None = None) -> Iterator[list[MicroBatch]]:
         """The micro-batches of one pass over the samples, or over the first `most`."""
         length, size = min(len(self.samples), most or len(self.samples)), self.batch_size
         return self._load((start, min(size, length - start)) for start in range(0, length, size))
 
-    def _load(self, spans: Iterable[tuple[int, int]]) -> Iterator[list[MicroBatch]]:
+    def _load(self, spans: Iterable[Span]) -> Iterator[list[MicroBatch]]:
         loader: DataLoader[list[MicroBatch]] = DataLoader(
             self,
             batch_size=None,

@@ -14,6 +14,11 @@ def printable(text: str, encoding: str = "utf-8") -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def first_line(error: Exception) -> str:
+    """The start of a library's error, to quote in a sentence."""
+    return str(error).strip().partition("\n")[0][:300].rstrip(".")
+
+
 def number(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return "non-finite"

@@ -1,7 +1,7 @@
 """The module around a task's model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Task
+
+Method = str | Callable[[nn.Module], Any]
+"""The name of a task's or a stage's method, or a function of the model alone."""
 
 _ROW_FIELDS = ("kind", "attempt", "step", "eval_loss")
 
@@ -37,15 +40,15 @@ class Root(nn.Module):
         placed: Batch = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), batch)
         return placed
 
-    def __call__(self, batch: Batch, method: str = "loss", hidden: Tensor | None = None) -> Any:
+    def __call__(self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None) -> Any:
         """Places the batch before any hook runs. In a pipeline, `hidden` comes from the stage before."""
         return super().__call__(self.place(batch), method, hidden)
 
-    def forward(self, batch: Batch, method: str = "loss", hidden: Tensor | None = None) -> Any:
+    def forward(self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None) -> Any:
         task: Any = self.task
         with self.autocast():
-            if method == "verify":
-                return task.verify(self.model)
+            if callable(method):
+                return method(self.model)
             if self.stage is not None:
                 return (self.stage if method == "loss" else getattr(self.stage, method))(hidden, batch)
             result = getattr(task, method)(self.model, batch)

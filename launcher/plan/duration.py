@@ -38,7 +38,8 @@ def estimate(
     if needs or isinstance(work, str) or hardware.tflops is None:
         return f"it needs {'; '.join(needs)}"
 
-    updates = config.train.steps or total_steps(config.train, len(training_samples(task)), batching.size, Progress())
+    samples = None if config.train.steps else len(training_samples(task, config))
+    updates = total_steps(config.train, samples, batching.size, Progress())
     length = load.tokens_per_sample or work[0] / batching.largest_micro_batch
     tokens, flops_per_token = round(updates * batching.size * length), work[1] * lora.work(config.lora)
     mfu, basis = (hardware.mfu, "--mfu") if hardware.mfu else _assumed_mfu(config, batching)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from gacc.launcher.build import lora
+from gacc.launcher.build import lora, torch_optimizer
+from gacc.launcher.build.callbacks import build_callbacks
 from gacc.launcher.build.describe import describe
-from gacc.launcher.build.instantiate import instantiate, make_task_read_only, training_samples
+from gacc.launcher.build.instantiate import instantiate, make_task_read_only, size_of, training_samples
 from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
-from gacc.launcher.build.loaders import deals_by_length, place_mix
-from gacc.launcher.build.optimizer import describe_rules, state_bytes
+from gacc.launcher.build.loaders import deals_by_length, place_samples
+from gacc.launcher.build.optimizer import describe_rules, make_optimizer, state_bytes
 from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, total_steps
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import Manifest
@@ -42,7 +43,8 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     """Plans every sharding stage that goes with the config. `given` holds the keys on the command line."""
     checks.check_ranks(config, hardware.ranks, given)
     mesh = DryMesh(mesh_axes(config, hardware.ranks, hardware.per_node), hardware.device)
-    optimizer, ranks = instantiate(config.optimizer, "optimizer"), mesh.size(*DATA)
+    optimizer, ranks = make_optimizer(config.optimizer), mesh.size(*DATA)
+    build_callbacks(config.callbacks)  # Only to refuse a faulty one before the job is queued.
     size = batch_size(config.batch, config.accumulation, ranks)
     batching = Batching.of(accumulation := instantiate(config.accumulation, "accumulation"), size, ranks)
     refused = {stage: why for stage in STAGES if (why := _refusal(config, stage))}
@@ -54,12 +56,12 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     details: Any = task.describe_plan(read_data) if has_method(task, "describe_plan") else ({}, [])
     task_lines, task_notes = details
     if read_data:  # First, as in training: it may decide the model's shapes.
-        samples = training_samples(task)
-        steps = total_steps(config.train, len(samples), size, start.progress if start else Progress())
-        task_lines = task_lines | place_mix(samples, start, steps, size)
+        samples = training_samples(task, config)
+        steps = total_steps(config.train, size_of(samples), size, start.progress if start else Progress())
+        task_lines = task_lines | place_samples(samples, start, steps, size)
     model, batch = outline.build(task, config, batching.largest_micro_batch)
     work = (
-        workload.from_data(config, task, accumulation, batching)
+        workload.from_data(config, task, samples, accumulation, batching)
         if read_data
         else workload.from_outline(config, task, batching, batch)
     )
@@ -70,6 +72,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     if base:
         frozen.hold_in(model, DTYPES[hardware.precision])
     whole = describe(config, mesh, task, model, DTYPES[hardware.precision], lambda: outline.fake_batch(batch or {}))
+    torch_optimizer.try_out(optimizer, whole.tensors, torch.device("cpu"))
     whole.root.device = torch.device("cpu")  # Where the fake tensors are.
     trained = {tensor.name: tensor.dtype for tensor in whole.tensors}
     untrained = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if name not in trained}
@@ -93,13 +96,13 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
 
     parameters = sum(tensor.numel for tensor in whole.tensors)
     stages = {stage: update.predict(each) for stage, each in layouts.items()}
-    fullest = max(state_bytes(optimizer, setup.tensors) for setup in pipeline.stages)
+    fullest = max(state_bytes(optimizer, setup.tensors, config.ema) for setup in pipeline.stages)
     share = fullest // ranks + saved // hardware.ranks
     return Plan(
         hardware=hardware,
         batch=batching,
         parameters=parameters,
-        checkpoint=state_bytes(optimizer, whole.tensors) + saved,
+        checkpoint=state_bytes(optimizer, whole.tensors, config.ema) + saved,
         stage=config.sharding.stage,
         stages=stages,
         hosts={number: host.node(stage.memory, share) for number, stage in stages.items()},

@@ -1,12 +1,13 @@
 """One rank's update: a trace, played through the engine's own storage and reducers on meta tensors."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gacc.launcher.build.optimizer import replica_axes
+from gacc.launcher.build.optimizer import replica_axes, whole_state_bytes
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
@@ -18,9 +19,10 @@ from gacc.launcher.plan.outline import uses_triton
 from gacc.launcher.plan.records import Memory
 from gacc.launcher.plan.trace import Event, Trace
 from gacc.launcher.plan.traffic import DryMesh
-from gacc.ops import reference
+from gacc.ops import reference, torch_optimizer
+from gacc.ops.average import MovingAverage
 from gacc.ops.optimizers import Muon, Optimizer, moments_of, whole_costs
-from gacc.ops.owners import runs_in
+from gacc.ops.owners import Owner, runs_in
 from gacc.ops.shard import Rule, Update, allocate_moments
 from gacc.ops.whole import Ranks, WholeTensors
 
@@ -88,12 +90,19 @@ class Replay:
             self.buckets = BucketStorage(setup, layout)
             self._pieces, engine = self.buckets.pieces + sharded.pieces, memory.live
             allocate_moments(self._pieces, moments, mesh.world.device)
+            self._average = None if (decay := setup.config.ema.decay) is None else MovingAverage(self._pieces, decay)
+        group = self.buckets.group
+        ranks = Ranks(runs_in(layout.all_buckets), group, mesh.group(*replica_axes(mesh, group.size)))
+        self._whole = WholeTensors(whole_costs(optimizer, setup.tensors), self._pieces, ranks, mesh.world.device)
+        owned: Counter[Owner] = Counter()
+        for tensor, owner in self._whole.owners.items():
+            owned[owner] += whole_state_bytes(optimizer, [tensor])
         self._resident = memory.live
         self._weights = _bytes([*self.buckets.weights, *sharded.shards])
         self._gradients = (
             engine - _bytes([*self.buckets.weights, *self.buckets.masters]) + _bytes(sharded.reducer.owned)
         )
-        self._optimizer = memory.live - engine + _bytes(self.buckets.masters)
+        self._optimizer = memory.live - engine + _bytes(self.buckets.masters) + max(owned.values(), default=0)
         self._fullest = 0, 0
         """Bytes of buffers and of activations, when together they are the most."""
 
@@ -109,21 +118,26 @@ class Replay:
         if not uses_triton(self._setup.config.ops, device):
             longest = max((len(piece.master) for piece in self._pieces), default=0)
             self._consider(self._memory.live + reference.scratch_bytes(device, longest), 0)
-        whole = self._step_matrices(self._rule) if isinstance(self._rule, Muon) else 0
+        whole = self._step_whole()
         weights = self._weights + _bytes(x for name, x in untrained.items() if name not in self._shards.bucket_of)
         memory = Memory(weights, self._gradients, self._optimizer, *self._fullest)
         return memory, sent + whole + sum(earlier) * (micro_batches - 1)
 
-    def _step_matrices(self, muon: Muon) -> float:
-        """Runs Muon's first rounds, which are the fullest. Returns the bytes that a rank sends for all, on average."""
-        mesh, shards = self._mesh, self.buckets.group
-        ranks = Ranks(runs_in(self._layout.all_buckets), shards, mesh.group(*replica_axes(mesh, shards.size)))
-        whole = WholeTensors(whole_costs(muon, self._setup.tensors), self._pieces, ranks, mesh.world.device)
+    def _step_whole(self) -> float:
+        """Runs the first rounds on whole tensors, which are the fullest. Returns the mean bytes that a rank sends."""
+        rule, whole = self._rule, self._whole
         first = frozenset(x.name for each in whole.rounds(whole.names)[:3] for own in each.values() for x in own)
         with self._memory:
-            muon.step_matrices(whole, dict.fromkeys(first, Rule()), Update(1, 0.0, 1.0, first))
+            if isinstance(rule, Muon):
+                rule.step_matrices(whole, dict.fromkeys(first, Rule()), Update(1, 0.0, 1.0, first))
+                sent = whole.elements_sent() * rule.iteration_dtype(whole.tensors).itemsize
+            elif isinstance(rule, torch_optimizer.TorchOptimizer):
+                torch_optimizer.route(whole, first, 1.0, lambda _, weights, gradients: weights)
+                sent = whole.elements_sent(reads=2) * 4
+            else:
+                return 0
         self._consider(self._memory.take_peak(), 0)
-        return whole.elements_sent() * muon.iteration_dtype(whole.tensors).itemsize / mesh.size(*DATA)
+        return sent / self._mesh.size(*DATA)
 
     def _update(self, micro_batches: int, in_flight: int) -> list[float]:
         """The bytes sent in each micro-batch. The last also has those of the update's end."""

@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gacc.launcher.build.instantiate import training_samples
-from gacc.launcher.build.loaders import make_loader
+from gacc.launcher.build.instantiate import size_of
+from gacc.launcher.build.loaders import example_batch, make_loader
 from gacc.launcher.build.sizes import Batching
 from gacc.launcher.config.schema import Config
+from gacc.launcher.data.fetching import fetch
 from gacc.launcher.plan import outline
 from gacc.launcher.strategies.accumulation import Accumulation
 from gacc.launcher.task import Batch, has_method, pads
@@ -23,23 +24,24 @@ class Workload(NamedTuple):
     """The mean, where samples differ in length."""
 
 
-def from_data(config: Config, task: Any, accumulation: Accumulation, batching: Batching) -> Workload:
-    samples, size = training_samples(task), batching.size
+def from_data(config: Config, task: Any, samples: Any, accumulation: Accumulation, batching: Batching) -> Workload:
+    size = batching.size
     loader = make_loader(config, task, samples, accumulation, size, 0, batching.data_ranks)
     if loader.by_length is None:
-        count = batching.largest_micro_batch
-        return Workload(batching, task.collate([samples[i % len(samples)] for i in range(count)], list(range(count))))
-    padded, starts = pads(task), range(0, min(len(samples), SAMPLES), size)
-    fullest: tuple[int, list[int]] = 0, []
+        return Workload(batching, example_batch(task, samples, batching.largest_micro_batch))
+    padded, starts = pads(task), range(0, min(size_of(samples) or size * (config.train.steps or 1), SAMPLES), size)
+    fullest: tuple[int, list[int], list[int]] = 0, [], []
     steps = tokens = 0
     for start in starts:
-        lengths = loader.lengths(indices := loader.draw(start, size)[0])
+        indices, seeds = loader.draw(start, size)
+        lengths = loader.lengths(indices, seeds)
         deal = loader.by_length(lengths, padded)
         steps, tokens = steps + len(deal[0]), tokens + sum(lengths)
         for part in (part for row in deal for part in row if part):
             own = [lengths[place] for place in part]
-            fullest = max(fullest, (max(own) * len(own) if padded else sum(own), [indices[place] for place in part]))
-    batch = task.collate([samples[index] for index in fullest[1]], list(range(len(fullest[1]))))
+            cost = max(own) * len(own) if padded else sum(own)
+            fullest = max(fullest, (cost, [indices[place] for place in part], [seeds[place] for place in part]))
+    batch = task.collate(fetch(samples, *fullest[1:]), fullest[2])
     dealt = replace(batching, micro_batches=round(steps / len(starts)), largest_micro_batch=len(fullest[1]))
     return Workload(dealt, batch, tokens / (len(starts) * size))
 

@@ -59,7 +59,7 @@ class Display:
     def write(self, row: Row) -> None:
         if row["kind"] == "train":
             self._update(row)
-        elif row["kind"] == "eval":
+        else:
             scores = {name: value for name, value in row.items() if name not in ("kind", "attempt", "step")}
             self._line(f"step {self._position(row['step'])}  {text.scores(scores)}", "cyan")
 
@@ -141,7 +141,7 @@ class Display:
             lines["loss"] = text.number(outcome.loss)
         if outcome.scores:
             lines["eval"] = text.scores(outcome.scores)
-        return lines | {"folder": str(self._plan.folder)}
+        return lines | outcome.lines | {"folder": str(self._plan.folder)}
 
     def _curve(self) -> None:
         room = self._console.width - 14 if self._interactive else _CURVE_WIDTH

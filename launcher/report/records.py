@@ -7,7 +7,8 @@ from typing import Any, Protocol
 from gacc.launcher.cluster.stop import StopReason
 
 Row = dict[str, Any]
-"""One line of `metrics.jsonl`: an attempted update (`kind` is `train`) or an evaluation (`eval`)."""
+"""One line of `metrics.jsonl`: an attempted update (`kind` is `train`), an evaluation (`eval`), or what a callback
+logged at the start or the end (`log`)."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Outcome:
     """Why the run stopped. `finished` repeats its `is_final`."""
     samples: list[Row] = field(default_factory=list)
     """In `gacc eval`, each of `eval.prompts` with its `text`."""
+    folder: Path | None = None
+    """The run folder."""
+    lines: dict[str, str] = field(default_factory=dict)
+    """More lines for the summary: why the run ended early, and its best score."""
 
 
 class Logger(Protocol):

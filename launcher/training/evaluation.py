@@ -14,14 +14,15 @@ from gacc.launcher.checkpoint import base, branch, directory
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.config.schema import Config, Constant, Sgd
 from gacc.launcher.data import order
-from gacc.launcher.data.loader import BatchLoader, raise_fault, seed_generators
+from gacc.launcher.data.fetching import seed_generators
+from gacc.launcher.data.loader import BatchLoader, raise_fault
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.report.records import Outcome
-from gacc.launcher.task import has_method
+from gacc.launcher.task import has_method, takes
 from gacc.launcher.training import predictions, sampling
 from gacc.launcher.training.guards.start import compare_metrics
 
@@ -34,7 +35,12 @@ def evaluate(job: Job, guarded: bool = False, most: int | None = None) -> Scores
     With `most`, it is a trial on that many samples of each source, in which the task's `score` may fail.
     """
     job.state.synchronize()
-    return _Evaluation(job, most).scores(guarded)
+    scores = _Evaluation(job, most).scores(guarded)
+    if job.state.ema is not None:
+        with job.state.averaged():
+            averaged = _Evaluation(job, most).scores()
+        scores |= {f"eval_ema_{name.removeprefix('eval_')}": value for name, value in averaged.items()}
+    return scores
 
 
 class _Evaluation:
@@ -45,6 +51,9 @@ class _Evaluation:
         self._job, self._loader, self._most = job, job.state.eval, most
         self._predicts = predictions.are_scored(job.root.task)
         self._rows: list[predictions.Rows] = []
+        stage = job.root.stage
+        if self._predicts and stage is not None and not job.world.gather(takes(stage, "predict", 2))[-1]:
+            raise InputError("The task has `score`, so its last pipeline stage needs predict(hidden, batch).")
 
     @torch.no_grad()
     def scores(self, guarded: bool = False) -> Scores:
@@ -131,7 +140,9 @@ def score(config: Config, world: World) -> Outcome:
     if reader is not None:  # The task finds the assets that the run kept.
         config = config.in_folder(run_folder.run_of(reader.folder))
     # No update is made, so there need be no moments and no compiled optimizer.
-    config = config.override({"optimizer": Sgd(), "schedule": Constant(), "ops.backend": "torch"})
+    config = config.override({"optimizer": Sgd(), "schedule": Constant(), "ops.backend": "torch", "callbacks": None})
+    if reader is None or "ema" not in reader.manifest.states:
+        config = config.override({"ema.decay": None})
     job = build_job(config, world, blank=reader is not None, base=base.of(reader))
     sampling.check(job)
     if job.state.eval is None and not config.eval.prompts:

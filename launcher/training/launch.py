@@ -4,7 +4,7 @@ from collections.abc import Set
 from typing import TYPE_CHECKING
 
 from gacc.launcher.cluster import slurm
-from gacc.launcher.cluster.launch import launch
+from gacc.launcher.cluster.launch import Work, launch
 from gacc.launcher.config.schema import Config
 from gacc.launcher.report.records import Outcome
 
@@ -12,14 +12,16 @@ if TYPE_CHECKING:
     from gacc.launcher.distributed.world import World
 
 
-def launch_training(config: Config, given: Set[str] = frozenset(), isolate: bool = False) -> Outcome:
-    return launch(config, _train, given=given, isolate=isolate, writes=True, then=_requeue_if_unfinished)
-
-
 def _train(config: Config, world: "World") -> Outcome:
     from gacc.launcher.training.run import train
 
     return train(config, world)
+
+
+def launch_training(
+    config: Config, given: Set[str] = frozenset(), isolate: bool = False, work: Work[Outcome] = _train
+) -> Outcome:
+    return launch(config, work, given=given, isolate=isolate, writes=True, then=_requeue_if_unfinished)
 
 
 def _requeue_if_unfinished(outcome: Outcome) -> None:

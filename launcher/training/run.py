@@ -15,21 +15,26 @@ from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.config import load
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data import order
-from gacc.launcher.data.loader import MicroBatch, seed_generators
+from gacc.launcher.data.fetching import seed_generators
+from gacc.launcher.data.loader import MicroBatch
+from gacc.launcher.data.stream import Ended
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import BadSample, InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.trace import phase
 from gacc.launcher.report import jsonl, samples, throughput
 from gacc.launcher.report.profiler import Profiler
-from gacc.launcher.report.records import Logger, Outcome, Plan
+from gacc.launcher.report.records import Logger, Outcome, Plan, Row
 from gacc.launcher.report.session import reporting
-from gacc.launcher.training import divergence, sampling
+from gacc.launcher.training import best, divergence, sampling
+from gacc.launcher.training.callbacks import CallbackFailed, Callbacks
 from gacc.launcher.training.evaluation import evaluate
 from gacc.launcher.training.guards import start as guards
 from gacc.launcher.training.restore import restore
 from gacc.launcher.training.statistics import Requests
 from gacc.launcher.training.step import Step
+
+_POSITION = ("kind", "attempt", "step")
 
 
 def _is_due(every: int | None, step: int) -> bool:
@@ -39,7 +44,7 @@ def _is_due(every: int | None, step: int) -> bool:
 class Run:
     def __init__(self, job: Job, logger: Logger, saver: Saver | None) -> None:
         self._job, self._logger, self._saver = job, logger, saver
-        self._step, self._progress = Step(job), job.state.progress
+        self._step, self._progress, self._callbacks = Step(job), job.state.progress, Callbacks(job)
         world, done = job.world, self._progress.step
         trace = Path(job.config.run.dir or ".", "profile", f"rank-{world.rank}.json")
         self._profiler = Profiler(job.config.profile, job.steps - done, trace, world.device, job.state.engine.wait)
@@ -47,53 +52,113 @@ class Run:
         self._peak_flops = peak and peak * world.size
         self._saved_step = done if self._progress.attempt else None
         self._saved_at = time.monotonic()
+        self._wants_save = False
 
     def run(self) -> Outcome:
-        """Trains until the last update, or until some rank is asked to stop."""
+        """Trains until the last update, or until a signal, a callback or `eval.patience` stops it."""
+        job, progress = self._job, self._progress
         try:
             return self._train()
-        except BadSample:
-            if self._saver is not None and self._progress.step:
+        except (BadSample, best.UnknownMetric) as error:  # Every rank raises these, between two updates.
+            if self._saver is not None and progress.step:
                 self._save()
                 self._saver.finish()
+            if not isinstance(error, Ended):
+                raise
+            raise BadSample(
+                f"{error} That is enough for {progress.step:,} of the {job.steps:,} updates, of "
+                f"{job.state.train.batch_size:,} samples each. Make it longer or repeat it, or lower train.steps."
+            ) from None
+        except CallbackFailed:
+            if self._saver is not None:
+                self._saver.failed()  # Lets a save that is under way complete.
             raise
 
     def _train(self) -> Outcome:
         job, progress = self._job, self._progress
         stream = job.state.train.stream(progress.position)
-        reason = StopReason.FINISHED if progress.step == job.steps else None
-        sampling.check(job)
-        if reason is None:
-            self._evaluate_if_due()  # A stop leaves out the evaluation, to save sooner.
-        if progress.attempt == 0:
-            guards.before_training(job.root.model, job.state.train, job.world)
-        while reason is None:
+        self._start()
+        while (reason := self._end_reason()) is None:
             guard = guards.watching_the_loss(job.root, job.world) if progress.attempt == 0 else nullcontext()
             with self._profiler.attempt(), guard:
                 requests = self.attempt(stream)
             if progress.attempt == 1 and job.state.lora is not None:
                 guards.after_first_update(job.root.model, job.world)
-            reason = StopReason.FINISHED if progress.step == job.steps else StopReason.SIGNAL if requests.stop else None
-            if reason is None:
-                best = self._evaluate_if_due() and job.config.checkpoint.keep_best
-                if progress.step and (best or requests.save or _is_due(job.config.checkpoint.every, progress.step)):
-                    self._save()
+            if self._end_reason() is not None:
+                continue
+            if requests.stop:  # This leaves out the evaluation, to save sooner.
+                break
+            self._evaluate_if_due()
+            is_due = self._wants_save or requests.save or _is_due(job.config.checkpoint.every, progress.step)
+            if progress.step and is_due and self._end_reason() is None:
+                self._save()
+        return self._finish(reason or StopReason.SIGNAL)
+
+    def _start(self) -> None:
+        """Refuses what would fail later, calls `on_start`, and makes an evaluation that a stop left out."""
+        job, progress = self._job, self._progress
+        before = progress.evaluated, progress.stopped
+        sampling.check(job)
+        if self._end_reason() is None:
+            best.check(job, callbacks_may_log=self._callbacks.has("on_eval"))
+        self._write_row("log", "on_start")
+        self._check_patience()
+        if self._end_reason() is None:
+            self._evaluate_if_due()
+        if self._saver is not None and progress.attempt and before != (progress.evaluated, progress.stopped):
+            self._saver.amend()
+        if progress.attempt == 0:
+            guards.before_training(job.root.model, job.state.train, job.world)
+            if self._wants_save:
+                self._save()
+        self._wants_save = False
+
+    def _end_reason(self) -> StopReason | None:
+        """Why the run is over, if it is."""
+        if self._progress.step == self._job.steps:
+            return StopReason.FINISHED
+        if self._progress.stopped is None:
+            return None
+        return StopReason.PATIENCE if self._progress.stopped_by == best.PATIENCE else StopReason.CALLBACK
+
+    def _check_patience(self) -> None:
+        if self._end_reason() is None:
+            self._stop(best.out_of_patience(self._progress, self._job.config.eval))
+
+    def _stop(self, why: tuple[str, str] | None) -> None:
+        """Ends the run for good, if `why` has a key and a reason."""
+        if why is not None and self._progress.stopped is None:
+            self._progress.stopped_by, self._progress.stopped = why[0], ": ".join(why)
+
+    def _finish(self, reason: StopReason) -> Outcome:
+        """Saves, then makes the last evaluation, so that an error in that loses no training."""
+        job, saver, progress, evaluated = self._job, self._saver, self._progress, self._progress.evaluated
         job.state.engine.wait()
         self._profiler.close()
-        self._finish()
-        return Outcome(progress.step, reason.is_final, progress.loss, progress.scores, reason)
-
-    def _finish(self) -> None:
-        """Saves, then makes the last evaluation, so that an error in that loses no training."""
-        saver, progress, evaluated = self._saver, self._progress, self._progress.evaluated
         self._save(again=saver is not None and saver.failed())
-        is_whole = saver is not None and not saver.failed()  # Waits for the save.
-        if progress.step == self._job.steps:
+        if saver is not None:
+            saver.failed()  # Waits for the save.
+        if reason.is_final:
             self._evaluate_if_due()
         if saver is not None:
-            if is_whole and progress.evaluated != evaluated:
-                saver.add_scores()
+            if progress.evaluated != evaluated:
+                saver.amend()
             saver.finish()
+        self._callbacks.run.stop_reason = reason
+        lines = {
+            "ended by": progress.stopped if reason is not StopReason.FINISHED else None,
+            "best": best.describe(progress, job.config.eval),
+        }
+        self._write_row("log", "on_end")
+        return Outcome(
+            progress.step,
+            reason.is_final,
+            progress.loss,
+            progress.scores,
+            reason,
+            folder=self._callbacks.run.folder,
+            lines={name: line for name, line in lines.items() if line},
+        )
 
     def attempt(self, stream: Iterator[list[MicroBatch]]) -> Requests:
         job, progress, world = self._job, self._progress, self._job.world
@@ -115,8 +180,9 @@ class Run:
             progress.trained += job.state.train.batch_size
             progress.loss = attempt.totals.loss
         seconds = time.perf_counter() - started
-        self._write(
+        self._write_row(
             "train",
+            "on_update" if attempt.applied else None,
             loss=attempt.totals.loss,
             grad_norm=attempt.grad_norm,
             lr=attempt.lr,
@@ -135,29 +201,38 @@ class Run:
             raise divergence.explain(job, micro_batches, attempt)
         return attempt.totals.requests
 
-    def _write(self, kind: str, **fields: object) -> None:
-        self._logger.write({"kind": kind, "attempt": self._progress.attempt, "step": self._progress.step, **fields})
+    def _row(self, kind: str, hook: str | None, /, **fields: object) -> Row:
+        """A row, with what the callbacks add to it in `hook`. Their other requests are noted."""
+        row = {"kind": kind, "attempt": self._progress.attempt, "step": self._progress.step, **fields}
+        if hook is None:
+            return row
+        asked = self._callbacks.call(hook, row)
+        self._wants_save |= asked.save
+        self._stop(asked.stop)
+        return row | asked.numbers
 
-    def _evaluate_if_due(self) -> bool:
-        """Evaluates if that is due, and returns whether it gave the lowest loss so far."""
-        job, progress = self._job, self._progress
-        due = progress.step == job.steps or _is_due(job.config.eval.every, progress.step)
-        if (job.state.eval is None and not job.config.eval.prompts) or not due or progress.evaluated == progress.step:
-            return False
+    def _write_row(self, kind: str, hook: str | None, /, **fields: object) -> None:
+        if (row := self._row(kind, hook, **fields)).keys() - _POSITION:
+            self._logger.write(row)
+
+    def _evaluate_if_due(self) -> None:
+        job, progress, settings = self._job, self._progress, self._job.config.eval
+        due = self._end_reason() is not None or _is_due(settings.every, progress.step)
+        if (job.state.eval is None and not settings.prompts) or not due or progress.evaluated == progress.step:
+            return
         if job.state.eval is not None:
-            progress.scores = evaluate(job, guarded=not progress.evaluated)
-            self._write("eval", **progress.scores)
+            row = self._row("eval", "on_eval", **evaluate(job, guarded=not progress.evaluated))
+            is_best = best.record(progress, settings, {name: x for name, x in row.items() if name not in _POSITION})
+            self._logger.write(row)
+            self._wants_save |= is_best and job.config.checkpoint.keep_best
+            self._check_patience()
         rows, progress.evaluated = sampling.sample(job), progress.step
         if job.world.rank == 0:
             samples.record(Path(job.config.run.dir) if job.config.run.dir else None, progress.step, rows)
-        loss = progress.scores.get("eval_loss")
-        if loss is None or not loss < (math.inf if progress.best is None else progress.best):
-            return False
-        progress.best = loss
-        return True
 
     def _save(self, again: bool = False) -> None:
         """Starts a save, once for a step: a resume repeats any attempts that were skipped after it."""
+        self._wants_save = False
         if self._saver is not None and (again or self._saved_step != self._progress.step):
             self._saver.start()
             self._saved_step, self._saved_at = self._progress.step, time.monotonic()
@@ -169,7 +244,7 @@ def train(config: Config, world: World) -> Outcome:
     folder = Path(config.run.dir)
     with reporting(folder, world.rank, config.log.every, build_loggers(config, world.rank)) as logger:
         job = restore(config, world, folder)
-        saver, progress = Saver(job.state, folder, config.checkpoint), job.state.progress
+        saver, progress = Saver(job.state, folder, config.checkpoint, config.eval), job.state.progress
         if world.rank == 0:
             try:
                 load.write(config, folder / run_folder.CONFIG)

@@ -7,7 +7,7 @@ import torch
 from gacc.launcher.build.job import Job
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.data import order
-from gacc.launcher.data.loader import seed_generators
+from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.report.records import Row

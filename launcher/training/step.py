@@ -56,6 +56,8 @@ class Step:
                     state.shard.write_weights()
             with phase("gather"):
                 state.engine.publish()
+            if state.ema is not None:
+                state.ema.update()
         if totals.terms > 0:
             state.scaler.update(totals.overflow)
         return Attempt(totals, grad_norm, lr, scale, applied, losses)

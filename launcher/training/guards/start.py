@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
+from gacc.launcher.data.fetching import fetch
 from gacc.launcher.data.loader import BatchLoader, MicroBatch
 from gacc.launcher.distributed.world import World
 from gacc.launcher.model import lora
@@ -97,7 +98,7 @@ def compare_metrics(loader: BatchLoader, runner: Runner, world: World) -> None:
     indices, seeds = loader.draw(0, max(loader.split(loader.batch_size)[0][0] // 2, 1))
 
     def scores(times: int) -> dict[str, float]:
-        batch = loader.task.collate([loader.samples[index] for index in indices * times], seeds * times)
+        batch = loader.task.collate(fetch(loader.samples, indices * times, seeds * times), seeds * times)
         return {name: total.item() for name, total in runner.evaluate(MicroBatch(batch)).items()}
 
     once, twice = scores(1), scores(2)

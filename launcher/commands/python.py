@@ -1,0 +1,123 @@
+"""`from gacc.launcher import train`: `gacc train` for scripts and notebooks."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.version import VersionBase
+
+from gacc.launcher.cluster import guest, signals
+from gacc.launcher.cluster.failure import RankFailed
+from gacc.launcher.commands import flags
+from gacc.launcher.commands.train import refuse_slurm_keys
+from gacc.launcher.config import given, keys
+from gacc.launcher.config.layers import FOR_EVERY_TASK
+from gacc.launcher.config.load import flatten, to_dict
+from gacc.launcher.config.nodes import Slot
+from gacc.launcher.config.overrides import key_of
+from gacc.launcher.config.schema import Config
+from gacc.launcher.distributed.world import World
+from gacc.launcher.errors import Answered, InputError, Interrupted
+from gacc.launcher.io.streams import log_to_stderr
+from gacc.launcher.io.text import first_line
+from gacc.launcher.model import borrowed
+from gacc.launcher.report.records import Outcome
+from gacc.launcher.training import run
+from gacc.launcher.training.launch import launch_training
+
+
+def train(overrides: Sequence[str] = (), task: Any = None) -> Outcome:
+    """Trains as `gacc train` does with these words, and returns the run's `folder`, `step`, `loss` and `scores`.
+
+    `task` is an object that takes the place of the config's. Bad input raises `InputError`. A run that a signal stops
+    is saved, and raises `Interrupted`, or `KeyboardInterrupt` after Ctrl-C.
+    """
+    if isinstance(overrides, str) or not all(isinstance(word, str) for word in overrides):
+        raise InputError('train() takes a list of texts, as in train(["+recipe=bert", "train.steps=5"]).')
+    if isinstance(task, type):
+        raise InputError(f"train() takes a task object, and got its class. Write task={task.__name__}(...).")
+    with guest.restoring(), _own_hydra(), signals.caught():
+        log_to_stderr()
+        config, typed = _compose(list(overrides), task)
+        try:
+            outcome = launch_training(config, typed, work=_Work(config, task))
+        except RankFailed as error:
+            if error.status == InputError.status:
+                raise InputError(str(error)) from None
+            raise
+        if outcome.finished:
+            return outcome
+        message = f"A signal stopped the run after update {outcome.step}. Resume it with run.dir={outcome.folder}"
+        raise KeyboardInterrupt(message) if signals.interrupted() else Interrupted(message)
+
+
+@contextlib.contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Lets a caller that is a Hydra application itself keep its config and its search path."""
+    kinds = GlobalHydra, HydraConfig, VersionBase
+    theirs = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            Singleton._instances.pop(kind, None)
+        Singleton._instances.update(theirs)
+
+
+def _compose(words: list[str], task: Any) -> tuple[Config, set[str]]:
+    """The config, and the keys that `words` set."""
+    try:
+        args, composer = flags.ConfigParser("train", "").read(words)
+    except Answered:
+        raise InputError("That flag only prints an answer, so train() has no run to return.") from None
+    refuse_slurm_keys(typed := set(map(key_of, args.overrides)))
+    if args.multirun:
+        raise InputError("train() makes one run. Leave -m out, and call it in a loop.")
+    lines = args.overrides
+    if task is not None:
+        if idle := {key for key in typed if key.split(".")[0] in ("task", "model", "data")} - {*FOR_EVERY_TASK}:
+            raise InputError(f"{min(idle)} is set, but the task is an object that has been built. Leave the key out.")
+        has_task = False  # A recipe's or a saved run's, whose other keys then apply.
+        with contextlib.suppress(InputError):
+            has_task = "task" in composer.compose(lines)
+        lines = lines if has_task else [*lines, f"task.{keys.TARGET}={given.TARGET}"]
+    config = composer.validate(composer.compose(lines))
+    flags.print_notes(composer)
+    if task is not None:
+        config = config.override({"task": Slot(**{keys.TARGET: given.TARGET, "name": type(task).__name__})})
+    return config, typed
+
+
+class _Work:
+    """A rank's work. A rank in another process gets a copy of the task, and of what `_target_`s name in `__main__`."""
+
+    def __init__(self, config: Config, task: Any) -> None:
+        targets = (str(x).split(".") for key, x in flatten(to_dict(config)).items() if key.endswith(keys.TARGET))
+        names, main = {parts[1] for parts in targets if parts[0] == "__main__" and parts[1:]}, sys.modules["__main__"]
+        self._objects: Any = task, {name: getattr(main, name) for name in names if hasattr(main, name)}
+        self._process = os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            return vars(self) | {"_objects": cloudpickle.dumps(self._objects)}
+        except Exception as error:
+            raise InputError(
+                f"The task cannot be sent to the ranks' processes: {first_line(error)}. Open files and start "
+                "generators in its methods, not in its constructor."
+            ) from None
+
+    def __call__(self, config: Config, world: World) -> Outcome:
+        task, named = self._objects if os.getpid() == self._process else cloudpickle.loads(self._objects)
+        vars(sys.modules["__main__"]).update(named)
+        token = given.current.set(task)
+        try:
+            with borrowed.returned(task):
+                return run.train(config, world)
+        finally:
+            given.current.reset(token)

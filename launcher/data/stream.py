@@ -1,0 +1,159 @@
+"""A training set with no length, as samples by their numbers.
+
+Every rank reads all of the stream, in one pass, and keeps its share. An update is therefore the same on any layout.
+"""
+
+import copy
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from gacc.launcher.data import order
+from gacc.launcher.data.fetching import copied, seed_for_fetching
+from gacc.launcher.errors import BadSample
+from gacc.launcher.task import has_method
+
+log = logging.getLogger(__name__)
+
+_ENDLESS = 1 << 62
+
+
+class Ended(BadSample):
+    """The stream has no more samples."""
+
+
+class Bookmark(NamedTuple):
+    """A place in a stream."""
+
+    state: Any = None
+    """The stream's own `state_dict()` there, if it has one."""
+    digest: str | None = None
+    """That of the sample that comes next. None at the end."""
+
+
+class Window:
+    """Some samples of a stream, which a loader worker can be sent."""
+
+    def __init__(self, held: dict[int, Any], origin: int = 0) -> None:
+        self.held = held
+        self.origin = origin
+        """The samples that the run had taken before this stream began."""
+
+    def __getitem__(self, index: int) -> Any:
+        """A sample. The stream's first serves many times, as an example and as a filler, so it is a copy."""
+        return self.held[index] if index else copied(self.held[0])
+
+    def draw(self, seed: int, shuffle: bool, start: int, count: int) -> order.Draws:
+        """The indices and seeds that a list of the same samples has, when it is not shuffled."""
+        return order.draw(seed, _ENDLESS, False, max(start - self.origin, 0), count)
+
+
+class Stream(Window):
+    """Reads on as far as it is asked to. Samples stay until `take` passes them, and the first stays for good."""
+
+    def __init__(self, source: Iterable[Any], seed: int) -> None:
+        super().__init__({})
+        self._source: Any = source
+        self._seed = seed
+        self.is_stateful = has_method(source, "state_dict") and has_method(source, "load_state_dict")
+        self._bookmarks: dict[int, Bookmark] = {}
+        self._samples: Iterator[Any] | None = None
+        self._read = 0
+        self._fault: BadSample | None = None
+        self.first = self.bookmark(0)
+        if self._fault is not None:
+            raise self._fault
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as an empty window: a loader worker gets its samples with each update."""
+        return Window, ({},)
+
+    def __getitem__(self, index: int) -> Any:
+        for place in range(self._read, index + 1):
+            self.held[place] = self._next()
+        return super().__getitem__(index)
+
+    def _next(self) -> Any:
+        if self._fault is None:
+            seed_for_fetching(order.draw(self._seed, _ENDLESS, False, self._read, 1)[1][0])
+            try:
+                self._samples = iter(self._source) if self._samples is None else self._samples
+                sample = next(self._samples)
+                self._read += 1
+                return sample
+            except StopIteration:
+                self._fault = Ended(f"The task's stream ended after {self._read:,} samples.")
+            except BadSample as error:
+                self._fault = error
+        raise self._fault
+
+    def bookmark(self, position: int) -> Bookmark:
+        """The place after `position` samples of the run. It reads one sample ahead."""
+        if (index := position - self.origin) not in self._bookmarks:
+            state = copy.deepcopy(self._source.state_dict()) if self.is_stateful and index == self._read else None
+            try:
+                self._bookmarks[index] = Bookmark(state, _digest(self[index]))
+            except BadSample:
+                self._bookmarks[index] = Bookmark(state)
+        return self._bookmarks[index]
+
+    def take(self, start: int, count: int, wanted: Iterable[int]) -> Window:
+        """Passes the samples of an update, and returns those with the `wanted` indices and the stream's first."""
+        self.bookmark(start)
+        kept = {0: self.held[0]} | dict.fromkeys(wanted)
+        for index in range(start - self.origin, start - self.origin + count):
+            sample = self[index]
+            if index in kept:
+                kept[index] = sample
+            if index:
+                del self.held[index]
+        return Window(kept, self.origin)
+
+    def forget(self, position: int) -> None:
+        """Drops the bookmarks before `position`, which no checkpoint will need."""
+        self._bookmarks = {index: mark for index, mark in self._bookmarks.items() if index >= position - self.origin}
+
+    def go_to(self, position: int, saved: Bookmark) -> bool:
+        """Goes to a checkpoint's place. Returns whether the next sample there is the one that it was."""
+        index = position - self.origin
+        if self.is_stateful and saved.state is not None and index:
+            self._load(saved.state, index)
+            self._bookmarks[index] = saved._replace(digest=self.bookmark(position).digest)
+            if saved.digest in (None, self._bookmarks[index].digest):
+                return True
+            log.warning("The stream's load_state_dict does not lead to the sample that came next, so it is not used.")
+            self._load(self.first.state, 0)
+        if index > self._read:
+            log.info("Reading the stream's first %s samples again, to find its place.", f"{index:,}")
+        while self._read < index:
+            self._next()
+        return saved.digest in (None, self.bookmark(position).digest)
+
+    def _load(self, state: Any, index: int) -> None:
+        self._samples = None  # First, since a generator may change the state as it closes.
+        self._source.load_state_dict(copy.deepcopy(state))
+        self.held, self._bookmarks, self._read, self._fault = {0: self.held[0]}, {}, index, None
+
+
+def _digest(sample: Any) -> str:
+    """A digest of a sample's arrays, numbers and texts. Of any other object it takes only the type."""
+    hashed = hashlib.sha256()
+    for leaf in tree_leaves(sample, _is_plain):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            hashed.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
+            hashed.update(leaf.tobytes())
+        else:
+            hashed.update(ascii(leaf if _is_plain(leaf) else type(leaf).__name__).encode())
+    return hashed.hexdigest()[:16]
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `ascii` shows all of a value. A list of token ids is then taken at once."""
+    return set(map(type, value if type(value) is list else [value])) <= {str, bytes, int, float, bool}

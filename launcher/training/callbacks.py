@@ -1,0 +1,118 @@
+"""Calling the users' hooks on every rank, and agreeing on what they ask for."""
+
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from gacc.launcher.build.callbacks import HOOKS
+from gacc.launcher.build.job import Job
+from gacc.launcher.cluster.failure import Failure, RankFailed
+from gacc.launcher.cluster.stop import StopReason
+from gacc.launcher.data import order
+from gacc.launcher.data.fetching import seed_generators
+from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.report.records import Row
+from gacc.launcher.task import as_number, has_method
+
+T = TypeVar("T")
+
+
+class CallbackFailed(RankFailed):
+    """A hook raised. The message has the user's own frames."""
+
+
+@dataclass
+class Asked:
+    """What the hooks of one round asked for."""
+
+    numbers: dict[str, float] = field(default_factory=dict)
+    save: bool = False
+    stop: tuple[str, str] | None = None
+    """The key of the callback, and its reason."""
+
+
+class RunHandle:
+    """The `run` that a hook gets."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._asked, self._key = job, Asked(), ""
+        self._taken: Iterable[str] = ()
+        self.rank, self.ranks, self.steps = job.world.rank, job.world.size, job.steps
+        self.folder = Path(job.config.run.dir or ".")
+        self.stop_reason: StopReason | None = None
+        """Why the run stopped, in `on_end`."""
+
+    @property
+    def step(self) -> int:
+        """The updates applied so far."""
+        return self._job.state.progress.step
+
+    @property
+    def model(self) -> nn.Module:
+        """The task's model, with its current weights. At stage 3, use them inside `call`."""
+        self._job.state.engine.wait()
+        return self._job.root.model
+
+    def call(self, function: Callable[[nn.Module], T]) -> T:
+        """Returns `function(model)`, with no gradients, and with weights gathered as it needs them.
+
+        At stage 3 every rank must call it, and use the same weights in the same order.
+        """
+        self._job.state.engine.wait()
+        with torch.no_grad():
+            result: T = self._job.root({}, function)
+        return result
+
+    def log(self, **numbers: Any) -> None:
+        """Adds numbers to the hook's row."""
+        for name, value in numbers.items():
+            if name in self._taken:
+                raise InputError(f"{self._key} logs {name}, which the row has already. Give it another name.")
+            self._asked.numbers[name] = as_number(value, f"The {name} that {self._key} logs")
+
+    def save(self) -> None:
+        """Asks for a checkpoint of this step."""
+        self._asked.save = True
+
+    def stop(self, reason: str = "it asked to stop") -> None:
+        """Ends the run at this step, for good."""
+        self._asked.stop = self._asked.stop or (self._key, str(reason))
+
+
+class Callbacks:
+    def __init__(self, job: Job) -> None:
+        self._job, self.run = job, RunHandle(job)
+        named = job.state.callbacks.items()
+        self._hooks = {hook: [(name, each) for name, each in named if has_method(each, hook)] for hook in HOOKS}
+
+    def has(self, hook: str) -> bool:
+        return bool(self._hooks[hook])
+
+    def call(self, hook: str, row: Row) -> Asked:
+        """Calls a hook of every callback, and returns what any rank asked for. Of two, the lower rank counts."""
+        if not self._hooks[hook]:
+            return Asked()
+        job, run = self._job, self.run
+        run._asked, run._taken = Asked(), row
+        seed_generators(order.seed_of(job.config.seed, run.step, list(HOOKS).index(hook), 0), job.world.device)
+        for name, callback in self._hooks[hook]:
+            run._key = f"callbacks.{name}"
+            try:
+                getattr(callback, hook)(*(run, row | run._asked.numbers)[: len(HOOKS[hook])])
+            except GaccError:
+                raise
+            except (Exception, SystemExit) as error:
+                frames = traceback.format_exception(None, error, error.__traceback__ and error.__traceback__.tb_next)
+                where = f"{run._key}.{hook} failed on rank {run.rank}, at step {run.step}"
+                raise CallbackFailed(Failure(1, f"{where}:\n{''.join(frames).rstrip()}", restartable=True)) from error
+        asked = job.world.gather(run._asked)
+        return Asked(
+            {name: value for own in reversed(asked) for name, value in own.numbers.items()},
+            any(own.save for own in asked),
+            next((own.stop for own in asked if own.stop), None),
+        )

@@ -1,0 +1,36 @@
+"""An exponential moving average of the weights, as `torch.optim.swa_utils.AveragedModel` keeps one."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gacc.ops.shard import Piece
+
+
+class MovingAverage:
+    """One fp32 vector beside each piece's master."""
+
+    def __init__(self, pieces: Sequence[Piece], decay: float) -> None:
+        self.decay = decay
+        self.updates = 0
+        self.values = [piece.master.clone() for piece in pieces]
+        self._masters = [piece.master for piece in pieces]
+
+    def update(self) -> None:
+        """Takes in the masters after an applied update. The first copies them."""
+        if self.values and self.updates:
+            torch._foreach_lerp_(self.values, self._masters, 1 - self.decay)
+        else:
+            self.copy_weights()
+        self.updates += 1
+
+    def copy_weights(self) -> None:
+        for value, master in zip(self.values, self._masters, strict=True):
+            value.copy_(master)
+
+    def swap(self) -> None:
+        """Exchanges the average and the masters, one piece at a time."""
+        for value, master in zip(self.values, self._masters, strict=True):
+            kept = master.clone()
+            master.copy_(value)
+            value.copy_(kept)

@@ -1,0 +1,137 @@
+"""Any `torch.optim.Optimizer` class, on the route to whole tensors.
+
+A tensor's weights and gradient go to its owner, which keeps its state and sends the new weights back. Each tensor has
+an instance of the class to itself, so the result does not depend on which tensors share an owner.
+"""
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from gacc.ops.layout import TensorSpec
+from gacc.ops.shard import Piece, Rule, Shard, Update
+from gacc.ops.whole import WholeTensors, Work
+
+Instance = torch.optim.Optimizer
+
+_SMALLEST_SIDE = 3
+"""A trial tensor's first size. Each further dimension is one longer, so its state's shapes show which they follow."""
+
+
+class TorchOptimizer:
+    moments: tuple[str, ...] = ()
+    """None lie beside the pieces: `instances` hold the state."""
+
+    def __init__(self, kind: type[Instance], arguments: Mapping[str, Any]) -> None:
+        self.kind, self.arguments = kind, arguments
+        self.instances: dict[str, Instance] = {}
+        """One for each tensor that this rank owns, from its first update on."""
+        self._trials: dict[int, dict[str, Any]] = {}
+        parents = (parent for parent in kind.__mro__ if issubclass(parent, Instance))
+        self._settings = {name for parent in parents for name in inspect.signature(parent).parameters}
+
+    def whole_cost(self, tensor: TensorSpec) -> int:
+        return tensor.numel
+
+    def step(self, shard: Shard, update: Update) -> None:
+        assert shard.whole is not None
+        route(shard.whole, update.used, update.grad_scale, partial(self._step_whole, shard.rules, update.lr))
+
+    def _step_whole(
+        self, rules: Mapping[str, Rule], lr: float, tensors: Sequence[TensorSpec], weights: Tensor, grads: Tensor
+    ) -> Tensor:
+        for tensor, weight, grad in zip(tensors, weights, grads, strict=True):
+            if (instance := self.instances.get(tensor.name)) is None:
+                instance = self.instances[tensor.name] = self._build([weight], rules[tensor.name])
+            (parameter,) = (group := instance.param_groups[0])["params"]
+            parameter.data, group["lr"] = weight, lr * rules[tensor.name].lr_multiplier
+            parameter.grad = grad
+            instance.step()
+            weight.copy_(parameter.detach())  # Costs nothing unless the class gave the parameter other memory.
+            _release(parameter)
+        return weights
+
+    def _build(self, weights: Iterable[Tensor], rule: Rule) -> Instance:
+        instance = self.kind([nn.Parameter(weight) for weight in weights], **self.arguments)
+        if not rule.decays and "weight_decay" in (group := instance.param_groups[0]):
+            group["weight_decay"] = 0.0
+        return instance
+
+    def state_of(self, name: str) -> dict[str, Any]:
+        """A tensor's `state_dict()`, less the settings that the config gives."""
+        saved = self.instances[name].state_dict()
+        group = {key: value for key, value in saved["param_groups"][0].items() if key not in self._settings}
+        return saved | {"param_groups": [group]}
+
+    def restore(self, tensor: TensorSpec, rule: Rule, saved: Mapping[str, Any], device: torch.device) -> None:
+        """Gives a tensor the state that `state_of` returned."""
+        instance = self.instances[tensor.name] = self._build([torch.zeros(tensor.shape, device=device)], rule)
+        group = instance.state_dict()["param_groups"][0] | saved["param_groups"][0]
+        instance.load_state_dict({**saved, "param_groups": [group]})
+        _release(instance.param_groups[0]["params"][0])
+
+    def trial_state(self, dimensions: int, device: torch.device | str = "cpu") -> dict[str, Any]:
+        """The state of a small tensor of that many dimensions, after a few updates. Raises whatever the class does."""
+        if dimensions not in self._trials:
+            (instance,) = self._trial(dimensions, device, together=True, count=1)
+            self._trials[dimensions] = instance.state_dict()["state"].get(0, {})
+        return self._trials[dimensions]
+
+    def state_bytes(self, tensor: TensorSpec) -> int:
+        """The size of a tensor's state, going by that of a small one."""
+        sides = _trial_shape(len(tensor.shape))
+        real = {math.prod(sides): tensor.numel} | dict(zip(sides, tensor.shape, strict=True))
+        kept = (leaf for leaf in tree_leaves(self.trial_state(len(sides))) if isinstance(leaf, Tensor))
+        return sum(leaf.itemsize * math.prod(real.get(size, size) for size in leaf.shape) for leaf in kept)
+
+    def couples_tensors(self, dimensions: int, device: torch.device) -> bool:
+        """Whether one tensor's update depends on the others, as it does under a norm over all the gradients."""
+        joint, apart = (_parameters(self._trial(dimensions, device, together, 2)) for together in (True, False))
+        return not all(torch.allclose(a, b, 1e-5, 1e-7, equal_nan=True) for a, b in zip(joint, apart, strict=True))
+
+    def _trial(self, dimensions: int, device: torch.device | str, together: bool, count: int) -> list[Instance]:
+        torch.manual_seed(0)
+        weights = [torch.randn(_trial_shape(dimensions), device=device) * 0.01 for _ in range(count)]
+        instances = [self._build(own, Rule()) for own in ([weights] if together else [[x] for x in weights])]
+        for number in range(1, 4):
+            for place, parameter in enumerate(_parameters(instances)):
+                parameter.grad = torch.randn_like(parameter) * number ** (1 + 3 * place)
+            for instance in instances:
+                instance.param_groups[0]["lr"] = 0.01
+                instance.step()
+        return instances
+
+
+def route(whole: WholeTensors, used: Set[str], grad_scale: float, work: Work) -> None:
+    """Has `work(tensors, weights, gradients)` give the new masters, on each tensor's owner."""
+
+    def read_masters(pieces: Sequence[Piece], out: Tensor) -> None:
+        torch.cat([piece.master for piece in pieces], out=out)
+
+    def read_gradients(pieces: Sequence[Piece], out: Tensor) -> None:
+        torch.cat([piece.grad for piece in pieces], out=out).mul_(grad_scale)
+
+    def write_masters(pieces: Sequence[Piece], results: Tensor) -> None:
+        masters = [piece.master for piece in pieces]
+        torch._foreach_copy_(masters, results.split([len(master) for master in masters]))
+
+    whole.apply(used, torch.float32, [read_masters, read_gradients], work, write_masters)
+
+
+def _trial_shape(dimensions: int) -> tuple[int, ...]:
+    return tuple(range(_SMALLEST_SIDE, _SMALLEST_SIDE + dimensions))
+
+
+def _parameters(instances: Iterable[Instance]) -> list[Tensor]:
+    return [parameter for instance in instances for parameter in instance.param_groups[0]["params"]]
+
+
+def _release(parameter: Tensor) -> None:
+    """Lets go of a parameter's whole weights and gradient until its next update."""
+    parameter.grad, parameter.data = None, parameter.new_empty(0)
