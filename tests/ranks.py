@@ -61,6 +61,7 @@ def configure(keys):
 
 def _rank(folder, rank, size, per_node, config, function, arguments):
     gc.freeze()  # A full collection would copy every page of the server's objects, which takes longer than the run.
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers, as in gacc's own ranks.
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     local_rank = rank % per_node

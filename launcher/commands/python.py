@@ -60,7 +60,7 @@ def train(overrides: Sequence[str] = (), task: Any = None) -> Outcome:
 @contextlib.contextmanager
 def _own_hydra() -> Iterator[None]:
     """Lets a caller that is a Hydra application itself keep its config and its search path."""
-    kinds = GlobalHydra, HydraConfig, VersionBase
+    kinds: tuple[type, ...] = GlobalHydra, HydraConfig, VersionBase
     theirs = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
     try:
         yield
@@ -90,7 +90,8 @@ def _compose(words: list[str], task: Any) -> tuple[Config, set[str]]:
     config = composer.validate(composer.compose(lines))
     flags.print_notes(composer)
     if task is not None:
-        config = config.override({"task": Slot(**{keys.TARGET: given.TARGET, "name": type(task).__name__})})
+        slot = Slot.model_validate({keys.TARGET: given.TARGET, "name": type(task).__name__})
+        config = config.override({"task": slot})
     return config, typed
 
 

@@ -17,9 +17,10 @@ PATIENCE = "eval.patience"
 class UnknownMetric(InputError):
     """`eval.metric` names no field of an eval row."""
 
-    def __init__(self, metric: str, fields: Collection[str]) -> None:
-        hint = f" Did you mean eval_{metric}?" if f"eval_{metric}" in fields else keys.suggest(metric, fields)
-        super().__init__(f"eval.metric={metric} is not a field of the eval rows.{hint} Valid: {', '.join(fields)}.")
+
+def _unknown(metric: str, fields: Collection[str]) -> UnknownMetric:
+    hint = f" Did you mean eval_{metric}?" if f"eval_{metric}" in fields else keys.suggest(metric, fields)
+    return UnknownMetric(f"eval.metric={metric} is not a field of the eval rows.{hint} Valid: {', '.join(fields)}.")
 
 
 def check(job: Job, callbacks_may_log: bool) -> None:
@@ -35,13 +36,13 @@ def check(job: Job, callbacks_may_log: bool) -> None:
         is_known = settings.metric in evaluate(job, most=job.state.eval.batch_size) or callbacks_may_log
         # The first few samples may not give every score.
         if not is_known and settings.metric not in (scores := evaluate(job)):
-            raise UnknownMetric(settings.metric, scores)
+            raise _unknown(settings.metric, scores)
 
 
 def record(progress: Progress, settings: Eval, scores: dict[str, float | None]) -> bool:
     """Takes in this step's scores, and returns whether they are the best so far."""
     if settings.metric not in scores and progress.best is None and not progress.waited:
-        raise UnknownMetric(settings.metric, scores)
+        raise _unknown(settings.metric, scores)
     progress.scores, value = scores, scores.get(settings.metric)
     if is_best := settings.cost(value) < settings.cost(progress.best):
         progress.best, progress.best_step = value, progress.step
