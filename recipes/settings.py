@@ -75,6 +75,7 @@ class Data(Loading):
         None, "A Python codec, such as `cp1252`, for files with no byte-order mark; null: Unicode"
     )
     text_field: str = key("text", "The field of a row that holds its text")
+    pair_field: str | None = key(None, "The field of a row that holds a second text, for classifying pairs")
     label_field: str = key("label", "The field of a row that holds its label, for classifying")
     tokenizer: PathText | None = key(
         None, "A hub name, folder, tokenizer.json or `bytes`; null: the run's, the model's, or one trained on `path`"

@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tunes a pretrained encoder on the labelled rows in data.path, and reports accuracy.
+# Fine-tunes a pretrained model on the labelled texts or pairs in data.path: one label, several, or a number.
 defaults:
   - override /schedule: linear
   - _self_
@@ -8,6 +8,7 @@ task:
   _target_: gacc.recipes.classify.classifier
   model: ${model}
   data: ${data}
+  # task.objective is single_label, multi_label or regression. Set here, it would look like a change to older runs.
 
 model:
   pretrained: google-bert/bert-base-uncased

@@ -1,5 +1,7 @@
 """BERT (Devlin et al., 2018): embeddings, post-norm blocks, and a head for masked words or for labels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -10,9 +12,12 @@ from gacc.recipes.common.stack import Head, Stack
 NORM_EPS = 1e-12
 POSITIONS = 512
 
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""The summed loss of logits and labels."""
+
 
 class Embeddings(nn.Module):
-    """The normalised sum of token, position and segment embeddings. Every token is in the first segment."""
+    """The normalised sum of token, position and type embeddings. With no `types`, every token has the first."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -22,9 +27,10 @@ class Embeddings(nn.Module):
         self.norm = layers.layer_norm(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, types: Tensor | None = None) -> Tensor:
         positions = torch.arange(tokens.size(1), device=tokens.device)
-        hidden = self.tokens(tokens) + (self.positions(positions) + self.types(tokens.new_zeros(1)))
+        types = tokens.new_zeros(1) if types is None else types
+        hidden = self.tokens(tokens) + (self.positions(positions) + self.types(types))
         out: Tensor = self.dropout(self.norm(hidden))
         return out
 
@@ -64,21 +70,23 @@ class WordHead(Head):
 class LabelHead(Head):
     """Classifies a sequence by its first hidden state, which is that of [CLS]."""
 
-    def __init__(self, shape: Shape, classes: int) -> None:
+    def __init__(self, shape: Shape, classes: int, loss: Loss) -> None:
         super().__init__()
+        self.loss = loss
         self.pooler = nn.Linear(shape.hidden, shape.hidden)
         self.dropout = nn.Dropout(shape.rate("head_dropout"))
         self.classifier = nn.Linear(shape.hidden, classes)
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
         logits = self.classifier(self.dropout(self.pooler(hidden[:, 0]).tanh()))
-        return logits if labels is None else layers.summed_loss(logits, labels)
+        return logits if labels is None else self.loss(logits, labels)
 
 
 class Bert(Stack):
-    def __init__(self, shape: Shape, classes: int | None = None) -> None:
-        """A masked language model with a tied decoder; with `classes`, a classifier."""
+    def __init__(self, shape: Shape, classes: int | None = None, loss: Loss = layers.summed_loss) -> None:
+        """A masked language model with a tied decoder; with `classes`, a classifier that has that `loss`."""
         embeddings, blocks = Embeddings(shape), [Block(shape) for _ in range(shape.layers)]
-        super().__init__(shape, embeddings, blocks, WordHead(shape) if classes is None else LabelHead(shape, classes))
+        head = WordHead(shape) if classes is None else LabelHead(shape, classes, loss)
+        super().__init__(shape, embeddings, blocks, head)
         if isinstance(self.head, WordHead):
             self.head.decoder.weight = embeddings.tokens.weight

@@ -17,7 +17,7 @@ from gacc.recipes.settings import Data
 from gacc.recipes.text import cache
 from gacc.recipes.text.corpus import Corpus
 from gacc.recipes.text.formats import decoding
-from gacc.recipes.text.samples import ChainedRanges, hold_out
+from gacc.recipes.text.samples import ChainedRanges
 from gacc.recipes.text.sources import Source, Split
 from gacc.recipes.text.tokenizer import Tokenizer
 
@@ -160,9 +160,8 @@ class ChatCorpus(Corpus):
         return name, lambda folder: store.prepare(source, self.encoder, data, tokenizer.size, folder)
 
     def samples(self, split: Split) -> Sequence[Chat]:
-        count = (found := self._store(split)).documents
-        shares = [range(count)] if self.data.eval_path else hold_out(count, jitter=True)[split]
-        return store.Chats(found, ChainedRanges(shares))
+        found = self._store(split)
+        return store.Chats(found, ChainedRanges(self._share(split, found.documents, jitter=True)))
 
 
 def _read(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""An encoder, fine-tuned to give each row a label."""
+"""An encoder or a decoder, fine-tuned to give each text, or pair of texts, a label, several labels or a number."""
 
 from gacc.recipes.classify.task import classifier
 

@@ -1,6 +1,5 @@
-"""The labelled-rows task: on gacc's own BERT where that fits, else on a `transformers` encoder."""
+"""The labelled-rows task: on gacc's own BERT where that fits, else on a `transformers` model."""
 
-import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -14,42 +13,66 @@ from gacc.launcher.model import blocks
 from gacc.launcher.task import Batch
 from gacc.recipes.bert.model import Bert
 from gacc.recipes.bert.task import BertTask
-from gacc.recipes.common.layers import summed_loss
+from gacc.recipes.classify import objectives
+from gacc.recipes.classify.base import Classifier
+from gacc.recipes.classify.objectives import OUTLINE_LABELS as OUTLINE_LABELS
+from gacc.recipes.common import stack
 from gacc.recipes.common.shape import Shape
-from gacc.recipes.common.stack import Costs
-from gacc.recipes.common.text_task import TextTask
+from gacc.recipes.common.stack import Costs, LastStage, Stack
 from gacc.recipes.hf import trials
 from gacc.recipes.hf.task import HfTask
-from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.text.corpus import Style
 
-log = logging.getLogger(__name__)
-
-OUTLINE_LABELS = ["0", "1"]
-"""Placeholder labels, for a model that is built without reading the rows."""
+_COMPARE_TYPES = ("funnel", "xlnet")
+"""Models that ask only whether two tokens have the same type, and take a third for [CLS]."""
 
 
 def classifier(
-    model: Mapping[str, Any], data: Mapping[str, Any], run_dir: Path | None = None, *, init_run: Path | None = None
-) -> TextTask:
-    native = BertClassifier(model, data, run_dir, init_run=init_run)
+    model: Mapping[str, Any],
+    data: Mapping[str, Any],
+    run_dir: Path | None = None,
+    *,
+    init_run: Path | None = None,
+    objective: str = objectives.DEFAULT.name,
+) -> Classifier:
+    native = BertClassifier(model, data, run_dir, init_run=init_run, objective=objective)
     config = native.source.config if native.source else {}
     if config.get("model_type", "bert") == "bert" and not native.format.lacks(config):
         return native
-    return HfClassifier(model, data, run_dir, init_run=init_run)
+    return HfClassifier(model, data, run_dir, init_run=init_run, objective=objective)
 
 
-class BertClassifier(BertTask):
+class ClassifierStage(LastStage):
+    def __init__(self, objective: objectives.Objective, model: Stack, start: int, stop: int) -> None:
+        super().__init__(model, start, stop)
+        self.objective = objective
+
+    def metrics(self, hidden: Tensor | None, batch: Batch) -> dict[str, Tensor]:
+        return self.objective.sums(partial(self.logits, hidden, batch), batch["labels"])
+
+    def predict(self, hidden: Tensor | None, batch: Batch) -> dict[str, Tensor]:
+        return self.objective.predict(self.logits(hidden, batch), batch["labels"])
+
+
+class BertClassifier(Classifier, BertTask):
     name = "BERT classifier"
-    style: Style = "labelled"
 
     def build(self, shape: Shape) -> Bert:
-        return Bert(shape, len(OUTLINE_LABELS))
+        return Bert(shape, len(self.objective.outline_labels), self.objective.loss)
 
     def model(self) -> Bert:
-        names = self.corpus.labels
-        same = self.source is None or _has_these_labels(self.source, names)
-        return self.started(lambda shape: Bert(shape, len(names)), new=() if same else ("head.classifier",))
+        make = partial(Bert, classes=len(self.corpus.labels), loss=self.objective.loss)
+        return self.started(make, new=() if self.keeps_head() else ("head.classifier",))
+
+    def token_types(self) -> int:
+        return self.shape(estimate=True).types
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        logits: Tensor = model(batch["tokens"], batch.get("positions"), batch.get("mask"), types=batch.get("types"))
+        return logits
+
+    def stages(self, model: Stack, count: int) -> list[nn.Module]:
+        return stack.split(model, count, self.costs(model.shape), partial(ClassifierStage, self.objective))
 
     def untrained(self, model: Any) -> list[str]:
         return super().untrained(model) + [name for name, _ in model.head.named_parameters("head")]
@@ -59,22 +82,22 @@ class BertClassifier(BertTask):
         return Costs(shape.block_flops(length), shape.block_flops(length, 1 / length), 6 * shape.hidden**2 / length)
 
     def export_settings(self) -> dict[str, Any]:
-        settings = {"architectures": ["BertForSequenceClassification"], **_label_settings(self.corpus.labels)}
+        settings = {"architectures": ["BertForSequenceClassification"], **self.objective.settings(self.corpus.labels)}
         return super().export_settings() | settings
 
 
-class HfClassifier(HfTask):
+class HfClassifier(Classifier, HfTask):
     style: Style = "labelled"
     _reads_padding = False
     initialise = None  # type: ignore[assignment]  # The launcher, and its plan, then take the model as built whole.
 
     def blank_model(self) -> nn.Module:
-        config = self._labelled(self.library.config(), OUTLINE_LABELS)
+        config = self._labelled(self.library.config(), self.objective.outline_labels)
         config.get_text_config().pad_token_id = getattr(config.get_text_config(), "pad_token_id", None) or 0
         return self.library.blank(self.style, config)
 
     def model(self) -> nn.Module:
-        _has_these_labels(self.library.source, self.corpus.labels)
+        self.keeps_head()  # For its warning: `transformers` keeps any head of the right size.
         return super().model()
 
     def _make(self, vocab_size: int) -> nn.Module:
@@ -82,6 +105,12 @@ class HfClassifier(HfTask):
 
     def model_config(self) -> Any:
         return self._labelled(self.library.config(), self.corpus.labels)
+
+    def token_types(self) -> int:
+        """Counts only types that the model has weights for. GPT-2 takes the argument, but reads it as tokens."""
+        if not self.library.classifier_takes(config := self.library.config(), "token_type_ids"):
+            return 0
+        return 3 if config.model_type in _COMPARE_TYPES else getattr(config, "type_vocab_size", None) or 0
 
     def adapt(self, config: Any) -> None:
         """Sets the pad id, by which a decoder finds a row's last token and an encoder may count positions."""
@@ -116,36 +145,17 @@ class HfClassifier(HfTask):
         return super().describe() | ({"padding": padding} if self._reads_padding else {})
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        tokens, mask = batch["tokens"], batch["mask"]
-        parts = [(tokens, mask)]
+        inputs = {"input_ids": batch["tokens"], "attention_mask": batch["mask"].long()}
+        inputs |= {"token_type_ids": batch["types"]} if "types" in batch else {}
+        parts = [inputs]
         if self._reads_padding:
-            parts = [(tokens[[row], :length], mask[[row], :length]) for row, length in enumerate(mask.sum(1).tolist())]
-        return torch.cat([self.run(model, input_ids=ids, attention_mask=real.long()).logits for ids, real in parts])
+            lengths = enumerate(batch["mask"].sum(1).tolist())
+            parts = [{name: rows[[row], :length] for name, rows in inputs.items()} for row, length in lengths]
+        return torch.cat([self.run(model, **part).logits for part in parts])
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return summed_loss(self.logits(model, batch), batch["labels"])
+        return self.objective.loss(self.logits(model, batch), batch["labels"])
 
     def _labelled(self, config: Any, names: list[str]) -> Any:
-        config.update(_label_settings(names))
+        config.update(self.objective.settings(names))
         return config
-
-
-def _has_these_labels(source: Pretrained, names: list[str]) -> bool:
-    """Whether the pretrained model has a classifier for exactly these labels. Warns if it has one for others."""
-    if (known := source.labels(names)) and known != names:
-        log.warning(
-            "model.pretrained=%s has a classifier for the labels %s, and the rows have %s. "
-            "Its scores mean nothing until it is trained on these.",
-            source.name,
-            ", ".join(known[:10]),
-            ", ".join(names[:10]),
-        )
-    return known == names
-
-
-def _label_settings(names: list[str]) -> dict[str, Any]:
-    return {
-        "id2label": dict(enumerate(names)),
-        "label2id": {name: index for index, name in enumerate(names)},
-        "problem_type": "single_label_classification",
-    }

@@ -75,15 +75,20 @@ def ragged(rows: Sequence[Ids], wanted: Sequence[NDArray[np.integer]], pack: boo
     return batch | {"positions": torch.from_numpy(positions)}
 
 
-def labelled(pairs: Sequence[tuple[Ids, int]], pad_id: int, seq_len: int) -> Batch:
-    lengths = np.array([len(ids) for ids, _ in pairs])
+def labelled(rows: Sequence[Ids], types: Sequence[Ids] | None, pad_id: int, seq_len: int) -> Batch:
+    """A classifier's inputs: rows padded at their ends, with the token types of pairs if there are any."""
+    lengths = np.array([len(ids) for ids in rows])
     width = min(-(-int(lengths.max()) // PAD_TO) * PAD_TO, seq_len)
     real = np.arange(width) < lengths[:, None]
-    tokens = np.full(real.shape, pad_id, np.int64)
-    tokens[real] = np.concatenate([ids for ids, _ in pairs])
+
+    def padded(values: Sequence[Ids], filler: int) -> torch.Tensor:
+        table = np.full(real.shape, filler, np.int64)
+        table[real] = np.concatenate(values)
+        return torch.from_numpy(table)
+
     return {
-        "tokens": torch.from_numpy(tokens),
+        "tokens": padded(rows, pad_id),
         "mask": torch.from_numpy(real),
-        "positions": torch.zeros(len(pairs), 1, dtype=torch.int64),
-        "labels": torch.tensor([int(label) for _, label in pairs]),
+        "positions": torch.zeros(len(rows), 1, dtype=torch.int64),
+        **({} if types is None else {"types": padded(types, 0)}),
     }

@@ -17,14 +17,18 @@ from gacc.recipes.text.corpus import Corpus
 log = logging.getLogger(__name__)
 
 _SAMPLE = " A naïve Test,  of 12345 tokens: 文字.\n\tNext"
+_WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
+_WITHOUT_TYPES = ["input_ids", "attention_mask"]
 
 
 @dataclass(frozen=True)
 class Export:
     corpus: Corpus
     source: Pretrained | None
-    pad_id: int | None
+    pad_id: int | None = None
     """The id that a classifier's rows were padded with."""
+    feeds_types: bool = False
+    """Whether the model was given the token types of pairs."""
 
     def complete(self, folder: Path) -> None:
         """Adds the tokenizer and the other settings to a folder that holds the weights and `config.json`."""
@@ -77,10 +81,12 @@ class Export:
     def _write_tokenizer(self, config: dict[str, Any], folder: Path) -> None:
         tokenizer = self.corpus.tokenizer
         changes: dict[str, Any] = {}
-        if any(tokenizer.backend.encode("a").type_ids):  # gacc feeds no segment ids.
-            changes["model_input_names"] = ["input_ids", "attention_mask"]
+        if self.corpus.data.pair_field is not None:
+            changes["model_input_names"] = _WITH_TYPES if self.feeds_types else _WITHOUT_TYPES
+        elif any(tokenizer.backend.encode("a").type_ids):  # A single text is fed with no token types.
+            changes["model_input_names"] = _WITHOUT_TYPES
         elif (config.get("type_vocab_size") or 0) > 1:  # For pairs of texts. A generic tokenizer omits them.
-            changes["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+            changes["model_input_names"] = _WITH_TYPES
         if self.corpus.style == "labelled":
             changes |= {
                 "padding_side": "right",
@@ -103,14 +109,15 @@ class Export:
         is_read_by_gacc = loading.is_read_by_gacc(folder)
         if not is_read_by_gacc and find_spec("transformers") is None:
             return None
+        texts: list[Any] = [_SAMPLE] * (1 if self.corpus.data.pair_field is None else 2)
         try:
             if is_read_by_gacc:
-                ids = loading.load(str(folder / "tokenizer.json"), "OUT_DIR").backend.encode(_SAMPLE).ids
+                ids = loading.load(str(folder / "tokenizer.json"), "OUT_DIR").backend.encode(*texts).ids
             else:
-                ids = loading.from_transformers(folder)(_SAMPLE).input_ids
+                ids = loading.from_transformers(folder)(*texts).input_ids
         except Exception as error:  # Each class fails in its own way.
             return f"fails ({first_line(error)})"
-        return None if ids == self.corpus.tokenizer.backend.encode(_SAMPLE).ids else "gives other ids than were trained"
+        return None if ids == self.corpus.tokenizer.backend.encode(*texts).ids else "gives other ids than were trained"
 
 
 def _listed(ids: int | list[int] | None) -> list[int]:

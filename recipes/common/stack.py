@@ -1,10 +1,11 @@
 """Embeddings, blocks and a head: a whole model, or the part of one that a pipeline stage runs.
 
 A batch has `tokens` and `labels`. It may have `positions`, the only rows that the last block and the
-head compute, and `mask`, which is False at padding. A causal model's may be packed.
+head compute, and `mask`, which is False at padding. A causal model's may be packed, and an
+encoder's may have `types`, which tell the two texts of a pair apart.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -31,8 +32,8 @@ class Costs(NamedTuple):
     head: float
 
 
-def _embed(embeddings: nn.Module, tokens: Tensor, packing: Packing | None) -> Tensor:
-    out: Tensor = embeddings(tokens) if packing is None else embeddings(tokens, packing)
+def _embed(embeddings: nn.Module, tokens: Tensor, packing: Packing | None, types: Tensor | None) -> Tensor:
+    out: Tensor = embeddings(tokens, *(given for given in (packing, types) if given is not None))
     return out
 
 
@@ -60,9 +61,10 @@ class Stack(nn.Module):
         mask: Tensor | None = None,
         labels: Tensor | None = None,
         packing: Packing | None = None,
+        types: Tensor | None = None,
     ) -> Tensor:
         """Logits [batch, k, classes] at `positions` [batch, k] or at every token; with `labels`, the summed loss."""
-        hidden = _embed(self.embeddings, tokens, packing)
+        hidden = _embed(self.embeddings, tokens, packing, types)
         out: Tensor = self.head(_through(self.blocks, hidden, positions, mask=mask, packing=packing), labels)
         return out
 
@@ -81,7 +83,7 @@ class Stage(nn.Module):
     def encode(self, hidden: Tensor | None, batch: Batch, positions: Tensor | None) -> Tensor:
         packing = Packing.of(batch)
         if self.embeddings is not None:
-            hidden = _embed(self.embeddings, batch["tokens"], packing)
+            hidden = _embed(self.embeddings, batch["tokens"], packing, batch.get("types"))
         assert hidden is not None
         return _through(self.blocks, hidden, positions, mask=batch.get("mask"), packing=packing)
 
@@ -95,9 +97,12 @@ class LastStage(Stage):
         loss: Tensor = self.head(self.encode(hidden, batch, batch.get("positions")), batch["labels"])
         return loss
 
+    def logits(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        logits: Tensor = self.head(self.encode(hidden, batch, batch.get("positions")))
+        return logits
+
     def metrics(self, hidden: Tensor | None, batch: Batch) -> dict[str, Tensor]:
-        logits = self.head(self.encode(hidden, batch, batch.get("positions")))
-        return {self.head.metric: hits(logits, batch["labels"])}
+        return {self.head.metric: hits(self.logits(hidden, batch), batch["labels"])}
 
     def next_tokens(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         logits: Tensor = self.head(pick(self.encode(hidden, batch, None), batch["positions"]))
@@ -121,6 +126,8 @@ def balance(layers: int, count: int, costs: Costs) -> list[int]:
     return sizes
 
 
-def split(model: Stack, count: int, costs: Costs) -> list[nn.Module]:
+def split(
+    model: Stack, count: int, costs: Costs, last_stage: Callable[[Stack, int, int], LastStage] = LastStage
+) -> list[nn.Module]:
     *early, last = pairwise(accumulate(balance(len(model.blocks), count, costs), initial=0))
-    return [*(Stage(model, *bounds) for bounds in early), LastStage(model, *last)]
+    return [*(Stage(model, *bounds) for bounds in early), last_stage(model, *last)]

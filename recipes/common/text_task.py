@@ -25,7 +25,6 @@ from gacc.recipes.settings import Data, Model
 from gacc.recipes.text import sources
 from gacc.recipes.text.corpus import Corpus, Style
 from gacc.recipes.text.mixture import MixedCorpus
-from gacc.recipes.text.run_assets import RunAssets
 
 log = logging.getLogger(__name__)
 
@@ -77,19 +76,7 @@ class TextTask(ABC):
     @cached_property
     def corpus(self) -> Corpus:
         kind = Corpus if self.data.mix is None else MixedCorpus
-        return kind(self.data, self.style, self.run_dir, self.keys.pretrained, self._ordered)
-
-    def _ordered(self, labels: list[str]) -> list[str]:
-        """The labels in the order of the classifier that training starts from, so its outputs keep their meaning."""
-        inherited = RunAssets(self.init_run, {}).labels() if self.init_run else None
-        known = inherited or (self.source.labels(labels) if self.source else [])
-        if inherited and sorted(inherited) != sorted(labels):
-            log.warning(
-                "checkpoint.init_from has a classifier for the labels %s, and the rows have %s.",
-                ", ".join(inherited[:10]),
-                ", ".join(labels[:10]),
-            )
-        return known if sorted(known) == sorted(labels) else labels
+        return kind(self.data, self.style, self.run_dir, self.keys.pretrained)
 
     @property
     def perplexity(self) -> bool:
@@ -99,12 +86,6 @@ class TextTask(ABC):
     def wants_packing(self) -> bool:
         """Whether a batch is to be one row of sequences that do not see each other."""
         return self.data.mask_documents
-
-    @cached_property
-    def pad_id(self) -> int | None:
-        """The id that pads a classifier's rows. Many decoders have no pad token, so the end or unknown one may do."""
-        tokenizer = self.corpus.tokenizer
-        return next((id for id in (tokenizer.pad_id, tokenizer.eos_id, tokenizer.unk_id) if id is not None), None)
 
     def grown(self, vocab_size: int) -> int:
         """The vocabulary of `model.pretrained`, grown to the tokenizer's if the text has added tokens beyond it."""
@@ -131,7 +112,7 @@ class TextTask(ABC):
         if self.data.mask_documents:
             self.corpus.document_marks()
         self.corpus.require_ids_below(size)
-        return self.corpus.labelled(split) if self.style == "labelled" else self.corpus.sequences(split)
+        return self.corpus.sequences(split)
 
     def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
         tokenizer = self.corpus.tokenizer
@@ -139,10 +120,8 @@ class TextTask(ABC):
             return batches.documents(samples, *self.corpus.document_marks())
         if self.style == "causal":
             return batches.causal(samples)
-        if self.style == "masked":
-            assert tokenizer.mask_id is not None
-            return batches.masked(samples, seeds, tokenizer.mask_id, tokenizer.ordinary_ids)
-        return batches.labelled(samples, self.pad_id or 0, self.data.seq_len)
+        assert tokenizer.mask_id is not None
+        return batches.masked(samples, seeds, tokenizer.mask_id, tokenizer.ordinary_ids)
 
     def count(self, batch: Batch) -> int:
         labels = batch["labels"]
@@ -186,12 +165,7 @@ class TextTask(ABC):
         shapes: dict[str, tuple[int, ...]] = {"tokens": (samples, length), "labels": (samples, length)}
         if self.style == "masked":
             shapes |= dict.fromkeys(("positions", "labels"), (samples, predicted(length)))
-        elif self.style == "labelled":
-            shapes |= {"positions": (samples, 1), "labels": (samples,)}
-        batch = {name: torch.zeros(shape, dtype=torch.int64) for name, shape in shapes.items()}
-        if self.style == "labelled":
-            batch["mask"] = torch.ones(samples, length, dtype=torch.bool)
-        return self.blank_model(), batch
+        return self.blank_model(), {name: torch.zeros(shape, dtype=torch.int64) for name, shape in shapes.items()}
 
     def is_quick_to_read(self) -> bool:
         return self.data.mix is not None and sources.is_quick_to_read(self.data, PLAN_READS_BYTES)
@@ -222,7 +196,7 @@ class TextTask(ABC):
         self._export().complete_adapter(folder)
 
     def _export(self) -> Export:
-        return Export(self.corpus, self.source, self.pad_id if self.style == "labelled" else None)
+        return Export(self.corpus, self.source)
 
     def describe(self) -> dict[str, str]:
         random = ", only its shape and tokenizer" if self.keys.init == "random" else ""

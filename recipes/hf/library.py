@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -90,6 +91,11 @@ class Library:
 
     def is_encoder(self, config: Any) -> bool:
         return type(config) in _transformers().MODEL_FOR_MASKED_LM_MAPPING
+
+    def classifier_takes(self, config: Any, argument: str) -> bool:
+        """Whether the forward of this type's classifier names an argument."""
+        kind = _transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+        return kind is not None and argument in inspect.signature(kind.forward).parameters
 
     def blank(self, style: Style, config: Any) -> nn.Module:
         with self._explained():

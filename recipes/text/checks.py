@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.settings import Data, Source, check_mix, named_paths, sections
+from gacc.recipes.text.formats.rows import folded
 from gacc.recipes.text.hub_dataset import PREFIX
 from gacc.recipes.text.tokenising import Style
 
@@ -56,3 +57,13 @@ def check_keys(data: Data, style: Style, pretrained: str | None, is_chat: bool) 
         raise InputError("data.stride is for packed text, and labelled rows are not packed. Set data.stride=null.")
     if style != "labelled" and data.label_field != Data().label_field:
         raise InputError("data.label_field is set, but a language model reads no labels. Use +recipe=classify.")
+    if data.pair_field is None:
+        return
+    if style != "labelled":
+        raise InputError("data.pair_field is set, but a language model reads no pairs of texts. Use +recipe=classify.")
+    for name in "text_field", "label_field":
+        if folded(data.pair_field) == folded(getattr(data, name)):
+            raise InputError(
+                f"data.pair_field and data.{name} both name {data.pair_field!r}. Set data.pair_field to the field of "
+                "the second text, or to null."
+            )

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,8 @@ from gacc.recipes.settings import Data
 from gacc.recipes.text import backends, cache, loading, training
 from gacc.recipes.text.checks import check_keys, check_kinds
 from gacc.recipes.text.formats.rows import Fields
-from gacc.recipes.text.labels import in_order, suspect_labels
 from gacc.recipes.text.run_assets import RunAssets
-from gacc.recipes.text.samples import ChainedRanges, LabelledRows, Windows, hold_out
+from gacc.recipes.text.samples import ChainedRanges, Windows, hold_out
 from gacc.recipes.text.samples import Tokens as Tokens
 from gacc.recipes.text.sources import Source, Split, open_source
 from gacc.recipes.text.store import Store
@@ -31,37 +29,32 @@ log = logging.getLogger(__name__)
 
 
 class Corpus:
-    """A run's text, with its tokenizer, its labels and its train and eval samples.
+    """A run's text, with its tokenizer and its train and eval samples.
 
     Nothing is read until it is needed: an export or a plan may have no text to read.
     """
 
     is_chat = False
+    sample_name = "sequences of"
+    """What the plan calls the samples, before their length."""
 
-    def __init__(
-        self,
-        data: Data,
-        style: Style,
-        run_dir: Path | None = None,
-        pretrained: str | None = None,
-        ordered: Callable[[list[str]], list[str]] = list,
-    ) -> None:
-        """Checks the `data` keys against the task's style.
-
-        `ordered` gives the labels in the order of the classifier that training starts from, if it has them.
-        """
+    def __init__(self, data: Data, style: Style, run_dir: Path | None = None, pretrained: str | None = None) -> None:
+        """Checks the `data` keys against the task's style."""
         check_keys(data, style, pretrained, self.is_chat)
         self.data, self.style, self._pretrained = data, style, pretrained
-        self._ordered = ordered
-        settings = {"pretrained": pretrained, **data.model_dump(include={"tokenizer", "vocab_size", "path"})}
-        if data.mix is not None:
-            settings["path"] = {name: source.path for name, source in data.mix.items() if source.weight}
         self._section, self._mix = "data", None if data.mix is None else data
         self._run_dir = run_dir and Path(run_dir)
-        self._assets = None if run_dir is None else RunAssets(Path(run_dir), settings)
+        self._assets = None if run_dir is None else RunAssets(Path(run_dir), self._settings())
         self._legacy = self._assets is not None and self._assets.is_legacy()
         self._sources: dict[Split, Source] = {}
         self._stores: dict[Split, Store] = {}
+
+    def _settings(self) -> dict[str, Any]:
+        """What the run's assets are made from."""
+        settings = {"pretrained": self._pretrained, **self.data.model_dump(include={"tokenizer", "vocab_size", "path"})}
+        if self.data.mix is not None:
+            settings["path"] = {name: source.path for name, source in self.data.mix.items() if source.weight}
+        return settings
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -97,8 +90,8 @@ class Corpus:
         return windows or None
 
     def samples(self, split: Split) -> Sequence[Any]:
-        """A split's samples. Unlike `sequences` and `labelled`, it saves nothing in the run folder."""
-        return self._rows(split) if self.style == "labelled" else self._windows(split)
+        """A split's samples. Unlike `sequences`, it saves nothing in the run folder."""
+        return self._windows(split)
 
     def document_marks(self) -> tuple[int | None, int | None]:
         """The ids that open and that close a document, by which `data.mask_documents` tells them apart."""
@@ -109,23 +102,6 @@ class Corpus:
                 "has none. Name another in data.tokenizer, or set that to null to train one."
             )
         return next(iter(opening), None), next(iter(closing), None)
-
-    def labelled(self, split: Split) -> Sequence[tuple[Tokens, int]] | None:
-        """A split's rows for a classifier, or None if it has none.
-
-        Each is at most `seq_len` ids, special tokens included, and an index into `labels`.
-        """
-        if split == "train" and self._assets is not None and not self._assets.has_weights():
-            self.labels = self._labels_of_the_text()
-        rows = self._rows(split)
-        if split == "train" and self._assets is not None:
-            self._assets.save_tokenizer(self.tokenizer)
-            self._assets.save_labels(self.labels)
-        return rows or None
-
-    @cached_property
-    def labels(self) -> list[str]:
-        return (self._assets and self._assets.labels()) or self._labels_of_the_text()
 
     def end_id(self) -> int | None:
         """The id that ends what a causal model learns to write."""
@@ -147,10 +123,13 @@ class Corpus:
         return self.tokenizer.size > vocab_size and self._largest_id() >= vocab_size
 
     def _largest_id(self) -> int:
-        tokenizer, added = self.tokenizer, [id for ids in self._frame() for id in ids]
         read = [id for corpus, split in self._inputs() for id in np.flatnonzero(corpus._tokens(split).counts)[-1:]]
-        filler = {"masked": tokenizer.mask_id, "labelled": tokenizer.pad_id, "causal": None}[self.style]
-        return int(max([*read, *added, filler or 0]))
+        return int(max([0, *read, *self._added_ids()]))
+
+    def _added_ids(self) -> list[int]:
+        """The ids that a batch may hold beyond those of the text."""
+        before, after = self._frame()
+        return [*before, *after, self.tokenizer.mask_id or 0] if self.style == "masked" else []
 
     def require_ids_below(self, vocab_size: int) -> None:
         self._check_kinds()
@@ -180,28 +159,21 @@ class Corpus:
 
     def amount(self, unit: str = " tokens") -> str:
         """How many tokens and samples there are, for the plan."""
-        data, samples = self.data, "rows of up to" if self.style == "labelled" else "sequences of"
-        return (
-            f"{len(self._tokens('train').tokens):,}{unit} in {len(self.samples('train')):,} {samples} {data.seq_len}, "
-            f"and {self._held_out()}" + ", by the rules of the gacc that began this run" * self._legacy
-        )
+        tokens, samples = len(self._tokens("train").tokens), len(self.samples("train"))
+        rules = ", by the rules of the gacc that began this run" * self._legacy
+        return f"{tokens:,}{unit} in {samples:,} {self.sample_name} {self.data.seq_len}, and {self._held_out()}{rules}"
 
     def describe(self) -> dict[str, str]:
-        labelled, lines = self.style == "labelled", self._contents()
+        lines = self._contents()
         lines["tokenizer"] = f"{self._tokenizer_name()}, with a vocabulary of {self.tokenizer.size:,}"
         if self.data.mask_documents:
             lines["documents"] = self._documents()
-        if labelled:
-            more = f" and {len(self.labels) - 10:,} more" if len(self.labels) > 10 else ""
-            lines["labels"] = ", ".join(self.labels[:10]) + more
-            if suspects := "; ".join(islice(suspect_labels(self._store("train").labels), 3)):
-                lines["check"] = suspects
-        if (loss := self.frequency_loss()) is not None:
-            lines["baseline"] = f"guessing by {'label' if labelled else 'token'} frequency gives eval_loss {loss:.4f}"
-            if labelled:
-                seen, asked = self._counts()
-                lines["baseline"] += f" and accuracy {asked[seen.argmax()] / asked.sum():.4f}"
-        return lines
+        return lines | self._answers()
+
+    def _answers(self) -> dict[str, str]:
+        """The plan's lines on what is predicted."""
+        loss = self.frequency_loss()
+        return {} if loss is None else {"baseline": f"guessing by token frequency gives eval_loss {loss:.4f}"}
 
     def _contents(self) -> dict[str, str]:
         text = self.data.path or "demo text (Python's documentation); set data.path to use your own"
@@ -272,8 +244,7 @@ class Corpus:
         return self._sources[split]
 
     def _fields(self) -> Fields:
-        label = self.data.label_field if self.style == "labelled" else None
-        return Fields(self.data.text_field, label, self.data.encoding, self._legacy)
+        return Fields(self.data.text_field, None, self.data.encoding, self._legacy)
 
     def _store(self, split: Split) -> Store:
         split = split if self.data.eval_path else "train"
@@ -284,7 +255,7 @@ class Corpus:
 
     def _tokens(self, split: Split) -> Store | TokenFiles:
         source = self._source(split)
-        return source if isinstance(source, TokenFiles) and self.style != "labelled" else self._store(split)
+        return source if isinstance(source, TokenFiles) else self._store(split)
 
     def _entry(self, source: Source) -> tuple[str, Callable[[Path], None]]:
         """The name of a source's tokens in the cache, and what writes them."""
@@ -297,10 +268,10 @@ class Corpus:
         if self.style == "masked":
             assert tokenizer.cls_id is not None and tokenizer.sep_id is not None
             return [tokenizer.cls_id], [tokenizer.sep_id]
-        return tokenizer.frame if self.style == "labelled" else ([], [])
+        return [], []
 
-    def _share(self, split: Split, rows: int) -> list[range]:
-        return [range(rows)] if self.data.eval_path else hold_out(rows, jitter=self.style == "labelled")[split]
+    def _share(self, split: Split, rows: int, jitter: bool = False) -> list[range]:
+        return [range(rows)] if self.data.eval_path else hold_out(rows, jitter)[split]
 
     def _packing(self) -> tuple[int, int]:
         """The number of tokens that a sequence predicts, and of those before them that it only reads."""
@@ -320,36 +291,8 @@ class Corpus:
         starts = ChainedRanges([range(span.start * step, (span.stop - 1) * step + 1, stride) for span in spans])
         return Windows(store, starts, step + lead, *self._frame())
 
-    def _rows(self, split: Split) -> LabelledRows:
-        store, (before, after) = self._store(split), self._frame()
-        classes = {name: index for index, name in enumerate(self.labels)}
-        for name, label in store.labels.items():
-            if name not in classes:
-                raise InputError(
-                    f"{label['first']}: the label {name!r} is not one that this run trains on: "
-                    f"{', '.join(self.labels[:20])}. Mend or remove those rows."
-                )
-        rows, width = ChainedRanges(self._share(split, len(store.rows))), self.data.seq_len - len(before) - len(after)
-        return LabelledRows(store, rows, width, before, after, [classes[name] for name in store.labels])
-
-    def _labels_of_the_text(self) -> list[str]:
-        store = self._store("train")
-        names = in_order(store.labels)
-        if len(names) > 1 and store.classes:
-            declared = [Fields("").label_name(name, self._source("train").name) for name in store.classes]
-            names = list(dict.fromkeys(declared + names))
-        names = self._ordered(names)
-        if len(names) < 2:
-            raise InputError(
-                f"{self._source('train').name}: every row has the label {names[0]!r}. Classifying needs two or "
-                "more: check data.label_field."
-            )
-        return names
-
     def _counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """How often each token or label is the answer, in training and in evaluation."""
-        if self.style == "labelled":
-            return self._rows("train").class_counts(len(self.labels)), self._rows("eval").class_counts(len(self.labels))
+        """How often each token is the answer, in training and in evaluation."""
         windows, (step, lead), seen = self._windows("eval"), self._packing(), self._store("train").counts
         asked = np.zeros_like(seen)
         for starts in windows.starts.ranges:

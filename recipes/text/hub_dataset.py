@@ -1,6 +1,6 @@
 """`hf:NAME[:CONFIG][@SPLIT]`: a dataset through the optional `datasets` package."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gacc.launcher.errors import InputError
@@ -22,20 +22,26 @@ class HubDataset:
         names = self._rows.column_names
         self._columns = [names[place] for place in fields.find(names, self.name)]
         self.size = len(self._rows)
-        self.digest = cache.digest(spec, self._rows._fingerprint, self.size, fields)
+        self.digest = cache.digest(spec, self._rows._fingerprint, self.size, fields.cache_key())
 
     def describe(self) -> dict[str, str]:
         return {"read": f"{self.size:,} rows"}
 
     def documents(self, advance: Advance) -> Iterator[Document]:
-        classes = getattr(self._rows.features[self._columns[-1]], "names", None) if self._fields.label else None
+        classes = _classes(self._rows.features[self._columns[-1]]) if self._fields.label else ()
         number = 0
         for batch in self._rows.select_columns(list(dict.fromkeys(self._columns))).iter(_BATCH_ROWS):
             for row in zip(*(batch[name] for name in self._columns), strict=True):
                 number += 1
                 advance(1)
                 where = f"{self.name}, row {number}"
-                yield self._fields.document(row, where, classes or (), names=self._columns, kind="columns")
+                yield self._fields.document(row, where, classes, names=self._columns, kind="columns")
+
+
+def _classes(feature: Any) -> Sequence[str]:
+    """The names of a `ClassLabel`, or of the one that a list holds."""
+    item = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
+    return getattr(item, "names", None) or ()
 
 
 def _load(spec: str, key: str) -> Any:

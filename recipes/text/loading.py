@@ -119,7 +119,9 @@ def _from_folder(folder: Path) -> Tokenizer:
             [_content(config[f"{end}_token"])] * bool(config.get(f"add_{end}_token")) for end in ("bos", "eos")
         )
         ids = [(token, backend.token_to_id(token)) for token in dict.fromkeys(first + last)]
-        backend.post_processor = processors.TemplateProcessing([*first, "$A", *last], special_tokens=ids)
+        single = [*first, "$A", *last]
+        pair = single + [f"{piece}:1" for piece in (*first, "$B", *last)]
+        backend.post_processor = processors.TemplateProcessing(single, pair, ids)
     return Tokenizer(backend, config, templates)
 
 

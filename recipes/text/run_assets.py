@@ -28,6 +28,10 @@ class RunAssets:
     def has_weights(self) -> bool:
         return any(self._run.glob("checkpoints/step-*"))
 
+    def trained_with(self) -> dict[str, Any] | None:
+        """The settings that the run's weights were trained with. None if it has no weights."""
+        return _read(self._record) if self.has_weights() else None
+
     def is_legacy(self) -> bool:
         return self.has_weights() and "rules" in (self._changed() or ())
 

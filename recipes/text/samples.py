@@ -55,41 +55,10 @@ class Windows(Sequence[Tokens]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         start = self.starts[index]
-        return _framed(self.before, self.store.tokens[start : start + self.width], self.after)
+        return framed(self.before, self.store.tokens[start : start + self.width], self.after)
 
 
-@dataclass(frozen=True)
-class LabelledRows(Sequence[tuple[Tokens, int]]):
-    """At most `width` tokens of each row, between `before` and `after`, with the index of its label."""
-
-    store: Store
-    rows: ChainedRanges
-    width: int
-    before: list[int]
-    after: list[int]
-    classes: list[int]
-    """The class index of each label, by the label's number in the store."""
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
-        row, table, tokens = self.rows[index], self.store.rows, self.store.tokens
-        start, label = table[row]
-        stop = table[row + 1, 0] if row + 1 < len(table) else len(tokens)
-        return _framed(self.before, tokens[start:stop][: self.width], self.after), self.classes[label]
-
-    def class_counts(self, classes: int) -> NDArray[np.int64]:
-        counts = np.zeros(classes, np.int64)
-        for span in self.rows.ranges:
-            numbers = self.store.rows[span.start : span.stop, 1]
-            counts[self.classes] += np.bincount(numbers, minlength=len(self.classes))
-        return counts
-
-
-def _framed(before: list[int], ids: NDArray[Any], after: list[int]) -> Tokens:
+def framed(before: list[int], ids: NDArray[Any], after: list[int]) -> Tokens:
     tokens = np.empty(len(before) + len(ids) + len(after), np.int64)
     end = len(before) + len(ids)
     tokens[: len(before)], tokens[len(before) : end], tokens[end:] = before, ids, after

@@ -137,7 +137,7 @@ class Files:
         self.name, self.formats, self._left_out = name, formats, left_out
         self._fields = {file: fields._replace(partition=_partition(file, fields.label)) for file in formats}
         self._stamps = {file: _stamp(file) for file in formats}
-        contents = [(formats[file], self._fields[file], _content(file, cache_folder)) for file in formats]
+        contents = [(formats[file], self._fields[file].cache_key(), _content(file, cache_folder)) for file in formats]
         self.size = sum(stamp[0] for stamp in self._stamps.values())
         self.digest = cache.digest(contents)
 

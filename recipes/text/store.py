@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 TOKENS, ROWS, COUNTS, FACTS = "tokens.bin", "rows.bin", "counts.npy", "facts.json"
+LISTS = "lists.bin"
 
 _BLOCK = 1 << 18
 
 
-class Label(TypedDict):
+class LabelFacts(TypedDict):
     number: int
     """The label's number, in the order of first appearance."""
     rows: int
@@ -27,12 +28,14 @@ class Store:
         self.digest: str = facts["digest"]
         """A digest of the ids and labels, so the way in which a file was saved does not change it."""
         self.documents: int = facts["documents"]
-        self.labels: dict[str, Label] = facts["labels"]
+        self.labels: dict[str, LabelFacts] = facts["labels"]
         self.classes: list[str] = facts["classes"]
         """The labels in the order that the source declares, if it does."""
         self.tokens = mapped(folder / TOKENS, facts["dtype"])
         self.rows = mapped(folder / ROWS, "int64").reshape(-1, 2)
-        """The place of each row's first token, and its label's number or, for a conversation, its length."""
+        """The place of each text's first token, and its label's number or, for a conversation, its length."""
+        self.lists = mapped(folder / LISTS, "int32") if (folder / LISTS).exists() else np.empty(0, np.int32)
+        """The numbers of all the rows' labels, one row after another, if a row may have several."""
         self.counts: NDArray[np.int64] = np.load(folder / COUNTS)
         """How often each id occurs."""
 

@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gacc.launcher.cluster.machine import usable_cores
 from gacc.launcher.errors import InputError
 from gacc.recipes.pretrained.hub import first_line
 from gacc.recipes.text import store
-from gacc.recipes.text.formats.rows import Document
+from gacc.recipes.text.formats.rows import Document, Label
 from gacc.recipes.text.passages import passages
 from gacc.recipes.text.progress import progress
 from gacc.recipes.text.sources import Source
@@ -29,7 +29,8 @@ U = TypeVar("U")
 BATCH_CHARACTERS = 1 << 18
 BATCH_PASSAGES = 2048
 MAX_THREADS = 16
-MAX_LABELS = 100_000
+SECOND_TEXT = -1
+"""What the store's table has for a pair's second text, in place of a label's number."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,15 @@ def rules_for(tokenizer: Tokenizer, style: Style, is_made_here: bool, legacy: bo
     return Rules(opening, closing, bool(tokenizer.frame[1]), True, tokenizer.splits_special, by_line=not closing)
 
 
+class LabelWriter(Protocol):
+    """Turns each row's label into a number for the store's table."""
+
+    def add(self, label: Label, where: str) -> int: ...
+
+    def finish(self, folder: Path) -> tuple[dict[str, Any], list[str]]:
+        """The store's facts about its labels, and what its digest must cover beyond the table."""
+
+
 @dataclass
 class _Batch:
     texts: list[str] = field(default_factory=list)
@@ -75,11 +85,14 @@ class _Batch:
     characters: int = 0
 
 
-def tokenise(source: Source, tokenizer: Tokenizer, rules: Rules, folder: Path) -> None:
+def tokenise(
+    source: Source, tokenizer: Tokenizer, rules: Rules, folder: Path, labels: LabelWriter | None = None
+) -> None:
     with ExitStack() as stack:
         advance = stack.enter_context(progress(f"Tokenising {source.name}", source.size))
-        writer = _Writer(folder, tokenizer, rules, stack)
-        batches = _batches(source.documents(advance), tokenizer.adds_space, rules.by_line)
+        writer = _Writer(folder, tokenizer, rules, labels, stack)
+        documents = (each for document in source.documents(advance) for each in document.texts())
+        batches = _batches(documents, tokenizer.adds_space, rules.by_line, keeps_blank=labels is not None)
         for batch, encoded in _encoded(batches, tokenizer, rules.literal):
             writer.add(batch, encoded)
         if not writer.documents:
@@ -88,7 +101,7 @@ def tokenise(source: Source, tokenizer: Tokenizer, rules: Rules, folder: Path) -
     writer.finish()
 
 
-def _batches(documents: Iterable[Document], adds_space: bool, by_line: bool) -> Iterator[_Batch]:
+def _batches(documents: Iterable[Document], adds_space: bool, by_line: bool, keeps_blank: bool) -> Iterator[_Batch]:
     """Cuts documents into passages, and groups those into batches for the tokenizer.
 
     With `by_line`, no token can separate documents, so each ends with a line feed.
@@ -106,8 +119,9 @@ def _batches(documents: Iterable[Document], adds_space: bool, by_line: bool) -> 
                 batch.openings[len(batch.texts)] = document
             batch.texts.append(text.removeprefix(" ") if adds_space and last else text)
             batch.characters += len(last := text)
-        if last is None and document.label is not None:
-            raise InputError(f"{document.where}: the row has a label and no text. Mend or remove it.")
+        if last is None and keeps_blank:
+            batch.openings[len(batch.texts)] = document
+            batch.texts.append("".join(document.parts))
         if last and by_line and not last.endswith("\n"):
             batch.texts[-1] += "\n"
     if batch.texts:
@@ -143,8 +157,10 @@ def on_threads(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
 
 
 class _Writer:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, rules: Rules, stack: ExitStack) -> None:
-        self._folder, self._rules = folder, rules
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, rules: Rules, labels: LabelWriter | None, stack: ExitStack
+    ) -> None:
+        self._folder, self._rules, self._labels = folder, rules, labels
         self._dtype = np.min_scalar_type(max(tokenizer.size - 1, 1))
         self._opening, self._separator = (np.array(ids, self._dtype) for ids in (rules.opening, rules.separator))
         ends = rules.opening, rules.separator
@@ -155,8 +171,6 @@ class _Writer:
         self._tokens, self._rows = (stack.enter_context((folder / n).open("wb")) for n in (store.TOKENS, store.ROWS))
         self._hashes = hashlib.sha256(), hashlib.sha256()
         self._counts = np.zeros(tokenizer.size, np.int64)
-        self._labels: dict[str, store.Label] = {}
-        self._classes: Sequence[str] = ()
         self._length = self.documents = 0
         self._is_open = False
 
@@ -170,9 +184,9 @@ class _Writer:
                     before.append(self._opening)
                 pieces += before
                 self._length += sum(map(len, before))
-                if document.label is not None:
-                    rows.append((self._length, self._number(document.label, document.where)))
-                    self._classes = self._classes or document.classes
+                if self._labels is not None:
+                    number = SECOND_TEXT if document.label is None else self._labels.add(document.label, document.where)
+                    rows.append((self._length, number))
                 self.documents += 1
             if not text.isspace():
                 self._is_open = not (self._merges and text.rstrip().endswith(self._separator_text))
@@ -192,17 +206,10 @@ class _Writer:
             file.write(content)
             hashed.update(content)
 
-    def _number(self, name: str, where: str) -> int:
-        if name not in self._labels and len(self._labels) == MAX_LABELS:
-            raise InputError(f"{where}: more than {MAX_LABELS:,} different labels. Check data.label_field.")
-        label = self._labels.setdefault(name, {"number": len(self._labels), "rows": 0, "first": where})
-        label["rows"] += 1
-        return label["number"]
-
     def finish(self) -> None:
         np.save(self._folder / store.COUNTS, self._counts)
-        content = [*(hashed.hexdigest() for hashed in self._hashes), *self._labels]
-        facts = {"dtype": self._dtype.name, "documents": self.documents, "labels": self._labels}
-        facts["classes"] = list(self._classes)
+        about_labels, covered = self._labels.finish(self._folder) if self._labels else ({}, [])
+        content = [*(hashed.hexdigest() for hashed in self._hashes), *covered]
+        facts = {"dtype": self._dtype.name, "documents": self.documents, "labels": {}, "classes": []} | about_labels
         digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
         (self._folder / store.FACTS).write_text(json.dumps(facts | {"digest": digest}))

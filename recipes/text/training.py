@@ -37,7 +37,8 @@ def sample(source: Source) -> tuple[list[str], int]:
     sampled: list[str] = []
     every, length, characters = 1, 0, 0
     with progress(f"Sampling {source.name}", source.size) as advance:
-        texts = (text for document in source.documents(advance) for text in passages.passages(document.parts))
+        documents = (each for document in source.documents(advance) for each in document.texts())
+        texts = (text for document in documents for text in passages.passages(document.parts))
         for number, text in enumerate(text for text in texts if not text.isspace()):
             characters += len(text)
             if number % every == 0:

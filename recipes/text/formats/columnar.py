@@ -57,7 +57,7 @@ def _read(
         with ExitStack() as stack:
             schema, batches = open_table(file := _seekable(path, stack))
             columns = [schema.names[place] for place in fields.find(schema.names, str(path))]
-            classes = _classes(schema, columns[1]) if fields.label and columns[1:] and not fields.legacy else []
+            classes = _classes(schema, columns[-1]) if fields.has_label(columns) and not fields.legacy else []
             # Parquet's numbers stay the labels, as evaluation files in other formats have them.
             labels = classes if kind == "Arrow" else list(map(str, range(len(classes))))
             for batch in batches(list(dict.fromkeys(columns))):
@@ -80,9 +80,13 @@ def _read(
 
 
 def _classes(schema: Any, column: str) -> list[str]:
-    """The names of a `ClassLabel` column, which `datasets` keeps in the schema."""
+    """The names of a column of `ClassLabel`, or of lists of it, which `datasets` keeps in the schema."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
     feature = features.get(column)
+    if isinstance(feature, list) and feature:
+        feature = feature[0]
+    elif isinstance(feature, dict):
+        feature = feature.get("feature", feature)
     return list(feature.get("names") or []) if isinstance(feature, dict) else []
 
 

@@ -9,7 +9,6 @@ from gacc.launcher.errors import InputError
 
 MAX_ROW_CHARACTERS = 64_000_000
 MAX_NESTING = 200
-MAX_LABEL_CHARACTERS = 1000
 
 Advance = Callable[[int], None]
 """A progress callback, told how many more of the source's bytes have been read."""
@@ -18,23 +17,33 @@ Kind = Literal["objects", "cells", "columns"]
 """How a source holds a row: as JSON has it, as text only, or typed, with null for all that only other rows have."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WHOLE = re.compile(r"-?\d+([.,]0+)?")
-_FRACTION = re.compile(r"[-+]?(\d*[.,]\d+([eE][-+]?\d+)?|\d[eE]-\d+|inf|Infinity)|nan|NaN")
-_NULL = re.compile(r"null|NULL|\\N|#N/A|<NA>|__HIVE_DEFAULT_PARTITION__")
-_LIST = re.compile(r"""\[\s*([-\d'"].*)?\]|\{\s*['"].*\}""", re.DOTALL)
 _KINDS = {type(None): "null", list: "a list", dict: "an object", bool: "true or false", bytes: "bytes"}
+
+
+class Label(NamedTuple):
+    """A row's label as its source holds it. What it means depends on the task's objective."""
+
+    value: Any
+    is_cell: bool = False
+    """Whether it is from a table or a folder's name, where numbers, lists and null are text too."""
+    classes: Sequence[str] = ()
+    """The names that its numbers stand for, if the source declares them."""
 
 
 class Document(NamedTuple):
     parts: Iterable[str]
     """The document's text, in parts that may be cut anywhere."""
-    label: str | None
+    label: Label | None
     where: str
     """The file and line, for messages."""
-    classes: Sequence[str] = ()
-    """The labels in the order that the source declares, if it does."""
+    pair: str | None = None
+    """The row's second text."""
     record: Any = None
     """What a subclass of `Fields` made of a row that holds more than a text."""
+
+    def texts(self) -> list["Document"]:
+        """The document itself, then its second text, if it has one, as a document with no label."""
+        return [self] if self.pair is None else [self, Document((self.pair,), None, self.where)]
 
 
 class Fields(NamedTuple):
@@ -47,69 +56,55 @@ class Fields(NamedTuple):
     """Whether to read by version 1 of the rules, for a run that records none: see `run_assets.RULES`."""
     partition: str | None = None
     """The label that a folder such as `label=0` gives to a file with no such field."""
+    pair: str | None = None
+
+    def cache_key(self) -> tuple[Any, ...]:
+        """The values that name a source's entries in the cache. An unset `pair` is no part of them."""
+        return self[:-1] if self.pair is None else self
 
     def wanted(self) -> dict[str, str]:
         """The names of the fields to read, by the config key that sets each."""
-        return {"data.text_field": self.text} | ({} if self.label is None else {"data.label_field": self.label})
+        names = {"data.text_field": self.text, "data.pair_field": self.pair, "data.label_field": self.label}
+        return {key: name for key, name in names.items() if name is not None}
 
     def marks(self) -> Sequence[str]:
         """Names of fields, any one of which shows that a line is a header or a row."""
         return (self.text,)
 
     def find(self, names: Sequence[str], where: str) -> list[int]:
-        """The places of the text and the label among `names`."""
+        """The places of the texts and the label among `names`."""
         wanted = self.wanted()
         if self.partition is not None and folded(str(self.label)) not in map(folded, names):
             del wanted["data.label_field"]
         return [_place(names, name, key, where) for key, name in wanted.items()]
 
-    def typed(self, cell: str) -> Any:
-        """A label from a table or a folder's name, as JSON would hold it, so that one rule serves every format."""
-        if self.legacy or _WHOLE.fullmatch(cell):
-            return cell
-        if _NULL.fullmatch(cell):
-            return None
-        return float(cell.replace(",", ".")) if _FRACTION.fullmatch(cell) else [] if _LIST.fullmatch(cell) else cell
+    def has_label(self, found: Sequence[Any]) -> bool:
+        """Whether the last of the fields that `find` gave is the label."""
+        return self.label is not None and len(found) == len(self.wanted())
 
     def document(
         self, values: Sequence[Any], where: str, classes: Sequence[str] = (), *, names: Sequence[str], kind: Kind
     ) -> Document:
         """A document from the values at the places that `find` gave. With `classes`, the label indexes them."""
-        if kind == "cells":
-            values = [values[0], *map(self.typed, values[1:])]
-        text = values[0]
-        if not isinstance(text, str):
-            raise InputError(
-                f"{where}: the field {self.text!r} holds {_KINDS.get(type(text), short(text))}, not text. "
-                "Mend or remove the row, or set data.text_field."
-            )
-        if len(text) > MAX_ROW_CHARACTERS:
-            raise too_long(where)
-        require_whole_characters(text, where)
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = _text(values[0], self.text, "data.text_field", where)
         if self.label is None:
             return Document((text,), None, where)
-        label = values[1] if len(values) > 1 else self.typed(str(self.partition))
-        if classes:  # -1 marks a row with no label.
-            label = classes[label] if isinstance(label, int) and 0 <= label < len(classes) else None
-        return Document((text,), self.label_name(label, where), where, classes)
+        pair = None if self.pair is None else _text(values[1], self.pair, "data.pair_field", where)
+        if all(not each or each.isspace() for each in (text, pair)):
+            raise InputError(f"{where}: the row has a label and no text. Mend or remove it.")
+        value, is_cell = (values[-1], kind == "cells") if self.has_label(values) else (self.partition, True)
+        return Document((text,), Label(value, is_cell and not self.legacy, classes), where, pair)
 
-    def label_name(self, value: Any, where: str) -> str:
-        if isinstance(value, bool):
-            return str(value).lower()
-        if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-            return str(int(value))
-        if isinstance(value, str) and 0 < len(name := value.strip()) <= MAX_LABEL_CHARACTERS:
-            name = unicodedata.normalize("NFC", name)  # An accent may be saved as a character of its own.
-            # Spreadsheets and data frames rewrite 1 as 1.0 and true as TRUE.
-            if name.lower() in ("true", "false"):
-                return name.lower()
-            return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0+", name)) and name[-4:-3] != "," else name
+
+def _text(value: Any, field: str, key: str, where: str) -> str:
+    if not isinstance(value, str):
         raise InputError(
-            f"{where}: the field {self.label!r} holds {_KINDS.get(type(value), short(value))}, and a label is a "
-            "name or a whole number. Mend or remove the row, or set data.label_field."
+            f"{where}: the field {field!r} holds {described(value)}, not text. Mend or remove the row, or set {key}."
         )
+    if len(value) > MAX_ROW_CHARACTERS:
+        raise too_long(where)
+    require_whole_characters(value, where)
+    return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
 
 
 def folded(name: str) -> str:
@@ -142,6 +137,11 @@ def _place(names: Sequence[str], name: str, key: str, where: str) -> int:
         known = ", ".join(map(short, names[:20])) or "none"
         raise InputError(f"{where}: there is no field {name!r}. The fields are: {known}. Set {key}, or mend the row.")
     return places[0]
+
+
+def described(value: Any) -> str:
+    """A value, or its kind, for a message."""
+    return _KINDS.get(type(value), short(value))
 
 
 def short(value: Any) -> str:

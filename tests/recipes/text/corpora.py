@@ -4,6 +4,8 @@ import csv
 import io
 import json
 
+from gacc.recipes.classify import objectives
+from gacc.recipes.classify.corpus import LabelledCorpus
 from gacc.recipes.settings import Data
 from gacc.recipes.text.corpus import Corpus
 
@@ -17,8 +19,10 @@ ROWS = [
 ]
 
 
-def corpus(path, style="causal", run_dir=None, pretrained=None, **keys):
+def corpus(path, style="causal", run_dir=None, pretrained=None, objective="single_label", **keys):
     data = Data(**({"path": path and str(path), "tokenizer": "bytes", "seq_len": 16} | keys))
+    if style == "labelled":
+        return LabelledCorpus(data, objectives.named(objective), run_dir, pretrained)
     return Corpus(data, style, run_dir, pretrained)
 
 
