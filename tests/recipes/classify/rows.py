@@ -5,19 +5,17 @@ import random
 import numpy as np
 import pytest
 
-from tests.recipes.samples import BAD, FILLER, GOOD
+from tests.recipes.samples import BAD, GOOD
 
 OBJECTIVES = ("single_label", "multi_label", "regression")
 
 
 def pairs(objective, count, seed=0):
-    """Rows of two texts, some too long for 16 tokens, whose label follows from the first word of each."""
+    """Rows of two texts, some too long for 16 tokens, whose label follows from the words of each."""
     draw, rows = random.Random(seed), []
     for _ in range(count):
         marks = [draw.randrange(2) for _ in range(2)]
-        text, other = (
-            " ".join([draw.choice((BAD, GOOD)[m]), *draw.choices(FILLER, k=draw.randrange(12))]) for m in marks
-        )
+        text, other = (" ".join(draw.choices((BAD, GOOD)[mark], k=draw.randint(1, 12))) for mark in marks)
         label = {
             "single_label": ("neither", "one", "both")[sum(marks)],
             "multi_label": [

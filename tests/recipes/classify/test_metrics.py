@@ -30,9 +30,7 @@ def test_several_labels(both):
     assert_as_theirs("multi_label", both)
 
 
-@given(
-    arrays("float32", st.tuples(st.just(2), st.integers(2, 30)), elements=st.integers(-40, 40).map(lambda n: n / 8))
-)
+@given(arrays("float32", st.tuples(st.just(2), st.integers(2, 30)), elements=st.integers(-40, 40).map(lambda n: n / 8)))
 def test_numbers_with_ties(both):
     assert_as_theirs("regression", both)
 
