@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
@@ -86,6 +87,13 @@ class Numbers(Targets):
     def summary(self) -> str:
         values = self.values()
         return f"numbers from {values.min():g} to {values.max():g}, with a mean of {values.mean():g}"
+
+    def suspects(self) -> Iterator[str]:
+        values = self.column.view(np.float64)
+        if values.min() == values.max():
+            yield f"every row has the label {values[0]:g}"
+        elif values[-1] > values[:-1].max() and math.isclose(values[-1], values[:-1].sum(), rel_tol=1e-3):
+            yield f"the last row's label, {values[-1]:g}, is the sum of the others, as in a row of totals"
 
     def baseline(self, held_out: Self) -> str:
         errors = held_out.values() - self.values().mean()

@@ -147,8 +147,19 @@ def test_the_plan_has_the_score_of_guessing(tmp_path):
     train, held_out = written(tmp_path, "a.jsonl", [["a", "b"], ["a"], []]), written(tmp_path, "b.jsonl", [["b"]])
     loss = -(math.log(1 - 3 / 5) + math.log(2 / 5)) / 2
     assert opened(train, "multi_label", held_out).describe()["baseline"].endswith(f"eval_loss {loss:.4f}")
-    lines = opened(written(tmp_path, "a.csv", ["a b", "a b"]), "multi_label").describe()
-    assert lines["check"].startswith("no row has more than one label")
+
+
+@pytest.mark.parametrize(
+    ("objective", "labels", "message"),
+    [
+        ("multi_label", ["a b", "a b"], "no row has more than one label"),
+        ("multi_label", ["a|b", "a|b", "A"], "line 4: the label 'A' is another class than 'a'"),
+        ("regression", [1.5, 2, 3.5], "a row of totals"),
+        ("regression", [2, 2], "every row has the label 2"),
+    ],
+)
+def test_the_plan_points_out_what_looks_like_a_slip(tmp_path, objective, labels, message):
+    assert message in opened(written(tmp_path, "a.csv", labels), objective).describe()["check"]
 
 
 def test_lists_reach_a_loader_worker(tmp_path):
