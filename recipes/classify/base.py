@@ -99,10 +99,14 @@ class Classifier(TextTask):
         batch = batches.labelled(rows, types[0] if self.feeds_types else None, self.pad_id or 0, self.data.seq_len)
         return batch | {"labels": self.objective.collate(targets, len(self.corpus.labels))}
 
+    def outline_labels(self) -> list[str]:
+        """The labels of a model that is built without reading the rows: placeholders, unless they are read already."""
+        return self.corpus.labels_if_read() or self.objective.outline_labels
+
     def outline(self, samples: int) -> tuple[nn.Module, Batch]:
         objective, rows = self.objective, [np.zeros(self.data.seq_len, np.int64)] * samples
         types = rows if self.data.pair_field is not None and self.token_types() > 1 else None
-        labels = objective.collate([objective.outline_target] * samples, len(objective.outline_labels))
+        labels = objective.collate([objective.outline_target] * samples, len(self.outline_labels()))
         return self.blank_model(), batches.labelled(rows, types, 0, self.data.seq_len) | {"labels": labels}
 
     def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:

@@ -93,6 +93,9 @@ class LabelledCorpus(Corpus):
         """The names of the model's outputs."""
         return (self._assets and self._assets.labels()) or self._labels_of_the_text()
 
+    def labels_if_read(self) -> list[str] | None:
+        return vars(self).get("labels")
+
     @cached_property
     def template(self) -> PairTemplate | None:
         return None if self.data.pair_field is None else PairTemplate(self.tokenizer, self.data.seq_len)

@@ -58,7 +58,7 @@ class BertClassifier(Classifier, BertTask):
     name = "BERT classifier"
 
     def build(self, shape: Shape) -> Bert:
-        return Bert(shape, len(self.objective.outline_labels), self.objective.loss)
+        return Bert(shape, len(self.outline_labels()), self.objective.loss)
 
     def model(self) -> Bert:
         make = partial(Bert, classes=len(self.corpus.labels), loss=self.objective.loss)
@@ -92,7 +92,7 @@ class HfClassifier(Classifier, HfTask):
     initialise = None  # type: ignore[assignment]  # The launcher, and its plan, then take the model as built whole.
 
     def blank_model(self) -> nn.Module:
-        config = self._labelled(self.library.config(), self.objective.outline_labels)
+        config = self._labelled(self.library.config(), self.outline_labels())
         config.get_text_config().pad_token_id = getattr(config.get_text_config(), "pad_token_id", None) or 0
         return self.library.blank(self.style, config)
 
