@@ -114,7 +114,7 @@ class Export:
             if is_read_by_gacc:
                 ids = loading.load(str(folder / "tokenizer.json"), "OUT_DIR").backend.encode(*texts).ids
             else:
-                ids = loading.from_transformers(folder)(*texts).input_ids
+                ids = loading.from_transformers(folder)(*texts, verbose=False).input_ids
         except Exception as error:  # Each class fails in its own way.
             return f"fails ({first_line(error)})"
         return None if ids == self.corpus.tokenizer.backend.encode(*texts).ids else "gives other ids than were trained"
