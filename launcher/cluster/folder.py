@@ -4,11 +4,14 @@ import contextlib
 import hashlib
 import itertools
 import os
+import re
 import socket
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from gacc.launcher.cluster import slurm
 from gacc.launcher.config import load
@@ -27,7 +30,7 @@ _WRITTEN_AT_THE_START = (
 
 def top(run_dir: str | None) -> Path:
     """The run folder if it is named, else the folder that it will be made in."""
-    return expanded(str(run_dir or "runs")).absolute()
+    return expanded(str(run_dir or run_folder.RUNS)).absolute()
 
 
 def make(run_dir: str | None) -> Path:
@@ -127,6 +130,8 @@ def prepare(config: Config) -> Iterator[Config]:
             lock.enter_context(_locked(path))
             claim.remember()
             record_modules(path)
+            if slurm.job_id():
+                (path / _job_mark()).touch()
             if not (path / run_folder.CONFIG).exists():
                 load.write(config, path / run_folder.CONFIG)
         except OSError as error:
@@ -150,7 +155,44 @@ def _locked(folder: Path) -> Iterator[None]:
         owner_file.write_text(f"process {os.getpid()} on {socket.gethostname()}{job}")
         if not is_locked:
             echo_stderr(f"gacc: cannot lock {folder}, so start no second job there.")
-        yield
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                owner_file.unlink()
+
+
+def is_in_use(folder: Path, is_active: bool) -> bool:
+    """Whether a job holds the folder. The lock is not tried, since a job that started just then would be refused.
+
+    A job on another machine, or another user's, cannot be looked at. It counts if the folder `is_active`.
+    """
+    with contextlib.suppress(OSError):
+        note = next(
+            filter(Path.is_file, (folder / ".lock-owner", folder / ".lock")), None
+        )  # Older jobs use the second.
+        if not (owner := note and re.match(r"process (\d{1,9}) on (\S+)", note.read_text(errors="replace"))):
+            return False
+        if owner[2] != socket.gethostname():
+            return is_active
+        try:
+            return str(folder.resolve() / ".lock") in (file.path for file in psutil.Process(int(owner[1])).open_files())
+        except psutil.Error as error:
+            return isinstance(error, psutil.AccessDenied) and is_active
+    return False
+
+
+def requeue_mark() -> str | None:
+    """In a SLURM job that was requeued, the name of a file in the run folder that this command line had before."""
+    return _job_mark() if slurm.job_id() and slurm.restarts() != "0" else None
+
+
+def _job_mark() -> str:
+    return f"{_command_mark()}-{slurm.job_id()}"
+
+
+def _command_mark() -> str:
+    return f".command-{hashlib.sha256(ascii(sys.argv[1:]).encode()).hexdigest()[:16]}"
 
 
 def stamp() -> str:
@@ -173,8 +215,7 @@ def _job_folder(parent: Path, job: str) -> Path:
     A folder is claimed once at each start of the job: by the command line that had it before, else in order.
     """
     restart = f".life-{slurm.restarts()}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    line = f".command-{hashlib.sha256(ascii(sys.argv[1:]).encode()).hexdigest()[:16]}"
-    name = f"slurm-{job}"
+    line, name = _command_mark(), f"slurm-{job}"
     existing = itertools.takewhile(Path.exists, _numbered(parent, name, "-"))
     known = [path for path in existing if (path / line).exists()]
     for path in itertools.chain(known, _numbered(parent, name, "-")):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gacc.launcher.cluster import folder
 from gacc.launcher.cluster.launch import launch
 from gacc.launcher.commands import flags
+from gacc.launcher.config.latest import LATEST, is_latest
 from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
@@ -22,6 +23,7 @@ _DESCRIPTION = """Score a checkpoint or a pretrained model on the task's held-ou
 
   gacc eval run.dir=runs/mine                      (its newest checkpoint, with its own config)
   gacc eval run.dir=runs/mine/checkpoints/step-500
+  gacc eval run.dir=latest                         (the newest run under runs/)
   gacc eval run.dir=runs/mine data.eval_path=other.txt launch.nproc=2
   gacc eval +recipe=gpt model.pretrained=distilbert/distilgpt2"""
 
@@ -49,6 +51,8 @@ def _config_above(overrides: list[str]) -> str | None:
     values = {key_of(line): line.partition("=")[2] for line in overrides}
     if "run.dir" not in values or values.keys() & {"recipe", "task._target_"}:
         return None
+    if is_latest(values["run.dir"]):
+        return LATEST
     above = expanded(values["run.dir"]).absolute().parent
     config = above.parent / run_folder.CONFIG
     return str(config) if above.name == "checkpoints" and config.is_file() else None

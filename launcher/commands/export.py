@@ -10,6 +10,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.cluster import machine
+from gacc.launcher.config import latest
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.plugins import make_importable, restore_modules
 from gacc.launcher.config.schema import Eval
@@ -27,7 +28,7 @@ def main(argv: list[str]) -> int:
         "gacc export",
         description="Write a checkpoint's weights as safetensors, or in the task's own form if it has one.",
     )
-    parser.add_argument("source", type=expanded, metavar="RUN_DIR", help="a run folder, or one of its checkpoints")
+    parser.add_argument("source", type=latest.checkpoint, metavar="RUN_DIR", help="a run, a checkpoint or `latest`")
     parser.add_argument("out", type=expanded, metavar="OUT_DIR")
     parser.add_argument("--plain", action="store_true", help="state_dict() under its own names, whatever the task")
     parser.add_argument("--adapter", action="store_true", help="a LoRA run's adapter for peft, not the merged model")

@@ -8,7 +8,7 @@ import yaml
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from gacc.launcher.cluster import slurm
+from gacc.launcher.cluster import folder, slurm
 from gacc.launcher.cluster.placement import inherited_placement
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.listing import group_listing, key_listing
@@ -48,10 +48,11 @@ class Parser(argparse.ArgumentParser):
 class ConfigParser(Parser):
     def __init__(self, command: str, description: str) -> None:
         super().__init__(command, description)
+        self._trains = command in ("train", "submit")
         add = self.add_argument
         add("overrides", nargs="*", metavar="key=value", help="a config key, or a choice for a config group")
         add("-m", "--multirun", action="store_true", help="sweep over values: optimizer.lr=1e-3,1e-4")
-        add("--from", dest="base", metavar="FILE", help="start from a saved config.yaml, in place of a recipe")
+        add("--from", dest="base", metavar="FILE", help="start from a saved config.yaml, or `latest`, not a recipe")
         add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config and stop")
         add("--resolve", action="store_true", help="with --cfg: fill in the ${...} references")
         add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
@@ -69,7 +70,8 @@ class ConfigParser(Parser):
         args = self.parse_intermixed_args(words)
         if (args.resolve or args.package) and not (args.cfg or args.help):
             raise InputError("--resolve and --package change what --cfg prints. Add --cfg job.")
-        composer = Composer(args.config_dir, args.base or default_base(args.overrides))
+        base = args.base or default_base(args.overrides)
+        composer = Composer(args.config_dir, base, trains=self._trains, requeue_mark=folder.requeue_mark())
         if args.help:
             echo(f"{self.format_help()}\n{group_listing(composer)}\n\nkeys:\n{key_listing()}")
         elif args.info:
@@ -106,10 +108,10 @@ def refuse_other_launchers(command: str) -> None:
 
 
 def print_notes(composer: Composer) -> None:
-    """Prints the loader's notes once for the job, however many processes compose its config."""
+    """Prints the composer's notes once for the job, however many processes compose its config."""
     placement, step = inherited_placement(), slurm.step()
     if (placement is None or placement.rank == 0) and (step is None or step.task == 0):
-        for note in composer.loader.notes:
+        for note in [*composer.latest.take_notes(), *composer.loader.notes]:
             echo_stderr(f"gacc: {note}")
 
 

@@ -21,7 +21,10 @@ COMMANDS = {
     "tune": "Measure the speed settings, and print the best as overrides",
     "eval": "Score a checkpoint or a pretrained model",
     "export": "Write a run's weights as safetensors or a Hugging Face folder",
+    "runs": "List runs, newest first, with their status and scores",
+    "compare": "Show the keys that differ among runs, their scores and their curves",
     "recipes": "List the recipes and config groups",
+    "completion": "Print the script that completes gacc's command lines in a shell",
 }
 """Each is a module beside this one with `main(argv: list[str]) -> int`, imported only when it is run."""
 
@@ -40,6 +43,7 @@ _FLAGS_WITH_VALUES = (
     "--mfu",
     "--tflops",
     "--shard-size",
+    "--metric",
 )
 
 

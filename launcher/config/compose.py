@@ -18,10 +18,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gacc.launcher.config import keys, limits
+from gacc.launcher.config import keys, limits, saved
+from gacc.launcher.config.latest import LATEST, RUN_KEYS, Latest, is_latest
 from gacc.launcher.config.load import Tree, from_dict, map_leaves, to_dict
 from gacc.launcher.config.loader import Loader, job_tree
-from gacc.launcher.config.overrides import escape, key_of, swept, to_hydra_syntax
+from gacc.launcher.config.overrides import escape, key_of, swept, to_hydra_syntax, with_values
 from gacc.launcher.config.plugins import make_importable, restore_modules
 from gacc.launcher.config.schema import Config
 from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER, USER_PROVIDER, YamlFolder, parse, read_text
@@ -29,7 +30,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import expanded
 
-_BRANCH = "checkpoint.branch_from"
+_RUN_DIR, _BRANCH = "run.dir", "checkpoint.branch_from"
 
 
 class Composer:
@@ -37,9 +38,19 @@ class Composer:
 
     Overrides apply to a saved config if there is one: the file `base`, or that of the run that `run.dir` names
     when nothing else gives a task. A new branch then takes its trunk's.
+
+    `latest` becomes a path, the same one in every composition. `trains` says that the command makes `run.dir`, and
+    `requeue_mark` names a file in the folder that it had before its job was requeued.
     """
 
-    def __init__(self, config_dirs: Sequence[str] = (), base: str | None = None) -> None:
+    def __init__(
+        self,
+        config_dirs: Sequence[str] = (),
+        base: str | None = None,
+        *,
+        trains: bool = True,
+        requeue_mark: str | None = None,
+    ) -> None:
         version.setbase("1.3")
         OmegaConf.register_new_resolver(
             "gacc.if_set", lambda x, then, other: other if x is None else then, replace=True
@@ -54,7 +65,8 @@ class Composer:
             if folder is not SHIPPED:
                 make_importable(folder)
         self.loader = Loader(search_path)
-        self._base = None if base is None else expanded(base)
+        self.latest = Latest(requeue_mark)
+        self._base, self._trains = base, trains
         self.hydra = Hydra(task_name="gacc", config_loader=self.loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(self.hydra)
@@ -64,16 +76,45 @@ class Composer:
         lines = [to_hydra_syntax(line, sweep) for line in overrides]
         with self.explained():
             limits.check_sweep(lines)
+            typed = [key for key in RUN_KEYS if key in map(key_of, lines)]
             self.loader.base = None
-            base, is_trunks = (self._base, False) if self._base else self._run_config(lines)
-            if base:
-                restore_modules(base.parent)
-                self.loader.base = _as_layer(parse(read_text(base), base)) | (
-                    {"run": {"dir": None}} if is_trunks else {}
-                )
-            cfg = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN if sweep else RunMode.RUN)
+            if self._base and not is_latest(self._base):
+                self._start_from(expanded(self._base))
+            if is_latest(self._base) or any(LATEST in line for line in lines if key_of(line) in typed):
+                draft = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN)
+                lines = self._without_latest(lines, typed, draft, sweep)
+                if self._base and is_latest(self._base):
+                    self._start_from(self.latest.config(self._base, self._trains))
+            if not self._base:
+                self._start_from(*self._run_config(lines))
+            mode = RunMode.MULTIRUN if sweep else RunMode.RUN
+            cfg = self.loader.load_configuration(ROOT, lines, mode)
+            if self.loader.base is None:  # A recipe may say `latest` too. In a saved config it is a folder's name.
+                resolved = self._without_latest(lines, RUN_KEYS, cfg, sweep)
+                cfg = cfg if resolved == lines else self.loader.load_configuration(ROOT, resolved, mode)
         HydraConfig.instance().set_config(cfg)
         return cfg
+
+    def _start_from(self, base: Path | None, is_trunks: bool = False) -> None:
+        if base:
+            restore_modules(base.parent)
+            self.loader.base = _as_layer(parse(read_text(base), base)) | ({"run": {"dir": None}} if is_trunks else {})
+
+    def _without_latest(self, lines: list[str], names: Sequence[str], cfg: DictConfig, sweep: bool) -> list[str]:
+        """`lines` with a real path for each of the keys `names` that says `latest` in `cfg`."""
+        own = _values(cfg, _RUN_DIR)
+        if _RUN_DIR in names and (asked := list(filter(is_latest, own))):
+            has_task = self._base or self.trunks(cfg) or "recipe" in map(key_of, lines) or _has_task(job_tree(cfg))
+            if has_task and (self._trains or not self.latest.exists()):
+                self.latest.note_new_folder()
+            else:
+                paths = {text: self.latest.run_dir(text) for text in asked}
+                lines, own = with_values(lines, _RUN_DIR, paths), list(paths.values())
+        self.latest.own(own[0] if own else None, sweep)
+        for key in names:
+            if key != _RUN_DIR and (asked := list(filter(is_latest, _values(cfg, key)))):
+                lines = with_values(lines, key, {text: self.latest.source(key, text) for text in asked})
+        return lines
 
     def _run_config(self, lines: list[str]) -> tuple[Path | None, bool]:
         """The saved config that the command line goes on from, and whether it is that of a trunk."""
@@ -84,7 +125,7 @@ class Composer:
         if not all(isinstance(tree[name], dict) for name in ("run", "checkpoint")):
             return None, False
         own, trunks = tree["run"]["dir"] and cfg.run.dir, self.trunks(cfg)
-        if keys.TARGET in str(tree.get("task")) or not (own or trunks):
+        if _has_task(tree) or not (own or trunks):
             return None, False
         if own and (path := expanded(str(own)) / run_folder.CONFIG).is_file():
             return path, False
@@ -100,8 +141,7 @@ class Composer:
     def trunks(self, cfg: DictConfig) -> list[str]:
         """What `checkpoint.branch_from` names, in any trial of a sweep."""
         with self.explained():
-            named = OmegaConf.select(cfg, _BRANCH, throw_on_resolution_failure=False)
-            return swept(cfg.hydra.overrides.task, _BRANCH) or ([str(named)] if named else [])
+            return _values(cfg, _BRANCH)
 
     def validate(self, cfg: DictConfig) -> Config:
         """Checks a composed tree. Values are normalised in `cfg` too, so references see 100000 where 1e5 was typed."""
@@ -149,13 +189,21 @@ class Composer:
         )
 
 
+def _has_task(tree: Tree) -> bool:
+    return keys.TARGET in str(tree.get("task"))
+
+
+def _values(cfg: DictConfig, key: str) -> list[str]:
+    """A key's value as text, or each that a sweep gives it. Empty for null."""
+    named = OmegaConf.select(cfg, key, throw_on_resolution_failure=False)
+    return swept(cfg.hydra.overrides.task, key) or ([str(named)] if named else [])
+
+
 def _as_layer(tree: Tree) -> Tree:
     """A saved config as a layer. The task's copies of `model` and `data` become references, which overrides reach."""
     layer: Tree = _escaped(tree)
-    for key, value in tree["task"].items() if isinstance(tree.get("task"), dict) else ():
-        for name in ("model", "data"):
-            if isinstance(value, dict) and value == tree.get(name):
-                layer["task"][key] = f"${{{name}}}"
+    for key, name in saved.task_copies(tree).items():
+        layer["task"][key] = f"${{{name}}}"
     return layer
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -52,6 +52,19 @@ def swept(overrides: Iterable[str], key: str) -> list[str]:
     parsed = OverridesParser.create().parse_overrides([line for line in overrides if key_of(line) == key])
     values = (value for each in parsed if each.is_choice_sweep() for value in each.sweep_iterator())
     return [value.text if isinstance(value, QuotedString) else str(value) for value in values]
+
+
+def with_values(overrides: Sequence[str], key: str, values: Mapping[str, str]) -> list[str]:
+    """`overrides` with the old texts of `key` replaced as in `values`. A sweep keeps its other choices."""
+    literals = {old: quote(escape(new)) for old, new in values.items()}
+    lines = list(overrides)
+    index = max((index for index, line in enumerate(lines) if key_of(line) == key), default=len(lines))
+    choices = list(literals.values())
+    if texts := swept(lines[index : index + 1], key):
+        typed = OverridesParser.create().parse_override(lines[index]).sweep_string_iterator()
+        choices = [literals.get(text, as_typed) for text, as_typed in zip(texts, typed, strict=True)]
+    lines[index : index + 1] = [f"{key}={','.join(choices)}"]
+    return lines
 
 
 def quote(text: str) -> str:

@@ -1,6 +1,7 @@
 """Where a run folder keeps its config and checkpoints."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -14,12 +15,20 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 BASE = "base"
 BRANCH = "branch.json"
+RUNS = "runs"
+"""The folder in the working directory that new runs are made in."""
 
 
 def checkpoints(run: Path) -> list[Path]:
     """A run's whole checkpoints, newest first."""
     found = [path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=step_of, reverse=True)
+
+
+def config_of(run: Path) -> Path:
+    """A run's config. Until a submitted job has started, that is the one which `gacc submit` froze."""
+    own = run / CONFIG
+    return own if os.path.lexists(own) else max(run.glob(f"slurm/*/{CONFIG}"), default=own)
 
 
 def step_of(checkpoint: Path) -> int:

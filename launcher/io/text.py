@@ -19,6 +19,11 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(".")
 
 
+def one_line(text: object) -> str:
+    """Printable text for a table's cell, with its line feeds spelled out too."""
+    return printable(str(text)).replace("\n", "\\n")
+
+
 def number(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return "non-finite"
