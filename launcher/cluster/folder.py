@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from gacc.launcher.cluster import slurm
+from gacc.launcher.cluster import guest, slurm
 from gacc.launcher.config import load
 from gacc.launcher.config.plugins import record_modules
 from gacc.launcher.config.schema import TASK_SETTINGS, Config
@@ -184,7 +184,8 @@ def is_in_use(folder: Path, is_active: bool) -> bool:
 
 def requeue_mark() -> str | None:
     """In a SLURM job that was requeued, the name of a file in the run folder that this command line had before."""
-    return _job_mark() if slurm.job_id() and slurm.restarts() != "0" else None
+    is_requeued = slurm.job_id() is not None and slurm.restarts() != "0"
+    return _job_mark() if is_requeued and not guest.is_guest() else None  # A script's runs share one command line.
 
 
 def _job_mark() -> str:

@@ -20,7 +20,8 @@ def find(top: Path) -> list[Path]:
     The newest is the one that was started or resumed last. Unlike the last write, that does not change from moment to
     moment while several are running.
     """
-    runs, seen, others = [], set(), 0
+    runs: set[Path] = set()
+    seen, others = set(), 0
     folders, links = deque([top]), deque[Path]()
     while (folders or links) and others < MAX_FOLDERS:
         folder = (folders or links).popleft()  # Links go last, so that a run has its real name.
@@ -28,24 +29,27 @@ def find(top: Path) -> list[Path]:
             if (identity := ((status := folder.stat()).st_dev, status.st_ino)) in seen:
                 continue
             seen.add(identity)
-            with os.scandir(folder) as entries:
-                inner = {x.name: x.is_symlink() for x in entries if x.is_symlink() or x.is_dir()}
+            inner = subfolders(folder)
             is_a_run = is_run(folder)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
-            runs.append(folder)
-            continue
+            inner, is_a_run = {}, folder.parent not in runs
         if is_a_run:
-            runs.append(folder)
+            runs.add(folder)
         others += not is_a_run
         for name, is_link in sorted(inner.items()):
-            is_skipped = is_a_run and (name in _PARTS_OF_A_RUN or (is_link and not os.path.isdir(folder / name)))  # noqa: PTH112
-            if not (is_skipped or name.startswith(".")):
+            if not (name.startswith(".") or (is_a_run and name in _PARTS_OF_A_RUN)):
                 (links if is_link else folders).append(folder / name)
     if folders or links:
         log.warning("The search of %s ended after %s folders with no run. Runs may be missing.", top, f"{others:,}")
     return sorted(runs, key=lambda run: (started(run), str(run)), reverse=True)
+
+
+def subfolders(folder: Path) -> dict[str, bool]:
+    """Each folder or link in `folder`, and whether it is a link. Raises unless `folder` can be listed and entered."""
+    with os.scandir(f"{folder}/.") as entries:
+        return {entry.name: entry.is_symlink() for entry in entries if entry.is_symlink() or entry.is_dir()}
 
 
 def is_run(folder: Path) -> bool:

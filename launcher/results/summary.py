@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import time
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -13,10 +12,10 @@ from gacc.launcher.build.sizes import total_steps
 from gacc.launcher.checkpoint import manifest as manifests
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest
 from gacc.launcher.cluster.folder import is_in_use
-from gacc.launcher.config import saved, schema
+from gacc.launcher.config import given, saved, schema
 from gacc.launcher.config.load import Tree
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_folder
+from gacc.launcher.io import run_folder, run_search
 from gacc.launcher.report.records import Row
 from gacc.launcher.results.metrics import MetricsReader, number
 
@@ -60,12 +59,14 @@ class Summary:
 
     @property
     def task(self) -> str | None:
-        return self.config["task"]["_target_"] if self.config else None
+        """Its `_target_`, or the class of the object that `train()` was given."""
+        target = saved.value(self.config, "task._target_")
+        return str(saved.value(self.config, "task.name") if target == given.TARGET else target) if target else None
 
     @property
     def goal(self) -> Goal:
-        given = {name: saved.value(self.config, f"eval.{name}") for name in Goal._fields}
-        return Goal(**{name: value for name, value in given.items() if isinstance(value, str)})
+        chosen = {name: saved.value(self.config, f"eval.{name}") for name in Goal._fields}
+        return Goal(**{name: value for name, value in chosen.items() if isinstance(value, str)})
 
     @property
     def scores(self) -> dict[str, float]:
@@ -84,7 +85,8 @@ def summarise(folder: Path) -> Summary:
     """Reads a run folder. Whatever is wrong with it goes in the summary's notes."""
     run = Summary(folder)
     try:
-        os.scandir(folder).close()
+        if "checkpoints" in run_search.subfolders(folder):
+            run_search.subfolders(folder / "checkpoints")  # Globbing would take an unreadable one for empty.
         _read(run)
     except OSError as error:
         run.status = Status.DAMAGED
@@ -120,11 +122,11 @@ def _read(run: Summary) -> None:
     elif manifest is None:
         run.status = Status.FINISHED if run.step == run.steps else Status.UNFINISHED
         run.notes.insert(0, "no checkpoint")
+    elif run.steps is not None and manifest.progress.step >= run.steps:
+        run.status = Status.FINISHED
     elif manifest.progress.stopped and manifest.progress.step == run.step:
         run.status = Status.STOPPED
         run.notes.insert(0, manifest.progress.stopped)
-    elif run.steps is not None and manifest.progress.step >= run.steps:
-        run.status = Status.FINISHED
     else:
         run.notes.insert(0, f"resumable from step {manifest.progress.step}")
 
@@ -163,7 +165,7 @@ def _total(config: Tree, manifest: Manifest | None) -> int | None:
     """The updates that the run is to make. For a length in epochs, only a checkpoint tells."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
         train = schema.Train(**config["train"])
-        if train.steps or manifest is None:
+        if manifest is None or manifest.data["samples"] is None:
             return train.steps
         return total_steps(train, manifest.data["samples"], manifest.batch_size, manifest.progress)
     return None

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gacc.launcher.cluster import folder
+from gacc.launcher.config import given
 from tests.cli import gacc, gacc_here, read_config
 from tests.run_folders import RELEASED, eval_row, train_rows, write_run
 
@@ -29,8 +30,13 @@ def test_a_released_run_is_listed():
     assert run.items() >= (wanted | {"metric": "eval_loss", "mode": "min", "best": None}).items()
 
 
+def test_a_task_object_is_known_by_its_class():
+    write_run("runs/a", {"task": {"_target_": given.TARGET, "name": "Mine"}})
+    assert listed()["runs/a"]["task"] == "Mine"
+
+
 def test_each_status_newest_first():
-    write_run("runs/finished")
+    write_run("runs/finished", stopped="at its last update")
     write_run("runs/by-epochs", {"train.steps": None, "train.epochs": 2})
     write_run("runs/killed", {"train.steps": 9}, train_rows([3, 2, None]))
     write_run("runs/unsaved", {"train.steps": None}, train_rows([3]), saved=False)
@@ -96,15 +102,17 @@ def test_a_damaged_run_says_what_is_wrong_and_the_others_are_listed(name, conten
 
 def test_a_folder_that_cannot_be_read_has_a_row(monkeypatch):
     def scandir(path, real=os.scandir):
-        if Path(path).name == "private":
+        if Path(path).name == "private" or Path(path).match("half/checkpoints"):
             raise PermissionError(13, "Permission denied", str(path))
         return real(path)
 
     write_run("runs/private")
+    (write_run("runs/half") / "private").mkdir()
     Path("runs/loop").symlink_to("loop")
     monkeypatch.setattr(os, "scandir", scandir)  # The tests may run as root.
     notes = {name: (run["status"], *run["notes"]) for name, run in listed().items()}
     assert notes == {
+        "runs/half": ("damaged", "checkpoints cannot be read: Permission denied"),
         "runs/private": ("damaged", "private cannot be read: Permission denied"),
         "runs/loop": ("damaged", "loop cannot be read: Too many levels of symbolic links"),
     }
