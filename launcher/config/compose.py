@@ -102,9 +102,9 @@ class Composer:
 
     def _without_latest(self, lines: list[str], names: Sequence[str], cfg: DictConfig, sweep: bool) -> list[str]:
         """`lines` with a real path for each of the keys `names` that says `latest` in `cfg`."""
-        own = _values(cfg, _RUN_DIR)
+        own = _known(cfg, _RUN_DIR)
         if _RUN_DIR in names and (asked := list(filter(is_latest, own))):
-            has_task = self._base or self.trunks(cfg) or "recipe" in map(key_of, lines) or _has_task(job_tree(cfg))
+            has_task = self._base or _known(cfg, _BRANCH) or "recipe" in map(key_of, lines) or _has_task(job_tree(cfg))
             if has_task and (self._trains or not self.latest.exists()):
                 self.latest.note_new_folder()
             else:
@@ -112,7 +112,7 @@ class Composer:
                 lines, own = with_values(lines, _RUN_DIR, paths), list(paths.values())
         self.latest.own(own[0] if own else None, sweep)
         for key in names:
-            if key != _RUN_DIR and (asked := list(filter(is_latest, _values(cfg, key)))):
+            if key != _RUN_DIR and (asked := list(filter(is_latest, _known(cfg, key)))):
                 lines = with_values(lines, key, {text: self.latest.source(key, text) for text in asked})
         return lines
 
@@ -197,6 +197,14 @@ def _values(cfg: DictConfig, key: str) -> list[str]:
     """A key's value as text, or each that a sweep gives it. Empty for null."""
     named = OmegaConf.select(cfg, key, throw_on_resolution_failure=False)
     return swept(cfg.hydra.overrides.task, key) or ([str(named)] if named else [])
+
+
+def _known(cfg: DictConfig, key: str) -> list[str]:
+    """A key's values, or none if a reference in it cannot be filled in yet, as before a sweep's trials."""
+    try:
+        return _values(cfg, key)
+    except OmegaConfBaseException:
+        return []
 
 
 def _as_layer(tree: Tree) -> Tree:

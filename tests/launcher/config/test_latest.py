@@ -71,6 +71,11 @@ def test_a_composer_keeps_its_run_when_another_starts():
     assert composer.validate(composer.compose(line)) == first
 
 
+def test_a_sweep_may_name_its_folders_by_what_only_a_trial_knows():
+    line = ["recipe=gpt", "run.dir=job/${hydra:job.num}", "checkpoint.init_from=latest", "seed=1,2"]
+    assert Composer().compose(line, sweep=True).checkpoint.init_from == real("runs/new")
+
+
 def test_something_called_latest_wins():
     write_run("latest", {"seed": 3})
     config, err = composed("run.dir=latest")
