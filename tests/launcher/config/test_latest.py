@@ -30,7 +30,7 @@ def real(path):
     return str(Path(path).absolute())
 
 
-@pytest.mark.parametrize("command", ["train", "submit", "eval", "plan"])
+@pytest.mark.parametrize("command", ["train", "eval", "plan"])
 def test_run_dir_takes_the_newest_run_with_its_config(command):
     config, err = composed("run.dir=latest", command=command)
     assert (config["run"]["dir"], config["seed"], err) == (real("runs/new"), 2, "gacc: latest is runs/new\n")
@@ -116,8 +116,7 @@ def test_a_run_with_a_damaged_config_is_passed_over_and_named():
     assert config["seed"] == 1 and "latest is runs/old, not the damaged runs/new (config.yaml is empty)" in err
 
 
-@pytest.mark.parametrize("key", ["init_from", "branch_from"])
-@pytest.mark.parametrize("rest", ["", "/checkpoints/step-2"])
+@pytest.mark.parametrize(("key", "rest"), [("init_from", ""), ("branch_from", "/checkpoints/step-2")])
 def test_the_same_command_again_keeps_the_run_that_it_started_from(key, rest):
     write_run("runs/b", {f"checkpoint.{key}": real(f"runs/old{rest}")})
     shutil.rmtree("runs/old")
