@@ -28,6 +28,7 @@ TRAINING_TESTS = [
     for name in (
         "commands/test_on_gpu",
         *("training/test_parity", "training/test_precision", "training/test_cuda", "training/test_muon"),
+        *("training/test_torch_optimizer", "training/test_callbacks"),
         *("strategies/test_scaler", "checkpoint/test_resume"),
         *("engine/test_stages", "engine/test_all_gather", "pipeline/test_pipeline", "checkpoint/test_staging"),
     )

@@ -42,6 +42,8 @@ def markdown() -> str:
     fields = keys.fields(Config)
     blocks = [_OPENING, "## Top level", _table("", {name: f for name, f in fields.items() if not keys.section(f)})]
     for name, field in fields.items():
+        if entry := keys.entry(field):
+            blocks += [f"## {name}", _table(f"{name}.{keys.ANY_NAME}.", keys.fields(entry))]
         if (base := keys.section(field)) is None:
             continue
         choices = _choices(name, base)

@@ -62,7 +62,7 @@ class Shapes:
     def model(self) -> nn.Module:
         width = self.width
         blocks = _block(1, width, 1), _block(width, 2 * width, 2), _block(2 * width, 2 * width, 2)
-        return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2 * width, len(CLASSES)))
+        return nn.Sequential(*blocks, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(2 * width, len(CLASSES)))
 
     def dataset(self, split: str) -> Pictures:
         is_training = split == "train"

@@ -32,7 +32,7 @@ class Outcome:
     """Why the run stopped. `finished` repeats its `is_final`."""
     samples: list[Row] = field(default_factory=list)
     """In `gacc eval`, each of `eval.prompts` with its `text`."""
-    folder: Path | None = None
+    folder: Path | None = field(default=None, compare=False)
     """The run folder."""
     lines: dict[str, str] = field(default_factory=dict)
     """More lines for the summary: why the run ended early, and its best score."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gacc.launcher.io.files import write_atomically
-from gacc.recipes.pretrained.hub import first_line
+from gacc.launcher.io.text import first_line
 from gacc.recipes.pretrained.source import GENERATION, PROCESSORS, Pretrained
 from gacc.recipes.text import loading
 from gacc.recipes.text.corpus import Corpus

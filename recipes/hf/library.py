@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.text import first_line
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
 from gacc.recipes.common.shape import require_agreement, require_room
 from gacc.recipes.hf import deferred, loading
 from gacc.recipes.hf.traced import Untraceable
-from gacc.recipes.pretrained.hub import first_line
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.pretrained.stored import StoredTensor, read_headers
 from gacc.recipes.settings import Model

@@ -13,6 +13,7 @@ from typing import Any
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import expanded, file_lock, write_atomically
+from gacc.launcher.io.text import first_line
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 20
@@ -159,10 +160,6 @@ def why_not(error: Exception) -> str:
     if status in (401, 403, 404):
         return f"the hub does not have it, or wants a login (HTTP {status}; HF_TOKEN sets one)"
     return f"it could not be fetched from the hub ({type(error).__name__}: {first_line(error)})"
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300].rstrip(".")
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[str]:

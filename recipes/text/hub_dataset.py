@@ -5,7 +5,7 @@ from typing import Any
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import expanded
-from gacc.recipes.pretrained.hub import first_line
+from gacc.launcher.io.text import first_line
 from gacc.recipes.text import cache
 from gacc.recipes.text.formats.rows import Advance, Document, Fields
 

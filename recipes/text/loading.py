@@ -15,6 +15,7 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.text import first_line
 from gacc.recipes.pretrained import hub
 from gacc.recipes.text import backends
 from gacc.recipes.text.formats import decoding
@@ -79,7 +80,7 @@ def is_read_by_gacc(folder: Path) -> bool:
 
 def _unreadable(what: str, error: Exception) -> InputError:
     return InputError(
-        f"{what}: cannot read the tokenizer ({hub.first_line(error)}). Give a folder that `save_pretrained` wrote "
+        f"{what}: cannot read the tokenizer ({first_line(error)}). Give a folder that `save_pretrained` wrote "
         "with a tokenizer.json, or that file."
     )
 
@@ -97,7 +98,7 @@ def _from_folder(folder: Path) -> Tokenizer:
             log.warning(
                 "The tokenizer in %s is taken as its files have it, which its class in transformers may not: %s.",
                 folder,
-                hub.first_line(error),
+                first_line(error),
             )
     config = _DEFAULT_ROLES.get(family or "", {}) | config
     has_file = (folder / "tokenizer.json").is_file()

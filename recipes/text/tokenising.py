@@ -14,7 +14,7 @@ import numpy as np
 
 from gacc.launcher.cluster.machine import usable_cores
 from gacc.launcher.errors import InputError
-from gacc.recipes.pretrained.hub import first_line
+from gacc.launcher.io.text import first_line
 from gacc.recipes.text import store
 from gacc.recipes.text.formats.rows import Document, Label
 from gacc.recipes.text.passages import passages

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.pretrained.hub import first_line
+from gacc.launcher.io.text import first_line
 from gacc.recipes.text.formats import decoding
 from gacc.recipes.text.formats.rows import Advance, Document, Fields
 

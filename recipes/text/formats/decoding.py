@@ -14,7 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.pretrained.hub import first_line
+from gacc.launcher.io.text import first_line
 from gacc.recipes.text.formats import rows
 from gacc.recipes.text.formats.rows import Advance
 

@@ -171,10 +171,6 @@ def test_a_senseless_result_names_its_slot(slot, message):
     assert message in train(1, {f"{slot}._target_": f"{__name__}.Senseless"}, fails=True).error
 
 
-def test_a_torch_optimizer_is_refused():
-    assert "is a torch.optim class" in train(1, {"optimizer._target_": "torch.optim.Adam"}, fails=True).error
-
-
 def test_a_logger_that_lacks_a_method_is_told_which(tmp_path):
     done = gacc_forked("train", "task._target_=a.B", "logger._target_=io.StringIO", cwd=tmp_path)
     assert (done.status, "has no open" in done.err) == (2, True), done.err

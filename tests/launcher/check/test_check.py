@@ -44,7 +44,10 @@ FAULTY = {
     **ENGINE,
     **{f"{name}, bf16": (keys | {"precision": "bf16"}, words) for name, (keys, words) in ENGINE.items()},
     "no gathers": ({"fault": planted.no_gathers}, r"on rank \d is not the weight"),
-    "random data": ({"task._target_": "tests.launcher.training.guards.test_guards.RandomData"}, "dataset draws random"),
+    "random data": (
+        {"task._target_": "tests.launcher.training.guards.test_guards.RandomData"},
+        "a generator of its own",
+    ),
     "no clipping": ({"fault": planted.no_clipping, "clip.max_norm": 0.1}, "clipping multiplied the gradient by 1,"),
     "wrong decay": ({"fault": planted.decay_everywhere}, "change of the weight gain"),
     "own shard ratios": ({"optimizer._target_": f"{MODULE}.ShardLamb"}, "cut into shards"),
@@ -96,7 +99,8 @@ def test_one_rank_accumulates_uneven_micro_batches():
 def test_the_plain_side_imports_no_engine_code(name):
     tree = ast.parse(Path(check.__file__).with_name(f"{name}.py").read_text())
     ours = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "gacc" in node.module}
-    assert ours <= {"gacc.launcher.errors", "gacc.launcher.task", "gacc.launcher.config", "gacc.ops.layout"}
+    contract = {f"gacc.launcher.{name}" for name in ("errors", "task", "config", "data.fetching")}
+    assert ours <= {*contract, "gacc.ops.layout"}
 
 
 def _text_task(name, folder):

@@ -215,4 +215,4 @@ def test_an_error_in_the_last_evaluation_loses_no_training(tmp_path):
     assert names(tmp_path / "run") == names(tmp_path / "calm") == ["step-4"]
     mended = go(1, tmp_path / "run", keys)
     assert_identical(tmp_path / "run", tmp_path / "calm")
-    assert directory.open_path(tmp_path / "run", "", ALONE).manifest.eval_loss == mended.scores["eval_loss"]
+    assert directory.open_path(tmp_path / "run", "", ALONE).manifest.scores == mended.scores

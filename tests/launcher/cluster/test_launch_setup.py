@@ -96,6 +96,8 @@ def test_an_unfinished_run_has_status_75():
     assert {reason: (reason.status, reason.is_final) for reason in StopReason} == {
         "finished": (0, True),
         "signal": (75, False),
+        "patience": (0, True),
+        "callback": (0, True),
     }
 
 

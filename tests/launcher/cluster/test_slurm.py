@@ -164,6 +164,16 @@ def test_a_job_saves_and_requeues_before_its_time_limit(tmp_path):
     assert checkpoints(tmp_path / "run")
 
 
+def test_an_early_stop_is_not_requeued_and_does_not_train_on(tmp_path):
+    """A signal in the update before the last evaluation requeues the job once, with its patience nearly spent."""
+    keys = ["run.dir=run", "slurm.nodes=2", "optimizer.lr=0", "eval.every=1", "eval.patience=3", "task.does=SIGUSR1"]
+    for restarts in (1, 0):
+        job, output = submit(tmp_path, *keys)
+        assert ended(job) == (0, restarts), output.read_text()
+        assert steps(tmp_path / "run") == [1, 2, 3, 4]
+        assert "no new best eval_loss in 3" in output.read_text()
+
+
 def test_a_users_script_resumes_after_a_signal_to_one_rank(tmp_path):
     job = sbatch(tmp_path, "-N2", "task.does=SIGUSR1", "checkpoint.keep=null")
     assert ended(job) == (0, 1), log(job)

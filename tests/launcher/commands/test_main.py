@@ -27,7 +27,7 @@ def test_cfg_shows_every_key_with_no_recipe():
     for name, owner, _ in keys.walk():
         section, _, key = name.rpartition(".")
         node = tree.get(section, {}) if section else tree
-        if section not in ("task", "logger", "data.mix.NAME") and keys.default_target(owner) in (
+        if section not in ("task", "logger", "data.mix.NAME", "callbacks.NAME") and keys.default_target(owner) in (
             None,
             node.get("_target_"),
         ):

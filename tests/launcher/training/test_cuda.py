@@ -143,8 +143,11 @@ def test_an_update_stays_on_the_device_and_the_host_reads_once(keys):
 @pytest.mark.parametrize(
     "keys", [{"sharding.stage": 0}, {"sharding.group_size": 8, "optimizer.ns_dtype": "bf16"}], ids=str
 )
-def test_so_does_an_update_with_muon(keys):
-    muon = {key: value for key, value in FAKE.items() if "optimizer" not in key} | {"optimizer": "muon"}
+def test_so_does_an_update_with_muon_and_a_moving_average(keys):
+    muon = {key: value for key, value in FAKE.items() if "optimizer" not in key} | {
+        "optimizer": "muon",
+        "ema.decay": 0.9,
+    }
     ((applied, reads, devices, _),) = on_ranks(1, two_fake_updates, muon | keys, None)
     assert (applied, reads, devices) == ([True, True], [CUDA, CUDA], {CUDA})
 
@@ -203,8 +206,9 @@ def count_syncs(config, world):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 1), (2, 1), (2, 2), (2, 3)])
-@pytest.mark.parametrize("rule", ["lamb", "muon"])
+@pytest.mark.parametrize("rule", ["Lamb", "Muon", "torch.optim.RMSprop"])
 def test_bert_on_a_gpu_syncs_once_for_each_update(ranks, stage, rule):
     keys = {"task._target_": "gacc.recipes.bert.BertTask", "task.model": {}, "task.data": {}, "precision": "bf16"}
-    keys |= {"optimizer": rule, "accumulation.steps": 3, "sharding.stage": stage, "bucket.size_mb": 0.5}
+    keys |= {"optimizer._target_": rule if "." in rule else f"gacc.ops.optimizers.{rule}", "ema.decay": 0.9}
+    keys |= {"accumulation.steps": 3, "sharding.stage": stage, "bucket.size_mb": 0.5}
     assert on_ranks(ranks, count_syncs, keys)[0] == [statistics.__file__] * 3

@@ -57,16 +57,19 @@ class Normed(Awkward):
 
 
 class Drawn:
+    def __init__(self, generator):
+        self.generator = generator
+
     def __len__(self):
         return 9
 
     def __getitem__(self, index):
-        return random.randrange(1000)
+        return self.generator.randrange(1000)
 
 
 class RandomData(Awkward):
     def dataset(self, split):
-        return Drawn() if split == "train" else None
+        return Drawn(random.Random(0)) if split == "train" else None
 
 
 class RandomCollate(Awkward):
@@ -81,7 +84,7 @@ def test_train_warns_once_of_each_mistake_on_any_layout():
         ],
         "metric share is the same": [{"task._target_": f"{__name__}.MeanMetric", "task.held_out": 5, "eval.every": 1}],
         "norm is a BatchNorm1d": [{"task._target_": f"{__name__}.Normed"}],
-        "dataset draws random numbers": [{"task._target_": f"{__name__}.RandomData"}],
+        "draws from a generator of its own": [{"task._target_": f"{__name__}.RandomData"}],
     }
     cases = [(words, keys | {"train.steps": 2}) for words, each in runs.items() for keys in each]
     for (words, _), result in zip(cases, train_each(2, [keys for _, keys in cases]), strict=True):
@@ -107,4 +110,5 @@ def test_the_part_that_draws_is_named():
     draws = [(0, 0), (1, 1)]
     assert unseeded(Awkward(), range(9), draws) is None
     assert "`collate` is random" in unseeded(RandomCollate(), range(9), draws)
-    assert "task's dataset draws" in unseeded(Awkward(), Drawn(), draws)
+    assert "a generator of its own" in unseeded(Awkward(), Drawn(random.Random(0)), draws)
+    assert unseeded(Awkward(), Drawn(random), draws) is None
