@@ -54,11 +54,15 @@ def publish(folder: Path, step: int) -> None:
     sync(folder.parent.parent)
 
 
-def amend(run: Path, progress: Progress, states: dict[str, Any]) -> None:
-    """Adds to a whole checkpoint what has happened at its step since: an evaluation, or a stop."""
+def amend(run: Path, progress: Progress, states: dict[str, Any], sections: dict[str, Any]) -> None:
+    """Adds to a whole checkpoint what has happened at its step since: an evaluation, or a stop.
+
+    `sections` are those of the config that these went by.
+    """
     folder = run / "checkpoints" / f"step-{progress.step}"
     saved = manifests.read(folder)
-    amended = saved.model_copy(update={"progress": progress, "states": saved.states | states})
+    newer = {"progress": progress, "states": saved.states | states, "config": saved.config | sections}
+    amended = saved.model_copy(update=newer)
     with atomic_path(folder / manifests.FILE) as draft:
         draft.write_text(amended.text(), encoding="utf-8")
         for path in (*run.glob(run_folder.METRICS), draft):

@@ -53,9 +53,10 @@ class Saver:
     def amend(self) -> None:
         """Gives this step's checkpoint the progress and the callbacks' state as they are now. Every rank calls this."""
         progress, callbacks = self._state.progress, users.of_callbacks(self._state.callbacks)
+        sections = {name: self._state.config[name] for name in ("eval", "callbacks")}
         if not self.failed() and self._world.rank == 0:
             try:
-                directory.amend(self._run, progress, {"callbacks": callbacks} if callbacks else {})
+                directory.amend(self._run, progress, {"callbacks": callbacks} if callbacks else {}, sections)
                 self._prune(progress.scored_from)
             except (OSError, Damaged) as error:
                 log.warning("The checkpoint of step %d was not given its scores: %s", progress.step, error)

@@ -151,8 +151,8 @@ class Note:
         run.log(ranks=run.ranks)
 
 for name in sys.argv[2:]:
-    words = ["train.steps=4", "device=cpu", "callbacks.note._target_=__main__.Note", f"run.dir={name[0]}", *name.split()[1:]]
-    assert train(words, Mine(8, 0.05)).step == 4
+    words = ["train.steps=4", "device=cpu", "callbacks.note._target_=__main__.Note", f"run.dir={name[0]}"]
+    assert train([*words, *name.split()[1:]], Mine(8, 0.05)).step == 4
 """
 
 
