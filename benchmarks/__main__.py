@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 
 BENCHMARKS = (
-    *("engine", "lamb", "muon", "recipes", "sft", "scaling", "traffic", "memory", "link"),
+    *("engine", "lamb", "muon", "torch_optim", "recipes", "sft", "scaling", "traffic", "memory", "link"),
     *("curve", "save", "pipeline", "prepare", "token_files", "kernels", "plan", "big_model", "nanogpt", "muon_loss"),
 )
 

@@ -37,11 +37,11 @@ def _config(shape: dict[str, int], dtype: str, stage: int = 0) -> Config:
     return from_dict({"task": task, "device": "cpu", "optimizer": optimizer, "sharding": {"stage": stage}})
 
 
-def _gradient(name: str, numel: int) -> Tensor:
+def gradient(name: str, numel: int) -> Tensor:
     return torch.randn(numel, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))) * 1e-3
 
 
-def _probe(weight: Tensor) -> Step:
+def probe(weight: Tensor) -> Step:
     """In place of a loss: how far, on average, this rank's elements of a matrix have moved."""
     first = local_part(weight)[1].clone()
     return lambda: (local_part(weight)[1] - first).abs().mean().item()
@@ -52,8 +52,8 @@ def ours(config: Config, world: World) -> Step:
     state, steps = build_job(config, world).state, itertools.count(1)
     state.engine.wait()
     for piece in state.shard.pieces:
-        piece.grad.copy_(_gradient(piece.name, piece.spec.numel).narrow(0, piece.offset, len(piece.grad)))
-    moved = _probe(max(state.model.get_submodule("model.layers.0.mlp").parameters(), key=_held))
+        piece.grad.copy_(gradient(piece.name, piece.spec.numel).narrow(0, piece.offset, len(piece.grad)))
+    moved = probe(max(state.model.get_submodule("model.layers.0.mlp").parameters(), key=_held))
 
     def step() -> float:
         state.optimizer.step(state.shard, Update(next(steps), LR, 1.0, frozenset(state.shard.rules)))
@@ -77,10 +77,10 @@ def theirs(config: Config, world: World) -> Step:
     model = make_model(make_task(config), config.seed)
     named = dict(model.named_parameters())
     for name, parameter in named.items():
-        parameter.grad = _gradient(name, parameter.numel()).view_as(parameter)
+        parameter.grad = gradient(name, parameter.numel()).view_as(parameter)
     matrices = [named.pop(name) for name, p in list(named.items()) if ".layers." in name and p.dim() == 2]
     muon = torch.optim.Muon(matrices, LR, DECAY, adjust_lr_fn="match_rms_adamw")
-    adamw, moved = torch.optim.AdamW(named.values(), LR, fused=True), _probe(model.get_parameter(PROBE))
+    adamw, moved = torch.optim.AdamW(named.values(), LR, fused=True), probe(model.get_parameter(PROBE))
 
     def step() -> float:
         with in_fp32() if config.optimizer.ns_dtype == "fp32" else contextlib.nullcontext():

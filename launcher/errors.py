@@ -13,7 +13,11 @@ class InputError(GaccError):
     status = 2
 
 
-class BadSample(InputError):
+class SavesFirst(GaccError):
+    """An error that every rank raises between two updates, so that the run can save before it ends."""
+
+
+class BadSample(InputError, SavesFirst):
     """A fault in the data that shows only when a sample is read. The run saves, and then every rank raises it."""
 
 

@@ -6,6 +6,7 @@ an instance of the class to itself, so the result does not depend on which tenso
 
 import inspect
 import math
+import zlib
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
@@ -28,8 +29,8 @@ class TorchOptimizer:
     moments: tuple[str, ...] = ()
     """None lie beside the pieces: `instances` hold the state."""
 
-    def __init__(self, kind: type[Instance], arguments: Mapping[str, Any]) -> None:
-        self.kind, self.arguments = kind, arguments
+    def __init__(self, kind: type[Instance], arguments: Mapping[str, Any], seed: int = 0) -> None:
+        self.kind, self.arguments, self._seed = kind, arguments, seed
         self.instances: dict[str, Instance] = {}
         """One for each tensor that this rank owns, from its first update on."""
         self._trials: dict[int, dict[str, Any]] = {}
@@ -41,16 +42,19 @@ class TorchOptimizer:
 
     def step(self, shard: Shard, update: Update) -> None:
         assert shard.whole is not None
-        route(shard.whole, update.used, update.grad_scale, partial(self._step_whole, shard.rules, update.lr))
+        route(shard.whole, update.used, update.grad_scale, partial(self._step_whole, shard.rules, update))
 
     def _step_whole(
-        self, rules: Mapping[str, Rule], lr: float, tensors: Sequence[TensorSpec], weights: Tensor, grads: Tensor
+        self, rules: Mapping[str, Rule], update: Update, tensors: Sequence[TensorSpec], weights: Tensor, grads: Tensor
     ) -> Tensor:
+        generator = torch.cuda.default_generators[weights.get_device()] if weights.is_cuda else torch.default_generator
         for tensor, weight, grad in zip(tensors, weights, grads, strict=True):
+            # A class that adds noise then draws the same on any owner.
+            generator.manual_seed(zlib.crc32(f"{self._seed} {update.step} {tensor.name}".encode()))
             if (instance := self.instances.get(tensor.name)) is None:
                 instance = self.instances[tensor.name] = self._build([weight], rules[tensor.name])
             (parameter,) = (group := instance.param_groups[0])["params"]
-            parameter.data, group["lr"] = weight, lr * rules[tensor.name].lr_multiplier
+            parameter.data, group["lr"] = weight, update.lr * rules[tensor.name].lr_multiplier
             parameter.grad = grad
             instance.step()
             weight.copy_(parameter.detach())  # Costs nothing unless the class gave the parameter other memory.

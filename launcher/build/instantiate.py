@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from gacc.launcher.config import given, plugins
+from gacc.launcher.config import plugins
 from gacc.launcher.config.nodes import Slot
 from gacc.launcher.config.schema import Config, Lora
 from gacc.launcher.data import order
@@ -61,8 +61,7 @@ def describe_model(task: Task, seed: int) -> nn.Module:
     seed_generators(seed % 2**32)
     try:
         with meta.deferring(meta.defers(task)):
-            build = partial(modes.for_training, task.model)
-            model = borrowed.build_or_copy(task, build) if task is given.current.get() else build()
+            model = modes.for_training(partial(borrowed.model_of, task))
     except (MemoryError, RuntimeError, ValueError) as error:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             fix = "" if meta.defers(task) else ", or give the task `initialise`, so that no rank builds it whole"
@@ -148,7 +147,8 @@ def training_samples(task: Task, config: Config) -> Any:
     if isinstance(found, Iterable) and not (_is_indexed(found) or isinstance(found, Mapping | Set | DataLoader)):
         if config.train.steps is None:
             raise InputError("The task's dataset('train') is a stream, which has no epochs. Set train.steps.")
-        return Stream(found, config.seed)
+        borrowed.afterwards((stream := Stream(found, config.seed)).rewind)
+        return stream
     if (samples := _indexed(found, "train", ", or to be a stream of single samples in a fixed order")) is None:
         raise InputError("The task's dataset('train') has no samples.")
     return samples

@@ -66,6 +66,8 @@ class Job:
     steps: int
     flops_per_token: float | None
     summary: dict[str, str]
+    is_resumed: bool = False
+    """Whether the run folder has a checkpoint of the state that the job starts from."""
 
 
 def build_job(
@@ -80,7 +82,7 @@ def build_job(
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     require_same(world, {key: value for key, value in flatten(to_dict(config)).items() if key != "launch.nproc"})
-    optimizer, callbacks = make_optimizer(config.optimizer), build_callbacks(config.callbacks)
+    optimizer, callbacks = make_optimizer(config), build_callbacks(config.callbacks)
     task = make_task(config)
     samples, held_out = training_samples(task, config), eval_samples(task)
     model, precision = describe_model(task, config.seed), choose_precision(config.precision, world.device)
@@ -176,6 +178,7 @@ def build_job(
             **describe_rules(optimizer, whole.tensors),
             **_watching(config),
         },
+        is_resumed=resumed is not None,
     )
 
 

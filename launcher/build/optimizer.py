@@ -23,11 +23,11 @@ from gacc.ops.whole import Ranks
 log = logging.getLogger(__name__)
 
 
-def make_optimizer(settings: schema.Optimizer) -> Optimizer:
-    kind = plugins.locate(settings.target, "optimizer")
+def make_optimizer(config: schema.Config) -> Optimizer:
+    kind = plugins.locate(config.optimizer.target, "optimizer")
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer):
-        return torch_optimizer.adapt(kind, settings)
-    optimizer: Optimizer = instantiate(settings, "optimizer")
+        return torch_optimizer.adapt(kind, config.optimizer, config.seed)
+    optimizer: Optimizer = instantiate(config.optimizer, "optimizer")
     return optimizer
 
 

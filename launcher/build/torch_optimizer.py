@@ -13,7 +13,7 @@ from gacc.ops.layout import TensorSpec
 from gacc.ops.torch_optimizer import TorchOptimizer
 
 
-def adapt(kind: type[torch.optim.Optimizer], settings: schema.Optimizer) -> TorchOptimizer:
+def adapt(kind: type[torch.optim.Optimizer], settings: schema.Optimizer, seed: int) -> TorchOptimizer:
     where = f"optimizer._target_={settings.target}"
     needs = [p.name for p in inspect.signature(kind.step).parameters.values() if p.default is p.empty]
     if "closure" in needs:
@@ -26,7 +26,7 @@ def adapt(kind: type[torch.optim.Optimizer], settings: schema.Optimizer) -> Torc
     if "lr" not in arguments:
         raise InputError(f"{where} takes no argument lr, so it cannot follow optimizer.lr and the schedule.")
     # YAML has no tuples, which such classes expect for `betas`.
-    return TorchOptimizer(kind, {key: tuple(x) if isinstance(x, list) else x for key, x in arguments.items()})
+    return TorchOptimizer(kind, {key: tuple(x) if isinstance(x, list) else x for key, x in arguments.items()}, seed)
 
 
 def shown(optimizer: TorchOptimizer) -> str:

@@ -46,7 +46,7 @@ class Comparison:
         if config.optimizer.target in formulas.KNOWN:
             self._optimizer = formulas.Formulas(config.optimizer, specs)
         else:
-            self._optimizer = Unsharded(make_optimizer(config.optimizer), job.state.shard.rules, self._weights, specs)
+            self._optimizer = Unsharded(make_optimizer(config), job.state.shard.rules, self._weights, specs)
 
     def start(self, state: State) -> None:
         if moved := self._moved(state):

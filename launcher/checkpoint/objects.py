@@ -36,7 +36,7 @@ def to_text(value: Any) -> str:
         from_bytes(stored := to_bytes(value))
     except (pickle.PickleError, TypeError, AttributeError):
         raise Unstorable(
-            "holds more than numbers, text, tensors and NumPy arrays, in lists, tuples, sets and dicts"
+            "holds more than numbers, text, tensors and NumPy arrays, in lists, tuples, sets and plain dicts"
         ) from None
     return base64.b64encode(stored.numpy().tobytes()).decode()
 

@@ -18,7 +18,7 @@ from gacc.launcher.data.stream import Stream
 from gacc.launcher.distributed.agreement import broadcast_tensors
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.engine.interface import Engine, is_sharded, local_part
-from gacc.launcher.errors import BadSample
+from gacc.launcher.errors import SavesFirst
 from gacc.launcher.model.weights import fill
 from gacc.launcher.strategies.scaler import DynamicScaler, Scaler, StaticScaler
 from gacc.launcher.task import has_method
@@ -58,7 +58,7 @@ class TrainState:
         self._swap_average()
         try:
             yield
-        except BadSample:  # Every rank raises it, and a save follows. After another error the ranks cannot talk.
+        except SavesFirst:  # After any other error the ranks cannot talk.
             self._swap_average()
             raise
         self._swap_average()

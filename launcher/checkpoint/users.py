@@ -1,7 +1,7 @@
 """The state of users' callbacks and streams, as a manifest holds it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gacc.launcher.checkpoint import objects
@@ -12,18 +12,19 @@ from gacc.launcher.task import has_method
 log = logging.getLogger(__name__)
 
 
-def _stored(state: Any, owner: str) -> str | None:
+def _stored(state: Callable[[], Any], owner: str) -> str | None:
     """A state as text. One that cannot be stored is left out, which is better than saving nothing."""
     try:
-        return objects.to_text(state)
-    except objects.Unstorable as error:
-        log.warning("The checkpoint goes without the state_dict() of %s, which %s.", owner, error)
+        return objects.to_text(state())
+    except Exception as error:
+        why = error if isinstance(error, objects.Unstorable) else f"raised {error!r}"
+        log.warning("The checkpoint goes without the state_dict() of %s, which %s.", owner, why)
         return None
 
 
 def of_callbacks(callbacks: Mapping[str, Any]) -> dict[str, str | None]:
     stateful = {name: each for name, each in callbacks.items() if has_method(each, "state_dict")}
-    return {name: _stored(each.state_dict(), f"callbacks.{name}") for name, each in stateful.items()}
+    return {name: _stored(each.state_dict, f"callbacks.{name}") for name, each in stateful.items()}
 
 
 def load_callbacks(callbacks: Mapping[str, Any], saved: Mapping[str, str | None]) -> None:
@@ -36,7 +37,7 @@ def load_callbacks(callbacks: Mapping[str, Any], saved: Mapping[str, str | None]
 
 def of_stream(stream: Stream, position: int) -> dict[str, Any]:
     state, digest = stream.bookmark(position)
-    return {"origin": stream.origin, "state": _stored(state, "the stream"), "next": digest}
+    return {"origin": stream.origin, "state": _stored(lambda: state, "the stream"), "next": digest}
 
 
 def place_stream(stream: Stream, saved: Mapping[str, Any] | None, position: int, allow_new_data: bool) -> None:

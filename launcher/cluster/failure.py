@@ -42,6 +42,12 @@ class RankFailed(GaccError):
         self.status = failure.status
 
 
+def users_frames(error: BaseException) -> str:
+    """The traceback of an error from a user's function, less the frame of gacc's that called it and caught this."""
+    below = error.__traceback__ and error.__traceback__.tb_next
+    return "".join(traceback.format_exception(None, error, below)).rstrip()
+
+
 class Stopped(GaccError):
     """The launcher got a signal and ended its ranks."""
 

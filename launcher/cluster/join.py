@@ -1,5 +1,6 @@
 """Turning a process into a rank: its device, its threads and its process groups."""
 
+import itertools
 import logging
 import os
 import time
@@ -18,6 +19,9 @@ from gacc.launcher.distributed.world import World
 
 _HOST_TIMEOUT = timedelta(days=7)
 _LONGEST_WAIT_S = 20 * 86400
+
+_joins = itertools.count()
+_opened: list[Store] = []
 
 log = logging.getLogger(__name__)
 
@@ -83,25 +87,33 @@ def _set_up_nccl(groups: Groups, placement: Placement) -> None:
         )
 
 
-def _meet(placement: Placement, timeout: timedelta) -> tuple[Store | None, int]:
-    """The job's store, and the number of ranks on this machine. With no store, torch opens torchrun's."""
-    store: Store | None = None
+def _meet(placement: Placement, timeout: timedelta) -> tuple[Store, int]:
+    """The job's store, and the number of ranks on this machine."""
+    store: Store
     master = os.environ.get("MASTER_ADDR", "")
     if isinstance(address := placement.store, Address):
         store, master = PrefixStore(address.prefix, TCPStore(address.host, address.port, timeout=timeout)), address.host
     elif placement.store is not None:
         store = FileStore(str(placement.store), placement.size)
-        store.set_timeout(timeout)
+    else:
+        # torchrun's store outlives a restart and a call of `train`, and the next must not find their addresses.
+        prefix = f"gacc/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_joins)}"
+        store = PrefixStore(prefix, _inherited_store(placement.rank, placement.size, timeout))
+    store.set_timeout(timeout)
     local_size = placement.local_size
     if local_size != placement.size and not isinstance(placement.store, Path):
-        if store is None:
-            opened, _, _ = next(rendezvous("env://", placement.rank, placement.size, timeout=timeout))
-            store = PrefixStore(f"gacc/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", opened)
         found = network.introduce(store, master, placement.rank, placement.size)
         local_size = local_size or found
     if placement.local_size == placement.size:
         network.keep_to_loopback()
     return store, local_size or 1
+
+
+def _inherited_store(rank: int, size: int, timeout: timedelta) -> Store:
+    """The store that the environment names. It stays open, since rank 0 may be its host."""
+    if not _opened:
+        _opened.append(next(rendezvous("env://", rank, size, timeout=timeout))[0])
+    return _opened[0]
 
 
 def _connect(placement: Placement, store: Store | None, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:

@@ -114,11 +114,12 @@ class _Work:
             ) from None
 
     def __call__(self, config: Config, world: World) -> Outcome:
-        task, named = self._objects if os.getpid() == self._process else cloudpickle.loads(self._objects)
+        is_callers = os.getpid() == self._process
+        task, named = self._objects if is_callers else cloudpickle.loads(self._objects)
         vars(sys.modules["__main__"]).update(named)
         token = given.current.set(task)
         try:
-            with borrowed.returned(task):
+            with borrowed.returning() if is_callers else contextlib.nullcontext():
                 return run.train(config, world)
         finally:
             given.current.reset(token)

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from gacc.launcher.cluster import folder, signals, slurm
 from gacc.launcher.cluster.failure import Failure, Stopped, announce
 from gacc.launcher.cluster.placement import inherited_placement
+from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.commands.flags import print_notes
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.overrides import escape, key_of, quote
@@ -23,6 +24,8 @@ from gacc.launcher.io.columns import columns
 from gacc.launcher.io.streams import echo
 from gacc.launcher.report.records import Outcome
 from gacc.launcher.training.launch import launch_training
+
+_STATUSES = {StopReason.FINISHED: "finished", StopReason.SIGNAL: "stopped"}
 
 
 class _Halt(BaseException):
@@ -39,8 +42,10 @@ class Trial:
 
     @property
     def score(self) -> float | None:
-        """Its last `eval.metric`."""
-        return self.outcome.scores.get(self.settings.metric) if self.outcome else None
+        """Its last `eval.metric`. Under `eval.patience`, which ends a run past its best, it is that best."""
+        if self.outcome is None:
+            return None
+        return self.outcome.best if self.settings.patience else self.outcome.scores.get(self.settings.metric)
 
     @property
     def cost(self) -> float:
@@ -140,7 +145,7 @@ def _print_table(trials: list[Trial], root: Path) -> None:
         cells = (
             trial.name,
             " ".join(line for line in trial.overrides if line not in shared),
-            "failed" if outcome is None else "finished" if outcome.finished else "stopped",
+            "failed" if outcome is None else _STATUSES.get(outcome.stop_reason, "stopped early"),
             str(outcome.step) if outcome else "-",
             _number(outcome.loss if outcome else None),
             _number(trial.score) + (" (best)" if trial.score is not None and trial.cost == best.cost else ""),

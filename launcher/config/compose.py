@@ -79,7 +79,8 @@ class Composer:
             typed = [key for key in RUN_KEYS if key in map(key_of, lines)]
             self.loader.base = None
             if self._base and not is_latest(self._base):
-                self._start_from(expanded(self._base))
+                named = expanded(self._base)
+                self._start_from(run_folder.config_of(named) if named.is_dir() else named)
             if is_latest(self._base) or any(LATEST in line for line in lines if key_of(line) in typed):
                 draft = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN)
                 lines = self._without_latest(lines, typed, draft, sweep)

@@ -58,6 +58,15 @@ def refuse_ignored(tree: Tree, origins: Origins) -> None:
             )
 
 
+def refuse_folder_references(tree: Tree) -> None:
+    """Refuses a callback's `${run.dir}`, which is filled in before the folder is chosen and then copied with it."""
+    if "run.dir" in _references(tree.get("callbacks")):
+        raise InputError(
+            "A callback refers to ${run.dir}, which would be another folder in a sweep, a branch or a run with none "
+            "named. Give it a relative path, and join that to run.folder in the hook."
+        )
+
+
 def supply_model(tree: Tree) -> None:
     """Gives `model` its defaults if the task refers to it and none was chosen."""
     if tree.get("model") is None and any(name.split(".")[0] == "model" for name in _references(tree["task"])):

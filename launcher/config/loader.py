@@ -61,6 +61,7 @@ class Loader(ConfigLoaderImpl):
         if run_mode == RunMode.RUN and isinstance(tree.get("task"), dict):
             layers.refuse_ignored(tree, self._origins)
             layers.supply_model(tree)
+        layers.refuse_folder_references(tree)
         layers.cancel_replaced(tree, self._origins, self._chosen)
         layers.resolve_alternatives(tree, self._origins)
         layers.mark_inherited(tree, self._origins)

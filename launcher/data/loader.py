@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import operator
 import os
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +20,7 @@ from gacc.launcher.data.stream import Stream, Window
 from gacc.launcher.errors import BadSample, InputError
 from gacc.launcher.task import Batch, Task, has_method, pads
 
-Span = tuple[int, int] | tuple[int, int, Window]
+Span = tuple[int, int] | tuple[int, int, Window | bytes]
 """The position and the number of an update's samples and, if they come from a stream, the samples themselves."""
 
 
@@ -70,7 +71,8 @@ class BatchLoader(Dataset[list[MicroBatch]]):
 
     def __getitem__(self, span: Span) -> list[MicroBatch]:
         start, count, *window = span
-        return (replace(self, samples=window[0]) if window else self)._micro_batches(start, count)
+        samples = next((pickle.loads(each) if isinstance(each, bytes) else each for each in window), None)
+        return (self if samples is None else replace(self, samples=samples))._micro_batches(start, count)
 
     def _micro_batches(self, start: int, count: int) -> list[MicroBatch]:
         shares: list[order.Draws] = [([], [])]
@@ -135,7 +137,8 @@ class BatchLoader(Dataset[list[MicroBatch]]):
                 for start in itertools.count(position, size):
                     own = [self.draw(start, size)] if self.by_length else self.share(start, size, self.rank)
                     wanted = [index for indices, _ in own for index in indices]
-                    yield start, size, stream.take(start, size, wanted)
+                    window = stream.take(start, size, wanted)
+                    yield start, size, window.pickled() if self.workers else window
             except BadSample as error:
                 faults.append(error)
 

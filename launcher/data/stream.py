@@ -3,20 +3,16 @@
 Every rank reads all of the stream, in one pass, and keeps its share. An update is therefore the same on any layout.
 """
 
+import contextlib
 import copy
-import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
-
-from gacc.launcher.data import order
+from gacc.launcher.data import order, samples
 from gacc.launcher.data.fetching import copied, seed_for_fetching
-from gacc.launcher.errors import BadSample
+from gacc.launcher.errors import BadSample, InputError
+from gacc.launcher.io.text import first_line
 from gacc.launcher.task import has_method
 
 log = logging.getLogger(__name__)
@@ -49,6 +45,15 @@ class Window:
         """A sample. The stream's first serves many times, as an example and as a filler, so it is a copy."""
         return self.held[index] if index else copied(self.held[0])
 
+    def pickled(self) -> bytes:
+        """Pickles it here, since a failure in the loader's own thread would leave the run waiting."""
+        try:
+            return samples.pickled(self)
+        except Exception as error:
+            raise InputError(
+                f"The stream's samples cannot be sent to loader workers: {first_line(error)}. Set data.workers=0."
+            ) from None
+
     def draw(self, seed: int, shuffle: bool, start: int, count: int) -> order.Draws:
         """The indices and seeds that a list of the same samples has, when it is not shuffled."""
         return order.draw(seed, _ENDLESS, False, max(start - self.origin, 0), count)
@@ -65,7 +70,7 @@ class Stream(Window):
         self._bookmarks: dict[int, Bookmark] = {}
         self._samples: Iterator[Any] | None = None
         self._read = 0
-        self._fault: BadSample | None = None
+        self._fault: Exception | None = None
         self.first = self.bookmark(0)
         if self._fault is not None:
             raise self._fault
@@ -75,9 +80,12 @@ class Stream(Window):
         return Window, ({},)
 
     def __getitem__(self, index: int) -> Any:
+        self._read_to(index)
+        return super().__getitem__(index)
+
+    def _read_to(self, index: int) -> None:
         for place in range(self._read, index + 1):
             self.held[place] = self._next()
-        return super().__getitem__(index)
 
     def _next(self) -> Any:
         if self._fault is None:
@@ -89,7 +97,7 @@ class Stream(Window):
                 return sample
             except StopIteration:
                 self._fault = Ended(f"The task's stream ended after {self._read:,} samples.")
-            except BadSample as error:
+            except Exception as error:
                 self._fault = error
         raise self._fault
 
@@ -97,10 +105,10 @@ class Stream(Window):
         """The place after `position` samples of the run. It reads one sample ahead."""
         if (index := position - self.origin) not in self._bookmarks:
             state = copy.deepcopy(self._source.state_dict()) if self.is_stateful and index == self._read else None
-            try:
-                self._bookmarks[index] = Bookmark(state, _digest(self[index]))
-            except BadSample:
-                self._bookmarks[index] = Bookmark(state)
+            with contextlib.suppress(Exception):  # It is raised again for the update that needs the sample.
+                self._read_to(index)
+            digest = samples.digest(self.held[index]) if index in self.held else None
+            self._bookmarks[index] = Bookmark(state, digest)
         return self._bookmarks[index]
 
     def take(self, start: int, count: int, wanted: Iterable[int]) -> Window:
@@ -128,32 +136,19 @@ class Stream(Window):
             if saved.digest in (None, self._bookmarks[index].digest):
                 return True
             log.warning("The stream's load_state_dict does not lead to the sample that came next, so it is not used.")
-            self._load(self.first.state, 0)
+            self.rewind()
         if index > self._read:
             log.info("Reading the stream's first %s samples again, to find its place.", f"{index:,}")
         while self._read < index:
             self._next()
         return saved.digest in (None, self.bookmark(position).digest)
 
+    def rewind(self) -> None:
+        """Puts a stream with a state back to where it began."""
+        if self.is_stateful:
+            self._load(self.first.state, 0)
+
     def _load(self, state: Any, index: int) -> None:
         self._samples = None  # First, since a generator may change the state as it closes.
         self._source.load_state_dict(copy.deepcopy(state))
         self.held, self._bookmarks, self._read, self._fault = {0: self.held[0]}, {}, index, None
-
-
-def _digest(sample: Any) -> str:
-    """A digest of a sample's arrays, numbers and texts. Of any other object it takes only the type."""
-    hashed = hashlib.sha256()
-    for leaf in tree_leaves(sample, _is_plain):
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            hashed.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-        elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
-            hashed.update(leaf.tobytes())
-        else:
-            hashed.update(ascii(leaf if _is_plain(leaf) else type(leaf).__name__).encode())
-    return hashed.hexdigest()[:16]
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether `ascii` shows all of a value. A list of token ids is then taken at once."""
-    return set(map(type, value if type(value) is list else [value])) <= {str, bytes, int, float, bool}

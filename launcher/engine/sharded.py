@@ -128,7 +128,8 @@ class ShardedEngine(FlatEngine):
         elif not self._spans.in_backward:
             raise InputError(
                 f"{self._shards.buckets[index].tensors[-1].name} is read outside the task's loss and metrics, where "
-                "sharding.stage=3 holds only a shard of it. Name it in sharding.keep_whole, or use sharding.stage=2."
+                "sharding.stage=3 holds only a shard of it. In a callback, read it inside run.call. Otherwise name it "
+                "in sharding.keep_whole, or use sharding.stage=2."
             )
 
     def _pin_viewed(self, value: object) -> None:

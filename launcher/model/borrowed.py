@@ -1,35 +1,59 @@
-"""Keeping the engine's hooks and shards out of a module that belongs to the program which called `train`."""
+"""Giving the program that called `train` its objects back as they were, without the engine's hooks and shards."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from gacc.launcher.model.meta import replace_data
 
-def build_or_copy(task: Any, build: Callable[[], Any]) -> Any:
-    """What `build` returns, or a copy if that has parameters from before the call. The task's attributes follow it."""
-    made: set[int] = set()
-    with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: made.add(id(new))):
-        model = build()
-    if not isinstance(model, nn.Module) or all(id(p) in made for p in model.parameters()):
-        return model
-    copies: dict[int, Any] = {}
-    model = copy.deepcopy(model, copies)
-    getattr(task, "__dict__", {}).update({name: copies[id(x)] for name, x in _modules(task).items() if id(x) in copies})
-    return model
+_debts: ContextVar[contextlib.ExitStack | None] = ContextVar("debts", default=None)
 
 
 @contextlib.contextmanager
-def returned(task: Any) -> Iterator[None]:
-    """Gives a task its own modules back afterwards."""
-    before = _modules(task)
-    try:
+def returning() -> Iterator[None]:
+    """Restores, at its end, what was noted meanwhile."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_debts.reset, _debts.set(stack))
         yield
-    finally:
-        getattr(task, "__dict__", {}).update(before)
 
 
-def _modules(task: Any) -> dict[str, Any]:
-    return {name: x for name, x in getattr(task, "__dict__", {}).items() if isinstance(x, nn.Module | nn.Parameter)}
+def afterwards(restore: Callable[..., object], *arguments: Any) -> None:
+    """Has `returning` make a call at its end. Outside it, nothing needs restoring."""
+    if (stack := _debts.get()) is not None:
+        stack.callback(restore, *arguments)
+
+
+def model_of(task: Any) -> Any:
+    """The task's `model()`. One that it keeps, or that has parameters from before the call, is noted for restoring."""
+    if _debts.get() is None or type(task).__module__.startswith("gacc."):
+        return task.model()
+    made: set[int] = set()
+    with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: made.add(id(new))):
+        model = task.model()
+    is_kept = any(value is model for value in getattr(task, "__dict__", {}).values())
+    if isinstance(model, nn.Module) and (is_kept or not made.issuperset(map(id, model.parameters()))):
+        for module in model.modules():
+            held = {name: copy.copy(x) if isinstance(x, dict | list | set) else x for name, x in vars(module).items()}
+            afterwards(_restore_module, module, type(module), held)
+        for tensor in (*model.parameters(), *model.buffers()):
+            hooks = set(tensor._post_accumulate_grad_hooks or ())
+            afterwards(_restore_tensor, tensor, type(tensor), tensor.detach().clone(), tensor.requires_grad, hooks)
+    return model
+
+
+def _restore_module(module: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
+    module.__class__ = kind
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+def _restore_tensor(tensor: Tensor, kind: type, values: Tensor, requires_grad: bool, hooks: set[int]) -> None:
+    tensor.__class__, tensor.grad = kind, None
+    replace_data(tensor, values)
+    tensor.requires_grad_(requires_grad)
+    for key in set(present := tensor._post_accumulate_grad_hooks or {}) - hooks:
+        del present[key]

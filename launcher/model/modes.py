@@ -64,12 +64,19 @@ def for_training(build: Callable[[], T]) -> T:
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Puts the model in eval mode, and afterwards each module back in its own mode."""
+def restoring(model: nn.Module) -> Iterator[None]:
+    """Puts each module back in its own mode afterwards."""
     modes = {module: module.training for module in model.modules()}
-    model.eval()
     try:
         yield
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode meanwhile."""
+    with restoring(model):
+        model.eval()
+        yield

@@ -43,7 +43,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     """Plans every sharding stage that goes with the config. `given` holds the keys on the command line."""
     checks.check_ranks(config, hardware.ranks, given)
     mesh = DryMesh(mesh_axes(config, hardware.ranks, hardware.per_node), hardware.device)
-    optimizer, ranks = make_optimizer(config.optimizer), mesh.size(*DATA)
+    optimizer, ranks = make_optimizer(config), mesh.size(*DATA)
     build_callbacks(config.callbacks)  # Only to refuse a faulty one before the job is queued.
     size = batch_size(config.batch, config.accumulation, ranks)
     batching = Batching.of(accumulation := instantiate(config.accumulation, "accumulation"), size, ranks)

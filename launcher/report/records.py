@@ -34,6 +34,8 @@ class Outcome:
     """In `gacc eval`, each of `eval.prompts` with its `text`."""
     folder: Path | None = field(default=None, compare=False)
     """The run folder."""
+    best: float | None = None
+    """The best `eval.metric` so far."""
     lines: dict[str, str] = field(default_factory=dict)
     """More lines for the summary: why the run ended early, and its best score."""
 

@@ -1,12 +1,13 @@
 """Following `eval.metric`: the best value so far, and the patience that is left."""
 
+import contextlib
 from collections.abc import Collection
 
 from gacc.launcher.build.job import Job
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config import keys
 from gacc.launcher.config.schema import Eval
-from gacc.launcher.errors import InputError
+from gacc.launcher.errors import InputError, SavesFirst
 from gacc.launcher.io import text
 from gacc.launcher.training import predictions
 from gacc.launcher.training.evaluation import evaluate
@@ -14,7 +15,7 @@ from gacc.launcher.training.evaluation import evaluate
 PATIENCE = "eval.patience"
 
 
-class UnknownMetric(InputError):
+class UnknownMetric(InputError, SavesFirst):
     """`eval.metric` names no field of an eval row."""
 
 
@@ -33,9 +34,11 @@ def check(job: Job, callbacks_may_log: bool) -> None:
                 "samples. Give it some, or leave the key out."
             )
     elif not is_loss or predictions.are_scored(job.root.task):
-        is_known = settings.metric in evaluate(job, most=job.state.eval.batch_size) or callbacks_may_log
-        # The first few samples may not give every score.
-        if not is_known and settings.metric not in (scores := evaluate(job)):
+        # The first few samples may not give every score, or may lack what one needs, such as both classes.
+        with contextlib.suppress(predictions.ScoreFailed):
+            if settings.metric in evaluate(job, most=job.state.eval.batch_size) or callbacks_may_log:
+                return
+        if settings.metric not in (scores := evaluate(job)) and not callbacks_may_log:
             raise _unknown(settings.metric, scores)
 
 
@@ -46,7 +49,8 @@ def record(progress: Progress, settings: Eval, scores: dict[str, float | None]) 
     progress.scores, value = scores, scores.get(settings.metric)
     if is_best := settings.cost(value) < settings.cost(progress.best):
         progress.best, progress.best_step = value, progress.step
-    progress.waited = 0 if is_best else progress.waited + 1
+    # A run's closing evaluation may fall between the regular ones, and then costs a longer run no patience.
+    progress.waited = 0 if is_best else progress.waited + (progress.step % (settings.every or 1) == 0)
     return is_best
 
 

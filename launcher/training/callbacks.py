@@ -1,6 +1,6 @@
 """Calling the users' hooks on every rank, and agreeing on what they ask for."""
 
-import traceback
+import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +11,12 @@ from torch import nn
 
 from gacc.launcher.build.callbacks import HOOKS
 from gacc.launcher.build.job import Job
-from gacc.launcher.cluster.failure import Failure, RankFailed
+from gacc.launcher.cluster.failure import Failure, RankFailed, users_frames
 from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.model import modes
 from gacc.launcher.report.records import Row
 from gacc.launcher.task import as_number, has_method
 
@@ -42,6 +43,7 @@ class RunHandle:
     def __init__(self, job: Job) -> None:
         self._job, self._asked, self._key = job, Asked(), ""
         self._taken: Iterable[str] = ()
+        self._lent: contextlib.ExitStack | None = None
         self.rank, self.ranks, self.steps = job.world.rank, job.world.size, job.steps
         self.folder = Path(job.config.run.dir or ".")
         self.stop_reason: StopReason | None = None
@@ -56,15 +58,18 @@ class RunHandle:
     def model(self) -> nn.Module:
         """The task's model, with its current weights. At stage 3, use them inside `call`."""
         self._job.state.engine.wait()
+        if self._lent is None:
+            self._lent = contextlib.ExitStack()
+            self._lent.enter_context(modes.restoring(self._job.root))
         return self._job.root.model
 
     def call(self, function: Callable[[nn.Module], T]) -> T:
-        """Returns `function(model)`, with no gradients, and with weights gathered as it needs them.
+        """Returns `function(model)`, in eval mode with no gradients, and with weights gathered as it needs them.
 
         At stage 3 every rank must call it, and use the same weights in the same order.
         """
         self._job.state.engine.wait()
-        with torch.no_grad():
+        with torch.no_grad(), modes.evaluating(self._job.root):
             result: T = self._job.root({}, function)
         return result
 
@@ -107,9 +112,11 @@ class Callbacks:
             except GaccError:
                 raise
             except (Exception, SystemExit) as error:
-                frames = traceback.format_exception(None, error, error.__traceback__ and error.__traceback__.tb_next)
                 where = f"{run._key}.{hook} failed on rank {run.rank}, at step {run.step}"
-                raise CallbackFailed(Failure(1, f"{where}:\n{''.join(frames).rstrip()}", restartable=True)) from error
+                raise CallbackFailed(Failure(1, f"{where}:\n{users_frames(error)}", restartable=True)) from error
+            if run._lent is not None:  # An eval() in the hook must not last into training.
+                run._lent.close()
+                run._lent = None
         asked = job.world.gather(run._asked)
         return Asked(
             {name: value for own in reversed(asked) for name, value in own.numbers.items()},

@@ -1,5 +1,6 @@
 """Scoring the model on the held-out data. Each sample counts once, on any number of ranks."""
 
+import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.data.loader import BatchLoader, raise_fault
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.world import World
-from gacc.launcher.errors import InputError
+from gacc.launcher.errors import BadSample, InputError, SavesFirst
 from gacc.launcher.io import run_folder
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.report.records import Outcome
@@ -26,13 +27,15 @@ from gacc.launcher.task import has_method, takes
 from gacc.launcher.training import predictions, sampling
 from gacc.launcher.training.guards.start import compare_metrics
 
+log = logging.getLogger(__name__)
+
 Scores = dict[str, float | None]
 
 
 def evaluate(job: Job, guarded: bool = False, most: int | None = None) -> Scores:
     """The fields of an eval row. With `guarded`, it also warns of a metric that is no sum.
 
-    With `most`, it is a trial on that many samples of each source, in which the task's `score` may fail.
+    With `most`, it is a trial on that many samples of each source.
     """
     job.state.synchronize()
     scores = _Evaluation(job, most).scores(guarded)
@@ -89,7 +92,7 @@ class _Evaluation:
                     sums[name] = value.double() + sums.get(name, 0.0)
                 if self._predicts and micro_batch.batch is not None:
                     outputs = job.runner.call(micro_batch.batch, "predict")
-                    if scores:  # Neither a filler nor an earlier pipeline stage.
+                    if scores and isinstance(outputs, Mapping):  # A filler and an earlier stage have no scores.
                         self._rows.append(predictions.checked(outputs, [first + i for i in micro_batch.indices]))
         totals: Counter[str] = Counter()
         gathered = job.world.gather((terms, {name: value.item() for name, value in sums.items()}, fault))
@@ -115,17 +118,20 @@ class _Evaluation:
 
     def _task_scores(self, taken: Scores) -> dict[str, float]:
         """Has rank 0 score the rows of all the ranks."""
-        job, scores = self._job, {}
-        parts = job.world.collect([predictions.in_order(self._rows)] if self._rows else [])
-        if job.world.rank == 0:
+        job = self._job
+        parts = list(filter(None, job.world.collect(predictions.in_order(self._rows) if self._rows else None)))
+        result: dict[str, float] | SavesFirst = {}
+        if parts:
             seed_generators(order.seed_of(job.config.seed))
             try:
-                scores = predictions.score(job.root.task, [rows for own in parts for rows in own], taken)
-            except Exception as error:
-                # A few rows may lack what a score needs, such as both classes.
-                if self._most is None or isinstance(error, InputError):
-                    raise
-        return job.world.broadcast_object(scores)
+                result = predictions.score(job.root.task, parts, taken)
+            except (predictions.ScoreFailed, InputError) as error:
+                result = error if isinstance(error, SavesFirst) else BadSample(str(error))
+        elif job.world.rank == 0 and self._most:  # The two methods may be helpers of the task's own.
+            log.warning("The task's predict returns no dict of tensors, so its score is not called.")
+        if isinstance(result := job.world.broadcast_object(result), SavesFirst):
+            raise result
+        return result
 
 
 def _means(totals: Mapping[str, float], count: float) -> Scores:

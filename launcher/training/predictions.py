@@ -7,8 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gacc.launcher.errors import InputError
+from gacc.launcher.cluster.failure import users_frames
+from gacc.launcher.errors import InputError, SavesFirst
 from gacc.launcher.task import as_number, takes
+
+
+class ScoreFailed(SavesFirst):
+    """The task's `score` raised. The message has the user's own frames."""
 
 
 class Rows(NamedTuple):
@@ -23,11 +28,8 @@ def are_scored(task: Any) -> bool:
     return takes(task, "score", 1) and takes(task, "predict", 2)
 
 
-def checked(outputs: object, indices: Sequence[int]) -> Rows:
+def checked(outputs: Mapping[str, object], indices: Sequence[int]) -> Rows:
     """One micro-batch's outputs as copies on the CPU, with low-precision numbers in fp32."""
-    if not isinstance(outputs, Mapping) or not outputs:
-        found = "an empty dict" if isinstance(outputs, Mapping) else type(outputs).__name__
-        raise InputError(f"The task's predict returned {found}. Return a dict of tensors, with one row a sample.")
     columns = {}
     for name, column in outputs.items():
         if not isinstance(column, Tensor):
@@ -61,7 +63,11 @@ def in_order(parts: Sequence[Rows]) -> Rows:
 
 def score(task: Any, parts: Sequence[Rows], taken: Iterable[str]) -> dict[str, float]:
     """The task's scores, as fields of an eval row that has the fields `taken` already."""
-    scores = task.score(in_order(parts).columns)
+    columns = in_order(parts).columns
+    try:
+        scores = task.score(columns)
+    except Exception as error:
+        raise ScoreFailed(f"The task's score failed:\n{users_frames(error)}") from error
     if not isinstance(scores, Mapping):
         raise InputError(f"The task's score returned a {type(scores).__name__}. Return a dict of numbers, by name.")
     fields = {f"eval_{name}": as_number(value, f"The task's score {name}") for name, value in scores.items()}

@@ -19,7 +19,7 @@ from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.data.stream import Ended
 from gacc.launcher.distributed.world import World
-from gacc.launcher.errors import BadSample, InputError
+from gacc.launcher.errors import BadSample, InputError, SavesFirst
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.trace import phase
 from gacc.launcher.report import jsonl, samples, throughput
@@ -50,7 +50,7 @@ class Run:
         self._profiler = Profiler(job.config.profile, job.steps - done, trace, world.device, job.state.engine.wait)
         peak = throughput.peak_flops(world.device, job.root.dtype)
         self._peak_flops = peak and peak * world.size
-        self._saved_step = done if self._progress.attempt else None
+        self._saved_step = done if job.is_resumed else None
         self._saved_at = time.monotonic()
         self._wants_save = False
 
@@ -59,7 +59,7 @@ class Run:
         job, progress = self._job, self._progress
         try:
             return self._train()
-        except (BadSample, best.UnknownMetric) as error:  # Every rank raises these, between two updates.
+        except SavesFirst as error:
             if self._saver is not None and progress.step:
                 self._save()
                 self._saver.finish()
@@ -105,13 +105,12 @@ class Run:
         self._check_patience()
         if self._end_reason() is None:
             self._evaluate_if_due()
-        if self._saver is not None and progress.attempt and before != (progress.evaluated, progress.stopped):
+        if self._saver is not None and job.is_resumed and before != (progress.evaluated, progress.stopped):
             self._saver.amend()
         if progress.attempt == 0:
             guards.before_training(job.root.model, job.state.train, job.world)
-            if self._wants_save:
-                self._save()
-        self._wants_save = False
+        if self._wants_save:
+            self._save()
 
     def _end_reason(self) -> StopReason | None:
         """Why the run is over, if it is."""
@@ -157,6 +156,7 @@ class Run:
             progress.scores,
             reason,
             folder=self._callbacks.run.folder,
+            best=progress.best,
             lines={name: line for name, line in lines.items() if line},
         )
 

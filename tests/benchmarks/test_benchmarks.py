@@ -31,7 +31,7 @@ def test_gpu_check_runs_every_part_on_the_cpu(tmp_path):
 
 @pytest.mark.timeout(900)
 def test_the_comparisons_run_and_their_trainers_agree():
-    names = ("engine", "lamb", "muon", "recipes", "scaling", "traffic", "save", "pipeline", "plan")
+    names = ("engine", "lamb", "muon", "torch_optim", "recipes", "scaling", "traffic", "save", "pipeline", "plan")
     out = run(sys.executable, "-m", "benchmarks", *names, "--tiny", "--turns", 1)
     for line in ("| DDP + fused AdamW, ", "| FSDP2, resharded, ", "| a plain loop, ", "| gpipe |", "| stage 3 |"):
         assert line in out

@@ -16,7 +16,7 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.model import lora
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies.runner import Runner
-from gacc.launcher.task import Task
+from gacc.launcher.task import Task, takes
 from gacc.launcher.training.guards.averaging import is_mean
 from gacc.launcher.training.guards.randomness import COUPLED, unseeded
 
@@ -47,11 +47,17 @@ def _unseeded(loader: BatchLoader) -> str | None:
     return None
 
 
+def _half(task: Task) -> str | None:
+    if takes(task, "score", 1) and not hasattr(task, "predict"):
+        return "The task has score(outputs) and no predict(model, batch), so that is never called."
+    return None
+
+
 def before_training(model: nn.Module, loader: BatchLoader, world: World) -> None:
-    """Warns of randomness beyond the seeds, and of BatchNorm."""
+    """Warns of randomness beyond the seeds, of BatchNorm, and of a `score` that nothing feeds."""
     if not _is_shipped(loader.task):
         sizes = loader.split(loader.batch_size)
-        _warn(world, [_unseeded(loader) if world.rank == 0 else None, _batch_norm(model, sizes)])
+        _warn(world, [_unseeded(loader) if world.rank == 0 else None, _batch_norm(model, sizes), _half(loader.task)])
 
 
 def after_first_update(model: nn.Module, world: World) -> None:

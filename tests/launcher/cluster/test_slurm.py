@@ -174,6 +174,14 @@ def test_an_early_stop_is_not_requeued_and_does_not_train_on(tmp_path):
         assert "no new best eval_loss in 3" in output.read_text()
 
 
+def test_a_python_script_trains_twice_under_srun(tmp_path):
+    calls = (f"train({[*recipe(tmp_path), f'run.dir={name}']})" for name in ("first", "second"))
+    Path("script.py").write_text("\n".join(["from gacc.launcher import train", *calls]))
+    job = run("sbatch", "--parsable", "-N2", f"--wrap=srun {sys.executable} script.py")
+    assert ended(job) == (0, 0), log(job)
+    assert weights(tmp_path / "first") == weights(tmp_path / "second") == undisturbed(tmp_path, 2)
+
+
 def test_a_users_script_resumes_after_a_signal_to_one_rank(tmp_path):
     job = sbatch(tmp_path, "-N2", "task.does=SIGUSR1", "checkpoint.keep=null")
     assert ended(job) == (0, 1), log(job)

@@ -21,6 +21,7 @@ from gacc.launcher import train
 from gacc.launcher.errors import InputError, Interrupted
 from gacc.ops import fused
 from tests.cli import gacc_forked, gacc_here, metrics
+from tests.launcher.data.test_stream import Fitting, Resumable, sample
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 Spirals = runpy.run_path(str(EXAMPLES / "own_task/spirals.py"))["Spirals"]
@@ -50,6 +51,7 @@ def test_a_task_object_gives_the_command_lines_losses_each_time(tmp_path):
     train([*plain, "train.steps=2", "run.dir=parts"], task)
     assert train(["run.dir=parts", "train.steps=4"], task).loss == results[0].loss
     assert "was an object that Python gave" in gacc_here("eval", "run.dir=parts").err
+    assert train(["--from", "command", "run.dir=again"]).loss == results[0].loss
     assert gacc_here("export", "parts", "out").status == 0
 
 
@@ -117,22 +119,46 @@ def test_bad_input_raises(words, task, message):
     assert not Path("runs").exists()
 
 
-def test_a_module_that_was_built_before_stays_as_it_is():
-    class Holding(Spirals):
-        def model(self):
-            return self.net
+class Penalised(Spirals):
+    """Keeps its model, and reaches a weight of it through a list."""
 
-        def loss(self, model, batch):
-            return super().loss(self.net, batch)
+    def __init__(self, is_early):
+        super().__init__(8, 0.0)
+        self.net = None
+        if is_early:
+            torch.manual_seed(0)
+            self.model()
 
-    task = Holding(8, 0.0)
-    net = task.net = Spirals.model(task)
-    weights = {name: x.clone() for name, x in net.state_dict().items()}
-    first, second = (train([*SHORT, "sharding.stage=3"], task) for _ in "ab")
-    assert losses(first.folder) == losses(second.folder) and task.net is net
-    torch.testing.assert_close(net.state_dict(), weights, rtol=0, atol=0)
-    net(torch.ones(2)).sum().backward()
-    assert all(p.grad is not None for p in net.parameters())
+    def model(self):
+        if self.net is None:
+            self.net = super().model()
+            self.decayed = [self.net[0].weight]
+        return self.net
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) + self.count(batch) * self.decayed[0].float().square().sum()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [["sharding.stage=3"], ["lora.rank=2", "lora.targets=['2']", "lora.also_train=[0.weight]", "precision=bf16"]],
+)
+def test_a_module_that_the_task_keeps_trains_as_any_other_and_is_then_as_it_was(keys):
+    words, early, lazy = [*SHORT, "optimizer.lr=0.1", *keys], Penalised(True), Penalised(False)
+    weights = {name: x.clone() for name, x in early.net.state_dict().items()}
+    first, *others = (losses(train(words, task).folder) for task in (lazy, lazy, early, early))
+    assert others == [first] * 3 and first[-1] < first[0] - 1
+    torch.testing.assert_close(early.net.state_dict(), weights, rtol=0, atol=0)
+    early.net(torch.ones(2)).sum().backward()
+    assert all(p.grad is not None for p in early.net.parameters())
+
+
+def test_a_stream_that_the_task_keeps_is_rewound():
+    task, stream = Fitting("list"), Resumable(99, sample, None, None)
+    task.make = lambda: stream
+    whole = train(["train.steps=3", "device=cpu"], task)
+    train(["train.steps=2", "device=cpu", "run.dir=parts"], task)
+    assert train(["run.dir=parts", "train.steps=3"], task).loss == whole.loss
 
 
 _SCRIPT = """

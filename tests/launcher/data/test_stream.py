@@ -80,6 +80,7 @@ class Fitting:
             "mix": lambda: Mix({"only": Source(Indexed(size, make))}),
             "generator": lambda: map(make, range(size)),
             "divided": lambda: map(make, itertools.count(rank, 2)),
+            "unsendable": lambda: (make(index) | {"f": lambda: 0} for index in range(size)),
             "loader": lambda: DataLoader(range(size)),
             "set": lambda: set(range(size)),
         }.get(kind) or (lambda: globals()[kind](size, make, notes, fatal))
@@ -199,6 +200,7 @@ def test_what_cannot_be_a_stream_is_named_at_the_start(tmp_path):
         (keys("Plain", train__steps=None), "is a stream, which has no epochs. Set train.steps"),
         (keys("Plain", task__size=0), "ended after 0 samples"),
         (keys("divided"), "The ranks differ: the first sample of the stream"),
+        (keys("unsendable", data__workers=1), "cannot be sent to loader workers"),
         (keys("loader"), "is a DataLoader"),
         (keys("set"), "in a fixed order"),
     ]

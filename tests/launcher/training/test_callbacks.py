@@ -7,8 +7,9 @@ import torch
 
 from gacc.launcher.errors import InputError
 from tests import trouble
-from tests.cli import gacc_forked
+from tests.cli import gacc_forked, gacc_here
 from tests.launcher.checkpoint.runs import go, go_each, log, names, rows
+from tests.ranks import train_each
 
 
 class Diary:
@@ -23,6 +24,7 @@ class Diary:
                 "save": run.save,
                 "stop": lambda: run.stop("enough"),
                 "signal": lambda: os.kill(os.getpid(), signal.SIGUSR1),
+                "break": lambda: setattr(self, "is_broken", True),
                 "odd": lambda: self.state.update(odd=run),
             }[act]()
 
@@ -45,7 +47,7 @@ class Diary:
         run.log(last=max(int(path.name[5:]) for path in run.folder.glob("checkpoints/step-*")))
 
     def state_dict(self):
-        return self.state
+        return self.absent if hasattr(self, "is_broken") else self.state
 
     def load_state_dict(self, state):
         self.state = state
@@ -81,9 +83,9 @@ def test_a_save_or_a_stop_that_one_rank_asks_for_is_made_by_all_at_that_step(tmp
         diary(start0="stop"),
     )
     runs = [(tmp_path / "a", keys), (tmp_path / "a", keys), (tmp_path / "b", by_eval), (tmp_path / "c", at_start)]
-    outcomes = go_each(3, runs)
+    outcomes = go_each(3, [*runs, runs[-1]])
     assert [(each.step, each.stop_reason, each.finished) for each in outcomes] == [
-        (step, "callback", True) for step in (3, 3, 4, 0)
+        (step, "callback", True) for step in (3, 3, 4, 0, 0)
     ]
     assert outcomes[1].lines["ended by"] == "callbacks.diary: enough"
     assert names(tmp_path / "a") == ["step-1", "step-2", "step-3"]
@@ -105,6 +107,23 @@ def test_the_evaluation_that_a_signal_left_out_may_stop_the_run_and_give_the_bes
     assert column(tmp_path, "evaluations") == [1]
 
 
+class Probing:
+    def on_update(self, run, row):
+        run.log(training=run.call(lambda model: any(module.training for module in model.modules())))
+        run.model.eval()
+
+
+def test_a_hook_that_runs_the_model_or_calls_eval_does_not_change_training():
+    keys = {"task.dropout": 0.5}
+    plain, probed = train_each(1, [keys, keys | {"callbacks.p._target_": f"{__name__}.Probing"}])
+    assert probed.column("loss") == plain.column("loss") and not any(probed.column("training"))
+
+
+def test_a_reference_to_the_run_folder_is_refused():
+    result = gacc_here("train", "+recipe=bert", "callbacks.c._target_=mine.C", "callbacks.c.out=${run.dir}/x")
+    assert result.status == 2 and "join that to run.folder" in result.err
+
+
 def test_a_skipped_attempt_calls_no_hook(tmp_path):
     keys = {key: value for key, value in diary().items() if key != "task.held_out"}
     go(1, tmp_path, keys | {"task._target_": "tests.toys.Poisoned", "task.bad": [8]})
@@ -115,6 +134,8 @@ def test_state_that_cannot_be_stored_costs_no_checkpoint(tmp_path):
     keys = diary(update1="odd")
     go_each(1, [(tmp_path, keys | {"train.steps": 2}), (tmp_path, keys)])
     assert "goes without the state_dict() of callbacks.diary" in log(tmp_path)
+    go(1, tmp_path / "raises", diary(update1="break"))
+    assert "which raised AttributeError" in log(tmp_path / "raises") and names(tmp_path / "raises") == ["step-6"]
     assert "no state for callbacks.diary, which starts anew" in log(tmp_path)
 
 

@@ -1,6 +1,7 @@
 """`predict` and `score`, and the keys that follow a score: the best checkpoint, patience and `gacc export`."""
 
 import statistics
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from gacc.launcher.checkpoint import directory
 from gacc.launcher.data.mix import Mix, Source
 from gacc.launcher.errors import InputError
 from tests import ranks
-from tests.cli import gacc_here
+from tests.cli import gacc_forked, gacc_here
 from tests.launcher.checkpoint.runs import ALONE, go, go_each, log, names, rows
 
 VALUES = [0.3, -1.25, 2.5, 0.3, 7.0, -0.5, 1.0]
@@ -38,7 +39,7 @@ class Ranked:
     """Its predictions pass through the model, and come out as `VALUES` whatever the weights are."""
 
     def __init__(self, slip=None, mixed=False):
-        self.slip, self.mixed = slip, mixed
+        self.slip, self.mixed, self.calls = slip, mixed, [True, False]
 
     def model(self):
         return nn.ModuleList([nn.Linear(1, 4), nn.Linear(4, 1)])
@@ -78,6 +79,8 @@ class Ranked:
             raise ValueError("only one class")
         wins = np.sign(values[np.array(labels) == 1, None] - values[np.array(labels) == 0])
         scores = {"auc": (wins + 1).sum() / (2 * wins.size), "median": np.median(values)}
+        if self.slip == "typo" or (self.slip == "later" and self.calls.pop()):
+            outputs["valeu"]
         scores["order"] = torch.tensor(int("".join(map(str, indices))))
         return {"loss": {"loss": 1.0}, "vector": {"auc": values}, "number": 0.5}.get(self.slip, scores)
 
@@ -123,7 +126,6 @@ def test_slips_are_named_before_any_update(tmp_path):
         ({"task.slip": "rows"}, "returned 14 rows for value, and the batch has 7 samples"),
         ({"task.slip": "mean"}, "returned one number for value"),
         ({"task.slip": "list"}, "returned a list for value"),
-        ({"task.slip": "tensor"}, "predict returned Tensor"),
         ({"task.slip": "ragged", "accumulation.steps": 2}, "rows of the shape (4,) in one batch and (3,)"),
         ({"task.slip": "loss"}, "score loss would replace eval_loss"),
         ({"task.slip": "vector"}, "score auc is of shape (7,)"),
@@ -137,6 +139,24 @@ def test_slips_are_named_before_any_update(tmp_path):
     assert not rows(tmp_path)
     with pytest.raises(InputError, match=r"without eval\.every"):
         ranks.configure({"eval.patience": 2})
+
+
+class Scorer(Ranked):
+    def __getattribute__(self, name):
+        return super().__getattribute__("absent" if name == "predict" else name)
+
+
+def test_a_score_that_fails_does_so_at_the_start_or_after_a_save_and_helpers_of_those_names_only_warn(tmp_path):
+    cases = {
+        slip: RANKED | {"task.slip": slip, "train.steps": 3, "eval.every": 2} for slip in ("typo", "later", "tensor")
+    }
+    cases["alone"] = RANKED | {"task._target_": f"{__name__}.Scorer"}
+    typo, later, helpers, _ = go_each(2, [(tmp_path / name, keys) for name, keys in cases.items()])
+    assert "KeyError: 'valeu'" in str(typo) and "launcher/training/predictions" not in str(typo)
+    assert not rows(tmp_path / "typo")
+    assert str(later) == str(typo) and names(tmp_path / "later") == ["step-2"]
+    assert list(helpers.scores) == ["eval_loss"] and "its score is not called" in log(tmp_path / "tensor")
+    assert "no predict(model, batch)" in log(tmp_path / "alone")
 
 
 class Scripted:
@@ -172,6 +192,20 @@ def test_patience_survives_a_resume_and_the_stop_holds_until_it_is_raised(tmp_pa
     assert names(tmp_path) == ["step-3", "step-6"]
     assert go(1, tmp_path, keys | {"eval.patience": 4}).step == 11
     assert names(tmp_path) == ["step-11", "step-7"]
+
+
+def test_the_closing_evaluation_of_a_shorter_run_costs_no_patience(tmp_path):
+    keys = scripted([1] * 12, eval__patience=2, eval__every=2)
+    assert [each.step for each in go_each(1, [(tmp_path, keys | {"train.steps": 3}), (tmp_path, keys)])] == [3, 6]
+
+
+def test_a_sweep_ranks_trials_by_the_metric_and_under_patience_by_their_best(tmp_path):
+    keys = scripted(MARKS, eval__patience=1, device="cpu") | {"callbacks.s.marks": "[5,4],[9,1]"}
+    line = [f"{key}={value}" for key, value in keys.items()] + ["task._target_=tests.toys.Awkward"]
+    result = gacc_forked("train", "-m", *line, f"run.dir={tmp_path}", cwd=Path(__file__).parents[3])
+    *_, header, first, second = result.out.splitlines()
+    assert header.endswith("mark") and first.endswith("5.0000") and second.endswith("9.0000 (best)"), result.err
+    assert result.status == 0 and "stopped early" in first
 
 
 def test_the_best_starts_again_under_another_mode_and_in_a_branch(tmp_path):

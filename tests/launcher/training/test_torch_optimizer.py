@@ -181,6 +181,18 @@ def test_what_a_resume_may_change(tmp_path):
     assert again.scores["eval_ema_loss"] == again.scores["eval_loss"]
 
 
+class Noisy(torch.optim.SGD):
+    def step(self, closure=None):
+        for p in (p for group in self.param_groups for p in group["params"]):
+            p.grad += torch.randn_like(p)
+        super().step()
+
+
+def test_a_class_that_adds_noise_draws_the_same_on_any_owner():
+    keys = {"optimizer._target_": f"{__name__}.Noisy", "optimizer.lr": 0.1}
+    torch.testing.assert_close(ranks.train(3, keys).weights, ranks.train(1, keys).weights)
+
+
 class GloballyClipped(torch.optim.SGD):
     def step(self, closure=None):
         torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 1.0)
