@@ -235,6 +235,6 @@ def test_a_stream_of_the_datasets_library_resumes_exactly_though_its_state_drops
 def test_check_plan_prepare_and_tune_take_a_stream(tmp_path):
     own = keys("Plain", task__size=10**9, task__augment=True, device="cpu") | MEASURED
     line = [f"{key}={value}" for key, value in own.items()] + ["optimizer._target_=torch.optim.NAdam", "ema.decay=0.9"]
-    for command in (["check", "sharding.stage=3"], ["plan", "--read-data"], ["prepare"], ["tune", "--budget", "5"]):
+    for command in (["check", "sharding.stage=3"], ["plan", "--read-data"], ["prepare"], ["tune", "--budget", 60]):
         result = gacc_forked(*command, *line, cwd=Path(__file__).parents[3])
         assert result.status == 0, result.out + result.err
