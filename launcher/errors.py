@@ -1,5 +1,7 @@
 """Failures that gacc explains in one message, with no traceback."""
 
+import os
+
 
 class GaccError(Exception):
     """A run cannot go on, for a reason that the message gives in full."""
@@ -24,7 +26,7 @@ class BadSample(InputError, SavesFirst):
 class Interrupted(GaccError):
     """A signal stopped a run that `gacc.launcher.train` had started. It has been saved, and can be resumed."""
 
-    status = 75
+    status = os.EX_TEMPFAIL
 
 
 class Answered(Exception):

@@ -41,7 +41,7 @@ class Saver:
 
     def start(self) -> None:
         """Starts a save, and returns once the state may change again. Every rank calls this at the same point."""
-        self._join()
+        self.wait()
         self._state.synchronize()
         own = self._state.contents()
         contents = parts.Contents.of(dict(self._state.values(own)), self._limit, self._world.device)
@@ -63,15 +63,16 @@ class Saver:
 
     def finish(self) -> None:
         """Waits for the last save, and raises if it failed."""
-        self._join()
+        self.wait()
         if self._failure is not None:
             raise GaccError(self._failure)
 
     def failed(self) -> bool:
-        self._join()
+        self.wait()
         return self._failure is not None
 
-    def _join(self) -> None:
+    def wait(self) -> None:
+        """Waits for the save that is under way, whether or not it succeeds."""
         if self._thread is not None:
             self._thread.join()
         if self._crash is not None:

@@ -168,9 +168,8 @@ def is_in_use(folder: Path, is_active: bool) -> bool:
     A job on another machine, or another user's, cannot be looked at. It counts if the folder `is_active`.
     """
     with contextlib.suppress(OSError):
-        note = next(
-            filter(Path.is_file, (folder / ".lock-owner", folder / ".lock")), None
-        )  # Older jobs use the second.
+        notes = folder / ".lock-owner", folder / ".lock"  # Older jobs use the second.
+        note = next(filter(Path.is_file, notes), None)
         if not (owner := note and re.match(r"process (\d{1,9}) on (\S+)", note.read_text(errors="replace"))):
             return False
         if owner[2] != socket.gethostname():

@@ -51,7 +51,7 @@ def restore_modules(folder: Path) -> None:
 def build(slot: Slot, name: str, /, **context: Any) -> Any:
     """Calls the slot's class with its keys. `name` is the slot's own key, such as `optimizer`."""
     factory = locate(slot.target, name)
-    if is_torchs(factory):
+    if _is_from_torch_optim(factory):
         raise InputError(
             f"{name}._target_={slot.target} is a torch.optim class, and only `optimizer` takes those, if they are "
             f"optimizers. Choose a shipped {name} (`gacc recipes` lists them), or write one as in docs/strategies.md."
@@ -59,7 +59,7 @@ def build(slot: Slot, name: str, /, **context: Any) -> Any:
     return factory(**arguments(slot, name, factory, **context))
 
 
-def is_torchs(factory: object) -> bool:
+def _is_from_torch_optim(factory: object) -> bool:
     return any(parent.__module__.startswith("torch.optim.") for parent in getattr(factory, "__mro__", ()))
 
 

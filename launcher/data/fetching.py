@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from gacc.launcher.data.mix import Mix
+from gacc.launcher.task import is_shipped
 
 _FETCHING = 1 << 31
 """Added to a sample's seed, so that fetching it and collating it draw different numbers."""
@@ -46,5 +47,4 @@ def _draws_nothing(samples: Any) -> bool:
     """Whether indexing runs none of a user's code, and so is spared the seeding, which may take longer than it."""
     if isinstance(samples, Mix):
         return all(_draws_nothing(source.samples) for source in samples.sources.values())
-    kind = type(samples)
-    return kind in (list, tuple, range, torch.Tensor, np.ndarray) or kind.__module__.startswith("gacc.")
+    return type(samples) in (list, tuple, range, torch.Tensor, np.ndarray) or is_shipped(samples)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gacc.launcher.model.meta import replace_data
+from gacc.launcher.task import is_shipped
 
 _debts: ContextVar[contextlib.ExitStack | None] = ContextVar("debts", default=None)
 
@@ -29,7 +30,7 @@ def afterwards(restore: Callable[..., object], *arguments: Any) -> None:
 
 def model_of(task: Any) -> Any:
     """The task's `model()`. One that it keeps, or that has parameters from before the call, is noted for restoring."""
-    if _debts.get() is None or type(task).__module__.startswith("gacc."):
+    if _debts.get() is None or is_shipped(task):
         return task.model()
     made: set[int] = set()
     with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: made.add(id(new))):

@@ -15,7 +15,7 @@ from gacc.launcher.io import text
 from gacc.launcher.io.columns import columns
 from gacc.launcher.io.streams import BestEffortStream
 from gacc.launcher.report.curve import draw
-from gacc.launcher.report.records import Outcome, Plan, Row
+from gacc.launcher.report.records import KEY_FIELDS, Outcome, Plan, Row
 from gacc.launcher.report.totals import RunningTotals
 
 _REDRAW_SECONDS = 0.25
@@ -60,7 +60,7 @@ class Display:
         if row["kind"] == "train":
             self._update(row)
         else:
-            scores = {name: value for name, value in row.items() if name not in ("kind", "attempt", "step")}
+            scores = {name: value for name, value in row.items() if name not in KEY_FIELDS}
             self._line(f"step {self._position(row['step'])}  {text.scores(scores)}", "cyan")
 
     def note(self, message: str, warning: bool = False) -> None:

@@ -10,6 +10,9 @@ Row = dict[str, Any]
 """One line of `metrics.jsonl`: an attempted update (`kind` is `train`), an evaluation (`eval`), or what a callback
 logged at the start or the end (`log`)."""
 
+KEY_FIELDS = ("kind", "attempt", "step")
+"""The fields that only say which row it is."""
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -14,9 +14,10 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.text import one_line
 from gacc.launcher.report.plot import Series
+from gacc.launcher.report.records import KEY_FIELDS
 from gacc.launcher.results.listing import shown
 from gacc.launcher.results.metrics import MetricsReader, number
-from gacc.launcher.results.summary import COUNTERS, Summary
+from gacc.launcher.results.summary import Summary
 
 _WIDEST = 48
 _ABSENT = object()
@@ -58,7 +59,7 @@ def curves(runs: Sequence[Summary], name: str) -> list[Series]:
                 fields |= row
                 if name in row and (value := number(row[name])) is not None:
                     by_kind[row["kind"]].add(row["step"], value)
-    valid = [field for field, value in fields.items() if field not in COUNTERS and number(value) is not None]
+    valid = [field for field, value in fields.items() if field not in KEY_FIELDS and number(value) is not None]
     if name not in (*valid, "loss"):
         raise InputError(
             f"--metric {name} is not a field of these runs.{keys.suggest(name, valid)} "

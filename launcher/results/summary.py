@@ -16,11 +16,9 @@ from gacc.launcher.config import given, saved, schema
 from gacc.launcher.config.load import Tree
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder, run_search
-from gacc.launcher.report.records import Row
+from gacc.launcher.report.records import KEY_FIELDS, Row
 from gacc.launcher.results.metrics import MetricsReader, number
 
-COUNTERS = ("kind", "attempt", "step")
-"""The fields of a row that only say which row it is."""
 _ACTIVE_S = 600
 
 
@@ -72,7 +70,7 @@ class Summary:
     def scores(self) -> dict[str, float]:
         """The numbers of the last evaluation."""
         row = self.evaluations[-1] if self.evaluations else {}
-        return {name: x for name in row if name not in COUNTERS and (x := number(row[name])) is not None}
+        return {name: x for name in row if name not in KEY_FIELDS and (x := number(row[name])) is not None}
 
     def best(self, goal: Goal) -> tuple[float, int] | None:
         """The best finite value of a metric, and the first step that had it."""
@@ -165,7 +163,7 @@ def _total(config: Tree, manifest: Manifest | None) -> int | None:
     """The updates that the run is to make. For a length in epochs, only a checkpoint tells."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
         train = schema.Train(**config["train"])
-        if manifest is None or manifest.data["samples"] is None:
+        if manifest is None:
             return train.steps
         return total_steps(train, manifest.data["samples"], manifest.batch_size, manifest.progress)
     return None

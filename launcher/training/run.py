@@ -24,7 +24,7 @@ from gacc.launcher.io import run_folder
 from gacc.launcher.io.trace import phase
 from gacc.launcher.report import jsonl, samples, throughput
 from gacc.launcher.report.profiler import Profiler
-from gacc.launcher.report.records import Logger, Outcome, Plan, Row
+from gacc.launcher.report.records import KEY_FIELDS, Logger, Outcome, Plan, Row
 from gacc.launcher.report.session import reporting
 from gacc.launcher.training import best, divergence, sampling
 from gacc.launcher.training.callbacks import CallbackFailed, Callbacks
@@ -33,8 +33,6 @@ from gacc.launcher.training.guards import start as guards
 from gacc.launcher.training.restore import restore
 from gacc.launcher.training.statistics import Requests
 from gacc.launcher.training.step import Step
-
-_POSITION = ("kind", "attempt", "step")
 
 
 def _is_due(every: int | None, step: int) -> bool:
@@ -71,7 +69,7 @@ class Run:
             ) from None
         except CallbackFailed:
             if self._saver is not None:
-                self._saver.failed()  # Lets a save that is under way complete.
+                self._saver.wait()  # Lets a save that is under way complete.
             raise
 
     def _train(self) -> Outcome:
@@ -136,7 +134,7 @@ class Run:
         self._profiler.close()
         self._save(again=saver is not None and saver.failed())
         if saver is not None:
-            saver.failed()  # Waits for the save.
+            saver.wait()
         if reason.is_final:
             self._evaluate_if_due()
         if saver is not None:
@@ -196,7 +194,7 @@ class Run:
         )
         if divergence.is_fatal(attempt, progress, job.state.scaler, job.config.scaler.max_skips):
             if self._saver is not None:
-                self._saver.failed()  # Lets a save that is under way complete.
+                self._saver.wait()  # Lets a save that is under way complete.
             seed_generators(seed, world.device)
             raise divergence.explain(job, micro_batches, attempt)
         return attempt.totals.requests
@@ -212,7 +210,7 @@ class Run:
         return row | asked.numbers
 
     def _write_row(self, kind: str, hook: str | None, /, **fields: object) -> None:
-        if (row := self._row(kind, hook, **fields)).keys() - _POSITION:
+        if (row := self._row(kind, hook, **fields)).keys() - KEY_FIELDS:
             self._logger.write(row)
 
     def _evaluate_if_due(self) -> None:
@@ -222,7 +220,7 @@ class Run:
             return
         if job.state.eval is not None:
             row = self._row("eval", "on_eval", **evaluate(job, guarded=not progress.evaluated))
-            is_best = best.record(progress, settings, {name: x for name, x in row.items() if name not in _POSITION})
+            is_best = best.record(progress, settings, {name: x for name, x in row.items() if name not in KEY_FIELDS})
             self._logger.write(row)
             self._wants_save |= is_best and job.config.checkpoint.keep_best
             self._check_patience()

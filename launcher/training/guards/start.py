@@ -16,15 +16,11 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.model import lora
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies.runner import Runner
-from gacc.launcher.task import Task, takes
+from gacc.launcher.task import Task, is_shipped, takes
 from gacc.launcher.training.guards.averaging import is_mean
 from gacc.launcher.training.guards.randomness import COUPLED, unseeded
 
 log = logging.getLogger(__name__)
-
-
-def _is_shipped(task: Task) -> bool:
-    return type(task).__module__.startswith("gacc.")
 
 
 def _warn(world: World, findings: Iterable[str | None]) -> None:
@@ -55,7 +51,7 @@ def _half(task: Task) -> str | None:
 
 def before_training(model: nn.Module, loader: BatchLoader, world: World) -> None:
     """Warns of randomness beyond the seeds, of BatchNorm, and of a `score` that nothing feeds."""
-    if not _is_shipped(loader.task):
+    if not is_shipped(loader.task):
         sizes = loader.split(loader.batch_size)
         _warn(world, [_unseeded(loader) if world.rank == 0 else None, _batch_norm(model, sizes), _half(loader.task)])
 
@@ -73,7 +69,7 @@ def after_first_update(model: nn.Module, world: World) -> None:
 @contextlib.contextmanager
 def watching_the_loss(root: Root, world: World) -> Iterator[None]:
     """Warns if the first loss of several terms, in the attempt that it encloses, is a mean."""
-    if _is_shipped(root.task):
+    if is_shipped(root.task):
         yield
         return
     findings: list[str] = []
@@ -99,7 +95,7 @@ def watching_the_loss(root: Root, world: World) -> Iterator[None]:
 @torch.no_grad()
 def compare_metrics(loader: BatchLoader, runner: Runner, world: World) -> None:
     """Warns of a metric that is no sum, by scoring samples once and twice over. The model must be in eval mode."""
-    if _is_shipped(loader.task):
+    if is_shipped(loader.task):
         return
     indices, seeds = loader.draw(0, max(loader.split(loader.batch_size)[0][0] // 2, 1))
 
