@@ -8,7 +8,7 @@ from gacc.ops.shard import Piece
 
 
 class MovingAverage:
-    """One fp32 vector beside each piece's master."""
+    """The average of the weights, as one fp32 vector beside each piece's master."""
 
     def __init__(self, pieces: Sequence[Piece], decay: float) -> None:
         self.decay = decay

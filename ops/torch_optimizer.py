@@ -27,12 +27,12 @@ _SMALLEST_SIDE = 3
 
 class TorchOptimizer:
     moments: tuple[str, ...] = ()
-    """None lie beside the pieces: `instances` hold the state."""
+    """No moment lies beside the pieces: `instances` hold the state."""
 
     def __init__(self, kind: type[Instance], arguments: Mapping[str, Any], seed: int = 0) -> None:
         self.kind, self.arguments, self._seed = kind, arguments, seed
         self.instances: dict[str, Instance] = {}
-        """One for each tensor that this rank owns, from its first update on."""
+        """An optimizer for each tensor that this rank owns, from its first update on."""
         self._trials: dict[int, dict[str, Any]] = {}
         parents = (parent for parent in kind.__mro__ if issubclass(parent, Instance))
         self._settings = {name for parent in parents for name in inspect.signature(parent).parameters}

@@ -141,7 +141,7 @@ class WholeTensors:
         self.apply(used, dtype, [read], lambda _, batch: work(batch), write)
 
     def apply(self, used: Set[str], dtype: torch.dtype, reads: Sequence[Visit], work: Work, write: Visit) -> None:
-        """As `map`, for work that needs several values of each element, or to know which tensors it has."""
+        """Has each tensor's owner run `work` on the specs and on the values of every read, and writes the results."""
         if self._planned[0] != used:
             self._planned = used, list(map(self._part, self.rounds(used)))
         parts = self._planned[1]

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gacc.launcher.checkpoint import users
+from gacc.launcher.checkpoint import user_state
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.state import TrainState
@@ -58,7 +58,7 @@ def resume(state: TrainState, reader: Reader, steps: int, allow_new_data: bool) 
         )
     if isinstance(stream := state.train.samples, Stream):
         place = None if _differences(saved.data, state.data_identity()) else saved.states["stream"]
-        users.place_stream(stream, place, progress.position, allow_new_data)
+        user_state.place_stream(stream, place, progress.position, allow_new_data)
     state.load(reader, moments=True, exact=True)
     # A checkpoint that records nothing of its evaluation data knows it only by the keys that name it.
     renamed = [] if saved.eval_data else _listed(changes, TASK_SETTINGS.eval_keys)
@@ -70,7 +70,7 @@ def resume(state: TrainState, reader: Reader, steps: int, allow_new_data: bool) 
     if steps == progress.step or progress.stopped:
         _refuse_idle_changes(state, changes, other_data, other_eval)
     state.load_strategies(saved, not _listed(changes, _SCALE_KEYS), "optimizer._target_" not in changes)
-    users.load_callbacks(state.callbacks, _callback_states(saved, state.config))
+    user_state.load_callbacks(state.callbacks, _callback_states(saved, state.config))
     if other_best:
         what = "evaluation data" if other_eval else "metric"
         log.warning("The %s has changed (%s), so the best score starts again.", what, "; ".join(other_best))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gacc.launcher.checkpoint import directory, parts, staging, users
+from gacc.launcher.checkpoint import directory, parts, staging, user_state
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest, Part
 from gacc.launcher.checkpoint.state import TrainState
 from gacc.launcher.cluster import machine
@@ -52,7 +52,7 @@ class Saver:
 
     def amend(self) -> None:
         """Gives this step's checkpoint the progress and the callbacks' state as they are now. Every rank calls this."""
-        progress, callbacks = self._state.progress, users.of_callbacks(self._state.callbacks)
+        progress, callbacks = self._state.progress, user_state.of_callbacks(self._state.callbacks)
         sections = {name: self._state.config[name] for name in ("eval", "callbacks")}
         if not self.failed() and self._world.rank == 0:
             try:

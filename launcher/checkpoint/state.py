@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gacc.launcher.checkpoint import base, signature, tensors, torch_state, users
+from gacc.launcher.checkpoint import base, signature, tensors, torch_state, user_state
 from gacc.launcher.checkpoint.manifest import AVERAGE, WEIGHTS, Adapter, Entry, Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.progress import Progress
@@ -91,11 +91,11 @@ class TrainState:
             stateful["mix"] = self.train.samples
         states = {name: owner.state_dict() for name, owner in stateful.items() if hasattr(owner, "state_dict")}
         if isinstance(self.train.samples, Stream):
-            states["stream"] = users.of_stream(self.train.samples, self.progress.position)
+            states["stream"] = user_state.of_stream(self.train.samples, self.progress.position)
         if self.ema is not None:
             states["ema"] = {"updates": self.ema.updates}
         if self.callbacks:
-            states["callbacks"] = users.of_callbacks(self.callbacks)
+            states["callbacks"] = user_state.of_callbacks(self.callbacks)
         return Manifest(
             progress=copy.deepcopy(self.progress),
             batch_size=self.train.batch_size,

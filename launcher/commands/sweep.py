@@ -42,7 +42,7 @@ class Trial:
 
     @property
     def score(self) -> float | None:
-        """Its last `eval.metric`. Under `eval.patience`, which ends a run past its best, it is that best."""
+        """The trial's last `eval.metric`, or its best under `eval.patience`, which ends a run past that."""
         if self.outcome is None:
             return None
         return self.outcome.best if self.settings.patience else self.outcome.scores.get(self.settings.metric)

@@ -28,9 +28,9 @@ class Bookmark(NamedTuple):
     """A place in a stream."""
 
     state: Any = None
-    """The stream's own `state_dict()` there, if it has one."""
+    """The stream's own `state_dict()` at this place, if it has one."""
     digest: str | None = None
-    """That of the sample that comes next. None at the end."""
+    """The digest of the sample that comes next. None at the end."""
 
 
 class Window:
@@ -42,11 +42,11 @@ class Window:
         """The samples that the run had taken before this stream began."""
 
     def __getitem__(self, index: int) -> Any:
-        """A sample. The stream's first serves many times, as an example and as a filler, so it is a copy."""
+        """The sample with that index. The first is copied, since it serves again as an example and a filler."""
         return self.held[index] if index else copied(self.held[0])
 
     def pickled(self) -> bytes:
-        """Pickles it here, since a failure in the loader's own thread would leave the run waiting."""
+        """Pickles the window now, since a failure in the loader's own thread would leave the run waiting."""
         try:
             return samples.pickled(self)
         except Exception as error:

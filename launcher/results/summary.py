@@ -48,7 +48,7 @@ class Summary:
     step: int = 0
     steps: int | None = None
     loss: float | None = None
-    """That of the last update; NaN if it was not finite."""
+    """The loss of the last update; NaN if it was not finite."""
     evaluations: list[Row] = field(default_factory=list)
     """The eval rows since the evaluation data last changed."""
     checkpoint: Path | None = None
@@ -57,7 +57,7 @@ class Summary:
 
     @property
     def task(self) -> str | None:
-        """Its `_target_`, or the class of the object that `train()` was given."""
+        """The task's `_target_`, or the class of the object that `train()` was given."""
         target = saved.value(self.config, "task._target_")
         return str(saved.value(self.config, "task.name") if target == given.TARGET else target) if target else None
 
