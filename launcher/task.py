@@ -21,10 +21,15 @@ NO_GRADIENT = (
 class Task(Protocol):
     """A model, its data and its loss. No base class is needed.
 
+    In place of `loss`, a task whose samples affect each other has both of:
+        encode(model, batch) -> dict[str, Tensor]: one row a sample.
+        batch_loss(outputs) -> Tensor: the sum of the loss terms, from the rows of the whole update, in order.
+
     Optional methods:
         initialise(name, shape): a parameter's first values. With it, `model()` runs with meta parameters.
         verify(model): with `initialise`, checks the model once it has its weights.
         length(sample) -> int: its tokens, so that ranks and micro-batches get equal work.
+        packed_lengths(batch) -> list[int] | None: each sample's tokens, if they are packed into one row, for dropout.
         blocks(model) -> list[nn.Module]: the modules to shard, compile or recompute.
         metrics(model, batch) -> dict[str, Tensor]: more sums, divided by `count` in evaluation.
         predict(model, batch) -> dict[str, Tensor] and score(outputs) -> dict[str, float]: one row a sample, and
@@ -76,6 +81,22 @@ def takes(owner: Any, name: str, arguments: int) -> bool:
         return has_method(owner, name) and bool(inspect.signature(getattr(owner, name)).bind(*range(arguments)))
     except TypeError:
         return False
+
+
+def has_batch_loss(task: Any) -> bool:
+    """Whether a task has `encode` and `batch_loss` in place of `loss`."""
+    return not has_method(task, "loss") and has_method(task, "batch_loss")
+
+
+def forward_name(task: Any) -> str:
+    """The name of the method that runs the model in training."""
+    return "encode" if has_batch_loss(task) else "loss"
+
+
+def packed_lengths(task: Any, batch: Batch) -> list[int] | None:
+    """Each sample's tokens, if the task says that they lie one after another in the batch's only row."""
+    lengths = task.packed_lengths(batch) if has_method(task, "packed_lengths") else None
+    return None if lengths is None else [int(length) for length in lengths]
 
 
 def as_number(value: Any, what: str) -> float:

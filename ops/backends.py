@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from gacc.ops import fused
+from gacc.ops import dropout, fused
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer, make_shard
 from gacc.ops.reference import TorchPasses
@@ -120,10 +120,22 @@ def _try_llama_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device
     return [*outputs, *torch.autograd.grad(outputs, leaves, [slopes[0], slopes[1, ..., :32]])]
 
 
+def _try_dropout(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    inputs, slopes = (torch.randn(2, 9, 96, generator=generator).to(device, dtype) for _ in range(2))
+    seeds = torch.arange(2, device=device)
+    mask = dropout.Mask(dropout.keys(seeds[0], 9), dropout.keys(seeds[1], 96), 0.3)
+    branch, residual = inputs.requires_grad_()
+    with fused.using(mode), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        total, normed = fused.add_norm(branch, residual, torch.nn.LayerNorm(96, device=device), mask)
+        outputs = [total, fused.dropout(normed, mask, residual)]
+    return [*outputs, *torch.autograd.grad(outputs, inputs, list(slopes))]
+
+
 def check_layers(dtype: torch.dtype, device: torch.device) -> None:
     """Checks the kernels of the fused layers against their references, on scratch data."""
     tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
-    for attempt in (_try_layers, _try_llama_layers):
+    for attempt in (_try_layers, _try_llama_layers, _try_dropout):
         for actual, expected in zip(
             attempt("kernels", dtype, device), attempt("reference", dtype, device), strict=True
         ):

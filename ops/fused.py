@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gacc.ops import direct, lora, projected_loss
+from gacc.ops import dropout as _dropout
 from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
 from gacc.ops import swiglu as _swiglu
+from gacc.ops.dropout import Mask
 
 Mode = Literal["plain", "reference", "kernels", "twins"]
 """How the layers run: as unfused torch ops, as the fused layers in torch ops, or as Triton kernels.
@@ -48,16 +50,63 @@ def using(mode: Mode) -> Iterator[None]:
         use(before)
 
 
-def add_norm(branch: Tensor, residual: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-    """`branch + residual`, and its norm over the last dimension. Fused, the norm has the dtype of `branch`."""
+def _dropout_pass(x: Tensor) -> _dropout.Pass:
+    if _uses_kernels(x):
+        from gacc.ops.kernels.dropout import run
+
+        return run
+    return _dropout.REFERENCE
+
+
+def dropout(x: Tensor, mask: Mask, residual: Tensor | None = None) -> Tensor:
+    """`x` under a keyed mask, plus `residual` if there is one. Fused, no mask is kept for backward."""
+    if not _fuses(x) or (residual is not None and residual.shape != x.shape):
+        return _dropout.plain(x, mask, residual)
+    out: Tensor = _dropout.Dropout.apply(x, mask, residual, _dropout_pass(x))
+    return out
+
+
+def dropout_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, mask: Mask, causal: bool, scale: float | None
+) -> Tensor:
+    """`F.scaled_dot_product_attention` with its weights under a keyed mask. Keys and values may have fewer heads.
+
+    Like torch's unfused attention it works in fp32, and keeps every weight for backward.
+    """
+    dtype = direct.compute_dtype(query)
+    query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        if min(a.dim(), b.dim()) < 4 or a.size(-3) <= b.size(-3):
+            return a @ b
+        rows = a.unflatten(-3, (b.size(-3), -1))
+        return torch.unflatten(rows.flatten(-3, -2) @ b, -2, rows.shape[-3:-1]).flatten(-4, -3)
+
+    with torch.autocast(query.device.type, enabled=False):
+        scores = product(query * (query.size(-1) ** -0.5 if scale is None else scale), key.mT)
+        if causal:
+            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu_(1)
+        if visible is None:
+            weights = scores.softmax(-1)
+        else:  # A query that sees no key gets zeros.
+            bias = torch.where(visible, 0.0, -torch.inf) if visible.dtype == torch.bool else visible
+            weights = torch._safe_softmax(scores + bias, -1)
+        return product(dropout(weights, mask), value).to(dtype)
+
+
+def add_norm(branch: Tensor, residual: Tensor, norm: nn.LayerNorm, mask: Mask | None = None) -> tuple[Tensor, Tensor]:
+    """`branch + residual`, and its norm over the last dimension. Fused, the norm has the dtype of `branch`.
+
+    With `mask`, the branch is dropped first.
+    """
     fused = _mode != "plain" and not torch.compiler.is_compiling()
     fits = norm.weight is not None and norm.normalized_shape == branch.shape[-1:] and branch.shape == residual.shape
     if fused and _mode == "kernels" and fits and branch.numel() and branch.shape[-1] <= WIDEST_NORM:
         from gacc.ops.kernels.add_norm import AddNorm
 
-        both: tuple[Tensor, Tensor] = AddNorm.apply(branch, residual, norm.weight, norm.bias, norm.eps)
+        both: tuple[Tensor, Tensor] = AddNorm.apply(branch, residual, norm.weight, norm.bias, norm.eps, mask)
         return both
-    total = branch + residual
+    total = branch + residual if mask is None else dropout(branch, mask, residual)
     normed: Tensor = norm(total)
     return total, normed.to(branch.dtype) if fused else normed
 
@@ -125,18 +174,28 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def adapted_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, down: nn.Linear, up: nn.Linear, scale: float
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    down: nn.Linear,
+    up: nn.Linear,
+    scale: float,
+    mask: Mask | None = None,
 ) -> Tensor:
-    """`F.linear(x, weight, bias) + scale * up(down(x))`, where `down` and `up` have no biases."""
+    """`F.linear(x, weight, bias) + scale * up(down(x))`, where `down` and `up` have no biases.
+
+    With `mask`, the input of `down` is dropped.
+    """
     a, b = down.weight, up.weight
     own = [tensor for tensor in (weight, bias) if tensor is not None]
     fits = direct.is_dense(x) and all(tensor.dtype == direct.compute_dtype(x) for tensor in (a, b, *own))
     if not (fits and _fuses(x)) or any(t.requires_grad for t in own) or torch._C._are_functorch_transforms_active():
         # Not `torch.add(alpha=)`: Inductor, in torch 2.14, drops that factor from the sum of two products.
-        plain: Tensor = F.linear(x, weight, bias) + up(down(x) * scale)
+        plain: Tensor = F.linear(x, weight, bias) + up(down(x if mask is None else dropout(x, mask)) * scale)
         return plain
     rows, sinks = x.reshape(-1, x.shape[-1]).to(a.dtype), (direct.sink_of(down, a), direct.sink_of(up, b))
-    out: Tensor = lora.AdaptedLinear.apply(rows, weight, bias, a, b, scale, sinks)
+    flat = None if mask is None else mask._replace(rows=mask.rows.flatten())
+    out: Tensor = lora.AdaptedLinear.apply(rows, weight, bias, a, b, scale, sinks, flat, _dropout_pass(rows))
     return out.view(*x.shape[:-1], out.shape[-1])
 
 

@@ -1,7 +1,8 @@
-"""A frozen linear layer with a low-rank adapter, y = x Wᵀ + b + scale x Aᵀ Bᵀ, as one autograd node.
+"""A frozen linear layer with a low-rank adapter, y = x Wᵀ + b + scale dropout(x) Aᵀ Bᵀ, as one autograd node.
 
 The adapter's products add into the layer's own results, so neither direction makes a second tensor of the input's or
-the output's size. The gradients of A and B go straight to their buckets.
+the output's size. The gradients of A and B go straight to their buckets. With dropout, backward drops the input again,
+so neither a mask nor a dropped copy waits for it.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gacc.ops import direct
+from gacc.ops.dropout import Dropout, Mask, Pass
 
 
 def _gradient(sink: direct.Sink | None, a: Tensor, b: Tensor) -> Tensor | None:
@@ -32,18 +34,25 @@ class AdaptedLinear(torch.autograd.Function):
         b: Tensor,
         scale: float,
         sinks: tuple[direct.Sink | None, direct.Sink | None],
+        mask: Mask | None,
+        drop: Pass,
     ) -> Tensor:
-        low = torch.mm(x, a.t()).mul_(scale)
+        low = torch.mm(x if mask is None else drop(x, mask, None), a.t()).mul_(scale)
         ctx.save_for_backward(x, weight, a, b, low)
-        ctx.scale, ctx.sinks = scale, sinks
+        ctx.scale, ctx.sinks, ctx.mask, ctx.drop = scale, sinks, mask, drop
         return direct.project(x, weight, bias, x.new_empty(len(x), len(weight))).addmm_(low, b.t())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low = ctx.saved_tensors
         grad_low = (grad @ b).mul_(ctx.scale)
-        grad_x = (grad @ weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
+        grad_x = grad @ weight if ctx.needs_input_grad[0] else None
+        if ctx.mask is not None:
+            x = Dropout.apply(x, ctx.mask, None, ctx.drop)
+            grad_x = None if grad_x is None else Dropout.apply(grad_low @ a, ctx.mask, grad_x, ctx.drop)
+        elif grad_x is not None:
+            grad_x.addmm_(grad_low, a)
         if torch.is_grad_enabled():  # A second derivative must see how `low` came about.
             low = x @ a.t() * ctx.scale
         grad_b, grad_a = _gradient(ctx.sinks[1], grad.t(), low), _gradient(ctx.sinks[0], grad_low.t(), x)
-        return grad_x, None, None, grad_a, grad_b, None, None
+        return grad_x, None, None, grad_a, grad_b, None, None, None, None

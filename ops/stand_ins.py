@@ -6,6 +6,7 @@ that keeps other tensors there.
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gacc.ops import projected_loss, rms_norm, swiglu
+from gacc.ops import dropout, projected_loss, rms_norm, swiglu
 
 _AUTOCAST_TO_FP32 = {F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax}
 """CUDA's autocast runs these in fp32, and the CPU's does not."""
@@ -39,21 +40,31 @@ class _AsOnGpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def on_device(device: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+def on_device(
+    device: str, forward: Callable[..., Any], first: Callable[[], AbstractContextManager[object]]
+) -> Callable[..., Any]:
+    """`forward` with the stand-ins for that device. The function mode `first` sees each call before they do."""
     if device == "cpu":
         return forward
 
     @functools.wraps(forward)
     def as_on_gpu(*args: Any, **kwargs: Any) -> Any:
-        with _AsOnGpu():
+        with _AsOnGpu(), first():
             return forward(*args, **kwargs)
 
     return as_on_gpu
 
 
-def add_norm(branch: Tensor, residual: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+def drop(x: Tensor, mask: dropout.Mask, residual: Tensor | None) -> Tensor:
+    """Stands in for the dropout kernel, which makes its result and no temporary."""
+    return torch.empty_like(x) if residual is None else x + residual
+
+
+def add_norm(
+    branch: Tensor, residual: Tensor, norm: nn.LayerNorm, mask: dropout.Mask | None = None
+) -> tuple[Tensor, Tensor]:
     """Stands in for the add-and-norm kernel, which keeps only the sum, with no fp32 copy."""
-    total = branch + residual
+    total = branch + residual if mask is None else dropout.Dropout.apply(branch, mask, residual, drop)
     return total, torch.layer_norm(total, norm.normalized_shape, norm.weight, norm.bias).to(branch.dtype)
 
 

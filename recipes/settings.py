@@ -152,7 +152,6 @@ SETTINGS = TaskSettings(
     notes=_notes,
     replaces={"model.pretrained": ("data.tokenizer", *(f"model.{size}" for size in SIZES))},
     alternatives=(("data.path", "data.mix"),),
-    for_check={"model.dropout": 0.0},
     location_keys=(
         "data.path",
         "data.token_dtype",

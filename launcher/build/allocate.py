@@ -17,8 +17,10 @@ from gacc.launcher.model import blocks
 from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.split import keep_only
 from gacc.launcher.pipeline.ties import TiedAcrossStages
+from gacc.launcher.strategies.batch_loss import BatchLoss
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.runner import Runner, Sequential
+from gacc.launcher.task import has_batch_loss
 from gacc.ops import backends, fused
 from gacc.ops.optimizers import Optimizer
 
@@ -52,10 +54,11 @@ def engine_and_runner(
     compiled = blocks.wrap(root.model, setup.blocks, config.compile, config.activation_checkpointing)
     setup = replace(setup, compiled=compiled)
     engine = sharding.build(setup) if layout is None else sharding.allocate(setup, layout)
-    if pipeline.split is None or pipeline.schedule is None:
-        return engine, Sequential(root, engine)
-    tied: Any = TiedAcrossStages(engine, setup.mesh, pipeline.split.holders)
-    return tied, Pipelined(root, engine, setup.mesh, pipeline.schedule)
+    runner: Sequential | Pipelined = Sequential(root, engine)
+    if pipeline.split is not None and pipeline.schedule is not None:
+        tied = TiedAcrossStages(engine, setup.mesh, pipeline.split.holders)
+        engine, runner = tied, Pipelined(root, engine, setup.mesh, pipeline.schedule)
+    return engine, BatchLoss(root, runner, setup.mesh) if has_batch_loss(root.task) else runner
 
 
 def choose_backend(

@@ -18,10 +18,10 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.model import borrowed, lora, meta, modes
 from gacc.launcher.model.first_weights import FirstWeights, Start
-from gacc.launcher.task import Split, Task, has_method
+from gacc.launcher.task import Split, Task, has_method, takes
 
 _NEEDS = {
-    "task": ("model", "dataset", "collate", "count", "loss"),
+    "task": ("model", "dataset", "collate", "count"),
     "accumulation": ("split",),
     "bucket": ("group",),
     "sharding": ("build",),
@@ -53,7 +53,25 @@ def make_task(config: Config) -> Task:
             f"The task's `{shadowed[0]}` must be a method, and is of type {type(getattr(task, shadowed[0])).__name__}. "
             "Give that attribute another name."
         )
+    _check_loss(task, config.task.target)
     return task
+
+
+def _check_loss(task: Task, target: str) -> None:
+    """Requires `loss`, or else `encode` and `batch_loss`. Beside `loss`, an `encode` is a helper of the task's own."""
+    if has_method(task, "loss"):
+        if takes(task, "batch_loss", 1):
+            raise InputError(
+                f"task._target_={target} has both `loss` and `batch_loss`. Keep `loss` if each sample's terms are its "
+                "own, or `encode` and `batch_loss` if they need the other samples."
+            )
+        return
+    pair = {"encode(model, batch)": takes(task, "encode", 2), "batch_loss(outputs)": takes(task, "batch_loss", 1)}
+    if not any(pair.values()):
+        raise InputError(f"task._target_={target} has no loss. It needs `loss`, or `encode` and `batch_loss`.")
+    if not all(pair.values()):
+        missing, present = sorted(pair, key=pair.__getitem__)
+        raise InputError(f"task._target_={target} has {present}, and no {missing}. It needs both, or `loss`.")
 
 
 def describe_model(task: Task, seed: int) -> nn.Module:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gacc.launcher.build import allocate, sizes, torch_optimizer
+from gacc.launcher.build import allocate, dropout, sizes, torch_optimizer
 from gacc.launcher.build.callbacks import build_callbacks
 from gacc.launcher.build.describe import describe
 from gacc.launcher.build.instantiate import (
@@ -93,6 +93,7 @@ def build_job(
 
     # 1. Describe.
     whole = describe(config, mesh, task, model, DTYPES[precision], lambda: example_batch(task, samples, 1))
+    dropout_lines = dropout.add_sites(whole, world.device.type)
     torch_optimizer.try_out(optimizer, whole.tensors, world.device)
     blank = blank and config.lora.rank is None
     first = FirstWeights(lambda *_: 0.0, model, 0) if blank else first_weights(task, model, config.seed)
@@ -171,6 +172,8 @@ def build_job(
             **lines,
             "ranks": f"{world.size} on {world.device.type}, {precision}",
             "batch": sizes.describe_deal(batching, config.accumulation) if train.by_length else str(batching),
+            **sizes.describe_batch_loss(task, batching),
+            **dropout_lines,
             "updates": f"{steps:,}" + (f" ({steps * size / length:.3g} epochs)" if length else ""),
             **engine.summary,
             **pipeline.summary,

@@ -56,8 +56,9 @@ class Comparison:
             )
         self._working_weights(state)
 
-    def attempt(self, seen: Observed, micro_batches: Sequence[Sequence[Draws]]) -> None:
-        """Compares one attempt, given each data-parallel rank's micro-batches."""
+    def attempt(self, seen: Observed, draws: Draws, micro_batches: Sequence[Sequence[Draws]]) -> None:
+        """Compares one attempt, given its samples in order and each data-parallel rank's micro-batches."""
+        self._reference.begin(draws)
         self._attempt += 1
         config, totals, scale = self._config, seen.attempt.totals, seen.attempt.loss_scale
         local_limit = None if config.clip.after_reduce else config.clip.max_norm

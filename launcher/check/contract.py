@@ -8,7 +8,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from gacc.launcher.check import terms
 from gacc.launcher.check.reference import Draws, Reference, Sums, flat, norm
-from gacc.launcher.task import NO_GRADIENT
+from gacc.launcher.task import NO_GRADIENT, has_batch_loss
+from gacc.launcher.training.guards.averaging import is_mean
 from gacc.launcher.training.guards.randomness import COUPLED, unseeded
 
 SAMPLES = 5
@@ -58,8 +59,14 @@ def _fault(reference: Reference, draws: Draws) -> str | None:
     first, rest = draws[:2], draws[2:]
     parts = reference.backward(first)
     parts.add(reference.backward(rest))
-    gap = _gap(whole, parts, limit)
-    if gap and math.isclose(twice := reference.loss([*draws, *draws]).item(), whole.loss, rel_tol=0.05):
+    gap, is_joint = _gap(whole, parts, limit), has_batch_loss(reference.task)
+    if is_joint and is_mean(reference.loss(draws), {len(draws)}):
+        return 'The task\'s `batch_loss` is a mean. Return the sum, as with reduction="sum": gacc divides by `count`.'
+    if (
+        gap
+        and not is_joint
+        and math.isclose(twice := reference.loss([*draws, *draws]).item(), whole.loss, rel_tol=0.05)
+    ):
         return (
             f"The task's `loss` is a mean: it is {whole.loss:.5g} for {len(draws)} samples, and {twice:.5g} for each "
             'of them twice. Return the sum of the terms, as with reduction="sum": gacc divides by `count`.'
@@ -70,11 +77,17 @@ def _fault(reference: Reference, draws: Draws) -> str | None:
             f"The task's `count` is wrong: it does not add up. It is {counts[0]} for {len(draws)} samples, but "
             f"{counts[1]} + {counts[2]} for the same ones in two batches. Count the loss terms, without padding."
         )
+    if gap and is_joint:
+        return (
+            f"Samples affect each other in `encode`, {COUPLED}: for {len(draws)} samples in one batch and in two, "
+            f"{gap}. Look for unmasked padding, and move whatever needs other samples into `batch_loss`."
+        )
     if gap:
         return (
             f"Samples affect each other, or a part of `loss` is not a sum over them, {COUPLED}: for {len(draws)} "
             f"samples in one batch and in two, {gap}. Look for in-batch negatives, unmasked padding, a mean, or a "
-            "penalty that is not multiplied by `count`."
+            "penalty that is not multiplied by `count`. If a sample's loss needs the others, replace `loss` with "
+            "`encode` and `batch_loss`, which sees the whole update (docs/tasks.md)."
         )
     return None
 

@@ -1,29 +1,91 @@
-"""Switching dropout off in any model, which stays in training mode."""
+"""Switching off whatever part of a model's dropout no second process could repeat. The rest stays on."""
 
+import random
 import re
-from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
+from torch.overrides import TorchFunctionMode
 
-from gacc.launcher.model.patching import patched
+from gacc.launcher.check.reference import Draws, Reference
+from gacc.launcher.model import blocks, dropout
+from gacc.launcher.training.guards.dropout import listed
 
-_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)")
+_OF_LAYERS = re.compile(r"layerdrop|drop_(path|prob|rate)")
+
+
+class Choice(NamedTuple):
+    drops_layers: bool = True
+    """Whether layerdrop and drop-path stay on."""
+    why_off: str | None = None
+
+
+def _zero(model: nn.Module, names: re.Pattern[str]) -> list[str]:
+    """Sets the modules' rates with such names to 0. Returns their names."""
+    rates = [(module, name) for module in model.modules() for name, x in vars(module).items() if _is_rate(x)]
+    found = [(module, name) for module, name in rates if names.search(name)]
+    for module, name in found:
+        setattr(module, name, 0.0)
+    return [name for _, name in found]
+
+
+def _is_rate(value: object) -> bool:
+    return type(value) is float and 0 < value < 1
 
 
 def switch_off(model: nn.Module) -> None:
+    _zero(model, _OF_LAYERS)
+    _zero(model, dropout.RATE)
     for module in model.modules():
         if isinstance(module, _DropoutNd):
             module.p = 0.0
-        for name, value in list(vars(module).items()):
-            if type(value) is float and 0 < value < 1 and _RATE.search(name):
-                setattr(module, name, 0.0)
 
 
-def _unchanged(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    return input
-
-
-def functional_off() -> AbstractContextManager[None]:
+class _Off(TorchFunctionMode):
     """Switches off a rate that is written into a call of `F.dropout`."""
-    return patched(nn.functional, "dropout", _unchanged)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is F.dropout else func(*args, **(kwargs or {}))
+
+
+def _generators(device: torch.device) -> object:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return random.getstate(), [state.numpy().tobytes() for state in states]
+
+
+def choose(reference: Reference, draws: Draws, device: torch.device) -> Choice:
+    """Tries the reference's forward on batches of two sizes, of which a wrong dimension can match only one."""
+    before = _generators(device)
+    with blocks.undisturbed(reference.model):
+        reference.forward(draws[:2])
+        drops_layers = _generators(device) == before or not _zero(reference.model, _OF_LAYERS)
+        once, twice = (reference.loss(draws).item() for _ in range(2))
+    if reference.sites is not None and reference.sites.unkeyed:
+        return Choice(False, f"that in {listed(list(reference.sites.unkeyed))} cannot be keyed by the sample")
+    if abs(once - twice) > 1e-6 * abs(once):
+        return Choice(False, "the loss is random with it on")
+    return Choice(drops_layers)
+
+
+def apply(choice: Choice, model: nn.Module, sites: dropout.Sites | None, device: torch.device) -> dropout.Sites | None:
+    """Changes one side's model as chosen, and returns the sites that it is to run under."""
+    if not choice.drops_layers:
+        _zero(model, _OF_LAYERS)
+    if choice.why_off is not None:
+        switch_off(model)
+        return dropout.Sites(model, [model], device, fused_attention=True, watch=_Off)
+    if sites is not None:
+        sites.fused_attention = False
+    return sites
+
+
+def describe(choice: Choice, model: nn.Module, fused_attention: bool) -> dict[str, str]:
+    if choice.why_off is not None:
+        return {"dropout": f"off, since {choice.why_off}. The run changes with the layout"}
+    parts = ["on, keyed by the sample"] * dropout.has_rates(model)
+    parts += ["in attention as under deterministic=true"] * (bool(parts) and fused_attention)
+    parts += ["layerdrop and drop-path are off, since they change with the layout"] * (not choice.drops_layers)
+    return {"dropout": "; ".join(parts)} if parts else {}

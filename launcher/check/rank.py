@@ -5,19 +5,20 @@ from functools import partial
 
 import torch
 
+from gacc.launcher.build.dropout import make_sites
 from gacc.launcher.build.instantiate import make_model, make_task, training_samples
 from gacc.launcher.build.job import Job, build_job
 from gacc.launcher.check import contract, dropout, formulas
 from gacc.launcher.check.compare import Comparison
 from gacc.launcher.check.observe import Observer
-from gacc.launcher.check.reference import Draws, Reference
+from gacc.launcher.check.reference import BatchReference, Draws, Reference
 from gacc.launcher.check.result import CheckResult
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.distributed.world import World
-from gacc.launcher.model import meta
+from gacc.launcher.model import blocks, meta
 from gacc.launcher.model.modes import evaluating
-from gacc.launcher.task import has_method
+from gacc.launcher.task import has_batch_loss, has_method
 from gacc.ops import fused
 
 LOWEST_PEAK = 1e-3
@@ -33,8 +34,9 @@ def _reference(config: Config, device: torch.device, dtype: torch.dtype) -> Refe
     if meta.defers(task) and has_method(task, "verify"):
         with torch.no_grad(), evaluating(model.to(device)):
             task.verify(model)
-    dropout.switch_off(model)
-    return Reference(task, model, samples, device, dtype)
+    reference = (BatchReference if has_batch_loss(task) else Reference)(task, model, samples, device, dtype)
+    reference.sites = make_sites(task, model, blocks.find(task, model), device, fused_attention=False)
+    return reference
 
 
 def _draws(loader: BatchLoader, start: int, count: int) -> Draws:
@@ -44,7 +46,7 @@ def _draws(loader: BatchLoader, start: int, count: int) -> Draws:
 def _micro_batches(loader: BatchLoader, attempt: int) -> list[list[Draws]]:
     size = loader.batch_size
     shares = (loader.share(attempt * size, size, rank) for rank in range(len(loader.split(size))))
-    return [[list(zip(indices, seeds, strict=True)) for indices, seeds in share if indices] for share in shares]
+    return [[list(zip(indices, seeds, strict=True)) for indices, seeds, _ in share if indices] for share in shares]
 
 
 def _visible_rates(job: Job, updates: int) -> list[float]:
@@ -56,7 +58,6 @@ def _visible_rates(job: Job, updates: int) -> list[float]:
 
 def _run(config: Config, world: World, updates: int, part_size: int) -> CheckResult:
     job = build_job(config, world)
-    dropout.switch_off(job.root.model)
     rates = _visible_rates(job, updates)
     job.rate = rates.__getitem__
     observer = Observer(job)
@@ -65,16 +66,21 @@ def _run(config: Config, world: World, updates: int, part_size: int) -> CheckRes
     if config.optimizer.target not in formulas.KNOWN:
         lines["not compared"] = "your optimizer's formula: its changes are compared with its own on whole tensors"
 
-    comparison = None
+    comparison, choice = None, dropout.Choice()
     if world.rank == 0:
         reference = _reference(config, world.device, job.root.dtype)
         comparison = Comparison(job, reference, rates.__getitem__, part_size)
+        reference.begin(draws := _draws(job.state.train, 0, contract.SAMPLES))
         with fused.using("plain"):
-            finding = contract.examine(reference, _draws(job.state.train, 0, contract.SAMPLES))
+            choice = dropout.choose(reference, draws, world.device)
+            reference.sites = dropout.apply(choice, reference.model, reference.sites, world.device)
+            finding = contract.examine(reference, draws)
+        lines |= dropout.describe(choice, reference.model, world.device.type == "cuda" and not config.deterministic)
         if finding.sound:
             lines["loss"] = finding.text
         else:
             comparison.faults.append(finding.text)
+    job.root.sites = dropout.apply(world.broadcast_object(choice), job.root.model, job.root.sites, world.device)
 
     def faulty(work: Callable[[Comparison], None]) -> bool:
         if comparison is not None:
@@ -86,8 +92,9 @@ def _run(config: Config, world: World, updates: int, part_size: int) -> CheckRes
     stream, attempt, step = job.state.train.stream(), 0, 0
     while not stop and step < updates and attempt - step < SKIPS:
         micro_batches = _micro_batches(job.state.train, attempt)  # First, since a stream does not go back.
+        draws = _draws(job.state.train, attempt * job.state.train.batch_size, job.state.train.batch_size)
         seen = observer.attempt(next(stream), step)
-        stop = faulty(partial(Comparison.attempt, seen=seen, micro_batches=micro_batches))
+        stop = faulty(partial(Comparison.attempt, seen=seen, draws=draws, micro_batches=micro_batches))
         attempt, step = attempt + 1, step + seen.attempt.applied
     if comparison is None:
         return CheckResult(step)
@@ -99,5 +106,5 @@ def _run(config: Config, world: World, updates: int, part_size: int) -> CheckRes
 
 
 def check(config: Config, world: World, updates: int, part_size: int) -> CheckResult:
-    with dropout.functional_off(), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         return _run(config, world, updates, part_size)

@@ -11,7 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.data.fetching import copied, fetch
 from gacc.launcher.errors import InputError
-from gacc.launcher.task import Batch, Task
+from gacc.launcher.model import rows
+from gacc.launcher.model.dropout import Sites
+from gacc.launcher.model.root import as_loss, keyed
+from gacc.launcher.task import Batch, Task, forward_name
 
 Tensors = dict[str, Tensor]
 """By parameter name: flat, fp32 and on the CPU."""
@@ -61,7 +64,11 @@ class Reference:
         self.task, self.model, self.samples = task, model.to(device), samples
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
+        self.sites: Sites | None = None
         self._device, self._precision = device, precision
+
+    def begin(self, draws: Draws) -> None:
+        """Names the samples of the update whose parts are to be run."""
 
     def weights(self) -> Tensors:
         return {name: flat(p) for name, p in self.parameters.items()}
@@ -78,12 +85,16 @@ class Reference:
     def count(self, draws: Draws) -> int:
         return int(self.task.count(self.collate(draws)))
 
-    def loss(self, draws: Draws, rounded: bool = False) -> Tensor:
-        """The summed loss: in fp32, unless `rounded` or the model has weights that need the run's precision."""
-        batch = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), self.collate(draws))
+    def forward(self, draws: Draws, rounded: bool = False) -> Any:
+        """What `loss` or `encode` returns: in fp32, unless `rounded` or the weights need the run's precision."""
+        keys = keyed(self.sites, self.task, batch := self.collate(draws), [seed for _, seed in draws])
+        batch = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), batch)
         low = self._precision != torch.float32 and (rounded or self.dtypes != {torch.float32})
-        with torch.autocast(self._device.type, self._precision if low else None, enabled=low):
-            loss = self.task.loss(self.model, batch)
+        with torch.autocast(self._device.type, self._precision if low else None, enabled=low), keys:
+            return getattr(self.task, forward_name(self.task))(self.model, batch)
+
+    def loss(self, draws: Draws, rounded: bool = False) -> Tensor:
+        loss = self.forward(draws, rounded)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError("The task's loss must return one tensor with one element: the sum of the loss terms.")
         return loss.float().sum()
@@ -121,3 +132,32 @@ class Reference:
             total.add(share, clip_factor(norms[-1], max_norm) / scale)
         total.norm = norm(total.gradients.values()) if max_norm is None else math.hypot(*norms) / len(norms) ** 0.5
         return total
+
+
+class BatchReference(Reference):
+    """The reference of a task with `batch_loss`.
+
+    A part of an update is encoded on its own, and put among the other rows of one forward of the whole. Its loss is
+    its share of the update's, with the gradient that comes through its rows.
+    """
+
+    def begin(self, draws: Draws) -> None:
+        self._whole = list(draws)
+        self._columns: dict[bool, dict[str, Tensor]] = {}
+
+    def _encode(self, draws: Draws, rounded: bool) -> dict[str, Tensor]:
+        columns = rows.as_columns(self.forward(draws, rounded), len(draws), "encode")
+        return {name: rows.widened(column).to(self._device) for name, column in columns.items()}
+
+    def loss(self, draws: Draws, rounded: bool = False) -> Tensor:
+        task: Any = self.task
+        own = self._encode(draws, rounded)
+        if list(draws) == self._whole or len(draws) > len(self._whole):
+            return as_loss(task.batch_loss(own), "batch_loss")
+        if rounded not in self._columns:
+            with torch.no_grad():
+                self._columns[rounded] = self._encode(self._whole, rounded)
+        rows.require_alike([whole := self._columns[rounded], own], "encode")
+        index = torch.tensor([self._whole.index(draw) for draw in draws], device=self._device)
+        loss = as_loss(task.batch_loss({name: x.index_copy(0, index, own[name]) for name, x in whole.items()}))
+        return loss - loss.detach() + loss.detach() * len(draws) / len(self._whole)

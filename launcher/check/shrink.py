@@ -46,7 +46,7 @@ def shrink(config: Config, gpus: int, most_ranks: int | None = None) -> Shrunk:
         data, group = _fewer(*real, (most_ranks or CPU_RANKS) // stages)
     batch, steps = _batch(config, data)
 
-    changes = ["dropout off"]
+    changes = []
     if batch != config.batch.size:
         changes.append(f"batch.size {config.batch.size} -> {batch}")
     if steps != config.accumulation.steps:

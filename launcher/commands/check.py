@@ -3,15 +3,13 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from omegaconf import OmegaConf
-
 from gacc.launcher.check.result import CheckResult
 from gacc.launcher.check.shrink import CPU_RANKS, shrink
 from gacc.launcher.cluster import rank_count
 from gacc.launcher.cluster.launch import launch
 from gacc.launcher.commands import flags
 from gacc.launcher.config.limits import MAX_CHECKED
-from gacc.launcher.config.schema import TASK_SETTINGS, Config
+from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.columns import columns
 from gacc.launcher.io.streams import echo
@@ -42,14 +40,9 @@ def main(argv: list[str]) -> int:
     flags.refuse_other_launchers("check")
 
     config = flags.one_config(composer, args, "check")
-    cfg = composer.compose(args.overrides)  # Again, to set values before the task's references are filled in.
-    for key, value in TASK_SETTINGS.for_check.items():
-        if getattr(config, key.partition(".")[0]) is not None:
-            OmegaConf.update(cfg, key, value)
-    config = composer.validate(cfg)
     gpus = rank_count.gpus("cpu" if config.device == "cpu" else "auto")
     small, changes = shrink(config, gpus, args.ranks)
-    echo(f"Changed for the check: {'; '.join(changes)}.")
+    echo(f"Changed for the check: {'; '.join(changes) or 'nothing'}.")
     work = partial(_check, updates=args.updates, part_size=max(config.accumulation.micro_batch, 2))
     result = launch(small, work)
     _show(result)

@@ -102,8 +102,6 @@ class TaskSettings:
     """Keys that, once set, cancel what gacc's own files give to those others."""
     alternatives: tuple[tuple[str, str], ...]
     """Pairs of keys of which one may be set. A later layer's cancels an earlier layer's."""
-    for_check: Mapping[str, Any]
-    """Values under which `gacc check` can compare two runs."""
     location_keys: tuple[str, ...]
     """Keys that say only where the data is, so a resume asks the task's fingerprint whether it is other data."""
     speed_keys: tuple[str, ...]

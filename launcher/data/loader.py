@@ -34,6 +34,17 @@ class MicroBatch(NamedTuple):
     tokens: int = 0
     fault: str | None = None
     """Why this rank's samples could not be read. It then takes part in the update with none."""
+    seeds: tuple[int, ...] = ()
+    places: tuple[int, ...] = ()
+    """Where each sample stands among those of the update."""
+
+
+class Part(NamedTuple):
+    """The samples of one micro-batch."""
+
+    indices: list[int]
+    seeds: list[int]
+    places: Sequence[int]
 
 
 def raise_fault(faults: Iterable[str | None]) -> None:
@@ -75,10 +86,10 @@ class BatchLoader(Dataset[list[MicroBatch]]):
         return (self if samples is None else replace(self, samples=samples))._micro_batches(start, count)
 
     def _micro_batches(self, start: int, count: int) -> list[MicroBatch]:
-        shares: list[order.Draws] = [([], [])]
+        shares = [Part([], [], [])]
         try:
             shares = self.share(start, count, self.rank)
-            return [self._collate(indices, seeds) if indices else self._empty(start) for indices, seeds in shares]
+            return [self._collate(*part) if part.indices else self._empty(start) for part in shares]
         except BadSample as error:
             fault = str(error)
         try:
@@ -87,18 +98,22 @@ class BatchLoader(Dataset[list[MicroBatch]]):
             raise InputError(fault) from None
 
     def _empty(self, position: int) -> MicroBatch:
-        position = 0 if isinstance(self.samples, Window) else position
-        return MicroBatch(self._collate(*self.draw(position, 1)).batch, filler=True) if self.fill else MicroBatch()
+        return self.filler(position) if self.fill else MicroBatch()
 
-    def share(self, start: int, count: int, rank: int) -> list[order.Draws]:
-        """The indices and seeds of each of a rank's micro-batches. Only dealing by length draws the other ranks'."""
+    def filler(self, position: int = 0) -> MicroBatch:
+        """One sample that is not this rank's to train on."""
+        lent = self._collate(*self.draw(0 if isinstance(self.samples, Window) else position, 1))
+        return MicroBatch(lent.batch, filler=True, seeds=lent.seeds)
+
+    def share(self, start: int, count: int, rank: int) -> list[Part]:
+        """The samples of each of a rank's micro-batches. Only dealing by length draws the other ranks'."""
         if self.by_length is None:
             sizes = self.split(count)
-            firsts = itertools.accumulate(sizes[rank], initial=start + sum(map(sum, sizes[:rank])))
-            return [self.draw(first, size) for first, size in zip(firsts, sizes[rank], strict=False)]
+            firsts = itertools.accumulate(sizes[rank], initial=sum(map(sum, sizes[:rank])))
+            return [Part(*self.draw(start + a, b - a), range(a, b)) for a, b in itertools.pairwise(firsts)]
         indices, seeds = self.draw(start, count)
         deal = self.by_length(self.lengths(indices, seeds), pads(self.task))
-        return [([indices[i] for i in places], [seeds[i] for i in places]) for places in deal[rank]]
+        return [Part([indices[i] for i in places], [seeds[i] for i in places], places) for places in deal[rank]]
 
     def lengths(self, indices: Sequence[int], seeds: Sequence[int]) -> list[int]:
         task: Any = self.task
@@ -111,7 +126,7 @@ class BatchLoader(Dataset[list[MicroBatch]]):
             return self.samples.draw(self.seed, self.shuffle, start, count)
         return order.draw(self.seed, len(self.samples), self.shuffle, start, count)
 
-    def _collate(self, indices: list[int], seeds: list[int]) -> MicroBatch:
+    def _collate(self, indices: list[int], seeds: list[int], places: Sequence[int] = ()) -> MicroBatch:
         fetched = fetch(self.samples, indices, seeds)
         # A task that draws from the global generators then gets the same numbers in any loader process.
         seed_generators(seeds[0])
@@ -120,7 +135,7 @@ class BatchLoader(Dataset[list[MicroBatch]]):
             raise InputError("The task's collate returned None. Return the batch: a dict of tensors.")
         terms = _whole(self.task.count(batch), "count", "the number of loss terms")
         tokens = int(self.task.tokens(batch)) if has_method(self.task, "tokens") else 0
-        return MicroBatch(batch, terms, tuple(indices), tokens=tokens)
+        return MicroBatch(batch, terms, tuple(indices), tokens=tokens, seeds=tuple(seeds), places=tuple(places))
 
     def stream(self, position: int = 0) -> Iterator[list[MicroBatch]]:
         """The micro-batches of each update without end, after the first `position` samples."""
@@ -136,7 +151,7 @@ class BatchLoader(Dataset[list[MicroBatch]]):
             try:
                 for start in itertools.count(position, size):
                     own = [self.draw(start, size)] if self.by_length else self.share(start, size, self.rank)
-                    wanted = [index for indices, _ in own for index in indices]
+                    wanted = [index for indices, *_ in own for index in indices]
                     window = stream.take(start, size, wanted)
                     yield start, size, window.pickled() if self.workers else window
             except BadSample as error:

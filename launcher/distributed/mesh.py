@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -49,6 +50,15 @@ class Mesh:
     def host(self) -> Group:
         """All the ranks, for tensors that are still on the CPU."""
         return Group(range(self.world.size), self.world.rank, self.world.host, in_order=True)
+
+    def hosts(self, *axes: Axis) -> World:
+        """The ranks along `axes` as a world of their own, for Python objects."""
+        own = self.group(*axes)
+        if own.size in (1, self.world.size):
+            return replace(self.world, rank=own.rank, size=own.size)
+        host: Any
+        host, _ = dist.new_subgroups_by_enumeration(self.partition(*axes), self.world.timeout, "gloo")
+        return replace(self.world, rank=own.rank, size=own.size, host=host)
 
     def partition(self, *axes: Axis) -> Partition:
         """The ranks of every group along `axes`."""

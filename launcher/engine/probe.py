@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.sharded_parameter import reads_values
 from gacc.launcher.model.modes import evaluating
+from gacc.launcher.task import forward_name
 from gacc.ops import fused
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ def _run(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None:
         batch = setup.example()
         quiet = warnings.catch_warnings(action="ignore")
         with quiet, torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), trial:
-            setup.root.task.loss(setup.root.model, batch)
+            getattr(setup.root.task, forward_name(setup.root.task))(setup.root.model, batch)
     trial.check_marks()
 
 

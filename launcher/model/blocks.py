@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import dropout
 from gacc.launcher.task import Task, has_method
 
 log = logging.getLogger(__name__)
@@ -68,11 +69,13 @@ def _recompute(name: str, forward: Callable[..., Any], state: Sequence[_Place], 
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     earlier = {(module, key): module.get_buffer(key).clone() for module, key in state}
-    runs = itertools.count()
+    runs, again = itertools.count(), dropout.repeatable(forward)
 
     def run(*args: Any) -> Any:
-        with _rewound(earlier if next(runs) else {}):
+        if not next(runs):
             return forward(*args, **kwargs)
+        with _rewound(earlier):
+            return again(*args, **kwargs)
 
     before = versions(args, kwargs)
     output = checkpoint(run, *args, use_reentrant=False)
@@ -87,6 +90,11 @@ def _recompute(name: str, forward: Callable[..., Any], state: Sequence[_Place], 
 def _state(block: nn.Module) -> list[_Place]:
     """The buffers that a forward may move, such as running means. Larger ones, such as masks, are taken as fixed."""
     return [(m, key) for m in block.modules() for key, buffer in m.named_buffers(recurse=False) if buffer.dim() < 2]
+
+
+def undisturbed(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Undoes what the forwards that it encloses do to a model's running statistics."""
+    return _rewound({(module, key): module.get_buffer(key) for module, key in _state(model)})
 
 
 def _has_script(block: nn.Module) -> bool:

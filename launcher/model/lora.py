@@ -13,7 +13,7 @@ from torch.distributions import Uniform
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks, meta
+from gacc.launcher.model import blocks, dropout, meta
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.model.parameters import without_numbers
 from gacc.launcher.task import has_method
@@ -49,8 +49,9 @@ def _note(layer: Adapted, use: str) -> None:
 def _forward(self: Any, input: Tensor) -> Tensor:
     _note(self, "called")
     weight = self._parameters["weight"].t() if is_transposed(self) else self._parameters["weight"]
-    if not (self.training and self.lora_dropout.p):
-        return fused.adapted_linear(input, weight, self.bias, self.lora_A, self.lora_B, self.lora_scale)
+    mask = dropout.mask(input, self.lora_dropout) if input.dim() > 1 else None
+    if mask is not None or not (self.training and self.lora_dropout.p):
+        return fused.adapted_linear(input, weight, self.bias, self.lora_A, self.lora_B, self.lora_scale, mask)
     change: Tensor = self.lora_B(self.lora_A(self.lora_dropout(input)) * self.lora_scale)
     return nn.functional.linear(input, weight, self.bias) + change
 
@@ -151,9 +152,9 @@ def _targets(task: Any, model: nn.Module, patterns: Collection[str] | None) -> l
     return [module for module in found if module.weight.requires_grad] or found
 
 
-def _add_adapter(layer: Any, rank: int, scale: float, dropout: float) -> None:
+def _add_adapter(layer: Any, rank: int, scale: float, rate: float) -> None:
     outputs, inputs = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
     layer.lora_A = nn.Linear(inputs, rank, bias=False, device="meta", dtype=layer.weight.dtype)
     layer.lora_B = nn.Linear(rank, outputs, bias=False, device="meta", dtype=layer.weight.dtype)
-    layer.lora_dropout, layer.lora_scale, layer.lora_uses = nn.Dropout(dropout), scale, set()
+    layer.lora_dropout, layer.lora_scale, layer.lora_uses = nn.Dropout(rate), scale, set()
     layer.__class__ = _adapted_class(layer.__class__)

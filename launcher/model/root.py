@@ -1,7 +1,8 @@
 """The module around a task's model."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.task import Batch, Task
+from gacc.launcher.model.dropout import Sites
+from gacc.launcher.task import Batch, Task, packed_lengths
 
 Method = str | Callable[[nn.Module], Any]
 """The name of a task's or a stage's method, or a function of the model alone."""
+
+Keys = contextlib.AbstractContextManager[None]
 
 _ROW_FIELDS = ("kind", "attempt", "step", "eval_loss")
 
@@ -27,6 +31,8 @@ class Root(nn.Module):
         self.model = model
         self.stage: nn.Module | None = None
         """In a pipeline, the part of the model that this rank runs."""
+        self.sites: Sites | None = None
+        """The model's dropout sites, if they are keyed."""
         self.device = device
         self.dtype = dtype
 
@@ -40,13 +46,24 @@ class Root(nn.Module):
         placed: Batch = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), batch)
         return placed
 
-    def __call__(self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None) -> Any:
-        """Places the batch before any hook runs. In a pipeline, `hidden` comes from the stage before."""
-        return super().__call__(self.place(batch), method, hidden)
-
-    def forward(self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None) -> Any:
+    def batch_loss(self, columns: dict[str, Tensor]) -> Tensor:
+        """The task's loss from the rows of a whole update. It runs outside autocast."""
         task: Any = self.task
-        with self.autocast():
+        return as_loss(task.batch_loss(columns), "batch_loss")
+
+    def __call__(
+        self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None, seeds: Sequence[int] = ()
+    ) -> Any:
+        """Places the batch before any hook runs. In a pipeline, `hidden` comes from the stage before.
+
+        The samples' `seeds` key the dropout. With none, it is torch's.
+        """
+        keys = keyed(self.sites, self.task, batch, seeds)
+        return super().__call__(self.place(batch), method, hidden, keys)
+
+    def forward(self, batch: Batch, method: Method, hidden: Tensor | None, keys: Keys) -> Any:
+        task: Any = self.task
+        with self.autocast(), keys:
             if callable(method):
                 return method(self.model)
             if self.stage is not None:
@@ -55,10 +72,17 @@ class Root(nn.Module):
         return as_loss(result) if method == "loss" else as_metrics(result) if method == "metrics" else result
 
 
-def as_loss(value: object) -> Tensor:
+def keyed(sites: Sites | None, task: Any, batch: Batch, seeds: Sequence[int]) -> Keys:
+    """Keys the dropout of a forward on `batch` by its samples' seeds."""
+    if sites is None or not seeds:
+        return contextlib.nullcontext()
+    return sites.forward(seeds, packed_lengths(task, batch))
+
+
+def as_loss(value: object, method: str = "loss") -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise InputError(f"The task's loss returned {found}. Return one tensor: the sum of the loss terms.")
+        raise InputError(f"The task's {method} returned {found}. Return one tensor: the sum of the loss terms.")
     return value.float().sum()
 
 

@@ -13,7 +13,8 @@ from gacc.launcher.io.trace import phase
 from gacc.launcher.model.root import Root, as_loss, as_metrics
 from gacc.launcher.pipeline.links import Links
 from gacc.launcher.strategies.pipeline import Pipeline
-from gacc.launcher.task import Batch, has_method
+from gacc.launcher.strategies.runner import Forward, call_root, loss_of
+from gacc.launcher.task import has_method
 
 
 class Pipelined:
@@ -27,15 +28,17 @@ class Pipelined:
         self._first, self._last = self._index == 0, self._index == self._stages - 1
         self._links = Links(mesh.world, mesh.group("pipeline"))
 
-    def train(self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor]) -> dict[int, Tensor]:
-        full = [(index, each.batch) for index, each in enumerate(micro_batches) if each.batch is not None]
+    def train(
+        self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor], forward: Forward | None = None
+    ) -> dict[int, Tensor]:
+        full = [index for index, each in enumerate(micro_batches) if each.batch is not None]
         fillers = {index for index, each in enumerate(micro_batches) if each.filler}
         live: dict[int, tuple[Tensor | None, Tensor]] = {}
         losses = {}
         for kind, turn in self._pipeline.order(self._index, self._stages, len(full)):
-            index, batch = full[turn]
+            index = full[turn]
             if kind == "forward":
-                live[turn] = self._forward(batch)
+                live[turn] = self._forward(micro_batches[index], forward)
                 if self._last and index not in fillers:
                     losses[index] = live[turn][1].detach()
             else:
@@ -49,26 +52,36 @@ class Pipelined:
     def evaluate(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         if micro_batch.batch is None:
             return {}
-        hidden, output = self._forward(micro_batch.batch)
+        hidden, output = self._forward(micro_batch)
         self._links.finish()
         if not self._last:
             return {}
-        more = self._root(micro_batch.batch, "metrics", hidden) if has_method(self._root.stage, "metrics") else {}
+        more = call_root(self._root, micro_batch, "metrics", hidden) if has_method(self._root.stage, "metrics") else {}
         return {} if micro_batch.filler else {"eval_loss": output, **as_metrics(more)}
 
-    def call(self, batch: Batch, method: str) -> Any:
+    def metrics(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
+        """The last stage's metrics with no loss, for a task that has metrics."""
+        if not has_method(self._root.task, "metrics"):
+            return {}
+        found = self.call(micro_batch, "metrics" if has_method(self._root.stage, "metrics") else "loss")
+        return as_metrics(found) if self._last and has_method(self._root.stage, "metrics") else {}
+
+    def evaluate_together(self, micro_batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
+        return {}
+
+    def call(self, micro_batch: MicroBatch, method: str) -> Any:
         if self._last:
-            return self._root(batch, method, self._links.receive_forward())
-        self._forward(batch)
+            return call_root(self._root, micro_batch, method, self._links.receive_forward())
+        self._forward(micro_batch)
         self._links.finish()
         return None
 
-    def _forward(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
+    def _forward(self, micro_batch: MicroBatch, forward: Forward | None = None) -> tuple[Tensor | None, Tensor]:
         hidden = None if self._first else self._links.receive_forward().requires_grad_()
         self._links.flush()
         with phase("forward"):
             # A copy, which the stage may change in place as it could the output of any layer.
-            output = self._root(batch, "loss", None if hidden is None else hidden.clone())
+            output = (forward or loss_of(self._root))(micro_batch, None if hidden is None else hidden.clone())
         if self._last:
             return hidden, as_loss(output)
         self._links.send_forward(output)

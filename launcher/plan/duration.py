@@ -15,7 +15,7 @@ from gacc.launcher.plan.outline import brief
 from gacc.launcher.plan.records import Duration
 from gacc.launcher.plan.workload import Workload
 from gacc.launcher.strategies.pipeline import idle_share
-from gacc.launcher.task import Batch, has_method
+from gacc.launcher.task import Batch, has_batch_loss, has_method
 
 UTILISATION = 0.4
 """The share of its peak that a GPU is taken to reach while it has work."""
@@ -42,7 +42,7 @@ def estimate(
     updates = total_steps(config.train, samples, batching.size, Progress())
     length = load.tokens_per_sample or work[0] / batching.largest_micro_batch
     tokens, flops_per_token = round(updates * batching.size * length), work[1] * lora.work(config.lora)
-    mfu, basis = (hardware.mfu, "--mfu") if hardware.mfu else _assumed_mfu(config, batching)
+    mfu, basis = (hardware.mfu, "--mfu") if hardware.mfu else _assumed_mfu(config, task, batching)
     gpu_seconds = tokens * flops_per_token / (mfu * hardware.tflops * 1e12)
     limit = checks.limit_seconds(config.slurm.time)
     return Duration(
@@ -72,12 +72,13 @@ def _has(task: Any, call: str) -> bool:
     return has_method(task, call.partition("(")[0])
 
 
-def _assumed_mfu(config: Config, batching: Batching) -> tuple[float, str]:
+def _assumed_mfu(config: Config, task: Any, batching: Batching) -> tuple[float, str]:
     """The MFU that a run would report, which counts neither repeated work nor waiting, and how it comes about."""
     stages, busiest = config.pipeline.stages, -(-batching.size // batching.data_ranks)
     idle = idle_share(instantiate(config.pipeline, "pipeline"), stages, batching.micro_batches) if stages > 1 else 0
     useful = {
         "recomputing": 3 / 4 if config.activation_checkpointing else 1,  # A backward costs two forwards.
+        "encoding twice": 3 / (4 - 1 / batching.micro_batches) if has_batch_loss(task) else 1,
         "the pipeline's idle time": 1 - idle,
         "ranks with fewer samples": batching.size / (busiest * batching.data_ranks),
     }

@@ -15,7 +15,7 @@ from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import lora
 from gacc.launcher.model.patching import patched
 from gacc.launcher.task import Batch, Task, has_method
-from gacc.ops import fused, projected_loss, rms_norm, rotary, stand_ins, swiglu
+from gacc.ops import dropout, fused, projected_loss, rms_norm, rotary, stand_ins, swiglu
 
 
 def brief(error: Exception) -> str:
@@ -84,6 +84,7 @@ def fused_layers(ops: Ops, device: str) -> Iterator[None]:
         stack.enter_context(patched(projected_loss, "REFERENCE", stand_ins.loss_rows(device == "cuda" and not triton)))
         if triton and ops.fused:
             stack.enter_context(patched(fused, "add_norm", stand_ins.add_norm))
+            stack.enter_context(patched(dropout, "REFERENCE", stand_ins.drop))
             stack.enter_context(patched(rms_norm, "REFERENCE", stand_ins.RMS_NORM))
             stack.enter_context(patched(rotary, "REFERENCE", stand_ins.turn))
             stack.enter_context(patched(swiglu, "REFERENCE", stand_ins.SWIGLU))

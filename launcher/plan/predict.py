@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from gacc.launcher.build import lora, torch_optimizer
+from gacc.launcher.build import dropout, lora, torch_optimizer
 from gacc.launcher.build.callbacks import build_callbacks
 from gacc.launcher.build.describe import describe
 from gacc.launcher.build.instantiate import instantiate, make_task_read_only, size_of, training_samples
 from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.build.loaders import deals_by_length, place_samples
 from gacc.launcher.build.optimizer import describe_rules, make_optimizer, state_bytes
-from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, total_steps
+from gacc.launcher.build.sizes import Batching, batch_size, describe_batch_loss, describe_deal, mesh_axes, total_steps
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
@@ -32,7 +32,7 @@ from gacc.launcher.plan.host import HostModel
 from gacc.launcher.plan.records import Plan, Stage
 from gacc.launcher.plan.replay import Replay
 from gacc.launcher.plan.traffic import DryMesh
-from gacc.launcher.task import has_method
+from gacc.launcher.task import has_batch_loss, has_method
 from gacc.launcher.training import statistics
 from gacc.ops.optimizers import Lamb, Optimizer
 
@@ -74,6 +74,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     whole = describe(config, mesh, task, model, DTYPES[hardware.precision], lambda: outline.fake_batch(batch or {}))
     torch_optimizer.try_out(optimizer, whole.tensors, torch.device("cpu"))
     whole.root.device = torch.device("cpu")  # Where the fake tensors are.
+    dropout_lines = dropout.add_sites(whole, hardware.device)
     trained = {tensor.name: tensor.dtype for tensor in whole.tensors}
     untrained = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if name not in trained}
     saved = sum(
@@ -89,7 +90,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
                 for stage in STAGES
                 if stage not in refused
             }
-        traced = trace.record(whole, hardware.device, batch, pipeline.split.stages if pipeline.split else ())
+        traced = trace.record(whole, hardware.device, batching, batch, pipeline.split.stages if pipeline.split else ())
     untraced = traced if isinstance(traced, str) else None
     traces = list(map(trace.guess, pipeline.stages)) if isinstance(traced, str) else traced
     update = _Update(whole, mesh, pipeline, traces, untrained, batching, optimizer)
@@ -115,6 +116,8 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
             **lora_lines,
             "batch": describe_deal(batching, config.accumulation) if by_length else str(batching),
+            **describe_batch_loss(task, batching),
+            **dropout_lines,
             "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}",
             **pipeline.summary,
             **describe_rules(optimizer, whole.tensors),
@@ -184,6 +187,7 @@ class _Update:
         if split:  # Activations go one way and their gradients the other, and stages sum a shared weight's gradient.
             hidden = sum(own.output for own in self.traces) * self.batching.size / self.batching.largest_micro_batch
             tied = sum(tensor.numel * (len(split.holders[tensor.name]) - 1) for tensor in self.whole.tensors)
+            wire += hidden * (count - 1) / count * has_batch_loss(self.whole.root.task)
             wire += 2 * (hidden + tied * itemsize * mesh.size(*DATA) // replay.buckets.group.size)
         fullest = max(range(len(memories)), key=lambda index: memories[index].total)
         buckets, shards = layouts[fullest].all_buckets, layouts[fullest].shards

@@ -19,6 +19,7 @@ from gacc.launcher.plan.outline import uses_triton
 from gacc.launcher.plan.records import Memory
 from gacc.launcher.plan.trace import Event, Trace
 from gacc.launcher.plan.traffic import DryMesh
+from gacc.launcher.task import has_batch_loss
 from gacc.ops import reference, torch_optimizer
 from gacc.ops.average import MovingAverage
 from gacc.ops.optimizers import Muon, Optimizer, moments_of, whole_costs
@@ -103,6 +104,7 @@ class Replay:
             engine - _bytes([*self.buckets.weights, *self.buckets.masters]) + _bytes(sharded.reducer.owned)
         )
         self._optimizer = memory.live - engine + _bytes(self.buckets.masters) + max(owned.values(), default=0)
+        self._forward_sent = 0.0
         self._fullest = 0, 0
         """Bytes of buffers and of activations, when together they are the most."""
 
@@ -121,7 +123,14 @@ class Replay:
         whole = self._step_whole()
         weights = self._weights + _bytes(x for name, x in untrained.items() if name not in self._shards.bucket_of)
         memory = Memory(weights, self._gradients, self._optimizer, *self._fullest)
-        return memory, sent + whole + sum(earlier) * (micro_batches - 1)
+        return memory, sent + whole + sum(earlier) * (micro_batches - 1) + self._batch_loss_sent(micro_batches)
+
+    def _batch_loss_sent(self, micro_batches: int) -> float:
+        """The bytes that `batch_loss` adds: the rows, and at stage 3 the weights of the forwards with no graph."""
+        if not has_batch_loss(self._setup.root.task):
+            return 0
+        self._mesh.group(*DATA).all_reduce(torch.empty(self._trace.rows, dtype=torch.uint8, device="meta"))
+        return self._mesh.take_sent() + self._forward_sent * (micro_batches - 1)
 
     def _step_whole(self) -> float:
         """Runs the first rounds on whole tensors, which are the fullest. Returns the mean bytes that a rank sends."""
@@ -163,6 +172,8 @@ class Replay:
                 reducer.complete(str(event.subject))
             elif event.kind == "backward_end":
                 reducer.end_backward()
+            elif event.kind == "forward_end":
+                self._forward_sent = self._mesh.sent
             self._shards.follow(index, event)
             self._consider(self._memory.take_peak(), waiting + event.live)
         return self._mesh.take_sent()

@@ -1,5 +1,6 @@
 """One micro-batch's forward and backward on fake tensors: how much is live, and when gradients appear."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,19 +12,21 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
+from gacc.launcher.build.sizes import Batching
 from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.markers import Markers
 from gacc.launcher.engine.reduction import Reducer
 from gacc.launcher.engine.sharded_parameter import reads_values
 from gacc.launcher.errors import GaccError
-from gacc.launcher.model import blocks
+from gacc.launcher.model import blocks, rows
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.patching import patched
-from gacc.launcher.model.root import as_loss
+from gacc.launcher.model.root import as_loss, keyed
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import brief, fake_batch, fused_layers
-from gacc.launcher.task import Batch
+from gacc.launcher.strategies import batch_loss
+from gacc.launcher.task import Batch, forward_name, has_batch_loss, packed_lengths, takes
 from gacc.ops import stand_ins
 
 Kind = Literal["enter", "leave", "read", "forward_end", "backward_start", "rewind", "write", "done", "backward_end"]
@@ -49,6 +52,8 @@ class Trace:
     """Bytes that wait for backward."""
     output: int = 0
     """Bytes that go on to the next pipeline stage."""
+    rows: int = 0
+    """Under `batch_loss`, the bytes of a whole update's rows."""
 
 
 def _lookups(setup: Setup) -> list[nn.Module]:
@@ -96,13 +101,15 @@ class Tracer:
     Use it under the fake-tensor mode of `setup`'s model, which it changes as an engine would.
     """
 
-    def __init__(self, setup: Setup, device: str) -> None:
+    def __init__(self, setup: Setup, device: str, batching: Batching) -> None:
         config, model = setup.config, setup.root.model
-        self._setup, self._device = setup, device
+        self._setup, self._device, self._batching = setup, device, batching
+        watch = contextlib.nullcontext if setup.root.sites is None else setup.root.sites.watch
+        self._on_device = functools.partial(stand_ins.on_device, device, first=watch)
         self._memory, self._trace = MemoryTracker(), Trace()
         self._markers: Markers | None = None
         for block in setup.blocks:
-            block.forward = stand_ins.on_device(device, block.forward)  # Again here, for recomputing in backward.
+            block.forward = self._on_device(block.forward)  # Again here, for recomputing in backward.
         for module in (*_lookups(setup), *setup.blocks):
             module.register_forward_pre_hook(lambda module, _: self._boundary("enter", module))
             module.register_forward_hook(lambda module, *_: self._boundary("leave", module))
@@ -118,22 +125,45 @@ class Tracer:
 
     def run(self, batch: Batch, stages: Sequence[nn.Module]) -> list[Trace]:
         """A trace for each pipeline stage, or with no stages one for the whole model."""
-        root, traces = self._setup.root, []
+        traces = []
         shape: Any = None
         with fused_layers(self._setup.config.ops, self._device):
             for index in range(len(stages) or 1):
                 self._memory, self._trace = MemoryTracker(), Trace()
                 with self._memory:
-                    forward = stages[index] if stages else lambda _, batch: root.task.loss(root.model, batch)
-                    shape = self._pass(forward, shape, fake_batch(batch), last=index >= len(stages) - 1)
+                    last = index >= len(stages) - 1
+                    shape = self._pass(self._forward(stages[index] if stages else None, last), shape, batch, last)
                 traces.append(self._trace)
         return traces
+
+    def _forward(self, stage: Any, last: bool) -> Callable[..., Any]:
+        task, model = self._setup.root.task, self._setup.root.model
+        if stage is None:
+            return lambda _, batch: getattr(task, forward_name(task))(model, batch)
+        forward: Callable[..., Any] = (
+            stage.encode if last and has_batch_loss(task) and takes(stage, "encode", 2) else stage
+        )
+        return forward
+
+    def _through_batch_loss(self, outputs: object) -> Tensor:
+        """Takes `batch_loss` on as many rows as an update has, and gives the micro-batch's own their gradients."""
+        samples, size = self._batching.largest_micro_batch, self._batching.size
+        own = rows.as_columns(outputs, samples, "encode")
+        whole = {name: rows.widened(x.detach()).new_empty(size, *x.shape[1:]) for name, x in own.items()}
+        self._trace.rows = sum(x.nbytes for x in whole.values())
+        _, gradients = batch_loss.differentiate(self._setup.root, whole)
+        return batch_loss.surrogate(own, {name: x[:samples] for name, x in gradients.items()}, torch.device("cpu"))
 
     def _pass(self, forward: Callable[..., Tensor], shape: Any, batch: Batch, last: bool) -> Any:
         hidden = None if shape is None else torch.empty(shape[0], dtype=shape[1], requires_grad=True)
         self._markers = marks = Markers(torch.device("cpu"))
-        with self._setup.root.autocast(), _Reads(self._outside, lambda name: self._note("read", name)):
-            output = stand_ins.on_device(self._device, forward)(None if hidden is None else hidden.clone(), batch)
+        root = self._setup.root
+        samples = len(packed_lengths(root.task, batch) or ()) or self._batching.largest_micro_batch
+        keys = keyed(root.sites, root.task, batch, range(samples))
+        with root.autocast(), _Reads(self._outside, lambda name: self._note("read", name)), keys:
+            output = self._on_device(forward)(None if hidden is None else hidden.clone(), fake_batch(batch))
+        if last and has_batch_loss(root.task):
+            output = self._through_batch_loss(output)
         self._boundary("forward_end")
         self._markers, output = None, marks.join(as_loss(output) if last else output)
         self._note("backward_start")
@@ -165,13 +195,15 @@ class Tracer:
             self._note(kind, module)
 
 
-def record(setup: Setup, device: str, batch: Batch | None, stages: Sequence[nn.Module]) -> list[Trace] | str:
+def record(
+    setup: Setup, device: str, batching: Batching, batch: Batch | None, stages: Sequence[nn.Module]
+) -> list[Trace] | str:
     """A trace for each pipeline stage, or the reason why there is none."""
     if batch is None:
         return "the task has no batch to show. Give it an `outline(samples)` (docs/plan.md), or add --read-data"
     try:
         with patched(logging.getLogger(FakeTensorMode.__module__), "disabled", True):  # It logs each op that fails.
-            return Tracer(setup, device).run(batch, stages)
+            return Tracer(setup, device, batching).run(batch, stages)
     except GaccError:
         raise
     except Exception as error:

@@ -10,7 +10,10 @@ from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.io.trace import phase
 from gacc.launcher.model.root import Root
-from gacc.launcher.task import Batch, has_method
+from gacc.launcher.task import has_method
+
+Forward = Callable[[MicroBatch, Tensor | None], Any]
+"""From a micro-batch, and in a pipeline the stage before's output, to the loss or this stage's output."""
 
 
 class Runner(Protocol):
@@ -20,8 +23,20 @@ class Runner(Protocol):
     def evaluate(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         """The sums that this rank adds to an evaluation."""
 
-    def call(self, batch: Batch, method: str) -> Any:
+    def evaluate_together(self, micro_batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
+        """The further sums that need all of a batch's micro-batches, on all ranks. Every rank calls it."""
+
+    def call(self, micro_batch: MicroBatch, method: str) -> Any:
         """What `method` of the task, or of the last pipeline stage, returns. None on the other stages."""
+
+
+def loss_of(root: Root) -> Forward:
+    return lambda micro_batch, hidden: call_root(root, micro_batch, "loss", hidden)
+
+
+def call_root(root: Root, micro_batch: MicroBatch, method: str, hidden: Tensor | None = None) -> Any:
+    assert micro_batch.batch is not None
+    return root(micro_batch.batch, method, hidden, micro_batch.seeds)
 
 
 class Sequential:
@@ -31,15 +46,17 @@ class Sequential:
         self._root = root
         self._engine = engine
 
-    def train(self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor]) -> dict[int, Tensor]:
-        losses = {}
+    def train(
+        self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor], forward: Forward | None = None
+    ) -> dict[int, Tensor]:
+        losses, forward = {}, forward or loss_of(self._root)
         for index, micro_batch in enumerate(micro_batches):
             last = index == len(micro_batches) - 1
             if micro_batch.batch is None:
                 self._engine.backward(None, None, last)
                 continue
             with phase("forward"):
-                loss = self._root(micro_batch.batch)
+                loss = forward(micro_batch, None)
             with phase("backward"):
                 self._engine.backward(loss, torch.zeros_like(loss) if micro_batch.filler else weight(), last)
             if not micro_batch.filler:
@@ -49,10 +66,14 @@ class Sequential:
     def evaluate(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         if micro_batch.batch is None:
             return {}
-        sums = {"eval_loss": self._root(micro_batch.batch)}
-        if has_method(self._root.task, "metrics"):
-            sums |= self._root(micro_batch.batch, "metrics")
+        sums = {"eval_loss": self.call(micro_batch, "loss"), **self.metrics(micro_batch)}
         return {} if micro_batch.filler else sums
 
-    def call(self, batch: Batch, method: str) -> Any:
-        return self._root(batch, method)
+    def metrics(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
+        return self.call(micro_batch, "metrics") if has_method(self._root.task, "metrics") else {}
+
+    def evaluate_together(self, micro_batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
+        return {}
+
+    def call(self, micro_batch: MicroBatch, method: str) -> Any:
+        return call_root(self._root, micro_batch, method)

@@ -82,18 +82,22 @@ class _Evaluation:
         job = self._job
         sums: dict[str, Tensor] = {}
         terms, fault = 0, None
+
+        def add(scores: Mapping[str, Tensor]) -> None:
+            sums.update({name: value.double() + sums.get(name, 0.0) for name, value in scores.items()})
+
         for micro_batches in loader.once(self._most):
             for micro_batch in micro_batches:
                 watchdog.beat()
                 seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.world.device)
                 scores, fault = job.runner.evaluate(micro_batch), fault or micro_batch.fault
                 terms += micro_batch.terms if scores else 0
-                for name, value in scores.items():
-                    sums[name] = value.double() + sums.get(name, 0.0)
+                add(scores)
                 if self._predicts and micro_batch.batch is not None:
-                    outputs = job.runner.call(micro_batch.batch, "predict")
+                    outputs = job.runner.call(micro_batch, "predict")
                     if scores and isinstance(outputs, Mapping):  # A filler and an earlier stage have no scores.
                         self._rows.append(predictions.checked(outputs, [first + i for i in micro_batch.indices]))
+            add(job.runner.evaluate_together(micro_batches))
         totals: Counter[str] = Counter()
         gathered = job.world.gather((terms, {name: value.item() for name, value in sums.items()}, fault))
         raise_fault(fault for *_, fault in gathered)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gacc.launcher.cluster.failure import users_frames
 from gacc.launcher.errors import InputError, SavesFirst
+from gacc.launcher.model import rows
 from gacc.launcher.task import as_number, takes
 
 
@@ -30,33 +31,14 @@ def are_scored(task: Any) -> bool:
 
 def checked(outputs: Mapping[str, object], indices: Sequence[int]) -> Rows:
     """One micro-batch's outputs as copies on the CPU, with low-precision numbers in fp32."""
-    columns = {}
-    for name, column in outputs.items():
-        if not isinstance(column, Tensor):
-            raise InputError(f"The task's predict returned a {type(column).__name__} for {name}. Return a tensor.")
-        if column.shape[:1] != (len(indices),):
-            found = f"{len(column)} rows" if column.dim() else "one number"
-            raise InputError(
-                f"The task's predict returned {found} for {name}, and the batch has {len(indices)} samples. "
-                "Return one row a sample."
-            )
-        is_low = column.is_floating_point() and column.itemsize < 4
-        columns[name] = column.detach().to("cpu", torch.float32 if is_low else column.dtype, copy=True)
-    return Rows(indices, columns)
+    columns = rows.as_columns(outputs, len(indices), "predict")
+    return Rows(indices, {name: rows.widened(x.detach().to("cpu", copy=True)) for name, x in columns.items()})
 
 
 def in_order(parts: Sequence[Rows]) -> Rows:
     """Joins micro-batches, and sorts their rows by the samples' indices."""
+    rows.require_alike((part.columns for part in parts), "predict")
     first = parts[0].columns
-    for _, columns in parts:
-        if odd := first.keys() ^ columns.keys():
-            raise InputError(f"The task's predict returns {min(odd)} for only some batches. Return it for all.")
-        for name, column in columns.items():
-            if column.shape[1:] != first[name].shape[1:]:
-                raise InputError(
-                    f"The task's predict gives {name} rows of the shape {tuple(first[name].shape[1:])} in one batch "
-                    f"and {tuple(column.shape[1:])} in another. Pad them to one size, or reduce each to a number."
-                )
     indices, places = torch.tensor(list(itertools.chain(*(part.indices for part in parts)))).sort(stable=True)
     return Rows(indices.tolist(), {name: torch.cat([part.columns[name] for part in parts])[places] for name in first})
 

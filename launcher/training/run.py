@@ -30,6 +30,7 @@ from gacc.launcher.training import best, divergence, sampling
 from gacc.launcher.training.callbacks import CallbackFailed, Callbacks
 from gacc.launcher.training.evaluation import evaluate
 from gacc.launcher.training.guards import start as guards
+from gacc.launcher.training.guards.dropout import DropoutGuard
 from gacc.launcher.training.restore import restore
 from gacc.launcher.training.statistics import Requests
 from gacc.launcher.training.step import Step
@@ -74,11 +75,11 @@ class Run:
 
     def _train(self) -> Outcome:
         job, progress = self._job, self._progress
-        stream = job.state.train.stream(progress.position)
+        stream, dropout = job.state.train.stream(progress.position), DropoutGuard(job)
         self._start()
         while (reason := self._end_reason()) is None:
             guard = guards.watching_the_loss(job.root, job.world) if progress.attempt == 0 else nullcontext()
-            with self._profiler.attempt(), guard:
+            with dropout.watching(), self._profiler.attempt(), guard:
                 requests = self.attempt(stream)
             if progress.attempt == 1 and job.state.lora is not None:
                 guards.after_first_update(job.root.model, job.world)
@@ -166,7 +167,7 @@ class Run:
             micro_batches = next(stream)
         minutes = job.config.checkpoint.every_minutes or math.inf
         requests = Requests(stop=signals.stop_requested(), save=time.monotonic() - self._saved_at >= 60 * minutes)
-        # Dropout depends on the attempt alone, so evaluating or resuming does not disturb it.
+        # Draws that no sample keys depend on the attempt alone, so evaluating or resuming does not disturb them.
         seed = order.seed_of(job.config.seed, progress.attempt, world.rank)
         seed_generators(seed, world.device)
         attempt = self._step.run(micro_batches, progress.step, requests)

@@ -8,6 +8,7 @@ from gacc.launcher.build.job import Job
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
+from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.report.records import Row
@@ -38,7 +39,7 @@ def sample(job: Job, most: int | None = None) -> list[Row]:
 
     def predict(batch: Batch) -> list[int]:
         watchdog.beat()
-        tokens = job.runner.call(batch, "next_tokens")
+        tokens = job.runner.call(MicroBatch(batch), "next_tokens")
         # All take one rank's, so that rounding cannot make them stop at different steps.
         agreed: Any = job.world.gather(None if tokens is None else tokens.tolist())[-1]
         return list(agreed)

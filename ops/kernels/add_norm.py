@@ -1,4 +1,4 @@
-"""LayerNorm with the residual add: one pass over the activations in each direction.
+"""LayerNorm with dropout and the residual add: one pass over the activations in each direction.
 
 A program holds whole rows, so it has their statistics without a second read. In backward each program
 walks over many rows and leaves one partial sum for the weight and the bias: there are no atomics.
@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gacc.ops.dropout import Mask
 from gacc.ops.kernels.common import INTERPRETED, narrow, on
+from gacc.ops.kernels.dropout import factors, run
 
 TILE = 1 << 16 if INTERPRETED else 2048
 """Elements that a program takes at once. The interpreter's cost is by the program."""
@@ -22,19 +24,21 @@ It is fixed, so that the sums do not depend on the GPU.
 """
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["threshold"])
 def add_norm_forward_kernel(
     branch: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     total: tl.tensor, out: tl.tensor, stats: tl.tensor, count: int, eps: float,
+    row_keys: tl.tensor, column_keys: tl.tensor, threshold: int, kept_scale: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < count) & (columns < WIDTH)
     at = rows * WIDTH + columns
-    x = tl.load(branch + at, inside, other=0.0).to(tl.float32) + tl.load(residual + at, inside, other=0.0).to(
-        tl.float32
-    )
+    x = tl.load(branch + at, inside, other=0.0).to(tl.float32)
+    if row_keys is not None:
+        x *= factors(row_keys, column_keys, rows, columns, count, WIDTH, threshold, kept_scale)
+    x += tl.load(residual + at, inside, other=0.0).to(tl.float32)
     rounded = narrow(x, total.dtype.element_ty)
     tl.store(total + at, rounded, inside)
     x = rounded.to(tl.float32)  # Backward sees only the rounded sum.
@@ -49,10 +53,11 @@ def add_norm_forward_kernel(
     tl.store(stats + 2 * rows + 1, scale, rows < count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["threshold"])
 def add_norm_backward_kernel(
     grad_out: tl.tensor, grad_total: tl.tensor, total: tl.tensor, weight: tl.tensor, stats: tl.tensor,
-    grad: tl.tensor, partials: tl.tensor, count: int,
+    grad: tl.tensor, grad_branch: tl.tensor, partials: tl.tensor, count: int,
+    row_keys: tl.tensor, column_keys: tl.tensor, threshold: int, kept_scale: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)[None, :]
@@ -74,6 +79,9 @@ def add_norm_backward_kernel(
         if grad_total is not None:
             dx += tl.load(grad_total + at, inside, other=0.0).to(tl.float32)
         tl.store(grad + at, narrow(dx, grad.dtype.element_ty), inside)
+        if row_keys is not None:
+            dx *= factors(row_keys, column_keys, rows, columns, count, WIDTH, threshold, kept_scale)
+            tl.store(grad_branch + at, narrow(dx, grad_branch.dtype.element_ty), inside)
         first += tl.num_programs(0) * ROWS
     partial_at = partials + tl.program_id(0).to(tl.int64) * 2 * WIDTH + columns
     tl.store(partial_at, tl.sum(weight_sum, 0)[None, :], columns < WIDTH)
@@ -85,10 +93,14 @@ def tiling(width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "ROWS": max(TILE // block, 1), "num_warps": min(max(block // 512, 4), 16)}
 
 
+def _arguments(mask: Mask | None) -> tuple[Tensor | None, Tensor | None, int, float]:
+    return (None, None, 0, 1.0) if mask is None else (mask.rows.contiguous(), mask.columns, mask.threshold, mask.scale)
+
+
 class AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, branch: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+        ctx: Any, branch: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, mask: Mask | None
     ) -> tuple[Tensor, Tensor]:
         branch, residual = branch.contiguous(), residual.contiguous()
         tile = tiling(branch.shape[-1])
@@ -97,25 +109,31 @@ class AddNorm(torch.autograd.Function):
         out, stats = torch.empty_like(branch), branch.new_empty(count, 2, dtype=torch.float32)
         with on(branch.device):
             add_norm_forward_kernel[(-(-count // tile["ROWS"]),)](
-                branch, residual, weight, bias, total, out, stats, count, eps, **tile
+                branch, residual, weight, bias, total, out, stats, count, eps, *_arguments(mask), **tile
             )
         ctx.save_for_backward(total, weight, stats)
+        ctx.mask, ctx.dtype = mask, branch.dtype
         ctx.set_materialize_grads(False)
         return total, out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_total: Tensor | None, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
+        mask = ctx.mask
         if grad_out is None:
-            return grad_total, grad_total, None, None, None
+            dropped = grad_total if mask is None or grad_total is None else run(grad_total, mask, None)
+            return dropped, grad_total, None, None, None, None
         total, weight, stats = ctx.saved_tensors
         tile = tiling(total.shape[-1])
         programs = min(-(-len(stats) // tile["ROWS"]), BACKWARD_PROGRAMS)
         grad, partials = torch.empty_like(total), stats.new_empty(programs, 2, len(weight))
+        grad_branch = None if mask is None else torch.empty_like(total, dtype=ctx.dtype)
         dense = None if grad_total is None else grad_total.contiguous()
         with on(total.device):
             add_norm_backward_kernel[(programs,)](
-                grad_out.contiguous(), dense, total, weight, stats, grad, partials, len(stats), **tile
-            )
+                grad_out.contiguous(), dense, total, weight, stats, grad, grad_branch, partials, len(stats),
+                *_arguments(mask), **tile,
+            )  # fmt: skip
         grad_weight, grad_bias = partials.sum(0)
-        return grad, grad, grad_weight, grad_bias if ctx.needs_input_grad[3] else None, None
+        grad_bias = grad_bias if ctx.needs_input_grad[3] else None
+        return grad if grad_branch is None else grad_branch, grad, grad_weight, grad_bias, None, None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.model import dropout
 from gacc.recipes.common import layers
 from gacc.recipes.common.shape import Shape
 from gacc.recipes.common.stack import Head, Stack
@@ -31,8 +32,7 @@ class Embeddings(nn.Module):
         positions = torch.arange(tokens.size(1), device=tokens.device)
         types = tokens.new_zeros(1) if types is None else types
         hidden = self.tokens(tokens) + (self.positions(positions) + self.types(types))
-        out: Tensor = self.dropout(self.norm(hidden))
-        return out
+        return dropout.apply(self.norm(hidden), self.dropout)
 
 
 class Block(nn.Module):
@@ -78,7 +78,7 @@ class LabelHead(Head):
         self.classifier = nn.Linear(shape.hidden, classes)
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
-        logits = self.classifier(self.dropout(self.pooler(hidden[:, 0]).tanh()))
+        logits = self.classifier(dropout.apply(self.pooler(hidden[:, 0]).tanh(), self.dropout))
         return logits if labels is None else self.loss(logits, labels)
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks
+from gacc.launcher.model import blocks, dropout
 from gacc.launcher.task import Batch
 from gacc.recipes.bert.model import Bert
 from gacc.recipes.bert.task import BertTask
@@ -147,11 +147,13 @@ class HfClassifier(Classifier, HfTask):
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs = {"input_ids": batch["tokens"], "attention_mask": batch["mask"].long()}
         inputs |= {"token_type_ids": batch["types"]} if "types" in batch else {}
-        parts = [inputs]
-        if self._reads_padding:
-            lengths = enumerate(batch["mask"].sum(1).tolist())
-            parts = [{name: rows[[row], :length] for name, rows in inputs.items()} for row, length in lengths]
-        return torch.cat([self.run(model, **part).logits for part in parts])
+        if not self._reads_padding:
+            return cast(Tensor, self.run(model, **inputs).logits)
+        parts = []
+        for row, length in enumerate(batch["mask"].sum(1).tolist()):
+            with dropout.alone(row):
+                parts.append(self.run(model, **{name: rows[[row], :length] for name, rows in inputs.items()}).logits)
+        return torch.cat(parts)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.objective.loss(self.logits(model, batch), batch["labels"])

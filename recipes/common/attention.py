@@ -7,14 +7,21 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gacc.launcher.model.dropout import attention_mask
 from gacc.launcher.task import Batch
+from gacc.ops import fused
 from gacc.ops.direct import compute_dtype
+from gacc.ops.dropout import Mask
+
+Drop = Mask | float
+"""The keyed mask of the attention weights, or the rate at which torch's attention is to drop them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +59,24 @@ class Visibility:
         return cls(packing, window, band)
 
 
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drop: Drop, causal: bool, scale: float | None = None
+) -> Tensor:
+    """`F.scaled_dot_product_attention`, which also takes a keyed mask."""
+    if isinstance(drop, Mask):
+        return fused.dropout_attention(query, key, value, mask, drop, causal, scale)
+    grouped = query.size(1) != key.size(1)
+    return F.scaled_dot_product_attention(query, key, value, mask, drop, causal, scale=scale, enable_gqa=grouped)
+
+
+def _drop(query: Tensor, keys: int, rate: float) -> Drop:
+    return attention_mask((query.size(0), query.size(2), query.size(1), keys), rate) or rate
+
+
+def _part(drop: Drop, queries: slice, keys: slice) -> Drop:
+    return drop.part(queries, keys) if isinstance(drop, Mask) else drop
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, visible: Visibility, dropout: float, scale: float | None = None
 ) -> Tensor:
@@ -60,7 +85,7 @@ def attend(
         # Compiled, it would start anew for each set of lengths. As a decorator, `disable` would slow every import.
         packed: Any = torch.compiler.disable(_packed) if torch.compiler.is_compiling() else _packed
         return cast(Tensor, packed(query, key, value, visible, dropout, scale))
-    return _rows(query, key, value, visible.band, dropout, scale)
+    return _rows(query, key, value, visible.band, _drop(query, key.size(1), dropout), scale)
 
 
 def _packed(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, dropout: float, scale: float | None) -> Any:
@@ -72,8 +97,10 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, drop
         longest, window = max(lengths), (-1 if visible.window is None else visible.window - 1, 0)
         flat = [x.squeeze(0) for x in (query, key, value)]  # Indexing would copy in backward.
         return _varlen_kernel()(*flat, bounds, bounds, longest, longest, scale=scale, window_size=window).unsqueeze(0)
-    parts = zip(*(x.split(list(lengths), 1) for x in (query, key, value)), strict=True)
-    return torch.cat([_rows(q, k, v, visible.band, dropout, scale) for q, k, v in parts], 1)
+    whole, spans = _drop(query, max(lengths), dropout), pairwise(accumulate(lengths, initial=0))
+    drops = (_part(whole, slice(start, end), slice(end - start)) for start, end in spans)
+    parts = zip(*(x.split(list(lengths), 1) for x in (query, key, value)), drops, strict=True)
+    return torch.cat([_rows(q, k, v, visible.band, drop, scale) for q, k, v, drop in parts], 1)
 
 
 @functools.cache
@@ -89,30 +116,26 @@ def _has_varlen_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return query.is_cuda and query.size(-1) % 8 == 0 and _has_grouped_kernel(query, key, value, None, 0.0)
 
 
-def _rows(
-    query: Tensor, key: Tensor, value: Tensor, band: Tensor | None, dropout: float, scale: float | None
-) -> Tensor:
+def _rows(query: Tensor, key: Tensor, value: Tensor, band: Tensor | None, drop: Drop, scale: float | None) -> Tensor:
     """Under a window it goes a window of queries at a time, so its cost is linear in the length."""
     if band is None or (window := len(band)) >= query.size(1):
-        return _grouped(query, key, value, None, dropout, scale)
+        return _grouped(query, key, value, None, drop, scale)
     queries, keys, values = (x.split(window, 1) for x in (query, key, value))
-    runs = [_grouped(queries[0], keys[0], values[0], None, dropout, scale)]
+    runs = [_grouped(queries[0], keys[0], values[0], None, _part(drop, slice(window), slice(window)), scale)]
     for index, run in enumerate(queries[1:]):
         span, mask = slice(index * window, (index + 2) * window), band[: run.size(1), : window + run.size(1)]
-        runs.append(_grouped(run, key[:, span], value[:, span], mask, dropout, scale))
+        own = _part(drop, slice(span.start + window, span.stop), span)
+        runs.append(_grouped(run, key[:, span], value[:, span], mask, own, scale))
     return torch.cat(runs, 1)
 
 
-def _grouped(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float | None
-) -> Tensor:
+def _grouped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drop: Drop, scale: float | None) -> Tensor:
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    rest = key, value, mask, dropout, mask is None
-    if query.size(1) == key.size(1) or _has_grouped_kernel(query, key, value, mask, dropout):
-        grouped = query.size(1) != key.size(1)
-        return F.scaled_dot_product_attention(query, *rest, scale=scale, enable_gqa=grouped).transpose(1, 2)
+    rest = key, value, mask, drop, mask is None, scale
+    if query.size(1) == key.size(1) or isinstance(drop, Mask) or _has_grouped_kernel(query, key, value, mask, drop):
+        return attention(query, *rest).transpose(1, 2)
     members = query.unflatten(1, (key.size(1), -1)).unbind(2)
-    outs = [F.scaled_dot_product_attention(member, *rest, scale=scale) for member in members]
+    outs = [attention(member, *rest) for member in members]
     return torch.stack([out.transpose(1, 2) for out in outs], 3).flatten(2, 3)
 
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from torch.nn import functional as F
 
+from gacc.launcher.model import dropout
 from gacc.launcher.model.first_weights import Start
 from gacc.ops import fused
-from gacc.recipes.common.attention import Packing, Visibility, attend
+from gacc.recipes.common.attention import Packing, Visibility, attend, attention
 from gacc.recipes.common.shape import Shape
 
 INIT_STD = 0.02
@@ -27,11 +28,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 """The activation functions, by their names in a Hugging Face `config.json`."""
 
 
-def dropout_add_norm(
-    branch: Tensor, residual: Tensor, dropout: nn.Dropout, norm: nn.LayerNorm
-) -> tuple[Tensor, Tensor]:
-    """The sum `residual + dropout(branch)`, and its norm."""
-    return fused.add_norm(dropout(branch), residual, norm)
+def dropout_add_norm(branch: Tensor, residual: Tensor, drop: nn.Dropout, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+    """The sum `residual + drop(branch)`, and its norm."""
+    mask = dropout.mask(branch, drop)
+    return fused.add_norm(drop(branch) if mask is None else branch, residual, norm, mask)
 
 
 def vocabulary_loss(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:
@@ -55,6 +55,7 @@ def pick(hidden: Tensor, positions: Tensor | None) -> Tensor:
     if positions is None:
         return hidden
     if positions.dim() == 1:
+        dropout.pick(hidden.shape[:2], positions)
         return hidden.flatten(0, 1).index_select(0, positions)
     return hidden.gather(1, positions.unsqueeze(-1).expand(-1, -1, hidden.size(-1)))
 
@@ -90,13 +91,14 @@ class SelfAttention(nn.Module):
         """
         query, key, value = self.qkv(hidden).chunk(3, dim=-1)
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in (pick(query, positions), key, value))
-        dropout = self.dropout if self.training else 0.0
+        rate = self.dropout if self.training else 0.0
         if packing is not None:
-            mixed = attend(query, key, value, Visibility(packing), dropout)
+            mixed = attend(query, key, value, Visibility(packing), rate)
         else:
             query, key, value = (part.transpose(1, 2) for part in (query, key, value))
             visible = None if mask is None else mask[:, None, None, :]
-            mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout, self.causal).transpose(1, 2)
+            keyed = dropout.attention_mask((*query.shape[:3], key.size(2)), rate)
+            mixed = attention(query, key, value, visible, keyed or rate, self.causal).transpose(1, 2)
         out: Tensor = self.out(mixed.flatten(2))
         return out
 

@@ -130,6 +130,13 @@ class TextTask(ABC):
     def tokens(self, batch: Batch) -> int:
         return int(batch["mask"].sum()) if "mask" in batch else batch["tokens"].numel()
 
+    def packed_lengths(self, batch: Batch) -> Sequence[int] | None:
+        """Each sample's tokens, if the batch is one packed row. A sample may hold several documents."""
+        length = self.data.seq_len
+        return (
+            [length] * (batch["tokens"].numel() // length) if self.data.mask_documents and "lengths" in batch else None
+        )
+
     def workload(self) -> tuple[int, float]:
         """The length of the sequence that the mean token is in, and the share of tokens that reach the head."""
         return self.data.seq_len, 1.0

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.model import dropout
 from gacc.recipes.common import layers
 from gacc.recipes.common.attention import Packing
 from gacc.recipes.common.shape import Shape
@@ -21,8 +22,7 @@ class Embeddings(nn.Module):
 
     def forward(self, tokens: Tensor, packing: Packing | None = None) -> Tensor:
         positions = torch.arange(tokens.size(1), device=tokens.device) if packing is None else packing.positions
-        out: Tensor = self.dropout(self.tokens(tokens) + self.positions(positions))
-        return out
+        return dropout.apply(self.tokens(tokens) + self.positions(positions), self.dropout)
 
 
 class Block(nn.Module):
@@ -37,8 +37,7 @@ class Block(nn.Module):
     def forward(self, hidden: Tensor, packing: Packing | None = None) -> Tensor:
         attended = self.attention(self.attention_norm(hidden), packing=packing)
         hidden, normed = layers.dropout_add_norm(attended, hidden, self.dropout, self.feed_forward_norm)
-        out: Tensor = hidden + self.dropout(self.feed_forward(normed))
-        return out
+        return dropout.apply(self.feed_forward(normed), self.dropout, hidden)
 
 
 class WordHead(Head):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -65,6 +65,9 @@ class Sft(TextTask):
         batch = batches.ragged(rows, [np.flatnonzero(chat.trained) - 1 for chat in samples], pack=not self.pads)
         labels = np.concatenate([chat.ids[chat.trained] for chat in samples])
         return batch | {"labels": torch.from_numpy(labels.astype(np.int64))}
+
+    def packed_lengths(self, batch: Batch) -> Sequence[int] | None:
+        return cast(Sequence[int] | None, batch.get("lengths"))
 
     def workload(self) -> tuple[int, float]:
         return self.corpus.workload() or super().workload()

@@ -1,8 +1,9 @@
 """The guards around a run's first update and first evaluation. The shipped tasks need only that on LoRA."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from gacc.launcher.data.fetching import fetch
 from gacc.launcher.data.loader import BatchLoader, MicroBatch
 from gacc.launcher.distributed.world import World
 from gacc.launcher.model import lora
+from gacc.launcher.model.patching import patched
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies.runner import Runner
-from gacc.launcher.task import Task, is_shipped, takes
+from gacc.launcher.task import Task, has_batch_loss, is_shipped, takes
 from gacc.launcher.training.guards.averaging import is_mean
 from gacc.launcher.training.guards.randomness import COUPLED, unseeded
 
@@ -66,6 +68,20 @@ def after_first_update(model: nn.Module, world: World) -> None:
         )
 
 
+def _looks_like_a_mean(method: str, harm: str = "") -> str:
+    return (
+        f"The task's `{method}` looks like a mean, and gacc divides it by `count` again. Its value and gradients "
+        f'are then too small{harm}. Return the sum, as with reduction="sum".'
+    )
+
+
+def _watched_batch_loss(batch_loss: Callable[..., Tensor], findings: list[str], columns: dict[str, Tensor]) -> Tensor:
+    rows, loss = {len(column) for column in columns.values()}, batch_loss(columns)
+    if is_mean(loss, rows - {1, 2}):  # Half the sum of two directions is no mean of two rows.
+        findings.append(_looks_like_a_mean("batch_loss"))
+    return loss
+
+
 @contextlib.contextmanager
 def watching_the_loss(root: Root, world: World) -> Iterator[None]:
     """Warns if the first loss of several terms, in the attempt that it encloses, is a mean."""
@@ -73,6 +89,11 @@ def watching_the_loss(root: Root, world: World) -> Iterator[None]:
         yield
         return
     findings: list[str] = []
+    if has_batch_loss(root.task):
+        with patched(root, "batch_loss", functools.partial(_watched_batch_loss, root.batch_loss, findings)):
+            yield
+        _warn(world, findings)
+        return
 
     def look(_: object, inputs: tuple[Any, ...], loss: Any) -> None:
         batch = inputs[0 if root.stage is None else 1]
@@ -81,10 +102,7 @@ def watching_the_loss(root: Root, world: World) -> Iterator[None]:
         hook.remove()
         rows = {len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()}
         if is_mean(loss, {terms, *rows} - {1}):
-            findings.append(
-                "The task's `loss` looks like a mean, and gacc divides it by `count` again. Its value and gradients "
-                f'are then too small, {COUPLED}. Return the sum, as with reduction="sum".'
-            )
+            findings.append(_looks_like_a_mean("loss", f", {COUPLED}"))
 
     hook = (root if root.stage is None else root.stage).register_forward_hook(look)
     with hook:

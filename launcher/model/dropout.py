@@ -1,0 +1,238 @@
+"""Dropout keyed by the sample: which mask each dropout of a forward gets.
+
+A mask's rows are keyed by their sample's seed and their place within it, and its columns by the site. So neither the
+micro-batch, the padding, the rank nor a second run of a block changes an element's fate.
+
+A site is the last anchor that the forward entered, how often it had entered that before, and the number of masks drawn
+since. Anchors are the blocks and the modules outside them, so a pipeline stage finds the sites of the whole model, and
+compiled blocks share one graph.
+"""
+
+import contextlib
+import copy
+import functools
+import hashlib
+import itertools
+import re
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gacc.launcher.model import recomputing
+from gacc.ops import fused
+from gacc.ops.dropout import Mask, keys
+
+RATE = re.compile(r"dropout|pdrop")
+"""The usual names of a dropout rate."""
+_PASSED_OVER = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule
+"""Modules that are no anchors: a fused layer may take the place of their call, or they take no hooks."""
+_CALL = 1 << 24
+"""What each further call of an anchor adds to its sites."""
+
+
+def has_rates(model: nn.Module) -> bool:
+    """Whether a module, or its config, shows a dropout rate above 0."""
+    owners = [owner for module in model.modules() for owner in (module, vars(module).get("config"))]
+    return any(
+        type(value) is float and value > 0 and (RATE.search(name) or isinstance(owner, nn.modules.dropout._DropoutNd))
+        for owner in owners
+        for name, value in getattr(owner, "__dict__", {}).items()
+    )
+
+
+class Sites:
+    """The dropout sites of one model. Make it before a pipeline drops any module."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        device: torch.device,
+        fused_attention: bool,
+        watch: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """With `fused_attention`, attention keeps its own masks. `watch` keys a model that calls torch's dropout."""
+        self.device, self.fused_attention, self.watch = device, fused_attention, watch
+        self.unkeyed: dict[str, None] = {}
+        """The names of the sites that have been left to torch, in the order in which they ran."""
+        self.observe: Callable[[Sequence[int], int], object] = lambda shape, samples: None
+        """Is told the shape of each tensor that the model passes to torch's dropout, and the number of samples."""
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self.columns = functools.lru_cache(4096)(lambda site, width: keys(torch.full((), site, device=device), width))
+        self.tensor = functools.lru_cache(4096)(lambda site: torch.full((), site, device=device))
+        inside, blocks_ = {part for block in blocks for part in block.modules()}, set(blocks)
+        for name, module in model.named_modules():
+            is_outside = module is not model and module not in inside and blocks_.isdisjoint(module.modules())
+            if (is_outside or module in blocks_) and not isinstance(module, _PASSED_OVER):
+                anchor = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
+                module.register_forward_pre_hook(functools.partial(_enter, anchor))
+
+    def forward(self, seeds: Sequence[int], lengths: Sequence[int] | None) -> AbstractContextManager[None]:
+        """Keys the dropout of one forward. With `lengths`, the samples lie one after another in the only row."""
+        tokens = None
+        if lengths is not None and len(lengths) == len(seeds):
+            places = np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+            tokens = self._upload(np.stack([np.repeat(seeds, lengths), places]))
+        return _running(Forward(self, self._upload(seeds), tokens, self.tensor(0)))
+
+    def _upload(self, values: Any) -> Tensor:
+        return torch.tensor(np.asarray(values, np.int64)).to(self.device, non_blocking=True)
+
+    def name(self, module: nn.Module | None = None) -> str:
+        """The name of `module`, or else of the innermost module that is running."""
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        found = next((self._names[id(x)] for x in itertools.chain([module], callers) if id(x) in self._names), None)
+        return "the task's own code" if found is None else found or "the model's own forward"
+
+
+@dataclass
+class Forward:
+    """Where one forward is among its sites, and which samples its rows are."""
+
+    sites: Sites
+    seeds: Tensor
+    tokens: Tensor | None
+    """In a packed row, each token's seed and its place in its sample, [2, tokens]."""
+    anchor_tensor: Tensor
+    """`anchor`, as an input of compiled code."""
+    anchor: int = 0
+    drawn: int = 0
+    calls: dict[int, int] = field(default_factory=dict)
+    picked: tuple[tuple[int, ...], Tensor] | None = None
+    """The shape of the tokens, and the places among all of them that the model goes on with."""
+    known_rows: dict[object, Tensor | None] = field(default_factory=dict)
+
+    def mask(self, shape: Sequence[int], rate: float, of_attention: bool = False) -> Mask | None:
+        """The next site's mask for a tensor of that shape. None if its rows cannot be matched to the samples."""
+        leading, width = tuple(shape[:-1]), shape[-1]
+        if torch.compiler.is_compiling():
+            rows = self._rows(leading, of_attention)
+            columns = keys(self.anchor_tensor + self.drawn, width)
+        elif not recomputing.follow(repeatable) or torch._C._are_functorch_transforms_active():
+            return None
+        else:
+            if (leading, of_attention) not in self.known_rows:
+                self.known_rows[leading, of_attention] = self._rows(leading, of_attention)
+            rows = self.known_rows[leading, of_attention]
+            columns = self.sites.columns(self.anchor + self.drawn, 1 << (width - 1).bit_length())[:width]
+        if rows is None:
+            return None
+        self.drawn += 1
+        return Mask(rows, columns, rate)
+
+    def _rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
+        if self.picked is not None and shape in ((len(self.picked[1]),), (1, len(self.picked[1]))):
+            whole = self._matched(self.picked[0], False)
+            return None if whole is None else whole.flatten()[self.picked[1]].view(shape)
+        return self._matched(shape, of_attention)
+
+    def _matched(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
+        if self.tokens is not None:
+            seeds, places = self.tokens[:1], self.tokens[1:]
+            if of_attention and len(shape) == 3 and (shape[0], shape[2]) == seeds.shape:
+                return keys(seeds[None], torch.arange(shape[1], device=seeds.device)[:, None], places)
+            if not of_attention and shape[:2] == seeds.shape:
+                return keys(seeds, places, *shape[2:])
+        return keys(self.seeds, *shape[1:]) if shape[:1] == self.seeds.shape else None
+
+    def leave_to_torch(self, module: nn.Module | None = None) -> None:
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self.leave_to_torch)(module)
+        else:
+            self.sites.unkeyed[self.sites.name(module)] = None
+
+
+current: Forward | None = None
+"""The forward that is running, if its dropout is keyed."""
+
+
+@contextlib.contextmanager
+def _running(forward: Forward) -> Iterator[None]:
+    global current
+    before, current = current, forward
+    try:
+        with forward.sites.watch():
+            yield
+    finally:
+        current = before
+
+
+def _enter(anchor: int, *_: object) -> None:
+    if (forward := current) is None:
+        return
+    is_compiling = torch.compiler.is_compiling()
+    if not is_compiling:
+        recomputing.follow(repeatable)
+    calls = forward.calls.get(anchor, 0)
+    forward.calls[anchor], forward.anchor, forward.drawn = calls + 1, anchor + calls * _CALL, 0
+    if is_compiling:
+        forward.anchor_tensor = torch.full((), forward.anchor, device=forward.seeds.device)
+    else:
+        forward.anchor_tensor = forward.sites.tensor(forward.anchor)
+
+
+def _copy(forward: Forward) -> Forward:
+    other = copy.copy(forward)
+    other.calls = dict(forward.calls)
+    return other
+
+
+def repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes each later call of `function`, such as one in backward, draw the masks that a call now would."""
+    if current is None:
+        return function
+    start = _copy(current)
+
+    def repeat(*args: Any, **kwargs: Any) -> Any:
+        with _running(_copy(start)):
+            return function(*args, **kwargs)
+
+    return repeat
+
+
+# What gacc's own layers call. Outside a run, they leave dropout to torch.
+
+
+def mask(x: Tensor, layer: nn.Module) -> Mask | None:
+    """The mask that `layer` is to put on `x`. None if the caller should call the layer itself."""
+    if current is None or type(layer) is not nn.Dropout or not (layer.training and 0 < layer.p < 1 and x.numel()):
+        return None
+    if (found := current.mask(x.shape, layer.p)) is None:
+        current.leave_to_torch(layer)
+    return found
+
+
+def apply(x: Tensor, layer: nn.Module, residual: Tensor | None = None) -> Tensor:
+    """`layer(x)`, plus `residual` if there is one."""
+    if (found := mask(x, layer)) is not None:
+        return fused.dropout(x, found, residual)
+    dropped: Tensor = layer(x)
+    return dropped if residual is None else residual + dropped
+
+
+def attention_mask(shape: Sequence[int], rate: float) -> Mask | None:
+    """The mask of attention weights [batch, heads, queries, keys]. None if torch's attention is to draw its own."""
+    if current is None or current.sites.fused_attention or not 0 < rate < 1 or 0 in shape:
+        return None
+    if (found := current.mask(shape, rate, of_attention=True)) is None:
+        current.leave_to_torch()
+    return found
+
+
+def pick(tokens: Sequence[int], positions: Tensor) -> None:
+    """Says that the model goes on with the tokens at `positions`, which count through all those of that shape."""
+    if current is not None:
+        current.picked, current.known_rows = (tuple(tokens), positions), {}
+
+
+def alone(row: int) -> AbstractContextManager[None]:
+    """Makes a call of the model on one row of the batch draw the masks of a batch with only that sample."""
+    if current is None:
+        return contextlib.nullcontext()
+    return _running(Forward(current.sites, current.seeds[row : row + 1], None, current.sites.tensor(0)))

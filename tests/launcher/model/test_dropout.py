@@ -1,0 +1,190 @@
+"""Dropout in a user's own model, which calls torch's functions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gacc.launcher.build.dropout import make_sites
+from gacc.launcher.model import blocks
+from gacc.launcher.model.root import keyed
+from tests.ranks import train_each
+from tests.reference import assert_same_run
+from tests.toys import WIDTH, Awkward
+
+SGD = {"optimizer": "sgd", "optimizer.lr": 0.1, "clip.max_norm": None, "deterministic": True, "task.dropout": 0.3}
+ONE_BY_ONE = {"accumulation.micro_batch": 1}
+
+
+def task(name, **keys):
+    return SGD | {"task._target_": f"{__name__}.{name}"} | {f"task.{key}": value for key, value in keys.items()}
+
+
+class Everything(nn.Module):
+    """Each way to call for dropout that is keyed."""
+
+    def __init__(self, rate):
+        super().__init__()
+        self.rate, self.channels, self.in_place = rate, nn.Dropout1d(rate), nn.Dropout(rate, inplace=True)
+        self.layer = nn.TransformerEncoderLayer(WIDTH, 1, 9, rate, batch_first=True)
+        self.with_weights = nn.MultiheadAttention(WIDTH, WIDTH, rate)
+
+    def forward(self, x):
+        x = self.layer(self.in_place(F.dropout(x, self.rate, self.training) * 2))
+        x = x + self.with_weights(*[x.transpose(0, 1)] * 3)[0].transpose(0, 1)
+        x = x + F.scaled_dot_product_attention(x, x, x, dropout_p=self.rate * self.training, is_causal=True)
+        gate = torch.dropout(x.mean((1, 2)), self.rate, self.training)
+        return self.channels(x) + gate[:, None, None]
+
+
+class Varied(Awkward):
+    def model(self):
+        model = super().model()
+        model.blocks[1] = Everything(self.dropout)
+        return model
+
+
+class OwnCheckpoints(Varied):
+    """Checkpoints a block, a plain function that draws a mask, and one inside the other."""
+
+    def __init__(self, reentrant, **keys):
+        super().__init__(**keys)
+        self.again = lambda run, x: run(x) if reentrant is None else checkpoint(run, x, use_reentrant=reentrant)
+
+    def logits(self, model, batch):
+        def inner(x):
+            return model.blocks[2](F.dropout(x, 0.2).tanh())
+
+        x = self.again(model.blocks[0], model.embed(batch["ids"]))
+        return model.logits(self.again(lambda x: model.blocks[1](self.again(inner, x)), x))
+
+
+class Unmatched(Awkward):
+    """The first block sees its rows in another shape."""
+
+    def __init__(self, how, **keys):
+        super().__init__(**keys)
+        self.how = how
+
+    def logits(self, model, batch):
+        x, block = model.embed(batch["ids"]), model.blocks[0]
+        x = block(x.flatten(0, 1)).view_as(x) if self.how == "flat" else block(x.transpose(0, 1)).transpose(0, 1)
+        return model.logits(model.blocks[1](x))
+
+
+class LeftToTorch(Awkward):
+    keyed_dropout = False
+
+
+def test_a_users_dropout_gives_one_curve_on_any_layout():
+    keys = task("Varied", held_out=4)
+    alone, without, epochs, *same = train_each(
+        1,
+        [
+            keys,
+            keys | {"task.dropout": 0.0},
+            keys | {"task.size": 7, "optimizer.lr": 0.0},
+            keys | ONE_BY_ONE,
+            keys | {"accumulation.steps": 2, "activation_checkpointing": True},
+            keys | {"ops.fused": False},
+            keys | {"ops.backend": "triton"},
+        ],
+    )
+    layouts = [{"sharding.stage": stage, "accumulation.steps": 2} for stage in range(4)]
+    layouts += [{"pipeline.stages": 3} | ONE_BY_ONE, {"sharding.stage": 3, "activation_checkpointing": True}]
+    for run in [*same, *train_each(3, [keys | layout for layout in layouts])]:
+        assert_same_run(run, alone, 1e-5)
+        assert not [warning for warning in run.warnings if "dropout" in warning]
+    assert alone.column("loss")[0] != pytest.approx(without.column("loss")[0], rel=1e-3)
+    assert len(set(epochs.column("loss"))) == 4  # The same weights and samples, in four epochs.
+    assert alone.summary["dropout"] == "masks keyed by the sample"
+    assert "dropout" not in without.summary
+
+
+def test_a_models_own_checkpoints_draw_the_same_masks_again():
+    runs = [task("OwnCheckpoints", reentrant=kind) | ONE_BY_ONE for kind in (False, True)]
+    runs += [keys | {"activation_checkpointing": True} for keys in runs]
+    plain, *others = train_each(1, [task("OwnCheckpoints", reentrant=None), *runs])
+    for run in others:
+        assert_same_run(run, plain, 1e-5)
+        assert run.warnings == []
+
+
+def test_rows_that_are_not_the_samples_are_left_to_torch_and_named_once():
+    cases = [task("Unmatched", how="flat"), task("Unmatched", how="transposed")]
+    cases += [cases[1] | {"batch.size": 10}]  # Five samples a rank, of five tokens each.
+    cases += [cases[0] | {"batch.size": 1, "sharding.stage": 0}, SGD | {"task._target_": "tests.toys.NestedBackward"}]
+    cases[-1] |= {"bucket.overlap": False}
+    for run, site in zip(train_each(2, cases), ["blocks.0.drop"] * 4 + ["blocks.1.drop"], strict=True):
+        (warning,) = [each for each in run.warnings if "dropout" in each]
+        assert warning.startswith(f"The dropout in {site} cannot be keyed by the sample")
+
+
+def test_a_batch_as_long_as_its_rows_is_keyed_with_no_warning():
+    keys = SGD | {"batch.size": 5}
+    square, one_by_one = train_each(1, [keys, keys | ONE_BY_ONE])
+    assert_same_run(square, one_by_one, 1e-5)
+    assert square.warnings == []
+
+
+def test_a_task_may_leave_its_dropout_to_torch():
+    whole, one_by_one = train_each(1, [task("LeftToTorch"), task("LeftToTorch") | ONE_BY_ONE])
+    assert whole.column("loss")[0] != pytest.approx(one_by_one.column("loss")[0], rel=1e-3)
+    assert "keyed_dropout = False" in whole.summary["dropout"]
+
+
+def run_keyed(model, *inputs, seeds=(1, 2, 3), lengths=None):
+    class Task:
+        def packed_lengths(self, batch):
+            return lengths
+
+    sites = make_sites(Task(), model, blocks.listed(model), torch.device("cpu"), fused_attention=False)
+    with keyed(sites, Task(), {}, seeds):
+        return model(*inputs), list(sites.unkeyed)
+
+
+def test_a_mask_follows_its_sample_through_order_padding_and_packing():
+    def dropped(*shape, **how):
+        return run_keyed(nn.Sequential(nn.Dropout()), torch.ones(shape), **how)[0]
+
+    whole = dropped(3, 6, 50)
+    assert torch.equal(dropped(2, 4, 50, seeds=(3, 1)), whole[[2, 0], :4])
+    assert torch.equal(dropped(1, 9, 50, lengths=[2, 6, 1])[0], torch.cat([whole[0, :2], whole[1], whole[2, :1]]))
+    assert whole.unique().tolist() == [0, 2]
+
+
+def test_each_site_and_each_call_of_one_has_a_mask_of_its_own():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.outside, self.blocks = (
+                nn.Dropout(),
+                nn.ModuleList(nn.Sequential(nn.PReLU(), nn.Dropout()) for _ in "ab"),
+            )
+
+        def forward(self, x):
+            return [site(x) for _ in range(2) for site in (self.outside, F.dropout, *self.blocks)]
+
+    masks = torch.stack(run_keyed(Twice(), torch.ones(3, 2000))[0]).flatten(1)
+    assert (torch.corrcoef(masks) - torch.eye(8)).abs().max() < 0.06
+
+
+@pytest.mark.parametrize("layer", [nn.AlphaDropout(), nn.GRU(4, 4, 2, dropout=0.5, batch_first=True)], ids=str)
+def test_other_kinds_of_dropout_are_named(layer):
+    assert run_keyed(nn.Sequential(nn.Identity(), layer), torch.ones(3, 5, 4))[1] == ["1"]
+
+
+def test_torch_is_as_it_was_outside_the_forward():
+    model, x = nn.Sequential(nn.Dropout()), torch.ones(3, 50)
+    run_keyed(model, x)
+    torch.manual_seed(0)
+    after = model(x)
+    torch.manual_seed(0)
+    assert torch.equal(after, torch.native_dropout(x, 0.5, True)[0])
+
+
+@pytest.mark.slow
+def test_compiled_blocks_draw_the_same_masks():
+    plain, compiled = train_each(1, [SGD, SGD | {"compile": True, "activation_checkpointing": True}])
+    assert_same_run(compiled, plain, 1e-5)
