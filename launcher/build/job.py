@@ -40,6 +40,7 @@ from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.parameters import DTYPES, choose_precision, warn_of_idle
 from gacc.launcher.model.root import Root
 from gacc.launcher.model.weights import ModelWeights
+from gacc.launcher.strategies import batch_loss
 from gacc.launcher.strategies.clipping import Clip
 from gacc.launcher.strategies.runner import Runner
 from gacc.launcher.strategies.schedule import checked_rate
@@ -172,7 +173,7 @@ def build_job(
             **lines,
             "ranks": f"{world.size} on {world.device.type}, {precision}",
             "batch": sizes.describe_deal(batching, config.accumulation) if train.by_length else str(batching),
-            **sizes.describe_batch_loss(task, batching),
+            **batch_loss.describe(task, size, batching.micro_batches),
             **dropout_lines,
             "updates": f"{steps:,}" + (f" ({steps * size / length:.3g} epochs)" if length else ""),
             **engine.summary,

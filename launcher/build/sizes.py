@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config import schema
 from gacc.launcher.strategies.accumulation import Accumulation, checked_split
-from gacc.launcher.task import has_batch_loss
 
 if TYPE_CHECKING:
     from gacc.launcher.distributed.mesh import Axis
@@ -70,10 +69,3 @@ def asked_ranks(launch: schema.Launch, slurm: schema.Slurm, gpus: int) -> int | 
         return slurm.nodes * launch.nproc
     on_node = slurm.gpus or gpus
     return slurm.nodes * max(on_node, 1) if on_node or slurm.nodes > 1 else None
-
-
-def describe_batch_loss(task: object, batching: Batching) -> dict[str, str]:
-    if not has_batch_loss(task):
-        return {}
-    twice = "; each micro-batch but a rank's first is encoded twice" * (batching.micro_batches > 1)
-    return {"batch_loss": f"over all {batching.size:,} samples of an update{twice}"}

@@ -58,11 +58,12 @@ def _generators(device: torch.device) -> object:
 
 def choose(reference: Reference, draws: Draws, device: torch.device) -> Choice:
     """Tries the reference's forward on batches of two sizes, of which a wrong dimension can match only one."""
-    before = _generators(device)
+    before, weights = _generators(device), reference.weights()
     with blocks.undisturbed(reference.model):
         reference.forward(draws[:2])
         drops_layers = _generators(device) == before or not _zero(reference.model, _OF_LAYERS)
         once, twice = (reference.loss(draws).item() for _ in range(2))
+    reference.load(weights)  # A forward that changes them is yet to be found.
     if reference.sites is not None and reference.sites.unkeyed:
         return Choice(False, f"that in {listed(list(reference.sites.unkeyed))} cannot be keyed by the sample")
     if abs(once - twice) > 1e-6 * abs(once):

@@ -11,9 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.data.fetching import copied, fetch
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import rows
-from gacc.launcher.model.dropout import Sites
-from gacc.launcher.model.root import as_loss, keyed
+from gacc.launcher.model.dropout import Sites, keyed
+from gacc.launcher.model.rows import as_columns, require_alike, widened
 from gacc.launcher.task import Batch, Task, forward_name
 
 Tensors = dict[str, Tensor]
@@ -57,6 +56,12 @@ class Sums:
             self.bulk[name] = self.bulk.get(name, 0.0) + other.bulk[name] * factor
 
 
+def _one_number(loss: object, method: str) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InputError(f"The task's {method} must return one tensor with one element: the sum of the loss terms.")
+    return loss.float().sum()
+
+
 class Reference:
     def __init__(
         self, task: Task, model: nn.Module, samples: Sequence[Any], device: torch.device, precision: torch.dtype
@@ -94,10 +99,7 @@ class Reference:
             return getattr(self.task, forward_name(self.task))(self.model, batch)
 
     def loss(self, draws: Draws, rounded: bool = False) -> Tensor:
-        loss = self.forward(draws, rounded)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise InputError("The task's loss must return one tensor with one element: the sum of the loss terms.")
-        return loss.float().sum()
+        return _one_number(self.forward(draws, rounded), "loss")
 
     def backward(self, draws: Draws, weight: float = 1.0, scale: float = 1.0, rounded: bool = False) -> Sums:
         """The loss times `weight`, and the gradients of that times `scale`."""
@@ -146,18 +148,19 @@ class BatchReference(Reference):
         self._columns: dict[bool, dict[str, Tensor]] = {}
 
     def _encode(self, draws: Draws, rounded: bool) -> dict[str, Tensor]:
-        columns = rows.as_columns(self.forward(draws, rounded), len(draws), "encode")
-        return {name: rows.widened(column).to(self._device) for name, column in columns.items()}
+        columns = as_columns(self.forward(draws, rounded), len(draws), "encode")
+        return {name: widened(column).to(self._device) for name, column in columns.items()}
 
     def loss(self, draws: Draws, rounded: bool = False) -> Tensor:
         task: Any = self.task
         own = self._encode(draws, rounded)
         if list(draws) == self._whole or len(draws) > len(self._whole):
-            return as_loss(task.batch_loss(own), "batch_loss")
+            return _one_number(task.batch_loss(own), "batch_loss")
         if rounded not in self._columns:
             with torch.no_grad():
                 self._columns[rounded] = self._encode(self._whole, rounded)
-        rows.require_alike([whole := self._columns[rounded], own], "encode")
+        require_alike([whole := self._columns[rounded], own], "encode")
         index = torch.tensor([self._whole.index(draw) for draw in draws], device=self._device)
-        loss = as_loss(task.batch_loss({name: x.index_copy(0, index, own[name]) for name, x in whole.items()}))
+        loss = task.batch_loss({name: x.index_copy(0, index, own[name]) for name, x in whole.items()})
+        loss = _one_number(loss, "batch_loss")
         return loss - loss.detach() + loss.detach() * len(draws) / len(self._whole)

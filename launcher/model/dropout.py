@@ -25,9 +25,12 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.model import recomputing
+from gacc.launcher.task import Batch, packed_lengths
 from gacc.ops import fused
 from gacc.ops.dropout import Mask, keys
 
+Keys = AbstractContextManager[None]
+"""Encloses a forward whose dropout is keyed."""
 RATE = re.compile(r"dropout|pdrop")
 """The usual names of a dropout rate."""
 _PASSED_OVER = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule
@@ -73,7 +76,7 @@ class Sites:
                 anchor = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
                 module.register_forward_pre_hook(functools.partial(_enter, anchor))
 
-    def forward(self, seeds: Sequence[int], lengths: Sequence[int] | None) -> AbstractContextManager[None]:
+    def forward(self, seeds: Sequence[int], lengths: Sequence[int] | None) -> Keys:
         """Keys the dropout of one forward. With `lengths`, the samples lie one after another in the only row."""
         tokens = None
         if lengths is not None and len(lengths) == len(seeds):
@@ -89,6 +92,13 @@ class Sites:
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
         found = next((self._names[id(x)] for x in itertools.chain([module], callers) if id(x) in self._names), None)
         return "the task's own code" if found is None else found or "the model's own forward"
+
+
+def keyed(sites: Sites | None, task: Any, batch: Batch, seeds: Sequence[int]) -> Keys:
+    """Keys the dropout of a forward on `batch` by its samples' seeds."""
+    if sites is None or not seeds:
+        return contextlib.nullcontext()
+    return sites.forward(seeds, packed_lengths(task, batch))
 
 
 @dataclass
@@ -231,7 +241,7 @@ def pick(tokens: Sequence[int], positions: Tensor) -> None:
         current.picked, current.known_rows = (tuple(tokens), positions), {}
 
 
-def alone(row: int) -> AbstractContextManager[None]:
+def alone(row: int) -> Keys:
     """Makes a call of the model on one row of the batch draw the masks of a batch with only that sample."""
     if current is None:
         return contextlib.nullcontext()

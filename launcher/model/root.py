@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.model.dropout import Sites
-from gacc.launcher.task import Batch, Task, packed_lengths
+from gacc.launcher.model.dropout import Keys, Sites, keyed
+from gacc.launcher.task import Batch, Task
 
 Method = str | Callable[[nn.Module], Any]
 """The name of a task's or a stage's method, or a function of the model alone."""
-
-Keys = contextlib.AbstractContextManager[None]
 
 _ROW_FIELDS = ("kind", "attempt", "step", "eval_loss")
 
@@ -61,22 +59,17 @@ class Root(nn.Module):
         keys = keyed(self.sites, self.task, batch, seeds)
         return super().__call__(self.place(batch), method, hidden, keys)
 
-    def forward(self, batch: Batch, method: Method, hidden: Tensor | None, keys: Keys) -> Any:
+    def forward(
+        self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None, keys: Keys | None = None
+    ) -> Any:
         task: Any = self.task
-        with self.autocast(), keys:
+        with self.autocast(), keys or contextlib.nullcontext():
             if callable(method):
                 return method(self.model)
             if self.stage is not None:
                 return (self.stage if method == "loss" else getattr(self.stage, method))(hidden, batch)
             result = getattr(task, method)(self.model, batch)
         return as_loss(result) if method == "loss" else as_metrics(result) if method == "metrics" else result
-
-
-def keyed(sites: Sites | None, task: Any, batch: Batch, seeds: Sequence[int]) -> Keys:
-    """Keys the dropout of a forward on `batch` by its samples' seeds."""
-    if sites is None or not seeds:
-        return contextlib.nullcontext()
-    return sites.forward(seeds, packed_lengths(task, batch))
 
 
 def as_loss(value: object, method: str = "loss") -> Tensor:

@@ -15,7 +15,7 @@ from gacc.launcher.build.instantiate import instantiate, make_task_read_only, si
 from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.build.loaders import deals_by_length, place_samples
 from gacc.launcher.build.optimizer import describe_rules, make_optimizer, state_bytes
-from gacc.launcher.build.sizes import Batching, batch_size, describe_batch_loss, describe_deal, mesh_axes, total_steps
+from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, total_steps
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
@@ -32,6 +32,7 @@ from gacc.launcher.plan.host import HostModel
 from gacc.launcher.plan.records import Plan, Stage
 from gacc.launcher.plan.replay import Replay
 from gacc.launcher.plan.traffic import DryMesh
+from gacc.launcher.strategies import batch_loss
 from gacc.launcher.task import has_batch_loss, has_method
 from gacc.launcher.training import statistics
 from gacc.ops.optimizers import Lamb, Optimizer
@@ -116,7 +117,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
             **lora_lines,
             "batch": describe_deal(batching, config.accumulation) if by_length else str(batching),
-            **describe_batch_loss(task, batching),
+            **batch_loss.describe(task, size, batching.micro_batches),
             **dropout_lines,
             "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}",
             **pipeline.summary,

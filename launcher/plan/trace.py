@@ -20,9 +20,10 @@ from gacc.launcher.engine.reduction import Reducer
 from gacc.launcher.engine.sharded_parameter import reads_values
 from gacc.launcher.errors import GaccError
 from gacc.launcher.model import blocks, rows
+from gacc.launcher.model.dropout import keyed
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.patching import patched
-from gacc.launcher.model.root import as_loss, keyed
+from gacc.launcher.model.root import as_loss
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import brief, fake_batch, fused_layers
 from gacc.launcher.strategies import batch_loss

@@ -23,7 +23,7 @@ from gacc.launcher.io.trace import phase
 from gacc.launcher.model import blocks, rows
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies.runner import Forward, Runner, call_root
-from gacc.launcher.task import takes
+from gacc.launcher.task import has_batch_loss, takes
 from gacc.ops.shard import upload
 
 Columns = dict[str, Tensor]
@@ -48,6 +48,12 @@ class _Joined(NamedTuple):
     """From a sample's place in the update to its row."""
     seed: int
     """The first sample's."""
+
+
+def describe(task: object, samples: int, micro_batches: int) -> dict[str, str]:
+    """The plan's line, for an update of that many samples and that many micro-batches a rank."""
+    twice = "; each micro-batch but a rank's first is encoded twice" * (micro_batches > 1)
+    return {"batch_loss": f"over all {samples:,} samples of an update{twice}"} if has_batch_loss(task) else {}
 
 
 def differentiate(root: Root, columns: Columns) -> tuple[Tensor, Columns]:

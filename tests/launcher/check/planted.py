@@ -13,12 +13,15 @@ from gacc.launcher.check.shrink import shrink
 from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.routes import Routes
 from gacc.launcher.model import parameters
+from gacc.launcher.model.root import Root
+from gacc.launcher.strategies import batch_loss
 from gacc.launcher.strategies.clipping import GlobalClip
 from gacc.launcher.strategies.runner import Sequential
 from gacc.launcher.training.statistics import StepStatistics
 from gacc.ops import muon
 from gacc.ops.optimizers import Lamb
 from gacc.ops.shard import Rule
+from tests.launcher.strategies.test_batch_loss import Pairs
 from tests.ranks import configure, on_ranks
 from tests.toys import Awkward
 
@@ -74,6 +77,17 @@ def decay_everywhere():
     return mock.patch.object(parameters, "rules", lambda tensors, _: {tensor.name: Rule() for tensor in tensors})
 
 
+def masks_by_row(call=Root.__call__):
+    def wrong(self, batch, method="loss", hidden=None, seeds=()):
+        return call(self, batch, method, hidden, range(len(seeds)))
+
+    return mock.patch.object(Root, "__call__", wrong)
+
+
+def halved_row_gradients(surrogate=batch_loss.surrogate):
+    return mock.patch.object(batch_loss, "surrogate", lambda *arguments: surrogate(*arguments) / 2)
+
+
 class ShardLamb(Lamb):
     def step(self, shard, update):
         super().step(_alone(shard), update)
@@ -123,6 +137,19 @@ class Centred(Awkward):
     def logits(self, model, batch):
         logits = model(batch["ids"])
         return logits - logits.mean(0)
+
+
+class InBatchNegatives(Pairs):
+    batch_loss = None
+
+    def loss(self, model, batch):
+        return Pairs.batch_loss(self, self.encode(model, batch))
+
+
+class CentredRows(Pairs):
+    def encode(self, model, batch):
+        outputs = super().encode(model, batch)
+        return outputs | {"query": outputs["query"] - outputs["query"].mean(0)}
 
 
 class CentredLater(Awkward):

@@ -9,6 +9,8 @@ from tests.launcher.check import planted
 
 MODULE = "tests.launcher.check.planted"
 LAMB = {"optimizer": "lamb", "schedule": "linear", "schedule.warmup_steps": 10**7, "train.steps": 10**8}
+DROPOUT, BATCH_LOSS = "tests.launcher.model.test_dropout", "tests.launcher.strategies.test_batch_loss"
+PAIRS = {"task._target_": f"{BATCH_LOSS}.Pairs"}
 MUON = {"optimizer": "muon"}
 RULES = {"optimizer.no_decay": ["up"], "optimizer.lr_multipliers": {"embed": 0.1, "blocks.0": 0}}
 
@@ -31,6 +33,12 @@ SOUND = {
     "branches": {"task._target_": "tests.toys.Branches"},
     "own optimizer": {"optimizer._target_": f"{MODULE}.SoundLamb"},
     "dropout": {"task._target_": f"{MODULE}.Dropping"},
+    "dropout, at stage 3": {"task.dropout": 0.3, "sharding.stage": 3, "activation_checkpointing": True},
+    "dropout that is not keyed": {"task._target_": f"{DROPOUT}.Unmatched", "task.how": "flat", "task.dropout": 0.3},
+    "batch_loss": PAIRS,
+    "batch_loss in a pipeline": PAIRS | {"pipeline.stages": 2},
+    "batch_loss in bf16": PAIRS | {"precision": "bf16", "sharding.stage": 3},
+    "batch_loss with local clipping": PAIRS | {"clip.after_reduce": False, "clip.max_norm": 0.5},
     "a mask": {"task._target_": f"{MODULE}.Masked"},
 }
 ENGINE = {
@@ -51,6 +59,9 @@ FAULTY = {
     "no clipping": ({"fault": planted.no_clipping, "clip.max_norm": 0.1}, "clipping multiplied the gradient by 1,"),
     "wrong decay": ({"fault": planted.decay_everywhere}, "change of the weight gain"),
     "own shard ratios": ({"optimizer._target_": f"{MODULE}.ShardLamb"}, "cut into shards"),
+    "masks by row": ({"fault": planted.masks_by_row, "task.dropout": 0.3}, "the loss is"),
+    "wrong row gradients": (PAIRS | {"fault": planted.halved_row_gradients}, r"gradient of \S+ differs"),
+    "mean batch_loss": ({"task._target_": f"{BATCH_LOSS}.Faulty", "task.fault": "a mean"}, "`batch_loss` is a mean"),
     "nothing applied": ({"task.unlabelled": list(range(23))}, "only 0 of 3 updates"),
     **{
         name: ({"task._target_": f"{MODULE}.{name}"}, words)
@@ -62,6 +73,8 @@ FAULTY = {
             "Noisy": "`loss` is still random",
             "NoisyCollate": "`collate` is random",
             "Centred": "Samples affect each other, or",
+            "InBatchNegatives": "Samples affect each other, or.*replace `loss` with `encode` and `batch_loss`",
+            "CentredRows": "Samples affect each other in `encode`",
             "CentredLater": "plain PyTorch itself gives the loss",
             "Renorming": "`loss` changes the weight embed.weight",
             "Detached": "No parameter of the model got a gradient",
@@ -81,6 +94,9 @@ def test_sound_configs_pass():
     for name in ("fp16 with overflows", "empty micro-batches", "a poisoned sample"):
         assert any(row.quantity == "skipped" for row in sound[name].differences), name
     assert "formula" in sound["own optimizer"].lines["not compared"]
+    assert sound["dropout"].lines["dropout"] == "on, keyed by the sample"
+    assert sound["dropout that is not keyed"].lines["dropout"].startswith("off, since that in blocks.0.drop cannot")
+    assert "dropout" not in sound["a mask"].lines
     assert "matches the terms of cross_entropy" in sound["a mask"].lines["loss"]
 
 
@@ -99,8 +115,8 @@ def test_one_rank_accumulates_uneven_micro_batches():
 def test_the_plain_side_imports_no_engine_code(name):
     tree = ast.parse(Path(check.__file__).with_name(f"{name}.py").read_text())
     ours = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "gacc" in node.module}
-    contract = {f"gacc.launcher.{name}" for name in ("errors", "task", "config", "data.fetching")}
-    assert ours <= {*contract, "gacc.ops.layout"}
+    contract = {f"gacc.launcher.{name}" for name in ("errors", "task", "config", "data.fetching", "model.rows")}
+    assert ours <= {*contract, "gacc.ops.layout", "gacc.launcher.model.dropout"}  # Both sides need the same masks.
 
 
 def _text_task(name, folder):

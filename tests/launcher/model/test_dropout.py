@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.build.dropout import make_sites
 from gacc.launcher.model import blocks
-from gacc.launcher.model.root import keyed
+from gacc.launcher.model.dropout import keyed
 from tests.ranks import train_each
 from tests.reference import assert_same_run
 from tests.toys import WIDTH, Awkward

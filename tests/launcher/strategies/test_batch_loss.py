@@ -257,7 +257,9 @@ class Faulty(Pairs):
 
     def batch_loss(self, outputs):
         loss = super().batch_loss(outputs)
-        return {"a parameter": loss * self.parameter, "terms": loss.expand(2), "a mean": loss / 11}[self.fault]
+        return {"a parameter": loss * self.parameter, "terms": loss.expand(2), "a mean": loss / len(outputs["id"])}[
+            self.fault
+        ]
 
 
 def test_wrong_rows_are_refused_on_every_rank_before_the_first_update():
