@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.sharded_parameter import reads_values
 from gacc.launcher.model.modes import evaluating
-from gacc.launcher.task import forward_name
+from gacc.launcher.task import forward_name, has_batch_loss
 from gacc.ops import fused
 
 log = logging.getLogger(__name__)
@@ -119,5 +119,7 @@ def observe(setup: Setup) -> Findings:
         return Findings([], whole)
     parents = {child: module for module in model.modules() for child in module.children()}
     branching = {parents.get(block) for block in blocks if not trial.calls[block]}
-    safe = [i for block, i in blocks.items() if trial.calls[block] == 1 and parents.get(block) not in branching]
+    # An encoder of pairs runs all its blocks once for each text of a sample.
+    passes = min(trial.calls.values(), default=1) if has_batch_loss(setup.root.task) else 1
+    safe = [i for block, i in blocks.items() if trial.calls[block] == passes and parents.get(block) not in branching]
     return Findings(safe, whole | trial.keep_whole)

@@ -121,6 +121,7 @@ def test_in_batch_negatives_equal_one_process_on_any_layout():
     expected = whole(keys)
     layouts = [TWO | {"sharding.stage": stage} for stage in range(4)]
     layouts += [{}, TWO | {"pipeline.stages": 3}, {"accumulation.micro_batch": 1, "activation_checkpointing": True}]
+    layouts += [TWO | {"sharding.stage": 3, "activation_checkpointing": True}]
     layouts += [TWO | {"scaler": "dynamic"}, TWO | {"scaler": "static", "scaler.scale": 128}, TWO | task("ByLength")]
     runs = train_each(3, [keys | layout for layout in layouts])
     runs += train_each(4, [keys | TWO | {"pipeline.stages": 2, "sharding.stage": stage} for stage in (1, 3)])
@@ -129,7 +130,8 @@ def test_in_batch_negatives_equal_one_process_on_any_layout():
         assert run.column("eval_loss", "eval") == pytest.approx([expected.seen], rel=1e-5)
         assert run.column("odd", "eval") == pytest.approx([6 / 13])
     assert abs(expected.weights["log_scale"] - 1.5) > 0.05
-    assert runs[0].warnings == []
+    assert runs[0].warnings == runs[3].warnings == []
+    assert "3 blocks" in runs[3].summary["sharding"]
     assert "over all 11 samples" in runs[0].summary["batch_loss"]
 
 
