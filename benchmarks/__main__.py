@@ -7,6 +7,7 @@ from pathlib import Path
 BENCHMARKS = (
     *("engine", "lamb", "muon", "torch_optim", "recipes", "sft", "scaling", "traffic", "memory", "link"),
     *("curve", "save", "pipeline", "prepare", "token_files", "kernels", "plan", "big_model", "nanogpt", "muon_loss"),
+    "dropout",
 )
 
 
@@ -19,7 +20,9 @@ def main() -> None:
     )
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the code runs")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the charts there; needs matplotlib")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="Tiny Shakespeare, for nanogpt and muon_loss")
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="Tiny Shakespeare, for nanogpt, muon_loss and dropout"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")

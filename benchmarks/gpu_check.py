@@ -21,7 +21,14 @@ ROOT = Path(__file__).parents[1]
 LAUNCHER = ("hydra", "pydantic", "rich", "safetensors", "tokenizers", "hypothesis")
 KERNEL_TESTS = [
     f"tests/ops/{name}.py"
-    for name in ("kernels/test_passes", "test_backends", "test_direct", "test_fused", "test_llama_layers")
+    for name in (
+        "kernels/test_passes",
+        "test_backends",
+        "test_direct",
+        "test_fused",
+        "test_llama_layers",
+        "test_dropout",
+    )
 ]
 TRAINING_TESTS = [
     f"tests/launcher/{name}.py"
@@ -29,10 +36,10 @@ TRAINING_TESTS = [
         "commands/test_on_gpu",
         *("training/test_parity", "training/test_precision", "training/test_cuda", "training/test_muon"),
         *("training/test_torch_optimizer", "training/test_callbacks"),
-        *("strategies/test_scaler", "checkpoint/test_resume"),
+        *("strategies/test_scaler", "checkpoint/test_resume", "model/test_dropout", "strategies/test_batch_loss"),
         *("engine/test_stages", "engine/test_all_gather", "pipeline/test_pipeline", "checkpoint/test_staging"),
     )
-] + ["tests/recipes/common/test_attention.py", "tests/recipes/sft/test_precision.py"]
+] + ["tests/recipes/common/test_attention.py", "tests/recipes/sft/test_precision.py", "tests/recipes/test_dropout.py"]
 
 
 def tests(files: list[str], workers: int, only: str) -> dict[str, Any]:

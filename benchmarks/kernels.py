@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from gacc.ops import backends
-from gacc.ops.kernels import cross_entropy, rms_norm, rotary, swiglu
+from gacc.ops.dropout import Mask, keys
+from gacc.ops.kernels import cross_entropy, dropout, rms_norm, rotary, swiglu
 from gacc.ops.kernels.add_norm import AddNorm
 from gacc.ops.layout import round_up
 from gacc.ops.optimizers import Lamb
@@ -86,6 +87,7 @@ def layer_passes(device: torch.device, rows: int, width: int, vocabulary: int) -
     low, aten = (weight.bfloat16(), bias.bfloat16()), torch.ops.aten
     _, mean, scale = aten.native_layer_norm(branch, [width], *low, 1e-5)
 
+    mask = Mask(*(keys(torch.tensor(length, device=device), length) for length in (rows, width)), 0.1)
     logits = randn(max(rows // 16, 1), round_up(vocabulary))[:, :vocabulary]
     labels, one = torch.randint(vocabulary, (len(logits),), device=device), torch.ones((), device=device)
     log_sums, _ = cross_entropy.score(logits, labels)
@@ -93,10 +95,12 @@ def layer_passes(device: torch.device, rows: int, width: int, vocabulary: int) -
     loss = F.cross_entropy(leaf.float(), labels, reduction="sum")
     return _timed(device, [
         ("add and norm, forward", 8 * branch.numel(),
-         lambda: AddNorm.forward(ctx, branch, residual, weight, bias, 1e-5),
+         lambda: AddNorm.forward(ctx, branch, residual, weight, bias, 1e-5, None),
          lambda: F.layer_norm(branch + residual, [width], *low)),
         ("add and norm, backward", 6 * branch.numel(), lambda: AddNorm.backward(ctx, None, slope),
          lambda: aten.native_layer_norm_backward(slope, branch, [width], mean, scale, *low, [True] * 3)),
+        ("dropout, either direction", 4 * branch.numel(), lambda: dropout.run(branch, mask, None),
+         lambda: F.dropout(branch, 0.1)),
         ("cross-entropy, forward", 2 * logits.numel(), lambda: cross_entropy.score(logits, labels),
          lambda: F.cross_entropy(leaf.detach().float(), labels, reduction="sum")),
         ("cross-entropy, backward", 4 * logits.numel(),

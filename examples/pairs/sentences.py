@@ -57,10 +57,8 @@ class Sentences:
     def outline(self, samples: int) -> tuple[Encoder, Batch]:
         """The model without its weights, and the longest batch, for `gacc plan`."""
         body = AutoModel.from_config(AutoConfig.from_pretrained(self.pretrained))
-        tokens = {
-            name: torch.ones(samples, self.seq_len, dtype=torch.int64) for name in ("input_ids", "attention_mask")
-        }
-        return Encoder(body, self.temperature), dict.fromkeys(SIDES, tokens)
+        ones = torch.ones(samples, self.seq_len, dtype=torch.int64)
+        return Encoder(body, self.temperature), {side: {"input_ids": ones, "attention_mask": ones} for side in SIDES}
 
     def dataset(self, split: str) -> list[Pair]:
         """Every tenth pair is held out."""

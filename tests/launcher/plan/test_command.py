@@ -119,6 +119,16 @@ def test_a_gpu_keeps_no_attention_matrix_for_dropout():
     assert activations("cuda") < 12 * 4 * 1024**2 * 4 < activations("cpu")
 
 
+def test_the_plan_says_when_attention_draws_its_own_masks():
+    def line(*keys):
+        out = gacc_here("plan", *SMALL, "model.dropout=0.1", *keys).out
+        return next(line for line in out.splitlines() if line.startswith("dropout"))
+
+    assert line("device=cuda").endswith("draws its own, which change with the layout, unless deterministic=true")
+    assert line("device=cuda", "deterministic=true").endswith("masks keyed by the sample")
+    assert line("device=cpu").endswith("masks keyed by the sample")
+
+
 def test_frozen_and_tied_weights_of_a_model_that_no_machine_holds():
     found = plan("task._target_=wide_task.Wide", "device=cpu", "launch.nproc=4")
     matrix = 4 * 2**39

@@ -1,5 +1,7 @@
 """`encode` and `batch_loss`, against one process with the whole batch in one forward."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,8 @@ from gacc.launcher.plan.hardware import assume
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.predict import predict
 from gacc.launcher.training.step import Step
+from tests.launcher.checkpoint.runs import assert_identical, go, go_each
+from tests.launcher.checkpoint.test_resume import assert_close_runs, stop_in_attempt
 from tests.ranks import Result, _train_each, configure, on_ranks, train_each
 from tests.reference import assert_same_run, make
 from tests.toys import VOCABULARY, WIDTH, Block
@@ -139,6 +143,18 @@ def test_ranks_and_micro_batches_with_no_samples_join_in():
     keys = task() | {"batch.size": 2}
     for run in train_each(3, [keys | TWO | {"sharding.stage": stage} for stage in range(4)]):
         assert_same_run(run, whole(keys), 1e-5)
+
+
+def test_a_stopped_run_resumes_bit_for_bit_and_on_another_layout(tmp_path):
+    keys = task() | TWO | {"deterministic": True}
+    runs = [(tmp_path / "halves", keys)] * 2 + [
+        (tmp_path / "whole", keys),
+        (tmp_path / "moved", keys | {"train.steps": 2}),
+    ]
+    assert go_each(2, runs, functools.partial(stop_in_attempt, 2))[0].step == 2
+    go(1, tmp_path / "moved", keys | {"accumulation.steps": 4})
+    assert_identical(tmp_path / "halves", tmp_path / "whole")
+    assert_close_runs(tmp_path / "moved", tmp_path / "whole")
 
 
 def test_fp16_skips_what_overflows_and_then_follows_fp32():

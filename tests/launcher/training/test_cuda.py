@@ -57,7 +57,7 @@ class ForwardOnly:
         losses = {}
         for index, micro_batch in enumerate(micro_batches):
             with torch.no_grad():
-                losses[index] = self.root(micro_batch.batch) * weight()
+                losses[index] = self.root(micro_batch.batch, seeds=micro_batch.seeds) * weight()
             self.engine.wait()
             for sink in self.engine._backward.sinks.values():
                 like = sink.parameter.detach()
@@ -108,7 +108,7 @@ def two_fake_updates(config, _, plant):
             job.state.shard.decays = job.state.shard.decays.cpu()
         batch = {name: torch.zeros(2, 5, dtype=torch.int64) for name in ("ids", "labels")}
         try:
-            applied = [Step(job).run([MicroBatch(batch, 10)] * 2, step).applied for step in range(2)]
+            applied = [Step(job).run([MicroBatch(batch, 10, seeds=(1, 2))] * 2, step).applied for step in range(2)]
         except (DataDependentOutputException, RuntimeError) as error:
             if plant is None:
                 raise
@@ -120,7 +120,7 @@ def two_fake_updates(config, _, plant):
 
 
 FAKE = {"ops.backend": "torch", "optimizer": "lamb", "optimizer.always_adapt": False, "device": "cpu"}
-FAKE |= {"task._target_": f"{__name__}.OnGpu"}
+FAKE |= {"task._target_": f"{__name__}.OnGpu", "task.dropout": 0.1}
 
 
 @pytest.mark.parametrize(
@@ -211,4 +211,11 @@ def test_bert_on_a_gpu_syncs_once_for_each_update(ranks, stage, rule):
     keys = {"task._target_": "gacc.recipes.bert.BertTask", "task.model": {}, "task.data": {}, "precision": "bf16"}
     keys |= {"optimizer._target_": rule if "." in rule else f"gacc.ops.optimizers.{rule}", "ema.decay": 0.9}
     keys |= {"accumulation.steps": 3, "sharding.stage": stage, "bucket.size_mb": 0.5}
+    assert on_ranks(ranks, count_syncs, keys)[0] == [statistics.__file__] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_so_does_a_batch_loss_with_a_users_dropout(ranks):
+    keys = {"task._target_": "tests.launcher.strategies.test_batch_loss.Pairs", "accumulation.steps": 2}
     assert on_ranks(ranks, count_syncs, keys)[0] == [statistics.__file__] * 3
