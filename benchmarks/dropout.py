@@ -28,7 +28,7 @@ MODELS = {
     "transformers": DISTILGPT2,
 }
 SEEDS = (0, 1, 2)
-STEPS, CHARACTERS = 1000, 40_000
+STEPS, CHARACTERS = 600, 12_000
 """So little text that the model learns it by heart, unless dropout works."""
 
 

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gacc.ops.unwatched import unwatched
+
 STRIP = 1024
 """Output columns of a wide projection that a CPU takes at once."""
 
@@ -158,6 +160,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 class _DirectLinear(DirectForward):
     module: nn.Linear
 
+    @unwatched
     def __call__(self, input: Tensor) -> Tensor:
         weight, bias = self.module.weight, self.module.bias
         sink = self.sink(weight)
@@ -172,6 +175,7 @@ class _DirectLinear(DirectForward):
 class _DirectEmbedding(DirectForward):
     module: nn.Embedding
 
+    @unwatched
     def __call__(self, input: Tensor) -> Tensor:
         module = self.module
         sink = self.sink(module.weight)

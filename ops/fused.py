@@ -17,6 +17,7 @@ from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
 from gacc.ops import swiglu as _swiglu
 from gacc.ops.dropout import Mask
+from gacc.ops.unwatched import unwatched
 
 Mode = Literal["plain", "reference", "kernels", "twins"]
 """How the layers run: as unfused torch ops, as the fused layers in torch ops, or as Triton kernels.
@@ -173,6 +174,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return out
 
 
+@unwatched
 def adapted_linear(
     x: Tensor,
     weight: Tensor,

@@ -46,6 +46,7 @@ STYLES = {
 SOUND = ("trains", "refused", "not built")
 NOTES = {"built whole": "builds the whole model", "chunked loss": "in chunks of logits", "packed": "is one row"}
 """What is counted among the language models that train, and the words of a run's plan that tell it."""
+DROPOUT = ("one curve with dropout", "dropout that is named", "other draws")
 RATE, BATCH, LENGTH = 0.05, 4, 16
 
 
@@ -120,6 +121,18 @@ def error_of(done, source):
     return done.err.partition("gacc: error: ")[2].strip().replace(str(source), "DIR")[-700:]
 
 
+def dropout_verdict(keys, folder):
+    """Whether the curve with dropout is the same for whole batches and for single rows."""
+    curves, is_named = [], False
+    for size in BATCH, 1:
+        more = ["model.dropout=0.1", f"accumulation.micro_batch={size}", f"run.dir={(run := folder / f'by-{size}')}"]
+        done = gacc_here("train", *keys, *more)
+        assert done.status == 0, done.err
+        is_named |= "cannot be keyed" in " ".join((done.out + done.err).split())
+        curves.append(torch.tensor([(row["loss"], row["grad_norm"]) for row in metrics(run) if "loss" in row]))
+    return DROPOUT[1 if is_named else 0 if torch.allclose(*curves, 1e-4, 0) else 2]
+
+
 def examine(style, kind, folder):
     """The verdict, and what goes with it."""
     auto, source, run = getattr(transformers, STYLES[style][0]), folder / "model", folder / "run"
@@ -155,6 +168,8 @@ def examine(style, kind, folder):
         torch.tensor([*reported, reported[-1]]), torch.tensor([*expected, again]), 1e-4, 1e-4
     ):
         return "DIFFERS", f"gacc {reported}, transformers {expected}, the export {again}, {report}"
+
+    notes.append(dropout_verdict([*keys, f"data.seq_len={LENGTH}"], folder))
 
     # With as many tokens as the config has positions, which some models cannot take.
     write_rows(folder / "a.jsonl", [row | {"text": " ".join([row["text"]] * 20)} for row in reviews(8, 0)])
@@ -210,7 +225,7 @@ def main():
         results = list(pool.map(lambda case: isolated(context, case), chosen))
     verdicts = collections.Counter(verdict for verdict, _ in results)
     print(f"transformers {transformers.__version__}:", ", ".join(f"{count} {name}" for name, count in verdicts.items()))
-    print(", ".join(f"{sum(note in detail for _, detail in results)} {note}" for note in NOTES))
+    print(", ".join(f"{sum(note in detail for _, detail in results)} {note}" for note in (*NOTES, *DROPOUT)))
     return int(not verdicts or bool(verdicts.keys() - SOUND))
 
 

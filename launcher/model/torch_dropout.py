@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gacc.launcher.model import dropout
 from gacc.ops import direct, fused
+from gacc.ops.unwatched import SkippableMode
 
 
-class KeyedDropout(TorchFunctionMode):
+class KeyedDropout(SkippableMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keyed = _KEYED.get(func)
         result = None if keyed is None else keyed(*args, **(kwargs or {}))

@@ -1,5 +1,7 @@
 """Dropout in a user's own model, which calls torch's functions."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.build.dropout import make_sites
+from gacc.launcher.build.job import build_job
 from gacc.launcher.model import blocks
 from gacc.launcher.model.dropout import keyed
-from tests.ranks import train_each
+from gacc.launcher.model.torch_dropout import KeyedDropout
+from gacc.launcher.training.step import Step
+from tests.ranks import on_ranks, train_each
 from tests.reference import assert_same_run
 from tests.toys import WIDTH, Awkward
 
@@ -182,6 +187,19 @@ def test_torch_is_as_it_was_outside_the_forward():
     after = model(x)
     torch.manual_seed(0)
     assert torch.equal(after, torch.native_dropout(x, 0.5, True)[0])
+
+
+def _watched_calls(config, world):
+    job, calls, watch = build_job(config, world), [], KeyedDropout.__torch_function__
+    with mock.patch.object(KeyedDropout, "__torch_function__", lambda *x: calls.append(x[1].__name__) or watch(*x)):
+        Step(job).run(next(job.state.train.stream()), 0)
+    return calls
+
+
+def test_the_host_does_not_watch_inside_a_direct_layer():
+    (calls,) = on_ranks(1, _watched_calls, SGD)
+    assert calls.count("dropout") == 3
+    assert not {"addmm", "mm", "index_select"} & set(calls)
 
 
 @pytest.mark.slow
