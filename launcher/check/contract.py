@@ -59,14 +59,11 @@ def _fault(reference: Reference, draws: Draws) -> str | None:
     first, rest = draws[:2], draws[2:]
     parts = reference.backward(first)
     parts.add(reference.backward(rest))
-    gap, is_joint = _gap(whole, parts, limit), has_batch_loss(reference.task)
-    if is_joint and is_mean(reference.loss(draws), {len(draws)}):
-        return 'The task\'s `batch_loss` is a mean. Return the sum, as with reduction="sum": gacc divides by `count`.'
-    if (
-        gap
-        and not is_joint
-        and math.isclose(twice := reference.loss([*draws, *draws]).item(), whole.loss, rel_tol=0.05)
-    ):
+    gap = _gap(whole, parts, limit)
+    if is_joint := has_batch_loss(reference.task):
+        if is_mean(reference.loss(draws), {len(draws)}):
+            return 'The task\'s `batch_loss` is a mean. Return the sum, as with reduction="sum". gacc divides it.'
+    elif gap and math.isclose(twice := reference.loss([*draws, *draws]).item(), whole.loss, rel_tol=0.05):
         return (
             f"The task's `loss` is a mean: it is {whole.loss:.5g} for {len(draws)} samples, and {twice:.5g} for each "
             'of them twice. Return the sum of the terms, as with reduction="sum": gacc divides by `count`.'

@@ -324,7 +324,7 @@ class Profile(Node):
 
 class Config(Node):
     seed: Seed = key(0, "Seeds the weights, the sample order, masking and dropout")
-    deterministic: bool = key(False, "Use deterministic GPU algorithms, so that a run repeats bit for bit")
+    deterministic: bool = key(False, "On a GPU, repeat a run bit for bit, and key attention's dropout by the sample")
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto`: CUDA if there is a GPU")
     precision: Dtype | Auto = key("auto", "`auto`: bf16 on a GPU that has it, else fp16; fp32 on CPU")
     compile: bool = key(False, "Apply `torch.compile` to the model's blocks")
