@@ -9,7 +9,6 @@ from typing import Any
 
 from benchmarks import tables
 from benchmarks.curve import rows
-from benchmarks.nanogpt import split
 from benchmarks.ours import Gacc, Running
 from benchmarks.recipes import BERT, SMALL, composed
 from benchmarks.teams import compare
@@ -27,9 +26,9 @@ MODELS = {
     "lora": ["+recipe=llama", *LONGER, "lora.rank=16", "lora.dropout=0.1"],
     "transformers": DISTILGPT2,
 }
-SEEDS = (0, 1, 2)
-STEPS, CHARACTERS = 600, 12_000
-"""So little text that the model learns it by heart, unless dropout works."""
+SEEDS = range(5)
+STEPS, TRAINED, HELD_OUT = 600, 12_000, 50_000
+"""Updates, and bytes of text: so few that the model overfits, and dropout matters."""
 
 
 class UnkeyedGpt(GptTask):
@@ -59,8 +58,12 @@ def losses(text: Path, tiny: bool) -> None:
     kinds = {"keyed": [], "torch's": [f"task._target_={__name__}.UnkeyedGpt"], "none": ["model.dropout=0"]}
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        (start := Path(folder, "start.txt")).write_bytes(text.read_bytes()[:CHARACTERS])
-        keys = ["+recipe=gpt", *split(start, Path(folder)), "model.layers=2", "model.dropout=0.1", "data.stride=1"]
+        train, held_out = Path(folder, "train.txt"), Path(folder, "eval.txt")
+        data, cut = text.read_bytes(), 1000 if tiny else TRAINED
+        train.write_bytes(data[:cut])
+        held_out.write_bytes(data[cut : cut + HELD_OUT])
+        keys = ["+recipe=gpt", f"data.path={train}", f"data.eval_path={held_out}", "data.stride=1"]
+        keys += ["model.layers=2", "model.dropout=0.1"]
         keys += [f"train.steps={steps}", "optimizer.lr=4e-3", "eval.every=null", "device=cpu"]
         for name, more in kinds.items():
             ends = [rows(*keys, *more, f"seed={seed}")[-1]["eval_loss"] for seed in seeds]

@@ -87,5 +87,17 @@ class Dropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = Dropout.apply(grad.to(ctx.dtype), ctx.mask, None, ctx.run) if ctx.needs_input_grad[0] else None
+        grad_x = _again(grad.to(ctx.dtype), ctx, None) if ctx.needs_input_grad[0] else None
         return grad_x, None, grad if ctx.needs_input_grad[2] else None, None
+
+    @staticmethod
+    def jvp(ctx: Any, x: Tensor, _: None, residual: Tensor | None, __: None) -> Tensor:
+        return _again(x, ctx, residual)
+
+
+def _again(x: Tensor, ctx: Any, residual: Tensor | None) -> Tensor:
+    """The forward's mask on a derivative. Several at once, as for a Jacobian, have no memory for a kernel to read."""
+    if torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(x):
+        return plain(x, ctx.mask, residual)
+    out: Tensor = Dropout.apply(x, ctx.mask, residual, ctx.run)
+    return out

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 
+from gacc.launcher.check import contract
 from gacc.launcher.check.reference import Draws, Reference
 from gacc.launcher.model import blocks, dropout
 from gacc.launcher.training.guards.dropout import listed
@@ -48,7 +49,11 @@ class _Off(TorchFunctionMode):
     """Switches off a rate that is written into a call of `F.dropout`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func is F.dropout else func(*args, **(kwargs or {}))
+        if func is not F.dropout:
+            return func(*args, **(kwargs or {}))
+        if dropout.current is not None:
+            dropout.current.follow_checkpoints()
+        return args[0]
 
 
 def _generators(device: torch.device) -> object:
@@ -56,19 +61,36 @@ def _generators(device: torch.device) -> object:
     return random.getstate(), [state.numpy().tobytes() for state in states]
 
 
-def choose(reference: Reference, draws: Draws, device: torch.device) -> Choice:
+def _choose(reference: Reference, draws: Draws, device: torch.device) -> Choice:
     """Tries the reference's forward on batches of two sizes, of which a wrong dimension can match only one."""
-    before, weights = _generators(device), reference.weights()
+    before = _generators(device)
     with blocks.undisturbed(reference.model):
         reference.forward(draws[:2])
         drops_layers = _generators(device) == before or not _zero(reference.model, _OF_LAYERS)
         once, twice = (reference.loss(draws).item() for _ in range(2))
-    reference.load(weights)  # A forward that changes them is yet to be found.
     if reference.sites is not None and reference.sites.unkeyed:
         return Choice(False, f"that in {listed(list(reference.sites.unkeyed))} cannot be keyed by the sample")
     if abs(once - twice) > 1e-6 * abs(once):
         return Choice(False, "the loss is random with it on")
     return Choice(drops_layers)
+
+
+def examine(reference: Reference, draws: Draws, device: torch.device) -> tuple[Choice, contract.Finding]:
+    """Examines the task with as much of its dropout as it bears, and leaves the reference so."""
+    weights = reference.weights()
+
+    def under(choice: Choice) -> tuple[Choice, contract.Finding]:
+        reference.load(weights)  # A forward that changes them is yet to be found.
+        reference.begin(draws)
+        reference.sites = apply(choice, reference.model, reference.sites, device)
+        return choice, contract.examine(reference, draws)
+
+    reference.begin(draws)
+    choice, finding = under(_choose(reference, draws, device))
+    if not finding.sound and choice.why_off is None:
+        without = under(Choice(False, "a sample's masks depend on the others in its batch (docs/dropout.md)"))
+        return without if without[1].sound else (choice, finding)
+    return choice, finding
 
 
 def apply(choice: Choice, model: nn.Module, sites: dropout.Sites | None, device: torch.device) -> dropout.Sites | None:

@@ -70,11 +70,8 @@ def _run(config: Config, world: World, updates: int, part_size: int) -> CheckRes
     if world.rank == 0:
         reference = _reference(config, world.device, job.root.dtype)
         comparison = Comparison(job, reference, rates.__getitem__, part_size)
-        reference.begin(draws := _draws(job.state.train, 0, contract.SAMPLES))
         with fused.using("plain"):
-            choice = dropout.choose(reference, draws, world.device)
-            reference.sites = dropout.apply(choice, reference.model, reference.sites, world.device)
-            finding = contract.examine(reference, draws)
+            choice, finding = dropout.examine(reference, _draws(job.state.train, 0, contract.SAMPLES), world.device)
         lines |= dropout.describe(choice, reference.model, world.device.type == "cuda" and not config.deterministic)
         if finding.sound:
             lines["loss"] = finding.text

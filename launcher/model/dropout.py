@@ -37,6 +37,8 @@ _PASSED_OVER = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, torch.jit.Scri
 """Modules that are no anchors: a fused layer may take the place of their call, or they take no hooks."""
 _CALL = 1 << 24
 """What each further call of an anchor adds to its sites."""
+_HOOK = -1
+"""The id of an anchor's hook. Torch's own would differ in each forward, and so recompile the model."""
 
 
 def has_rates(model: nn.Module) -> bool:
@@ -62,19 +64,37 @@ class Sites:
     ) -> None:
         """With `fused_attention`, attention keeps its own masks. `watch` keys a model that calls torch's dropout."""
         self.device, self.fused_attention, self.watch = device, fused_attention, watch
+        self.is_watched = watch is not contextlib.nullcontext
         self.unkeyed: dict[str, None] = {}
         """The names of the sites that have been left to torch, in the order in which they ran."""
         self.observe: Callable[[Sequence[int], int], object] = lambda shape, samples: None
         """Is told the shape of each tensor that the model passes to torch's dropout, and the number of samples."""
         self._names = {id(module): name for name, module in model.named_modules()}
         self.columns = functools.lru_cache(4096)(lambda site, width: keys(torch.full((), site, device=device), width))
-        self.tensor = functools.lru_cache(4096)(lambda site: torch.full((), site, device=device))
+        self._anchors: dict[nn.Module, int] = {}
         inside, blocks_ = {part for block in blocks for part in block.modules()}, set(blocks)
         for name, module in model.named_modules():
             is_outside = module is not model and module not in inside and blocks_.isdisjoint(module.modules())
             if (is_outside or module in blocks_) and not isinstance(module, _PASSED_OVER):
-                anchor = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
-                module.register_forward_pre_hook(functools.partial(_enter, anchor))
+                self._anchors[module] = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
+
+    @functools.cached_property
+    def _hooks(self) -> list[tuple[dict[int, Any], Callable[..., None]]]:
+        return [
+            (module._forward_pre_hooks, functools.partial(_enter, anchor, self._upload(anchor)))
+            for module, anchor in self._anchors.items()
+        ]
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        """Hooks the anchors for one forward only, so that between two the model can be pickled or scripted."""
+        for hooks, hook in self._hooks:
+            hooks[_HOOK] = hook
+        try:
+            yield
+        finally:
+            for hooks, _ in self._hooks:
+                del hooks[_HOOK]
 
     def forward(self, seeds: Sequence[int], lengths: Sequence[int] | None) -> Keys:
         """Keys the dropout of one forward. With `lengths`, the samples lie one after another in the only row."""
@@ -82,7 +102,7 @@ class Sites:
         if lengths is not None and len(lengths) == len(seeds):
             places = np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
             tokens = self._upload(np.stack([np.repeat(seeds, lengths), places]))
-        return _running(Forward(self, self._upload(seeds), tokens, self.tensor(0)))
+        return _running(Forward(self, self._upload(seeds), tokens))
 
     def _upload(self, values: Any) -> Tensor:
         return torch.tensor(np.asarray(values, np.int64)).to(self.device, non_blocking=True)
@@ -92,6 +112,10 @@ class Sites:
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
         found = next((self._names[id(x)] for x in itertools.chain([module], callers) if id(x) in self._names), None)
         return "the task's own code" if found is None else found or "the model's own forward"
+
+    def name_compiled(self, anchor: int) -> str:
+        found = (self._names[id(module)] for module, each in self._anchors.items() if each == anchor)
+        return f"compiled code in or after {next(found)}" if anchor else "compiled code"
 
 
 def keyed(sites: Sites | None, task: Any, batch: Batch, seeds: Sequence[int]) -> Keys:
@@ -109,22 +133,29 @@ class Forward:
     seeds: Tensor
     tokens: Tensor | None
     """In a packed row, each token's seed and its place in its sample, [2, tokens]."""
-    anchor_tensor: Tensor
-    """`anchor`, as an input of compiled code."""
     anchor: int = 0
+    anchor_tensor: Tensor | None = None
+    """`anchor`, as an input of compiled code, which all blocks then share."""
     drawn: int = 0
+    """What the next site adds to `anchor`."""
     calls: dict[int, int] = field(default_factory=dict)
     picked: tuple[tuple[int, ...], Tensor] | None = None
     """The shape of the tokens, and the places among all of them that the model goes on with."""
     known_rows: dict[object, Tensor | None] = field(default_factory=dict)
+    in_compiled_checkpoint: bool = False
+    compiled_unkeyed: bool = False
+    """Whether compiled code has left a site to torch since the last anchor that was entered eagerly."""
 
     def mask(self, shape: Sequence[int], rate: float, of_attention: bool = False) -> Mask | None:
         """The next site's mask for a tensor of that shape. None if its rows cannot be matched to the samples."""
         leading, width = tuple(shape[:-1]), shape[-1]
+        if not self.follow_checkpoints():
+            return None
         if torch.compiler.is_compiling():
             rows = self._rows(leading, of_attention)
-            columns = keys(self.anchor_tensor + self.drawn, width)
-        elif not recomputing.follow(repeatable) or torch._C._are_functorch_transforms_active():
+            anchor = self.seeds.new_zeros(()) if self.anchor_tensor is None else self.anchor_tensor
+            columns = keys(anchor + self.drawn, width)
+        elif torch._C._are_functorch_transforms_active():
             return None
         else:
             if (leading, of_attention) not in self.known_rows:
@@ -133,8 +164,18 @@ class Forward:
             columns = self.sites.columns(self.anchor + self.drawn, 1 << (width - 1).bit_length())[:width]
         if rows is None:
             return None
+        if of_attention and self.tokens is not None and width == self.tokens.size(1):
+            columns = columns[self.tokens[1]]  # The keys of a whole packed row, too, count from their sample's start.
         self.drawn += 1
         return Mask(rows, columns, rate)
+
+    def follow_checkpoints(self) -> bool:
+        """Makes the second run of each open checkpoint draw the same masks. Call it before the place changes."""
+        if not torch.compiler.is_compiling():
+            return recomputing.follow(repeatable)
+        if self.sites.is_watched and not self.in_compiled_checkpoint:
+            self.seeds = _follow_at_run_time(self.seeds)
+        return True
 
     def _rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
         if self.picked is not None and shape in ((len(self.picked[1]),), (1, len(self.picked[1]))):
@@ -153,9 +194,23 @@ class Forward:
 
     def leave_to_torch(self, module: nn.Module | None = None) -> None:
         if torch.compiler.is_compiling():
-            torch.compiler.disable(self.leave_to_torch)(module)
+            self.compiled_unkeyed = True
         else:
             self.sites.unkeyed[self.sites.name(module)] = None
+
+    def name_compiled(self) -> None:
+        if self.compiled_unkeyed:
+            self.sites.unkeyed[self.sites.name_compiled(self.anchor)], self.compiled_unkeyed = None, False
+
+
+@torch.library.custom_op("gacc::follow_checkpoints", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _follow_at_run_time(seeds: Tensor) -> Tensor:
+    """Follows the checkpoints around a compiled graph, whose changes to the `Forward` come only once it has run."""
+    recomputing.follow(repeatable)
+    return seeds.clone()
+
+
+_follow_at_run_time.register_fake(torch.empty_like)
 
 
 current: Forward | None = None
@@ -166,25 +221,24 @@ current: Forward | None = None
 def _running(forward: Forward) -> Iterator[None]:
     global current
     before, current = current, forward
+    is_hooked = before is not None and before.sites is forward.sites
     try:
-        with forward.sites.watch():
+        with contextlib.nullcontext() if is_hooked else forward.sites.hooked(), forward.sites.watch():
             yield
     finally:
         current = before
+    forward.name_compiled()
 
 
-def _enter(anchor: int, *_: object) -> None:
+def _enter(anchor: int, anchor_tensor: Tensor, *_: object) -> None:
     if (forward := current) is None:
         return
-    is_compiling = torch.compiler.is_compiling()
-    if not is_compiling:
-        recomputing.follow(repeatable)
+    forward.follow_checkpoints()
+    if not torch.compiler.is_compiling():
+        forward.name_compiled()
     calls = forward.calls.get(anchor, 0)
-    forward.calls[anchor], forward.anchor, forward.drawn = calls + 1, anchor + calls * _CALL, 0
-    if is_compiling:
-        forward.anchor_tensor = torch.full((), forward.anchor, device=forward.seeds.device)
-    else:
-        forward.anchor_tensor = forward.sites.tensor(forward.anchor)
+    forward.calls[anchor], forward.drawn = calls + 1, calls * _CALL
+    forward.anchor, forward.anchor_tensor = anchor, anchor_tensor
 
 
 def _copy(forward: Forward) -> Forward:
@@ -245,4 +299,4 @@ def alone(row: int) -> Keys:
     """Makes a call of the model on one row of the batch draw the masks of a batch with only that sample."""
     if current is None:
         return contextlib.nullcontext()
-    return _running(Forward(current.sites, current.seeds[row : row + 1], None, current.sites.tensor(0)))
+    return _running(Forward(current.sites, current.seeds[row : row + 1], None))

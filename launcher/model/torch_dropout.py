@@ -19,16 +19,37 @@ from gacc.ops.unwatched import SkippableMode
 
 class KeyedDropout(SkippableMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling() and func is torch.ops.higher_order.tag_activation_checkpoint:
+            return _compiled_checkpoint(func, *args, **(kwargs or {}))
         keyed = _KEYED.get(func)
         result = None if keyed is None else keyed(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {})) if result is None else result
+
+
+def _compiled_checkpoint(checkpoint: Any, body: Any, *args: Any, **kwargs: Any) -> Any:
+    """Traces a checkpoint's body in this mode. Only its graph runs again in backward, so it may count its sites."""
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with KeyedDropout():
+            return body(*args, **kwargs)
+
+    def keyed_body(*args: Any, **kwargs: Any) -> Any:
+        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(watched, *args, **kwargs)
+
+    if (forward := dropout.current) is None:
+        return checkpoint(body, *args, **kwargs)
+    forward.follow_checkpoints()
+    before, forward.in_compiled_checkpoint = forward.in_compiled_checkpoint, True
+    result = checkpoint(keyed_body, *args, **kwargs)
+    forward.in_compiled_checkpoint = before
+    return result
 
 
 # Each function below has the arguments of torch's, and returns None to leave the call to that.
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    if (forward := dropout.current) is None or not (0 < p < 1 and input.numel()):
+    if (forward := dropout.current) is None or not (0 < (p := float(p)) < 1 and input.numel()):
         return None
     is_plain = direct.is_dense(input) and input.is_floating_point() and not isinstance(input, nn.Parameter)
     if is_plain and input.dim() and not torch.compiler.is_compiling():
@@ -41,7 +62,9 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
         return None
     dropped = fused.dropout(x, mask)
     dropped = dropped.squeeze(-1) if input.dim() == 1 else dropped
-    return input.copy_(dropped) if inplace else dropped
+    if inplace or not input.is_contiguous():  # Torch's result has the strides of its input.
+        return (input if inplace else torch.empty_like(input)).copy_(dropped)
+    return dropped
 
 
 def _torch_dropout(input: Tensor, p: float, train: bool) -> Tensor | None:
@@ -77,30 +100,42 @@ def _attention(
 ) -> Tensor | None:
     if not dropout_p:
         return None
-    if not all(map(direct.is_dense, (query, key))) or query.dim() < 3 or type(attn_mask) not in (Tensor, type(None)):
+    is_plain = attn_mask is None or type(attn_mask) is Tensor or isinstance(attn_mask, nn.Parameter)
+    if not (is_plain and direct.is_dense(query) and direct.is_dense(key) and query.dim() > 2):
         _unkeyed(query, dropout_p, True)
         return None
     batch = query.shape[:-2] if enable_gqa else torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
-    mask = dropout.attention_mask((*batch, query.size(-2), key.size(-2)), dropout_p)
+    mask = dropout.attention_mask((*batch, query.size(-2), key.size(-2)), float(dropout_p))
     return None if mask is None else fused.dropout_attention(query, key, value, attn_mask, mask, is_causal, scale)
 
 
+def _head_weights(weights: Tensor, p: float) -> Tensor:
+    """Drops attention weights [samples x heads, queries, keys]."""
+    assert dropout.current is not None
+    dropped = _dropout(weights.unflatten(0, (len(dropout.current.seeds), -1)), p)
+    return F.dropout(weights, p) if dropped is None else dropped.flatten(0, 1)
+
+
+def _heads(*args: Any) -> Tensor:
+    return F.scaled_dot_product_attention(*args) if (keyed := _attention(*args)) is None else keyed
+
+
+_MULTI_HEAD = types.FunctionType(
+    F.multi_head_attention_forward.__code__,
+    vars(F) | {"has_torch_function": lambda _: False, "dropout": _head_weights, "scaled_dot_product_attention": _heads},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+"""A copy of `nn.MultiheadAttention`'s function, whose inner calls no mode would see."""
+
+
 def _multi_head(*args: Any, **kwargs: Any) -> Any:
-    """Runs a copy of `nn.MultiheadAttention`'s function in this mode, which would see only the one outer call."""
-    heads, rate, original = args[4], args[10], F.multi_head_attention_forward
+    query, rate = args[0], args[10]
     if (forward := dropout.current) is None or not (rate and kwargs["training"]):
         return None
-    if forward.sites.fused_attention and not kwargs["need_weights"]:
+    if kwargs["need_weights"] and query.shape[1:-1] != forward.seeds.shape:
+        forward.leave_to_torch()
         return None
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_multi_head)(*args, **kwargs)
-
-    def drop(weights: Tensor, p: float) -> Tensor:
-        return F.dropout(weights.unflatten(0, (-1, heads)), p).flatten(0, 1)
-
-    scope = vars(F) | {"has_torch_function": lambda _: False, "dropout": drop}
-    with KeyedDropout():
-        return types.FunctionType(original.__code__, scope, argdefs=original.__defaults__)(*args, **kwargs)
+    return _MULTI_HEAD(*args, **kwargs)
 
 
 def _recurrent(*args: Any, **_: Any) -> None:

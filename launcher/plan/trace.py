@@ -152,7 +152,7 @@ class Tracer:
         own = rows.as_columns(outputs, samples, "encode")
         whole = {name: rows.widened(x.detach()).new_empty(size, *x.shape[1:]) for name, x in own.items()}
         self._trace.rows = sum(x.nbytes for x in whole.values())
-        _, gradients = batch_loss.differentiate(self._setup.root, whole)
+        _, gradients = batch_loss.differentiate(self._setup.root, whole, batch_loss.trained(own))
         return batch_loss.surrogate(own, {name: x[:samples] for name, x in gradients.items()}, torch.device("cpu"))
 
     def _pass(self, forward: Callable[..., Tensor], shape: Any, batch: Batch, last: bool) -> Any:

@@ -6,7 +6,8 @@ the others after a second forward with the same masks.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -42,12 +43,33 @@ class _Encoded(NamedTuple):
     outputs: Any
 
 
-class _Joined(NamedTuple):
+@dataclass
+class _Joined:
+    """The rows of a whole update."""
+
+    root: Root
     columns: Columns
     row_of: Mapping[int, int]
     """From a sample's place in the update to its row."""
     seed: int
-    """The first sample's."""
+    """That of `batch_loss`'s own draws."""
+    loss: Tensor | None = None
+    names: set[str] = field(default_factory=set)
+    gradients: Columns = field(default_factory=dict)
+
+    def differentiate(self, names: set[str]) -> None:
+        """Takes the loss, and again only if a micro-batch has a graph for a column that the earlier ones had not."""
+        if self.loss is None or not names <= self.names:
+            self.names |= names
+            with phase("batch_loss"):
+                seed_generators(self.seed, self.root.device)
+                self.loss, self.gradients = differentiate(self.root, self.columns, self.names)
+
+    def surrogate(self, micro_batch: MicroBatch, outputs: Columns) -> Tensor:
+        self.differentiate(trained(outputs))
+        own = [self.row_of[place] for place in micro_batch.places] or [0]  # A filler's weight is 0.
+        index = upload(own, torch.int64, self.root.device)
+        return surrogate(outputs, {name: each[index] for name, each in self.gradients.items()}, self.root.device)
 
 
 def describe(task: object, samples: int, micro_batches: int) -> dict[str, str]:
@@ -56,10 +78,15 @@ def describe(task: object, samples: int, micro_batches: int) -> dict[str, str]:
     return {"batch_loss": f"over all {samples:,} samples of an update{twice}"} if has_batch_loss(task) else {}
 
 
-def differentiate(root: Root, columns: Columns) -> tuple[Tensor, Columns]:
-    """`batch_loss`, and its gradient for each column that it depends on."""
-    inputs = {name: column.requires_grad_() for name, column in columns.items() if column.is_floating_point()}
-    loss = root.batch_loss(dict(columns))
+def trained(columns: Mapping[str, Tensor]) -> set[str]:
+    """The columns that have a graph. Labels and weights have none, and `batch_loss` may use them as constants."""
+    return {name for name, column in columns.items() if column.requires_grad}
+
+
+def differentiate(root: Root, columns: Columns, names: Collection[str]) -> tuple[Tensor, Columns]:
+    """`batch_loss`, and its gradient for each of the named columns that it depends on."""
+    inputs = {name: column.detach().requires_grad_() for name, column in columns.items() if name in names}
+    loss = root.batch_loss({name: column.clone() for name, column in (columns | inputs).items()})  # It may change them.
     if not loss.requires_grad:
         return loss, {}
     if others := leaves(loss)[0] - set(map(id, inputs.values())):
@@ -74,7 +101,8 @@ def differentiate(root: Root, columns: Columns) -> tuple[Tensor, Columns]:
 
 def surrogate(columns: Mapping[str, Tensor], gradients: Mapping[str, Tensor], device: torch.device) -> Tensor:
     """A number whose gradient for each column is the given one."""
-    return sum(((columns[name].to(device) * x).sum() for name, x in gradients.items()), torch.zeros((), device=device))
+    terms = ((columns[name].to(device) * x.conj()).sum().real for name, x in gradients.items())
+    return sum(terms, torch.zeros((), device=device))
 
 
 class BatchLoss:
@@ -91,34 +119,23 @@ class BatchLoss:
     def train(self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor]) -> dict[int, Tensor]:
         with phase("encode"), blocks.undisturbed(self._root.model):
             later = self._encode(micro_batches[1:])
-        losses: dict[int, Tensor] = {}
-        gradients: Columns = {}
-        row_of: dict[int, int] = {}
-
-        def take_loss(encoded: Sequence[_Encoded]) -> None:
-            losses[0] = torch.zeros((), device=self._device)
-            with phase("batch_loss"):
-                if joined := self._join(encoded, micro_batches):
-                    seed_generators(order.seed_of(joined.seed), self._device)
-                    losses[0], found = differentiate(self._root, joined.columns)
-                    gradients.update(found)
-                    row_of.update(joined.row_of)
+        found: list[_Joined | None] = []
 
         def forward(micro_batch: MicroBatch, hidden: Tensor | None) -> Any:
             self._seed(micro_batch)
             outputs = call_root(self._root, micro_batch, self._method, hidden)
             if not self._has_rows:
                 return outputs
-            if not losses:
-                take_loss([_Encoded(micro_batch, outputs), *later])
-            own = [row_of.get(place, 0) for place in micro_batch.places] or [0]  # A filler's weight is 0.
-            index = upload(own, torch.int64, self._device)
-            return surrogate(outputs, {name: each[index] for name, each in gradients.items()}, self._device)
+            if not found:
+                found.append(self._join([_Encoded(micro_batch, outputs), *later], micro_batches))
+            return found[0].surrogate(micro_batch, outputs) if found[0] else torch.zeros((), device=self._device)
 
         if self._has_rows and micro_batches[0].batch is None:
-            take_loss(later)
+            found.append(self._join(later, micro_batches))
+            if found[0]:
+                found[0].differentiate(set())
         self._inner.train(micro_batches, weight, forward)
-        return losses if self._reports else {}
+        return {0: found[0].loss} if self._reports and found[0] and found[0].loss is not None else {}
 
     def evaluate(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         """The metrics alone: the loss is that of `evaluate_together`."""
@@ -132,7 +149,7 @@ class BatchLoss:
         encoded = self._encode(micro_batches)
         if not (self._has_rows and (joined := self._join(encoded, micro_batches)) and self._reports):
             return {}
-        seed_generators(order.seed_of(joined.seed), self._device)
+        seed_generators(joined.seed, self._device)
         return {"eval_loss": self._root.batch_loss(joined.columns)}
 
     def call(self, micro_batch: MicroBatch, method: str) -> Any:
@@ -180,10 +197,10 @@ class BatchLoss:
         row_of = {place: row for row, place in enumerate(sorted(seed_at))}
         index, columns = upload([row_of[place] for place in seeds], torch.int64, self._device), {}
         for name, like in likes[0].items():  # Each rank fills its own rows, so the sum has them all, exactly.
-            summed = like.dtype if like.is_floating_point() else torch.int64
+            summed = like.dtype if like.is_floating_point() or like.is_complex() else torch.int64
             column = torch.zeros(len(row_of), *like.shape[1:], dtype=summed, device=self._device)
             if own:
                 column.index_copy_(0, index, torch.cat([each[name].to(column) for each in own]))
             self._group.all_reduce(column).wait()
             columns[name] = column.to(like.dtype)
-        return _Joined(columns, row_of, seed_at[min(seed_at)])
+        return _Joined(self._root, columns, row_of, order.seed_of(seed_at[min(seed_at)]))

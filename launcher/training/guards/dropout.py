@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from gacc.launcher.build.job import Job
+from gacc.launcher.model import blocks
 from gacc.launcher.model.dropout import Sites
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.patching import patched
@@ -62,8 +63,12 @@ class DropoutGuard:
         # A task that cannot bear the trial may still train. Other pipeline stages would wait for one that gave up.
         bearing = contextlib.suppress(*([Exception] if job.root.stage is None else []))
         eager = torch.compiler.set_stance("force_eager") if job.config.compile else contextlib.nullcontext()
-        with patched(sites, "observe", observe), bearing, torch.no_grad(), evaluating(job.root), eager:
+        own = getattr(job.root.task, "__dict__", {})
+        before = dict(own)
+        undisturbed = blocks.undisturbed(job.root.model)
+        with patched(sites, "observe", observe), bearing, torch.no_grad(), evaluating(job.root), eager, undisturbed:
             job.runner.call(job.state.train.filler(), method)
+        own.update(before)  # A count of its calls, as for a warm-up, is not to include this one.
 
     def _name(self, names: Iterable[str]) -> None:
         if new := [name for name in dict.fromkeys(names) if name not in self._named]:

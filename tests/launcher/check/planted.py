@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.check.rank import check
 from gacc.launcher.check.shrink import shrink
@@ -190,6 +191,16 @@ class Dropping(Awkward):
     def logits(self, model, batch):
         x = F.dropout(model(batch["ids"]), 0.5)
         return model.attention(x, x, x)[0]
+
+
+class Sorted(Awkward):
+    """Its rows are not in the samples' order, and it has a rate in a call that it checkpoints."""
+
+    def collate(self, samples, seeds):
+        return super().collate(samples[::-1], seeds[::-1])
+
+    def logits(self, model, batch):
+        return checkpoint(lambda x: F.dropout(x.tanh(), 0.2).tanh(), model(batch["ids"]), use_reentrant=False)
 
 
 def _check_each(config, world, cases):

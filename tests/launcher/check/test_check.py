@@ -35,6 +35,7 @@ SOUND = {
     "dropout": {"task._target_": f"{MODULE}.Dropping"},
     "dropout, at stage 3": {"task.dropout": 0.3, "sharding.stage": 3, "activation_checkpointing": True},
     "dropout that is not keyed": {"task._target_": f"{DROPOUT}.Unmatched", "task.how": "flat", "task.dropout": 0.3},
+    "dropout on reordered rows": {"task._target_": f"{MODULE}.Sorted"},
     "batch_loss": PAIRS,
     "batch_loss in a pipeline": PAIRS | {"pipeline.stages": 2},
     "batch_loss in bf16": PAIRS | {"precision": "bf16", "sharding.stage": 3},
@@ -96,6 +97,7 @@ def test_sound_configs_pass():
     assert "formula" in sound["own optimizer"].lines["not compared"]
     assert sound["dropout"].lines["dropout"] == "on, keyed by the sample"
     assert sound["dropout that is not keyed"].lines["dropout"].startswith("off, since that in blocks.0.drop cannot")
+    assert "masks depend on the others in its batch" in sound["dropout on reordered rows"].lines["dropout"]
     assert "dropout" not in sound["a mask"].lines
     assert "matches the terms of cross_entropy" in sound["a mask"].lines["loss"]
 

@@ -1,11 +1,13 @@
 """Dropout in a user's own model, which calls torch's functions."""
 
+import pickle
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.build.dropout import make_sites
@@ -126,8 +128,18 @@ def test_rows_that_are_not_the_samples_are_left_to_torch_and_named_once():
         assert warning.startswith(f"The dropout in {site} cannot be keyed by the sample")
 
 
-def test_a_batch_as_long_as_its_rows_is_keyed_with_no_warning():
-    keys = SGD | {"batch.size": 5}
+class WarmingUp(Awkward):
+    def __init__(self, dropout):
+        super().__init__(dropout=dropout)
+        self.seen = 0
+
+    def loss(self, model, batch):
+        self.seen += len(batch["ids"])
+        return super().loss(model, batch) * ((self.seen + 4) // 5)
+
+
+def test_a_batch_as_long_as_its_rows_is_keyed_with_no_warning_and_no_trace():
+    keys = task("WarmingUp") | {"batch.size": 5}
     square, one_by_one = train_each(1, [keys, keys | ONE_BY_ONE])
     assert_same_run(square, one_by_one, 1e-5)
     assert square.warnings == []
@@ -146,7 +158,8 @@ def run_keyed(model, *inputs, seeds=(1, 2, 3), lengths=None):
 
     sites = make_sites(Task(), model, blocks.listed(model), torch.device("cpu"), fused_attention=False)
     with keyed(sites, Task(), {}, seeds):
-        return model(*inputs), list(sites.unkeyed)
+        out = model(*inputs)
+    return out, list(sites.unkeyed)
 
 
 def test_a_mask_follows_its_sample_through_order_padding_and_packing():
@@ -178,6 +191,72 @@ def test_each_site_and_each_call_of_one_has_a_mask_of_its_own():
 @pytest.mark.parametrize("layer", [nn.AlphaDropout(), nn.GRU(4, 4, 2, dropout=0.5, batch_first=True)], ids=str)
 def test_other_kinds_of_dropout_are_named(layer):
     assert run_keyed(nn.Sequential(nn.Identity(), layer), torch.ones(3, 5, 4))[1] == ["1"]
+
+
+def test_attention_over_a_whole_packed_row_is_that_of_each_sample():
+    class Attention(nn.Module):
+        def forward(self, x, visible=None):
+            return F.scaled_dot_product_attention(x, x, x, visible, 0.5)
+
+    x, sample = torch.randn(1, 2, 9, 4), torch.tensor([0, 0, 1, 1, 1, 1, 1, 1, 2])
+    packed, _ = run_keyed(Attention(), x, nn.Parameter((sample[:, None] == sample).float().log()), lengths=[2, 6, 1])
+    torch.testing.assert_close(packed[:, :, 2:8], run_keyed(Attention(), x[:, :, 2:8], seeds=[2])[0])
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def test_a_result_has_the_strides_of_its_input_and_a_rate_may_be_a_tensor():
+    x = torch.ones(3, 4, 5, 6).to(memory_format=torch.channels_last)
+    dropped, _ = run_keyed(Calls(lambda x: F.dropout(x, torch.tensor(0.5))), x)
+    assert dropped.stride() == x.stride()
+    assert torch.equal(dropped, run_keyed(Calls(F.dropout), x.contiguous())[0])
+
+
+def test_a_jacobian_and_a_forward_derivative_have_the_forwards_mask():
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(F.dropout(forward_ad.make_dual(x, x))).tangent
+
+    def diagonal(x):
+        return torch.autograd.functional.jacobian(F.dropout, x, vectorize=True).view(15, 15).diag().view_as(x)
+
+    mask, *derivatives = (run_keyed(Calls(each), torch.ones(3, 5))[0] for each in (F.dropout, tangent, diagonal))
+    assert all(torch.equal(each, mask) for each in derivatives)
+
+
+def test_a_model_holds_nothing_of_gaccs_between_forwards():
+    run_keyed(model := nn.Sequential(nn.Dropout()), torch.ones(3, 5))
+    assert b"gacc" not in pickle.dumps(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_inside_and_around_a_users_compiled_code(reentrant):
+    def whole(function):
+        return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+    def again(function):
+        return lambda x: checkpoint(function, x, use_reentrant=reentrant)
+
+    def gradient(wrap):
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 4, 0.3, batch_first=True), nn.Dropout())
+        model, x = Calls(lambda x: F.dropout(wrap(lambda x: layers(x))(x))), torch.randn(3, 5, 4, requires_grad=True)
+        model.blocks = layers
+        out, unkeyed = run_keyed(model, x)
+        out.square().sum().backward()
+        assert unkeyed == []
+        return x.grad
+
+    for wrap in lambda f: again(whole(f)), lambda f: whole(again(f)):
+        torch.compiler.reset()
+        torch.testing.assert_close(gradient(wrap), gradient(lambda f: f))
+    flat = Calls(whole(lambda x: F.dropout(x.flatten())))
+    assert run_keyed(flat, torch.ones(3, 5))[1] == ["compiled code"]
 
 
 def test_torch_is_as_it_was_outside_the_forward():

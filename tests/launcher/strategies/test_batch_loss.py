@@ -111,7 +111,7 @@ def whole(keys):
         with sites.forward(seeds, None):
             outputs = task.encode(model, task.collate(samples, seeds))
         (loss := task.batch_loss(outputs) / size).backward()
-        norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+        norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
         result.write({"kind": "train", "loss": loss.item(), "grad_norm": norm.item(), "skipped": False})
         optimizer.step()
     held_out, result.weights = list(task.dataset("eval")), model.eval().state_dict()
@@ -137,6 +137,26 @@ def test_in_batch_negatives_equal_one_process_on_any_layout():
     assert runs[0].warnings == runs[3].warnings == []
     assert "3 blocks" in runs[3].summary["sharding"]
     assert "over all 11 samples" in runs[0].summary["batch_loss"]
+
+
+class Columns(Pairs):
+    """Weights that can take no gradient, complex rows, and a column with a graph in only some micro-batches."""
+
+    def encode(self, model, batch):
+        outputs, rare = super().encode(model, batch), batch["id"] % 5 == 0
+        shift = outputs["query"].sum(1) * rare if rare.any() else rare * 0.0
+        turned = torch.complex(outputs["query"], outputs["passage"])
+        return outputs | {"weight": batch["id"] / 100, "turned": turned, "shift": shift}
+
+    def batch_loss(self, outputs):
+        outputs["weight"] /= outputs["weight"].max()
+        logits = (outputs["turned"] @ outputs["turned"].t()).imag.mean(1) + outputs["shift"]
+        return F.binary_cross_entropy_with_logits(logits, outputs["odd"].float(), outputs["weight"], reduction="sum")
+
+
+def test_only_columns_with_a_graph_are_differentiated():
+    keys = task("Columns") | {"accumulation.micro_batch": 2}
+    assert_same_run(train_each(2, [keys])[0], whole(keys), 1e-5)
 
 
 def test_ranks_and_micro_batches_with_no_samples_join_in():
