@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SOURCES := launcher conf ops recipes
+# Left to find its plugins, each pytest process would rewrite the asserts of all of hypothesis.
+PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest
 
 .PHONY: bytecode train test test-slow lint bench gpu-check reference
 
@@ -11,11 +13,11 @@ train: $(READY)
 	$(BIN)/gacc train +recipe=bert $(ARGS)
 
 test: bytecode
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(PYTEST) -n 2 -m "not slow" $(ARGS)
 
 # One worker more than cores, since many of these tests wait. tests/conftest.py puts the longest files first.
 test-slow: bytecode
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --timeout 600 -m slow $(ARGS)
+	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder --timeout 600 -m slow $(ARGS)
 
 # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the source again.
 bytecode: $(READY)
@@ -38,10 +40,11 @@ gpu-check: .typing/gacc
 	PYTHONPATH=$(CURDIR)/.typing:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # pip would compile on one core. Some packages ship files for a later Python, which do not compile.
+# Nothing imports their own tests, or the templates from which transformers makes its models.
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -e ".[dev]"
-	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+	$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/.*/(tests/|modular_)' $(VENV)/lib || true
 	touch $@
 
 # Static tools cannot follow pyproject.toml's folder mapping, so they see the package through links.

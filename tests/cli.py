@@ -24,13 +24,16 @@ COMMAND = [sys.executable, "-m", "gacc.launcher"]
 _ENVIRONMENT = dict(os.environ)  # Before any test changes it.
 
 # For each line of its input it forks `python -m gacc.launcher`, and prints the process id, then the exit status.
-# It imports neither gacc nor Triton, so a command still imports those in its own order.
+# It does not import gacc, so a command still does that in its own order. Triton reads its switch on import, and comes
+# with `torch._dynamo`, which every recipe needs, so those are imported only if the switch is already on.
 _SERVER = """
 import gc, json, os, runpy, sys
 import hydra, psutil, pydantic.main, rich.console, rich.progress, yaml
 import torch.distributed.elastic.multiprocessing, torch.fx.experimental.symbolic_shapes
 
 assert "triton" not in sys.modules
+if os.environ.get("TRITON_INTERPRET") == "1":
+    import torch._dynamo
 gc.freeze()
 for line in sys.stdin:
     if not (pid := os.fork()):

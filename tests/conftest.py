@@ -2,14 +2,26 @@ import contextlib
 import gc
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
+from tests import preload
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, where spinning threads only get in the way.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # For those that ask for more.
+
+# With more ranks than cores, gloo's thread wakes, takes the core from one that holds its lock, and spins on that lock.
+# Under this policy, which children inherit, a thread that wakes waits for its turn.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # Set GACC_TEST_DEVICE=cuda to run the kernel and parity tests on GPUs. Triton reads its switch on import.
 if os.environ.setdefault("GACC_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
+    with contextlib.suppress(ImportError):
+        import tests.interpreter  # noqa: F401
 
 # `nohup` and a script's `&` ignore these, and the jobs that the tests signal would inherit that. A handler is not
 # inherited, so one that does nothing leaves pytest as it was started and gives its children the default.
@@ -42,6 +54,18 @@ def _own_text_cache(tmp_path_factory):
     """Not the user's. The workers of one test run share it."""
     base = tmp_path_factory.getbasetemp()
     os.environ["GACC_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _server_of_ranks(_own_text_cache):
+    if "tests.ranks" in sys.modules:
+        preload.start_server()
+
+
+@pytest.fixture
+def brisk_pythons(monkeypatch):
+    """New Pythons start and exit sooner. For tests that start many, and that are not about how a process exits."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("brisk")), prepend=os.pathsep)
 
 
 def pytest_collection_modifyitems(items):

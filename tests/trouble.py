@@ -82,10 +82,10 @@ def recipe(folder):
     return ["--config-dir", str(folder / "mine"), "+recipe=troubled"]
 
 
-def until(condition):
+def until(condition, pause_s=0.05):
     """The test's own time limit ends a wait that never succeeds."""
     while not (result := condition()):
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return result
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brisk_pythons")]
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,7 +24,7 @@ def test_gpu_check_runs_every_part_on_the_cpu(tmp_path):
     assert report["kernel_tests"]["passed"] > 0
     assert report["training_tests"]["passed"] > 0
     timed = [row["kernel"].lower() for row in report["kernel_times"]["kernels"]]
-    assert len(timed) == 14
+    assert len(timed) == 15
     assert all(any(kernel in name for name in timed) for kernel in ("rmsnorm", "rotary", "swiglu"))
     assert report["bert_large"]["gacc"]["first_loss"] > 0
 
@@ -39,9 +39,9 @@ def test_the_comparisons_run_and_their_trainers_agree():
 
 
 def test_the_pretraining_benchmarks_run():
-    out = run(
-        sys.executable, "-m", "benchmarks", "muon_loss", "token_files", "--tiny", "--turns", 1, "--text", "README.md"
-    )
+    names = ("muon_loss", "token_files", "dropout")
+    out = run(sys.executable, "-m", "benchmarks", *names, "--tiny", "--turns", 1, "--text", "README.md")
+    assert "| torch's | " in out and "| gpt | " in out
     assert "| muon, lr 0.0005 | " in out and "| 100 GB | " in out
 
 

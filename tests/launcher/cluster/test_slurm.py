@@ -17,10 +17,12 @@ import pytest
 from tests.cli import COMMAND, gacc, gacc_forked, metrics, read_config
 from tests.trouble import checkpoints, is_gone, rank_pids, recipe, steps, until, weights
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brisk_pythons")]
 
 ROOT = Path(__file__).parents[3]
 ALL_STEPS = list(range(1, 9))
+ASKING_S = 0.4
+"""Between questions to SLURM. Each takes a new process, and time from the tests that run beside these."""
 
 
 def run(*words):
@@ -91,7 +93,7 @@ def ended(job):
                 subprocess.run(["scontrol", "update", f"JobId={name}", "StartTime=now"], capture_output=True)
         return not rows
 
-    until(is_over)
+    until(is_over, ASKING_S)
     facts = run("scontrol", "show", "job", job)
     return int(re.search(r"\bExitCode=(\d+)", facts)[1]), int(re.search(r"Restarts=(\d+)", facts)[1])
 
@@ -159,7 +161,7 @@ def test_a_submitted_job_is_signalled_and_requeued_to_the_same_weights(tmp_path)
 def test_a_job_saves_and_requeues_before_its_time_limit(tmp_path):
     keys = ["slurm.time=2", "slurm.signal_s=110", "train.steps=1e8", "task.does=dawdle"]
     job, output = submit(tmp_path, "run.dir=run", *keys)
-    until(lambda: "Restarts=1" in run("scontrol", "show", "job", job))
+    until(lambda: "Restarts=1" in run("scontrol", "show", "job", job), ASKING_S)
     assert "gacc: requeueing" in output.read_text()
     assert checkpoints(tmp_path / "run")
 
