@@ -44,7 +44,8 @@ def unkeyed(tree: dict[str, Any], world: World) -> Running:
 def times(options: argparse.Namespace) -> None:
     results = []
     for name in [name for name in MODELS if name in (options.only or ["gpt"] * options.tiny or MODELS)]:
-        tree = composed(*MODELS[name], "schedule=constant", "optimizer.lr=1e-5", *SMALL * options.tiny, "device=cpu")
+        size = [*SMALL, "model.heads=2"] * options.tiny
+        tree = composed(*MODELS[name], *size, "schedule=constant", "optimizer.lr=1e-5", "device=cpu")
         trainers = {"keyed": Gacc(tree), "torch's": functools.partial(unkeyed, tree)}
         keyed, torchs = compare(trainers, 1, options.turns, steps=2, threads=2, tolerance=0.05).values()
         peaks = (f"{each.peak / 1e6:.0f}" for each in (keyed, torchs))

@@ -46,7 +46,7 @@ STYLES = {
 SOUND = ("trains", "refused", "not built")
 NOTES = {"built whole": "builds the whole model", "chunked loss": "in chunks of logits", "packed": "is one row"}
 """What is counted among the language models that train, and the words of a run's plan that tell it."""
-DROPOUT = ("one curve with dropout", "dropout that is named", "other draws")
+DROPOUT = ("one curve with dropout", "dropout that is named", "other draws", "a rate that is refused")
 RATE, BATCH, LENGTH = 0.05, 4, 16
 
 
@@ -127,6 +127,8 @@ def dropout_verdict(keys, folder):
     for size in BATCH, 1:
         more = ["model.dropout=0.1", f"accumulation.micro_batch={size}", f"run.dir={(run := folder / f'by-{size}')}"]
         done = gacc_here("train", *keys, *more)
+        if "its config refuses model.dropout" in done.err:
+            return DROPOUT[3]
         assert done.status == 0, done.err
         is_named |= "cannot be keyed" in " ".join((done.out + done.err).split())
         curves.append(torch.tensor([(row["loss"], row["grad_norm"]) for row in metrics(run) if "loss" in row]))

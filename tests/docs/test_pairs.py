@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-def test_the_sentence_encoder_learns_and_exports(tmp_path):
+def test_the_sentence_encoder_learns_and_exports(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
     write, train, export = (

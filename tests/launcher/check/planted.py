@@ -30,9 +30,9 @@ from tests.toys import Awkward
 def averaged_means():
     def train(self, micro_batches, weight):
         parts, losses = len(micro_batches) * torch.distributed.get_world_size(), {}
-        for index, (batch, terms, *_) in enumerate(micro_batches):
-            loss = self._root(batch)
-            self._engine.backward(loss, torch.tensor(1 / max(terms, 1) / parts), index == len(micro_batches) - 1)
+        for index, each in enumerate(micro_batches):
+            loss = self.call(each, "loss")
+            self._engine.backward(loss, torch.tensor(1 / max(each.terms, 1) / parts), index == len(micro_batches) - 1)
             losses[index] = loss.detach()
         return losses
 
