@@ -127,7 +127,7 @@ def dropout_verdict(keys, folder):
     for size in BATCH, 1:
         more = ["model.dropout=0.1", f"accumulation.micro_batch={size}", f"run.dir={(run := folder / f'by-{size}')}"]
         done = gacc_here("train", *keys, *more)
-        if "its config refuses model.dropout" in done.err:
+        if done.status == 2 and "dropout" in done.err.partition("gacc: error: ")[2]:
             return DROPOUT[3]
         assert done.status == 0, done.err
         is_named |= "cannot be keyed" in " ".join((done.out + done.err).split())

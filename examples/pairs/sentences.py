@@ -19,17 +19,23 @@ Pair = dict[str, str]
 SIDES = ("query", "passage")
 
 
+def parse_pair(line: str, where: str) -> Pair:
+    try:
+        row = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where} is not one JSON object: {error.msg} at column {error.colno}.") from None
+    if not isinstance(row, dict) or not all(isinstance(row.get(side), str) for side in SIDES):
+        raise InputError(f"{where} needs the texts `query` and `passage`.")
+    return {side: row[side] for side in SIDES}
+
+
 def read_pairs(path: Path) -> list[Pair]:
     """Reads JSON Lines with a `query` and a `passage` on each."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
-        rows = [json.loads(line) for line in lines if line.strip()]
-    except (OSError, ValueError) as error:
-        raise InputError(f"task.path={path} cannot be read as JSON Lines in UTF-8: {error}") from None
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, dict) or not all(isinstance(row.get(side), str) for side in SIDES):
-            raise InputError(f"Row {number} of {path} needs the texts `query` and `passage`.")
-    return [{side: row[side] for side in SIDES} for row in rows]
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"task.path={path} cannot be read as UTF-8: {error}") from None
+    return [parse_pair(line, f"Line {number} of {path}") for number, line in enumerate(lines, 1) if line.strip()]
 
 
 class Encoder(nn.Module):

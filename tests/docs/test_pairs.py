@@ -7,11 +7,20 @@ from pathlib import Path
 
 import pytest
 
+from gacc.launcher.errors import InputError
 from tests.cli import gacc_forked, metrics
 
 transformers = pytest.importorskip("transformers")
 
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(("row", "words"), [('{"query": "a",}', "is not one JSON object"), ("{}", "needs the texts")])
+def test_a_bad_pair_is_named_by_its_line(tmp_path, row, words):
+    read_pairs = runpy.run_path(ROOT / "examples/pairs/sentences.py")["read_pairs"]
+    (path := tmp_path / "pairs.jsonl").write_text(f'{{"query": "a", "passage": "b"}}\n\n{row}\n')
+    with pytest.raises(InputError, match=f"Line 3 of .* {words}"):
+        read_pairs(path)
 
 
 @pytest.mark.slow
