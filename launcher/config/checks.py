@@ -157,6 +157,8 @@ def warn_of_idle_keys(config: Config, precision: str) -> None:
         log.warning("groups.broadcast has no effect at sharding.stage=0, where no weights travel")
     if config.sharding.stage == 0 and config.sharding.group_size != "auto" and not config.groups.hierarchical:
         log.warning("sharding.group_size has no effect at sharding.stage=0 without groups.hierarchical")
+    if config.sharding.stage < 3 and config.sharding.keep_gathered != "none":
+        log.warning("sharding.keep_gathered has no effect below sharding.stage=3, where the weights are always whole")
     if config.pipeline.stages == 1 and config.pipeline != Pipeline():
         log.warning("the pipeline's keys have no effect with pipeline.stages=1")
     if not config.eval.prompts and config.eval.max_new_tokens != Eval().max_new_tokens:

@@ -200,7 +200,7 @@ class AutoScaler(DynamicScaler):
 
 
 class Sharding(Slot):
-    launcher_keys = frozenset({"stage", "group_size", "overlap", "embeddings", "keep_whole"})
+    launcher_keys = frozenset({"stage", "group_size", "overlap", "embeddings", "keep_whole", "keep_gathered"})
 
     target: str = target("gacc.launcher.strategies.sharding.Zero")
     stage: Literal[0, 1, 2, 3] = key(1, "Shard nothing (0), optimizer state (1), gradients too (2), weights too (3)")
@@ -212,6 +212,9 @@ class Sharding(Slot):
         "auto", "Stage 3 shards the embeddings and the head too; `auto`: unless the task builds its model whole"
     )
     keep_whole: list[str] = key([], "Patterns of parameter names whose weights stage 3 leaves whole on every rank")
+    keep_gathered: Literal["none", "backward", "update"] = key(
+        "none", "Stage 3 keeps gathered weights until their `backward` or the `update`: more memory, less traffic"
+    )
 
 
 class Pipeline(Slot):
