@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from gacc.ops import dropout, fused
+from gacc.ops import direct, dropout, fused
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer, make_shard
 from gacc.ops.reference import TorchPasses
@@ -98,11 +98,14 @@ def _try_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> l
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         norm, decoder = torch.nn.LayerNorm(96).to(device), torch.nn.Linear(96, 4099).to(device, dtype)
-        inputs = torch.randn(2, 9, 96).to(device, dtype).requires_grad_()
+        inputs, up = torch.randn(2, 9, 96).to(device, dtype).requires_grad_(), torch.nn.Linear(96, 96).to(device, dtype)
+    direct.install(up, {})
     with fused.using(mode), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         total, normed = fused.add_norm(inputs[0], inputs[1], norm)
+        hidden = fused.linear_gelu(normed, up) + fused.linear_gelu(total, up, "tanh")
+        total, normed = fused.add_norm(hidden, None, norm)
         loss = fused.linear_cross_entropy(normed + total, decoder, torch.arange(9, device=device) * 512)
-    return [loss, *torch.autograd.grad(loss, [inputs, *norm.parameters(), *decoder.parameters()])]
+    return [loss, *torch.autograd.grad(loss, [inputs, up.bias, *norm.parameters(), *decoder.parameters()])]
 
 
 def _try_llama_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:

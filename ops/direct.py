@@ -5,7 +5,8 @@ the weight instead; its post-accumulate hook still fires, once, after the last u
 """
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -42,9 +43,8 @@ def write(sink: Sink, gradient: Tensor) -> None:
         (out.zero_() if fresh else out).add_(gradient)
 
 
-def write_product(sink: Sink, a: Tensor, b: Tensor) -> None:
-    """Adds `a @ b` to the sink's gradient, without rounding it to the inputs' precision on the way."""
-    out, fresh = sink.destination()
+def add_product(out: Tensor, fresh: bool, a: Tensor, b: Tensor) -> None:
+    """Adds `a @ b` to `out`, or overwrites a fresh one, without rounding it to the inputs' precision on the way."""
     beta = 0 if fresh else 1
     if out.dtype == a.dtype:
         out.addmm_(a, b, beta=beta)
@@ -56,12 +56,32 @@ def write_product(sink: Sink, a: Tensor, b: Tensor) -> None:
         out.addmm_(a.float(), b.float(), beta=beta)
 
 
+def write_product(sink: Sink, a: Tensor, b: Tensor) -> None:
+    add_product(*sink.destination(), a, b)
+
+
 def write_column_sums(sink: Sink, rows: Tensor) -> None:
     out, fresh = sink.destination()
     if fresh and out.dtype == torch.float32:
         torch.sum(rows, 0, dtype=torch.float32, out=out)
     else:
         (out.zero_() if fresh else out).add_(rows.sum(0, dtype=torch.float32))
+
+
+def product_gradient(sink: Sink | None, a: Tensor, b: Tensor) -> Tensor | None:
+    """The gradient `a @ b`: written to the sink if that is open, and else returned for autograd."""
+    if sink is None or not sink.is_open():
+        return a @ b
+    write_product(sink, a, b)
+    return None
+
+
+def sum_gradient(sink: Sink | None, rows: Tensor) -> Tensor | None:
+    """The gradient `rows.sum(0)`: written to the sink if that is open, and else returned for autograd."""
+    if sink is None or not sink.is_open():
+        return rows.sum(0)
+    write_column_sums(sink, rows)
+    return None
 
 
 def project(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
@@ -74,33 +94,49 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> T
     return torch.mm(rows, weight.t(), out=out) if bias is None else torch.addmm(bias, rows, weight.t(), out=out)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, weight_sink: Sink, bias_sink: Sink | None
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.sinks = weight_sink, bias_sink
-        if x.is_cpu and x.dtype == torch.float32:
-            return project(x, weight, bias, x.new_empty(len(x), len(weight)))
-        return F.linear(x, weight, bias)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` with no graph. The result is no view, so a custom function may return it to be changed in place."""
+    if x.is_cpu and x.dtype == torch.float32 and len(weight) > 4 * STRIP:
+        out = x.new_empty(*x.shape[:-1], len(weight))
+        project(x.reshape(-1, x.shape[-1]), weight, bias, out.view(-1, len(weight)))
+        return out
+    return F.linear(x, weight, bias).detach()
+
+
+class Linears(torch.autograd.Function):
+    """Linear layers on one input. After `sinks` come each layer's weight and bias, and `sinks` has one for each.
+
+    The products add up the input's gradient, which autograd would do in passes of its own.
+    """
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        weight_sink, bias_sink = ctx.sinks
-        direct = weight_sink.is_open()
-        grad_x = grad @ weight if ctx.needs_input_grad[0] else None
-        grad_weight = grad_bias = None
-        if direct:
-            write_product(weight_sink, grad.t(), x)
-        else:
-            grad_weight = grad.t() @ x
-        if direct and bias_sink is not None:
-            write_column_sums(bias_sink, grad)
-        elif ctx.needs_input_grad[2]:
-            grad_bias = grad.sum(0)
-        return grad_x, grad_weight, grad_bias, None, None
+    def forward(ctx: Any, x: Tensor, sinks: Sequence[Sink | None], *parameters: Any) -> tuple[Tensor, ...]:
+        Linears.save(ctx, x, sinks, parameters[::2])
+        return tuple([linear(x, weight, bias) for weight, bias in zip(parameters[::2], parameters[1::2], strict=True)])
+
+    @staticmethod
+    def save(ctx: Any, x: Tensor, sinks: Sequence[Sink | None], weights: Sequence[Tensor]) -> None:
+        ctx.save_for_backward(x, *weights)
+        ctx.set_materialize_grads(False)
+        ctx.sinks = sinks
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        needs_x, _, *needs = ctx.needs_input_grad
+        rows, grad_x = x.reshape(-1, x.shape[-1]), None
+        returned: list[Tensor | None] = [None] * len(needs)
+        for at, weight, grad in zip(itertools.count(0, 2), weights, grads):
+            if grad is None:
+                continue
+            grad = grad.reshape(-1, len(weight))
+            if needs_x:
+                grad_x = grad.mm(weight) if grad_x is None else grad_x.addmm_(grad, weight)
+            if needs[at]:
+                returned[at] = product_gradient(ctx.sinks[at], grad.t(), rows)
+            if needs[at + 1]:
+                returned[at + 1] = sum_gradient(ctx.sinks[at + 1], grad)
+        return None if grad_x is None else grad_x.view(x.shape), None, *returned
 
 
 class _Embedding(torch.autograd.Function):
@@ -157,19 +193,39 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
-class _DirectLinear(DirectForward):
+class DirectLinear(DirectForward):
     module: nn.Linear
 
     @unwatched
-    def __call__(self, input: Tensor) -> Tensor:
-        weight, bias = self.module.weight, self.module.bias
+    def __call__(self, input: Tensor, with_bias: bool = True) -> Tensor:
+        weight, bias = self.module.weight, self.module.bias if with_bias else None
         sink = self.sink(weight)
         if sink is None or not is_dense(input) or compute_dtype(input) != weight.dtype:
             return F.linear(input, weight, bias)
-        # Reshaped out here: autograd forbids in-place changes to a view made inside a custom function.
-        rows = input.reshape(-1, input.shape[-1]).to(weight.dtype)
-        out: Tensor = _Linear.apply(rows, weight, bias, sink, self.sink(bias))
-        return out.view(*input.shape[:-1], out.shape[-1])
+        out: Tensor = Linears.apply(input.to(weight.dtype).contiguous(), (sink, self.sink(bias)), weight, bias)[0]
+        return out
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` may do more than its `forward`."""
+    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(own or nn.modules.module._has_any_global_hook())
+
+
+def linears(x: Tensor, layers: Sequence[nn.Linear]) -> Sequence[Tensor]:
+    """Each layer's output for `x`, from one autograd node if they all write their gradients directly."""
+    parameters = [(layer, parameter) for layer in layers if is_bare(layer) for parameter in (layer.weight, layer.bias)]
+    sinks, dtype = [sink_of(*each) for each in parameters], compute_dtype(x)
+    weights = [sink.parameter for sink in sinks[::2] if sink is not None and sink.parameter.dtype == dtype]
+    if len(weights) < len(layers) or not is_dense(x):
+        return [layer(x) for layer in layers]
+    outs: Sequence[Tensor] = Linears.apply(x.to(dtype).contiguous(), sinks, *[each for _, each in parameters])
+    return outs
+
+
+def is_bare(layer: nn.Module) -> bool:
+    """Whether a call of `layer` is a `DirectLinear` and nothing else, so that a fused layer may take its place."""
+    return isinstance(vars(layer).get("forward"), DirectLinear) and not has_hooks(layer)
 
 
 class _DirectEmbedding(DirectForward):
@@ -189,10 +245,10 @@ def is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested and x.numel() > 0
 
 
-def install(module: nn.Module, sinks: Mapping[int, Sink]) -> None:
+def install(module: nn.Module, sinks: Mapping[int, Sink], linear: type[DirectLinear] = DirectLinear) -> None:
     """Makes a plain Linear or Embedding write its gradients to `sinks`, which is keyed by the parameter's `id`."""
     if "forward" in vars(module):
         return
-    for kind, direct in ((nn.Linear, _DirectLinear), (nn.Embedding, _DirectEmbedding)):
+    for kind, direct in ((nn.Linear, linear), (nn.Embedding, _DirectEmbedding)):
         if isinstance(module, kind) and type(module).forward is kind.forward:
             module.forward = direct(module, sinks)  # type: ignore[method-assign]

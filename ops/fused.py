@@ -4,7 +4,7 @@ Under `torch.compile` the plain ops run, and the compiler fuses them itself.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import torch
@@ -95,21 +95,45 @@ def dropout_attention(
         return product(dropout(weights, mask), value).to(dtype)
 
 
-def add_norm(branch: Tensor, residual: Tensor, norm: nn.LayerNorm, mask: Mask | None = None) -> tuple[Tensor, Tensor]:
+def add_norm(
+    branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: Mask | None = None
+) -> tuple[Tensor, Tensor]:
     """`branch + residual`, and its norm over the last dimension. Fused, the norm has the dtype of `branch`.
 
-    With `mask`, the branch is dropped first.
+    With `mask`, the branch is dropped first. With no residual the sum is the branch: go on with that one, and backward
+    adds its gradient in the norm's own pass.
     """
     fused = _mode != "plain" and not torch.compiler.is_compiling()
-    fits = norm.weight is not None and norm.normalized_shape == branch.shape[-1:] and branch.shape == residual.shape
-    if fused and _mode == "kernels" and fits and branch.numel() and branch.shape[-1] <= WIDEST_NORM:
+    if fused and _mode == "kernels" and _fits_norm(branch, residual, norm, mask):
         from gacc.ops.kernels.add_norm import AddNorm
 
         both: tuple[Tensor, Tensor] = AddNorm.apply(branch, residual, norm.weight, norm.bias, norm.eps, mask)
         return both
-    total = branch + residual if mask is None else dropout(branch, mask, residual)
+    total = dropout(branch, mask, residual) if mask is not None else branch if residual is None else branch + residual
     normed: Tensor = norm(total)
     return total, normed.to(branch.dtype) if fused else normed
+
+
+def _fits_norm(branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: Mask | None) -> bool:
+    adds = mask is None if residual is None else branch.shape == residual.shape
+    is_last = norm.weight is not None and norm.normalized_shape == branch.shape[-1:]
+    return adds and is_last and branch.numel() > 0 and branch.shape[-1] <= WIDEST_NORM
+
+
+def linears(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+    """Each layer's output for `x`. Fused, backward's products add up the gradient of `x`, with no pass of its own."""
+    return direct.linears(x, layers) if _fuses(x) else [layer(x) for layer in layers]
+
+
+def linear_gelu(x: Tensor, layer: nn.Linear, approximate: str = "none") -> Tensor:
+    """`F.gelu(layer(x))`. The kernels add the bias, and sum its gradient, in the activation's passes."""
+    if not (_fuses(x) and _uses_kernels(x) and direct.is_bare(layer) and layer.bias is not None):
+        return F.gelu(layer(x), approximate=approximate)
+    from gacc.ops.kernels.bias_gelu import BiasGelu
+
+    product, tanh = vars(layer)["forward"](x, with_bias=False), {"none": False, "tanh": True}[approximate]
+    out: Tensor = BiasGelu.apply(product, layer.bias, tanh, direct.sink_of(layer, layer.bias))
+    return out
 
 
 def _fuses(x: Tensor) -> bool:
@@ -120,7 +144,11 @@ def _uses_kernels(x: Tensor) -> bool:
     return _mode == "kernels" and x.dtype != torch.float64
 
 
-def _add_rms_norm(branch: Tensor, residual: Tensor | None, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
+def add_rms_norm(branch: Tensor, residual: Tensor | None, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
+    """`branch + residual`, and its norm over the last dimension, computed in fp32 and in the dtype of `branch`.
+
+    With no residual the sum is the branch, as in `add_norm`.
+    """
     if norm.normalized_shape != branch.shape[-1:]:
         raise ValueError(f"The norm is over {norm.normalized_shape}, and the last dimension is {branch.shape[-1]}.")
     eps = torch.finfo(torch.promote_types(branch.dtype, torch.float32)).eps if norm.eps is None else norm.eps
@@ -130,18 +158,13 @@ def _add_rms_norm(branch: Tensor, residual: Tensor | None, norm: nn.RMSNorm) -> 
     passes = _rms_norm.REFERENCE
     if _uses_kernels(branch) and branch.shape[-1] <= WIDEST_NORM:
         from gacc.ops.kernels.rms_norm import PASSES as passes
-    total, normed = _rms_norm.RmsNorm.apply(branch, residual, norm.weight, eps, passes)
-    return branch if residual is None else total, normed
+    both: tuple[Tensor, Tensor] = _rms_norm.RmsNorm.apply(branch, residual, norm.weight, eps, passes)
+    return both
 
 
 def rms_norm(x: Tensor, norm: nn.RMSNorm) -> Tensor:
     """`norm(x)` over the last dimension, computed in fp32 and returned in the dtype of `x`."""
-    return _add_rms_norm(x, None, norm)[1]
-
-
-def add_rms_norm(branch: Tensor, residual: Tensor, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
-    """`branch + residual`, and its norm over the last dimension, computed in fp32 and in the dtype of `branch`."""
-    return _add_rms_norm(branch, residual, norm)
+    return add_rms_norm(x, None, norm)[1]
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -226,5 +249,4 @@ def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> 
     dtype = direct.compute_dtype(hidden)
     weight, bias = decoder.weight.to(dtype), None if decoder.bias is None else decoder.bias.to(dtype)
     sinks = direct.sink_of(decoder, weight), direct.sink_of(decoder, bias)
-    loss: Tensor = projected_loss.ProjectedLoss.apply(hidden.to(dtype), weight, bias, labels.contiguous(), rows, sinks)
-    return loss
+    return projected_loss.loss(hidden.to(dtype), weight, bias, labels.contiguous(), rows, sinks)

@@ -14,13 +14,6 @@ from gacc.ops import direct
 from gacc.ops.dropout import Dropout, Mask, Pass
 
 
-def _gradient(sink: direct.Sink | None, a: Tensor, b: Tensor) -> Tensor | None:
-    if sink is None or not sink.is_open():
-        return a @ b
-    direct.write_product(sink, a, b)
-    return None
-
-
 class AdaptedLinear(torch.autograd.Function):
     """Takes rows of inputs, and tensors of one dtype. `weight` and `bias` get no gradient."""
 
@@ -54,5 +47,6 @@ class AdaptedLinear(torch.autograd.Function):
             grad_x.addmm_(grad_low, a)
         if torch.is_grad_enabled():  # A second derivative must see how `low` came about.
             low = x @ a.t() * ctx.scale
-        grad_b, grad_a = _gradient(ctx.sinks[1], grad.t(), low), _gradient(ctx.sinks[0], grad_low.t(), x)
+        grad_b = direct.product_gradient(ctx.sinks[1], grad.t(), low)
+        grad_a = direct.product_gradient(ctx.sinks[0], grad_low.t(), x)
         return grad_x, None, None, grad_a, grad_b, None, None, None, None

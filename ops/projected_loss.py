@@ -1,21 +1,26 @@
-"""The vocabulary projection and its cross-entropy, a chunk of rows at a time.
+"""The vocabulary projection and its cross-entropy. Each logit is computed once, and becomes its gradient in place.
 
-Only one chunk of logits exists at once. Forward keeps the last, and backward works the others out again,
-turns each into its gradient in place, and writes the weight's gradient straight into its bucket.
+Few rows keep their logits for backward, which writes the weight's gradient straight into its bucket. Many rows go a
+chunk at a time, and forward takes each chunk's gradients too, which backward then only scales. The choice is whichever
+keeps less: the logits, or an fp32 gradient of the weight.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gacc.ops import direct
-from gacc.ops.layout import round_up
+from gacc.ops.layout import ALIGN, round_up
 
 CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 """The most logits in a chunk, by device type."""
 _CPU_TILE = 1 << 18
+SPLIT_ABOVE = 4096
+"""A larger vocabulary of an odd size is multiplied in two parts."""
+EARLY_SCALE = 256.0
+"""The factor on the gradients that forward takes, before the loss scale is known. It keeps small ones within fp16."""
 
 
 class Rows(NamedTuple):
@@ -49,22 +54,28 @@ def _differentiate(logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tens
 REFERENCE = Rows(_score, _differentiate)
 
 
+def _parts(classes: int) -> list[slice]:
+    """The vocabulary as an aligned part and a short rest.
+
+    cuBLAS has its fast kernels only for sizes that are multiples of 8. Padding the weight instead would copy it.
+    """
+    aligned = classes - classes % ALIGN
+    return [slice(None)] if classes % 8 == 0 or classes <= SPLIT_ABOVE else [slice(aligned), slice(aligned, None)]
+
+
 def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return direct.project(hidden, weight, bias, hidden.new_empty(len(hidden), round_up(len(weight)))[:, : len(weight)])
+    logits = hidden.new_empty(len(hidden), round_up(len(weight)))[:, : len(weight)]
+    for part in _parts(len(weight)):
+        direct.project(hidden, weight[part], None if bias is None else bias[part], logits[:, part])
+    return logits
 
 
 def chunk_rows(classes: int, device: torch.device) -> int:
     return max(CHUNK.get(device.type, CHUNK["cpu"]) // classes, 1)
 
 
-def _chunks(rows: int, weight: Tensor) -> list[slice]:
-    """Splits the rows into chunks. The short one comes first, since only the last is not worked out twice."""
-    size = chunk_rows(len(weight), weight.device)
-    return [slice(max(end - size, 0), end) for end in reversed(range(rows, 0, -size))]
-
-
 class _Temporary:
-    """A sink for a gradient that goes back through autograd."""
+    """A sink for a gradient that does not go to its bucket at once."""
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
@@ -80,45 +91,113 @@ class _Temporary:
         return self.gradient, fresh
 
 
-def _open(sink: direct.Sink | None, parameter: Tensor) -> direct.Sink:
-    return sink if sink is not None and sink.is_open() else _Temporary(parameter)
+Sinks = Sequence[direct.Sink | None]
+"""Those of the weight and the bias."""
 
 
-class ProjectedLoss(torch.autograd.Function):
+def _backpropagate(grad: Tensor, hidden: Tensor, weight: Tensor, grad_hidden: Tensor | None, sinks: Sinks) -> None:
+    """Takes the logits' gradient into `grad_hidden` and the sinks, leaving out those that are None."""
+    parts = _parts(len(weight))
+    if grad_hidden is not None:
+        for index, part in enumerate(parts):
+            direct.add_product(grad_hidden, index == 0, grad[:, part], weight[part])
+    if sinks[0] is not None:
+        out, fresh = sinks[0].destination()
+        for part in parts:
+            direct.add_product(out[part], fresh, grad[:, part].t(), hidden)
+    if sinks[1] is not None:
+        direct.write_column_sums(sinks[1], grad)
+
+
+def _held(sinks: Sinks) -> list[Tensor | None]:
+    return [sink.gradient if isinstance(sink, _Temporary) else None for sink in sinks]
+
+
+class _KeptLogits(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        rows: Rows,
-        sinks: tuple[direct.Sink | None, direct.Sink | None],
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: Rows, sinks: Sinks
     ) -> Tensor:
-        scores, logits = [], None
-        for chunk in _chunks(len(hidden), weight):
-            del logits
-            logits = _project(hidden[chunk], weight, bias)
-            scores.append(rows.score(logits, labels[chunk]))
-        ctx.save_for_backward(hidden, weight, bias, labels, *(log_sums for log_sums, _ in scores))
-        ctx.rows, ctx.sinks, ctx.last_logits = rows, sinks, logits
-        return torch.cat([losses for _, losses in scores]).sum()
+        ctx.rows, ctx.sinks, ctx.logits = rows, sinks, _project(hidden, weight, bias)
+        log_sums, losses = rows.score(ctx.logits, labels)
+        ctx.save_for_backward(hidden, weight, bias, labels, log_sums)
+        ctx.set_materialize_grads(False)
+        return losses.sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels, *log_sums = ctx.saved_tensors
-        weight_sink, bias_sink = _open(ctx.sinks[0], weight), _open(ctx.sinks[1], bias)
-        grad_hidden = torch.empty_like(hidden)
-        for chunk, log_sum in reversed(list(zip(_chunks(len(hidden), weight), log_sums, strict=True))):
-            grad = _project(hidden[chunk], weight, bias) if ctx.last_logits is None else ctx.last_logits
-            ctx.last_logits = None
-            ctx.rows.differentiate(grad, labels[chunk], log_sum, scale)
-            torch.mm(grad, weight, out=grad_hidden[chunk])
-            if ctx.needs_input_grad[1]:
-                direct.write_product(weight_sink, grad.t(), hidden[chunk])
-            if ctx.needs_input_grad[2]:
-                direct.write_column_sums(bias_sink, grad)
-            del grad
-        returned = (sink.gradient if isinstance(sink, _Temporary) else None for sink in (weight_sink, bias_sink))
-        return grad_hidden, *returned, None, None, None
+    def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
+        if scale is None:
+            return (None,) * 6
+        hidden, weight, bias, labels, log_sums = ctx.saved_tensors
+        # A second backward through the same graph finds the logits used up.
+        grad, ctx.logits = _project(hidden, weight, bias) if ctx.logits is None else ctx.logits, None
+        ctx.rows.differentiate(grad, labels, log_sums, scale)
+        sinks = [
+            None if not needed else sink if sink is not None and sink.is_open() else _Temporary(parameter)
+            for sink, parameter, needed in zip(ctx.sinks, (weight, bias), ctx.needs_input_grad[1:], strict=False)
+        ]
+        grad_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
+        _backpropagate(grad, hidden, weight, grad_hidden, sinks)
+        return grad_hidden, *_held(sinks), None, None, None
+
+
+def _scaled(sink: direct.Sink | None, gradient: Tensor | None, scale: Tensor) -> Tensor | None:
+    """The gradient times `scale`: written to the sink if that is open, and else returned for autograd."""
+    if gradient is None or sink is None or not sink.is_open():
+        return None if gradient is None else gradient * scale
+    out, fresh = sink.destination()
+    if fresh:
+        torch.mul(gradient, scale, out=out)
+    else:
+        out.addcmul_(gradient, scale)
+    return None
+
+
+class _EarlyGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: Rows, sinks: Sinks
+    ) -> Tensor:
+        grad_hidden = hidden.new_empty(hidden.shape) if hidden.requires_grad else None
+        early = [_Temporary(x) if x is not None and x.requires_grad else None for x in (weight, bias)]
+        scale, losses = hidden.new_full((), EARLY_SCALE, dtype=torch.float32), []
+        for chunk in _chunks(hidden, weight):
+            logits = _project(hidden[chunk], weight, bias)
+            log_sums, each = rows.score(logits, labels[chunk])
+            losses.append(each)
+            rows.differentiate(logits, labels[chunk], log_sums, scale)
+            _backpropagate(logits, hidden[chunk], weight, None if grad_hidden is None else grad_hidden[chunk], early)
+            del logits
+        ctx.save_for_backward(grad_hidden, *_held(early))
+        ctx.set_materialize_grads(False)
+        ctx.sinks = sinks
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
+        if scale is None:
+            return (None,) * 6
+        # With a dimension, so that it is not first rounded to the precision of what it multiplies.
+        factor = (scale / EARLY_SCALE).view(1)
+        grad_hidden, *early = ctx.saved_tensors
+        if grad_hidden is not None:
+            grad_hidden = torch.mul(grad_hidden, factor, out=torch.empty_like(grad_hidden))
+        return grad_hidden, *map(_scaled, ctx.sinks, early, [factor] * 2), None, None, None
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    size = chunk_rows(len(weight), weight.device)
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: Rows, sinks: Sinks) -> Tensor:
+    """The summed cross-entropy of `F.linear(hidden, weight, bias)`, for rows and parameters of one dtype."""
+    if not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in (hidden, weight, bias)):
+        chunks = _chunks(hidden, weight)
+        return torch.cat([rows.score(_project(hidden[each], weight, bias), labels[each])[1] for each in chunks]).sum()
+    gradient_rows = 4 * weight.shape[1] // hidden.element_size() if weight.requires_grad else 0
+    keeps = len(hidden) <= max(chunk_rows(len(weight), weight.device), gradient_rows)
+    total: Tensor = (_KeptLogits if keeps else _EarlyGradients).apply(hidden, weight, bias, labels, rows, sinks)
+    return total

@@ -50,18 +50,18 @@ REFERENCE = Passes(_forward, _backward)
 
 
 class RmsNorm(torch.autograd.Function):
-    """Returns the sum, or None with no residual, and the norm."""
+    """Returns the sum, which with no residual is the branch, and the norm."""
 
     @staticmethod
     def forward(
         ctx: Any, branch: Tensor, residual: Tensor | None, weight: Tensor, eps: float, passes: Passes
-    ) -> tuple[Tensor | None, Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         dense = None if residual is None else residual.contiguous()
         total, out, scales = passes.forward(branch.contiguous(), dense, weight, eps)
         ctx.save_for_backward(total, weight, scales)
         ctx.set_materialize_grads(False)
         ctx.passes = passes
-        return None if residual is None else total, out
+        return total, out
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -61,10 +61,13 @@ def drop(x: Tensor, mask: dropout.Mask, residual: Tensor | None) -> Tensor:
 
 
 def add_norm(
-    branch: Tensor, residual: Tensor, norm: nn.LayerNorm, mask: dropout.Mask | None = None
+    branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: dropout.Mask | None = None
 ) -> tuple[Tensor, Tensor]:
     """Stands in for the add-and-norm kernel, which keeps only the sum, with no fp32 copy."""
-    total = branch + residual if mask is None else dropout.Dropout.apply(branch, mask, residual, drop)
+    if mask is None:
+        total = branch if residual is None else branch + residual
+    else:
+        total = dropout.Dropout.apply(branch, mask, residual, drop)
     return total, torch.layer_norm(total, norm.normalized_shape, norm.weight, norm.bias).to(branch.dtype)
 
 

@@ -1,4 +1,4 @@
-"""LayerNorm with dropout and the residual add: one pass over the activations in each direction.
+"""LayerNorm with optional dropout and residual add: one pass over the activations in each direction.
 
 A program holds whole rows, so it has their statistics without a second read. In backward each program
 walks over many rows and leaves one partial sum for the weight and the bias: there are no atomics.
@@ -38,10 +38,10 @@ def add_norm_forward_kernel(
     x = tl.load(branch + at, inside, other=0.0).to(tl.float32)
     if row_keys is not None:
         x *= factors(row_keys, column_keys, rows, columns, count, WIDTH, threshold, kept_scale)
-    x += tl.load(residual + at, inside, other=0.0).to(tl.float32)
-    rounded = narrow(x, total.dtype.element_ty)
-    tl.store(total + at, rounded, inside)
-    x = rounded.to(tl.float32)  # Backward sees only the rounded sum.
+    if residual is not None:
+        rounded = narrow(x + tl.load(residual + at, inside, other=0.0).to(tl.float32), total.dtype.element_ty)
+        tl.store(total + at, rounded, inside)
+        x = rounded.to(tl.float32)  # Backward sees only the rounded sum.
     mean = tl.sum(x, 1)[:, None] / WIDTH
     x = tl.where(inside, x - mean, 0.0)
     scale = 1 / tl.sqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
@@ -100,19 +100,27 @@ def _arguments(mask: Mask | None) -> tuple[Tensor | None, Tensor | None, int, fl
 class AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, branch: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, mask: Mask | None
+        ctx: Any,
+        branch: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        mask: Mask | None,
     ) -> tuple[Tensor, Tensor]:
-        branch, residual = branch.contiguous(), residual.contiguous()
+        total = branch = branch.contiguous()
         tile = tiling(branch.shape[-1])
         count = branch.numel() // branch.shape[-1]
-        total = torch.empty_like(branch, dtype=torch.promote_types(branch.dtype, residual.dtype))
+        if residual is not None:
+            residual = residual.contiguous()
+            total = torch.empty_like(branch, dtype=torch.promote_types(branch.dtype, residual.dtype))
         out, stats = torch.empty_like(branch), branch.new_empty(count, 2, dtype=torch.float32)
         with on(branch.device):
             add_norm_forward_kernel[(-(-count // tile["ROWS"]),)](
                 branch, residual, weight, bias, total, out, stats, count, eps, *_arguments(mask), **tile
             )
         ctx.save_for_backward(total, weight, stats)
-        ctx.mask, ctx.dtype = mask, branch.dtype
+        ctx.mask, ctx.dtype, ctx.adds = mask, branch.dtype, residual is not None
         ctx.set_materialize_grads(False)
         return total, out
 
@@ -122,7 +130,7 @@ class AddNorm(torch.autograd.Function):
         mask = ctx.mask
         if grad_out is None:
             dropped = grad_total if mask is None or grad_total is None else run(grad_total, mask, None)
-            return dropped, grad_total, None, None, None, None
+            return dropped, grad_total if ctx.adds else None, None, None, None, None
         total, weight, stats = ctx.saved_tensors
         tile = tiling(total.shape[-1])
         programs = min(-(-len(stats) // tile["ROWS"]), BACKWARD_PROGRAMS)
@@ -135,5 +143,5 @@ class AddNorm(torch.autograd.Function):
                 *_arguments(mask), **tile,
             )  # fmt: skip
         grad_weight, grad_bias = partials.sum(0)
-        grad_bias = grad_bias if ctx.needs_input_grad[3] else None
-        return grad if grad_branch is None else grad_branch, grad, grad_weight, grad_bias, None, None
+        grad_bias, grad_residual = grad_bias if ctx.needs_input_grad[3] else None, grad if ctx.adds else None
+        return grad if grad_branch is None else grad_branch, grad_residual, grad_weight, grad_bias, None, None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.model import dropout
+from gacc.ops import fused
 from gacc.recipes.common import layers
 from gacc.recipes.common.shape import Shape
 from gacc.recipes.common.stack import Head, Stack
@@ -58,12 +59,12 @@ class WordHead(Head):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.transform = nn.Linear(shape.hidden, shape.hidden)
-        self.activation = layers.ACTIVATIONS[shape.activation]
+        self.activation = shape.activation
         self.norm = layers.layer_norm(shape)
         self.decoder = nn.Linear(shape.hidden, shape.vocab_size)
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
-        hidden = self.norm(self.activation(self.transform(hidden)))
+        _, hidden = fused.add_norm(layers.ACTIVATIONS[self.activation](hidden, self.transform), None, self.norm)
         return self.decoder(hidden) if labels is None else layers.vocabulary_loss(hidden, self.decoder, labels)
 
 

@@ -19,13 +19,13 @@ from gacc.recipes.common.shape import Shape
 
 INIT_STD = 0.02
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
+ACTIVATIONS: dict[str, Callable[[Tensor, nn.Linear], Tensor]] = {
+    "gelu": fused.linear_gelu,
+    "gelu_new": partial(fused.linear_gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(fused.linear_gelu, approximate="tanh"),
+    "relu": lambda x, layer: F.relu(layer(x)),
 }
-"""The activation functions, by their names in a Hugging Face `config.json`."""
+"""A linear layer and the activation after it, by that one's name in a Hugging Face `config.json`."""
 
 
 def dropout_add_norm(branch: Tensor, residual: Tensor, drop: nn.Dropout, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
@@ -107,9 +107,9 @@ class FeedForward(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.up = nn.Linear(shape.hidden, shape.inner, shape.bias)
-        self.activation = ACTIVATIONS[shape.activation]
+        self.activation = shape.activation
         self.down = nn.Linear(shape.inner, shape.hidden, shape.bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        out: Tensor = self.down(self.activation(self.up(hidden)))
+        out: Tensor = self.down(ACTIVATIONS[self.activation](hidden, self.up))
         return out

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.model import dropout
+from gacc.ops import fused
 from gacc.recipes.common import layers
 from gacc.recipes.common.attention import Packing
 from gacc.recipes.common.shape import Shape
@@ -35,7 +36,8 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, hidden: Tensor, packing: Packing | None = None) -> Tensor:
-        attended = self.attention(self.attention_norm(hidden), packing=packing)
+        hidden, normed = fused.add_norm(hidden, None, self.attention_norm)
+        attended = self.attention(normed, packing=packing)
         hidden, normed = layers.dropout_add_norm(attended, hidden, self.dropout, self.feed_forward_norm)
         return dropout.apply(self.feed_forward(normed), self.dropout, hidden)
 
@@ -47,7 +49,7 @@ class WordHead(Head):
         self.decoder = nn.Linear(shape.hidden, shape.vocab_size, bias=False)
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
-        hidden = self.norm(hidden)
+        _, hidden = fused.add_norm(hidden, None, self.norm)
         return self.decoder(hidden) if labels is None else layers.vocabulary_loss(hidden, self.decoder, labels)
 
 

@@ -54,7 +54,7 @@ def plain_head(model: Any) -> nn.Linear | None:
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or not isinstance(vars(head).get("forward"), direct.DirectForward | None):
         return None
-    if head._forward_pre_hooks or head._forward_hooks or head._backward_pre_hooks or head._backward_hooks:
+    if direct.has_hooks(head):
         return None
     # Compiled and recomputed blocks have a `forward` of their own, which may run again without the stand-in.
     return head if _is_reached(head, model) else None

@@ -43,9 +43,8 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
 
     def forward(self, hidden: Tensor, context: Context, positions: Tensor | None = None) -> Tensor:
-        query, key, value = (
-            linear(hidden).unflatten(-1, (-1, self.head_dim)) for linear in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        projected = fused.linears(hidden, self.q_proj, self.k_proj, self.v_proj)
+        query, key, value = (each.unflatten(-1, (-1, self.head_dim)) for each in projected)
         if self.q_norm is not None and self.k_norm is not None:
             query, key = fused.rms_norm(query, self.q_norm), fused.rms_norm(key, self.k_norm)
         query, key = fused.rotary(query, key, context.cos, context.sin)
@@ -63,7 +62,7 @@ class Mlp(nn.Module):
         self.down_proj = nn.Linear(shape.ffn, shape.hidden, shape.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        out: Tensor = self.down_proj(fused.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
+        out: Tensor = self.down_proj(fused.swiglu(*fused.linears(hidden, self.gate_proj, self.up_proj)))
         return out
 
 
@@ -78,7 +77,8 @@ class Block(nn.Module):
 
     def forward(self, hidden: Tensor, context: Context, positions: Tensor | None = None) -> Tensor:
         """With `positions`, all that follows attention is computed only there."""
-        attended = self.self_attn(fused.rms_norm(hidden, self.input_layernorm), context, positions)
+        hidden, normed = fused.add_rms_norm(hidden, None, self.input_layernorm)
+        attended = self.self_attn(normed, context, positions)
         hidden, normed = fused.add_rms_norm(attended, pick(hidden, positions), self.post_attention_layernorm)
         out: Tensor = hidden + self.mlp(normed)
         return out

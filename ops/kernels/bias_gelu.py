@@ -1,0 +1,102 @@
+"""A linear layer's bias and the GELU after it, in fp32. Backward sums the bias's gradient in the same pass.
+
+Each program of backward walks down a band of columns and leaves one partial sum for each, so there are no atomics.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gacc.ops import direct
+from gacc.ops.kernels.common import INTERPRETED, narrow, on
+
+BLOCK = 256
+ROWS = 256 if INTERPRETED else 8
+BACKWARD_PROGRAMS = 128
+"""The most programs for each band of columns. It is fixed, so that the sums do not depend on the GPU."""
+
+
+@triton.jit
+def share(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
+    """GELU(x) / x. The approximation's (1 + tanh u) / 2 is sigmoid(2u)."""
+    if TANH:
+        return tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
+
+
+@triton.jit
+def bias_gelu_forward_kernel(
+    x: tl.tensor, bias: tl.tensor, out: tl.tensor, count: int,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, TANH: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside, at = (rows < count) & (columns < WIDTH), rows * WIDTH + columns
+    y = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    y += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + at, narrow(y * share(y, TANH), out.dtype.element_ty), inside)
+
+
+@triton.jit
+def bias_gelu_backward_kernel(
+    grad_out: tl.tensor, x: tl.tensor, bias: tl.tensor, grad: tl.tensor, partials: tl.tensor, count: int,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, TANH: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    b = tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    while first < count:
+        rows = first + tl.arange(0, ROWS)[:, None]
+        inside, at = (rows < count) & (columns < WIDTH), rows * WIDTH + columns
+        y = tl.load(x + at, inside, other=0.0).to(tl.float32) + b
+        s = share(y, TANH)
+        if TANH:
+            slope = s * (1 - s) * 1.5957691216057308 * (1 + 0.134145 * y * y)
+        else:
+            slope = 0.3989422804014327 * tl.exp(-0.5 * y * y)
+        dx = tl.load(grad_out + at, inside, other=0.0).to(tl.float32) * (s + y * slope)
+        sums += dx
+        tl.store(grad + at, narrow(dx, grad.dtype.element_ty), inside)
+        first += tl.num_programs(0) * ROWS
+    tl.store(partials + tl.program_id(0).to(tl.int64) * WIDTH + columns, tl.sum(sums, 0)[None, :], columns < WIDTH)
+
+
+def forward(x: Tensor, bias: Tensor, tanh: bool) -> Tensor:
+    out, width = torch.empty_like(x), len(bias)
+    count = x.numel() // width
+    with on(x.device):
+        bias_gelu_forward_kernel[-(-count // ROWS), -(-width // BLOCK)](x, bias, out, count, width, BLOCK, ROWS, tanh)
+    return out
+
+
+def backward(grad_out: Tensor, x: Tensor, bias: Tensor, tanh: bool) -> tuple[Tensor, Tensor]:
+    """The gradient of `x`, and rows that add up to that of the bias."""
+    width = len(bias)
+    count = x.numel() // width
+    programs = min(-(-count // ROWS), BACKWARD_PROGRAMS)
+    grad, partials = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
+    with on(x.device):
+        bias_gelu_backward_kernel[programs, -(-width // BLOCK)](
+            grad_out, x, bias, grad, partials, count, width, BLOCK, ROWS, tanh
+        )
+    return grad, partials
+
+
+class BiasGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor, tanh: bool, sink: direct.Sink | None) -> Tensor:
+        x = x.contiguous()
+        ctx.save_for_backward(x, bias)
+        ctx.tanh, ctx.sink = tanh, sink
+        return forward(x, bias, tanh)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, bias = ctx.saved_tensors
+        grad, partials = backward(grad_out.contiguous(), x, bias, ctx.tanh)
+        return grad, direct.sum_gradient(ctx.sink, partials) if ctx.needs_input_grad[1] else None, None, None
