@@ -163,7 +163,7 @@ class DirectForward:
 
     def __init__(self, module: nn.Module, sinks: Mapping[int, Sink]) -> None:
         self.module = module
-        self._sinks = sinks
+        self.sinks = sinks
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         """Copies and pickles as the ordinary forward, since a copy of the module has no bucket."""
@@ -178,7 +178,7 @@ class DirectForward:
             return None
         if tensor._backward_hooks or not tensor.requires_grad or torch._C._are_functorch_transforms_active():
             return None
-        return self._sinks.get(id(tensor))
+        return self.sinks.get(id(tensor))
 
 
 def sink_of(module: nn.Module, parameter: Tensor | None) -> Sink | None:

@@ -1,14 +1,17 @@
 """Running autograd's backward, with hooks that send each gradient to the reducer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.reduction import Reducer, SpanReducer
-from gacc.ops import direct
+from gacc.launcher.model import logits
+from gacc.launcher.task import is_shipped
+from gacc.ops import compiled, direct
 
 
 @dataclass(eq=False)
@@ -65,12 +68,17 @@ class Backward:
         self.graph_task = torch._C._current_graph_task_id()
 
 
-def install_direct_writes(model: nn.Module, compiled: Iterable[nn.Module], sinks: Mapping[int, direct.Sink]) -> None:
-    """Makes each Linear and Embedding outside the `compiled` blocks write its gradient straight into its sink."""
-    skipped = {module for block in compiled for module in block.modules()}
-    for module in model.modules():
-        plain = isinstance(module, nn.Linear | nn.Embedding) and module not in skipped
-        if plain and id(module._parameters.get("weight")) in sinks:
+def install_direct_writes(setup: Setup, sinks: Mapping[int, direct.Sink]) -> None:
+    """Makes each Linear and Embedding write its gradient straight into its sink, and a user's wide head wait."""
+    in_compiled, in_blocks = ({m for block in each for m in block.modules()} for each in (setup.compiled, setup.blocks))
+    for module in setup.root.model.modules():
+        trains = id(module._parameters.get("weight")) in sinks
+        if module in in_compiled:
+            if trains:
+                compiled.install(module, sinks)
+        elif logits.is_wide(module) and module not in in_blocks and not is_shipped(setup.root.task):
+            direct.install(module, sinks, logits.DeferringLinear)
+        elif trains:
             direct.install(module, sinks)
 
 

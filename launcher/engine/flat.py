@@ -62,7 +62,7 @@ class FlatEngine:
 
         self._backward = Backward(self._parameters, self._reducer)
         if config.bucket.direct:
-            install_direct_writes(model, setup.compiled, self._backward.sinks)
+            install_direct_writes(setup, self._backward.sinks)
         self._gathers = self._make_gathers(setup) if self.group.size > 1 else None
 
         itemsize = DTYPES[config.accumulation.dtype].itemsize

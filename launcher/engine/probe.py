@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.engine.interface import Setup
-from gacc.launcher.engine.sharded_parameter import reads_values
+from gacc.launcher.model.metadata import reads_values
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.task import forward_name, has_batch_loss
 from gacc.ops import fused

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import dropout
 from gacc.launcher.task import Task, has_method
+from gacc.ops.compiled import compile_block
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ def wrap(model: nn.Module, blocks: Sequence[nn.Module], compiled: bool, recomput
         blocks = [block for block in blocks if block not in scripted]
     for block in blocks:
         if compiled:
-            block.forward = torch.compile(block.forward)
+            block.forward = compile_block(block)
         if recomputed:
             block.forward = functools.partial(_recompute, names[block], block.forward, _state(block))
     return list(blocks) if compiled else []

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import logits
 from gacc.launcher.model.dropout import Keys, Sites, keyed
-from gacc.launcher.task import Batch, Task
+from gacc.launcher.task import Batch, Task, is_shipped
 
 Method = str | Callable[[nn.Module], Any]
 """The name of a task's or a stage's method, or a function of the model alone."""
@@ -57,13 +58,19 @@ class Root(nn.Module):
         The samples' `seeds` key the dropout. With none, it is torch's.
         """
         keys = keyed(self.sites, self.task, batch, seeds)
-        return super().__call__(self.place(batch), method, hidden, keys)
+        return super().__call__(self.place(batch), method, hidden, keys, host=batch)
 
     def forward(
-        self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None, keys: Keys | None = None
+        self,
+        batch: Batch,
+        method: Method = "loss",
+        hidden: Tensor | None = None,
+        keys: Keys | None = None,
+        host: Batch | None = None,
     ) -> Any:
         task: Any = self.task
-        with self.autocast(), keys or contextlib.nullcontext():
+        fusing = contextlib.nullcontext() if is_shipped(task) else logits.fusing(batch, host)
+        with self.autocast(), fusing, keys or contextlib.nullcontext():
             if callable(method):
                 return method(self.model)
             if self.stage is not None:

@@ -17,10 +17,10 @@ from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.markers import Markers
 from gacc.launcher.engine.reduction import Reducer
-from gacc.launcher.engine.sharded_parameter import reads_values
 from gacc.launcher.errors import GaccError
-from gacc.launcher.model import blocks, rows
+from gacc.launcher.model import blocks, logits, rows
 from gacc.launcher.model.dropout import keyed
+from gacc.launcher.model.metadata import reads_values
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.patching import patched
 from gacc.launcher.model.root import as_loss
@@ -122,7 +122,7 @@ class Tracer:
         self._gradients = {x.name: torch.empty(x.shape, dtype=wide or x.dtype) for x in setup.tensors}
         self._backward = Backward({name: model.get_parameter(name) for name in self._gradients}, cast(Reducer, self))
         if config.bucket.direct:
-            install_direct_writes(model, setup.blocks if config.compile else (), self._backward.sinks)
+            install_direct_writes(setup, self._backward.sinks)
 
     def run(self, batch: Batch, stages: Sequence[nn.Module]) -> list[Trace]:
         """A trace for each pipeline stage, or with no stages one for the whole model."""
@@ -161,7 +161,8 @@ class Tracer:
         root = self._setup.root
         samples = len(packed_lengths(root.task, batch) or ()) or self._batching.largest_micro_batch
         keys = keyed(root.sites, root.task, batch, range(samples))
-        with root.autocast(), _Reads(self._outside, lambda name: self._note("read", name)), keys:
+        reads = _Reads(self._outside, lambda name: self._note("read", name))
+        with root.autocast(), reads, logits.fusing({}, None), keys:
             output = self._on_device(forward)(None if hidden is None else hidden.clone(), fake_batch(batch))
         if last and has_batch_loss(root.task):
             output = self._through_batch_loss(output)
