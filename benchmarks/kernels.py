@@ -1,26 +1,40 @@
 """Each Triton kernel beside a plain copy and beside torch's own. Needs only torch and Triton."""
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from gacc.ops import backends
 from gacc.ops.dropout import Mask, keys
-from gacc.ops.kernels import cross_entropy, dropout, rms_norm, rotary, swiglu
+from gacc.ops.kernels import bias_gelu, cross_entropy, dropout, rms_norm, rotary, swiglu
 from gacc.ops.kernels.add_norm import AddNorm
 from gacc.ops.layout import round_up
 from gacc.ops.optimizers import Lamb
 from gacc.ops.rotary import plain as plain_rotary
 from gacc.ops.shard import Piece, Rule, Shard, Update
 
+Work = Callable[[], object]
 
-def seconds(work: Callable[[], object], device: torch.device, repeats: int = 20) -> float:
+
+class Case(NamedTuple):
+    """One pass. Its calls are made as autograd makes them, without its own time."""
+
+    name: str
+    moved: int
+    """The bytes that the kernel reads and writes."""
+    ours: Work
+    theirs: Work | None
+
+
+def seconds(work: Work, device: torch.device, repeats: int = 20) -> float:
     """The median of five bursts. On a GPU the launches queue up, so the host's time is hidden."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     bursts = []
@@ -39,15 +53,24 @@ def bert_lengths(layers: int, width: int, vocabulary: int) -> list[int]:
     return [vocabulary * width, 512 * width, *block * layers, width * width, vocabulary]
 
 
+@functools.cache
 def copy_bandwidth(device: torch.device, elements: int) -> float:
     source = torch.randn(elements, device=device)
     target = torch.empty_like(source)
     return 8 * elements / seconds(lambda: target.copy_(source), device)
 
 
-def optimizer_passes(device: torch.device, lengths: list[int]) -> list[dict[str, Any]]:
-    """fp32 gradients, masters and moments, and bf16 working weights."""
-    pieces = []
+def _randn(device: torch.device, *shape: int) -> Tensor:
+    return torch.randn(*shape, device=device, dtype=torch.bfloat16)
+
+
+def _backward_of(out: Tensor, leaves: list[Tensor], slope: Tensor | None = None) -> Work:
+    return lambda: torch.autograd.grad(out, leaves, slope, retain_graph=True)
+
+
+def optimizer_passes(device: torch.device, tiny: bool) -> list[Case]:
+    """BERT-large's fp32 gradients, masters and moments, and its bf16 working weights."""
+    lengths, pieces = [2100] if tiny else bert_lengths(24, 1024, 30522), []
     for index, length in enumerate(lengths):
         grad, master = torch.randn(length, device=device), torch.randn(length, device=device)
         pieces.append(Piece(str(index), 0, grad, master, master.bfloat16()))
@@ -61,7 +84,7 @@ def optimizer_passes(device: torch.device, lengths: list[int]) -> list[dict[str,
         master.grad = grad
     adamw, sgd = torch.optim.AdamW(masters, fused=True), torch.optim.SGD(masters, fused=True)
 
-    def then_cast(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    def then_cast(optimizer: torch.optim.Optimizer) -> Work:
         return lambda: (optimizer.step(), torch._foreach_copy_(weights, masters))
 
     cases = [
@@ -71,109 +94,141 @@ def optimizer_passes(device: torch.device, lengths: list[int]) -> list[dict[str,
         ("LAMB apply", 18, lambda: passes.lamb_apply(adam, update.used, ratios), None),
         ("SGD", 14, lambda: passes.sgd(update, 0.0, 0.0), then_cast(sgd)),
     ]
-    return _timed(device, [(name, moved * sum(lengths), *both) for name, moved, *both in cases])
+    return [Case(name, moved * sum(lengths), *both) for name, moved, *both in cases]
 
 
-def layer_passes(device: torch.device, rows: int, width: int, vocabulary: int) -> list[dict[str, Any]]:
-    """In bf16. The calls are made as autograd makes them, without its own time."""
+def _mask(device: torch.device, *lengths: int) -> Mask:
+    return Mask(*(keys(torch.tensor(length, device=device), length) for length in lengths), 0.1)
 
-    def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        return torch.randn(*shape, device=device, dtype=dtype)
 
-    branch, residual, slope = (randn(rows, width) for _ in range(3))
-    weight, bias = (randn(width, dtype=torch.float32) for _ in range(2))
+def norm_passes(device: torch.device, tiny: bool, drops: bool = False) -> list[Case]:
+    rows, width = (2, 32) if tiny else (65536, 1024)
+    branch, residual, slope = (_randn(device, rows, width) for _ in range(3))
+    low, mask = _randn(device, 2, width).unbind(), _mask(device, rows, width) if drops else None
+    weight, bias = (x.float() for x in low)
     ctx: Any = SimpleNamespace(needs_input_grad=[True] * 4, set_materialize_grads=lambda _: None)
     ctx.save_for_backward = lambda *tensors: setattr(ctx, "saved_tensors", tensors)
-    low, aten = (weight.bfloat16(), bias.bfloat16()), torch.ops.aten
-    _, mean, scale = aten.native_layer_norm(branch, [width], *low, 1e-5)
+    leaves = [x.detach().requires_grad_() for x in (branch, residual, *low)]
 
-    mask = Mask(*(keys(torch.tensor(length, device=device), length) for length in (rows, width)), 0.1)
-    logits = randn(max(rows // 16, 1), round_up(vocabulary))[:, :vocabulary]
-    labels, one = torch.randint(vocabulary, (len(logits),), device=device), torch.ones((), device=device)
-    log_sums, _ = cross_entropy.score(logits, labels)
-    leaf = logits.contiguous().requires_grad_()
-    loss = F.cross_entropy(leaf.float(), labels, reduction="sum")
-    return _timed(device, [
-        ("add and norm, forward", 8 * branch.numel(),
-         lambda: AddNorm.forward(ctx, branch, residual, weight, bias, 1e-5, None),
-         lambda: F.layer_norm(branch + residual, [width], *low)),
-        ("add and norm, backward", 6 * branch.numel(), lambda: AddNorm.backward(ctx, None, slope),
-         lambda: aten.native_layer_norm_backward(slope, branch, [width], mean, scale, *low, [True] * 3)),
-        ("dropout, either direction", 4 * branch.numel(), lambda: dropout.run(branch, mask, None),
-         lambda: F.dropout(branch, 0.1)),
-        ("cross-entropy, forward", 2 * logits.numel(), lambda: cross_entropy.score(logits, labels),
-         lambda: F.cross_entropy(leaf.detach().float(), labels, reduction="sum")),
-        ("cross-entropy, backward", 4 * logits.numel(),
-         lambda: cross_entropy.differentiate(logits, labels, log_sums, one),
-         lambda: torch.autograd.grad(loss, leaf, retain_graph=True)),
-    ])  # fmt: skip
+    def ours() -> object:
+        return AddNorm.forward(ctx, branch, residual, weight, bias, 1e-5, mask)
 
+    def theirs(branch: Tensor, residual: Tensor, *low: Tensor) -> Tensor:
+        return F.layer_norm((F.dropout(branch, 0.1) if drops else branch) + residual, [width], *low)
 
-def llama_passes(
-    device: torch.device, rows: int, heads: int, kv_heads: int, head_dim: int, ffn: int
-) -> list[dict[str, Any]]:
-    """In bf16. The rotary kernel's backward is its forward, turning the other way."""
-
-    def randn(*shape: int) -> torch.Tensor:
-        return torch.randn(*shape, device=device, dtype=torch.bfloat16)
-
-    def backward_of(out: torch.Tensor, leaves: list[torch.Tensor], slope: torch.Tensor) -> Callable[[], object]:
-        return lambda: torch.autograd.grad(out, leaves, slope, retain_graph=True)
-
-    width = heads * head_dim
-    branch, residual, slope = (randn(rows, width) for _ in range(3))
-    gate, up, wide_slope = (randn(rows, ffn) for _ in range(3))
-    query, key = randn(1, rows, heads, head_dim), randn(1, rows, kv_heads, head_dim)
-    cos, sin = torch.randn(2, rows, head_dim // 2, device=device)
-    low = randn(width)
-    weight = low.float()
-    total, _, scales = rms_norm.forward(branch, residual, weight, 1e-5)
-    x, w, g, u = (tensor.detach().requires_grad_() for tensor in (total, low, gate, up))
-    return _timed(device, [
-        ("add and RMSNorm, forward", 8 * branch.numel(), lambda: rms_norm.forward(branch, residual, weight, 1e-5),
-         lambda: F.rms_norm(branch + residual, [width], low, 1e-5)),
-        ("add and RMSNorm, backward", 6 * branch.numel(), lambda: rms_norm.backward(slope, None, total, weight, scales),
-         backward_of(F.rms_norm(x, [width], w, 1e-5), [x, w], slope)),
-        ("rotary, either direction", 4 * (query.numel() + key.numel()) + 8 * cos.numel(),
-         lambda: rotary.turn(query, key, cos, sin, 1),
-         lambda: (plain_rotary(query, cos, sin), plain_rotary(key, cos, sin))),
-        ("SwiGLU, forward", 6 * gate.numel(), lambda: swiglu.forward(gate, up), lambda: F.silu(gate) * up),
-        ("SwiGLU, backward", 10 * gate.numel(), lambda: swiglu.backward(wide_slope, gate, up),
-         backward_of(F.silu(g) * u, [g, u], wide_slope)),
-    ])  # fmt: skip
-
-
-def _timed(device: torch.device, cases: list[tuple[str, int, Any, Any]]) -> list[dict[str, Any]]:
+    ours()
+    name = "dropout, add and norm" if drops else "add and norm"
     return [
-        {
-            "kernel": name,
-            "bytes": moved,
-            "seconds": seconds(ours, device),
-            "torch_seconds": theirs and seconds(theirs, device),
-        }
-        for name, moved, ours, theirs in cases
+        Case(f"{name}, forward", 8 * branch.numel(), ours, lambda: theirs(branch, residual, *low)),
+        Case(f"{name}, backward", (8 if drops else 6) * branch.numel(), lambda: AddNorm.backward(ctx, None, slope),
+             _backward_of(theirs(*leaves), leaves, slope)),
+    ]  # fmt: skip
+
+
+def dropout_passes(device: torch.device, tiny: bool) -> list[Case]:
+    x = _randn(device, *((2, 32) if tiny else (65536, 1024)))
+    mask = _mask(device, *x.shape)
+    return [
+        Case("dropout, either direction", 4 * x.numel(), lambda: dropout.run(x, mask, None), lambda: F.dropout(x, 0.1))
     ]
 
 
-def measure(device: torch.device, tiny: bool) -> dict[str, Any]:
-    lengths = [5000, 64] if tiny else bert_lengths(24, 1024, 30522)
-    copy = copy_bandwidth(device, sum(lengths))
-    rows = optimizer_passes(device, lengths) + layer_passes(device, *((16, 32, 50) if tiny else (65536, 1024, 30522)))
-    rows += llama_passes(device, *((16, 4, 2, 8, 48) if tiny else (16384, 32, 8, 128, 14336)))
-    for row in rows:
-        row["share_of_copy"] = row["bytes"] / row["seconds"] / copy
-    return {"parameters": sum(lengths), "copy_bytes_per_second": copy, "kernels": rows}
+def cross_entropy_passes(device: torch.device, tiny: bool) -> list[Case]:
+    rows, vocabulary = (1, 50) if tiny else (4096, 30522)
+    logits = _randn(device, rows, round_up(vocabulary))[:, :vocabulary]
+    labels, one = torch.randint(vocabulary, (rows,), device=device), torch.ones((), device=device)
+    log_sums, _ = cross_entropy.score(logits, labels)
+    leaf = logits.contiguous().requires_grad_()
+    return [
+        Case("cross-entropy, forward", 2 * logits.numel(), lambda: cross_entropy.score(logits, labels),
+             lambda: F.cross_entropy(leaf.detach().float(), labels, reduction="sum")),
+        Case("cross-entropy, backward", 4 * logits.numel(),
+             lambda: cross_entropy.differentiate(logits, labels, log_sums, one),
+             _backward_of(F.cross_entropy(leaf.float(), labels, reduction="sum"), [leaf])),
+    ]  # fmt: skip
+
+
+def rms_norm_passes(device: torch.device, tiny: bool) -> list[Case]:
+    rows, width = (2, 32) if tiny else (16384, 4096)
+    branch, residual, slope = (_randn(device, rows, width) for _ in range(3))
+    weight = (low := _randn(device, width)).float()
+    total, _, scales = rms_norm.forward(branch, residual, weight, 1e-5)
+    x, w = (tensor.detach().requires_grad_() for tensor in (total, low))
+    return [
+        Case("add and RMSNorm, forward", 8 * x.numel(), lambda: rms_norm.forward(branch, residual, weight, 1e-5),
+             lambda: F.rms_norm(branch + residual, [width], low, 1e-5)),
+        Case("add and RMSNorm, backward", 6 * x.numel(), lambda: rms_norm.backward(slope, None, total, weight, scales),
+             _backward_of(F.rms_norm(x, [width], w, 1e-5), [x, w], slope)),
+    ]  # fmt: skip
+
+
+def rotary_passes(device: torch.device, tiny: bool) -> list[Case]:
+    """The kernel's backward is its forward, turning the other way."""
+    rows, heads, kv_heads, width = (2, 4, 2, 8) if tiny else (16384, 32, 8, 128)
+    query, key = _randn(device, 1, rows, heads, width), _randn(device, 1, rows, kv_heads, width)
+    cos, sin = torch.randn(2, rows, width // 2, device=device)
+    return [
+        Case("rotary, either direction", 4 * (query.numel() + key.numel()) + 8 * cos.numel(),
+             lambda: rotary.turn(query, key, cos, sin, 1),
+             lambda: (plain_rotary(query, cos, sin), plain_rotary(key, cos, sin))),
+    ]  # fmt: skip
+
+
+def swiglu_passes(device: torch.device, tiny: bool) -> list[Case]:
+    gate, up, slope = (_randn(device, *((2, 48) if tiny else (16384, 14336))) for _ in range(3))
+    g, u = (tensor.detach().requires_grad_() for tensor in (gate, up))
+    return [
+        Case("SwiGLU, forward", 6 * gate.numel(), lambda: swiglu.forward(gate, up), lambda: F.silu(gate) * up),
+        Case("SwiGLU, backward", 10 * gate.numel(), lambda: swiglu.backward(slope, gate, up),
+             _backward_of(F.silu(g) * u, [g, u], slope)),
+    ]  # fmt: skip
+
+
+def gelu_passes(device: torch.device, tiny: bool, approximate: str = "none") -> list[Case]:
+    """Torch's forward has no bias, which its matrix product would add. Its backward sums the bias's gradient."""
+    x, slope = (_randn(device, *((2, 48) if tiny else (32768, 4096))) for _ in range(2))
+    bias, tanh = _randn(device, x.size(1)), approximate == "tanh"
+    name = "bias and tanh GELU" if tanh else "bias and GELU"
+    return [
+        Case(f"{name}, forward", 4 * x.numel(), lambda: bias_gelu.forward(x, bias, tanh),
+             lambda: F.gelu(x, approximate=approximate)),
+        Case(f"{name}, backward", 6 * x.numel(), lambda: bias_gelu.backward(slope, x, bias, tanh)[1].sum(0),
+             lambda: torch.ops.aten.gelu_backward(slope, x, approximate=approximate).sum(0)),
+    ]  # fmt: skip
+
+
+FAMILIES: dict[str, Callable[[torch.device, bool], list[Case]]] = {
+    "GELU": gelu_passes,
+    "tanh GELU": functools.partial(gelu_passes, approximate="tanh"),
+    "RMSNorm": rms_norm_passes,
+    "rotary": rotary_passes,
+    "SwiGLU": swiglu_passes,
+    "dropout": dropout_passes,
+    "dropout, add and norm": functools.partial(norm_passes, drops=True),
+    "add and norm": norm_passes,
+    "cross-entropy": cross_entropy_passes,
+    "optimizers": optimizer_passes,
+}
+"""The passes that share their tensors. Those of the layers are in bf16."""
+
+
+def measure(family: str, device: torch.device, tiny: bool) -> dict[str, Any]:
+    copy = copy_bandwidth(device, 5000 if tiny else 335_000_000)
+    rows = []
+    for name, moved, ours, theirs in FAMILIES[family](device, tiny):
+        times = {"seconds": seconds(ours, device), "torch_seconds": theirs and seconds(theirs, device)}
+        rows.append({"kernel": name, "bytes": moved, **times, "share_of_copy": moved / times["seconds"] / copy})
+    return {"copy_bytes_per_second": copy, "kernels": rows}
 
 
 def main(options: argparse.Namespace) -> None:
     if not torch.cuda.is_available():
         print("\nKernels: not timed, since there is no GPU")
         return
-    report = measure(torch.device("cuda", 0), options.tiny)
-    print(
-        f"\nKernels on {torch.cuda.get_device_name()}; a copy moves {report['copy_bytes_per_second'] / 1e9:.0f} GB/s\n"
-    )
+    reports = [measure(family, torch.device("cuda", 0), options.tiny) for family in FAMILIES]
+    copy = reports[0]["copy_bytes_per_second"]
+    print(f"\nKernels on {torch.cuda.get_device_name()}; a copy moves {copy / 1e9:.0f} GB/s\n")
     print("| kernel | ms | share of copy bandwidth | torch's own, ms |\n|---|---|---|---|")
-    for row in report["kernels"]:
+    for row in (row for report in reports for row in report["kernels"]):
         theirs = f"{row['torch_seconds'] * 1e3:.3f}" if row["torch_seconds"] else ""
         print(f"| {row['kernel']} | {row['seconds'] * 1e3:.3f} | {row['share_of_copy']:.0%} | {theirs} |")

@@ -1,0 +1,55 @@
+"""Tests and times gacc on this machine's GPUs, with no network, and writes one JSON report.
+
+The most valuable parts run first, and each result is written as it comes. A second call does what is left.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.gpu_check import setup, summary
+from benchmarks.gpu_check.parts import parts
+from benchmarks.gpu_check.report import Report
+from benchmarks.gpu_check.runner import Runner
+
+
+def main() -> int:
+    names = [part.name for part in parts(tiny=False)]
+    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the report, to start or go on with")
+    parser.add_argument("--tiny", action="store_true", help="on the CPU, at sizes that only show that the code runs")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
+    parser.add_argument("--match", nargs="+", default=[""], metavar="TEXT", help="only what has one in its name")
+    parser.add_argument("--fresh", action="store_true", help="forget the earlier results of what is to run")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each test (300) or measurement (480)")
+    options = parser.parse_args()
+    if options.out.is_dir():
+        parser.error(f"--out {options.out} is a folder; name a file")
+    os.environ["GACC_TEST_DEVICE"] = "cpu" if options.tiny else "cuda"
+    if options.tiny:
+        os.environ.update(TRITON_INTERPRET="1", GACC_TEST_REHEARSE="1")
+    if (now := setup.current(options.tiny)) is None:
+        parser.error("there is no GPU; --tiny runs the same steps on the CPU")
+
+    report = Report(options.out, now)
+    chosen = [part for part in parts(options.tiny) if part.name in options.only]
+    runner = Runner(report, options.match, options.timeout)
+    if options.fresh:
+        runner.forget(chosen)
+    print(*summary.earlier(report), sep="\n", flush=True)
+    try:
+        runner.run(chosen)
+    except KeyboardInterrupt:
+        print(f"\nStopped. The same command, without --fresh, goes on from {options.out}.")
+        return 130
+    print(*summary.lines(report), sep="\n")
+    if options.match != [""] and not any(map(runner.matching, chosen)):
+        parser.error(f"no test or measurement has {' or '.join(options.match)} in its name")
+    failed = [part.name for part in chosen if runner.has_failed(part)]
+    print(f"Wrote {options.out}: " + (f"{', '.join(failed)} failed" if failed else "nothing failed"))
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

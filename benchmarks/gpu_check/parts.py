@@ -1,0 +1,93 @@
+"""The parts of the check, the most valuable first."""
+
+import os
+from dataclasses import dataclass
+
+LAUNCHER = ("pydantic", "yaml", "numpy", "rich", "psutil", "filelock", "jinja2", "safetensors", "tokenizers")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    command: tuple[str, ...]
+    """The module of its workers, and their arguments."""
+    needs: tuple[str, ...] = ()
+    workers: int = 1
+    timeout: float = 300
+    gpus: int = 0
+
+
+def _files(folder: str, *names: str) -> list[str]:
+    return [f"tests/{folder}/test_{name}.py" for name in names]
+
+
+KERNEL_CHECK = [
+    "tests/ops/test_backends.py::test_the_start_up_check_passes_sound_kernels_and_stops_a_wrong_one",
+    "tests/ops/test_fused.py::test_the_start_up_check_covers_the_layers",
+]
+PATHS = _files("launcher/training", "paths_on_gpu")
+KERNEL_TESTS = [
+    *_files("ops", "bias_gelu", "llama_layers", "dropout", "fused", "backends", "direct"),
+    *_files("ops/kernels", "passes"),
+]
+TRAINING_TESTS = [
+    *_files("ops", "compiled_writes"),
+    *_files("launcher/model", "logits"),
+    *_files("recipes/common", "attention"),
+    *_files("recipes/sft", "precision"),
+    *_files("recipes", "dropout"),
+    *_files("launcher/training", "cuda", "muon", "torch_optimizer", "callbacks"),
+    *_files("launcher/model", "dropout", "meta", "weights"),
+    *_files("launcher/checkpoint", "staging", "resume"),
+    *_files("launcher/strategies", "batch_loss", "scaler"),
+    *_files("launcher/commands", "on_gpu"),
+    *_files("launcher/training", "parity", "precision"),
+    *_files("launcher/engine", "sharded", "keep_gathered", "stages", "all_gather"),
+    *_files("launcher/pipeline", "pipeline"),
+]
+
+TESTED_BY = {
+    ("norm", "total", "adam", "sgd"): "test_backends.py::test_each_kernel_matches_its_reference",
+    ("add_norm",): "test_fused.py::test_add_norm_equals_float64_in_both_directions",
+    ("cross_entropy",): "test_fused.py::test_the_projected_loss_equals_float64_in_both_directions",
+    ("rms_norm",): "test_llama_layers.py::test_rms_norm",
+    ("rotary",): "test_llama_layers.py::test_rotary",
+    ("swiglu",): "test_llama_layers.py::test_swiglu",
+    ("dropout",): "test_dropout.py::test_every_mode_drops_the_same_elements_in_both_directions",
+    ("bias_gelu",): "test_bias_gelu.py::test_bias_and_gelu_equal_float64_in_both_directions",
+}
+"""The tests in `tests/ops/` that compare each kernel with its reference, in both directions where it has two."""
+
+_TINY_KERNEL_TESTS = ["tests/ops/kernels/test_passes.py::test_a_misaligned_piece_is_refused"]
+_TINY_TRAINING_TESTS = ["tests/launcher/training/test_parity.py::test_ranks_without_samples_still_join_in"]
+
+
+def tests(name: str, selectors: list[str], needs: tuple[str, ...] = (), workers: int = 1) -> Part:
+    return Part(name, ("benchmarks.gpu_check.pytest_worker", *selectors), ("pytest", *needs), workers)
+
+
+def parts(tiny: bool) -> list[Part]:
+    """All the parts. With `tiny` the last two run one test each, since `make test` runs them all on the CPU."""
+    workers = 1 if tiny else min(os.cpu_count() or 1, 12)
+
+    def timings(name: str, needs: tuple[str, ...], gpus: int = 0) -> Part:
+        command = ("benchmarks.gpu_check.timing_worker", "tiny" if tiny else "full")
+        return Part(name, command, needs, timeout=480, gpus=0 if tiny else gpus)
+
+    models = (*LAUNCHER, "transformers")
+    return [
+        tests("kernel_check", KERNEL_CHECK, ("triton",), min(workers, 2)),
+        tests("paths", PATHS, LAUNCHER, workers),
+        timings("bert_large", models),
+        timings("groups", models, gpus=2),
+        timings("gpt2", models),
+        timings("qwen", models),
+        timings("kernel_times", ("triton",)),
+        tests("kernel_tests", _TINY_KERNEL_TESTS if tiny else KERNEL_TESTS, ("triton",), workers),
+        tests(
+            "training_tests",
+            _TINY_TRAINING_TESTS if tiny else TRAINING_TESTS,
+            (*LAUNCHER, "hydra", "hypothesis"),
+            workers,
+        ),
+    ]

@@ -1,0 +1,112 @@
+"""The time of an update under each setting. Each has processes of its own, and the GPUs to itself."""
+
+import functools
+import math
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.gpu_check.report import Result
+from benchmarks.gpu_check.workloads import WORKLOADS, peer
+from benchmarks.ours import Gacc
+from benchmarks.teams import compare
+
+EAGER, COMPILED = "transformers", "transformers, compiled"
+
+
+@dataclass(frozen=True)
+class Setting:
+    keys: dict[str, Any] | None
+    """What gacc's config has beyond the workload's, or None for `transformers`."""
+    beside: tuple[str, ...] = ()
+    """The settings over which its speed is reported."""
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def _on_one_rank(has_eager_peer: bool, tiny: bool) -> dict[str, Setting]:
+    def ours(**keys: bool) -> Setting:
+        return Setting(keys, (EAGER, COMPILED))
+
+    graphs = {
+        "gacc, cuda_graphs=true": ours(cuda_graphs=True),
+        "gacc, compile=true cuda_graphs=true": ours(compile=True, cuda_graphs=True),
+    }
+    settings = {"gacc": ours(), "gacc, compile=true": ours(compile=True), **({} if tiny else graphs)}
+    return settings | {COMPILED: Setting(None)} | ({EAGER: Setting(None)} if has_eager_peer else {})
+
+
+def _on_all_ranks() -> dict[str, Setting]:
+    def groups(reduce: int, broadcast: int) -> Setting:
+        keys = {"sharding": {"stage": 2}, "groups": {"reduce": reduce, "broadcast": broadcast}}
+        # `gacc train` sets this as it joins the ranks, which here join before they know the config.
+        order = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"} if max(reduce, broadcast) > 1 else {}
+        return Setting(keys, ("1 group",), order)
+
+    def stage_3(kept: str) -> Setting:
+        return Setting({"sharding": {"stage": 3, "keep_gathered": kept}}, ("1 group", "stage 3"))
+
+    return {
+        "1 group": groups(1, 1),
+        "2 groups": groups(2, 2),
+        "4 groups": groups(4, 4),
+        "4 groups that reduce, 1 that broadcasts": groups(4, 1),
+        "1 group that reduces, 4 that broadcast": groups(1, 4),
+        "stage 3": stage_3("none"),
+        "stage 3, keep_gathered=backward": stage_3("backward"),
+    }
+
+
+def _disagreement(figures: dict[str, Any], earlier: dict[str, Result]) -> str | None:
+    """Why a time cannot be trusted, if the losses show that the setting trains something else.
+
+    `transformers` has other random weights, so only its first loss is compared.
+    """
+    if not math.isfinite(figures["last_loss"]):
+        return f"the last loss is {figures['last_loss']}"
+    for name, other in earlier.items():
+        limits = (
+            {"first_loss": 0.01, "last_loss": 0.03} if figures["is_gacc"] and other["is_gacc"] else {"first_loss": 0.1}
+        )
+        for loss, limit in limits.items():
+            if not math.isclose(figures[loss], other[loss], rel_tol=limit):
+                return f"its {loss} is {figures[loss]:.4f}, and that of {name} is {other[loss]:.4f}"
+    return None
+
+
+def measure(part: str, name: str, setting: Setting, tiny: bool, earlier: dict[str, Result]) -> dict[str, Any]:
+    work = WORKLOADS[part].tiny() if tiny else WORKLOADS[part]
+    ranks = 1 if part != "groups" else 2 if tiny else torch.cuda.device_count()
+    how = {"turns": 2, "steps": 1} if tiny else {"turns": 5, "steps": max(8 // work.steps, 3), "warm_up": 6}
+    how |= {} if tiny else {"device": "cuda", "threads": max(min((os.cpu_count() or 1) // ranks, 4), 1)}
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, setting.environment):
+        tree = work.tree(Path(folder)) | ({"bucket": {"size_mb": 0.001}} if tiny else {})
+        if setting.keys is None:
+            trainer = functools.partial(peer, work, tree, name == COMPILED)
+        else:
+            trainer = Gacc(tree | setting.keys)
+        timed = compare({name: trainer}, ranks, **how)[name]
+    tokens = ranks * work.steps * work.micro_batch * work.length
+    figures = {
+        "ms": timed.seconds * 1e3,
+        "turns_ms": [seconds * 1e3 for seconds in timed.turns],
+        "tokens": tokens,
+        "tokens_per_second": tokens / timed.seconds,
+        "ranks": ranks,
+        "peak_bytes": timed.peak,
+        "first_loss": timed.losses[0],
+        "last_loss": timed.losses[-1],
+        "is_gacc": setting.keys is not None,
+        "beside": setting.beside,
+        "target": None if setting.keys is None else work.target,
+    }
+    return figures | ({"reason": reason} if (reason := _disagreement(figures, earlier)) else {})
+
+
+def measurements(part: str, tiny: bool) -> dict[str, Any]:
+    settings = _on_all_ranks() if part == "groups" else _on_one_rank(part == "bert_large", tiny)
+    return {name: functools.partial(measure, part, name, setting, tiny) for name, setting in settings.items()}

@@ -1,0 +1,107 @@
+"""A process that runs tests or measurements one at a time, and whose hang or crash costs only that one.
+
+It is asked `(part, None, {})` for the names in a part, and `(part, name, earlier results)` for a result.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu_check import ROOT
+from benchmarks.gpu_check.report import Result
+
+DETAIL = 4000
+"""The characters that are kept from the end of a traceback or a log."""
+
+
+def failure(message: str, detail: str) -> Result:
+    """A failure whose reason is the last error that `message` names, which is a rank's own, or else its first line."""
+    lines = [line.strip() for line in message.strip().splitlines()]
+    errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    return {"outcome": "failed", "reason": (errors[-1:] or lines or [""])[0][:300], "detail": detail[-DETAIL:]}
+
+
+class Worker:
+    """The parent's end. The worker and all that it starts are one process group."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self.command, self.part, self.name, self.asked_at, self.is_busy = command, "", None, 0.0, False
+        self._connection, theirs = Pipe()
+        self._folder = tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log").open("a+b")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-X", "faulthandler", "-m", command[0], str(theirs.fileno()), *command[1:]],
+            cwd=ROOT, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTEST_DEBUG_TEMPROOT": self._folder.name}, start_new_session=True,
+        )  # fmt: skip
+        theirs.close()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def ask(self, part: str, name: str | None, earlier: dict[str, Result]) -> None:
+        self.part, self.name, self.asked_at, self.is_busy = part, name, time.monotonic(), True
+        with contextlib.suppress(OSError):  # `answer` reports its death.
+            self._connection.send((part, name, earlier))
+
+    def answer(self, timeout: float) -> tuple[Any, bool] | None:
+        """The answer and whether the worker can go on, or None while it is at work."""
+        with contextlib.suppress(EOFError, OSError):
+            if self._connection.poll():
+                answer, self.is_busy = self._connection.recv(), False
+                return answer
+        if (status := self._process.poll()) is not None:
+            how = signal.strsignal(-status) if status < 0 else f"status {status}"
+            return failure(f"its process ended: {how}", self._output()), False
+        if time.monotonic() - self.asked_at > timeout:
+            return failure(f"no result after {timeout:g} s", self._output()), False
+        return None
+
+    def _output(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+    def end(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+        self._connection.close()
+        self._log.close()
+        self._folder.cleanup()
+
+
+def connect() -> Connection:
+    """The worker's end. A fork waits for the end of its input, and then kills the group: no orphan keeps a GPU."""
+    os.set_inheritable(number := int(sys.argv[1]), False)
+    if not os.fork():
+        os.close(number)
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+    return Connection(number)
+
+
+def serve(connection: Connection, names: Callable[[str], list[str]], run: Callable[..., Result]) -> None:
+    while True:
+        part, name, earlier = connection.recv()
+        answer = names(part) if name is None else run(part, name, earlier)
+        connection.send((answer, _cuda_works()))
+
+
+def _cuda_works() -> bool:
+    """Whether this process can still use the GPU. After an illegal access, every later call would fail."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # Other workers share the GPU.
+        except RuntimeError:
+            return False
+    return True

@@ -1,0 +1,101 @@
+"""The models whose updates are timed, with random weights of the real shape, for gacc and for `transformers`."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.peers import decay_groups
+from benchmarks.recipes import batches, descend, with_all_labels
+from benchmarks.teams import Step
+from gacc.launcher.build.instantiate import make_task
+from gacc.launcher.config.load import from_dict
+from gacc.launcher.distributed.world import World
+
+LR = 1e-5
+"""So low that, with no warm-up, settings which differ in rounding still reach the same loss."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: str
+    settings: dict[str, Any]
+    """The model's `config.json`, from which both sides build it."""
+    length: int
+    micro_batch: int
+    steps: int = 1
+    optimizer: str = "AdamW"
+    lr: float = LR
+    target: str | None = None
+
+    def tiny(self) -> "Workload":
+        sizes = {"vocab_size": 320, "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
+        sizes |= {"intermediate_size": 32, "num_key_value_heads": 1, "n_layer": 1, "n_embd": 16, "n_head": 2}
+        settings = {key: sizes.get(key, value) for key, value in self.settings.items()}
+        return replace(self, settings=settings, length=16, micro_batch=2, steps=min(self.steps, 2), target=None)
+
+    def tree(self, folder: Path) -> dict[str, Any]:
+        """gacc's config. A causal model gets tokens under Zipf's law, and BERT the bytes of the demo text."""
+        (folder / "config.json").write_text(json.dumps(self.settings))
+        data: dict[str, Any] = {"tokenizer": "bytes", "seq_len": self.length}
+        if self.settings["model_type"] != "bert":
+            tokens = self.settings["vocab_size"] ** np.random.default_rng(0).random(2000 * self.length) - 1
+            tokens.astype(np.uint32).tofile(folder / "tokens.bin")
+            data |= {"path": str(folder / "tokens.bin"), "token_dtype": "uint32"}
+        model = {"pretrained": str(folder), "init": "random"}
+        return {
+            "task": {"_target_": f"gacc.recipes.{self.task}", "model": model, "data": data},
+            "precision": "bf16",
+            "batch": {"size": "auto"},
+            "accumulation": {"steps": self.steps, "micro_batch": self.micro_batch},
+            "optimizer": {"_target_": f"gacc.ops.optimizers.{self.optimizer}", "lr": self.lr},
+        }
+
+
+_BERT = {"model_type": "bert", "vocab_size": 30522, "num_hidden_layers": 24, "hidden_size": 1024}
+_BERT |= {"num_attention_heads": 16, "intermediate_size": 4096, "max_position_embeddings": 512}
+_GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024}
+_GPT2 |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+_QWEN = {"model_type": "qwen2", "vocab_size": 151936, "num_hidden_layers": 28, "hidden_size": 1536}
+_QWEN |= {"num_attention_heads": 12, "num_key_value_heads": 2, "intermediate_size": 8960, "rope_theta": 1e6}
+_QWEN |= {"tie_word_embeddings": True}
+
+WORKLOADS = {
+    "bert_large": Workload("bert.BertTask", _BERT, 128, 128, 1, "Lamb", 1e-4, "64 ms on an H200, 1.2x over compiled"),
+    "groups": Workload("bert.BertTask", _BERT, 128, 32, 1, "Lamb", 1e-4),  # A small batch, so that traffic weighs.
+    "gpt2": Workload("gpt.GptTask", _GPT2, 1024, 32, 2, target="470,000 tokens/s"),
+    "qwen": Workload("llama.causal_lm", _QWEN, 2048, 4, 4, target="50,000 tokens/s"),
+}
+
+
+def peer(work: Workload, tree: dict[str, Any], compiled: bool, world: World) -> Step:
+    """`transformers` with autocast, SDPA, clipping and fused AdamW, on gacc's batches."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+    is_masked = work.settings["model_type"] == "bert"
+    torch.manual_seed(0)
+    with world.device:
+        auto = AutoModelForMaskedLM if is_masked else AutoModelForCausalLM
+        model = auto.from_config(AutoConfig.for_model(**work.settings, use_cache=False), attn_implementation="sdpa")
+    optimizer = torch.optim.AdamW(decay_groups(model.train()), LR, fused=True)
+    forward = torch.compile(model) if compiled else model
+    stream = batches(make_task(from_dict(tree)), work.micro_batch)
+
+    def share() -> torch.Tensor:
+        batch = next(stream)
+        batch = with_all_labels(batch) if is_masked else dict.fromkeys(("input_ids", "labels"), batch["tokens"])
+        batch = {name: tensor.to(world.device, non_blocking=True) for name, tensor in batch.items()}
+        with torch.autocast(world.device.type, torch.bfloat16):
+            return forward(**batch).loss / work.steps
+
+    def step() -> float:
+        earlier = 0.0
+        for _ in range(work.steps - 1):
+            (loss := share()).backward()
+            earlier = earlier + loss.detach()
+        return descend(model, optimizer, share() + earlier)
+
+    return step

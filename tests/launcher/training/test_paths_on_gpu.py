@@ -1,0 +1,151 @@
+"""One short training of each path on a GPU, in fp32 and in bf16, against torch's own ops on one CPU rank.
+
+`make gpu-check` runs these first. With `--tiny` it sets GACC_TEST_REHEARSE, and the CPU stands in for the GPU.
+Only `train()` needs Hydra, and none needs `transformers`.
+"""
+
+import json
+import os
+
+import pytest
+
+from tests.launcher.checkpoint.runs import go_each, rows, saved
+from tests.ranks import DEVICE
+from tests.recipes.chat import styles
+from tests.recipes.samples import reviews, write_rows
+from tests.toys import Awkward
+
+pytestmark = [] if os.environ.get("GACC_TEST_REHEARSE") else pytest.mark.gpu
+
+RUN = {"optimizer": "sgd", "optimizer.lr": 0.05, "train.steps": 3, "batch.size": 6, "accumulation.steps": 2}
+RUN |= {"bucket.size_mb": 0.02}
+ON_A_CPU = {"device": "cpu", "ops.backend": "torch"}
+SPEED_KEYS = ("compile", "cuda_graphs", "sharding.", "pipeline.")
+MODEL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0.0}
+MUON = {"optimizer": "muon", "optimizer.lr": 0.005}
+
+
+class Streamed(Awkward):
+    def dataset(self, split):
+        samples = super().dataset(split)
+        return iter(list(samples)) if split == "train" else samples
+
+
+class Weighing:
+    """A callback that reads the weights, and keeps a tensor on their device."""
+
+    total = 0.0
+
+    def on_update(self, run, row):
+        self.total = self.total + run.call(lambda model: sum(p.float().square().sum() for p in model.parameters()))
+        run.log(weighed=self.total)
+
+
+def text(target, model=(), row=lambda row: row, task=(), **data):
+    def keys(folder):
+        styles.write_tokenizer(folder / "words", None)
+        path = write_rows(folder / "rows.jsonl", map(row, reviews(96, 0)))
+        own = {"path": path, "tokenizer": "bytes" if "bert" in target else str(folder / "words"), "seq_len": 32, **data}
+        more = {f"task.{key}": value for key, value in dict(task).items()}
+        return {"task._target_": f"gacc.recipes.{target}", "task.model": MODEL | dict(model), "task.data": own, **more}
+
+    return keys
+
+
+def chats(folder):
+    """A Qwen3 with grouped heads, and a window in one layer."""
+    settings = {"model_type": "qwen3", "vocab_size": styles.write_tokenizer(folder, styles.CHATML), "hidden_size": 32}
+    settings |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    settings |= {"intermediate_size": 48, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+    (folder / "config.json").write_text(json.dumps(settings))
+    data = {"path": write_rows(folder / "chats.jsonl", styles.conversations(40)), "seq_len": 256}
+    model = {"pretrained": str(folder), "init": "random"}
+    return {"task._target_": "gacc.recipes.sft.sft", "task.model": model, "task.data": data}
+
+
+def toy(target, **task):
+    return lambda _: {"task._target_": target} | {f"task.{key}": value for key, value in task.items()}
+
+
+def classify(objective, label, **data):
+    def row(row):
+        return row | {"label": label(row), "other": row["text"][::-1]}
+
+    return text("classify.classifier", row=row, task={"objective": objective}, tokenizer="bytes", **data)
+
+
+LLAMA = text("llama.causal_lm", {"kv_heads": 1})
+PATHS = {
+    "compiled blocks": (1, LLAMA, {"compile": True}),
+    "llama": (1, LLAMA, {}),
+    "cuda graphs": (1, LLAMA, {"cuda_graphs": True, "train.steps": 6}),
+    "packed conversations": (1, chats, {}),
+    "keyed dropout": (1, text("bert.BertTask", {"dropout": 0.2}), {"deterministic": True}),
+    "stage 3": (2, LLAMA, {"sharding.stage": 3}),
+    "lora and prompts": (1, chats, {"lora.rank": 2, "lora.dropout": 0.2, "eval.prompts": ["red fox"]}),
+    "muon": (1, LLAMA, MUON),
+    "muon over nccl": (2, LLAMA, MUON),
+    "masked documents": (1, text("gpt.GptTask", mask_documents=True), {}),
+    "batch_loss": (1, toy("tests.launcher.strategies.test_batch_loss.Pairs"), {"optimizer.lr": 0.01}),
+    "torch.optim and a moving average": (1, LLAMA, {"optimizer._target_": "torch.optim.SGD", "ema.decay": 0.5}),
+    "a stream and a callback": (1, toy(f"{__name__}.Streamed"), {"callbacks.own._target_": f"{__name__}.Weighing"}),
+    "pairs, predict and score": (1, classify("single_label", lambda row: row["label"], pair_field="other"), {}),
+    "regression": (1, classify("regression", lambda row: len(row["text"]) / 20), {}),
+    "several labels": (1, classify("multi_label", lambda row: [row["label"], row["text"][0]]), {}),
+    "stage 3, kept gathered": (2, text("gpt.GptTask"), {"sharding.stage": 3, "sharding.keep_gathered": "update"}),
+    "stage 3 in a pipeline": (4, text("gpt.GptTask"), {"sharding.stage": 3, "pipeline.stages": 2}),
+}
+
+
+def finished(ranks, runs):
+    for outcome in go_each(ranks, runs):
+        assert not isinstance(outcome, Exception), outcome
+    return [folder for folder, _ in runs]
+
+
+def assert_follows(actual, expected, tolerance):
+    for got, wanted in zip(rows(actual), rows(expected), strict=True):
+        assert got.keys() == wanted.keys()
+        for name in wanted.keys() & {"loss", "eval_loss", "eval_ema_loss", "weighed", "grad_norm"}:
+            near = pytest.approx(wanted[name], rel=tolerance * (5 if name == "grad_norm" else 1), abs=tolerance / 4)
+            assert got[name] == near, f"{name} at step {got['step']} of {actual.name}: {got[name]} is not {near}"
+
+
+def assert_same_weights(actual, expected):
+    got = saved(actual)
+    for name, wanted in saved(expected).items():
+        if name.startswith("weights/"):
+            assert (got[name] - wanted).norm() <= 2e-3 * wanted.norm() + 1e-5, name
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_a_path_trains_as_on_a_cpu(tmp_path, name):
+    ranks, task, more = PATHS[name]
+    if "cuda_graphs" in more and DEVICE == "cpu":
+        pytest.skip("needs a GPU")
+    keys = RUN | task(tmp_path) | more
+    plain = {key: value for key, value in keys.items() if not key.startswith(SPEED_KEYS)}
+    exact, rounded = finished(ranks, [(tmp_path / kind, keys | {"precision": kind}) for kind in ("fp32", "bf16")])
+    (expected,) = finished(1, [(tmp_path / "cpu", plain | ON_A_CPU)])
+    assert_follows(exact, expected, 1e-3)
+    assert_same_weights(exact, expected)
+    assert_follows(rounded, expected, 2e-2)
+
+
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 1), (2, 3)])
+def test_a_run_saves_and_resumes_through_a_small_buffer(tmp_path, ranks, stage):
+    keys = RUN | LLAMA(tmp_path) | {"optimizer": "adamw", "optimizer.lr": 0.002, "precision": "bf16"}
+    keys |= {"sharding.stage": stage, "checkpoint.staging_mb": 0.01, "ema.decay": 0.5, "eval.every": 2}
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    finished(ranks, [(whole, keys), (parts, keys | {"train.steps": 2}), (parts, keys)])
+    assert_follows(parts, whole, 1e-3)
+
+
+def test_train_from_python(tmp_path):
+    pytest.importorskip("hydra")
+    from gacc.launcher import train
+
+    keys = ["train.steps=3", "batch.size=6", "optimizer=sgd", "precision=fp32", "launch.nproc=1"]
+    expected = train([*keys, "device=cpu", "ops.backend=torch", f"run.dir={tmp_path / 'cpu'}"], Awkward())
+    actual = train([*keys, f"device={DEVICE}", f"run.dir={tmp_path / 'gpu'}"], Awkward())
+    assert_follows(actual.folder, expected.folder, 1e-3)
