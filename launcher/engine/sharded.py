@@ -18,7 +18,7 @@ from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.engine.lockstep import BlockOrder
 from gacc.launcher.engine.sharded_parameter import ShardedParameter
-from gacc.launcher.engine.spans import Span, Spans
+from gacc.launcher.engine.spans import Span, Spans, describe_keeping
 from gacc.launcher.engine.storage import ShardedStorage, prefetches
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.meta import replace_data
@@ -55,12 +55,13 @@ class ShardedEngine(FlatEngine):
         trained = {name: named[name] for name in storage.reducer.bucket_of}
         self._backward.add(trained, storage.reducer)
         if setup.config.bucket.direct:
-            install_direct_writes(model, setup.compiled, self._backward.sinks)
+            install_direct_writes(setup, self._backward.sinks)
         self.buckets, self.pieces = [*self.buckets, *shards.trained], self.pieces + storage.pieces
         self._weights = [*self._weights, *storage.wholes[: len(shards.trained)]]
         self._parameters |= trained
 
-        self._spans = Spans(shards, storage, storage.reducer, prefetches(setup.config), self._mark)
+        keep = setup.config.sharding.keep_gathered
+        self._spans = Spans(shards, storage, storage.reducer, prefetches(setup.config), keep, self._mark)
         self._markers: markers.Markers | None = None
         self._awaiting_backward: deque[tuple[list[Span], markers.Markers]] = deque()
         self._order = BlockOrder(self.group, setup.root, shards.blocks)
@@ -69,7 +70,8 @@ class ShardedEngine(FlatEngine):
         if shards.buckets:
             self._hook(setup.root)
         outside = f"; matrices outside them: {len(shards.outside)}" if shards.outside else ""
-        self.summary["sharding"] = f"stage 3, {len(shards.blocks)} blocks over {self.group.size} ranks{outside}"
+        kept = describe_keeping(keep)
+        self.summary["sharding"] = f"stage 3, {len(shards.blocks)} blocks over {self.group.size} ranks{outside}{kept}"
 
     def _hook(self, root: nn.Module) -> None:
         eager: Callable[[Any], Any] = torch.compiler.disable
@@ -86,7 +88,8 @@ class ShardedEngine(FlatEngine):
     def _begin(self, root: Any, _: object) -> None:
         self._markers = markers.Markers(root.device) if torch.is_grad_enabled() else None
         self._order.begin()
-        self._spans.begin_forward()
+        # `batch_loss` runs forwards with no graph inside an update. All those outside one are in eval mode.
+        self._spans.begin_forward(for_backward=self._markers is not None, in_update=root.training)
 
     def _enter(self, module: nn.Module, args: object, kwargs: object) -> None:
         self._pin_viewed((args, kwargs))
@@ -112,7 +115,7 @@ class ShardedEngine(FlatEngine):
 
     def _end(self, *_: object) -> None:
         self._order.end()
-        spans = self._spans.end_forward(for_backward=self._markers is not None)
+        spans = self._spans.end_forward()
         if self._markers is not None:
             self._awaiting_backward.append((spans, self._markers))
             self.path = binascii.crc_hqx(str([span.buckets for span in spans]).encode(), self.path)
@@ -150,6 +153,7 @@ class ShardedEngine(FlatEngine):
 
     def finish(self) -> set[str]:
         self._order.end_update()
+        self._spans.end_update()
         return self._storage.reducer.finish() | super().finish()
 
 

@@ -1,7 +1,7 @@
 """Allocating a rank's weights, masters and gradients. No model is touched, so `gacc plan` runs it on meta tensors."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -67,6 +67,8 @@ class ShardedStorage:
             self.wholes.append(torch.empty(bucket.numel, dtype=bucket.dtype, device=device))
             self._resize(index, 0)
         self._held: dict[int, Pending] = {}
+        self._in_use: set[int] = set()
+        """The held buckets whose reads are not noticed."""
 
     def views(self, index: int) -> dict[str, Tensor]:
         """The places of a bucket's tensors. They have memory, with no values, until `free`."""
@@ -89,17 +91,18 @@ class ShardedStorage:
                 self._held[index] = group.all_gather(whole)
         for index in needed:
             self._held[index].wait()
+            self._in_use.add(index)
             self._on_gathered(index, True)
 
-    def release(self, needed: Sequence[int] = (), ahead: Sequence[int] = ()) -> None:
-        for index in self._held.keys() - needed:
-            if index in ahead:
-                self._on_gathered(index, False)
-            else:
-                self._held.pop(index).wait()
-                if (whole := self.wholes[index]).dtype == self.shards[index].dtype:  # Keeps a change made in place.
-                    self.shards[index].copy_(self._groups[0].part(whole))
-                self.free(index)
+    def release(self, needed: Collection[int] = (), ahead: Collection[int] = ()) -> None:
+        for index in self._in_use.difference(needed):
+            self._in_use.remove(index)
+            self._on_gathered(index, False)
+        for index in self._held.keys() - needed - set(ahead):
+            self._held.pop(index).wait()
+            if (whole := self.wholes[index]).dtype == self.shards[index].dtype:  # Keeps a change made in place.
+                self.shards[index].copy_(self._groups[0].part(whole))
+            self._resize(index, 0)
 
     def free(self, index: int) -> None:
         self._on_gathered(index, False)

@@ -23,6 +23,7 @@ from gacc.launcher.config import checks, schema
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
+from gacc.launcher.engine.spans import describe_keeping
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import frozen
 from gacc.launcher.model.parameters import DTYPES
@@ -100,12 +101,14 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     stages = {stage: update.predict(each) for stage, each in layouts.items()}
     fullest = max(state_bytes(optimizer, setup.tensors, config.ema) for setup in pipeline.stages)
     share = fullest // ranks + saved // hardware.ranks
+    kept = describe_keeping(config.sharding.keep_gathered) if layouts[config.sharding.stage][0].shards else ""
     return Plan(
         hardware=hardware,
         batch=batching,
         parameters=parameters,
         checkpoint=state_bytes(optimizer, whole.tensors, config.ema) + saved,
         stage=config.sharding.stage,
+        keep_gathered=config.sharding.keep_gathered,
         stages=stages,
         hosts={number: host.node(stage.memory, share) for number, stage in stages.items()},
         builds_whole=not host.defers,
@@ -119,7 +122,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
             "batch": describe_deal(batching, config.accumulation) if by_length else str(batching),
             **batch_loss.describe(task, size, batching.micro_batches),
             **dropout_lines,
-            "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}",
+            "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}{kept}",
             **pipeline.summary,
             **describe_rules(optimizer, whole.tensors),
         },
@@ -171,8 +174,8 @@ class _Update:
             order = self.pipeline.schedule.order(index, len(layouts), count) if self.pipeline.schedule else []
             in_flight = max(itertools.accumulate(1 if kind == "forward" else -1 for kind, _ in order), default=1)
             untrained = {name: x for name, x in self.untrained.items() if not split or index in split.holders[name]}
-            replay = Replay(setup, mesh, layout, own, self.optimizer)
-            memory, sent = replay.run(count, in_flight, untrained)
+            replay = Replay(setup, mesh, layout, own, self.optimizer, in_flight)
+            memory, sent = replay.run(count, untrained)
             memories.append(memory)
             wire += sent * mesh.size(*DATA)
 
@@ -208,6 +211,8 @@ def _notes(setup: Setup, layout: EngineLayout, batching: Batching, untraced: str
         yield f"{idle:,} of {batching.data_ranks:,} data-parallel ranks get no samples. Raise batch.size."
     if layout.shards and (shortfall := layout.shards.shortfall(setup.blocks)):
         yield shortfall
+    if config.sharding.stage < 3 and config.sharding.keep_gathered != "none":
+        yield f"sharding.keep_gathered={config.sharding.keep_gathered} has an effect only at stage 3."
     if config.compile:
         yield "Activations are those without compile, which usually keeps fewer."
     if config.sharding.target != schema.Sharding().target:

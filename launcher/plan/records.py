@@ -68,6 +68,8 @@ class Plan:
     checkpoint: int
     stage: int
     """The configured sharding stage."""
+    keep_gathered: str
+    """What stage 3 is planned with."""
     stages: dict[int, Stage]
     hosts: dict[int, Host]
     """For each of those stages."""

@@ -37,6 +37,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     }
     return {
         "stage": plan.stage,
+        "keep_gathered": plan.keep_gathered,
         **stages[str(plan.stage)],
         "activations_counted": plan.counts_activations,
         "ranks": hardware.ranks,
@@ -132,10 +133,11 @@ def _verdict(plan: Plan) -> list[str]:
     if gpu is None or gpu.holds(plan.stages[plan.stage].memory.total):
         return []
     fitting = [number for number, stage in plan.stages.items() if gpu.holds(stage.memory.total)]
+    frees = "sharding.keep_gathered=none at stage 3, " if plan.keep_gathered != "none" else ""
     fix = (
         f"Use sharding.stage={fitting[0]}."
         if fitting
-        else "Try a lower accumulation.micro_batch or micro_tokens, activation_checkpointing=true, more ranks or "
-        "pipeline.stages."
+        else f"Try {frees}a lower accumulation.micro_batch or micro_tokens, activation_checkpointing=true, more ranks "
+        "or pipeline.stages."
     )
     return [f"Stage {plan.stage} does not fit in {USABLE:.0%} of {size(gpu.memory)}. {fix}"]

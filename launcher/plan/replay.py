@@ -12,7 +12,7 @@ from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.engine.shard_layout import ShardLayout
-from gacc.launcher.engine.spans import Span, Spans
+from gacc.launcher.engine.spans import Keep, Span, Spans
 from gacc.launcher.engine.storage import BucketStorage, ShardedStorage, prefetches
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import uses_triton
@@ -42,9 +42,9 @@ class _CountedStorage(ShardedStorage):
 class _Shards:
     """Makes the calls that stage 3's hooks and markers would."""
 
-    def __init__(self, setup: Setup, layout: ShardLayout) -> None:
+    def __init__(self, setup: Setup, layout: ShardLayout, keep: Keep) -> None:
         self._layout, self.storage = layout, _CountedStorage(setup, layout)
-        self._spans = Spans(layout, self.storage, self.storage.reducer, prefetches(setup.config), self._mark)
+        self._spans = Spans(layout, self.storage, self.storage.reducer, prefetches(setup.config), keep, self._mark)
         self.bucket_of = {x.name: index for index, bucket in enumerate(layout.buckets) for x in bucket.tensors}
         self._event = 0
         self._ended_at: dict[object, int] = {}
@@ -57,7 +57,7 @@ class _Shards:
         self._event, spans = index, self._spans
         subject: Any = event.subject
         if index == 0:
-            spans.begin_forward()
+            spans.begin_forward(for_backward=True, in_update=True)
         match event.kind:
             case "enter" if subject in self._layout.modules:
                 spans.enter(subject)
@@ -66,7 +66,7 @@ class _Shards:
             case "read" if subject in self.bucket_of:
                 spans.use([self.bucket_of[subject]])
             case "forward_end":
-                self._recorded = spans.end_forward(for_backward=True)
+                self._recorded = spans.end_forward()
             case "backward_start":
                 spans.begin_backward(self._recorded)
             case "rewind" if subject in self._ended_at:
@@ -76,16 +76,26 @@ class _Shards:
             case "backward_end":
                 spans.end_backward()
 
+    def finish(self) -> None:
+        self._spans.end_update()
+        self.storage.reducer.finish()
+
 
 class Replay:
     """Allocates what the first rank of a pipeline stage would, and counts what an update adds to it and sends."""
 
-    def __init__(self, setup: Setup, mesh: DryMesh, layout: EngineLayout, trace: Trace, optimizer: Optimizer) -> None:
+    def __init__(
+        self, setup: Setup, mesh: DryMesh, layout: EngineLayout, trace: Trace, optimizer: Optimizer, in_flight: int
+    ) -> None:
+        """Takes the most micro-batches that wait for their backward at once as `in_flight`."""
         self._setup, self._mesh, self._trace, self._layout = setup, mesh, trace, layout
-        self._rule = optimizer
+        self._rule, self._in_flight = optimizer, in_flight
+        keep = setup.config.sharding.keep_gathered if layout.shards else "none"
+        # With several in flight, one of them always waits for its backward, and keeps the weights for the next.
+        self._keep: Keep = "update" if keep == "backward" and in_flight > 1 else keep
         moments = {tensor.name: moments_of(optimizer, tensor) for tensor in setup.tensors}
         self._memory = memory = MemoryTracker()
-        self._shards = _Shards(setup, layout.shards or ShardLayout([], [], {}, (), ()))
+        self._shards = _Shards(setup, layout.shards or ShardLayout([], [], {}, (), ()), self._keep)
         sharded = self._shards.storage
         with memory:
             self.buckets = BucketStorage(setup, layout)
@@ -105,17 +115,21 @@ class Replay:
         )
         self._optimizer = memory.live - engine + _bytes(self.buckets.masters) + max(owned.values(), default=0)
         self._forward_sent = 0.0
+        """The bytes of a forward that finds nothing gathered."""
         self._fullest = 0, 0
         """Bytes of buffers and of activations, when together they are the most."""
 
-    def run(self, micro_batches: int, in_flight: int, untrained: Mapping[str, Tensor]) -> tuple[Memory, float]:
+    def run(self, micro_batches: int, untrained: Mapping[str, Tensor]) -> tuple[Memory, float]:
         """The rank's memory at its peak, and the bytes that it sends.
 
-        At most `in_flight` micro-batches wait for their backward. `untrained` has the frozen parameters and buffers.
+        `untrained` has the frozen parameters and buffers.
         """
+        # The last micro-batch differs from the others, and so does the first where it gathers for them all.
+        played = min(micro_batches, 3 if self._keep == "update" else 2)
         with self._memory:
-            self._update(min(micro_batches, 2), in_flight)  # Stage 2's pool fills in the first update, and stays.
-            *earlier, sent = self._update(min(micro_batches, 2), in_flight)
+            self._update(min(played, 2))  # Stage 2's pool fills in the first update, and stays.
+            sent = self._update(played)
+        unplayed = sent[-2] * (micro_batches - played) if micro_batches > played else 0
         device = self._mesh.device
         if not uses_triton(self._setup.config.ops, device):
             longest = max((len(piece.master) for piece in self._pieces), default=0)
@@ -123,14 +137,15 @@ class Replay:
         whole = self._step_whole()
         weights = self._weights + _bytes(x for name, x in untrained.items() if name not in self._shards.bucket_of)
         memory = Memory(weights, self._gradients, self._optimizer, *self._fullest)
-        return memory, sent + whole + sum(earlier) * (micro_batches - 1) + self._batch_loss_sent(micro_batches)
+        return memory, sum(sent) + unplayed + whole + self._batch_loss_sent(micro_batches)
 
     def _batch_loss_sent(self, micro_batches: int) -> float:
         """The bytes that `batch_loss` adds: the rows, and at stage 3 the weights of the forwards with no graph."""
         if not has_batch_loss(self._setup.root.task):
             return 0
         self._mesh.group(*DATA).all_reduce(torch.empty(self._trace.rows, dtype=torch.uint8, device="meta"))
-        return self._mesh.take_sent() + self._forward_sent * (micro_batches - 1)
+        gathers = 0 if self._setup.config.sharding.keep_gathered == "update" else micro_batches - 1
+        return self._mesh.take_sent() + self._forward_sent * gathers
 
     def _step_whole(self) -> float:
         """Runs the first rounds on whole tensors, which are the fullest. Returns the mean bytes that a rank sends."""
@@ -148,11 +163,12 @@ class Replay:
         self._consider(self._memory.take_peak(), 0)
         return sent / self._mesh.size(*DATA)
 
-    def _update(self, micro_batches: int, in_flight: int) -> list[float]:
+    def _update(self, micro_batches: int) -> list[float]:
         """The bytes sent in each micro-batch. The last also has those of the update's end."""
-        sent = [self._micro_batch((in_flight - 1) * self._trace.kept, last=False) for _ in range(micro_batches - 1)]
+        self._forward_sent, waiting = 0.0, (self._in_flight - 1) * self._trace.kept
+        sent = [self._micro_batch(waiting, last=False) for _ in range(micro_batches - 1)]
         last = self._micro_batch(0, last=True)
-        self._shards.storage.reducer.finish()
+        self._shards.finish()
         self.buckets.reducer.finish()
         self._consider(self._memory.take_peak(), self._trace.events[-1].live)
         for flat in self.buckets.weights:
@@ -173,7 +189,7 @@ class Replay:
             elif event.kind == "backward_end":
                 reducer.end_backward()
             elif event.kind == "forward_end":
-                self._forward_sent = self._mesh.sent
+                self._forward_sent = max(self._forward_sent, self._mesh.sent)
             self._shards.follow(index, event)
             self._consider(self._memory.take_peak(), waiting + event.live)
         return self._mesh.take_sent()

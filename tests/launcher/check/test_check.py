@@ -16,6 +16,7 @@ RULES = {"optimizer.no_decay": ["up"], "optimizer.lr_multipliers": {"embed": 0.1
 
 SOUND = {
     **{f"stage {stage}": LAMB | {"sharding.stage": stage} for stage in range(4)},
+    "kept weights": {"sharding.stage": 3, "sharding.keep_gathered": "update"},
     "adamw with rules": RULES,
     "sgd": RULES | {"optimizer": "sgd", "optimizer.momentum": 0.9, "optimizer.weight_decay": 0.1},
     **{f"muon, stage {stage}": MUON | RULES | {"sharding.stage": stage} for stage in (0, 3)},

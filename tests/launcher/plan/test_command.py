@@ -167,6 +167,16 @@ def test_which_stages_fit():
     assert "Use sharding.stage=1." in gacc_here("plan", *line).out
 
 
+@pytest.mark.slow
+def test_kept_weights_cost_stage_3_memory_and_save_it_traffic():
+    line = (*SMALL, "launch.nproc=4", "sharding.stage=3", "batch.size=16", "accumulation.steps=4")
+    freeing, keeping = (plan(*line, f"sharding.keep_gathered={keep}") for keep in ("none", "update"))
+    assert keeping["memory_bytes"]["buffers"] > freeing["memory_bytes"]["buffers"]
+    assert keeping["wire_bytes_per_step"] < freeing["wire_bytes_per_step"]
+    assert keeping["stages"]["2"] == freeing["stages"]["2"]
+    assert keeping["lines"]["sharding"].endswith("weights stay gathered until the update ends")
+
+
 def test_a_pipeline_has_every_stage_and_clipping_on_each_rank_has_two():
     out = gacc_here("plan", *SMALL, *CLUSTER, "pipeline.stages=2", "--gpu", "V100-16").out
     assert "No stage" not in out and " blocks" in out

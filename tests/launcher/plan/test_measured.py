@@ -36,8 +36,13 @@ def compare(task, ranks, cases):
         assert planned.memory.total == pytest.approx(peak, rel=0.15), case
 
 
+def keeping(keep):
+    """Four micro-batches, which is more than the plan plays."""
+    return {"sharding.stage": 3, "sharding.keep_gathered": keep, "accumulation.micro_batch": 1, "batch.size": 8}
+
+
 def test_every_stage():
-    compare("Gpt", 2, [{"sharding.stage": stage} for stage in range(4)])
+    compare("Gpt", 2, [*({"sharding.stage": stage} for stage in range(4)), keeping("update")])
 
 
 def test_muon():
@@ -63,6 +68,12 @@ def test_precisions_pipelines_and_recomputing():
         {"pipeline.stages": 2, "pipeline.schedule": "gpipe", "batch.size": 64, "accumulation.micro_batch": 16},
     ]
     compare("Bert", 2, cases)
+
+
+@pytest.mark.slow
+def test_kept_weights():
+    compare("Gpt", 2, [keeping("backward"), keeping("update") | {"precision": "bf16", "lora.rank": 4}])
+    compare("Gpt", 4, [keeping("backward") | {"pipeline.stages": 2}])
 
 
 @pytest.mark.slow
