@@ -9,6 +9,7 @@ from gacc.launcher.config.nodes import Slot
 from gacc.launcher.config.schema import Config
 
 FEWEST_TOKENS = 32
+_KEEP, _KEEPS = "sharding.keep_gathered", ("none", "backward", "update")
 
 Setting = dict[str, int | float | str]
 """Overrides, by key. The empty one is the config as it was given."""
@@ -51,6 +52,7 @@ class Space:
         for key, axis in {
             self._size_key: self._micro,
             "sharding.stage": self._stage,
+            _KEEP: self._keep,
             "bucket.size_mb": self._bucket,
             "groups.reduce": self._reduce,
             "groups.broadcast": self._broadcast,
@@ -84,13 +86,19 @@ class Space:
     def _stages(self) -> range:
         return range(4 if self._config.clip.after_reduce else 2)
 
+    def _keeping_nothing(self) -> Setting:
+        return {_KEEP: "none"} if _KEEP in self.axes and self._config.sharding.keep_gathered != "none" else {}
+
     def smaller(self) -> Iterator[Setting]:
         """Settings that need ever less memory, for a config that does not fit as it is."""
         sizes = self._sizes(2) if self._size_key in self.axes else []
-        yield from sizes
+        lean = self._keeping_nothing()
+        if lean and self._config.sharding.stage == 3:
+            yield lean
+        yield from (lean | size for size in sizes)
         for stage in self._stages() if "sharding.stage" in self.axes else ():
             if stage > self._config.sharding.stage:
-                yield (sizes[-1] if sizes else {}) | {"sharding.stage": stage}
+                yield lean | (sizes[-1] if sizes else {}) | {"sharding.stage": stage}
 
     def _micro(self, best: Setting, timing: Timing) -> list[Ladder]:
         if self._size_key in best:  # The larger ones did not fit.
@@ -105,7 +113,20 @@ class Space:
         if "sharding.stage" in best:
             return []
         now, stages = self._config.sharding.stage, self._stages()
-        return [[{"sharding.stage": stage} for stage in ladder] for ladder in (stages[:now][::-1], stages[now + 1 :])]
+        lean = self._keeping_nothing() if now == 3 else {}  # Or the run that is advised would warn of an idle key.
+        ladders = stages[:now][::-1], stages[now + 1 :]
+        return [[{"sharding.stage": stage} | lean for stage in ladder] for ladder in ladders]
+
+    def _keep(self, best: Setting, timing: Timing) -> list[Ladder]:
+        sharding = self._config.sharding
+        if best.get("sharding.stage", sharding.stage) != 3 or sharding.group_size == 1:
+            return []
+        size = best.get("accumulation.micro_batch")
+        steps = math.ceil(self._share / int(size)) if size else self._steps()
+        alike = steps == 1 and not self._config.accumulation.micro_tokens  # One backward is then the whole update.
+        keeps = _KEEPS[:2] if alike else _KEEPS
+        now = min(_KEEPS.index(str(best.get(_KEEP, sharding.keep_gathered))), len(keeps) - 1)
+        return [[{_KEEP: keep} for keep in ladder] for ladder in (keeps[now + 1 :], keeps[:now][::-1])]
 
     def _bucket(self, best: Setting, timing: Timing) -> list[Ladder]:
         now, whole = self._config.bucket.size_mb, timing.gradient_mb

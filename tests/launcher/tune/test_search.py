@@ -9,7 +9,7 @@ from gacc.launcher.tune.search import Search, TrialFailure
 from gacc.launcher.tune.space import Space, Timing
 from tests.ranks import configure
 
-MICRO, STAGE = "accumulation.micro_batch", "sharding.stage"
+MICRO, STAGE, KEEP = "accumulation.micro_batch", "sharding.stage", "sharding.keep_gathered"
 
 
 class Machine:
@@ -107,6 +107,25 @@ def test_settings_that_cannot_apply_are_left_out():
     assert tried(4, **{"pipeline.stages": 2})[1] == {0, 2, 3}
     assert tried(**{"clip.after_reduce": False})[1] == {0}
     assert STAGE not in tried(**{"sharding._target_": "mine.Sharding"})[0]
+
+
+def only_stage_3_fits(seconds):
+    return lambda s: "out of memory" if s.get(STAGE, 3) < 3 else seconds(s)
+
+
+def test_keeping_weights_is_measured_when_the_best_stage_is_3():
+    faster = only_stage_3_fits(lambda s: {"none": 1.0, "backward": 0.8, "update": 0.6}[s.get(KEEP, "none")])
+    assert Machine(faster, keys={STAGE: 3}).best() == {KEEP: "update"}
+    assert Machine(faster, keys={STAGE: 3, MICRO: 64}).best() == {KEEP: "backward"}
+    machine = Machine(lambda s: 0.5 if s.get(STAGE) == 2 else 1.0, keys={STAGE: 3})
+    assert machine.best() == {STAGE: 2} and KEEP not in machine.varied()
+
+
+def test_kept_weights_are_given_up_first_and_with_stage_3():
+    keys = {STAGE: 3, KEEP: "update"}
+    fits = only_stage_3_fits(lambda s: 1.0 if s.get(KEEP) == "none" else "out of memory")
+    assert Machine(fits, keys=keys).best() == {KEEP: "none"}
+    assert Machine(lambda s: 0.5 if s.get(STAGE) == 2 else 1.0, keys=keys).best() == {STAGE: 2, KEEP: "none"}
 
 
 def test_a_number_of_accumulation_steps_gives_way_to_the_size():
