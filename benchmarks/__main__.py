@@ -7,7 +7,7 @@ from pathlib import Path
 BENCHMARKS = (
     *("engine", "lamb", "muon", "torch_optim", "recipes", "sft", "scaling", "traffic", "memory", "link"),
     *("curve", "save", "pipeline", "prepare", "token_files", "kernels", "plan", "big_model", "nanogpt", "muon_loss"),
-    "dropout",
+    *("dropout", "work"),
 )
 
 

@@ -1,0 +1,103 @@
+"""A dispatch mode that counts the ops on meta tensors, which stand for a GPU's. CPU tensors are the host's.
+
+Small tensors of ids, flags and counts keep their values, so code that reads one takes the branch that it really would.
+"""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from benchmarks.work import costs
+from benchmarks.work.ledger import Ledger, Work
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+MOST_KEPT = 1 << 22
+"""The bytes of the largest storage whose values are kept."""
+_NOT_KEPT = torch.float32, torch.bfloat16, torch.float16
+_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def _view(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    return torch.empty(0, dtype=like.dtype, device=CPU).set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def _waits(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the host must wait for the device: for a value, for the shape of a result, or for a blocking copy."""
+    name = op.overloadpacket.__name__
+    if name == "_to_copy":
+        return kwargs.get("device", args[0].device) != args[0].device and not kwargs.get("non_blocking")
+    if name == "copy_":
+        return args[0].device != args[1].device and not any(args[2:])
+    if name in ("index", "index_put", "index_put_"):
+        fills = name != "index" and args[2].is_cpu  # That becomes a masked fill.
+        return not fills and any(x.dtype == torch.bool for x in costs.tensors_in(args[1]))
+    return not _READS.isdisjoint(op.tags) and kwargs.get("output_size") is None
+
+
+class Counter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ledger = Ledger()
+        self._values: weakref.WeakKeyDictionary[Any, torch.UntypedStorage] = weakref.WeakKeyDictionary()
+
+    def restart(self) -> Ledger:
+        """Returns a new ledger, which takes the counts from here on."""
+        self.ledger = Ledger()
+        return self.ledger
+
+    def value(self, tensor: Tensor) -> Tensor:
+        """A device tensor's values, or zeros if they are not kept."""
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            if not tensor.is_meta:
+                return tensor
+            storage = self._values.get(tensor.untyped_storage())
+            return torch.zeros(tensor.shape, dtype=tensor.dtype) if storage is None else _view(storage, tensor)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._run(op, args, kwargs or {})
+
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs, name = costs.tensors_in([*args, *kwargs.values()]), op.overloadpacket.__name__
+        if op.is_view or not (kwargs.get("device") == META or any(x.is_meta for x in inputs)):
+            return op(*args, **kwargs)
+        waits, changed = _waits(op, args, kwargs), costs.mutated(op, args, kwargs)
+        if kwargs.get("device") == CPU or any(x.is_cpu for x in changed):
+            result = self._on_host(op, args, kwargs)
+        elif waits and not changed and name != "_to_copy":
+            result = tree_map_only(Tensor, self._upload, self._on_host(op, args, kwargs))
+        else:
+            result = op(*args, **kwargs)
+            self._follow(op, args, kwargs, inputs, changed or costs.tensors_in([result]))
+        if (work := costs.of(op, args, kwargs, result)) or waits:
+            self.ledger.add(name, (work or Work(launches=1)) + Work(syncs=int(waits)))
+        return result
+
+    def _on_host(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
+        return op(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
+
+    def _upload(self, values: Tensor) -> Tensor:
+        self._keep(tensor := torch.empty_like(values, device=META), values)
+        return tensor
+
+    def _keep(self, tensor: Tensor, values: Tensor) -> None:
+        if (storage := tensor.untyped_storage()) not in self._values:
+            self._values[storage] = torch.zeros(storage.nbytes(), dtype=torch.uint8, device=CPU).untyped_storage()
+        _view(self._values[storage], tensor).copy_(values)
+
+    def _follow(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Works out the values of an op's outputs if they are to be kept. A `cat` keeps the parts that it can."""
+        known = (x.is_cpu or x.untyped_storage() in self._values for x in inputs)
+        fits = all(x.dtype not in _NOT_KEPT and x.untyped_storage().nbytes() <= MOST_KEPT for x in outputs)
+        if fits and "empty" not in str(op) and (any if op is torch.ops.aten.cat.default else all)(known):
+            for output, values in zip(outputs, costs.tensors_in([self._on_host(op, args, kwargs)]), strict=False):
+                self._keep(output, values)
+        else:
+            for output in outputs:
+                self._values.pop(output.untyped_storage(), None)

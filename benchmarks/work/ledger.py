@@ -1,0 +1,51 @@
+"""Counts of work, by the op that did it and the line that called the op."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+_NOT_CALLERS = str(Path(torch.__file__).parent), str(Path(__file__).parent), "<"
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: int = 0
+    bytes: int = 0
+    launches: int = 0
+    syncs: int = 0
+    wire: float = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(value + vars(other)[name] for name, value in vars(self).items()))
+
+
+def _caller() -> str:
+    """The innermost line outside torch and this package, or the node of autograd's own that is running."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
+        if frame.f_code.co_name == "_engine_run_backward" and (node := torch._C._current_autograd_node()):
+            return f"in or after {node.name()}"
+        frame = frame.f_back
+    return f"{'/'.join(frame.f_code.co_filename.split('/')[-2:])}:{frame.f_lineno}"
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: dict[tuple[str, str], Work] = defaultdict(Work)
+
+    def add(self, op: str, work: Work) -> None:
+        self.entries[op, _caller()] += work
+
+    def total(self) -> Work:
+        return sum(self.entries.values(), Work())
+
+    def by(self, key: Callable[[str, str], str]) -> dict[str, Work]:
+        """The sums for each `key(op, line)`, with the most bytes first."""
+        sums: dict[str, Work] = defaultdict(Work)
+        for (op, line), work in self.entries.items():
+            sums[key(op, line)] += work
+        return dict(sorted(sums.items(), key=lambda item: -item[1].bytes))

@@ -1,0 +1,149 @@
+"""The counter of work against cases worked by hand, and gacc's updates against the least that they need."""
+
+import argparse
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from benchmarks.work import least, main, updates
+from benchmarks.work.gpu import CUDA, counting
+from benchmarks.work.ledger import Work
+from benchmarks.work.models import MODELS, Model
+from gacc.ops import projected_loss
+from gacc.ops.kernels import swiglu
+from gacc.ops.kernels.passes import TritonPasses
+from gacc.ops.optimizers import AdamW
+from gacc.ops.shard import Piece, Rule, Update
+
+pytestmark = pytest.mark.slow
+
+
+def count(function, *shapes, dtype=torch.bfloat16):
+    with counting() as counter:
+        function(*(torch.empty(shape, dtype=dtype, device=CUDA) for shape in shapes))
+    return counter.ledger.total()
+
+
+def doubled(source, target, COUNT: tl.constexpr):
+    at = target + tl.arange(0, COUNT)
+    tl.store(at, tl.load(at) + 2 * tl.load(source + tl.arange(0, COUNT)))
+
+
+def attend(query, key, **options):
+    F.scaled_dot_product_attention(query, key, key.view_as(key), enable_gqa=True, **options)
+
+
+def backward(x, weight):
+    (x @ weight.requires_grad_()).backward(x.new_empty(2, 5))
+
+
+CASES = {
+    "views and allocations": (lambda x: (x.t()[0].expand(4, 2), torch.empty_like(x), x.to(CUDA)), [(2, 3)], Work()),
+    "a product": (torch.mm, [(2, 3), (3, 5)], Work(60, 2 * (6 + 15 + 10), 1)),
+    "one that adds": (torch.Tensor.addmm_, [(2, 5), (2, 3), (3, 5)], Work(60, 2 * (6 + 15 + 20), 1)),
+    "one that overwrites": (lambda *x: torch.addmm(*x, beta=0, out=x[0]), [(2, 5), (2, 3), (3, 5)], Work(60, 62, 1)),
+    "backward": (backward, [(2, 3), (3, 5)], Work(120, 124, 2)),
+    "a broadcast": (lambda x, y: x + y.expand(4, 3), [(4, 3), (3,)], Work(0, 2 * (12 + 3 + 12), 1)),
+    "a cast": (torch.Tensor.float, [(10,)], Work(0, 60, 1)),
+    "a look-up": (lambda x: F.embedding(x.new_empty(2, dtype=torch.int64), x), [(99, 3)], Work(0, 16 + 24, 1)),
+    "attention": (attend, [(1, 2, 4, 8), (1, 1, 4, 8)], Work(4 * 16 * 16, 2 * (64 + 32 + 32 + 64), 1)),
+    "causal": (lambda *x: attend(*x, is_causal=True), [(1, 2, 4, 8), (1, 1, 4, 8)], Work(4 * 10 * 16, 384, 1)),
+    "a list": (lambda *x: torch._foreach_mul_(list(x), 2), [(3,)] * 100, Work(0, 1200, 1)),
+    "a long list": (lambda *x: torch._foreach_mul_(list(x), 2), [(2**27,)] * 2, Work(0, 2**30, 2)),
+    "a kernel": (swiglu.PASSES.forward, [(2, 8), (2, 8)], Work(0, 96, 1)),
+    "one in place": (lambda *x: triton.jit(doubled)[(1,)](*x, 8), [(8,), (8,)], Work(0, 48, 1)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_counts_are_those_worked_by_hand(name):
+    function, shapes, expected = CASES[name]
+    assert count(function, *shapes) == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "syncs"),
+    [
+        (lambda x: x.sum().item(), 1),
+        (lambda x: bool(x.any()), 1),
+        (lambda x: x.tolist(), 1),
+        (lambda x: x.nonzero(), 1),
+        (lambda x: x[x > 0], 1),
+        (lambda x: x.cpu(), 1),
+        (lambda x: torch.empty(4).copy_(x), 1),
+        (lambda x: torch.tensor([1.0], device=x.device), 1),
+        (lambda x: torch.ones(4).to(x.device, non_blocking=True), 0),
+        (lambda x: x.to("cpu", non_blocking=True), 0),
+        (lambda x: x[torch.arange(2, device=x.device)], 0),
+        (lambda x: torch.ones(4).sum().item(), 0),
+    ],
+)
+def test_host_syncs(function, syncs):
+    assert count(function, (4,)).syncs == syncs
+
+
+def test_ids_keep_their_values():
+    with counting():
+        ids = torch.tensor([3, 0, 5]).to(CUDA)
+        ids[:1] += 1
+        assert (ids.device, ids[ids > 0].tolist()) == (CUDA, [4, 5])
+
+
+def test_adamw_moves_30_bytes_for_each_parameter():
+    with counting() as counter:
+        grad, master, m, v = torch.empty(4, 2**20, device=CUDA)
+        piece = Piece("w", 0, grad, master, master.bfloat16(), moments={"m": m, "v": v})
+        passes, update = TritonPasses([piece], {"w": Rule()}, CUDA), Update(1, 0.1, 1.0, frozenset("w"))
+        ledger = counter.restart()
+        passes.adamw(AdamW().scalars(update), update.used)
+    assert ledger.total().bytes == pytest.approx(30 * 2**20, rel=1e-3)
+
+
+def test_autocast_gives_the_dtypes_that_cudas_does():
+    def dtypes():
+        x, ids = torch.empty(4, 4, dtype=torch.bfloat16, device=CUDA), torch.zeros(4, dtype=torch.int64, device=CUDA)
+        wide = x.float()
+        with torch.autocast("cuda", torch.bfloat16):
+            results = [F.linear(wide, wide), wide @ wide, F.layer_norm(x, (4,)), x**2, x.softmax(1), x.sum(), x.mean()]
+            return [each.dtype for each in (*results, F.gelu(x), x + wide, F.cross_entropy(x, ids))]
+
+    with counting():
+        ours = dtypes()
+    with FakeTensorMode(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+        patch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+        assert ours == dtypes()
+
+
+def test_the_least_for_one_block_is_that_worked_by_hand():
+    model = Model("llama", "chat", 1, 4, 2, 1, 8, 10, length=3, micro_batch=1)
+    batch = {"lengths": [3], "positions": torch.tensor([2])}
+    keys, rest, head, attention = 3 * 2 * 4 * 2, 2 * 4 * 4 + 3 * 4 * 8, 4 * 10, 12 * 3 * 4
+    assert least.of(model, [batch]).flops == 6 * (keys + rest + head) + attention
+    adapters = 2 * (3 * 2 * (2 * 4 + 3 * 2) + (2 * 4 + 3 * 4) + 3 * (4 + 4) + 3 * 3 * (4 + 8))
+    frozen = 2 * (keys + 4 * 4) + 4 * (rest - 4 * 4 + head)
+    assert least.of(replace(model, lora=1), [batch]).flops == frozen + adapters + attention
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "classify_padded"])
+def test_an_update_is_within_1_percent_of_the_least_flops_and_syncs_once(name, tmp_path, monkeypatch):
+    """At the real sizes, since a shallow model's last block weighs too much. The vocabulary has several chunks."""
+    monkeypatch.setitem(projected_loss.CHUNK, "cuda", 1 << 24)
+    ledger, batches = updates.of_gacc(MODELS[name], tmp_path, warm_up=0)
+    work, bound = ledger.total(), least.of(MODELS[name], batches)
+    assert bound.flops <= work.flops <= 1.01 * bound.flops
+    assert work.syncs == 1
+    assert bound.wire <= work.wire <= 1.01 * bound.wire
+
+
+def test_the_command_shows_that_the_peer_does_the_least_flops_where_every_token_is_predicted(capsys):
+    main(argparse.Namespace(only=["llama_1b", "lines"], tiny=True))
+    out = capsys.readouterr().out
+    assert re.search(r"\| transformers \| [\d.]+ \| \+0.00% \|", out)
+    assert "| swiglu_forward_kernel, kernels/swiglu.py:" in out
