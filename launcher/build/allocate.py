@@ -1,5 +1,6 @@
 """Phase 3, allocate: only what this rank keeps, on its device, and the strategies that work on it."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +11,24 @@ from gacc.launcher.build.layout import PipelineLayout
 from gacc.launcher.build.optimizer import state_bytes
 from gacc.launcher.config import schema
 from gacc.launcher.distributed.agreement import broadcast_tensors
+from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import blocks
+from gacc.launcher.model.root import Root
 from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.split import keep_only
 from gacc.launcher.pipeline.ties import TiedAcrossStages
+from gacc.launcher.strategies import cuda_graphs
 from gacc.launcher.strategies.batch_loss import BatchLoss
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.runner import Runner, Sequential
-from gacc.launcher.task import has_batch_loss
+from gacc.launcher.task import has_batch_loss, is_shipped
 from gacc.ops import backends, fused
 from gacc.ops.optimizers import Optimizer
+
+log = logging.getLogger(__name__)
 
 
 def drop_other_stages(setup: Setup, pipeline: PipelineLayout, stage: int) -> None:
@@ -54,11 +60,23 @@ def engine_and_runner(
     compiled = blocks.wrap(root.model, setup.blocks, config.compile, config.activation_checkpointing)
     setup = replace(setup, compiled=compiled)
     engine = sharding.build(setup) if layout is None else sharding.allocate(setup, layout)
-    runner: Sequential | Pipelined = Sequential(root, engine)
+    runner: Sequential | Pipelined = _graphed(root, engine) if config.cuda_graphs else Sequential(root, engine)
     if pipeline.split is not None and pipeline.schedule is not None:
         tied = TiedAcrossStages(engine, setup.mesh, pipeline.split.holders)
         engine, runner = tied, Pipelined(root, engine, setup.mesh, pipeline.schedule)
     return engine, BatchLoss(root, runner, setup.mesh) if has_batch_loss(root.task) else runner
+
+
+def _graphed(root: Root, engine: Engine) -> Sequential:
+    if not (is_shipped(root.task) and is_shipped(root.model) and type(engine) is FlatEngine):
+        raise InputError(
+            "cuda_graphs=true takes gacc's own BERT, GPT and Llama, under its own tasks and sharding. A replay runs no "
+            "Python, so it would silently freeze what other code draws or decides on the host. Use cuda_graphs=false."
+        )
+    if root.device.type not in cuda_graphs.RECORDERS:
+        log.warning("cuda_graphs has no effect on a CPU")
+        return Sequential(root, engine)
+    return cuda_graphs.Graphed(root, engine)
 
 
 def choose_backend(

@@ -42,6 +42,7 @@ from gacc.launcher.model.root import Root
 from gacc.launcher.model.weights import ModelWeights
 from gacc.launcher.strategies import batch_loss
 from gacc.launcher.strategies.clipping import Clip
+from gacc.launcher.strategies.cuda_graphs import Graphed
 from gacc.launcher.strategies.runner import Runner
 from gacc.launcher.strategies.schedule import checked_rate
 from gacc.launcher.task import has_method, pads
@@ -176,6 +177,7 @@ def build_job(
             **batch_loss.describe(task, size, batching.micro_batches),
             **dropout_lines,
             "updates": f"{steps:,}" + (f" ({steps * size / length:.3g} epochs)" if length else ""),
+            **({"CUDA graphs": "for each shape that repeats"} if isinstance(runner, Graphed) else {}),
             **engine.summary,
             **pipeline.summary,
             "optimizer": describe_optimizer(optimizer, backend),

@@ -62,6 +62,8 @@ def check(config: Config) -> None:
         raise InputError("eval.patience counts evaluations, and without eval.every the only one is the last. Set that.")
     if config.pipeline.stages > 1:
         _check_pipeline(config)
+    if config.cuda_graphs:
+        _check_cuda_graphs(config)
     warning_seconds(slurm := config.slurm)
     if slurm.gres_gpus not in (None, slurm.gpus):
         raise InputError(
@@ -99,6 +101,17 @@ def _check_pipeline(config: Config) -> None:
     stages = f"pipeline.stages={config.pipeline.stages}"
     if not config.clip.after_reduce:
         raise InputError(f"clip.after_reduce=false needs a rank's whole gradient, which {stages} splits. Set it true.")
+
+
+def _check_cuda_graphs(config: Config) -> None:
+    clashes = {
+        f"sharding.stage={config.sharding.stage}, which reduces inside backward": config.sharding.stage > 1,
+        f"pipeline.stages={config.pipeline.stages}, which sends between forward and backward": config.pipeline.stages
+        > 1,
+        "activation_checkpointing=true, which rewinds the random generator": config.activation_checkpointing,
+    }
+    if clash := next((text for text, is_set in clashes.items() if is_set), None):
+        raise InputError(f"cuda_graphs=true does not combine with {clash}. Change one of the two.")
 
 
 def warning_seconds(slurm: Slurm) -> int:

@@ -234,7 +234,7 @@ class Groups(Node):
 
 class Ops(Node):
     backend: Literal["auto", "triton", "inductor", "torch"] = key("auto", "What runs the optimizer's passes")
-    fused: bool = key(True, "The shipped models use fused norms, rotary positions, SwiGLU and vocabulary loss")
+    fused: bool = key(True, "Fuse the shipped models' layers, and any model's wide head with its cross-entropy")
 
 
 class Launch(Node):
@@ -331,6 +331,7 @@ class Config(Node):
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto`: CUDA if there is a GPU")
     precision: Dtype | Auto = key("auto", "`auto`: bf16 on a GPU that has it, else fp16; fp32 on CPU")
     compile: bool = key(False, "Apply `torch.compile` to the model's blocks")
+    cuda_graphs: bool = key(False, "Replay each micro-batch of a shape seen before as one CUDA graph")
     activation_checkpointing: bool = key(False, "Recompute each block in backward")
 
     task: Slot

@@ -71,7 +71,7 @@ class Backward:
 def install_direct_writes(setup: Setup, sinks: Mapping[int, direct.Sink]) -> None:
     """Makes each Linear and Embedding write its gradient straight into its sink, and a user's wide head wait."""
     in_compiled, in_blocks = ({m for block in each for m in block.modules()} for each in (setup.compiled, setup.blocks))
-    for module in setup.root.model.modules():
+    for module in (each for each in setup.root.model.modules() if isinstance(each, nn.Linear | nn.Embedding)):
         trains = id(module._parameters.get("weight")) in sinks
         if module in in_compiled:
             if trains:

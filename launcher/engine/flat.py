@@ -49,10 +49,10 @@ class FlatEngine:
             source = ModelWeights(model, layout.buckets, setup.mesh)
         storage = BucketStorage(setup, layout)
         self.buckets, self.group, self.pieces = layout.buckets, storage.group, storage.pieces
-        self._weights, self._reducer = storage.weights, storage.reducer
+        self._weights, self.reducer = storage.weights, storage.reducer
 
         named = dict(model.named_parameters())
-        self._parameters = {name: named[name] for name in self._reducer.bucket_of}
+        self._parameters = {name: named[name] for name in self.reducer.bucket_of}
         for bucket, flat in zip(self.buckets, self._weights, strict=True):
             for name, view in bucket.views(flat).items():
                 named[name].grad = None
@@ -60,7 +60,7 @@ class FlatEngine:
         self._move_untrained(model, setup.mesh, foreign)
         self._checked = False
 
-        self._backward = Backward(self._parameters, self._reducer)
+        self._backward = Backward(self._parameters, self.reducer)
         if config.bucket.direct:
             install_direct_writes(setup, self._backward.sinks)
         self._gathers = self._make_gathers(setup) if self.group.size > 1 else None
@@ -118,16 +118,16 @@ class FlatEngine:
     def backward(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
         self.wait()
         self._backward.run(output, gradient, last)
-        self._reducer.end_backward()
+        self.reducer.end_backward()
 
     def local_gradients(self) -> dict[str, Tensor]:
-        return self._reducer.local()
+        return self.reducer.local()
 
     def finish(self) -> set[str]:
         if not self._checked:
             self._check_weights_stayed()
             self._checked = True
-        return self._reducer.finish()
+        return self.reducer.finish()
 
     def publish(self) -> None:
         if self._gathers is not None:

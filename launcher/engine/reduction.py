@@ -51,6 +51,16 @@ class Reducer:
         self._used.add(name)
         return self._buffers.view(self.bucket_of[name], name), fresh
 
+    @property
+    def written(self) -> frozenset[str]:
+        """The parameters whose next write adds to their gradient."""
+        return frozenset(self._written)
+
+    def note_written(self, names: Collection[str]) -> None:
+        """Notes writes that asked for no `destination`, as in the replay of a CUDA graph."""
+        self._written.update(names)
+        self._used.update(names)
+
     def complete(self, name: str) -> None:
         """Notes that a gradient is final, and reduces the buckets that are then ready."""
         if self._awaited is not None:

@@ -48,7 +48,7 @@ class Projection:
     """Whether something waits for the gradient of one of the tensors."""
 
     def compute(self) -> None:
-        """Gives values to all the tensors that are left, so that a change in place reaches just those that it should."""
+        """Gives values to all the tensors that are left, so that a change in place reaches only the right ones."""
         if not self.is_computed:
             self.is_computed = True
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.hidden.device.type, enabled=False):

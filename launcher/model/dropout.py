@@ -31,6 +31,8 @@ from gacc.ops.dropout import Mask, keys
 
 Keys = AbstractContextManager[None]
 """Encloses a forward whose dropout is keyed."""
+Seeds = Sequence[int] | Tensor
+"""One for each sample of a batch. A tensor is on the device already."""
 RATE = re.compile(r"dropout|pdrop")
 """The usual names of a dropout rate."""
 _PASSED_OVER = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule
@@ -96,13 +98,13 @@ class Sites:
             for hooks, _ in self._hooks:
                 del hooks[_HOOK]
 
-    def forward(self, seeds: Sequence[int], lengths: Sequence[int] | None) -> Keys:
+    def forward(self, seeds: Seeds, lengths: Sequence[int] | None) -> Keys:
         """Keys the dropout of one forward. With `lengths`, the samples lie one after another in the only row."""
         tokens = None
         if lengths is not None and len(lengths) == len(seeds):
             places = np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
             tokens = self._upload(np.stack([np.repeat(seeds, lengths), places]))
-        return _running(Forward(self, self._upload(seeds), tokens))
+        return _running(Forward(self, seeds if isinstance(seeds, Tensor) else self._upload(seeds), tokens))
 
     def _upload(self, values: Any) -> Tensor:
         return torch.tensor(np.asarray(values, np.int64)).to(self.device, non_blocking=True)
@@ -118,9 +120,9 @@ class Sites:
         return f"compiled code in or after {next(found)}" if anchor else "compiled code"
 
 
-def keyed(sites: Sites | None, task: Any, batch: Batch, seeds: Sequence[int]) -> Keys:
+def keyed(sites: Sites | None, task: Any, batch: Batch, seeds: Seeds) -> Keys:
     """Keys the dropout of a forward on `batch` by its samples' seeds."""
-    if sites is None or not seeds:
+    if sites is None or not len(seeds):
         return contextlib.nullcontext()
     return sites.forward(seeds, packed_lengths(task, batch))
 

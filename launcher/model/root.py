@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import logits
-from gacc.launcher.model.dropout import Keys, Sites, keyed
+from gacc.launcher.model.dropout import Keys, Seeds, Sites, keyed
 from gacc.launcher.task import Batch, Task, is_shipped
 
 Method = str | Callable[[nn.Module], Any]
@@ -50,9 +50,7 @@ class Root(nn.Module):
         task: Any = self.task
         return as_loss(task.batch_loss(columns), "batch_loss")
 
-    def __call__(
-        self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None, seeds: Sequence[int] = ()
-    ) -> Any:
+    def __call__(self, batch: Batch, method: Method = "loss", hidden: Tensor | None = None, seeds: Seeds = ()) -> Any:
         """Places the batch before any hook runs. In a pipeline, `hidden` comes from the stage before.
 
         The samples' `seeds` key the dropout. With none, it is torch's.

@@ -215,6 +215,8 @@ def _notes(setup: Setup, layout: EngineLayout, batching: Batching, untraced: str
         yield f"sharding.keep_gathered={config.sharding.keep_gathered} has an effect only at stage 3."
     if config.compile:
         yield "Activations are those without compile, which usually keeps fewer."
+    if config.cuda_graphs:
+        yield "CUDA graphs keep their activations' memory for good, so an evaluation's comes on top of these figures."
     if config.sharding.target != schema.Sharding().target:
         yield f"The figures are for gacc's own stages, not for sharding._target_={config.sharding.target}."
     if "ntasks" in str(config.slurm.extra):

@@ -55,13 +55,20 @@ class Sequential:
             if micro_batch.batch is None:
                 self._engine.backward(None, None, last)
                 continue
-            with phase("forward"):
-                loss = forward(micro_batch, None)
-            with phase("backward"):
-                self._engine.backward(loss, torch.zeros_like(loss) if micro_batch.filler else weight(), last)
+            loss = self.differentiate(micro_batch, forward, weight, last)
             if not micro_batch.filler:
-                losses[index] = loss.detach()
+                losses[index] = loss
         return losses
+
+    def differentiate(
+        self, micro_batch: MicroBatch, forward: Forward, weight: Callable[[], Tensor], last: bool
+    ) -> Tensor:
+        """Runs one micro-batch's forward and backward, and returns its summed loss."""
+        with phase("forward"):
+            loss: Tensor = forward(micro_batch, None)
+        with phase("backward"):
+            self._engine.backward(loss, torch.zeros_like(loss) if micro_batch.filler else weight(), last)
+        return loss.detach()
 
     def evaluate(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         if micro_batch.batch is None:

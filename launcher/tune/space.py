@@ -84,7 +84,7 @@ class Space:
         return [by_size | {"accumulation.micro_batch": size} for size in sizes[1:]]
 
     def _stages(self) -> range:
-        return range(4 if self._config.clip.after_reduce else 2)
+        return range(4 if self._config.clip.after_reduce and not self._config.cuda_graphs else 2)
 
     def _keeping_nothing(self) -> Setting:
         return {_KEEP: "none"} if _KEEP in self.axes and self._config.sharding.keep_gathered != "none" else {}

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gacc.ops import dropout, fused
+from gacc.ops import direct, dropout, fused
 from gacc.ops.optimizers import AdamW, Lamb, Sgd
 from gacc.ops.shard import Update
 from tests.ops.scratch import shard
@@ -44,6 +44,9 @@ def call_every_kernel():
             mask = dropout.Mask(dropout.keys(torch.arange(2)), dropout.keys(torch.tensor(0), width), 0.1)
             dropped = fused.add_norm(x, x, torch.nn.LayerNorm(width), mask)[1]
             fused.dropout(dropped, mask, x).sum().backward()
+            direct.install(up := torch.nn.Linear(8, width, dtype=dtype), {})
+            active = fused.linear_gelu(x[:, :8], up, "tanh" if dtype == FP32 else "none")
+            sum(fused.add_norm(active, None, torch.nn.LayerNorm(width))).sum().backward()
             hidden = normed if width == 1024 else normed + total
             fused.linear_cross_entropy(hidden[:, :8], decoder, torch.tensor([0, 1])).backward()
     # SmolLM2 and Llama 3 70B.
