@@ -8,10 +8,9 @@ from importlib.util import find_spec
 import torch
 
 from benchmarks import tables
-from benchmarks.allocator import at_their_best
-from benchmarks.peers import decay_groups
+from benchmarks.best import at_their_best
 from benchmarks.teams import Step, compare
-from benchmarks.workload import LR, Workload
+from benchmarks.workload import LR, Workload, decay_groups
 from gacc.launcher.cluster import allocator
 from gacc.launcher.distributed.world import World
 from gacc.ops import backends

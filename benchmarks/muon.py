@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import tables
-from benchmarks.allocator import at_their_best
+from benchmarks.best import at_their_best
 from benchmarks.teams import Step, compare
 from gacc.launcher.build.instantiate import make_model, make_task
 from gacc.launcher.build.job import build_job

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.teams import COMPILED
 from benchmarks.workload import DECAY, LR, Workload
 from gacc.launcher.build.job import build_job
 from gacc.launcher.config.load import from_dict
@@ -45,9 +46,12 @@ class Running:
 @dataclass
 class Gacc:
     tree: dict[str, Any]
+    compiled: bool = False
+
+    choices = (COMPILED,)
 
     def __call__(self, world: World) -> Running:
-        return Running(self.tree, world)
+        return Running(self.tree | {"compile": True} if self.compiled else self.tree, world)
 
 
 def gacc(work: Workload, stage: int, optimizer: str = "AdamW", **nodes: Any) -> Gacc:

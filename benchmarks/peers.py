@@ -1,54 +1,75 @@
-"""Other trainers on the engine workload, each as its own documentation recommends."""
+"""Other trainers, each as its own documentation recommends, with the choices that may make it faster."""
 
 import contextlib
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.teams import Step
-from benchmarks.workload import DECAY, LR, Workload
+from benchmarks.teams import COMPILED, Step
+from benchmarks.workload import LR, Workload, decay_groups
 from gacc.launcher.distributed.world import World
 
-
-def decay_groups(model: nn.Module) -> list[dict[str, Any]]:
-    return [
-        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": DECAY},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
-    ]
+Batch = dict[str, Tensor]
 
 
-def _stepper(work: Workload, world: World, update: Callable[[list[dict[str, Tensor]]], list[Tensor]]) -> Step:
+class Work(Protocol):
+    def model(self) -> nn.Module: ...
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer: ...
+
+    def micro_batches(self, update: int, rank: int, ranks: int) -> list[Batch]: ...
+
+    def count(self, batch: Batch) -> int: ...
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor: ...
+
+
+class WithLoss(nn.Module):
+    """A model and its summed loss, so that the compiler gets both in one graph."""
+
+    def __init__(self, work: Work, compiled: bool) -> None:
+        super().__init__()
+        self.model, self.loss = work.model(), work.loss
+        if compiled:
+            self.compile()
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.loss(self.model, batch)
+
+
+def _stepper(work: Work, world: World, update: Callable[[list[Batch]], list[Tensor]]) -> Step:
     updates = itertools.count()
 
     def step() -> float:
         loss = torch.stack(update(work.micro_batches(next(updates), world.rank, world.size))).mean()
-        dist.all_reduce(loss)
+        if world.size > 1:
+            dist.all_reduce(loss)
         return loss.item() / world.size
 
     return step
 
 
-def _mean_loss(work: Workload, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-    return work.loss(model, batch) / work.count(batch)
+def _loop(
+    work: Work, world: World, model: nn.Module, optimizer: Any, local: Callable[[], Any] = contextlib.nullcontext
+) -> Step:
+    """The usual loop. All of an update's micro-batches but the last run under `local`."""
+    parameters = list(model.parameters())
 
-
-def _plain(work: Workload, world: World, model: Any, optimizer: torch.optim.Optimizer) -> Step:
-    def update(batches: list[dict[str, Tensor]]) -> list[Tensor]:
+    def update(batches: list[Batch]) -> list[Tensor]:
         losses = []
         for batch in batches:
-            local = isinstance(model, DistributedDataParallel) and batch is not batches[-1]
-            with model.no_sync() if local else contextlib.nullcontext():
-                loss = _mean_loss(work, model, batch)
+            with contextlib.nullcontext() if batch is batches[-1] else local():
+                loss = model(batch) / work.count(batch)
                 (loss / len(batches)).backward()
             losses.append(loss.detach())
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         return losses
@@ -57,16 +78,34 @@ def _plain(work: Workload, world: World, model: Any, optimizer: torch.optim.Opti
 
 
 @dataclass
-class Ddp:
-    work: Workload
-    optimizer: str = "adamw"
+class PlainLoop:
+    work: Work
+    compiled: bool = False
+
+    choices = (COMPILED,)
 
     def __call__(self, world: World) -> Step:
-        model = DistributedDataParallel(self.work.model(), gradient_as_bucket_view=True)
-        model.broadcast_buffers = False
-        return _plain(self.work, world, model, self._optimizer(decay_groups(model)))
+        model = WithLoss(self.work, self.compiled)
+        return _loop(self.work, world, model, self.work.optimizer(model))
 
-    def _optimizer(self, groups: list[dict[str, Any]]) -> Any:
+
+@dataclass
+class Ddp:
+    work: Work
+    optimizer: str = "adamw"
+    compiled: bool = False
+    bucket_mb: int = 25
+
+    choices = ({f"buckets of {size} MB": {"bucket_mb": size} for size in (1, 200)}, COMPILED)
+
+    def __call__(self, world: World) -> Step:
+        inner = WithLoss(self.work, self.compiled)
+        model = DistributedDataParallel(inner, gradient_as_bucket_view=True, bucket_cap_mb=self.bucket_mb)
+        model.broadcast_buffers = False
+        return _loop(self.work, world, model, self._optimizer(model), model.no_sync)
+
+    def _optimizer(self, model: nn.Module) -> Any:
+        groups = decay_groups(model)
         if self.optimizer == "timm":
             from timm.optim import Lamb
 
@@ -75,57 +114,76 @@ class Ddp:
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
             return ZeroRedundancyOptimizer(groups, torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True)
-        return torch.optim.AdamW(groups, LR, fused=True)
+        return self.work.optimizer(model)
+
+
+def _by_parts(work: Workload, compiled: bool) -> Any:
+    """The model with its blocks and its cross-entropy compiled apart, since hooks that gather weights break a graph."""
+    model: Any = WithLoss(work, compiled=False)
+    if compiled:
+        work.summed = torch.compile(work.summed)
+        for block in model.model.bert.encoder.layer:
+            block.compile()
+    return model
 
 
 @dataclass
 class Fsdp:
     work: Workload
+    compiled: bool = False
+    reduces_once: bool = False
+
+    choices = ({"one reduction an update": {"reduces_once": True}}, COMPILED)
 
     def __call__(self, world: World) -> Step:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        model: Any = self.work.model()
-        mesh = init_device_mesh("cpu", (world.size,))
-        for module in (*model.bert.encoder.layer, model):
+        model, mesh = _by_parts(self.work, self.compiled), init_device_mesh("cpu", (world.size,))
+        for module in (*model.model.bert.encoder.layer, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=True).set_force_sum_reduction_for_comms(True)
-        return _plain(self.work, world, model, torch.optim.AdamW(decay_groups(model), LR, fused=True))
+
+        @contextlib.contextmanager
+        def local() -> Iterator[None]:
+            model.set_requires_gradient_sync(not self.reduces_once)
+            yield
+            model.set_requires_gradient_sync(True)
+
+        return _loop(self.work, world, model, self.work.optimizer(model), local)
 
 
 @dataclass
 class DeepSpeed:
     work: Workload
     stage: int
+    compiled: bool = False
+    bucket: int = 2**24
+
+    choices = ({f"buckets of {4 << n >> 20} MB": {"bucket": 1 << n} for n in (21, 25)}, COMPILED)
 
     def __call__(self, world: World) -> Step:
-        place = {
-            "RANK": world.rank,
-            "LOCAL_RANK": world.rank,
-            "WORLD_SIZE": world.size,
-            "LOCAL_SIZE": world.size,
-        }
+        place = {"RANK": world.rank, "LOCAL_RANK": world.rank, "WORLD_SIZE": world.size, "LOCAL_SIZE": world.size}
         os.environ.update({name: str(value) for name, value in place.items()}, DS_ACCELERATOR="cpu")
         import deepspeed
 
-        model = self.work.model()
+        model = (_by_parts if self.stage == 3 else WithLoss)(self.work, self.compiled)
         config = {
             "train_micro_batch_size_per_gpu": self.work.micro_batch,
             "gradient_accumulation_steps": self.work.steps,
             "gradient_clipping": 1.0,
             "zero_optimization": {
                 "stage": self.stage,
-                "reduce_bucket_size": 2**24,
-                "allgather_bucket_size": 2**25,
+                "reduce_bucket_size": self.bucket,
+                "allgather_bucket_size": 2 * self.bucket,
             },
         }
-        optimizer = torch.optim.AdamW(decay_groups(model), LR, fused=True)
+        optimizer = self.work.optimizer(model)
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, dist_init_required=False)
 
-        def update(batches: list[dict[str, Tensor]]) -> list[Tensor]:
+        def update(batches: list[Batch]) -> list[Tensor]:
             losses = []
             for batch in batches:
-                loss = _mean_loss(self.work, engine, batch)
+                loss = engine(batch) / self.work.count(batch)
                 engine.backward(loss)
                 engine.step()
                 losses.append(loss.detach())

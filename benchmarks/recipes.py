@@ -1,12 +1,12 @@
-"""The shipped recipes on one rank of two threads, beside what a user would otherwise run."""
+"""The shipped recipes on two cores, beside what a user would otherwise run."""
 
 import argparse
-import functools
 import itertools
 import queue
 import tempfile
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,18 @@ import torch
 from torch import Tensor
 
 from benchmarks import tables
-from benchmarks.allocator import at_their_best
+from benchmarks.best import at_their_best
 from benchmarks.ours import Gacc
-from benchmarks.teams import Step, compare
+from benchmarks.peers import Ddp, PlainLoop
+from benchmarks.teams import COMPILED, Step, compare
+from benchmarks.workload import decay_groups
 from gacc.launcher.build.instantiate import make_model, make_task
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.load import from_dict, to_dict
 from gacc.launcher.data.order import draw
 from gacc.launcher.distributed.world import World
 from gacc.ops import fused
+from gacc.recipes.common.layers import summed_loss
 
 BERT = ["+recipe=bert", "model=bert_mini", "data.tokenizer=google-bert/bert-base-uncased", "data.seq_len=128"]
 BERT += ["batch.size=32", "accumulation.micro_batch=16", "model.dropout=0", "schedule=constant"]
@@ -46,13 +49,14 @@ def batches(task: Any, size: int) -> Iterator[dict[str, Tensor]]:
         yield task.collate([samples[index] for index in indices], seeds)
 
 
-def as_transformers(task: Any, model: torch.nn.Module) -> Any:
-    """The same weights in `BertForMaskedLM`."""
-    from transformers import BertForMaskedLM
+def as_transformers(task: Any, model: torch.nn.Module, kind: str = "BertForMaskedLM") -> Any:
+    """The same weights in that class of `transformers`."""
+    import transformers
 
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         task.export({name: tensor.clone() for name, tensor in model.state_dict().items()}, Path(folder))
-        return BertForMaskedLM.from_pretrained(folder, attn_implementation="sdpa").train()
+        return getattr(transformers, kind).from_pretrained(folder, attn_implementation="sdpa").train()
 
 
 def with_all_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -60,7 +64,7 @@ def with_all_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
     return {"input_ids": batch["tokens"], "labels": labels}
 
 
-def trainer(tree: dict[str, Any], world: World) -> Step:
+def _trainer(tree: dict[str, Any], compiled: bool) -> Step:
     """`Trainer` owns its loop, which is let go for one update at a time."""
     import transformers
 
@@ -82,7 +86,7 @@ def trainer(tree: dict[str, Any], world: World) -> Step:
         gradient_accumulation_steps=config.batch.size // micro_batch,
         learning_rate=config.optimizer.lr, weight_decay=0.01, lr_scheduler_type="constant", optim="adamw_torch_fused",
         max_steps=10**6, logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=True,
-        remove_unused_columns=False,
+        remove_unused_columns=False, torch_compile=compiled,
     )  # fmt: skip
     model = as_transformers(task, make_model(task, config.seed))
     model.accepts_loss_kwargs = False  # Its loss is a mean, so Trainer must divide by the accumulation steps.
@@ -91,7 +95,7 @@ def trainer(tree: dict[str, Any], world: World) -> Step:
 
     def step() -> float:
         asked.release()
-        return losses.get(timeout=120)
+        return losses.get(timeout=600)
 
     step.loop = lambda: (asked.acquire(), loop.train())
     return step
@@ -105,38 +109,70 @@ def descend(model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss: Tens
     return loss.item()
 
 
-def plain_loop(tree: dict[str, Any], world: World) -> Step:
-    """gacc's own model, as plain torch ops, with fused AdamW."""
-    fused.use("plain")
-    config = from_dict(tree)
-    task = make_task(config)
-    model, stream, options = make_model(task, config.seed), batches(task, config.batch.size), tree["optimizer"]
-    groups = [
-        {
-            "params": [p for p in model.parameters() if (p.dim() > 1) == decays],
-            "weight_decay": options["weight_decay"] * decays,
-        }
-        for decays in (True, False)
-    ]
-    optimizer = torch.optim.AdamW(groups, options["lr"], tuple(options["betas"]), fused=True)
+@dataclass
+class Recipe:
+    """A recipe's weights, batches and AdamW, for a peer. The model is gacc's own, as plain torch ops."""
 
-    def step() -> float:
-        batch = next(stream)
-        return descend(model, optimizer, task.loss(model, batch) / task.count(batch))
+    tree: dict[str, Any]
 
-    return step
+    def model(self) -> torch.nn.Module:
+        fused.use("plain")
+        self.config = from_dict(self.tree)
+        self.task = make_task(self.config)
+        self.samples = self.task.dataset("train")
+        return make_model(self.task, self.config.seed)
+
+    def optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
+        keys = self.config.optimizer
+        return torch.optim.AdamW(decay_groups(model, keys.weight_decay), keys.lr, keys.betas, fused=True)
+
+    def micro_batches(self, update: int, rank: int, ranks: int) -> list[dict[str, Tensor]]:
+        share = self.config.batch.size // ranks
+        indices, seeds = draw(0, len(self.samples), True, (update * ranks + rank) * share, share)
+        return [self.task.collate([self.samples[index] for index in indices], seeds)]
+
+    def count(self, batch: dict[str, Tensor]) -> int:
+        return self.task.count(batch)
+
+    def loss(self, model: torch.nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        return self.task.loss(model, batch)
+
+
+class TransformersLlama(Recipe):
+    def model(self) -> torch.nn.Module:
+        model = super().model()
+        return as_transformers(self.task, model, "LlamaForCausalLM")
+
+    def loss(self, model: torch.nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        return summed_loss(model(batch["tokens"], use_cache=False).logits, batch["labels"])
+
+
+@dataclass
+class Trainer:
+    tree: dict[str, Any]
+    compiled: bool = False
+
+    choices = (COMPILED,)
+
+    def __call__(self, world: World) -> Step:
+        return _trainer(self.tree, self.compiled)
 
 
 def main(options: argparse.Namespace) -> None:
     more = ([f"data.path={options.text}"] if options.text else []) + (SMALL if options.tiny else [])
-    if find_spec("accelerate") and (not options.only or "bert" in options.only):
+
+    def heat(name: str, title: str, ours: Gacc, peer: dict[str, Any], ranks: int, turns: int, **how: Any) -> None:
+        if not options.only or name in options.only:
+            best = at_their_best({"gacc": ours, **peer}, ranks, turns, not options.tiny, threads=2 // ranks, **how)
+            figures = compare(best, ranks, turns, threads=2 // ranks, **how)
+            tables.trainers(f"+recipe={name}: {title}", figures, next(iter(best)))
+
+    if find_spec("accelerate"):
         tree = composed(*BERT, "optimizer=adamw", "optimizer.lr=1e-4", *more)
-        peer = at_their_best({"Trainer": functools.partial(trainer, tree)}, 1, options.turns, steps=1, threads=2)
-        figures = compare({"gacc": Gacc(tree), **peer}, 1, options.turns, steps=1, threads=2)
-        tables.trainers("+recipe=bert with AdamW: 32 sequences of 128 tokens in an update", figures, "gacc")
-    if not options.only or "gpt" in options.only:
-        tree = composed("+recipe=gpt", "schedule=constant", *more)
-        how = {"steps": 8, "threads": 2, "tolerance": 0.01}
-        peer = at_their_best({"a plain loop": functools.partial(plain_loop, tree)}, 1, options.turns, **how)
-        figures = compare({"gacc": Gacc(tree), **peer}, 1, 3 * options.turns, **how)
-        tables.trainers("+recipe=gpt: 12 sequences of 64 tokens in an update", figures, "gacc")
+        heat("bert", "32 x 128 tokens, AdamW", Gacc(tree), {"Trainer": Trainer(tree)}, 1, options.turns, steps=1)
+    small = {"turns": 3 * options.turns, "steps": 8, "tolerance": 0.01}
+    tree = composed("+recipe=gpt", "schedule=constant", *more)
+    heat("gpt", "12 x 64 tokens", Gacc(tree), {"a plain loop": PlainLoop(Recipe(tree))}, 1, **small)
+    tree = composed("+recipe=llama", "schedule=constant", *more)
+    peer = {"transformers under DDP": Ddp(TransformersLlama(tree))}
+    heat("llama", "12 x 64 tokens, on two ranks", Gacc(tree), peer, 2, **small)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from benchmarks import tables
-from benchmarks.allocator import KeepingPages
+from benchmarks.best import KeepingPages
 from benchmarks.ours import Gacc
 from benchmarks.recipes import composed
 from benchmarks.teams import Step, compare

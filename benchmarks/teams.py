@@ -22,6 +22,8 @@ from gacc.launcher.report import throughput
 Step = Callable[[], float]
 """Runs one update and returns its loss over all ranks."""
 Trainer = Callable[[World], Step]
+COMPILED = {"compiled": {"compiled": True}}
+"""The choice of `torch.compile`, for a trainer with that field."""
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["gacc.launcher.training.run", "transformers.models.bert.modeling_bert"])

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from benchmarks import muon, tables
-from benchmarks.allocator import at_their_best
+from benchmarks.best import at_their_best
 from benchmarks.teams import Step, compare
 from gacc.launcher.build.instantiate import make_model, make_task
 from gacc.launcher.config.load import from_dict

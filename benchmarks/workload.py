@@ -11,6 +11,13 @@ from transformers import BertConfig, BertForMaskedLM
 LR, DECAY = 1e-4, 0.01
 
 
+def decay_groups(model: nn.Module, decay: float = DECAY) -> list[dict[str, Any]]:
+    return [
+        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": decay},
+        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+    ]
+
+
 @dataclass
 class Workload:
     """A gacc Task. Every sample has as many labels, so a peer that averages means gets the same loss."""
@@ -21,6 +28,8 @@ class Workload:
     length: int = 64
     micro_batch: int = 2
     steps: int = 2
+    all_labelled: bool = False
+    """Whether every token has a label, and not only the masked ones."""
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -44,14 +53,19 @@ class Workload:
             self.vocabulary ** torch.stack(draws)
         ).long() % self.vocabulary  # Zipf's law, so there is something to learn.
         chosen = torch.arange(self.length) % 7 == 0
-        return {"ids": ids.masked_fill(chosen, 0), "labels": ids.masked_fill(~chosen, -100)}
+        return {"ids": ids.masked_fill(chosen, 0), "labels": ids if self.all_labelled else ids.where(chosen, -100)}
 
     def count(self, batch: dict[str, Tensor]) -> int:
         return int((batch["labels"] >= 0).sum())
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        logits = model(input_ids=batch["ids"]).logits
-        return F.cross_entropy(logits.flatten(0, 1).float(), batch["labels"].flatten(), reduction="sum")
+        return self.summed(model(input_ids=batch["ids"]).logits, batch["labels"])
+
+    def summed(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(decay_groups(model), LR, fused=True)
 
     def micro_batches(self, update: int, rank: int, ranks: int) -> list[dict[str, Tensor]]:
         """What gacc gives this rank."""
