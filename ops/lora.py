@@ -14,6 +14,10 @@ from gacc.ops import direct
 from gacc.ops.dropout import Dropout, Mask, Pass
 
 
+def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    return a.new_empty(len(a), b.shape[1]).addmm_(a, b, beta=0, alpha=scale)
+
+
 class AdaptedLinear(torch.autograd.Function):
     """Takes rows of inputs, and tensors of one dtype. `weight` and `bias` get no gradient."""
 
@@ -30,7 +34,7 @@ class AdaptedLinear(torch.autograd.Function):
         mask: Mask | None,
         drop: Pass,
     ) -> Tensor:
-        low = torch.mm(x if mask is None else drop(x, mask, None), a.t()).mul_(scale)
+        low = _scaled_product(x if mask is None else drop(x, mask, None), a.t(), scale)
         ctx.save_for_backward(x, weight, a, b, low)
         ctx.scale, ctx.sinks, ctx.mask, ctx.drop = scale, sinks, mask, drop
         return direct.project(x, weight, bias, x.new_empty(len(x), len(weight))).addmm_(low, b.t())
@@ -38,7 +42,7 @@ class AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low = ctx.saved_tensors
-        grad_low = (grad @ b).mul_(ctx.scale)
+        grad_low = _scaled_product(grad, b, ctx.scale)
         grad_x = grad @ weight if ctx.needs_input_grad[0] else None
         if ctx.mask is not None:
             x = Dropout.apply(x, ctx.mask, None, ctx.drop)

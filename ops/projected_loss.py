@@ -2,7 +2,7 @@
 
 Few rows keep their logits for backward, which writes the weight's gradient straight into its bucket. Many rows go a
 chunk at a time, and forward takes each chunk's gradients too, which backward then only scales. The choice is whichever
-keeps less: the logits, or an fp32 gradient of the weight.
+takes less memory: all the logits, or a chunk of them and an fp32 gradient of the weight.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,9 @@ from gacc.ops import direct
 from gacc.ops.layout import ALIGN, round_up
 
 CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
-"""The most logits in a chunk, by device type."""
+"""The usual number of logits in a chunk, by device type."""
+_TILE_ROWS = 128
+"""The height of a GPU's tile of a product."""
 _CPU_TILE = 1 << 18
 SPLIT_ABOVE = 4096
 """A larger vocabulary of an odd size is multiplied in two parts."""
@@ -71,7 +73,8 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def chunk_rows(classes: int, device: torch.device) -> int:
-    return max(CHUNK.get(device.type, CHUNK["cpu"]) // classes, 1)
+    rows = max(CHUNK.get(device.type, CHUNK["cpu"]) // classes, 1)
+    return rows - rows % _TILE_ROWS or rows
 
 
 class _Temporary:
@@ -157,12 +160,19 @@ def _scaled(sink: direct.Sink | None, gradient: Tensor | None, scale: Tensor) ->
 class _EarlyGradients(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: Rows, sinks: Sinks
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        rows: Rows,
+        sinks: Sinks,
+        chunks: list[slice],
     ) -> Tensor:
         grad_hidden = hidden.new_empty(hidden.shape) if hidden.requires_grad else None
         early = [_Temporary(x) if x is not None and x.requires_grad else None for x in (weight, bias)]
         scale, losses = hidden.new_full((), EARLY_SCALE, dtype=torch.float32), []
-        for chunk in _chunks(hidden, weight):
+        for chunk in chunks:
             logits = _project(hidden[chunk], weight, bias)
             log_sums, each = rows.score(logits, labels[chunk])
             losses.append(each)
@@ -178,26 +188,29 @@ class _EarlyGradients(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
         if scale is None:
-            return (None,) * 6
+            return (None,) * 7
         # With a dimension, so that it is not first rounded to the precision of what it multiplies.
         factor = (scale / EARLY_SCALE).view(1)
         grad_hidden, *early = ctx.saved_tensors
         if grad_hidden is not None:
             grad_hidden = torch.mul(grad_hidden, factor, out=torch.empty_like(grad_hidden))
-        return grad_hidden, *map(_scaled, ctx.sinks, early, [factor] * 2), None, None, None
+        return grad_hidden, *map(_scaled, ctx.sinks, early, [factor] * 2), None, None, None, None
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = chunk_rows(len(weight), weight.device)
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+def _chunk_size(weight: Tensor) -> int:
+    """The rows in a chunk. Each chunk reads and writes the weight's whole gradient, so that needs a fair number."""
+    rows = chunk_rows(len(weight), weight.device)
+    return max(rows, weight.shape[1]) if torch.is_grad_enabled() and weight.requires_grad else rows
 
 
 def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: Rows, sinks: Sinks) -> Tensor:
     """The summed cross-entropy of `F.linear(hidden, weight, bias)`, for rows and parameters of one dtype."""
+    size = _chunk_size(weight)
+    chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
     if not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in (hidden, weight, bias)):
-        chunks = _chunks(hidden, weight)
         return torch.cat([rows.score(_project(hidden[each], weight, bias), labels[each])[1] for each in chunks]).sum()
     gradient_rows = 4 * weight.shape[1] // hidden.element_size() if weight.requires_grad else 0
-    keeps = len(hidden) <= max(chunk_rows(len(weight), weight.device), gradient_rows)
-    total: Tensor = (_KeptLogits if keeps else _EarlyGradients).apply(hidden, weight, bias, labels, rows, sinks)
+    arguments = hidden, weight, bias, labels, rows, sinks
+    keeps = len(hidden) <= size + gradient_rows
+    total: Tensor = _KeptLogits.apply(*arguments) if keeps else _EarlyGradients.apply(*arguments, chunks)
     return total

@@ -106,8 +106,7 @@ def _check_pipeline(config: Config) -> None:
 def _check_cuda_graphs(config: Config) -> None:
     clashes = {
         f"sharding.stage={config.sharding.stage}, which reduces inside backward": config.sharding.stage > 1,
-        f"pipeline.stages={config.pipeline.stages}, which sends between forward and backward": config.pipeline.stages
-        > 1,
+        f"pipeline.stages={config.pipeline.stages}, whose stages wait for each other": config.pipeline.stages > 1,
         "activation_checkpointing=true, which rewinds the random generator": config.activation_checkpointing,
     }
     if clash := next((text for text, is_set in clashes.items() if is_set), None):

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.model.metadata import reads_values
@@ -82,7 +83,7 @@ class Deferred(Tensor):
         return self.held
 
     @classmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -99,7 +100,7 @@ class Deferred(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:

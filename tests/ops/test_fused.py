@@ -1,7 +1,8 @@
+import math
+
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gacc.ops import backends, direct, fused, projected_loss
 from gacc.ops.kernels import add_norm, cross_entropy
@@ -29,6 +30,7 @@ def randn(*shape):
         (torch.float32, 16, True, "sum"),
         (torch.bfloat16, 96, True, "both"),
         (torch.float16, 64, False, "norm"),
+        (torch.bfloat16, 96, True, "both, with no residual"),
     ],
     ids=str,
 )
@@ -43,26 +45,30 @@ def test_add_norm_equals_float64_in_both_directions(monkeypatch, mode, dtype, wi
             parameter.data.copy_(randn(width))
         branch, residual = (x.to(low).requires_grad_() for x in inputs)
         with fused.using(mode), torch.autocast(DEVICE.type, dtype, enabled=low.itemsize == 2):
-            total, normed = fused.add_norm(branch, residual, norm)
+            total, normed = fused.add_norm(branch, None if "no residual" in uses else residual, norm)
         terms = {"sum": (total * slopes[0]).sum(), "norm": (normed * slopes[1]).sum()}
-        (sum(terms.values()) if uses == "both" else terms[uses]).backward()
+        (terms[uses] if uses in terms else sum(terms.values())).backward()
         assert normed.dtype == low
-        return [total, normed, branch.grad, residual.grad, *(p.grad for p in norm.parameters() if uses != "sum")]
+        leaves = [branch, *[residual] * ("no residual" not in uses), *(norm.parameters() if uses != "sum" else ())]
+        return [total, normed, *(leaf.grad for leaf in leaves)]
 
     assert_near(run(mode, dtype, torch.float32), run("plain", torch.float64, torch.float64), dtype)
 
 
-def projected(mode, dtype, bias=True, sinks=False):
+def projected(mode, dtype, bias=True, sinks=False, frozen=False, times=1):
     torch.manual_seed(0)
-    decoder = nn.Linear(8, 301, bias).to(DEVICE, dtype)
-    hidden = (20 * randn(2, 5, 8)).to(dtype).requires_grad_()
-    labels = torch.tensor([[0, 300, -100, 7, 7], [128, 127, 5, -100, 256]], device=DEVICE)
+    decoder = nn.Linear(8, 301, bias).to(DEVICE, dtype).requires_grad_(not frozen)
+    hidden = (20 * randn(6, 5, 8)).to(dtype).requires_grad_()
+    labels = torch.tensor([[0, 300, -100, 7, 7], [128, 127, 5, -100, 256]] * 3, device=DEVICE)
     places = {id(p): Sink(p) for p in decoder.parameters()}
     if sinks:
         direct.install(decoder, places)
     with fused.using(mode):
         loss = fused.linear_cross_entropy(hidden, decoder, labels)
-    (0.3 * loss).backward()
+    for _ in range(times):
+        (0.3 / times * loss).backward(retain_graph=True)
+    if frozen:
+        return [loss, hidden.grad]
     assert all((p.grad is None) == sinks for p in decoder.parameters())
     return [loss, hidden.grad, *(places[id(p)].out if sinks else p.grad for p in decoder.parameters())]
 
@@ -74,6 +80,7 @@ def projected(mode, dtype, bias=True, sinks=False):
         (torch.float32, True, True, 4),
         (torch.float32, False, False, 3),
         (torch.bfloat16, True, True, 100),
+        (torch.bfloat16, True, True, 4),
         (torch.float16, True, False, 4),
     ],
     ids=str,
@@ -85,20 +92,39 @@ def test_the_projected_loss_equals_float64_in_both_directions(monkeypatch, mode,
     assert_near(projected(mode, dtype, bias, sinks), projected("plain", torch.float64, bias), tolerant)
 
 
-@pytest.mark.parametrize(("mode", "exist"), [("plain", True), ("reference", False)])
-def test_the_full_logits_never_exist(monkeypatch, mode, exist):
-    class Shapes(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            shapes.append(getattr(result, "shape", None))
-            return result
+@pytest.mark.parametrize("rows", [4, 100])
+def test_so_it_does_in_two_aligned_parts_and_for_a_second_backward(monkeypatch, rows):
+    monkeypatch.setitem(projected_loss.CHUNK, DEVICE.type, 301 * rows)
+    monkeypatch.setattr(projected_loss, "SPLIT_ABOVE", 300)
+    assert projected_loss._parts(301) == [slice(256), slice(256, None)]
+    actual = projected("reference", torch.float32, sinks=True, times=2)
+    assert_near(actual, projected("plain", torch.float64), torch.float32)
 
-    shapes = []
-    monkeypatch.setitem(projected_loss.CHUNK, DEVICE.type, 301 * 4)
-    with Shapes():
-        projected(mode, torch.float32)
-    assert ((10, 301) in shapes) == exist
-    assert ((4, 301) in shapes) != exist
+
+@pytest.mark.parametrize(
+    ("rows", "frozen", "expected"),
+    [(100, False, [30]), (22, False, [30]), (4, False, [8, 8, 8, 6]), (22, True, [22, 8])],
+)
+def test_each_logit_is_computed_once_in_whichever_way_takes_less_memory(monkeypatch, rows, frozen, expected):
+    sizes, project = [], projected_loss._project
+    monkeypatch.setitem(projected_loss.CHUNK, DEVICE.type, 301 * rows)
+    monkeypatch.setattr(projected_loss, "_project", lambda x, *rest: sizes.append(len(x)) or project(x, *rest))
+    actual = projected("reference", torch.float32, frozen=frozen)
+    assert sizes == expected
+    assert_near(actual, projected("plain", torch.float64, frozen=frozen), torch.float32)
+
+
+def test_gradients_taken_before_the_loss_scale_is_known_keep_small_chances_in_fp16(monkeypatch):
+    monkeypatch.setitem(projected_loss.CHUNK, DEVICE.type, 1)
+    decoder = nn.Linear(1, 2, bias=False).to(DEVICE, torch.float16)
+    decoder.weight.data.copy_(torch.tensor([[8.0], [-8.0]]))
+    direct.install(decoder, {id(decoder.weight): (sink := Sink(decoder.weight))})
+    with fused.using("reference"):
+        loss = fused.linear_cross_entropy(
+            torch.ones(9, 1).to(decoder.weight), decoder, torch.zeros(9).long().to(DEVICE)
+        )
+    (1024 * loss).backward()
+    assert sink.out[1].item() == pytest.approx(9 * 1024 * math.exp(-16), rel=3e-3)
 
 
 def test_the_start_up_check_covers_the_layers(monkeypatch):

@@ -40,7 +40,8 @@ def test_the_loss_is_chunked_only_if_nothing_follows_the_head(tmp_path, chunks, 
     task = task_of(tmp_path)
     model, batch = task.model(), first_batch(task)
     assert task.describe()["loss"].startswith("in chunks" if is_plain else "on whole logits")
-    task.loss(model, batch)
+    with torch.no_grad():
+        task.loss(model, batch)
     assert sum(chunks) == is_plain * task.count(batch) and max(chunks, default=0) <= 5
     assert_is_the_models_own(task, model)
     assert_is_the_models_own(task_of(tmp_path), model)  # With no trial forward to go by.
