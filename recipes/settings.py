@@ -90,7 +90,7 @@ class Data(Loading):
     )
     chat_template: PathText | None = key(None, "A Jinja file to render conversations with; null: the tokenizer's own")
     overlong: Literal["truncate", "drop", "error"] = key("truncate", "What to do with a conversation above `seq_len`")
-    packing: bool = key(True, "A micro-batch of conversations is one row with no padding; false pads them")
+    packing: bool = key(True, "Skip the padding of conversations, and of rows in gacc's own classifier")
 
 
 def check_mix(data: Data) -> None:

@@ -297,6 +297,12 @@ def pick(tokens: Sequence[int], positions: Tensor) -> None:
         current.picked, current.known_rows = (tuple(tokens), positions), {}
 
 
+def unpick() -> None:
+    """Says that the model is done with the tokens that it picked."""
+    if current is not None:
+        current.picked, current.known_rows = None, {}
+
+
 def alone(row: int) -> Keys:
     """Makes a call of the model on one row of the batch draw the masks of a batch with only that sample."""
     if current is None:

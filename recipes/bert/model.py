@@ -45,10 +45,14 @@ class Block(nn.Module):
         self.feed_forward_norm = layers.layer_norm(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, hidden: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, positions: Tensor | None = None, mask: Tensor | None = None, real: Tensor | None = None
+    ) -> Tensor:
         """Computes the block's output at every token, or only at `positions` [batch, k]."""
-        attended = self.attention(hidden, positions, mask)
-        _, hidden = layers.dropout_add_norm(attended, layers.pick(hidden, positions), self.dropout, self.attention_norm)
+        attended = self.attention(hidden, positions, mask, real=real)
+        if positions is not None:
+            hidden = layers.pick(layers.padded(hidden, mask, real), positions)
+        _, hidden = layers.dropout_add_norm(attended, hidden, self.dropout, self.attention_norm)
         _, hidden = layers.dropout_add_norm(self.feed_forward(hidden), hidden, self.dropout, self.feed_forward_norm)
         return hidden
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks, dropout
-from gacc.launcher.task import Batch
+from gacc.launcher.task import Batch, is_shipped
 from gacc.recipes.bert.model import Bert
 from gacc.recipes.bert.task import BertTask
 from gacc.recipes.classify import objectives
@@ -67,8 +67,16 @@ class BertClassifier(Classifier, BertTask):
     def token_types(self) -> int:
         return self.shape(estimate=True).types
 
+    def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
+        """Also names the real tokens, unless a subclass may change the batch or give it to a model of its own."""
+        batch = super().collate(samples, seeds)
+        if not (self.data.packing and is_shipped(self)) or batch["mask"].all():
+            return batch
+        return batch | {"real": batch["mask"].flatten().nonzero()[:, 0]}
+
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        logits: Tensor = model(batch["tokens"], batch.get("positions"), batch.get("mask"), types=batch.get("types"))
+        given = {name: batch[name] for name in ("positions", "mask", "types", "real") if name in batch}
+        logits: Tensor = model(batch["tokens"], **given)
         return logits
 
     def stages(self, model: Stack, count: int) -> list[nn.Module]:

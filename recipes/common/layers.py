@@ -60,6 +60,13 @@ def pick(hidden: Tensor, positions: Tensor | None) -> Tensor:
     return hidden.gather(1, positions.unsqueeze(-1).expand(-1, -1, hidden.size(-1)))
 
 
+def padded(rows: Tensor, mask: Tensor | None, real: Tensor | None) -> Tensor:
+    """`rows` [1, tokens, width] at their `real` places in the shape of `mask`, among zeros. With none, as they are."""
+    if mask is None or real is None:
+        return rows
+    return rows.new_zeros(mask.numel(), rows.size(-1)).index_copy_(0, real, rows.squeeze(0)).view(*mask.shape, -1)
+
+
 def start(name: str, shape: Sequence[int], std: float = INIT_STD) -> Start:
     """A parameter's first values: normal for a matrix, 0 for a bias, and 1 for a norm's weight."""
     return Normal(0.0, std, validate_args=False) if len(shape) > 1 else float(name.endswith("weight"))
@@ -84,12 +91,14 @@ class SelfAttention(nn.Module):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         packing: Packing | None = None,
+        real: Tensor | None = None,
     ) -> Tensor:
         """Attends from every token, or only from those at `positions`.
 
-        `mask` [batch, length] is False at padding, which is never attended to. `packing` is for causal models.
+        `mask` [batch, length] is False at padding, which is never attended to. `packing` is for causal models. With
+        `real`, `hidden` has only the tokens at those places, and so does the result if there are no `positions`.
         """
-        query, key, value = self.qkv(hidden).chunk(3, dim=-1)
+        query, key, value = padded(self.qkv(hidden), mask, real).chunk(3, dim=-1)
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in (pick(query, positions), key, value))
         rate = self.dropout if self.training else 0.0
         if packing is not None:
@@ -99,7 +108,10 @@ class SelfAttention(nn.Module):
             visible = None if mask is None else mask[:, None, None, :]
             keyed = dropout.attention_mask((*query.shape[:3], key.size(2)), rate)
             mixed = attention(query, key, value, visible, keyed or rate, self.causal).transpose(1, 2)
-        out: Tensor = self.out(mixed.flatten(2))
+        mixed = mixed.flatten(2)
+        if real is not None and positions is None:
+            mixed = mixed.flatten(0, 1).index_select(0, real)[None]
+        out: Tensor = self.out(mixed)
         return out
 
 

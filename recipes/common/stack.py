@@ -1,8 +1,9 @@
 """Embeddings, blocks and a head: a whole model, or the part of one that a pipeline stage runs.
 
 A batch has `tokens` and `labels`. It may have `positions`, the only rows that the last block and the
-head compute, and `mask`, which is False at padding. A causal model's may be packed, and an
-encoder's may have `types`, which tell the two texts of a pair apart.
+head compute, and `mask`, which is False at padding. A causal model's may be packed. An encoder's
+may have `types`, which tell the two texts of a pair apart, and `real`, the places at which `mask` is
+True, counted through the batch: its blocks then skip the padding.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,9 +13,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import dropout
 from gacc.launcher.task import Batch
 from gacc.recipes.common.attention import Packing
-from gacc.recipes.common.layers import hits, pick
+from gacc.recipes.common.layers import hits, padded, pick
 from gacc.recipes.common.shape import Shape
 
 
@@ -37,13 +39,25 @@ def _embed(embeddings: nn.Module, tokens: Tensor, packing: Packing | None, types
     return out
 
 
-def _through(blocks: Iterable[nn.Module], hidden: Tensor, positions: Tensor | None, **visible: object) -> Tensor:
-    given = {name: value for name, value in visible.items() if value is not None}
+def _through(
+    blocks: Iterable[nn.Module],
+    hidden: Tensor,
+    positions: Tensor | None,
+    mask: Tensor | None,
+    packing: Packing | None,
+    real: Tensor | None,
+) -> Tensor:
+    given = {
+        name: value for name, value in {"mask": mask, "packing": packing, "real": real}.items() if value is not None
+    }
     *early, last = blocks
+    hidden = hidden if real is None else pick(hidden, real)[None]
     for block in early:
         hidden = block(hidden, **given)
     out: Tensor = last(hidden, **given) if positions is None else last(hidden, positions, **given)
-    return out
+    if real is not None:
+        dropout.unpick()
+    return padded(out, mask, real) if positions is None else out
 
 
 class Stack(nn.Module):
@@ -62,10 +76,11 @@ class Stack(nn.Module):
         labels: Tensor | None = None,
         packing: Packing | None = None,
         types: Tensor | None = None,
+        real: Tensor | None = None,
     ) -> Tensor:
         """Logits [batch, k, classes] at `positions` [batch, k] or at every token; with `labels`, the summed loss."""
         hidden = _embed(self.embeddings, tokens, packing, types)
-        out: Tensor = self.head(_through(self.blocks, hidden, positions, mask=mask, packing=packing), labels)
+        out: Tensor = self.head(_through(self.blocks, hidden, positions, mask, packing, real), labels)
         return out
 
 
@@ -85,7 +100,7 @@ class Stage(nn.Module):
         if self.embeddings is not None:
             hidden = _embed(self.embeddings, batch["tokens"], packing, batch.get("types"))
         assert hidden is not None
-        return _through(self.blocks, hidden, positions, mask=batch.get("mask"), packing=packing)
+        return _through(self.blocks, hidden, positions, batch.get("mask"), packing, batch.get("real"))
 
 
 class LastStage(Stage):

@@ -25,7 +25,7 @@ def check_keys(data: Data, style: Style, pretrained: str | None, is_chat: bool) 
             "data.mask_documents is for a causal model on packed text. Conversations are always kept apart, and "
             "other tasks cannot do it. Leave it out."
         )
-    for name in () if is_chat else ("train_on", "chat_template", "overlong", "packing"):
+    for name in () if is_chat else ("train_on", "chat_template", "overlong", *["packing"] * (style != "labelled")):
         if getattr(data, name) != getattr(Data(), name):
             raise InputError(f"data.{name} is for conversations, and this task reads none. Use +recipe=sft.")
     if is_chat and data.stride is not None:

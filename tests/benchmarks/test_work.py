@@ -142,6 +142,12 @@ def test_an_update_is_within_1_percent_of_the_least_flops_and_syncs_once(name, t
     assert bound.wire <= work.wire <= 1.01 * bound.wire
 
 
+def test_a_classifier_computes_padding_only_in_attention(tmp_path):
+    ledger, batches = updates.of_gacc(MODELS["classify_padded"], tmp_path, warm_up=0)
+    assert ledger.total().flops < 1.05 * least.of(MODELS["classify_padded"], batches).flops
+    assert ledger.total().syncs == 1
+
+
 def test_the_command_shows_that_the_peer_does_the_least_flops_where_every_token_is_predicted(capsys):
     main(argparse.Namespace(only=["llama_1b", "lines"], tiny=True))
     out = capsys.readouterr().out

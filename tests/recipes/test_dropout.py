@@ -44,7 +44,7 @@ def recipes(folder):
         "gpt": (keys("gpt.GptTask"), kernels[1:], [PIPELINE]),
         "gpt on documents": (keys("gpt.GptTask", mask_documents=True), [], [PIPELINE]),
         "llama": (keys("llama.causal_lm"), [], [PIPELINE]),
-        "classify": (keys("classify.classifier"), [], [PIPELINE]),
+        "classify": (keys("classify.classifier"), [keys("classify.classifier", packing=False)], [PIPELINE]),
         "hf gpt2": (keys("hf.HfTask", "gpt2"), [], []),
         "hf bert": (keys("hf.HfTask", "bert"), [], []),
         "hf classify": (keys("classify.classifier", "distilbert") | LORA, [], []),

@@ -82,7 +82,9 @@ def test_replays_give_the_ordinary_run(tmp_path, target, size, more, replays):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "data"), [("classify.classifier", {}), ("gpt.GptTask", {"mask_documents": True})])
+@pytest.mark.parametrize(
+    ("target", "data"), [("classify.classifier", {"packing": False}), ("gpt.GptTask", {"mask_documents": True})]
+)
 def test_batches_of_many_shapes_give_it_too(tmp_path, target, data):
     write_tokenizer(tmp_path / "words", "[CLS]", "[SEP]")
     data = data | {"path": write_rows(tmp_path / "rows.jsonl", reviews(60, 0)), "tokenizer": str(tmp_path / "words")}

@@ -91,7 +91,9 @@ def test_the_stages_and_the_outline_match_the_task(objective):
         blank, made_up = task.outline(4)
         task.loss(blank, made_up).backward()
     model, batch = randomised(task.model()), first_batch(task)
-    assert {k: (x.dtype, x.dim()) for k, x in made_up.items()} == {k: (x.dtype, x.dim()) for k, x in batch.items()}
+    assert {k: (x.dtype, x.dim()) for k, x in made_up.items()} == {
+        k: (x.dtype, x.dim()) for k, x in batch.items() if k != "real"
+    }
     assert task.logits(task.outline(4)[0], batch).shape == task.logits(model, batch).shape
     first, last = task.stages(model, 2)
     hidden = first(None, batch)
