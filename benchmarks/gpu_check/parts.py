@@ -31,6 +31,7 @@ KERNEL_TESTS = [
     *_files("ops/kernels", "passes"),
 ]
 TRAINING_TESTS = [
+    *_files("launcher/strategies", "cuda_graphs"),
     *_files("ops", "compiled_writes"),
     *_files("launcher/model", "logits"),
     *_files("recipes/common", "attention"),
@@ -59,7 +60,7 @@ TESTED_BY = {
 """The tests in `tests/ops/` that compare each kernel with its reference, in both directions where it has two."""
 
 _TINY_KERNEL_TESTS = ["tests/ops/kernels/test_passes.py::test_a_misaligned_piece_is_refused"]
-_TINY_TRAINING_TESTS = ["tests/launcher/training/test_parity.py::test_ranks_without_samples_still_join_in"]
+_TINY_TRAINING_TESTS = ["tests/recipes/common/test_attention.py::test_a_sequence_at_a_time"]
 
 
 def tests(name: str, selectors: list[str], needs: tuple[str, ...] = (), workers: int = 1) -> Part:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import multiprocessing
 import os
 import tempfile
 from dataclasses import dataclass, field
@@ -17,6 +18,11 @@ from benchmarks.ours import Gacc
 from benchmarks.teams import compare
 
 EAGER, COMPILED = "transformers", "transformers, compiled"
+
+# Ranks on a CPU are forks of one server, which then imports these once for all the settings.
+multiprocessing.set_forkserver_preload(
+    [__name__, "transformers.models.auto.modeling_auto", "torch._inductor.compile_fx"]
+)
 
 
 @dataclass(frozen=True)
