@@ -165,7 +165,7 @@ def main(options: argparse.Namespace) -> None:
         if not options.only or name in options.only:
             best = at_their_best({"gacc": ours, **peer}, ranks, turns, not options.tiny, threads=2 // ranks, **how)
             figures = compare(best, ranks, turns, threads=2 // ranks, **how)
-            tables.trainers(f"+recipe={name}: {title}", figures, next(iter(best)))
+            tables.trainers(f"{name}: {title}", figures, next(iter(best)))
 
     if find_spec("accelerate"):
         tree = composed(*BERT, "optimizer=adamw", "optimizer.lr=1e-4", *more)
@@ -176,3 +176,7 @@ def main(options: argparse.Namespace) -> None:
     tree = composed("+recipe=llama", "schedule=constant", *more)
     peer = {"transformers under DDP": Ddp(TransformersLlama(tree))}
     heat("llama", "12 x 64 tokens, on two ranks", Gacc(tree), peer, 2, **small)
+    if not options.tiny:
+        tree = composed("+recipe=llama", "model=llama_135m", "schedule=constant", "optimizer.lr=1e-4", *more)
+        peer = {"transformers under DDP": Ddp(TransformersLlama(tree))}
+        heat("llama_135m", "the same with that model", Gacc(tree), peer, 2, options.turns, steps=1)

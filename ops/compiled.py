@@ -57,13 +57,16 @@ class CompiledLinear(direct.DirectLinear):
                 self.unwritten[key] = gradient + self.unwritten[key] if key in self.unwritten else gradient
 
 
-@torch.library.custom_op("gacc::write_gradients", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _write_gradients(grad: Tensor, rows: Tensor, number: Tensor) -> Tensor:
     _layers[number.tolist()[0]].write(grad, rows)
     return grad.new_empty(1, dtype=torch.float32)
 
 
-_write_gradients.register_fake(lambda grad, rows, number: grad.new_empty(1, dtype=torch.float32))
+# `torch.library.custom_op` would wrap each call in more Python than the write itself runs.
+_OP = "gacc::write_gradients"
+torch.library.define(_OP, "(Tensor grad, Tensor rows, Tensor number) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
+torch.library.impl(_OP, "default", _write_gradients)
+torch.library.register_fake(_OP, lambda grad, rows, number: grad.new_empty(1, dtype=torch.float32))
 
 
 class _Linear(torch.autograd.Function):
@@ -75,7 +78,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, number = ctx.saved_tensors
-        return grad @ weight, None, None, _write_gradients(grad, rows, number), None
+        return grad @ weight, None, None, torch.ops.gacc.write_gradients(grad, rows, number), None
 
 
 class _Token(torch.autograd.Function):

@@ -96,7 +96,7 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> T
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` with no graph. The result is no view, so a custom function may return it to be changed in place."""
-    if x.is_cpu and x.dtype == torch.float32 and len(weight) > 4 * STRIP:
+    if weight.shape[0] > 4 * STRIP and x.is_cpu and x.dtype == torch.float32:
         out = x.new_empty(*x.shape[:-1], len(weight))
         project(x.reshape(-1, x.shape[-1]), weight, bias, out.view(-1, len(weight)))
         return out
@@ -129,7 +129,7 @@ class Linears(torch.autograd.Function):
         for at, weight, grad in zip(itertools.count(0, 2), weights, grads):
             if grad is None:
                 continue
-            grad = grad.reshape(-1, len(weight))
+            grad = grad.reshape(-1, weight.shape[0])
             if needs_x:
                 grad_x = grad.mm(weight) if grad_x is None else grad_x.addmm_(grad, weight)
             if needs[at]:
@@ -189,7 +189,7 @@ def sink_of(module: nn.Module, parameter: Tensor | None) -> Sink | None:
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take `x`."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # The last takes the host far longer.
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
@@ -200,9 +200,10 @@ class DirectLinear(DirectForward):
     def __call__(self, input: Tensor, with_bias: bool = True) -> Tensor:
         weight, bias = self.module.weight, self.module.bias if with_bias else None
         sink = self.sink(weight)
-        if sink is None or not is_dense(input) or compute_dtype(input) != weight.dtype:
+        if sink is None or not is_dense(input) or compute_dtype(input) != (dtype := weight.dtype):
             return F.linear(input, weight, bias)
-        out: Tensor = Linears.apply(input.to(weight.dtype).contiguous(), (sink, self.sink(bias)), weight, bias)[0]
+        x = input if input.dtype == dtype else input.to(dtype)
+        out: Tensor = Linears.apply(x.contiguous(), (sink, self.sink(bias)), weight, bias)[0]
         return out
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.peers import decay_groups
 from benchmarks.recipes import batches, descend, with_all_labels
 from benchmarks.teams import Step
+from benchmarks.workload import decay_groups
 from gacc.launcher.build.instantiate import make_task
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.distributed.world import World

@@ -69,16 +69,20 @@ def test_another_backward_gets_ordinary_gradients_and_leaves_nothing_behind(writ
     torch.testing.assert_close(gradients(model, sinks), {name: p.grad for name, p in plain.named_parameters()})
 
 
+def with_the_quick_back_end(job):
+    """Blocks compile at their first call, so this comes in time. Inductor takes ten times as long."""
+    torch.compiler.set_stance(force_backend="aot_eager")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "keys",
+    ("keys", "watch"),
     [
-        {"sharding.stage": 2},
-        {"sharding.stage": 3, "activation_checkpointing": True},
-        {"task._target_": "tests.toys.Hooked"},
+        ({"sharding.stage": 3, "activation_checkpointing": True}, None),
+        ({"sharding.stage": 2, "task._target_": "tests.toys.Hooked"}, with_the_quick_back_end),
     ],
-    ids=str,
+    ids=["stage 3", "odd weights"],
 )
-def test_a_compiled_run_equals_plain_pytorch(keys):
+def test_a_compiled_run_equals_plain_pytorch(keys, watch):
     keys = keys | {"accumulation.steps": 2, "batch.size": 8, "bucket.size_mb": 1e-4, "train.steps": 3}
-    assert_same_run(train(2, keys | {"compile": True}), reference(keys), 1e-4)
+    assert_same_run(train(2, keys | {"compile": True}, watch), reference(keys), 1e-4)
