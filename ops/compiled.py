@@ -57,16 +57,18 @@ class CompiledLinear(direct.DirectLinear):
                 self.unwritten[key] = gradient + self.unwritten[key] if key in self.unwritten else gradient
 
 
-def _write_gradients(grad: Tensor, rows: Tensor, number: Tensor) -> Tensor:
+def _write_gradients(grad: Tensor, rows: Tensor, number: Tensor, unique: Tensor) -> Tensor:
     _layers[number.tolist()[0]].write(grad, rows)
-    return grad.new_empty(1, dtype=torch.float32)
+    return torch.zeros_like(unique) if torch.is_anomaly_enabled() else torch.empty_like(unique)  # Nothing reads it.
 
 
 # `torch.library.custom_op` would wrap each call in more Python than the write itself runs.
 _OP = "gacc::write_gradients"
-torch.library.define(_OP, "(Tensor grad, Tensor rows, Tensor number) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
+torch.library.define(
+    _OP, "(Tensor grad, Tensor rows, Tensor number, Tensor unique) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,)
+)
 torch.library.impl(_OP, "default", _write_gradients)
-torch.library.register_fake(_OP, lambda grad, rows, number: grad.new_empty(1, dtype=torch.float32))
+torch.library.register_fake(_OP, lambda grad, rows, number, unique: torch.empty_like(unique))
 
 
 class _Linear(torch.autograd.Function):
@@ -78,7 +80,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, number = ctx.saved_tensors
-        return grad @ weight, None, None, torch.ops.gacc.write_gradients(grad, rows, number), None
+        # The compiler merges calls with equal arguments, which would lose a write. It never merges two of `empty`.
+        unique = torch.empty(1, dtype=torch.float32, device=grad.device)
+        return grad @ weight, None, None, torch.ops.gacc.write_gradients(grad, rows, number, unique), None
 
 
 class _Token(torch.autograd.Function):

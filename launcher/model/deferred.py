@@ -54,7 +54,7 @@ class Projection:
             self.is_computed = True
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.hidden.device.type, enabled=False):
                 for tensor in [each for reference in self.tensors if (each := reference()) is not None]:
-                    tensor.held = vars(tensor).pop("make")()
+                    tensor.hold(vars(tensor).pop("make")())
 
 
 class Deferred(Tensor):
@@ -76,28 +76,62 @@ class Deferred(Tensor):
         )
         self.projection, self.like, self.rows, self.make = projection, like, rows, make
         projection.tensors.append(weakref.ref(self))
+        torch._C._set_throw_on_mutable_data_ptr(self)  # Code that takes the memory directly would read address 0.
         return self
 
+    @property
     def computed(self) -> Tensor:
         self.projection.compute()
         return self.held
 
+    def hold(self, values: Tensor) -> None:
+        """Takes its values, and their memory and strides, for compiled kernels and other code that reads those."""
+        self.held = values
+        if type(values) is Tensor:  # `gacc plan` has fake ones.
+            place = values.untyped_storage(), values.storage_offset(), values.shape, values.stride()
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+                with torch._C._AutoDispatchBelowAutograd(), torch.autograd._unsafe_preserve_version_counter(self):
+                    self.set_(*place)
+
+    # Through these two, `torch.compile` computes the values before it runs a graph on them.
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["computed"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Mapping[str, Tensor], _: None, shape: object, strides: object) -> "Deferred":
+        values: Any = inner["computed"]
+        self = Deferred(Projection(values, values, is_computed=True), values, values, values)
+        self.hold(values)
+        return self
+
     @classmethod
-    @_disable_dynamo
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if func in cls.fusions and (result := cls.fusions[func](*args, **kwargs)) is not None:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and (result := cls._answer(func, args, kwargs)) is not None:
             return result
-        if name in ("register_hook", "retain_grad"):
-            args[0].projection.is_hooked = True
-        if name in _NEED_MEMORY:
-            return func(args[0].computed(), *args[1:], **kwargs)
-        if name not in _NEED_NO_VALUES and reads_values(func):
-            tree_map_only(cls, cls.computed, (args, kwargs))  # Up here, stage 3 notices the read of the weight.
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
+
+    @classmethod
+    @_disable_dynamo
+    def _answer(cls, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Computes the values if a call needs them. Returns the call's result, or None to leave it to torch."""
+        name = getattr(func, "__name__", "")
+        if func in cls.fusions and (result := cls.fusions[func](*args, **kwargs)) is not None:
+            return result
+        if name in ("register_hook", "retain_grad") or func == Tensor.grad_fn.__get__:  # type: ignore[union-attr]
+            args[0].projection.is_hooked = True
+        if name in _NEED_MEMORY:
+            return func(args[0].computed, *args[1:], **kwargs)
+        # Without gradients, as inside a custom function, a reshape makes a break in the graph that no fusion may cross.
+        if reads_values(func) and not (name in _NEED_NO_VALUES and torch.is_grad_enabled()):
+            tree_map_only(cls, _values, (args, kwargs))
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            args[0].hold(args[1].detach())
+        return None
 
     @classmethod
     @_disable_dynamo
@@ -107,8 +141,10 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         if args and isinstance(args[0], cls) and (result := args[0]._by_rows(func, args[1:], kwargs)) is not None:
             return result
-        args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
-        return func(*args, **kwargs)
+        result = func(*tree_map_only(cls, _values, args), **tree_map_only(cls, _values, kwargs))
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
+            args[0].hold(result)
+        return result
 
     def _by_rows(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Deferred | None":
         """The result of an op that only rearranges or widens whole rows."""
@@ -124,6 +160,10 @@ class Deferred(Tensor):
             dim, *span = args
             rows = rows[(slice(None),) * (dim % like.dim()) + (slice(*[*span, None][:3]),)]
         return Deferred(self.projection, like, rows.reshape(like.shape[:-1]), lambda: func(self.held, *args, **kwargs))
+
+
+def _values(tensor: Deferred) -> Tensor:
+    return tensor.computed
 
 
 class _Defer(direct.Linears):
@@ -142,6 +182,6 @@ class _Defer(direct.Linears):
 def defer(x: Tensor, layer: nn.Linear) -> Deferred:
     """`layer(x)`, for a contiguous `x` of the weight's dtype."""
     projection, parameters = Projection(layer, x.view(-1, x.shape[-1])), (layer.weight, layer.bias)
-    layer.weight.t()  # A read, so that stage 3 gathers the weight for this point of backward too.
+    layer.weight.t()  # Stage 3 keeps a weight that has been viewed, so it is there whenever the values are computed.
     out: Deferred = _Defer.apply(x, (*(direct.sink_of(layer, each) for each in parameters), projection), *parameters)[0]
     return out

@@ -22,21 +22,25 @@ from gacc.ops.unwatched import unwatched
 
 FEWEST_CLASSES = 4096
 IGNORED = -100
+_CHANGED_UNSEEN = "The loss changed its labels through `.data`. Change them directly, or set ops.fused=false."
 
 
 @dataclass
 class _Forward:
-    on_host: dict[int, tuple[Tensor, int, int]]
-    """By the storage of each integer tensor of the batch: its copy on the host, its offset and its version."""
+    on_host: dict[int, tuple[Tensor, Tensor, int]]
+    """By the storage of each integer tensor of the batch: its copy on the host, itself and its version.
+
+    Holding it keeps another storage from taking that address.
+    """
     projections: list[Projection] = field(default_factory=list)
     is_over: bool = False
 
     def host_labels(self, labels: Tensor) -> Any:
         """The values of labels that view the batch, which the host knows without waiting for the device. Else None."""
-        host, offset, version = self.on_host.get(labels.untyped_storage()._cdata, (None, 0, 0))
+        host, placed, version = self.on_host.get(labels.untyped_storage()._cdata, (None, labels, 0))
         if host is None or labels._version != version:
             return None
-        start = host.storage_offset() + labels.storage_offset() - offset
+        start = host.storage_offset() + labels.storage_offset() - placed.storage_offset()
         return host.as_strided(labels.shape, labels.stride(), start).numpy()
 
 
@@ -48,7 +52,7 @@ def fusing(batch: Batch, host: Batch | None) -> Iterator[None]:
     """Encloses a forward on `batch`, which was placed from `host`. What outlives it gets its values at the end."""
     global _current
     on_host = {
-        placed.untyped_storage()._cdata: (own, placed.storage_offset(), placed._version)
+        placed.untyped_storage()._cdata: (own, placed.detach(), placed._version)
         for placed, own in zip(tree_leaves(batch), tree_leaves(host), strict=False)
         if type(own) is Tensor and own.dtype == torch.int64 and direct.is_dense(own) and own.is_cpu
         if own.is_contiguous() and not placed.is_inference()
@@ -62,6 +66,7 @@ def fusing(batch: Batch, host: Batch | None) -> Iterator[None]:
     finally:
         _current, forward.is_over = before, True
         forward.projections.clear()
+        on_host.clear()
 
 
 def _is_ordinary() -> bool:
@@ -84,7 +89,8 @@ class DeferringLinear(direct.DirectLinear):
             return super().__call__(input, with_bias)
         dtype, own = direct.compute_dtype(input), [each for each in (layer.weight, layer.bias) if each is not None]
         is_swapped = not all(isinstance(each, nn.Parameter) for each in own)
-        if is_swapped or dtype == torch.float64 or any(each.dtype != dtype for each in own):
+        trains = any(each.requires_grad for each in (input, *own))  # A teacher's weights may move before it is read.
+        if is_swapped or not trains or dtype == torch.float64 or any(each.dtype != dtype for each in own):
             return super().__call__(input)
         out = defer(input.to(dtype, memory_format=torch.contiguous_format, copy=True), layer)
         assert _current is not None
@@ -101,7 +107,6 @@ class _Either(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, logits: Deferred, labels: Tensor, forward: _Forward) -> Tensor:
         ctx.projection, ctx.rows, ctx.labels, ctx.forward = logits.projection, logits.rows, labels, forward
-        ctx.version = labels._version
         return loss.detach()
 
     @staticmethod
@@ -139,6 +144,8 @@ def _cross_entropy(
     # Any other negative label goes past the last class, so that it is not taken for an ignored one.
     labels = target.masked_fill(target < 0, classes).masked_fill_(target == ignore_index, IGNORED)
     hidden, wanted = projection.hidden, labels if len(kept) == len(rows) else labels[_upload(kept, labels.device)]
+    if wanted is not labels:
+        torch._assert_async((labels >= 0).sum() == (wanted >= 0).sum(), _CHANGED_UNSEEN)
     if not np.array_equal(rows[kept], np.arange(len(hidden))):
         hidden = hidden.index_select(0, _upload(rows[kept], labels.device))
     with torch.autocast(labels.device.type, enabled=False):

@@ -1,5 +1,6 @@
 """Compiled blocks write their Linears' gradients straight into the buckets."""
 
+import copy
 import functools
 
 import pytest
@@ -67,6 +68,28 @@ def test_another_backward_gets_ordinary_gradients_and_leaves_nothing_behind(writ
     loss(plain)[0].backward()
     assert model[0].up.weight.grad is None
     torch.testing.assert_close(gradients(model, sinks), {name: p.grad for name, p in plain.named_parameters()})
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return (self.layer(x) + self.layer(x)).tanh()
+
+
+@pytest.mark.slow
+def test_two_equal_calls_of_a_layer_both_write_and_show_no_anomaly():
+    plain = Twice().to(DEVICE)
+    block = copy.deepcopy(plain)
+    sinks = {id(p): Sink(p) for p in block.parameters()}
+    block.forward = compiled.compile_block(block)
+    compiled.install(block.layer, sinks)
+    with torch.autograd.set_detect_anomaly(True):
+        for each in (block, plain):
+            loss(each)[0].backward()
+    torch.testing.assert_close(gradients(block, sinks), {name: p.grad for name, p in plain.named_parameters()})
 
 
 def with_the_quick_back_end(job):

@@ -39,6 +39,32 @@ class Square(torch.autograd.Function):
         return 2 * grad * x / x.numel()
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view(x.shape)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def copied_without_gradients(x, y):
+    with torch.no_grad():
+        copy = x[:, :-1].contiguous()
+    return ce(copy, y[:, 1:]) + ce(x, y)
+
+
+def node_hooked(x, y):
+    x.grad_fn.register_prehook(lambda grads: (2 * grads[0],))
+    return ce(x, y)
+
+
+def other_data(x, y):
+    x.data = 2 * x.data
+    return ce(x, y)
+
+
 def changed_through_a_view(x, y):
     other, flat = x.clone(), x.view(-1, CLASSES)
     x[0].mul_(3)
@@ -88,7 +114,11 @@ CASES = {
     "in place": (changed_through_a_view, WHOLE),
     "own function": (lambda x, y: Square.apply(x), WHOLE),
     "checkpointed": (lambda x, y: checkpoint(ce, x, y, use_reentrant=False), WHOLE),
-    "compiled": (lambda x, y: torch.compile(ce, backend="aot_eager")(x, y), None),
+    "reversed": (lambda x, y: ce(Reversed.apply(x), y), WHOLE),
+    "no gradient": (copied_without_gradients, WHOLE),
+    "node hooked": (node_hooked, WHOLE),
+    "other data": (other_data, WHOLE),
+    "shape in place": (lambda x, y: ce(x.transpose_(0, 1).unsqueeze_(0), y.t()) * x.dim(), WHOLE),
     "saved": (saved, WHOLE),
 }
 
@@ -119,7 +149,44 @@ def run(loss, deferring, frozen=False, dtype=torch.float32, labels=LABELS):
 def test_any_use_of_the_logits_gives_torchs_loss_and_gradients(projected, case):
     loss, rows = CASES[case]
     torch.testing.assert_close(run(loss, True), run(loss, False), rtol=1e-4, atol=1e-5)
-    assert rows is None or projected == ([] if rows == WHOLE else [rows])
+    assert projected == ([] if rows == WHOLE else [rows])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", [lambda x: x, lambda x: x[:, :, :].float()], ids=["as they are", "a view"])
+def test_a_compiled_loss_gets_the_values_in_one_graph(projected, prepare):
+    compiled = torch.compile(ce, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(run(lambda x, y: compiled(prepare(x), y), True), run(ce, False))
+
+
+def test_taking_the_memory_before_the_values_is_an_error_and_no_crash(projected):
+    with pytest.raises(RuntimeError, match="data pointer"):
+        run(lambda x, y: torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(x)).sum(), True)
+
+
+def test_labels_that_take_the_place_of_the_batchs_own_are_not_taken_for_them(projected):
+    head = nn.Linear(6, CLASSES)
+    direct.install(head, {}, logits.DeferringLinear)
+    for _ in range(20):
+        with logits.fusing(batch := [LABELS.clone()], [LABELS]):
+            for _ in range(3):
+                batch[0] = batch[0].roll(1, 1)
+            ce(head(torch.ones(3, 4, 6)), batch[0])
+    assert projected == [ALL] * 20
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a failed assertion ends the CUDA context")
+def test_a_change_of_the_labels_that_the_host_cannot_see_is_an_error(projected):
+    with pytest.raises(RuntimeError, match="changed its labels"):
+        run(lambda x, y: (y.data.fill_(1), ce(x, y))[1], True)
+
+
+def test_a_teachers_logits_do_not_wait():
+    head = nn.Linear(6, CLASSES).requires_grad_(False)
+    direct.install(head, {}, logits.DeferringLinear)
+    with fused.using("reference"), logits.fusing({}, None):
+        assert type(head(torch.ones(6))) is torch.Tensor
 
 
 @pytest.mark.parametrize("options", [{"frozen": True}, {"dtype": torch.bfloat16}], ids=str)
@@ -166,7 +233,7 @@ class Wide(toys.Awkward):
         if not self.twice:
             return super().loss(model, batch)
         first, second = model(batch["ids"]), model(batch["ids"].flip(1))
-        return self.score(first * 2, batch) + self.score(second, batch)
+        return self.score(first[batch["ids"] >= 0][None], batch) + self.score(second, batch)
 
     def outline(self, samples):
         return self.model(), {name: torch.zeros(samples, 50, dtype=torch.int64) for name in ("ids", "labels")}
