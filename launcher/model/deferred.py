@@ -89,9 +89,14 @@ class Deferred(Tensor):
         self.held = values
         if type(values) is Tensor:  # `gacc plan` has fake ones.
             place = values.untyped_storage(), values.storage_offset(), values.shape, values.stride()
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-                with torch._C._AutoDispatchBelowAutograd(), torch.autograd._unsafe_preserve_version_counter(self):
-                    self.set_(*place)
+            with (
+                torch._C.DisableTorchFunction(),
+                torch._C._DisableTorchDispatch(),
+                torch.no_grad(),
+                torch._C._AutoDispatchBelowAutograd(),
+                torch.autograd.grad_mode._unsafe_preserve_version_counter(self),
+            ):
+                self.set_(*place)
 
     # Through these two, `torch.compile` computes the values before it runs a graph on them.
 
