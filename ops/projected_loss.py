@@ -16,9 +16,10 @@ from gacc.ops.layout import ALIGN, round_up
 
 CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 """The usual number of logits in a chunk, by device type."""
-_TILE_ROWS = 128
+_PRODUCT_ROWS = 128
 """The height of a GPU's tile of a product."""
-_CPU_TILE = 1 << 18
+_WIDENED = {"cpu": 1 << 18, "cuda": 1 << 26}
+"""The logits that the reference takes in fp32 at once, by device type."""
 SPLIT_ABOVE = 4096
 """A larger vocabulary of an odd size is multiplied in two parts."""
 EARLY_SCALE = 256.0
@@ -34,8 +35,8 @@ class Rows(NamedTuple):
     """Takes logits, labels, the log-sum-exps and a scale, and overwrites the logits with the scaled gradient."""
 
 
-def _tile_rows(logits: Tensor) -> int:
-    return max(_CPU_TILE // logits.shape[1], 1) if logits.device.type == "cpu" else len(logits)
+def _tile_rows(logits: Tensor, device: str | None = None) -> int:
+    return max(_WIDENED.get(device or logits.device.type, _WIDENED["cuda"]) // logits.shape[1], 1)
 
 
 def _score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,7 +75,7 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def chunk_rows(classes: int, device: torch.device) -> int:
     rows = max(CHUNK.get(device.type, CHUNK["cpu"]) // classes, 1)
-    return rows - rows % _TILE_ROWS or rows
+    return rows - rows % _PRODUCT_ROWS or rows
 
 
 class _Temporary:

@@ -95,12 +95,11 @@ SWIGLU = swiglu.Passes(
 )
 
 
-def loss_rows(whole: bool) -> projected_loss.Rows:
+def loss_rows(device: str) -> projected_loss.Rows:
     """Stands in for the fused loss with one tile of its logits, since all tiles take the same memory."""
 
     def tile(logits: Tensor) -> None:
-        rows = len(logits) if whole else projected_loss._tile_rows(logits)
-        logits[:rows].float().exp()
+        logits[: projected_loss._tile_rows(logits, device)].float().exp()
 
     def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         tile(logits)

@@ -81,7 +81,7 @@ def fused_layers(ops: Ops, device: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(fused.using("reference" if ops.fused else "plain"))
         stack.enter_context(patched(projected_loss, "CHUNK", {"cpu": projected_loss.CHUNK[device]}))
-        stack.enter_context(patched(projected_loss, "REFERENCE", stand_ins.loss_rows(device == "cuda" and not triton)))
+        stack.enter_context(patched(projected_loss, "REFERENCE", stand_ins.loss_rows("cpu" if triton else device)))
         if triton and ops.fused:
             stack.enter_context(patched(fused, "add_norm", stand_ins.add_norm))
             stack.enter_context(patched(dropout, "REFERENCE", stand_ins.drop))
