@@ -8,6 +8,7 @@ not be written, as in a `torch.autograd.grad` inside a loss. It also makes the p
 
 import functools
 import itertools
+import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -97,7 +98,8 @@ class _Token(torch.autograd.Function):
         return None, *(each.unwritten.pop((id(p), task), None) for each in ctx.layers for p in each.parameters())
 
 
-def _forward(module: Any, input: Tensor) -> Tensor:
+def forward(module: Any, input: Tensor) -> Tensor:
+    """A Linear's method in a compiled block. Under this name it pickles as the ordinary one."""
     layer = module.compiled_linear  # In a copy of the module, that is the ordinary forward.
     out: Tensor = (
         layer.trace(input) if torch.compiler.is_compiling() and type(layer) is CompiledLinear else layer(input)
@@ -108,11 +110,11 @@ def _forward(module: Any, input: Tensor) -> Tensor:
 def install(module: nn.Module, sinks: Mapping[int, direct.Sink]) -> None:
     """Makes a plain Linear of a compiled block write its gradients to `sinks`."""
     if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward and "forward" not in vars(module):
-        # The compiler would tell blocks apart by an object that they call, and make a graph for each.
-        vars(module).update(compiled_linear=CompiledLinear(module, sinks), forward=functools.partial(_forward, module))
+        # The compiler would tell blocks apart by any other object that they call, and make a graph for each.
+        vars(module).update(compiled_linear=CompiledLinear(module, sinks), forward=types.MethodType(forward, module))
 
 
-def _with_token(forward: Callable[..., Any], layers: Sequence[CompiledLinear], /, *args: Any, **kwargs: Any) -> Any:
+def _with_token(call: Callable[..., Any], layers: Sequence[CompiledLinear], /, *args: Any, **kwargs: Any) -> Any:
     ready = [each for each in layers if all(each.sink(p) is not None for p in each.parameters())]
     token = _Token.apply(ready, *(p for each in ready for p in each.parameters())) if ready else None
     for each in ready:
@@ -120,7 +122,7 @@ def _with_token(forward: Callable[..., Any], layers: Sequence[CompiledLinear], /
         if torch._C._current_graph_task_id() < 0:  # Drops what a backward that did not reach the token has left.
             each.unwritten.clear()
     try:
-        return forward(*args, **kwargs)
+        return call(*args, **kwargs)
     finally:
         for each in ready:
             each.token = None
@@ -128,7 +130,7 @@ def _with_token(forward: Callable[..., Any], layers: Sequence[CompiledLinear], /
 
 def compile_block(block: nn.Module) -> Callable[..., Any]:
     """The block's `forward`, compiled. The layers that have had `install` by its first call write directly."""
-    forward = torch.compile(block.forward)
+    call = torch.compile(block.forward)
 
     @functools.cache
     def layers() -> list[CompiledLinear]:
@@ -138,4 +140,4 @@ def compile_block(block: nn.Module) -> Callable[..., Any]:
             if isinstance(each := vars(module).get("compiled_linear"), CompiledLinear)
         ]
 
-    return lambda *args, **kwargs: _with_token(forward, layers(), *args, **kwargs)
+    return lambda *args, **kwargs: _with_token(call, layers(), *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -68,6 +69,14 @@ def test_another_backward_gets_ordinary_gradients_and_leaves_nothing_behind(writ
     loss(plain)[0].backward()
     assert model[0].up.weight.grad is None
     torch.testing.assert_close(gradients(model, sinks), {name: p.grad for name, p in plain.named_parameters()})
+
+
+def test_a_copy_of_such_a_layer_is_an_ordinary_one(written):
+    model, sinks, _ = written
+    for layer in (copy.deepcopy(model[0].up), pickle.loads(pickle.dumps(model[0].up))):
+        layer(torch.ones(2, WIDTH, device=DEVICE)).sum().backward()
+        assert layer.weight.grad is not None
+    assert all(sink.fresh for sink in sinks.values())
 
 
 class Twice(nn.Module):
