@@ -83,7 +83,11 @@ class Data(Loading):
     vocab_size: Tokens | None = key(None, "The most entries in a trained tokenizer; null: by the size of the text")
     stride: Count | None = key(None, "Tokens between the starts of training sequences; null: no overlap")
     cache_dir: PathText | None = key(None, "Where tokenised text is kept; null: $GACC_CACHE, else ~/.cache/gacc")
-    seq_len: Tokens = key(128, "Tokens in a sequence of text; the most in a labelled row or a conversation")
+    seq_len: Tokens = key(
+        128,
+        "Tokens in a sequence of text; the most in a labelled row or a conversation. "
+        "Unless you set it, at most the positions of `model.pretrained`",
+    )
     mask_documents: bool = key(False, "In packed text, a token attends only within its own document")
     train_on: Literal["assistant", "last", "all"] = key(
         "assistant", "The tokens of a conversation to learn: the assistant's turns, only its last one, or all"
@@ -91,6 +95,8 @@ class Data(Loading):
     chat_template: PathText | None = key(None, "A Jinja file to render conversations with; null: the tokenizer's own")
     overlong: Literal["truncate", "drop", "error"] = key("truncate", "What to do with a conversation above `seq_len`")
     packing: bool = key(True, "Skip the padding of conversations, and of rows in gacc's own classifier")
+    inherited: tuple[str, ...] = Field(default=(), alias="_inherited_")
+    """Keys that the user did not set. Such a `seq_len` is cut to the positions of `model.pretrained`."""
 
 
 def check_mix(data: Data) -> None:
@@ -151,6 +157,7 @@ SETTINGS = TaskSettings(
     check=_check,
     notes=_notes,
     replaces={"model.pretrained": ("data.tokenizer", *(f"model.{size}" for size in SIZES))},
+    follows={"data.seq_len": "model.pretrained"},
     alternatives=(("data.path", "data.mix"),),
     location_keys=(
         "data.path",

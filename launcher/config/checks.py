@@ -12,6 +12,7 @@ from gacc.launcher.config.schema import (
     Auto,
     AutoScaler,
     Config,
+    Constant,
     DynamicScaler,
     Eval,
     Linear,
@@ -46,7 +47,10 @@ def check(config: Config) -> None:
             "Lower the first or raise the second."
         )
     if config.train.steps is not None:
-        check_length(schedule, config.train.steps)
+        is_fitted_later = "warmup_steps" in schedule.inherited
+        check_decay(
+            schedule.model_copy(update={"warmup_steps": 0}) if is_fitted_later else schedule, config.train.steps
+        )
     if not clip.after_reduce and clip.max_norm is None:
         raise InputError(
             "clip.after_reduce=false has no limit to clip to. Set clip.max_norm, or clip.after_reduce=true."
@@ -73,13 +77,33 @@ def check(config: Config) -> None:
     _check_batch(config.batch.size, config.accumulation, ranks=None)
 
 
-def check_length(schedule: Schedule, steps: int) -> None:
+def check_decay(schedule: Schedule, steps: int) -> None:
     """Refuses a decay that a run of `steps` updates has no room for."""
     if isinstance(schedule, Wsd) and schedule.decay_steps and schedule.warmup_steps + schedule.decay_steps > steps:
         warmup = f", of which schedule.warmup_steps takes {schedule.warmup_steps}" if schedule.warmup_steps else ""
         raise InputError(
             f"schedule.decay_steps={schedule.decay_steps} does not fit in the run's {steps} updates{warmup}. "
             "Shorten the decay, or raise train.steps."
+        )
+
+
+check_length = check_decay
+
+
+def longest_warmup(schedule: Schedule, steps: int) -> int:
+    """The longest warm-up that ends within a run of `steps` updates, and leaves room for the schedule's decay."""
+    if isinstance(schedule, Wsd):
+        return steps - schedule.decay_length(steps)
+    return steps - 1 if isinstance(schedule, Linear) else steps
+
+
+def check_warmup(schedule: Schedule, steps: int) -> None:
+    """Refuses a warm-up that a run of `steps` updates has no room for."""
+    if isinstance(schedule, Constant) and schedule.warmup_steps > (most := longest_warmup(schedule, steps)):
+        outcome = "never reach its peak" if schedule.warmup_steps > steps else "have no room to decay"
+        raise InputError(
+            f"schedule.warmup_steps={schedule.warmup_steps} does not fit in the run's {steps} updates: the rate would "
+            f"{outcome}. Set it to {most} or fewer, or make the run longer."
         )
 
 

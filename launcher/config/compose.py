@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from gacc.launcher.config import keys, limits, saved
+from gacc.launcher.config.checks import check_warmup
 from gacc.launcher.config.latest import LATEST, RUN_KEYS, Latest, is_latest
 from gacc.launcher.config.load import Tree, from_dict, map_leaves, to_dict
 from gacc.launcher.config.loader import Loader, job_tree
@@ -149,7 +150,15 @@ class Composer:
         with self.explained():
             tree = job_tree(cfg, resolve=True)
             _normalise(cfg, tree, to_dict(from_dict(tree)))
-            return from_dict(job_tree(cfg, resolve=True))
+            config = from_dict(job_tree(cfg, resolve=True))
+        if config.train.steps and "warmup_steps" not in config.schedule.inherited and self._starts_anew(config):
+            check_warmup(config.schedule, config.train.steps)
+        return config
+
+    def _starts_anew(self, config: Config) -> bool:
+        """Whether there is surely no checkpoint, which would have a say in the schedule."""
+        has_begun = config.run.dir and run_folder.named_by(expanded(config.run.dir))
+        return self.loader.base is None and not config.checkpoint.branch_from and not has_begun
 
     def choices(self, group: str) -> dict[str, Path]:
         """A config group's files, by name."""

@@ -100,5 +100,25 @@ def mark_inherited(tree: Tree, origins: Origins) -> None:
             node[keys.INHERITED] = inherited
 
 
+def mark_fitted(tree: Tree, origins: Origins) -> None:
+    """Notes the values that gacc may cut to fit the run or the model, which are those that the user did not set.
+
+    A saved config has the note already, and loses it when the key is set anew.
+    """
+    values = flatten(tree)
+    following = [key for key, followed in TASK_SETTINGS.follows.items() if values.get(followed) is not None]
+    for key in ("schedule.warmup_steps", *following):
+        name, _, inner = key.partition(".")
+        if key not in origins and (key in values or key not in following):
+            continue
+        if not isinstance(node := tree.setdefault(name, {}), dict):
+            continue
+        marked = [other for other in node.pop(keys.INHERITED, ()) if other != inner]
+        if key not in origins or origins[key].shipped:
+            marked.append(inner)
+        if marked:
+            node[keys.INHERITED] = marked
+
+
 def _references(value: Any) -> set[str]:
     return set(re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w.]+)", str(value)))

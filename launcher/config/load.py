@@ -75,7 +75,7 @@ def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
     if issubclass(node, Slot) and keys.TARGET not in tree and keys.default_target(node) is None:
         raise InputError(f"{prefix}_target_ is not set. Name the class, as in {prefix}_target_=my_module.MyClass.")
     for name in tree:
-        is_mark = name == keys.INHERITED and issubclass(node, Slot)
+        is_mark = name == keys.INHERITED and "inherited" in node.model_fields
         if name not in fields and not is_mark and not keys.is_foreign(node, tree):
             raise InputError(_unknown(node, str(name), prefix))
 

@@ -65,6 +65,7 @@ class Loader(ConfigLoaderImpl):
         layers.cancel_replaced(tree, self._origins, self._chosen)
         layers.resolve_alternatives(tree, self._origins)
         layers.mark_inherited(tree, self._origins)
+        layers.mark_fitted(tree, self._origins)
         with open_dict(cfg):
             for name, value in with_defaults(tree).items():
                 if name in tree and name in cfg.keys():  # noqa: SIM118  (`in cfg` would resolve the value)

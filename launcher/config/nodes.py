@@ -78,7 +78,7 @@ class Slot(Node):
 
     target: str = Field(alias="_target_", description="The class to build")
     inherited: tuple[str, ...] = Field(default=(), alias="_inherited_")
-    """Keys that gacc's own files set. A user's class that does not take one goes without it."""
+    """Keys that gacc's own files set. A user's class that does not take one goes without it. A warm-up is fitted."""
 
 
 class Loading(Node):
@@ -100,6 +100,8 @@ class TaskSettings:
     """From a config, a command's name and the keys on its command line to what the user should be told."""
     replaces: Mapping[str, tuple[str, ...]]
     """Keys that, once set, cancel what gacc's own files give to those others."""
+    follows: Mapping[str, str]
+    """Keys that the task may fit to what another key names. Their section's `_inherited_` lists the unset ones."""
     alternatives: tuple[tuple[str, str], ...]
     """Pairs of keys of which one may be set. A later layer's cancels an earlier layer's."""
     location_keys: tuple[str, ...]

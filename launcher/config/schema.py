@@ -130,7 +130,9 @@ class Schedule(Slot):
 
 class Constant(Schedule):
     target: str = target("gacc.launcher.strategies.schedule.Constant")
-    warmup_steps: Natural = key(0, "Updates over which the rate climbs to its peak")
+    warmup_steps: Natural = key(
+        0, "Updates over which the rate climbs to its peak; a shipped recipe's is cut to a third of the run"
+    )
 
 
 class Linear(Constant):
@@ -151,6 +153,9 @@ class Poly(Linear):
 class Wsd(Linear):
     target: str = target("gacc.launcher.strategies.schedule.Wsd")
     decay_steps: Natural | None = key(None, "The last updates, over which the rate falls; null: a fifth of the run")
+
+    def decay_length(self, steps: int) -> int:
+        return steps // 5 if self.decay_steps is None else self.decay_steps
 
 
 class Clip(Node):

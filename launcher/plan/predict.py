@@ -15,6 +15,7 @@ from gacc.launcher.build.instantiate import instantiate, make_task_read_only, si
 from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.build.loaders import deals_by_length, place_samples
 from gacc.launcher.build.optimizer import describe_rules, make_optimizer, state_bytes
+from gacc.launcher.build.schedule import describe_schedule, fit_schedule
 from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, total_steps
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import Manifest
@@ -57,10 +58,13 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     read_data = read_data or (has_method(task, "is_quick_to_read") and task.is_quick_to_read())
     details: Any = task.describe_plan(read_data) if has_method(task, "describe_plan") else ({}, [])
     task_lines, task_notes = details
+    steps = config.train.steps
     if read_data:  # First, as in training: it may decide the model's shapes.
         samples = training_samples(task, config)
         steps = total_steps(config.train, size_of(samples), size, start.progress if start else Progress())
         task_lines = task_lines | place_samples(samples, start, steps, size)
+    if steps is not None:
+        task_lines = task_lines | describe_schedule(fit_schedule(config, steps, start))
     model, batch = outline.build(task, config, batching.largest_micro_batch)
     work = (
         workload.from_data(config, task, samples, accumulation, batching)

@@ -21,6 +21,7 @@ from gacc.recipes.common.layers import hits, pick, start
 from gacc.recipes.common.shape import Shape, require_room
 from gacc.recipes.common.stack import Costs, Stack
 from gacc.recipes.common.text_task import TextTask
+from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.pretrained.stored import Joined
 
 StackT = TypeVar("StackT", bound=Stack)
@@ -54,6 +55,9 @@ class NativeTask(TextTask):
         shape = self.format.shape(self.source, self.keys)
         require_room(self.data.seq_len, shape.positions, self.source.name)
         return shape if estimate else replace(shape, vocab_size=self.grown(shape.vocab_size))
+
+    def fitted_length(self, source: Pretrained, seq_len: int) -> int:
+        return min(seq_len, self.format.shape(source, self.keys).positions)
 
     def vocab_size(self) -> int:
         return self.shape().vocab_size

@@ -53,10 +53,22 @@ class TextTask(ABC):
     ) -> None:
         """Validates the `model` and `data` keys. `init_run` is the run folder of `checkpoint.init_from`."""
         self.keys = _validated(Model, model, "model")
-        self.data = _validated(Data, data, "data")
+        self._asked = _validated(Data, data, "data")
         self.run_dir, self.init_run = run_dir, init_run
         name = self.keys.pretrained
         self.source = Pretrained(name, run_dir, self.keys.init == "pretrained") if name else None
+
+    @cached_property
+    def data(self) -> Data:
+        """The `data` keys. A `seq_len` that the user did not set is cut to what `model.pretrained` takes."""
+        asked = self._asked
+        if self.source is None or ("seq_len" in asked.model_fields_set and "seq_len" not in asked.inherited):
+            return asked
+        return asked.model_copy(update={"seq_len": self.fitted_length(self.source, asked.seq_len)})
+
+    def fitted_length(self, source: Pretrained, seq_len: int) -> int:
+        """`seq_len`, or the positions of the model in `source` if those are fewer."""
+        return seq_len
 
     @property
     @abstractmethod

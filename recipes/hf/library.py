@@ -63,10 +63,8 @@ class Library:
         text = config.get_text_config()
         sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
         require_agreement(self.keys, *(getattr(text, size, None) for size in sizes))
-        for key in _POSITIONS:
-            if isinstance(positions := getattr(text, key, None), int) and positions > 0:
-                require_room(self.seq_len, positions, self.source.name)
-                break
+        if positions := _declared_positions(text):
+            require_room(self.seq_len, positions, self.source.name)
         if self.keys.dropout is not None:
             try:
                 _set_dropout(config, self.keys.dropout)
@@ -78,6 +76,17 @@ class Library:
         for each in config, text:  # Quantised weights are refused, and a random start has none.
             vars(each).pop("quantization_config", None)
         return config
+
+    def fitted_length(self, seq_len: int) -> int:
+        """`seq_len`, or the model's positions if those are fewer."""
+        config = self.config()
+        text = config.get_text_config()
+        if (positions := _declared_positions(text)) is None:
+            return seq_len
+        may_skip = (getattr(text, "pad_token_id", None) or 1) + 1
+        if self.is_encoder(config) and seq_len > positions - may_skip:
+            return min(seq_len, positions, *_table_positions(self.skeleton("masked", config)))
+        return min(seq_len, positions)
 
     def style(self) -> Style:
         library, config = _transformers(), self.config()
@@ -156,14 +165,11 @@ class Library:
         return self._for_training(model)
 
     def _for_training(self, model: nn.Module) -> nn.Module:
-        for name, module in model.named_modules():
+        for module in model.modules():
             if isinstance(module, nn.Dropout) and self.keys.dropout == 0:  # Some rates have no key in the config.
                 module.p = 0.0
-            if name.endswith("embeddings.position_embeddings") and isinstance(
-                table := getattr(module, "weight", None), Tensor
-            ):
-                padding = getattr(module, "padding_idx", None)  # RoBERTa and its kin count from there.
-                require_room(self.seq_len, len(table) - (0 if padding is None else padding + 1), self.source.name)
+        for positions in _table_positions(model):
+            require_room(self.seq_len, positions, self.source.name)
         return model.train()
 
     @contextlib.contextmanager
@@ -183,6 +189,20 @@ class Library:
             )
         kind = self.source.config.get("model_type")
         return self.source.error(f"transformers cannot load this {kind} model: {first_line(error)}.")
+
+
+def _declared_positions(config: Any) -> int | None:
+    values = (getattr(config, key, None) for key in _POSITIONS)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def _table_positions(model: nn.Module) -> Iterator[int]:
+    """The positions that each table of position embeddings has for tokens."""
+    for name, module in model.named_modules():
+        table = getattr(module, "weight", None) if name.endswith("embeddings.position_embeddings") else None
+        if isinstance(table, Tensor):
+            padding = getattr(module, "padding_idx", None)  # RoBERTa and its kin count from there.
+            yield len(table) - (0 if padding is None else padding + 1)
 
 
 def _auto(style: Style) -> Any:

@@ -23,6 +23,7 @@ from gacc.recipes.common.text_task import TextTask
 from gacc.recipes.hf import head, loading, packing, saving, trials
 from gacc.recipes.hf.library import Library
 from gacc.recipes.hf.traced import Untraceable
+from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.text.corpus import Style
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,9 @@ class HfTask(TextTask):
     @cached_property
     def style(self) -> Style:
         return self.library.style()
+
+    def fitted_length(self, source: Pretrained, seq_len: int) -> int:
+        return Library(source, self.keys, seq_len=1).fitted_length(seq_len)
 
     def vocab_size(self) -> int:
         if not isinstance(size := getattr(self.library.config().get_text_config(), "vocab_size", None), int):

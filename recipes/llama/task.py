@@ -29,6 +29,7 @@ from gacc.recipes.llama import config, stages
 from gacc.recipes.llama.model import Llama, accuracy
 from gacc.recipes.llama.shape import Shape, from_keys
 from gacc.recipes.llama.weights import EMBEDDING, HEAD, stored_tensors
+from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.pretrained.stored import StoredTensor, grown
 from gacc.recipes.text.corpus import Style
 
@@ -94,12 +95,15 @@ class LlamaTask(TextTask):
             return from_keys(self.keys, size, self.data.seq_len, self.tie_embeddings, self.rope_theta)
         shape = config.read(self.source)
         require_agreement(self.keys, shape.layers, shape.hidden, shape.heads, shape.kv_heads, shape.ffn)
-        require_room(self.data.seq_len, max(shape.positions, shape.rope.reach()), self.source.name)
+        require_room(self.data.seq_len, _positions(shape), self.source.name)
         return replace(
             shape,
             vocab_size=shape.vocab_size if estimate else self.grown(shape.vocab_size),
             dropout=shape.dropout if self.keys.dropout is None else self.keys.dropout,
         )
+
+    def fitted_length(self, source: Pretrained, seq_len: int) -> int:
+        return min(seq_len, _positions(config.read(source)))
 
     def vocab_size(self) -> int:
         return self.shape().vocab_size
@@ -180,6 +184,10 @@ class LlamaTask(TextTask):
         settings = config.written(shape, self.source.config if self.source else {}, dtype)
         write_atomically(folder / "config.json", json.dumps(settings, indent=2, sort_keys=True) + "\n")
         self.complete_export(folder)
+
+
+def _positions(shape: Shape) -> int:
+    return max(shape.positions, shape.rope.reach())
 
 
 def _states(model: Llama, batch: Batch) -> Tensor:

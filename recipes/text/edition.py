@@ -1,0 +1,30 @@
+"""Which edition of the rules turns a run's files into samples. A run keeps the one that it began with."""
+
+from typing import NamedTuple
+
+
+class Edition(NamedTuple):
+    number: int
+    """What a run records as `rules` in `tokenizer/settings.json`. One that records none has 1."""
+
+    @property
+    def is_first(self) -> bool:
+        """The rules of the first release.
+
+        Every file of a folder is read, rows only by a few endings, no token opens a document, and special tokens
+        are text.
+        """
+        return self.number == 1
+
+    @property
+    def keeps_held_out_apart(self) -> bool:
+        """Copies of held-out rows, and the evaluation files of a mix's other sources, stay out of training."""
+        return self.number >= 3
+
+    @property
+    def knows_megatron_cache(self) -> bool:
+        """The indices that Megatron caches beside its token files are not taken for data."""
+        return self.number >= 3
+
+
+CURRENT = Edition(3)
