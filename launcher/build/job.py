@@ -22,6 +22,7 @@ from gacc.launcher.build.layout import lay_out_pipeline, lay_out_stage
 from gacc.launcher.build.loaders import data_facts, example_batch, make_loader, place_samples
 from gacc.launcher.build.lora import describe_adapter, fill_frozen, summary
 from gacc.launcher.build.optimizer import allocate_shard, describe_optimizer, describe_rules, make_optimizer
+from gacc.launcher.build.schedule import describe_schedule, fit_schedule
 from gacc.launcher.checkpoint.base import Base
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
@@ -113,7 +114,7 @@ def build_job(
     size = sizes.batch_size(config.batch, config.accumulation, data.size)
     size = resumed.batch_size if resumed and config.batch.size == "auto" else size
     steps = sizes.total_steps(config.train, length := size_of(samples), size, progress)
-    checks.check_length(config.schedule, steps)
+    config = fit_schedule(config, steps, resumed)
     data_lines = place_samples(samples, resumed, steps, size)
     accumulation, schedule, sharding = (
         instantiate(getattr(config, name), name) for name in ("accumulation", "schedule", "sharding")
@@ -177,6 +178,7 @@ def build_job(
             **batch_loss.describe(task, size, batching.micro_batches),
             **dropout_lines,
             "updates": f"{steps:,}" + (f" ({steps * size / length:.3g} epochs)" if length else ""),
+            **describe_schedule(config),
             **({"CUDA graphs": "for each shape that repeats"} if isinstance(runner, Graphed) else {}),
             **engine.summary,
             **pipeline.summary,
