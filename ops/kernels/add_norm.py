@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gacc.ops.dropout import Mask
-from gacc.ops.kernels.common import INTERPRETED, narrow, on
+from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
 from gacc.ops.kernels.dropout import factors, run
 
 TILE = 1 << 16 if INTERPRETED else 2048
@@ -27,11 +27,11 @@ It is fixed, so that the sums do not depend on the GPU.
 @triton.jit(do_not_specialize=["threshold"])
 def add_norm_forward_kernel(
     branch: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    total: tl.tensor, out: tl.tensor, stats: tl.tensor, count: int, eps: float,
+    total: tl.tensor, out: tl.tensor, stats: tl.tensor, count: tl.int64, eps: float,
     row_keys: tl.tensor, column_keys: tl.tensor, threshold: int, kept_scale: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    rows = program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < count) & (columns < WIDTH)
     at = rows * WIDTH + columns
@@ -56,14 +56,14 @@ def add_norm_forward_kernel(
 @triton.jit(do_not_specialize=["threshold"])
 def add_norm_backward_kernel(
     grad_out: tl.tensor, grad_total: tl.tensor, total: tl.tensor, weight: tl.tensor, stats: tl.tensor,
-    grad: tl.tensor, grad_branch: tl.tensor, partials: tl.tensor, count: int,
+    grad: tl.tensor, grad_branch: tl.tensor, partials: tl.tensor, count: tl.int64,
     row_keys: tl.tensor, column_keys: tl.tensor, threshold: int, kept_scale: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)[None, :]
     w = tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)
     weight_sum, bias_sum = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_id(0) * ROWS
     while first < count:
         rows = first + tl.arange(0, ROWS)[:, None]
         inside = (rows < count) & (columns < WIDTH)
@@ -82,8 +82,8 @@ def add_norm_backward_kernel(
         if row_keys is not None:
             dx *= factors(row_keys, column_keys, rows, columns, count, WIDTH, threshold, kept_scale)
             tl.store(grad_branch + at, narrow(dx, grad_branch.dtype.element_ty), inside)
-        first += tl.num_programs(0) * ROWS
-    partial_at = partials + tl.program_id(0).to(tl.int64) * 2 * WIDTH + columns
+        first += tl.num_programs(0).to(tl.int64) * ROWS
+    partial_at = partials + program_id(0) * 2 * WIDTH + columns
     tl.store(partial_at, tl.sum(weight_sum, 0)[None, :], columns < WIDTH)
     tl.store(partial_at + WIDTH, tl.sum(bias_sum, 0)[None, :], columns < WIDTH)
 

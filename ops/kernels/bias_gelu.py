@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gacc.ops import direct
-from gacc.ops.kernels.common import INTERPRETED, narrow, on
+from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
 
 BLOCK = 256
 ROWS = 256 if INTERPRETED else 8
@@ -29,11 +29,11 @@ def share(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def bias_gelu_forward_kernel(
-    x: tl.tensor, bias: tl.tensor, out: tl.tensor, count: int,
+    x: tl.tensor, bias: tl.tensor, out: tl.tensor, count: tl.int64,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, TANH: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    rows = program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside, at = (rows < count) & (columns < WIDTH), rows * WIDTH + columns
     y = tl.load(x + at, inside, other=0.0).to(tl.float32)
     y += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)
@@ -42,13 +42,13 @@ def bias_gelu_forward_kernel(
 
 @triton.jit
 def bias_gelu_backward_kernel(
-    grad_out: tl.tensor, x: tl.tensor, bias: tl.tensor, grad: tl.tensor, partials: tl.tensor, count: int,
+    grad_out: tl.tensor, x: tl.tensor, bias: tl.tensor, grad: tl.tensor, partials: tl.tensor, count: tl.int64,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, TANH: tl.constexpr,
 ) -> None:  # fmt: skip
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    columns = program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     b = tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_id(0) * ROWS
     while first < count:
         rows = first + tl.arange(0, ROWS)[:, None]
         inside, at = (rows < count) & (columns < WIDTH), rows * WIDTH + columns
@@ -61,8 +61,8 @@ def bias_gelu_backward_kernel(
         dx = tl.load(grad_out + at, inside, other=0.0).to(tl.float32) * (s + y * slope)
         sums += dx
         tl.store(grad + at, narrow(dx, grad.dtype.element_ty), inside)
-        first += tl.num_programs(0) * ROWS
-    tl.store(partials + tl.program_id(0).to(tl.int64) * WIDTH + columns, tl.sum(sums, 0)[None, :], columns < WIDTH)
+        first += tl.num_programs(0).to(tl.int64) * ROWS
+    tl.store(partials + program_id(0) * WIDTH + columns, tl.sum(sums, 0)[None, :], columns < WIDTH)
 
 
 def forward(x: Tensor, bias: Tensor, tanh: bool) -> Tensor:

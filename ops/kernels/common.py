@@ -1,4 +1,8 @@
-"""What all the kernels share."""
+"""What all the kernels share.
+
+A tensor may have 2**31 elements or more, so sizes and offsets have 64 bits. Annotate a size as `tl.int64`, since Triton
+takes `int` for 32 bits, and use `program_id` from here.
+"""
 
 import contextlib
 import os
@@ -15,6 +19,11 @@ TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: 
 def on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Makes `device` current, since Triton launches on the current device whichever one the tensors are on."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@triton.jit
+def program_id(AXIS: tl.constexpr) -> tl.tensor:
+    return tl.program_id(AXIS).to(tl.int64)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gacc.ops.kernels.common import narrow, on
+from gacc.ops.kernels.common import narrow, on, program_id
 
 BLOCK = 4096
 WARPS = 8
@@ -19,7 +19,7 @@ def cross_entropy_forward_kernel(
     logits: tl.tensor, labels: tl.tensor, log_sums: tl.tensor, losses: tl.tensor,
     CLASSES: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
+    row = program_id(0)
     first = logits + row * STRIDE
     # The sum is kept relative to the largest logit so far, so that nothing overflows.
     largest, total = tl.full((), -3e38, tl.float32), tl.zeros((), tl.float32)
@@ -42,8 +42,8 @@ def cross_entropy_backward_kernel(
     logits: tl.tensor, labels: tl.tensor, log_sums: tl.tensor, scale: tl.tensor,
     CLASSES: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = program_id(0)
+    columns = program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = logits + row * STRIDE + columns
     label = tl.load(labels + row)
     chance = tl.exp(tl.load(at, columns < STRIDE, other=0.0).to(tl.float32) - tl.load(log_sums + row))

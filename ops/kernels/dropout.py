@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gacc.ops.dropout import Mask
-from gacc.ops.kernels.common import INTERPRETED, narrow, on
+from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
 
 TILE = 1 << 16 if INTERPRETED else 2048
 """Elements that a program takes."""
@@ -15,7 +15,7 @@ TILE = 1 << 16 if INTERPRETED else 2048
 @triton.jit
 def factors(
     row_keys: tl.tensor, column_keys: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    count: int, width: int, threshold: int, scale: float,
+    count: tl.int64, width: tl.int64, threshold: int, scale: float,
 ) -> tl.tensor:  # fmt: skip
     """`Mask.factors`, for a column of `rows` and a row of `columns`."""
     bits = tl.load(row_keys + rows, rows < count, other=0) * tl.load(column_keys + columns, columns < width, other=0)
@@ -25,9 +25,9 @@ def factors(
 @triton.jit(do_not_specialize=["threshold"])
 def dropout_kernel(
     x: tl.tensor, residual: tl.tensor, out: tl.tensor, row_keys: tl.tensor, column_keys: tl.tensor,
-    count: int, width: int, threshold: int, scale: float, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    count: tl.int64, width: tl.int64, threshold: int, scale: float, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    program, across = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
+    program, across = program_id(0), tl.cdiv(width, BLOCK)
     rows = program // across * ROWS + tl.arange(0, ROWS)[:, None]
     columns = program % across * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside, at = (rows < count) & (columns < width), rows * width + columns

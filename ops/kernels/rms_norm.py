@@ -10,17 +10,17 @@ import triton.language as tl
 from torch import Tensor
 
 from gacc.ops.kernels import add_norm
-from gacc.ops.kernels.common import narrow, on
+from gacc.ops.kernels.common import narrow, on, program_id
 from gacc.ops.rms_norm import Passes
 
 
 @triton.jit
 def rms_norm_forward_kernel(
     branch: tl.tensor, residual: tl.tensor, weight: tl.tensor,
-    total: tl.tensor, out: tl.tensor, scales: tl.tensor, count: int, eps: float,
+    total: tl.tensor, out: tl.tensor, scales: tl.tensor, count: tl.int64, eps: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    rows = program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < count) & (columns < WIDTH)
     at = rows * WIDTH + columns
@@ -38,13 +38,13 @@ def rms_norm_forward_kernel(
 @triton.jit
 def rms_norm_backward_kernel(
     grad_out: tl.tensor, grad_total: tl.tensor, total: tl.tensor, weight: tl.tensor, scales: tl.tensor,
-    grad: tl.tensor, partials: tl.tensor, count: int,
+    grad: tl.tensor, partials: tl.tensor, count: tl.int64,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)[None, :]
     w = tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)
     weight_sum = tl.zeros((ROWS, BLOCK), tl.float32)
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_id(0) * ROWS
     while first < count:
         rows = first + tl.arange(0, ROWS)[:, None]
         inside = (rows < count) & (columns < WIDTH)
@@ -58,8 +58,8 @@ def rms_norm_backward_kernel(
         if grad_total is not None:
             dx += tl.load(grad_total + at, inside, other=0.0).to(tl.float32)
         tl.store(grad + at, narrow(dx, grad.dtype.element_ty), inside)
-        first += tl.num_programs(0) * ROWS
-    partial_at = partials + tl.program_id(0).to(tl.int64) * WIDTH + columns
+        first += tl.num_programs(0).to(tl.int64) * ROWS
+    partial_at = partials + program_id(0) * WIDTH + columns
     tl.store(partial_at, tl.sum(weight_sum, 0)[None, :], columns < WIDTH)
 
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gacc.ops.kernels.common import INTERPRETED, narrow, on
+from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
 
 TILE = 1 << 16 if INTERPRETED else 1024
 """Pairs of elements that a program turns at once."""
@@ -34,11 +34,11 @@ def _turn_heads(
 @triton.jit
 def rotary_kernel(
     query: tl.tensor, key: tl.tensor, cosines: tl.tensor, sines: tl.tensor,
-    query_out: tl.tensor, key_out: tl.tensor, count: int, period: int,
+    query_out: tl.tensor, key_out: tl.tensor, count: tl.int64, period: tl.int64,
     DIRECTION: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     TOKENS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    tokens = program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     columns = tl.arange(0, BLOCK)[None, None, :]
     inside = (tokens < count) & (columns < HALF)
     angles = (tokens % period) * HALF + columns

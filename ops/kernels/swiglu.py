@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gacc.ops.kernels.common import INTERPRETED, narrow, on
+from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
 from gacc.ops.swiglu import Passes
 
 BLOCK = 1 << 16 if INTERPRETED else 2048
 
 
 @triton.jit
-def swiglu_forward_kernel(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count: int, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+def swiglu_forward_kernel(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
+    at = program_id(0) * BLOCK + tl.arange(0, BLOCK)
     g = tl.load(gate + at, at < count, other=0.0).to(tl.float32)
     u = tl.load(up + at, at < count, other=0.0).to(tl.float32)
     tl.store(out + at, narrow(g * tl.sigmoid(g) * u, out.dtype.element_ty), at < count)
@@ -22,9 +22,9 @@ def swiglu_forward_kernel(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count:
 @triton.jit
 def swiglu_backward_kernel(
     grad: tl.tensor, gate: tl.tensor, up: tl.tensor, grad_gate: tl.tensor, grad_up: tl.tensor,
-    count: int, BLOCK: tl.constexpr,
+    count: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    at = program_id(0) * BLOCK + tl.arange(0, BLOCK)
     dy = tl.load(grad + at, at < count, other=0.0).to(tl.float32)
     g = tl.load(gate + at, at < count, other=0.0).to(tl.float32)
     u = tl.load(up + at, at < count, other=0.0).to(tl.float32)

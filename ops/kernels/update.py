@@ -9,7 +9,7 @@ in a fixed order: there are no atomics, so a run repeats bit for bit.
 import triton
 import triton.language as tl
 
-from gacc.ops.kernels.common import narrow
+from gacc.ops.kernels.common import narrow, program_id
 
 # The columns of `pieces`.
 GRAD_AT = tl.constexpr(0)
@@ -26,9 +26,9 @@ COLUMNS = tl.constexpr(8)
 @triton.jit
 def _locate(pieces: tl.tensor, owners: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's row, the offset of its chunk in the piece, and the elements from there on."""
-    chunk = tl.program_id(0)
+    chunk = program_id(0)
     row = pieces + tl.load(owners + chunk).to(tl.int64) * COLUMNS
-    start = (chunk.to(tl.int64) - tl.load(row + FIRST_CHUNK)) * BLOCK
+    start = (chunk - tl.load(row + FIRST_CHUNK)) * BLOCK
     return row, start, tl.load(row + LENGTH) - start
 
 
@@ -72,10 +72,10 @@ def norm_kernel(
     row, start, left = _locate(pieces, owners, BLOCK)
     if left >= BLOCK:
         g = _load(_at(row + GRAD_AT, start, GRAD, BLOCK), None) * grad_scale
-        tl.store(sums + tl.program_id(0), tl.sum(g * g))
+        tl.store(sums + program_id(0), tl.sum(g * g))
     else:
         g = _load(_at(row + GRAD_AT, start, GRAD, BLOCK), tl.arange(0, BLOCK) < left) * grad_scale
-        tl.store(sums + tl.program_id(0), tl.sum(g * g))
+        tl.store(sums + program_id(0), tl.sum(g * g))
 
 
 @triton.jit
@@ -102,8 +102,8 @@ def _adam_chunk(
         if not MASTER_NORM:
             # The working copy is the rounded master, so it need not be read.
             p = narrow(p, WEIGHT).to(tl.float32)
-        tl.store(sums + 2 * tl.program_id(0), tl.sum(p * p))
-        tl.store(sums + 2 * tl.program_id(0) + 1, tl.sum(u * u))
+        tl.store(sums + 2 * program_id(0), tl.sum(p * p))
+        tl.store(sums + 2 * program_id(0) + 1, tl.sum(u * u))
 
 
 @triton.jit
@@ -170,13 +170,13 @@ def total_kernel(
     pieces: tl.tensor,
     sums: tl.tensor,
     totals: tl.tensor,
-    tensors: int,
+    tensors: tl.int64,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Adds one piece's chunk sums in float64. The grid is pieces x kinds of sum."""
-    row = pieces + tl.program_id(0).to(tl.int64) * COLUMNS
-    kind, kinds = tl.program_id(1), tl.num_programs(1)
+    row = pieces + program_id(0) * COLUMNS
+    kind, kinds = program_id(1), tl.num_programs(1).to(tl.int64)
     chunk = tl.load(row + FIRST_CHUNK)
     end = chunk + (tl.load(row + LENGTH) + CHUNK - 1) // CHUNK
     total = tl.zeros((BLOCK,), tl.float64)

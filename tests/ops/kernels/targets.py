@@ -84,12 +84,22 @@ def resources(cubin):
     return {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", text)}
 
 
+def narrow_uses(ir):
+    """The lines of Triton's IR that use a program's number or a size in 32 bits, other than to widen it."""
+    ids = re.findall(r"(%\w+) = tt\.get_(?:program_id|num_programs)", ir)
+    sizes = re.findall(r"(%(?!threshold)\w+): i32", re.search(r"tt\.func public .*", ir)[0])
+    assert ids
+    uses = [line.strip() for line in ir.splitlines() if {*ids, *sizes} & {*re.findall(r"%\w+", line.partition("=")[2])}]
+    return [line for line in uses if "arith.extsi" not in line]
+
+
 def describe(kernel):
     asm = kernel.asm
+    found = {"kernel": kernel.name, "narrow_uses": narrow_uses(asm["ttir"])}
     if "hsaco" in asm:
-        return {"kernel": kernel.name, "bytes": len(asm["hsaco"])}
+        return found | {"bytes": len(asm["hsaco"])}
     wide = re.findall(r"ld\.global[\w.:]*\.(?:v4\.[bf]32|v2\.b64|v8\.b32|v4\.b64)", asm["ptx"])
-    return {"kernel": kernel.name, "bytes": len(asm["cubin"]), "wide_loads": len(wide)} | resources(asm["cubin"])
+    return found | {"bytes": len(asm["cubin"]), "wide_loads": len(wide)} | resources(asm["cubin"])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from gacc.ops import kernels
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
-def test_every_kernel_compiles_with_wide_loads_and_no_spills(target):
+def test_every_kernel_compiles_with_64_bit_offsets_wide_loads_and_no_spills(target):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.ops.kernels.targets", target]
     done = subprocess.run(command, env=env, cwd=Path(__file__).parents[3], capture_output=True, text=True)
@@ -23,6 +23,7 @@ def test_every_kernel_compiles_with_wide_loads_and_no_spills(target):
     assert {result["kernel"] for result in built} == set(re.findall(r"def (\w+_kernel)\(", sources))
     for result in built:
         assert result["bytes"] > 0
+        assert result["narrow_uses"] == [], result
         if target.startswith("sm"):
             assert result["STACK"] == result["LOCAL"] == 0, result
             assert result["wide_loads"] or result["kernel"] == "total_kernel", result  # That one reads only the sums.
