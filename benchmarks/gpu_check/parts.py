@@ -38,7 +38,7 @@ TRAINING_TESTS = [
     *_files("recipes/sft", "precision"),
     *_files("recipes", "dropout"),
     *_files("launcher/training", "cuda", "muon", "torch_optimizer", "callbacks"),
-    *_files("launcher/model", "dropout", "meta", "weights"),
+    *_files("launcher/model", "dropout", "meta", "weights", "recomputing"),
     *_files("launcher/checkpoint", "staging", "resume"),
     *_files("launcher/strategies", "batch_loss", "scaler"),
     *_files("launcher/commands", "on_gpu"),

@@ -72,14 +72,16 @@ def _recompute(name: str, forward: Callable[..., Any], state: Sequence[_Place], 
     earlier = {(module, key): module.get_buffer(key).clone() for module, key in state}
     runs, again = itertools.count(), dropout.repeatable(forward)
 
-    def run(*args: Any) -> Any:
+    def run(_: Tensor, *args: Any) -> Any:
         if not next(runs):
             return forward(*args, **kwargs)
         with _rewound(earlier):
             return again(*args, **kwargs)
 
     before = versions(args, kwargs)
-    output = checkpoint(run, *args, use_reentrant=False)
+    # `checkpoint` rewinds a GPU's generator only if a positional argument is on that GPU, and the block may have none.
+    on_device = torch.empty(0, device="cuda" if torch.cuda.is_initialized() else "cpu")
+    output = checkpoint(run, on_device, *args, use_reentrant=False)
     if versions(args, kwargs) != before:
         raise InputError(
             f"activation_checkpointing=true cannot run {name or 'the model'} again: it changes its input in place. "

@@ -1,5 +1,10 @@
-"""Finding the activation checkpoints that a model's own code has opened, which torch offers no hook for."""
+"""Finding the activation checkpoints that a model's own code has opened, which torch offers no hook for.
 
+This rests on how `torch.utils.checkpoint` is written. A checkpoint that is not as expected stops the run, since its
+second run would draw other dropout masks than its first and give wrong gradients.
+"""
+
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,17 +12,12 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+from gacc.launcher.errors import InputError
 
+Function = Callable[..., Any]
+Wrap = Callable[[Function], Function]
 
-def _open() -> Iterator[tuple[Any, str]]:
-    """For each `torch.utils.checkpoint` that is in its first run, the object and attribute that hold its second."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals is vars(torch.utils.checkpoint):
-            if frame.f_code is torch.utils.checkpoint.CheckpointFunction.forward.__code__:
-                yield frame.f_locals["ctx"], "run_function"
-            elif "gen" in frame.f_code.co_varnames and (generator := frame.f_locals.get("gen")):
-                yield generator.gi_frame.f_locals["new_frame"], "recompute_fn"
+_REENTRANT_FORWARD = torch.utils.checkpoint.CheckpointFunction.forward.__code__
 
 
 def follow(wrap: Wrap) -> bool:
@@ -25,12 +25,63 @@ def follow(wrap: Wrap) -> bool:
 
     That is any other `autograd.Function`: it may call the same code again in its backward.
     """
-    in_function = not torch._C._is_fwd_grad_enabled()
-    if not in_function and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    for state in _non_reentrant():
+        _wrap_once(state, "recompute_fn", wrap)
+    if torch._C._is_fwd_grad_enabled():  # It is off in the forward of every `autograd.Function`.
         return True
-    for owner, name in _open():
-        in_function &= name != "run_function"
-        if not hasattr(owner, "is_followed"):
-            owner.is_followed = True
-            setattr(owner, name, wrap(getattr(owner, name)))
-    return not in_function
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    reentrant = [frame for frame in frames if frame.f_code is _REENTRANT_FORWARD]
+    for frame in reentrant:
+        context = frame.f_locals[frame.f_code.co_varnames[0]]
+        _wrap_once(context, "run_function", wrap)
+    if not reentrant:
+        return False
+    others = set(_forwards(torch.autograd.Function)) - {_REENTRANT_FORWARD}
+    return not any(frame.f_code in others for frame in frames)
+
+
+def _forwards(base: type[torch.autograd.Function]) -> Iterator[object]:
+    """The code of the `forward` of every class beneath `base`."""
+    for kind in base.__subclasses__():
+        yield getattr(inspect.unwrap(kind.forward), "__code__", None)
+        yield from _forwards(kind)
+
+
+def _non_reentrant() -> Iterator[object]:
+    """The state of each checkpoint with `use_reentrant=False` that is in its first run, which its unpack hook holds."""
+    for unpack in _unpack_hooks():
+        if getattr(unpack, "__module__", None) != torch.utils.checkpoint.__name__:
+            continue
+        if not inspect.isfunction(unpack):
+            raise _unknown_checkpoint()
+        held = [cell.cell_contents for cell in unpack.__closure__ or ()]
+        states = [each for each in held if hasattr(each, "recompute_fn")]
+        if held and not states:  # The hook of a second run holds nothing.
+            raise _unknown_checkpoint()
+        yield from states
+
+
+def _unpack_hooks() -> list[Function]:
+    """The unpack hook of every open `saved_tensors_hooks`. Torch shows only the top of that stack."""
+    autograd, stack = torch._C._autograd, []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for pack, unpack in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return [unpack for _, unpack in stack]
+
+
+def _wrap_once(owner: Any, name: str, wrap: Wrap) -> None:
+    if not hasattr(owner, name):
+        raise _unknown_checkpoint()
+    if not hasattr(owner, "is_followed"):
+        owner.is_followed = True
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def _unknown_checkpoint() -> InputError:
+    return InputError(
+        f"gacc cannot repeat its dropout masks in the activation checkpoints of torch {torch.__version__}. Install a "
+        "version of torch that gacc declares, or give the task the attribute `keyed_dropout = False`."
+    )
