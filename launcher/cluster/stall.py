@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from types import FrameType
 
 _WAITS = ("/torch/distributed/", "/launcher/distributed/collectives.py")
-_NO_STALL = ("/bdb.py", "/pydevd", "/_dynamo/convert_frame.py", "/_inductor/compile_fx.py")
+_NO_STALL = ("/bdb.py", "/_dynamo/convert_frame.py", "/_inductor/compile_fx.py", "/triton/compiler/compiler.py")
+_IDE_DEBUGGER = "/pydevd"
+"""It counts only on the main thread, since it has threads of its own that never end."""
 _FRAMES_SHOWN = 4
 
 
@@ -30,9 +32,11 @@ def report(idle_s: float, collectives: int) -> Report:
 
 
 def is_excused() -> bool:
-    """Whether the main thread is compiling, or paused in a debugger."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(_main_frame())]
-    return any(part in file for file in files for part in _NO_STALL)
+    """Whether any thread is compiling, or paused in a debugger. On a GPU, backward runs on a thread of autograd's."""
+    files = {file for frame in sys._current_frames().values() for file in _files(frame)}
+    if any(part in file for file in files for part in _NO_STALL):
+        return True
+    return any(_IDE_DEBUGGER in file for file in _files(_main_frame()))
 
 
 def blame(reports: Mapping[int, Report], size: int, limit_s: float) -> str | None:
@@ -40,18 +44,23 @@ def blame(reports: Mapping[int, Report], size: int, limit_s: float) -> str | Non
     if silent := [rank for rank in range(size) if rank not in reports]:
         return f"{_named(silent)} stalled or died: no answer came when the others asked."
     advice = f"no progress for launch.timeout_s={limit_s:g} seconds"
-    still = {rank: own for rank, own in reports.items() if own.idle_s >= limit_s / 2}
-    stuck = {rank: own for rank, own in still.items() if not own.waits}
+    if any(own.idle_s < limit_s / 2 for own in reports.values()):
+        return None  # On a GPU, a rank that waits for it looks stuck.
+    stuck = {rank: own for rank, own in reports.items() if not own.waits}
     if any(own.idle_s >= limit_s for own in stuck.values()):
         fewest = min(own.collectives for own in stuck.values())
         ranks = sorted(rank for rank, own in stuck.items() if own.collectives == fewest)
         return f"{_named(ranks)} stalled: {advice}. Raise that if the work is only slow. At:\n{stuck[ranks[0]].stack}"
-    if len(still) == size and not stuck:
+    if not stuck:
         return (
             f"The ranks stalled waiting for each other: {advice}. The network has failed, or they ran different "
             f"collectives, as when one skips a block at sharding.stage=3. The first is at:\n{reports[0].stack}"
         )
     return None
+
+
+def _files(innermost: FrameType) -> list[str]:
+    return [frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost)]
 
 
 def _main_frame() -> FrameType:

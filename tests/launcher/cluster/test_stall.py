@@ -1,10 +1,13 @@
 """Ranks that die or stall, and restarts."""
 
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
-from gacc.launcher.cluster.stall import Report, blame
+from gacc.launcher.cluster.stall import Report, blame, is_excused
 from tests.cli import gacc, gacc_forked
 from tests.trouble import is_gone, rank_pids, recipe, steps, weights
 
@@ -21,7 +24,34 @@ def test_the_blame_falls_on_the_rank_that_others_wait_for():
     assert blame({0: ahead, 1: ahead, 2: behind}, 3, 10).startswith("rank 2 stalled")  # As on GPUs.
     assert blame({0: waiting, 2: waiting}, 3, 10).startswith("rank 1 stalled or died")
     assert "waiting for each other" in blame({0: waiting, 1: waiting}, 2, 10)
-    assert blame({0: waiting, 1: Report(0, 7, False, "")}, 2, 10) is None
+    working = Report(0, 7, False, "")
+    assert blame({0: waiting, 1: working}, 2, 10) is None
+    assert blame({0: ahead, 1: working}, 2, 10) is None  # As on GPUs, while rank 1 compiles.
+
+
+@pytest.mark.parametrize(
+    ("file", "excused"),
+    [("/triton/compiler/compiler.py", True), ("/bdb.py", True), ("/pydevd_comm.py", False), ("/task.py", False)],
+)
+def test_which_work_on_another_thread_is_excused(file, excused):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(eval, compile("ask()", file, "eval"), {"ask": is_excused}).result() == excused
+
+
+@slow
+def test_compiling_backward_on_another_thread_is_excused():
+    answers = []
+
+    def ask(graph):
+        answers.append((threading.current_thread() is threading.main_thread(), is_excused()))
+
+    x = torch.ones(3, requires_grad=True)
+    options = {"post_grad_custom_post_pass": ask, "fx_graph_cache": False}
+    loss = torch.compile(lambda x: x.sin(), options=options)(x).sum()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(loss.backward).result()
+    assert answers == [(True, True), (False, True)]
+    assert not is_excused()
 
 
 @pytest.mark.parametrize(
