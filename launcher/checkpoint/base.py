@@ -17,7 +17,6 @@ from gacc.launcher.checkpoint.lazy_state import WHOLE, LazyState, LazyTensor
 from gacc.launcher.checkpoint.manifest import Adapter
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.tensor_file import TensorFile
-from gacc.launcher.cluster import watchdog
 from gacc.launcher.config.schema import TASK_SETTINGS
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
@@ -78,7 +77,6 @@ def keep(base: Base, names: Collection[str], run: Path) -> None:
     shapes = {name: shape for name in names if (shape := base.shape(name)) is not None}
 
     def read(name: str) -> Tensor:
-        watchdog.beat()
         base.fill(name, 0, (values := torch.empty(shapes[name], device="cpu")).view(-1))
         return values
 
