@@ -6,7 +6,7 @@ SOURCES := launcher conf ops recipes
 # Left to find its plugins, each pytest process would rewrite the asserts of all of hypothesis.
 PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest
 
-.PHONY: bytecode train test test-slow lint bench gpu-check reference
+.PHONY: bytecode train test test-slow test-install test-install-newest test-install-lowest lint bench gpu-check reference
 
 # Overrides go in ARGS: make train ARGS="launch.nproc=2"
 train: $(READY)
@@ -18,6 +18,12 @@ test: bytecode
 # One worker more than cores, since many of these tests wait. tests/conftest.py puts the longest files first.
 test-slow: bytecode
 	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder --timeout 600 -m slow $(ARGS)
+
+# Each end of the declared ranges gets a venv of its own, outside the checkout. `make -j2` runs the two side by side.
+test-install: test-install-newest test-install-lowest
+
+test-install-newest test-install-lowest: test-install-%:
+	$(PYTHON) -m tests.installs $*
 
 # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the source again.
 bytecode: $(READY)

@@ -1,63 +1,38 @@
-import os
-import shutil
-import site
-import subprocess
-import venv
-from pathlib import Path
+"""What pyproject.toml declares. `make test-install` installs it."""
 
-import pytest
+import ast
+import re
+import sys
 
-from tests.cli import gacc, metrics
+from tests.installs import EXTRAS, PROJECT, REPO, lowest, name_of
 
-REPO = Path(__file__).parents[1]
 SOURCES = ("launcher", "conf", "ops", "recipes")
+OPTIONAL = PROJECT["optional-dependencies"]
+PACKAGES = {"hydra": "hydra-core", "yaml": "pyyaml", "huggingface_hub": "huggingface-hub", "pydantic_core": "pydantic"}
+"""The package that brings a module, where their names differ."""
 
 
-def run(*command, cwd):
-    done = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def imported(nodes):
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    tops = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"gacc"}
+    return {PACKAGES.get(top, top) for top in tops}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_install_trains_from_another_folder(tmp_path, form):
-    source, env, elsewhere = tmp_path / "source", tmp_path / "env", tmp_path / "elsewhere"
-    for name in SOURCES:
-        shutil.copytree(REPO / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(REPO / name, source)
-    elsewhere.mkdir()
+def test_the_source_imports_only_what_is_declared_and_extras_only_when_used():
+    required = {name_of(requirement) for requirement in PROJECT["dependencies"]}
+    optional = {name_of(requirement) for extra in EXTRAS for requirement in OPTIONAL[extra]}
+    for path in (path for name in SOURCES for path in (REPO / name).rglob("*.py")):
+        tree = ast.parse(path.read_bytes())
+        assert imported(tree.body) <= required, path
+        assert imported(list(ast.walk(tree))) <= required | optional, path
 
-    # The new environment borrows this one's packages, but not the hook of its editable gacc.
-    venv.create(env, symlinks=True)
-    packages = next(env.glob("lib/python*/site-packages"))
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    pip, offline = [env / "bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
-    if form == "wheel":
-        run(*pip, "wheel", *offline, "-w", tmp_path, source, cwd=elsewhere)
-        requirement = next(tmp_path.glob("gacc-*.whl"))
-    else:
-        git = [
-            "git",
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@example.com",
-            "-c",
-            "commit.gpgsign=false",
-        ]
-        for step in (["init"], ["add", "."], ["commit", "-m", "Source"]):
-            run(*git, *step, cwd=source)
-        requirement = f"git+{source.as_uri()}"
-    run(*pip, "install", *offline, "--ignore-installed", requirement, cwd=elsewhere)
-    shutil.rmtree(source)
 
-    assert not any((packages / name).exists() for name in SOURCES)
-    where = run(env / "bin/python", "-c", "import gacc.conf; print(gacc.conf.__file__)", cwd=elsewhere)
-    assert where.startswith(str(packages))
-    line = ["train", "+recipe=bert", "train.steps=2", "launch.nproc=2", "device=cpu", "run.dir=out"]
-    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = gacc(*line, cwd=elsewhere, command=[str(env / "bin/gacc")], env=clean)
-    assert result.status == 0, result.err
-    assert metrics(elsewhere / "out")[-1]["step"] == 2
+def test_every_requirement_has_a_lower_bound_and_a_cap():
+    assert set(OPTIONAL) == {*EXTRAS, "dev", "bench"}
+    for requirement in PROJECT["dependencies"] + [each for extra in OPTIONAL.values() for each in extra]:
+        assert name_of(requirement) == "gacc" or re.fullmatch(r"[\w.-]+>=[\d.]+,<[\d.]+(; .+)?", requirement)
+
+
+def test_the_lowest_end_pins_each_lower_bound_and_keeps_its_marker():
+    assert lowest(["a>=1.2,<2", "b.c>=3,<4; python_version < '3.14'"]) == ["a==1.2", "b.c==3; python_version < '3.14'"]
