@@ -129,14 +129,14 @@ def make_model(task: Task, seed: int, adapters: Lora | None = None) -> nn.Module
 
 
 def make_task_read_only(config: Config) -> Task:
-    """Builds the task without making a run folder. A run that has begun still lends it what that has kept.
+    """Builds the task without making a run folder. A run that has weights still lends it what that has kept.
 
     So does the trunk of a branch, but only to the shipped tasks, which are known to write nothing there.
     """
     own, trunk = config.run.dir and Path(config.run.dir), config.checkpoint.branch_from
     if trunk and config.task.target.startswith("gacc.") and not (own and run_folder.checkpoints(own)):
         return make_task(config.in_folder(run_folder.named_by(Path(trunk))))
-    return make_task(config if own and (own / run_folder.CONFIG).is_file() else config.in_folder(None))
+    return make_task(config if own and run_folder.checkpoints(own) else config.in_folder(None))
 
 
 def _is_indexed(samples: object) -> bool:

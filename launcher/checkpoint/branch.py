@@ -5,7 +5,6 @@ goes on like any resumed run, whatever becomes of the trunk.
 """
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -14,30 +13,32 @@ from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.config.schema import TASK_SETTINGS
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_folder
+from gacc.launcher.io import run_files, run_folder
 from gacc.launcher.io.files import write_atomically
 
 KEY = "checkpoint.branch_from"
-_ASSETS = (*TASK_SETTINGS.assets, run_folder.BASE)
 
 
 def start(named: str, run: Path, world: World) -> Reader:
     """Copies the checkpoint that `named` means into `run`, and returns the trunk's. The ranks share the work."""
     trunk = directory.open_path(Path(named), f"{KEY}=", world)
     step = trunk.manifest.progress.step
-    if taken := world.broadcast_object(_in_the_way(run)):
-        raise InputError(f"A branch keeps its trunk's {taken} in run.dir, and {run / taken} exists. Set a new run.dir.")
-    draft, fault = directory.partial(run, step), None
+    draft = directory.partial(run, step)
+    fault = refusal = None
     try:
         if world.rank == 0:
             origin = {"branch_from": named, "checkpoint": str(trunk.folder.resolve()), "step": step}
             write_atomically(run / run_folder.BRANCH, json.dumps(origin, indent=2) + "\n")
-            _copy_assets(run_folder.run_of(trunk.folder), run)
+            _copy_assets(trunk, run)
             _copy(trunk.folder / manifest.FILE, draft / manifest.FILE)
         for part in trunk.manifest.parts[world.rank :: world.size]:
             _copy(trunk.folder / part.file, draft / part.file)
     except OSError as error:
         fault = f"{error.filename or draft}: {error.strerror}"
+    except InputError as error:
+        refusal = error
+    if refusal := world.broadcast_object(refusal):
+        raise refusal
     if fault := next(filter(None, world.gather(fault)), None):
         raise InputError(f"{KEY}={named} cannot be copied into {run} ({fault}). Make room, or try again.")
     if world.rank == 0:
@@ -59,19 +60,17 @@ def require_origin(named: str, run: Path) -> None:
         )
 
 
-def _in_the_way(run: Path) -> str | None:
-    """What the branch would overwrite. In one whose start was cut off, those names are its own copies."""
-    return None if run_folder.origin(run) else next((name for name in _ASSETS if os.path.lexists(run / name)), None)
-
-
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     directory.sync(shutil.copyfile(source, target))
 
 
-def _copy_assets(trunk: Path | None, run: Path) -> None:
-    for name in _ASSETS:
-        run_folder.remove(run / name)
-        if trunk is not None:
-            for path in filter(Path.is_file, (trunk / name, *(trunk / name).rglob("*"))):
-                _copy(path, run / path.relative_to(trunk))
+def _copy_assets(reader: Reader, run: Path) -> None:
+    """Copies what the trunk keeps beside its checkpoints, in place of the copies from a start that was cut off."""
+    trunk, lora = run_folder.run_of(reader.folder), reader.manifest.lora
+    base = [run_folder.BASE] if lora and lora.base_is_kept else []
+    for name in (*TASK_SETTINGS.assets, *base):
+        with run_files.adding(run, replaced=name) as draft:
+            if trunk is not None:
+                for path in filter(Path.is_file, (trunk / name, *(trunk / name).rglob("*"))):
+                    _copy(path, draft / path.relative_to(trunk))

@@ -1,6 +1,7 @@
 """The `checkpoints/` folder. Only a whole, synced checkpoint ever has the name `step-N`."""
 
 import contextlib
+import errno
 import logging
 import math
 import os
@@ -16,7 +17,7 @@ from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config.schema import Eval
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_folder
+from gacc.launcher.io import run_files, run_folder
 from gacc.launcher.io.files import atomic_path
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ def amend(run: Path, progress: Progress, states: dict[str, Any], sections: dict[
     `sections` are those of the config that these went by.
     """
     folder = run / "checkpoints" / f"step-{progress.step}"
+    if folder.is_symlink():
+        raise OSError(errno.EPERM, f"{folder} is a link, and gacc writes through none")
     saved = manifests.read(folder)
     newer = {"progress": progress, "states": saved.states | states, "config": saved.config | sections}
     amended = saved.model_copy(update=newer)
@@ -81,16 +84,22 @@ def best(run: Path, settings: Eval, scored_from: int) -> tuple[Path, float] | No
 
 
 def prune(run: Path, keep: int | None, spared: Path | None) -> None:
-    """Removes all but the newest `keep` checkpoints and `spared`."""
+    """Removes all but the newest `keep` checkpoints and `spared`. One that holds a user's file stays too."""
     for path in run_folder.checkpoints(run)[keep:] if keep else ():
-        if path != spared:
+        if path != spared and run_files.holds_only_ours(run, path):
             shutil.rmtree(path.rename(path.with_name(f"partial-old-{path.name}")))
+
+
+def discard(run: Path, unfinished: Path) -> None:
+    """Removes a folder that a save or a removal left, unless it holds a user's file."""
+    if run_files.holds_only_ours(run, unfinished):
+        shutil.rmtree(unfinished)
 
 
 def tidy(run: Path, resumed: Path | None) -> None:
     """Clears away unfinished saves, and sets aside the damaged checkpoints that are newer than `resumed`."""
     for path in run.glob("checkpoints/partial-*"):
-        shutil.rmtree(path)
+        discard(run, path)
     checkpoints = run_folder.checkpoints(run)
     for path in checkpoints[: checkpoints.index(resumed)] if resumed else ():
         path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))

@@ -1,18 +1,15 @@
 """A checkpoint as files that other tools load."""
 
-import contextlib
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from gacc.launcher.checkpoint import adapter, signature
 from gacc.launcher.checkpoint import base as bases
+from gacc.launcher.checkpoint.destination import Destination, Form
 from gacc.launcher.checkpoint.lazy_state import SHARD_BYTES, LazyState, LazyTensor
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.tensors import EXTRA
@@ -26,9 +23,16 @@ _CHUNK = 1 << 20
 """Elements that are rounded at once."""
 
 
+def form_of(task: Any) -> Form:
+    """What `export` writes for `task`."""
+    if task is None:
+        return "plain"
+    return "model" if task.export.__module__.startswith("gacc.") else "own"
+
+
 def export(
     reader: Reader,
-    out: Path,
+    out: Destination,
     task: Any = None,
     dtype: str | None = None,
     shard_bytes: int | None = None,
@@ -38,7 +42,7 @@ def export(
 
     The adapters of a LoRA checkpoint are merged into `base`.
     """
-    is_users = task is not None and not task.export.__module__.startswith("gacc.")
+    is_users = form_of(task) == "own"
     if is_users and shard_bytes is not None:
         raise InputError("--shard-size has no effect on the task's own export(). Leave it out, or add --plain.")
     if reader.manifest.lora is None:
@@ -48,46 +52,22 @@ def export(
     state = LazyState(tensors, shard_bytes or SHARD_BYTES)
     if task is not None:
         signature.require_same(task, reader)
-        if reader.manifest.lora and (out / adapter.CONFIG).exists():
-            raise InputError(f"{out} holds an adapter, which loaders would add to the merged weights. Use another.")
-    with _writing(out):
+    with out.writing() as folder:
         if task is None:
-            state.save(out)
+            state.save(folder)
         else:  # A user's own `export` may need a real dict.
-            task.export(dict(state) if is_users else state, out)
+            task.export(dict(state) if is_users else state, folder)
 
 
-def export_adapter(reader: Reader, out: Path, task: Any, dtype: str | None, base: WeightSource) -> None:
+def export_adapter(reader: Reader, out: Destination, task: Any, dtype: str | None, base: WeightSource) -> None:
     """Writes a folder that `peft` loads, through the `export_adapter` of `task` if that has one."""
-    if (out / "config.json").exists():
-        raise InputError(f"{out} holds a whole model, which loaders would add the adapter to. Use another folder.")
     found = adapter.PeftAdapter.of(_in_dtype(_tensors(reader, None, base), dtype), reader.manifest)
-    with _writing(out):
+    with out.writing() as folder:
         if has_method(task, "export_adapter"):
             signature.require_same(task, reader)
-            task.export_adapter(found, out)
+            task.export_adapter(found, folder)
         else:
-            found.save(out)
-
-
-@contextlib.contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    is_new = not os.path.exists(out)  # noqa: PTH110  (pathlib's raises for some paths.)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        before = _weight_files(out)
-        yield
-        # safetensors makes files that only their owner can read, which a server under another user could not load.
-        os.umask(umask := os.umask(0o077))
-        for path, _ in _weight_files(out) - before:
-            with contextlib.suppress(OSError):  # Some file systems have no modes.
-                path.chmod(0o666 & ~umask)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot write in {out}: {getattr(error, 'strerror', None) or error}.") from None
-    finally:
-        if is_new:
-            with contextlib.suppress(OSError):  # Only if nothing was written.
-                out.rmdir()
+            found.save(folder)
 
 
 def _tensors(reader: Reader, dtype: str | None, base: WeightSource | None = None) -> dict[str, LazyTensor]:
@@ -141,7 +121,3 @@ def _round(exact: Tensor, name: str, dtype: str) -> Tensor:
             f"--dtype {dtype} cannot hold {name}, which has the value {exact[lost][0]:.3g}. Use a wider dtype."
         )
     return rounded
-
-
-def _weight_files(folder: Path) -> set[tuple[Path, int]]:
-    return {(path, path.lstat().st_mtime_ns) for path in folder.glob("*.safetensors")}

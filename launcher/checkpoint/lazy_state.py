@@ -1,6 +1,5 @@
 """A `state_dict()` that is read a tensor at a time, and written as the shards and index that `transformers` loads."""
 
-import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,11 +9,9 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.checkpoint import tensor_file
-from gacc.launcher.io.files import atomic_path
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
-_SHARDS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,26 +55,18 @@ class LazyState(Mapping[str, Tensor]):
         return self.tensors.get(name) in (None, self.tensors[other]) or torch.equal(self[name], self[other])
 
     def save(self, folder: Path) -> None:
-        """Writes `model.safetensors`, or shards and their index. An earlier export stays until all are written."""
+        """Writes `model.safetensors`, or shards and their index."""
         shards = self._shards()
         several = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": names for n, names in enumerate(shards, 1)}
         files = several if len(shards) > 1 else {WHOLE: shards[0]}
-        with contextlib.ExitStack() as stack:
-            if files is several:  # Entered first, so that it takes its name last.
-                total = sum(tensor.like.nbytes for tensor in self.tensors.values())
-                places = {name: file for file, names in files.items() for name in names}
-                index = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2, sort_keys=True)
-                stack.enter_context(atomic_path(folder / INDEX)).write_text(index + "\n", encoding="utf-8")
-            for file, names in files.items():
-                self._write(stack.enter_context(atomic_path(folder / file)), names)
-        # Loaders would prefer an earlier export's whole file to these shards.
-        for path in (
-            *folder.glob(_SHARDS),
-            *folder.glob(f"{_SHARDS}.partial"),
-            folder / (WHOLE if files is several else INDEX),
-        ):
-            if path.name not in files:
-                path.unlink(missing_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, names in files.items():
+            self._write(folder / file, names)
+        if files is several:
+            total = sum(tensor.like.nbytes for tensor in self.tensors.values())
+            places = {name: file for file, names in files.items() for name in names}
+            index = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2, sort_keys=True)
+            (folder / INDEX).write_text(index + "\n", encoding="utf-8")
 
     def _shards(self) -> list[list[str]]:
         shards: list[list[str]] = [[]]

@@ -1,7 +1,7 @@
 """Saving in the background. Training pauses to copy this rank's share, and to write what the copy has no room for."""
 
+import contextlib
 import logging
-import shutil
 import threading
 from dataclasses import replace
 from datetime import timedelta
@@ -113,7 +113,8 @@ class Saver:
         except OSError as error:
             fault = f"rank 0: {error.strerror}"
         if fault is not None:
-            shutil.rmtree(directory.partial(self._run, step), ignore_errors=True)
+            with contextlib.suppress(OSError):
+                directory.discard(self._run, directory.partial(self._run, step))
             message = f"The checkpoint of step {step} was not saved in {self._run} ({fault}). Earlier ones are intact."
             log.warning(message)
             return message

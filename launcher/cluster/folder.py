@@ -1,6 +1,8 @@
 """Making, naming and locking the run folder, and taking it back after bad input."""
 
 import contextlib
+import errno
+import fcntl
 import hashlib
 import itertools
 import os
@@ -13,19 +15,14 @@ from pathlib import Path
 
 import psutil
 
-from gacc.launcher.cluster import guest, slurm
+from gacc.launcher.cluster import clearance, guest, slurm
 from gacc.launcher.config import load
 from gacc.launcher.config.plugins import record_modules
-from gacc.launcher.config.schema import TASK_SETTINGS, Config
+from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.io import run_folder
+from gacc.launcher.io import run_files, run_folder, staging
 from gacc.launcher.io.files import expanded, file_lock, write_atomically
 from gacc.launcher.io.streams import echo_stderr
-
-_WRITTEN_AT_THE_START = (
-    *(run_folder.CONFIG, run_folder.MODULES, run_folder.METRICS, "multirun.yaml", "logs", "tensorboard", "wandb-id"),
-    *(run_folder.BASE, run_folder.SAMPLES, run_folder.BRANCH, *TASK_SETTINGS.assets),
-)
 
 
 def top(run_dir: str | None) -> Path:
@@ -52,7 +49,7 @@ class Claim:
         self._run_dir = run_dir
         self._path: Path | None = None
         self._new_folders: list[Path] = []
-        self._new_files: list[Path] = []
+        self._before: set[Path] | None = None
         self._modules: str | None = None
         self._logged_before = 0
 
@@ -74,10 +71,10 @@ class Claim:
     def remember(self) -> None:
         """Notes what the folder holds. Call it with the folder locked, before anything else is written."""
         assert self._path is not None
-        self._new_files = [path for name in _WRITTEN_AT_THE_START if not os.path.lexists(path := self._path / name)]
+        self._before = run_files.contents(self._path)
         self._logged_before = self._logged()
-        with contextlib.suppress(OSError, ValueError):
-            self._modules = (self._path / run_folder.MODULES).read_text()
+        if run_files.is_ours(self._path, modules := self._path / run_folder.MODULES):
+            self._modules = modules.read_text()
 
     def _logged(self) -> int:
         """A number that moves once training has begun."""
@@ -95,19 +92,22 @@ class Claim:
                 return
             if self._modules is not None:
                 write_atomically(self._path / run_folder.MODULES, self._modules)
-            if self._path / run_folder.BRANCH in self._new_files and (origin := run_folder.origin(self._path)):
-                for name in ("step", "partial"):
-                    run_folder.remove(self._path / "checkpoints" / f"{name}-{origin['step']}")
-                with contextlib.suppress(OSError):
-                    (self._path / "checkpoints").rmdir()
-            for path in self._new_files:
-                run_folder.remove(path)
-            if self._new_files and not (self._path / run_folder.CONFIG).exists():
-                for pattern in (".life-*", ".command-*", ".lock", ".lock-owner"):
-                    for mark in self._path.glob(pattern):
-                        mark.unlink()
+            if self._before is not None:
+                self._remove_new_files(self._path, self._before)
             for path in self._new_folders:
                 path.rmdir()
+
+    @staticmethod
+    def _remove_new_files(run: Path, before: set[Path]) -> None:
+        new = run_files.contents(run) - before
+        if new and run / run_folder.CONFIG not in before:  # These were made before the folder could be looked at.
+            new |= {*run.glob(".life-*"), *run.glob(".command-*"), run / run_files.LOCK, run / run_files.LOCK_OWNER}
+        new -= {*run.glob("checkpoints/damaged-*/*")}  # Those are old files under new names.
+        for path in [path for path in new if run_files.is_ours(run, path)]:
+            path.unlink()
+        for folder in sorted(filter(Path.is_dir, new), reverse=True):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 def refuse_the_trunk(run_dir: str | None, named: str | None) -> None:
@@ -126,9 +126,14 @@ def prepare(config: Config) -> Iterator[Config]:
     refuse_the_trunk(config.run.dir, config.checkpoint.branch_from)
     with contextlib.ExitStack() as lock, Claim(config.run.dir) as claim:
         config = config.in_folder(path := claim.make())
+        clearance.require(config, path)
         try:
             lock.enter_context(_locked(path))
             claim.remember()
+            staging.clear_abandoned(path)
+            run_files.begin(path)
+            for file in clearance.appended_to(path):
+                run_files.unshare(file)
             record_modules(path)
             if slurm.job_id():
                 (path / _job_mark()).touch()
@@ -142,7 +147,7 @@ def prepare(config: Config) -> Iterator[Config]:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Keeps a second job out, and tells it who is here."""
-    owner_file = folder / ".lock-owner"  # Where locks are mandatory, the lock's own file could not be opened.
+    owner_file = folder / run_files.LOCK_OWNER  # Where locks are mandatory, the lock's own file could not be opened.
 
     def refuse() -> None:
         owner = (owner_file.exists() and owner_file.read_text(errors="replace")) or "another job"
@@ -150,9 +155,11 @@ def _locked(folder: Path) -> Iterator[None]:
             f"run.dir={folder} is in use by {owner}. Stop that job or wait for it, or set another run.dir."
         )
 
-    with file_lock(folder / ".lock", refuse) as is_locked:
+    if _has_posix_lock(folder / run_files.LOCK):
+        refuse()
+    with file_lock(folder / run_files.LOCK, refuse) as is_locked:
         job = f" (SLURM job {slurm.job_id()})" if slurm.job_id() else ""
-        owner_file.write_text(f"process {os.getpid()} on {socket.gethostname()}{job}")
+        write_atomically(owner_file, f"process {os.getpid()} on {socket.gethostname()}{job}")
         if not is_locked:
             echo_stderr(f"gacc: cannot lock {folder}, so start no second job there.")
         try:
@@ -162,20 +169,31 @@ def _locked(folder: Path) -> Iterator[None]:
                 owner_file.unlink()
 
 
+def _has_posix_lock(path: Path) -> bool:
+    """Whether a job of the first release holds the folder. `flock` does not see its kind of lock."""
+    try:
+        with path.open("rb") as file:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
+
+
 def is_in_use(folder: Path, is_active: bool) -> bool:
     """Whether a job holds the folder. The lock is not tried, since a job that started just then would be refused.
 
     A job on another machine, or another user's, cannot be looked at. It counts if the folder `is_active`.
     """
     with contextlib.suppress(OSError):
-        notes = folder / ".lock-owner", folder / ".lock"  # Older jobs use the second.
+        notes = folder / run_files.LOCK_OWNER, folder / run_files.LOCK  # Older jobs use the second.
         note = next(filter(Path.is_file, notes), None)
         if not (owner := note and re.match(r"process (\d{1,9}) on (\S+)", note.read_text(errors="replace"))):
             return False
         if owner[2] != socket.gethostname():
             return is_active
         try:
-            return str(folder.resolve() / ".lock") in (file.path for file in psutil.Process(int(owner[1])).open_files())
+            opened = [file.path for file in psutil.Process(int(owner[1])).open_files()]
+            return str(folder.resolve() / run_files.LOCK) in opened
         except psutil.Error as error:
             return isinstance(error, psutil.AccessDenied) and is_active
     return False

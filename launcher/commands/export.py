@@ -60,6 +60,7 @@ def _export(args: argparse.Namespace) -> None:
     from gacc.launcher.build.instantiate import make_task
     from gacc.launcher.build.lora import ExportedBase
     from gacc.launcher.checkpoint import directory, export
+    from gacc.launcher.checkpoint.destination import Destination, Form
     from gacc.launcher.distributed.world import World
 
     machine.raise_file_limit()  # The reader keeps every part open.
@@ -85,11 +86,13 @@ def _export(args: argparse.Namespace) -> None:
         return make_task(from_dict(reader.manifest.config).in_folder(run))
 
     writer = task() if reader.manifest.exports and not args.plain else None
+    form: Form = "adapter" if args.adapter else export.form_of(writer)
+    out = Destination(args.out, reader, form)
     base = ExportedBase(reader, task, reader.manifest.config["seed"])
     if args.adapter:
-        export.export_adapter(reader, args.out, writer, args.dtype, base)
+        export.export_adapter(reader, out, writer, args.dtype, base)
     else:
-        export.export(reader, args.out, writer, args.dtype, args.shard_size, base)
+        export.export(reader, out, writer, args.dtype, args.shard_size, base)
     echo(f"Exported {'the moving average of ' * args.ema}{reader.folder}{what} to {args.out}")
 
 

@@ -1,5 +1,6 @@
 """`gacc submit`: freeze the config, write a batch script and hand it to SLURM."""
 
+import contextlib
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from gacc.launcher.cluster import folder, sbatch, slurm
+from gacc.launcher.cluster import clearance, folder, sbatch, slurm
 from gacc.launcher.commands import flags
 from gacc.launcher.commands.plan import add_gpu_flags
 from gacc.launcher.commands.sweep import each_trial, shared_dir, trial_overrides
@@ -46,6 +47,8 @@ def main(argv: list[str]) -> int:
 
     # Anything that should be said or refused before a job is queued goes here: the configs are final.
     root = folder.top(run_dir) if run_dir else folder.top(None) / folder.stamp()
+    for trial, config in enumerate(configs):
+        clearance.require(config, _run_folder(config, root, trial if is_array else None))
     preview = _script(configs, root / "slurm" / folder.stamp(), is_array)
     if not args.dry_run and shutil.which("sbatch") is None:
         raise InputError("There is no sbatch on this machine. Submit from a login node, or use --dry-run.")
@@ -89,6 +92,10 @@ def _trials(composer: Composer, cfg: DictConfig) -> list[Config]:
     return configs
 
 
+def _run_folder(config: Config, root: Path, trial: int | None) -> Path:
+    return root if trial is None else folder.top(config.run.dir or str(root)) / str(trial)
+
+
 def _script(configs: list[Config], files: Path, is_array: bool) -> str:
     modules = [path for path in plugins.module_folders() if path != Path.cwd().resolve() and path.is_dir()]
     return sbatch.script(configs[0].slurm, files, len(configs) if is_array else None, modules)
@@ -101,7 +108,7 @@ def _submit(configs: list[Config], run_dir: str | None, is_array: bool) -> None:
         root = folder.make(run_dir) if run_dir else folder.new_folder(folder.top(None))
         files = folder.new_folder(root / "slurm")
         for trial, config in enumerate(configs):
-            path = folder.top(config.run.dir or str(root)) / str(trial) if is_array else root
+            path = _run_folder(config, root, trial if is_array else None)
             load.write(config.in_folder(path), sbatch.config_path(files, trial if is_array else None))
         (files / "job.sbatch").write_text(_script(configs, files, is_array), encoding="utf-8")
     except OSError as error:
@@ -109,7 +116,10 @@ def _submit(configs: list[Config], run_dir: str | None, is_array: bool) -> None:
     try:
         answer = sbatch.submit(configs[0].slurm, files, len(configs) if is_array else None)
     except slurm.Refused as error:
-        shutil.rmtree(root if is_new else files)
+        shutil.rmtree(files)
+        with contextlib.suppress(OSError):  # Only if nothing else has been put there.
+            for path in (files.parent, root) if is_new else ():
+                path.rmdir()
         raise InputError(
             f"SLURM refused the job. Check the slurm.* keys; --dry-run shows the script.\n{error}"
         ) from None

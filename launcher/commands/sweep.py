@@ -20,6 +20,7 @@ from gacc.launcher.config.overrides import escape, key_of, quote
 from gacc.launcher.config.schema import Eval
 from gacc.launcher.config.source import ROOT
 from gacc.launcher.errors import InputError
+from gacc.launcher.io import run_files
 from gacc.launcher.io.columns import columns
 from gacc.launcher.io.streams import echo
 from gacc.launcher.report.records import Outcome
@@ -63,6 +64,8 @@ def sweep(composer: Composer, cfg: DictConfig) -> int:
         folder.refuse_the_trunk(run_dir, named)
     with folder.Claim(run_dir) as claim:
         root = claim.make()
+        run_files.require_free(root, [root / run_files.SWEEP_CONFIG])
+        run_files.unshare(root / run_files.SWEEP_CONFIG)
         claim.remember()
         status = _sweep(composer, cfg, root)
         if status == InputError.status:

@@ -40,11 +40,7 @@ def record_modules(folder: Path) -> None:
 
 def restore_modules(folder: Path) -> None:
     """Makes the run's own classes importable again. Folders named on this command line come first."""
-    try:
-        paths = list(map(Path, json.loads((folder / run_folder.MODULES).read_bytes())))
-    except (OSError, ValueError, TypeError):
-        return  # If a class is then missing, that error says how to supply it.
-    for path in paths:
+    for path in run_folder.modules(folder):  # If a class is missing even so, that error says how to supply it.
         make_importable(path)
 
 

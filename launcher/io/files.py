@@ -15,13 +15,13 @@ def expanded(path: str | Path) -> Path:
 
 
 @contextlib.contextmanager
-def atomic_path(path: Path, shared: bool = False) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path that then replaces `path`, so that a killed process leaves the old file or the new.
 
-    Its name is fixed, so that leftovers never pile up, unless the file is `shared` with other writers.
+    Its name is new, so it is neither a user's file nor another writer's.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}" if shared else f"{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield partial
         partial.replace(path)
@@ -30,7 +30,7 @@ def atomic_path(path: Path, shared: bool = False) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    with atomic_path(path, shared=True) as partial:
+    with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 

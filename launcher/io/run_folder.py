@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +30,14 @@ def config_of(run: Path) -> Path:
     return own if os.path.lexists(own) else max(run.glob(f"slurm/*/{CONFIG}"), default=own)
 
 
+def modules(run: Path) -> list[Path]:
+    """The working directory and the config folders that a run had. Empty if that cannot be read."""
+    try:
+        return list(map(Path, json.loads((run / MODULES).read_bytes())))
+    except (OSError, ValueError, TypeError):
+        return []
+
+
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
@@ -46,10 +53,6 @@ def origin(run: Path) -> dict[str, Any]:
         raise InputError(
             f"{run / BRANCH} cannot be read. Restore it, or remove it and set checkpoint.branch_from=null."
         ) from None
-
-
-def remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def named_by(path: Path) -> Path | None:

@@ -9,6 +9,9 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from gacc.launcher.config.schema import Profile
+from gacc.launcher.errors import InputError
+from gacc.launcher.io import run_files
+from gacc.launcher.io.files import atomic_path
 from gacc.launcher.io.trace import phase
 
 log = logging.getLogger(__name__)
@@ -45,9 +48,10 @@ class Profiler:
             self._wait()
             self._profiler.stop()
             try:
-                self._path.parent.mkdir(exist_ok=True)
-                self._profiler.export_chrome_trace(str(self._path))
+                run_files.require_free(self._path.parents[1], [self._path])
+                with atomic_path(self._path) as draft:
+                    self._profiler.export_chrome_trace(str(draft))
                 log.info("Wrote the trace %s", self._path)
-            except (OSError, RuntimeError) as error:
+            except (OSError, RuntimeError, InputError) as error:
                 log.warning("The trace %s was not written: %s", self._path, error)
             self._profiler = None

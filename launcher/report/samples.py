@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from gacc.launcher.io import run_folder
+from gacc.launcher.io import run_files, run_folder
 from gacc.launcher.io.files import atomic_path
 from gacc.launcher.report.records import Row
 
@@ -21,17 +21,21 @@ def record(folder: Path | None, step: int, rows: Sequence[Row]) -> None:
     """Shows an evaluation's samples, and adds them to the run's file."""
     for row in rows:
         log.info("  %s", shown(row))
-    if folder is not None and rows:
-        try:
-            with (folder / run_folder.SAMPLES).open("a", encoding="ascii") as file:
-                file.writelines(json.dumps({"step": step} | row) + "\n" for row in rows)
-        except OSError as error:
-            log.warning("%s cannot be written (%s). Training goes on.", folder / run_folder.SAMPLES, error.strerror)
+    if folder is None or not rows:
+        return
+    if not run_files.is_free(folder, path := folder / run_folder.SAMPLES):
+        log.warning("%s is not a file that gacc wrote, so the samples are not added to it.", path)
+        return
+    try:
+        with path.open("a", encoding="ascii") as file:
+            file.writelines(json.dumps({"step": step} | row) + "\n" for row in rows)
+    except OSError as error:
+        log.warning("%s cannot be written (%s). Training goes on.", path, error.strerror)
 
 
 def rewind(folder: Path, evaluated: int) -> None:
     """Removes the samples after step `evaluated`, which a resumed run makes again, and a row that a kill cut short."""
-    if (path := folder / run_folder.SAMPLES).is_file():
+    if run_files.is_ours(folder, path := folder / run_folder.SAMPLES):
         with path.open("rb") as lines, atomic_path(path) as draft, draft.open("wb") as kept:
             kept.writelines(line for line in lines if _step(line) <= evaluated)
 

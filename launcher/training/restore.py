@@ -10,7 +10,7 @@ from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.config import schema
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_folder
+from gacc.launcher.io import run_files, run_folder
 from gacc.launcher.strategies.schedule import Wsd
 
 log = logging.getLogger(__name__)
@@ -45,9 +45,11 @@ def restore(config: schema.Config, world: World, folder: Path) -> Job:
         job.summary["starts from"] = str(other.folder)
     if world.rank == 0:
         if own is None:
-            (folder / run_folder.BRANCH).unlink(missing_ok=True)
+            if run_files.is_ours(folder, folder / run_folder.BRANCH):
+                (folder / run_folder.BRANCH).unlink()
             if frozen is not None and job.state.lora is not None:
-                base.keep(frozen, job.state.lora.base, folder)
+                with run_files.adding(folder) as draft:
+                    base.keep(frozen, job.state.lora.base, draft)
         directory.tidy(folder, own.folder if own and checkpoints else None)
     world.gather(None)
     return job

@@ -99,11 +99,7 @@ class Export:
         if self._difference(folder):  # Its class rebuilds the tokenizer, and not as it was trained.
             tokenizer.save(folder, changes | {"tokenizer_class": "PreTrainedTokenizerFast"})
             if difference := self._difference(folder):
-                log.warning(
-                    "AutoTokenizer on %s %s. Load its tokenizer with PreTrainedTokenizerFast instead.",
-                    folder,
-                    difference,
-                )
+                log.warning("AutoTokenizer on this export %s. Use PreTrainedTokenizerFast instead.", difference)
 
     def _difference(self, folder: Path) -> str | None:
         is_read_by_gacc = loading.is_read_by_gacc(folder)

@@ -15,8 +15,7 @@ from safetensors import SafetensorError
 from gacc.launcher.checkpoint import base
 from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_folder
-from gacc.launcher.io.files import write_atomically
+from gacc.launcher.io import run_files, run_folder
 from gacc.recipes.pretrained import hub
 from gacc.recipes.settings import MAX_LAYERS, MAX_WIDTH
 
@@ -33,6 +32,7 @@ PROCESSORS = (
 SETTINGS = ("config.json", GENERATION, *PROCESSORS)
 _LIMITS = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), MAX_LAYERS)
 _LIMITS |= dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), MAX_WIDTH)
+_COPY = "pretrained"
 _VOCAB_SIZE_FILE = "vocab_size.json"
 
 
@@ -46,7 +46,7 @@ class Pretrained:
         self.name = name
         self._with_weights = with_weights
         self._run_dir = run_dir
-        self._copy = run_dir / "pretrained" if run_dir else None
+        self._copy = run_dir / _COPY if run_dir else None
         self._resumes = run_dir is not None and bool(run_folder.checkpoints(run_dir))
 
     def error(self, problem: str) -> InputError:
@@ -93,7 +93,7 @@ class Pretrained:
 
     def saved_vocab_size(self, run_dir: Path | None) -> int | None:
         """The vocabulary size that a run saved for its weights, if any. Added tokens may have grown it."""
-        path = run_dir and run_dir / "pretrained" / _VOCAB_SIZE_FILE
+        path = run_dir and run_dir / _COPY / _VOCAB_SIZE_FILE
         return int(self._json(path)["vocab_size"]) if path and path.is_file() else None
 
     def labels(self, row_labels: list[str]) -> list[str]:
@@ -106,14 +106,15 @@ class Pretrained:
         return labels if set(labels) & set(row_labels) else [re.sub(r"^LABEL_(?=\d+$)", "", name) for name in labels]
 
     def save_settings(self, vocab_size: int) -> None:
-        if self._copy and not self._resumes:
+        if self._run_dir is None or self._resumes:
+            return
+        with run_files.adding(self._run_dir, replaced=_COPY) as draft:
+            (copy := draft / _COPY).mkdir()
             for name in SETTINGS:
                 if (path := self.settings_folder / name).is_file():
-                    write_atomically(self._copy / name, json.dumps(self._json(path), indent=2))
-                else:
-                    (self._copy / name).unlink(missing_ok=True)
-            write_atomically(self._copy / _VOCAB_SIZE_FILE, json.dumps({"vocab_size": vocab_size}))
-            write_atomically(self._copy / "source.txt", self.name)
+                    (copy / name).write_text(json.dumps(self._json(path), indent=2))
+            (copy / _VOCAB_SIZE_FILE).write_text(json.dumps({"vocab_size": vocab_size}))
+            (copy / "source.txt").write_text(self.name, encoding="utf-8")
 
     def weights_folder(self) -> Path | None:
         """The folder that holds the weights, fetched if need be.

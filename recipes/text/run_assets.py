@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.files import write_atomically
+from gacc.launcher.io import run_files
 from gacc.recipes.text import loading
 from gacc.recipes.text.tokenizer import Tokenizer
 
@@ -56,14 +56,21 @@ class RunAssets:
 
     def save_tokenizer(self, tokenizer: Tokenizer) -> None:
         changed = self._changed()
-        if changed is None or (changed and not self.has_weights()):
-            tokenizer.save(self._folder)
-            write_atomically(self._record, json.dumps(self._settings))  # Last: it says that the rest is whole.
+        if (changed is None or (changed and not self.has_weights())) and self._may_write():
+            self._save(tokenizer, self._settings)
 
     def save_chat(self, tokenizer: Tokenizer, day: str) -> None:
         """Saves the tokenizer with the chat template that the run renders with, and the date that this may write."""
-        tokenizer.save(self._folder)
-        write_atomically(self._record, json.dumps(self._settings | {"day": day}))
+        self._save(tokenizer, self._settings | {"day": day})
+
+    def _save(self, tokenizer: Tokenizer, record: dict[str, Any]) -> None:
+        with run_files.adding(self._run, replaced=self._folder.name, last=self._record) as draft:
+            tokenizer.save(draft / self._folder.name)
+            (draft / self._record.relative_to(self._run)).write_text(json.dumps(record))
+
+    def _may_write(self) -> bool:
+        """A run that has weights is only read, as by `gacc eval`, unless a job is training in it."""
+        return not self.has_weights() or (self._run / run_files.LOCK_OWNER).exists()
 
     def chat_templates(self) -> dict[str, str]:
         return {} if self.day() is None else self._load().chat_templates
@@ -77,8 +84,9 @@ class RunAssets:
         return names
 
     def save_labels(self, names: list[str]) -> None:
-        if names != self.labels():
-            write_atomically(self._run / "labels.json", json.dumps(names))
+        if names != self.labels() and self._may_write():
+            with run_files.adding(self._run) as draft:
+                (draft / "labels.json").write_text(json.dumps(names))
 
     def _changed(self) -> set[str] | None:
         record = _read(self._record)

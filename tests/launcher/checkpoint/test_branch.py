@@ -110,7 +110,7 @@ def test_the_command_takes_the_trunks_config_and_leaves_nothing_after_bad_input(
     (mine := tmp_path / "used/pretrained/model.safetensors").parent.mkdir(parents=True)
     mine.write_text("mine")
     refused = gacc_forked("train", "checkpoint.branch_from=trunk", "run.dir=used", "train.steps=3", cwd=tmp_path)
-    assert refused.status == 2 and "used/pretrained exists" in refused.err
+    assert refused.status == 2 and "used/pretrained/model.safetensors is not a file that gacc wrote" in refused.err
     assert [path for path in (tmp_path / "used").rglob("*") if path.is_file()] == [mine]
     for named, note in ((trunk, "after update 2, so train.steps=2 leaves 0"), (trunk / "x", "no checkpoint yet")):
         assert (

@@ -13,8 +13,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from gacc.launcher.checkpoint import directory, export, tensor_file
-from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE, LazyState, LazyTensor
+from gacc.launcher.checkpoint.destination import Destination
+from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE, LazyState
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.export_files import RECORD
 from tests.cli import gacc_here
 from tests.launcher.checkpoint.runs import ALONE, go
 from tests.ranks import on_ranks
@@ -68,7 +70,7 @@ def read(folder):
         index = json.loads((folder / INDEX).read_text())
         files = sorted(set(index["weight_map"].values()))
         assert index["weight_map"] == {name: file for file in files for name in load_file(folder / file)}
-    assert {path.name for path in folder.iterdir()} == {*files, *([] if files == [WHOLE] else [INDEX])}
+    assert {path.name for path in folder.iterdir()} == {RECORD, *files, *([] if files == [WHOLE] else [INDEX])}
     return {name: tensor for file in files for name, tensor in load_file(folder / file).items()}, len(files)
 
 
@@ -92,16 +94,12 @@ def test_each_sharding_replaces_the_one_before(run, tmp_path):
         assert_same(found, expected)
 
 
-def test_an_export_that_fails_part_way_leaves_the_earlier_one(tmp_path):
-    def fail():
-        raise InputError("planted")
-
-    LazyState(LazyState.of(ODD).tensors, 30).save(tmp_path)
-    changed = {name: LazyTensor.of(torch.zeros_like(tensor)) for name, tensor in ODD.items()}
-    for shard_bytes in (30, 50, 10**9):
-        with pytest.raises(InputError, match="planted"):
-            LazyState(changed | {"large": LazyTensor(changed["large"].like, fail)}, shard_bytes).save(tmp_path)
-        assert_same(read(tmp_path)[0], ODD)
+def test_an_export_that_fails_part_way_leaves_the_earlier_one(run, tmp_path):
+    assert gacc_here("export", run, tmp_path, "--plain", "--shard-size=600B").status == 0
+    before = read(tmp_path)[0]
+    for size in ("600B", "1MB", "1GB"):
+        assert gacc_here("export", run, tmp_path, "--plain", "--dtype=fp16", "--shard-size", size).status == 2
+        assert_same(read(tmp_path)[0], before)
 
 
 def test_rounding_changes_only_floating_point_tensors_and_refuses_an_overflow(run, tmp_path):
@@ -146,7 +144,7 @@ def growth(_, world, run, out):
     for dtype in ("bf16", "bf16", None):  # The first one pages torch's code in.
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = resident("VmRSS")
-        export.export(reader, out, dtype=dtype)
+        export.export(reader, Destination(out, reader, "plain"), dtype=dtype)
         found.append(resident("VmHWM") - before)
     return found[1:]
 

@@ -1,0 +1,101 @@
+"""Which files in an export's folder are gacc's, and putting a new export in their place.
+
+An export leaves a record of its files' digests. A file that no longer matches it has become the user's.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from gacc.launcher.errors import InputError
+from gacc.launcher.io import released_exports, staging
+from gacc.launcher.io.files import write_atomically
+
+RECORD = ".gacc-export.json"
+
+Record = dict[str, list[str]]
+"""Each file's name, with its digest. While an export replaces another, it has both of theirs."""
+
+
+def read(out: Path) -> Record | None:
+    """The record in `out`. None if there is none, or if a user's file has its name."""
+    try:
+        files = json.loads((out / RECORD).read_bytes())["exported_by_gacc"]
+        return {name: list(digests) for name, digests in files.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def earlier(out: Path) -> set[Path]:
+    """The files of an earlier export in `out` that are still as gacc wrote them."""
+    if (record := read(out)) is None:
+        return released_exports.files(out)
+    return {out / name for name, digests in record.items() if staging.digest(out / name) in digests}
+
+
+def in_the_way(path: Path) -> InputError:
+    return InputError(
+        f"{path} is not from an earlier export of gacc's, or has been changed since, and the export would replace it "
+        "or be loaded with it. Move it away, or export to another folder."
+    )
+
+
+@contextlib.contextmanager
+def replacing(out: Path, old: set[Path], check: Callable[[set[Path]], None]) -> Iterator[Path]:
+    """Yields an empty folder, whose files then take the place of `old` in `out`. A failure leaves `out` as it was.
+
+    `check` gets the paths that are to be written, and may refuse them.
+    """
+    if os.path.lexists(out / RECORD) and read(out) is None:
+        raise in_the_way(out / RECORD)
+    made = [path for path in (out, *out.parents) if not os.path.lexists(path)]
+    try:
+        with staging.staged(out) as parent:
+            # It has the name of `out`, and a parent of its own, for a task that writes `folder.with_suffix(".zip")`.
+            (draft := parent / out.resolve().name).mkdir()
+            yield draft
+            sources = {os.path.relpath(path, draft): path for path in staging.files_in(parent)}
+            check({out / name for name in sources})
+            _replace(out, old, sources)
+            for folder in filter(Path.is_dir, draft.rglob("*")):
+                (out / folder.relative_to(draft)).mkdir(parents=True, exist_ok=True)
+        staging.clear_abandoned(out)
+    finally:
+        with contextlib.suppress(OSError):  # Only if nothing was written.
+            for path in made:
+                path.rmdir()
+
+
+def _replace(out: Path, old: set[Path], sources: dict[str, Path]) -> None:
+    new = {name: [str(staging.digest(source))] for name, source in sources.items()}
+    for name, digests in new.items():
+        if taken := staging.blocker(out, name):
+            raise in_the_way(taken)
+        if os.path.lexists(path := out / name) and path not in old and staging.digest(path) not in digests:
+            raise in_the_way(path)
+    # A user's file that is the same as the export's stays the user's.
+    new = {name: digests for name, digests in new.items() if out / name in old or not os.path.lexists(out / name)}
+
+    recorded = read(out) or {}
+    names = [path.relative_to(out).as_posix() for path in old]
+    before = {name: recorded.get(name) or [str(staging.digest(out / name))] for name in names}
+    _write(out, {name: before.get(name, []) + new.get(name, []) for name in before | new})
+    for name in before.keys() - new.keys():
+        if (out / name).parent.resolve().is_relative_to(out.resolve()):
+            _remove(out, out / name)
+    for name in new:
+        staging.move(sources[name], out / name)
+    _write(out, new)
+
+
+def _remove(out: Path, path: Path) -> None:
+    path.unlink()
+    with contextlib.suppress(OSError):
+        for folder in path.relative_to(out).parents[:-1]:
+            (out / folder).rmdir()
+
+
+def _write(out: Path, record: Record) -> None:
+    write_atomically(out / RECORD, json.dumps({"exported_by_gacc": record}, indent=2, sort_keys=True) + "\n")
