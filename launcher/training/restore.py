@@ -39,7 +39,7 @@ def restore(config: schema.Config, world: World, folder: Path) -> Job:
         else:
             resume.resume(job.state, own, job.steps, settings.allow_new_data)
             job.summary["resumed"] = f"from {own.folder.name}"
-        _check_decay(config.schedule, job.steps, own.manifest)
+        _check_decay(job.config.schedule, job.steps, own.manifest)
     elif other is not None:
         resume.init_from(job.state, other, settings)
         job.summary["starts from"] = str(other.folder)

@@ -45,7 +45,7 @@ class Corpus:
         self._section, self._mix = "data", None if data.mix is None else data
         self._run_dir = run_dir and Path(run_dir)
         self._assets = None if run_dir is None else RunAssets(Path(run_dir), self._settings())
-        self._legacy = self._assets is not None and self._assets.is_legacy()
+        self._legacy = self._assets is not None and self._assets.edition().is_first
         self._sources: dict[Split, Source] = {}
         self._stores: dict[Split, Store] = {}
 

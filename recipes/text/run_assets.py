@@ -7,11 +7,8 @@ from typing import Any
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files
 from gacc.recipes.text import loading
+from gacc.recipes.text.edition import CURRENT, Edition
 from gacc.recipes.text.tokenizer import Tokenizer
-
-RULES = 2
-"""The version of the rules that turn files into tokens. A run that records none is `legacy`, and keeps to version 1:
-every file of a folder, rows only by the first endings, no token before a document, and special tokens as text."""
 
 
 class RunAssets:
@@ -21,7 +18,7 @@ class RunAssets:
     """
 
     def __init__(self, run_dir: Path, settings: dict[str, Any]) -> None:
-        self._run, self._settings = run_dir, settings | {"rules": RULES}
+        self._run, self._settings = run_dir, settings | {"rules": CURRENT.number}
         self._folder = run_dir / "tokenizer"
         self._record = self._folder / "settings.json"
 
@@ -32,8 +29,10 @@ class RunAssets:
         """The settings that the run's weights were trained with. None if it has no weights."""
         return _read(self._record) if self.has_weights() else None
 
-    def is_legacy(self) -> bool:
-        return self.has_weights() and "rules" in (self._changed() or ())
+    def edition(self) -> Edition:
+        """The rules that the run's weights were trained by. A run with none takes today's."""
+        record = self.trained_with()
+        return CURRENT if record is None else Edition(record.get("rules", 1))
 
     def tokenizer(self) -> Tokenizer | None:
         """The saved tokenizer. None if there is none, or if the settings now ask for another."""
