@@ -31,6 +31,11 @@ def load_callbacks(callbacks: Mapping[str, Any], saved: Mapping[str, str | None]
     for name, callback in callbacks.items():
         if has_method(callback, "load_state_dict") and (state := saved.get(name)):
             callback.load_state_dict(objects.from_text(state))
+        elif has_method(callback, "load_state_dict") and name in saved:
+            raise InputError(
+                f"The state of callbacks.{name} could not be stored in the checkpoint, so the run cannot go on as it "
+                "would have. To go on with that callback started anew, give it another name."
+            )
         elif has_method(callback, "load_state_dict"):
             log.warning("The checkpoint has no state for callbacks.%s, which starts anew.", name)
 

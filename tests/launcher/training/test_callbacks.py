@@ -132,11 +132,13 @@ def test_a_skipped_attempt_calls_no_hook(tmp_path):
 
 def test_state_that_cannot_be_stored_costs_no_checkpoint(tmp_path):
     keys = diary(update1="odd")
-    go_each(1, [(tmp_path, keys | {"train.steps": 2}), (tmp_path, keys)])
+    renamed = {key.replace("callbacks.diary", "callbacks.new"): value for key, value in keys.items()}
+    _, refused, _ = go_each(1, [(tmp_path, keys | {"train.steps": 2}), (tmp_path, keys), (tmp_path, renamed)])
+    assert refused.status == 2 and "The state of callbacks.diary could not be stored" in str(refused)
     assert "goes without the state_dict() of callbacks.diary" in log(tmp_path)
     go(1, tmp_path / "raises", diary(update1="break"))
     assert "which raised AttributeError" in log(tmp_path / "raises") and names(tmp_path / "raises") == ["step-6"]
-    assert "no state for callbacks.diary, which starts anew" in log(tmp_path)
+    assert "no state for callbacks.new, which starts anew" in log(tmp_path)
 
 
 def hooked(**methods):
