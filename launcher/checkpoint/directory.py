@@ -30,6 +30,14 @@ def partial(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"partial-{step}"
 
 
+def _whole(run: Path, step: int) -> Path:
+    """The folder of a checkpoint that is to be changed. A link may lead into another run, so it is refused."""
+    folder = run / "checkpoints" / f"step-{step}"
+    if folder.is_symlink():
+        raise OSError(errno.EPERM, f"{folder} is a link, which gacc does not write through")
+    return folder
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -41,10 +49,36 @@ def sync(path: Path) -> None:
 def commit(run: Path, manifest: Manifest) -> None:
     """Makes a checkpoint whole, once its parts are on disk. The metrics are synced first: a resume trusts them."""
     folder = partial(run, manifest.progress.step)
+    if run_files.is_ours(run, _whole(run, manifest.progress.step) / manifests.FILE):
+        _replace(run, manifest)
+        return
     (folder / manifests.FILE).write_text(manifest.text(), encoding="utf-8")
     for path in (*run.glob(run_folder.METRICS), folder / manifests.FILE):
         sync(path)
     publish(folder, manifest.progress.step)
+
+
+def _replace(run: Path, manifest: Manifest) -> None:
+    """Saves a step again. The new parts join the old under other names, and the manifest then switches to them."""
+    draft, folder = partial(run, manifest.progress.step), _whole(run, manifest.progress.step)
+    for part in manifest.parts:
+        source = draft / part.file
+        part.file = f"{source.stem}-{part.sha256[:16]}{source.suffix}"
+        source.replace(folder / part.file)
+    sync(folder)
+    _rewrite_manifest(run, folder, manifest)
+    sync(folder)
+    for path in {*folder.glob("part-*")} - {folder / part.file for part in manifest.parts}:
+        if run_files.is_ours(run, path):
+            path.unlink()
+    discard(run, draft)
+
+
+def _rewrite_manifest(run: Path, folder: Path, manifest: Manifest) -> None:
+    with atomic_path(folder / manifests.FILE) as draft:
+        draft.write_text(manifest.text(), encoding="utf-8")
+        for path in (*run.glob(run_folder.METRICS), draft):
+            sync(path)
 
 
 def publish(folder: Path, step: int) -> None:
@@ -60,16 +94,10 @@ def amend(run: Path, progress: Progress, states: dict[str, Any], sections: dict[
 
     `sections` are those of the config that these went by.
     """
-    folder = run / "checkpoints" / f"step-{progress.step}"
-    if folder.is_symlink():
-        raise OSError(errno.EPERM, f"{folder} is a link, and gacc writes through none")
+    folder = _whole(run, progress.step)
     saved = manifests.read(folder)
     newer = {"progress": progress, "states": saved.states | states, "config": saved.config | sections}
-    amended = saved.model_copy(update=newer)
-    with atomic_path(folder / manifests.FILE) as draft:
-        draft.write_text(amended.text(), encoding="utf-8")
-        for path in (*run.glob(run_folder.METRICS), draft):
-            sync(path)
+    _rewrite_manifest(run, folder, saved.model_copy(update=newer))
 
 
 def best(run: Path, settings: Eval, scored_from: int) -> tuple[Path, float] | None:

@@ -31,7 +31,7 @@ _UNMISTAKABLE: dict[str, Callable[[Path], bool]] = {
     r"\.life-\d+\.\d+|\.command-[0-9a-f]{16}(?:-[\d_]+)?": formats.is_empty,
     r"\.gacc-receipts/(?:[0-9a-f]{64}|begun)": formats.is_empty,
     rf"{_CHECKPOINT}/(?:manifest\.json(?:\.partial)?|\.manifest\.json\.[0-9a-f]{{32}})": formats.is_manifest,
-    rf"{_CHECKPOINT}/part-\d{{5,}}\.safetensors": formats.is_part,
+    rf"{_CHECKPOINT}/part-\d{{5,}}(?:-[0-9a-f]{{16}})?\.safetensors": formats.is_part,
     rf"{_SUBMISSION}/(?:config(?:-\d+)?\.yaml|job(?:-\d+)?\.log|job\.sbatch|interrupted-\d+)": (
         lambda path: formats.is_batch_script(path.with_name("job.sbatch"))
     ),

@@ -216,3 +216,24 @@ def test_an_error_in_the_last_evaluation_loses_no_training(tmp_path):
     mended = go(1, tmp_path / "run", keys)
     assert_identical(tmp_path / "run", tmp_path / "calm")
     assert directory.open_path(tmp_path / "run", "", ALONE).manifest.scores == mended.scores
+
+
+def test_a_step_that_is_saved_again_is_whole_at_every_moment(sound, tmp_path, monkeypatch):
+    run = shutil.copytree(sound, tmp_path / "run")
+    old, new = (directory.open_path(run / f"checkpoints/step-{step}", "", ALONE).manifest for step in (4, 2))
+    shutil.copytree(run / "checkpoints/step-2", directory.partial(run, 4), ignore=lambda *_: ["manifest.json"])
+    seen = []
+
+    def looking(function):
+        def wrapped(*args, **kwargs):
+            function(*args, **kwargs)
+            reader = directory.open_path(run / "checkpoints/step-4", "", ALONE)
+            seen.append([part.sha256 for part in reader.manifest.parts])
+
+        return wrapped
+
+    for name in "replace", "unlink":
+        monkeypatch.setattr(os, name, looking(getattr(os, name)))
+    directory.commit(run, new.model_copy(update={"progress": old.progress}))
+    assert (seen[0], seen[-1]) == ([part.sha256 for part in old.parts], [part.sha256 for part in new.parts])
+    assert names(run) == ["step-2", "step-4"] and len(list(run.glob("checkpoints/step-4/*"))) == 3
