@@ -92,7 +92,7 @@ class Destination:
                 raise InputError(f"{self._out} is this run's {each}, which is never written to. Use another folder.")
         is_part = out.name in ("tokenizer", "pretrained", run_folder.BASE) and run_files.is_run(out.parent)
         is_kept = is_part and any(run_files.is_ours(out.parent, path) for path in staging.files_in(out))
-        if is_kept or out == inputs.real(reader.folder) or (out / "part-00000.safetensors").exists():
+        if is_kept or out == inputs.real(reader.folder) or run_files.is_in_a_run(out / manifest.FILE):
             raise InputError(f"{self._out} holds files that a run needs to resume. Use another folder.")
 
     def _require_one_kind(self, is_adapter: bool, new: set[Path]) -> None:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import released_exports, staging
-from gacc.launcher.io.files import write_atomically
 
 RECORD = ".gacc-export.json"
 
@@ -98,4 +97,6 @@ def _remove(out: Path, path: Path) -> None:
 
 
 def _write(out: Path, record: Record) -> None:
-    write_atomically(out / RECORD, json.dumps({"exported_by_gacc": record}, indent=2, sort_keys=True) + "\n")
+    with staging.staged(out) as draft:
+        (draft / RECORD).write_text(json.dumps({"exported_by_gacc": record}, indent=2, sort_keys=True) + "\n")
+        staging.move(draft / RECORD, out / RECORD)

@@ -45,7 +45,7 @@ def _files(out: Path) -> set[Path]:
         weights = _written_between(stored, end - _LAST_STEP_S, end)
     if not weights:
         return set()
-    settings = [path for name in _SETTINGS for path in out.glob(name) if _laid_out(path, "\n") is not None]
+    settings = [path for name in _SETTINGS for path in out.glob(name) if _laid_out(path, "\n", "") is not None]
     templates = [path for name in _TEMPLATES for path in out.glob(name)]
     found = _written_between([config, out / "tokenizer.json", out / "tokenizer_config.json"], 0, end)
     return weights | found | _written_between([*settings, *templates], min(_time(config), end), end)
@@ -72,11 +72,11 @@ def _lists_its_added_tokens(out: Path) -> bool:
     return isinstance(listed, dict) and all(list(token)[1:2] == ["single_word"] for token in listed.values())
 
 
-def _laid_out(path: Path, ending: str) -> dict[str, Any] | None:
-    """The JSON object in a file, if that is indented by two spaces and has this `ending`."""
+def _laid_out(path: Path, *endings: str) -> dict[str, Any] | None:
+    """The JSON object in a file, if that is indented by two spaces and has one of the `endings`."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         found = json.loads(text := path.read_text(encoding="utf-8"))
-        if isinstance(found, dict) and text == json.dumps(found, indent=2) + ending:
+        if isinstance(found, dict) and text in (json.dumps(found, indent=2) + ending for ending in endings):
             return found
     return None
 

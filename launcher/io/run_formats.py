@@ -121,7 +121,7 @@ def is_revision(path: Path) -> bool:
 
 
 def is_wandb_id(path: Path) -> bool:
-    return re.fullmatch(rb"[\w.-]{0,128}", _head(path)) is not None
+    return re.fullmatch(rb"\S{0,128}", _head(path)) is not None
 
 
 def is_manifest(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Writing files aside, so that their names and contents are known before any takes its place."""
 
 import contextlib
+import errno
 import hashlib
 import re
 import shutil
@@ -63,5 +64,10 @@ def blocker(folder: Path, name: str) -> Path | None:
 def move(source: Path, target: Path) -> None:
     """Renames a staged file. Where a link leads to another file system, it is copied there first."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(target) as draft:
-        shutil.move(source, draft)
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with atomic_path(target) as draft:
+            shutil.move(source, draft)
