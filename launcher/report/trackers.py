@@ -1,10 +1,12 @@
 """TensorBoard and Weights & Biases. Both get the numbers of `metrics.jsonl`, as `train/NAME` and `eval/NAME`."""
 
 import math
+import os
 import uuid
 from typing import Any
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.files import write_atomically
 from gacc.launcher.report.records import Outcome, Plan, Row
 
 
@@ -45,14 +47,22 @@ class WeightsAndBiases:
         import wandb
 
         id_file = plan.folder / "wandb-id"
-        if not id_file.exists():
-            id_file.write_text(uuid.uuid4().hex[:12])
+        kept = id_file.read_text() if id_file.exists() else None
+        run_id = os.environ.get("WANDB_RUN_ID") or kept or uuid.uuid4().hex[:12]
+        # An argument would override its variable, so each is only a default. A run that goes on keeps its name.
+        name = os.environ.get("WANDB_NAME") or (None if run_id == kept else plan.folder.name)
+        says_how_to_resume = any(map(os.environ.get, ("WANDB_RESUME", "WANDB_RESUME_FROM", "WANDB_FORK_FROM")))
         try:
             self._run = wandb.init(
-                project=self._project, id=id_file.read_text(), resume="allow", name=plan.folder.name, dir=plan.folder
+                project=self._project,
+                id=run_id,
+                name=name,
+                resume=None if says_how_to_resume else "allow",
+                dir=os.environ.get("WANDB_DIR") or plan.folder,
             )
         except wandb.Error as error:
             raise InputError(f"log.wandb={self._project}: {error} Log in, or set WANDB_MODE=offline.") from None
+        write_atomically(id_file, run_id)
         self._run.config.update(self._config, allow_val_change=True)
         # Its own step may never go back, and a resume does.
         self._run.define_metric("*", step_metric="step")

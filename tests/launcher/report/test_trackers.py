@@ -1,5 +1,6 @@
 import json
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -39,6 +40,39 @@ def test_wandb_goes_on_with_the_same_run(tmp_path):
     logged = b"".join(file.read_bytes() for file in files)
     assert b"train/grad_norm" in logged
     assert str(rows(tmp_path)[-1]["loss"]).encode() in logged
+
+
+def offline_with(elsewhere, world):
+    offline(world)
+    os.environ.update(WANDB_RUN_ID="my-id", WANDB_NAME="my name", WANDB_RUN_GROUP="my group", WANDB_TAGS="one,two")
+    os.environ.update(WANDB_DIR=str(elsewhere))
+
+
+@pytest.mark.slow
+def test_wandbs_variables_are_obeyed_and_a_resume_without_them_keeps_the_id_and_the_name(tmp_path):
+    pytest.importorskip("wandb")
+    run, elsewhere = tmp_path / "the-folder", tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    go(1, run, {"log.wandb": "trial", "train.steps": 2}, partial(offline_with, elsewhere))
+    go(1, run, {"log.wandb": "trial", "train.steps": 4}, offline)
+    first, second = (run_record(folder) for folder in (elsewhere, run))
+    assert (first.run_id, first.display_name, first.run_group) == ("my-id", "my name", "my group")
+    assert (first.project, list(first.tags)) == ("trial", ["one", "two"])
+    assert (second.run_id, second.display_name) == ("my-id", "")
+
+
+def run_record(folder):
+    """What W&B's offline log says of its run. Each record follows a checksum, its length and a type."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    content, at = file.read_bytes(), 7
+    while True:
+        length = int.from_bytes(content[at + 4 : at + 6], "little")
+        if (record := Record.FromString(content[at + 7 : at + 7 + length])).HasField("run"):
+            return record.run
+        at += 7 + length
+        assert at < len(content)
 
 
 def test_a_missing_package_is_named_on_every_rank(monkeypatch):
