@@ -6,21 +6,24 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import expanded, file_lock, write_atomically
 from gacc.launcher.io.text import first_line
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_PARAMETER = re.compile(r";\s*(\w+)\s*=\s*(\d+)")
 _TIMEOUT_SECONDS = 20
 _RETRY_STATUSES = (429, 500, 502, 503, 504)
 _ATTEMPTS = 8
 _LONGEST_PAUSE_SECONDS = 300
 _REFUSAL_SECONDS = 60
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -134,25 +137,47 @@ def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None
     return None
 
 
-def _download(name: str, revision: str | None, patterns: list[str], attempt: int = 1) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import model_info, snapshot_download
 
-    try:
+    def download() -> Path:
         model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)  # A download has no limit on its first wait.
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:
-        response: Any = (
-            getattr(error, "response", None)
-            if hasattr(error, "response")
-            else getattr(error.__cause__, "response", None)
-        )
-        if attempt == _ATTEMPTS or getattr(response, "status_code", None) not in _RETRY_STATUSES:
-            raise
-        asked = response.headers.get("Retry-After", "")
-        seconds = min(int(asked), _LONGEST_PAUSE_SECONDS) if asked.isdecimal() else 2**attempt
+
+    return with_retries(download, name)
+
+
+def with_retries(ask: Callable[[], T], name: str) -> T:
+    """Calls `ask` again while the hub limits its rate or fails, after the wait that the hub names."""
+    for attempt in range(1, _ATTEMPTS):
+        try:
+            return ask()
+        except Exception as error:
+            response = _response(error)
+            if getattr(response, "status_code", None) not in _RETRY_STATUSES:
+                raise
+        seconds = _pause(response, attempt)
         log.warning("The hub answered HTTP %d for %s. Asking again in %d s.", response.status_code, name, seconds)
-    time.sleep(seconds)
-    return _download(name, revision, patterns, attempt + 1)
+        time.sleep(seconds)
+    return ask()
+
+
+def _response(error: BaseException | None) -> Any:
+    """The HTTP response behind an error, which the hub's clients may have wrapped in others."""
+    while error is not None and getattr(error, "response", None) is None:
+        error = error.__cause__
+    return getattr(error, "response", None)
+
+
+def _pause(response: Any, attempt: int) -> int:
+    """The seconds to wait. `RateLimit: "api";r=0;t=55` says that no request is left for the next 55."""
+    asked = [response.headers.get("Retry-After", "")]
+    if response.status_code == 429:
+        policies = [dict(_PARAMETER.findall(each)) for each in response.headers.get("RateLimit", "").split(",")]
+        spent = [policy for policy in policies if policy.get("r") == "0"]
+        asked += [policy.get("t", "") for policy in spent or policies]
+    seconds = max((int(each) for each in asked if each.isdecimal()), default=2**attempt)
+    return int(min(seconds, _LONGEST_PAUSE_SECONDS))
 
 
 def why_not(error: Exception) -> str:
