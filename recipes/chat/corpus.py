@@ -14,11 +14,12 @@ from gacc.recipes.chat.forms import ChatFields
 from gacc.recipes.chat.template import Refused
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.settings import Data
-from gacc.recipes.text import cache
+from gacc.recipes.text import cache, copies, held_out
 from gacc.recipes.text.corpus import Corpus
 from gacc.recipes.text.formats import decoding
 from gacc.recipes.text.samples import ChainedRanges
 from gacc.recipes.text.sources import Source, Split
+from gacc.recipes.text.store import Store
 from gacc.recipes.text.tokenizer import Tokenizer
 
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -159,9 +160,15 @@ class ChatCorpus(Corpus):
         name = f"chats/{cache.digest(source.digest, source.name, tokenizer.digest, rendering, rules)}"
         return name, lambda folder: store.prepare(source, self.encoder, data, tokenizer.size, folder)
 
+    def _boundaries(self, store: Store) -> tuple[copies.Places, Sequence[int]]:
+        return store.rows[:, 0], ()
+
+    def _choose(self, documents: copies.Documents) -> held_out.Choice:
+        return held_out.choose_rows(documents)
+
     def samples(self, split: Split) -> Sequence[Chat]:
         found = self._store(split)
-        return store.Chats(found, ChainedRanges(self._share(split, found.documents, jitter=True)))
+        return store.Chats(found, self._share(split, found.documents))
 
 
 def _read(path: Path) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.classify.labels.targets import Targets
+from gacc.recipes.classify.labels.targets import Targets, texts_in_a_row
 from gacc.recipes.classify.objectives import DEFAULT, Objective
 from gacc.recipes.classify.pairs import PairTemplate
 from gacc.recipes.settings import Data
-from gacc.recipes.text import cache
+from gacc.recipes.text import cache, copies, held_out
 from gacc.recipes.text.corpus import Corpus
 from gacc.recipes.text.formats.rows import Fields
 from gacc.recipes.text.samples import ChainedRanges, framed
@@ -115,7 +115,7 @@ class LabelledCorpus(Corpus):
 
     def samples(self, split: Split) -> LabelledRows:
         store = self._store(split)
-        rows = ChainedRanges(self._share(split, len(store.rows) // (1 if self.template is None else 2), jitter=True))
+        rows = self._share(split, len(store.rows) // texts_in_a_row(store))
         targets = self.objective.targets(store, rows.ranges, self.labels, self._store("train"))
         return LabelledRows(targets, rows, self.data.seq_len, self.tokenizer.frame, self.template)
 
@@ -124,11 +124,11 @@ class LabelledCorpus(Corpus):
         return self._ordered(self.objective.targets.outputs(store, source.name, self.data.label_field))
 
     def _answers(self) -> dict[str, str]:
-        train, held_out = self.samples("train").targets, self.samples("eval").targets
+        train, scored = self.samples("train").targets, self.samples("eval").targets
         lines = {"labels": train.summary()}
         if suspects := "; ".join(islice(chain(self._empty_texts(), train.suspects()), 3)):
             lines["check"] = suspects
-        return lines | ({"baseline": train.baseline(held_out)} if held_out else {})
+        return lines | ({"baseline": train.baseline(scored)} if scored else {})
 
     def _empty_texts(self) -> Iterator[str]:
         store = self._store("train")
@@ -144,6 +144,12 @@ class LabelledCorpus(Corpus):
 
     def _tokens(self, split: Split) -> Store:
         return self._store(split)
+
+    def _boundaries(self, store: Store) -> tuple[copies.Places, Sequence[int]]:
+        return store.rows[:: texts_in_a_row(store), 0], ()
+
+    def _choose(self, documents: copies.Documents) -> held_out.Choice:
+        return held_out.choose_rows(documents)
 
     def _entry(self, source: Source) -> tuple[str, Callable[[Path], None]]:
         name = f"rows/{cache.digest(source.digest, self.tokenizer.digest, astuple(self.rules), self.objective.name)}"

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import socket
 import uuid
@@ -51,6 +52,12 @@ def entry(root: Path, name: str, build: Callable[[Path], object]) -> Path:
             "written and has room."
         ) from None
     return final
+
+
+def is_entry(path: Path) -> bool:
+    """Whether `path` is an entry of a cache, its lock, or one that is being built."""
+    found = re.fullmatch(r"([0-9a-f]{32})(\.lock|\.[0-9a-f]{8}\.[0-9a-f]{32})?", path.name)
+    return found is not None and (path.with_name(f"{found[1]}.lock").exists() or (path / checksums.RECORD).exists())
 
 
 def _build(final: Path, build: Callable[[Path], object], is_alone: bool) -> None:

@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.settings import Data
-from gacc.recipes.text import backends, cache, loading, training
+from gacc.recipes.text import backends, cache, copies, held_out, loading, training
 from gacc.recipes.text.checks import check_keys, check_kinds
+from gacc.recipes.text.edition import CURRENT
 from gacc.recipes.text.formats.rows import Fields
 from gacc.recipes.text.run_assets import RunAssets
 from gacc.recipes.text.samples import ChainedRanges, Windows, hold_out
 from gacc.recipes.text.samples import Tokens as Tokens
 from gacc.recipes.text.sources import Source, Split, open_source
-from gacc.recipes.text.store import Store
+from gacc.recipes.text.spliced import Splice, Spliced, gaps
+from gacc.recipes.text.store import STARTS, Store
 from gacc.recipes.text.token_files import TokenFiles
 from gacc.recipes.text.tokenising import Rules, rules_for, tokenise
 from gacc.recipes.text.tokenising import Style as Style
@@ -45,7 +47,9 @@ class Corpus:
         self._section, self._mix = "data", None if data.mix is None else data
         self._run_dir = run_dir and Path(run_dir)
         self._assets = None if run_dir is None else RunAssets(Path(run_dir), self._settings())
-        self._legacy = self._assets is not None and self._assets.edition().is_first
+        self._edition = CURRENT if self._assets is None else self._assets.edition()
+        self._whole_mix: Corpus | None = None
+        """For a source of a mix, the corpus of that mix."""
         self._sources: dict[Split, Source] = {}
         self._stores: dict[Split, Store] = {}
 
@@ -72,7 +76,7 @@ class Corpus:
     @cached_property
     def rules(self) -> Rules:
         is_made_here = self.data.tokenizer is None and self._pretrained is None
-        return rules_for(self.tokenizer, self.style, is_made_here, self._legacy)
+        return rules_for(self.tokenizer, self.style, is_made_here, self._edition)
 
     def vocab_size_hint(self) -> int:
         """The tokenizer's size without reading any text, so an upper bound if the tokenizer is yet to be trained."""
@@ -144,8 +148,8 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """A digest of the training samples, whatever the files are called and however they were saved."""
-        data = self.data
-        return cache.digest(self._tokens("train").digest, data.seq_len, data.stride, data.eval_path is None)[:16]
+        data, cut = self.data, [] if self._cut is None else [self._cut.digest]
+        return cache.digest(self._tokens("train").digest, data.seq_len, data.stride, data.eval_path is None, *cut)[:16]
 
     def eval_fingerprint(self) -> str:
         return cache.digest(self._tokens("eval").digest, self.data.seq_len, self.data.eval_path is None)[:16]
@@ -160,7 +164,7 @@ class Corpus:
     def amount(self, unit: str = " tokens") -> str:
         """How many tokens and samples there are, for the plan."""
         tokens, samples = len(self._tokens("train").tokens), len(self.samples("train"))
-        rules = ", by the rules of the gacc that began this run" * self._legacy
+        rules = ", by the rules of the gacc that began this run" * (self._edition != CURRENT)
         return f"{tokens:,}{unit} in {samples:,} {self.sample_name} {self.data.seq_len}, and {self._held_out()}{rules}"
 
     def describe(self) -> dict[str, str]:
@@ -180,7 +184,14 @@ class Corpus:
         return {"text": text, **self._files_read(), "tokens": self.amount(unit="")}
 
     def _held_out(self) -> str:
-        return f"{len(self.samples('eval')):,} " + (f"from {path}" if (path := self.data.eval_path) else "held out")
+        count, path = len(self.samples("eval")), self.data.eval_path
+        if path:
+            return f"{count:,} from {path}"
+        if self._cut is None:
+            return f"{count:,} held out"
+        if not count:
+            return "0 held out, since too few of its rows differ (data.eval_path gives some to evaluate on)"
+        return f"{count:,} held out, with no copy in training"
 
     def _documents(self) -> str:
         marks = {id for id in self.document_marks() if id is not None}
@@ -240,11 +251,13 @@ class Corpus:
     def _source(self, split: Split) -> Source:
         split = split if self.data.eval_path else "train"
         if split not in self._sources:
-            self._sources[split] = open_source(self.data, split, self._fields(), self._section, self._mix)
+            self._sources[split] = open_source(
+                self.data, split, self._fields(), self._edition, self._section, self._mix
+            )
         return self._sources[split]
 
     def _fields(self) -> Fields:
-        return Fields(self.data.text_field, None, self.data.encoding, self._legacy)
+        return Fields(self.data.text_field, None, self.data.encoding, self._edition.is_first)
 
     def _store(self, split: Split) -> Store:
         split = split if self.data.eval_path else "train"
@@ -259,7 +272,7 @@ class Corpus:
 
     def _entry(self, source: Source) -> tuple[str, Callable[[Path], None]]:
         """The name of a source's tokens in the cache, and what writes them."""
-        name = f"tokens/{cache.digest(source.digest, self.tokenizer.digest, astuple(self.rules))}"
+        name = f"tokens/{cache.digest(source.digest, self.tokenizer.digest, astuple(self.rules), STARTS)}"
         return name, partial(tokenise, source, self.tokenizer, self.rules)
 
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -270,8 +283,59 @@ class Corpus:
             return [tokenizer.cls_id], [tokenizer.sep_id]
         return [], []
 
-    def _share(self, split: Split, rows: int, jitter: bool = False) -> list[range]:
-        return [range(rows)] if self.data.eval_path else hold_out(rows, jitter)[split]
+    def _share(self, split: Split, rows: int) -> ChainedRanges:
+        """A split's part of this many rows, where a row is a sample."""
+        if self.data.eval_path and split == "eval":
+            return ChainedRanges([range(rows)])
+        if self._cut is None:
+            return ChainedRanges([range(rows)] if self.data.eval_path else hold_out(rows, jitter=True)[split])
+        if split == "eval":
+            return ChainedRanges(held_out.as_ranges(self._choice.spans))
+        return self._not_empty(ChainedRanges(held_out.training_rows(self._cut, rows)))
+
+    def _find_documents(self) -> copies.Documents | None:
+        """The training source's documents or rows, if copies among them are to be found."""
+        if not self._edition.keeps_held_out_apart or (self.data.eval_path and self._whole_mix is None):
+            return None
+        tokens = self._tokens("train")
+        if isinstance(tokens, TokenFiles):
+            return copies.of_token_files(tokens, self.rules)
+        return copies.of_store(tokens, *self._boundaries(tokens), cache.folder(self.data.cache_dir))
+
+    def _boundaries(self, store: Store) -> tuple[copies.Places, Sequence[int]]:
+        """Where each of a store's documents or rows starts, and the ids between two."""
+        return store.starts(), self.rules.separator
+
+    def _choose(self, documents: copies.Documents) -> held_out.Choice:
+        return held_out.choose_text(documents, *self._packing())
+
+    @cached_property
+    def _choice(self) -> held_out.Choice:
+        """What this source holds out."""
+        documents = None if self.data.eval_path else self._find_documents()
+        return held_out.NOTHING if documents is None else self._choose(documents)
+
+    @cached_property
+    def _marks(self) -> held_out.Marks:
+        """What is held out of all that this corpus reads."""
+        return self._choice.marks
+
+    @cached_property
+    def _cut(self) -> held_out.Cut | None:
+        """What is kept out of training. None if no copies are found, so that `hold_out` alone divides the source."""
+        documents = self._find_documents()
+        if documents is None or (self._whole_mix is None and not len(documents.repeats)):
+            return None
+        return held_out.cut(documents, self._choice, (self._whole_mix or self)._marks, self.data.seq_len)
+
+    def _not_empty(self, training: ChainedRanges) -> ChainedRanges:
+        if not training:
+            section = "each source of data.mix" if self._whole_mix else "data"
+            raise InputError(
+                f"{self._source('train').name} has nothing left to train on, once the copies of what is held out are "
+                f"left out. Give it more, or give {section} an eval_path."
+            )
+        return training
 
     def _packing(self) -> tuple[int, int]:
         """The number of tokens that a sequence predicts, and of those before them that it only reads."""
@@ -286,15 +350,32 @@ class Corpus:
                 f"data.seq_len={seq_len} needs {step + lead:,}. Use a longer text{shorter}."
             )
         stride = (self.data.stride or step) if split == "train" else step
-        spans = self._share(split, (length - lead) // step)
-        # A window stays inside its span of rows, so that none predicts a held-out token.
-        starts = ChainedRanges([range(span.start * step, (span.stop - 1) * step + 1, stride) for span in spans])
-        return Windows(store, starts, step + lead, *self._frame())
+        is_given = split == "eval" and self.data.eval_path
+        if is_given or self._cut is None:
+            rows = (length - lead) // step
+            spans = [range(rows)] if self.data.eval_path else hold_out(rows)[split]
+            # A window stays inside its span of rows, so that none predicts a held-out token.
+            starts = ChainedRanges([range(span.start * step, (span.stop - 1) * step + 1, stride) for span in spans])
+            return Windows(store, starts, step + lead, *self._frame())
+        if split == "eval":
+            splice, starts = Splice(self._choice.spans), ChainedRanges([self._choice.starts])
+        else:
+            splice, starts = held_out.training_text(self._cut, length, step, lead, stride)
+            self._not_empty(starts)
+        return Windows(Spliced(store, splice), starts, step + lead, *self._frame())
 
     def _counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """How often each token is the answer, in training and in evaluation."""
-        windows, (step, lead), seen = self._windows("eval"), self._packing(), self._store("train").counts
-        asked = np.zeros_like(seen)
-        for starts in windows.starts.ranges:
-            asked += self._store("eval").count(starts[0] + lead, starts[-1] + lead + step)
-        return seen if self.data.eval_path else seen - asked, asked
+        windows, (step, lead), train = self._windows("eval"), self._packing(), self._store("train")
+        asked = np.zeros_like(train.counts)
+        if self._cut is None:
+            for starts in windows.starts.ranges:
+                asked += self._store("eval").count(starts[0] + lead, starts[-1] + lead + step)
+            return train.counts if self.data.eval_path else train.counts - asked, asked
+        for start in windows.starts:
+            np.add.at(asked, windows.store.tokens[start + lead : start + lead + step], 1)
+        seen, length = train.counts.copy(), len(train.tokens)
+        kept = gaps(np.concatenate([self._cut.removed, self._cut.holes]), length)
+        for start, stop in gaps(kept, length).tolist():
+            np.subtract.at(seen, train.tokens[start:stop], 1)
+        return seen, asked

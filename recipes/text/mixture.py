@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from gacc.launcher.data import mix
 from gacc.recipes.settings import sections
-from gacc.recipes.text import cache
+from gacc.recipes.text import cache, held_out
 from gacc.recipes.text.checks import check_kinds
 from gacc.recipes.text.corpus import Corpus
 from gacc.recipes.text.formats.rows import Advance, Document
@@ -33,7 +33,7 @@ class MixedCorpus(Corpus):
         """A corpus that shares all that this one has worked out, and reads one source."""
         assert self.data.mix is not None
         part, own = object.__new__(self.single), self.data.mix[name].model_dump(exclude={"weight"}, exclude_none=True)
-        vars(part).update(vars(self), _section=f"data.mix.{name}", _sources={}, _stores={})
+        vars(part).update(vars(self), _section=f"data.mix.{name}", _whole_mix=self, _sources={}, _stores={})
         part.data = self.data.model_copy(update={"mix": None, "eval_path": None} | own)
         return part
 
@@ -48,8 +48,8 @@ class MixedCorpus(Corpus):
         if self.data.eval_path:
             sources[""] = mix.Source(super().samples(split))
         for name, part in self.parts.items():
-            if held_out := part.samples(split):
-                sources[name] = mix.Source(held_out, 0 if self.data.eval_path else self.weights.get(name, 0))
+            if samples := part.samples(split):
+                sources[name] = mix.Source(samples, 0 if self.data.eval_path else self.weights.get(name, 0))
         return mix.Mix(sources) if any(source.weight for source in sources.values()) else ()
 
     def fingerprint(self) -> str:
@@ -67,6 +67,10 @@ class MixedCorpus(Corpus):
         idle = [name for name in self.parts if name not in self.weights]
         only = f"; {', '.join(idle)} only for evaluation" if idle else ""
         return {"text": f"a mix of {', '.join(self.weights)}{only}", **self._files_read()}
+
+    @cached_property
+    def _marks(self) -> held_out.Marks:
+        return held_out.joined(part._choice for part in self.parts.values())
 
     def _inputs(self) -> list[tuple[Corpus, Split]]:
         own = [each for each in super()._inputs() if each[1] == "eval"]

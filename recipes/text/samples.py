@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gacc.launcher.data import order
 from gacc.launcher.data.chained import Chained
+from gacc.recipes.text.spliced import Spliced
 from gacc.recipes.text.store import Store
 from gacc.recipes.text.token_files import TokenFiles
 
@@ -42,7 +43,7 @@ def hold_out(rows: int, jitter: bool = False) -> dict[str, list[range]]:
 class Windows(Sequence[Tokens]):
     """`width` consecutive tokens from each start, between `before` and `after`."""
 
-    store: Store | TokenFiles
+    store: Store | TokenFiles | Spliced
     starts: ChainedRanges
     width: int
     before: list[int]

@@ -9,13 +9,14 @@ from typing import Literal, Protocol
 from urllib.parse import unquote
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.settings import Data, named_paths
+from gacc.recipes.settings import Data, named_paths, sections
 from gacc.recipes.text import cache, paths, splits
 from gacc.recipes.text.demo import demo_text
+from gacc.recipes.text.edition import CURRENT, Edition
 from gacc.recipes.text.formats import tokens
 from gacc.recipes.text.formats.choice import READERS, format_of, is_named_as_data
 from gacc.recipes.text.formats.rows import Advance, Document, Fields, folded
-from gacc.recipes.text.hub_dataset import PREFIX, HubDataset
+from gacc.recipes.text.hub_dataset import PREFIX, HubDataset, saved_split
 from gacc.recipes.text.token_files import TokenFiles
 
 Split = Literal["train", "eval"]
@@ -38,7 +39,9 @@ class Source(Protocol):
     def documents(self, advance: Advance) -> Iterator[Document]: ...
 
 
-def open_source(data: Data, split: Split, fields: Fields, section: str = "data", mix: Data | None = None) -> Source:
+def open_source(
+    data: Data, split: Split, fields: Fields, edition: Edition, section: str = "data", mix: Data | None = None
+) -> Source:
     """Opens a path of the keys in `section`. For a source of a mix, `mix` has the keys that all its sources share."""
     key, path = (f"{section}.path", data.path) if split == "train" else (f"{section}.eval_path", data.eval_path)
     if path is None:
@@ -47,14 +50,11 @@ def open_source(data: Data, split: Split, fields: Fields, section: str = "data",
         return Demo()
     if path.startswith(PREFIX):
         return HubDataset(path, key, fields)
-    files, left_out = _find(path, key, fields.legacy)
+    files, left_out = _find(path, key, edition)
     shared = mix or Data()
-    for eval_key, held in {"data.eval_path": shared.eval_path, f"{section}.eval_path": data.eval_path}.items():
-        if split == "train" and held is not None and not held.startswith(PREFIX):
-            # The evaluation file often lies in the training folder.
-            held_out = {file.resolve() for file in _find(held, eval_key, fields.legacy).files}
-            if others := [file for file in files if file.resolve() not in held_out]:
-                files, left_out = others, left_out | dict.fromkeys(set(files) - set(others), f"in {eval_key}")
+    if split == "train":
+        files, evaluated = _without_eval_files(files, data, section, shared, edition)
+        left_out |= evaluated
     try:
         if chosen := _token_files(files, data, f"{key}: {path}"):
             found = [tokens.locate(file, data.token_dtype, f"{section}.token_dtype") for file in chosen]
@@ -78,11 +78,50 @@ def open_source(data: Data, split: Split, fields: Fields, section: str = "data",
     return source
 
 
-def _find(path: str, key: str, legacy: bool) -> paths.Found:
-    """Takes Megatron's index, or the name without an ending that Megatron is given, for its `.bin`."""
+def _without_eval_files(files: list[Path], data: Data, section: str, shared: Data, edition: Edition) -> paths.Found:
+    """Leaves out of a training source the files of every `eval_path`, which often lie in its folder.
+
+    Only a source whose own `eval_path`, or `data.eval_path`, names just its files is scored on what it trains on.
+    """
+    own = {"data.eval_path": shared.eval_path, f"{section}.eval_path": data.eval_path}
+    peers = sections(shared) if edition.keeps_held_out_apart else {}
+    others = {f"{name}.eval_path": node.eval_path for name, node in peers.items() if node.eval_path not in own.values()}
+    must_differ = edition.keeps_held_out_apart and getattr(peers.get(section), "weight", 1) > 0
+    left_out: dict[Path, str] = {}
+    for key, path in (*others.items(), *own.items()):
+        if not (evaluated := _eval_files(path, key, edition)):
+            continue
+        if rest := [file for file in files if file.resolve() not in evaluated]:
+            left_out |= dict.fromkeys(set(files) - set(rest), f"in {key}")
+            files = rest
+        elif must_differ and (key not in own or evaluated != {file.resolve() for file in (*files, *left_out)}):
+            raise InputError(
+                f"{section}.path={data.path} has only files that {key}={path} evaluates on, so it would train on "
+                "held-out data. Name other files in one of the two."
+            )
+    return paths.Found(files, left_out)
+
+
+def _eval_files(path: str | None, key: str, edition: Edition) -> set[Path]:
+    if path is not None and path.startswith(PREFIX):
+        path = saved_split(path) if edition.keeps_held_out_apart else None
+    return set() if path is None else {file.resolve() for file in _find(path, key, edition).files}
+
+
+def _names_megatron_file(path: str, edition: Edition) -> bool:
+    """Whether `path` is Megatron's index, or the prefix that Megatron is given, which also names its cache folder."""
     stem = path.removesuffix(".idx")
-    is_megatron = not Path(stem).exists() and all(Path(f"{stem}.{end}").is_file() for end in ("bin", "idx"))
-    files, left_out = paths.find(f"{stem}.bin" if is_megatron else path, key, legacy)
+    if not all(Path(f"{stem}.{end}").is_file() for end in ("bin", "idx")):
+        return False
+    if edition.knows_megatron_cache and Path(stem).is_dir():
+        return stem != path or not paths.holds_data(Path(stem))
+    return not Path(stem).exists()
+
+
+def _find(path: str, key: str, edition: Edition) -> paths.Found:
+    if _names_megatron_file(path, edition):
+        path = f"{path.removesuffix('.idx')}.bin"
+    files, left_out = paths.find(path, key, edition)
     indexes = {tokens.index_of(file) for file in files if file.suffix == ".bin"}
     return paths.Found([file for file in files if file not in indexes], left_out)
 
@@ -107,7 +146,7 @@ def _token_files(files: list[Path], data: Data, name: str) -> list[Path]:
 def is_quick_to_read(data: Data, most_bytes: int) -> bool:
     """Whether all the data is in files on this machine: token files, and at most this much text."""
     try:
-        files = {file for path in named_paths(data) for file in _find(path, "data", legacy=False).files}
+        files = {file for path in named_paths(data) for file in _find(path, "data", CURRENT).files}
         text = [file for file in files if not tokens.is_token_file(file, data.token_dtype is not None)]
         return bool(files) and sum(file.stat().st_size for file in text) <= most_bytes
     except (InputError, OSError):

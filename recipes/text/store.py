@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 TOKENS, ROWS, COUNTS, FACTS = "tokens.bin", "rows.bin", "counts.npy", "facts.json"
-LISTS = "lists.bin"
+LISTS, STARTS = "lists.bin", "starts.bin"
 
 _BLOCK = 1 << 18
 
@@ -42,6 +42,10 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the folder, so that a loader worker maps the files again instead of getting a copy of them."""
         return Store, (self.folder,)
+
+    def starts(self) -> NDArray[np.int64]:
+        """The place of each document's first token, in text that is packed."""
+        return mapped(self.folder / STARTS, "int64")
 
     def count(self, start: int, stop: int) -> NDArray[np.int64]:
         """How often each id occurs in a span. It reads the file, since mapped pages would stay resident."""

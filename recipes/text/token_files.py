@@ -43,6 +43,7 @@ class TokenFiles:
         self.name, self._files, self._lines = name, files, lines
         self._firsts = [0, *itertools.accumulate(file.length for file in files)]
         self.size = self._firsts[-1]
+        self.is_surveyed_whole = self.size <= SURVEYED
         self._limit, self._why = _LARGEST_ID, "which is no token's. Check data.token_dtype."
         self.counts = np.zeros(0, np.int64)
         """How often each id occurs among those that were surveyed."""
@@ -89,7 +90,7 @@ class TokenFiles:
 
     def _survey(self) -> Iterator[Ids]:
         """All the ids, or blocks spread evenly from the first to the last. Mapped pages would stay resident."""
-        if self.size <= SURVEYED:
+        if self.is_surveyed_whole:
             spans = [(start, min(start + (1 << 20), self.size)) for start in range(0, self.size, 1 << 20)]
         else:
             starts = (number * (self.size - _BLOCK) // (_BLOCKS - 1) for number in range(_BLOCKS))

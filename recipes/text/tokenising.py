@@ -16,6 +16,7 @@ from gacc.launcher.cluster.machine import usable_cores
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import first_line
 from gacc.recipes.text import store
+from gacc.recipes.text.edition import Edition
 from gacc.recipes.text.formats.rows import Document, Label
 from gacc.recipes.text.passages import passages
 from gacc.recipes.text.progress import progress
@@ -51,16 +52,16 @@ class Rules:
     """Whether each document ends with a line feed, for lack of a separator."""
 
 
-def rules_for(tokenizer: Tokenizer, style: Style, is_made_here: bool, legacy: bool) -> Rules:
+def rules_for(tokenizer: Tokenizer, style: Style, is_made_here: bool, edition: Edition) -> Rules:
     """How documents become ids with this tokenizer.
 
     `is_made_here` says that gacc made it, so that no text was written with its special tokens in mind.
     """
     if style != "causal":
-        literal = legacy or tokenizer.splits_special or tokenizer.is_bytes or (style == "masked" and is_made_here)
+        is_only_text = tokenizer.splits_special or tokenizer.is_bytes or (style == "masked" and is_made_here)
         between = (tokenizer.sep_id,) if style == "masked" and tokenizer.sep_id is not None else ()
-        return Rules(separator=between, literal=literal)
-    if legacy:
+        return Rules(separator=between, literal=is_only_text or edition.is_first)
+    if edition.is_first:
         return Rules(
             separator=() if tokenizer.eos_id is None else (tokenizer.eos_id,), by_line=tokenizer.eos_id is None
         )
@@ -169,6 +170,7 @@ class _Writer:
         )
         self._merges = rules.merges and not rules.literal and not tokenizer.is_bytes
         self._tokens, self._rows = (stack.enter_context((folder / n).open("wb")) for n in (store.TOKENS, store.ROWS))
+        self._starts = stack.enter_context((folder / store.STARTS).open("wb"))
         self._hashes = hashlib.sha256(), hashlib.sha256()
         self._counts = np.zeros(tokenizer.size, np.int64)
         self._length = self.documents = 0
@@ -176,10 +178,11 @@ class _Writer:
 
     def add(self, batch: _Batch, encoded: list[Ids]) -> None:
         pieces: list[Ids] = []
-        rows = []
+        rows, starts = [], []
         for place, (text, ids) in enumerate(zip(batch.texts, encoded, strict=True)):
             if (document := batch.openings.get(place)) is not None:
                 before = [self._separator] if self._is_open and len(self._separator) else []
+                starts.append(self._length + sum(map(len, before)))
                 if len(self._opening) and not (self._merges and text.startswith(self._opening_text)):
                     before.append(self._opening)
                 pieces += before
@@ -193,6 +196,8 @@ class _Writer:
             pieces.append(ids)
             self._length += len(ids)
         self._write(pieces, rows)
+        if self._labels is None:
+            self._starts.write(np.array(starts, np.int64).tobytes())
 
     def close_last(self) -> None:
         if self._rules.closes_last and self._is_open:

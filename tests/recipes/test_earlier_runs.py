@@ -1,6 +1,9 @@
 """`rules-1/run` was begun by release ed3ea64, and `unbroken.jsonl` is how that release went on with it.
 
 Its tokenizer has a first token, some rows end in the end token, and its folder has a test split and a `.jl` file.
+
+`rules-2` is the same from release 92f0438. It has copies of its held-out rows, one source's `eval_path` in the other's
+folder, and the recipe's warm-up of 30 in 5 updates.
 """
 
 import json
@@ -15,6 +18,13 @@ from tests.recipes.samples import load_export
 pytest.importorskip("transformers")
 
 
+def assert_unbroken(rows):
+    unbroken = list(map(json.loads, Path("unbroken.jsonl").read_text().splitlines()))
+    for ours, theirs in zip(rows, unbroken, strict=True):
+        for name in {"loss", "grad_norm", "lr", "eval_loss", "eval_loss/a", "eval_loss/b"} & theirs.keys():
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-5)
+
+
 def test_a_run_goes_on_with_its_own_tokens(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).with_name("rules-1"), tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -25,10 +35,25 @@ def test_a_run_goes_on_with_its_own_tokens(tmp_path, monkeypatch):
         done = gacc_here("train", "run.dir=run", f"train.steps={steps}")
         assert done.status == 0, done.err
     assert "by the rules of the gacc that began this run" in done.out
-    unbroken = list(map(json.loads, Path("unbroken.jsonl").read_text().splitlines()))
-    resumed = [row for row in metrics(Path("run")) if row["kind"] == "train" or row["step"] == 5]
-    for ours, theirs in zip(resumed, unbroken, strict=True):
-        for name in {"loss", "grad_norm", "eval_loss"} & theirs.keys():
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-5)
+    assert_unbroken([row for row in metrics(Path("run")) if row["kind"] == "train" or row["step"] == 5])
     assert gacc_here("export", "run", "out").status == 0
     assert load_export("out", "AutoModelForCausalLM")[1]("a film").input_ids[0] == 2
+
+
+BEGUN_WITH = "+recipe=llama model.layers=1 model.hidden=8 model.heads=2 model.kv_heads=1 model.ffn=8 data.seq_len=8"
+BEGUN_WITH += " batch.size=4 train.steps=5 eval.every=2"
+BEGUN_WITH += " data.mix={a:{path:data/a},b:{path:data/b.jsonl,eval_path:data/a/scored.jsonl}}"
+
+
+@pytest.mark.parametrize("line", ["", BEGUN_WITH], ids=["by its folder", "by its first command"])
+def test_a_run_goes_on_with_its_own_held_out_rows_and_schedule(tmp_path, monkeypatch, line):
+    shutil.copytree(Path(__file__).with_name("rules-2"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    branch = gacc_here("train", *line.split(), "checkpoint.branch_from=run", "run.dir=branch")
+    done = gacc_here("train", *line.split(), "run.dir=run")
+    assert (branch.status, done.status) == (0, 0), branch.err + done.err
+    assert_unbroken(metrics(Path("run")))
+    assert_unbroken(metrics(Path("run"))[:3] + metrics(Path("branch")))
+    assert "in data.mix.b.eval_path" not in done.out
+    anew = gacc_here("prepare", *BEGUN_WITH.split()).out  # With the cache that the run has just filled.
+    assert "scored.jsonl (in data.mix.b.eval_path)" in anew and "with no copy in training" in anew

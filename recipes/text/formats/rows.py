@@ -53,7 +53,7 @@ class Fields(NamedTuple):
     label: str | None = None
     encoding: str | None = None
     legacy: bool = False
-    """Whether to read by version 1 of the rules, for a run that records none: see `run_assets.RULES`."""
+    """Whether to read by version 1 of the rules, for a run that records none: see `Edition.is_first`."""
     partition: str | None = None
     """The label that a folder such as `label=0` gives to a file with no such field."""
     pair: str | None = None

@@ -42,7 +42,7 @@ def test_each_source_is_read_as_it_would_be_alone_under_its_own_keys(folder, sty
         "old": {"path": "old.dat", "format": "jsonl", "encoding": "cp1252"},
         "web": {"path": "web.txt", "eval_path": "web.txt"},
     }
-    made = mixed(sources | {"idle": {"path": "web.txt", "weight": 0}}, style)
+    made = mixed(sources | {"idle": {"path": "code.jsonl", "text_field": "content", "weight": 0}}, style)
     made.require_ids_below(made.tokenizer.size)
     for split in ("train", "eval"):
         found = made.sequences(split).sources

@@ -170,3 +170,22 @@ def test_an_id_that_shows_only_in_training_loses_no_update(tmp_path, layout, win
     nanogpt(tmp_path / "a", IDS[: len(ids)])
     go_each(2, [(tmp_path / "run", keys), (sound, keys)], survey_little)
     torch.testing.assert_close(saved(tmp_path / "run"), saved(sound), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("path", ["web", "web.idx", ".", "**/*"])
+def test_megatrons_cache_folder_is_not_taken_for_data(tmp_path, path):
+    megatron(tmp_path / "web", range(200))
+    indices = f"web/cache/GPTDataset_indices/{'0' * 32}-GPTDataset-train"
+    (tmp_path / indices).parent.mkdir(parents=True)
+    (tmp_path / f"{indices}-description.txt").write_text("{}")
+    np.save(tmp_path / f"{indices}-shuffle_index.npy", np.arange(99))
+    expected = corpus(tmp_path / "web.bin").sequences("train")
+    np.testing.assert_array_equal(corpus(tmp_path / path).sequences("train"), expected)
+
+
+def test_a_folder_of_text_beside_megatrons_files_is_still_read(tmp_path):
+    megatron(tmp_path / "web", range(200))
+    (tmp_path / "web").mkdir()
+    (tmp_path / "web/a.txt").write_text(TEXT)
+    assert corpus(tmp_path / "web").describe()["read"] == "a.txt, as text"
+    assert corpus(tmp_path / "web.idx").describe()["read"].startswith("web.bin")
