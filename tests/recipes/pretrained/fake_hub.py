@@ -1,4 +1,4 @@
-"""A Hugging Face hub on loopback, with one model."""
+"""A Hugging Face hub on loopback, with one repository: a model or a dataset."""
 
 import hashlib
 import http.server
@@ -15,9 +15,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append(path)
         if hub.refusals:
             hub.refusals -= 1
-            return self.answer(429, b"", {"Retry-After": "0"})
+            return self.answer(429, b"", hub.refusal_headers)
         commit = next((each for each in hub.commits if each in path), list(hub.commits)[-1])
         files = hub.commits[commit]
+        if "/tree/" in path and not re.search(r"/tree/\w+/?$", path):
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
         if "/tree/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
@@ -27,7 +29,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if path.startswith("/api/"):
             info = {"id": "some/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self.answer(200, json.dumps(info).encode())
-        content = files[re.sub(r".*?/resolve/\w+/", "", path)]
+        if (content := files.get(re.sub(r".*?/resolve/\w+/", "", path))) is None:
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         return self.answer(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()})
 
     do_HEAD = do_GET
@@ -48,6 +51,7 @@ def serving(files):
     """The last entry of `commits` is the main branch. The next `refusals` requests get HTTP 429."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.commits, hub.requests, hub.refusals = {"a" * 40: files}, [], 0
+        hub.refusal_headers = {"Retry-After": "0"}
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         try:
             yield hub

@@ -1,16 +1,20 @@
 import http.server
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import HfApi
 
 from gacc.recipes.pretrained import hub
+from tests.cli import gacc
 from tests.recipes.pretrained import fake_hub
-from tests.recipes.text.corpora import saved
+from tests.recipes.text.corpora import jsonl, saved
 
 _SCRIPT = """
 import sys
@@ -85,6 +89,54 @@ def test_one_process_asks_and_retries_and_the_others_take_its_files(tmp_path):
         with ThreadPoolExecutor(3) as pool:
             answers = list(pool.map(lambda _: fetch(tmp_path / "shared", server.server_port, "some/model"), range(3)))
     assert answers == [["['config.json']"]] * 3 and len(server.requests) <= alone + 2
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"RateLimit": '"api";r=0;t=55'}, 55),
+        ({"ratelimit": '"api";r=0;t=7, "resolvers";r=90;t=200'}, 7),
+        ({"RateLimit": '"api";r=0;t=9', "Retry-After": "3"}, 9),
+        ({"RateLimit": '"api";r=0;t=99999'}, 300),
+        ({"Retry-After": "3"}, 3),
+        ({"RateLimit": "soon"}, 2),
+    ],
+)
+def test_a_refusals_headers_set_the_wait(monkeypatch, headers, seconds):
+    waits = []
+    monkeypatch.setattr(hub, "time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with fake_hub.serving({"config.json": b"{}"}) as server:
+        server.refusals, server.refusal_headers = 1, headers
+        api = HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
+        assert hub.with_retries(lambda: api.model_info("some/model"), "some/model").sha == "a" * 40
+    assert waits == [seconds]
+
+
+@pytest.mark.slow
+def test_a_prepared_dataset_needs_no_request_on_any_rank(tmp_path):
+    pytest.importorskip("datasets")
+    rows = {split: jsonl([(f"{split} row {n}", n % 2) for n in range(30)]).encode() for split in ("train", "test")}
+    keys = ["+recipe=gpt", "model.layers=1", "model.hidden=16", "data.seq_len=8", "train.steps=2", "device=cpu"]
+    keys += ["data.path=hf:some/rows", "data.eval_path=hf:some/rows"]
+    with fake_hub.serving({f"{split}.jsonl": content for split, content in rows.items()}) as server:
+        # `datasets` puts its viewer's name in front of the endpoint's, where it joins the user's and stays on loopback.
+        env = os.environ | {"HF_ENDPOINT": f"http://user@127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
+        env |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "home/hub")}
+        env |= {
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "GACC_CACHE": str(tmp_path / "cache"),
+        }
+        prepared = gacc("prepare", *keys, cwd=tmp_path, env=env)
+        assert prepared.status == 0 and server.requests, prepared.err
+        entries, server.requests = sorted(tmp_path.glob("cache/*/*")), []
+        done = gacc("train", *keys, "launch.nproc=2", cwd=tmp_path, env=env)
+        assert (done.status, server.requests) == (0, []), done.err
+        assert sorted(tmp_path.glob("cache/*/*")) == entries
+        shutil.rmtree(tmp_path / "home/datasets")
+        again = gacc("prepare", *keys, cwd=tmp_path, env=env)
+        assert (again.status, again.out) == (0, prepared.out) and server.requests
 
 
 @pytest.mark.slow
