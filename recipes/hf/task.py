@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import logging
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,8 +24,6 @@ from gacc.recipes.hf.library import Library
 from gacc.recipes.hf.traced import Untraceable
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.text.corpus import Style
-
-log = logging.getLogger(__name__)
 
 
 class SeesLabels(InputError):
@@ -101,11 +98,11 @@ class HfTask(TextTask):
         if not any(parameter.is_meta for parameter in model.parameters()):
             try:
                 self._try(model)
+                self._is_examined = True
             except InputError as error:
-                if isinstance(error, SeesLabels) or not torch.cuda.is_available():
+                # A model may need a GPU, where `verify` tries it again. Only a task with `initialise` gets that call.
+                if isinstance(error, SeesLabels) or not (torch.cuda.is_available() and meta.defers(self)):
                     raise
-                log.warning("A trial forward on the CPU failed, so the model is trained unchecked: %s", error)
-            self._is_examined = True
         self.library.source.save_settings(size)
         return model
 

@@ -194,12 +194,28 @@ class Corpus:
         return f"{count:,} held out, with no copy in training"
 
     def _documents(self) -> str:
-        marks = {id for id in self.document_marks() if id is not None}
-        shown = " or ".join(str(self.tokenizer.backend.id_to_token(id)) for id in sorted(marks))
         for files in self._token_files():
-            if not any(files.counts[id : id + 1].any() for id in marks):
-                log.warning("%s shows no %s, so data.mask_documents takes it for one document.", files.name, shown)
-        return f"a token attends only within its own, which {shown} marks"
+            if not self._shows_marks(files):
+                log.warning(
+                    "%s shows no %s, so data.mask_documents takes it for one document.", files.name, self._shown_marks()
+                )
+        return f"a token attends only within its own, which {self._shown_marks()} marks"
+
+    def _shown_marks(self) -> str:
+        marks = {id for id in self.document_marks() if id is not None}
+        return " or ".join(str(self.tokenizer.backend.id_to_token(id)) for id in sorted(marks))
+
+    def _shows_marks(self, files: TokenFiles) -> bool:
+        return any(files.counts[id : id + 1].any() for id in self.document_marks() if id is not None)
+
+    def _require_marks(self) -> None:
+        """Refuses to train with `data.mask_documents` on token files whose documents cannot be told apart."""
+        files = self._source("train")
+        if isinstance(files, TokenFiles) and not self._shows_marks(files):
+            raise InputError(
+                f"{files.name} shows no {self._shown_marks()}, so data.mask_documents cannot keep its documents apart. "
+                "End each with that token, as Megatron's --append-eod does, or set data.mask_documents=false."
+            )
 
     def _files_read(self) -> dict[str, str]:
         lines: dict[str, str] = {}
@@ -350,6 +366,8 @@ class Corpus:
                 f"data.seq_len={seq_len} needs {step + lead:,}. Use a longer text{shorter}."
             )
         stride = (self.data.stride or step) if split == "train" else step
+        if split == "train" and self.data.mask_documents and self._edition.needs_document_marks:
+            self._require_marks()
         is_given = split == "eval" and self.data.eval_path
         if is_given or self._cut is None:
             rows = (length - lead) // step

@@ -26,5 +26,10 @@ class Edition(NamedTuple):
         """The indices that Megatron caches beside its token files are not taken for data."""
         return self.number >= 3
 
+    @property
+    def needs_document_marks(self) -> bool:
+        """Under `data.mask_documents`, token files that mark no document are refused, and not trained on as one."""
+        return self.number >= 3
+
 
 CURRENT = Edition(3)

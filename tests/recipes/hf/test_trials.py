@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -5,9 +7,11 @@ pytest.importorskip("transformers")
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import meta
-from gacc.recipes.hf import trials
+from gacc.recipes.classify import classifier
+from gacc.recipes.hf import HfTask, trials
+from gacc.recipes.hf.traced import Untraceable
 from tests.recipes.hf.models import auto_of, task_of, write
-from tests.recipes.samples import edit_json
+from tests.recipes.samples import edit_json, reviews, write_model, write_rows
 from tests.sweep import filled_by_slices, unequal
 
 
@@ -45,3 +49,18 @@ def test_only_experts_may_round_differently(tmp_path):
             model = task_of(folder).model()
         assert trials.sees_later_tokens(logits, rows, trials.rounding(model, torch.bfloat16)) == is_refused
         assert trials.sees_later_tokens(logits, rows, trials.rounding(model, torch.float32))
+
+
+def test_a_trial_that_fails_on_the_cpu_is_made_again_on_the_device_or_ends_the_run(tmp_path, monkeypatch):
+    write_model(tmp_path, "gpt2")
+    keys = {"pretrained": str(tmp_path)}, {"path": write_rows(tmp_path / "a.jsonl", reviews(9, 0)), "seq_len": 8}
+    task = HfTask(*keys)
+    monkeypatch.setattr(task.library, "defer", mock.Mock(side_effect=Untraceable("it is built whole")))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(trials, "undisturbed", trial := mock.Mock(side_effect=RuntimeError("no kernel")))
+    model = task.model()
+    assert trial.call_count == 1
+    with pytest.raises(InputError, match="no kernel"):
+        task.verify(model)
+    with pytest.raises(InputError, match="no kernel"):
+        classifier(*keys).model()
