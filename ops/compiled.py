@@ -128,16 +128,25 @@ def _with_token(call: Callable[..., Any], layers: Sequence[CompiledLinear], /, *
             each.token = None
 
 
+class CompiledForward:
+    """A block's `forward`, compiled. The layers that have had `install` by its first call write directly."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+        self._call = torch.compile(block.forward)
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        """Copies and pickles as the ordinary forward, so that a copy of the block runs on its own weights."""
+        return functools.partial, (type(self._block).forward, self._block)
+
+    @functools.cached_property
+    def _layers(self) -> list[CompiledLinear]:
+        found = (vars(module).get("compiled_linear") for module in self._block.modules())
+        return [layer for layer in found if isinstance(layer, CompiledLinear)]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _with_token(self._call, self._layers, *args, **kwargs)
+
+
 def compile_block(block: nn.Module) -> Callable[..., Any]:
-    """The block's `forward`, compiled. The layers that have had `install` by its first call write directly."""
-    call = torch.compile(block.forward)
-
-    @functools.cache
-    def layers() -> list[CompiledLinear]:
-        return [
-            each
-            for module in block.modules()
-            if isinstance(each := vars(module).get("compiled_linear"), CompiledLinear)
-        ]
-
-    return lambda *args, **kwargs: _with_token(call, layers(), *args, **kwargs)
+    return CompiledForward(block)

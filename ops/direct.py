@@ -176,7 +176,8 @@ class DirectForward:
         """
         if tensor is None or torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return None
-        if tensor._backward_hooks or not tensor.requires_grad or torch._C._are_functorch_transforms_active():
+        is_hooked = tensor._backward_hooks or len(tensor._post_accumulate_grad_hooks or ()) > 1  # One is the engine's.
+        if is_hooked or not tensor.requires_grad or torch._C._are_functorch_transforms_active():
             return None
         return self.sinks.get(id(tensor))
 
@@ -246,10 +247,10 @@ def is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested and x.numel() > 0
 
 
-def install(module: nn.Module, sinks: Mapping[int, Sink], linear: type[DirectLinear] = DirectLinear) -> None:
+def install(module: nn.Module, sinks: Mapping[int, Sink]) -> None:
     """Makes a plain Linear or Embedding write its gradients to `sinks`, which is keyed by the parameter's `id`."""
     if "forward" in vars(module):
         return
-    for kind, direct in ((nn.Linear, linear), (nn.Embedding, _DirectEmbedding)):
+    for kind, direct in ((nn.Linear, DirectLinear), (nn.Embedding, _DirectEmbedding)):
         if isinstance(module, kind) and type(module).forward is kind.forward:
             module.forward = direct(module, sinks)  # type: ignore[method-assign]

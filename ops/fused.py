@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gacc.ops import direct, lora, projected_loss
+from gacc.ops import direct, host_copies, lora, projected_loss
 from gacc.ops import dropout as _dropout
 from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
@@ -225,8 +225,9 @@ def adapted_linear(
 
 
 def _is_plain(decoder: nn.Linear) -> bool:
-    """Whether a layer computes what its `weight` and `bias` say. One with an adapter does more."""
-    return type(decoder).forward is nn.Linear.forward
+    """Whether a layer computes what its `weight` and `bias` say. One with an adapter or a hook does more."""
+    has_hooks = decoder._forward_pre_hooks or decoder._forward_hooks
+    return type(decoder).forward is nn.Linear.forward and not has_hooks
 
 
 def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
@@ -237,10 +238,21 @@ def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
 
 
 def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:
-    """The summed cross-entropy of `decoder(hidden)`, in fp32. A label of -100 is ignored."""
-    hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1)
-    if not _fuses(labels) or hidden.dtype == torch.float64 or not _is_plain(decoder):
+    """The summed cross-entropy of `decoder(hidden)`, in fp32. A label of -100 is ignored.
+
+    Ignored rows are not projected if the host knows the labels: they are a tensor of the batch, a view of one, or on
+    the CPU. The host never waits for the device to find out.
+    """
+    if hidden.shape[:-1].numel() != labels.numel():
+        raise ValueError(f"Hidden states {tuple(hidden.shape)} need one label a row, not {tuple(labels.shape)}.")
+    fuses = _fuses(labels) and hidden.dtype != torch.float64 and _is_plain(decoder)
+    known = host_copies.on_host(labels) if fuses else None
+    hidden = hidden.reshape(-1, hidden.shape[-1])
+    labels = labels.reshape(-1).to(hidden.device, non_blocking=True)
+    if not fuses:
         return F.cross_entropy(decoder(hidden).float(), labels, reduction="sum")
+    if known is not None:
+        hidden, labels = projected_loss.labelled_rows(hidden, labels, known, decoder.out_features)
     rows = projected_loss.REFERENCE
     if _mode == "kernels":
         from gacc.ops.kernels import cross_entropy

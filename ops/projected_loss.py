@@ -14,6 +14,7 @@ from torch import Tensor
 from gacc.ops import direct
 from gacc.ops.layout import ALIGN, round_up
 
+IGNORED = -100
 CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 """The usual number of logits in a chunk, by device type."""
 _PRODUCT_ROWS = 128
@@ -24,6 +25,7 @@ SPLIT_ABOVE = 4096
 """A larger vocabulary of an odd size is multiplied in two parts."""
 EARLY_SCALE = 256.0
 """The factor on the gradients that forward takes, before the loss scale is known. It keeps small ones within fp16."""
+_CHANGED_UNSEEN = "The batch's labels were changed through `.data`, which the host cannot see. Change them directly."
 
 
 class Rows(NamedTuple):
@@ -202,6 +204,24 @@ def _chunk_size(weight: Tensor) -> int:
     """The rows in a chunk. Each chunk reads and writes the weight's whole gradient, so that needs a fair number."""
     rows = chunk_rows(len(weight), weight.device)
     return max(rows, weight.shape[1]) if torch.is_grad_enabled() and weight.requires_grad else rows
+
+
+def labelled_rows(hidden: Tensor, labels: Tensor, known: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The rows that have a label, and their labels. `known` holds the values of `labels` on the host."""
+    values = known.numpy().reshape(-1)
+    (rows,) = (values != IGNORED).nonzero()
+    outside = (values[rows] < 0) | (values[rows] >= classes)
+    if outside.any():
+        raise IndexError(f"The label {values[rows][outside][0]} is not one of the {classes} classes, nor {IGNORED}.")
+    if len(rows) == len(values):
+        return hidden, labels
+    # With no label at all, one ignored row gives the weights a gradient of zero, as torch does.
+    index = torch.from_numpy(rows) if len(rows) else torch.zeros(1, dtype=torch.int64, device="cpu")
+    index = index.to(hidden.device, non_blocking=True)
+    kept = labels.index_select(0, index)
+    if not labels.is_cpu:
+        torch._assert_async((labels != IGNORED).sum() == (kept != IGNORED).sum(), _CHANGED_UNSEEN)
+    return hidden.index_select(0, index), kept
 
 
 def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: Rows, sinks: Sinks) -> Tensor:

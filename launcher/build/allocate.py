@@ -11,11 +11,12 @@ from gacc.launcher.build.layout import PipelineLayout
 from gacc.launcher.build.optimizer import state_bytes
 from gacc.launcher.config import schema
 from gacc.launcher.distributed.agreement import broadcast_tensors
+from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.model import blocks
+from gacc.launcher.model import batch_norm, blocks
 from gacc.launcher.model.root import Root
 from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.split import keep_only
@@ -29,6 +30,17 @@ from gacc.ops import backends, fused
 from gacc.ops.optimizers import Optimizer
 
 log = logging.getLogger(__name__)
+
+_STATISTICS = -1
+"""The index of BatchNorm's communicator. On a shared one, its order among the buckets' reductions would matter."""
+
+
+def share_statistics(whole: Setup) -> None:
+    """Makes the model's BatchNorm layers take their statistics over all the data-parallel ranks."""
+    root, mesh = whole.root, whole.mesh
+    if mesh.size(*DATA) > 1 and batch_norm.layers(root.model):
+        root.statistics = batch_norm.SharedStatistics(mesh.group(*DATA, communicator=_STATISTICS))
+        root.statistics.install(root.model)
 
 
 def drop_other_stages(setup: Setup, pipeline: PipelineLayout, stage: int) -> None:

@@ -34,8 +34,9 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.agreement import model_facts, require_same
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.distributed.world import World
+from gacc.launcher.engine.changes import WeightChanges
 from gacc.launcher.engine.interface import fill_engine
-from gacc.launcher.model import frozen, lora, meta
+from gacc.launcher.model import batch_norm, frozen, lora, meta
 from gacc.launcher.model.first_weights import FirstWeights
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.parameters import DTYPES, choose_precision, warn_of_idle
@@ -63,6 +64,7 @@ class Job:
     holders: Mapping[str, Sequence[int]]
     """In a pipeline, the stages that hold each parameter."""
     state: TrainState
+    changes: WeightChanges
     runner: Runner
     clip: Clip
     rate: Callable[[int], float]
@@ -116,9 +118,9 @@ def build_job(
     steps = sizes.total_steps(config.train, length := size_of(samples), size, progress)
     config = fit_schedule(config, steps, resumed)
     data_lines = place_samples(samples, resumed, steps, size)
-    accumulation, schedule, sharding = (
-        instantiate(getattr(config, name), name) for name in ("accumulation", "schedule", "sharding")
-    )
+    splitting = sizes.resolve_split(config.accumulation, size, bool(batch_norm.in_use(model)))
+    accumulation = instantiate(splitting, "accumulation")
+    schedule, sharding = instantiate(config.schedule, "schedule"), instantiate(config.sharding, "sharding")
     scaler = instantiate(config.scaler, "scaler", precision=precision)
     train = make_loader(config, task, samples, accumulation, size, data.rank, data.size)
 
@@ -130,6 +132,7 @@ def build_job(
 
     # 3. Allocate. Weights that the task built are set aside first, since the parameters move into the engine's memory.
     allocate.require_memory(setup, optimizer)
+    allocate.share_statistics(whole)
     allocate.drop_other_stages(setup, pipeline, stage)
     if layout is None:
         meta.materialise(model, first)
@@ -153,16 +156,18 @@ def build_job(
             whole.root({}, task.verify)
         require_same(world, {"whether the task pads": pads(task)})
 
-    train = replace(train, fill=engine.lockstep, pin=world.device.type == "cuda")
+    train = replace(train, fill=engine.lockstep or whole.root.statistics is not None, pin=world.device.type == "cuda")
     evaluation = None if held_out is None else replace(train, samples=held_out, shuffle=False)
     state = TrainState(mesh, model, engine, shard, optimizer, scaler, progress, train, evaluation, to_dict(config))
+    holders = pipeline.split.holders if pipeline.split else {}
     return Job(
         config=config,
         world=world,
         root=whole.root,
         tensors=whole.tensors,
-        holders=pipeline.split.holders if pipeline.split else {},
+        holders=holders,
         state=replace(state, lora=adapter, ema=ema, callbacks=callbacks),
+        changes=WeightChanges(engine, model, mesh, holders, adapter.base if adapter else ()),
         runner=runner,
         clip=allocate.clipping(config.clip, engine, data.size, backend),
         rate=lambda step: checked_rate(schedule, config.optimizer.lr, step, steps),
@@ -174,7 +179,7 @@ def build_job(
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
             **lines,
             "ranks": f"{world.size} on {world.device.type}, {precision}",
-            "batch": sizes.describe_deal(batching, config.accumulation) if train.by_length else str(batching),
+            "batch": sizes.describe_deal(batching, splitting) if train.by_length else str(batching),
             **batch_loss.describe(task, size, batching.micro_batches),
             **dropout_lines,
             "updates": f"{steps:,}" + (f" ({steps * size / length:.3g} epochs)" if length else ""),

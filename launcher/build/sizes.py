@@ -23,7 +23,13 @@ def mesh_axes(config: schema.Config, ranks: int, on_node: int) -> "dict[Axis, in
 def batch_size(batch: schema.Batch, accumulation: schema.Accumulation, data_ranks: int) -> int:
     if batch.size != "auto":
         return batch.size
-    return accumulation.micro_batch * (1 if accumulation.steps == "auto" else accumulation.steps) * data_ranks
+    return accumulation.samples * (1 if accumulation.steps == "auto" else accumulation.steps) * data_ranks
+
+
+def resolve_split(accumulation: schema.Accumulation, size: int, has_batch_norm: bool) -> schema.Accumulation:
+    """The settings with a number for `micro_batch`. Under `auto`, BatchNorm gets a rank's samples all at once."""
+    is_whole = has_batch_norm and accumulation.micro_batch == "auto"
+    return accumulation.model_copy(update={"micro_batch": size if is_whole else accumulation.samples})
 
 
 def total_steps(train: schema.Train, samples: int | None, size: int, progress: Progress) -> int:

@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from gacc.launcher.check import terms
 from gacc.launcher.check.reference import Draws, Reference, Sums, flat, norm
+from gacc.launcher.model import batch_norm
 from gacc.launcher.task import NO_GRADIENT, has_batch_loss
 from gacc.launcher.training.guards.averaging import is_mean
 from gacc.launcher.training.guards.randomness import COUPLED, unseeded
@@ -32,12 +32,11 @@ def _gap(one: Sums, other: Sums, limit: float) -> str | None:
 
 
 def _fault(reference: Reference, draws: Draws) -> str | None:
-    for name, module in reference.model.named_modules():
-        if isinstance(module, _BatchNorm) and module.training:
-            return (
-                f"Samples affect each other: {name or 'the model'} is a {type(module).__name__}, {COUPLED}. "
-                "Use LayerNorm or GroupNorm, or put that layer in eval mode."
-            )
+    if names := batch_norm.in_use(reference.model):
+        return (
+            f"Samples affect each other: {names[0] or 'the model'} is a BatchNorm that sees only a part of the batch, "
+            f"{COUPLED}. Leave accumulation.micro_batch and accumulation.steps at auto, or use LayerNorm or GroupNorm."
+        )
     if fault := unseeded(reference.task, reference.samples, draws):
         return fault
     limit = 3e-3 if reference.dtypes == {torch.float32} else 0.3
@@ -48,8 +47,8 @@ def _fault(reference: Reference, draws: Draws) -> str | None:
     for name, p in reference.parameters.items():
         if not torch.allclose(flat(p), weights[name], rtol=0, atol=0, equal_nan=True):
             return (
-                f"The task's `loss` changes the weight {name}, as an Embedding with max_norm does. Each rank changes "
-                f"its own copy, {COUPLED}. Apply the limit to the layer's output instead."
+                f"The task's `loss` changes the weight {name}, as an Embedding with max_norm does. It does so for "
+                "each micro-batch, so no plain run can be compared. Make the change in a callback's on_update."
             )
     if gap := _gap(whole, reference.backward(draws), limit):
         return (

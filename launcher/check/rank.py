@@ -1,9 +1,11 @@
 """One rank of `gacc check`. Rank 0 also runs the plain side."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from torch import nn
 
 from gacc.launcher.build.dropout import make_sites
 from gacc.launcher.build.instantiate import make_model, make_task, training_samples
@@ -16,8 +18,8 @@ from gacc.launcher.check.result import CheckResult
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.distributed.world import World
-from gacc.launcher.model import blocks, meta
-from gacc.launcher.model.modes import evaluating
+from gacc.launcher.model import batch_norm, blocks, meta
+from gacc.launcher.model.modes import evaluating, restoring
 from gacc.launcher.task import has_batch_loss, has_method
 from gacc.ops import fused
 
@@ -56,8 +58,18 @@ def _visible_rates(job: Job, updates: int) -> list[float]:
     return [rate * peak / max(rates) if max(rates) > 0 else peak for rate in rates]
 
 
-def _run(config: Config, world: World, updates: int, part_size: int) -> CheckResult:
-    job = build_job(config, world)
+@contextlib.contextmanager
+def _fixed_statistics(model: nn.Module) -> Iterator[None]:
+    """Puts BatchNorm in eval mode, so that the rest of the loss can be checked sample by sample."""
+    with restoring(model):
+        for layer in batch_norm.layers(model).values():
+            layer.eval()
+        yield
+
+
+def _run(job: Job, updates: int, part_size: int, is_whole: bool) -> CheckResult:
+    """With `is_whole`, the plain side takes each update's samples at once, as BatchNorm needs."""
+    config, world = job.config, job.world
     rates = _visible_rates(job, updates)
     job.rate = rates.__getitem__
     observer = Observer(job)
@@ -69,8 +81,10 @@ def _run(config: Config, world: World, updates: int, part_size: int) -> CheckRes
     comparison, choice = None, dropout.Choice()
     if world.rank == 0:
         reference = _reference(config, world.device, job.root.dtype)
-        comparison = Comparison(job, reference, rates.__getitem__, part_size)
-        with fused.using("plain"):
+        comparison = Comparison(
+            job, reference, rates.__getitem__, job.state.train.batch_size if is_whole else part_size
+        )
+        with fused.using("plain"), _fixed_statistics(reference.model) if is_whole else contextlib.nullcontext():
             choice, finding = dropout.examine(reference, _draws(job.state.train, 0, contract.SAMPLES), world.device)
         lines |= dropout.describe(choice, reference.model, world.device.type == "cuda" and not config.deterministic)
         if finding.sound:
@@ -90,6 +104,7 @@ def _run(config: Config, world: World, updates: int, part_size: int) -> CheckRes
     while not stop and step < updates and attempt - step < SKIPS:
         micro_batches = _micro_batches(job.state.train, attempt)  # First, since a stream does not go back.
         draws = _draws(job.state.train, attempt * job.state.train.batch_size, job.state.train.batch_size)
+        micro_batches = [[draws]] if is_whole else micro_batches
         seen = observer.attempt(next(stream), step)
         stop = faulty(partial(Comparison.attempt, seen=seen, draws=draws, micro_batches=micro_batches))
         attempt, step = attempt + 1, step + seen.attempt.applied
@@ -102,6 +117,13 @@ def _run(config: Config, world: World, updates: int, part_size: int) -> CheckRes
     return CheckResult(step, lines=lines, differences=comparison.differences, faults=comparison.faults)
 
 
-def check(config: Config, world: World, updates: int, part_size: int) -> CheckResult:
+def check(config: Config, world: World, updates: int, part_size: int, is_split: bool = True) -> CheckResult:
+    """`is_split` says whether the user chose the micro-batches. If not, a model with BatchNorm runs in one a rank."""
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        return _run(config, world, updates, part_size)
+        job = build_job(config, world)
+        is_whole = not is_split and any(world.gather(bool(batch_norm.in_use(job.root.model))))
+        if is_whole:
+            del job
+            job = build_job(config.override({"accumulation.steps": 1}), world)
+        with job.changes.following():
+            return _run(job, updates, part_size, is_whole)

@@ -16,12 +16,15 @@ from gacc.launcher.cluster import machine, network
 from gacc.launcher.cluster.placement import Address, Placement
 from gacc.launcher.config.schema import Config, Groups
 from gacc.launcher.distributed.world import World
+from gacc.launcher.errors import InputError
 
 _HOST_TIMEOUT = timedelta(days=7)
 _LONGEST_WAIT_S = 20 * 86400
 
 _joins = itertools.count()
 _opened: list[Store] = []
+_made: list[object] = []
+"""The default process group that the last `join` made."""
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +62,7 @@ def leave(world: World) -> None:
     if world.size > 1:
         dist.barrier(group=world.host)
         dist.destroy_process_group()
+        _made.clear()
         # A gloo thread needs the GIL to free its last tensors, and aborts the process if Python is exiting.
         time.sleep(0.05)
 
@@ -117,6 +121,14 @@ def _inherited_store(rank: int, size: int, timeout: timedelta) -> Store:
 
 
 def _connect(placement: Placement, store: Store | None, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:
+    if dist.is_initialized():
+        if dist.group.WORLD not in _made:
+            raise InputError(
+                "This process already has a default process group, and gacc makes its own. Call "
+                "torch.distributed.destroy_process_group() before train()."
+            )
+        # An error ended the last run. Leaving then could have hung, since some ranks may not have known of it.
+        dist.destroy_process_group()
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
@@ -126,6 +138,7 @@ def _connect(placement: Placement, store: Store | None, device: torch.device, ti
         timeout=timeout,
         device_id=device if on_gpu else None,
     )
+    _made[:] = [dist.group.WORLD]
     host = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
     assert isinstance(host, dist.ProcessGroup)
     return host

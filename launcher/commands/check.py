@@ -43,16 +43,20 @@ def main(argv: list[str]) -> int:
     gpus = rank_count.gpus("cpu" if config.device == "cpu" else "auto")
     small, changes = shrink(config, gpus, args.ranks)
     echo(f"Changed for the check: {'; '.join(changes) or 'nothing'}.")
-    work = partial(_check, updates=args.updates, part_size=max(config.accumulation.micro_batch, 2))
+    asked = config.accumulation
+    is_split = asked.micro_tokens is not None or (
+        asked.micro_batch != "auto" if asked.steps == "auto" else asked.steps > 1
+    )
+    work = partial(_check, updates=args.updates, part_size=max(asked.samples, 2), is_split=is_split)
     result = launch(small, work)
     _show(result)
     return 1 if result.faults else 0
 
 
-def _check(config: Config, world: "World", updates: int, part_size: int) -> CheckResult:
+def _check(config: Config, world: "World", updates: int, part_size: int, is_split: bool) -> CheckResult:
     from gacc.launcher.check.rank import check
 
-    return check(config, world, updates, part_size)
+    return check(config, world, updates, part_size, is_split)
 
 
 def _show(result: CheckResult) -> None:

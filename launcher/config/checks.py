@@ -87,9 +87,6 @@ def check_decay(schedule: Schedule, steps: int) -> None:
         )
 
 
-check_length = check_decay
-
-
 def longest_warmup(schedule: Schedule, steps: int) -> int:
     """The longest warm-up that ends within a run of `steps` updates, and leaves room for the schedule's decay."""
     if isinstance(schedule, Wsd):
@@ -108,7 +105,7 @@ def check_warmup(schedule: Schedule, steps: int) -> None:
 
 
 def _check_batch(size: int | Auto, accumulation: Accumulation, ranks: int | None) -> None:
-    steps, micro_batch = accumulation.steps, accumulation.micro_batch
+    steps, micro_batch = accumulation.steps, accumulation.samples
     if size == "auto" and (samples := micro_batch * (1 if steps == "auto" else steps) * (ranks or 1)) > MAX_SAMPLES:
         raise InputError(
             f"batch.size=auto comes to {samples:,} samples, and the limit is {MAX_SAMPLES:,}. "
@@ -176,7 +173,7 @@ def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> No
             f"sharding.group_size={group_size} does not divide the number of data-parallel ranks, {ranks}. "
             f"Valid: auto, {divisors(ranks)}."
         )
-    size, steps, micro_batch = config.batch.size, config.accumulation.steps, config.accumulation.micro_batch
+    size, steps, micro_batch = config.batch.size, config.accumulation.steps, config.accumulation.samples
     if size == "auto" or steps == "auto" or not {"accumulation.steps", "accumulation.micro_batch"} <= given:
         return
     if (room := steps * micro_batch * ranks) < size:

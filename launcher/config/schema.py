@@ -60,11 +60,18 @@ class Accumulation(Slot):
     steps: Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES)] | Auto = key(
         "auto", "Micro-batches for each rank in an update; `auto`: the fewest that fit"
     )
-    micro_batch: Count = key(16, "The most samples in a micro-batch when `steps` is `auto`")
+    micro_batch: Count | Auto = key(
+        "auto", "The most samples in a micro-batch when `steps` is `auto`; `auto`: 16, or no limit with BatchNorm"
+    )
     micro_tokens: Count | None = key(
         None, "The most tokens in a micro-batch, for a task with `length(sample)`; a longer sample runs alone"
     )
     dtype: Dtype = key("fp32", "Precision of the running gradient sum")
+
+    @property
+    def samples(self) -> int:
+        """`micro_batch` as a number, for a model with no BatchNorm."""
+        return 16 if self.micro_batch == "auto" else self.micro_batch
 
 
 class Lora(Node):

@@ -65,6 +65,12 @@ class Group:
             return Pending()
         return Pending([dist.all_reduce(tensor, **self._options)], tensor)
 
+    def minimum(self, tensor: Tensor) -> Pending:
+        """Leaves the least of the ranks' values in each element."""
+        if self.size == 1:
+            return Pending()
+        return Pending([dist.all_reduce(tensor, dist.ReduceOp.MIN, **self._options)], tensor)
+
     def broadcast(self, tensor: Tensor, source: int = 0) -> Pending:
         """Overwrites `tensor` with that of the group's rank `source`."""
         if self.size == 1:

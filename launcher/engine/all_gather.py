@@ -5,6 +5,7 @@ puts the ordinary class back. So no read is stale, whichever module or method ma
 that has arrived costs nothing.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -31,6 +32,10 @@ class _InFlight(nn.Parameter):
             if issubclass(kind, _InFlight):
                 kind.arrive()
         return func(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self.arrive()  # First, or the copy would have this class.
+        return copy.deepcopy(self, memo)
 
 
 class AllGathers:

@@ -13,7 +13,7 @@ from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, plan_buckets
 from gacc.launcher.engine.storage import BucketStorage, communicator_count, plan_reduction, prefetches, wire_dtype
-from gacc.launcher.errors import GaccError
+from gacc.launcher.engine.watch import WeightWatch
 from gacc.launcher.model.meta import replace_data
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.weights import ModelWeights, fill
@@ -53,14 +53,19 @@ class FlatEngine:
 
         named = dict(model.named_parameters())
         self._parameters = {name: named[name] for name in self.reducer.bucket_of}
+        self.watch = WeightWatch()
         for bucket, flat in zip(self.buckets, self._weights, strict=True):
             for name, view in bucket.views(flat).items():
                 named[name].grad = None
                 replace_data(named[name], view)
+                self.watch.add(name, named[name], view)
         self._move_untrained(model, setup.mesh, foreign)
-        self._checked = False
+        for name, parameter in named.items():
+            if not parameter.requires_grad and id(parameter) not in foreign:
+                self.watch.add(name, parameter, None)
 
         self._backward = Backward(self._parameters, self.reducer)
+        self.strangers = self._backward.strangers
         if config.bucket.direct:
             install_direct_writes(setup, self._backward.sinks)
         self._gathers = self._make_gathers(setup) if self.group.size > 1 else None
@@ -106,14 +111,8 @@ class FlatEngine:
                     gathers.wait_before(module, module.parameters(recurse=False))
         return gathers
 
-    def _check_weights_stayed(self) -> None:
-        for bucket, flat in zip(self.buckets, self._weights, strict=True):
-            for tensor in bucket.tensors:
-                if self._parameters[tensor.name].untyped_storage()._cdata != flat.untyped_storage()._cdata:
-                    raise GaccError(
-                        f"The model moved {tensor.name} to other memory during forward, so updates would not reach "
-                        "it. Change weights in place, and do not call `.to()` or `flatten_parameters()` there."
-                    )
+    def begin_update(self, loss_scale: float) -> None:
+        self._backward.begin_update(loss_scale)
 
     def backward(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
         self.wait()
@@ -124,14 +123,13 @@ class FlatEngine:
         return self.reducer.local()
 
     def finish(self) -> set[str]:
-        if not self._checked:
-            self._check_weights_stayed()
-            self._checked = True
         return self.reducer.finish()
 
     def publish(self) -> None:
         if self._gathers is not None:
             self._gathers.start()
+            if self.watch.aliases.any_held():  # A read through one would not wait for its weight.
+                self._gathers.wait()
 
     def wait(self) -> None:
         if self._gathers is not None:

@@ -1,8 +1,8 @@
 """One trial forward, which shows what stage 3 can shard safely in a model that its task built whole.
 
 Gathering is a collective, so every rank must do it at the same points. Branches, layers that run twice and weights
-that are read from outside their block may depend on the data. A view of a weight would not survive its being freed,
-nor would a change in place to a low-precision copy.
+that are read from outside their block may depend on the data. A view of a weight would not survive its being freed.
+Whatever the trial does to the weights is undone.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.engine.interface import Setup
+from gacc.launcher.model.blocks import undisturbed
 from gacc.launcher.model.metadata import reads_values
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.task import forward_name, has_batch_loss
@@ -45,6 +46,8 @@ class _Trial(TorchFunctionMode):
         self._marks = {id(p): _marks(p) for p in model.parameters() if id(p) in self._names}
         self._running: list[nn.Module] = []
         self._read: dict[int, Tensor] = {}
+        self._before: dict[int, tuple[Tensor, Tensor]] = {}
+        """The parameters that the forward may have changed, each with its first values."""
         self.calls: Counter[nn.Module] = Counter()
         self.keep_whole: set[str] = set()
         self.differentiates = False
@@ -61,6 +64,12 @@ class _Trial(TorchFunctionMode):
     def check_marks(self) -> None:
         read, self._read = self._read, {}
         self.keep_whole.update(self._names[key] for key, p in read.items() if _marks(p) != self._marks[key])
+        self._before = {key: pair for key, pair in self._before.items() if self._names[key] in self.keep_whole}
+
+    def undo_changes(self) -> None:
+        self.check_marks()
+        for parameter, values in self._before.values():
+            parameter.data = values
 
     def __torch_function__(
         self,
@@ -69,11 +78,13 @@ class _Trial(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        self.differentiates |= func is torch.autograd.grad
+        self.differentiates |= func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
         for leaf in tree_leaves((args, kwargs)) if reads_values(func) else ():
             if (name := self._names.get(id(leaf))) is None:
                 continue
             self._read[id(leaf)] = leaf
+            if id(leaf) not in self._before:
+                self._before[id(leaf)] = leaf, leaf.detach().clone()
             strays = id(leaf) in self._block_of and self._block_of[id(leaf)] not in self._running
             if strays or getattr(func, "__self__", None) is Tensor.data:  # Changes through that move no version.
                 self.keep_whole.add(name)
@@ -87,10 +98,13 @@ def _run(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None:
             stack.enter_context(block.register_forward_hook(trial.leave_block))
         stack.enter_context(evaluating(setup.root.model))
         batch = setup.example()
+        stack.enter_context(undisturbed(setup.root.model))
+        own = getattr(setup.root.task, "__dict__", {})
+        stack.callback(own.update, dict(own))  # A count of its calls, as for a warm-up, is not to include this one.
+        stack.callback(trial.undo_changes)
         quiet = warnings.catch_warnings(action="ignore")
         with quiet, torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), trial:
             getattr(setup.root.task, forward_name(setup.root.task))(setup.root.model, batch)
-    trial.check_marks()
 
 
 def unchecked(setup: Setup) -> Findings:
@@ -115,7 +129,7 @@ def observe(setup: Setup) -> Findings:
             log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
             return Findings(indices, whole)
     if trial.differentiates:
-        log.warning("The loss calls torch.autograd.grad, which stage 3 cannot follow, so it shards no weights.")
+        log.warning("The loss takes a gradient itself, so stage 3 shards no weights.")
         return Findings([], whole)
     parents = {child: module for module in model.modules() for child in module.children()}
     branching = {parents.get(block) for block in blocks if not trial.calls[block]}

@@ -8,7 +8,7 @@ from torch import nn
 
 from gacc.launcher.engine import probe
 from gacc.launcher.engine.interface import Setup
-from gacc.launcher.model.parameters import DTYPES
+from gacc.launcher.model.parameters import DTYPES, renormalised
 from gacc.ops.layout import Bucket, TensorSpec, lay_out, matches
 
 LARGE = 1 / 16
@@ -79,9 +79,11 @@ def _shardable(setup: Setup, keep_whole: Collection[str]) -> dict[int, TensorSpe
     """By `id`, the parameters of this pipeline stage that may be sharded."""
     trained, patterns = {tensor.name: tensor for tensor in setup.tensors}, setup.config.sharding.keep_whole
     owners = Counter(id(p) for module in setup.root.model.modules() for p in module.parameters(recurse=False))
-    found = {}
+    found, changing = {}, set(map(id, renormalised(setup.root.model)))
     for name, p in setup.root.model.named_parameters():
         if name in keep_whole or any(matches(name, pattern) for pattern in patterns) or not p.numel():
+            continue
+        if id(p) in changing:  # Each rank's lookups change other rows.
             continue
         if name in trained:
             found[id(p)] = trained[name]

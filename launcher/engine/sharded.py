@@ -16,6 +16,7 @@ from gacc.launcher.engine.backward import install_direct_writes
 from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
+from gacc.launcher.engine.loans import Loans
 from gacc.launcher.engine.lockstep import BlockOrder
 from gacc.launcher.engine.sharded_parameter import ShardedParameter
 from gacc.launcher.engine.spans import Span, Spans, describe_keeping
@@ -39,17 +40,19 @@ class ShardedEngine(FlatEngine):
         if note := shards.shortfall(setup.blocks):
             log.warning(note)
 
-        self._storage = storage = ShardedStorage(setup, shards, self._on_gathered)
+        self._storage = storage = ShardedStorage(setup, shards, self._on_gathered, self._was_changed)
         self._classes, on_result = [], torch.compiler.disable(self._pin_viewed)
         for index, members in enumerate(self._members):
             for name, view in storage.views(index).items():
                 named[name].grad = None
                 replace_data(named[name], view)
+                self.watch.add(name, named[name], view)
             parts = {id(p): part for p, part in zip(members, storage.parts(index), strict=True)}
             on_read = functools.partial(torch.compiler.disable(self._read), index)
             attributes = {"on_read": on_read, "on_result": on_result, "parts": parts}
             self._classes.append(type("Parameter", (ShardedParameter,), attributes))
             storage.free(index)
+        self.watch.aliases.short_lived = {whole.untyped_storage() for whole in storage.wholes}
         self._bucket_at = {whole.untyped_storage()._cdata: index for index, whole in enumerate(storage.wholes)}
 
         trained = {name: named[name] for name in storage.reducer.bucket_of}
@@ -57,11 +60,11 @@ class ShardedEngine(FlatEngine):
         if setup.config.bucket.direct:
             install_direct_writes(setup, self._backward.sinks)
         self.buckets, self.pieces = [*self.buckets, *shards.trained], self.pieces + storage.pieces
-        self._weights = [*self._weights, *storage.wholes[: len(shards.trained)]]
         self._parameters |= trained
 
         keep = setup.config.sharding.keep_gathered
         self._spans = Spans(shards, storage, storage.reducer, prefetches(setup.config), keep, self._mark)
+        self.loans = Loans(setup.mesh, shards, storage, self._spans)
         self._markers: markers.Markers | None = None
         self._awaiting_backward: deque[tuple[list[Span], markers.Markers]] = deque()
         self._order = BlockOrder(self.group, setup.root, shards.blocks)
@@ -85,6 +88,18 @@ class ShardedEngine(FlatEngine):
         for parameter in self._members[index]:
             parameter.__class__ = nn.Parameter if is_whole else self._classes[index]
 
+    def _was_changed(self, index: int) -> bool:
+        names = self.watch.touched(tensor.name for tensor in self._shards.buckets[index].tensors)
+        self.watch.settle(names)
+        return bool(names)
+
+    def keep_changes(self) -> None:
+        self._storage.keep_changes()
+
+    def _in_hook(self) -> bool:
+        """Whether a callback is running, outside `run.call`."""
+        return self.loans.is_open and not self._spans.in_forward
+
     def _begin(self, root: Any, _: object) -> None:
         self._markers = markers.Markers(root.device) if torch.is_grad_enabled() else None
         self._order.begin()
@@ -92,11 +107,18 @@ class ShardedEngine(FlatEngine):
         self._spans.begin_forward(for_backward=self._markers is not None, in_update=root.training)
 
     def _enter(self, module: nn.Module, args: object, kwargs: object) -> None:
+        if module not in self._shards.modules:  # A copy has the hooks of its original.
+            return
+        if self._in_hook():
+            self.loans.request(self._shards.modules[module])
+            return
         self._pin_viewed((args, kwargs))
         self._announce(self._shards.modules[module][0], module)
         self._spans.enter(module)
 
     def _leave(self, module: nn.Module, _: object, output: object) -> None:
+        if module not in self._shards.modules or self._in_hook():
+            return
         outputs = _dense(output)
         for tensor in (tensor for tensor in outputs if tensor.grad_fn):
             tensor.register_hook(functools.partial(self._differentiate, module))
@@ -110,8 +132,14 @@ class ShardedEngine(FlatEngine):
             self._read(index)
 
     def _read(self, index: int) -> None:
+        if self._in_hook():
+            self.loans.request([index])
+            return
         self._announce(index, None)
-        self._spans.use([index])
+        if self.loans.is_open:  # `run.call` may return a view of it.
+            self.loans.lend([index])
+        else:
+            self._spans.use([index])
 
     def _end(self, *_: object) -> None:
         self._order.end()
@@ -130,9 +158,8 @@ class ShardedEngine(FlatEngine):
             self._order.enter(index, module)
         elif not self._spans.in_backward:
             raise InputError(
-                f"{self._shards.buckets[index].tensors[-1].name} is read outside the task's loss and metrics, where "
-                "sharding.stage=3 holds only a shard of it. In a callback, read it inside run.call. Otherwise name it "
-                "in sharding.keep_whole, or use sharding.stage=2."
+                f"{self._shards.buckets[index].tensors[-1].name} is read outside a forward or a callback's hook, where "
+                "sharding.stage=3 holds only a shard of it. Name it in sharding.keep_whole, or use sharding.stage=2."
             )
 
     def _pin_viewed(self, value: object) -> None:

@@ -1,5 +1,6 @@
 """The class that a parameter has at stage 3 while a rank holds only its shard of it."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -37,3 +38,7 @@ class ShardedParameter(nn.Parameter):
                 kind.on_read()
         cls.on_result(result := func(*args, **(kwargs or {})))
         return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self.on_read()  # First, or the copy would have this class.
+        return copy.deepcopy(self, memo)

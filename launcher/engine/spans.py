@@ -61,6 +61,7 @@ class Spans:
         self._spans: list[Span] = []
         self._open = Span()
         self._pinned: list[int] = []
+        self._lent: list[int] = []
         self._last_forward: list[Span] = []
         self._last_use: dict[int, int] = {}
         """For each matrix outside the blocks, the last span that used it in the last forward."""
@@ -146,8 +147,17 @@ class Spans:
         self._kept = Counter()
         self._release()
 
+    def lend(self, buckets: Sequence[int]) -> None:
+        """Gathers buckets between two updates, until `end_loans`."""
+        self._lent += buckets
+        self._weights.hold(buckets)
+
+    def end_loans(self) -> None:
+        self._lent = []
+        self._release()
+
     def _release(self, needed: Sequence[int] = (), ahead: Sequence[int] = ()) -> None:
-        self._weights.release(needed, {*ahead, *self._kept})
+        self._weights.release({*needed, *self._lent}, {*ahead, *self._kept})
 
     def _reducing(self) -> Iterable[Span]:
         return (span for span in self._spans if span.reduces)

@@ -15,6 +15,7 @@ from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.engine.reduction import Reducer, SpanReducer
 from gacc.launcher.engine.routes import Routes, Window
 from gacc.launcher.engine.shard_layout import ShardLayout
+from gacc.launcher.engine.watch import keep_changes
 from gacc.launcher.model.parameters import DTYPES
 from gacc.ops.layout import Bucket
 from gacc.ops.shard import Piece
@@ -47,9 +48,16 @@ class ShardedStorage:
     storage, which shrinks to nothing, so that the weights which autograd saved are good again after the next gather.
     """
 
-    def __init__(self, setup: Setup, layout: ShardLayout, on_gathered: Callable[[int, bool], None]) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        layout: ShardLayout,
+        on_gathered: Callable[[int, bool], None],
+        was_changed: Callable[[int], bool] = lambda index: False,
+    ) -> None:
+        """`was_changed` is asked about each bucket that is about to be freed."""
         config, mesh, device = setup.config, setup.mesh, setup.mesh.world.device
-        self._buckets, self._on_gathered = layout.buckets, on_gathered
+        self._buckets, self._on_gathered, self._was_changed = layout.buckets, on_gathered, was_changed
         self._groups = [mesh.group("shard", communicator=index) for index in range(config.groups.broadcast)]
         routes = Routes(mesh, 2, False, config.groups.reduce, wire_dtype(setup))
         window = Window(config.groups.reduce if config.bucket.overlap and not config.groups.compute_stream else 0)
@@ -69,6 +77,8 @@ class ShardedStorage:
         self._held: dict[int, Pending] = {}
         self._in_use: set[int] = set()
         """The held buckets whose reads are not noticed."""
+        self._changed: dict[int, Tensor] = {}
+        """This rank's part of each bucket that the user's code has changed, until `keep_changes`."""
 
     def views(self, index: int) -> dict[str, Tensor]:
         """The places of a bucket's tensors. They have memory, with no values, until `free`."""
@@ -87,7 +97,7 @@ class ShardedStorage:
             if index not in self._held:
                 whole, group = self.wholes[index], self._groups[index % len(self._groups)]
                 self._resize(index, whole.nbytes)
-                group.part(whole).copy_(self.shards[index])
+                group.part(whole).copy_(self._changed.get(index, self.shards[index]))
                 self._held[index] = group.all_gather(whole)
         for index in needed:
             self._held[index].wait()
@@ -100,9 +110,15 @@ class ShardedStorage:
             self._on_gathered(index, False)
         for index in self._held.keys() - needed - set(ahead):
             self._held.pop(index).wait()
-            if (whole := self.wholes[index]).dtype == self.shards[index].dtype:  # Keeps a change made in place.
-                self.shards[index].copy_(self._groups[0].part(whole))
+            if self._was_changed(index):
+                self._changed[index] = self._groups[0].part(self.wholes[index]).clone()
             self._resize(index, 0)
+
+    def keep_changes(self) -> None:
+        """Gives the shards the changed values. It comes last, so that a change which was undone rounds no master."""
+        for index, values in self._changed.items():
+            keep_changes(self.shards[index], values)
+        self._changed = {}
 
     def free(self, index: int) -> None:
         self._on_gathered(index, False)

@@ -33,7 +33,7 @@ Keys = AbstractContextManager[None]
 """Encloses a forward whose dropout is keyed."""
 Seeds = Sequence[int] | Tensor
 """One for each sample of a batch. A tensor is on the device already."""
-RATE = re.compile(r"dropout|pdrop")
+RATE = re.compile(r"dropout|pdrop|drop_path|drop_prob")
 """The usual names of a dropout rate."""
 _PASSED_OVER = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule
 """Modules that are no anchors: a fused layer may take the place of their call, or they take no hooks."""
@@ -170,6 +170,13 @@ class Forward:
             columns = columns[self.tokens[1]]  # The keys of a whole packed row, too, count from their sample's start.
         self.drawn += 1
         return Mask(rows, columns, rate)
+
+    def uniform(self, shape: Sequence[int]) -> Tensor | None:
+        """The next site's number in [0, 1) for each sample. None unless `shape` has one element for each."""
+        if self.tokens is not None or not (found := self.mask(shape, 0.5)):
+            return None
+        products = found.rows.unsqueeze(-1) * found.columns
+        return ((products >> 8) + 2**23).float() / 2**24
 
     def follow_checkpoints(self) -> bool:
         """Makes the second run of each open checkpoint draw the same masks. Call it before the place changes."""

@@ -46,10 +46,6 @@ def for_training(build: Callable[[], T]) -> T:
     kept = {module for part in (*chosen, *frozen) if part is not model for module in part.modules()}
     names = {module: name for name, module in model.named_modules()}
     for part in [part for part in loaded if part in names and part not in kept] if model.training else [model]:
-        if part is not model and not part.training:
-            log.warning(
-                "%s is trained in training mode. If it is a teacher, freeze it or call its eval().", names[part]
-            )
         for module in set(part.modules()) - kept:
             module.training = True
     # Loaded before `model()`, or copied: nothing tells whether the task wants it so.

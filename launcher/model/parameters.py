@@ -79,10 +79,18 @@ def working_dtypes(
 
     def working(p: nn.Parameter) -> torch.dtype:
         # A gradient hook may not change its gradient's dtype, as one with an fp32 mask would.
-        keeps = dtype == torch.float32 or (p.dtype == torch.float32 and (mixed or id(p) in norms or p._backward_hooks))
+        is_hooked = p._backward_hooks or p._post_accumulate_grad_hooks
+        keeps = dtype == torch.float32 or (p.dtype == torch.float32 and (mixed or id(p) in norms or is_hooked))
         return p.dtype if keeps else dtype
 
     return {name: working(p) for name, p in parameters.items()}
+
+
+def renormalised(model: nn.Module) -> list[nn.Parameter]:
+    """The weights of the embeddings with `max_norm`, whose lookups change them."""
+    layers = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    weights = (layer._parameters.get("weight") for layer in layers if layer.max_norm is not None)
+    return [weight for weight in weights if weight is not None]
 
 
 def without_numbers(names: Iterable[str]) -> list[str]:

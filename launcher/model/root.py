@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import logits
+from gacc.launcher.model.batch_norm import SharedStatistics
 from gacc.launcher.model.dropout import Keys, Seeds, Sites, keyed
-from gacc.launcher.task import Batch, Task, is_shipped
+from gacc.launcher.task import Batch, Task
+from gacc.ops import host_copies
 
 Method = str | Callable[[nn.Module], Any]
 """The name of a task's or a stage's method, or a function of the model alone."""
@@ -32,6 +33,8 @@ class Root(nn.Module):
         """In a pipeline, the part of the model that this rank runs."""
         self.sites: Sites | None = None
         """The model's dropout sites, if they are keyed."""
+        self.statistics: SharedStatistics | None = None
+        """Those of the model's BatchNorm layers, if it has any and there are several data-parallel ranks."""
         self.device = device
         self.dtype = dtype
 
@@ -42,8 +45,13 @@ class Root(nn.Module):
         return torch.autocast(self.device.type, self.dtype if low else None, enabled=low)
 
     def place(self, batch: Batch) -> Batch:
-        placed: Batch = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), batch)
+        placed: Batch = tree_map_only(Tensor, lambda tensor: host_copies.send(tensor, self.device), batch)
         return placed
+
+    def note_filler(self, is_filler: bool) -> None:
+        """Says whether the forward or backward that comes next is a filler's, whose sample counts for nothing."""
+        if self.statistics is not None:
+            self.statistics.is_filler = is_filler
 
     def batch_loss(self, columns: dict[str, Tensor]) -> Tensor:
         """The task's loss from the rows of a whole update. It runs outside autocast."""
@@ -56,7 +64,7 @@ class Root(nn.Module):
         The samples' `seeds` key the dropout. With none, it is torch's.
         """
         keys = keyed(self.sites, self.task, batch, seeds)
-        return super().__call__(self.place(batch), method, hidden, keys, host=batch)
+        return super().__call__(self.place(batch), method, hidden, keys)
 
     def forward(
         self,
@@ -64,11 +72,9 @@ class Root(nn.Module):
         method: Method = "loss",
         hidden: Tensor | None = None,
         keys: Keys | None = None,
-        host: Batch | None = None,
     ) -> Any:
         task: Any = self.task
-        fusing = contextlib.nullcontext() if is_shipped(task) else logits.fusing(batch, host)
-        with self.autocast(), fusing, keys or contextlib.nullcontext():
+        with self.autocast(), keys or contextlib.nullcontext():
             if callable(method):
                 return method(self.model)
             if self.stage is not None:

@@ -5,7 +5,7 @@ A function mode sees the calls, on this thread and for one forward. Nothing in t
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -144,12 +144,45 @@ def _recurrent(*args: Any, **_: Any) -> None:
         _unkeyed(args[0], rate, args[args.index(rate, 4) + 1])
 
 
+def _per_sample(shape: Sequence[int], generator: object) -> Tensor | None:
+    """Uniform numbers of a shape such as [samples, 1, 1], which is how drop-path draws. None for any other draw."""
+    forward = dropout.current
+    if forward is None or generator is not None or len(shape) < 2 or any(size != 1 for size in shape[1:]):
+        return None
+    found = forward.uniform(shape)
+    if found is None and len(shape) > 2:
+        forward.leave_to_torch()
+    return found
+
+
+def _rand(*size: Any, generator: object = None, dtype: Any = None, device: Any = None, **rest: Any) -> Tensor | None:
+    shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
+    if rest or (found := _per_sample(shape, generator)) is None:
+        return None
+    dtype = dtype or torch.get_default_dtype()
+    steps = 2 / torch.finfo(dtype).eps  # Rounding to a narrow dtype could give 1.
+    return ((found * steps).floor() / steps).to(device or "cpu", dtype)
+
+
+def _bernoulli_(self: Tensor, p: Any = 0.5, *, generator: object = None) -> Tensor | None:
+    found = _per_sample(self.shape, generator)
+    return None if found is None else self.copy_(found.to(self.device) < p)
+
+
+def _bernoulli(input: Tensor, p: Any = None, *, generator: object = None, **rest: Any) -> Tensor | None:
+    return None if rest else _bernoulli_(torch.empty_like(input), input if p is None else p, generator=generator)
+
+
 _KEYED: dict[Any, Callable[..., Any]] = {
     F.dropout: _dropout,
     torch.dropout: _torch_dropout,
     F.dropout1d: functools.partial(_channels, 3),
     F.dropout2d: functools.partial(_channels, 4),
     F.dropout3d: functools.partial(_channels, 5),
+    torch.rand: _rand,
+    torch.bernoulli: _bernoulli,
+    Tensor.bernoulli: _bernoulli,
+    Tensor.bernoulli_: _bernoulli_,
     F.scaled_dot_product_attention: _attention,
     F.multi_head_attention_forward: _multi_head,
     **dict.fromkeys((F.alpha_dropout, F.feature_alpha_dropout), _unkeyed),

@@ -43,6 +43,7 @@ class Pipelined:
                     losses[index] = live[turn][1].detach()
             else:
                 factor = (lambda: torch.zeros_like(weight())) if index in fillers else weight
+                self._root.note_filler(index in fillers)  # For the blocks that run again.
                 self._backward(*live.pop(turn), factor, last=turn == len(micro_batches) - 1)
         self._links.finish()
         for turn in range(len(full), len(micro_batches)):

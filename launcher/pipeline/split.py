@@ -15,6 +15,9 @@ from gacc.ops.layout import TensorSpec
 
 log = logging.getLogger(__name__)
 
+_IN_STAGES = ("loss", "encode", "metrics")
+"""The methods of a task whose work its last stage does."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -37,12 +40,26 @@ def _named(module: nn.Module) -> list[tuple[str, Tensor]]:
     return list(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
+def _require_own_stages(task: Any, count: int) -> None:
+    """Refuses a task that overrides what the stages that it inherits compute by themselves."""
+    namespaces = [getattr(task, "__dict__", {}), *map(vars, type(task).__mro__)]
+    below_stages = itertools.takewhile(lambda namespace: "stages" not in namespace, namespaces)
+    overridden = [name for namespace in below_stages for name in _IN_STAGES if callable(namespace.get(name))]
+    if overridden and any("stages" in namespace for namespace in namespaces):
+        raise InputError(
+            f"pipeline.stages={count} would not run the `{overridden[0]}` of {type(task).__name__}: the last stage "
+            "takes its place, and `stages` is inherited. Give the class a `stages(model, count)` of its own "
+            "(docs/pipeline.md), or use pipeline.stages=1 with sharding.stage=3."
+        )
+
+
 def split(task: Any, model: nn.Module, count: int) -> Split:
     if not has_method(task, "stages"):
         raise InputError(
             f"pipeline.stages={count}, but {type(task).__name__} cannot split its model. Give it a "
             "`stages(model, count)` method (docs/pipeline.md), or use pipeline.stages=1 with sharding.stage=3."
         )
+    _require_own_stages(task, count)
     stages = list(task.stages(model, count))
     if len(stages) != count or not all(isinstance(stage, nn.Module) for stage in stages):
         raise InputError(

@@ -7,13 +7,10 @@ from typing import Any
 from torch import Tensor, strided
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gacc.launcher.model.deferred import Deferred
-
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
-        # Sparse and deferred ones have no storage of their own.
-        if isinstance(value, Tensor) and not isinstance(value, Deferred) and value.layout == strided:
+        if isinstance(value, Tensor) and value.layout == strided:  # A sparse one has no storage of its own.
             yield value
         elif isinstance(value, list | tuple):
             yield from _tensors(value)

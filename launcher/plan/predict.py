@@ -16,7 +16,7 @@ from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.build.loaders import deals_by_length, place_samples
 from gacc.launcher.build.optimizer import describe_rules, make_optimizer, state_bytes
 from gacc.launcher.build.schedule import describe_schedule, fit_schedule
-from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, total_steps
+from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, resolve_split, total_steps
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress
@@ -26,7 +26,7 @@ from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
 from gacc.launcher.engine.spans import describe_keeping
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import frozen
+from gacc.launcher.model import batch_norm, frozen
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.plan import duration, outline, trace, workload
 from gacc.launcher.plan.hardware import Hardware
@@ -49,7 +49,8 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     optimizer, ranks = make_optimizer(config), mesh.size(*DATA)
     build_callbacks(config.callbacks)  # Only to refuse a faulty one before the job is queued.
     size = batch_size(config.batch, config.accumulation, ranks)
-    batching = Batching.of(accumulation := instantiate(config.accumulation, "accumulation"), size, ranks)
+    splitting = resolve_split(config.accumulation, size, has_batch_norm=False)
+    batching = Batching.of(accumulation := instantiate(splitting, "accumulation"), size, ranks)
     refused = {stage: why for stage in STAGES if (why := _refusal(config, stage))}
 
     task = make_task_read_only(config)
@@ -66,6 +67,10 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     if steps is not None:
         task_lines = task_lines | describe_schedule(fit_schedule(config, steps, start))
     model, batch = outline.build(task, config, batching.largest_micro_batch)
+    if batch_norm.in_use(model):
+        splitting = resolve_split(config.accumulation, size, has_batch_norm=True)
+        batching = Batching.of(accumulation := instantiate(splitting, "accumulation"), size, ranks)
+        model, batch = outline.build(task, config, batching.largest_micro_batch)
     work = (
         workload.from_data(config, task, samples, accumulation, batching)
         if read_data
@@ -123,7 +128,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
             **task_lines,
             "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
             **lora_lines,
-            "batch": describe_deal(batching, config.accumulation) if by_length else str(batching),
+            "batch": describe_deal(batching, splitting) if by_length else str(batching),
             **batch_loss.describe(task, size, batching.micro_batches),
             **dropout_lines,
             "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}{kept}",

@@ -18,7 +18,7 @@ from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.markers import Markers
 from gacc.launcher.engine.reduction import Reducer
 from gacc.launcher.errors import GaccError
-from gacc.launcher.model import blocks, logits, rows
+from gacc.launcher.model import blocks, rows
 from gacc.launcher.model.dropout import keyed
 from gacc.launcher.model.metadata import reads_values
 from gacc.launcher.model.parameters import DTYPES
@@ -162,7 +162,7 @@ class Tracer:
         samples = len(packed_lengths(root.task, batch) or ()) or self._batching.largest_micro_batch
         keys = keyed(root.sites, root.task, batch, range(samples))
         reads = _Reads(self._outside, lambda name: self._note("read", name))
-        with root.autocast(), reads, logits.fusing({}, None), keys:
+        with root.autocast(), reads, keys:
             output = self._on_device(forward)(None if hidden is None else hidden.clone(), fake_batch(batch))
         if last and has_batch_loss(root.task):
             output = self._through_batch_loss(output)

@@ -89,7 +89,7 @@ def differentiate(root: Root, columns: Columns, names: Collection[str]) -> tuple
     loss = root.batch_loss({name: column.clone() for name, column in (columns | inputs).items()})  # It may change them.
     if not loss.requires_grad:
         return loss, {}
-    if others := leaves(loss)[0] - set(map(id, inputs.values())):
+    if others := leaves(loss)[0].keys() - set(map(id, inputs.values())):
         for name in (name for name, parameter in root.model.named_parameters() if id(parameter) in others):
             raise InputError(
                 f"The task's batch_loss uses the parameter {name}. Return it from `encode` as a column instead, as in "

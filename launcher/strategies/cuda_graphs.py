@@ -73,7 +73,8 @@ class Graphed(Sequential):
         kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
         on_modules = sum(len(vars(module)[kind]) for module, kind in itertools.product(self._modules, kinds))
         with torch._C.DisableTorchFunctionSubclass():
-            return on_modules + sum(len(p._backward_hooks or ()) for p in self._parameters)
+            tables = (table for p in self._parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
+            return on_modules + sum(len(table) for table in tables if table)
 
     def _kind(self, micro_batch: MicroBatch) -> Hashable | None:
         """All that decides which kernels a micro-batch launches. None if it must run in the ordinary way."""
@@ -83,7 +84,11 @@ class Graphed(Sequential):
         shapes = tuple((name, each.shape, each.dtype) for name, each in batch.items())
         with torch._C.DisableTorchFunctionSubclass():  # Reading a flag must not wait for a weight to arrive.
             modes = *(module.training for module in self._modules), *(p.requires_grad for p in self._parameters)
-        return shapes, len(micro_batch.seeds), self._reducer.written, modes
+            frozen = (p for p in self._parameters if not p.requires_grad)
+            places = tuple(
+                x.data_ptr() for x in itertools.chain(frozen, self._root.buffers())
+            )  # A callback may move them.
+        return shapes, len(micro_batch.seeds), self._reducer.written, modes, places
 
     def differentiate(
         self, micro_batch: MicroBatch, forward: Forward, weight: Callable[[], Tensor], last: bool

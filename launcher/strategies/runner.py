@@ -36,7 +36,11 @@ def loss_of(root: Root) -> Forward:
 
 def call_root(root: Root, micro_batch: MicroBatch, method: str, hidden: Tensor | None = None) -> Any:
     assert micro_batch.batch is not None
-    return root(micro_batch.batch, method, hidden, micro_batch.seeds)
+    root.note_filler(micro_batch.filler)
+    result = root(micro_batch.batch, method, hidden, micro_batch.seeds)
+    if micro_batch.filler:
+        root.zero_grad()  # A `backward()` inside the loss must not add this sample to the update.
+    return result
 
 
 class Sequential:

@@ -15,6 +15,7 @@ from gacc.launcher.cluster.failure import Failure, RankFailed, users_frames
 from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
+from gacc.launcher.engine.loans import Loans
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import modes
 from gacc.launcher.report.records import Row
@@ -44,6 +45,7 @@ class RunHandle:
         self._job, self._asked, self._key = job, Asked(), ""
         self._taken: Iterable[str] = ()
         self._lent: contextlib.ExitStack | None = None
+        self._loans: Loans | None = getattr(job.state.engine, "loans", None)
         self.rank, self.ranks, self.steps = job.world.rank, job.world.size, job.steps
         self.folder = Path(job.config.run.dir or ".")
         self.stop_reason: StopReason | None = None
@@ -56,7 +58,7 @@ class RunHandle:
 
     @property
     def model(self) -> nn.Module:
-        """The task's model, with its current weights. At stage 3, use them inside `call`."""
+        """The task's model, with its current weights. At stage 3, those that a hook uses stay whole until it ends."""
         self._job.state.engine.wait()
         if self._lent is None:
             self._lent = contextlib.ExitStack()
@@ -69,6 +71,8 @@ class RunHandle:
         At stage 3 every rank must call it, and use the same weights in the same order.
         """
         self._job.state.engine.wait()
+        if self._loans is not None:
+            self._loans.meet(None)
         with torch.no_grad(), modes.evaluating(self._job.root):
             result: T = self._job.root({}, function)
         return result
@@ -102,6 +106,22 @@ class Callbacks:
         """Calls a hook of every callback, and returns what any rank asked for. Of two, the lower rank counts."""
         if not self._hooks[hook]:
             return Asked()
+        job, loans = self._job, self.run._loans
+        with contextlib.ExitStack() as stack:
+            if loans is not None:
+                stack.enter_context(loans.lending())
+            if job.root.statistics is not None:
+                stack.enter_context(job.root.statistics.off())
+            own = self._run_hooks(hook, row)
+            asked = job.world.gather(own) if loans is None else loans.meet(own)
+        job.changes.absorb()
+        return Asked(
+            {name: value for own in reversed(asked) for name, value in own.numbers.items()},
+            any(own.save for own in asked),
+            next((own.stop for own in asked if own.stop), None),
+        )
+
+    def _run_hooks(self, hook: str, row: Row) -> Asked:
         job, run = self._job, self.run
         run._asked, run._taken = Asked(), row
         seed_generators(order.seed_of(job.config.seed, run.step, list(HOOKS).index(hook), 0), job.world.device)
@@ -117,9 +137,4 @@ class Callbacks:
             if run._lent is not None:  # An eval() in the hook must not last into training.
                 run._lent.close()
                 run._lent = None
-        asked = job.world.gather(run._asked)
-        return Asked(
-            {name: value for own in reversed(asked) for name, value in own.numbers.items()},
-            any(own.save for own in asked),
-            next((own.stop for own in asked if own.stop), None),
-        )
+        return run._asked

@@ -40,8 +40,10 @@ def evaluate(job: Job, guarded: bool = False, most: int | None = None) -> Scores
     job.state.synchronize()
     scores = _Evaluation(job, most).scores(guarded)
     if job.state.ema is not None:
+        job.changes.absorb()  # Before each swap, which writes over the working weights.
         with job.state.averaged():
             averaged = _Evaluation(job, most).scores()
+            job.changes.absorb()
         scores |= {f"eval_ema_{name.removeprefix('eval_')}": value for name, value in averaged.items()}
     return scores
 
@@ -160,4 +162,5 @@ def score(config: Config, world: World) -> Outcome:
     if reader is not None:
         job.state.load(reader, moments=False, exact=True)
     step = 0 if reader is None else reader.manifest.progress.step
-    return Outcome(step, scores={} if job.state.eval is None else evaluate(job), samples=sampling.sample(job))
+    with job.changes.following():
+        return Outcome(step, scores={} if job.state.eval is None else evaluate(job), samples=sampling.sample(job))

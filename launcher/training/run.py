@@ -57,7 +57,8 @@ class Run:
         """Trains until the last update, or until a signal, a callback or `eval.patience` stops it."""
         job, progress = self._job, self._progress
         try:
-            return self._train()
+            with job.changes.following():
+                return self._train()
         except SavesFirst as error:
             if self._saver is not None and progress.step:
                 self._save()
@@ -107,7 +108,9 @@ class Run:
         if self._saver is not None and job.is_resumed and before != (progress.evaluated, progress.stopped):
             self._saver.amend()
         if progress.attempt == 0:
-            guards.before_training(job.root.model, job.state.train, job.world)
+            guards.before_training(
+                job.root.model, job.state.train, job.world, bool(job.config.accumulation.micro_tokens)
+            )
         if self._wants_save:
             self._save()
 
@@ -138,6 +141,8 @@ class Run:
             saver.wait()
         if reason.is_final:
             self._evaluate_if_due()
+        if job.changes.synchronize():  # The evaluation, or a hook after it, has changed weights.
+            self._save(again=True)
         if saver is not None:
             if progress.evaluated != evaluated:
                 saver.amend()
@@ -172,6 +177,8 @@ class Run:
         seed_generators(seed, world.device)
         attempt = self._step.run(micro_batches, progress.step, requests)
 
+        if progress.attempt == 0 and attempt.applied:
+            guards.of_teachers(job.root, attempt.totals.used, job.world)
         progress.attempt += 1
         progress.position += job.state.train.batch_size
         if attempt.applied:
@@ -232,6 +239,8 @@ class Run:
     def _save(self, again: bool = False) -> None:
         """Starts a save, once for a step: a resume repeats any attempts that were skipped after it."""
         self._wants_save = False
+        self._step.guard.check_model()
+        self._job.changes.synchronize()
         if self._saver is not None and (again or self._saved_step != self._progress.step):
             self._saver.start()
             self._saved_step, self._saved_at = self._progress.step, time.monotonic()

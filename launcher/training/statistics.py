@@ -36,6 +36,8 @@ class Totals:
     local: float
     """The sum of what `Clip.before_reduce` returned."""
     requests: Requests
+    imbalance: tuple[float, float] = (0.0, 0.0)
+    """The sums of what `WeightChanges.imbalance` returned."""
 
     @property
     def overflow(self) -> bool:
@@ -80,15 +82,17 @@ class StepStatistics:
         scale: float,
         local: Tensor | None,
         requests: Requests,
+        imbalance: Tensor | None = None,
     ) -> Totals:
         """Takes the gradient norm and sums the update's figures over the ranks, with its only host sync."""
         size = len(self._names)
         squares = self._shard.passes.grad_norms(1 / scale) * self._shares
         stages, stage = self._pipeline.size, self._pipeline.rank
         paths = [self._engine.path if index == stage else 0 for index in range(stages)]
-        vector = pack(squares, [name in used for name in self._names], requests, paths, losses, local)
+        vector = pack(squares, [name in used for name in self._names], requests, paths, losses, local, imbalance)
         self._everyone.all_reduce(vector).wait()
-        *values, stops, saves, loss_sum, local_sum, terms, tokens, faults = read(torch.cat([vector, count.get()]))
+        difference, spread, *rest = read(torch.cat([vector, count.get()]))
+        *values, stops, saves, loss_sum, local_sum, terms, tokens, faults = rest
         if faults:
             raise_fault(self._world.gather(count.fault))
         values, sums = values[: 2 * size], list(map(round, values[2 * size :]))
@@ -104,6 +108,7 @@ class StepStatistics:
             used=frozenset(name for name, flag in zip(self._names, values[size:], strict=True) if flag),
             local=local_sum,
             requests=Requests(stops > 0, saves > 0),
+            imbalance=(difference, spread),
         )
 
 
@@ -114,12 +119,14 @@ def pack(
     paths: Sequence[int],
     losses: Iterable[Tensor],
     local: Tensor | None,
+    imbalance: Tensor | None = None,
 ) -> Tensor:
     """The float64 vector that all the ranks sum at the end of an update."""
-    flags = upload([*used, *paths, *(path**2 for path in paths), *requests], torch.float64, squares.device)
+    numbers = upload([0, 0, *used, *paths, *(path**2 for path in paths), *requests], torch.float64, squares.device)
+    imbalance, flags = numbers[:2] if imbalance is None else imbalance, numbers[2:]
     zero = squares.new_zeros(())
     loss = torch.stack([zero.float(), *losses]).sum(dtype=torch.float64)
-    return torch.cat([squares, flags, torch.stack([loss, zero if local is None else local])])
+    return torch.cat([imbalance, squares, flags, torch.stack([loss, zero if local is None else local])])
 
 
 def read(vector: Tensor) -> list[float]:

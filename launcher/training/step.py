@@ -9,6 +9,8 @@ from gacc.launcher.build.job import Job
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.io.trace import phase
 from gacc.launcher.strategies.scaler import checked_scale
+from gacc.launcher.task import has_method
+from gacc.launcher.training.guards.parameters import ParameterGuard
 from gacc.launcher.training.statistics import Requests, StepStatistics, TermCount, Totals
 from gacc.ops.shard import Update
 
@@ -32,19 +34,27 @@ class Step:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._statistics = StepStatistics(job.state.mesh, job.state.engine, job.state.shard, job.holders)
+        self.guard = ParameterGuard(job)
 
     def run(self, micro_batches: Sequence[MicroBatch], done: int, requests: Requests = NO_REQUESTS) -> Attempt:
         """Attempts the update that follows `done` applied ones. Every rank comes to the same decisions."""
         job, state = self._job, self._job.state
         scale, lr = checked_scale(state.scaler), job.rate(done)
 
+        if has_method(state.engine, "begin_update"):
+            state.engine.begin_update(scale)
         count = TermCount(state.mesh, micro_batches)
         losses = job.runner.train(micro_batches, count.weight(scale))
         with phase("reduce"):
             local = job.clip.before_reduce(scale)
             used = state.engine.finish()
+        self.guard.check_gradients()
+        job.changes.absorb()
         with phase("norm"):
-            totals = self._statistics.total(count, losses.values(), used, scale, local, requests)
+            totals = self._statistics.total(
+                count, losses.values(), used, scale, local, requests, job.changes.imbalance()
+            )
+        job.changes.require_balance(*totals.imbalance)
         grad_norm, clipping = job.clip.after_reduce(totals.norm, totals.local)
 
         applied = totals.terms > 0 and not totals.overflow

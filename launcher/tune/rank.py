@@ -9,6 +9,7 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import GaccError
+from gacc.launcher.model import batch_norm
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.report import throughput
 from gacc.launcher.training.statistics import Requests
@@ -51,4 +52,5 @@ def time_updates(config: Config, world: World, window_s: float) -> Timing:
         buckets=max(world.gather(len(getattr(job.state.engine, "buckets", job.tensors)))),
         gradient_mb=sum(spec.numel for spec in job.tensors) * DTYPES[config.accumulation.dtype].itemsize / 2**20,
         tokens=max(tokens) // job.state.mesh.size(*DATA),
+        has_batch_norm=any(world.gather(bool(batch_norm.in_use(job.root.model)))),
     )

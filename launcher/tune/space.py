@@ -28,6 +28,7 @@ class Timing:
     gradient_mb: float = 0.0
     tokens: int = 0
     """The most tokens that a rank had in an update."""
+    has_batch_norm: bool = False
 
 
 Axis = Callable[[Setting, Timing], list[Ladder]]
@@ -68,9 +69,7 @@ class Space:
     def _steps(self) -> int:
         steps = self._config.accumulation.steps
         return (
-            math.ceil(self._share / self._config.accumulation.micro_batch)
-            if steps == "auto"
-            else min(steps, self._share)
+            math.ceil(self._share / self._config.accumulation.samples) if steps == "auto" else min(steps, self._share)
         )
 
     def _sizes(self, factor: float) -> Ladder:
@@ -102,6 +101,9 @@ class Space:
 
     def _micro(self, best: Setting, timing: Timing) -> list[Ladder]:
         if self._size_key in best:  # The larger ones did not fit.
+            return []
+        if timing.has_batch_norm:
+            self.left_out[self._size_key] = "the model has BatchNorm, whose result it changes"
             return []
         larger, smaller = self._sizes(0.5), self._sizes(2)
         if self._config.accumulation.micro_tokens and timing.tokens:  # A limit that no micro-batch meets is idle.

@@ -13,7 +13,7 @@ _KEEP_THE_SCALE = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "View", "Squeeze", "Un
 
 def is_mean(loss: Tensor, sizes: Collection[int]) -> bool:
     """Whether a term of `loss` is averaged over the batch and not multiplied back. `sizes` are its terms and rows."""
-    nodes, seen = [loss.grad_fn], set()
+    nodes, seen, mean_losses = [loss.grad_fn], set(), 0
     while nodes:
         node: Any = nodes.pop()
         if node is None or node in seen:
@@ -24,11 +24,21 @@ def is_mean(loss: Tensor, sizes: Collection[int]) -> bool:
             shape = tuple(node._saved_self_sym_sizes)
             if shape and (shape[0] in sizes or math.prod(shape) in sizes):
                 return True
-        elif getattr(node, "_saved_reduction", None) == _MEAN or (kind == "Div" and _constant(node, kind) in sizes):
+        elif getattr(node, "_saved_reduction", None) == _MEAN:
+            mean_losses += not _has_one_row(node)
+        elif kind == "Div" and _constant(node, kind) in sizes:
             return True
         elif _keeps_a_mean(node, kind, sizes):
             nodes += [each for each, _ in node.next_functions]
-    return False
+    is_one_a_sample = mean_losses > 2 and mean_losses in sizes
+    return mean_losses > 0 and not is_one_a_sample
+
+
+def _has_one_row(node: Any) -> bool:
+    """Whether a loss function was given a single sample."""
+    if not hasattr(node, "_raw_saved_target") or getattr(node._raw_saved_target, "unpack_hook", None):
+        return False
+    return tuple(node._saved_target.shape[:1]) in ((), (1,))
 
 
 def _keeps_a_mean(node: Any, kind: str, sizes: Collection[int]) -> bool:

@@ -1,20 +1,19 @@
-"""The guards around a run's first update and first evaluation. The shipped tasks need only that on LoRA."""
+"""The guards around a run's first update and first evaluation."""
 
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.data.fetching import fetch
 from gacc.launcher.data.loader import BatchLoader, MicroBatch
 from gacc.launcher.distributed.world import World
-from gacc.launcher.model import lora
+from gacc.launcher.model import batch_norm, dropout, lora
 from gacc.launcher.model.patching import patched
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies.runner import Runner
@@ -31,10 +30,13 @@ def _warn(world: World, findings: Iterable[str | None]) -> None:
         log.warning(finding)
 
 
-def _batch_norm(model: nn.Module, sizes: list[list[int]]) -> str | None:
-    for name, module in model.named_modules() if len(sizes) * len(sizes[0]) > 1 else ():
-        if isinstance(module, _BatchNorm) and module.training:
-            return f"{name or 'The model'} is a {type(module).__name__}, which sees only a micro-batch, {COUPLED}."
+def _batch_norm(model: nn.Module, loader: BatchLoader, is_limited: bool) -> str | None:
+    names = batch_norm.in_use(model)
+    if names and (is_limited or len(loader.split(loader.batch_size)[0]) > 1):
+        return (
+            f"{names[0] or 'The model'} is a BatchNorm, and each rank's samples are split, {COUPLED}. "
+            "For the whole batch's statistics, set accumulation.micro_batch and accumulation.steps to auto."
+        )
     return None
 
 
@@ -51,11 +53,28 @@ def _half(task: Task) -> str | None:
     return None
 
 
-def before_training(model: nn.Module, loader: BatchLoader, world: World) -> None:
-    """Warns of randomness beyond the seeds, of BatchNorm, and of a `score` that nothing feeds."""
+def before_training(model: nn.Module, loader: BatchLoader, world: World, limits_tokens: bool) -> None:
+    """Warns of BatchNorm in a split batch, of randomness beyond the seeds, and of a `score` that nothing feeds."""
+    findings = [_batch_norm(model, loader, limits_tokens)]
     if not is_shipped(loader.task):
-        sizes = loader.split(loader.batch_size)
-        _warn(world, [_unseeded(loader) if world.rank == 0 else None, _batch_norm(model, sizes), _half(loader.task)])
+        findings += [_unseeded(loader) if world.rank == 0 else None, _half(loader.task)]
+    _warn(world, findings)
+
+
+def of_teachers(root: Root, used: Collection[str], world: World) -> None:
+    """Warns of a loaded model that got no gradient in an update, and has its dropout on."""
+    if is_shipped(root.task):
+        return
+    trained = {id(p) for name, p in root.model.named_parameters() if name in used}
+    idle = (
+        name
+        for name, part in root.model.named_modules()
+        if hasattr(part, "from_pretrained") and part.training and dropout.has_rates(part)
+        if trained.isdisjoint(map(id, part.parameters())) and any(p.requires_grad for p in part.parameters())
+    )
+    name = next(idle, None)
+    advice = "If it is a teacher, freeze it or call its eval() in model()."
+    _warn(world, [name and f"{name} gets no gradient, and runs in training mode, with dropout. {advice}"])
 
 
 def after_first_update(model: nn.Module, world: World) -> None:

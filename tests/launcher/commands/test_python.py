@@ -164,6 +164,7 @@ def test_a_stream_that_the_task_keeps_is_rewound():
 _SCRIPT = """
 import runpy, sys, torch
 from gacc.launcher import train
+from gacc.launcher.errors import InputError
 
 print("the script began")
 torch.set_num_threads(2)
@@ -176,14 +177,23 @@ class Note:
     def on_update(self, run, row):
         run.log(ranks=run.ranks)
 
+class Broken(Mine):
+    def loss(self, model, batch):
+        return None
+
 for name in sys.argv[2:]:
+    if name == "d":
+        try:
+            train(["train.steps=4", "device=cpu", "run.dir=broken"], Broken(8, 0.05))
+        except InputError as error:
+            print("caught:", error)
     words = ["train.steps=4", "device=cpu", "callbacks.note._target_=__main__.Note", f"run.dir={name[0]}"]
     assert train([*words, *name.split()[1:]], Mine(8, 0.05)).step == 4
 """
 
 
 @pytest.mark.slow
-def test_a_script_with_no_main_guard_starts_ranks_and_runs_twice_under_torchrun():
+def test_a_script_with_no_main_guard_starts_ranks_and_runs_again_under_torchrun_even_after_an_error():
     Path("script.py").write_text(_SCRIPT)
     script = ["script.py", EXAMPLES / "own_task/spirals.py"]
     done = subprocess.run([sys.executable, *script, "a", "b launch.nproc=2"], capture_output=True, text=True)
@@ -197,6 +207,6 @@ def test_a_script_with_no_main_guard_starts_ranks_and_runs_twice_under_torchrun(
         "--nproc-per-node=2",
     ]
     done = subprocess.run([*torchrun, *script, "c", "d"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and done.stdout.count("caught:") == 2, done.stderr
     for name in "bcd":
         assert losses(name) == pytest.approx(losses("a"), rel=1e-5) and metrics(Path(name))[0]["ranks"] == 2

@@ -128,6 +128,46 @@ def test_rows_that_are_not_the_samples_are_left_to_torch_and_named_once():
         assert warning.startswith(f"The dropout in {site} cannot be keyed by the sample")
 
 
+def drop_path(x, keep, how):
+    shape = (len(x), 1, 1)
+    if how == "timm":
+        return x * x.new_empty(shape).bernoulli_(keep).div_(keep)
+    if how == "transformers":
+        return x / keep * torch.floor(keep + torch.rand(shape, dtype=x.dtype, device=x.device))
+    return x / keep * torch.bernoulli(x.new_full(shape, keep))
+
+
+class DroppedPaths(Awkward):
+    def __init__(self, how, dropout):
+        super().__init__()
+        self.how, self.keep = how, 1 - dropout
+
+    def logits(self, model, batch):
+        x = model.embed(batch["ids"])
+        for block in model.blocks:
+            x = x + drop_path(block(x), self.keep, self.how)
+        return model.logits(x)
+
+
+def test_drop_path_gives_one_curve_on_any_layout():
+    runs = [task("DroppedPaths", how=how) for how in ("timm", "transformers", "bernoulli")]
+    *whole, without = train_each(1, [*runs, runs[0] | {"task.dropout": 0.0}])
+    for alone, split in zip(whole, train_each(2, [keys | ONE_BY_ONE for keys in runs]), strict=True):
+        assert_same_run(split, alone, 1e-5)
+        assert split.warnings == [] and alone.column("loss") != pytest.approx(without.column("loss"), rel=1e-3)
+
+
+@pytest.mark.parametrize("how", ["timm", "transformers", "bernoulli"])
+def test_drop_path_keeps_its_share_of_the_samples_at_each_site_anew(how):
+    class Twice(nn.Module):
+        def forward(self, x):
+            return torch.stack([drop_path(x, 0.75, how), drop_path(x, 0.75, how)])
+
+    kept = run_keyed(nn.Sequential(Twice()), torch.ones(4000, 1, 1), seeds=range(4000))[0].flatten(1) > 0
+    shares = [*kept.float().mean(1).tolist(), kept.all(0).float().mean().item()]
+    assert shares == pytest.approx([0.75, 0.75, 0.75**2], abs=0.03)
+
+
 class WarmingUp(Awkward):
     def __init__(self, dropout):
         super().__init__(dropout=dropout)

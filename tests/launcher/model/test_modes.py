@@ -38,10 +38,7 @@ def test_so_does_one_inside_the_tasks_own_module(load, caplog):
         return nn.ModuleDict(parts | {"norm": nn.BatchNorm1d(2).eval()})
 
     assert [modes(part) for part in for_training(build).values()] == [{False}, {True}, {False}, {False}, {False}]
-    assert [record.getMessage().split(",")[0].split(".")[0] for record in caplog.records] == [
-        "student is trained in training mode",
-        "early is in eval mode",
-    ]
+    assert [record.getMessage().split(",")[0] for record in caplog.records] == ["early is in eval mode"]
 
 
 def test_a_whole_model_in_eval_mode_is_trained_with_a_warning(caplog):

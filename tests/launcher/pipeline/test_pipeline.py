@@ -8,8 +8,10 @@ from torch import nn
 
 from gacc.launcher.build.job import build_job
 from gacc.launcher.errors import InputError
+from gacc.launcher.pipeline.split import split
 from gacc.launcher.strategies.pipeline import Schedules, idle_share
 from gacc.launcher.training.step import Step
+from gacc.recipes.gpt import GptTask
 from tests.launcher.checkpoint.runs import go, go_each
 from tests.launcher.checkpoint.test_resume import PLAIN, assert_close_runs
 from tests.launcher.training.test_parity import OPTIMIZERS
@@ -186,3 +188,25 @@ def test_what_cannot_be_split_is_refused_with_the_fix():
     assert "launch.nproc=2, or use one of: 1, 3" in train(3, {"pipeline.stages": 2}, fails=True).error
     with pytest.raises(InputError, match="clip"):
         configure({"clip.after_reduce": False, "pipeline.stages": 2})
+
+
+class Doubled(GptTask):
+    def loss(self, model, batch):
+        return 2 * super().loss(model, batch)
+
+
+class Renamed(Doubled):
+    pass
+
+
+class OptedIn(Doubled):
+    stages = GptTask.stages
+
+
+def test_a_loss_that_the_inherited_stages_would_not_run_is_refused():
+    keys = {"task.model": {"layers": 2, "hidden": 8, "heads": 1}, "task.data": {"tokenizer": "bytes", "seq_len": 8}}
+    keys |= {"pipeline.stages": 2, "train.steps": 1}
+    error = train(2, keys | {"task._target_": f"{__name__}.Renamed"}, fails=True).error
+    assert "would not run the `loss` of Renamed" in error and "a `stages(model, count)` of its own" in error
+    task = OptedIn(keys["task.model"], keys["task.data"])
+    assert len(split(task, task.model(), 2).stages) == 2

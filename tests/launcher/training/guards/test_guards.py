@@ -10,7 +10,7 @@ from torch import nn
 from gacc.launcher.training.guards.averaging import is_mean
 from gacc.launcher.training.guards.randomness import unseeded
 from tests.ranks import train_each
-from tests.toys import Awkward
+from tests.toys import Awkward, AwkwardModel
 
 MEANS = {
     "mse": lambda x, y: F.mse_loss(x, x.detach() + 1),
@@ -26,6 +26,8 @@ SUMS = {
     "cross-entropy": lambda x, y: F.cross_entropy(x, y, reduction="sum"),
     "multiplied back": lambda x, y: F.cross_entropy(x, y) * len(x),
     "multiplied from the left": lambda x, y: torch.tensor(5) * F.cross_entropy(x, y) / 2,
+    "of one-row cross-entropies": lambda x, y: sum(F.cross_entropy(x[i, None], y[i, None]) for i in range(4)),
+    "of each sample's mean error": lambda x, y: sum(F.mse_loss(row, row.detach() + 1) for row in x),
     "of each row's mean": lambda x, y: x.square().mean(1).sum(),
     "over features": lambda x, y: x.square().sum(0).mean(),
     "halved": lambda x, y: x.square().sum() / 2,
@@ -83,7 +85,7 @@ def test_train_warns_once_of_each_mistake_on_any_layout():
             {"task._target_": f"{__name__}.Mean"} | more for more in ({}, {"sharding.stage": 3}, {"pipeline.stages": 2})
         ],
         "metric share is the same": [{"task._target_": f"{__name__}.MeanMetric", "task.held_out": 5, "eval.every": 1}],
-        "norm is a BatchNorm1d": [{"task._target_": f"{__name__}.Normed"}],
+        "norm is a BatchNorm": [{"task._target_": f"{__name__}.Normed", "accumulation.micro_batch": 2}],
         "draws from a generator of its own": [{"task._target_": f"{__name__}.RandomData"}],
     }
     cases = [(words, keys | {"train.steps": 2}) for words, each in runs.items() for keys in each]
@@ -104,6 +106,32 @@ def test_a_sound_task_gets_no_warning_and_its_samples_are_left_alone():
         1, [{"task.held_out": 5, "task.size": 40}, {"task._target_": f"{__name__}.Consuming"}]
     )
     assert plain.warnings == consuming.warnings == [] and plain.column("loss") == consuming.column("loss")
+
+
+class Loadable(AwkwardModel):
+    @classmethod
+    def from_pretrained(cls):
+        return cls(dropout=0.1).eval()
+
+
+class TwoModels(Awkward):
+    def __init__(self, frozen=True):
+        super().__init__()
+        self.frozen = frozen
+
+    def model(self):
+        teacher = Loadable.from_pretrained().requires_grad_(not self.frozen)
+        return nn.ModuleDict({"student": Loadable.from_pretrained(), "teacher": teacher})
+
+    def logits(self, model, batch):
+        return model["student"](batch["ids"]) - model["teacher"](batch["ids"]).detach()
+
+
+def test_only_a_loaded_model_that_gets_no_gradient_is_taken_for_a_teacher():
+    keys = {"task._target_": f"{__name__}.TwoModels", "train.steps": 1}
+    frozen, loose = train_each(1, [keys, keys | {"task.frozen": False}])
+    assert frozen.warnings == []
+    assert [warning.partition(",")[0] for warning in loose.warnings] == ["teacher gets no gradient"]
 
 
 def test_the_part_that_draws_is_named():

@@ -1,0 +1,148 @@
+"""Making the weights that a task or a callback changed those of the next update and the next checkpoint.
+
+A rank gives its own masters the new values, so nothing travels. That is right only if all the ranks that hold a weight
+made the same change. Two numbers in the update's one all-reduce show whether they did.
+"""
+
+import contextlib
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.engine.interface import Engine, is_sharded, local_part
+from gacc.launcher.engine.watch import WeightWatch, fingerprint, keep_changes
+from gacc.launcher.errors import InputError
+from gacc.launcher.model.parameters import renormalised
+from gacc.launcher.task import has_method
+
+_ROUNDING = 1e-5
+"""Fingerprints that differ by less than this share are taken for the same."""
+
+
+class WeightChanges:
+    """Every rank makes the same calls. An engine of a user's own that has no `watch` looks after its weights itself."""
+
+    def __init__(
+        self, engine: Engine, model: nn.Module, mesh: Mesh, holders: Mapping[str, Sequence[int]], base: Collection[str]
+    ) -> None:
+        """Takes the pipeline stages that hold each parameter, and the names of the frozen weights under LoRA."""
+        self._engine, self._mesh, self._holders = engine, mesh, holders
+        self._watch: WeightWatch = getattr(engine, "watch", WeightWatch())
+        named = {name: parameter for name, parameter in model.named_parameters() if name in self._watch}
+        self._whole = {name: parameter for name, parameter in named.items() if not is_sharded(parameter)}
+        self._base = {name: named[name] for name in base if name in named}
+        self._base_fingerprints: dict[str, Tensor] = {}
+        self._renormalised = renormalised(model) if mesh.size(*DATA) > 1 and named else []
+        self._has_changed = False
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Encloses all that runs the user's code, once the weights are loaded."""
+        self._watch.touched(name for name, parameter in self._whole.items() if not parameter.requires_grad)
+        self._base_fingerprints = {name: fingerprint(local_part(p)[1]) for name, p in self._base.items()}
+        with self._watch.aliases.recording():
+            yield
+
+    def absorb(self) -> None:
+        """Gives the masters what has been changed since the last call. The host waits for nothing."""
+        self._join_renormalised()
+        self._absorb_whole(self._watch.touched(self._whole))
+        if has_method(self._engine, "keep_changes"):
+            self._engine.keep_changes()
+        self._has_changed |= bool(self._watch.fingerprints)
+
+    def _absorb_whole(self, names: Sequence[str]) -> None:
+        if not names:
+            return
+        self._engine.wait()
+        self._watch.settle(names)
+        changed = set(names)
+        for piece in self._engine.pieces:
+            if piece.name in changed and piece.weight is not None:
+                keep_changes(piece.master, piece.weight)
+
+    @torch.no_grad()
+    def _join_renormalised(self) -> None:
+        """Under `max_norm`, each rank has shrunk the rows that it looked up. The whole batch would have shrunk all."""
+        for weight in self._renormalised:
+            sizes = weight.abs().float()
+            self._mesh.group(*DATA).minimum(sizes).wait()
+            weight.copy_(sizes.copysign(weight))
+
+    def imbalance(self) -> Tensor | None:
+        """Two numbers to sum over all ranks, or None for zeros. The first sum is 0 if the ranks made the same changes.
+
+        The second is its scale. Give both sums to `require_balance`.
+        """
+        # The 1 tells a weight that was set to zero from one that was not changed.
+        terms = [self._factor(name) * (value + 1) for name, value in self._watch.fingerprints.items()]
+        if not terms:
+            return None
+        stacked = torch.stack([term.to(self._mesh.world.device) for term in terms])
+        return torch.stack([stacked.sum(), stacked.abs().sum()])
+
+    def _factor(self, name: str) -> int:
+        """This rank's factor on a fingerprint. Over the ranks that hold the parameter, the factors add up to 0."""
+        if name in self._base:  # Even a change that all ranks make needs a closer look.
+            return 1
+        data, stages = self._mesh.group(*DATA), self._holders.get(name, [0])
+        place = stages.index(self._mesh.group("pipeline").rank) * data.size + data.rank
+        return place or -sum(range(len(stages) * data.size))
+
+    def require_balance(self, difference: float, scale: float) -> None:
+        if abs(difference) > 1e-12 * scale:
+            self._compare_ranks()
+        self._watch.fingerprints.clear()
+
+    def synchronize(self) -> bool:
+        """Absorbs changes and compares the ranks now. Returns whether any rank has changed a weight since last time."""
+        self.absorb()
+        changed = any(self._mesh.world.gather(self._has_changed))
+        if changed:
+            self._compare_ranks()
+        self._watch.fingerprints.clear()
+        self._has_changed = False
+        return changed
+
+    def _compare_ranks(self) -> None:
+        """Raises if two ranks hold other values of a changed weight. This waits for the device."""
+        world, found = self._mesh.world, self._watch.fingerprints
+        names = sorted({name for own in world.gather(list(found)) for name in own})
+        self._require_same_base(names)
+        # A rank may have the change without having seen it, as from a broadcast.
+        whole = [name for name in names if name in self._whole]
+        for name in whole:
+            found.pop(name, None)
+        self._absorb_whole(whole)
+        own = {name: found[name].item() if name in found else -1.0 for name in names if name in self._watch}
+        values = world.gather(own)
+        for name in names:
+            holders = [rank for rank in range(world.size) if name in values[rank]]
+            for rank in holders[1:]:
+                if not _agree(values[rank][name], values[holders[0]][name]):
+                    raise InputError(
+                        f"The task or a callback changed {name}, and rank {rank} now has other values than rank "
+                        f"{holders[0]}. Make the same change on every rank, as a callback's hook does, from nothing "
+                        "that depends on the rank's own samples."
+                    )
+
+    def _require_same_base(self, names: Sequence[str]) -> None:
+        changed = [
+            name
+            for name in names
+            if name in self._base_fingerprints
+            and not _agree(fingerprint(local_part(self._base[name])[1]).item(), self._base_fingerprints[name].item())
+        ]
+        for name in (name for own in self._mesh.world.gather(changed) for name in own):
+            raise InputError(
+                f"The task or a callback changed {name}. Under LoRA that is part of the frozen base, which no "
+                "checkpoint holds. Name it in lora.also_train, so that it is saved."
+            )
+
+
+def _agree(first: float, second: float) -> bool:
+    """Whether two fingerprints are the same. A weight that is not finite is reported by the update that uses it."""
+    return math.isclose(first, second, rel_tol=_ROUNDING) or not math.isfinite(first + second)

@@ -1,0 +1,82 @@
+"""Lending stage 3's weights to the callbacks, whole, until their round of hooks ends.
+
+Gathering is a collective, and a hook may read a weight on one rank only. So a rank that wants a bucket tells the other
+hosts, and a rank that has run its hooks goes on serving those requests until every rank has.
+"""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from gacc.launcher.distributed.mesh import Mesh
+from gacc.launcher.engine.shard_layout import ShardLayout
+from gacc.launcher.engine.spans import Spans
+from gacc.launcher.engine.storage import ShardedStorage
+from gacc.launcher.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Request:
+    buckets: Sequence[int]
+
+
+class Loans:
+    def __init__(self, mesh: Mesh, layout: ShardLayout, storage: ShardedStorage, spans: Spans) -> None:
+        self._world, self._ranks = mesh.world, mesh.group("shard").ranks
+        self._layout, self._storage, self._spans = layout, storage, spans
+        self._users: dict[int, int] = {}
+        """For each bucket on loan, the number of tensors that shared its memory before."""
+        self.is_open = False
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        self.is_open = True
+        yield
+        self.is_open = False
+        self._spans.end_loans()
+        before, self._users = self._users, {}
+        for index, users in before.items():
+            self._require_no_view(index, users)
+
+    def lend(self, buckets: Sequence[int]) -> None:
+        """Gathers buckets that all the ranks want."""
+        for index in buckets:
+            self._users.setdefault(index, self._count_users(index))
+        self._spans.lend(buckets)
+
+    def request(self, buckets: Sequence[int]) -> None:
+        """Gathers buckets that perhaps only this rank wants."""
+        if not self._users.keys() >= set(buckets):
+            self._exchange(_Request(buckets))
+
+    def meet(self, value: T) -> list[T]:
+        """Every rank's `value`, once no rank wants another bucket."""
+        while True:
+            posts = self._exchange(value)
+            if not any(isinstance(post, _Request) for post in posts):
+                return posts
+
+    def _exchange(self, post: object) -> list[Any]:
+        posts: list[Any] = self._world.gather(post)
+        requests = [posts[rank] for rank in self._ranks if isinstance(posts[rank], _Request)]
+        self.lend(sorted({index for request in requests for index in request.buckets}))
+        return posts
+
+    def _count_users(self, index: int) -> int:
+        return torch._C._storage_Use_Count(self._storage.wholes[index].untyped_storage()._cdata)
+
+    def _require_no_view(self, index: int, users: int) -> None:
+        if self._count_users(index) > users:
+            gc.collect()
+        if self._count_users(index) > users:
+            raise InputError(
+                f"A callback keeps a view of {self._layout.buckets[index].tensors[0].name} or another weight of its "
+                "block, such as its .data or a state_dict(), and sharding.stage=3 frees those when the hook ends. "
+                "Keep the parameter itself or a .clone(), or name it in sharding.keep_whole."
+            )

@@ -1,0 +1,90 @@
+"""Noticing the weights that a task or a callback has changed. The host reads counters, and no device does any work."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gacc.launcher.errors import InputError
+from gacc.launcher.model.aliases import Aliases
+
+
+@dataclass(eq=False)
+class _Watched:
+    parameter: Tensor
+    home: Tensor | None
+    """The parameter's place in its bucket. None for a frozen one that the engine does not shard."""
+    version: int
+    storage: torch.UntypedStorage
+
+
+@torch.no_grad()
+def fingerprint(values: Tensor) -> Tensor:
+    """A number that a change of the values moves, and that is far from 0 beside its own rounding."""
+    if values.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        values = values.real.float()
+    total, norm = values.sum(dtype=torch.float32), torch.linalg.vector_norm(values, dtype=torch.float32)
+    return (total.abs() + norm + total / 2).double()
+
+
+def keep_changes(master: Tensor, weight: Tensor) -> None:
+    """Gives a master the elements in which its working copy differs. The others keep their full precision."""
+    torch.where(weight == master.to(weight.dtype), master, weight, out=master)
+
+
+class WeightWatch:
+    """The parameters of one engine, by name."""
+
+    def __init__(self) -> None:
+        self.aliases = Aliases()
+        self.fingerprints: dict[str, Tensor] = {}
+        """For each parameter that was settled, the sum of its fingerprints. The ranks compare and clear these."""
+        self._watched: dict[str, _Watched] = {}
+
+    def add(self, name: str, parameter: Tensor, home: Tensor | None) -> None:
+        if parameter.layout == torch.strided and not parameter.is_inference():
+            self._watched[name] = _Watched(parameter, home, parameter._version, parameter.untyped_storage())
+            self.aliases.track(id(parameter))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._watched
+
+    def touched(self, names: Iterable[str]) -> list[str]:
+        """Those of the parameters that were written to, or given other memory, since the last call."""
+        with torch._C.DisableTorchFunctionSubclass():  # This must neither wait for a weight nor gather one.
+            return [name for name in names if self._is_touched(self._watched[name])]
+
+    def _is_touched(self, watched: _Watched) -> bool:
+        parameter = watched.parameter
+        version, storage = parameter._version, parameter.untyped_storage()
+        moved = version != watched.version or storage is not watched.storage
+        watched.version, watched.storage = version, storage
+        return self.aliases.was_written(id(parameter)) or moved
+
+    @torch.no_grad()
+    def settle(self, names: Sequence[str]) -> None:
+        """Puts touched parameters back into their buckets, with their new values, and notes their fingerprints."""
+        if not names:
+            return
+        with torch._C.DisableTorchFunctionSubclass():
+            # All are copied first, since one may lie in another's place.
+            away = (self._watched[name] for name in names if self._has_left(name))
+            for parameter, home, values in [(each.parameter, each.home, each.parameter.clone()) for each in away]:
+                assert home is not None
+                self.aliases.move_in(parameter, home, values)
+            for name in names:
+                found = fingerprint(self._watched[name].parameter)
+                self.fingerprints[name] = found + self.fingerprints[name] if name in self.fingerprints else found
+        self.touched(names)  # What this call wrote is no change.
+
+    def _has_left(self, name: str) -> bool:
+        parameter, home = self._watched[name].parameter, self._watched[name].home
+        if home is None:
+            return False
+        if parameter.shape != home.shape:
+            raise InputError(
+                f"{name} was given values of the shape {tuple(parameter.shape)}, and has {tuple(home.shape)}. A "
+                "parameter keeps its shape for the whole run: give it the last one in the task's model()."
+            )
+        return parameter.device != home.device or parameter.dtype != home.dtype or not parameter.is_set_to(home)

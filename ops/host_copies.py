@@ -1,0 +1,35 @@
+"""Reading a batch's integer tensors on the host after they have been sent to a device, which takes no host sync."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_copies: Any = WeakTensorKeyDictionary()
+"""For each tensor that `send` made: the host's tensor, and the version at which the two were equal."""
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`. The host's values stay known for as long as the result is not changed."""
+    sent = tensor.to(device, non_blocking=True)
+    if sent is not tensor and _is_on_host(tensor) and tensor.dtype == torch.int64 and not sent.is_inference():
+        _copies[sent] = tensor, sent._version
+    return sent
+
+
+def on_host(tensor: Tensor) -> Tensor | None:
+    """The values of a tensor on the CPU, of one that `send` made, or of a view of that. None for any other."""
+    if _is_on_host(tensor):
+        return tensor
+    sent = tensor if tensor._base is None else tensor._base
+    host, version = _copies.get(sent, (None, None))
+    if host is None or sent._version != version:
+        return None
+    # A copy to a device closes the gaps of a slice, and `clone` closes them in the same way.
+    dense: Tensor = host.clone()
+    return dense.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
