@@ -93,7 +93,8 @@ def build_job(
     model, precision = describe_model(task, config.seed), choose_precision(config.precision, world.device)
     lora.adapt(task, model, config.lora, config.seed)
     checks.check_ranks(config, world.size)
-    axes = sizes.mesh_axes(config, world.size, world.broadcast_object(world.local_size))
+    local_sizes = world.gather(world.local_size)  # Also waits for every rank's model: making a group may time out.
+    axes = sizes.mesh_axes(config, world.size, local_sizes[0])
     mesh = Mesh(world, axes, config.groups.compute_stream)
 
     # 1. Describe.
@@ -136,6 +137,7 @@ def build_job(
     allocate.drop_other_stages(setup, pipeline, stage)
     if layout is None:
         meta.materialise(model, first)
+    world.gather(None)  # Ranks get here at different speeds, and the collectives that follow have a short time-out.
     sources = () if layout is None else (ModelWeights(model, layout.all_buckets, mesh), first)
     engine, runner = allocate.engine_and_runner(setup, sharding, layout, pipeline)
 
@@ -146,6 +148,7 @@ def build_job(
         engine.publish()
     if adapter is not None and base is not None:
         fill_frozen(model, base)
+        world.gather(None)
     allocator.configure(on_cpu=world.device.type == "cpu")
     backend = allocate.choose_backend(config.ops, engine, optimizer, parameters, whole.root.dtype, world.device)
     shard = allocate_shard(whole, setup, engine, optimizer, backend)

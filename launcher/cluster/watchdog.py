@@ -25,10 +25,18 @@ _ANSWER_S = 2.0
 _LOST_PEER = ("gloo/transport", "Connection closed by peer", "Connection reset by peer", "NCCL communicator was abort")
 
 _beats = 0
+_is_clock_running = False
+
+
+def start_clock(world: World) -> None:
+    """Ends start-up, which may take any time. Every rank calls it, and waits for the slowest."""
+    global _is_clock_running
+    world.gather(None)
+    _is_clock_running = True
 
 
 def beat() -> None:
-    """Marks progress. Start-up may take any time: the clock runs from the first call."""
+    """Marks progress."""
     global _beats
     _beats += 1
 
@@ -36,8 +44,8 @@ def beat() -> None:
 @contextlib.contextmanager
 def watched(world: World, limit_s: float, end: Callable[[Failure], None]) -> Iterator[None]:
     """Runs the watchdog meanwhile. On a stall its thread calls `end`, which must bring the process down."""
-    global _beats
-    _beats = 0
+    global _is_clock_running
+    _is_clock_running = False
     watchdog = _Watchdog(world, limit_s, end)
     watchdog.start()
     try:
@@ -76,7 +84,7 @@ class _Watchdog(threading.Thread):
         roll, idle_s, call_at, seen = 0, 0.0, self._limit_s, (0, 0)
         while not self.done.wait(_TICK_S):
             now = (_beats, self._collectives())
-            if now != seen or not _beats or stall.is_excused():
+            if now != seen or not _is_clock_running or stall.is_excused():
                 idle_s, call_at, seen = 0.0, self._limit_s, now
             else:
                 idle_s += _TICK_S  # Not the clock, which also runs while the whole job is suspended.

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.cluster import watchdog
 from gacc.launcher.distributed.world import World
 from gacc.launcher.model.first_weights import BLOCK, WeightSource
 from gacc.launcher.model.meta import replace_data
@@ -53,7 +52,6 @@ def digest(source: WeightSource, name: str, numel: int, out: Tensor | None = Non
             values = torch.empty(min(step, numel - first), device="cpu") if out is None else out[first : first + step]
             source.fill(name, first, values)
             total.update(b"".join(pool.map(lambda x: hashlib.sha256(x.numpy().data).digest(), values.split(BLOCK))))
-            watchdog.beat()
     return total.hexdigest()[:16]
 
 

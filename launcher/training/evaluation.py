@@ -161,6 +161,7 @@ def score(config: Config, world: World) -> Outcome:
         raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")
     if reader is not None:
         job.state.load(reader, moments=False, exact=True)
+    watchdog.start_clock(world)
     step = 0 if reader is None else reader.manifest.progress.step
     with job.changes.following():
         return Outcome(step, scores={} if job.state.eval is None else evaluate(job), samples=sampling.sample(job))

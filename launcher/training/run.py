@@ -77,7 +77,9 @@ class Run:
     def _train(self) -> Outcome:
         job, progress = self._job, self._progress
         stream, dropout = job.state.train.stream(progress.position), DropoutGuard(job)
+        job.world.gather(None)  # Rank 0 may be slow to open its loggers.
         self._start()
+        watchdog.start_clock(job.world)
         while (reason := self._end_reason()) is None:
             guard = guards.watching_the_loss(job.root, job.world) if progress.attempt == 0 else nullcontext()
             with dropout.watching(), self._profiler.attempt(), guard:

@@ -73,23 +73,77 @@ def test_a_stalled_rank_is_named(tmp_path, overrides, rank):
     assert all(map(is_gone, rank_pids(tmp_path)))
 
 
+SLOW_TO_START = """
+import time
+from troubled_task import Troubled
+
+
+class SlowToStart(Troubled):
+    def __init__(self, part):
+        super().__init__()
+        self.part, self.checked = part, False
+
+    def dawdle(self, part):
+        time.sleep(6 if part == self.part and self.rank == 0 else 0)
+
+    def dataset(self, split):
+        self.dawdle(f"{split} set")
+        return super().dataset(split)
+
+    def initialise(self, name, shape):
+        self.dawdle(name)
+        return 0.5
+
+    def predict(self, model, batch):
+        return {"y": model(batch["x"])}
+
+    def score(self, outputs):
+        if not self.checked:
+            self.checked = True
+            self.dawdle("first score")
+        return {"mean": outputs["y"].mean().item()}
+
+
+class SlowLogger:
+    def __init__(self, run_dir):
+        self.write = self.close = lambda _: None
+
+    def open(self, plan):
+        time.sleep(6)
+"""
+
+
+def train_with_no_slack(folder, *overrides):
+    """Collectives time out at `launch.timeout_s` itself."""
+    no_slack = "import sys; from gacc.launcher.cluster import launch; launch._SLACK_S = 0; "
+    main = "from gacc.launcher.commands.main import main; sys.exit(main(sys.argv[1:]))"
+    return gacc("train", *recipe(folder), *overrides, cwd=folder, command=[sys.executable, "-c", no_slack + main])
+
+
 @slow
-def test_a_long_start_up_is_no_stall(tmp_path):
-    result = train(tmp_path, "launch.timeout_s=3", "task.slow_start=8")
+@pytest.mark.parametrize(("part", "overrides"), [("train set", []), ("0.weight", ["lora.rank=1"]), ("first score", [])])
+def test_a_long_start_up_is_no_stall_and_times_no_rank_out(tmp_path, part, overrides):
+    recipe(tmp_path)
+    (tmp_path / "mine/slow_task.py").write_text(SLOW_TO_START)
+    task = "task._target_=slow_task.SlowToStart", f"task.part='{part}'"
+    result = train_with_no_slack(tmp_path, *task, "launch.nproc=2", "launch.timeout_s=4", *overrides)
+    assert result.status == 0, result.err
+
+
+@slow
+def test_a_logger_that_is_slow_to_open_times_no_rank_out(tmp_path):
+    assert train(tmp_path, "train.steps=2").status == 0  # The guards of a new run would wait for rank 0 anyway.
+    (tmp_path / "mine/slow_task.py").write_text(SLOW_TO_START)
+    keys = "run.dir=run", "launch.nproc=2", "launch.timeout_s=4", "+logger._target_=slow_task.SlowLogger"
+    result = train_with_no_slack(tmp_path, *keys)
     assert result.status == 0, result.err
 
 
 @slow
 @pytest.mark.parametrize("staging", [0, 64])
 def test_a_slow_save_is_no_stall_and_times_no_rank_out(tmp_path, staging):
-    no_slack = "import sys; from gacc.launcher.cluster import launch; launch._SLACK_S = 0; "
-    command = [
-        sys.executable,
-        "-c",
-        no_slack + "from gacc.launcher.commands.main import main; sys.exit(main(sys.argv[1:]))",
-    ]
     keys = ("launch.nproc=2", "launch.timeout_s=4", "task.does=slow_save", "checkpoint.every=4", "sharding.stage=0")
-    result = gacc("train", *recipe(tmp_path), *keys, f"checkpoint.staging_mb={staging}", cwd=tmp_path, command=command)
+    result = train_with_no_slack(tmp_path, *keys, f"checkpoint.staging_mb={staging}")
     assert result.status == 0, result.err
 
 
