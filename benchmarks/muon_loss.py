@@ -13,7 +13,7 @@ SEEDS = (0, 1, 2)
 SEQUENCES, LENGTH, STEPS = 16, 128, 480
 KEYS = [
     *("+recipe=llama", "device=cpu", f"data.seq_len={LENGTH}", f"batch.size={SEQUENCES}", "schedule=wsd"),
-    *("schedule.warmup_steps=30", "optimizer.betas=[0.9,0.95]", "optimizer.weight_decay=0.1"),
+    *("optimizer.betas=[0.9,0.95]", "optimizer.weight_decay=0.1"),
 ]
 
 Curve = dict[int, float]
@@ -45,6 +45,7 @@ def main(options: argparse.Namespace) -> None:
     ends, means, spreads = {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
         keys = [*split(options.text, Path(folder)), f"train.steps={steps}", f"eval.every={max(steps // 6, 1)}"]
+        keys.append(f"schedule.warmup_steps={min(30, steps // 3)}")
         for optimizer in ("adamw", "muon"):
             tuning = {rate: curve(keys, optimizer, rate, seeds[0]) for rate in rates}
             ends[optimizer] = {rate: losses[max(losses)] for rate, losses in tuning.items()}

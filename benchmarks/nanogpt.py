@@ -12,7 +12,7 @@ KEYS = [
     *("+recipe=gpt", "model=gpt_tiny", "model.dropout=0", "task.bias=false", "device=cpu", "eval.every=null"),
     *("data.tokenizer=bytes", "data.seq_len=64", "batch.size=12", "clip.max_norm=1"),
     *("optimizer.lr=1e-3", "optimizer.betas=[0.9,0.99]", "optimizer.weight_decay=0.1"),
-    *("schedule.warmup_steps=100", "schedule.min_lr=1e-4"),
+    "schedule.min_lr=1e-4",
     "data.stride=1",  # nanoGPT starts a window at any byte.
 ]
 LAYOUTS = {"1 rank": ["launch.nproc=1"], "2 ranks, stage 2": ["launch.nproc=2", "sharding.stage=2"]}

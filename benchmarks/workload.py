@@ -1,12 +1,14 @@
 """The engine workload: one `transformers` BERT that every trainer runs on the same batches."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BertConfig, BertForMaskedLM
+
+from gacc.ops import fused
 
 LR, DECAY = 1e-4, 0.01
 
@@ -28,8 +30,8 @@ class Workload:
     length: int = 64
     micro_batch: int = 2
     steps: int = 2
-    all_labelled: bool = False
-    """Whether every token has a label, and not only the masked ones."""
+    head: Literal["plain", "call", "by hand"] = "plain"
+    """How the loss is taken: on all the logits, by `fused.linear_cross_entropy`, or on rows picked by their indices."""
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -53,13 +55,21 @@ class Workload:
             self.vocabulary ** torch.stack(draws)
         ).long() % self.vocabulary  # Zipf's law, so there is something to learn.
         chosen = torch.arange(self.length) % 7 == 0
-        return {"ids": ids.masked_fill(chosen, 0), "labels": ids if self.all_labelled else ids.where(chosen, -100)}
+        rows = chosen.repeat(len(samples)).nonzero()[:, 0]
+        return {"ids": ids.masked_fill(chosen, 0), "labels": ids.where(chosen, -100), "rows": rows}
 
     def count(self, batch: dict[str, Tensor]) -> int:
         return int((batch["labels"] >= 0).sum())
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        return self.summed(model(input_ids=batch["ids"]).logits, batch["labels"])
+        if self.head == "plain":
+            return self.summed(model(input_ids=batch["ids"]).logits, batch["labels"])
+        predictions = model.cls.predictions
+        hidden = predictions.transform(model.bert(input_ids=batch["ids"]).last_hidden_state)
+        if self.head == "call":
+            return fused.linear_cross_entropy(hidden, predictions.decoder, batch["labels"])
+        rows = batch["rows"]
+        return self.summed(predictions.decoder(hidden.flatten(0, 1)[rows])[None], batch["labels"].flatten()[rows])
 
     def summed(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
