@@ -184,6 +184,13 @@ def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> No
         )
 
 
+def usual_mode(metric: str) -> str | None:
+    """Whether a metric of this name is best at its `min` or its `max`, if the name tells."""
+    if re.search(_LOWER_IS_WORSE, metric):
+        return "max"
+    return "min" if re.search(_HIGHER_IS_WORSE, metric) else None
+
+
 def warn_of_idle_keys(config: Config, precision: str) -> None:
     """Warns of keys that are set and have no effect beside the others."""
     if config.sharding.stage == 0 and config.groups.broadcast > 1:
@@ -197,7 +204,7 @@ def warn_of_idle_keys(config: Config, precision: str) -> None:
     if not config.eval.prompts and config.eval.max_new_tokens != Eval().max_new_tokens:
         log.warning("eval.max_new_tokens has no effect without eval.prompts")
     metric, mode = config.eval.metric, config.eval.mode
-    if re.search(_LOWER_IS_WORSE if mode == "min" else _HIGHER_IS_WORSE, metric):
+    if usual_mode(metric) not in (None, mode):
         log.warning("eval.mode=%s takes what is usually the worst %s for the best", mode, metric)
     scaler = config.scaler
     if isinstance(scaler, AutoScaler) and precision != "fp16":

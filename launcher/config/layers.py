@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gacc.launcher.config import keys
+from gacc.launcher.config.checks import usual_mode
 from gacc.launcher.config.load import Tree, flatten
 from gacc.launcher.config.nodes import Loading
 from gacc.launcher.config.schema import TASK_SETTINGS, Config
@@ -81,6 +82,14 @@ def cancel_replaced(tree: Tree, origins: Origins, chosen_groups: Container[str])
             name, _, inner = key.partition(".")
             if key in values and key in origins and origins[key].shipped and name not in chosen_groups:
                 tree[name][inner] = None
+
+
+def follow_metric(tree: Tree, origins: Origins) -> None:
+    """Gives `eval.mode` the value that is usual for `eval.metric`, if only that was set."""
+    if "eval.metric" not in origins or "eval.mode" in origins or not isinstance(node := tree.get("eval"), dict):
+        return
+    if mode := usual_mode(str(node.get("metric"))):
+        node["mode"] = mode
 
 
 def mark_inherited(tree: Tree, origins: Origins) -> None:

@@ -314,7 +314,10 @@ class Eval(Node):
     metric: Annotated[str, Field(min_length=1)] = key(
         "eval_loss", "The field of an eval row that `checkpoint.keep_best`, `patience` and `gacc export --best` follow"
     )
-    mode: Literal["min", "max"] = key("min", "Whether the best `metric` is the lowest or the highest")
+    mode: Literal["min", "max"] = key(
+        "min",
+        "Whether the lowest or the highest `metric` is best; unless set, `max` for accuracy, F1, AUC or a correlation",
+    )
     patience: Count | None = key(None, "End the run after this many evaluations in a row with no new best")
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=256)] = key(
         [], "Texts that are continued greedily at each evaluation, into `samples.jsonl`"

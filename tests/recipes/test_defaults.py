@@ -19,8 +19,8 @@ TINY = ["+recipe=llama", "model.layers=1", "model.hidden=8", "model.heads=2", "m
 TINY += ["batch.size=2", "data.path=text.txt"]
 
 
-def compose(*overrides, base=None):
-    composer = Composer(base=base)
+def compose(*overrides):
+    composer = Composer()
     return composer.validate(composer.compose(overrides))
 
 
@@ -88,6 +88,18 @@ def test_a_fitted_warm_up_is_kept_by_a_branch_and_by_a_longer_run(folder):
     assert logged_rates("run") == first + planned[9:]
     refused = gacc_here("train", "run.dir=run", "train.steps=20", "schedule.warmup_steps=30")
     assert refused.status == 2 and "schedule.warmup_steps=30 does not fit" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("keys", "mode"),
+    [
+        (["eval.metric=accuracy"], "max"),
+        (["eval.metric=eval_mae"], "min"),
+        (["eval.metric=eval_f1", "eval.mode=min"], "min"),
+    ],
+)
+def test_the_best_score_follows_the_metrics_name_unless_the_user_says(keys, mode):
+    assert compose("recipe=classify", *keys).eval.mode == mode
 
 
 def write_roberta(folder):
