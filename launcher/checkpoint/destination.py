@@ -112,10 +112,11 @@ class Destination:
 
     def _spare_inputs(self, changed: Iterable[Path]) -> None:
         """Refuses to write or remove a file that an input names, links to, or has in a folder that is read whole."""
-        for path in filter(os.path.lexists, changed):
+        for path in changed:
             place = inputs.real(path.parent) / path.name
             for each in self._inputs:
-                if place in each.reached or (each.kind != "data" and place.parent in each.reached):
+                is_read_whole = each.kind in ("model", "run") or (each.kind == "unknown" and os.path.lexists(path))
+                if place in each.reached or (is_read_whole and place.parent in each.reached):
                     raise InputError(f"This run reads {path}, by {each}, so that stays as it is. Use another folder.")
 
 

@@ -41,6 +41,7 @@ def _written(config: Config, run: Path, is_new: bool) -> tuple[list[Path], list[
         files.append(samples)
     if config.log.wandb:
         files.append(run / "wandb-id")
+        files += [path for name in run_files.WANDB_LINKS if not (path := run / name).is_symlink()]
     if config.profile.steps:
         files += [path for path in run.glob("profile/*") if run_files.has_our_name(run, path)]
     # A task of the user's may keep its own files under these names. If it has gacc write them, that asks first.

@@ -47,12 +47,16 @@ _IN_A_RUN: dict[str, Callable[[Path], bool]] = {
     r"profile/rank-\d+\.json": formats.is_trace,
     r"revisions/[^/]+": formats.is_revision,
     r"wandb-id": formats.is_wandb_id,
-    r"tensorboard/events\.out\.tfevents\.[^/]+": Path.is_file,
-    r"wandb/(?:(?:offline-)?run-\d{8}_\d{6}-.+|latest-run/.+|debug(?:-internal|-cli\.[^/]+)?\.log)": Path.is_file,
 }
-"""Those whose content a user's own file could have too. The trackers only ever add files."""
+"""Those whose content a user's own file could have too."""
+WANDB_LINKS = ("wandb/latest-run", "wandb/debug.log", "wandb/debug-internal.log")
+_OF_TRACKERS = (
+    r"tensorboard/events\.out\.tfevents\.[^/]+"
+    r"|wandb/(?:(?:offline-)?run-\d{8}_\d{6}-.+|latest-run(?:/.+)?|debug(?:-internal|-cli\.[^/]+)?\.log)"
+)
+"""The trackers only add files, under new names, and point `WANDB_LINKS` to the newest."""
 _WITH_A_RECEIPT = r"labels\.json|(?:tokenizer|pretrained|base)/.+"
-_ANY = "|".join([*_UNMISTAKABLE, *_IN_A_RUN, _WITH_A_RECEIPT])
+_ANY = "|".join([*_UNMISTAKABLE, *_IN_A_RUN, _OF_TRACKERS, _WITH_A_RECEIPT])
 _IN_A_PATH = re.compile(rf"(?<=/)(?=(?:{_ANY})$)")
 _FOLDERS = {RECEIPTS, "checkpoints", "logs", "profile", "revisions", "tensorboard", "tokenizer", "pretrained", "base"}
 
@@ -75,7 +79,9 @@ def has_our_name(run: Path, path: Path) -> bool:
 
 
 def is_ours(run: Path, path: Path) -> bool:
-    """Whether gacc wrote the file at `path`, in the folder `run`. A link is never gacc's."""
+    """Whether gacc wrote the file at `path`, in the folder `run`. Only the trackers make links."""
+    if re.fullmatch(_OF_TRACKERS, _name(run, path)):
+        return is_run(run) and (path.is_symlink() or _name(run, path) not in WANDB_LINKS)
     if path.is_symlink():
         return False
     if re.fullmatch(_WITH_A_RECEIPT, _name(run, path)):

@@ -148,6 +148,8 @@ def test_a_tasks_own_export_replaces_only_its_own_files():
         succeed("export", "own", out)
     refused("export", "own", "teacher", naming="by task.teacher=teacher")
 
+    put("names.json", b'["teacher/a.pt"]')
+    refused("export", "own", ".", naming="by task.teacher=teacher")
     put("names.json", b'["a.pt", "c.pt"]')
     refused("export", "own", "out", naming=mine)
     put("names.json", b'["a.pt", "adapter_config.json"]')

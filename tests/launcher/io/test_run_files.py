@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_files, staging
+from gacc.launcher.io import run_files, staging, written
 from gacc.recipes.gpt import GptTask
 from tests.cli import gacc_forked, line_recipe, metrics
 from tests.launcher.io.own_files import CLASSIFY, GPT, PROMPTS, held, put, refused, succeed, write_data
@@ -74,6 +74,34 @@ def test_a_runs_own_files_are_refused_as_its_inputs():
         refused(*GPT, key, "run.dir=model", naming="never writes in its inputs")
     shutil.rmtree("run/checkpoints")
     refused(*GPT, "data.tokenizer=run/tokenizer", "run.dir=run", naming="data.tokenizer=run/tokenizer reads")
+
+
+@slow
+@pytest.mark.parametrize(("data", "run"), [("data", "data"), ("data", "data/run"), ("data/**/*.json*", "data/run")])
+def test_a_run_inside_its_data_does_not_read_what_gacc_wrote(data, run):
+    write_data("data/rows.jsonl")
+    succeed(*GPT, "train.steps=4", "run.dir=apart")
+    line = [*GPT, *PROMPTS, f"data.path={data}", f"run.dir={run}", "profile.steps=1"]
+    line += [] if "*" in data else ["data.cache_dir=data"]
+    succeed(*line)
+    succeed("export", run, "data/out")
+    succeed(*line, "train.steps=4")
+    assert metrics(Path(run))[-1]["eval_loss"] == metrics(Path("apart"))[-1]["eval_loss"]
+
+
+@slow
+def test_the_files_of_a_submitted_job_and_weights_and_biases_are_gaccs(monkeypatch, tmp_path):
+    pytest.importorskip("wandb")
+    put("bin/sbatch", b"#!/bin/sh\necho 7\n").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    succeed("submit", *GPT[1:], "run.dir=run", "--no-plan")
+    line = [*GPT, "run.dir=run", "log.wandb=trial"]
+    refused(*line, naming=(mine := put("run/wandb/debug.log")))
+    mine.unlink()
+    assert gacc_forked(*line, cwd=".").status == 0
+    assert written.by_gacc(files := staging.files_in(Path("run"))) == set(files)
 
 
 @slow
