@@ -40,6 +40,7 @@ _UNMISTAKABLE: dict[str, Callable[[Path], bool]] = {
 _IN_A_RUN: dict[str, Callable[[Path], bool]] = {
     r"config\.yaml": formats.is_config,
     r"modules\.json": formats.is_list_of_texts,
+    r"config\.yaml|modules\.json": formats.is_empty,  # As a machine's crash may leave them.
     r"branch\.json": formats.is_branch,
     r"metrics\.jsonl|logs/dropped\.jsonl": formats.is_metrics,
     r"samples\.jsonl": formats.is_samples,
@@ -71,7 +72,8 @@ def is_run(folder: Path) -> bool:
     marks = (folder / run_folder.MODULES, *folder.glob("checkpoints/step-*/manifest.json"))
     if any(_reads_as(folder, path, _UNMISTAKABLE) for path in marks):
         return True
-    return all(_reads_as(folder, folder / name, _IN_A_RUN) for name in (run_folder.CONFIG, run_folder.METRICS))
+    both = folder / run_folder.CONFIG, folder / run_folder.METRICS
+    return all(_reads_as(folder, path, _IN_A_RUN) and not formats.is_empty(path) for path in both)
 
 
 def has_our_name(run: Path, path: Path) -> bool:

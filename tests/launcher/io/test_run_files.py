@@ -216,6 +216,15 @@ def test_a_run_that_is_killed_at_any_moment_starts_again(start, monkeypatch, tmp
 
 
 @slow
+def test_files_that_a_crash_left_empty_or_torn_are_still_gaccs():
+    succeed(*GPT, *PROMPTS, "run.dir=run")
+    for name, size in {"config.yaml": 0, "modules.json": 0, "logs/rank-0.log": 7, "samples.jsonl": 4}.items():
+        os.truncate(f"run/{name}", size)
+    succeed(*GPT, *PROMPTS, "run.dir=run", "train.steps=3")
+    assert json.loads(Path("run/samples.jsonl").read_text())["step"] == 3
+
+
+@slow
 def test_ranks_that_start_at_once_replace_the_files_of_an_earlier_start():
     succeed(*CLASSIFY, "run.dir=run")
     shutil.rmtree("run/checkpoints")
