@@ -82,7 +82,7 @@ def test_classify_learns_and_exports_once_its_sources_are_gone(kind, tmp_path):
 def test_a_run_resumes_once_its_pretrained_folder_is_gone(tmp_path):
     write_model(folder := tmp_path / "model", "gpt2")
     keys = ["recipe=gpt", f"model.pretrained={folder}", f"data.path={write_text(tmp_path / 'text.txt')}"]
-    keys += ["data.seq_len=16", "device=cpu"]
+    keys += ["data.seq_len=16", "device=cpu", "schedule=constant"]
     succeed(gacc_here("train", *keys, "train.steps=4", f"run.dir={tmp_path / 'whole'}"))
     succeed(gacc_here("train", *keys, "train.steps=2", f"run.dir={tmp_path / 'broken'}"))
     shutil.rmtree(folder)

@@ -21,7 +21,7 @@ SHARED = {
     "optimizer.no_decay": ["down"],
     "optimizer.lr_multipliers": {"blocks.1": 0.3},
     "schedule": "constant",
-    "schedule.warmup_steps": 4,
+    "schedule.warmup_steps": 2,
     "clip.max_norm": 0.5,
     "ema.decay": 0.7,
 }
@@ -71,7 +71,7 @@ def plainly(keys):
         for n, p in named.items()
     ]
     optimizer = pydoc.locate(config.optimizer.target)(groups, lr=0.01, weight_decay=decay, **arguments)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 4, 1))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 2, 1))
     average, losses = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(config.ema.decay)), []
     for start in range(0, 100, size):
         batch = task.collate([samples[i % len(samples)] for i in range(start, start + size)], [0] * size)
