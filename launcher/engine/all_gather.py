@@ -34,7 +34,7 @@ class _InFlight(nn.Parameter):
         return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        self.arrive()  # First, or the copy would have this class.
+        type(self).arrive()  # First, or the copy would have this class.
         return copy.deepcopy(self, memo)
 
 

@@ -40,5 +40,5 @@ class ShardedParameter(nn.Parameter):
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        self.on_read()  # First, or the copy would have this class.
+        type(self).on_read()  # First, or the copy would have this class.
         return copy.deepcopy(self, memo)

@@ -25,7 +25,8 @@ def fingerprint(values: Tensor) -> Tensor:
     if values.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         values = values.real.float()
     total, norm = values.sum(dtype=torch.float32), torch.linalg.vector_norm(values, dtype=torch.float32)
-    return (total.abs() + norm + total / 2).double()
+    mixed: Tensor = total.abs() + total / 2 + norm  # Never negative, and not the same for -values.
+    return mixed.double()
 
 
 def keep_changes(master: Tensor, weight: Tensor) -> None:

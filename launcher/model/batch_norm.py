@@ -123,10 +123,11 @@ class SharedStatistics(TorchFunctionMode):
 class _Forward:
     """A layer's own `forward`, run under the shared statistics."""
 
-    def __init__(self, layer: nn.Module, statistics: SharedStatistics) -> None:
+    def __init__(self, layer: Any, statistics: SharedStatistics) -> None:
         self._layer, self._statistics = layer, statistics
         is_torchs_own = type(layer).forward is nn.SyncBatchNorm.forward
         self._forward = functools.partial(_BatchNorm.forward, layer) if is_torchs_own else layer.forward
+        self._shared = torch.compiler.disable(self._under_statistics)
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         """Copies and pickles as the ordinary forward."""
@@ -137,7 +138,6 @@ class _Forward:
             return self._shared(*args, **kwargs)
         return self._forward(*args, **kwargs)
 
-    @torch.compiler.disable
-    def _shared(self, *args: Any, **kwargs: Any) -> Any:
+    def _under_statistics(self, *args: Any, **kwargs: Any) -> Any:
         with self._statistics:
             return self._forward(*args, **kwargs)

@@ -1,5 +1,8 @@
 """A wide head is plain PyTorch in a user's loss, and skips the rows with no label in `fused.linear_cross_entropy`."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -151,3 +154,28 @@ def test_the_plan_counts_the_memory_that_the_call_saves():
         return predict(config, assume(config)).stages[1].memory.activations
 
     assert 0 < activations("Explicit") < 0.7 * activations("Written")
+
+
+@pytest.mark.parametrize("kind", ["causal", "masked"])
+def test_the_manuals_losses_equal_those_of_transformers(kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 20,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    if kind == "causal":
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    else:
+        model = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).eval()
+    page = (Path(__file__).parents[3] / "docs/fusing.md").read_text()
+    names = {"fused": fused}
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[kind == "masked"], names)
+    batch = {
+        "ids": torch.tensor([[1, 2, 3, 4], [5, 6, 7, 8]]),
+        "labels": torch.tensor([[-100, 2, -100, 4], [-100] * 3 + [8]]),
+    }
+    expected = 3 * model(input_ids=batch["ids"], labels=batch["labels"]).loss
+    torch.testing.assert_close(names["loss"](None, model, batch), expected)
