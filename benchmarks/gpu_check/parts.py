@@ -33,7 +33,9 @@ KERNEL_TESTS = [
 TRAINING_TESTS = [
     *_files("launcher/strategies", "cuda_graphs"),
     *_files("ops", "compiled_writes"),
-    *_files("launcher/model", "logits"),
+    *_files("launcher/model", "heads", "batch_norm"),
+    *_files("launcher/training", "changed_weights"),
+    *_files("launcher/engine", "own_gradients"),
     *_files("recipes/common", "attention"),
     *_files("recipes/sft", "precision"),
     *_files("recipes", "dropout"),

@@ -34,6 +34,10 @@ def keep_changes(master: Tensor, weight: Tensor) -> None:
     torch.where(weight == master.to(weight.dtype), master, weight, out=master)
 
 
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.stride(), tensor.dtype
+
+
 class WeightWatch:
     """The parameters of one engine, by name."""
 
@@ -88,4 +92,4 @@ class WeightWatch:
                 f"{name} was given values of the shape {tuple(parameter.shape)}, and has {tuple(home.shape)}. A "
                 "parameter keeps its shape for the whole run: give it the last one in the task's model()."
             )
-        return parameter.device != home.device or parameter.dtype != home.dtype or not parameter.is_set_to(home)
+        return _place(parameter) != _place(home)

@@ -151,7 +151,7 @@ class Forward:
     def mask(self, shape: Sequence[int], rate: float, of_attention: bool = False) -> Mask | None:
         """The next site's mask for a tensor of that shape. None if its rows cannot be matched to the samples."""
         leading, width = tuple(shape[:-1]), shape[-1]
-        if not self.follow_checkpoints():
+        if not self.follow_checkpoints(draws=True):
             return None
         if torch.compiler.is_compiling():
             rows = self._rows(leading, of_attention)
@@ -178,12 +178,12 @@ class Forward:
         products = found.rows.unsqueeze(-1) * found.columns
         return ((products >> 8) + 2**23).float() / 2**24
 
-    def follow_checkpoints(self) -> bool:
+    def follow_checkpoints(self, draws: bool = False) -> bool:
         """Makes the second run of each open checkpoint draw the same masks. Call it before the place changes."""
         if not torch.compiler.is_compiling():
             return recomputing.follow(repeatable)
         if self.sites.is_watched and not self.in_compiled_checkpoint:
-            self.seeds = _follow_at_run_time(self.seeds)
+            self.seeds = _follow_at_run_time(self.seeds, draws)
         return True
 
     def _rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
@@ -213,13 +213,15 @@ class Forward:
 
 
 @torch.library.custom_op("gacc::follow_checkpoints", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _follow_at_run_time(seeds: Tensor) -> Tensor:
+def _follow_at_run_time(seeds: Tensor, draws: bool) -> Tensor:
     """Follows the checkpoints around a compiled graph, whose changes to the `Forward` come only once it has run."""
     recomputing.follow(repeatable)
+    if draws:
+        recomputing.require_no_foreign_function()
     return seeds.clone()
 
 
-_follow_at_run_time.register_fake(torch.empty_like)
+_follow_at_run_time.register_fake(lambda seeds, draws: torch.empty_like(seeds))
 
 
 current: Forward | None = None

@@ -40,6 +40,17 @@ def follow(wrap: Wrap) -> bool:
     return not any(frame.f_code in others for frame in frames)
 
 
+def require_no_foreign_function() -> None:
+    """Refuses compiled dropout inside an `autograd.Function` that is not torch's. It cannot be left to torch there."""
+    forwards = set(_forwards(torch.autograd.Function))
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code in forwards and not frame.f_globals["__name__"].startswith("torch."):
+            raise InputError(
+                f"Compiled code with dropout runs inside {frame.f_code.co_qualname}, whose backward may run it again "
+                "with other masks. Use torch.utils.checkpoint, or give the task the attribute `keyed_dropout = False`."
+            )
+
+
 def _forwards(base: type[torch.autograd.Function]) -> Iterator[object]:
     """The code of the `forward` of every class beneath `base`."""
     for kind in base.__subclasses__():

@@ -103,7 +103,7 @@ def test_so_it_does_in_two_aligned_parts_and_for_a_second_backward(monkeypatch, 
 
 @pytest.mark.parametrize(
     ("rows", "frozen", "expected"),
-    [(100, False, [30]), (22, False, [30]), (4, False, [8, 8, 8, 6]), (22, True, [22, 8])],
+    [(100, False, [24]), (16, False, [24]), (4, False, [8, 8, 8]), (22, True, [22, 2])],
 )
 def test_each_logit_is_computed_once_in_whichever_way_takes_less_memory(monkeypatch, rows, frozen, expected):
     sizes, project = [], projected_loss._project

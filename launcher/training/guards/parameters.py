@@ -55,7 +55,7 @@ class ParameterGuard:
             self._find_outsiders(prefix, owner)
 
     def _index(self) -> None:
-        modules = list(self._model.modules())
+        modules = [module for module in self._model.modules() if not isinstance(module, torch.jit.ScriptModule)]
         self._tables = [table for module in modules for table in (module._parameters, module._modules)]
         self._members = self._current_members()
         named, trained = dict(self._model.named_parameters()), set(map(id, self._trained.values()))

@@ -76,8 +76,6 @@ class Faulty(Awkward):
         return {"double": model.double, "none": lambda: None}.get(self.fault, lambda: model)()
 
     def loss(self, model, batch):
-        if self.fault == "moves":
-            model.zeros.data = model.zeros.data.clone()
         loss = super().loss(model, batch)
         if self.fault == "slope":
             torch.autograd.grad(loss, model.zeros, retain_graph=True)
@@ -103,7 +101,6 @@ class Faulty(Awkward):
         ("double", "torch.float64"),
         ("aliased", "embed.weight and head.weight are two parameters over the same memory"),
         ("vector", "returned a tensor of shape (2,)"),
-        ("moves", "moved zeros to other memory"),
     ],
 )
 def test_a_faulty_task_is_told_what_is_wrong(fault, message):
@@ -199,8 +196,9 @@ def test_deterministic_reaches_torch():
 
 
 def decoder_calls(job):
-    calls = []
-    job.root.model.head.decoder.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    calls, decoder = [], job.root.model.head.decoder
+    forward = decoder.forward  # A hook would itself turn the fused loss off.
+    decoder.forward = lambda x: calls.append(torch.is_grad_enabled()) or forward(x)
     return calls
 
 

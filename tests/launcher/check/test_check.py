@@ -80,7 +80,7 @@ FAULTY = {
             "CentredLater": "plain PyTorch itself gives the loss",
             "Renorming": "`loss` changes the weight embed.weight",
             "Detached": "No parameter of the model got a gradient",
-            "Normed": "blocks.0.norm is a BatchNorm1d",
+            "Normed": "blocks.0.norm is a BatchNorm that sees only a part",
         }.items()
     },
 }

@@ -99,7 +99,7 @@ def whole_at_each_block(job):
 
     def read_between(*arguments, backward=job.state.engine.backward):
         backward(*arguments)
-        with pytest.raises(InputError, match="is read outside the task's loss"):
+        with pytest.raises(InputError, match="is read outside a forward"):
             model.blocks[0].weight.sum()
 
     hooks = [block.register_forward_pre_hook(look_both_ways) for block in model.blocks]

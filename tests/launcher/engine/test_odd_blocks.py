@@ -101,6 +101,8 @@ class Odd(Awkward):
     def loss(self, model, batch):
         return super().loss(model, batch) + 0.01 * sum(getattr(block, "aside", 0) for block in model.blocks)
 
+    stages = Awkward.stages
+
 
 class DeferredOdd(Deferring, Odd):
     pass

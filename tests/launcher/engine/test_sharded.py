@@ -51,7 +51,7 @@ def whole_at_each_block(job):
     look()
     for hook in hooks:
         hook.remove()
-    with pytest.raises(InputError, match=r"(embed|head)\.weight is read outside the task's loss"):
+    with pytest.raises(InputError, match=r"(embed|head)\.weight is read outside a forward"):
         model.head.weight.sum()
     return seen[:6], seen[6:-1], seen[-1], all(is_sharded(module.weight) for module in matrices.values())
 

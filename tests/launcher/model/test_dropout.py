@@ -12,13 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.build.dropout import make_sites
 from gacc.launcher.build.job import build_job
+from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks
 from gacc.launcher.model.dropout import keyed
 from gacc.launcher.model.torch_dropout import KeyedDropout
 from gacc.launcher.training.step import Step
 from tests.ranks import on_ranks, train_each
 from tests.reference import assert_same_run
-from tests.toys import WIDTH, Awkward
+from tests.toys import WIDTH, Awkward, NestedBackward
 
 SGD = {"optimizer": "sgd", "optimizer.lr": 0.1, "clip.max_norm": None, "deterministic": True, "task.dropout": 0.3}
 ONE_BY_ONE = {"accumulation.micro_batch": 1}
@@ -325,3 +326,19 @@ def test_the_host_does_not_watch_inside_a_direct_layer():
 def test_compiled_blocks_draw_the_same_masks():
     plain, compiled = train_each(1, [SGD, SGD | {"compile": True, "activation_checkpointing": True}])
     assert_same_run(compiled, plain, 1e-5)
+
+
+@pytest.mark.slow
+def test_compiled_dropout_inside_a_function_that_may_run_it_again_is_refused():
+    class Hidden(nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            self.inner = torch.compile(nn.Sequential(nn.Tanh(), nn.Dropout(rate)), backend="aot_eager")
+
+        def forward(self, x):
+            return NestedBackward.Hide.apply(self.inner, x)
+
+    x = torch.ones(3, 5, requires_grad=True)
+    torch.testing.assert_close(run_keyed(Hidden(0.0), x)[0], x.tanh())
+    with pytest.raises(InputError, match=r"Hide\.forward, whose backward may run it again"):
+        run_keyed(Hidden(0.5), x)

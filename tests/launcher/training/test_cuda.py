@@ -80,6 +80,11 @@ def pretend_gpu():
         yield
 
 
+@torch.no_grad()
+def clamp(weight):
+    weight.clamp_(-0.1, 0.1)
+
+
 def two_fake_updates(config, _, plant):
     """As rank 0 of 1,024. Fake tensors raise on any read by the host, and on any mix of devices."""
     dist.init_process_group("fake", rank=0, world_size=1024, store=FakeStore())
@@ -87,7 +92,7 @@ def two_fake_updates(config, _, plant):
 
     def read(vector):
         reads.append(vector.device)
-        return [1.0] * (len(vector) - 9) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0, 0.0]
+        return [0.0, 0.0] + [1.0] * (len(vector) - 11) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0, 0.0]
 
     def ranks(mesh, engine):  # The other ranks are not there to say what they hold.
         return Ranks(
@@ -106,11 +111,13 @@ def two_fake_updates(config, _, plant):
             job.state.shard.sum_across = lambda vector: vector.sum().item()
         elif plant == "device":
             job.state.shard.decays = job.state.shard.decays.cpu()
+        elif plant == "change":
+            job.root.model.register_forward_pre_hook(lambda model, _: clamp(model.blocks[0].up.weight))
         batch = {name: torch.zeros(2, 5, dtype=torch.int64) for name in ("ids", "labels")}
         try:
             applied = [Step(job).run([MicroBatch(batch, 10, seeds=(1, 2))] * 2, step).applied for step in range(2)]
         except (DataDependentOutputException, RuntimeError) as error:
-            if plant is None:
+            if plant in (None, "change"):
                 raise
             return repr(error)
         devices = {
@@ -138,6 +145,12 @@ def test_an_update_stays_on_the_device_and_the_host_reads_once(keys):
     ((applied, reads, devices, operations),) = on_ranks(1, two_fake_updates, FAKE | keys, None)
     assert (applied, reads, devices) == ([True, True], [CUDA, CUDA], {CUDA})
     assert operations == set(spies.OPERATIONS)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="this torch's fake tensors may not take addmm's out_dtype")
+def test_so_does_an_update_whose_task_changes_a_weight():
+    found = on_ranks(1, two_fake_updates, FAKE | {"precision": "bf16"}, "change")[0]
+    assert found[:3] == ([True, True], [CUDA, CUDA], {CUDA})
 
 
 @pytest.mark.parametrize(
