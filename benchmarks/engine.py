@@ -24,7 +24,7 @@ def _skipping(trainer: Any) -> Trainer:
 
 
 def main(options: argparse.Namespace) -> None:
-    work = Workload(1, 64, 100, 8) if options.tiny else Workload()
+    work = replace(Workload(1, 64, 100, 8) if options.tiny else Workload(), head="plain")
 
     def deepspeed(stage: int) -> dict[str, Trainer]:
         return {f"DeepSpeed stage {stage}": DeepSpeed(work, stage)} if find_spec("deepspeed") else {}

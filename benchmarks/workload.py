@@ -30,7 +30,7 @@ class Workload:
     length: int = 64
     micro_batch: int = 2
     steps: int = 2
-    head: Literal["plain", "call", "by hand"] = "plain"
+    head: Literal["plain", "call", "by hand"] = "call"
     """How the loss is taken: on all the logits, by `fused.linear_cross_entropy`, or on rows picked by their indices."""
 
     def model(self) -> nn.Module:

@@ -116,13 +116,16 @@ class Linears(torch.autograd.Function):
 
     @staticmethod
     def save(ctx: Any, x: Tensor, sinks: Sequence[Sink | None], weights: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(x, *weights)
+        # Like torch's own layer, backward reads the memory that forward read, even if `.data` is assigned between.
+        ctx.save_for_backward(x, *map(Tensor.detach, weights))
         ctx.set_materialize_grads(False)
-        ctx.sinks = sinks
+        ctx.sinks, ctx.parameters = sinks, weights
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative must reach the parameters.
+            weights = ctx.parameters
         needs_x, _, *needs = ctx.needs_input_grad
         rows, grad_x = x.reshape(-1, x.shape[-1]), None
         returned: list[Tensor | None] = [None] * len(needs)

@@ -226,8 +226,10 @@ def adapted_linear(
 
 def _is_plain(decoder: nn.Linear) -> bool:
     """Whether a layer computes what its `weight` and `bias` say. One with an adapter or a hook does more."""
-    has_hooks = decoder._forward_pre_hooks or decoder._forward_hooks
-    return type(decoder).forward is nn.Linear.forward and not has_hooks
+    hooks = decoder._forward_pre_hooks, decoder._forward_hooks, decoder._backward_pre_hooks, decoder._backward_hooks
+    own = vars(decoder)
+    is_replaced = not (isinstance(own.get("forward"), direct.DirectForward | None) or "compiled_linear" in own)
+    return type(decoder).forward is nn.Linear.forward and not is_replaced and not any(hooks)
 
 
 def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:

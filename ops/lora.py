@@ -35,13 +35,16 @@ class AdaptedLinear(torch.autograd.Function):
         drop: Pass,
     ) -> Tensor:
         low = _scaled_product(x if mask is None else drop(x, mask, None), a.t(), scale)
-        ctx.save_for_backward(x, weight, a, b, low)
+        ctx.save_for_backward(x, *map(Tensor.detach, (weight, a, b)), low)  # As in `direct.Linears`.
+        ctx.parameters = weight, a, b
         ctx.scale, ctx.sinks, ctx.mask, ctx.drop = scale, sinks, mask, drop
         return direct.project(x, weight, bias, x.new_empty(len(x), len(weight))).addmm_(low, b.t())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            weight, a, b = ctx.parameters
         grad_low = _scaled_product(grad, b, ctx.scale)
         grad_x = grad @ weight if ctx.needs_input_grad[0] else None
         if ctx.mask is not None:

@@ -126,7 +126,7 @@ class _KeptLogits(torch.autograd.Function):
     ) -> Tensor:
         ctx.rows, ctx.sinks, ctx.logits = rows, sinks, _project(hidden, weight, bias)
         log_sums, losses = rows.score(ctx.logits, labels)
-        ctx.save_for_backward(hidden, weight, bias, labels, log_sums)
+        ctx.save_for_backward(hidden, Tensor.detach(weight), bias, labels, log_sums)
         ctx.set_materialize_grads(False)
         return losses.sum()
 

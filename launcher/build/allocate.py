@@ -38,7 +38,7 @@ _STATISTICS = -1
 def share_statistics(whole: Setup) -> None:
     """Makes the model's BatchNorm layers take their statistics over all the data-parallel ranks."""
     root, mesh = whole.root, whole.mesh
-    if mesh.size(*DATA) > 1 and batch_norm.layers(root.model):
+    if mesh.size(*DATA) > 1 and batch_norm.layers(root.model) and getattr(root.task, "shared_batch_norm", True):
         root.statistics = batch_norm.SharedStatistics(mesh.group(*DATA, communicator=_STATISTICS))
         root.statistics.install(root.model)
 

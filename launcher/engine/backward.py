@@ -30,7 +30,6 @@ class _Sink:
 
     def on_accumulated(self, parameter: Tensor) -> None:
         if not self.owner.is_running:  # The user's own backward, whose gradient is theirs to read or clear.
-            self.owner.left[self] = None
             return
         if parameter.grad is not None:
             direct.write(self, parameter.grad)
@@ -46,8 +45,6 @@ class Backward:
         self.graph_task: int | None = None
         """Autograd's id of the engine's own backward, while that runs."""
         self.sinks: dict[int, _Sink] = {}
-        self.left: dict[_Sink, None] = {}
-        """The parameters to which a `backward()` of the user's has given a `.grad`."""
         self.strangers: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
         """By `id`, the parameters with no sink that a loss was seen to depend on."""
         self._hooks: list[tuple[dict[int, Any], int]] = []
@@ -65,9 +62,8 @@ class Backward:
     def begin_update(self, loss_scale: float) -> None:
         """Drops the gradients that an evaluation or a callback has left, as a loop's `zero_grad()` would."""
         self._loss_scale = loss_scale
-        for sink in self.left:
+        for sink, _ in self._left():
             sink.parameter.grad = None
-        self.left = {}
 
     def run(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
         eager = self.reducer.begin_backward(last)
@@ -86,13 +82,16 @@ class Backward:
         finally:
             self.is_running, self.graph_task = False, None
 
+    def _left(self) -> list[tuple[_Sink, Tensor]]:
+        """The gradients that the user's own code has left in `.grad`."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return [(sink, grad) for sink in self.sinks.values() if (grad := sink.parameter.grad) is not None]
+
     def _take_left(self) -> None:
-        """Adds to the update what a `backward()` inside the loss has left, as a plain loop does."""
-        for sink in self.left:
-            if sink.parameter.grad is not None:
-                direct.write(sink, sink.parameter.grad.float() * self._loss_scale)
-                sink.parameter.grad = None
-        self.left = {}
+        """Adds to the update what the loss has left, as a plain loop does."""
+        for sink, gradient in self._left():
+            direct.write(sink, gradient.detach().float() * self._loss_scale)
+            sink.parameter.grad = None
 
     def _look_at_graph(self, output: Tensor, eager: bool) -> None:
         reached, hidden = leaves(output)

@@ -15,6 +15,7 @@ from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.engine.interface import Engine, is_sharded, local_part
 from gacc.launcher.engine.watch import WeightWatch, fingerprint, keep_changes
 from gacc.launcher.errors import InputError
+from gacc.launcher.model.aliases import stand_in_key
 from gacc.launcher.model.parameters import renormalised
 from gacc.launcher.task import has_method
 
@@ -48,6 +49,9 @@ class WeightChanges:
 
     def absorb(self) -> None:
         """Gives the masters what has been changed since the last call. The host waits for nothing."""
+        for name, parameter in self._base.items():
+            if self._watch.aliases.was_written(stand_in_key(parameter)):
+                raise _changed_base(name)
         self._join_renormalised()
         self._absorb_whole(self._watch.touched(self._whole))
         if has_method(self._engine, "keep_changes"):
@@ -134,13 +138,17 @@ class WeightChanges:
             name
             for name in names
             if name in self._base_fingerprints
-            and not _agree(fingerprint(local_part(self._base[name])[1]).item(), self._base_fingerprints[name].item())
+            and not torch.equal(fingerprint(local_part(self._base[name])[1]), self._base_fingerprints[name])
         ]
         for name in (name for own in self._mesh.world.gather(changed) for name in own):
-            raise InputError(
-                f"The task or a callback changed {name}. Under LoRA that is part of the frozen base, which no "
-                "checkpoint holds. Name it in lora.also_train, so that it is saved."
-            )
+            raise _changed_base(name)
+
+
+def _changed_base(name: str) -> InputError:
+    return InputError(
+        f"The task or a callback changed {name}. Under LoRA that is part of the frozen base, which no checkpoint "
+        "holds. Name it in lora.also_train, so that it is saved."
+    )
 
 
 def _agree(first: float, second: float) -> bool:

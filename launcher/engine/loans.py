@@ -16,6 +16,7 @@ from gacc.launcher.distributed.mesh import Mesh
 from gacc.launcher.engine.shard_layout import ShardLayout
 from gacc.launcher.engine.spans import Spans
 from gacc.launcher.engine.storage import ShardedStorage
+from gacc.launcher.engine.watch import WeightWatch
 from gacc.launcher.errors import InputError
 
 T = TypeVar("T")
@@ -27,9 +28,12 @@ class _Request:
 
 
 class Loans:
-    def __init__(self, mesh: Mesh, layout: ShardLayout, storage: ShardedStorage, spans: Spans) -> None:
+    def __init__(
+        self, mesh: Mesh, layout: ShardLayout, storage: ShardedStorage, spans: Spans, watch: WeightWatch
+    ) -> None:
         self._world, self._ranks = mesh.world, mesh.group("shard").ranks
         self._layout, self._storage, self._spans = layout, storage, spans
+        self._watch = watch
         self._users: dict[int, int] = {}
         """For each bucket on loan, the number of tensors that shared its memory before."""
         self.is_open = False
@@ -61,6 +65,16 @@ class Loans:
             posts = self._exchange(value)
             if not any(isinstance(post, _Request) for post in posts):
                 return posts
+
+    def finish(self, value: T) -> list[T]:
+        """`meet`, after the last hook. A weight that one rank changed counts as changed on all, as by a broadcast."""
+        lent = (tensor.name for index in self._users for tensor in self._layout.buckets[index].tensors)
+        posts = self.meet((value, self._watch.touched(lent)))
+        self._watch.mark(name for rank in self._ranks for name in posts[rank][1])
+        return [each for each, _ in posts]
+
+    def has_lent(self, index: int) -> bool:
+        return index in self._users
 
     def _exchange(self, post: object) -> list[Any]:
         posts: list[Any] = self._world.gather(post)

@@ -2,7 +2,7 @@
 
 Gathering is a collective, so every rank must do it at the same points. Branches, layers that run twice and weights
 that are read from outside their block may depend on the data. A view of a weight would not survive its being freed.
-Whatever the trial does to the weights is undone.
+Whatever the trial does to the weights, and to the attributes of the task and its modules, is undone.
 """
 
 import contextlib
@@ -91,6 +91,11 @@ class _Trial(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(before)
+
+
 def _run(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None:
     with contextlib.ExitStack() as stack:
         for block in blocks:
@@ -99,8 +104,9 @@ def _run(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None:
         stack.enter_context(evaluating(setup.root.model))
         batch = setup.example()
         stack.enter_context(undisturbed(setup.root.model))
-        own = getattr(setup.root.task, "__dict__", {})
-        stack.callback(own.update, dict(own))  # A count of its calls, as for a warm-up, is not to include this one.
+        for owner in (setup.root.task, *setup.root.model.modules()):  # Counts of calls, and flags such as `is_ready`.
+            attributes = getattr(owner, "__dict__", {})
+            stack.callback(_reset, attributes, dict(attributes))
         stack.callback(trial.undo_changes)
         quiet = warnings.catch_warnings(action="ignore")
         with quiet, torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), trial:

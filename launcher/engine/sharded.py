@@ -64,7 +64,7 @@ class ShardedEngine(FlatEngine):
 
         keep = setup.config.sharding.keep_gathered
         self._spans = Spans(shards, storage, storage.reducer, prefetches(setup.config), keep, self._mark)
-        self.loans = Loans(setup.mesh, shards, storage, self._spans)
+        self.loans = Loans(setup.mesh, shards, storage, self._spans, self.watch)
         self._markers: markers.Markers | None = None
         self._awaiting_backward: deque[tuple[list[Span], markers.Markers]] = deque()
         self._order = BlockOrder(self.group, setup.root, shards.blocks)
@@ -91,7 +91,7 @@ class ShardedEngine(FlatEngine):
     def _was_changed(self, index: int) -> bool:
         names = self.watch.touched(tensor.name for tensor in self._shards.buckets[index].tensors)
         self.watch.settle(names)
-        return bool(names)
+        return bool(names) or self.loans.has_lent(index)  # A hook may also have written through NumPy.
 
     def keep_changes(self) -> None:
         self._storage.keep_changes()

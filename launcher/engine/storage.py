@@ -125,7 +125,9 @@ class ShardedStorage:
         self._resize(index, 0)
 
     def _resize(self, index: int, size: int) -> None:
-        self.wholes[index].untyped_storage().resize_(size)
+        storage = self.wholes[index].untyped_storage()
+        if storage.resizable():  # On a CPU, `.numpy()` fixes its size for good. That bucket then keeps its memory.
+            storage.resize_(size)
 
 
 def _pieces(bucket: Bucket, rank: int, grads: Tensor, masters: Tensor, weights: Tensor | None) -> list[Piece]:

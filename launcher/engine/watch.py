@@ -50,7 +50,7 @@ class WeightWatch:
     def add(self, name: str, parameter: Tensor, home: Tensor | None) -> None:
         if parameter.layout == torch.strided and not parameter.is_inference():
             self._watched[name] = _Watched(parameter, home, parameter._version, parameter.untyped_storage())
-            self.aliases.track(id(parameter))
+            self.aliases.track(parameter)
 
     def __contains__(self, name: str) -> bool:
         return name in self._watched
@@ -59,6 +59,10 @@ class WeightWatch:
         """Those of the parameters that were written to, or given other memory, since the last call."""
         with torch._C.DisableTorchFunctionSubclass():  # This must neither wait for a weight nor gather one.
             return [name for name in names if self._is_touched(self._watched[name])]
+
+    def mark(self, names: Iterable[str]) -> None:
+        """Makes the next call of `touched` return these parameters."""
+        self.aliases.written.update(id(self._watched[name].parameter) for name in names)
 
     def _is_touched(self, watched: _Watched) -> bool:
         parameter = watched.parameter

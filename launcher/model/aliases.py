@@ -1,18 +1,19 @@
-"""Keeping track of the tensors that `parameter.data` and `parameter.detach()` hand out.
+"""Noticing the writes to a parameter that move no version counter of its own.
 
-A write through `.data` moves no version counter of the parameter, and torch has no hook for it. The only other way to
-notice one is to compare all the weights in every update. So `nn.Parameter` gets its own `data` and `detach` while a run
-lasts. They return what torch's return.
+Most go through `.data`, for which torch has no hook. The only other way to notice one is to compare all the weights in
+every update. So `Tensor.data` and `nn.Parameter.detach` are wrapped while a run lasts. They return what torch's return.
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gacc.launcher.model.patching import patched
 
@@ -23,50 +24,101 @@ _DATA: Any = Tensor.data
 class _Alias:
     tensor: weakref.ref[Tensor]
     witness: Tensor
-    """Shares the alias's version counter, and outlives it."""
+    """Shares the alias's version counter and none of its memory, and outlives it."""
     version: int
 
 
+class _Place(NamedTuple):
+    elements: range
+    key: int
+
+
+def stand_in_key(parameter: Tensor) -> int:
+    """The key of the tensors that a module computes and hands out in a parameter's place."""
+    return -id(parameter)
+
+
 class Aliases:
-    """The aliases of some parameters. A key is a parameter's `id`."""
+    """The tensors that share some parameters' memory. A parameter's key is its `id`."""
 
     def __init__(self) -> None:
         self._tracked: set[int] = set()
+        self._places: weakref.WeakKeyDictionary[torch.UntypedStorage, list[_Place]] = weakref.WeakKeyDictionary()
         self._aliases: dict[int, list[_Alias]] = {}
-        self._assigned: set[int] = set()
+        self.written: set[int] = set()
+        """The keys that are known to have been written to."""
         self.short_lived: set[torch.UntypedStorage] = set()
         """Memory that is freed between its uses. A parameter that is assigned a view of it gets a copy."""
 
-    def track(self, key: int) -> None:
-        self._tracked.add(key)
+    def track(self, parameter: Tensor) -> None:
+        self._tracked.add(id(parameter))
+        self._add_place(parameter, id(parameter))
+
+    def track_stand_in(self, parameter: Tensor, stand_in: Tensor) -> None:
+        self._add_place(stand_in, stand_in_key(parameter))
+        self._note(stand_in_key(parameter), stand_in)
+
+    def _add_place(self, tensor: Tensor, key: int) -> None:
+        start = int(tensor.storage_offset())
+        self._places.setdefault(tensor.untyped_storage(), []).append(_Place(range(start, start + tensor.numel()), key))
+
+    def _key_of(self, tensor: Tensor) -> int | None:
+        """The key of a tracked parameter, or of the one that `tensor` is a view of."""
+        if torch.compiler.is_compiling():
+            return None
+        if id(tensor) in self._tracked:
+            return id(tensor)
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or torch._C._are_functorch_transforms_active():
+            return None
+        places = self._places.get(tensor.untyped_storage(), ())
+        return next((place.key for place in places if tensor.storage_offset() in place.elements), None)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        def get_data(parameter: Tensor) -> Tensor:
-            return self._note(parameter, _DATA.__get__(parameter))
+        global current
 
-        def set_data(parameter: Tensor, values: Tensor) -> None:
-            _DATA.__set__(parameter, values)
-            if self.short_lived and values.layout == torch.strided and values.untyped_storage() in self.short_lived:
-                _DATA.__set__(parameter, values.detach().clone())
-            self._assigned.add(id(parameter))
+        def data(tensor: Tensor) -> Tensor:
+            return self._note(self._key_of(tensor), _DATA.__get__(tensor))
 
         def detach(parameter: Tensor) -> Tensor:
-            return self._note(parameter, Tensor.detach(parameter))
+            return self._note(self._key_of(parameter), Tensor.detach(parameter))
 
-        with patched(nn.Parameter, "data", property(get_data, set_data)), patched(nn.Parameter, "detach", detach):
-            yield
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(Tensor, "data", property(data, self._assign)))
+            stack.enter_context(patched(nn.Parameter, "detach", detach))
+            stack.enter_context(register_optimizer_step_post_hook(self._note_step))
+            before, current = current, self
+            try:
+                yield
+            finally:
+                current = before
 
-    def _note(self, parameter: Tensor, alias: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling() and id(parameter) in self._tracked and not alias.is_inference():
-            noted = _Alias(weakref.ref(alias), Tensor.detach(alias), alias._version)
-            self._aliases.setdefault(id(parameter), []).append(noted)
+    def _assign(self, tensor: Tensor, values: Tensor) -> None:
+        key = self._key_of(tensor)
+        _DATA.__set__(tensor, values)
+        if key is None:
+            return
+        self.written.add(key)
+        if values.layout == torch.strided and values.untyped_storage() in self.short_lived:
+            _DATA.__set__(tensor, Tensor.detach(values).clone())
+
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Notes the parameters of a user's own optimizer, since a fused one moves no version counter."""
+        parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        self.written |= self._tracked.intersection(map(id, parameters))
+
+    def _note(self, key: int | None, alias: Tensor) -> Tensor:
+        if key is not None and not alias.is_inference():
+            with torch.inference_mode(False):
+                witness = Tensor.detach(alias)
+                _DATA.__set__(witness, witness.new_empty(0))
+            self._aliases.setdefault(key, []).append(_Alias(weakref.ref(alias), witness, alias._version))
         return alias
 
     def was_written(self, key: int) -> bool:
         """Whether `.data` was assigned, or an alias changed in place, since the last call."""
-        written = key in self._assigned
-        self._assigned.discard(key)
+        written = key in self.written
+        self.written.discard(key)
         for alias in self._aliases.pop(key, ()):
             written |= alias.witness._version != alias.version
             if alias.tensor() is not None:
@@ -85,5 +137,9 @@ class Aliases:
         for alias in self._aliases.pop(id(parameter), ()):
             tensor = alias.tensor()
             if tensor is not None and tensor.untyped_storage() is memory.untyped_storage():
-                tensor.data = tensor.detach().clone()
+                _DATA.__set__(tensor, tensor.detach().clone())
         _DATA.__set__(parameter, memory.copy_(values))
+
+
+current: Aliases | None = None
+"""The aliases that are being recorded."""

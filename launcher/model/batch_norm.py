@@ -57,6 +57,11 @@ class SharedStatistics(TorchFunctionMode):
     def __init__(self, group: Group) -> None:
         super().__init__()
         self._group = group
+        self._names: list[str] = []
+        self.running = 0
+        """The number of the layer that is running."""
+        self.mismatch: Tensor | None = None
+        """On the device: 0, or 1 more than the number of a layer that ran beside another layer of another rank."""
         self.is_on = True
         self.is_filler = False
         """Whether this rank's samples are to be left out."""
@@ -72,13 +77,24 @@ class SharedStatistics(TorchFunctionMode):
 
     def install(self, model: nn.Module) -> None:
         for name, layer in layers(model).items():
+            if isinstance(layer.forward, _Forward):
+                continue
             if not isinstance(layer, torch.jit.ScriptModule):
-                layer.forward = _Forward(layer, self)
+                layer.forward = _Forward(layer, len(self._names), self)
+                self._names.append(name)
             elif name in in_use(model):
                 raise InputError(
                     f"{name} is a BatchNorm in TorchScript, whose statistics cannot be taken over several ranks. "
                     "Leave it out of the script, put it in eval mode, or train on one rank."
                 )
+
+    def explain_mismatch(self) -> InputError:
+        number = 0 if self.mismatch is None else int(self.mismatch)
+        return InputError(
+            f"The ranks ran different BatchNorm layers{f', this one {self._names[number - 1]}' if number else ''}, so "
+            "their statistics cannot be shared. Call the same layers on every rank, if need be with no rows. Or give "
+            "the task the attribute `shared_batch_norm = False`, with which the run depends on the number of ranks."
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
@@ -114,17 +130,24 @@ class SharedStatistics(TorchFunctionMode):
         mean = mean.double()
         own_count = 0 if self.is_filler else x.numel() // x.size(1)
         own = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * own_count
-        count, total, squares = _SumOverRanks.apply(own, self._group)
+        numbers = torch.stack([torch.full_like(mean, self.running), torch.full_like(mean, self.running**2)])
+        count, total, squares, *sums = _SumOverRanks.apply(torch.cat([own, numbers]), self._group)
+        self._note_mismatch(sums[0][0].detach(), sums[1][0].detach())
         count = count.detach().clamp(min=1)
         mean = total / count
         return count, mean, (squares / count - mean.square()).clamp(min=0)
+
+    def _note_mismatch(self, total: Tensor, of_squares: Tensor) -> None:
+        """Takes the sums of the ranks' layer numbers and of their squares, which show whether all are equal."""
+        found = (total.square() != of_squares * self._group.size) * (self.running + 1.0)
+        self.mismatch = found if self.mismatch is None else torch.maximum(self.mismatch, found)
 
 
 class _Forward:
     """A layer's own `forward`, run under the shared statistics."""
 
-    def __init__(self, layer: Any, statistics: SharedStatistics) -> None:
-        self._layer, self._statistics = layer, statistics
+    def __init__(self, layer: Any, number: int, statistics: SharedStatistics) -> None:
+        self._layer, self._number, self._statistics = layer, number, statistics
         is_torchs_own = type(layer).forward is nn.SyncBatchNorm.forward
         self._forward = functools.partial(_BatchNorm.forward, layer) if is_torchs_own else layer.forward
         self._shared = torch.compiler.disable(self._under_statistics)
@@ -139,5 +162,6 @@ class _Forward:
         return self._forward(*args, **kwargs)
 
     def _under_statistics(self, *args: Any, **kwargs: Any) -> Any:
+        self._statistics.running = self._number
         with self._statistics:
             return self._forward(*args, **kwargs)

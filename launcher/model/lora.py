@@ -13,7 +13,7 @@ from torch.distributions import Uniform
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks, dropout, meta
+from gacc.launcher.model import aliases, blocks, dropout, meta
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.model.parameters import without_numbers
 from gacc.launcher.task import has_method
@@ -38,7 +38,10 @@ class Adapted(nn.Module):
         """The merged weight, so that code which reads it and never calls the layer does not skip the adapter."""
         frozen: Any = self._parameters["weight"]
         _note(self, "read")
-        return merged(frozen, self.lora_A.weight, self.lora_B.weight, self.lora_scale, is_transposed(self))
+        weight = merged(frozen, self.lora_A.weight, self.lora_B.weight, self.lora_scale, is_transposed(self))
+        if not torch.compiler.is_compiling() and aliases.current and not torch._C._are_functorch_transforms_active():
+            aliases.current.track_stand_in(frozen, weight)  # A write to it would be lost, and so stops the run.
+        return weight
 
 
 def _note(layer: Adapted, use: str) -> None:

@@ -159,9 +159,9 @@ def _rand(*size: Any, generator: object = None, dtype: Any = None, device: Any =
     shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
     if rest or (found := _per_sample(shape, generator)) is None:
         return None
-    dtype = dtype or torch.get_default_dtype()
-    steps = 2 / torch.finfo(dtype).eps  # Rounding to a narrow dtype could give 1.
-    return ((found * steps).floor() / steps).to(device or "cpu", dtype)
+    out = torch.empty(found.shape, dtype=dtype, device=device)
+    steps = 2 / torch.finfo(out.dtype).eps  # Rounding to a narrow dtype could give 1.
+    return out.copy_((found * steps).floor() / steps)
 
 
 def _bernoulli_(self: Tensor, p: Any = 0.5, *, generator: object = None) -> Tensor | None:

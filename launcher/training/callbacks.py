@@ -113,7 +113,7 @@ class Callbacks:
             if job.root.statistics is not None:
                 stack.enter_context(job.root.statistics.off())
             own = self._run_hooks(hook, row)
-            asked = job.world.gather(own) if loans is None else loans.meet(own)
+            asked = job.world.gather(own) if loans is None else loans.finish(own)
         job.changes.absorb()
         return Asked(
             {name: value for own in reversed(asked) for name, value in own.numbers.items()},
@@ -125,7 +125,9 @@ class Callbacks:
         job, run = self._job, self.run
         run._asked, run._taken = Asked(), row
         seed_generators(order.seed_of(job.config.seed, run.step, list(HOOKS).index(hook), 0), job.world.device)
-        for name, callback in self._hooks[hook]:
+        for place, (name, callback) in enumerate(self._hooks[hook]):
+            if place and run._loans is not None:  # This hook may wait for a rank that needs a weight in the last one.
+                run._loans.meet(None)
             run._key = f"callbacks.{name}"
             try:
                 getattr(callback, hook)(*(run, row | run._asked.numbers)[: len(HOOKS[hook])])

@@ -215,6 +215,8 @@ class Run:
         if hook is None:
             return row
         asked = self._callbacks.call(hook, row)
+        if self._callbacks.has(hook) and hook != "on_end":
+            self._step.guard.check_model()
         self._wants_save |= asked.save
         self._stop(asked.stop)
         return row | asked.numbers
@@ -241,7 +243,6 @@ class Run:
     def _save(self, again: bool = False) -> None:
         """Starts a save, once for a step: a resume repeats any attempts that were skipped after it."""
         self._wants_save = False
-        self._step.guard.check_model()
         self._job.changes.synchronize()
         if self._saver is not None and (again or self._saved_step != self._progress.step):
             self._saver.start()

@@ -38,6 +38,8 @@ class Totals:
     requests: Requests
     imbalance: tuple[float, float] = (0.0, 0.0)
     """The sums of what `WeightChanges.imbalance` returned."""
+    mismatched: bool = False
+    """Whether the ranks ran different BatchNorm layers."""
 
     @property
     def overflow(self) -> bool:
@@ -83,15 +85,18 @@ class StepStatistics:
         local: Tensor | None,
         requests: Requests,
         imbalance: Tensor | None = None,
+        mismatch: Tensor | None = None,
     ) -> Totals:
         """Takes the gradient norm and sums the update's figures over the ranks, with its only host sync."""
         size = len(self._names)
         squares = self._shard.passes.grad_norms(1 / scale) * self._shares
         stages, stage = self._pipeline.size, self._pipeline.rank
         paths = [self._engine.path if index == stage else 0 for index in range(stages)]
-        vector = pack(squares, [name in used for name in self._names], requests, paths, losses, local, imbalance)
+        vector = pack(
+            squares, [name in used for name in self._names], requests, paths, losses, local, imbalance, mismatch
+        )
         self._everyone.all_reduce(vector).wait()
-        difference, spread, *rest = read(torch.cat([vector, count.get()]))
+        difference, spread, mismatches, *rest = read(torch.cat([vector, count.get()]))
         *values, stops, saves, loss_sum, local_sum, terms, tokens, faults = rest
         if faults:
             raise_fault(self._world.gather(count.fault))
@@ -109,6 +114,7 @@ class StepStatistics:
             local=local_sum,
             requests=Requests(stops > 0, saves > 0),
             imbalance=(difference, spread),
+            mismatched=mismatches > 0,
         )
 
 
@@ -120,13 +126,15 @@ def pack(
     losses: Iterable[Tensor],
     local: Tensor | None,
     imbalance: Tensor | None = None,
+    mismatch: Tensor | None = None,
 ) -> Tensor:
     """The float64 vector that all the ranks sum at the end of an update."""
-    numbers = upload([0, 0, *used, *paths, *(path**2 for path in paths), *requests], torch.float64, squares.device)
-    imbalance, flags = numbers[:2] if imbalance is None else imbalance, numbers[2:]
+    numbers = upload([0, 0, 0, *used, *paths, *(path**2 for path in paths), *requests], torch.float64, squares.device)
+    imbalance = numbers[:2] if imbalance is None else imbalance
+    mismatch = numbers[2:3] if mismatch is None else mismatch.double().view(1)
     zero = squares.new_zeros(())
     loss = torch.stack([zero.float(), *losses]).sum(dtype=torch.float64)
-    return torch.cat([imbalance, squares, flags, torch.stack([loss, zero if local is None else local])])
+    return torch.cat([imbalance, mismatch, squares, numbers[3:], torch.stack([loss, zero if local is None else local])])
 
 
 def read(vector: Tensor) -> list[float]:

@@ -50,10 +50,11 @@ class Step:
             used = state.engine.finish()
         self.guard.check_gradients()
         job.changes.absorb()
+        checks = job.changes.imbalance(), job.root.statistics.mismatch if job.root.statistics else None
         with phase("norm"):
-            totals = self._statistics.total(
-                count, losses.values(), used, scale, local, requests, job.changes.imbalance()
-            )
+            totals = self._statistics.total(count, losses.values(), used, scale, local, requests, *checks)
+        if totals.mismatched and job.root.statistics:
+            raise job.root.statistics.explain_mismatch()
         job.changes.require_balance(*totals.imbalance)
         grad_norm, clipping = job.clip.after_reduce(totals.norm, totals.local)
 

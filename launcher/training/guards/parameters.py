@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.build.job import Job
+from gacc.launcher.engine.watch import fingerprint
 from gacc.launcher.errors import InputError
 
 _DEEPEST, _LONGEST = 3, 1000
@@ -36,12 +37,16 @@ class _Outsider:
     name: str
     parameter: Tensor
     gradient: tuple[int, int] | None
-    version: int
+    """The mark of the gradient that it came with."""
+    state: tuple[int, float] | None = None
+    """Its version and fingerprint when it first got a gradient."""
+    is_trained: bool = False
+    """Whether the user's own code updates it."""
 
 
 class ParameterGuard:
     def __init__(self, job: Job) -> None:
-        self._model, self._engine = job.root.model, job.state.engine
+        self._model, self._engine, self._statistics = job.root.model, job.state.engine, job.root.statistics
         self._is_on = hasattr(self._engine, "watch")  # An engine of a user's own may replace parameters itself.
         named = dict(self._model.named_parameters())
         self._trained = {name: named[name] for name in job.state.shard.rules if name in named}
@@ -76,11 +81,11 @@ class ParameterGuard:
             found += _held_by(owner, prefix)
         for name, parameter in found:
             if id(parameter) not in self._inside and not parameter.is_inference():
-                outsider = _Outsider(name, parameter, _gradient_mark(parameter), parameter._version)
+                outsider = _Outsider(name, parameter, _gradient_mark(parameter))
                 self._outsiders.setdefault(id(parameter), outsider)
 
     def check_model(self) -> None:
-        """Raises if a parameter that the engine looks after is no longer in its place."""
+        """Raises if a parameter that the engine looks after is no longer in its place. Takes in other changes."""
         if not self._is_on or self._current_members() == self._members:
             return
         named = dict(self._model.named_parameters(remove_duplicate=False))
@@ -92,6 +97,8 @@ class ParameterGuard:
                     "assign=True. Add layers, pruning and parametrizations in the task's model()."
                 )
         self._index()
+        if self._statistics is not None:
+            self._statistics.install(self._model)
 
     def check_gradients(self) -> None:
         """Raises if an update has given a gradient to a parameter that does not train."""
@@ -112,14 +119,25 @@ class ParameterGuard:
         for key, parameter in getattr(self._engine, "strangers", {}).items():
             if key not in self._inside and key not in self._outsiders:
                 name = f"A parameter of the shape {tuple(parameter.shape)}"
-                self._outsiders[key] = _Outsider(name, parameter, None, parameter._version)
+                self._outsiders[key] = _Outsider(name, parameter, None)
         for key, outsider in self._outsiders.items():
-            gradient, version = _gradient_mark(outsider.parameter), outsider.parameter._version
-            is_left_alone = version == outsider.version  # Else the task has an optimizer of its own for it.
-            if gradient not in (None, outsider.gradient) and is_left_alone and key not in self._inside:
-                raise InputError(
-                    f"{outsider.name} gets a gradient and would never be updated: it is no parameter of the module "
-                    "that model() returns. Register it there, a list as an nn.ModuleList, or else freeze it with "
-                    "requires_grad_(False)."
-                )
-            outsider.gradient, outsider.version = gradient, version
+            if not outsider.is_trained and key not in self._inside:
+                _check_outsider(outsider)
+
+
+def _check_outsider(outsider: _Outsider) -> None:
+    """Raises if nothing has changed the parameter by the update after its first gradient."""
+    parameter = outsider.parameter
+    if outsider.state is None and _gradient_mark(parameter) in (None, outsider.gradient):
+        return
+    state = parameter._version, fingerprint(parameter).item()
+    if outsider.state is None:
+        outsider.state = state
+    elif state != outsider.state:
+        outsider.is_trained = True
+    else:
+        raise InputError(
+            f"{outsider.name} gets a gradient and would never be updated: it is no parameter of the module that "
+            "model() returns. Register it there, a list as an nn.ModuleList, or else freeze it with "
+            "requires_grad_(False)."
+        )

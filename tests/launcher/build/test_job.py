@@ -197,8 +197,10 @@ def test_deterministic_reaches_torch():
 
 def decoder_calls(job):
     calls, decoder = [], job.root.model.head.decoder
-    forward = decoder.forward  # A hook would itself turn the fused loss off.
-    decoder.forward = lambda x: calls.append(torch.is_grad_enabled()) or forward(x)
+    # A hook on the decoder itself would turn the fused loss off.
+    nn.modules.module.register_module_forward_hook(
+        lambda module, *_: calls.append(module is decoder and torch.is_grad_enabled())
+    )
     return calls
 
 

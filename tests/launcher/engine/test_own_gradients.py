@@ -30,6 +30,50 @@ class MetaAdversarial(Deferring, Adversarial):
     pass
 
 
+class Surgery(Regression):
+    """Assigns a gradient itself, as PCGrad does."""
+
+    def loss(self, model, batch):
+        if model.training:
+            model.student[1].bias.grad = batch["x"].sum(0)
+        return super().loss(model, batch)
+
+
+class Noisy(Regression):
+    """Swaps other weights in for the forward alone."""
+
+    def loss(self, model, batch):
+        weight = model.student[1].weight
+        old, weight.data = weight.data, weight.data + 0.5
+        loss = super().loss(model, batch)
+        weight.data = old
+        return loss
+
+
+class OwnParameter(Regression):
+    """Trains a parameter outside the model by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = torch.nn.Parameter(torch.zeros(()))
+
+    def loss(self, model, batch):
+        if self.offset.grad is not None:
+            self.offset.data -= 0.1
+            self.offset.grad.zero_()
+        return super().loss(model, batch) + self.offset - self.offset.detach()
+
+
+class LateStart(Regression):
+    """Sets a weight in its first forward, as ActNorm does."""
+
+    def loss(self, model, batch):
+        if not hasattr(model, "is_ready"):
+            model.is_ready = True
+            model.student[1].weight.data.mul_(2)
+        return super().loss(model, batch)
+
+
 def mask(parameter):
     parameter.grad[::2] = 0
 
@@ -66,6 +110,7 @@ def task(name, **keys):
 RUNS = [
     *(task("MetaAdversarial", then=then) for then in ("clear", "zero", "leave")),
     task("Adversarial", then="clear"),
+    *map(task, ("Surgery", "Noisy", "OwnParameter", "LateStart")),
     task("Masked"),
     task("MetaMasked"),
     {"callbacks.mask": {"_target_": f"{__name__}.Masking"}},

@@ -1,5 +1,7 @@
 """BatchNorm gives the whole batch's answer, on any number of ranks."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch import nn
 from gacc.launcher.check.rank import check
 from gacc.launcher.plan.hardware import assume
 from gacc.launcher.plan.predict import predict
-from tests.ranks import configure, on_ranks, train, train_each
+from tests.ranks import configure, on_ranks, train, train_all, train_each
 from tests.reference import assert_same_run, reference
 
 
@@ -114,3 +116,47 @@ def test_gacc_check_passes_it_unless_the_user_splits_the_batch():
     keys = KEYS | {"batch.size": 9, "accumulation.steps": 3, "task.norm": "BatchNorm2d"}
     assert on_ranks(2, check, keys, 2, 16, False)[0].faults == []
     assert "is a BatchNorm" in on_ranks(2, check, keys, 2, 16, True)[0].faults[0]
+
+
+class TwoHeads(Images):
+    """The first half of a batch of 8 takes one BatchNorm, and the second half another."""
+
+    def __init__(self, shared=True):
+        super().__init__(norm="BatchNorm2d")
+        self.shared_batch_norm = shared
+
+    def model(self):
+        return nn.ModuleDict({"body": super().model(), "heads": nn.ModuleDict({n: nn.BatchNorm1d(3) for n in "ab"})})
+
+    def collate(self, samples, seeds):
+        return super().collate(samples, seeds) | {"head": "ab"[samples[0] % 8 // 4]}
+
+    def loss(self, model, batch):
+        return self.summed(model["heads"][batch["head"]](model["body"](batch["x"])), batch)
+
+
+def test_ranks_that_run_different_layers_are_stopped_unless_the_task_keeps_them_apart():
+    keys = KEYS | {"task._target_": f"{__name__}.TwoHeads", "batch.size": 8, "train.steps": 1}
+    first, second = train_all(2, keys)
+    assert "this one heads.a" in first.error and "this one heads.b" in second.error
+    assert "shared_batch_norm = False" in first.error
+    assert [result.error for result in train_all(2, keys | {"task.shared": False})] == [None, None]
+
+
+class Copying:
+    def on_update(self, run, row):
+        run.model["teacher"] = copy.deepcopy(run.model["student"]).requires_grad_(False)
+
+
+class Taught(Images):
+    def model(self):
+        return nn.ModuleDict({"student": super().model(), "teacher": super().model().requires_grad_(False)})
+
+    def loss(self, model, batch):
+        return self.summed(model["student"](batch["x"]) + model["teacher"](batch["x"]), batch)
+
+
+@slow
+def test_a_layer_that_a_callback_puts_in_shares_its_statistics_too():
+    keys = KEYS | {"task._target_": f"{__name__}.Taught", "callbacks.copy": {"_target_": f"{__name__}.Copying"}}
+    assert_same_run(train(2, keys), train(1, keys), 2e-4)

@@ -39,6 +39,19 @@ def through_data(model, kept):
     model.student[1].weight.data[::2].zero_()
 
 
+def through_views(model, kept):
+    model.state_dict()["teacher.0.weight"].data.mul_(0.5)
+    model.student[1].weight[2].data.zero_()
+    model.student[2].bias.detach().data.fill_(0.25)
+
+
+def own_optimizer(model, kept):
+    weight = model.student[2].weight
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=0.125, fused=True).step()
+    weight.grad = None
+
+
 def cloned(model, kept):
     for p in model.parameters():
         p.data = p.data.clone()
@@ -103,6 +116,8 @@ def teacher_copied(model, kept):
 WAYS = [
     in_place,
     through_data,
+    through_views,
+    own_optimizer,
     cloned,
     assigned,
     transposed,

@@ -14,7 +14,7 @@ from tests import spies
 from tests.launcher.checkpoint.runs import ALONE, go_each, rows
 from tests.launcher.training import changing
 from tests.launcher.training.changing import KEYS, WAYS, Regression, plain_loop
-from tests.ranks import Result, configure, on_ranks, train_each
+from tests.ranks import DEVICE, Result, configure, on_ranks, train_each
 from tests.reference import assert_same_run, reference
 from tests.toys import VOCABULARY, WIDTH, Awkward, Deferring
 
@@ -189,6 +189,10 @@ def change_the_base(run, kept):
     run.model.teacher[0].weight.data.mul_(2)
 
 
+def change_an_adapted_layer(run, kept):
+    run.model.student[0].weight.data.mul_(2)
+
+
 def keep_the_state_dict(run, kept):
     kept["state"] = run.model.student[1].state_dict()
 
@@ -209,7 +213,7 @@ class Outside(Regression):
     def loss(self, model, batch):
         self.calls += 1
         used = {"script": SCRIPT_LEVEL, "list": model.extra[0].bias, "late": self.heads["late"].bias}[self.where]
-        return super().loss(model, batch) + (used.sum() if self.where != "late" or self.calls > 3 else 0)
+        return super().loss(model, batch) + (used.sum() if self.where != "late" or self.calls > 2 else 0)
 
 
 def outside(where):
@@ -227,6 +231,7 @@ STOPS = [
     (hook(change_on_one_rank), "changed student.1.weight, and rank 1 now has other values", "on every rank"),
     (hook(change_by_rank, step=4), "changed teacher.0.bias, and rank 1 now has other values", "on every rank"),
     (hook(change_the_base) | {"lora.rank": 2}, "changed teacher.0.weight. Under LoRA", "lora.also_train"),
+    (hook(change_an_adapted_layer) | {"lora.rank": 2}, "changed student.0.weight. Under LoRA", "lora.also_train"),
     (outside("script"), "A parameter of the shape (3,) gets a gradient", "requires_grad_(False)"),
     (outside("list"), "model.extra[0].bias gets a gradient", "nn.ModuleList"),
     (outside("late"), "task.heads['late'].bias gets a gradient", "Register it"),
@@ -248,15 +253,38 @@ def test_what_the_engine_cannot_follow_stops_the_run_before_a_save(tmp_path, key
 
 
 def change_and_broadcast(run, kept):
-    weight = run.model.student[1].weight
+    values = run.model.student[1].weight.data
     if run.rank == 0:
-        weight.data.zero_()
+        values.zero_()
     if torch.distributed.is_initialized():
-        torch.distributed.broadcast(weight.data, 0)
+        torch.distributed.broadcast(values, 0)
 
 
-def test_a_change_that_one_rank_broadcasts_is_kept(tmp_path):
-    assert_plain_through_a_resume(tmp_path, 2, {"precision": "bf16"}, {"sent": KEYS | hook(change_and_broadcast)})
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_change_that_one_rank_broadcasts_is_kept(tmp_path, stage):
+    layout = {"precision": "bf16", "sharding.stage": stage}
+    assert_plain_through_a_resume(tmp_path, 2, layout, {"sent": KEYS | hook(change_and_broadcast)})
+
+
+def write_through_numpy(run, kept):
+    run.model.student[0].weight.detach().numpy()[0] = 1
+
+
+def read_alone(run, kept):
+    if run.rank == 0:
+        run.model.student[1].weight.sum()
+
+
+def wait_for_all(run, kept):
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="NumPy shares only a CPU's memory")
+def test_stage_3_keeps_a_write_through_numpy_and_serves_one_rank_before_the_next_callback(tmp_path):
+    functions = write_through_numpy, read_alone, wait_for_all
+    keys = {f"callbacks.{does.__name__}": hook(does)["callbacks.hook"] for does in functions}
+    assert_plain_through_a_resume(tmp_path, 2, {"sharding.stage": 3}, {"all": KEYS | keys})
 
 
 def clamp_all(run, kept):
@@ -303,7 +331,7 @@ def work_of_an_update(config, world):
 
     class Listing(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            ops.extend([] if func.is_view else [func.__name__])
+            ops.extend([] if func.is_view or func is torch.ops.aten.new_empty.default else [func.__name__])
             return func(*args, **(kwargs or {}))
 
     job = build_job(config, world)

@@ -92,7 +92,7 @@ def two_fake_updates(config, _, plant):
 
     def read(vector):
         reads.append(vector.device)
-        return [0.0, 0.0] + [1.0] * (len(vector) - 11) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0, 0.0]
+        return [0.0] * 3 + [1.0] * (len(vector) - 12) + [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0, 0.0]
 
     def ranks(mesh, engine):  # The other ranks are not there to say what they hold.
         return Ranks(
