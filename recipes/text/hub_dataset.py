@@ -1,11 +1,12 @@
 """`hf:NAME[:CONFIG][@SPLIT]`: a dataset through the optional `datasets` package."""
 
 import contextlib
+import glob
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import expanded, file_lock, write_atomically
@@ -19,7 +20,10 @@ log = logging.getLogger(__name__)
 PREFIX = "hf:"
 
 _SPLITS = {"path": ("train",), "eval_path": ("validation", "valid", "dev", "test")}
+_STATE, _SPLIT_LIST = "state.json", "dataset_dict.json"
 _BATCH_ROWS = 128
+
+T = TypeVar("T")
 
 
 class _Split(NamedTuple):
@@ -28,16 +32,19 @@ class _Split(NamedTuple):
 
 
 class HubDataset:
-    def __init__(self, spec: str, key: str, fields: Fields) -> None:
-        self.name, self._fields = f"{key}: {spec}", fields
-        self._rows, fingerprint = _load(spec, key)
+    def __init__(
+        self, spec: str, key: str, fields: Fields, only: Sequence[Path] = (), lines: Mapping[str, str] | None = None
+    ) -> None:
+        """With `only`, it reads those of the `local_files`, and the plan's `lines` say what is left out."""
+        self.name, self._fields, self._lines = f"{key}: {spec}", fields, lines or {}
+        self._rows, fingerprint = _load_only(only, spec, key) if only else _load(spec, key)
         names = self._rows.column_names
         self._columns = [names[place] for place in fields.find(names, self.name)]
         self.size = len(self._rows)
         self.digest = cache.digest(spec, fingerprint, self.size, fields.cache_key())
 
     def describe(self) -> dict[str, str]:
-        return {"read": f"{self.size:,} rows"}
+        return {**self._lines, "read": f"{self.size:,} rows"}
 
     def documents(self, advance: Advance) -> Iterator[Document]:
         classes = _classes(self._rows.features[self._columns[-1]]) if self._fields.label else ()
@@ -56,13 +63,24 @@ def _classes(feature: Any) -> Sequence[str]:
     return getattr(item, "names", None) or ()
 
 
-def saved_split(spec: str) -> str | None:
-    """The folder that an `eval_path` reads, if it names one that `save_to_disk` wrote."""
-    name, _, split = _parse(spec)
-    folder = expanded(name)
-    names = (split,) if split else _SPLITS["eval_path"]
-    candidates = (folder, *(folder / each for each in names))
-    return next((str(each) for each in candidates if (each / "state.json").is_file()), None)
+def local_files(spec: str, key: str) -> list[Path]:
+    """The files that a split of a local folder is read from. Empty for a dataset on the hub."""
+    name, config, _ = _parse(spec)
+    if not (folder := expanded(name)).is_dir():
+        return []
+    with _loading(spec, key) as datasets:
+        if not _is_saved(folder, config):
+            listed = datasets.load_dataset_builder(_for_datasets(name), config or None).config.data_files
+        elif (folder / _STATE).is_file():
+            listed = {_usual_splits(key)[0]: _saved_files(folder)}
+        else:
+            splits = json.loads((folder / _SPLIT_LIST).read_bytes())["splits"]
+            listed = {split: _saved_files(folder / split) for split in splits}
+    return [Path(file) for file in _chosen({str(split): files for split, files in listed.items()}, spec, key)]
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    return [folder / file["filename"] for file in json.loads((folder / _STATE).read_bytes())["_data_files"]]
 
 
 def _parse(spec: str) -> tuple[str, str, str]:
@@ -72,31 +90,69 @@ def _parse(spec: str) -> tuple[str, str, str]:
     return name, config, split
 
 
-def _load(spec: str, key: str) -> _Split:
+def _usual_splits(key: str) -> tuple[str, ...]:
+    return _SPLITS[key.rpartition(".")[2]]
+
+
+def _is_saved(folder: Path, config: str) -> bool:
+    """Whether `save_to_disk` wrote the folder."""
+    return not config and any((folder / file).is_file() for file in (_SPLIT_LIST, _STATE))
+
+
+def _for_datasets(name: str) -> str:
+    """A folder's name for `datasets`, which does not expand `~`."""
+    return str(expanded(name)) if name.startswith("~") else name
+
+
+@contextlib.contextmanager
+def _loading(spec: str, key: str) -> Iterator[Any]:
+    """Yields the `datasets` package, and explains its errors."""
     try:
         import datasets
     except ImportError:
         raise InputError(f"{key}={spec} needs the datasets package. Run: pip install datasets") from None
-    name, config, split = _parse(spec)
-    folder, usual = expanded(name), _SPLITS[key.rpartition(".")[2]]
     try:
-        if not config and any((folder / file).is_file() for file in ("dataset_dict.json", "state.json")):
-            saved = datasets.load_from_disk(str(folder))
-            splits = _as_splits(saved if isinstance(saved, dict) else {usual[0]: saved})
-        elif folder.is_dir():
-            splits = _as_splits(datasets.load_dataset(str(folder) if name.startswith("~") else name, config or None))
-        else:
-            splits = _fetch(name, config)
+        yield datasets
     except Exception as error:  # The package raises many classes, its HTTP client's among them.
         raise InputError(
             f"{key}={spec} could not be loaded ({type(error).__name__}: {first_line(error)}). The form is "
             "hf:NAME[:CONFIG][@SPLIT]. With no network, run `gacc prepare` first on a machine that has one and "
             f"shares HF_HOME, or copy the dataset's files to a local folder and set {key}=FOLDER."
         ) from None
-    choices = (split,) if split else usual
+
+
+def _chosen(splits: Mapping[str, T], spec: str, key: str) -> T:
+    """The split that `spec` names, or else the usual one for `key`."""
+    _, _, split = _parse(spec)
+    choices = (split,) if split else _usual_splits(key)
     if (chosen := next((choice for choice in choices if choice in splits), None)) is None:
         raise InputError(f"{key}={spec} has no split {choices[0]}. End it with one of: @{', @'.join(splits)}.")
     return splits[chosen]
+
+
+def _load(spec: str, key: str) -> _Split:
+    name, config, _ = _parse(spec)
+    folder = expanded(name)
+    with _loading(spec, key) as datasets:
+        if _is_saved(folder, config):
+            saved = datasets.load_from_disk(str(folder))
+            splits = _as_splits(saved if isinstance(saved, dict) else {_usual_splits(key)[0]: saved})
+        elif folder.is_dir():
+            splits = _as_splits(datasets.load_dataset(_for_datasets(name), config or None))
+        else:
+            splits = _fetch(name, config)
+    return _chosen(splits, spec, key)
+
+
+def _load_only(files: Sequence[Path], spec: str, key: str) -> _Split:
+    name, config, _ = _parse(spec)
+    with _loading(spec, key) as datasets:
+        if _is_saved(expanded(name), config):
+            rows = datasets.concatenate_datasets([datasets.Dataset.from_file(str(file)) for file in files])
+        else:
+            patterns = [glob.escape(str(file)) for file in files]
+            rows = datasets.load_dataset(_for_datasets(name), config or None, data_files=patterns, split="train")
+    return _Split(rows, rows._fingerprint)
 
 
 def _as_splits(loaded: Mapping[Any, Any]) -> dict[str, _Split]:

@@ -16,7 +16,7 @@ from gacc.recipes.text.edition import CURRENT, Edition
 from gacc.recipes.text.formats import tokens
 from gacc.recipes.text.formats.choice import READERS, format_of, is_named_as_data
 from gacc.recipes.text.formats.rows import Advance, Document, Fields, folded
-from gacc.recipes.text.hub_dataset import PREFIX, HubDataset, saved_split
+from gacc.recipes.text.hub_dataset import PREFIX, HubDataset, local_files
 from gacc.recipes.text.token_files import TokenFiles
 
 Split = Literal["train", "eval"]
@@ -48,10 +48,14 @@ def open_source(
         if fields.wanted() != Fields("text").wanted():
             raise InputError(f"data.path is not set. Give rows with the fields {', '.join(fields.wanted().values())}.")
         return Demo()
+    shared = mix or Data()
     if path.startswith(PREFIX):
+        if split == "train" and (files := _files_of(path, key, edition)):
+            files, left_out = _without_eval_files(files, data, section, shared, edition)
+            if left_out:
+                return HubDataset(path, key, fields, files, _describe({}, left_out))
         return HubDataset(path, key, fields)
     files, left_out = _find(path, key, edition)
-    shared = mix or Data()
     if split == "train":
         files, evaluated = _without_eval_files(files, data, section, shared, edition)
         left_out |= evaluated
@@ -89,7 +93,7 @@ def _without_eval_files(files: list[Path], data: Data, section: str, shared: Dat
     must_differ = edition.keeps_held_out_apart and getattr(peers.get(section), "weight", 1) > 0
     left_out: dict[Path, str] = {}
     for key, path in (*others.items(), *own.items()):
-        if not (evaluated := _eval_files(path, key, edition)):
+        if path is None or not (evaluated := {file.resolve() for file in _files_of(path, key, edition)}):
             continue
         if rest := [file for file in files if file.resolve() not in evaluated]:
             left_out |= dict.fromkeys(set(files) - set(rest), f"in {key}")
@@ -102,10 +106,11 @@ def _without_eval_files(files: list[Path], data: Data, section: str, shared: Dat
     return paths.Found(files, left_out)
 
 
-def _eval_files(path: str | None, key: str, edition: Edition) -> set[Path]:
-    if path is not None and path.startswith(PREFIX):
-        path = saved_split(path) if edition.keeps_held_out_apart else None
-    return set() if path is None else {file.resolve() for file in _find(path, key, edition).files}
+def _files_of(path: str, key: str, edition: Edition) -> list[Path]:
+    """The files that a path reads, as far as training and evaluation are kept apart by them."""
+    if not path.startswith(PREFIX):
+        return _find(path, key, edition).files
+    return local_files(path, key) if edition.keeps_held_out_apart else []
 
 
 def _names_megatron_file(path: str, edition: Edition) -> bool:

@@ -188,7 +188,7 @@ def test_a_dataset_repository_is_read_again_when_it_changes(tmp_path, monkeypatc
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     for expected in ROWS, ROWS[:2]:
         saved(tmp_path, "set/train.jsonl", jsonl(expected))
-        assert rows_of(f"hf:{tmp_path}/set") == expected
+        assert rows_of(f"hf:{tmp_path}/set@train") == expected
 
 
 def test_an_accent_in_a_name_is_the_same_however_it_is_saved(tmp_path):

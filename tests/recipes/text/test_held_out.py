@@ -203,3 +203,41 @@ def test_a_saved_dataset_in_the_training_folder_is_left_out(tmp_path, numbers):
     datasets.Dataset.from_dict({"text": [" ".join(map(str, document(1, 90)))]}).save_to_disk(tmp_path / "kept")
     made = corpus(tmp_path, tokenizer=numbers, eval_path=f"hf:{tmp_path}/kept")
     assert [{id // 100 - 1 for id in predicted(made.sequences(split))} for split in ("train", "eval")] == [{0}, {1}]
+
+
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    package = pytest.importorskip("datasets")
+    monkeypatch.setattr(package.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(package.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.chdir(tmp_path)
+    return package
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "eval_path", "left_out"),
+    [
+        ("hf:rows", "rows/kept/b.jsonl", "b.jsonl"),
+        ("hf:rows", "hf:rows/kept@train", "b.jsonl"),
+        ("rows", "hf:rows/kept@train", "kept/b.jsonl"),
+        ("hf:saved", "saved/train/data-00001-of-00002.arrow", "data-00001-of-00002.arrow"),
+    ],
+)
+def test_an_eval_file_is_left_out_of_a_local_dataset(tmp_path, datasets, numbers, path, eval_path, left_out):
+    (tmp_path / "rows/kept").mkdir(parents=True)
+    for number, name in enumerate(["rows/a[1].jsonl", "rows/kept/b.jsonl"]):
+        write_documents(tmp_path / name, [document(number, 90)])
+    datasets.load_dataset("rows").save_to_disk("saved", num_shards={"train": 2})
+    made = corpus(path, tokenizer=numbers, eval_path=eval_path)
+    assert [{id // 100 - 1 for id in predicted(made.sequences(split))} for split in ("train", "eval")] == [{0}, {1}]
+    assert made.describe()["left out"] == f"{left_out} (in data.eval_path)"
+
+
+@pytest.mark.slow
+def test_a_saved_dataset_that_another_source_is_scored_on_is_refused(tmp_path, datasets, numbers):
+    datasets.Dataset.from_dict({"text": [" ".join(map(str, document(1, 90)))]}).save_to_disk("saved")
+    own = write_documents(tmp_path / "a.jsonl", [document(0, 90)])
+    mix = {"a": {"path": own, "eval_path": "hf:saved"}, "b": {"path": "hf:saved"}}
+    with pytest.raises(InputError, match=r"b\.path=hf:saved has only files that data\.mix\.a\.eval_path"):
+        MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").sequences("train")
