@@ -151,6 +151,10 @@ def _notes(config: Any, command: str, given: Set[str]) -> Iterator[str]:
             yield f"warning: {path} is not on this machine. The job fails unless it sees it."
 
 
+def _is_input(name: str, text: str) -> bool:
+    return name not in ("data.cache_dir", "task.objective") and (name, text) != ("data.tokenizer", "bytes")
+
+
 SETTINGS = TaskSettings(
     model=Model,
     data=Data,
@@ -159,6 +163,7 @@ SETTINGS = TaskSettings(
     replaces={"model.pretrained": ("data.tokenizer", *(f"model.{size}" for size in SIZES))},
     follows={"data.seq_len": "model.pretrained"},
     alternatives=(("data.path", "data.mix"),),
+    is_input=_is_input,
     location_keys=(
         "data.path",
         "data.token_dtype",

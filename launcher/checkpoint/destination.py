@@ -15,6 +15,7 @@ from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.tensors import EXTRA
 from gacc.launcher.config import inputs
 from gacc.launcher.config.load import from_dict
+from gacc.launcher.config.schema import TASK_SETTINGS
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import export_files, run_files, run_folder, staging
 
@@ -125,7 +126,10 @@ def _inputs(reader: Reader) -> list[inputs.Input]:
     folders = [Path()]
     if run := run_folder.run_of(reader.folder):
         folders += run_folder.modules(run)
-    return inputs.of(from_dict(reader.manifest.config), folders)
+    lora = reader.manifest.lora
+    # A new folder with the hub name of an adapter's base would be read in its place.
+    needed = TASK_SETTINGS.start_keys if lora is not None and not lora.base_is_kept else ()
+    return inputs.of(from_dict(reader.manifest.config), folders, needed)
 
 
 def _unmarked_weights(out: Path, reader: Reader) -> set[Path]:

@@ -3,7 +3,7 @@
 import contextlib
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,11 +45,13 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `resolve` raises on a loop of links.
 
 
-def of(config: Config, folders: Iterable[Path] = (Path(),)) -> list[Input]:
-    """The inputs that exist. A relative path is looked for in each of `folders`."""
+def of(config: Config, folders: Iterable[Path] = (Path(),), needed: Container[str] = ()) -> list[Input]:
+    """The inputs that exist, and those of the keys `needed`. A relative path is looked for in each of `folders`."""
     found = []
     for folder in folders:
         for key, text in _named(config):
+            if not TASK_SETTINGS.is_input(key, text):
+                continue
             path = folder / expanded(text)
             if key in CHECKPOINT_KEYS:
                 found.append(Input(key, text, run_folder.named_by(path) or path, "run"))
@@ -57,7 +59,7 @@ def of(config: Config, folders: Iterable[Path] = (Path(),)) -> list[Input]:
                 found.append(Input(key, text, path, "model" if key in _MODEL_KEYS else "unknown"))
             else:
                 found += [Input(key, text, match, "data") for match in _matches(folder, text)]
-    return [each for each in found if os.path.lexists(each.path)]
+    return [each for each in found if os.path.lexists(each.path) or each.key in needed]
 
 
 def _named(config: Config) -> Iterator[tuple[str, str]]:

@@ -104,6 +104,8 @@ class TaskSettings:
     """Keys that the task may fit to what another key names. Their section's `_inherited_` lists the unset ones."""
     alternatives: tuple[tuple[str, str], ...]
     """Pairs of keys of which one may be set. A later layer's cancels an earlier layer's."""
+    is_input: Callable[[str, str], bool]
+    """From a key and its text, which could be a path, to whether that is something that the task reads."""
     location_keys: tuple[str, ...]
     """Keys that say only where the data is, so a resume asks the task's fingerprint whether it is other data."""
     speed_keys: tuple[str, ...]

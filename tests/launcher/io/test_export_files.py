@@ -49,6 +49,11 @@ def test_the_runs_base_is_refused_though_gacc_exported_it(made, tmp_path):
             refused("export", "run", out, *flags, naming="is this run's model.pretrained=base")
 
 
+def test_a_new_folder_with_the_name_of_an_adapters_base_is_refused():
+    shutil.rmtree("base")  # As when the name is a hub's.
+    refused("export", "run", "base", naming="is this run's model.pretrained=base")
+
+
 def test_an_unrelated_config_is_refused_and_an_earlier_export_is_replaced():
     put("mine/config.json", b'{"mine": true}')
     refused("export", "run", "mine", naming="mine/config.json")
