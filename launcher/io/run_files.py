@@ -21,6 +21,8 @@ from gacc.launcher.io.files import atomic_path
 RECEIPTS = ".gacc-receipts"
 LOCK, LOCK_OWNER = ".lock", ".lock-owner"
 SWEEP_CONFIG = "multirun.yaml"
+WRITTEN_FIRST = (run_folder.CONFIG, run_folder.MODULES)
+"""What a run writes before it reads its data, and anew at each start. Older rules took these for data too."""
 
 _CHECKPOINT = r"checkpoints/(?:step-\d+|partial-\d+|partial-old-step-\d+|damaged-step-\d+-\d+)"
 _SUBMISSION = r"slurm/\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(?:_\d+)?"
@@ -30,6 +32,7 @@ _UNMISTAKABLE: dict[str, Callable[[Path], bool]] = {
     r"\.lock|\.lock-owner": formats.is_lock,
     r"\.life-\d+\.\d+|\.command-[0-9a-f]{16}(?:-[\d_]+)?": formats.is_empty,
     r"\.gacc-receipts/(?:[0-9a-f]{64}|begun)": formats.is_empty,
+    r"\.gacc-receipts/(?:config\.yaml|modules\.json)": Path.is_file,
     rf"{_CHECKPOINT}/(?:manifest\.json(?:\.partial)?|\.manifest\.json\.[0-9a-f]{{32}})": formats.is_manifest,
     rf"{_CHECKPOINT}/part-\d{{5,}}(?:-[0-9a-f]{{16}})?\.safetensors": formats.is_part,
     rf"{_SUBMISSION}/(?:config(?:-\d+)?\.yaml|job(?:-\d+)?\.log|job\.sbatch|interrupted-\d+)": (
@@ -83,12 +86,17 @@ def has_our_name(run: Path, path: Path) -> bool:
 def is_ours(run: Path, path: Path) -> bool:
     """Whether gacc wrote the file at `path`, in the folder `run`. Only the trackers make links."""
     if re.fullmatch(_OF_TRACKERS, _name(run, path)):
-        return is_run(run) and (path.is_symlink() or _name(run, path) not in WANDB_LINKS)
+        return is_run(run) and (_name(run, path) not in WANDB_LINKS or path.is_symlink() or _was_a_link(path))
     if path.is_symlink():
         return False
     if re.fullmatch(_WITH_A_RECEIPT, _name(run, path)):
         return _receipt(run, path, path).exists() if (run / RECEIPTS).is_dir() else path in _released_assets(run)
     return _reads_as(run, path, _UNMISTAKABLE) or (_reads_as(run, path, _IN_A_RUN) and is_run(run))
+
+
+def _was_a_link(path: Path) -> bool:
+    """Whether `path` is what a copy that follows links, such as `scp -r`, makes of one of `WANDB_LINKS`."""
+    return path.is_dir() or any(_is_same(path, log) for log in path.parent.glob(f"*run-*/logs/{path.name}"))
 
 
 def is_in_a_run(path: Path) -> bool:
@@ -142,13 +150,16 @@ def contents(run: Path) -> set[Path]:
 
 
 def begin(run: Path) -> None:
-    """Makes `run` a run. What a release kept there, which made no receipts, gets them now."""
+    """Makes `run` a run. One that a release began, which made no receipts, gets them, and copies of `WRITTEN_FIRST`."""
     if (run / RECEIPTS).is_dir():
         return
     with staging.staged(run) as draft:
         (draft / "begun").touch()  # A rename never replaces a folder that has a file.
         for path in _released_assets(run):
             (draft / _receipt(run, path, path).name).touch()
+        for name in WRITTEN_FIRST:
+            if is_ours(run, run / name):
+                shutil.copyfile(run / name, draft / name)
         try:
             draft.rename(run / RECEIPTS)
         except OSError:

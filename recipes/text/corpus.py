@@ -164,7 +164,7 @@ class Corpus:
     def amount(self, unit: str = " tokens") -> str:
         """How many tokens and samples there are, for the plan."""
         tokens, samples = len(self._tokens("train").tokens), len(self.samples("train"))
-        rules = ", by the rules of the gacc that began this run" * (self._edition != CURRENT)
+        rules = "" if self._edition.number == CURRENT.number else ", by the rules of the gacc that began this run"
         return f"{tokens:,}{unit} in {samples:,} {self.sample_name} {self.data.seq_len}, and {self._held_out()}{rules}"
 
     def describe(self) -> dict[str, str]:

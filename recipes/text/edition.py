@@ -1,11 +1,14 @@
 """Which edition of the rules turns a run's files into samples. A run keeps the one that it began with."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 
 class Edition(NamedTuple):
     number: int
     """What a run records as `rules` in `tokenizer/settings.json`. One that records none has 1."""
+    run: Path | None = None
+    """The folder of the run that goes on by it."""
 
     @property
     def is_first(self) -> bool:
@@ -19,6 +22,11 @@ class Edition(NamedTuple):
     @property
     def keeps_held_out_apart(self) -> bool:
         """Copies of held-out rows, and the evaluation files of a mix's other sources, stay out of training."""
+        return self.number >= 3
+
+    @property
+    def knows_run_folders(self) -> bool:
+        """The files that gacc wrote in run folders are not taken for data."""
         return self.number >= 3
 
     @property

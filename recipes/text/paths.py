@@ -50,8 +50,9 @@ def find(pattern: str, key: str, edition: Edition = CURRENT) -> Found:
             "For a Hugging Face dataset, write hf:NAME."
         )
     own = {file for file in written.by_gacc(files) if file.name != path.name}  # One that is asked for by name is read.
-    left_out |= dict.fromkeys(own, "written by gacc")
-    files = [file for file in files if file not in own]
+    taken = {} if edition.run is None or edition.knows_run_folders else written.before_the_start(own, edition.run)
+    left_out |= dict.fromkeys(own - taken.keys(), "written by gacc")
+    files = [taken.get(file, file) for file in files if file in taken or file not in own]
     if not files:
         raise InputError(f"{key}: the folder {pattern} is empty. Give one with text files in it.")
     if path.is_dir() and not edition.is_first:

@@ -32,7 +32,7 @@ class RunAssets:
     def edition(self) -> Edition:
         """The rules that the run's weights were trained by. A run with none takes today's."""
         record = self.trained_with()
-        return CURRENT if record is None else Edition(record.get("rules", 1))
+        return CURRENT if record is None else Edition(record.get("rules", 1), self._run)
 
     def tokenizer(self) -> Tokenizer | None:
         """The saved tokenizer. None if there is none, or if the settings now ask for another."""

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from gacc.launcher.io import run_files
 from tests.cli import gacc_here, metrics
 from tests.recipes.samples import load_export
+from tests.recipes.text.corpora import corpus, saved
 
 pytest.importorskip("transformers")
 
@@ -57,3 +59,42 @@ def test_a_run_goes_on_with_its_own_held_out_rows_and_schedule(tmp_path, monkeyp
     assert "in data.mix.b.eval_path" not in done.out
     anew = gacc_here("prepare", *BEGUN_WITH.split()).out  # With the cache that the run has just filled.
     assert "scored.jsonl (in data.mix.b.eval_path)" in anew and "with no copy in training" in anew
+
+
+@pytest.mark.parametrize(
+    ("path", "other_has_weights", "read"),
+    [
+        ("**/*.txt", True, "book.txt, other/pretrained/source.txt"),
+        (".", False, "book.txt, other/config.yaml, other/metrics.jsonl, run/config.yaml"),
+        (".", True, "book.txt"),
+    ],
+    ids=["a glob", "a folder", "a folder that no release could have read"],
+)
+def test_a_run_goes_on_reading_the_run_folders_that_it_took_for_data(tmp_path, path, other_has_weights, read):
+    released = Path(__file__).with_name("rules-2") / "run"
+    shutil.copytree(released, tmp_path / "run")
+    saved(tmp_path, "run/pretrained/source.txt", "written after the data was read")
+    later = () if other_has_weights else ("checkpoints", "tokenizer")
+    shutil.copytree(released, tmp_path / "other", ignore=shutil.ignore_patterns(*later))
+    if other_has_weights:
+        saved(tmp_path, "other/pretrained/source.txt", "some/model")
+    saved(tmp_path, "book.txt", "a line of the book\n" * 20)
+
+    def opened(run_dir):
+        return corpus(tmp_path / path, run_dir=run_dir, format="text")
+
+    assert opened(None).describe()["read"] == "book.txt, as text"
+    first = opened(tmp_path / "run")
+    assert first.describe()["read"] == f"{read}, as text"
+    run_files.begin(tmp_path / "run")  # As a resume does, which then writes the config anew.
+    saved(tmp_path, "run/config.yaml", (released / "config.yaml").read_text() + "# Changed.\n")
+    assert opened(tmp_path / "run").fingerprint() == first.fingerprint()
+
+
+@pytest.mark.slow
+def test_a_branch_inside_the_data_has_its_trunks_tokens(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("rules-2"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    done = gacc_here("train", "checkpoint.branch_from=run", "run.dir=data/a/branch")
+    assert done.status == 0, done.err
+    assert_unbroken(metrics(Path("run"))[:3] + metrics(Path("data/a/branch")))

@@ -102,6 +102,9 @@ def test_the_files_of_a_submitted_job_and_weights_and_biases_are_gaccs(monkeypat
     mine.unlink()
     assert gacc_forked(*line, cwd=".").status == 0
     assert written.by_gacc(files := staging.files_in(Path("run"))) == set(files)
+    shutil.copytree("run", "copy")  # It follows links, as `scp -r` does.
+    resumed = gacc_forked("train", "run.dir=copy", "train.steps=3", cwd=".")
+    assert resumed.status == 0, resumed.err
 
 
 @slow
@@ -233,3 +236,14 @@ def test_ranks_that_start_at_once_replace_the_files_of_an_earlier_start():
     run = Path("run")
     assert [path for path in staging.files_in(run) if not run_files.is_ours(run, path)] == []
     assert json.loads(Path("run/tokenizer/settings.json").read_text())["tokenizer"] == "bytes"
+
+
+@slow
+def test_words_and_the_cache_are_not_taken_for_inputs():
+    succeed(*GPT, "data.tokenizer=bytes", "run.dir=bytes", "data.cache_dir=scratch")
+    Path("scratch/best").symlink_to("../bytes/checkpoints/step-2")
+    succeed("train", "run.dir=bytes", "train.steps=3")
+    succeed(*CLASSIFY, "task.objective=single_label", "run.dir=run")
+    for _ in range(2):
+        succeed("export", "bytes", "bytes")
+        succeed("export", "run", "single_label")
