@@ -1,6 +1,7 @@
 import json
 import os
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch
 from gacc.launcher.build import loggers
 from gacc.launcher.errors import InputError
 from gacc.launcher.report import throughput
+from gacc.launcher.report.records import Plan
+from gacc.launcher.report.trackers import WeightsAndBiases
 from tests.launcher.checkpoint.runs import go, go_each, rows
 from tests.ranks import configure, train
 from tests.toys import Awkward
@@ -59,6 +62,21 @@ def test_wandbs_variables_are_obeyed_and_a_resume_without_them_keeps_the_id_and_
     assert (first.run_id, first.display_name, first.run_group) == ("my-id", "my name", "my group")
     assert (first.project, list(first.tags)) == ("trial", ["one", "two"])
     assert (second.run_id, second.display_name) == ("my-id", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("variable", "resume"), [({}, "allow"), ({"WANDB_RESUME": "never"}, "never")])
+def test_wandb_resumes_as_its_variable_says(tmp_path, variable, resume):
+    wandb = pytest.importorskip("wandb")
+    tracker = WeightsAndBiases("trial", {})
+    with mock.patch.dict(os.environ, variable):
+        offline(None)
+        try:
+            tracker.open(Plan(tmp_path, 1, 0, {}))
+            assert wandb.run.settings.resume == resume
+        finally:
+            tracker.close(None)
+            wandb.teardown()  # It has cached the variables.
 
 
 def run_record(folder):
