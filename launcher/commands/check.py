@@ -9,7 +9,7 @@ from gacc.launcher.cluster import rank_count
 from gacc.launcher.cluster.launch import launch
 from gacc.launcher.commands import flags
 from gacc.launcher.config.limits import MAX_CHECKED
-from gacc.launcher.config.schema import Config
+from gacc.launcher.config.schema import Accumulation, Config
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.columns import columns
 from gacc.launcher.io.streams import echo
@@ -44,13 +44,17 @@ def main(argv: list[str]) -> int:
     small, changes = shrink(config, gpus, args.ranks)
     echo(f"Changed for the check: {'; '.join(changes) or 'nothing'}.")
     asked = config.accumulation
-    is_split = asked.micro_tokens is not None or (
-        asked.micro_batch != "auto" if asked.steps == "auto" else asked.steps > 1
-    )
-    work = partial(_check, updates=args.updates, part_size=max(asked.samples, 2), is_split=is_split)
+    work = partial(_check, updates=args.updates, part_size=max(asked.samples, 2), is_split=_is_split(asked))
     result = launch(small, work)
     _show(result)
     return 1 if result.faults else 0
+
+
+def _is_split(asked: Accumulation) -> bool:
+    """Whether the config itself cuts a rank's samples into micro-batches."""
+    if asked.micro_tokens is not None:
+        return True
+    return asked.micro_batch != "auto" if asked.steps == "auto" else asked.steps > 1
 
 
 def _check(config: Config, world: "World", updates: int, part_size: int, is_split: bool) -> CheckResult:
