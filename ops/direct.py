@@ -111,8 +111,9 @@ class Linears(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sinks: Sequence[Sink | None], *parameters: Any) -> tuple[Tensor, ...]:
-        Linears.save(ctx, x, sinks, parameters[::2])
-        return tuple([linear(x, weight, bias) for weight, bias in zip(parameters[::2], parameters[1::2], strict=True)])
+        outputs = [linear(x, weight, bias) for weight, bias in zip(parameters[::2], parameters[1::2], strict=True)]
+        Linears.save(ctx, x, sinks, parameters[::2])  # Last, since stage 3 keeps a weight whose first use is a view.
+        return tuple(outputs)
 
     @staticmethod
     def save(ctx: Any, x: Tensor, sinks: Sequence[Sink | None], weights: Sequence[Tensor]) -> None:

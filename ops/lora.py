@@ -35,10 +35,11 @@ class AdaptedLinear(torch.autograd.Function):
         drop: Pass,
     ) -> Tensor:
         low = _scaled_product(x if mask is None else drop(x, mask, None), a.t(), scale)
+        out = direct.project(x, weight, bias, x.new_empty(len(x), len(weight))).addmm_(low, b.t())
         ctx.save_for_backward(x, *map(Tensor.detach, (weight, a, b)), low)  # As in `direct.Linears`.
         ctx.parameters = weight, a, b
         ctx.scale, ctx.sinks, ctx.mask, ctx.drop = scale, sinks, mask, drop
-        return direct.project(x, weight, bias, x.new_empty(len(x), len(weight))).addmm_(low, b.t())
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

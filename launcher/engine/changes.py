@@ -47,6 +47,15 @@ class WeightChanges:
         with self._watch.aliases.recording():
             yield
 
+    def follow_new(self, frozen: Mapping[str, nn.Parameter]) -> None:
+        """Follows those of the model's frozen parameters that the user's code has put in, as changed ones."""
+        for name, parameter in frozen.items():
+            if not self._watch.holds(name, parameter):
+                self._watch.add(name, parameter, None)
+                if self._watch.holds(name, parameter):
+                    self._whole[name] = parameter
+                    self._watch.mark([name])
+
     def absorb(self) -> None:
         """Gives the masters what has been changed since the last call. The host waits for nothing."""
         for name, parameter in self._base.items():
@@ -92,8 +101,9 @@ class WeightChanges:
         """This rank's factor on a fingerprint. Over the ranks that hold the parameter, the factors add up to 0."""
         if name in self._base:  # Even a change that all ranks make needs a closer look.
             return 1
-        data, stages = self._mesh.group(*DATA), self._holders.get(name, [0])
-        place = stages.index(self._mesh.group("pipeline").rank) * data.size + data.rank
+        data, stage = self._mesh.group(*DATA), self._mesh.group("pipeline").rank
+        stages = sorted({stage, *self._holders.get(name, ())})
+        place = stages.index(stage) * data.size + data.rank
         return place or -sum(range(len(stages) * data.size))
 
     def require_balance(self, difference: float, scale: float) -> None:
@@ -130,7 +140,8 @@ class WeightChanges:
                     raise InputError(
                         f"The task or a callback changed {name}, and rank {rank} now has other values than rank "
                         f"{holders[0]}. Make the same change on every rank, as a callback's hook does, from nothing "
-                        "that depends on the rank's own samples."
+                        "that depends on the rank's own samples. At sharding.stage=3 that holds even for a change "
+                        "that the loss undoes later, unless sharding.keep_whole names the weight."
                     )
 
     def _require_same_base(self, names: Sequence[str]) -> None:

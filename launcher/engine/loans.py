@@ -6,6 +6,7 @@ hosts, and a rank that has run its hooks goes on serving those requests until ev
 
 import contextlib
 import gc
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,6 +21,9 @@ from gacc.launcher.engine.watch import WeightWatch
 from gacc.launcher.errors import InputError
 
 T = TypeVar("T")
+
+_PAUSES_S = (0, 0.01, 0.1, 2)
+"""A collective that a hook has called lets go of its tensor a moment later, on a thread of its own."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,10 @@ class Loans:
         return torch._C._storage_Use_Count(self._storage.wholes[index].untyped_storage()._cdata)
 
     def _require_no_view(self, index: int, users: int) -> None:
-        if self._count_users(index) > users:
-            gc.collect()
+        for pause in _PAUSES_S:
+            if self._count_users(index) > users:
+                gc.collect()
+                time.sleep(pause)
         if self._count_users(index) > users:
             raise InputError(
                 f"A callback keeps a view of {self._layout.buckets[index].tensors[0].name} or another weight of its "

@@ -25,7 +25,8 @@ def fingerprint(values: Tensor) -> Tensor:
     if values.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         values = values.real.float()
     total, norm = values.sum(dtype=torch.float32), torch.linalg.vector_norm(values, dtype=torch.float32)
-    mixed: Tensor = total.abs() + total / 2 + norm  # Never negative, and not the same for -values.
+    some = values.reshape(-1)[: values.numel() // 2 : 7].sum(dtype=torch.float32)  # It moves if they are reordered.
+    mixed: Tensor = total.abs() + total / 2 + some.abs() + norm  # Never negative, and not the same for -values.
     return mixed.double()
 
 
@@ -51,6 +52,9 @@ class WeightWatch:
         if parameter.layout == torch.strided and not parameter.is_inference():
             self._watched[name] = _Watched(parameter, home, parameter._version, parameter.untyped_storage())
             self.aliases.track(parameter)
+
+    def holds(self, name: str, parameter: Tensor) -> bool:
+        return name in self._watched and self._watched[name].parameter is parameter
 
     def __contains__(self, name: str) -> bool:
         return name in self._watched

@@ -48,7 +48,7 @@ class Aliases:
         self.written: set[int] = set()
         """The keys that are known to have been written to."""
         self.short_lived: set[torch.UntypedStorage] = set()
-        """Memory that is freed between its uses. A parameter that is assigned a view of it gets a copy."""
+        """Memory that is freed between its uses. A tensor that is assigned a view of it gets a copy."""
 
     def track(self, parameter: Tensor) -> None:
         self._tracked.add(id(parameter))
@@ -95,12 +95,14 @@ class Aliases:
 
     def _assign(self, tensor: Tensor, values: Tensor) -> None:
         key = self._key_of(tensor)
+        if id(values) in self._tracked:
+            values = _DATA.__get__(values)  # Torch's setter would neither wait for a weight nor gather it.
+        is_dense = type(values) is Tensor and values.layout == torch.strided
+        if self.short_lived and is_dense and values.untyped_storage() in self.short_lived:
+            values = values.detach().clone()
         _DATA.__set__(tensor, values)
-        if key is None:
-            return
-        self.written.add(key)
-        if values.layout == torch.strided and values.untyped_storage() in self.short_lived:
-            _DATA.__set__(tensor, Tensor.detach(values).clone())
+        if key is not None:
+            self.written.add(key)
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """Notes the parameters of a user's own optimizer, since a fused one moves no version counter."""

@@ -116,8 +116,9 @@ class SharedStatistics(TorchFunctionMode):
         count, mean, variance = self._statistics(input.to(wide))
         if running_mean is not None and running_var is not None:
             unbiased = variance * count / (count - 1).clamp(min=1)
-            running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
-            running_var.lerp_(unbiased.detach().to(running_var.dtype), momentum)
+            # Through `.data`, as torch's own kernel moves no version: an earlier call in eval mode has saved these.
+            running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
+            running_var.data.lerp_(unbiased.detach().to(running_var.dtype), momentum)
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - mean * scale
         shape = (-1, *[1] * (input.dim() - 2))

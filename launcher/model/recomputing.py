@@ -42,11 +42,13 @@ def follow(wrap: Wrap) -> bool:
 
 def require_no_foreign_function() -> None:
     """Refuses compiled dropout inside an `autograd.Function` that is not torch's. It cannot be left to torch there."""
-    forwards = set(_forwards(torch.autograd.Function))
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code in forwards and not frame.f_globals["__name__"].startswith("torch."):
+        code = frame.f_code
+        may_be_one = code.co_name == "forward" and code.co_varnames[:1] != ("self",)
+        is_foreign = may_be_one and not frame.f_globals["__name__"].startswith("torch.")
+        if is_foreign and code in _forwards(torch.autograd.Function):
             raise InputError(
-                f"Compiled code with dropout runs inside {frame.f_code.co_qualname}, whose backward may run it again "
+                f"Compiled code with dropout runs inside {code.co_qualname}, whose backward may run it again "
                 "with other masks. Use torch.utils.checkpoint, or give the task the attribute `keyed_dropout = False`."
             )
 

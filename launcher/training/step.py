@@ -48,7 +48,7 @@ class Step:
         with phase("reduce"):
             local = job.clip.before_reduce(scale)
             used = state.engine.finish()
-        self.guard.check_gradients()
+        self.guard.check_gradients(scale)
         job.changes.absorb()
         checks = job.changes.imbalance(), job.root.statistics.mismatch if job.root.statistics else None
         with phase("norm"):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.build.job import Job
+from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.watch import fingerprint
 from gacc.launcher.errors import InputError
 
@@ -47,6 +48,7 @@ class _Outsider:
 class ParameterGuard:
     def __init__(self, job: Job) -> None:
         self._model, self._engine, self._statistics = job.root.model, job.state.engine, job.root.statistics
+        self._changes, self._data_ranks = job.changes, job.state.mesh.size(*DATA)
         self._is_on = hasattr(self._engine, "watch")  # An engine of a user's own may replace parameters itself.
         named = dict(self._model.named_parameters())
         self._trained = {name: named[name] for name in job.state.shard.rules if name in named}
@@ -97,10 +99,11 @@ class ParameterGuard:
                     "assign=True. Add layers, pruning and parametrizations in the task's model()."
                 )
         self._index()
+        self._changes.follow_new(self._untrained)
         if self._statistics is not None:
             self._statistics.install(self._model)
 
-    def check_gradients(self) -> None:
+    def check_gradients(self, loss_scale: float) -> None:
         """Raises if an update has given a gradient to a parameter that does not train."""
         if not self._is_on:
             return
@@ -113,31 +116,33 @@ class ParameterGuard:
                 "built. Leave it trainable in the task's model(), or under LoRA name it in lora.also_train. A callback "
                 "may then freeze it with requires_grad_(False), from on_start, and unfreeze it later."
             )
-        self._check_outsiders()
+        self._check_outsiders(is_exact=self._data_ranks == 1 and loss_scale == 1)
 
-    def _check_outsiders(self) -> None:
-        for key, parameter in getattr(self._engine, "strangers", {}).items():
+    def _check_outsiders(self, is_exact: bool) -> None:
+        """With `is_exact`, their gradients are a plain loop's, so the user's own code may update them."""
+        strangers = getattr(self._engine, "strangers", {})
+        for key, parameter in strangers.items():
             if key not in self._inside and key not in self._outsiders:
                 name = f"A parameter of the shape {tuple(parameter.shape)}"
                 self._outsiders[key] = _Outsider(name, parameter, None)
         for key, outsider in self._outsiders.items():
             if not outsider.is_trained and key not in self._inside:
-                _check_outsider(outsider)
+                _check_outsider(outsider, may_be_trained=is_exact or key not in strangers)
 
 
-def _check_outsider(outsider: _Outsider) -> None:
-    """Raises if nothing has changed the parameter by the update after its first gradient."""
+def _check_outsider(outsider: _Outsider, may_be_trained: bool) -> None:
+    """Raises for a parameter with a gradient, unless it may be trained and has changed by the next update."""
     parameter = outsider.parameter
     if outsider.state is None and _gradient_mark(parameter) in (None, outsider.gradient):
         return
     state = parameter._version, fingerprint(parameter).item()
-    if outsider.state is None:
+    if may_be_trained and outsider.state is None:
         outsider.state = state
-    elif state != outsider.state:
+    elif may_be_trained and state != outsider.state:
         outsider.is_trained = True
     else:
         raise InputError(
-            f"{outsider.name} gets a gradient and would never be updated: it is no parameter of the module that "
-            "model() returns. Register it there, a list as an nn.ModuleList, or else freeze it with "
-            "requires_grad_(False)."
+            f"{outsider.name} gets a gradient, and is no parameter of the module that model() returns. gacc would never "
+            "update it, nor unscale that gradient or sum it over the ranks. Register it in the model, a list as an "
+            "nn.ModuleList, or else freeze it with requires_grad_(False)."
         )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.launcher.training.changing import KEYS, Regression, plain_loop
-from tests.ranks import train_each
+from tests.ranks import train, train_each
 from tests.toys import Deferring
 
 
@@ -110,7 +110,7 @@ def task(name, **keys):
 RUNS = [
     *(task("MetaAdversarial", then=then) for then in ("clear", "zero", "leave")),
     task("Adversarial", then="clear"),
-    *map(task, ("Surgery", "Noisy", "OwnParameter", "LateStart")),
+    *map(task, ("Surgery", "Noisy", "LateStart")),
     task("Masked"),
     task("MetaMasked"),
     {"callbacks.mask": {"_target_": f"{__name__}.Masking"}},
@@ -134,3 +134,10 @@ def test_the_update_is_a_plain_loops(layout):
         losses, norms, state = plain_loop(keys)
         assert result.column("loss") + result.column("grad_norm") == pytest.approx(losses + norms, rel=1e-5), keys
         torch.testing.assert_close(result.weights, dict(state))
+
+
+def test_a_parameter_that_the_task_trains_itself_needs_a_gradient_that_is_whole_and_unscaled():
+    keys = KEYS | task("OwnParameter")
+    assert train(1, keys).column("loss") == pytest.approx(plain_loop(keys)[0], rel=1e-5)
+    for ranks, more in ((2, {}), (1, SCALED)):
+        assert "task.offset gets a gradient" in train(ranks, keys | more, fails=True).error

@@ -160,3 +160,16 @@ class Taught(Images):
 def test_a_layer_that_a_callback_puts_in_shares_its_statistics_too():
     keys = KEYS | {"task._target_": f"{__name__}.Taught", "callbacks.copy": {"_target_": f"{__name__}.Copying"}}
     assert_same_run(train(2, keys), train(1, keys), 2e-4)
+
+
+class EvalThenTrain(Images):
+    def loss(self, model, batch):
+        was_training = model.training
+        first = super().loss(model.eval(), batch)
+        return first + super().loss(model.train(was_training), batch)
+
+
+@slow
+def test_a_loss_may_run_the_layers_in_eval_mode_first():
+    keys = KEYS | {"task._target_": f"{__name__}.EvalThenTrain"}
+    assert_same_run(train(2, keys), reference(keys), 2e-4)

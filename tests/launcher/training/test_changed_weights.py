@@ -193,6 +193,16 @@ def change_an_adapted_layer(run, kept):
     run.model.student[0].weight.data.mul_(2)
 
 
+def reorder_the_base(run, kept):
+    weight = run.model.teacher[0].weight
+    weight.data.copy_(weight.data.flip(0))
+
+
+def replace_by_rank(run, kept):
+    run.model.teacher[1] = nn.Linear(changing.WIDTH, changing.WIDTH).to(run.model.logit_scale.device)
+    run.model.teacher[1].requires_grad_(False).bias.fill_(run.rank)
+
+
 def keep_the_state_dict(run, kept):
     kept["state"] = run.model.student[1].state_dict()
 
@@ -232,6 +242,8 @@ STOPS = [
     (hook(change_by_rank, step=4), "changed teacher.0.bias, and rank 1 now has other values", "on every rank"),
     (hook(change_the_base) | {"lora.rank": 2}, "changed teacher.0.weight. Under LoRA", "lora.also_train"),
     (hook(change_an_adapted_layer) | {"lora.rank": 2}, "changed student.0.weight. Under LoRA", "lora.also_train"),
+    (hook(reorder_the_base) | {"lora.rank": 2}, "changed teacher.0.weight. Under LoRA", "lora.also_train"),
+    (hook(replace_by_rank), "changed teacher.1.bias, and rank 1 now has other values", "on every rank"),
     (outside("script"), "A parameter of the shape (3,) gets a gradient", "requires_grad_(False)"),
     (outside("list"), "model.extra[0].bias gets a gradient", "nn.ModuleList"),
     (outside("late"), "task.heads['late'].bias gets a gradient", "Register it"),
@@ -266,6 +278,12 @@ def test_a_change_that_one_rank_broadcasts_is_kept(tmp_path, stage):
     assert_plain_through_a_resume(tmp_path, 2, layout, {"sent": KEYS | hook(change_and_broadcast)})
 
 
+def copy_out(run, kept):
+    for place, p in enumerate(run.model.parameters()):
+        kept.setdefault(place, torch.zeros_like(p)).data = p.data if place % 2 else p
+        assert torch.equal(kept[place], p)
+
+
 def write_through_numpy(run, kept):
     run.model.student[0].weight.detach().numpy()[0] = 1
 
@@ -282,7 +300,7 @@ def wait_for_all(run, kept):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="NumPy shares only a CPU's memory")
 def test_stage_3_keeps_a_write_through_numpy_and_serves_one_rank_before_the_next_callback(tmp_path):
-    functions = write_through_numpy, read_alone, wait_for_all
+    functions = copy_out, write_through_numpy, read_alone, wait_for_all
     keys = {f"callbacks.{does.__name__}": hook(does)["callbacks.hook"] for does in functions}
     assert_plain_through_a_resume(tmp_path, 2, {"sharding.stage": 3}, {"all": KEYS | keys})
 
