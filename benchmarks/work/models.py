@@ -54,9 +54,10 @@ class Model:
             length = self.length
             if self.mean_length:
                 length = min(round(draw.lognormvariate(math.log(self.mean_length) - SIGMA**2 / 2, SIGMA)), length - 8)
+            text = str(index).ljust(length, "x")[:length]  # Copies of a row would be held out together.
             if self.objective != "chat":
-                return {"text": "x" * length, "label": index % 2}
-            return {"prompt": "x" * round(length * (1 - TRAINED)), "completion": "y" * round(length * TRAINED)}
+                return {"text": text, "label": index % 2}
+            return {"prompt": text[: round(length * (1 - TRAINED))], "completion": "y" * round(length * TRAINED)}
 
         (folder / "rows.jsonl").write_text("".join(json.dumps(row(index)) + "\n" for index in range(2 * size)))
         (folder / "config.json").write_text(json.dumps(self.settings()))

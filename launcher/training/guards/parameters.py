@@ -142,7 +142,7 @@ def _check_outsider(outsider: _Outsider, may_be_trained: bool) -> None:
         outsider.is_trained = True
     else:
         raise InputError(
-            f"{outsider.name} gets a gradient, and is no parameter of the module that model() returns. gacc would never "
-            "update it, nor unscale that gradient or sum it over the ranks. Register it in the model, a list as an "
-            "nn.ModuleList, or else freeze it with requires_grad_(False)."
+            f"{outsider.name} gets a gradient, and is no parameter of the module that model() returns. gacc would "
+            "never update it, nor unscale that gradient or sum it over the ranks. Register it in the model, a list as "
+            "an nn.ModuleList, or else freeze it with requires_grad_(False)."
         )

@@ -119,6 +119,7 @@ def test_a_run_needs_no_transformers_and_outlives_its_source(tmp_path):
     write(source := tmp_path / "model", "qwen3", "20KB", **TYPES["qwen3"])
     text = shutil.copy(source / "text.txt", tmp_path)
     keys = ["+recipe=llama", f"model.pretrained={source}", f"data.path={text}", f"data.seq_len={LENGTH}", "device=cpu"]
+    keys.append("schedule.warmup_steps=1")  # The recipe's would be fitted to each run's first length.
     succeed(gacc_here("train", *keys, "train.steps=4", f"run.dir={tmp_path / 'whole'}"))
     succeed(gacc(source, *keys, command=[sys.executable, "-c", _WITHOUT_TRANSFORMERS], cwd=tmp_path))
     reported = metrics(tmp_path / "run")[-1]["eval_loss"]
