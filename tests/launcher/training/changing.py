@@ -48,7 +48,7 @@ def through_views(model, kept):
 def own_optimizer(model, kept):
     weight = model.student[2].weight
     weight.grad = torch.ones_like(weight)
-    torch.optim.SGD([weight], lr=0.125, fused=True).step()
+    torch.optim.Adam([weight], lr=0.125, fused=True).step()
     weight.grad = None
 
 
