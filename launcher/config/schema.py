@@ -246,7 +246,7 @@ class Groups(Node):
 
 class Ops(Node):
     backend: Literal["auto", "triton", "inductor", "torch"] = key("auto", "What runs the optimizer's passes")
-    fused: bool = key(True, "Fuse the shipped models' layers, and any model's wide head with its cross-entropy")
+    fused: bool = key(True, "Fuse the layers of `gacc.ops.fused`, which the shipped models call")
 
 
 class Launch(Node):
