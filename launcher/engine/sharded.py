@@ -60,7 +60,6 @@ class ShardedEngine(FlatEngine):
         if setup.config.bucket.direct:
             install_direct_writes(setup, self._backward.sinks)
         self.buckets, self.pieces = [*self.buckets, *shards.trained], self.pieces + storage.pieces
-        self._parameters |= trained
 
         keep = setup.config.sharding.keep_gathered
         self._spans = Spans(shards, storage, storage.reducer, prefetches(setup.config), keep, self._mark)

@@ -85,9 +85,8 @@ class Graphed(Sequential):
         with torch._C.DisableTorchFunctionSubclass():  # Reading a flag must not wait for a weight to arrive.
             modes = *(module.training for module in self._modules), *(p.requires_grad for p in self._parameters)
             frozen = (p for p in self._parameters if not p.requires_grad)
-            places = tuple(
-                x.data_ptr() for x in itertools.chain(frozen, self._root.buffers())
-            )  # A callback may move them.
+            movable = itertools.chain(frozen, self._root.buffers())  # A callback may give these other memory.
+            places = tuple(tensor.data_ptr() for tensor in movable)
         return shapes, len(micro_batch.seeds), self._reducer.written, modes, places
 
     def differentiate(

@@ -50,12 +50,7 @@ class Step:
             used = state.engine.finish()
         self.guard.check_gradients(scale)
         job.changes.absorb()
-        checks = job.changes.imbalance(), job.root.statistics.mismatch if job.root.statistics else None
-        with phase("norm"):
-            totals = self._statistics.total(count, losses.values(), used, scale, local, requests, *checks)
-        if totals.mismatched and job.root.statistics:
-            raise job.root.statistics.explain_mismatch()
-        job.changes.require_balance(*totals.imbalance)
+        totals = self._total(count, losses, used, scale, local, requests)
         grad_norm, clipping = job.clip.after_reduce(totals.norm, totals.local)
 
         applied = totals.terms > 0 and not totals.overflow
@@ -72,3 +67,23 @@ class Step:
         if totals.terms > 0:
             state.scaler.update(totals.overflow)
         return Attempt(totals, grad_norm, lr, scale, applied, losses)
+
+    def _total(
+        self,
+        count: TermCount,
+        losses: dict[int, Tensor],
+        used: set[str],
+        scale: float,
+        local: Tensor | None,
+        requests: Requests,
+    ) -> Totals:
+        """Sums the update's figures. Raises if the ranks ran other BatchNorm layers, or changed weights differently."""
+        changes, batch_norm = self._job.changes, self._job.root.statistics
+        imbalance = changes.imbalance()
+        mismatch = batch_norm.mismatch if batch_norm else None
+        with phase("norm"):
+            totals = self._statistics.total(count, losses.values(), used, scale, local, requests, imbalance, mismatch)
+        if batch_norm and totals.mismatched:
+            raise batch_norm.explain_mismatch()
+        changes.require_balance(*totals.imbalance)
+        return totals

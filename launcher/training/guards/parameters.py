@@ -70,7 +70,7 @@ class ParameterGuard:
         self._inside = set(map(id, named.values()))
 
     def _current_members(self) -> list[object]:
-        """The names and ids of all the submodules and parameters. It takes a tenth of the time of `parameters()`."""
+        """The names and ids of all the submodules and parameters."""
         values = itertools.chain.from_iterable(table.values() for table in self._tables)
         return [*itertools.chain.from_iterable(self._tables), *map(id, values)]
 
