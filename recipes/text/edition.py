@@ -39,5 +39,10 @@ class Edition(NamedTuple):
         """Under `data.mask_documents`, token files that mark no document are refused, and not trained on as one."""
         return self.number >= 3
 
+    @property
+    def trains_as_served(self) -> bool:
+        """Conversations are rendered as a server renders them, and `tokenizer.json` decides how text is split."""
+        return self.number >= 4
 
-CURRENT = Edition(3)
+
+CURRENT = Edition(4)
