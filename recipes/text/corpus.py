@@ -111,6 +111,11 @@ class Corpus:
         """The id that ends what a causal model learns to write."""
         return next(reversed(self.tokenizer.document_frame[1]), None)
 
+    def stop_ids(self) -> list[int]:
+        """The ids that end what a causal model learns to write."""
+        end = self.end_id()
+        return [] if end is None else [end]
+
     def prompt(self, text: str) -> list[int]:
         """The ids that a causal model continues `text` from."""
         ids, opening = self.tokenizer.encode([text], self.rules.literal)[0].tolist(), list(self.rules.opening)
