@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -122,6 +122,19 @@ class Tokenizer:
             TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja": text
             for name, text in templates.items()
         }
+
+    def with_added(self, tokens: Sequence[tokenizers.AddedToken]) -> "Tokenizer":
+        """A copy with those of `tokens` that are not yet added tokens, or this tokenizer if all are.
+
+        A token that the vocabulary has keeps its id. The others get the next ids, in order.
+        """
+        known = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        lacking = [token for token in tokens if token.content not in known]
+        if not lacking:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_tokens(lacking)
+        return Tokenizer(backend, self._config | self._roles, self._templates)
 
     def has_only_added_tokens_from(self, id: int) -> bool:
         return set(range(id, self.size)) <= self.backend.get_added_tokens_decoder().keys()

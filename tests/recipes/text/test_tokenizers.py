@@ -12,6 +12,7 @@ from gacc.recipes.pretrained import hub
 from gacc.recipes.text import loading, passages, training
 from gacc.recipes.text.demo import demo_text
 from gacc.recipes.text.sources import Demo
+from tests.recipes.samples import WORDS, write_tokenizer
 from tests.recipes.text.corpora import TEXT, corpus, saved
 
 PLAIN = "Naïve café, 文字 and  two spaces.\nNext"
@@ -86,6 +87,17 @@ def test_cuts_depend_only_on_the_text():
     whole = list(passages.passages([text]))
     assert whole == list(passages.passages(text[i : i + 9973] for i in range(0, len(text), 9973)))
     assert "".join(whole) == text and max(map(len, whole)) == passages.LONGEST
+
+
+def test_added_tokens_go_into_a_copy(tmp_path):
+    write_tokenizer(tmp_path, chat_template="{{ 1 }}")
+    before = loading.load(str(tmp_path), "key")
+    tokens = [tokenizers.AddedToken(text, special=True) for text in ("[END]", "<|im_start|>", "<|im_end|>")]
+    after = before.with_added(tokens)
+    assert (before.size, after.size) == (len(WORDS), len(WORDS) + 2)
+    assert after.encode(["<|im_end|><|im_start|>"])[0].tolist() == [len(WORDS) + 1, len(WORDS)]
+    assert (after.named_tokens, after.chat_templates) == (before.named_tokens, {"default": "{{ 1 }}"})
+    assert after.with_added(tokens) is after
 
 
 def test_folders_that_cannot_serve(tmp_path):
