@@ -39,6 +39,7 @@ class Task(Protocol):
         signature() -> dict[str, str]: settings that the weights are useless without, so that others are refused.
         export(state, folder): writes `state`, a whole `state_dict()`, for `gacc export`.
         export_adapter(adapter, folder): writes a `PeftAdapter`, for `gacc export --adapter`.
+        keep_source(with_weights): on one rank of a new run, copies what `export` needs into the run folder.
         untrained(model) -> list[str]: parameters that pretraining did not give, which train whole under LoRA.
         generate(prompts, most, predict) -> list[str] and next_tokens(model, batch) -> Tensor: for `eval.prompts`.
         stages(model, count) -> list[nn.Module]: the model in parts, for a pipeline.

@@ -25,8 +25,12 @@ Form = Literal["plain", "model", "adapter", "own"]
 _WEIGHTS = (WHOLE, INDEX, f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors")
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
+_OF_SOME_TOKENIZERS = (
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.json"),
+    *("tokenizer.model", "vocab.txt", "vocab.json", "merges.txt"),
+)
 _SETTINGS = ("config.json", "generation_config.json")
-_GROUPS = (_WEIGHTS, _ADAPTER, _TOKENIZER, _SETTINGS)
+_GROUPS = (_WEIGHTS, _ADAPTER, (*_TOKENIZER, *_OF_SOME_TOKENIZERS), _SETTINGS)
 """Files that a loader reads together. An export that writes one of a group allows no user's file among the others."""
 _KNOWN_IN_ADVANCE: dict[Form, tuple[str, ...]] = {
     "plain": _WEIGHTS,
@@ -39,7 +43,9 @@ _KNOWN_IN_ADVANCE: dict[Form, tuple[str, ...]] = {
 class Destination:
     def __init__(self, out: Path, reader: Reader, form: Form) -> None:
         """Refuses a folder that the export of `reader` cannot go to, as far as that is known before it is made."""
-        self._out, self._inputs = out, _inputs(reader)
+        self._out = out
+        self._form = form
+        self._inputs = _inputs(reader)
         try:
             self._require_apart(reader)
             if form != "own":
@@ -56,6 +62,8 @@ class Destination:
         try:
             with export_files.replacing(self._out, self._old, self._check) as draft:
                 yield draft
+                if self._form == "model":
+                    self._spare_documents(draft)
                 # safetensors makes files that only their owner can read, which a server under another user cannot load.
                 os.umask(umask := os.umask(0o077))
                 for path in draft.rglob("*.safetensors"):
@@ -64,6 +72,12 @@ class Destination:
                             path.chmod(0o666 & ~umask)
         except (OSError, SafetensorError) as error:
             raise self._unwritable(error) from None
+
+    def _spare_documents(self, draft: Path) -> None:
+        """A user's own README or licence stays, in place of the one that the source model has."""
+        for path in self._find(export_files.DOCUMENTS):
+            if path not in self._old:
+                (draft / path.name).unlink(missing_ok=True)
 
     def _check(self, new: set[Path]) -> None:
         """Refuses what shows only once the export's files are known."""

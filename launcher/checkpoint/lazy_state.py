@@ -1,8 +1,8 @@
 """A `state_dict()` that is read a tensor at a time, and written as the shards and index that `transformers` loads."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -53,6 +53,9 @@ class LazyState(Mapping[str, Tensor]):
     def ties(self, name: str, other: str) -> bool:
         """Whether two tensors are the same. One that is left out counts as tied."""
         return self.tensors.get(name) in (None, self.tensors[other]) or torch.equal(self[name], self[other])
+
+    def without(self, names: Collection[str]) -> "LazyState":
+        return replace(self, tensors={name: tensor for name, tensor in self.tensors.items() if name not in names})
 
     def save(self, folder: Path) -> None:
         """Writes `model.safetensors`, or shards and their index."""

@@ -20,7 +20,7 @@ _CODES = {
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
     torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8", torch.bool: "BOOL",
 }  # fmt: skip
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 CHUNK_BYTES = 1 << 22
 """The most that is read at once for a tensor of another dtype or device."""
@@ -59,7 +59,7 @@ class TensorFile:
         entries = {name: entry for name, entry in json.loads(text).items() if name != "__metadata__"}
         self.shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
         self._tensors = {
-            name: (_DTYPES[entry["dtype"]], 8 + len(text) + entry["data_offsets"][0]) for name, entry in entries.items()
+            name: (DTYPES[entry["dtype"]], 8 + len(text) + entry["data_offsets"][0]) for name, entry in entries.items()
         }
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:

@@ -14,6 +14,12 @@ from gacc.launcher.io import released_exports, staging
 
 RECORD = ".gacc-export.json"
 
+DOCUMENTS = (
+    *("*.md", "*.pdf", "*.png", "*.jpg", "*.jpeg", "*.svg", ".gitattributes"),
+    *("README*", "LICEN[CS]E*", "Licen[cs]e*", "licen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"),
+)
+"""The files of a model's folder that no loader reads."""
+
 Record = dict[str, list[str]]
 """Each file's name, with its digest. While an export replaces another, it has both of theirs."""
 

@@ -12,6 +12,7 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, run_folder
 from gacc.launcher.strategies.schedule import Wsd
+from gacc.launcher.task import has_method
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ def restore(config: schema.Config, world: World, folder: Path) -> Job:
             if frozen is not None and job.state.lora is not None:
                 with run_files.adding(folder) as draft:
                     base.keep(frozen, job.state.lora.base, draft)
+            if has_method(task := job.state.train.task, "keep_source"):
+                task.keep_source(with_weights=job.state.lora is None or frozen is not None)
         directory.tidy(folder, own.folder if own and checkpoints else None)
     world.gather(None)
     return job

@@ -102,7 +102,7 @@ class HfClassifier(Classifier, HfTask):
     def blank_model(self) -> nn.Module:
         config = self._labelled(self.library.config(), self.outline_labels())
         config.get_text_config().pad_token_id = getattr(config.get_text_config(), "pad_token_id", None) or 0
-        return self.library.blank(self.style, config)
+        return self._text_only(self.library.blank(self.style, config))
 
     def model(self) -> nn.Module:
         self.keeps_head()  # For its warning: `transformers` keeps any head of the right size.

@@ -1,11 +1,9 @@
 """Converts weights and settings between gacc's own models and the folders of `transformers`, in both directions."""
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,12 +13,14 @@ from gacc.launcher.model import lora
 from gacc.recipes.common.layers import ACTIVATIONS
 from gacc.recipes.common.shape import Shape, require_agreement
 from gacc.recipes.pretrained import weights
+from gacc.recipes.pretrained.original import Spelling
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.pretrained.stored import Joined, StoredTensor, grown, read_headers
 from gacc.recipes.settings import Model
 
 State = Mapping[str, Tensor]
-_IGNORED = re.compile(r"^(cls|pooler|classifier|score|qa_outputs|multiple_choice_head)\.|_ids$|\.attn\.(masked_)?bias$")
+_HEADS = re.compile(r"(cls|lm_head|classifier|score|qa_outputs|multiple_choice_head)\.")
+_IGNORED = re.compile(rf"^{_HEADS.pattern}|^pooler\.|_ids$|\.attn\.(masked_)?bias$")
 """Stored tensors that may go unused without a warning: other tasks' heads, and buffers that older files hold."""
 _DECODER = "head.decoder.weight"
 _USE_HF = "Train it with +recipe=hf."
@@ -126,15 +126,20 @@ class Format:
             if alias in stored and not stored.setdefault(tied_to, stored[alias]).equals(stored.pop(alias)):
                 raise source.error(f"its {alias} differs from {tied_to}, and gacc's own model ties them. {_USE_HF}")
 
-    def save(self, state: State, config: Mapping[str, Any], folder: Path) -> None:
-        lazy = LazyState.of(state)
-        tied = lazy.ties(_DECODER, "embeddings.tokens.weight")  # A merged adapter on the decoder unties it.
-        renamed = self.renamed(lazy.tensors)
-        tensors = {name: x for name, x in renamed.items() if not (tied and name.startswith(f"{self.decoder}."))}
-        replace(lazy, tensors=tensors).save(folder)
-        config = {key: value for key, value in config.items() if key != "torch_dtype"} | {"tie_word_embeddings": tied}
-        config["dtype"] = str(lazy.tensors["embeddings.tokens.weight"].like.dtype).removeprefix("torch.")
-        (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    def spelling(self, names: Iterable[str], model: nn.Module, keeps_head: bool) -> Spelling:
+        """How the stored `names` relate to `model`. Unless `keeps_head`, they were saved for another task."""
+        used = {self._canonical(their) for name, _ in model.named_parameters() for their in self._their_names(name)}
+        if any(name == _DECODER for name, _ in model.named_parameters(remove_duplicate=False)):
+            used |= self.ties.keys()
+        unused = [name for name in names if self._canonical(name) not in used]
+        return Spelling(self._canonical, [name for name in unused if keeps_head or not _HEADS.match(name)], self.prefix)
+
+    def converted(self, state: LazyState) -> tuple[LazyState, list[str]]:
+        """The tensors as `transformers` holds them, and those among them that are tied copies."""
+        tensors = self.renamed(state.tensors)
+        is_tied = state.ties(_DECODER, "embeddings.tokens.weight")  # A merged adapter on the decoder unties it.
+        tied = [name for name in tensors if is_tied and name.startswith(f"{self.decoder}.")]
+        return replace(state, tensors=tensors), tied
 
     def renamed(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Tensors, adapters among them, as `transformers` and `peft` hold them. Joined layers share one `lora_A`."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.checkpoint.adapter import PeftAdapter
+from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch
@@ -21,12 +22,12 @@ from gacc.recipes.common.layers import hits, pick, start
 from gacc.recipes.common.shape import Shape, require_room
 from gacc.recipes.common.stack import Costs, Stack
 from gacc.recipes.common.text_task import TextTask
+from gacc.recipes.pretrained import config_file
+from gacc.recipes.pretrained.original import Original, Spelling
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.pretrained.stored import Joined
 
 StackT = TypeVar("StackT", bound=Stack)
-
-_HEAD_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
 
 
 class NativeTask(TextTask):
@@ -121,11 +122,32 @@ class NativeTask(TextTask):
         return stack.split(model, count, self.costs(model.shape))
 
     def export(self, state: State, folder: Path) -> None:
-        inherited = {
-            key: value for key, value in (self.source.config if self.source else {}).items() if key not in _HEAD_KEYS
-        }
-        self.format.save(state, inherited | self.format.config(self.shape()) | self.export_settings(), folder)
+        lazy, shape = LazyState.of(state), self.shape()
+        weights, tied = self.format.converted(lazy)
+        settings = self.format.config(shape) | self.export_settings()
+        if self.format.decoder + ".weight" in weights and not tied:
+            settings["tie_word_embeddings"] = False
+        if self.source is None:
+            weights.without(tied).save(folder)
+        else:
+            original = Original(self.source)
+            stored = self.format.shape(self.source, self.keys.model_copy(update={"dropout": None}))
+            original.completed(weights, tied, self._spelling(original), (stored.vocab_size, shape.vocab_size)).save(
+                folder
+            )
+            inherited = config_file.with_architecture(self.source.config, settings["architectures"][0])
+            before = self.format.config(stored) | {"model_type": inherited.get("model_type")}
+            settings = inherited | config_file.changes(before, settings)
+        config_file.write(folder, settings, lazy.tensors["embeddings.tokens.weight"].like.dtype)
         self.complete_export(folder)
+
+    def keep_source(self, with_weights: bool) -> None:
+        self._export().keep(lambda original: self._spelling(original).unused, with_weights)
+
+    def _spelling(self, original: Original) -> Spelling:
+        keeps_head = config_file.has_architecture(original.source.config, self.export_settings()["architectures"][0])
+        with torch.device("meta"):
+            return self.format.spelling(original.names, self.blank_model(), keeps_head)
 
     def export_adapter(self, adapter: PeftAdapter, folder: Path) -> None:
         form = self.format

@@ -48,8 +48,8 @@ class Library:
         self.keys = keys
         self.seq_len = seq_len
 
-    def config(self) -> Any:
-        """A new copy of the model's `transformers` config, checked against the run's keys and with its dropout."""
+    def stored_config(self) -> Any:
+        """A new copy of the model's `transformers` config, as its files have it."""
         library, kind = _transformers(), str(self.source.config.get("model_type"))
         if kind not in library.CONFIG_MAPPING:
             raise self.source.error(
@@ -57,9 +57,13 @@ class Library:
                 "model's own files. Upgrade transformers, or write a task for the model."
             )
         try:
-            config = library.AutoConfig.from_pretrained(self.source.settings_folder, trust_remote_code=False)
+            return library.AutoConfig.from_pretrained(self.source.settings_folder, trust_remote_code=False)
         except Exception as error:  # Each model's class validates in its own way.
             raise self.source.error(f"transformers refuses its config.json: {error}") from None
+
+    def config(self) -> Any:
+        """A new copy of the model's `transformers` config, checked against the run's keys and with its dropout."""
+        config = self.stored_config()
         text = config.get_text_config()
         sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
         require_agreement(self.keys, *(getattr(text, size, None) for size in sizes))
@@ -97,6 +101,13 @@ class Library:
                 f"a {config.model_type} model is neither a masked nor a causal language model. Write a task for it."
             )
         return "causal" if causal and (not masked or getattr(config, "is_decoder", False)) else "masked"
+
+    def whole_class(self) -> Any:
+        """The class that `config.json` names, if it takes the whole config, with that of any tower."""
+        names = self.source.config.get("architectures") or ()
+        classes = (getattr(_transformers(), str(name), None) for name in names)
+        kind = type(self.stored_config())
+        return next((each for each in classes if getattr(each, "config_class", None) is kind), None)
 
     def is_encoder(self, config: Any) -> bool:
         return type(config) in _transformers().MODEL_FOR_MASKED_LM_MAPPING

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
+from gacc.recipes.hf import towers
 from gacc.recipes.pretrained import weights
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.pretrained.stored import StoredTensor
-
-log = logging.getLogger(__name__)
 
 _POOLER = re.compile(r"(^|\.)pooler(_\w+)?\.")
 OPTIONS = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
@@ -55,14 +54,21 @@ def enforce(model: Any, found: Mapping[str, Any], source: Pretrained, style: str
         missing=list(found["missing_keys"]),
         # A classifier for another number of labels starts anew.
         misshapen=[each for each in found["mismatched_keys"] if style != "labelled" or each[0] not in head],
-        unused=[name for name in found["unexpected_keys"] if _is_of_the_body(name, model)],
+        unused=[name for name in found["unexpected_keys"] if _is_surplus(name, model)],
     )
     report.enforce(source, () if style == "causal" else head)
 
 
-def _is_of_the_body(name: str, model: Any) -> bool:
-    tops = {model.base_model_prefix, *(child for child, _ in model.base_model.named_children())}
-    return name.partition(".")[0] in tops and not _POOLER.search(name) and not name.endswith((".masked_bias", "_ids"))
+def is_of_the_body(name: str, model: Any) -> bool:
+    """Whether a tensor is no head's. The name may lack the body's prefix."""
+    tops = {model.base_model_prefix, *towers.NAMES, *(child for child, _ in model.base_model.named_children())}
+    return name.partition(".")[0] in tops or _POOLER.match(name) is not None
+
+
+def _is_surplus(name: str, model: Any) -> bool:
+    """Whether an unused tensor is one that the user may have expected to train, such as a layer too many."""
+    is_usual = towers.is_in_one(name) or _POOLER.search(name) or name.endswith((".masked_bias", "_ids"))
+    return is_of_the_body(name, model) and not is_usual
 
 
 def grow_vocabulary(model: Any, size: int) -> None:
@@ -74,18 +80,3 @@ def grow_vocabulary(model: Any, size: int) -> None:
     for name, parameter in model.named_parameters():
         if name in before and len(parameter) > before[name][0]:
             weights.grow(parameter, before[name][0])
-
-
-def warn_of_lost_towers(model: Any, source: Pretrained) -> None:
-    built = model.config.to_dict()
-    if lost := [
-        key
-        for key, value in source.config.items()
-        if re.fullmatch(r"(vis|aud|image)\w*_config", key) and value and key not in built
-    ]:
-        log.warning(
-            "model.pretrained=%s has a %s, and transformers builds this model without that tower. Only the text model "
-            "is trained and exported.",
-            source.name,
-            " and ".join(lost),
-        )

@@ -1,6 +1,7 @@
-"""Writing the weights and `config.json` that `save_pretrained` would, a tensor at a time."""
+"""Writing a `transformers` model as its source was stored, a tensor at a time."""
 
 import importlib
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,35 +12,88 @@ from torch import Tensor
 
 from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
 from gacc.launcher.errors import InputError
+from gacc.recipes.hf import settings
+from gacc.recipes.hf.names import StoredNames
 from gacc.recipes.hf.traced import Traced, Untraceable, compute
+from gacc.recipes.pretrained import config_file
+from gacc.recipes.pretrained.original import Original, Spelling, weights_dtype
+
+log = logging.getLogger(__name__)
 
 
-def save(skeleton: Any, state: LazyState, folder: Path) -> None:
+def save(skeleton: Any, stored_config: Any, state: LazyState, original: Original, folder: Path) -> None:
     """Saves `state` for the model that `skeleton` is a copy of, on the meta device."""
-    library = importlib.import_module("transformers.modeling_utils")
-    expected = skeleton.state_dict()
-    _require_same_shapes(state, expected)
-    for name in skeleton._keys_to_ignore_on_save or ():
-        expected.pop(name, None)
-    if _keeps_ties(skeleton, state):
-        expected = library.remove_tied_weights_from_state_dict(expected, skeleton)
-    else:  # `transformers` ties nothing whose two stored copies differ.
-        skeleton.config.tie_word_embeddings = False
-    traced = {name: Traced(state.tensors[name].like, state.tensors[name]) for name in expected}
+    _require_same_shapes(state, skeleton.state_dict())
+    keeps_ties = _keeps_ties(skeleton, state)
+    names = StoredNames(skeleton, original.names)
+    if original.names:
+        skeleton._weight_conversions = names.conversions()
+    weights, optional = _reverted(skeleton, state, _left_out(skeleton, keeps_ties))
+    carried = names.unused(_keeps_head(skeleton, stored_config))
+    spelling = Spelling(names.canonical, carried, f"{skeleton.base_model_prefix}.")
+    vocabulary = stored_config.get_text_config().vocab_size, skeleton.config.get_text_config().vocab_size
+    original.completed(weights, optional, spelling, vocabulary).save(folder)
+
+    config = _config(skeleton, stored_config, original)
+    # `transformers` ties nothing whose two stored copies differ, but other loaders go by the key.
+    config_file.write(folder, config if keeps_ties else settings.untied(config), weights_dtype(state))
+
+
+def unused(skeleton: Any, stored_config: Any, original: Original) -> list[str]:
+    """The stored tensors that an export carries over."""
+    return StoredNames(skeleton, original.names).unused(_keeps_head(skeleton, stored_config))
+
+
+def is_text_part(skeleton: Any, stored_config: Any) -> bool:
+    """Whether `transformers` built only the language model of one that has towers, as it does for Qwen3.5."""
+    return type(skeleton.config) is stored_config.sub_configs.get("text_config")
+
+
+def _keeps_head(skeleton: Any, stored_config: Any) -> bool:
+    return is_text_part(skeleton, stored_config) or type(skeleton).__name__ in (stored_config.architectures or ())
+
+
+def _config(skeleton: Any, stored_config: Any, original: Original) -> dict[str, Any]:
+    source = original.source
+    architecture = type(skeleton).__name__
+    if not is_text_part(skeleton, stored_config):
+        stored = config_file.with_architecture(source.config, architecture)
+        return settings.updated(stored, stored_config, skeleton.config) | settings.labels(skeleton)
+    text = settings.updated(source.config.get("text_config") or {}, stored_config.text_config, skeleton.config)
+    if original.names:
+        return settings.with_text_model(source.config, text)
+    log.warning("There are no weights for the towers of model.pretrained=%s, so this is its text model.", source.name)
+    return config_file.with_architecture(text, architecture) | {"model_type": skeleton.config.model_type}
+
+
+def _left_out(skeleton: Any, keeps_ties: bool) -> set[str]:
+    """The tensors that `save_pretrained` does not write."""
+    names = set(skeleton._keys_to_ignore_on_save or ())
+    if keeps_ties:
+        library = importlib.import_module("transformers.modeling_utils")
+        kept = library.remove_tied_weights_from_state_dict(skeleton.state_dict(), skeleton)
+        names |= skeleton.state_dict().keys() - kept.keys()
+    return names
+
+
+def _reverted(skeleton: Any, state: LazyState, left_out: set[str]) -> tuple[LazyState, set[str]]:
+    """The tensors as they are stored, such as one for each expert, and what the names in `left_out` have become."""
+    needed = _converted(skeleton, state, [name for name in skeleton.state_dict() if name not in left_out])
+    optional = _converted(skeleton, state, [name for name in skeleton.state_dict() if name in left_out])
+    return replace(state, tensors=needed | optional), set(optional)
+
+
+def _converted(skeleton: Any, state: LazyState, names: list[str]) -> dict[str, LazyTensor]:
+    revert = importlib.import_module("transformers.modeling_utils").revert_weight_conversion
     try:
-        stored = library.revert_weight_conversion(skeleton, traced)
+        stored = revert(skeleton, {name: Traced(state.tensors[name].like, state.tensors[name]) for name in names})
     except Untraceable:
-        stored = library.revert_weight_conversion(skeleton, {name: state[name] for name in expected})
+        stored = revert(skeleton, {name: state[name] for name in names})
     results: dict[int, list[Tensor]] = {}
-    tensors = {
+    return {
         name: LazyTensor(x.like, partial(compute, x, results)) if isinstance(x, Traced) else LazyTensor.of(x)
         for name, x in stored.items()
     }
-    replace(state, tensors=tensors).save(folder)
-    first = next(name for name, parameter in skeleton.named_parameters() if parameter.is_floating_point())
-    _set_dtype(skeleton.config, state.tensors[first].like.dtype)
-    skeleton.config.architectures = [type(skeleton).__name__]
-    skeleton.config.save_pretrained(folder)
 
 
 def _require_same_shapes(state: LazyState, expected: dict[str, Tensor]) -> None:
@@ -55,10 +109,3 @@ def _keeps_ties(skeleton: Any, state: LazyState) -> bool:
     first: dict[int, str] = {}
     ties = {name: first.setdefault(id(p), name) for name, p in skeleton.named_parameters(remove_duplicate=False)}
     return all(name == other or torch.equal(state[name], state[other]) for name, other in ties.items())
-
-
-def _set_dtype(config: Any, dtype: torch.dtype) -> None:
-    config.dtype = dtype
-    for key in config.sub_configs:
-        if (inner := getattr(config, key, None)) is not None:
-            _set_dtype(inner, dtype)

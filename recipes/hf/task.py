@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -10,18 +11,20 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
-from gacc.launcher.task import Batch
+from gacc.launcher.task import Batch, is_shipped
 from gacc.ops import direct, fused
 from gacc.recipes.common.conversion import State
 from gacc.recipes.common.layers import pick, summed_loss, vocabulary_loss
 from gacc.recipes.common.text_task import TextTask
-from gacc.recipes.hf import head, loading, packing, saving, trials
+from gacc.recipes.hf import head, names, packing, saving, towers, trials
 from gacc.recipes.hf.library import Library
 from gacc.recipes.hf.traced import Untraceable
+from gacc.recipes.pretrained.original import Original
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.text.corpus import Style
 
@@ -85,12 +88,17 @@ class HfTask(TextTask):
         config.get_text_config().vocab_size = self.vocab_size()
 
     def blank_model(self) -> nn.Module:
-        return self._packed(self.library.blank(self.style, self.model_config()))
+        return self._text_only(self._packed(self.library.blank(self.style, self.model_config())))
+
+    def _text_only(self, model: nn.Module) -> nn.Module:
+        """Takes out the towers, which an export gets from the source. A subclass keeps them: it may give images."""
+        if is_shipped(self) and Original(self.library.source).has_untrained_parts:
+            towers.remove(model)
+        return model
 
     def model(self) -> nn.Module:
         size = self.vocab_size()
-        model = meta.build(partial(self._make, size), self.initialise)
-        loading.warn_of_lost_towers(model, self.library.source)
+        model = meta.build(lambda: self._text_only(self._make(size)), self.initialise)
         self.adapt(config := cast(Any, model.config))
         if hasattr(config, "rescale_every"):  # RWKV would scale its weights in place for each evaluation.
             config.rescale_every = 0
@@ -263,7 +271,23 @@ class HfTask(TextTask):
 
     def export(self, state: State, folder: Path) -> None:
         skeleton = self.library.skeleton(self.style, self.model_config(), self.vocab_size())
-        loading.warn_of_lost_towers(skeleton, self.library.source)
+        towers.remove(skeleton, unless_in=state)
         self.adapt(skeleton.config)
-        saving.save(skeleton, LazyState.of(state), folder)
+        saving.save(skeleton, self.library.stored_config(), LazyState.of(state), Original(self.library.source), folder)
         self.complete_export(folder)
+
+    def export_adapter(self, adapter: PeftAdapter, folder: Path) -> None:
+        """Names the layers as the class in `config.json` does, where only its text model was trained."""
+        skeleton = self.library.skeleton(self.style, self.model_config())
+        if saving.is_text_part(skeleton, self.library.stored_config()) and (whole := self.library.whole_class()):
+            rename = names.in_whole_model(skeleton, whole, self.library.config())
+            tensors = {rename(name): tensor for name, tensor in adapter.tensors.items()}
+            adapter = replace(adapter, tensors=tensors, whole=list(map(rename, adapter.whole)))
+        super().export_adapter(adapter, folder)
+
+    def keep_source(self, with_weights: bool) -> None:
+        def unused(original: Original) -> list[str]:
+            skeleton = self._text_only(self.library.skeleton(self.style, self.model_config()))
+            return saving.unused(skeleton, self.library.stored_config(), original)
+
+        self._export().keep(unused, with_weights)

@@ -10,6 +10,7 @@ from gacc.launcher.errors import InputError
 from gacc.recipes.llama import rope
 from gacc.recipes.llama.harmless import is_harmless
 from gacc.recipes.llama.shape import Shape
+from gacc.recipes.pretrained import config_file
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.settings import Layers, Tokens, Width
 
@@ -199,18 +200,26 @@ def _shown(key: str, value: object) -> str:
     return f"{key}={text if len(text) <= 60 else text[:57] + '...'}"
 
 
-def written(shape: Shape, inherited: Mapping[str, Any], dtype: str) -> dict[str, Any]:
-    """The `config.json` of an export, with the spellings that `transformers` 4 and 5 both read.
+def architecture(source: Pretrained) -> str:
+    return TYPES[source.config["model_type"]].architecture
 
-    `inherited` is that of `model.pretrained`, which has the settings that only some types have.
-    """
-    kind = inherited.get("model_type", "llama")
-    kept = {key: value for key, value in inherited.items() if key not in ("rope_parameters", _QUANTISATION)}
-    return kept | {
-        "model_type": kind,
-        "architectures": [TYPES[kind].architecture],
-        "dtype": dtype,
-        "torch_dtype": dtype,
+
+def written(shape: Shape, source: Pretrained | None) -> dict[str, Any]:
+    """The `config.json` of an export: that of `source`, with what training changed."""
+    if source is None:
+        dtypes = dict.fromkeys(("dtype", "torch_dtype"))  # Writing the file fills them in.
+        return {"model_type": "llama", "architectures": [_Llama.architecture], **dtypes, **_keys(shape)}
+    config = config_file.with_architecture(source.config, architecture(source))
+    if "rope_parameters" in config:  # `transformers` 4 reads only the older spelling.
+        config |= {
+            "rope_theta": shape.rope.rope_theta,
+            "rope_scaling": config.get("rope_scaling") or shape.rope.scaling(),
+        }
+    return config | config_file.changes(_keys(read(source)), _keys(shape))
+
+
+def _keys(shape: Shape) -> dict[str, Any]:
+    return {
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.hidden,
         "hidden_act": "silu",

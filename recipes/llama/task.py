@@ -16,7 +16,6 @@ from torch.distributions import Normal
 
 from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.files import write_atomically
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch
@@ -28,7 +27,9 @@ from gacc.recipes.hf.task import HfTask
 from gacc.recipes.llama import config, stages
 from gacc.recipes.llama.model import Llama, accuracy
 from gacc.recipes.llama.shape import Shape, from_keys
-from gacc.recipes.llama.weights import EMBEDDING, HEAD, stored_tensors
+from gacc.recipes.llama.weights import EMBEDDING, HEAD, spelling, stored_tensors
+from gacc.recipes.pretrained import config_file
+from gacc.recipes.pretrained.original import Original, Spelling
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.pretrained.stored import StoredTensor, grown
 from gacc.recipes.text.corpus import Style
@@ -178,12 +179,22 @@ class LlamaTask(TextTask):
         shape, lazy = self.shape(), LazyState.of(state)
         if shape.tied and not lazy.ties(HEAD, EMBEDDING):  # A merged adapter on the head unties it.
             shape = replace(shape, tied=False)
-        tensors = {name: tensor for name, tensor in lazy.tensors.items() if name != HEAD or not shape.tied}
-        replace(lazy, tensors=tensors).save(folder)
-        dtype = str(tensors[EMBEDDING].like.dtype).removeprefix("torch.")
-        settings = config.written(shape, self.source.config if self.source else {}, dtype)
-        write_atomically(folder / "config.json", json.dumps(settings, indent=2, sort_keys=True) + "\n")
+        tied = [HEAD] if shape.tied else []
+        if self.source is None:
+            lazy.without(tied).save(folder)
+        else:
+            original = Original(self.source)
+            vocabulary = self.shape(estimate=True).vocab_size, shape.vocab_size
+            original.completed(lazy, tied, self._spelling(original), vocabulary).save(folder)
+        config_file.write(folder, config.written(shape, self.source), lazy.tensors[EMBEDDING].like.dtype)
         self.complete_export(folder)
+
+    def keep_source(self, with_weights: bool) -> None:
+        self._export().keep(lambda original: self._spelling(original).unused, with_weights)
+
+    def _spelling(self, original: Original) -> Spelling:
+        keeps_head = config_file.has_architecture(original.source.config, config.architecture(original.source))
+        return spelling(original.names, self.shape(estimate=True), keeps_head)
 
 
 def _positions(shape: Shape) -> int:

@@ -16,7 +16,7 @@ from gacc.launcher.checkpoint import base
 from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, run_folder
-from gacc.recipes.pretrained import hub
+from gacc.recipes.pretrained import companions, hub
 from gacc.recipes.settings import MAX_LAYERS, MAX_WIDTH
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ PROCESSORS = (
 SETTINGS = ("config.json", GENERATION, *PROCESSORS)
 _LIMITS = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), MAX_LAYERS)
 _LIMITS |= dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), MAX_WIDTH)
-_COPY = "pretrained"
+COPY = "pretrained"
 _VOCAB_SIZE_FILE = "vocab_size.json"
 
 
@@ -44,9 +44,9 @@ class Pretrained:
 
     def __init__(self, name: str, run_dir: Path | None, with_weights: bool = True) -> None:
         self.name = name
-        self._with_weights = with_weights
-        self._run_dir = run_dir
-        self._copy = run_dir / _COPY if run_dir else None
+        self.with_weights = with_weights
+        self.run_dir = run_dir
+        self._copy = run_dir / COPY if run_dir else None
         self._resumes = run_dir is not None and bool(run_folder.checkpoints(run_dir))
 
     def error(self, problem: str) -> InputError:
@@ -59,7 +59,7 @@ class Pretrained:
             source = self._copy / "source.txt"
             if source.is_file() and source.read_bytes() == self.name.encode():
                 return self._copy
-        folder = hub.fetch(self.name, list(SETTINGS), KEY, self._run_dir)
+        folder = hub.fetch(self.name, list(SETTINGS), KEY, self.run_dir)
         if not (folder / "config.json").is_file():
             self._refuse_a_run(folder)
             raise self.error("there is no config.json. Name a Hugging Face model, or a folder from `gacc export`.")
@@ -67,7 +67,7 @@ class Pretrained:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        config = self._json(self.settings_folder / "config.json")
+        config = self.read_json(self.settings_folder / "config.json")
         for settings in (each for each in (config, config.get("text_config")) if isinstance(each, dict)):
             for key, most in _LIMITS.items():
                 if isinstance(size := settings.get(key), int) and size > most:
@@ -84,8 +84,8 @@ class Pretrained:
             and not (self._copy / _VOCAB_SIZE_FILE).exists()
         ):
             with contextlib.suppress(InputError):  # A run with no vocab_size.json saved only two of the files.
-                path = hub.fetch(self.name, list(SETTINGS), KEY, self._run_dir) / name
-        return self._json(path) if path.is_file() else None
+                path = hub.fetch(self.name, list(SETTINGS), KEY, self.run_dir) / name
+        return self.read_json(path) if path.is_file() else None
 
     @property
     def resumes(self) -> bool:
@@ -93,8 +93,8 @@ class Pretrained:
 
     def saved_vocab_size(self, run_dir: Path | None) -> int | None:
         """The vocabulary size that a run saved for its weights, if any. Added tokens may have grown it."""
-        path = run_dir and run_dir / _COPY / _VOCAB_SIZE_FILE
-        return int(self._json(path)["vocab_size"]) if path and path.is_file() else None
+        path = run_dir and run_dir / COPY / _VOCAB_SIZE_FILE
+        return int(self.read_json(path)["vocab_size"]) if path and path.is_file() else None
 
     def labels(self, row_labels: list[str]) -> list[str]:
         """The labels of the model's classifier, in order. Empty if it has none. Unnamed ones go by their numbers."""
@@ -106,25 +106,42 @@ class Pretrained:
         return labels if set(labels) & set(row_labels) else [re.sub(r"^LABEL_(?=\d+$)", "", name) for name in labels]
 
     def save_settings(self, vocab_size: int) -> None:
-        if self._run_dir is None or self._resumes:
+        if self.run_dir is None or self._resumes:
             return
-        with run_files.adding(self._run_dir, replaced=_COPY) as draft:
-            (copy := draft / _COPY).mkdir()
+        with run_files.adding(self.run_dir) as draft:
+            (copy := draft / COPY).mkdir()
             for name in SETTINGS:
                 if (path := self.settings_folder / name).is_file():
-                    (copy / name).write_text(json.dumps(self._json(path), indent=2))
+                    (copy / name).write_text(json.dumps(self.read_json(path), indent=2))
+                elif run_files.is_ours(self.run_dir, stale := self.run_dir / COPY / name):
+                    stale.unlink(missing_ok=True)
             (copy / _VOCAB_SIZE_FILE).write_text(json.dumps({"vocab_size": vocab_size}))
             (copy / "source.txt").write_text(self.name, encoding="utf-8")
+
+    @property
+    def has_saved_settings(self) -> bool:
+        return self._copy is not None and (self._copy / "source.txt").is_file()
+
+    def files_folder(self) -> Path | None:
+        """The folder that holds the files which an export takes along, fetched if need be. None if they are gone."""
+        with contextlib.suppress(InputError):
+            folder = hub.fetch(self.name, list(companions.PATTERNS), KEY, self.run_dir, optional=True)
+            if folder.is_dir():
+                return folder
+        log.warning(
+            "The files of %s=%s are out of reach. An export will lack its licence and the like.", KEY, self.name
+        )
+        return None
 
     def weights_folder(self) -> Path | None:
         """The folder that holds the weights, fetched if need be.
 
         None under `model.init=random`, or if they are gone and the run has a checkpoint.
         """
-        if not self._with_weights:
+        if not self.with_weights:
             return None
         try:
-            folder = hub.fetch(self.name, [WHOLE, INDEX], KEY, self._run_dir)
+            folder = hub.fetch(self.name, [WHOLE, INDEX], KEY, self.run_dir)
             if not (folder / WHOLE).is_file() and not (folder / INDEX).is_file():
                 self._refuse_a_run(folder)
                 raise self.error(
@@ -132,11 +149,11 @@ class Pretrained:
                     "writes them as safetensors."
                 )
             if (shards := self.files(folder)) != [WHOLE]:
-                hub.fetch(self.name, list(map(glob.escape, shards)), KEY, self._run_dir)
+                hub.fetch(self.name, list(map(glob.escape, shards)), KEY, self.run_dir)
             if absent := [name for name in shards if not (folder / name).is_file()]:
                 raise self.error(f"{INDEX} names {absent[0]}, which is not there. Fetch or copy it again.")
         except InputError:
-            if self._run_dir is None or not self._resumes or base.is_needed_by(self._run_dir):
+            if self.run_dir is None or not self._resumes or base.is_needed_by(self.run_dir):
                 raise
             log.info("The weights of %s=%s are out of reach, and the checkpoint replaces them.", KEY, self.name)
             return None
@@ -145,7 +162,7 @@ class Pretrained:
     def files(self, folder: Path) -> list[str]:
         if (folder / WHOLE).is_file():
             return [WHOLE]
-        files = self._json(folder / INDEX).get("weight_map")
+        files = self.read_json(folder / INDEX).get("weight_map")
         if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise self.error(f"{folder / INDEX} has no weight_map from tensors to files. Fetch or copy it again.")
         return sorted(set(files.values()))
@@ -161,7 +178,7 @@ class Pretrained:
         if run_folder.checkpoints(folder):
             raise self.error("this is a run folder. Use checkpoint.init_from, or name what `gacc export` makes of it.")
 
-    def _json(self, path: Path) -> dict[str, Any]:
+    def read_json(self, path: Path) -> dict[str, Any]:
         try:
             found = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:

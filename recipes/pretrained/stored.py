@@ -9,6 +9,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from gacc.launcher.checkpoint import tensor_file
+from gacc.launcher.checkpoint.lazy_state import LazyTensor
 from gacc.recipes.pretrained import weights
 from gacc.recipes.pretrained.source import Pretrained
 
@@ -47,6 +49,11 @@ class StoredTensor:
         with self.source.reading(self.path), safe_open(self.path, "pt") as file:
             tensor: Tensor = file.get_tensor(self.key)
         return tensor.t() if self.transposed else tensor
+
+    def lazy(self) -> LazyTensor:
+        if self.dtype not in tensor_file.DTYPES:
+            self.require_unquantised()
+        return LazyTensor(torch.empty(self.shape, dtype=tensor_file.DTYPES[self.dtype], device="meta"), self.load)
 
     def rows(self, first: int = 0, end: int | None = None) -> Iterator[Tensor]:
         """The rows from `first` up to `end`, in chunks. A scalar counts as one row."""
@@ -121,12 +128,15 @@ def read_headers(source: Pretrained) -> dict[str, StoredTensor] | None:
     if method := source.config.get("quantization_config"):
         how = f" with {method['quant_method']}" if isinstance(method, dict) and "quant_method" in method else ""
         raise source.error(f"it is quantised{how}, as its quantization_config says. Name the unquantised model.")
+    return {name: x for file in source.files(folder) for name, x in headers_in(source, folder / file).items()}
+
+
+def headers_in(source: Pretrained, path: Path) -> dict[str, StoredTensor]:
     found = {}
-    for path in (folder / name for name in source.files(folder)):
-        with source.reading(path), safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118  (It is no dict.)
-                header = file.get_slice(key)
-                found[weights.unwrapped(key)] = StoredTensor(
-                    source, path, key, tuple(header.get_shape()), header.get_dtype()
-                )
+    with source.reading(path), safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118  (It is no dict.)
+            header = file.get_slice(key)
+            found[weights.unwrapped(key)] = StoredTensor(
+                source, path, key, tuple(header.get_shape()), header.get_dtype()
+            )
     return found

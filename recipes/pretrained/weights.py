@@ -59,7 +59,7 @@ class LoadReport:
             )
         if self.unused:
             log.warning(
-                "model.pretrained=%s holds %s, which this model has no place for. An export will lack them.",
+                "model.pretrained=%s holds %s, which this model has no place for. An export has them untrained.",
                 source.name,
                 _listed(self.unused),
             )

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from tests.cli import gacc_here, metrics
-from tests.recipes import tiny
 from tests.recipes.samples import (
     WORDS,
     edit_json,
@@ -116,15 +115,6 @@ def test_processors_and_named_templates_are_kept_even_once_the_source_is_gone():
     export()
     assert load_export("out", "AutoModelForCausalLM")[1].chat_template == templates
     assert json.loads(Path("out/preprocessor_config.json").read_text()) == {"size": 3}
-
-
-@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
-def test_a_vision_tower_is_kept_or_its_loss_is_pointed_out(kind, caplog):
-    tiny.write("model", kind, transformers.AutoModelForImageTextToText, "causal")
-    warned = "without that tower" in train("hf").out
-    export()
-    assert warned == ("without that tower" in caplog.text) == (kind == "qwen3_5")
-    assert (load_file("out/model.safetensors").keys() == load_file("model/model.safetensors").keys()) != warned
 
 
 @pytest.mark.parametrize(

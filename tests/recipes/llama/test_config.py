@@ -59,9 +59,9 @@ def test_each_type_has_the_defaults_of_transformers(kind, tmp_path):
 def test_rotary_tables_equal_those_of_transformers_also_after_an_export(settings, tmp_path):
     settings = {"model_type": "llama", "max_position_embeddings": 8192, **settings}
     shape, positions = read(write_config(tmp_path, settings)), torch.arange(0, 600, 7)
-    written = config.written(shape, settings, "float32")
-    assert "rope_parameters" not in written  # Version 4 would ignore it.
-    for folder in (tmp_path, write_config(tmp_path / "out", written)):
+    written = config.written(shape, Pretrained(str(tmp_path), None))
+    for_version_4 = {key: value for key, value in written.items() if key != "rope_parameters"}
+    for folder in (tmp_path, write_config(tmp_path / "out", written), write_config(tmp_path / "older", for_version_4)):
         rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding
         tables = rotary(transformers.AutoConfig.from_pretrained(folder))(torch.zeros(1), positions[None])
         torch.testing.assert_close(shape.rope.table(positions, 128), [x[0, :, :64] for x in tables], rtol=0, atol=5e-5)
