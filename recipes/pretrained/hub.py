@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.files import expanded, file_lock, write_atomically
+from gacc.launcher.io.files import file_lock, write_atomically
 from gacc.launcher.io.text import first_line
+from gacc.recipes.pretrained import locations
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PARAMETER = re.compile(r";\s*(\w+)\s*=\s*(\d+)")
@@ -28,13 +29,21 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def local(name: str, key: str) -> Path:
-    """`name` as a path that can be looked for, whether or not it exists."""
+def local(name: str, key: str, run_dir: Path | None = None) -> Path:
+    """`name` as a path that can be looked for, whether or not it exists. A relative one is as the run found it."""
     try:
-        (path := expanded(name)).exists()
+        (path := locations.find(name, run_dir)).exists()
     except OSError as error:
         raise InputError(f"{key}={name} cannot be read: {error.strerror}.") from None
     return path
+
+
+def origin(name: str, run_dir: Path | None) -> tuple[str, str | None]:
+    """How to name a run's model from anywhere: an absolute folder, or a hub name and the commit that the run took."""
+    folder = locations.find(name, run_dir)
+    if folder.is_absolute() or folder.is_dir():
+        return str(folder.absolute()), None
+    return name, _pinned([locations.pin(name, run_dir)]) if run_dir else None
 
 
 def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None, optional: bool = False) -> Path:
@@ -44,10 +53,12 @@ def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None,
     compute nodes need no network. All of a name's files come from one revision, which a run keeps in its folder.
     With `optional`, being out of reach is no error.
     """
-    if (folder := local(name, key)).is_dir():
+    if (folder := local(name, key, run_dir)).is_dir():
         return folder
     from huggingface_hub import constants
 
+    if folder.is_absolute() and not Path(name).is_absolute() and not folder.exists():
+        raise InputError(f"{key}={name} was {folder} when the run started, and that is gone. Restore it.")
     if folder.exists() or not _NAME.fullmatch(name):
         raise InputError(
             f"{key}={name} is neither a local folder nor a hub name such as google-bert/bert-base-uncased."
@@ -55,7 +66,7 @@ def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None,
     notes = Path(constants.HF_ASSETS_CACHE, "gacc", _digest(constants.HF_HUB_CACHE, name))
     pins = [notes / "revision"]
     if run_dir is not None:
-        pin = run_dir / "revisions" / name.replace("/", "--")
+        pin = locations.pin(name, run_dir)
         # A run that has begun is only read, as by `gacc eval`.
         pins = [pin, *pins] if pin.exists() or not any(run_dir.glob("checkpoints/step-*")) else pins
     if pins[0].exists() and (fetched := _fetched_before(notes / _digest(_pinned(pins), sorted(patterns)))):

@@ -1,10 +1,11 @@
-"""What a tokenizer's files mean: the ids that `AutoTokenizer` gives on the same folder.
+"""What a tokenizer's files mean: `tokenizer.json` decides how text is split, unless the settings set an option.
 
-gacc reads the generic, BERT and GPT-2 classes itself, since its own models need no `transformers`. Any other class
-may rebuild its tokenizer in code, so `transformers` is asked.
+A class of `transformers` may rebuild a tokenizer in code, and lose steps that the model was trained with. So it is
+asked only for its default special tokens, and for a tokenizer that has no `tokenizer.json`. gacc reads the generic,
+BERT and GPT-2 classes itself, since its own models need no `transformers`.
 """
 
-import json
+import contextlib
 import logging
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -12,22 +13,21 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, models, processors
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import first_line
 from gacc.recipes.pretrained import hub
-from gacc.recipes.text import backends
-from gacc.recipes.text.formats import decoding
-from gacc.recipes.text.tokenizer import NAMED_TEMPLATES, TEMPLATE, Tokenizer
+from gacc.recipes.text import backends, tokenizer_files, tokenizer_options
+from gacc.recipes.text.tokenizer import Tokenizer
+from gacc.recipes.text.tokenizer_files import Config, content, read_json, read_templates, read_text
 
 log = logging.getLogger(__name__)
 
-Config = dict[str, Any]
+KEPT_SOURCE = "source"
+"""The folder in a run's `tokenizer/` with the files that the tokenizer was read from."""
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
-_FILES = [*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
-_FILES += [TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja"]
 _FAMILIES = {"PreTrainedTokenizer": "generic", "TokenizersBackend": "generic"}
 _FAMILIES |= {"BertTokenizer": "bert", "GPT2Tokenizer": "gpt2"}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -40,9 +40,9 @@ _DEFAULT_ROLES = {
 
 def load(name: str, key: str, run_dir: Path | None = None) -> Tokenizer:
     """Loads a tokenizer from a hub name, a folder, a run folder or a file of the `tokenizers` library."""
-    path = hub.local(name, key)
+    path = hub.local(name, key, run_dir)
     if not path.is_file():
-        path = hub.fetch(name, _FILES, key, run_dir) / "tokenizer.json"
+        path = hub.fetch(name, list(tokenizer_files.PATTERNS), key, run_dir) / "tokenizer.json"
         hub.fetch(name, ["config.json"], key, run_dir, optional=True)  # The model's type may choose the class.
         if (path.parent / "tokenizer/tokenizer.json").is_file():
             return load_saved(path.parent / "tokenizer", key)
@@ -62,8 +62,9 @@ def load(name: str, key: str, run_dir: Path | None = None) -> Tokenizer:
 
 def load_saved(folder: Path, key: str) -> Tokenizer:
     """Loads a tokenizer that `Tokenizer.save` wrote, exactly as it was."""
+    source = folder / KEPT_SOURCE if (folder / KEPT_SOURCE).is_dir() else None
     try:
-        return Tokenizer(_backend(folder / "tokenizer.json"), _config(folder), _templates(folder))
+        return Tokenizer(_backend(folder / "tokenizer.json"), _config(folder), read_templates(folder), source)
     except Exception as error:  # The library raises no narrower class.
         raise _unreadable(f"{key}: {folder}", error) from None
 
@@ -74,10 +75,6 @@ def from_transformers(folder: Path) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def is_read_by_gacc(folder: Path) -> bool:
-    return _family(folder, _config(folder)) is not None
-
-
 def _unreadable(what: str, error: Exception) -> InputError:
     return InputError(
         f"{what}: cannot read the tokenizer ({first_line(error)}). Give a folder that `save_pretrained` wrote "
@@ -86,79 +83,89 @@ def _unreadable(what: str, error: Exception) -> InputError:
 
 
 def _from_folder(folder: Path) -> Tokenizer:
-    config, templates = _config(folder), _templates(folder)
-    if (family := _family(folder, config)) is None:
-        try:
-            return _through_transformers(folder, config, templates)
-        except Exception as error:
-            # RoBERTa's first files can be read here too, unless a class that fails on them is named.
-            is_plain = _is_roberta(folder) and (isinstance(error, ImportError) or "tokenizer_class" not in config)
-            if not (folder / "tokenizer.json").is_file() and not is_plain:
-                raise
-            log.warning(
-                "The tokenizer in %s is taken as its files have it, which its class in transformers may not: %s.",
-                folder,
-                first_line(error),
-            )
-    config = _DEFAULT_ROLES.get(family or "", {}) | config
-    has_file = (folder / "tokenizer.json").is_file()
-    backend = _backend(folder / "tokenizer.json") if has_file else _from_vocabulary(folder, config)
-    if family == "bert":
-        backend.normalizer = normalizers.BertNormalizer(
-            lowercase=config.get("do_lower_case", True),
-            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
-            strip_accents=config.get("strip_accents"),
-        )
-    elif family == "gpt2":
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=config.get("add_prefix_space", False))
+    config = _config(folder)
+    family = family_of(folder)
+    if (folder / "tokenizer.json").is_file():
+        backend = _backend(folder / "tokenizer.json")
+        defaults = _default_roles(folder, family, config)
+        config = {role: token for role, token in defaults.items() if backend.token_to_id(token) is not None} | config
+    elif family is None and (built := _through_transformers(folder, config)):
+        return built
+    else:
+        config = _DEFAULT_ROLES.get(family or "", {}) | config
+        backend = _from_vocabulary(folder, config)
     _add_tokens(backend, folder, config)
-    if family == "bert":
-        backends.frame_as_bert(backend, _content(config["cls_token"]), _content(config["sep_token"]))
-    elif family == "gpt2" and not has_file:
-        first, last = (
-            [_content(config[f"{end}_token"])] * bool(config.get(f"add_{end}_token")) for end in ("bos", "eos")
+    if family == "bert" and not backend.num_special_tokens_to_add(False) and {"cls_token", "sep_token"} <= set(config):
+        backends.frame_as_bert(backend, content(config["cls_token"]), content(config["sep_token"]))
+    tokenizer_options.apply(backend, config)
+    return Tokenizer(backend, config, read_templates(folder), folder)
+
+
+def _default_roles(folder: Path, family: str | None, config: Config) -> dict[str, str]:
+    """The special tokens that the tokenizer's class has unless the settings name others."""
+    if family is not None or class_family(config) == "generic":
+        return _DEFAULT_ROLES.get(family or "", {})
+    with contextlib.suppress(Exception):  # Each class fails in its own way. The usual spellings then serve.
+        return _roles(from_transformers(folder))
+    return {}
+
+
+def _roles(theirs: Any) -> dict[str, str]:
+    return {role: str(token) for role in _ROLES if (token := getattr(theirs, role)) is not None}
+
+
+def _through_transformers(folder: Path, config: Config) -> Tokenizer | None:
+    """The tokenizer that its class builds from older files. None where RoBERTa's are to be read here instead."""
+    try:
+        if find_spec("transformers") is None:
+            raise ImportError("its class needs transformers, which is not installed")
+        theirs = from_transformers(folder)
+        if not hasattr(theirs, "backend_tokenizer"):
+            raise TypeError(
+                f"{type(theirs).__name__} is written in Python, and gacc needs one of the tokenizers library"
+            )
+    except Exception as error:
+        if not _is_roberta(folder) or ("tokenizer_class" in config and not isinstance(error, ImportError)):
+            raise
+        log.warning(
+            "The tokenizer in %s is taken as its files have it, which its class in transformers may not: %s.",
+            folder,
+            first_line(error),
         )
-        ids = [(token, backend.token_to_id(token)) for token in dict.fromkeys(first + last)]
-        single = [*first, "$A", *last]
-        pair = single + [f"{piece}:1" for piece in (*first, "$B", *last)]
-        backend.post_processor = processors.TemplateProcessing(single, pair, ids)
-    return Tokenizer(backend, config, templates)
-
-
-def _through_transformers(folder: Path, config: Config, templates: dict[str, str]) -> Tokenizer:
-    if find_spec("transformers") is None:
-        raise ImportError("its class needs transformers, which is not installed")
-    theirs = from_transformers(folder)
-    if not hasattr(theirs, "backend_tokenizer"):
-        raise TypeError(f"{type(theirs).__name__} is written in Python, and gacc needs one of the tokenizers library")
-    roles = {role: str(token) for role in _ROLES if (token := getattr(theirs, role)) is not None}
+        return None
     backend = tokenizers.Tokenizer.from_str(theirs.backend_tokenizer.to_str())
-    return Tokenizer(backend, {"tokenizer_class": type(theirs).__name__} | config | roles, templates)
+    config = {"tokenizer_class": type(theirs).__name__} | config | _roles(theirs)
+    return Tokenizer(backend, config, read_templates(folder), folder)
 
 
-def _family(folder: Path, config: Config) -> str | None:
+def class_family(config: Config) -> str | None:
+    """The family of the class that the settings name. None if they name none, or one that gacc does not know."""
+    return _FAMILIES.get((config.get("tokenizer_class") or "").removesuffix("Fast"))
+
+
+def family_of(folder: Path) -> str | None:
     """The tokenizer's family: `generic`, `bert` or `gpt2`. None for a class that only `transformers` knows."""
-    kind = _json(folder / "config.json").get("model_type")
+    config = _config(folder)
+    kind = read_json(folder / "config.json").get("model_type")
     if kind not in (None, "bert", "gpt2"):
         return None
-    if named := config.get("tokenizer_class"):
-        return _FAMILIES.get(named.removesuffix("Fast"))
+    if config.get("tokenizer_class"):
+        return class_family(config)
     if kind or (folder / "tokenizer.json").is_file():
         return kind or "generic"
     return "bert" if (folder / "vocab.txt").is_file() else None if _is_roberta(folder) else "gpt2"
 
 
 def _is_roberta(folder: Path) -> bool:
-    return {"<s>", "</s>"} <= _json(folder / "vocab.json").keys()
+    return {"<s>", "</s>"} <= read_json(folder / "vocab.json").keys()
 
 
 def _from_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
     """Builds a tokenizer from the files that BERT, GPT-2 and RoBERTa were first published with."""
     if (folder / "vocab.txt").is_file():
-        tokens = _text(folder / "vocab.txt").removesuffix("\n").split("\n")
+        tokens = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
         vocabulary = {token: id for id, token in enumerate(tokens)}
-        return backends.wordpiece(vocabulary, _content(config.get("unk_token", "[UNK]")))
+        return backends.wordpiece(vocabulary, content(config.get("unk_token", "[UNK]")))
     backend = backends.byte_level(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     if _is_roberta(folder):
         usual = ("<s>", "</s>", "<pad>", "<unk>", "<mask>")
@@ -170,13 +177,13 @@ def _from_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
 
 def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> None:
     """Adds the tokens that the settings list, which `tokenizer.json` need not hold."""
-    special = {_content(token): token for token in _special_tokens(config)}
+    special = {content(token): token for token in _special_tokens(config)}
     if "added_tokens_decoder" in config:
         listed = {int(id): token for id, token in config["added_tokens_decoder"].items()}
     else:
         listed = {
             id: {"content": text, "special": text in special, "normalized": text not in special}
-            for text, id in _json(folder / "added_tokens.json").items()
+            for text, id in read_json(folder / "added_tokens.json").items()
             if id not in backend.get_added_tokens_decoder()
         }
     for id, token in sorted(listed.items()):
@@ -193,35 +200,17 @@ def _special_tokens(config: Config) -> Iterator[Any]:
     yield from more.values() if isinstance(more, dict) else more
 
 
-def _content(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
-
-
 def _added(token: Any) -> AddedToken:
     flags = {flag: token[flag] for flag in _FLAGS if flag in token} if isinstance(token, dict) else {"special": True}
-    return AddedToken(_content(token), **flags)
+    return AddedToken(content(token), **flags)
 
 
 def _config(folder: Path) -> Config:
-    config = _json(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # With that key, the older file is ignored.
-        config |= _json(folder / "special_tokens_map.json")
-    return {key: value for key, value in config.items() if value is not None}
-
-
-def _templates(folder: Path) -> dict[str, str]:
-    """The chat templates, by their paths in the folder."""
-    files = [*folder.glob(TEMPLATE), *folder.glob(f"{NAMED_TEMPLATES}/*.jinja")]
-    return {file.relative_to(folder).as_posix(): _text(file) for file in files}
+    return {key: value for key, value in tokenizer_files.read_config(folder).items() if value is not None}
 
 
 def _backend(path: Path) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_str(_text(path))
-
-
-def _json(path: Path) -> Config:
-    return dict(json.loads(_text(path))) if path.is_file() else {}
-
-
-def _text(path: Path) -> str:
-    return "".join(decoding.texts(path, lambda _: None))
+    backend = tokenizers.Tokenizer.from_str(read_text(path))
+    backend.no_truncation()
+    backend.no_padding()
+    return backend

@@ -6,9 +6,12 @@ from typing import Any
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files
-from gacc.recipes.text import loading
+from gacc.recipes.pretrained import locations
+from gacc.recipes.text import loading, tokenizer_files
 from gacc.recipes.text.edition import CURRENT, Edition
 from gacc.recipes.text.tokenizer import Tokenizer
+
+_PATH_SETTINGS = ("pretrained", "tokenizer", "chat_template")
 
 
 class RunAssets:
@@ -18,9 +21,11 @@ class RunAssets:
     """
 
     def __init__(self, run_dir: Path, settings: dict[str, Any]) -> None:
-        self._run, self._settings = run_dir, settings | {"rules": CURRENT.number}
-        self._folder = run_dir / "tokenizer"
-        self._record = self._folder / "settings.json"
+        self._run = run_dir
+        self._record = run_dir / locations.RECORD
+        self._folder = self._record.parent
+        paths = locations.resolved((settings[key] for key in _PATH_SETTINGS if settings.get(key)), run_dir)
+        self._settings = settings | {"rules": CURRENT.number, locations.KEY: paths}
 
     def has_weights(self) -> bool:
         return any(self._run.glob("checkpoints/step-*"))
@@ -47,11 +52,23 @@ class RunAssets:
         return None if changed else self._load()
 
     def require_same(self, tokenizer: Tokenizer) -> None:
-        if self.has_weights() and self._changed() is not None and self._load().digest != tokenizer.digest:
+        self.kept_for(tokenizer)
+
+    def kept_for(self, named: Tokenizer) -> Tokenizer:
+        """The tokenizer to use where the settings give `named`. A run that has weights keeps its own, or refuses."""
+        if not self.has_weights() or self._changed() is None:
+            return named
+        kept = self._load()
+        added = kept.backend.get_added_tokens_decoder()
+        grown = named.with_added([added[id] for id in sorted(added)])  # A chat template may have added some.
+        # The releases let the tokenizer's class decide how text is split, so the same files may now split otherwise.
+        was_rebuilt = not self.edition().trains_as_served and named.vocabulary_digest == kept.vocabulary_digest
+        if grown.digest != kept.digest and not was_rebuilt:
             raise InputError(
                 f"The weights in {self._run} belong to the tokenizer kept there, and data.tokenizer or "
                 "data.vocab_size now gives another. Set both to null, or use another run.dir."
             )
+        return kept
 
     def save_tokenizer(self, tokenizer: Tokenizer) -> None:
         changed = self._changed()
@@ -65,6 +82,8 @@ class RunAssets:
     def _save(self, tokenizer: Tokenizer, record: dict[str, Any]) -> None:
         with run_files.adding(self._run, replaced=self._folder.name, last=self._record) as draft:
             tokenizer.save(draft / self._folder.name)
+            if tokenizer.source is not None:
+                tokenizer_files.copy(tokenizer.source, draft / self._folder.name / loading.KEPT_SOURCE)
             (draft / self._record.relative_to(self._run)).write_text(json.dumps(record))
 
     def _may_write(self) -> bool:

@@ -13,14 +13,16 @@ import tokenizers
 from numpy.typing import NDArray
 
 from gacc.launcher.io.files import write_atomically
-from gacc.recipes.text import backends, cache
+from gacc.recipes.text import backends, cache, tokenizer_options
+from gacc.recipes.text.tokenizer_files import template_path, templates_by_name
 
 # Corpora are tokenised on threads that end with the work. The library's own pool lives on, and hangs forks.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 Ids = NDArray[np.integer[Any]]
 
-TEMPLATE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+GENERIC_CLASS = "PreTrainedTokenizerFast"
+"""The class that takes `tokenizer.json` as it stands, under the name that `transformers` 4 and 5 both know."""
 
 # Where the files do not say which token has a role, its usual spellings do.
 _USUAL = {
@@ -39,15 +41,18 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         config: Mapping[str, Any] | None = None,
         templates: Mapping[str, str] | None = None,
+        source: Path | None = None,
     ) -> None:
         """Wraps `backend`, and turns off its truncation and padding.
 
         `config` is the content of `tokenizer_config.json`, and `templates` the chat templates by their files.
+        `source` is a folder with the files that it was read from, which an export starts with.
         """
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
-        self._config = {"tokenizer_class": "PreTrainedTokenizerFast", **(config or {})}
+        self.source = source
+        self._config = {"tokenizer_class": GENERIC_CLASS, **(config or {})}
         self._templates = dict(templates or {})
         self.splits_special = bool(self._config.get("split_special_tokens"))
         self._special = {id for id, token in backend.get_added_tokens_decoder().items() if token.special}
@@ -85,10 +90,7 @@ class Tokenizer:
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer itself puts before and after a text."""
-        encoding = self.backend.encode("a")
-        inner = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
-        first, last = (inner[0], inner[-1]) if inner else (1, 0)
-        return encoding.ids[:first], encoding.ids[last + 1 :]
+        return tokenizer_options.frame(self.backend)
 
     @cached_property
     def document_frame(self) -> tuple[list[int], list[int]]:
@@ -108,20 +110,12 @@ class Tokenizer:
 
     @property
     def chat_templates(self) -> dict[str, str]:
-        """The chat templates by name, of which the usual one is `default`. Files come before the settings."""
-        if self._templates:
-            return {"default" if path == TEMPLATE else Path(path).stem: text for path, text in self._templates.items()}
-        found = self._config.get("chat_template") or {}
-        if isinstance(found, list):
-            return {each["name"]: each["template"] for each in found}
-        return dict(found) if isinstance(found, dict) else {"default": found}
+        """The chat templates by name, of which the usual one is `default`."""
+        return templates_by_name(self._templates, self._config.get("chat_template"))
 
     def set_chat_templates(self, templates: Mapping[str, str]) -> None:
         self._config.pop("chat_template", None)
-        self._templates = {
-            TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja": text
-            for name, text in templates.items()
-        }
+        self._templates = {template_path(name): text for name, text in templates.items()}
 
     def with_added(self, tokens: Sequence[tokenizers.AddedToken]) -> "Tokenizer":
         """A copy with those of `tokens` that are not yet added tokens, or this tokenizer if all are.
@@ -134,7 +128,7 @@ class Tokenizer:
             return self
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.add_tokens(lacking)
-        return Tokenizer(backend, self._config | self._roles, self._templates)
+        return Tokenizer(backend, self._config | self._roles, self._templates, self.source)
 
     def has_only_added_tokens_from(self, id: int) -> bool:
         return set(range(id, self.size)) <= self.backend.get_added_tokens_decoder().keys()
@@ -154,16 +148,16 @@ class Tokenizer:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
-    def save(self, folder: Path, changes: Mapping[str, Any] | None = None) -> None:
-        """Writes files that `transformers.AutoTokenizer` loads, with `changes` to their settings."""
-        content = self.backend.to_str()
-        # With this list, `transformers` reads none of the older files that may lie in the folder.
-        added = {str(token.pop("id")): token for token in json.loads(content)["added_tokens"]}
-        config = self._config | self._roles | {"added_tokens_decoder": added} | dict(changes or {})
-        write_atomically(Path(folder, "tokenizer.json"), content)
+    @property
+    def added_tokens(self) -> dict[str, dict[str, Any]]:
+        """The added tokens by their ids, as `added_tokens_decoder` in the settings lists them."""
+        return {str(token.pop("id")): token for token in json.loads(self.backend.to_str())["added_tokens"]}
+
+    def save(self, folder: Path) -> None:
+        """Writes files that `transformers.AutoTokenizer` loads."""
+        # With the list of added tokens, `transformers` reads none of the older files that may lie in the folder.
+        config = self._config | self._roles | {"added_tokens_decoder": self.added_tokens}
+        write_atomically(Path(folder, "tokenizer.json"), self.backend.to_str())
         write_atomically(Path(folder, "tokenizer_config.json"), json.dumps(config, indent=2))
-        for stale in (*Path(folder).glob(TEMPLATE), *Path(folder).glob(f"{NAMED_TEMPLATES}/*.jinja")):
-            if self.chat_templates and stale.relative_to(folder).as_posix() not in self._templates:
-                stale.unlink(missing_ok=True)
         for name, template in self._templates.items():
             write_atomically(Path(folder, name), template)

@@ -1,4 +1,4 @@
-"""On the same folder and text, gacc feeds the ids that `AutoTokenizer` gives."""
+"""Where a class builds what `tokenizer.json` has, or there is none, gacc feeds the ids that `AutoTokenizer` gives."""
 
 import json
 
