@@ -22,6 +22,7 @@ SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn")
 Layers = Annotated[int, Field(ge=1, le=MAX_LAYERS)]
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
+JsonValue = bool | int | float | str | list[Any] | dict[str, Any] | None
 
 
 class Model(Node):
@@ -92,7 +93,13 @@ class Data(Loading):
     train_on: Literal["assistant", "last", "all"] = key(
         "assistant", "The tokens of a conversation to learn: the assistant's turns, only its last one, or all"
     )
-    chat_template: PathText | None = key(None, "A Jinja file to render conversations with; null: the tokenizer's own")
+    chat_template: PathText | None = key(
+        None, "The chat template: `chatml`, a Jinja file, or a model's name or folder; null: the tokenizer's own"
+    )
+    template_args: dict[str, JsonValue] = key(
+        {}, "Variables for the chat template, such as `enable_thinking`. A row's `chat_template_kwargs` adds to them"
+    )
+    ignore_fields: list[str] = key([], "Fields of a row or a turn that are no part of its conversation")
     overlong: Literal["truncate", "drop", "error"] = key("truncate", "What to do with a conversation above `seq_len`")
     packing: bool = key(True, "Skip the padding of conversations, and of rows in gacc's own classifier")
     inherited: tuple[str, ...] = Field(default=(), alias="_inherited_")
@@ -152,7 +159,8 @@ def _notes(config: Any, command: str, given: Set[str]) -> Iterator[str]:
 
 
 def _is_input(name: str, text: str) -> bool:
-    return name not in ("data.cache_dir", "task.objective") and (name, text) != ("data.tokenizer", "bytes")
+    is_built_in = (name, text) in (("data.tokenizer", "bytes"), ("data.chat_template", "chatml"))
+    return name not in ("data.cache_dir", "task.objective") and not is_built_in
 
 
 SETTINGS = TaskSettings(

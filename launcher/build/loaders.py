@@ -11,6 +11,7 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.data.fetching import fetch
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.data.mix import Mix
+from gacc.launcher.data.parts import flattened
 from gacc.launcher.data.stream import Stream
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import Accumulation, EvenSplit, checked_deal, checked_split, deals
@@ -53,7 +54,8 @@ def data_facts(samples: Any, held_out: Sequence[Any] | None) -> dict[str, Any]:
 def example_batch(task: Any, samples: Any, count: int) -> Batch:
     """Collates the first `count` samples, over again if there are fewer."""
     indices = [index if isinstance(samples, Stream) else index % len(samples) for index in range(count)]
-    batch: Batch = task.collate(fetch(samples, indices, range(count)), list(range(count)))
+    fetched = flattened(fetch(samples, indices, range(count)))[:count]
+    batch: Batch = task.collate(fetched, list(range(count)))
     return batch
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from gacc.launcher.data.mix import Mix
+from gacc.launcher.data.parts import picked
 from gacc.launcher.task import is_shipped
 
 _FETCHING = 1 << 31
@@ -30,11 +31,11 @@ def seed_for_fetching(seed: int) -> None:
 
 def fetch(samples: Any, indices: Iterable[int], seeds: Iterable[int]) -> list[Any]:
     if _draws_nothing(samples):
-        return [samples[index] for index in indices]
+        return [picked(samples[index], index) for index in indices]
     fetched = []
     for index, seed in zip(indices, seeds, strict=True):
         seed_for_fetching(seed)
-        fetched.append(samples[index])
+        fetched.append(picked(samples[index], index))
     return fetched
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset
 
 from gacc.launcher.cluster import signals
-from gacc.launcher.data import dealing, order
+from gacc.launcher.data import dealing, order, parts
 from gacc.launcher.data.fetching import fetch, seed_generators
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.data.stream import Stream, Window
@@ -102,7 +102,8 @@ class BatchLoader(Dataset[list[MicroBatch]]):
 
     def filler(self, position: int = 0) -> MicroBatch:
         """One sample that is not this rank's to train on."""
-        lent = self._collate(*self.draw(0 if isinstance(self.samples, Window) else position, 1))
+        indices, seeds = self.draw(0 if isinstance(self.samples, Window) else position, 1)
+        lent = self._collate(indices[:1], seeds[:1])
         return MicroBatch(lent.batch, filler=True, seeds=lent.seeds)
 
     def share(self, start: int, count: int, rank: int) -> list[Part]:
@@ -122,6 +123,13 @@ class BatchLoader(Dataset[list[MicroBatch]]):
         return [_whole(task.length(sample), "length", "the sample's tokens") for sample in fetched]
 
     def draw(self, start: int, count: int) -> order.Draws:
+        """The indices and seeds of those samples of the run. One that has parts is there once for each."""
+        indices, seeds = self._draw_samples(start, count)
+        if getattr(self.task, "has_parts", False) is not True:
+            return indices, seeds
+        return parts.expanded(fetch(self.samples, indices, seeds), indices, seeds)
+
+    def _draw_samples(self, start: int, count: int) -> order.Draws:
         if isinstance(self.samples, Mix | Window):
             return self.samples.draw(self.seed, self.shuffle, start, count)
         return order.draw(self.seed, len(self.samples), self.shuffle, start, count)

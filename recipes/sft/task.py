@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.data.parts import flattened
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Split
 from gacc.ops import direct
 from gacc.recipes.chat.corpus import ChatCorpus
-from gacc.recipes.chat.encoding import Chat
 from gacc.recipes.chat.mixture import MixedChats
+from gacc.recipes.chat.store import Sample
+from gacc.recipes.chat.tokens import Chat
 from gacc.recipes.common import batches
 from gacc.recipes.common.text_task import PLAN_READS_BYTES, TextTask
 from gacc.recipes.hf import trials
@@ -37,7 +39,9 @@ def sft(
 
 
 class Sft(TextTask):
-    """What it takes to train a causal task on conversations. A sample is a `Chat`."""
+    """What it takes to train a causal task on conversations. A sample is one `Chat`, or `Parts` of several."""
+
+    has_parts = True
 
     @cached_property
     def corpus(self) -> ChatCorpus:
@@ -52,18 +56,19 @@ class Sft(TextTask):
     def pads(self) -> bool:
         return not self.data.packing or self.why_unpackable is not None
 
-    def dataset(self, split: Split) -> Sequence[Chat] | None:
+    def dataset(self, split: Split) -> Sequence[Sample] | None:
         self.corpus.require_ids_below(self.vocab_size())
         return self.corpus.conversations(split)
 
-    def length(self, sample: Chat) -> int:
-        """The tokens that the model reads: those before the last trained one."""
-        return len(sample.trained) - 1 - int(sample.trained[::-1].argmax())
+    def length(self, sample: Sample) -> int:
+        """The tokens that the model reads: in each sequence, those before the last trained one."""
+        return sum(len(chat.trained) - 1 - int(chat.trained[::-1].argmax()) for chat in flattened([sample]))
 
-    def collate(self, samples: list[Chat], seeds: list[int]) -> Batch:
-        rows = [chat.ids[: self.length(chat)] for chat in samples]
-        batch = batches.ragged(rows, [np.flatnonzero(chat.trained) - 1 for chat in samples], pack=not self.pads)
-        labels = np.concatenate([chat.ids[chat.trained] for chat in samples])
+    def collate(self, samples: list[Sample], seeds: list[int]) -> Batch:
+        chats = flattened(samples)
+        rows = [chat.ids[: self.length(chat)] for chat in chats]
+        batch = batches.ragged(rows, [np.flatnonzero(chat.trained) - 1 for chat in chats], pack=not self.pads)
+        labels = np.concatenate([chat.trained_labels() for chat in chats])
         return batch | {"labels": torch.from_numpy(labels.astype(np.int64))}
 
     def packed_lengths(self, batch: Batch) -> Sequence[int] | None:

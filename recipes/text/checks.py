@@ -8,6 +8,8 @@ from gacc.recipes.text.formats.rows import folded
 from gacc.recipes.text.hub_dataset import PREFIX
 from gacc.recipes.text.tokenising import Style
 
+_CHAT_KEYS = ("train_on", "chat_template", "template_args", "ignore_fields", "overlong")
+
 
 def check_kinds(data: Data | Source, kinds: Collection[str], section: str) -> None:
     """Refuses keys that are for a kind of file which none of the paths names."""
@@ -25,8 +27,8 @@ def check_keys(data: Data, style: Style, pretrained: str | None, is_chat: bool) 
             "data.mask_documents is for a causal model on packed text. Conversations are always kept apart, and "
             "other tasks cannot do it. Leave it out."
         )
-    for name in () if is_chat else ("train_on", "chat_template", "overlong", *["packing"] * (style != "labelled")):
-        if getattr(data, name) != getattr(Data(), name):
+    for name in _CHAT_KEYS if style == "labelled" else (*_CHAT_KEYS, "packing"):
+        if not is_chat and getattr(data, name) != getattr(Data(), name):
             raise InputError(f"data.{name} is for conversations, and this task reads none. Use +recipe=sft.")
     if is_chat and data.stride is not None:
         raise InputError("data.stride is for packed text, and a conversation is one sample. Set data.stride=null.")

@@ -64,7 +64,7 @@ class Corpus:
     def tokenizer(self) -> Tokenizer:
         tokenizer = self._given_tokenizer or self._trained_tokenizer()
         if self._assets is not None:
-            self._assets.require_same(tokenizer)
+            tokenizer = self._assets.kept_for(tokenizer)
         needed = {"mask": tokenizer.mask_id, "[CLS]": tokenizer.cls_id, "[SEP]": tokenizer.sep_id}
         if self.style == "masked" and (missing := [name for name, id in needed.items() if id is None]):
             raise InputError(
@@ -107,14 +107,18 @@ class Corpus:
             )
         return next(iter(opening), None), next(iter(closing), None)
 
-    def end_id(self) -> int | None:
-        """The id that ends what a causal model learns to write."""
-        return next(reversed(self.tokenizer.document_frame[1]), None)
-
     def stop_ids(self) -> list[int]:
         """The ids that end what a causal model learns to write."""
-        end = self.end_id()
-        return [] if end is None else [end]
+        return self.tokenizer.document_frame[1][-1:]
+
+    def trained_ids(self) -> set[int]:
+        """The ids that the training text holds."""
+        counts = (corpus._tokens(split).counts for corpus, split in self._inputs() if split == "train")
+        return {int(id) for each in counts for id in np.flatnonzero(each)}
+
+    def new_ids(self) -> set[int]:
+        """The ids of the tokens that gacc added to the tokenizer for this run."""
+        return set()
 
     def prompt(self, text: str) -> list[int]:
         """The ids that a causal model continues `text` from."""
@@ -253,6 +257,10 @@ class Corpus:
     def _given_tokenizer(self) -> Tokenizer | None:
         if self._assets is not None and (saved := self._assets.tokenizer()):
             return saved
+        return self.named_tokenizer()
+
+    def named_tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that `data.tokenizer` or `model.pretrained` names, read anew."""
         if self.data.tokenizer == "bytes":
             return Tokenizer(backends.plain_bytes(special=self.style != "causal"))
         if self.data.tokenizer is not None:

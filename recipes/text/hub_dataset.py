@@ -13,6 +13,7 @@ from gacc.launcher.io.files import expanded, file_lock, write_atomically
 from gacc.launcher.io.text import first_line
 from gacc.recipes.pretrained import hub
 from gacc.recipes.text import cache
+from gacc.recipes.text.formats import typed
 from gacc.recipes.text.formats.rows import Advance, Document, Fields
 
 log = logging.getLogger(__name__)
@@ -48,12 +49,15 @@ class HubDataset:
 
     def documents(self, advance: Advance) -> Iterator[Document]:
         classes = _classes(self._rows.features[self._columns[-1]]) if self._fields.label else ()
+        kinds = [self._rows.features.arrow_schema.field(name).type for name in self._columns]
         number = 0
         for batch in self._rows.select_columns(list(dict.fromkeys(self._columns))).iter(_BATCH_ROWS):
             for row in zip(*(batch[name] for name in self._columns), strict=True):
                 number += 1
                 advance(1)
                 where = f"{self.name}, row {number}"
+                if self._fields.reads_as_json():  # `datasets` has parsed the JSON itself.
+                    row = tuple(typed.as_json(*pair, parse=lambda x: x) for pair in zip(row, kinds, strict=True))
                 yield self._fields.document(row, where, classes, names=self._columns, kind="columns")
 
 

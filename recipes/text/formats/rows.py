@@ -1,5 +1,6 @@
 """What the readers share: documents, fields and limits."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -57,10 +58,16 @@ class Fields(NamedTuple):
     partition: str | None = None
     """The label that a folder such as `label=0` gives to a file with no such field."""
     pair: str | None = None
+    ignored: tuple[str, ...] = ()
+    """The folded names of fields to pass over."""
 
     def cache_key(self) -> tuple[Any, ...]:
-        """The values that name a source's entries in the cache. An unset `pair` is no part of them."""
-        return self[:-1] if self.pair is None else self
+        """The values that name a source's entries in the cache. An unset `pair` or `ignored` is no part of them."""
+        return self if self.ignored else self[:-2] if self.pair is None else self[:-1]
+
+    def reads_as_json(self) -> bool:
+        """Whether `document` wants the values of typed columns as JSON Lines would hold them."""
+        return False
 
     def wanted(self) -> dict[str, str]:
         """The names of the fields to read, by the config key that sets each."""
@@ -107,6 +114,7 @@ def _text(value: Any, field: str, key: str, where: str) -> str:
     return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
 
 
+@functools.lru_cache(4096)
 def folded(name: str) -> str:
     """A field's name in a form that ignores letter case, and takes spaces, hyphens and underscores as the same."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())

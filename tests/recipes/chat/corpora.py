@@ -2,6 +2,7 @@
 
 import itertools
 
+from gacc.launcher.data.parts import flattened
 from gacc.recipes.chat.corpus import ChatCorpus
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.settings import Data
@@ -14,8 +15,22 @@ def corpus_of(model, path, run=None, **keys):
     return ChatCorpus(data, run, Pretrained(str(model), run))
 
 
-def stretches(corpus, chat):
+def replies_of(sample):
+    """Each run of trained tokens, as the ids before it and the ids to predict."""
+    found = []
+    for chat in flattened([sample]):
+        labels = (chat.ids if chat.labels is None else chat.labels).tolist()
+        for is_trained, run in itertools.groupby(range(len(labels)), chat.trained.__getitem__):
+            places = list(run)
+            if is_trained:
+                found.append((chat.ids[: places[0]].tolist(), [labels[place] for place in places]))
+    return found
+
+
+def text_of(corpus, ids):
+    return corpus.tokenizer.backend.decode(ids, skip_special_tokens=False)
+
+
+def stretches(corpus, sample):
     """The text of each run of trained tokens."""
-    runs = itertools.groupby(zip(chat.ids.tolist(), chat.trained, strict=True), lambda pair: pair[1])
-    decode = corpus.tokenizer.backend.decode
-    return [decode([id for id, _ in run], skip_special_tokens=False) for is_trained, run in runs if is_trained]
+    return [text_of(corpus, reply) for _, reply in replies_of(sample)]

@@ -3,7 +3,7 @@
 import json
 import random
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 # It adds a system turn, and writes calls and their results as turns.
 CHATML = """\
@@ -77,6 +77,50 @@ QWEN3 = """\
 {% endfor %}
 {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
+# It cuts the reasoning from every reply. A variable makes the prompt open a block for it, or close one.
+CUTS_REASONING = """\
+{% for turn in messages %}
+{% if turn.role == 'user' %}<|user|>{{ turn.content }}
+{%- else %}<|assistant|>{{ turn.content.split('</think>')[-1] }}{{ eos_token }}{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}<|assistant|>
+{%- if enable_thinking is defined and enable_thinking is not none %}
+{{ '<think>\\n' if enable_thinking else '<think></think>' }}
+{%- endif %}
+{% endif %}"""
+
+# No token ends a reply. It ends where the next role's token begins.
+ENDS_AT_NEXT_ROLE = """\
+{% for turn in messages %}
+{{ '<|observation|>' if turn.role == 'tool' else '<|' + turn.role + '|>' }}{{ turn.content }}
+{%- for call in turn.tool_calls %}{{ '<call>' ~ call.function | tojson ~ '</call>' }}{% endfor %}
+{% endfor %}
+{% if add_generation_prompt %}<|assistant|>{% endif %}"""
+
+# The reply that ends the conversation has another end token than earlier ones.
+OTHER_LAST_END = CHATML.replace(
+    "'<|im_end|>' }}", "'<|final|>' if loop.last and turn.role == 'assistant' else '<|im_end|>' }}"
+)
+
+# A tool's result stands inside the reply that called it, between the call and the reply's text.
+RESULT_IN_TURN = """\
+{% for turn in messages %}
+{% if turn.role != 'tool' %}
+{% set answered = not loop.last and loop.nextitem.role == 'tool' %}
+{{ '<|im_start|>' + turn.role + '\\n' }}
+{%- for call in turn.tool_calls %}{{ '<call>' ~ call.function | tojson ~ '</call>' }}{% endfor %}
+{{ '<result>' + loop.nextitem.content + '</result>' if answered }}{{ turn.content }}
+{{- '<result>' if turn.tool_calls and not answered else '<|im_end|>' }}
+{%- endif %}
+{% endfor %}
+{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+
+PLAIN_TEXT = """\
+{% for turn in messages %}
+{{ turn.role }}: {{ turn.content }}
+{% endfor %}
+{% if add_generation_prompt %}assistant:{% endif %}"""
+
 TEMPLATES = {"chatml": CHATML, "llama3": LLAMA3, "mistral": MISTRAL, "gemma": GEMMA, "qwen3": QWEN3}
 ENDS = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>", "mistral": "</s>", "gemma": "<end_of_turn>"}
 ENDS["qwen3"] = ENDS["chatml"]
@@ -104,10 +148,16 @@ def conversations(count, seed=0):
     return [{"messages": [turn for pair in row for turn in pair]} for row in rows]
 
 
-def write_tokenizer(folder, template, added=()):
-    """Byte-level, with a token for two line breaks. It adds a first token of its own, and pads with its end token."""
+def write_tokenizer(folder, template, added=(), whole_breaks=False):
+    """Byte-level, with a token for two line breaks. It adds a first token of its own, and pads with its end token.
+
+    It splits a run of line breaks before a word as GPT-2's does or, with `whole_breaks`, keeps it as Llama 3's does.
+    """
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    if whole_breaks:
+        words = pre_tokenizers.Split(Regex(r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s*\n+|\s+"), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=SPECIAL.split(), initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([*WORDS, " " + " ".join(WORDS), "\n\n", "\n\n\n"], trainer)

@@ -199,7 +199,15 @@ def test_a_run_keeps_its_template_and_its_date(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"train_on": "all"}, {"overlong": "drop"}, {"packing": False}, {"chat_template": "a"}]
+    "keys",
+    [
+        {"train_on": "all"},
+        {"overlong": "drop"},
+        {"packing": False},
+        {"chat_template": "a"},
+        {"template_args": {"a": 1}},
+        {"ignore_fields": ["a"]},
+    ],
 )
 def test_other_tasks_refuse_the_keys_of_conversations(keys):
     with pytest.raises(InputError, match=rf"data\.{next(iter(keys))} is for conversations"):

@@ -21,7 +21,7 @@ NO_THOUGHT = "<think>\n\n</think>\n\n"
 def folders(tmp_path_factory):
     found = {style: tmp_path_factory.mktemp(style) for style in TEMPLATES}
     for style, folder in found.items():
-        write_tokenizer(folder, TEMPLATES[style])
+        write_tokenizer(folder, TEMPLATES[style], whole_breaks=True)
     return found
 
 
@@ -42,8 +42,9 @@ def replies(style, *texts):
     return [text + ENDS[style] for text in texts]
 
 
-@pytest.mark.parametrize("style", TEMPLATES)
-@pytest.mark.parametrize("system", [[], [SYSTEM]], ids=["default system", "own system"])
+@pytest.mark.parametrize(
+    ("style", "system"), [(style, []) for style in TEMPLATES] + [(x, [SYSTEM]) for x in TEMPLATES if x != "mistral"]
+)
 def test_replies_are_trained_from_after_the_header_through_the_end_token(folders, style, system, tmp_path):
     messages = [*system, user("red fox"), assistant("runs"), user("naïve 文字?"), assistant("1 🦊 sings")]
     assert trained(folders[style], tmp_path, messages) == replies(style, "runs", "1 🦊 sings")
@@ -68,28 +69,11 @@ def test_trimmed_content(folders, style, tmp_path):
     assert trained(folders[style], tmp_path, messages) == replies(style, "red fox", "bird")
 
 
-def test_a_token_that_spans_the_header_and_the_content_is_trained(folders, tmp_path):
-    assert trained(folders["chatml"], tmp_path, [user("a"), assistant("\n\nfox")]) == ["\n\n\nfox<|im_end|>"]
-
-
 def test_a_header_token_that_takes_in_the_spaces_after_it_is_not_trained(tmp_path):
     write_tokenizer(folder := tmp_path / "model", TEMPLATES["mistral"])
     content = json.loads((folder / "tokenizer.json").read_text())
     edit_json(folder / "tokenizer.json", added_tokens=[x | {"rstrip": True} for x in content["added_tokens"]])
     assert trained(folder, tmp_path, [user("a"), assistant("fox")]) == ["fox</s>"]
-
-
-def test_thinking_is_trained_where_the_template_keeps_it(folders, tmp_path):
-    thinks = [user("a"), assistant("<think>\nhm\n</think>\n\nred"), user("and"), assistant("<think>\nso</think>\nblue")]
-    wanted = ["red<|im_end|>", "<think>\nso\n</think>\n\nblue<|im_end|>"]
-    assert trained(folders["qwen3"], tmp_path, thinks) == wanted
-    apart = [
-        user("a"),
-        assistant("red", reasoning_content="hm"),
-        user("and"),
-        assistant("blue", reasoning_content="so"),
-    ]
-    assert trained(folders["qwen3"], tmp_path, apart) == wanted
 
 
 @pytest.mark.parametrize(
@@ -98,22 +82,21 @@ def test_thinking_is_trained_where_the_template_keeps_it(folders, tmp_path):
         ("chatml", "<call>{function}</call><|im_end|>"),
         ("llama3", "{function}<|eom_id|>"),
         ("mistral", "[CALLS][{call}]</s>"),
-        ("qwen3", "<call>{function}</call><|im_end|>"),
     ],
 )
 def test_a_call_with_null_content_is_trained_and_its_result_is_not(folders, style, call, tmp_path):
     result = {"role": "tool", "content": "blue"}
     messages = [user("a"), assistant(None, tool_calls=[CALL]), result, assistant("bird"), user("a"), assistant("fox")]
-    theirs = [turn | {"content": turn["content"] or ""} for turn in messages]  # Qwen3 fails on null.
+    theirs = [turn | {"content": turn["content"] or ""} for turn in messages]
     texts = {"call": json.dumps(CALL, ensure_ascii=False), "function": json.dumps(CALL["function"], ensure_ascii=False)}
     wanted = [call.format(**texts), *replies(style, "bird", "fox")]
-    assert trained(folders[style], tmp_path, messages, TOOLS, theirs) == wanted
+    assert trained(folders[style], tmp_path, messages, TOOLS if style == "chatml" else None, theirs) == wanted
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_parts_are_joined_unless_the_template_reads_them(folders, style, tmp_path):
     parts = [{"type": "text", "text": "red"}, {"type": "text", "text": "fox"}]
-    messages, text = [user(parts), assistant(parts)], "red fox" if style == "gemma" else "redfox"
+    messages, text = [user(parts), assistant(parts)], "red fox" if style == "gemma" else "red\nfox"
     theirs = messages if style == "gemma" else [user(text), assistant(text)]
     assert trained(folders[style], tmp_path, messages, theirs=theirs) == replies(style, text)
 
@@ -129,12 +112,6 @@ def test_train_on_all_leaves_out_only_the_first_token_and_weight_0(folders, tmp_
 def test_jinja_in_a_conversation_stays_text(folders, tmp_path):
     text = "{{ 7 * 7 }} {% raw %} {# x #} ${oc.env:HOME}"
     assert trained(folders["chatml"], tmp_path, [user(text), assistant(text)]) == replies("chatml", text)
-
-
-def test_a_template_with_no_special_tokens_and_no_prompt(tmp_path):
-    write_tokenizer(folder := tmp_path / "model", "{% for x in messages %}{{ x.role }}:\n{{ x.content }}\n{% endfor %}")
-    assert trained(folder, tmp_path, [user("a"), assistant("red"), user("a"), assistant("fox")]) == ["red", "fox"]
-    assert "ends with no token" in corpus_of(folder, tmp_path / "a.jsonl").describe()["template"]
 
 
 def test_tools_choose_the_template_that_is_named_for_them(tmp_path):
@@ -154,7 +131,7 @@ def test_tools_choose_the_template_that_is_named_for_them(tmp_path):
         ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "line 1: .* fails on it: access to attribute"),
         ("{{ messages.append(1) }}", "line 1: .* fails on it: access to attribute 'append'"),
         ("one\n{% for %}", r"data.chat_template=\S+, line 2: not a valid Jinja template"),
-        ("{{ messages[0].content }}", "line 1: .* does not write turn 2"),
+        ("{{ messages[0].content }}", "line 1: .* does not write all the content of turn 2"),
     ],
 )
 def test_a_template_that_fails_is_named(folders, template, words, tmp_path):
@@ -167,7 +144,7 @@ def test_a_template_that_fails_is_named(folders, template, words, tmp_path):
 def test_a_tokenizer_with_no_template_needs_a_file_however_that_was_saved(tmp_path):
     write_tokenizer(folder := tmp_path / "model", None)
     path = write_rows(tmp_path / "a.jsonl", [{"messages": [user("a"), assistant("red")]}])
-    with pytest.raises(InputError, match=r"has no chat template\. Name a Jinja file in data\.chat_template"):
+    with pytest.raises(InputError, match=r"has no chat template\. Set data\.chat_template to chatml"):
         corpus_of(folder, path).conversations("train")
     prints = set()
     for name, encoding, newline in ("clean", "utf-8", "\n"), ("windows", "utf-8-sig", "\r\n"):

@@ -1,4 +1,4 @@
-"""Finding the assistant's turns in a rendered conversation, for any template.
+"""Finding the assistant's turns in one rendering of a conversation, for a run of an earlier edition.
 
 The conversation is rendered again with a mark in place of one turn's content. What comes before and after the mark is
 then the same in both texts, whatever the template did to that turn and whatever any turn quotes. So nothing is ever
@@ -14,7 +14,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gacc.recipes.chat.forms import Message
-from gacc.recipes.chat.template import Refused, Template, with_arguments
+from gacc.recipes.chat.refusal import Refused
+from gacc.recipes.chat.released.template import Template, with_arguments
 
 Span = tuple[int, int]
 """A start and an end, in characters."""
