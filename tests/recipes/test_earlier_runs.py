@@ -4,6 +4,8 @@ Its tokenizer has a first token, some rows end in the end token, and its folder 
 
 `rules-2` is the same from release 92f0438. It has copies of its held-out rows, one source's `eval_path` in the other's
 folder, and the recipe's warm-up of 30 in 5 updates.
+
+`rules-2-chat` is a run on conversations from that release. A new run would change or refuse each of its rows.
 """
 
 import json
@@ -40,6 +42,20 @@ def test_a_run_goes_on_with_its_own_tokens(tmp_path, monkeypatch):
     assert_unbroken([row for row in metrics(Path("run")) if row["kind"] == "train" or row["step"] == 5])
     assert gacc_here("export", "run", "out").status == 0
     assert load_export("out", "AutoModelForCausalLM")[1]("a film").input_ids[0] == 2
+
+
+def test_a_run_on_conversations_goes_on_with_its_own_tokens(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("rules-2-chat"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    refused = gacc_here("train", "run.dir=run", "data.template_args.enable_thinking=false")
+    assert refused.status == 2 and "data.template_args" in refused.err
+    for steps in 3, 5:
+        done = gacc_here("train", "run.dir=run", f"train.steps={steps}")
+        assert done.status == 0, done.err
+    assert "by the rules of the gacc that began this run" in done.out
+    assert_unbroken([row for row in metrics(Path("run")) if row["kind"] == "train" or row["step"] != 3])
+    assert gacc_here("export", "run", "out").status == 0
+    assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [1, 3]
 
 
 BEGUN_WITH = "+recipe=llama model.layers=1 model.hidden=8 model.heads=2 model.kv_heads=1 model.ffn=8 data.seq_len=8"

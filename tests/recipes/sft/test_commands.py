@@ -198,11 +198,11 @@ def test_a_model_that_mixes_packed_conversations_is_found_out(tmp_path, monkeypa
 
 def test_prompts_that_cannot_be_continued_are_refused_before_training(folder, tmp_path):
     (own := tmp_path / "own.jinja").write_text(
-        "{{ raise_exception('No') if add_generation_prompt }}" + TEMPLATES["chatml"]
+        "{{ raise_exception('No') if messages[0].content == 'no hill' }}" + TEMPLATES["chatml"]
     )
     cases = {
         "the task cannot continue a text": {"eval.prompts": ["a"]},
-        "eval.prompts: 'red fox'": keys_of(folder, chat_template=str(own), train_on="all"),
+        "eval.prompts: 'no hill'": keys_of(folder, chat_template=str(own)) | {"eval.prompts": ["no hill"]},
     }
     for words, keys in cases.items():
         with pytest.raises(InputError, match=words):
