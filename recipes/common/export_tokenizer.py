@@ -106,7 +106,7 @@ def _update_templates(corpus: Corpus, folder: Path) -> None:
 
 
 def _options(tokenizer: Tokenizer, folder: Path) -> Config:
-    """The options that are not set, and whose defaults in `transformers` 4 or 5 would override `tokenizer.json`."""
+    """The options whose values, or defaults in `transformers` 4 or 5, would override what was trained."""
     settings, pipeline = tokenizer_files.read_config(folder), tokenizer_options.pipeline(tokenizer.backend)
     options: Config = {}
     normalizer, pre_tokenizer = pipeline["normalizer"] or {}, pipeline["pre_tokenizer"] or {}
@@ -115,13 +115,21 @@ def _options(tokenizer: Tokenizer, folder: Path) -> Config:
         options |= {key: value for key, value in trained.items() if value != settings.get(key, _BERT_DEFAULTS[key])}
     if pre_tokenizer.get("add_prefix_space"):
         options["add_prefix_space"] = True
-    if (adds_bos := _ADDS_BOS.get(_class_name(settings))) is not None:
-        for key, default, ids in zip(
-            ("add_bos_token", "add_eos_token"), (adds_bos, False), tokenizer.frame, strict=True
-        ):
-            if bool(ids) != settings.get(key, default):
-                options[key] = bool(ids)
+    name = _class_name(settings)
+    if name == "LlamaTokenizer" and _is_pieces_with_no_prefix(tokenizer):
+        options["add_prefix_space"] = False
+    before, after = map(bool, tokenizer.frame)
+    if before != settings.get("add_bos_token", _ADDS_BOS.get(name, before)):
+        options["add_bos_token"] = before
+    if after != settings.get("add_eos_token", after and name not in _ADDS_BOS):
+        options["add_eos_token"] = after
     return options
+
+
+def _is_pieces_with_no_prefix(tokenizer: Tokenizer) -> bool:
+    """Whether spaces are spelt as in SentencePiece, and none is put before a text, which llama.cpp does by default."""
+    spelt = "".join(tokenizer.backend.encode("a a", add_special_tokens=False).tokens)
+    return spelt == "a▁a"
 
 
 def _task_settings(corpus: Corpus, config: Config, folder: Path, pad_id: int | None, feeds_types: bool) -> Config:
@@ -225,7 +233,9 @@ def _name_generic_class(tokenizer: Tokenizer, config: Config, folder: Path) -> N
 
 def _unnamed_tokens(tokenizer: Tokenizer, settings: Config) -> Config:
     """The special tokens that the run knew from a class's defaults, or by their usual spelling."""
-    return {role: token for role, token in tokenizer.named_tokens.items() if role not in settings}
+    # A decoder's `<s>` and `</s>` are spelt like an encoder's first token and separator.
+    skipped = ("cls_token", "sep_token") if tokenizer.mask_id is None else ()
+    return {role: token for role, token in tokenizer.named_tokens.items() if role not in (*settings, *skipped)}
 
 
 def _has_token_types(config: Config) -> bool:

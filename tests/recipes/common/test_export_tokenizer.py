@@ -131,6 +131,7 @@ def test_an_option_that_the_settings_set_overrides_the_file(write, kind, option,
     [
         (published.words, "bert", {"lowercase": False}, {"do_lower_case": False}),
         (published.pieces, "llama", {"first": None}, {"add_bos_token": False}),
+        (published.pieces, "llama", {"scheme": "never"}, {"add_prefix_space": False}),
     ],
 )
 def test_a_classs_default_does_not_and_is_set_right_for_the_loaders_that_obey_it(write, kind, how, option):

@@ -44,7 +44,7 @@ def digits(folder, **settings):
     return _write(folder, backend, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": False} | settings, special)
 
 
-def pieces(folder, prepends=False, first="<s>", **settings):
+def pieces(folder, prepends=False, first="<s>", scheme="first", **settings):
     """As Mistral's, or with `prepends` as Llama 2's. Only llama.cpp reads `tokenizer.model`, so any bytes stand in."""
     backend = Tokenizer(models.BPE(byte_fallback=True, fuse_unk=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
@@ -54,7 +54,7 @@ def pieces(folder, prepends=False, first="<s>", **settings):
     backend = Tokenizer.from_str(json.dumps(trained | {"added_tokens": trained["added_tokens"][:3]}))
     if prepends:
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    backend.pre_tokenizer = None if prepends else pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.pre_tokenizer = None if prepends else pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     if first:
         backend.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s>:1 $B:1", [("<s>", 1)])
