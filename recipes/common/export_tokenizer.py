@@ -4,6 +4,7 @@
 options in `tokenizer_config.json`. llama.cpp's converter reads `tokenizer.model` and those options, or asks the class.
 """
 
+import contextlib
 import json
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,7 +42,7 @@ def write_tokenizer(corpus: Corpus, config: Config, folder: Path, pad_id: int | 
     tokenizer = corpus.tokenizer
     for path in tokenizer_files.listed(folder):  # The model's own, if the run took another tokenizer.
         path.unlink()
-    source = tokenizer.source
+    source = tokenizer.source or _unkept_source(corpus)
     if source is None:
         tokenizer.save(folder)
     else:
@@ -58,6 +59,15 @@ def write_tokenizer(corpus: Corpus, config: Config, folder: Path, pad_id: int | 
     _update_settings(folder, _options(tokenizer, folder))
     _make_auto_tokenizer_agree(tokenizer, config, folder)
     _update_settings(folder, _task_settings(corpus, config, folder, pad_id, feeds_types))
+
+
+def _unkept_source(corpus: Corpus) -> Path | None:
+    """The files of a run's tokenizer that a release did not keep, if they are in reach and still that tokenizer's."""
+    with contextlib.suppress(InputError):
+        named = corpus.named_tokenizer()
+        if named and named.vocabulary_digest == corpus.tokenizer.vocabulary_digest:
+            return named.source if named.named_tokens == corpus.tokenizer.named_tokens else None
+    return None
 
 
 def _update_backend(tokenizer: Tokenizer, folder: Path) -> None:

@@ -51,9 +51,6 @@ class RunAssets:
             changed &= {"tokenizer"} if self._settings["vocab_size"] is None else {"tokenizer", "vocab_size"}
         return None if changed else self._load()
 
-    def require_same(self, tokenizer: Tokenizer) -> None:
-        self.kept_for(tokenizer)
-
     def kept_for(self, named: Tokenizer) -> Tokenizer:
         """The tokenizer to use where the settings give `named`. A run that has weights keeps its own, or refuses."""
         if not self.has_weights() or self._changed() is None:

@@ -12,7 +12,7 @@ from gacc.recipes.common import export_tokenizer, tokenizer_check
 from gacc.recipes.text import loading
 from tests.cli import gacc_here
 from tests.recipes.chat.styles import conversations
-from tests.recipes.samples import write_model, write_rows
+from tests.recipes.samples import edit_json, write_model, write_rows
 from tests.recipes.text import published
 from tests.recipes.text.corpora import corpus, saved
 from tests.recipes.text.published import TEMPLATE, TEXT
@@ -244,3 +244,35 @@ def test_every_copy_of_the_chat_template_is_the_trained_one():
     gacc("export", "run", "out")
     assert changed_settings() == read("out/chat_template.json") == {"chat_template": TEMPLATE}
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template == TEMPLATE
+
+
+@pytest.mark.slow
+def test_the_tokens_that_chatml_adds_are_the_runs_under_any_name_for_its_tokenizer():
+    model_with(published.pieces)
+    size = read("model/config.json")["vocab_size"]
+    train("data.chat_template=chatml", "lora.rank=2")
+    gacc("train", "run.dir=run", "train.steps=2", "data.tokenizer=tokenizer")
+    for flags in [], ["--adapter"]:
+        shutil.rmtree("out", ignore_errors=True)
+        gacc("export", "run", "out", *flags)
+        trained = loading.load("run", "key")
+        assert trained.encode(["<|im_start|><|im_end|>"])[0].tolist() == [size, size + 1]
+        assert_gives_the_ids_of(trained)
+        assert files("out")["tokenizer.model"] == files("model")["tokenizer.model"]
+        assert read("out/added_tokens.json") == {"<|im_start|>": size, "<|im_end|>": size + 1}
+
+
+@pytest.mark.slow
+def test_a_run_of_a_release_keeps_its_way_to_split_and_exports_its_sources_files():
+    model_with(published.digits, chat_template=TEMPLATE)
+    rebuilt = transformers.AutoTokenizer.from_pretrained("model")
+    rebuilt.backend_tokenizer.save("model/tokenizer.json")  # What the releases took the files for.
+    train("lora.rank=null")
+    shutil.copy("tokenizer/tokenizer.json", "model")
+    shutil.rmtree("run/tokenizer/source")
+    edit_json(Path("run/tokenizer/settings.json"), rules=3)
+    gacc("eval", "run.dir=run", "data.tokenizer=model")
+    gacc("export", "run", "out")
+    assert transformers.AutoTokenizer.from_pretrained("out")(TEXT).input_ids == rebuilt(TEXT).input_ids
+    assert tokenizers.Tokenizer.from_file("out/tokenizer.json").encode(TEXT).ids == rebuilt(TEXT).input_ids
+    assert changed_files() == {"tokenizer.json"}
