@@ -3,13 +3,15 @@
     python -m tests.sweep [TYPE ...] [--style causal] [--jobs 2]
 
 Each must start from the tensors of `from_pretrained`, train to the losses of a plain loop over `transformers`, one row
-at a time, and export what gives the score that gacc reported; or it must be refused by name. The status is 1 if any
-does neither. The style `chat` takes each causal type through `+recipe=sft` with LoRA, beside `peft`.
+at a time, and export, under the source's names and keys, what gives the score that gacc reported; or it must be refused
+by name. The status is 1 if any does neither.
+The style `chat` takes each causal type through `+recipe=sft` with LoRA, beside `peft`.
 """
 
 import argparse
 import collections
 import contextlib
+import json
 import multiprocessing
 import os
 import resource
@@ -24,14 +26,16 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
 from gacc.launcher.build.instantiate import make_task
 from gacc.launcher.check.dropout import switch_off
+from gacc.launcher.config.load import flatten
 from gacc.launcher.data import order
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import FirstWeights
-from gacc.recipes.hf import HfTask
+from gacc.recipes.hf import HfTask, towers
 from tests import chat_sweep
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny
@@ -92,6 +96,10 @@ def tensors_of(model):
     return dict([*model.named_parameters(), *model.named_buffers()])
 
 
+def text_tensors_of(model):
+    return {name: tensor for name, tensor in tensors_of(model).items() if not towers.is_in_one(name)}
+
+
 def unequal(ours, theirs):
     """The names whose tensors are not the same, bit for bit."""
     return sorted(
@@ -115,6 +123,10 @@ def filled_by_slices(task):
             source.fill(name, 0, values[:cut])
             meta.replace_data(parameter, values.view(parameter.shape))
     return model
+
+
+def keys_of(folder):
+    return set(flatten(json.loads((folder / "config.json").read_text())))
 
 
 def error_of(done, source):
@@ -157,12 +169,16 @@ def examine(style, kind, folder):
     reported = [row.get("loss", row.get("eval_loss")) for row in metrics(run)]
     task = make_task(read_config(run / "config.yaml"))
     theirs = auto.from_pretrained(source, dtype=torch.float32)
-    if isinstance(task, HfTask) and (names := unequal(tensors_of(filled_by_slices(task)), tensors_of(theirs))):
+    if isinstance(task, HfTask) and (names := unequal(tensors_of(filled_by_slices(task)), text_tensors_of(theirs))):
         return "DIFFERS", f"its first {', '.join(names[:5])}"
     expected = plain_losses(theirs, task)
     notes = [note for note, words in NOTES.items() if style != "classifier" and words in " ".join(done.out.split())]
     if (done := gacc_here("export", run, folder / "out")).status:
         return "FAILED", done.err
+    if odd := load_file(source / "model.safetensors").keys() ^ load_file(folder / "out/model.safetensors").keys():
+        return "DIFFERS", f"only one of the source and the export has {min(odd)}"
+    if odd := keys_of(source) - keys_of(folder / "out"):
+        return "DIFFERS", f"the export's config.json lacks {min(odd)}"
     exported, report = auto.from_pretrained(folder / "out", output_loading_info=True)
     with torch.no_grad():
         again = mean_loss(exported, task, "eval", 0, None).item()

@@ -128,8 +128,9 @@ class Format:
 
     def spelling(self, names: Iterable[str], model: nn.Module, keeps_head: bool) -> Spelling:
         """How the stored `names` relate to `model`. Unless `keeps_head`, they were saved for another task."""
-        used = {self._canonical(their) for name, _ in model.named_parameters() for their in self._their_names(name)}
-        if any(name == _DECODER for name, _ in model.named_parameters(remove_duplicate=False)):
+        ours = [name for name, _ in model.named_parameters() if _pattern(name.rpartition(".")[0]) in self.modules]
+        used = {self._canonical(their) for name in ours for their in self._their_names(name)}
+        if _DECODER in model.state_dict():
             used |= self.ties.keys()
         unused = [name for name in names if self._canonical(name) not in used]
         return Spelling(self._canonical, [name for name in unused if keeps_head or not _HEADS.match(name)], self.prefix)
@@ -157,7 +158,7 @@ class Format:
 
     def their_modules(self, module: str) -> list[str]:
         numbers = re.findall(r"\d+", module)
-        return [their.format(*numbers) for their in self.modules[re.sub(r"\d+", "{}", module)]]
+        return [their.format(*numbers) for their in self.modules[_pattern(module)]]
 
     def _their_names(self, name: str) -> list[str]:
         module, _, kind = name.rpartition(".")
@@ -169,6 +170,10 @@ class Format:
 
     def _is_transposed(self, name: str) -> bool:
         return self.transposed and name.startswith("blocks.")
+
+
+def _pattern(module: str) -> str:
+    return re.sub(r"\d+", "{}", module)
 
 
 def _chunk(index: int, count: int, tensor: Tensor) -> Tensor:

@@ -18,12 +18,15 @@ _IN_FOLDERS = ("additional_chat_templates/*.jinja", "[1-9]_*/config.json", "[1-9
 PATTERNS = (*DOCUMENTS, *_SETTINGS, *_TOKENIZERS, *_IN_FOLDERS)
 
 _OF_THE_OLD_WEIGHTS = ("*.index.json", "adapter_config.json", "*quant*config.json", "recipe.yaml", "*checksums*")
-_OF_A_TRAINER = ("trainer_*", "training_*", "*_results.json", "optimizer*", "scheduler*", "zero_to_fp32.py")
+_OF_A_TRAINER = ("trainer_*", "training_*", "*args.json", "*_results.json", "optimizer*", "scheduler*", "zero_to_fp32.py")
 _SECRET = re.compile(
     r"(?<![a-z])(?:secrets?|credentials?|passwords?|token|(?:api)?keys?|auth|service.account|id_(?:rsa|ecdsa|ed25519))"
     r"(?![a-z])",
     re.IGNORECASE,
 )
+_LOGIN = re.compile(rb"\b(?:hf_[A-Za-z0-9]{34}|ghp_[A-Za-z0-9]{36}|AKIA[A-Z0-9]{16})\b|PRIVATE KEY-----")
+"""What a token for the hub or GitHub, an AWS key and a private key look like."""
+_SEARCHED_BYTES = 10**6
 _MOST_BYTES = 100 * 10**6
 """A larger file is data or weights. Gemma's `tokenizer.json` has 33 MB."""
 
@@ -42,7 +45,10 @@ def _stays(folder: Path, path: Path) -> bool:
         return True
     if _SECRET.search(path.name) or _SECRET.search(path.resolve().name):
         return True
-    return path.stat().st_size > _MOST_BYTES
+    if path.stat().st_size > _MOST_BYTES:
+        return True
+    with path.open("rb") as file:
+        return _LOGIN.search(file.read(_SEARCHED_BYTES)) is not None
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -45,22 +45,25 @@ class Spelling:
 class Original:
     def __init__(self, source: Pretrained) -> None:
         self.source = source
-        self._kept: Path | None = None
-        if source.run_dir is not None and source.resumes and (source.run_dir / _FOLDER / _NAMES).is_file():
-            self._kept = source.run_dir / _FOLDER
+
+    def _kept(self, name: str) -> Path | None:
+        """The run's copy of something, if it has one. Until it has a checkpoint, that may be of another source."""
+        if self.source.run_dir is None or not self.source.resumes:
+            return None
+        path = self.source.run_dir / _FOLDER / name
+        return path if path.exists() else None
 
     @cached_property
     def names(self) -> list[str]:
         """Those of the stored tensors. Empty under `model.init=random`, or if they are gone and were never kept."""
-        if self._kept is None:
-            return list(self._stored)
-        return list(self.source.read_json(self._kept / _NAMES)["names"])
+        path = self._kept(_NAMES)
+        return list(self._stored if path is None else self.source.read_json(path)["names"])
 
     @property
     def has_untrained_parts(self) -> bool:
         """Whether an export can take a tower from here. A run that kept nothing has it among its own weights."""
         if self.source.resumes:
-            return self._kept is not None and bool(self.names)
+            return self._kept(_NAMES) is not None and bool(self.names)
         return self.source.with_weights
 
     @cached_property
@@ -71,7 +74,7 @@ class Original:
         """Writes all this into a new run's folder, a tensor at a time. Of the tensors, only `unused` are written."""
         run = self.source.run_dir
         assert run is not None
-        with run_files.adding(run, replaced=_FOLDER, last=run / _FOLDER / _NAMES) as draft:
+        with run_files.adding(run, replaced=_FOLDER) as draft:
             (folder := draft / _FOLDER).mkdir(parents=True)
             self.copy_files(folder / _FILES, data)
             if unused:
@@ -85,14 +88,14 @@ class Original:
 
     def copy_files(self, target: Path, data: Collection[Path]) -> None:
         """Copies the files other than the weights, where `target` lacks them. The files of `data` stay behind."""
-        folder = self.source.files_folder() if self._kept is None else self._kept / _FILES
-        if folder is None or not folder.is_dir():
+        folder = self._kept(_FILES) or self.source.files_folder()
+        if folder is None:
             return
-        for path in companions.files_in(folder):
+        with self.source.reading(folder):
+            paths = companions.files_in(folder)
+        for path in paths:
             copy = target / path.relative_to(folder)
             if path.resolve() not in data and not copy.exists():
-                with self.source.reading(path):
-                    path.open("rb").close()  # So that the error names the file, and not the folder that is written.
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
 
@@ -129,8 +132,8 @@ class Original:
     def _tensors(self, names: Collection[str]) -> dict[str, StoredTensor]:
         if not names:
             return {}
-        has_copy = self._kept is not None and (self._kept / _UNUSED).exists()
-        found = headers_in(self.source, self._kept / _UNUSED) if self._kept and has_copy else self._stored
+        path = self._kept(_UNUSED)
+        found = self._stored if path is None else headers_in(self.source, path)
         if lost := [name for name in names if name not in found]:
             raise self.source.error(
                 f"the export needs its {lost[0]}, which is neither in its files nor in the run's {_FOLDER}/. "

@@ -286,6 +286,7 @@ def test_which_files_go_along():
     for name in (*GOES, *STAYS):
         (MODEL / name).parent.mkdir(parents=True, exist_ok=True)
         (MODEL / name).write_text("{}")
+    (MODEL / "upload.py").write_text(f"login('hf_{'aB3' * 11}x')")
     Path("token").write_text("a login")
     (MODEL / "README.md").symlink_to("../token")
     with (MODEL / "corpus.txt").open("wb") as file:
