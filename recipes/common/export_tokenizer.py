@@ -172,17 +172,19 @@ def _make_auto_tokenizer_agree(tokenizer: Tokenizer, config: Config, folder: Pat
     if _is_known_to_agree(tokenizer, folder):
         return
     settings = tokenizer_files.read_config(folder)
+    is_generic = loading.class_family(settings) == "generic"
     if find_spec("transformers") is None:  # No class can be tried, so none is relied on that can be done without.
-        if loading.class_family(settings) != "generic":
+        if not is_generic:
             _name_generic_class(tokenizer, config, folder)
         if config.get("model_type") == "qwen2" and _class_name(settings) != "Qwen2Tokenizer":
             _add_own_class(folder)
         return
     if not _is_converted_anew_by_4(settings) and _difference(tokenizer, folder) is None:
         return
-    _name_generic_class(tokenizer, config, folder)
-    if _difference(tokenizer, folder) is None:
-        return
+    if not is_generic:
+        _name_generic_class(tokenizer, config, folder)
+        if _difference(tokenizer, folder) is None:
+            return
     _add_own_class(folder)
     if difference := _difference(tokenizer, folder):
         raise InputError(

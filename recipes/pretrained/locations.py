@@ -22,7 +22,7 @@ def find(name: str, run_dir: Path | None) -> Path:
     """The path that `name` stands for in a run. It need not exist.
 
     Once a run has weights, that is where the name led at its start. If nothing is there, as after the whole project
-    has moved, the name is tried from here, and then from the working directories that the run has had.
+    has moved, the name is tried from here, and then from a working directory of the run's that the run lies in.
     """
     here = expanded(name)
     if run_dir is None or here.is_absolute():
@@ -34,7 +34,8 @@ def find(name: str, run_dir: Path | None) -> Path:
     elif pin(name, run_dir).exists():
         places = [here]
     else:
-        places = [*recorded, here, *(folder / name for folder in run_folder.modules(run_dir))]
+        projects = [folder for folder in run_folder.modules(run_dir) if run_dir.resolve().is_relative_to(folder)]
+        places = [*recorded, here, *(folder / name for folder in projects)]
     return next(filter(os.path.exists, places), Path(first or here))
 
 

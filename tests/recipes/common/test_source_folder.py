@@ -83,6 +83,8 @@ def assert_is_the_source(source):
     """For an export in the source's dtype."""
     assert config_of(OUT) == config_of(source) | ({} if "torch_dtype" in config_of(source) else {"dtype": "bfloat16"})
     others = {name for name in files_of(source) if not name.startswith("model")}
+    if config_of(source)["model_type"].startswith("qwen3_5"):  # Its class would rebuild the tests' tokenizer.
+        others.add("tokenization_as_saved.py")
     assert files_of(OUT) == others | {"model.safetensors", ".gacc-export.json"}
     assert {name: (OUT / name).read_text() for name in FILES} == FILES
     ours, theirs = weights_in(OUT), weights_in(source)
