@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 from jinja2 import nodes
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from gacc.recipes.text.formats.rows import MAX_ROW_CHARACTERS
 
@@ -77,6 +78,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 raise _too_large()
             kept.append(piece)
         return "".join(kept)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (LoopContext, Namespace, str):  # The full test would be most of a rendering's time.
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._step()
