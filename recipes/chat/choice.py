@@ -27,12 +27,11 @@ class Choice(NamedTuple):
 
 
 def chosen(name: str, tokenizer: Tokenizer, run_dir: Path | None) -> Choice:
-    if name == CHATML:
-        return _chatml(tokenizer)
     path = hub.local(name, KEY, run_dir)
-    if not path.is_dir() and (path.exists() or path.suffix in _FILE_ENDINGS):
-        return Choice({"default": read(path)})
-    return _of_model(name, run_dir)
+    if name == CHATML and not path.is_file():
+        return _chatml(tokenizer)
+    is_hub_name = name.count("/") == 1 and not path.exists() and path.suffix not in _FILE_ENDINGS
+    return _of_model(name, run_dir) if is_hub_name or path.is_dir() else Choice({"default": read(path)})
 
 
 def _chatml(tokenizer: Tokenizer) -> Choice:
