@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, Protocol, TypeGuard
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeGuard
 
 from torch import Tensor, nn
 
@@ -16,6 +16,20 @@ NO_GRADIENT = (
     "No parameter of the model got a gradient from the task's loss. Compute it from the `model` that it is given, "
     "without .detach(), .item() or torch.no_grad()."
 )
+
+
+class Vocabulary(NamedTuple):
+    """What LoRA needs to know to train the rows of tokens that the base model never learnt."""
+
+    tables: Sequence[str]
+    """The weights of the `nn.Embedding` and the `nn.Linear` head, by their names in `named_parameters()`."""
+    stored: int
+    """The number of their rows that the base model has."""
+    marks: Collection[int]
+    """The ids that the data uses, and that the base may never have seen. Its weights decide."""
+    added: Collection[int] = ()
+    """The ids that are known to be new, with all those from `stored` on."""
+    name: Callable[[int], str | None] = str
 
 
 class Task(Protocol):
@@ -41,6 +55,7 @@ class Task(Protocol):
         export_adapter(adapter, folder): writes a `PeftAdapter`, for `gacc export --adapter`.
         keep_source(with_weights): on one rank of a new run, copies what `export` needs into the run folder.
         untrained(model) -> list[str]: parameters that pretraining did not give, which train whole under LoRA.
+        vocabulary(model) -> Vocabulary | None: the tokens whose own rows may have to train under LoRA.
         generate(prompts, most, predict) -> list[str] and next_tokens(model, batch) -> Tensor: for `eval.prompts`.
         stages(model, count) -> list[nn.Module]: the model in parts, for a pipeline.
         tokens(batch) -> int and flops_per_token(model) -> float: for throughput and FLOPs utilisation.

@@ -5,13 +5,14 @@ Under `torch.compile` the plain ops run, and the compiler fuses them itself.
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gacc.ops import direct, host_copies, lora, projected_loss
+from gacc.ops import direct, host_copies, lora, projected_loss, token_rows
 from gacc.ops import dropout as _dropout
 from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
@@ -225,17 +226,17 @@ def adapted_linear(
 
 
 def _is_plain(decoder: nn.Linear) -> bool:
-    """Whether a layer computes what its `weight` and `bias` say. One with an adapter or a hook does more."""
+    """Whether a layer computes what its weight, bias and token rows say. One with an adapter or a hook does more."""
     hooks = decoder._forward_pre_hooks, decoder._forward_hooks, decoder._backward_pre_hooks, decoder._backward_hooks
     own = vars(decoder)
     is_replaced = not (isinstance(own.get("forward"), direct.DirectForward | None) or "compiled_linear" in own)
-    return type(decoder).forward is nn.Linear.forward and not is_replaced and not any(hooks)
+    return type(decoder).forward in (nn.Linear.forward, token_rows.Head.forward) and not is_replaced and not any(hooks)
 
 
 def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
     """`decoder(hidden).argmax(-1)`, with only a chunk of the logits at once."""
     chunks = hidden.reshape(-1, hidden.shape[-1]).split(projected_loss.chunk_rows(decoder.out_features, hidden.device))
-    project = (lambda rows: F.linear(rows, decoder.weight, decoder.bias)) if _is_plain(decoder) else decoder
+    project = partial(type(decoder).forward, decoder) if _is_plain(decoder) else decoder
     return torch.cat([project(chunk).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
 
 
@@ -261,6 +262,10 @@ def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> 
 
         rows = projected_loss.Rows(cross_entropy.score, cross_entropy.differentiate)
     dtype = direct.compute_dtype(hidden)
-    weight, bias = decoder.weight.to(dtype), None if decoder.bias is None else decoder.bias.to(dtype)
+    if isinstance(decoder, token_rows.Head):
+        weight, shift = decoder.frozen_weight.to(dtype), decoder.shift(hidden)
+    else:
+        weight, shift = decoder.weight.to(dtype), None
+    bias = None if decoder.bias is None else decoder.bias.to(dtype)
     sinks = direct.sink_of(decoder, weight), direct.sink_of(decoder, bias)
-    return projected_loss.loss(hidden.to(dtype), weight, bias, labels.contiguous(), rows, sinks)
+    return projected_loss.loss(hidden.to(dtype), weight, bias, labels.contiguous(), rows, sinks, shift)

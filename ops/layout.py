@@ -30,6 +30,8 @@ class TensorSpec:
     tied: bool = False
     hidden: bool = False
     """Whether it belongs to a hidden layer: only the blocks hold it, and not as an embedding."""
+    lr_scale: float = 1.0
+    """A factor on its learning rate, beside the user's. Only the token rows of a LoRA run have one."""
 
     @property
     def numel(self) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gacc.ops import direct
 from gacc.ops.layout import ALIGN, round_up
+from gacc.ops.token_rows import Shift
 
 IGNORED = -100
 CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
@@ -68,11 +69,15 @@ def _parts(classes: int) -> list[slice]:
     return [slice(None)] if classes % 8 == 0 or classes <= SPLIT_ABOVE else [slice(aligned), slice(aligned, None)]
 
 
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, shift: Shift | None) -> Tensor:
     logits = hidden.new_empty(len(hidden), round_up(len(weight)))[:, : len(weight)]
     for part in _parts(len(weight)):
         direct.project(hidden, weight[part], None if bias is None else bias[part], logits[:, part])
-    return logits
+    return logits if shift is None else shift.add_to(logits)
+
+
+def _shift(ids: Tensor | None, values: Tensor | None, chunk: slice = slice(None)) -> Shift | None:
+    return None if ids is None or values is None else Shift(ids, values[chunk])
 
 
 def chunk_rows(classes: int, device: torch.device) -> int:
@@ -122,11 +127,20 @@ def _held(sinks: Sinks) -> list[Tensor | None]:
 class _KeptLogits(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: Rows, sinks: Sinks
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        shifts: Tensor | None,
+        shifted_ids: Tensor | None,
+        labels: Tensor,
+        rows: Rows,
+        sinks: Sinks,
     ) -> Tensor:
-        ctx.rows, ctx.sinks, ctx.logits = rows, sinks, _project(hidden, weight, bias)
+        ctx.rows, ctx.sinks = rows, sinks
+        ctx.logits = _project(hidden, weight, bias, _shift(shifted_ids, shifts))
         log_sums, losses = rows.score(ctx.logits, labels)
-        ctx.save_for_backward(hidden, Tensor.detach(weight), bias, labels, log_sums)
+        ctx.save_for_backward(hidden, Tensor.detach(weight), bias, shifts, shifted_ids, labels, log_sums)
         ctx.set_materialize_grads(False)
         return losses.sum()
 
@@ -134,10 +148,11 @@ class _KeptLogits(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
         if scale is None:
-            return (None,) * 6
-        hidden, weight, bias, labels, log_sums = ctx.saved_tensors
-        # A second backward through the same graph finds the logits used up.
-        grad, ctx.logits = _project(hidden, weight, bias) if ctx.logits is None else ctx.logits, None
+            return (None,) * 8
+        hidden, weight, bias, shifts, shifted_ids, labels, log_sums = ctx.saved_tensors
+        grad, ctx.logits = ctx.logits, None
+        if grad is None:  # A second backward through the same graph finds the logits used up.
+            grad = _project(hidden, weight, bias, _shift(shifted_ids, shifts))
         ctx.rows.differentiate(grad, labels, log_sums, scale)
         sinks = [
             None if not needed else sink if sink is not None and sink.is_open() else _Temporary(parameter)
@@ -145,7 +160,8 @@ class _KeptLogits(torch.autograd.Function):
         ]
         grad_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
         _backpropagate(grad, hidden, weight, grad_hidden, sinks)
-        return grad_hidden, *_held(sinks), None, None, None
+        grad_shifts = None if shifts is None else grad.index_select(1, shifted_ids)
+        return grad_hidden, *_held(sinks), grad_shifts, None, None, None, None
 
 
 def _scaled(sink: direct.Sink | None, gradient: Tensor | None, scale: Tensor) -> Tensor | None:
@@ -167,22 +183,27 @@ class _EarlyGradients(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        shifts: Tensor | None,
+        shifted_ids: Tensor | None,
         labels: Tensor,
         rows: Rows,
         sinks: Sinks,
         chunks: list[slice],
     ) -> Tensor:
         grad_hidden = hidden.new_empty(hidden.shape) if hidden.requires_grad else None
+        grad_shifts = None if shifts is None else torch.empty_like(shifts)
         early = [_Temporary(x) if x is not None and x.requires_grad else None for x in (weight, bias)]
         scale, losses = hidden.new_full((), EARLY_SCALE, dtype=torch.float32), []
         for chunk in chunks:
-            logits = _project(hidden[chunk], weight, bias)
+            logits = _project(hidden[chunk], weight, bias, _shift(shifted_ids, shifts, chunk))
             log_sums, each = rows.score(logits, labels[chunk])
             losses.append(each)
             rows.differentiate(logits, labels[chunk], log_sums, scale)
             _backpropagate(logits, hidden[chunk], weight, None if grad_hidden is None else grad_hidden[chunk], early)
+            if grad_shifts is not None and shifted_ids is not None:
+                grad_shifts[chunk] = logits.index_select(1, shifted_ids)
             del logits
-        ctx.save_for_backward(grad_hidden, *_held(early))
+        ctx.save_for_backward(grad_hidden, grad_shifts, *_held(early))
         ctx.set_materialize_grads(False)
         ctx.sinks = sinks
         return torch.cat(losses).sum()
@@ -191,13 +212,15 @@ class _EarlyGradients(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
         if scale is None:
-            return (None,) * 7
+            return (None,) * 9
         # With a dimension, so that it is not first rounded to the precision of what it multiplies.
         factor = (scale / EARLY_SCALE).view(1)
-        grad_hidden, *early = ctx.saved_tensors
+        grad_hidden, grad_shifts, *early = ctx.saved_tensors
         if grad_hidden is not None:
             grad_hidden = torch.mul(grad_hidden, factor, out=torch.empty_like(grad_hidden))
-        return grad_hidden, *map(_scaled, ctx.sinks, early, [factor] * 2), None, None, None, None
+        if grad_shifts is not None:
+            grad_shifts = torch.mul(grad_shifts, factor, out=torch.empty_like(grad_shifts))
+        return grad_hidden, *map(_scaled, ctx.sinks, early, [factor] * 2), grad_shifts, None, None, None, None, None
 
 
 def _chunk_size(weight: Tensor) -> int:
@@ -224,14 +247,28 @@ def labelled_rows(hidden: Tensor, labels: Tensor, known: Tensor, classes: int) -
     return hidden.index_select(0, index), kept
 
 
-def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: Rows, sinks: Sinks) -> Tensor:
-    """The summed cross-entropy of `F.linear(hidden, weight, bias)`, for rows and parameters of one dtype."""
+def loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    rows: Rows,
+    sinks: Sinks,
+    shift: Shift | None = None,
+) -> Tensor:
+    """The summed cross-entropy of `F.linear(hidden, weight, bias)` and `shift`, for tensors of one dtype."""
+    shifted_ids, shifts = shift or (None, None)
     size = _chunk_size(weight)
     chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-    if not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in (hidden, weight, bias)):
-        return torch.cat([rows.score(_project(hidden[each], weight, bias), labels[each])[1] for each in chunks]).sum()
+    inputs = hidden, weight, bias, shifts
+
+    def score(chunk: slice) -> Tensor:
+        return rows.score(_project(hidden[chunk], weight, bias, _shift(shifted_ids, shifts, chunk)), labels[chunk])[1]
+
+    if not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in inputs):
+        return torch.cat([score(chunk) for chunk in chunks]).sum()
     gradient_rows = 4 * weight.shape[1] // hidden.element_size() if weight.requires_grad else 0
-    arguments = hidden, weight, bias, labels, rows, sinks
+    arguments = *inputs, shifted_ids, labels, rows, sinks
     keeps = len(hidden) <= size + gradient_rows
     total: Tensor = _KeptLogits.apply(*arguments) if keeps else _EarlyGradients.apply(*arguments, chunks)
     return total

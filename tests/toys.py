@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gacc.launcher.task import Vocabulary
+
 VOCABULARY, WIDTH, IGNORED = 11, 7, -100
 
 
@@ -275,3 +277,19 @@ class NestedBackward(Awkward):
 
     def logits(self, model, batch):
         return model.logits(self.Hide.apply(model.blocks[1], model.embed(batch["ids"])))
+
+
+class Marked(Awkward):
+    """Its tokens 8, 9 and 10 have equal rows, and `marks` says which of all it asks about."""
+
+    def __init__(self, marks=(3, 9, 10), **settings):
+        super().__init__(**settings)
+        self.marks = marks
+
+    def model(self):
+        model = super().model()
+        model.embed.weight.data[8:] = model.embed.weight.data[8]
+        return model
+
+    def vocabulary(self, model):
+        return Vocabulary(["embed.weight"], VOCABULARY, self.marks)

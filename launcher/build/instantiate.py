@@ -17,6 +17,7 @@ from gacc.launcher.data.stream import Stream
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.model import borrowed, lora, meta, modes
+from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.task import Split, Task, has_method, takes
 
@@ -121,10 +122,10 @@ def first_weights(task: Any, model: nn.Module, seed: int) -> FirstWeights:
     return source
 
 
-def make_model(task: Task, seed: int, adapters: Lora | None = None) -> nn.Module:
+def make_model(task: Task, seed: int, adapters: Lora | None = None, rows: TokenRows | None = None) -> nn.Module:
     """The task's whole model, with its first weights."""
     model = describe_model(task, seed)
-    lora.adapt(task, model, adapters or Lora(), seed)
+    lora.adapt(task, model, adapters or Lora(), seed, rows)
     return meta.materialise(model, first_weights(task, model, seed))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gacc.launcher.build import allocate, dropout, sizes, torch_optimizer
+from gacc.launcher.build import allocate, dropout, sizes, token_rows, torch_optimizer
 from gacc.launcher.build.callbacks import build_callbacks
 from gacc.launcher.build.describe import describe
 from gacc.launcher.build.instantiate import (
@@ -24,7 +24,7 @@ from gacc.launcher.build.lora import describe_adapter, fill_frozen, summary
 from gacc.launcher.build.optimizer import allocate_shard, describe_optimizer, describe_rules, make_optimizer
 from gacc.launcher.build.schedule import describe_schedule, fit_schedule
 from gacc.launcher.checkpoint.base import Base
-from gacc.launcher.checkpoint.manifest import Manifest
+from gacc.launcher.checkpoint.manifest import Adapter, Manifest
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.checkpoint.state import TrainState
 from gacc.launcher.cluster import allocator
@@ -76,12 +76,18 @@ class Job:
 
 
 def build_job(
-    config: Config, world: World, resumed: Manifest | None = None, blank: bool = False, base: Base | None = None
+    config: Config,
+    world: World,
+    resumed: Manifest | None = None,
+    blank: bool = False,
+    base: Base | None = None,
+    saved: Adapter | None = None,
 ) -> Job:
     """Builds the job with the task's first weights. `resumed` gives its progress, and what `batch.size=auto` came to.
 
     With `blank` a checkpoint is to give all the weights, so those on the meta device are not read or drawn, but zero.
-    Under LoRA it gives only those that train, and the frozen ones are `base`, or else the task's.
+    Under LoRA it gives only those that train, and the frozen ones are `base`, or else the task's. `saved` is the
+    adapter of the checkpoint that is to be loaded.
     """
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -91,7 +97,10 @@ def build_job(
     task = make_task(config)
     samples, held_out = training_samples(task, config), eval_samples(task)
     model, precision = describe_model(task, config.seed), choose_precision(config.precision, world.device)
-    lora.adapt(task, model, config.lora, config.seed)
+    rows = saved.token_rows if saved else None
+    if config.lora.rank is not None and not blank:
+        rows = token_rows.choose(task, model, config.seed, base, saved, world)
+    lora.adapt(task, model, config.lora, config.seed, rows)
     checks.check_ranks(config, world.size)
     local_sizes = world.gather(world.local_size)  # Also waits for every rank's model: making a group may time out.
     axes = sizes.mesh_axes(config, world.size, local_sizes[0])
@@ -108,7 +117,8 @@ def build_job(
     warn_of_idle("sharding.keep_whole", config.sharding.keep_whole, [name for name, _ in model.named_parameters()])
     parameters = sum(tensor.numel for tensor in whole.tensors)
     flops = task.flops_per_token(model) * lora.work(config.lora) if has_method(task, "flops_per_token") else None
-    adapter, lines = describe_adapter(config.lora, model, first, base, world), summary(config.lora, model)
+    adapter = describe_adapter(config.lora, model, first, base, world)
+    lines = summary(config.lora, model) | token_rows.summary(task, model)
     if adapter is not None:
         frozen.hold_in(model, DTYPES[precision])
 

@@ -13,7 +13,7 @@ from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.config import schema
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import local_part
-from gacc.launcher.model import frozen, lora
+from gacc.launcher.model import frozen, lora, token_rows
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.task import Task
 
@@ -34,6 +34,7 @@ def describe_adapter(
         also_trained=list(_also_trained(model)),
         base=frozen.digests(frozen.parameters_of(model), source, world),
         base_is_kept=base is not None,
+        token_rows=token_rows.of(model),
     )
 
 

@@ -19,6 +19,7 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.distributed.world import World
 from gacc.launcher.model import batch_norm, blocks, meta
+from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.modes import evaluating, restoring
 from gacc.launcher.task import has_batch_loss, has_method
 from gacc.ops import fused
@@ -28,11 +29,11 @@ SKIPS = 32
 """The most skipped attempts: enough for a dynamic scale to fall from its highest to 1."""
 
 
-def _reference(config: Config, device: torch.device, dtype: torch.dtype) -> Reference:
+def _reference(config: Config, device: torch.device, dtype: torch.dtype, rows: TokenRows | None) -> Reference:
     """Builds the reference on a second task and model, which the engine has never touched."""
     task = make_task(config)
     samples = training_samples(task, config)
-    model = make_model(task, config.seed, config.lora)
+    model = make_model(task, config.seed, config.lora, rows)
     if meta.defers(task) and has_method(task, "verify"):
         with torch.no_grad(), evaluating(model.to(device)):
             task.verify(model)
@@ -80,7 +81,8 @@ def _run(job: Job, updates: int, part_size: int, is_whole: bool) -> CheckResult:
 
     comparison, choice = None, dropout.Choice()
     if world.rank == 0:
-        reference = _reference(config, world.device, job.root.dtype)
+        rows = job.state.lora.token_rows if job.state.lora else None
+        reference = _reference(config, world.device, job.root.dtype, rows)
         comparison = Comparison(
             job, reference, rates.__getitem__, job.state.train.batch_size if is_whole else part_size
         )

@@ -6,15 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from gacc.launcher.checkpoint.lazy_state import LazyTensor
 from gacc.launcher.checkpoint.manifest import Adapter, Manifest
+from gacc.launcher.checkpoint.rounding import RoundingLoss
 from gacc.launcher.io.files import atomic_path, write_atomically
-from gacc.launcher.model import lora
+from gacc.launcher.model import lora, token_rows
+from gacc.ops.token_rows import merged as merged_rows
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ROWS = ".token_adapter.trainable_tokens_delta"
+"""The end of `peft`'s name for a layer's trained rows. They are the rows themselves, and no change to them."""
 
 
 def _layers(names: Collection[str]) -> list[str]:
@@ -26,8 +31,13 @@ def _module(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def merged(tensors: Mapping[str, LazyTensor], manifest: Manifest) -> dict[str, LazyTensor]:
-    """The base model's tensors, with each adapter added to its layer's weight. That unties a tied one."""
+def merged(
+    tensors: Mapping[str, LazyTensor], manifest: Manifest, loss: RoundingLoss | None = None
+) -> dict[str, LazyTensor]:
+    """The base model's tensors, with the adapters and the token rows added. An adapter unties a tied weight.
+
+    `loss` counts each adapted weight as it is read.
+    """
     settings = manifest.lora
     assert settings is not None
     found = {name: tensor for name, tensor in tensors.items() if not lora.is_adapter(name)}
@@ -35,12 +45,29 @@ def merged(tensors: Mapping[str, LazyTensor], manifest: Manifest) -> dict[str, L
         transposed = manifest.aliases.get(layer + lora.DOWN, layer + lora.DOWN) in settings.transposed
         merge = partial(lora.merged, scale=settings.alpha / settings.rank, transposed=transposed)
         parts = [tensors[layer + name] for name in ("weight", lora.DOWN, lora.UP)]
-        found[f"{layer}weight"] = LazyTensor(parts[0].like, partial(_apply, merge, parts))
+        found[f"{layer}weight"] = LazyTensor(parts[0].like, partial(_merge, layer, merge, parts, loss))
+    for table in settings.token_rows.lr_scales if settings.token_rows else ():
+        with_rows = _with_rows(tensors, _module(table), settings)
+        found |= {name: with_rows for name in found if manifest.aliases.get(name, name) == table}
     return found
 
 
-def _apply(function: Callable[..., Tensor], tensors: list[LazyTensor]) -> Tensor:
-    return function(*(tensor.load() for tensor in tensors))
+def _merge(layer: str, merge: Callable[..., Tensor], parts: list[LazyTensor], loss: RoundingLoss | None) -> Tensor:
+    base, down, up = (part.load() for part in parts)
+    weight = merge(base, down, up)
+    if loss is not None:
+        loss.add(layer, base, weight)
+    return weight
+
+
+def _token_ids(settings: Adapter) -> list[int]:
+    return settings.token_rows.ids if settings.token_rows else []
+
+
+def _with_rows(tensors: Mapping[str, LazyTensor], layer: str, settings: Adapter) -> LazyTensor:
+    """The weight of a layer that has token rows."""
+    table, rows = tensors[f"{layer}.weight"], tensors[f"{layer}.{token_rows.NAME}"]
+    return LazyTensor(table.like, lambda: merged_rows(table.load(), rows.load(), torch.tensor(_token_ids(settings))))
 
 
 @dataclass(frozen=True)
@@ -60,23 +87,33 @@ class PeftAdapter:
         stored = {name: manifest.aliases.get(name, name) for name in tensors}
         parents = {name.rsplit(".", depth)[0] for name in tensors for depth in range(2, name.count(".") + 1)}
         whole = {_module(name) for name in tensors if stored[name] in settings.also_trained} - parents - {""}
+        whole -= {_module(name) for name in tensors if token_rows.is_rows(name)}
         own = {name: x for name, x in tensors.items() if stored[name] not in settings.base or _module(name) in whole}
+        for name in filter(token_rows.is_rows, tensors):
+            table = _with_rows(tensors, _module(name), settings)
+            own[_module(name) + _ROWS] = table.map(lambda weight: weight[_token_ids(settings)])
+            del own[name]
         return cls(settings, own, whole, bool(settings.transposed))
 
-    def save(self, folder: Path, base_model: str | None = None, task_type: str | None = None) -> None:
+    def save(
+        self, folder: Path, base_model: str | None = None, task_type: str | None = None, revision: str | None = None
+    ) -> None:
         layers = [layer.removesuffix(".") for layer in _layers(self.tensors)]
+        tables = [name.removesuffix(_ROWS) for name in self.tensors if name.endswith(_ROWS)]
+        wrapped = dict.fromkeys(layers, "base_layer") | dict.fromkeys(tables, "token_adapter.base_layer")
         tensors = {}
         for name, tensor in self.tensors.items():
             module, _, kind = name.rpartition(".")
-            key = f"{module}.base_layer.{kind}" if module in layers else name
+            key = f"{module}.{wrapped[module]}.{kind}" if module in wrapped else name
             tensors[f"base_model.model.{key}"] = tensor.load().contiguous()
         with atomic_path(folder / WEIGHTS) as draft:
             save_file(tensors, draft, {"format": "pt"})
         alpha = self.settings.alpha
-        config = {
+        config: dict[str, object] = {
             "peft_type": "LORA",
             "task_type": task_type,
             "base_model_name_or_path": base_model,
+            "revision": revision,
             "r": self.settings.rank,
             "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
             "lora_dropout": self.settings.dropout,
@@ -86,4 +123,6 @@ class PeftAdapter:
             "bias": "none",
             "inference_mode": True,
         }
+        if tables:
+            config["trainable_token_indices"] = dict.fromkeys(tables, _token_ids(self.settings))
         write_atomically(folder / CONFIG, json.dumps(config, indent=2) + "\n")

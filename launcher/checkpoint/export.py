@@ -1,6 +1,8 @@
 """A checkpoint as files that other tools load."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +14,15 @@ from gacc.launcher.checkpoint import base as bases
 from gacc.launcher.checkpoint.destination import Destination, Form
 from gacc.launcher.checkpoint.lazy_state import SHARD_BYTES, LazyState, LazyTensor
 from gacc.launcher.checkpoint.parts import Reader
+from gacc.launcher.checkpoint.rounding import RoundingLoss
 from gacc.launcher.checkpoint.tensors import EXTRA
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import frozen
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.task import has_method
+
+log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 20
 """Elements that are rounded at once."""
@@ -45,10 +50,11 @@ def export(
     is_users = form_of(task) == "own"
     if is_users and shard_bytes is not None:
         raise InputError("--shard-size has no effect on the task's own export(). Leave it out, or add --plain.")
+    loss = RoundingLoss(dtype) if dtype in ("bf16", "fp16") else None
     if reader.manifest.lora is None:
         tensors = _tensors(reader, dtype)
     else:
-        tensors = _in_dtype(adapter.merged(_tensors(reader, None, base), reader.manifest), dtype)
+        tensors = _in_dtype(adapter.merged(_tensors(reader, None, base), reader.manifest, loss), dtype)
     state = LazyState(tensors, shard_bytes or SHARD_BYTES)
     if task is not None:
         signature.require_same(task, reader)
@@ -57,11 +63,14 @@ def export(
             state.save(folder)
         else:  # A user's own `export` may need a real dict.
             task.export(dict(state) if is_users else state, folder)
+    if loss is not None and (message := loss.message()):
+        log.warning(message)
 
 
 def export_adapter(reader: Reader, out: Destination, task: Any, dtype: str | None, base: WeightSource) -> None:
     """Writes a folder that `peft` loads, through the `export_adapter` of `task` if that has one."""
-    found = adapter.PeftAdapter.of(_in_dtype(_tensors(reader, None, base), dtype), reader.manifest)
+    found = adapter.PeftAdapter.of(_tensors(reader, None, base), reader.manifest)
+    found = replace(found, tensors=_in_dtype(found.tensors, dtype))
     with out.writing() as folder:
         if has_method(task, "export_adapter"):
             signature.require_same(task, reader)

@@ -9,9 +9,10 @@ from pydantic import BaseModel, ValidationError
 
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.errors import InputError
+from gacc.launcher.model.chosen_rows import TokenRows
 
-FORMAT = 2
-"""The newest format. It adds `lora`, so a checkpoint without LoRA is written as format 1, which any gacc reads."""
+FORMAT = 3
+"""The newest format. 2 added `lora`, and 3 its `token_rows`. A checkpoint gets the lowest that can hold it."""
 FILE = "manifest.json"
 WEIGHTS = "weights"
 AVERAGE = "weights_ema"
@@ -60,6 +61,9 @@ class Adapter(BaseModel):
     """The digest of each frozen parameter."""
     base_is_kept: bool
     """Whether those are in the run folder's `base/`, and not the task's first weights."""
+    token_rows: TokenRows | None = None
+    peft_faults: dict[str, str] | None = None
+    """The layers that `peft` would get wrong, each with the reason. None if the run could not tell, or did not look."""
 
 
 class Manifest(BaseModel):
@@ -89,7 +93,10 @@ class Manifest(BaseModel):
         return self.progress.scores if self.progress.evaluated == self.progress.step else {}
 
     def text(self) -> str:
-        body, version = (self.model_dump(), FORMAT) if self.lora else (self.model_dump(exclude={"lora"}), 1)
+        if self.lora is None:
+            body, version = self.model_dump(exclude={"lora"}), 1
+        else:
+            body, version = self.model_dump(), 2 if self.lora.token_rows is None else 3
         return json.dumps({"format": version, "sha256": _digest(body), "checkpoint": body}, separators=(",", ":"))
 
 

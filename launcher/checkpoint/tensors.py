@@ -15,6 +15,7 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import local_part
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.lora import is_adapter
+from gacc.launcher.model.token_rows import is_rows
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +55,12 @@ def compare(world: World, own: Contents, reader: Reader, exact: bool) -> None:
     """Refuses a checkpoint whose shapes differ. A tensor that only one side has is a warning, unless `exact`."""
     shapes = {name: s.shape for part in world.gather(own.tensors) for name, s in part.items()}
     for name, shape in shapes.items():
-        if not name.endswith(EXTRA) and (saved := reader.shape(name)) not in (None, shape):
+        may_grow = not exact and is_rows(name)  # A new run's tokens follow those that it inherits.
+        if not (name.endswith(EXTRA) or may_grow) and (saved := reader.shape(name)) not in (None, shape):
             raise InputError(f"{name} has the shape {saved} in {reader.folder}, and {shape} in this model.")
     adds_lora = reader.manifest.lora is None and not exact
-    new = [name for name in shapes if name not in reader and not (adds_lora and is_adapter(name))]
+    expected = {name for name in shapes if (adds_lora and is_adapter(name)) or (not exact and is_rows(name))}
+    new = [name for name in shapes if name not in reader and name not in expected]
     gone = sorted(set(reader.manifest.tensors) - set(map(reader.stored_name, shapes)))
     for names, problem in ((new, "has no {}, which this model has"), (gone, "has {}, which this model lacks")):
         if names:

@@ -48,6 +48,8 @@ def load(optimizer: TorchOptimizer, shard: Shard, reader: Reader, world: World) 
     assert shard.whole is not None
     lacking: set[str] = set()
     for tensor in shard.whole.owned():
+        if reader.shape(tensor.name) != tensor.shape:  # A new run has more token rows than it inherits.
+            continue
         if len(stored := reader.stored_bytes(tensor.name, optimizer.kind.__name__)):
             state = tree_map_with_path(partial(read, tensor.name), objects.from_bytes(stored))
             lacking |= optimizer.trial_state(len(tensor.shape)).keys() - state["state"].get(0, {}).keys()

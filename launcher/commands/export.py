@@ -61,6 +61,7 @@ def _export(args: argparse.Namespace) -> None:
     from gacc.launcher.build.lora import ExportedBase
     from gacc.launcher.checkpoint import directory, export
     from gacc.launcher.checkpoint.destination import Destination, Form
+    from gacc.launcher.commands.export_adapter import require_loadable
     from gacc.launcher.distributed.world import World
 
     machine.raise_file_limit()  # The reader keeps every part open.
@@ -85,6 +86,8 @@ def _export(args: argparse.Namespace) -> None:
             restore_modules(run)
         return make_task(from_dict(reader.manifest.config).in_folder(run))
 
+    if args.adapter:
+        require_loadable(reader, task)
     writer = task() if reader.manifest.exports and not args.plain else None
     form: Form = "adapter" if args.adapter else export.form_of(writer)
     out = Destination(args.out, reader, form)

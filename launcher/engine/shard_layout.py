@@ -9,10 +9,13 @@ from torch import nn
 from gacc.launcher.engine import probe
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.model.parameters import DTYPES, renormalised
+from gacc.ops import token_rows
 from gacc.ops.layout import Bucket, TensorSpec, lay_out, matches
 
 LARGE = 1 / 16
 """A matrix outside the blocks is sharded if it is at least this share of the largest there."""
+
+_LOOKUPS = nn.Embedding.forward, token_rows.Embedding.forward
 
 Groups = list[list[TensorSpec]]
 
@@ -60,7 +63,7 @@ def lay_out_shards(setup: Setup, found: probe.Findings, embeddings: bool) -> Sha
 
     free = {key: spec for key, spec in specs.items() if key not in in_blocks}
     matrices = _large_matrices(setup.root.model, free) if embeddings else {}
-    lookups = {m: [[tensor]] for m, tensor in matrices.items() if type(m).forward is nn.Embedding.forward}
+    lookups = {m: [[tensor]] for m, tensor in matrices.items() if type(m).forward in _LOOKUPS}
     outside = {tensor.name: [tensor] for tensor in matrices.values()}
     groups = [*outside.values(), *(group for each in blocks.values() for group in each)]
     groups.sort(key=lambda group: group[0].name not in trained)

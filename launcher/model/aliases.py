@@ -111,7 +111,8 @@ class Aliases:
 
     def _note(self, key: int | None, alias: Tensor) -> Tensor:
         if key is not None and not alias.is_inference():
-            with torch.inference_mode(False):
+            # A function mode would call the wrapped setter, which takes this for a write.
+            with torch.inference_mode(False), torch._C.DisableTorchFunction():
                 witness = Tensor.detach(alias)
                 _DATA.__set__(witness, witness.new_empty(0))
             self._aliases.setdefault(key, []).append(_Alias(weakref.ref(alias), witness, alias._version))
@@ -145,3 +146,9 @@ class Aliases:
 
 current: Aliases | None = None
 """The aliases that are being recorded."""
+
+
+def track_stand_in(parameter: Tensor, stand_in: Tensor) -> None:
+    """Notes what a module hands out in a parameter's place. A write to it would be lost, and so stops the run."""
+    if not torch.compiler.is_compiling() and current and not torch._C._are_functorch_transforms_active():
+        current.track_stand_in(parameter, stand_in)

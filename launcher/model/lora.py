@@ -13,7 +13,8 @@ from torch.distributions import Uniform
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import aliases, blocks, dropout, meta
+from gacc.launcher.model import aliases, blocks, dropout, meta, token_rows
+from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.model.parameters import without_numbers
 from gacc.launcher.task import has_method
@@ -31,7 +32,7 @@ class Adapted(nn.Module):
     lora_dropout: nn.Dropout
     lora_scale: float
     lora_uses: set[str]
-    """How the model has used the layer so far: `read` its weight, or `called` it."""
+    """How the model has used the layer so far: `called` it, `read` its weight, or `differentiated` what it read."""
 
     @property
     def weight(self) -> Tensor:
@@ -39,8 +40,9 @@ class Adapted(nn.Module):
         frozen: Any = self._parameters["weight"]
         _note(self, "read")
         weight = merged(frozen, self.lora_A.weight, self.lora_B.weight, self.lora_scale, is_transposed(self))
-        if not torch.compiler.is_compiling() and aliases.current and not torch._C._are_functorch_transforms_active():
-            aliases.current.track_stand_in(frozen, weight)  # A write to it would be lost, and so stops the run.
+        aliases.track_stand_in(frozen, weight)
+        if not torch.compiler.is_compiling() and weight.requires_grad:
+            weight.register_hook(lambda _: self.lora_uses.add("differentiated"))
         return weight
 
 
@@ -86,10 +88,18 @@ def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
 
 
-def only_read(model: nn.Module) -> list[str]:
-    """The adapted layers that the model has used through their `weight` alone."""
-    layers = {name: layer for name, layer in adapted_layers(model).items() if type(layer).forward is _forward}
-    return [name for name, layer in layers.items() if layer.lora_uses == {"read"}]
+def has_own_forward(layer: Adapted) -> bool:
+    return type(layer).forward is not _forward
+
+
+def unadapted_class(layer: Adapted) -> type[nn.Module]:
+    return type(layer).__bases__[1]
+
+
+def read_directly(model: nn.Module) -> list[str]:
+    """The adapted layers whose `weight` the model has computed with. A look at its dtype is no such use."""
+    uses = {name: layer.lora_uses for name, layer in adapted_layers(model).items() if not has_own_forward(layer)}
+    return [name for name, own in uses.items() if own == {"read"} or "differentiated" in own]
 
 
 def work(settings: schema.Lora) -> float:
@@ -98,24 +108,35 @@ def work(settings: schema.Lora) -> float:
 
 
 def is_adapter(name: str) -> bool:
-    return name in (DOWN, UP) or name.endswith((f".{DOWN}", f".{UP}"))
+    """Whether LoRA added a parameter to the model."""
+    return name in (DOWN, UP) or name.endswith((f".{DOWN}", f".{UP}")) or token_rows.is_rows(name)
 
 
 def start(name: str, shape: tuple[int, ...]) -> Start:
-    """A is drawn as `nn.Linear` draws, and B is zero, so that the first loss is the base model's."""
+    """A is drawn as `nn.Linear` draws, and B and token rows are zero, so that the first loss is the base model's."""
     return Uniform(-(shape[1] ** -0.5), shape[1] ** -0.5, validate_args=False) if name.endswith(DOWN) else 0.0
 
 
-def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int) -> None:
-    """Freezes the model and adds the adapters, if LoRA is on. Those of meta layers are on the meta device too."""
+def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int, rows: TokenRows | None = None) -> None:
+    """Freezes the model and adds the adapters, if LoRA is on. Those of meta layers are on the meta device too.
+
+    A table of `rows` gets them in place of training whole as `untrained`, unless the user has it adapted or trained.
+    """
     if settings.rank is None:
         return
     named = dict(model.named_parameters(remove_duplicate=False))
     if own := next(filter(is_adapter, named), None):
         raise InputError(f"lora.rank is set, and the task's model already has the adapter {own}. Use one of the two.")
     whole = {id(named[name]) for name in _matching("lora.also_train", settings.also_train, list(named), "parameter")}
-    whole |= {id(named[name]) for name in (task.untrained(model) if has_method(task, "untrained") else ())}
-    layers = [layer for layer in _targets(task, model, settings.targets) if id(layer.weight) not in whole]
+    targets = _targets(task, model, settings.targets)
+    taken = whole | {id(layer.weight) for layer in targets}
+    lr_scales = rows.lr_scales if rows else {}
+    tables = {
+        name: token_rows.holders(model, p) for name, p in named.items() if name in lr_scales and id(p) not in taken
+    }
+    with_rows = {id(p) for holders in tables.values() for layer in holders for p in layer.parameters()}
+    whole |= {id(named[name]) for name in (task.untrained(model) if has_method(task, "untrained") else ())} - with_rows
+    layers = [layer for layer in targets if id(layer.weight) not in whole]
     if not layers:
         raise InputError("LoRA has no layer left to adapt. Name linear layers in lora.targets, not in lora.also_train.")
     if settings.dropout and (odd := [type(layer).__name__ for layer in layers if not _is_plain(type(layer))]):
@@ -129,6 +150,9 @@ def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int) -> None
     for name, layer in model.named_modules():
         if layer in built:
             meta.materialise(layer, source, name)
+    for name, holders in tables.items():
+        assert rows is not None
+        token_rows.add(holders, rows.ids, lr_scales[name])
 
 
 def _matching(key: str, patterns: Iterable[str], names: Sequence[str], kind: str) -> list[str]:

@@ -10,6 +10,7 @@ from torch import nn
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import token_rows
 from gacc.ops.layout import TensorSpec, matches
 from gacc.ops.shard import Rule
 
@@ -60,8 +61,9 @@ def describe(model: nn.Module, dtype: torch.dtype, blocks: Sequence[nn.Module] =
     dtypes = working_dtypes(model, parameters, dtype)
     inner = {m for block in blocks for m in block.modules() if not isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     outer = {id(p) for module in model.modules() if module not in inner for p in module.parameters(recurse=False)}
+    lr_scales = {id(layer.lora_rows): layer.token_lr_scale for layer in token_rows.layers(model).values()}
     return [
-        TensorSpec(name, tuple(p.shape), dtypes[name], owners[id(p)] > 1, id(p) not in outer)
+        TensorSpec(name, tuple(p.shape), dtypes[name], owners[id(p)] > 1, id(p) not in outer, lr_scales.get(id(p), 1.0))
         for name, p in reversed(parameters.items())
     ]
 
@@ -109,10 +111,11 @@ def rules(tensors: Sequence[TensorSpec], optimizer: schema.Optimizer) -> dict[st
     warn_of_idle("optimizer.no_decay", optimizer.no_decay, names, "trainable parameter")
     warn_of_idle("optimizer.lr_multipliers", optimizer.lr_multipliers, names, "trainable parameter")
     multipliers = optimizer.lr_multipliers.items()
-    return {
-        tensor.name: Rule(
-            decays=len(tensor.shape) >= 2 and not any(matches(tensor.name, p) for p in optimizer.no_decay),
-            lr_multiplier=next((factor for p, factor in multipliers if matches(tensor.name, p)), 1.0),
-        )
-        for tensor in tensors
-    }
+
+    def rule(tensor: TensorSpec) -> Rule:
+        # Decay would draw token rows back to those that were never learnt, and at their higher rate.
+        is_spared = token_rows.is_rows(tensor.name) or any(matches(tensor.name, p) for p in optimizer.no_decay)
+        factor = next((factor for p, factor in multipliers if matches(tensor.name, p)), 1.0)
+        return Rule(decays=len(tensor.shape) >= 2 and not is_spared, lr_multiplier=factor * tensor.lr_scale)
+
+    return {tensor.name: rule(tensor) for tensor in tensors}

@@ -13,6 +13,7 @@ from gacc.launcher.build import instantiate
 from gacc.launcher.config.schema import Config, Ops
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import lora
+from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.patching import patched
 from gacc.launcher.task import Batch, Task, has_method
 from gacc.ops import dropout, fused, projected_loss, rms_norm, rotary, stand_ins, swiglu
@@ -22,7 +23,7 @@ def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def build(task: Task, config: Config, samples: int) -> tuple[nn.Module, Batch | None]:
+def build(task: Task, config: Config, samples: int, rows: TokenRows | None = None) -> tuple[nn.Module, Batch | None]:
     """The model on the meta device, and a batch of that many samples if the task has an outline."""
     outline = task.outline if has_method(task, "outline") else None
     tokens = config.accumulation.micro_tokens
@@ -40,7 +41,7 @@ def build(task: Task, config: Config, samples: int) -> tuple[nn.Module, Batch | 
         ) from None
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise InputError(f"The task's outline returned {type(made).__name__}. Return the model and a batch.")
-    lora.adapt(task, made[0], config.lora, config.seed)
+    lora.adapt(task, made[0], config.lora, config.seed, rows)
     return made[0], made[1]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from gacc.launcher.build import dropout, lora, torch_optimizer
+from gacc.launcher.build import dropout, lora, token_rows, torch_optimizer
 from gacc.launcher.build.callbacks import build_callbacks
 from gacc.launcher.build.describe import describe
 from gacc.launcher.build.instantiate import instantiate, make_task_read_only, size_of, training_samples
@@ -66,11 +66,14 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
         task_lines = task_lines | place_samples(samples, start, steps, size)
     if steps is not None:
         task_lines = task_lines | describe_schedule(fit_schedule(config, steps, start))
-    model, batch = outline.build(task, config, batching.largest_micro_batch)
+    rows = start.lora.token_rows if start and start.lora else None
+    model, batch = outline.build(task, config, batching.largest_micro_batch, rows)
+    if config.lora.rank and read_data and start is None and (rows := token_rows.at_most(task, model)):
+        model, batch = outline.build(task, config, batching.largest_micro_batch, rows)
     if batch_norm.in_use(model):
         splitting = resolve_split(config.accumulation, size, has_batch_norm=True)
         batching = Batching.of(accumulation := instantiate(splitting, "accumulation"), size, ranks)
-        model, batch = outline.build(task, config, batching.largest_micro_batch)
+        model, batch = outline.build(task, config, batching.largest_micro_batch, rows)
     work = (
         workload.from_data(config, task, samples, accumulation, batching)
         if read_data
@@ -80,6 +83,7 @@ def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, 
     host = HostModel.of(hardware, config.checkpoint, task, model)
     estimate = duration.estimate(config, hardware, work, task, model, read_data)
     lora_lines, base = lora.summary(config.lora, model), frozen.parameters_of(model) if config.lora.rank else {}
+    lora_lines |= token_rows.summary(task, model, is_decided=start is not None)
     if base:
         frozen.hold_in(model, DTYPES[hardware.precision])
     whole = describe(config, mesh, task, model, DTYPES[hardware.precision], lambda: outline.fake_batch(batch or {}))

@@ -155,7 +155,8 @@ def score(config: Config, world: World) -> Outcome:
     config = config.override({"optimizer": Sgd(), "schedule": Constant(), "ops.backend": "torch", "callbacks": None})
     if reader is None or "ema" not in reader.manifest.states:
         config = config.override({"ema.decay": None})
-    job = build_job(config, world, blank=reader is not None, base=base.of(reader))
+    adapter = None if reader is None else reader.manifest.lora
+    job = build_job(config, world, blank=reader is not None, base=base.of(reader), saved=adapter)
     sampling.check(job)
     if job.state.eval is None and not config.eval.prompts:
         raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")

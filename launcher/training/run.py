@@ -80,12 +80,15 @@ class Run:
         job.world.gather(None)  # Rank 0 may be slow to open its loggers.
         self._start()
         watchdog.start_clock(job.world)
+        first_attempt = progress.attempt
         while (reason := self._end_reason()) is None:
             guard = guards.watching_the_loss(job.root, job.world) if progress.attempt == 0 else nullcontext()
             with dropout.watching(), self._profiler.attempt(), guard:
                 requests = self.attempt(stream)
-            if progress.attempt == 1 and job.state.lora is not None:
-                guards.after_first_update(job.root.model, job.world)
+            if progress.attempt == first_attempt + 1 and job.state.lora is not None:
+                faults = guards.peft_faults(job.root.model, job.world)
+                # A compiled block leaves no trace of which weights it reads.
+                job.state.lora.peft_faults = faults if faults or not job.config.compile else None
             if self._end_reason() is not None:
                 continue
             if requests.stop:  # This leaves out the evaluation, to save sooner.

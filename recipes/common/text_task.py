@@ -16,10 +16,11 @@ from torch import nn
 from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.config.nodes import Node
 from gacc.launcher.errors import InputError
-from gacc.launcher.task import Batch, Split
+from gacc.launcher.task import Batch, Split, Vocabulary
 from gacc.recipes.common import batches, generation
 from gacc.recipes.common.export import Export
 from gacc.recipes.common.masking import predicted
+from gacc.recipes.pretrained import hub
 from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.settings import Data, Model
 from gacc.recipes.text import sources
@@ -110,11 +111,29 @@ class TextTask(ABC):
         return tokenizer.size if grows else vocab_size
 
     def untrained(self, model: nn.Module) -> list[str]:
-        """The embeddings and the head, if the vocabulary has grown: under LoRA the new rows must still be learnt."""
+        """The embeddings and the head, if the vocabulary has grown. LoRA trains them whole, or by `vocabulary`."""
         stored = self._text_config().get("vocab_size")
         if not isinstance(stored, int) or (size := self.corpus.tokenizer.size) <= stored:
             return []
         return [name for name, p in model.named_parameters() if p.shape[:1] == (size,)]
+
+    def vocabulary(self, model: Any) -> Vocabulary | None:
+        """A causal model's embedding and head, with the tokenizer's added tokens that the text uses."""
+        if self.style != "causal" or not hasattr(model, "get_input_embeddings"):
+            return None
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        weights = {
+            id(layer._parameters.get("weight")) for layer in layers if isinstance(layer, nn.Embedding | nn.Linear)
+        }
+        tables = {name: p for name, p in model.named_parameters() if id(p) in weights}
+        if not tables:
+            return None
+        backend, size = self.corpus.tokenizer.backend, self.vocab_size()
+        stored = min(self._text_config().get("vocab_size") or size, *map(len, tables.values()))
+        used = self.corpus.trained_ids() | set(self.corpus.stop_ids())
+        marks = {*self.corpus.stop_ids(), *(used & backend.get_added_tokens_decoder().keys())}
+        added = {*range(stored, size), *(used & self.corpus.new_ids())}
+        return Vocabulary(list(tables), stored, {id for id in marks if id < stored}, added, backend.id_to_token)
 
     def _text_config(self) -> dict[str, Any]:
         return self.source.config.get("text_config") or self.source.config if self.source else {}
@@ -174,6 +193,7 @@ class TextTask(ABC):
     def prepare(self) -> None:
         if self.source:
             self.source.weights_folder()
+            self.source.files_folder()
         self.dataset("train")
         self.dataset("eval")
 
@@ -206,12 +226,20 @@ class TextTask(ABC):
         self._export().complete(folder)
 
     def export_adapter(self, adapter: PeftAdapter, folder: Path) -> None:
-        has_base = self.source is not None and self.keys.init == "pretrained" and not adapter.settings.base_is_kept
+        has_base = not adapter.settings.base_is_kept
         if not has_base:
-            log.warning("This adapter's base is not a model.pretrained, so its adapter_config.json names none.")
-        name = self.source.name if self.source and has_base else None
+            log.warning(
+                "This adapter fits only the weights that checkpoint.init_from gave its run, so its adapter_config.json "
+                "names no base. Load it onto an export of that checkpoint, or leave out --adapter."
+            )
+        elif self.source is None or self.keys.init != "pretrained":
+            raise InputError(
+                "--adapter: this run's base is its random first weights, which no file holds, so peft would have "
+                "nothing to load the adapter onto. Leave the flag out, for the merged model."
+            )
+        name, revision = hub.origin(self.source.name, self.run_dir) if self.source and has_base else (None, None)
         kind = {"causal": "CAUSAL_LM", "labelled": "SEQ_CLS"}.get(self.style)
-        adapter.save(folder, str(Path(name).absolute()) if name and Path(name).exists() else name, kind)
+        adapter.save(folder, name, kind, revision)
         self._export().complete_adapter(folder)
 
     def _export(self) -> Export:

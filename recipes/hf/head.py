@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from gacc.ops import direct
+from gacc.ops import direct, token_rows
 from gacc.recipes.common.layers import pick
 
 
@@ -50,9 +50,10 @@ class PendingLogits(Tensor):
 
 
 def plain_head(model: Any) -> nn.Linear | None:
-    """The model's output layer, if calling it does just what `F.linear` does, and it is in no block."""
+    """The model's output layer, if a call is just `F.linear`, with any token rows, and it is in no block."""
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or not isinstance(vars(head).get("forward"), direct.DirectForward | None):
+    is_linear = type(head) is nn.Linear or getattr(type(head), "forward", None) is token_rows.Head.forward
+    if not is_linear or not isinstance(vars(head).get("forward"), direct.DirectForward | None):
         return None
     if direct.has_hooks(head):
         return None

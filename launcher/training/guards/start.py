@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from gacc.launcher.data.fetching import fetch
 from gacc.launcher.data.loader import BatchLoader, MicroBatch
 from gacc.launcher.distributed.world import World
-from gacc.launcher.model import batch_norm, dropout, lora
+from gacc.launcher.model import batch_norm, dropout, peft_limits
 from gacc.launcher.model.patching import patched
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies.runner import Runner
@@ -77,14 +77,12 @@ def of_teachers(root: Root, used: Collection[str], world: World) -> None:
     _warn(world, [name and f"{name} gets no gradient, and runs in training mode, with dropout. {advice}"])
 
 
-def after_first_update(model: nn.Module, world: World) -> None:
-    """Warns of adapters that `peft` would skip."""
-    if names := [name for own in world.gather(lora.only_read(model)) for name in own]:
-        log.warning(
-            "The model reads the weight of %s instead of calling that layer. Its adapter trains and is merged, but "
-            "has no lora.dropout, and peft would skip it: for `gacc export --adapter`, leave it out of lora.targets.",
-            names[0],
-        )
+def peft_faults(model: nn.Module, world: World) -> dict[str, str]:
+    """The layers that `peft` would get wrong, with a warning of the first. The model must have made an update."""
+    faults = {name: why for own in world.gather(peft_limits.faults(model)) for name, why in own.items()}
+    if faults:
+        log.warning("This run will have only a merged export. %s", peft_limits.explain(faults))
+    return faults
 
 
 def _looks_like_a_mean(method: str, harm: str = "") -> str:

@@ -104,7 +104,7 @@ def test_layers_that_read_the_weight_do_not_skip_the_adapter():
         layer = block.get_submodule(name)
         merged.get_submodule(name).weight.data += 2 * layer.lora_B.weight @ layer.lora_A.weight
     block(x).square().sum().backward()
-    assert block.self_attn.out_proj.lora_B.weight.grad.any() and lora.only_read(block) == ["self_attn.out_proj"]
+    assert block.self_attn.out_proj.lora_B.weight.grad.any() and lora.read_directly(block) == ["self_attn.out_proj"]
     with torch.no_grad():  # In eval mode torch takes a fused path, which calls none of the three.
         torch.testing.assert_close(block.eval()(x), merged(x), rtol=1e-4, atol=1e-4)
     head, labels = adapted(nn.Linear(8, 11)), torch.arange(10).view(2, 5)
@@ -135,7 +135,7 @@ def test_the_default_leaves_out_teachers_and_routers():
     model = adapted(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False), router(2, 2)))
     assert [isinstance(layer, lora.Adapted) for layer in model] == [True, False, False]
     (own := adapted(router(2, 2)))(torch.ones(2)).values.backward()
-    assert own.lora_A.weight.grad.any() and lora.only_read(own) == []
+    assert own.lora_A.weight.grad.any() and lora.read_directly(own) == []
     with pytest.raises(InputError, match=r"lora\.dropout cannot act on a Router"):
         adapted(router(2, 2), dropout=0.1)
 

@@ -1,0 +1,64 @@
+"""Refusing `gacc export --adapter` where `peft` would not give the model that was trained."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from gacc.launcher.build.instantiate import make_model, training_samples
+from gacc.launcher.build.loaders import example_batch
+from gacc.launcher.checkpoint.manifest import Adapter
+from gacc.launcher.checkpoint.parts import Reader
+from gacc.launcher.config.load import from_dict
+from gacc.launcher.config.schema import Config
+from gacc.launcher.errors import InputError
+from gacc.launcher.model import peft_limits
+from gacc.launcher.plan import outline
+from gacc.launcher.task import Batch, Task, forward_name, has_method
+from gacc.ops import fused
+
+log = logging.getLogger(__name__)
+
+
+def require_loadable(reader: Reader, task: Callable[[], Task]) -> None:
+    """A run notes in its checkpoints what `peft` would get wrong. For a checkpoint with no such note, a trial tells."""
+    adapter = reader.manifest.lora
+    assert adapter is not None
+    faults = adapter.peft_faults
+    if faults is None:
+        faults = _try(task, from_dict(reader.manifest.config), adapter)
+    if faults:
+        raise InputError(f"--adapter: {peft_limits.explain(faults)} Leave the flag out, for the merged model.")
+
+
+def _try(make_task: Callable[[], Task], config: Config, adapter: Adapter) -> dict[str, str]:
+    """The faults of the task's model after one sample. With an outline it needs neither weights nor data."""
+    faults: dict[str, str] = {}
+    try:
+        task, batch = make_task(), None
+        if has_method(task, "outline"):
+            model, batch = outline.build(task, config, 1, adapter.token_rows)
+            model.to("meta")
+        else:
+            model = make_model(task, config.seed, config.lora, adapter.token_rows)
+        faults = peft_limits.faults(model)
+        _run(task, model, batch or example_batch(task, training_samples(task, config), 1))
+        faults = peft_limits.faults(model)
+    except Exception as error:  # The task may need its data, its values or a GPU, and an adapter needs none of them.
+        if not faults:
+            log.warning(
+                "A trial of the model failed (%s), so it is not known whether peft would skip a layer. Compare the "
+                "adapter's outputs with the merged export's.",
+                outline.brief(error),
+            )
+    return faults
+
+
+def _run(task: Task, model: nn.Module, batch: Batch) -> None:
+    device = next(model.parameters()).device
+    with fused.using("plain"):
+        result = getattr(task, forward_name(task))(model, tree_map_only(Tensor, lambda x: x.to(device), batch))
+    outputs = result.values() if isinstance(result, dict) else [result]
+    torch.autograd.backward([output.sum() for output in outputs if output.requires_grad])

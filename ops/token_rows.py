@@ -1,0 +1,58 @@
+"""A frozen table with one row for each token, of which a few rows train.
+
+`lora_rows` [trained tokens, width] is added to those rows. It is never added into the table, so no gradient of the
+table's size exists.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Shift(NamedTuple):
+    """What trained rows add to the logits."""
+
+    ids: Tensor
+    """The columns that change."""
+    values: Tensor
+    """[positions, len(ids)]"""
+
+    def add_to(self, logits: Tensor) -> Tensor:
+        return logits.index_add_(-1, self.ids, self.values.to(logits.dtype))
+
+
+class Table(nn.Module):
+    lora_rows: nn.Parameter
+    token_ids: Tensor
+    """The token of each of `lora_rows`."""
+    token_slots: Tensor
+    """For each token, its place in `lora_rows`. That of a frozen one is the place after the last."""
+
+    @property
+    def frozen_weight(self) -> Tensor:
+        weight: Any = self._parameters["weight"]
+        assert isinstance(weight, Tensor)
+        return weight
+
+
+class Embedding(Table, nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        frozen = F.embedding(input, self.frozen_weight)
+        # In fp32, since a frequent token's gradient is a long sum.
+        changes = F.pad(self.lora_rows.float(), (0, 0, 0, 1))
+        change = F.embedding(self.token_slots[input], changes, padding_idx=len(self.token_ids))
+        return (frozen + change).to(frozen.dtype)
+
+
+class Head(Table, nn.Linear):
+    def shift(self, hidden: Tensor) -> Shift:
+        return Shift(self.token_ids, F.linear(hidden, self.lora_rows))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.shift(input).add_to(F.linear(input, self.frozen_weight, self.bias))
+
+
+def merged(weight: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    return torch.index_add(weight, 0, ids.to(weight.device), rows.to(weight.dtype))
