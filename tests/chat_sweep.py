@@ -52,25 +52,23 @@ def examine(source, folder):
         named = done.status == 2 and f"model.pretrained={source}" in done.err
         return "refused" if named else "FAILED", done.err.strip().replace(str(source), "DIR")[-500:]
     note = "packed" if "is one row" in done.out else " ".join(done.out.partition("apart:")[2].split("\n")[0].split())
-    is_skipped = "peft would skip it" in " ".join(done.out.split())
-    for name, *flags in ("merged",), ("adapter", "--adapter"):
-        if (done := gacc_here("export", folder / "run", folder / name, *flags)).status:
-            return "FAILED", done.err[-700:]
+    if (done := gacc_here("export", folder / "run", folder / "merged")).status:
+        return "FAILED", done.err[-700:]
+    done = gacc_here("export", folder / "run", folder / "adapter", "--adapter")
+    refusal = done.err.partition("--adapter: ")[2].partition(" Leave the flag out")[0]
+    if done.status and not refusal:
+        return "FAILED", done.err[-700:]
     chats, rows = make_task(read_config(folder / "run/config.yaml")).dataset("eval"), metrics(folder / "run")
     base, merged = (
         transformers.AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32) for x in (source, folder / "merged")
     )
     switch_off(base.train())
     theirs = [mean_loss(base, chats), mean_loss(merged, chats)]
-    try:
+    if refusal:
+        note, theirs = f"{note}; only merged, since {refusal}", [*theirs, theirs[-1]]
+    else:
         peft.PeftModel.from_pretrained(base, folder / "adapter")  # It changes `base` itself.
         theirs.append(mean_loss(base.eval(), chats))
-    except (ValueError, RuntimeError) as error:
-        note, theirs = f"{note}; only merged, since peft cannot adapt it: {str(error)[:150]}", [*theirs, theirs[-1]]
-    if base.config.model_type == "laguna":  # It renames the shared experts of any adapter, its own too.
-        note, theirs[2] = f"{note}; only merged, since peft 0.22 cannot load adapters for it", theirs[1]
-    if is_skipped:
-        note, theirs[2] = f"{note}; only merged, since peft skips a layer, as the run warns", theirs[1]
     ours = [rows[0]["loss"], rows[-1]["eval_loss"], rows[-1]["eval_loss"]]
     if not torch.allclose(torch.tensor(ours), torch.tensor(theirs), 1e-4, 1e-4):
         return "DIFFERS", f"{note}: gacc {ours}; the base, the merged model and the adapter {theirs}"
