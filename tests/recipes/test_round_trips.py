@@ -102,7 +102,8 @@ def test_a_hub_model_goes_in_and_comes_out(recipe, native, name, auto, tmp_path)
     task = native({"pretrained": name}, {"path": text, "seq_len": 32})
     tokens = first_batch(task)["tokens"]
     with torch.no_grad():
-        before = getattr(transformers, auto).from_pretrained(name)(tokens).logits
+        theirs, report = getattr(transformers, auto).from_pretrained(name, output_loading_info=True)
+        before = theirs(tokens).logits
         torch.testing.assert_close(task.model().eval()(tokens), before, rtol=0, atol=1e-4)
 
     keys = [f"recipe={recipe}", f"model.pretrained={name}", f"data.path={text}", "data.seq_len=32", "batch.size=4"]
@@ -110,7 +111,10 @@ def test_a_hub_model_goes_in_and_comes_out(recipe, native, name, auto, tmp_path)
     keys += ["device=cpu", "launch.nproc=2", "sharding.stage=2"]
     succeed(gacc_forked("train", *keys, f"run.dir={run}", cwd=tmp_path))
     succeed(gacc_here("export", run, out))
-    model, tokenizer = load_export(out, auto)
+    model, again = getattr(transformers, auto).from_pretrained(out, output_loading_info=True)
+    assert again == report  # BERT's files also hold a pooler, which this class has no place for.
+    assert (out / "README.md").is_file()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     pair = "A Fine film.", "Quite so."
     assert tokenizer(*pair) == transformers.AutoTokenizer.from_pretrained(name)(*pair)
     config = read_config(run / "config.yaml")
