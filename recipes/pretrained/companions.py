@@ -18,7 +18,15 @@ _IN_FOLDERS = ("additional_chat_templates/*.jinja", "[1-9]_*/config.json", "[1-9
 PATTERNS = (*DOCUMENTS, *_SETTINGS, *_TOKENIZERS, *_IN_FOLDERS)
 
 _OF_THE_OLD_WEIGHTS = ("*.index.json", "adapter_config.json", "*quant*config.json", "recipe.yaml", "*checksums*")
-_OF_A_TRAINER = ("trainer_*", "training_*", "*args.json", "*_results.json", "optimizer*", "scheduler*", "zero_to_fp32.py")
+_OF_A_TRAINER = (
+    "trainer_*",
+    "training_*",
+    "*args.json",
+    "*_results.json",
+    "optimizer*",
+    "scheduler*",
+    "zero_to_fp32.py",
+)
 _SECRET = re.compile(
     r"(?<![a-z])(?:secrets?|credentials?|passwords?|token|(?:api)?keys?|auth|service.account|id_(?:rsa|ecdsa|ed25519))"
     r"(?![a-z])",

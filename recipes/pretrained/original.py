@@ -19,7 +19,7 @@ from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, staging
-from gacc.recipes.pretrained import companions
+from gacc.recipes.pretrained import companions, locations
 from gacc.recipes.pretrained.source import COPY, Pretrained
 from gacc.recipes.pretrained.stored import StoredTensor, headers_in, read_headers
 
@@ -68,7 +68,15 @@ class Original:
 
     @cached_property
     def _stored(self) -> dict[str, StoredTensor]:
-        return read_headers(self.source) or {}
+        return {} if self._is_lost else read_headers(self.source) or {}
+
+    @property
+    def _is_lost(self) -> bool:
+        """Whether a run's source was a folder that is gone. A model of that name on the hub would be another."""
+        name, run = self.source.name, self.source.run_dir
+        if run is None or not self.source.resumes:
+            return False
+        return not locations.find(name, run).is_dir() and not locations.pin(name, run).exists()
 
     def keep(self, unused: Collection[str], data: Collection[Path]) -> None:
         """Writes all this into a new run's folder, a tensor at a time. Of the tensors, only `unused` are written."""
@@ -88,8 +96,11 @@ class Original:
 
     def copy_files(self, target: Path, data: Collection[Path]) -> None:
         """Copies the files other than the weights, where `target` lacks them. The files of `data` stay behind."""
-        folder = self._kept(_FILES) or self.source.files_folder()
+        folder = self._kept(_FILES) or (None if self._is_lost else self.source.files_folder())
         if folder is None:
+            log.warning(
+                "The files of %s are out of reach, so an export lacks its licence and the like.", self.source.name
+            )
             return
         with self.source.reading(folder):
             paths = companions.files_in(folder)

@@ -128,9 +128,6 @@ class Pretrained:
             folder = hub.fetch(self.name, list(companions.PATTERNS), KEY, self.run_dir, optional=True)
             if folder.is_dir():
                 return folder
-        log.warning(
-            "The files of %s=%s are out of reach. An export will lack its licence and the like.", KEY, self.name
-        )
         return None
 
     def weights_folder(self) -> Path | None:

@@ -82,12 +82,8 @@ def logits_of(folder):
 def assert_is_the_source(source):
     """For an export in the source's dtype."""
     assert config_of(OUT) == config_of(source) | ({} if "torch_dtype" in config_of(source) else {"dtype": "bfloat16"})
-    others = {name for name in files_of(source) if not name.startswith("model")}
-    if config_of(source)["model_type"].startswith("qwen3_5"):  # Its class would rebuild the tests' tokenizer.
-        others.add("tokenization_as_saved.py")
-    assert others <= files_of(OUT) and {name for name in files_of(OUT) if "safetensors" in name} == {
-        "model.safetensors"
-    }
+    assert {name for name in files_of(source) if "safetensors" not in name} <= files_of(OUT)
+    assert {name for name in files_of(OUT) if "safetensors" in name} == {"model.safetensors"}
     assert {name: (OUT / name).read_text() for name in FILES} == FILES
     ours, theirs = weights_in(OUT), weights_in(source)
     assert {name: x.shape for name, x in ours.items()} == {name: x.shape for name, x in theirs.items()}
