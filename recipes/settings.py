@@ -59,6 +59,9 @@ class Source(Node):
     format: Format | None = key(None, "The format of its files; null: `data.format`")
     encoding: str | None = key(None, "The codec of its files; null: `data.encoding`")
     text_field: str | None = key(None, "The field of its rows' text; null: `data.text_field`")
+    ignore_fields: list[str] | None = key(
+        None, "Fields that are no part of its conversations; null: `data.ignore_fields`"
+    )
     token_dtype: TokenDtype | None = key(None, "The type of its token files; null: `data.token_dtype`")
 
 

@@ -1,9 +1,8 @@
 """Under `data.train_on=all`, which parts of a prompt are learnt."""
 
-import os
-
-from gacc.recipes.chat import texts
 from gacc.recipes.chat.dialogue import Dialogue
+from gacc.recipes.chat.texts import shared_length
+from gacc.recipes.chat.values import is_bookkeeping
 
 Span = tuple[int, int]
 """A start and an end, in characters."""
@@ -28,21 +27,17 @@ def learnt_spans(dialogue: Dialogue, turns: range, prompt: str, start: int | Non
 
 
 def _span_of(dialogue: Dialogue, turn: int, stop: int, prompt: str) -> Span:
-    """Where a turn lies in the prompt of the turn `stop`: from after its header through its end token."""
-    message = dialogue.turns[turn]
-    messages = dialogue.replacing(turn, texts.mapped(message, lambda _: dialogue.mark))
-    marked = dialogue.render(messages[:stop], prompts=stop < len(messages))
-    if dialogue.mark not in marked:
+    """Where a turn lies in the prompt of the turn `stop`: from after its header through its end token.
+
+    That is where the prompt differs from one in which the turn is only a mark.
+    """
+    message = {key: value for key, value in dialogue.turns[turn].items() if is_bookkeeping(key)}
+    messages = dialogue.replacing(turn, message | {"content": dialogue.mark})
+    before, mark, after = dialogue.render(messages[:stop], prompts=stop < len(messages)).partition(dialogue.mark)
+    if not mark:
         return len(prompt), len(prompt)
-    start = _shared(marked.partition(dialogue.mark)[0], prompt)
-    end = len(prompt) - _shared(marked.rpartition(dialogue.mark)[2][::-1], prompt[::-1])
+    end = len(prompt) - shared_length(after[::-1], prompt[::-1])
     token = dialogue.format.stops.pattern.search(prompt, end)
-    if "tool_calls" in message:  # The template's own text around a call belongs to the turn.
-        own_prompt = dialogue.attempt(dialogue.messages[:turn], prompts=True)
-        start = min(start, len(own_prompt)) if own_prompt and prompt.startswith(own_prompt) else start
-        return start, token.end() if token else end
-    return start, token.end() if token and not prompt[end : token.start()].strip() else end
-
-
-def _shared(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071  (These are no paths.)
+    if token and not prompt[end : token.start()].strip():
+        end = token.end()
+    return shared_length(before, prompt), end

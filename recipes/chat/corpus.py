@@ -19,7 +19,7 @@ from gacc.recipes.chat.store import Sample
 from gacc.recipes.chat.template import Template
 from gacc.recipes.pretrained import hub
 from gacc.recipes.pretrained.source import GENERATION, Pretrained
-from gacc.recipes.settings import Data
+from gacc.recipes.settings import Data, sections
 from gacc.recipes.text import cache, copies, held_out
 from gacc.recipes.text.corpus import Corpus
 from gacc.recipes.text.formats.rows import folded
@@ -38,7 +38,8 @@ class ChatCorpus(Corpus):
         super().__init__(data, "causal", run_dir, model.name)
         self._model = model
         self._has_weights = self._assets is not None and self._assets.has_weights()
-        if not self._edition.trains_as_served and (data.template_args or data.ignore_fields):
+        ignores = any(section.ignore_fields for section in sections(data).values())
+        if not self._edition.trains_as_served and (data.template_args or ignores):
             raise InputError(
                 f"{run_dir} goes on by the rules that it began with, which have neither data.template_args nor "
                 "data.ignore_fields. Leave them out, or start a new run from it with checkpoint.init_from."
@@ -84,7 +85,7 @@ class ChatCorpus(Corpus):
         }
         if not self._edition.trains_as_served:
             return ReleasedEncoder(self.tokenizer, templates, self.data.train_on)
-        for variable in self.data.template_args:
+        for variable in (name for name, value in self.data.template_args.items() if value is not None):
             if variable in RESERVED:
                 raise InputError(f"data.template_args.{variable} cannot be set, since each row gives it. Leave it out.")
             if not any(variable in template.variables for template in templates.values()):

@@ -10,11 +10,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from gacc.recipes.chat import texts
+from gacc.recipes.chat import reasoning, texts
 from gacc.recipes.chat.dialogue import Dialogue
+from gacc.recipes.chat.messages import said
 from gacc.recipes.chat.refusal import OTHER_TEMPLATE, Refused, ignoring
 from gacc.recipes.chat.template import MARK
 from gacc.recipes.chat.texts import CALLS, CONTENT, THOUGHT, Text
+from gacc.recipes.chat.values import is_setting, strings
 
 _MARKS = re.compile(rf"{MARK}\d{{8}}")
 
@@ -26,7 +28,10 @@ def require_reply(dialogue: Dialogue, turn: int, reply: str) -> None:
 
 def require_context(dialogue: Dialogue, turns: range, rendering: str) -> None:
     for turn in turns:
-        for text in texts.texts_of(dialogue.turns[turn]):
+        message = dialogue.turns[turn]
+        if message["role"] == "assistant" and (block := reasoning.inline(message)):
+            message = message | {"content": "\n".join(said(message)).removeprefix(block)}
+        for text in texts.texts_of(message):
             if text.kind != THOUGHT and not _has(dialogue, rendering, text.value):
                 raise _lost(dialogue, turn, text.kind)
 
@@ -36,15 +41,37 @@ def require_variables(dialogue: Dialogue, prompt: str) -> None:
     template = dialogue.template
     for name, value in dialogue.request.variables.items():
         if name == "tools":
-            wanted = [tool["function"]["name"] for tool in value]
-        else:  # A single word is a setting or an id, as in `reasoning_effort: high`.
-            wanted = [text for text in _strings(value) if len(text.split()) > 1]
-        is_read = name in template.variables
-        if all(is_read and _has(dialogue, prompt, text) for text in wanted):
+            _require_tools(dialogue, value, prompt)
             continue
-        field = name if name in ("tools", "documents") else "chat_template_kwargs"
-        way_out = f"Remove `{name}` from chat_template_kwargs" if field != name else OTHER_TEMPLATE
-        raise Refused(f"{template.name} does not write its `{name}`", f"{way_out}. {ignoring(field)}")
+        wanted = [text for text in strings(value) if name == "documents" or not is_setting(text)]
+        if not all(name in template.variables and _has(dialogue, prompt, text) for text in wanted):
+            raise Refused(f"{template.name} does not write its `{name}`", f"{OTHER_TEMPLATE}. {ignoring(name)}")
+
+
+def _require_tools(dialogue: Dialogue, tools: list[Any], prompt: str) -> None:
+    """A template chooses how much of a schema to show. The row's own system prompt may also list the tools."""
+    template = dialogue.template
+    functions = [tool["function"] for tool in tools]
+    first = dialogue.turns[0]
+    listing = prompt if "tools" in template.variables else "".join(said(first) if first["role"] == "system" else ())
+    if not all(_has(dialogue, listing, function["name"]) for function in functions):
+        raise Refused(f"{template.name} does not write its `tools`", f"{OTHER_TEMPLATE}. {ignoring('tools')}")
+    for function in functions if dialogue.format.dialect.writes_parameters else ():
+        if lost := [name for name in _parameter_names(function) if not _has(dialogue, prompt, name)]:
+            raise Refused(
+                f"{template.name} does not write the parameter `{lost[0]}` of the tool {function['name']}",
+                'Give its `parameters` as a JSON Schema, {"type": "object", "properties": ...}, or set '
+                "data.chat_template=chatml",
+            )
+
+
+def _parameter_names(function: dict[str, Any]) -> list[str]:
+    """Some data sets give the parameters by their names, with no JSON Schema around them."""
+    schema = function.get("parameters")
+    if not isinstance(schema, dict):
+        return []
+    named = schema.get("properties", {} if schema.get("type") == "object" else schema)
+    return [str(name) for name, each in named.items() if isinstance(each, dict)] if isinstance(named, dict) else []
 
 
 def require_marks(dialogue: Dialogue, replies: Sequence[int], count: int) -> None:
@@ -76,12 +103,6 @@ def require_marks(dialogue: Dialogue, replies: Sequence[int], count: int) -> Non
 
 def _has(dialogue: Dialogue, rendering: str, text: str) -> bool:
     return text in rendering or texts.has_words(rendering, text, dialogue.template.source)
-
-
-def _strings(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _strings(item)]
-    return [value.strip()] if isinstance(value, str) else []
 
 
 def _lost(dialogue: Dialogue, turn: int, kind: str) -> Refused:

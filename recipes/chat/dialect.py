@@ -5,13 +5,14 @@ import json
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from gacc.recipes.chat.forms import Message
-from gacc.recipes.chat.serving import said
+from gacc.recipes.chat.messages import Message, said
 from gacc.recipes.chat.template import MARK, Template, Variables
 
 _CONTEXTS = {"user": ("user",), "assistant": ("user", "assistant"), "system": ("system", "user")}
+_CONTEXTS["developer"] = ("developer", "user")
 """For each role, the shortest conversation that has it."""
-_TOOL = {"name": "trial", "description": "A trial.", "parameters": {"type": "object", "properties": {}}}
+_PARAMETERS = {"type": "object", "properties": {"trial_key": {"type": "string", "description": "A key."}}}
+_TOOL = {"name": "trial", "description": "A trial.", "parameters": _PARAMETERS}
 
 
 class CallForm(NamedTuple):
@@ -28,6 +29,8 @@ class Dialect:
 
     def adapted(self, message: Message) -> Message:
         """A message in a server's form, as this template takes it."""
+        if message["role"] == "developer" and not self._knows_developer:
+            message = message | {"role": "system"}
         role = message["role"]
         content = message["content"]
         if isinstance(content, str):
@@ -36,6 +39,16 @@ class Dialect:
         elif role not in self._reads_parts:
             message = message | {"content": "\n".join(said(message))}
         return _in_form(message, self._call_form) if "tool_calls" in message else message
+
+    @cached_property
+    def writes_parameters(self) -> bool:
+        """Whether it shows the parameters of a tool."""
+        question = self.adapted({"role": "user", "content": "question"})
+        return "trial_key" in self._template.attempt([question], self.with_tools, prompts=True)
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        return self._writes("developer", MARK) or "developer" in self._needs_parts
 
     @cached_property
     def _reads_parts(self) -> set[str]:

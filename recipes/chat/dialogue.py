@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from gacc.recipes.chat.dialect import Dialect
-from gacc.recipes.chat.forms import Message
+from gacc.recipes.chat.messages import Message
 from gacc.recipes.chat.serving import Request
 from gacc.recipes.chat.stops import Stops, Vocabulary
 from gacc.recipes.chat.template import MARK, Template, Variables

@@ -13,7 +13,6 @@ from gacc.recipes.chat.stops import Vocabulary
 from gacc.recipes.chat.template import Template
 from gacc.recipes.chat.tokens import Chat, Tokens
 from gacc.recipes.settings import Data
-from gacc.recipes.text.formats.rows import folded
 from gacc.recipes.text.tokenizer import Tokenizer
 
 
@@ -23,11 +22,11 @@ class Encoder:
         added = tokenizer.backend.get_added_tokens_decoder()
         by_text = {token.content: id for id, token in added.items() if token.content.strip()}
         vocabulary = Vocabulary(by_text, stops, next(reversed(tokenizer.document_frame[1]), tokenizer.eos_id))
-        self._formats = {kind: ChatFormat(each, data.template_args, vocabulary) for kind, each in templates.items()}
+        variables = {name: value for name, value in data.template_args.items() if value is not None}
+        self._formats = {kind: ChatFormat(each, variables, vocabulary) for kind, each in templates.items()}
         self._shapes = Shapes(self._formats["default"], data.train_on)
         self._tokens = Tokens(tokenizer, data.seq_len)
         self._train_on = data.train_on
-        self._ignored = set(map(folded, data.ignore_fields))
 
     def stop_ids(self) -> list[int]:
         """The ids that end replies, that of a plain reply first."""
@@ -35,7 +34,7 @@ class Encoder:
 
     def render(self, conversation: Conversation) -> list[Rendered] | None:
         """None for a row that is marked as not to be learnt."""
-        request = serving.request_of(conversation, self._ignored)
+        request = serving.request_of(conversation)
         if request is None:
             return None
         has_own_template = "tools" in request.variables and "tool_use" in self._formats

@@ -2,9 +2,8 @@
 
 from gacc.recipes.chat import texts
 from gacc.recipes.chat.dialogue import Dialogue
-from gacc.recipes.chat.forms import Message
+from gacc.recipes.chat.messages import Message, said
 from gacc.recipes.chat.refusal import Refused
-from gacc.recipes.chat.serving import said
 
 OPENING, CLOSING = "<think>", "</think>"
 _NEAR = 40
@@ -31,7 +30,12 @@ def is_opened(prompt: str) -> bool:
 def switched_off(dialogue: Dialogue, turn: int) -> Refused:
     """The refusal of a reply with reasoning, whose prompt has closed the place for it."""
     names = [name for name in _SWITCHES if name in dialogue.template.variables]
-    switch = f"Set data.template_args.{names[0]}=true, as the server must too, or use" if names else "Use"
+    if not names:
+        switch = "Use"
+    elif names[0] in dialogue.request.variables:
+        switch = f"Set {names[0]} to true in the row's chat_template_kwargs, or use"
+    else:
+        switch = f"Set data.template_args.{names[0]}=true, as the server must too, or use"
     return Refused(
         f"turn {turn + 1} has reasoning, and the prompt that {dialogue.template.name} writes turns reasoning off",
         f"{switch} another template, such as data.chat_template=chatml",
@@ -56,7 +60,7 @@ def completed(dialogue: Dialogue, turn: int, prompt: str, reply: str) -> str:
         return reply.removeprefix("\n") if prompt.endswith("\n") else reply
     if CLOSING in reply:
         return reply
-    return (f"\n{CLOSING}\n\n" if prompt.endswith("\n") else CLOSING) + reply
+    return (f"\n{CLOSING}\n\n" if prompt.endswith("\n") else CLOSING) + reply.lstrip("\n")
 
 
 def _lost_block(message: Message, reply: str, source: str) -> str:

@@ -1,6 +1,5 @@
 """What the model has to write after a prompt: a turn as the template renders it when the conversation ends there."""
 
-import os
 import re
 
 from gacc.recipes.chat import coverage, reasoning, texts
@@ -34,7 +33,13 @@ def lead_of(dialogue: Dialogue, turn: int, text: str) -> str:
 def _after_other_prompt(dialogue: Dialogue, rendering: Rendering) -> str:
     """The reply, where the prompt is not how the conversation starts once it holds the reply.
 
-    The template then writes the earlier turns in another way, or ends the prompt with a block for reasoning.
+    What the two have in common is skipped, and the rest of the conversation is the reply:
+
+        the prompt ends with         the conversation ends with     the reply is
+        [INST] SYSTEM q[/INST]       [INST] q[/INST] a              ` a`
+        <|assistant|><think>         <|assistant|></think>a         `</think>a`
+        <|assistant|><think></think> <|assistant|>a                 `a`, unless it has reasoning
+        q/nothink<|assistant|>       q<|assistant|>a                `a`
     """
     turn, prompt, _ = rendering
     message = dialogue.turns[turn]
@@ -44,18 +49,18 @@ def _after_other_prompt(dialogue: Dialogue, rendering: Rendering) -> str:
         through = dialogue.attempt(with_reasoning[: turn + 1])
         if through.startswith(prompt + dialogue.mark):  # The prompt opens the block, and the reply closes it empty.
             return through[len(prompt + dialogue.mark) :]
-    marks = re.compile(f"{dialogue.format.stops.added.pattern}|{_TAG}")
-    prompt_only, text = _past_shared(*_after_context(dialogue, rendering), marks)
+    tags = re.compile(f"{dialogue.format.stops.added.pattern}|{_TAG}")
+    prompt_only, text = _past_shared(*_after_context(dialogue, rendering), tags)
     lead = lead_of(dialogue, turn, text)
-    for mark in reversed(list(marks.finditer(prompt_only))):  # They may differ before a header that both write.
-        if mark[0] in lead:
-            prompt_only, text = _past_shared(prompt_only[mark.end() :], text.partition(mark[0])[2], marks)
+    for tag in reversed(list(tags.finditer(prompt_only))):  # They may differ before a header that both write.
+        if tag[0] in lead:
+            prompt_only, text = _past_shared(prompt_only[tag.end() :], text.partition(tag[0])[2], tags)
             break
     if not prompt_only.strip() or reasoning.is_opened(prompt):
         return text
     if has_reasoning:
         raise reasoning.switched_off(dialogue, turn)
-    has_other_header = "tool_calls" not in message and marks.sub("", lead_of(dialogue, turn, text)).strip()
+    has_other_header = "tool_calls" not in message and tags.sub("", lead_of(dialogue, turn, text)).strip()
     if has_other_header or len(prompt_only) > _LONGEST_HEADER:
         problem = f"{dialogue.template.name} writes turn {turn + 1} so that it does not follow its own prompt"
         raise Refused(problem, OTHER_TEMPLATE)
@@ -74,11 +79,11 @@ def _after_context(dialogue: Dialogue, rendering: Rendering) -> tuple[str, str]:
     return prompt, through
 
 
-def _past_shared(one: str, other: str, marks: re.Pattern[str]) -> tuple[str, str]:
+def _past_shared(one: str, other: str, tags: re.Pattern[str]) -> tuple[str, str]:
     """Two texts without the start that they share, which ends before any token or tag that they share a part of."""
-    length = len(os.path.commonprefix([one, other]))  # noqa: RUF071  (These are no paths.)
+    length = texts.shared_length(one, other)
     for text in one, other:
-        for mark in marks.finditer(text, max(length - _LONGEST_HEADER, 0), length + _LONGEST_HEADER):
-            if mark.start() < length < mark.end():
-                length = mark.start()
+        for tag in tags.finditer(text, max(length - _LONGEST_HEADER, 0), length + _LONGEST_HEADER):
+            if tag.start() < length < tag.end():
+                length = tag.start()
     return one[length:], other[length:]

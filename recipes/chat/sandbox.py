@@ -1,8 +1,9 @@
 """Jinja's sandbox as `transformers` sets it up, with limits on a template's time and output."""
 
+import functools
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -21,6 +22,9 @@ _MAX_POWER_BITS = 1 << 16
 _COPIES = 8
 """How often a template may write the same text, as it passes from one macro to the next."""
 _STEPS_BETWEEN_CLOCKS = 16
+_SIZED_FILTERS = ("center", "indent", "slice", "batch")
+_SIZED_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
+"""Their arguments say how large their result is."""
 
 
 class LimitExceeded(Exception):
@@ -46,6 +50,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         extensions = [_GenerationTag, jinja2.ext.loopcontrols]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=self._count_output)
         self.filters.update(tojson=_to_json, gacc_timed=self._timed, gacc_bounded=_bounded)
+        for name in _SIZED_FILTERS:
+            self.filters[name] = _with_bounded_sizes(self.filters[name])
         self.globals["raise_exception"] = _raise
         self._seconds = SECONDS
         self._deadline = float("inf")
@@ -88,6 +94,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._step()
         for argument in args:
             _bounded(argument)
+        if isinstance(getattr(function, "__self__", None), str) and function.__name__ in _SIZED_METHODS:
+            _require_small(args)
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -124,6 +132,20 @@ def _bounded(value: Any) -> Any:
     if type(value) in (str, list, tuple) and len(value) > MAX_ROW_CHARACTERS:
         raise _too_large()
     return value
+
+
+def _with_bounded_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def bounded(*args: Any, **kwargs: Any) -> Any:
+        _require_small([*args[1:], *kwargs.values()])
+        return function(*args, **kwargs)
+
+    return bounded
+
+
+def _require_small(sizes: Iterable[Any]) -> None:
+    if any(isinstance(size, int) and size > MAX_ROW_CHARACTERS for size in sizes):
+        raise _too_large()
 
 
 def _too_large() -> LimitExceeded:

@@ -48,13 +48,21 @@ def sequences_of(dialogue: Dialogue, train_on: TrainOn, is_too_long: Callable[[s
     for rendering in prompts.renderings(dialogue, trained):
         builder.add_prompt(rendering.turn, rendering.prompt)
         builder.add_reply(rendering.turn, rendering.prompt, replies.reply_of(dialogue, rendering))
-        if is_too_long(rendering.prompt):
+        if is_too_long(rendering.prompt) and not _shrinks(dialogue, rendering, trained):
             count = rendering.turn + 1
             break
     if builder.turns < count:  # Turns follow the last trained reply.
         builder.add_prompt(count, dialogue.prompt(count))
     coverage.require_marks(dialogue, trained, count)
     return builder.finish()
+
+
+def _shrinks(dialogue: Dialogue, rendering: prompts.Rendering, trained: Sequence[int]) -> bool:
+    """Whether the prompt after the next question is shorter, as it is if the template then drops long reasoning."""
+    later = range(rendering.turn, len(dialogue.turns))
+    question = next((turn for turn in later if dialogue.turns[turn]["role"] == "user"), len(dialogue.turns))
+    reply = next((turn for turn in trained if turn > question), None)
+    return reply is not None and len(dialogue.prompt(reply)) < len(rendering.prompt)
 
 
 def _trained_turns(dialogue: Dialogue, train_on: TrainOn) -> list[int]:

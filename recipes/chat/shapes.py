@@ -56,7 +56,7 @@ class Shapes:
     def __init__(self, format: ChatFormat, train_on: TrainOn) -> None:
         self._format = format
         self._train_on = train_on
-        self._keywords = {reasoning.OPENING, reasoning.CLOSING, *format.template.keywords}
+        self._keywords = {reasoning.OPENING, reasoning.CLOSING, *map(str.casefold, format.template.keywords)}
         self._shape = functools.lru_cache(_MOST_SHAPES)(self._work_out)
 
     def sequences_of(self, dialogue: Dialogue) -> list[Rendered] | None:
@@ -73,10 +73,10 @@ class Shapes:
             before, _, after = ("", "", "") if len(text) == len(content) else content.partition(text)
             turns.append((message["role"], before, after))
             texts.append(text)
-        joined = "\0".join(texts)
+        joined = "\0".join(texts).casefold()
         if any(keyword in joined for keyword in self._keywords):
             return None
-        variables = json.dumps(request.variables, default=str) if request.variables else "{}"
+        variables = json.dumps(request.variables, default=str, skipkeys=True) if request.variables else "{}"
         shape = self._shape(tuple(turns), request.unlearnt, request.prompt_turns, variables)
         if shape is None or shape[0].filled(texts) != dialogue.attempt(dialogue.messages):
             return None

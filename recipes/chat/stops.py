@@ -1,15 +1,15 @@
 """The tokens that end a reply, and so stop generation."""
 
-import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from gacc.recipes.chat.dialect import Dialect, trial_call
-from gacc.recipes.chat.forms import Message
+from gacc.recipes.chat.messages import Message
 from gacc.recipes.chat.refusal import Refused
 from gacc.recipes.chat.template import MARK, Template, Variables
+from gacc.recipes.chat.texts import shared_length
 
 
 class Vocabulary(NamedTuple):
@@ -76,7 +76,7 @@ class Stops:
         answer = {"role": "assistant", "content": MARK}
         at_the_end = self._after([question, answer], self._variables)
         before_a_question = self._after([question, answer, question], self._variables)
-        always = self._tokens(os.path.commonprefix([at_the_end, before_a_question]))  # noqa: RUF071  (No paths.)
+        always = self._tokens(at_the_end[: shared_length(at_the_end, before_a_question)])
         if known := [id for id in always if id in (*vocabulary.stops, vocabulary.eos)]:
             return known[0]
         if always:

@@ -100,7 +100,7 @@ class _Writer:
         self._files = [stack.enter_context((folder / name).open("wb")) for name in (store.TOKENS, USES, store.ROWS)]
         self._hash = hashlib.sha256()
         self._counts = np.zeros(vocab_size, np.int64)
-        self._sums = dict.fromkeys(("documents", "tokens", "trained", "squares"), 0)
+        self._sums = dict.fromkeys(("documents", "sequences", "tokens", "trained", "squares"), 0)
         self._stops: list[int] = []
         self._noted: dict[str, tuple[int, str]] = {}
         """By what became of them, a number of conversations and the place of the first."""
@@ -148,6 +148,7 @@ class _Writer:
         np.add.at(self._counts, ids, 1)
         self._sums["documents"] += 1
         for chat in chats:
+            self._sums["sequences"] += 1
             self._sums["tokens"] += len(chat.ids)
             self._sums["trained"] += int(np.count_nonzero(chat.trained))
             self._sums["squares"] += len(chat.ids) ** 2

@@ -13,10 +13,6 @@ Decode = Callable[[list[int]], str]
 _SHOWN = 160
 """The most characters at each end of one stretch, trained or not, in the example."""
 _OVERLONG = {"cut": "cut", "dropped": "dropped", "emptied": "dropped, with nothing to learn before the cut"}
-_NOTED = {
-    "marked": ("not learnt", "marked as not to be learnt"),
-    "split": ("sequences", "in several, so that each reply has its own prompt and reasoning"),
-}
 
 
 def overlong(facts: Mapping[str, Any], seq_len: int) -> str:
@@ -28,13 +24,19 @@ def overlong(facts: Mapping[str, Any], seq_len: int) -> str:
 def noted(facts: Mapping[str, Any]) -> dict[str, str]:
     """The lines on the rows that were left out, and on those that became several sequences."""
     lines = {}
-    for fate, (name, what) in _NOTED.items():
-        if fate in facts["noted"]:
-            count, where = facts["noted"][fate]
-            lines[name] = (
-                f"{count:,} {'conversation is' if count == 1 else 'conversations are'} {what} (first: {where})"
-            )
+    if "marked" in facts["noted"]:
+        count, where = facts["noted"]["marked"]
+        lines["not learnt"] = f"{_conversations_are(count)} marked as not to be learnt (first: {where})"
+    if "split" in facts["noted"]:
+        count, where = facts["noted"]["split"]
+        sequences = facts["sequences"] - facts["documents"] + count
+        why = "so that each reply has its own prompt and reasoning"
+        lines["sequences"] = f"{_conversations_are(count)} {sequences:,} sequences, {why} (first: {where})"
     return lines
+
+
+def _conversations_are(count: int) -> str:
+    return "1 conversation is" if count == 1 else f"{count:,} conversations are"
 
 
 def example(sample: Sample, decode: Decode) -> str:

@@ -9,7 +9,7 @@ import jinja2
 from jinja2 import meta, nodes
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.chat.forms import Message
+from gacc.recipes.chat.messages import Message
 from gacc.recipes.chat.refusal import Refused
 from gacc.recipes.chat.sandbox import LimitExceeded, Sandbox
 
@@ -68,8 +68,13 @@ class Template:
 
     @cached_property
     def inputs(self) -> set[str]:
-        """The names that it expects from outside."""
-        return meta.find_undeclared_variables(self._tree)
+        """The names that it expects from outside: those that it never sets, or sets only if they are undefined."""
+        tree = self._tree
+        own = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "store"}
+        tests = [test for test in tree.find_all(nodes.Test) if test.name in ("defined", "undefined")]
+        defaults = [each for each in tree.find_all(nodes.Filter) if each.name == "default"]
+        optional = {each.node.name for each in (*tests, *defaults) if isinstance(each.node, nodes.Name)}
+        return meta.find_undeclared_variables(tree) - (own - optional)
 
     @cached_property
     def keywords(self) -> set[str]:

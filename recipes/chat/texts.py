@@ -1,22 +1,17 @@
 """The texts that a turn carries: listing them, putting marks in their place, and finding them in a rendering."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from gacc.recipes.chat.forms import Message
+from gacc.recipes.chat.messages import Message
 from gacc.recipes.chat.serving import REASONING
-from gacc.recipes.text.formats.rows import folded
+from gacc.recipes.chat.values import is_bookkeeping
 
 CONTENT, CALLS, THOUGHT = "the content", "the tool calls", "the reasoning"
 
-_BOOKKEEPING = re.compile(
-    r"(.*_)?(id|ids|uuid|hash|name|type|index|at|time|timestamp|date|url|count|version|status|score|model|source)"
-    r"|role|author|speaker|user|lang|language|locale|country|state|hashed_ip|finish_reason|stop_reason|category|split"
-    r"|created|channel|recipient|signature|metadata|meta"
-)
-"""The fields of a turn that identify or describe it, and that no model is meant to read."""
 _WORD = re.compile(r"\w+")
 _SWITCH = re.compile(r"</?[\w|]+>|/\w+")
 
@@ -43,7 +38,7 @@ def mapped(message: Message, change: Callable[[Text], str]) -> Message:
 
     def each(kind: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: each(kind, item) for key, item in value.items()}
+            return {key: x if kind != CALLS and is_bookkeeping(key) else each(kind, x) for key, x in value.items()}
         if isinstance(value, list):
             return [each(kind, item) for item in value]
         is_text = (isinstance(value, str) and value.strip()) or (kind == CALLS and type(value) is int)
@@ -59,7 +54,7 @@ def mapped(message: Message, change: Callable[[Text], str]) -> Message:
             changed[key] = each(CONTENT, value)
         elif key == "tool_calls":
             changed[key] = [call | {"function": _function(call["function"], each)} for call in value]
-        elif isinstance(value, str) and key not in REASONING and not _BOOKKEEPING.fullmatch(folded(key)):
+        elif key not in REASONING and not is_bookkeeping(key):
             changed[key] = each(key, value)
     return changed
 
@@ -80,6 +75,11 @@ def missing(texts: Iterable[Text], rendering: str, template_source: str) -> list
         elif not has_words(rendering, text.value, template_source):
             lost.append(text)
     return lost + [text for text in thoughts if not has_words(rendering, text.value, template_source)]
+
+
+def shared_length(one: str, other: str) -> int:
+    """The length of the start that two texts share."""
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071  (These are no paths.)
 
 
 def has_words(rendering: str, text: str, template_source: str) -> bool:

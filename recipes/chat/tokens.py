@@ -10,6 +10,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from gacc.recipes.chat.sequences import Rendered, Target
+from gacc.recipes.text import tokenizer_options
 from gacc.recipes.text.tokenising import BATCH_CHARACTERS
 from gacc.recipes.text.tokenizer import Ids, Tokenizer
 
@@ -48,11 +49,18 @@ class Tokens:
     def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
         self._backend = plain_backend(tokenizer)
         self._added = set(self._backend.get_added_tokens_decoder())
-        self._adds_space = tokenizer.adds_space
+        self._tokenizer = tokenizer
         self._most = seq_len + MARGIN
         self.long = self._most * _CHARACTERS_PER_TOKEN
         """The number of characters from which a text may be cut."""
         self._header_ids = functools.lru_cache(256)(self.ids_of)
+
+    @functools.cached_property
+    def _continuing(self) -> tokenizers.Tokenizer:
+        """For a text that goes on from another, and so gets no space before it."""
+        backend = plain_backend(self._tokenizer)
+        tokenizer_options.apply(backend, {"add_prefix_space": False})
+        return backend
 
     def ids_of(self, text: str) -> list[int]:
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
@@ -97,10 +105,9 @@ class Tokens:
             last = places.first_from(reply.end)
             if last and places.runs_over(last, reply.end) and ids[last - 1] == reply.stop:
                 last -= 1  # The token has taken in the spaces before it.
-            elif last > first and places.runs_over(last, reply.end):
-                apart.append(self._alone(text, reply))
-                continue
-            if not self._starts_with_prompt(ids, places, text, reply.start, first):
+            is_joined_to_next = last > first and places.runs_over(last, reply.end)
+            if is_joined_to_next or not self._starts_with_prompt(ids, places, text, reply.start, first):
+                trained[first : last + 1] = False
                 apart.append(self._alone(text, reply))
                 continue
             trained[first : last + 1] = True
@@ -125,9 +132,7 @@ class Tokens:
 
     def _alone(self, text: str, reply: Target) -> Chat:
         prompt = self.ids_of(text[: reply.start])
-        # A line break takes the space that the tokenizer would put before the reply.
-        before = "\n" if self._adds_space else ""
-        answer = self.ids_of(before + text[reply.start : reply.end])[len(self.ids_of(before)) :]
+        answer = self._continuing.encode(text[reply.start : reply.end], add_special_tokens=False).ids
         ids = [*prompt, *answer, reply.stop]
         return _chat(ids, np.arange(len(ids)) >= len(prompt), {})
 

@@ -8,7 +8,7 @@ from gacc.recipes.text.formats.rows import folded
 from gacc.recipes.text.hub_dataset import PREFIX
 from gacc.recipes.text.tokenising import Style
 
-_CHAT_KEYS = ("train_on", "chat_template", "template_args", "ignore_fields", "overlong")
+_CHAT_KEYS = ("train_on", "chat_template", "template_args", "overlong")
 
 
 def check_kinds(data: Data | Source, kinds: Collection[str], section: str) -> None:
@@ -48,6 +48,10 @@ def check_keys(data: Data, style: Style, pretrained: str | None, is_chat: bool) 
                 f"data.{name} is for files, and neither data.path nor data.eval_path names any. Leave it out."
             )
     for section, node in sections(data).items():
+        if node.ignore_fields and not is_chat:
+            raise InputError(
+                f"{section}.ignore_fields is for conversations, and this task reads none. Use +recipe=sft."
+            )
         try:
             b"text".decode(node.encoding or "utf-8", "replace")
         except (LookupError, ValueError):

@@ -44,14 +44,16 @@ class ReleasedEncoder:
     def _rendered(self, conversation: Conversation, train_on: TrainOn) -> Rendered:
         tools = conversation.tools
         template, turns = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
-        messages, text = template.prepared(conversation.messages, tools)
+        unlearnt = [index for index, turn in enumerate(conversation.messages) if turn.get("weight") == 0]
+        unweighted = [{key: x for key, x in turn.items() if key != "weight"} for turn in conversation.messages]
+        messages, text = template.prepared(unweighted, tools)
         if train_on == "all":
-            return Rendered(text, [(0, len(text))], turns.spans(messages, tools, text, sorted(conversation.unlearnt)))
+            return Rendered(text, [(0, len(text))], turns.spans(messages, tools, text, unlearnt))
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         chosen = [
             index
             for index in replies[-1 if train_on == "last" else 0 :]
-            if index not in conversation.unlearnt and index >= conversation.prompt_turns
+            if index not in unlearnt and index >= conversation.prompt_turns
         ]
         if not chosen:
             which = "its last assistant turn has" if train_on == "last" else "each of its assistant turns has"

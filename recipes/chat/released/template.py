@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from gacc.recipes.chat import template
-from gacc.recipes.chat.forms import Message
+from gacc.recipes.chat.messages import Message
 from gacc.recipes.chat.refusal import Refused
 
 

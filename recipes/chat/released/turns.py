@@ -13,7 +13,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gacc.recipes.chat.forms import Message
+from gacc.recipes.chat.messages import Message
 from gacc.recipes.chat.refusal import Refused
 from gacc.recipes.chat.released.template import Template, with_arguments
 

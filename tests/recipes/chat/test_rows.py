@@ -1,10 +1,14 @@
 """A row is put in a server's form, its marks are obeyed, and nothing in it vanishes."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from gacc.launcher.errors import InputError
+from gacc.recipes.chat.mixture import MixedChats
+from gacc.recipes.pretrained.source import Pretrained
+from gacc.recipes.settings import Data
 from tests.recipes.chat.corpora import corpus_of, replies_of, stretches, text_of
 from tests.recipes.chat.styles import TEMPLATES, assistant, user, write_tokenizer
 from tests.recipes.chat.test_forms import save
@@ -51,12 +55,13 @@ def calling(reply=None, result=RESULT, **fields):
         calling(assistant(None, tool_calls=[{"function": FUNCTION | {"arguments": '{"port":"Brest"}'}}])),
         calling(assistant(None, tool_calls=[FUNCTION])),
         calling(assistant(None, function_call=FUNCTION), RESULT | {"role": "function"}, tools=None, functions=[SCHEMA]),
+        calling(assistant(None, tool_calls=[{"name": "tide", "input": FUNCTION["arguments"]}])),
+        calling(tools=[{"name": "tide", "input_schema": SCHEMA["parameters"]}]),
         calling(tools=json.dumps([SCHEMA])),
         calling(tools=[{"type": "function", **SCHEMA}]),
         calling(tools=[SCHEMA | {"parameters": json.dumps(SCHEMA["parameters"])}]),
         calling(result=RESULT | {"content": {"at": 9}}),
     ],
-    ids=["text arguments", "bare call", "functions", "bare tools", "flat tools", "text schema", "object result"],
 )
 def test_each_way_to_save_a_call_gives_a_servers_tokens(read, row):
     corpus = read(CALLING, row)
@@ -85,6 +90,8 @@ def test_a_template_that_reads_only_parts_gets_parts(read, tmp_path):
     "row",
     [
         {"instruction": "a\nhill", "response": "red"},
+        {"prompt": "a\nhill", "response": "red", "reasoning": "off", "tools": "null", "system": float("nan")},
+        {"messages": [user("a\nhill"), assistant(None, refusal="red")], "instruction": "a\nhill", "output": "red"},
         {"instruction": "a", "context": "hill", "response": "red", "category": "open qa"},
         {"messages": [user([{"type": "text", "value": "a\nhill"}]), assistant([{"type": "text", "value": "red"}])]},
         {"messages": [user("a\nhill", name="Ann", country="New Zealand"), assistant("red", id="x 1", toxic=False)]},
@@ -125,7 +132,9 @@ def test_a_row_that_is_marked_bad_is_never_learnt(models, tmp_path, ending, fiel
 
 
 @pytest.mark.parametrize(
-    "mark", [{"train": False}, {"training": False}, {"loss": False}, {"step_loss_mask": 0}, {"masked": True}], ids=str
+    "mark",
+    [{"Train": False}, {"weight": "0"}, {"training": False}, {"loss": False}, {"step_loss_mask": 0}, {"masked": True}],
+    ids=str,
 )
 def test_a_turn_that_is_marked_is_only_context(read, mark):
     corpus = read({"messages": [user("a"), assistant("red", **mark), user("and"), assistant("fox")]})
@@ -134,10 +143,39 @@ def test_a_turn_that_is_marked_is_only_context(read, mark):
 
 
 def test_ignore_fields_is_the_way_out_for_a_field_that_means_something_else(read):
-    row = {"messages": [user("a"), assistant("red", note="seen twice")], "Label": 3, "image": "cover.png"}
-    assert learnt(read(row, ignore_fields=["label", "image", "note"])) == [["red<|im_end|>"]]
+    row = {"messages": [user("a"), assistant("red", note="seen twice", weight=70)], "Label": 3, "image": "cover.png"}
+    row["chat_template_kwargs"] = {"note": "a long one"}
+    assert learnt(read(row, ignore_fields=["label", "image", "note", "weight"])) == [["red<|im_end|>"]]
     with pytest.raises(InputError, match=r"every row is marked as not to be learnt.*data\.ignore_fields"):
         read(GOOD | {"label": 0})
+
+
+def test_each_source_of_a_mix_has_its_own_ignore_fields(models, tmp_path):
+    rows = [{"prompt": "a", "completion": word, "label": label} for label, word in enumerate(["red", "fox"])]
+    path = str(write_rows(tmp_path / "a.jsonl", rows))
+    source = {"path": path, "eval_path": path}
+    data = Data(mix={"judged": source, "classes": source | {"ignore_fields": ["label"]}})
+    (models["chatml"] / "config.json").write_text("{}")
+    corpus = MixedChats(data, None, Pretrained(str(models["chatml"]), None))
+    assert {name: len(part.samples("eval")) for name, part in corpus.parts.items()} == {"classes": 2, "judged": 1}
+
+
+def test_a_system_prompt_by_another_name_or_role(read):
+    system = {"role": "system", "content": "Be brief."}
+    rows = [GOOD | {"system_prompt": "Be brief."}, {"messages": [system | {"role": "developer"}, *GOOD["messages"]]}]
+    corpus = read({"messages": [system, *GOOD["messages"]]}, rows[0], style="gemma")
+    assert len({tuple(chat.ids) for chat in corpus.conversations("train")}) == 1
+    own = corpus.data.path.replace("a.jsonl", "own.jinja")
+    Path(own).write_text(TEMPLATES["chatml"].replace("in messages %}", "in messages if turn.role != 'developer' %}"))
+    assert len({tuple(chat.ids) for chat in read(*rows, chat_template=own).conversations("train")}) == 1
+
+
+def test_parameters_that_a_template_would_skip_are_refused(read, tmp_path):
+    shown = "tools[0].function.name ~ tools[0].function.parameters.get('properties', {}) | join"
+    (tmp_path / "own.jinja").write_text(TEMPLATES["chatml"].replace("tools | tojson", shown))
+    flat = {"name": "tide", "parameters": {"harbour": {"type": "str"}}}
+    with pytest.raises(InputError, match=r"line 2: .* the parameter `harbour` of the tool tide.*JSON Schema"):
+        read(CALLING, calling(tools=[flat]), chat_template=str(tmp_path / "own.jinja"))
 
 
 TWO_CALLS = assistant("", tool_calls=[{"function": FUNCTION}] * 2)
@@ -162,7 +200,14 @@ CALL_AND_TEXT = {"messages": [user("the tide at Brest"), assistant("tide Brest",
         ("chatml", {"messages": [user("a", images=["a.png"]), assistant("red")]}, "turn 1 has `images`"),
         ("chatml", {"messages": [{"role": "system", "content": "b"}, *GOOD["messages"]], "system": "c"}, "`system`"),
         ("chatml", GOOD | {"reasoning": "Foxes are red."}, "its `reasoning` is in none of its turns"),
-        ("chatml", {"messages": [*GOOD["messages"], user("and")], "chosen": "fox"}, "`chosen` is not among"),
+        ("chatml", {"messages": [*GOOD["messages"], user("and")], "chosen": "fox"}, "its `chosen` is in none"),
+        ("chatml", {"prompt": "Translate.", "input": "hill", "completion": "red"}, "its `input` is in none"),
+        ("chatml", GOOD | {"context": ["the hill"]}, "its `context` is in none"),
+        ("chatml", {"messages": [user("a"), assistant("b", notes=[{"text": "Look"}])]}, "field `notes`"),
+        ("chatml", {"messages": [user("a"), assistant("b", thinking_blocks=[{"thinking": "hm"}])]}, "the reasoning"),
+        ("chatml", calling(assistant("", tool_calls=[{"name": "tide", "with": {"a": 1}}])), "`with` and no `arg"),
+        ("chatml", GOOD | {"chat_template_kwargs": {"persona": "老水手"}}, r"ignore_fields=\[persona\]"),
+        ("chatml", GOOD | {"label": "negative"}, "the label 'negative'"),
         ("chatml", GOOD | {"label": -1}, r"the label -1.*ignore_fields=\[label\]"),
         ("chatml", {"messages": [user("a"), assistant("red", mask=True)]}, "`mask`, which gacc cannot obey"),
         ("chatml", {"messages": [user("a"), assistant([{"type": "text", "text": "b", "train": False}])]}, "a part of"),

@@ -5,6 +5,7 @@ import random
 import tracemalloc
 
 import pytest
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from gacc.launcher.data.parts import flattened
 from gacc.launcher.errors import InputError
@@ -148,9 +149,29 @@ def test_a_reply_is_not_joined_to_its_prompt_in_one_token(served):
 
 def test_a_prompt_that_depends_on_what_a_turn_says_takes_no_short_cut(served):
     template = (
-        TEMPLATES["chatml"] + "{{ '<think></think>' if add_generation_prompt and '/quick' in messages[-1].content }}"
+        TEMPLATES["chatml"]
+        + "{{ '<think></think>' if add_generation_prompt and '/quick' in messages[-1].content | lower }}"
     )
-    assert served(template, [user("a /quick"), *TWO_REPLIES[1:]]) == (["red<|im_end|>", "fox<|im_end|>"], 2)
+    assert served(template, [user("a /QUICK"), *TWO_REPLIES[1:]]) == (["red<|im_end|>", "fox<|im_end|>"], 2)
+
+
+@pytest.mark.parametrize("step", ["normalizer", "pre_tokenizer"])
+def test_a_reply_that_is_tokenised_alone_gets_no_space_from_sentencepiece(tmp_path, step):
+    pieces = ["<unk>", "</s>", *"▁\n:adeinrstu", "▁r", "\nr"]
+    tokenizer = Tokenizer(models.BPE({text: id for id, text in enumerate(pieces)}, [("▁", "r"), ("\n", "r")]))
+    if step == "normalizer":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save(str(tmp_path / "words.json"))
+    (tmp_path / "own.jinja").write_text(PLAIN_TEXT.replace("assistant:{", "assistant: {"))
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": TWO_REPLIES[:2]}])
+    corpus = corpus_of(
+        tmp_path, path, tokenizer=str(tmp_path / "words.json"), chat_template=str(tmp_path / "own.jinja")
+    )
+    ((prompt, reply),) = replies_of(corpus.conversations("train")[0])
+    assert pieces[prompt[-1]] == "▁" and "".join(pieces[id] for id in reply) == "red\n</s>"
 
 
 def random_conversation(draw, exchanges, calls):
@@ -230,7 +251,7 @@ def test_each_sequence_is_cut_by_itself(tmp_path):
     first, second = corpus.conversations("train")[0]
     assert len(first.ids) == 48 and stretches(corpus, second) == ["<think>\n\n</think>\n\nblue<|im_end|>"]
     lines = corpus.describe()
-    assert "1 cut" in lines["overlong"] and lines["sequences"].startswith("1 conversation is in several")
+    assert "1 cut" in lines["overlong"] and lines["sequences"].startswith("1 conversation is 2 sequences")
 
 
 def test_train_on_all_learns_each_turn_once_in_several_sequences(tmp_path):
@@ -238,6 +259,28 @@ def test_train_on_all_learns_each_turn_once_in_several_sequences(tmp_path):
     corpus = prepared(tmp_path, TEMPLATES["qwen3"], [[*messages, assistant("fox")]], train_on="all")
     text = "".join(stretches(corpus, corpus.conversations("train")[0]))
     assert [text.count(word) for word in ("hill", "hm", "red", "bird", "sings", "fox")] == [1, 1, 1, 0, 1, 1]
+
+
+def test_train_on_all_leaves_out_all_of_a_call_with_weight_0(tmp_path):
+    messages = [user("a"), assistant("", tool_calls=[call()], weight=0), result(), assistant("fox")]
+    corpus = prepared(tmp_path, ENDS_AT_NEXT_ROLE, [messages], train_on="all")
+    assert stretches(corpus, corpus.conversations("train")[0]) == [
+        "a<|assistant|>",
+        "<|observation|>blue<|assistant|>fox</s>",
+    ]
+
+
+def test_the_reasoning_of_a_reply_that_is_only_context_may_be_cut(tmp_path):
+    messages = [user("a"), assistant("<think>bird</think>red"), user("and"), assistant("fox")]
+    corpus = prepared(tmp_path, CUTS_REASONING, [messages], train_on="last")
+    assert stretches(corpus, corpus.conversations("train")[0]) == ["fox</s>"]
+
+
+def test_a_reply_is_kept_if_it_fits_once_earlier_reasoning_is_dropped(tmp_path):
+    long = assistant("", reasoning_content="fox " * 2000, tool_calls=[call()])
+    messages = [user("a"), long, result(), assistant("red"), user("and"), assistant("blue")]
+    corpus = prepared(tmp_path, TEMPLATES["qwen3"], [messages], seq_len=128)
+    assert stretches(corpus, corpus.conversations("train")[0])[-1].endswith("blue<|im_end|>")
 
 
 LOOPS = "{% set many = range(99999) | list %}{% for a in many %}{% for b in many %}BODY{% endfor %}{% endfor %}"
@@ -251,6 +294,8 @@ LOOPS = "{% set many = range(99999) | list %}{% for a in many %}{% for b in many
         (LOOPS.replace("BODY", "{{ 'text' * 99999 }}"), "writes more than 64,000,000 characters"),
         ("{{ 'text' * 10 ** 10 }}", "writes more than"),
         ("{% set n = namespace(x='a') %}{% for _ in range(60) %}{% set n.x = n.x ~ n.x %}{% endfor %}", "writes more"),
+        ("{{ [1] | slice(10 ** 10) | max }}", "writes more than"),
+        ("{{ 'a'.ljust(10 ** 10) }}", "writes more than"),
         ("{{ 9 ** (9 ** 9) }}", "computes a number of more than"),
     ],
 )

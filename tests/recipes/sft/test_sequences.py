@@ -107,4 +107,4 @@ def test_check_and_plan_follow_the_sequences(folder):
     assert on_ranks(2, _checked, keys(folder) | LORA | BY_TOKENS | {"lora.dropout": 0.3}) == [[], []]
     line = ["+recipe=sft", f"model.pretrained={folder}", f"data.path={folder}/train.jsonl"]
     planned = gacc_here("plan", *line, f"data.chat_template={folder}/reasoning.jinja", "accumulation.micro_tokens=100")
-    assert planned.status == 0 and "conversations are in several" in " ".join(planned.out.split())
+    assert planned.status == 0 and "sequences, so that each reply" in " ".join(planned.out.split())
