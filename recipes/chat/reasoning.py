@@ -50,6 +50,9 @@ def completed(dialogue: Dialogue, turn: int, prompt: str, reply: str) -> str:
     message = dialogue.turns[turn]
     if has_reasoning(message) and prompt[-_NEAR:].rstrip().endswith(CLOSING):
         raise switched_off(dialogue, turn)
+    content = "\n".join(said(message))
+    if content.lstrip().startswith(OPENING) and CLOSING not in content:
+        raise Refused(f"turn {turn + 1} opens its reasoning with {OPENING}, and has no {CLOSING}")
     block = _lost_block(message, reply, source)
     if block:
         reply = block + reply.rpartition(CLOSING)[2].lstrip()

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from gacc.recipes.chat.messages import Message
+from gacc.recipes.chat.messages import Message, said
 from gacc.recipes.chat.serving import REASONING
 from gacc.recipes.chat.values import is_bookkeeping
 
@@ -54,9 +54,13 @@ def mapped(message: Message, change: Callable[[Text], str]) -> Message:
             changed[key] = each(CONTENT, value)
         elif key == "tool_calls":
             changed[key] = [call | {"function": _function(call["function"], each)} for call in value]
-        elif key not in REASONING and not is_bookkeeping(key):
+        elif key not in REASONING and not is_bookkeeping(key) and not _repeats_content(value, message):
             changed[key] = each(key, value)
     return changed
+
+
+def _repeats_content(value: Any, message: Message) -> bool:
+    return isinstance(value, str) and any(value.strip() in text for text in said(message))
 
 
 def _function(function: dict[str, Any], each: Callable[[str, Any], Any]) -> dict[str, Any]:

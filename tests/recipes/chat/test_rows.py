@@ -94,7 +94,12 @@ def test_a_template_that_reads_only_parts_gets_parts(read, tmp_path):
         {"messages": [user("a\nhill"), assistant(None, refusal="red")], "instruction": "a\nhill", "output": "red"},
         {"instruction": "a", "context": "hill", "response": "red", "category": "open qa"},
         {"messages": [user([{"type": "text", "value": "a\nhill"}]), assistant([{"type": "text", "value": "red"}])]},
-        {"messages": [user("a\nhill", name="Ann", country="New Zealand"), assistant("red", id="x 1", toxic=False)]},
+        {
+            "messages": [
+                user("a\nhill", name="Ann", country="New Zealand"),
+                assistant("red", id="x 1", text="red", toxic=False),
+            ]
+        },
         {"messages": [user("a\nhill"), assistant("red", train=True)], "label": "maths", "images": [], "weight": 1},
     ],
 )

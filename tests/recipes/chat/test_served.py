@@ -115,6 +115,11 @@ def test_reasoning_after_a_prompt_that_turns_it_off_is_refused_with_the_switch(s
     assert row_wins[0] == ["6 x 7</think>It is 42.</s>"]
 
 
+def test_reasoning_that_never_ends_is_not_taken_for_an_answer(served):
+    with pytest.raises(InputError, match="line 1: turn 2 opens its reasoning with <think>, and has no </think>"):
+        served(CUTS_REASONING, [user("a"), assistant("<think>6 x")], variables={"enable_thinking": True})
+
+
 def test_a_system_prompt_that_moves_to_the_last_question_is_in_each_prompt(served):
     assert served(TEMPLATES["mistral"], [SYSTEM, *TWO_REPLIES]) == ([" red</s>", " fox</s>"], 2)
     assert served(TEMPLATES["mistral"], TWO_REPLIES) == ([" red</s>", " fox</s>"], 1)

@@ -134,7 +134,7 @@ def test_the_plan_counts_lora_and_the_tokens_of_a_micro_batch(folder, monkeypatc
         return json.loads(done.out)
 
     whole, adapted = plan(), plan("lora.rank=2", "accumulation.micro_tokens=150")
-    assert adapted["checkpoint_bytes"] == 12 * adapted["parameters"] == 12 * 1536
+    assert adapted["checkpoint_bytes"] == 12 * adapted["parameters"] == 12 * (1536 + 2 * 24)
     assert adapted["memory_bytes"]["weights"] < 2.2 * (1536 + whole["parameters"])
     assert whole["batch"]["micro_batches"] == 1 and adapted["batch"]["micro_batches"] > 4
     assert 0 < adapted["memory_bytes"]["activations"] < whole["memory_bytes"]["activations"] / 3
