@@ -103,6 +103,8 @@ def write(folder, kind):
     weights = {}
     for name, parameter in own_class(folder)(transformers.AutoConfig.from_pretrained(folder)).named_parameters():
         weights |= stored_as(kind, name, parameter.detach() + 0.2 * torch.randn_like(parameter))
+    embedding = next(x for name, x in weights.items() if name.endswith("embed_tokens.weight"))
+    embedding[WORDS.index("[END]")] = 0  # As a base model's end-of-turn token, whose row LoRA then trains.
     if kind.startswith("qwen3_5"):  # Its extra layer stores experts one by one, even where the others are fused.
         weights["mtp.fc.weight"] = torch.randn(32, 64)
         weights["mtp.layers.0.mlp.experts.0.down_proj.weight"] = torch.randn(32, 16)

@@ -124,7 +124,9 @@ def test_an_adapter_and_its_merged_export_give_the_trained_loss_in_the_sources_o
     assert not unequal(untrained_in(OUT), untrained_in(MODEL)) and weights_in(OUT).keys() == weights_in(MODEL).keys()
 
     base = own_class(MODEL).from_pretrained(MODEL, dtype=torch.float32)
-    adapted = json.loads(Path("adapter/adapter_config.json").read_text())["target_modules"]
+    settings = json.loads(Path("adapter/adapter_config.json").read_text())
+    adapted = [*settings["target_modules"], *settings["modules_to_save"]]
+    assert "model.language_model.embed_tokens" in settings["trainable_token_indices"]
     assert all(name.startswith("model.language_model.") and base.get_submodule(name) for name in adapted)
     chats = make_task(read_config(Path("run/config.yaml"))).dataset("eval")
     before = chat_sweep.mean_loss(base, chats)
