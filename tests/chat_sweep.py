@@ -5,15 +5,17 @@ import json
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file, save_file
 
 from gacc.launcher.build.instantiate import make_task
 from gacc.launcher.check.dropout import switch_off
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny
-from tests.recipes.samples import edit_json, reviews, write_rows
+from tests.recipes.samples import WORDS, edit_json, reviews, write_rows
 
 TEMPLATE = "{% for x in messages %}{{ '[CLS] ' if x.role == 'user' else '[SEP] ' }}{{ x.content }} [END] {% endfor %}"
 TEMPLATE += "{{ '[SEP] ' if add_generation_prompt }}"
+TABLES = ("embed", "wte", "lm_head")
 
 
 @torch.no_grad()
@@ -36,9 +38,20 @@ def narrowed(settings):
     }
 
 
+def unlearn_the_end(folder):
+    """Gives [END] the rows of another token, so that LoRA trains them."""
+    for path in folder.glob("model*.safetensors"):
+        weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        for name, tensor in weights.items():
+            if tensor.dim() == 2 and len(tensor) >= len(WORDS) and any(word in name for word in TABLES):
+                tensor[WORDS.index("[END]")] = tensor[WORDS.index("[MASK]")]
+        save_file(weights, path, {"format": "pt"})
+
+
 def examine(source, folder):
     import peft
 
+    unlearn_the_end(source)
     edit_json(source / "config.json", **narrowed(json.loads((source / "config.json").read_text())))
     pairs = zip(reviews(6, 0), reviews(6, 1), strict=True)
     path = write_rows(folder / "a.jsonl", [{"prompt": a["text"], "completion": b["text"]} for a, b in pairs])
@@ -52,6 +65,7 @@ def examine(source, folder):
         named = done.status == 2 and f"model.pretrained={source}" in done.err
         return "refused" if named else "FAILED", done.err.strip().replace(str(source), "DIR")[-500:]
     note = "packed" if "is one row" in done.out else " ".join(done.out.partition("apart:")[2].split("\n")[0].split())
+    note += "; with token rows" if "token rows" in done.out else ""
     if (done := gacc_here("export", folder / "run", folder / "merged")).status:
         return "FAILED", done.err[-700:]
     done = gacc_here("export", folder / "run", folder / "adapter", "--adapter")

@@ -11,7 +11,10 @@ from gacc.launcher.build import token_rows
 from gacc.launcher.build.instantiate import make_model, make_task
 from gacc.launcher.build.job import build_job
 from gacc.launcher.checkpoint import directory
+from gacc.launcher.model import unlearnt
 from gacc.launcher.training.evaluation import score
+from gacc.recipes.pretrained.source import Pretrained
+from gacc.recipes.pretrained.stored import read_headers
 from tests.cli import gacc_forked, gacc_here, metrics
 from tests.launcher.checkpoint.runs import ALONE, go, go_each
 from tests.launcher.model.test_peft_limits import rewrite_faults
@@ -145,6 +148,27 @@ def test_the_rows_train_and_export_as_in_peft(kind, settings, layouts, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_the_rows_have_the_names_of_a_model_with_a_tower(kind, tmp_path):
+    from tests import chat_sweep
+    from tests.recipes import hub_models
+
+    hub_models.write(folder := tmp_path / "model", kind)
+    chat_sweep.unlearn_the_end(folder)
+    (template := tmp_path / "t.jinja").write_text(chat_sweep.TEMPLATE)
+    write_rows(folder / "train.jsonl", [{"prompt": "a story", "completion": "good"}] * 2)
+    data = {"tokenizer": None, "chat_template": str(template), "seq_len": 16, "eval_path": str(folder / "train.jsonl")}
+    go(1, run := tmp_path / "run", keys_of(folder, **data) | LORA | {"train.steps": 1, "eval.prompts": []})
+    for name, *flags in ("merged",), ("adapter", "--adapter"):
+        assert gacc_here("export", run, run / name, *flags).status == 0
+    tables = json.loads((run / "adapter/adapter_config.json").read_text())["trainable_token_indices"]
+    base, merged = (hub_models.own_class(x).from_pretrained(x, dtype=torch.float32) for x in (folder, run / "merged"))
+    adapted, ids = peft.PeftModel.from_pretrained(base, run / "adapter"), torch.arange(12)[None]
+    assert tables["model.language_model.embed_tokens"] == [5]
+    torch.testing.assert_close(adapted(input_ids=ids).logits, merged(input_ids=ids).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_killed_run_resumes_on_another_layout_and_precision(tmp_path):
     folder, run = write_base(tmp_path / "model"), tmp_path / "run"
     keys = keys_of(folder) | LORA | {"checkpoint.every": 1, "eval.prompts": []}
@@ -211,3 +235,11 @@ def test_adapters_that_peft_cannot_use_are_refused(tmp_path):
             done = gacc_here("export", run, tmp_path / "out", "--adapter")
             assert done.status == 2 and words in done.err and not (tmp_path / "out").exists(), done.err
             rewrite_faults(run, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "marks"), [("SmolLM2-135M", [1, 2]), ("SmolLM2-135M-Instruct", [])])
+def test_a_real_base_never_learnt_its_marks_and_its_chat_model_did(model, marks):
+    stored = read_headers(Pretrained(f"HuggingFaceTB/{model}", None))["model.embed_tokens.weight"]
+    table = unlearnt.Table(stored, stored.key, *stored.shape)
+    assert table.unlearnt([*range(17), *range(1000, 49_000, 500)]) == {*marks, 5, *range(7, 17)}
