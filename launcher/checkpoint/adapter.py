@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -89,11 +89,20 @@ class PeftAdapter:
         whole = {_module(name) for name in tensors if stored[name] in settings.also_trained} - parents - {""}
         whole -= {_module(name) for name in tensors if token_rows.is_rows(name)}
         own = {name: x for name, x in tensors.items() if stored[name] not in settings.base or _module(name) in whole}
+        rows: dict[str, LazyTensor] = {}
         for name in filter(token_rows.is_rows, tensors):
             table = _with_rows(tensors, _module(name), settings)
-            own[_module(name) + _ROWS] = table.map(lambda weight: weight[_token_ids(settings)])
+            own[_module(name) + _ROWS] = rows.setdefault(stored[name], table.map(lambda x: x[_token_ids(settings)]))
             del own[name]
         return cls(settings, own, whole, bool(settings.transposed))
+
+    def without_tied_rows(self) -> "PeftAdapter":
+        """Leaves out a tied head's token rows. In a model of `transformers`, `peft` gives it the embedding's."""
+        first_names = {id(tensor): name for name, tensor in reversed(list(self.tensors.items()))}
+        tensors = {
+            name: x for name, x in self.tensors.items() if not name.endswith(_ROWS) or first_names[id(x)] == name
+        }
+        return replace(self, tensors=tensors)
 
     def save(
         self, folder: Path, base_model: str | None = None, task_type: str | None = None, revision: str | None = None

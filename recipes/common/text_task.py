@@ -239,7 +239,7 @@ class TextTask(ABC):
             )
         name, revision = hub.origin(self.source.name, self.run_dir) if self.source and has_base else (None, None)
         kind = {"causal": "CAUSAL_LM", "labelled": "SEQ_CLS"}.get(self.style)
-        adapter.save(folder, name, kind, revision)
+        adapter.without_tied_rows().save(folder, name, kind, revision)
         self._export().complete_adapter(folder)
 
     def _export(self) -> Export:

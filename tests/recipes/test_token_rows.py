@@ -26,7 +26,7 @@ from tests.recipes.sft.test_training import die_after_two_checkpoints
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:Found .* adapter keys")
 
 MARKS = [2, 3]
 """<|im_start|> and <|im_end|>, which are among the tokenizer's 13 special tokens."""

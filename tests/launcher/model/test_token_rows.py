@@ -181,6 +181,18 @@ def test_a_run_from_an_adapter_inherits_its_rows_and_adds_its_own(optimizer, tmp
     assert not caplog.messages
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning", "error:Found .* adapter keys")
+def test_peft_gives_the_merged_model_of_a_tied_head_whose_bias_trains_too(tmp_path):
+    peft = pytest.importorskip("peft")
+    go_each(1, [(run := tmp_path / "run", RUN | {"lora.also_train": ["head.bias"]})])
+    for name, *flags in ("merged",), ("adapter", "--adapter"):
+        assert gacc_here("export", run, tmp_path / name, *flags).status == 0
+    merged, ids = make_model(Marked(), 0), torch.arange(11)
+    merged.load_state_dict(load_file(tmp_path / "merged/model.safetensors"))
+    adapted = peft.PeftModel.from_pretrained(make_model(Marked(), 0), tmp_path / "adapter")
+    torch.testing.assert_close(adapted(ids), merged(ids))
+
+
 def test_the_moving_average_has_the_rows(tmp_path):
     go_each(1, [(run := tmp_path / "run", RUN | {"ema.decay": 0.5})])
     average = directory.open_path(run, "", ALONE).whole("embed.lora_rows", "weights_ema")
