@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gacc.launcher.build.instantiate import make_model, training_samples
 from gacc.launcher.build.loaders import example_batch
@@ -37,14 +37,17 @@ def _try(make_task: Callable[[], Task], config: Config, adapter: Adapter) -> dic
     """The faults of the task's model after one sample. With an outline it needs neither weights nor data."""
     faults: dict[str, str] = {}
     try:
-        task, batch = make_task(), None
+        task = make_task()
         if has_method(task, "outline"):
             model, batch = outline.build(task, config, 1, adapter.token_rows)
-            model.to("meta")
+            faults = peft_limits.faults(model)
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                outline.fake_model(model, {})
+                _run(task, model, outline.fake_batch(batch or {}))
         else:
             model = make_model(task, config.seed, config.lora, adapter.token_rows)
-        faults = peft_limits.faults(model)
-        _run(task, model, batch or example_batch(task, training_samples(task, config), 1))
+            faults = peft_limits.faults(model)
+            _run(task, model, example_batch(task, training_samples(task, config), 1))
         faults = peft_limits.faults(model)
     except Exception as error:  # The task may need its data, its values or a GPU, and an adapter needs none of them.
         if not faults:
@@ -57,8 +60,7 @@ def _try(make_task: Callable[[], Task], config: Config, adapter: Adapter) -> dic
 
 
 def _run(task: Task, model: nn.Module, batch: Batch) -> None:
-    device = next(model.parameters()).device
     with fused.using("plain"):
-        result = getattr(task, forward_name(task))(model, tree_map_only(Tensor, lambda x: x.to(device), batch))
+        result = getattr(task, forward_name(task))(model, batch)
     outputs = result.values() if isinstance(result, dict) else [result]
     torch.autograd.backward([output.sum() for output in outputs if output.requires_grad])

@@ -195,7 +195,7 @@ def as_in_the_releases(world):
 
 
 @pytest.mark.slow
-def test_a_run_that_trained_a_grown_vocabulary_whole_goes_on_so(tmp_path):
+def test_a_run_that_trained_a_grown_vocabulary_whole_goes_on_so(tmp_path, caplog):
     folder, run = write_base(tmp_path / "model"), tmp_path / "run"
     write_tokenizer(tmp_path / "more", TEMPLATES["chatml"], added=["kind"])
     keys = keys_of(folder, tokenizer=str(tmp_path / "more")) | LORA | {"eval.prompts": [], "batch.size": 1}
@@ -204,6 +204,8 @@ def test_a_run_that_trained_a_grown_vocabulary_whole_goes_on_so(tmp_path):
     for adapter in map(adapter_of, (run, tmp_path / "next")):
         assert (adapter.token_rows, adapter.also_trained) == (None, ["model.embed_tokens.weight"])
     assert [row["step"] for row in metrics(run) if row["kind"] == "train"] == [1, 2]
+    rewrite_faults(tmp_path / "next", None)
+    assert gacc_here("export", tmp_path / "next", tmp_path / "out", "--adapter").status == 0 and not caplog.messages
 
 
 @pytest.mark.slow
