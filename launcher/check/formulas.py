@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.config import schema
-from gacc.launcher.model.token_rows import is_rows
 from gacc.ops.layout import TensorSpec
 
 KNOWN = {node().target for node in (schema.AdamW, schema.Lamb, schema.Muon, schema.Sgd)}
@@ -45,7 +44,7 @@ class Formulas:
         """What update number `step`, from 1, adds to a weight. The gradient is already clipped."""
         options, p, g = self._options, weight.double(), gradient.double()
         exempt = len(self._specs[name].shape) < 2 or any(_matches(name, pattern) for pattern in options.no_decay)
-        decay = 0.0 if exempt or is_rows(name) else options.weight_decay
+        decay = 0.0 if exempt or name.endswith(".lora_rows") else options.weight_decay
         lr *= self._specs[name].lr_scale
         lr *= next((factor for pattern, factor in options.lr_multipliers.items() if _matches(name, pattern)), 1.0)
         if isinstance(options, schema.Sgd):

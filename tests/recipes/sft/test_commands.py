@@ -135,7 +135,8 @@ def test_the_plan_counts_lora_and_the_tokens_of_a_micro_batch(folder, monkeypatc
 
     whole, adapted = plan(), plan("lora.rank=2", "accumulation.micro_tokens=150")
     assert adapted["checkpoint_bytes"] == 12 * adapted["parameters"] == 12 * (1536 + 2 * 24)
-    assert adapted["memory_bytes"]["weights"] < 2.2 * (1536 + whole["parameters"])
+    slots = 2 * 8 * 327  # The embedding and the head each hold every token's place among the rows.
+    assert adapted["memory_bytes"]["weights"] < 2.2 * (adapted["parameters"] + whole["parameters"]) + slots
     assert whole["batch"]["micro_batches"] == 1 and adapted["batch"]["micro_batches"] > 4
     assert 0 < adapted["memory_bytes"]["activations"] < whole["memory_bytes"]["activations"] / 3
     monkeypatch.setattr("gacc.recipes.sft.task.PLAN_READS_BYTES", 0)
