@@ -1,7 +1,8 @@
 """Telling from an embedding or a head which of its tokens training never reached.
 
 Tokens that never occur all get the same gradient, or none. Weight decay then leaves their rows nearly equal, or nearly
-zero, and without it they keep their random start. Tools that add a token give it zeros, noise or the mean row.
+zero. Without it they keep their random start, and in a head they all move from there by the same step. Tools that add
+a token give it zeros, noise or the mean row.
 """
 
 import math
@@ -17,6 +18,10 @@ from gacc.launcher.model.first_weights import WeightSource
 
 NEAR = 0.1
 """Rows count as equal within this share of the usual distance from a row to the mean one."""
+_CROWD = 8
+"""The nearest rows that a row is compared with, to tell whether all of them are noise around one point."""
+_CROWD_RADIUS = 0.4
+"""The most of such noise, as a share of the usual distance from a row to the mean. Rare learnt tokens have about 0.7."""
 _SAMPLE = 64
 """The rows that stand for a table's usual ones."""
 _SLICE = 1 << 22
@@ -41,28 +46,52 @@ class Table:
         """Those of `ids` whose row is nearly zero, the mean or another token's, or is noise among rows that are not."""
         if not ids:
             return set()
-        rows = torch.cat([self._read(id, 1) for id in ids])
-        distances, cosines = self._nearest(torch.cat([rows, self._sample]), [*ids, *self._sample_ids])
-        own = slice(len(ids))
-        found = torch.minimum(distances[own], rows.norm(dim=1)) <= NEAR * self.spread
+        rows = torch.cat([self._rows(ids), self._sample])
+        neighbours, cosines, mean = self._scan(rows, [*ids, *self._sample_ids])
+        crowds = [self._rows(each) for each in neighbours.tolist()]
+        is_in_a_crowd = torch.tensor([self._is_in_a_crowd(row, crowd) for row, crowd in zip(rows, crowds, strict=True)])
+
+        nearest = torch.stack([crowd[0] for crowd in crowds])
+        distances = torch.stack([rows, rows - mean, rows - nearest]).norm(dim=2).amin(0)
+        found = is_in_a_crowd | (distances <= NEAR * self.spread)
+
         # A random direction has hardly ever a greater cosine than this with any of the rows. A learnt one has.
         chance = (math.sqrt(2 * math.log(self.length)) + 0.5) / math.sqrt(self.width)
-        if cosines[len(ids) :].median() > chance:
-            found |= cosines[own] <= chance
-        return {id for id, is_unlearnt in zip(ids, found.tolist(), strict=True) if is_unlearnt}
+        has_relatives = (cosines > chance) & ~found
+        if has_relatives[len(ids) :].float().mean() > 0.5:
+            found |= cosines <= chance
+        return {id for id, is_unlearnt in zip(ids, found[: len(ids)].tolist(), strict=True) if is_unlearnt}
 
-    def _nearest(self, rows: Tensor, ids: list[int]) -> tuple[Tensor, Tensor]:
-        """Each row's least distance from another or from the mean one, and its greatest cosine with another."""
-        own, directions = torch.tensor(ids)[:, None], normalize(rows)
-        distances = torch.full((len(ids),), math.inf)
+    def _is_in_a_crowd(self, row: Tensor, crowd: Tensor) -> bool:
+        """Whether a row and its nearest ones are small noise around one point, and so all equally far apart."""
+        if len(crowd) < _CROWD:
+            return False
+        squares = torch.pdist(crowd).square()
+        usual = squares.mean()
+        deviation = usual * math.sqrt(2 / self.width)  # That of a squared distance between draws of normal noise.
+        is_small = (usual / 2).sqrt() <= _CROWD_RADIUS * self.spread
+        is_noise = squares.std() <= 2 * deviation
+        belongs = (crowd - row).square().sum(1).mean() <= usual + 3 * deviation
+        return bool(is_small and is_noise and belongs)
+
+    def _scan(self, rows: Tensor, ids: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """The ids of each row's nearest others, in order; its greatest cosine with another; and the mean row."""
+        own = torch.tensor(ids)[:, None]
+        directions = normalize(rows)
+        count = max(min(_CROWD, self.length - 1), 1)
+        distances = torch.full((len(ids), count), math.inf)
+        neighbours = own.expand(-1, count)
         cosines = torch.full((len(ids),), -1.0)
         total = torch.zeros(self.width)
         for first, others in self._slices(max(_SLICE // max(self.width, len(ids)), 1)):
-            is_itself = own == torch.arange(first, first + len(others))
-            distances = distances.minimum(torch.cdist(rows, others).masked_fill(is_itself, math.inf).amin(1))
+            other_ids = torch.arange(first, first + len(others)).expand(len(ids), -1)
+            is_itself = own == other_ids
+            to_others = torch.cdist(rows, others).masked_fill(is_itself, math.inf)
+            distances, places = torch.cat([distances, to_others], 1).topk(count, largest=False)
+            neighbours = torch.cat([neighbours, other_ids], 1).gather(1, places)
             cosines = cosines.maximum((directions @ normalize(others).T).masked_fill(is_itself, -1.0).amax(1))
             total += others.sum(0)
-        return distances.minimum((rows - total / self.length).norm(dim=1)), cosines
+        return neighbours, cosines, total / self.length
 
     @cached_property
     def _sample_ids(self) -> list[int]:
@@ -70,7 +99,10 @@ class Table:
 
     @cached_property
     def _sample(self) -> Tensor:
-        return torch.cat([self._read(id, 1) for id in self._sample_ids])
+        return self._rows(self._sample_ids)
+
+    def _rows(self, ids: Sequence[int]) -> Tensor:
+        return torch.cat([self._read(id, 1) for id in ids])
 
     def _slices(self, step: int) -> Iterator[tuple[int, Tensor]]:
         for first in range(0, self.length, step):

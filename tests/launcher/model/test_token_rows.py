@@ -63,6 +63,31 @@ def test_unlearnt_rows_are_found_a_slice_at_a_time(never_learnt, monkeypatch):
     assert source.longest <= 128 * 300
 
 
+def test_rows_that_moved_together_from_their_random_start_are_found():
+    table = learnt_table()
+    table[100:113] = torch.randn(128) + 0.4 * torch.randn(13, 128)
+    assert unlearnt.Table(Matrix(table), "", 1000, 128).unlearnt(range(90, 130)) == set(range(100, 113))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_rows_of_a_model_that_learnt_a_few_of_its_tokens_are_told_apart(tied):
+    torch.manual_seed(0)
+    embedding, head = torch.nn.Embedding(300, 64), torch.nn.Linear(64, 300, bias=False)
+    head.weight = embedding.weight if tied else head.weight
+    model = torch.nn.Sequential(embedding, torch.nn.RMSNorm(64), torch.nn.Linear(64, 64), head)
+    for table in embedding, head:
+        torch.nn.init.normal_(table.weight, std=0.02)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    tokens = torch.arange(40)
+    for _ in range(200):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(tokens), tokens.roll(1)).backward()
+        optimizer.step()
+    found = unlearnt.Table(Matrix(head.weight.detach()), "", 300, 64).unlearnt(range(60))
+    assert found == set(range(40, 60))
+
+
 def test_no_row_stands_out_in_a_table_that_is_all_random():
     torch.manual_seed(0)
     assert unlearnt.Table(Matrix(torch.randn(1000, 128)), "", 1000, 128).unlearnt(range(1000)) == set()
