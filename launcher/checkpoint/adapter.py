@@ -79,6 +79,8 @@ class PeftAdapter:
     whole: Collection[str]
     """The modules that trained whole. `tensors` has all of their state."""
     transposed: bool
+    base_class: str | None = None
+    """The class of `transformers` that has these names, if the one for the task's type does not."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, LazyTensor], manifest: Manifest) -> "PeftAdapter":
@@ -132,6 +134,9 @@ class PeftAdapter:
             "bias": "none",
             "inference_mode": True,
         }
+        if self.base_class:  # `peft` reads the class only where there is no task type.
+            config["task_type"] = None
+            config["auto_mapping"] = {"base_model_class": self.base_class, "parent_library": "transformers"}
         if tables:
             config["trainable_token_indices"] = dict.fromkeys(tables, _token_ids(self.settings))
         write_atomically(folder / CONFIG, json.dumps(config, indent=2) + "\n")

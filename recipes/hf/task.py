@@ -282,7 +282,9 @@ class HfTask(TextTask):
         if saving.is_text_part(skeleton, self.library.stored_config()) and (whole := self.library.whole_class()):
             rename = names.in_whole_model(skeleton, whole, self.library.config())
             tensors = {rename(name): tensor for name, tensor in adapter.tensors.items()}
-            adapter = replace(adapter, tensors=tensors, whole=list(map(rename, adapter.whole)))
+            adapter = replace(
+                adapter, tensors=tensors, whole=list(map(rename, adapter.whole)), base_class=whole.__name__
+            )
         super().export_adapter(adapter, folder)
 
     def keep_source(self, with_weights: bool) -> None:
