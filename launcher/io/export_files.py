@@ -16,7 +16,8 @@ RECORD = ".gacc-export.json"
 
 DOCUMENTS = (
     *("*.md", "*.pdf", "*.png", "*.jpg", "*.jpeg", "*.svg", ".gitattributes"),
-    *("README*", "LICEN[CS]E*", "Licen[cs]e*", "licen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"),
+    *("README*", "*LICEN[CS]E*", "Licen[cs]e*", "licen[cs]e*", "*NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"),
+    *("AUTHORS*", "CITATION*", "PATENTS*"),
 )
 """The files of a model's folder that no loader reads."""
 

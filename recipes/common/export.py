@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gacc.launcher.io.files import write_atomically
+from gacc.launcher.io import run_folder
+from gacc.launcher.io.files import expanded, write_atomically
 from gacc.recipes.common.export_tokenizer import write_tokenizer
 from gacc.recipes.pretrained.original import Original
 from gacc.recipes.pretrained.source import GENERATION, PROCESSORS, Pretrained
@@ -61,7 +62,9 @@ class Export:
 
     def _data_files(self) -> set[Path]:
         """The run's data may lie in the model's folder, and is no part of the model."""
-        named = named_paths(self.corpus.data)
+        run = self.source and self.source.run_dir
+        folders = [Path(), *(run_folder.modules(run) if run else ())]  # The run may have had another working directory.
+        named = [str(folder / expanded(path)) for folder in folders for path in named_paths(self.corpus.data)]
         matches = [match for path in named for match in glob.glob(path, recursive=True)]  # noqa: PTH207
         return {Path(path).resolve() for path in (*named, *matches)}
 

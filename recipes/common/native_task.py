@@ -132,9 +132,8 @@ class NativeTask(TextTask):
         else:
             original = Original(self.source)
             stored = self.format.shape(self.source, self.keys.model_copy(update={"dropout": None}))
-            original.completed(weights, tied, self._spelling(original), (stored.vocab_size, shape.vocab_size)).save(
-                folder
-            )
+            vocabulary = stored.vocab_size, shape.vocab_size
+            original.completed(weights, tied, self._spelling(original), vocabulary).save(folder)
             inherited = config_file.with_architecture(self.source.config, settings["architectures"][0])
             before = self.format.config(stored) | {"model_type": inherited.get("model_type")}
             settings = inherited | config_file.changes(before, settings)

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _FOLDER = f"{COPY}/original"
 _FILES, _NAMES, _UNUSED = "files", "tensors.json", "model.safetensors"
+_SHOWN = 20
+"""The most files that a message names."""
 _TOKEN_TABLE = re.compile(r"(embed_tokens|head)\.weight$")
 
 
@@ -83,7 +85,8 @@ class Original:
         run = self.source.run_dir
         assert run is not None
         with run_files.adding(run, replaced=_FOLDER) as draft:
-            (folder := draft / _FOLDER).mkdir(parents=True)
+            folder = draft / _FOLDER
+            folder.mkdir(parents=True)
             self.copy_files(folder / _FILES, data)
             if unused:
                 log.info(
@@ -102,11 +105,18 @@ class Original:
                 "The files of %s are out of reach, so an export lacks its licence and the like.", self.source.name
             )
             return
+        # A resumed run may have gone on to a file that was not yet its data when it was kept.
+        first = locations.find(self.source.name, self.source.run_dir).resolve()
+        copies = {folder.resolve() / path.name for path in data if path.parent == first}
         with self.source.reading(folder):
-            paths = companions.files_in(folder)
+            paths, staying = companions.files_in(folder, {*data, *copies})
+        if staying:
+            listed = ", ".join(f"{path.name} ({reason})" for path, reason in list(staying.items())[:_SHOWN])
+            more = f" and {len(staying) - _SHOWN} more" if len(staying) > _SHOWN else ""
+            log.info("An export leaves out these files of %s: %s%s.", self.source.name, listed, more)
         for path in paths:
             copy = target / path.relative_to(folder)
-            if path.resolve() not in data and not copy.exists():
+            if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
 

@@ -133,7 +133,8 @@ def test_an_adapter_and_its_merged_export_give_the_trained_loss_in_the_sources_o
     peft.PeftModel.from_pretrained(base, "adapter")
     reported = metrics(Path("run"))[-1]["eval_loss"]
     assert abs(before - reported) > 0.01
-    for model in base.eval(), own_class(OUT).from_pretrained(OUT):
+    automatic = peft.AutoPeftModelForCausalLM.from_pretrained("adapter", dtype=torch.float32)
+    for model in base.eval(), automatic, own_class(OUT).from_pretrained(OUT):
         assert chat_sweep.mean_loss(model, chats) == pytest.approx(reported, abs=1e-4)
 
 
@@ -277,6 +278,7 @@ def test_the_tables_of_an_unused_layer_grow_with_the_vocabulary():
 
 GOES = ["LICENSE.txt", "NOTICE", "USE_POLICY.md", "modeling_mine.py", "tekken.json", "1_Pooling/config.json"]
 GOES += ["tokenizer.model.v3", "special_tokens_map.json", "added_tokens.json", "additional_chat_templates/a.jinja"]
+GOES += ["MODEL_LICENSE", "THIRD_PARTY_NOTICES", "CITATION.cff", "training_loss.png"]
 STAYS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors", "tf_model.h5", "m.gguf"]
 STAYS += ["flax_model.msgpack", "onnx/model.onnx", "onnx/config.json", "original/params.json", "quantize_config.json"]
 STAYS += ["optimizer.pt", "trainer_state.json", "training_args.bin", "checkpoint-9/config.json", "runs/a/config.yaml"]
@@ -293,7 +295,52 @@ def test_which_files_go_along():
     (MODEL / "README.md").symlink_to("../token")
     with (MODEL / "corpus.txt").open("wb") as file:
         file.truncate(200 * 10**6)
-    assert {path.relative_to(MODEL).as_posix() for path in companions.files_in(MODEL)} == set(GOES)
+    assert {path.relative_to(MODEL).as_posix() for path in companions.files_in(MODEL)[0]} == set(GOES)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [
+        ("deploy.py", f"client = OpenAI('sk-proj-{'a1B2' * 12}')", "may hold a secret"),
+        ("kaggle.json", json.dumps({"username": "ann", "key": "ab12" * 8}), "may hold a secret"),
+        ("logging.yaml", f"api_key: {'ab12' * 10}", "may hold a secret"),
+        ("settings.json", '{"db_password": "a-long-word"}', "may hold a secret"),
+        ("store.yaml", "url: postgres://ann:a-long-word@localhost/db", "may hold a secret"),
+        ("log.md", "a line\n" * 150_000 + f"hf_{'aB' * 17}", "may hold a secret"),
+        ("test.json", '{"rows": []}', "may be data"),
+        ("customers.json", '[{"name": "Ann"}]', "may be data"),
+        ("customers.json", '{"name": "Ann"}\n{"name": "Bob"}\n', "may be data"),
+        ("letters.txt", "Dear Ann,\n" * 2000, "may be data"),
+        ("speakers.pt", "", "an unknown kind of file"),
+        ("README.md", f"hf_hub_download(token='hf_{'x' * 34}', password='<yours>')", None),
+        ("modeling_mine.py", "key = self.k_proj(x)\npassword = os.environ['PASSWORD']", None),
+        ("modules.json", '[{"idx": 0}]', None),
+        ("merges.txt", "a b\n" * 5000, None),
+        ("LICENSE.txt", "Terms.\n" * 5000, None),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_secrets_and_data_are_known_by_their_content(name, text, reason):
+    MODEL.mkdir()
+    (MODEL / name).write_text(text)
+    assert companions.files_in(MODEL) == (([], {MODEL / name: reason}) if reason else ([MODEL / name], {}))
+
+
+@slow
+@pytest.mark.parametrize("was_kept", [True, False])
+def test_the_data_of_a_resume_stays_behind_in_an_export_from_another_folder(was_kept, monkeypatch):
+    hub_models.write(MODEL, "llama")
+    (MODEL / "notes.txt").write_text(" ".join(WORDS[6:] * 9))
+    (MODEL / "speakers.pt").write_text("")
+    done = train("llama")
+    assert "speakers.pt (an unknown kind of file)" in done.out + done.err
+    train("llama", "data.path=model/notes.txt", "checkpoint.allow_new_data=true", "train.steps=2")
+    if not was_kept:
+        shutil.rmtree("run/pretrained/original")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert gacc_here("export", "../run", OUT).status == 0
+    assert "LICENSE" in files_of(OUT) and "notes.txt" not in files_of(OUT)
 
 
 def test_the_runs_data_and_stale_keys_stay_behind_and_a_users_readme_stays():
