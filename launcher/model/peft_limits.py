@@ -31,7 +31,8 @@ def explain(found: Mapping[str, str]) -> str:
 def _of_adapters(model: nn.Module) -> Iterator[tuple[str, str]]:
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     places = Counter(child for module in model.modules() for child in module._modules.values())
-    read, is_linear = set(lora.read_directly(model)), dict[type, bool]()
+    read = set(lora.read_directly(model))
+    is_linear: dict[type, bool] = {}
     for name, layer in lora.adapted_layers(model).items():
         path, _, own_name = name.rpartition(".")
         if type(layer) not in is_linear:

@@ -21,7 +21,7 @@ NEAR = 0.1
 _CROWD = 8
 """The nearest rows that a row is compared with, to tell whether all of them are noise around one point."""
 _CROWD_RADIUS = 0.4
-"""The most of such noise, as a share of the usual distance from a row to the mean. Rare learnt tokens have about 0.7."""
+"""The most of such noise, as a share of the usual distance to the mean row. Rare learnt tokens have about 0.7."""
 _SAMPLE = 64
 """The rows that stand for a table's usual ones."""
 _SLICE = 1 << 22

@@ -30,7 +30,8 @@ def restore(config: schema.Config, world: World, folder: Path) -> Job:
     elif settings.init_from:
         other = directory.open_path(Path(settings.init_from), "checkpoint.init_from=", world)
     frozen = base.of(own or other) if config.lora.rank else None
-    adapter = reader.manifest.lora if (reader := own or other) else None
+    reader = own or other
+    adapter = reader.manifest.lora if reader else None
     job = build_job(config, world, own.manifest if own else None, blank=own is not None, base=frozen, saved=adapter)
     if own is not None:
         origin, step = world.broadcast_object(run_folder.origin(folder)), own.manifest.progress.step

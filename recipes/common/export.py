@@ -77,7 +77,8 @@ class Export:
 
         With a tokenizer other than the model's own, it also puts the special ids right in `config`.
         """
-        tokenizer, text_config = self.corpus.tokenizer, config.get("text_config") or config
+        tokenizer = self.corpus.tokenizer
+        text_config = config.get("text_config") or config
         stored = self.source and self.source.settings(GENERATION)
         generation = stored or {key: _setting(config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         opening, closing = tokenizer.document_frame

@@ -46,6 +46,7 @@ def write_tokenizer(corpus: Corpus, config: Config, folder: Path, pad_id: int | 
     if source is None:
         tokenizer.save(folder)
     else:
+        _require_readable(source)
         tokenizer_files.copy(source, folder)
         _update_backend(tokenizer, folder)
     _update_templates(corpus, folder)
@@ -68,6 +69,15 @@ def _unkept_source(corpus: Corpus) -> Path | None:
         if named and named.vocabulary_digest == corpus.tokenizer.vocabulary_digest:
             return named.source if named.named_tokens == corpus.tokenizer.named_tokens else None
     return None
+
+
+def _require_readable(source: Path) -> None:
+    """Training reads only some of these files, and the run's copies of them not at all."""
+    for path in (source / name for name in (BACKEND, CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)):
+        try:
+            read_json(path)
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"The export cannot read {path}: {first_line(error)}. Mend or restore it.") from None
 
 
 def _update_backend(tokenizer: Tokenizer, folder: Path) -> None:
@@ -117,7 +127,8 @@ def _update_templates(corpus: Corpus, folder: Path) -> None:
 
 def _options(tokenizer: Tokenizer, folder: Path) -> Config:
     """The options whose values, or defaults in `transformers` 4 or 5, would override what was trained."""
-    settings, pipeline = tokenizer_files.read_config(folder), tokenizer_options.pipeline(tokenizer.backend)
+    settings = tokenizer_files.read_config(folder)
+    pipeline = tokenizer_options.pipeline(tokenizer.backend)
     options: Config = {}
     normalizer, pre_tokenizer = pipeline["normalizer"] or {}, pipeline["pre_tokenizer"] or {}
     if normalizer.get("type") == "BertNormalizer" and loading.class_family(settings) != "generic":
@@ -144,7 +155,8 @@ def _is_pieces_with_no_prefix(tokenizer: Tokenizer) -> bool:
 
 def _task_settings(corpus: Corpus, config: Config, folder: Path, pad_id: int | None, feeds_types: bool) -> Config:
     """The settings by which a call of the tokenizer gives the model the inputs that it was trained on."""
-    tokenizer, settings = corpus.tokenizer, tokenizer_files.read_config(folder)
+    tokenizer = corpus.tokenizer
+    settings = tokenizer_files.read_config(folder)
     changes: Config = {}
     names = None
     if corpus.data.pair_field is not None:

@@ -128,7 +128,8 @@ class TextTask(ABC):
         tables = {name: p for name, p in model.named_parameters() if id(p) in weights}
         if not tables:
             return None
-        backend, size = self.corpus.tokenizer.backend, self.vocab_size()
+        backend = self.corpus.tokenizer.backend
+        size = self.vocab_size()
         stored = min(self._text_config().get("vocab_size") or size, *map(len, tables.values()))
         used = self.corpus.trained_ids() | set(self.corpus.stop_ids())
         marks = {*self.corpus.stop_ids(), *(used & backend.get_added_tokens_decoder().keys())}

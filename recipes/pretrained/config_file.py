@@ -12,6 +12,8 @@ from gacc.launcher.io.files import write_atomically
 _OF_THE_OLD_WEIGHTS = ("quantization_config", "quantization", "compression_config", "transformers_weights")
 _OF_A_HEAD = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
 _DTYPE = ("torch_dtype", "dtype")
+_WEIGHT_DTYPES = ("float32", "bfloat16", "float16")
+"""Any other value in a section of the config describes something else than the weights, such as a cache."""
 
 
 def has_architecture(config: Mapping[str, Any], architecture: str) -> bool:
@@ -35,9 +37,8 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
 def write(folder: Path, config: Mapping[str, Any], dtype: torch.dtype) -> None:
     """Writes `config` for weights of `dtype`, which are not quantised."""
     name = str(dtype).removeprefix("torch.")
-    settings = _for_new_weights(config, name)
-    if not any(key in settings for key in _DTYPE):
-        settings["dtype"] = name
+    keys = [key for key in _DTYPE if key in config] or ["dtype"]
+    settings = _for_new_weights(config, name) | dict.fromkeys(keys, name)
     write_atomically(folder / "config.json", json.dumps(settings, indent=2) + "\n")
 
 
@@ -46,7 +47,7 @@ def _for_new_weights(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     for key, value in config.items():
         if key in _OF_THE_OLD_WEIGHTS and value:
             continue
-        if key in _DTYPE:
+        if key in _DTYPE and value in _WEIGHT_DTYPES:
             settings[key] = dtype
         elif key.endswith("_config") and isinstance(value, dict):
             settings[key] = _for_new_weights(value, dtype)

@@ -59,7 +59,12 @@ class Original:
     def names(self) -> list[str]:
         """Those of the stored tensors. Empty under `model.init=random`, or if they are gone and were never kept."""
         path = self._kept(_NAMES)
-        return list(self._stored if path is None else self.source.read_json(path)["names"])
+        if path is None:
+            return list(self._stored)
+        names = self.source.read_json(path).get("names")
+        if not isinstance(names, list):
+            raise self.source.error(f"{path} has no list of names. Restore it.")
+        return names
 
     @property
     def has_untrained_parts(self) -> bool:

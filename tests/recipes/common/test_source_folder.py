@@ -14,7 +14,7 @@ from gacc.launcher.build.instantiate import make_task  # noqa: E402
 from gacc.launcher.checkpoint import manifest  # noqa: E402
 from gacc.launcher.io import run_folder  # noqa: E402
 from gacc.recipes.hf import HfTask  # noqa: E402
-from gacc.recipes.pretrained import companions  # noqa: E402
+from gacc.recipes.pretrained import companions, config_file  # noqa: E402
 from tests import chat_sweep  # noqa: E402
 from tests.cli import gacc_forked, gacc_here, metrics, read_config  # noqa: E402
 from tests.recipes import hub_models  # noqa: E402
@@ -353,3 +353,23 @@ def test_the_runs_data_and_stale_keys_stay_behind_and_a_users_readme_stays():
     export()
     assert (OUT / "README.md").read_text() == "Mine." and (OUT / "LICENSE").read_text() == FILES["LICENSE"]
     assert "notes.txt" not in files_of(OUT) and "quantization_config" not in config_of(OUT)
+
+
+def test_only_the_dtypes_of_weights_are_rewritten():
+    config = {"torch_dtype": None, "text_config": {"dtype": "bfloat16"}, "cache_config": {"dtype": "int8"}}
+    config_file.write(Path(), config, torch.float32)
+    assert config_of(Path()) == config | {"torch_dtype": "float32", "text_config": {"dtype": "float32"}}
+
+
+@slow
+def test_damage_to_what_a_run_kept_of_its_source_is_named():
+    hub_models.write(MODEL, "llama")
+    train("llama")
+    damage = {"pretrained/original/tensors.json": "{}", "tokenizer/source/tokenizer.json": "{"}
+    for name, text in (damage | {"tokenizer/source/tokenizer_config.json": ""}).items():
+        path = Path("run", name)
+        whole = path.read_bytes()
+        path.write_text(text)
+        done = gacc_here("export", "run", OUT)
+        assert done.status == 2 and name in done.err and not OUT.exists()
+        path.write_bytes(whole)
