@@ -33,6 +33,7 @@ SETTINGS = ("config.json", GENERATION, *PROCESSORS)
 _LIMITS = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), MAX_LAYERS)
 _LIMITS |= dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), MAX_WIDTH)
 COPY = "pretrained"
+_NAMES_FILE = "source.txt"
 _VOCAB_SIZE_FILE = "vocab_size.json"
 
 
@@ -55,15 +56,18 @@ class Pretrained:
     @cached_property
     def settings_folder(self) -> Path:
         """The folder that holds `config.json`."""
-        if self._copy and self._resumes:
-            source = self._copy / "source.txt"
-            if source.is_file() and source.read_bytes() == self.name.encode():
-                return self._copy
+        if self._copy and self._resumes and self.name.encode() in self._kept_names():
+            return self._copy
         folder = hub.fetch(self.name, list(SETTINGS), KEY, self.run_dir)
         if not (folder / "config.json").is_file():
             self._refuse_a_run(folder)
             raise self.error("there is no config.json. Name a Hugging Face model, or a folder from `gacc export`.")
         return folder
+
+    def _kept_names(self) -> list[bytes]:
+        """The values of `model.pretrained` that the run's copy of the settings stands for."""
+        path = self._copy and self._copy / _NAMES_FILE
+        return path.read_bytes().split(b"\n") if path and path.is_file() else []
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -106,7 +110,10 @@ class Pretrained:
         return labels if set(labels) & set(row_labels) else [re.sub(r"^LABEL_(?=\d+$)", "", name) for name in labels]
 
     def save_settings(self, vocab_size: int) -> None:
-        if self.run_dir is None or self._resumes:
+        if self.run_dir is None:
+            return
+        if self._resumes:
+            self._note_a_move(self.run_dir)
             return
         with run_files.adding(self.run_dir) as draft:
             (copy := draft / COPY).mkdir()
@@ -116,11 +123,23 @@ class Pretrained:
                 elif run_files.is_ours(self.run_dir, stale := self.run_dir / COPY / name):
                     stale.unlink(missing_ok=True)
             (copy / _VOCAB_SIZE_FILE).write_text(json.dumps({"vocab_size": vocab_size}))
-            (copy / "source.txt").write_text(self.name, encoding="utf-8")
+            (copy / _NAMES_FILE).write_text(self.name, encoding="utf-8")
+
+    def _note_a_move(self, run_dir: Path) -> None:
+        """A resume may name the source in another place. The run then goes on needing neither of the two."""
+        kept = run_dir / COPY
+        is_training = (run_dir / run_files.LOCK_OWNER).exists()  # `gacc eval` and `gacc export` only read a run.
+        if self.settings_folder == kept or not self.has_saved_settings or not is_training:
+            return
+        copies = {name: self.read_json(kept / name) for name in SETTINGS if (kept / name).is_file()}
+        if all(self.settings(name) == settings for name, settings in copies.items()):
+            with run_files.adding(run_dir) as draft:
+                (draft / COPY).mkdir()
+                (draft / COPY / _NAMES_FILE).write_bytes(b"\n".join([*self._kept_names(), self.name.encode()]))
 
     @property
     def has_saved_settings(self) -> bool:
-        return self._copy is not None and (self._copy / "source.txt").is_file()
+        return bool(self._kept_names())
 
     def files_folder(self) -> Path | None:
         """The folder that holds the files which an export takes along, fetched if need be. None if they are gone."""

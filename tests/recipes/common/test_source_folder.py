@@ -373,3 +373,14 @@ def test_damage_to_what_a_run_kept_of_its_source_is_named():
         done = gacc_here("export", "run", OUT)
         assert done.status == 2 and name in done.err and not OUT.exists()
         path.write_bytes(whole)
+
+
+@slow
+def test_a_run_that_followed_its_source_to_another_place_exports_once_that_is_gone_too():
+    hub_models.write(MODEL, "gemma3")
+    train("hf")
+    moved = MODEL.rename("moved").resolve()
+    train("hf", f"model.pretrained={moved}", "train.steps=2")
+    source = moved.rename("gone")
+    export("--dtype", "bf16")
+    assert_is_the_source(source)
