@@ -100,7 +100,9 @@ class PeftAdapter:
 
     def without_tied_rows(self) -> "PeftAdapter":
         """Leaves out a tied head's token rows. In a model of `transformers`, `peft` gives it the embedding's."""
-        first_names = {id(tensor): name for name, tensor in reversed(list(self.tensors.items()))}
+        first_names: dict[int, str] = {}
+        for name in sorted(self.tensors, key=lambda name: "embed" not in name):  # CamemBERT lists its head first.
+            first_names.setdefault(id(self.tensors[name]), name)
         tensors = {
             name: x for name, x in self.tensors.items() if not name.endswith(_ROWS) or first_names[id(x)] == name
         }

@@ -18,6 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from gacc.launcher.model.patching import patched
 
 _DATA: Any = Tensor.data
+_MOST_COMPARED = 1 << 12
+"""The most elements of a stand-in that is copied, to tell whether a write changed it."""
 
 
 @dataclass
@@ -26,6 +28,8 @@ class _Alias:
     witness: Tensor
     """Shares the alias's version counter and none of its memory, and outlives it."""
     version: int
+    values: tuple[Tensor, Tensor] | None = None
+    """The alias itself and a copy of it, where a write counts only if it changes a value."""
 
 
 class _Place(NamedTuple):
@@ -78,7 +82,7 @@ class Aliases:
         global current
 
         def data(tensor: Tensor) -> Tensor:
-            return self._note(self._key_of(tensor), _DATA.__get__(tensor))
+            return self._note(self._key_of(tensor), _DATA.__get__(tensor), is_data=True)
 
         def detach(parameter: Tensor) -> Tensor:
             return self._note(self._key_of(parameter), Tensor.detach(parameter))
@@ -109,13 +113,16 @@ class Aliases:
         parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
         self.written |= self._tracked.intersection(map(id, parameters))
 
-    def _note(self, key: int | None, alias: Tensor) -> Tensor:
+    def _note(self, key: int | None, alias: Tensor, is_data: bool = False) -> Tensor:
         if key is not None and not alias.is_inference():
             # A function mode would call the wrapped setter, which takes this for a write.
             with torch.inference_mode(False), torch._C.DisableTorchFunction():
                 witness = Tensor.detach(alias)
                 _DATA.__set__(witness, witness.new_empty(0))
-            self._aliases.setdefault(key, []).append(_Alias(weakref.ref(alias), witness, alias._version))
+            # Gemma 3n clamps a small adapted weight in each forward, far outside its values.
+            is_compared = is_data and key < 0 and alias.numel() <= _MOST_COMPARED
+            values = (alias, alias.clone()) if is_compared else None
+            self._aliases.setdefault(key, []).append(_Alias(weakref.ref(alias), witness, alias._version, values))
         return alias
 
     def was_written(self, key: int) -> bool:
@@ -123,7 +130,9 @@ class Aliases:
         written = key in self.written
         self.written.discard(key)
         for alias in self._aliases.pop(key, ()):
-            written |= alias.witness._version != alias.version
+            if alias.witness._version != alias.version:
+                written |= alias.values is None or not torch.equal(*alias.values)
+            alias.values = None
             if alias.tensor() is not None:
                 alias.version = alias.witness._version
                 self._aliases.setdefault(key, []).append(alias)

@@ -84,7 +84,10 @@ def _is_linear(layer: Any) -> bool:
 
 def _of_rows(model: nn.Module) -> Iterator[tuple[str, str]]:
     """`peft` puts a plain lookup or product in such a layer's place, and knows of nothing more than `embed_scale`."""
+    names = [name for name, _ in model.named_modules()]
     for name, layer in token_rows.layers(model).items():
+        if namesake := next((other for other in names if other.endswith(f".{name}")), None):
+            yield name, f"it finds a layer with token rows by the end of its name, and so would take {namesake} too"
         is_plain = type(layer).forward in (layers_with_rows.Embedding.forward, layers_with_rows.Head.forward)
         only_scales = hasattr(layer, "embed_scale") and len(list(layer.parameters())) == 2
         if not (is_plain or only_scales):
