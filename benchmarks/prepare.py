@@ -3,12 +3,15 @@
 import argparse
 import json
 import multiprocessing
+import random
 import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from gacc.recipes.chat.corpus import ChatCorpus
+from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.settings import Data
 from gacc.recipes.text.corpus import Corpus
 from gacc.recipes.text.demo import demo_text
@@ -28,13 +31,41 @@ def write(path: Path, size: int) -> None:
             file.write(block if left > len(block) else block[: block.index(b"\n", left - 1) + 1])
 
 
+def write_conversations(path: Path, count: int) -> None:
+    """Plain conversations of one to four exchanges, each turn a few lines of the demo text."""
+    lines = [line.strip() for line in demo_text().splitlines() if line.strip()]
+    draw = random.Random(0)
+
+    def turn(role: str) -> dict[str, str]:
+        return {"role": role, "content": " ".join(draw.choices(lines, k=draw.randint(1, 3)))}
+
+    with path.open("w") as file:
+        for _ in range(count):
+            messages = [turn(role) for role in ("user", "assistant") * draw.randint(1, 4)]
+            file.write(json.dumps({"messages": messages}) + "\n")
+
+
 def measure(data: Data) -> tuple[float, int]:
     """What `gacc prepare` does with the text: hash, tokenise, split and describe it."""
     started = time.perf_counter()
-    Corpus(data, "causal").describe()
+    if data.chat_template:
+        ChatCorpus(data, None, Pretrained(data.tokenizer, None)).describe()
+    else:
+        Corpus(data, "causal").describe()
     seconds = time.perf_counter() - started
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return seconds, 1024 * int(status["VmHWM"].split()[0])
+
+
+def row(title: str, path: Path, **keys) -> tuple[str, ...]:
+    """Measures one file with a cold cache, and then removes it."""
+    data = Data(path=str(path), cache_dir=str(path.with_name("cache")), **keys)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        seconds, peak = pool.submit(measure, data).result()
+    size = path.stat().st_size / MB
+    shutil.rmtree(data.cache_dir)
+    path.unlink()
+    return title, path.suffix, f"{size:.0f}", f"{seconds:.1f}", f"{size / seconds:.1f}", f"{peak / MB:.0f}"
 
 
 def main(options: argparse.Namespace) -> None:
@@ -44,19 +75,18 @@ def main(options: argparse.Namespace) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        Corpus(Data(cache_dir=str(folder / "demo")), "causal").tokenizer.save(folder / "bpe")
+        bpe = folder / "bpe"
+        Corpus(Data(cache_dir=str(folder / "demo")), "causal").tokenizer.save(bpe)
         for title, tokenizer, suffix, largest in (
             ("bytes", "bytes", ".txt", large),
             ("bytes", "bytes", ".jsonl", large),
-            ("byte-level BPE", str(folder / "bpe"), ".txt", large // 5),
+            ("byte-level BPE", str(bpe), ".txt", large // 5),
         ):
             for size in (largest // 10, largest):
                 write(path := folder / f"corpus{suffix}", size)
-                data = Data(path=str(path), tokenizer=tokenizer, cache_dir=str(folder / "cache"))
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    seconds, peak = pool.submit(measure, data).result()
-                speed = size / MB / seconds
-                rows.append((title, suffix, f"{size / MB:g}", f"{seconds:.1f}", f"{speed:.1f}", f"{peak / MB:.0f}"))
-                shutil.rmtree(folder / "cache")
-                path.unlink()
+                rows.append(row(title, path, tokenizer=tokenizer))
+        for count in (200,) if options.tiny else (20_000, 200_000):
+            write_conversations(path := folder / "chats.jsonl", count)
+            keys = {"tokenizer": str(bpe), "chat_template": "chatml", "seq_len": 2048}
+            rows.append(row(f"byte-level BPE, {count:,} conversations", path, **keys))
     tables.table("Preparing one file", ("tokenizer", "file", "MB", "seconds", "MB a second", "peak MB"), rows)
