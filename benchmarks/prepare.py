@@ -10,8 +10,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from gacc.recipes.chat.corpus import ChatCorpus
-from gacc.recipes.pretrained.source import Pretrained
 from gacc.recipes.settings import Data
 from gacc.recipes.text.corpus import Corpus
 from gacc.recipes.text.demo import demo_text
@@ -47,11 +45,15 @@ def write_conversations(path: Path, count: int) -> None:
 
 def measure(data: Data) -> tuple[float, int]:
     """What `gacc prepare` does with the text: hash, tokenise, split and describe it."""
-    started = time.perf_counter()
-    if data.chat_template:
-        ChatCorpus(data, None, Pretrained(data.tokenizer, None)).describe()
+    if data.chat_template:  # These import torch, which the figures for text leave out.
+        from gacc.recipes.chat.corpus import ChatCorpus
+        from gacc.recipes.pretrained.source import Pretrained
+
+        corpus = ChatCorpus(data, None, Pretrained(data.tokenizer, None))
     else:
-        Corpus(data, "causal").describe()
+        corpus = Corpus(data, "causal")
+    started = time.perf_counter()
+    corpus.describe()
     seconds = time.perf_counter() - started
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return seconds, 1024 * int(status["VmHWM"].split()[0])
@@ -65,7 +67,7 @@ def row(title: str, path: Path, **keys) -> tuple[str, ...]:
     size = path.stat().st_size / MB
     shutil.rmtree(data.cache_dir)
     path.unlink()
-    return title, path.suffix, f"{size:.0f}", f"{seconds:.1f}", f"{size / seconds:.1f}", f"{peak / MB:.0f}"
+    return title, path.suffix, f"{size:.4g}", f"{seconds:.1f}", f"{size / seconds:.1f}", f"{peak / MB:.0f}"
 
 
 def main(options: argparse.Namespace) -> None:
