@@ -407,6 +407,6 @@ class Corpus:
             np.add.at(asked, windows.store.tokens[start + lead : start + lead + step], 1)
         seen, length = train.counts.copy(), len(train.tokens)
         kept = gaps(np.concatenate([self._cut.removed, self._cut.holes]), length)
-        for start, stop in gaps(kept, length).tolist():
-            np.subtract.at(seen, train.tokens[start:stop], 1)
+        for ids in train.blocks(gaps(kept, length).tolist()):
+            np.subtract.at(seen, ids, 1)
         return seen, asked

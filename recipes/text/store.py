@@ -1,6 +1,8 @@
 """A tokenised source in the cache, mapped into memory."""
 
 import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -47,11 +49,19 @@ class Store:
         """The place of each document's first token, in text that is packed."""
         return mapped(self.folder / STARTS, "int64")
 
+    def blocks(self, spans: Iterable[Sequence[int]]) -> Iterator[NDArray[Any]]:
+        """The ids from each start to its stop, in blocks. It reads the file, since mapped pages would stay resident."""
+        dtype = self.tokens.dtype
+        with (self.folder / TOKENS).open("rb") as file:
+            for start, stop in spans:
+                for at in range(start, stop, _BLOCK):
+                    size = min(_BLOCK, stop - at) * dtype.itemsize
+                    yield np.frombuffer(os.pread(file.fileno(), size, at * dtype.itemsize), dtype)
+
     def count(self, start: int, stop: int) -> NDArray[np.int64]:
-        """How often each id occurs in a span. It reads the file, since mapped pages would stay resident."""
-        counts, dtype = np.zeros_like(self.counts), self.tokens.dtype
-        for at in range(start, stop, _BLOCK):
-            ids = np.fromfile(self.folder / TOKENS, dtype, min(_BLOCK, stop - at), offset=at * dtype.itemsize)
+        """How often each id occurs in a span."""
+        counts = np.zeros_like(self.counts)
+        for ids in self.blocks([(start, stop)]):
             counts += np.bincount(ids, minlength=len(counts))
         return counts
 
