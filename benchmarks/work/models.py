@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from gacc.recipes.text import backends
+
 RANKS, MICRO_BATCHES = 8, 2
 TRAINED, SIGMA = 0.35, 0.6
 """The share of a conversation that is trained on, and the spread of log-normal lengths."""
-TEMPLATE = "{% for x in messages %}{{ x.role[0] + x.content + '\n' }}{% endfor %}{{ 'a' if add_generation_prompt }}"
+TEMPLATE = "{% for x in messages %}{{ x.role[0] + x.content + '</s>' }}{% endfor %}{{ 'a' if add_generation_prompt }}"
 _TASKS = {"masked": "bert.BertTask", "classify": "classify.classifier", "chat": "sft.sft"}
 _TASKS |= {"gpt2": "gpt.GptTask", "llama": "llama.causal_lm"}
 
@@ -57,14 +59,18 @@ class Model:
             text = str(index).ljust(length, "x")[:length]  # Copies of a row would be held out together.
             if self.objective != "chat":
                 return {"text": text, "label": index % 2}
-            return {"prompt": text[: round(length * (1 - TRAINED))], "completion": "y" * round(length * TRAINED)}
+            reply = "y" * (round(length * TRAINED) - 1)  # Its end token is trained too.
+            return {"prompt": text[: round(length * (1 - TRAINED))], "completion": reply}
 
         (folder / "rows.jsonl").write_text("".join(json.dumps(row(index)) + "\n" for index in range(2 * size)))
         (folder / "config.json").write_text(json.dumps(self.settings()))
         data = {"path": str(folder / "rows.jsonl"), "cache_dir": str(folder), "tokenizer": "bytes"}
         if self.objective == "chat":
             (folder / "chat.jinja").write_text(TEMPLATE)
-            data["chat_template"] = str(folder / "chat.jinja")
+            tokenizer = backends.plain_bytes(special=False)
+            tokenizer.add_special_tokens(["</s>"])
+            tokenizer.save(str(folder / "bytes.json"))
+            data |= {"chat_template": str(folder / "chat.jinja"), "tokenizer": str(folder / "bytes.json")}
         task = {"_target_": f"gacc.recipes.{_TASKS.get(self.objective) or _TASKS[self.family]}"}
         task |= {"model": {"pretrained": str(folder), "init": "random"}, "data": data | {"seq_len": self.length}}
         tree = {"task": task, "batch": {"size": size}, "accumulation": {"steps": MICRO_BATCHES}, "train": {"steps": 2}}

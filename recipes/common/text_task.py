@@ -133,6 +133,8 @@ class TextTask(ABC):
         stored = min(self._text_config().get("vocab_size") or size, *map(len, tables.values()))
         used = self.corpus.trained_ids() | set(self.corpus.stop_ids())
         marks = {*self.corpus.stop_ids(), *(used & backend.get_added_tokens_decoder().keys())}
+        if self.keys.init == "random" and self.init_run is None:  # No row is less learnt than another.
+            marks = set()
         added = {*range(stored, size), *(used & self.corpus.new_ids())}
         return Vocabulary(list(tables), stored, {id for id in marks if id < stored}, added, backend.id_to_token)
 
