@@ -54,6 +54,7 @@ def recipes(folder):
     }
 
 
+@pytest.mark.slow
 def test_every_recipe_gives_one_curve_with_dropout(tmp_path):
     cases = recipes(tmp_path)
     alone = [(name, keys | each) for name, (keys, more, _) in cases.items() for each in ({}, *ALONE, *more)]

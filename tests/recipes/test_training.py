@@ -16,6 +16,7 @@ def train(folder, *args, run=gacc):
     return result.out, metrics(folder)
 
 
+@pytest.mark.slow
 def test_bert_has_the_same_curve_on_two_ranks_with_accumulation(tmp_path):
     short = ["+recipe=bert", "model.dropout=0", "train.steps=6", "batch.size=13", "schedule.warmup_steps=0"]
     _, one = train(tmp_path / "one", *short)

@@ -127,6 +127,7 @@ def test_plan_and_prepare_show_what_is_learnt_as_text(folder, tmp_path):
             assert words in done.out
 
 
+@pytest.mark.slow
 def test_the_plan_counts_lora_and_the_tokens_of_a_micro_batch(folder, monkeypatch):
     def plan(*more):
         done = gacc_here("plan", *arguments(folder), "--gpu", "h100", "--json", *more)

@@ -84,6 +84,7 @@ def test_conversations_mix_too(tmp_path):
     assert both.summary["source a"].startswith("50% of the samples, 1 epochs of 8 conversations, and 1 held out")
 
 
+@pytest.mark.slow
 def test_a_branch_takes_a_new_mix_with_the_trunks_tokenizer_where_a_resume_refuses_it(folder):
     first = [*TINY, "data.tokenizer=null", "train.steps=4", "run.dir=trunk"]
     assert gacc_forked("train", *first, MIX, cwd=folder).status == 0
