@@ -13,8 +13,8 @@ from benchmarks.ours import Gacc, Running
 from benchmarks.recipes import BERT, SMALL, composed
 from benchmarks.teams import compare
 from gacc.launcher.distributed.world import World
-from gacc.recipes.common.text_task import TextTask
 from gacc.recipes.gpt import GptTask
+from gacc.recipes.task import TextTask
 
 LONGER = ["data.seq_len=256", "batch.size=4"]
 DISTILGPT2 = ["+recipe=hf", "model.pretrained=distilbert/distilgpt2", "data.seq_len=128", "batch.size=4"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.collectives import Group, Pending
 from gacc.launcher.distributed.world import World

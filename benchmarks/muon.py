@@ -14,8 +14,8 @@ from torch import Tensor
 from benchmarks import tables
 from benchmarks.best import at_their_best
 from benchmarks.teams import Step, compare
-from gacc.launcher.build.instantiate import make_model, make_task
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.instantiate import make_model, make_task
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.world import World

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.teams import COMPILED
 from benchmarks.workload import DECAY, LR, Workload
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.distributed.world import World
 from gacc.launcher.report.display import Display

@@ -10,9 +10,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from gacc.recipes.data.sources.demo import demo_text
+from gacc.recipes.data.text.corpus import Corpus
 from gacc.recipes.settings import Data
-from gacc.recipes.text.corpus import Corpus
-from gacc.recipes.text.demo import demo_text
 
 MB = 1_000_000
 
@@ -46,8 +46,8 @@ def write_conversations(path: Path, count: int) -> None:
 def measure(data: Data) -> tuple[float, int]:
     """What `gacc prepare` does with the text: hash, tokenise, split and describe it."""
     if data.chat_template:  # These import torch, which the figures for text leave out.
-        from gacc.recipes.chat.corpus import ChatCorpus
-        from gacc.recipes.pretrained.source import Pretrained
+        from gacc.recipes.data.chat.corpus import ChatCorpus
+        from gacc.recipes.hub.source import Pretrained
 
         corpus = ChatCorpus(data, None, Pretrained(data.tokenizer, None))
     else:

@@ -20,13 +20,13 @@ from benchmarks.ours import Gacc
 from benchmarks.peers import Ddp, PlainLoop
 from benchmarks.teams import COMPILED, Step, compare
 from benchmarks.workload import decay_groups
-from gacc.launcher.build.instantiate import make_model, make_task
+from gacc.launcher.assembly.instantiate import make_model, make_task
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.load import from_dict, to_dict
 from gacc.launcher.data.order import draw
 from gacc.launcher.distributed.world import World
 from gacc.ops import fused
-from gacc.recipes.common.layers import summed_loss
+from gacc.recipes.backbones.layers import summed_loss
 
 BERT = ["+recipe=bert", "model=bert_mini", "data.tokenizer=google-bert/bert-base-uncased", "data.seq_len=128"]
 BERT += ["batch.size=32", "accumulation.micro_batch=16", "model.dropout=0", "schedule=constant"]

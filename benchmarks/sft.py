@@ -22,11 +22,11 @@ from benchmarks.best import KeepingPages
 from benchmarks.ours import Gacc
 from benchmarks.recipes import composed
 from benchmarks.teams import Step, compare
-from gacc.launcher.build.instantiate import describe_model, first_weights, make_task
+from gacc.launcher.assembly.instantiate import describe_model, first_weights, make_task
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.distributed.world import World
 from gacc.launcher.model import lora
-from gacc.recipes.text import loading
+from gacc.recipes.data.tokenizers import loading
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZE, MEAN, SIGMA, TRAINED = 8, 115, 0.6, 0.35

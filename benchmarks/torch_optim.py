@@ -8,7 +8,7 @@ import torch
 from benchmarks import muon, tables
 from benchmarks.best import at_their_best
 from benchmarks.teams import Step, compare
-from gacc.launcher.build.instantiate import make_model, make_task
+from gacc.launcher.assembly.instantiate import make_model, make_task
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.world import World

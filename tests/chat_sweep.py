@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from gacc.launcher.build.instantiate import make_task
+from gacc.launcher.assembly.instantiate import make_task
 from gacc.launcher.check.dropout import switch_off
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny

@@ -17,7 +17,7 @@ import time
 import tomllib
 from pathlib import Path
 
-from tests.recipes.pretrained import fake_hub
+from tests.recipes.hub import fake_hub
 
 REPO = Path(__file__).parents[1]
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.cluster.join import join, leave
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.config.load import from_dict

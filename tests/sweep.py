@@ -29,13 +29,14 @@ import transformers
 from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
-from gacc.launcher.build.instantiate import make_task
+from gacc.launcher.assembly.instantiate import make_task
 from gacc.launcher.check.dropout import switch_off
 from gacc.launcher.config.load import flatten
 from gacc.launcher.data import order
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import FirstWeights
-from gacc.recipes.hf import HfTask, towers
+from gacc.recipes.backbones.hf import towers
+from gacc.recipes.hf import HfTask
 from tests import chat_sweep
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny

@@ -21,8 +21,8 @@ from transformers import PreTrainedTokenizerFast
 
 from gacc.launcher.data.parts import flattened
 from gacc.launcher.errors import InputError
-from tests.recipes.chat.corpora import corpus_of, replies_of
-from tests.recipes.chat.styles import assistant, user, write_tokenizer
+from tests.recipes.data.chat.corpora import corpus_of, replies_of
+from tests.recipes.data.chat.styles import assistant, user, write_tokenizer
 from tests.recipes.samples import write_rows
 
 MARK = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<[\w/]+\|?>|\[/?[A-Z_]{3,}\]")

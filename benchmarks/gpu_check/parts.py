@@ -36,7 +36,7 @@ TRAINING_TESTS = [
     *_files("launcher/model", "heads", "batch_norm"),
     *_files("launcher/training", "changed_weights"),
     *_files("launcher/engine", "own_gradients"),
-    *_files("recipes/common", "attention"),
+    *_files("recipes/backbones", "attention"),
     *_files("recipes/sft", "precision"),
     *_files("recipes", "dropout"),
     *_files("launcher/training", "cuda", "muon", "torch_optimizer", "callbacks"),
@@ -62,7 +62,7 @@ TESTED_BY = {
 """The tests in `tests/ops/` that compare each kernel with its reference, in both directions where it has two."""
 
 _TINY_KERNEL_TESTS = ["tests/ops/kernels/test_passes.py::test_a_misaligned_piece_is_refused"]
-_TINY_TRAINING_TESTS = ["tests/recipes/common/test_attention.py::test_a_sequence_at_a_time"]
+_TINY_TRAINING_TESTS = ["tests/recipes/backbones/test_attention.py::test_a_sequence_at_a_time"]
 
 
 def tests(name: str, selectors: list[str], needs: tuple[str, ...] = (), workers: int = 1) -> Part:

@@ -11,7 +11,7 @@ import torch
 from benchmarks.recipes import batches, descend, with_all_labels
 from benchmarks.teams import Step
 from benchmarks.workload import decay_groups
-from gacc.launcher.build.instantiate import make_task
+from gacc.launcher.assembly.instantiate import make_task
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.distributed.world import World
 

@@ -17,7 +17,7 @@ from triton.runtime.jit import KernelInterface
 
 from benchmarks.work import attention, launches
 from benchmarks.work.counter import META, Counter
-from gacc.recipes.common import attention as gacc_attention
+from gacc.recipes.backbones import attention as gacc_attention
 
 CUDA = torch.device("cuda", 0)
 

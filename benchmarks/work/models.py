@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from gacc.recipes.text import backends
+from gacc.recipes.data.tokenizers import backends
 
 RANKS, MICRO_BATCHES = 8, 2
 TRAINED, SIGMA = 0.35, 0.6

@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.work.gpu import CUDA, counting
 from benchmarks.work.ledger import Ledger, Work
 from benchmarks.work.models import RANKS, Model
-from gacc.launcher.build import job as jobs
+from gacc.launcher.assembly import job as jobs
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.distributed.world import World
 from gacc.launcher.model import frozen

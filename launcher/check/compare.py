@@ -12,8 +12,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gacc.launcher.build.job import Job
-from gacc.launcher.build.optimizer import make_optimizer
+from gacc.launcher.assembly.job import Job
+from gacc.launcher.assembly.optimizer import make_optimizer
 from gacc.launcher.check import formulas, tolerances
 from gacc.launcher.check.observe import Observed, State
 from gacc.launcher.check.reference import Draws, Reference, Sums, Tensors, clip_factor, length

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gacc.launcher.build.job import Job
+from gacc.launcher.assembly.job import Job
 from gacc.launcher.check.reference import Tensors
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.distributed.mesh import DATA

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import nn
 
-from gacc.launcher.build.dropout import make_sites
-from gacc.launcher.build.instantiate import make_model, make_task, training_samples
-from gacc.launcher.build.job import Job, build_job
+from gacc.launcher.assembly.dropout import make_sites
+from gacc.launcher.assembly.instantiate import make_model, make_task, training_samples
+from gacc.launcher.assembly.job import Job, build_job
 from gacc.launcher.check import contract, dropout, formulas
 from gacc.launcher.check.compare import Comparison
 from gacc.launcher.check.observe import Observer

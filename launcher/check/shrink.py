@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gacc.launcher.build.sizes import asked_ranks, mesh_axes
+from gacc.launcher.assembly.sizes import asked_ranks, mesh_axes
 from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.schema import Config, Muon
 

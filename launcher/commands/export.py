@@ -57,8 +57,8 @@ def _size(text: str) -> int:
 def _export(args: argparse.Namespace) -> None:
     import torch
 
-    from gacc.launcher.build.instantiate import make_task
-    from gacc.launcher.build.lora import ExportedBase
+    from gacc.launcher.assembly.instantiate import make_task
+    from gacc.launcher.assembly.lora import ExportedBase
     from gacc.launcher.checkpoint import directory, export
     from gacc.launcher.checkpoint.destination import Destination, Form
     from gacc.launcher.commands.export_adapter import require_loadable

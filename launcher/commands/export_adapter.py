@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from gacc.launcher.build.instantiate import make_model, training_samples
-from gacc.launcher.build.loaders import example_batch
+from gacc.launcher.assembly.instantiate import make_model, training_samples
+from gacc.launcher.assembly.loaders import example_batch
 from gacc.launcher.checkpoint.manifest import Adapter
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.config.load import from_dict

@@ -4,7 +4,7 @@ import math
 import shlex
 import time
 
-from gacc.launcher.build.sizes import asked_ranks, batch_size
+from gacc.launcher.assembly.sizes import asked_ranks, batch_size
 from gacc.launcher.cluster import rank_count
 from gacc.launcher.commands import flags
 from gacc.launcher.config.checks import check_ranks

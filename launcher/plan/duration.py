@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from gacc.launcher.build.instantiate import instantiate, training_samples
-from gacc.launcher.build.sizes import Batching, total_steps
+from gacc.launcher.assembly.instantiate import instantiate, training_samples
+from gacc.launcher.assembly.sizes import Batching, total_steps
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config import checks
 from gacc.launcher.config.schema import Config

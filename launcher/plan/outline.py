@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from gacc.launcher.build import instantiate
+from gacc.launcher.assembly import instantiate
 from gacc.launcher.config.schema import Config, Ops
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import lora

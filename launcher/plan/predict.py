@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from gacc.launcher.build import dropout, lora, token_rows, torch_optimizer
-from gacc.launcher.build.callbacks import build_callbacks
-from gacc.launcher.build.describe import describe
-from gacc.launcher.build.instantiate import instantiate, make_task_read_only, size_of, training_samples
-from gacc.launcher.build.layout import PipelineLayout, lay_out_pipeline
-from gacc.launcher.build.loaders import deals_by_length, place_samples
-from gacc.launcher.build.optimizer import describe_rules, make_optimizer, state_bytes
-from gacc.launcher.build.schedule import describe_schedule, fit_schedule
-from gacc.launcher.build.sizes import Batching, batch_size, describe_deal, mesh_axes, resolve_split, total_steps
+from gacc.launcher.assembly import dropout, lora, token_rows, torch_optimizer
+from gacc.launcher.assembly.callbacks import build_callbacks
+from gacc.launcher.assembly.describe import describe
+from gacc.launcher.assembly.instantiate import instantiate, make_task_read_only, size_of, training_samples
+from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline
+from gacc.launcher.assembly.loaders import deals_by_length, place_samples
+from gacc.launcher.assembly.optimizer import describe_rules, make_optimizer, state_bytes
+from gacc.launcher.assembly.schedule import describe_schedule, fit_schedule
+from gacc.launcher.assembly.sizes import Batching, batch_size, describe_deal, mesh_axes, resolve_split, total_steps
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.progress import Progress

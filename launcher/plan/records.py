@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass
 
-from gacc.launcher.build.sizes import Batching
+from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.plan.hardware import Hardware
 
 

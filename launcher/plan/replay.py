@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gacc.launcher.build.optimizer import replica_axes, whole_state_bytes
+from gacc.launcher.assembly.optimizer import replica_axes, whole_state_bytes
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout

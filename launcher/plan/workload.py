@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gacc.launcher.build.instantiate import size_of
-from gacc.launcher.build.loaders import example_batch, make_loader
-from gacc.launcher.build.sizes import Batching
+from gacc.launcher.assembly.instantiate import size_of
+from gacc.launcher.assembly.loaders import example_batch, make_loader
+from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data.fetching import fetch
 from gacc.launcher.plan import outline

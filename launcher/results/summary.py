@@ -8,7 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from gacc.launcher.build.sizes import total_steps
+from gacc.launcher.assembly.sizes import total_steps
 from gacc.launcher.checkpoint import manifest as manifests
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest
 from gacc.launcher.cluster.folder import is_in_use

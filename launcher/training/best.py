@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection
 
-from gacc.launcher.build.job import Job
+from gacc.launcher.assembly.job import Job
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.config import keys
 from gacc.launcher.config.schema import Eval

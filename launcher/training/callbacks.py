@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from gacc.launcher.build.callbacks import HOOKS
-from gacc.launcher.build.job import Job
+from gacc.launcher.assembly.callbacks import HOOKS
+from gacc.launcher.assembly.job import Job
 from gacc.launcher.cluster.failure import Failure, RankFailed, users_frames
 from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.data import order

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from gacc.launcher.build.job import Job
+from gacc.launcher.assembly.job import Job
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.errors import GaccError, InputError

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gacc.launcher.build.job import Job, build_job
+from gacc.launcher.assembly.job import Job, build_job
 from gacc.launcher.checkpoint import base, branch, directory
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.config.schema import Config, Constant, Sgd

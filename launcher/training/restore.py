@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from gacc.launcher.build import sizes
-from gacc.launcher.build.job import Job, build_job
+from gacc.launcher.assembly import sizes
+from gacc.launcher.assembly.job import Job, build_job
 from gacc.launcher.checkpoint import base, branch, directory, resume
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.config import schema

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from gacc.launcher.build.job import Job
-from gacc.launcher.build.loggers import build_loggers
+from gacc.launcher.assembly.job import Job
+from gacc.launcher.assembly.loggers import build_loggers
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.checkpoint.save import Saver
 from gacc.launcher.cluster import signals, watchdog

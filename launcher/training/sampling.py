@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from gacc.launcher.build.job import Job
+from gacc.launcher.assembly.job import Job
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gacc.launcher.build.job import Job
+from gacc.launcher.assembly.job import Job
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.io.trace import phase
 from gacc.launcher.strategies.scaler import checked_scale

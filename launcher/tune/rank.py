@@ -4,7 +4,7 @@ import logging
 import statistics
 import time
 
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.distributed.world import World

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from gacc.launcher.build.instantiate import instantiate, make_task
-from gacc.launcher.build.schedule import fit_schedule
+from gacc.launcher.assembly.instantiate import instantiate, make_task
+from gacc.launcher.assembly.schedule import fit_schedule
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.source import SHIPPED
 from gacc.launcher.errors import InputError
 from tests.cli import gacc_forked, gacc_here, metrics
-from tests.recipes.chat.styles import conversations
+from tests.recipes.data.chat.styles import conversations
 from tests.recipes.samples import reviews, write_model, write_rows, write_tokenizer
 from tests.recipes.sft import jobs
 

@@ -9,14 +9,14 @@ import torch
 from gacc.launcher.errors import InputError
 from gacc.launcher.plan.hardware import assume
 from gacc.launcher.plan.predict import predict
-from gacc.recipes.common import batches
 from gacc.recipes.hf import HfTask
+from gacc.recipes.objectives import batches
 from tests import ranks
-from tests.recipes.llama import folders
+from tests.recipes.backbones.llama import folders
+from tests.recipes.data.corpora import corpus
+from tests.recipes.data.token_writers import nanogpt
 from tests.recipes.samples import WORDS, reviews, write_model, write_rows, write_tokenizer
 from tests.recipes.sft import jobs
-from tests.recipes.text.corpora import corpus
-from tests.recipes.text.token_writers import nanogpt
 
 transformers = pytest.importorskip("transformers")
 

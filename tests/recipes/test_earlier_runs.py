@@ -16,8 +16,8 @@ import pytest
 
 from gacc.launcher.io import run_files
 from tests.cli import gacc_here, metrics
+from tests.recipes.data.corpora import corpus, saved
 from tests.recipes.samples import load_export
-from tests.recipes.text.corpora import corpus, saved
 
 pytest.importorskip("transformers")
 

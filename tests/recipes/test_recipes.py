@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from gacc.launcher.build.instantiate import instantiate
+from gacc.launcher.assembly.instantiate import instantiate
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.source import SHIPPED
-from gacc.recipes.gpt.model import Gpt
+from gacc.recipes.backbones.gpt.model import Gpt
 
 
 def compose(*overrides):

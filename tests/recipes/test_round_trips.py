@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from gacc.launcher.build.instantiate import make_task
+from gacc.launcher.assembly.instantiate import make_task
 from gacc.launcher.data import order
 from gacc.recipes.bert import BertTask
 from gacc.recipes.gpt import GptTask

@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gacc.launcher.errors import InputError
 from gacc.ops import fused
+from gacc.recipes.backbones.stack import Costs, balance
 from gacc.recipes.bert import BertTask
 from gacc.recipes.classify import classifier
-from gacc.recipes.common.stack import Costs, balance
 from gacc.recipes.gpt import GptTask
 from tests.recipes.samples import first_batch, randomised, reviews, write_rows, write_text
 

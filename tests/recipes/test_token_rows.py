@@ -7,19 +7,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gacc.launcher.build import token_rows
-from gacc.launcher.build.instantiate import make_model, make_task
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly import token_rows
+from gacc.launcher.assembly.instantiate import make_model, make_task
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.model import unlearnt
 from gacc.launcher.training.evaluation import score
-from gacc.recipes.pretrained.source import Pretrained
-from gacc.recipes.pretrained.stored import read_headers
+from gacc.recipes.hub.source import Pretrained
+from gacc.recipes.hub.stored import read_headers
 from tests.cli import gacc_forked, gacc_here, metrics
 from tests.launcher.checkpoint.runs import ALONE, go, go_each
 from tests.launcher.model.test_peft_limits import rewrite_faults
 from tests.ranks import configure
-from tests.recipes.chat.styles import TEMPLATES, assistant, user, write_tokenizer
+from tests.recipes.data.chat.styles import TEMPLATES, assistant, user, write_tokenizer
 from tests.recipes.samples import edit_weights, write_rows
 from tests.recipes.sft.jobs import LORA, LR, MOMENTUM, SIZE, STEPS, keys_of, their_loss, their_samples, write
 from tests.recipes.sft.test_training import die_after_two_checkpoints

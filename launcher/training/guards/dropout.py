@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from gacc.launcher.build.job import Job
+from gacc.launcher.assembly.job import Job
 from gacc.launcher.model import blocks
 from gacc.launcher.model.dropout import Sites
 from gacc.launcher.model.modes import evaluating

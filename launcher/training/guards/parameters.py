@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.build.job import Job
+from gacc.launcher.assembly.job import Job
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.watch import fingerprint
 from gacc.launcher.errors import InputError

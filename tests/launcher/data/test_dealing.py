@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gacc.launcher.build.loaders import make_loader
+from gacc.launcher.assembly.loaders import make_loader
 from gacc.launcher.data import order
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import EvenSplit, checked_deal

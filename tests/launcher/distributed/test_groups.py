@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 from torch import nn
 
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.errors import InputError
 from tests import spies
 from tests.ranks import on_ranks, train, train_all

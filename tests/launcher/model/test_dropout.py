@@ -10,8 +10,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from gacc.launcher.build.dropout import make_sites
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.dropout import make_sites
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks
 from gacc.launcher.model.dropout import keyed

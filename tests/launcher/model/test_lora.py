@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
 
-from gacc.launcher.build.instantiate import make_model
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.instantiate import make_model
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.schema import Lora
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import lora

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.distributions import Normal, Uniform
 
-from gacc.launcher.build.instantiate import describe_model, make_model
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.instantiate import describe_model, make_model
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import first_weights, meta
 from gacc.launcher.model.first_weights import FirstWeights

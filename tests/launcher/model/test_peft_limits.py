@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
 
-from gacc.launcher.build.instantiate import make_model
+from gacc.launcher.assembly.instantiate import make_model
 from gacc.launcher.checkpoint import manifest
 from tests.cli import gacc_here
 from tests.launcher.checkpoint.runs import go, go_each

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed._composable import checkpoint as checkpoint_by_hooks
 from torch.utils.checkpoint import checkpoint
 
-from gacc.launcher.build.dropout import make_sites
+from gacc.launcher.assembly.dropout import make_sites
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks, recomputing
 from gacc.launcher.model.dropout import keyed

@@ -3,8 +3,8 @@ import weakref
 import pytest
 import torch
 
-from gacc.launcher.build import job as building
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly import job as building
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.engine.interface import fill_engine
 from gacc.launcher.model.weights import fill
 from tests.ranks import gathered, on_ranks

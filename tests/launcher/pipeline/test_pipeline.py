@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.errors import InputError
 from gacc.launcher.pipeline.split import split
 from gacc.launcher.strategies.pipeline import Schedules, idle_share

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from gacc.launcher.build import loggers
+from gacc.launcher.assembly import loggers
 from gacc.launcher.errors import InputError
 from gacc.launcher.report import throughput
 from gacc.launcher.report.records import Plan

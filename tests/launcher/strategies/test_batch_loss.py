@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gacc.launcher.build.dropout import make_sites
-from gacc.launcher.build.instantiate import make_task
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.dropout import make_sites
+from gacc.launcher.assembly.instantiate import make_task
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.data import order
 from gacc.launcher.errors import InputError
 from gacc.launcher.plan.hardware import assume

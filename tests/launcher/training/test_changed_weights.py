@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.errors import InputError
 from gacc.launcher.training.run import Run

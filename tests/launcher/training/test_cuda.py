@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gacc import conf
-from gacc.launcher.build import optimizer
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly import optimizer
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.distributed.world import World
 from gacc.launcher.plan.hardware import assume

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from gacc.launcher.build.instantiate import make_model, make_task
+from gacc.launcher.assembly.instantiate import make_model, make_task
 from gacc.launcher.errors import InputError
 from gacc.launcher.plan.hardware import assume
 from gacc.launcher.plan.predict import predict

@@ -11,7 +11,7 @@ import pytest
 
 from tests.launcher.checkpoint.runs import go_each, rows, saved
 from tests.ranks import DEVICE
-from tests.recipes.chat import styles
+from tests.recipes.data.chat import styles
 from tests.recipes.samples import reviews, write_rows
 from tests.toys import Awkward
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from gacc.launcher.build.instantiate import make_model, make_task
+from gacc.launcher.assembly.instantiate import make_model, make_task
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.errors import InputError
 from tests import ranks

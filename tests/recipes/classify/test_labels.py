@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from gacc.launcher.errors import InputError
-from tests.recipes.text.corpora import corpus, jsonl, saved, table
+from tests.recipes.data.corpora import corpus, jsonl, saved, table
 
 LISTS = [["a", "b c"], [], ["b c"]]
 NUMBERED = [["1", "2"], [], ["2"]]

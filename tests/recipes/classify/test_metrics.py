@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from gacc.recipes.classify import metrics
+from gacc.recipes.objectives import metrics
 from tests.recipes.classify.rows import their_scores
 
 pytest.importorskip("sklearn")

@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from gacc.launcher.errors import InputError
+from tests.recipes.data.corpora import corpus, jsonl, saved, table
 from tests.recipes.samples import FILLER, GOOD, WORDS, write_tokenizer
-from tests.recipes.text.corpora import corpus, jsonl, saved, table
 
 transformers = pytest.importorskip("transformers")
 

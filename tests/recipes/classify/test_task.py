@@ -9,8 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import has_method
-from gacc.recipes.classify import classifier
-from gacc.recipes.classify.task import BertClassifier
+from gacc.recipes.classify import BertClassifier, classifier
 from tests.cli import gacc_here, metrics
 from tests.launcher.checkpoint.runs import go_each
 from tests.recipes import tiny

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import torch
 
-from gacc.launcher.build.instantiate import make_model, make_task
+from gacc.launcher.assembly.instantiate import make_model, make_task
 from tests.ranks import configure
-from tests.recipes.chat.styles import TEMPLATES, conversations, write_tokenizer
+from tests.recipes.data.chat.styles import TEMPLATES, conversations, write_tokenizer
 from tests.recipes.samples import randomised, write_rows
 
 STEPS, SIZE, LR, MOMENTUM, NEW_TOKENS = 3, 5, 0.05, 0.9, 5

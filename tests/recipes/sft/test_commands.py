@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from gacc.launcher.check.rank import check
 from gacc.launcher.errors import InputError
 from gacc.launcher.training import sampling
@@ -16,7 +16,7 @@ from gacc.launcher.tune.space import Space
 from tests.cli import gacc_here, metrics
 from tests.launcher.checkpoint.runs import ALONE, go, go_each
 from tests.ranks import configure, on_ranks
-from tests.recipes.chat.styles import TEMPLATES, assistant, user, write_tokenizer
+from tests.recipes.data.chat.styles import TEMPLATES, assistant, user, write_tokenizer
 from tests.recipes.samples import edit_weights, load_export, write_rows
 from tests.recipes.sft.jobs import LORA, keys_of, their_loss, their_samples, write
 
@@ -140,7 +140,7 @@ def test_the_plan_counts_lora_and_the_tokens_of_a_micro_batch(folder, monkeypatc
     assert adapted["memory_bytes"]["weights"] < 2.2 * (adapted["parameters"] + whole["parameters"]) + slots
     assert whole["batch"]["micro_batches"] == 1 and adapted["batch"]["micro_batches"] > 4
     assert 0 < adapted["memory_bytes"]["activations"] < whole["memory_bytes"]["activations"] / 3
-    monkeypatch.setattr("gacc.recipes.sft.task.PLAN_READS_BYTES", 0)
+    monkeypatch.setattr("gacc.recipes.sft.PLAN_READS_BYTES", 0)
     unread = plan("accumulation.micro_tokens=400", "train.steps=1")
     assert unread["batch"]["micro_batches"] == 8 and unread["duration"]["tokens"] == 16 * 199
     assert "example" not in unread["lines"]

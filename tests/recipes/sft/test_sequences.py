@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
-from gacc.launcher.build.job import build_job
+from gacc.launcher.assembly.job import build_job
 from tests.cli import gacc_here, metrics
 from tests.launcher.checkpoint.runs import ALONE, go_each
 from tests.ranks import configure, on_ranks
-from tests.recipes.chat.styles import OTHER_LAST_END, TEMPLATES, conversations
+from tests.recipes.data.chat.styles import OTHER_LAST_END, TEMPLATES, conversations
 from tests.recipes.samples import write_rows
 from tests.recipes.sft.jobs import LORA, LR, MOMENTUM, SIZE, STEPS, keys_of, write
 from tests.recipes.sft.test_commands import _checked

@@ -1,0 +1,103 @@
+"""Building an optimizer, its state on a rank, and what the plan says of its rules."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from gacc.launcher.assembly import torch_optimizer
+from gacc.launcher.assembly.instantiate import instantiate
+from gacc.launcher.config import plugins, schema
+from gacc.launcher.distributed.mesh import DATA, Axis, Mesh
+from gacc.launcher.engine.interface import Engine, Setup
+from gacc.launcher.model import parameters
+from gacc.ops import backends
+from gacc.ops.layout import TensorSpec
+from gacc.ops.optimizers import Muon, Optimizer, make_shard, moments_of, whole_costs
+from gacc.ops.owners import Run
+from gacc.ops.shard import Shard
+from gacc.ops.torch_optimizer import TorchOptimizer
+from gacc.ops.whole import Ranks
+
+log = logging.getLogger(__name__)
+
+
+def make_optimizer(config: schema.Config) -> Optimizer:
+    kind = plugins.locate(config.optimizer.target, "optimizer")
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer):
+        return torch_optimizer.adapt(kind, config.optimizer, config.seed)
+    optimizer: Optimizer = instantiate(config.optimizer, "optimizer")
+    return optimizer
+
+
+def whole_state_bytes(optimizer: Optimizer, tensors: Iterable[TensorSpec]) -> int:
+    """The size of the state that the tensors' owners keep."""
+    return sum(map(optimizer.state_bytes, tensors)) if isinstance(optimizer, TorchOptimizer) else 0
+
+
+def state_bytes(optimizer: Optimizer, tensors: Sequence[TensorSpec], ema: schema.Ema) -> int:
+    """The size of the tensors' masters, optimizer state and moving average."""
+    copies = 1 if ema.decay is None else 2
+    beside = sum(4 * tensor.numel * (copies + len(moments_of(optimizer, tensor))) for tensor in tensors)
+    return beside + whole_state_bytes(optimizer, tensors)
+
+
+def replica_axes(mesh: Mesh, shards: int) -> tuple[Axis, ...]:
+    """The axes along which ranks hold the same pieces, when `shards` of them make one copy of the state."""
+    return DATA if shards == 1 else ("replica",) if shards == mesh.size("shard") else ()
+
+
+def allocate_shard(whole: Setup, stage: Setup, engine: Engine, optimizer: Optimizer, backend: str) -> Shard:
+    """Gives the engine's pieces their moments. `stage` is this rank's part of the `whole` model."""
+    specs = {tensor.name: tensor for tensor in (*whole.tensors, *stage.tensors)}
+    for piece in engine.pieces:  # A user's own engine need not set it.
+        piece.spec = piece.spec or specs[piece.name]
+    return make_shard(
+        optimizer,
+        engine.pieces,
+        list(specs.values()),
+        parameters.rules(whole.tensors, whole.config.optimizer),
+        backends.load(backend),
+        whole.mesh.world.device,
+        lambda vector: engine.group.all_reduce(vector).wait(),
+        _ranks(whole.mesh, engine) if whole_costs(optimizer, whole.tensors) else None,
+    )
+
+
+def _ranks(mesh: Mesh, engine: Engine) -> Ranks:
+    """Asks the ranks which pieces they hold. The first replica answers for all."""
+    replicas = mesh.group(*(axes := replica_axes(mesh, engine.group.size)))
+    own = [(piece.name, piece.offset, len(piece.master)) for piece in engine.pieces if replicas.rank == 0]
+    held, first = mesh.world.gather(own), {rank: ranks[0] for ranks in mesh.partition(*axes) for rank in ranks}
+    runs = defaultdict(list)
+    for place, rank in enumerate(engine.group.ranks):
+        for name, offset, length in held[first[rank]]:
+            runs[name].append(Run(place, offset, length))
+    return Ranks(dict(runs), engine.group, replicas)
+
+
+def describe_optimizer(optimizer: Optimizer, backend: str) -> str:
+    if isinstance(optimizer, TorchOptimizer):
+        return f"{torch_optimizer.shown(optimizer)}, on whole tensors"
+    return f"{type(optimizer).__name__}, on the {backend} back end"
+
+
+def describe_rules(optimizer: Optimizer, tensors: Sequence[TensorSpec]) -> dict[str, str]:
+    """The plan's lines on which tensors Muon takes, and which it leaves to AdamW."""
+    if not isinstance(optimizer, Muon):
+        return {}
+    parameters.warn_of_idle("optimizer.adamw", optimizer.adamw, [t.name for t in tensors], "trainable parameter")
+    taken = whole_costs(optimizer, tensors)
+    if not taken:
+        log.warning("Muon takes no tensor, so this run is AdamW's. It takes the trained matrices inside the blocks.")
+    groups = {"Muon": [t for t in tensors if t in taken], "AdamW": [t for t in tensors if t not in taken]}
+    return {f"{rule} takes": _listed(own[::-1]) for rule, own in groups.items()}
+
+
+def _listed(tensors: Sequence[TensorSpec]) -> str:
+    if not tensors:
+        return "nothing"
+    names = parameters.without_numbers(tensor.name for tensor in tensors)
+    shown = "\n".join(names[:12]) + (f"\nand {len(names) - 12} more" if len(names) > 12 else "")
+    return f"{sum(tensor.numel for tensor in tensors):,} parameters in {len(tensors)} tensors:\n{shown}"

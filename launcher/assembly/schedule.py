@@ -1,0 +1,70 @@
+"""Fitting a schedule's warm-up to the run. Nothing here imports torch."""
+
+from gacc.launcher.assembly.sizes import total_steps
+from gacc.launcher.checkpoint.manifest import Manifest
+from gacc.launcher.config import checks, schema
+
+_WARMUP = "warmup_steps"
+_SHORTEST_DECAY = 2
+"""A decay's first update has the peak rate, so the rate does not fall in a shorter one."""
+
+
+def fit_schedule(config: schema.Config, steps: int, saved: Manifest | None = None) -> schema.Config:
+    """The config with the schedule that a run of `steps` updates takes, going on from `saved` if that is given.
+
+    A shipped recipe's warm-up is cut to fit, and then kept however the run is lengthened. The user's own is refused
+    if it does not fit, unless the run has been going by it.
+    """
+    schedule = config.schedule
+    if _WARMUP in schedule.inherited:
+        schedule = _fitted(schedule, steps) if saved is None else _continued(schedule, steps, saved)
+    checks.check_decay(schedule, steps)
+    if saved is None or not _goes_on(schedule, steps, saved):
+        checks.check_warmup(schedule, steps)
+    return config.override({"schedule": schedule})
+
+
+def describe_schedule(config: schema.Config) -> dict[str, str]:
+    """The plan's line for a config that `fit_schedule` gave."""
+    warmup = getattr(config.schedule, _WARMUP, 0)
+    return {"warm-up": f"{warmup} update(s)"} if warmup else {}
+
+
+def _fitted(schedule: schema.Schedule, steps: int) -> schema.Schedule:
+    """Cuts the warm-up to a third of the run, and to what a WSD decay leaves."""
+    room = steps // 3
+    if isinstance(schedule, schema.Wsd):
+        schedule = _with_a_decay(schedule, steps)
+        room = min(room, max(steps - schedule.decay_length(steps), 0))
+    return _with_warmup_up_to(schedule, room)
+
+
+def _continued(schedule: schema.Schedule, steps: int, saved: Manifest) -> schema.Schedule:
+    before = saved.config["schedule"]
+    if not isinstance(before.get(_WARMUP), int):
+        return _fitted(schedule, steps)
+    schedule = _with_warmup_up_to(schedule, before[_WARMUP])
+    if isinstance(schedule, schema.Wsd) and before.get("decay_steps"):
+        schedule = _with_a_decay(schedule, steps)
+    if _goes_on(schedule, steps, saved) or getattr(schedule, _WARMUP) <= checks.longest_warmup(schedule, steps):
+        return schedule
+    return _fitted(schedule, steps)
+
+
+def _goes_on(schedule: schema.Schedule, steps: int, saved: Manifest) -> bool:
+    """Whether the checkpoint's run had this warm-up, and was no longer."""
+    if getattr(schedule, _WARMUP, None) != saved.config["schedule"].get(_WARMUP):
+        return False
+    train = schema.Train(**saved.config["train"])
+    return steps >= total_steps(train, saved.data.get("samples"), saved.batch_size, saved.progress)
+
+
+def _with_warmup_up_to(schedule: schema.Schedule, most: int) -> schema.Schedule:
+    return schedule.model_copy(update={_WARMUP: min(getattr(schedule, _WARMUP), most)})
+
+
+def _with_a_decay(schedule: schema.Wsd, steps: int) -> schema.Wsd:
+    """Lengthens the default decay of a run so short that the rate would never fall."""
+    if schedule.decay_steps is not None or schedule.decay_length(steps) >= _SHORTEST_DECAY:
+        return schedule
+    return schedule.model_copy(update={"decay_steps": min(_SHORTEST_DECAY, steps)})

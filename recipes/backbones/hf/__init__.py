@@ -1,0 +1,1 @@
+"""Any language model or classifier of `transformers`."""

@@ -1,0 +1,106 @@
+"""Running a language model short of its vocabulary projection, so that a loss can take that in chunks.
+
+The head returns a stand-in for its logits. If the model returns that unused, nothing came after the head. Any use of
+it, such as a soft cap, a scale or a slice, gets the real logits instead, so the model's result is always its own.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from gacc.ops import direct, token_rows
+from gacc.recipes.backbones.layers import pick
+
+
+class PendingLogits(Tensor):
+    """A stand-in for `head(hidden)`, which is computed only if something uses it."""
+
+    head: nn.Linear
+    hidden: Tensor
+    computed: Tensor | None
+    _project: Callable[[], Tensor]
+
+    @staticmethod
+    def __new__(cls, head: nn.Linear, hidden: Tensor, project: Callable[[], Tensor]) -> "PendingLogits":
+        self = Tensor._make_wrapper_subclass(cls, (*hidden.shape[:-1], head.out_features), device=hidden.device)
+        self.head, self.hidden, self.computed, self._project = head, hidden, None, project
+        return self
+
+    def compute(self) -> Tensor:
+        if self.computed is None:
+            self.computed = self._project()
+        return self.computed
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func in (Tensor.float, Tensor.contiguous) and not kwargs and (self := args[0]).computed is None:
+            project = self._project  # A loss widens its logits in any case, so these do not count as a use.
+            self._project = lambda: func(project())
+            return self
+        args, kwargs = tree_map_only(cls, cls.compute, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def plain_head(model: Any) -> nn.Linear | None:
+    """The model's output layer, if a call is just `F.linear`, with any token rows, and it is in no block."""
+    head = model.get_output_embeddings()
+    is_linear = type(head) is nn.Linear or getattr(type(head), "forward", None) is token_rows.Head.forward
+    if not is_linear or not isinstance(vars(head).get("forward"), direct.DirectForward | None):
+        return None
+    if direct.has_hooks(head):
+        return None
+    # Compiled and recomputed blocks have a `forward` of their own, which may run again without the stand-in.
+    return head if _is_reached(head, model) else None
+
+
+def _is_reached(head: nn.Module, module: nn.Module) -> bool:
+    """Whether `head` lies in `module`, outside its module lists and any module whose `forward` was replaced."""
+    is_block = isinstance(module, nn.ModuleList) or "forward" in vars(module)
+    return module is head or (not is_block and any(_is_reached(head, child) for child in module.children()))
+
+
+@contextlib.contextmanager
+def postponed(head: nn.Linear) -> Iterator[None]:
+    """Makes a head return `PendingLogits`, unless the model calls it under a grad mode or an autocast of its own."""
+    replaced, forward, outside = vars(head).get("forward"), head.forward, _modes()
+
+    def stand_in(hidden: Tensor) -> Tensor:
+        project = torch.set_grad_enabled(torch.is_grad_enabled())(forward)
+        return PendingLogits(head, hidden, lambda: project(hidden)) if _modes() == outside else forward(hidden)
+
+    vars(head)["forward"] = stand_in
+    try:
+        yield
+    finally:
+        del vars(head)["forward"]
+        if replaced is not None:
+            vars(head)["forward"] = replaced
+
+
+@contextlib.contextmanager
+def narrowed(model: Any, shape: torch.Size, positions: Tensor) -> Iterator[Callable[[], bool]]:
+    """Gives the head, whatever it is, only the rows at `positions` of tokens of that shape. Yields whether it did."""
+    calls: list[None] = []
+
+    def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        if len(inputs) != 1 or inputs[0].shape[:-1] != shape:
+            return None
+        calls.append(None)
+        return (pick(inputs[0], positions)[None],)
+
+    head = model.get_output_embeddings()
+    is_reached = isinstance(head, nn.Module) and _is_reached(head, model)
+    with head.register_forward_pre_hook(narrow) if is_reached else contextlib.nullcontext():
+        yield lambda: bool(calls)
+
+
+def _modes() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")

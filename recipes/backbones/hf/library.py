@@ -1,0 +1,236 @@
+"""The way into `transformers`, which is optional: fp32, safetensors only, and no remote code."""
+
+import contextlib
+import copy
+import importlib
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gacc.launcher.errors import InputError
+from gacc.launcher.io.text import first_line
+from gacc.launcher.model import meta
+from gacc.launcher.model.first_weights import Start
+from gacc.recipes.backbones.hf import deferred, loading
+from gacc.recipes.backbones.hf.traced import Untraceable
+from gacc.recipes.backbones.shape import require_agreement, require_room
+from gacc.recipes.data.text.corpus import Style
+from gacc.recipes.hub.source import Pretrained
+from gacc.recipes.hub.stored import StoredTensor, read_headers
+from gacc.recipes.settings import Model
+
+_CLASSES = {
+    "masked": "AutoModelForMaskedLM",
+    "causal": "AutoModelForCausalLM",
+    "labelled": "AutoModelForSequenceClassification",
+}
+_DROPOUT = re.compile(r"dropout|pdrop")
+_DROPS_LAYERS = re.compile(r"layerdrop|drop_path")
+_POSITIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+def _transformers() -> Any:
+    try:
+        library: Any = importlib.import_module("transformers")
+    except ImportError:
+        raise InputError("This model needs the transformers package: pip install transformers.") from None
+    library.logging.disable_progress_bar()
+    return library
+
+
+class Library:
+    def __init__(self, source: Pretrained, keys: Model, seq_len: int) -> None:
+        self.source = source
+        self.keys = keys
+        self.seq_len = seq_len
+
+    def stored_config(self) -> Any:
+        """A new copy of the model's `transformers` config, as its files have it."""
+        library, kind = _transformers(), str(self.source.config.get("model_type"))
+        if kind not in library.CONFIG_MAPPING:
+            raise self.source.error(
+                f"transformers {library.__version__} has no model type {kind!r}, and gacc runs no code from a "
+                "model's own files. Upgrade transformers, or write a task for the model."
+            )
+        try:
+            return library.AutoConfig.from_pretrained(self.source.settings_folder, trust_remote_code=False)
+        except Exception as error:  # Each model's class validates in its own way.
+            raise self.source.error(f"transformers refuses its config.json: {error}") from None
+
+    def config(self) -> Any:
+        """A new copy of the model's `transformers` config, checked against the run's keys and with its dropout."""
+        config = self.stored_config()
+        text = config.get_text_config()
+        sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
+        require_agreement(self.keys, *(getattr(text, size, None) for size in sizes))
+        if positions := _declared_positions(text):
+            require_room(self.seq_len, positions, self.source.name)
+        if self.keys.dropout is not None:
+            try:
+                _set_dropout(config, self.keys.dropout)
+            except Exception as error:  # Some rates are typed as whole numbers.
+                raise self.source.error(
+                    f"its config refuses model.dropout={self.keys.dropout} ({first_line(error)}). Use 0 or null."
+                ) from None
+        config.dtype = torch.float32
+        for each in config, text:  # Quantised weights are refused, and a random start has none.
+            vars(each).pop("quantization_config", None)
+        return config
+
+    def fitted_length(self, seq_len: int) -> int:
+        """`seq_len`, or the model's positions if those are fewer."""
+        config = self.config()
+        text = config.get_text_config()
+        if (positions := _declared_positions(text)) is None:
+            return seq_len
+        may_skip = (getattr(text, "pad_token_id", None) or 1) + 1
+        if self.is_encoder(config) and seq_len > positions - may_skip:
+            return min(seq_len, positions, *_table_positions(self.skeleton("masked", config)))
+        return min(seq_len, positions)
+
+    def style(self) -> Style:
+        library, config = _transformers(), self.config()
+        masked = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING
+        causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
+        if getattr(config, "is_encoder_decoder", False) or not (masked or causal):
+            raise self.source.error(
+                f"a {config.model_type} model is neither a masked nor a causal language model. Write a task for it."
+            )
+        return "causal" if causal and (not masked or getattr(config, "is_decoder", False)) else "masked"
+
+    def whole_class(self) -> Any:
+        """The class that `config.json` names, if it takes the whole config, with that of any tower."""
+        names = self.source.config.get("architectures") or ()
+        classes = (getattr(_transformers(), str(name), None) for name in names)
+        kind = type(self.stored_config())
+        return next((each for each in classes if getattr(each, "config_class", None) is kind), None)
+
+    def is_encoder(self, config: Any) -> bool:
+        return type(config) in _transformers().MODEL_FOR_MASKED_LM_MAPPING
+
+    def classifier_takes(self, config: Any, argument: str) -> bool:
+        """Whether the forward of this type's classifier names an argument."""
+        kind = _transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+        return kind is not None and argument in inspect.signature(kind.forward).parameters
+
+    def blank(self, style: Style, config: Any) -> nn.Module:
+        with self._explained():
+            model = _auto(style).from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return self._for_training(model)
+
+    def skeleton(self, style: Style, config: Any, vocab_size: int = 0) -> nn.Module:
+        """The model with no values at all, not even in its buffers."""
+        with self._explained(), torch.device("meta"):
+            return self._completed(self.blank(style, copy.deepcopy(config)), vocab_size)
+
+    def load(self, style: Style, config: Any, vocab_size: int) -> nn.Module:
+        """The model with all its first weights in memory."""
+        stored = self._stored()
+        with self._explained(), meta.deferring(False):
+            if stored is None:
+                model = self.blank(style, config)
+            else:
+                model = loading.load(_auto(style), config, self.source, stored, style)
+            return self._completed(model, vocab_size)
+
+    def defer(self, style: Style, config: Any, vocab_size: int) -> tuple[nn.Module, dict[str, Start]]:
+        """The model with meta parameters, and their first values. Raises `Untraceable` if it must be built whole."""
+        stored, skeleton = self._stored(), self.skeleton(style, config)
+        try:
+            with meta.deferring(False):
+                if stored is None:
+                    with deferred.without_matrices():
+                        model = self.blank(style, config)
+                else:
+                    model = deferred.trace(skeleton, self.source, stored, style)
+                taken = deferred.take_parameters(model)
+                model = self._completed(model, vocab_size)
+                return model, deferred.starts(model, taken, skeleton, is_loaded=stored is not None)
+        except Exception as error:  # Each model's class fails in its own way.
+            if stored is not None and isinstance(error, InputError):
+                raise
+            if "automatic conversion" in str(error):  # Such as a missing expert, which would fail with values too.
+                raise self._unloadable(error) from None
+            raise Untraceable(f"transformers needs its weights to build it ({first_line(error)})") from None
+
+    def refused(self, problem: str) -> InputError:
+        return self.source.error(f"this {self.source.config.get('model_type')} model {problem}. Write a task for it.")
+
+    def failed(self, error: Exception) -> InputError:
+        return self.refused(f"fails on rows of token ids alone ({type(error).__name__}: {first_line(error)})")
+
+    def _stored(self) -> dict[str, StoredTensor] | None:
+        stored = read_headers(self.source)
+        for name, tensor in (stored or {}).items():
+            if name.endswith("weight"):  # Packed ones have other shapes or names, which would be blamed instead.
+                tensor.require_unquantised()
+        return stored
+
+    def _completed(self, model: Any, vocab_size: int) -> nn.Module:
+        if vocab_size > model.config.get_text_config().vocab_size:
+            loading.grow_vocabulary(model, vocab_size)
+        return self._for_training(model)
+
+    def _for_training(self, model: nn.Module) -> nn.Module:
+        for module in model.modules():
+            if isinstance(module, nn.Dropout) and self.keys.dropout == 0:  # Some rates have no key in the config.
+                module.p = 0.0
+        for positions in _table_positions(model):
+            require_room(self.seq_len, positions, self.source.name)
+        return model.train()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # Each model's class fails in its own way.
+            raise self._unloadable(error) from None
+
+    def _unloadable(self, error: Exception) -> InputError:
+        if isinstance(error, KeyError) and error.args and error.args[0] in _rotary_types(self.source.config):
+            return self.source.error(
+                f"its config.json has the rotary type {error.args[0]!r}, which transformers "
+                f"{_transformers().__version__} does not know. Upgrade transformers, or mend that file."
+            )
+        kind = self.source.config.get("model_type")
+        return self.source.error(f"transformers cannot load this {kind} model: {first_line(error)}.")
+
+
+def _declared_positions(config: Any) -> int | None:
+    values = (getattr(config, key, None) for key in _POSITIONS)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def _table_positions(model: nn.Module) -> Iterator[int]:
+    """The positions that each table of position embeddings has for tokens."""
+    for name, module in model.named_modules():
+        table = getattr(module, "weight", None) if name.endswith("embeddings.position_embeddings") else None
+        if isinstance(table, Tensor):
+            padding = getattr(module, "padding_idx", None)  # RoBERTa and its kin count from there.
+            yield len(table) - (0 if padding is None else padding + 1)
+
+
+def _auto(style: Style) -> Any:
+    return getattr(_transformers(), _CLASSES[style])
+
+
+def _rotary_types(settings: Mapping[str, Any], is_rotary: bool = False) -> Iterator[object]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _rotary_types(value, is_rotary or key.startswith("rope"))
+        elif is_rotary and key in ("rope_type", "type"):
+            yield value
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    for key, value in list(vars(config).items()):
+        if hasattr(value, "model_type"):
+            _set_dropout(value, rate)
+        elif type(value) in (int, float) and (_DROPOUT.search(key) or (rate == 0 and _DROPS_LAYERS.search(key))):
+            setattr(config, key, float(rate) if rate else type(value)(0))

@@ -1,0 +1,82 @@
+"""Filling a `transformers` model from its files, and accounting for every tensor."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gacc.recipes.backbones.hf import towers
+from gacc.recipes.hub import weights
+from gacc.recipes.hub.source import Pretrained
+from gacc.recipes.hub.stored import StoredTensor
+
+_POOLER = re.compile(r"(^|\.)pooler(_\w+)?\.")
+OPTIONS = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+OPTIONS |= {"use_kernels": False}  # Else it fetches kernels from the hub, for a device that is not the run's.
+
+
+@contextlib.contextmanager
+def without_the_report() -> Iterator[None]:
+    """Hides the `transformers` load report: it calls a missing tensor newly initialised, where gacc may refuse."""
+    logger = logging.getLogger("transformers.modeling_utils")
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage() or "CONVERSION" in record.getMessage()
+
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
+
+
+def load(auto: Any, config: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str) -> Any:
+    """The model with all its weights in memory."""
+    mapping = {f"^{re.escape(tensor.key)}$": name for name, tensor in stored.items() if tensor.key != name}
+    more = {"key_mapping": mapping} if mapping else {}
+    with without_the_report():
+        model, found = auto.from_pretrained(
+            source.weights_folder(), config=config, use_safetensors=True, trust_remote_code=False, **OPTIONS, **more
+        )
+    enforce(model, found, source, style)
+    return model
+
+
+def enforce(model: Any, found: Mapping[str, Any], source: Pretrained, style: str) -> None:
+    """Refuses or warns of what `from_pretrained` found missing, misshapen or unused."""
+    body = {id(p) for name, p in model.base_model.named_parameters() if not _POOLER.search(name)}
+    body = set() if model.base_model is model else body
+    head = {name for name, p in model.named_parameters(remove_duplicate=False) if body and id(p) not in body}
+    report = weights.LoadReport(
+        missing=list(found["missing_keys"]),
+        # A classifier for another number of labels starts anew.
+        misshapen=[each for each in found["mismatched_keys"] if style != "labelled" or each[0] not in head],
+        unused=[name for name in found["unexpected_keys"] if _is_surplus(name, model)],
+    )
+    report.enforce(source, () if style == "causal" else head)
+
+
+def is_of_the_body(name: str, model: Any) -> bool:
+    """Whether a tensor is no head's. The name may lack the body's prefix."""
+    tops = {model.base_model_prefix, *towers.NAMES, *(child for child, _ in model.base_model.named_children())}
+    return name.partition(".")[0] in tops or _POOLER.match(name) is not None
+
+
+def _is_surplus(name: str, model: Any) -> bool:
+    """Whether an unused tensor is one that the user may have expected to train, such as a layer too many."""
+    is_usual = towers.is_in_one(name) or _POOLER.search(name) or name.endswith((".masked_bias", "_ids"))
+    return is_of_the_body(name, model) and not is_usual
+
+
+def grow_vocabulary(model: Any, size: int) -> None:
+    before = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    if head is not None and head is not model.get_input_embeddings().weight:  # Resizing would tie it by the config.
+        model.config.tie_word_embeddings = False
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for name, parameter in model.named_parameters():
+        if name in before and len(parameter) > before[name][0]:
+            weights.grow(parameter, before[name][0])

@@ -1,0 +1,87 @@
+"""Keeping packed sequences apart in a `transformers` model, through its interface for attention functions."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gacc.launcher.task import Batch
+from gacc.recipes.backbones.attention import Packing, Visibility, attend
+from gacc.recipes.backbones.hf import trials
+
+NAME = "gacc_packed"
+_LAYERS = {"full_attention", "sliding_attention", "attention", "global"}
+_UNKNOWN = {"softcap": "capped scores", "s_aux": "sinks", "position_bias": "a bias", "alibi_slopes": "a bias"}
+
+
+class Unpackable(Exception):
+    """Why a model cannot keep packed sequences apart."""
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Takes tensors [batch, heads, length, head_dim]. `transformers` makes no mask for a function that it lacks."""
+    if unknown := next((what for name, what in _UNKNOWN.items() if options.get(name) is not None), None):
+        raise Unpackable(f"its attention has {unknown}")
+    if attention_mask is not None or query.size(2) != key.size(2):
+        raise Unpackable("its attention has a mask of its own")
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    visible = Visibility.of(query, options.get("packing"), options.get("sliding_window"))
+    if (windows := options.get("windows")) is not None:
+        windows.append(options.get("sliding_window"))
+    return attend(query, key, value, visible, options.get("dropout") or 0.0, options.get("scaling")).contiguous(), None
+
+
+def inputs(batch: Batch) -> dict[str, Any]:
+    packing = Packing.of(batch)
+    return {"input_ids": batch["tokens"]} | ({"position_ids": packing.positions, "packing": packing} if packing else {})
+
+
+def enable(model: Any) -> str:
+    """Gives the model the attention that knows packed sequences. Returns the name of the one that it had."""
+    config = model.config.get_text_config()
+    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if other := next((kind for kind in layers if kind not in _LAYERS), None):
+        raise Unpackable(f"it has {other} layers")
+    if getattr(model, "_is_stateful", False):
+        raise Unpackable("it carries a state from token to token")
+    if not (model.is_backend_compatible() and model._supports_flash_attn):
+        raise Unpackable("its attention cannot be replaced")
+    if getattr(config, "attn_logit_softcapping", None) or any(hasattr(module, "sinks") for module in model.modules()):
+        raise Unpackable("its attention has capped scores or sinks")
+    importlib.import_module("transformers").AttentionInterface.register(NAME, _attention)
+    before, model.config._attn_implementation = model.config._attn_implementation, NAME
+    return str(before)
+
+
+def disable(model: Any, before: str) -> None:
+    model.config._attn_implementation = before
+
+
+def verify(model: Any, logits: trials.Logits, rows: Tensor, before: str, dtype: torch.dtype) -> None:
+    """Raises unless two rows of ids give, packed, what the model's own attention gives for each alone."""
+    length = rows.size(1)
+    positions = torch.arange(length, device=rows.device).repeat(1, 2)
+    bounds = torch.arange(3, device=rows.device) * length
+    shared: Any = {"lengths": [length] * 2, "position_ids": positions, "cu_seqlens": bounds.int()}
+    disable(model, before)
+    alone = logits({"tokens": rows}).float()
+    enable(model)
+    packed, other = (
+        logits({"tokens": torch.cat([first, rows[1]])[None], **shared}).float().view_as(alone) for first in rows
+    )
+    # The second row follows other tokens in `other`, which only experts' rounding may notice.
+    if (packed[1] - other[1]).norm() > max(1e-5, trials.rounding(model, dtype)) * (packed[0] - other[0]).norm():
+        raise Unpackable("a packed sequence would see the one before it")
+    if trials.differ(packed, alone, dtype):
+        raise Unpackable("it gives other logits when packed")
+    config = model.config.get_text_config()
+    if getattr(config, "sliding_window", None) and "sliding_attention" in (
+        getattr(config, "layer_types", None) or ["sliding_attention"]
+    ):
+        windows: list[int | None] = []  # A trial is too short to show a window.
+        model(input_ids=rows, windows=windows, use_cache=False)
+        if not any(windows):
+            raise Unpackable("its sliding window is only in its mask")

@@ -1,1 +1,0 @@
-"""The base classes and layers that the shipped tasks share."""

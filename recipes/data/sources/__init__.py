@@ -1,0 +1,1 @@
+"""Finding the files or the data set that a key names."""

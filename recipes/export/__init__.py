@@ -1,0 +1,1 @@
+"""The files that an export has beside its weights."""

@@ -1,0 +1,204 @@
+"""The files of `model.pretrained`: a hub name or a local folder."""
+
+import contextlib
+import glob
+import json
+import logging
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from gacc.launcher.checkpoint import base
+from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
+from gacc.launcher.errors import InputError
+from gacc.launcher.io import run_files, run_folder
+from gacc.recipes.hub import companions, hub
+from gacc.recipes.settings import MAX_LAYERS, MAX_WIDTH
+
+log = logging.getLogger(__name__)
+
+KEY = "model.pretrained"
+GENERATION = "generation_config.json"
+PROCESSORS = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+SETTINGS = ("config.json", GENERATION, *PROCESSORS)
+_LIMITS = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), MAX_LAYERS)
+_LIMITS |= dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), MAX_WIDTH)
+COPY = "pretrained"
+_NAMES_FILE = "source.txt"
+_VOCAB_SIZE_FILE = "vocab_size.json"
+
+
+class Pretrained:
+    """The settings and weights of `model.pretrained`, read only when asked for.
+
+    A run that has a checkpoint goes on even if the files are gone, unless they are the base of its LoRA adapter.
+    """
+
+    def __init__(self, name: str, run_dir: Path | None, with_weights: bool = True) -> None:
+        self.name = name
+        self.with_weights = with_weights
+        self.run_dir = run_dir
+        self._copy = run_dir / COPY if run_dir else None
+        self._resumes = run_dir is not None and bool(run_folder.checkpoints(run_dir))
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{KEY}={self.name}: {problem}")
+
+    @cached_property
+    def settings_folder(self) -> Path:
+        """The folder that holds `config.json`."""
+        if self._copy and self._resumes and self.name.encode() in self._kept_names():
+            return self._copy
+        folder = hub.fetch(self.name, list(SETTINGS), KEY, self.run_dir)
+        if not (folder / "config.json").is_file():
+            self._refuse_a_run(folder)
+            raise self.error("there is no config.json. Name a Hugging Face model, or a folder from `gacc export`.")
+        return folder
+
+    def _kept_names(self) -> list[bytes]:
+        """The values of `model.pretrained` that the run's copy of the settings stands for."""
+        path = self._copy and self._copy / _NAMES_FILE
+        return path.read_bytes().split(b"\n") if path and path.is_file() else []
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config = self.read_json(self.settings_folder / "config.json")
+        for settings in (each for each in (config, config.get("text_config")) if isinstance(each, dict)):
+            for key, most in _LIMITS.items():
+                if isinstance(size := settings.get(key), int) and size > most:
+                    raise self.error(f"its config.json has {key}={size}, and the limit is {most:,}. Mend that file.")
+        return config
+
+    def settings(self, name: str) -> dict[str, Any] | None:
+        """The content of one of `SETTINGS`, if the model has that file."""
+        path = self.settings_folder / name
+        if (
+            not path.is_file()
+            and self._copy
+            and self.settings_folder == self._copy
+            and not (self._copy / _VOCAB_SIZE_FILE).exists()
+        ):
+            with contextlib.suppress(InputError):  # A run with no vocab_size.json saved only two of the files.
+                path = hub.fetch(self.name, list(SETTINGS), KEY, self.run_dir) / name
+        return self.read_json(path) if path.is_file() else None
+
+    @property
+    def resumes(self) -> bool:
+        return self._resumes
+
+    def saved_vocab_size(self, run_dir: Path | None) -> int | None:
+        """The vocabulary size that a run saved for its weights, if any. Added tokens may have grown it."""
+        path = run_dir and run_dir / COPY / _VOCAB_SIZE_FILE
+        return int(self.read_json(path)["vocab_size"]) if path and path.is_file() else None
+
+    def labels(self, row_labels: list[str]) -> list[str]:
+        """The labels of the model's classifier, in order. Empty if it has none. Unnamed ones go by their numbers."""
+        if "ForSequenceClassification" not in str(self.config.get("architectures")):
+            return []
+        if not isinstance(names := self.config.get("id2label"), dict):  # `save_pretrained` leaves out the default.
+            names = {"0": "LABEL_0", "1": "LABEL_1"}
+        labels = [str(names.get(str(index))) for index in range(len(names))]
+        return labels if set(labels) & set(row_labels) else [re.sub(r"^LABEL_(?=\d+$)", "", name) for name in labels]
+
+    def save_settings(self, vocab_size: int) -> None:
+        if self.run_dir is None:
+            return
+        if self._resumes:
+            self._note_a_move(self.run_dir)
+            return
+        with run_files.adding(self.run_dir) as draft:
+            (copy := draft / COPY).mkdir()
+            for name in SETTINGS:
+                if (path := self.settings_folder / name).is_file():
+                    (copy / name).write_text(json.dumps(self.read_json(path), indent=2))
+                elif run_files.is_ours(self.run_dir, stale := self.run_dir / COPY / name):
+                    stale.unlink(missing_ok=True)
+            (copy / _VOCAB_SIZE_FILE).write_text(json.dumps({"vocab_size": vocab_size}))
+            (copy / _NAMES_FILE).write_text(self.name, encoding="utf-8")
+
+    def _note_a_move(self, run_dir: Path) -> None:
+        """A resume may name the source in another place. The run then goes on needing neither of the two."""
+        kept = run_dir / COPY
+        is_training = (run_dir / run_files.LOCK_OWNER).exists()  # `gacc eval` and `gacc export` only read a run.
+        if self.settings_folder == kept or not self.has_saved_settings or not is_training:
+            return
+        copies = {name: self.read_json(kept / name) for name in SETTINGS if (kept / name).is_file()}
+        if all(self.settings(name) == settings for name, settings in copies.items()):
+            with run_files.adding(run_dir) as draft:
+                (draft / COPY).mkdir()
+                (draft / COPY / _NAMES_FILE).write_bytes(b"\n".join([*self._kept_names(), self.name.encode()]))
+
+    @property
+    def has_saved_settings(self) -> bool:
+        return bool(self._kept_names())
+
+    def files_folder(self) -> Path | None:
+        """The folder that holds the files which an export takes along, fetched if need be. None if they are gone."""
+        with contextlib.suppress(InputError):
+            folder = hub.fetch(self.name, list(companions.PATTERNS), KEY, self.run_dir, optional=True)
+            if folder.is_dir():
+                return folder
+        return None
+
+    def weights_folder(self) -> Path | None:
+        """The folder that holds the weights, fetched if need be.
+
+        None under `model.init=random`, or if they are gone and the run has a checkpoint.
+        """
+        if not self.with_weights:
+            return None
+        try:
+            folder = hub.fetch(self.name, [WHOLE, INDEX], KEY, self.run_dir)
+            if not (folder / WHOLE).is_file() and not (folder / INDEX).is_file():
+                self._refuse_a_run(folder)
+                raise self.error(
+                    f"there is no {WHOLE}. gacc reads no pickled weights; `save_pretrained` in transformers "
+                    "writes them as safetensors."
+                )
+            if (shards := self.files(folder)) != [WHOLE]:
+                hub.fetch(self.name, list(map(glob.escape, shards)), KEY, self.run_dir)
+            if absent := [name for name in shards if not (folder / name).is_file()]:
+                raise self.error(f"{INDEX} names {absent[0]}, which is not there. Fetch or copy it again.")
+        except InputError:
+            if self.run_dir is None or not self._resumes or base.is_needed_by(self.run_dir):
+                raise
+            log.info("The weights of %s=%s are out of reach, and the checkpoint replaces them.", KEY, self.name)
+            return None
+        return folder
+
+    def files(self, folder: Path) -> list[str]:
+        if (folder / WHOLE).is_file():
+            return [WHOLE]
+        files = self.read_json(folder / INDEX).get("weight_map")
+        if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise self.error(f"{folder / INDEX} has no weight_map from tensors to files. Fetch or copy it again.")
+        return sorted(set(files.values()))
+
+    @contextlib.contextmanager
+    def reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise self.error(f"cannot read {path}: {error}. Fetch or copy it again.") from None
+
+    def _refuse_a_run(self, folder: Path) -> None:
+        if run_folder.checkpoints(folder):
+            raise self.error("this is a run folder. Use checkpoint.init_from, or name what `gacc export` makes of it.")
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            found = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise self.error(f"cannot read {path}: {error}.") from None
+        if not isinstance(found, dict):
+            raise self.error(f"{path} does not hold a JSON object.")
+        return found

@@ -1,0 +1,69 @@
+"""Which stored tensors fill which parameters, for gacc's own models and those of `transformers` alike."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gacc.recipes.hub.source import Pretrained
+
+log = logging.getLogger(__name__)
+
+_WRAPPERS = re.compile(
+    r"^(?:module\.|_orig_mod\.)+|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+"""What DDP, `torch.compile`, FSDP and activation checkpointing put into the names in a `state_dict()`."""
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+@torch.no_grad()
+def grow(tensor: Tensor, stored: int) -> None:
+    """Starts the rows of added tokens at the mean of the `stored` ones, so that none begins as a likely token."""
+    tensor[stored:] = tensor[:stored].mean(0)
+
+
+@dataclass
+class LoadReport:
+    """How a model's parameters and the stored tensors differ. Each is known by its name in `transformers`."""
+
+    missing: list[str] = field(default_factory=list)
+    misshapen: list[tuple[str, Sequence[int], Sequence[int]]] = field(default_factory=list)
+    """Tensors of the wrong shape, each as its name, its stored shape and the model's."""
+    unused: list[str] = field(default_factory=list)
+    """Stored tensors that the model has no place for, apart from other tasks' heads."""
+
+    def enforce(self, source: Pretrained, head: Collection[str]) -> None:
+        """Refuses weights that do not fill the model. Only a whole layer among those in `head` may start anew."""
+        if self.misshapen:
+            name, stored, wanted = min(self.misshapen, key=lambda each: (-len(each[1]), each[0]))
+            raise source.error(
+                f"{name} has the shape {tuple(stored)}, and its config.json calls for {tuple(wanted)}. Restore the "
+                "config.json that the weights were saved with; gacc itself grows the vocabulary for added tokens."
+            )
+        filled = {name.rpartition(".")[0] for name in set(head) - set(self.missing)}
+        if lacking := [name for name in self.missing if name not in head or name.rpartition(".")[0] in filled]:
+            unused = f", and have {_listed(self.unused)}, which it does not" if self.unused else ""
+            raise source.error(
+                f"its weights lack {_listed(lacking)}, which its config.json calls for{unused}. Save the whole model "
+                "with `save_pretrained`, after merging any adapter."
+            )
+        if self.missing:
+            log.warning(
+                "model.pretrained=%s has no weights for %s, which start anew.", source.name, _listed(self.missing)
+            )
+        if self.unused:
+            log.warning(
+                "model.pretrained=%s holds %s, which this model has no place for. An export has them untrained.",
+                source.name,
+                _listed(self.unused),
+            )
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
