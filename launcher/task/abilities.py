@@ -1,0 +1,218 @@
+"""What a task may do beyond the five methods of `Task`: one protocol for each ability, and its traits.
+
+A task has an ability if it has that protocol's methods, its own or inherited. No base class is needed.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Protocol, TypeGuard, TypeVar
+
+from torch import Tensor, nn
+
+from gacc.launcher.task.calls import has_method
+from gacc.launcher.task.protocol import Batch, Vocabulary
+
+AbilityT = TypeVar("AbilityT")
+
+
+class HasBatchLoss(Protocol):
+    """In place of `loss`, for samples that affect each other."""
+
+    def encode(self, model: Any, batch: Batch) -> Mapping[str, Tensor]:
+        """Tensors with one row for each sample."""
+
+    def batch_loss(self, outputs: dict[str, Tensor]) -> Tensor:
+        """The sum of the loss terms, from the rows of the whole update, in order."""
+
+
+# Building the model.
+
+
+class Initialises(Protocol):
+    def initialise(self, name: str, shape: tuple[int, ...]) -> Any:
+        """A parameter's first values. With this method, `model()` runs with parameters on the meta device."""
+
+
+class Verifies(Protocol):
+    def verify(self, model: Any) -> None:
+        """Checks a model from a meta build once it has its weights."""
+
+
+class HasBlocks(Protocol):
+    def blocks(self, model: Any) -> Sequence[nn.Module]:
+        """The modules to shard, compile or recompute."""
+
+
+class HasStages(Protocol):
+    def stages(self, model: Any, count: int) -> Sequence[nn.Module]:
+        """The model in `count` parts, for a pipeline."""
+
+
+class HasUntrained(Protocol):
+    def untrained(self, model: Any) -> Sequence[str]:
+        """The parameters that pretraining did not give, which train whole under LoRA."""
+
+
+class HasVocabulary(Protocol):
+    def vocabulary(self, model: Any) -> Vocabulary | None:
+        """The tokens whose own rows may have to train under LoRA."""
+
+
+# Batches.
+
+
+class HasLengths(Protocol):
+    def length(self, sample: Any) -> int:
+        """The sample's tokens, so that ranks and micro-batches get equal work."""
+
+
+class Packs(Protocol):
+    def packed_lengths(self, batch: Batch) -> Sequence[int] | None:
+        """Each sample's tokens, if they are packed into one row. Dropout needs them."""
+
+
+class CountsTokens(Protocol):
+    def tokens(self, batch: Batch) -> int:
+        """The batch's input tokens, for throughput."""
+
+
+class CountsFlops(Protocol):
+    def flops_per_token(self, model: Any) -> float:
+        """The FLOPs of forward and backward for one token, for MFU."""
+
+
+# Evaluation.
+
+
+class HasMetrics(Protocol):
+    def metrics(self, model: Any, batch: Batch) -> Mapping[str, Tensor]:
+        """More sums, which evaluation divides by `count`."""
+
+
+class Scores(Protocol):
+    def predict(self, model: Any, batch: Batch) -> Mapping[str, Tensor]:
+        """Tensors with one row for each sample."""
+
+    def score(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
+        """Numbers from all the rows of an evaluation."""
+
+
+class Generates(Protocol):
+    def generate(self, prompts: Sequence[str], most: int, predict: Callable[[Batch], Tensor]) -> Sequence[str]:
+        """A text for each of `eval.prompts`. `predict` runs `next_tokens` on all the ranks."""
+
+
+class PredictsTokens(Protocol):
+    def next_tokens(self, model: Any, batch: Batch) -> Tensor:
+        """The likeliest token ids."""
+
+
+# Checkpoints and exports.
+
+
+class HasFingerprint(Protocol):
+    def fingerprint(self) -> str:
+        """Identifies the data, so that a resume on other data is refused."""
+
+
+class HasEvalFingerprint(Protocol):
+    def eval_fingerprint(self) -> str:
+        """Identifies the evaluation data, so that scores of other data are not compared."""
+
+
+class HasSignature(Protocol):
+    def signature(self) -> Mapping[str, str]:
+        """The settings that the weights are useless without. A checkpoint is refused under others."""
+
+
+class Exports(Protocol):
+    def export(self, state: Mapping[str, Tensor], folder: Path) -> None:
+        """Writes `state`, a whole `state_dict()`, for `gacc export`."""
+
+
+class ExportsAdapter(Protocol):
+    def export_adapter(self, adapter: Any, folder: Path) -> None:
+        """Writes a `PeftAdapter`, for `gacc export --adapter`."""
+
+
+class KeepsSource(Protocol):
+    def keep_source(self, with_weights: bool) -> None:
+        """Copies what `export` needs into the run folder. One rank of a new run calls it."""
+
+
+# Other commands.
+
+
+class Describes(Protocol):
+    def describe(self) -> Mapping[str, str]:
+        """Lines for the summary that a run opens with."""
+
+
+class Prepares(Protocol):
+    def prepare(self) -> None:
+        """Fetches and caches what the task needs, for `gacc prepare`."""
+
+
+class Outlines(Protocol):
+    def outline(self, samples: int) -> tuple[nn.Module, Batch]:
+        """The model and a made-up batch, with no data or weights read, for `gacc plan`."""
+
+
+class DescribesPlan(Protocol):
+    def describe_plan(self, read_data: bool) -> tuple[Mapping[str, str], Sequence[str]]:
+        """Lines and notes for `gacc plan`."""
+
+
+class ReadsQuickly(Protocol):
+    def is_quick_to_read(self) -> bool:
+        """Whether `gacc plan` may read the data without `--read-data`."""
+
+
+class Composed(Protocol):
+    """For a task that is put together from parts, whose class has methods that only some parts can serve."""
+
+    def offers(self, ability: type) -> bool:
+        """Whether this task has the ability, which is one of the protocols above."""
+
+
+def supports(task: object, ability: type[AbilityT]) -> TypeGuard[AbilityT]:
+    """Whether a task has an ability."""
+    if not all(has_method(task, name) for name in methods_of(ability)):
+        return False
+    composed: Any = task
+    return not has_method(task, "offers") or bool(composed.offers(ability))
+
+
+@functools.cache
+def methods_of(ability: type) -> tuple[str, ...]:
+    return tuple(name for name in vars(ability) if not name.startswith("_"))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a task says of itself with attributes of these names. Each default is the safe answer."""
+
+    perplexity: bool = False
+    """Evaluation also reports the exponential of the loss."""
+    pads: bool = False
+    """`collate` pads to the longest sample."""
+    has_parts: bool = False
+    """A sample may be `Parts`: several sequences, which can go to different micro-batches."""
+    keyed_dropout: bool = True
+    """Dropout masks depend on the sample, and not on the layout. If false, they are torch's."""
+    loss_draws_nothing: bool = False
+    """Only the model's dropout, at the rates that its modules show, draws random numbers in a training forward."""
+    keys_own_dropout: bool = False
+    """The model and the loss take every dropout mask from gacc, so torch's dropout calls need no watching."""
+    replayable: bool = False
+    """The model and the loss decide and draw nothing on the host, so a CUDA graph may replay them."""
+    exports_model_folder: bool = False
+    """`export` writes a `transformers` folder, and reads `state` a tensor at a time."""
+
+
+def traits(task: object) -> Traits:
+    """The task's traits. An attribute that is not a bool, such as a method of that name, does not count."""
+    found = {field.name: getattr(task, field.name, None) for field in fields(Traits)}
+    return Traits(**{name: value for name, value in found.items() if isinstance(value, bool)})

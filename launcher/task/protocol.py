@@ -1,0 +1,49 @@
+"""What gacc needs to know about the thing that it trains."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+Batch = dict[str, Tensor]
+Split = Literal["train", "eval"]
+
+NO_GRADIENT = (
+    "No parameter of the model got a gradient from the task's loss. Compute it from the `model` that it is given, "
+    "without .detach(), .item() or torch.no_grad()."
+)
+
+
+class Vocabulary(NamedTuple):
+    """What LoRA needs to know to train the rows of tokens that the base model never learnt."""
+
+    tables: Sequence[str]
+    """The weights of the `nn.Embedding` and the `nn.Linear` head, by their names in `named_parameters()`."""
+    stored: int
+    """The number of their rows that the base model has."""
+    marks: Collection[int]
+    """The ids that the data uses, and that the base may never have seen. Its weights decide."""
+    added: Collection[int] = ()
+    """The ids that are known to be new, with all those from `stored` on."""
+    name: Callable[[int], str | None] = str
+
+
+class Task(Protocol):
+    """A model, its data and its loss. No base class is needed.
+
+    `abilities.py` has all that a task may do beyond this, and `HasBatchLoss` there may take the place of `loss`.
+    """
+
+    def model(self) -> nn.Module: ...
+
+    def dataset(self, split: Split) -> Sequence[Any] | None:
+        """The samples of a split: anything with `len()` and `[i]`, or None if there is no such split."""
+
+    def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
+        """Makes a batch. `seeds[i]` depends only on the run's seed, the epoch and the sample's index."""
+
+    def count(self, batch: Batch) -> int:
+        """The number of terms in the loss."""
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The sum of the loss terms, in fp32."""
