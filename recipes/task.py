@@ -59,6 +59,28 @@ class TextTask(ABC):
         name = self.keys.pretrained
         self.source = Pretrained(name, run_dir, self.keys.init == "pretrained") if name else None
 
+    @property
+    def loss_draws_nothing(self) -> bool:
+        return all(getattr(type(self), name).__module__.startswith("gacc.") for name in ("loss", "model"))
+
+    @property
+    def keys_own_dropout(self) -> bool:
+        return self.loss_draws_nothing and not hasattr(self, "library")
+
+    @property
+    def replayable(self) -> bool:
+        return self.keys_own_dropout
+
+    @property
+    def exports_model_folder(self) -> bool:
+        return bool(getattr(self, "export").__module__.startswith("gacc."))  # noqa: B009
+
+    def offers(self, ability: type) -> bool:
+        names = ("initialise", "model")
+        own = [not getattr(type(self), name).__module__.startswith("gacc.") for name in names if getattr(self, name)]
+        named = "initialise" in vars(type(self))
+        return ability.__name__ != "Initialises" or named or own != [False, True]
+
     @cached_property
     def data(self) -> Data:
         """The `data` keys. A `seq_len` that the user did not set is cut to what `model.pretrained` takes."""
