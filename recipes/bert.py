@@ -7,7 +7,7 @@ from gacc.recipes.backbones.bert.model import NORM_EPS, POSITIONS, Bert
 from gacc.recipes.backbones.native_task import NativeTask
 from gacc.recipes.backbones.shape import Shape, from_keys
 from gacc.recipes.backbones.stack import Costs
-from gacc.recipes.data.text.corpus import Style
+from gacc.recipes.data.corpus import Style
 from gacc.recipes.objectives.masking import predicted
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from gacc.launcher.task import Batch
+from gacc.recipes.data.corpora import labelled_corpus
+from gacc.recipes.data.corpus import Style
 from gacc.recipes.data.labelled.corpus import LabelledCorpus
 from gacc.recipes.data.run_assets import RunAssets
-from gacc.recipes.data.text.corpus import Style
 from gacc.recipes.export.files import Export
 from gacc.recipes.objectives import batches
 from gacc.recipes.objectives import classify as objectives
@@ -54,7 +55,7 @@ class Classifier(TextTask):
 
     @cached_property
     def corpus(self) -> LabelledCorpus:
-        return LabelledCorpus(self.data, self.objective, self.run_dir, self.keys.pretrained, self._ordered)
+        return labelled_corpus(self.data, self.objective.label_kind, self.run_dir, self.keys.pretrained, self._ordered)
 
     def _ordered(self, labels: list[str]) -> list[str]:
         """The labels in the order of the classifier that training starts from, so its outputs keep their meaning."""

@@ -18,7 +18,7 @@ from gacc.recipes.backbones.shape import Shape
 from gacc.recipes.backbones.stack import Costs, LastStage, Stack
 from gacc.recipes.bert import BertTask
 from gacc.recipes.classifier_base import Classifier
-from gacc.recipes.data.text.corpus import Style
+from gacc.recipes.data.corpus import Style
 from gacc.recipes.hf import HfTask
 from gacc.recipes.objectives import classify as objectives
 from gacc.recipes.objectives.classify import OUTLINE_LABELS as OUTLINE_LABELS

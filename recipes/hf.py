@@ -23,7 +23,7 @@ from gacc.recipes.backbones.hf import head, names, packing, saving, towers, tria
 from gacc.recipes.backbones.hf.library import Library
 from gacc.recipes.backbones.hf.traced import Untraceable
 from gacc.recipes.backbones.layers import pick, summed_loss, vocabulary_loss
-from gacc.recipes.data.text.corpus import Style
+from gacc.recipes.data.corpus import Style
 from gacc.recipes.hub.original import Original
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.task import TextTask

@@ -26,7 +26,7 @@ from gacc.recipes.backbones.llama.model import Llama, accuracy
 from gacc.recipes.backbones.llama.shape import Shape, from_keys
 from gacc.recipes.backbones.llama.weights import EMBEDDING, HEAD, spelling, stored_tensors
 from gacc.recipes.backbones.shape import require_agreement, require_room
-from gacc.recipes.data.text.corpus import Style
+from gacc.recipes.data.corpus import Style
 from gacc.recipes.hf import HfTask
 from gacc.recipes.hub import config_file
 from gacc.recipes.hub.original import Original, Spelling

@@ -15,10 +15,10 @@ from gacc.launcher.task import Batch, Split
 from gacc.ops import direct
 from gacc.recipes.backbones.hf import trials
 from gacc.recipes.backbones.llama.config import TYPES
-from gacc.recipes.data.chat.corpus import ChatCorpus
-from gacc.recipes.data.chat.mixture import MixedChats
 from gacc.recipes.data.chat.store import Sample
 from gacc.recipes.data.chat.tokens import Chat
+from gacc.recipes.data.corpora import chat_corpus
+from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.sources import sources
 from gacc.recipes.hf import HfTask
 from gacc.recipes.llama import LlamaTask, is_native
@@ -44,9 +44,9 @@ class Sft(TextTask):
     has_parts = True
 
     @cached_property
-    def corpus(self) -> ChatCorpus:
+    def corpus(self) -> Corpus:
         assert self.source is not None
-        return (ChatCorpus if self.data.mix is None else MixedChats)(self.data, self.run_dir, self.source)
+        return chat_corpus(self.data, self.run_dir, self.source)
 
     @property
     def wants_packing(self) -> bool:
@@ -58,7 +58,7 @@ class Sft(TextTask):
 
     def dataset(self, split: Split) -> Sequence[Sample] | None:
         self.corpus.require_ids_below(self.vocab_size())
-        return self.corpus.conversations(split)
+        return self.corpus.dataset(split)
 
     def length(self, sample: Sample) -> int:
         """The tokens that the model reads: in each sequence, those before the last trained one."""

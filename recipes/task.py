@@ -17,9 +17,9 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.config.nodes import Node
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Split, Vocabulary
+from gacc.recipes.data.corpora import text_corpus
+from gacc.recipes.data.corpus import Corpus, Style
 from gacc.recipes.data.sources import sources
-from gacc.recipes.data.text.corpus import Corpus, Style
-from gacc.recipes.data.text.mixture import MixedCorpus
 from gacc.recipes.export.files import Export
 from gacc.recipes.hub import hub
 from gacc.recipes.hub.source import Pretrained
@@ -110,8 +110,7 @@ class TextTask(ABC):
 
     @cached_property
     def corpus(self) -> Corpus:
-        kind = Corpus if self.data.mix is None else MixedCorpus
-        return kind(self.data, self.style, self.run_dir, self.keys.pretrained)
+        return text_corpus(self.data, self.style, self.run_dir, self.keys.pretrained)
 
     @property
     def perplexity(self) -> bool:
@@ -168,7 +167,7 @@ class TextTask(ABC):
         if self.data.mask_documents:
             self.corpus.document_marks()
         self.corpus.require_ids_below(size)
-        return self.corpus.sequences(split)
+        return self.corpus.dataset(split)
 
     def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
         tokenizer = self.corpus.tokenizer

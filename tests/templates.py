@@ -176,7 +176,7 @@ def outcomes(source, folder, show=False):
         if not encoders:
             encoders.append(corpus.encoder)
         corpus.encoder = encoders[0]  # Compiling a template takes longer than all else.
-        return corpus.conversations("train")[0], [*model_stops, *corpus.stop_ids()]
+        return corpus.dataset("train")[0], [*model_stops, *corpus.stop_ids()]
 
     for name, messages in CONVERSATIONS.items():
         tools = TOOLS if any("tool_calls" in message for message in messages) else None

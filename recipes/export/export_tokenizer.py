@@ -15,7 +15,7 @@ import tokenizers
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import write_atomically
 from gacc.launcher.io.text import first_line
-from gacc.recipes.data.text.corpus import Corpus
+from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.tokenizers import loading, tokenizer_files, tokenizer_options
 from gacc.recipes.data.tokenizers.tokenizer import GENERIC_CLASS, Tokenizer
 from gacc.recipes.data.tokenizers.tokenizer_files import (
@@ -120,7 +120,7 @@ def _update_templates(corpus: Corpus, folder: Path) -> None:
             path.unlink()
         for name, text in templates.items():
             write_atomically(folder / tokenizer_files.template_path(name), text)
-    if not (is_changed or corpus.is_chat or corpus.data.tokenizer):
+    if not (is_changed or corpus.templates_in_use() or corpus.data.tokenizer):
         return
     if in_settings and tokenizer_files.templates_by_name({}, in_settings) != templates:
         named = [{"name": name, "template": text} for name, text in templates.items()]

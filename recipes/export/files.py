@@ -11,7 +11,7 @@ from typing import Any
 
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import expanded, write_atomically
-from gacc.recipes.data.text.corpus import Corpus
+from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.export.export_tokenizer import write_tokenizer
 from gacc.recipes.hub.original import Original
 from gacc.recipes.hub.source import GENERATION, PROCESSORS, Pretrained

@@ -11,10 +11,7 @@ from torch.nn import functional as F
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.backbones.layers import hits, summed_loss
-from gacc.recipes.data.labelled.labels.lists import Lists, ListWriter
-from gacc.recipes.data.labelled.labels.names import Names, NameWriter
-from gacc.recipes.data.labelled.labels.numbers import Numbers, NumberWriter
-from gacc.recipes.data.labelled.labels.targets import Targets
+from gacc.recipes.data.labelled.labels.kinds import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelKind
 from gacc.recipes.objectives import metrics
 
 OUTLINE_LABELS = ["0", "1"]
@@ -25,8 +22,7 @@ class Objective(ABC):
     name: ClassVar[str]
     problem_type: ClassVar[str]
     """The objective's name in `transformers`."""
-    writer: ClassVar[type[NameWriter | NumberWriter]]
-    targets: ClassVar[type[Targets]]
+    label_kind: ClassVar[LabelKind]
     outline_labels: ClassVar[list[str]] = OUTLINE_LABELS
     outline_target: ClassVar[Any] = 0
 
@@ -64,7 +60,7 @@ class Objective(ABC):
 
 class SingleLabel(Objective):
     name, problem_type = "single_label", "single_label_classification"
-    writer, targets = NameWriter, Names
+    label_kind = SINGLE_LABEL
 
     def collate(self, targets: Sequence[Any], outputs: int) -> Tensor:
         return torch.tensor([int(target) for target in targets])
@@ -84,7 +80,7 @@ class SingleLabel(Objective):
 
 class MultiLabel(Objective):
     name, problem_type = "multi_label", "multi_label_classification"
-    writer, targets = ListWriter, Lists
+    label_kind = MULTI_LABEL
     outline_target = np.zeros(1, np.int64)
 
     def collate(self, targets: Sequence[Any], outputs: int) -> Tensor:
@@ -105,7 +101,7 @@ class MultiLabel(Objective):
 
 class Regression(Objective):
     name = problem_type = "regression"
-    writer, targets = NumberWriter, Numbers
+    label_kind = REGRESSION
     outline_labels = OUTLINE_LABELS[:1]
 
     def collate(self, targets: Sequence[Any], outputs: int) -> Tensor:

@@ -101,6 +101,6 @@ def test_what_cannot_keep_documents_apart_is_refused(tmp_path, caplog):
     write_tokenizer(tmp_path / "words")
     unmarked, keys = nanogpt(tmp_path / "a", [7] * 99), {"tokenizer": str(tmp_path / "words"), "mask_documents": True}
     with pytest.raises(InputError, match=r"a\.bin shows no \[END\], so data\.mask_documents cannot keep"):
-        corpus(unmarked, **keys).sequences("train")
+        corpus(unmarked, **keys).dataset("train")
     corpus(nanogpt(tmp_path / "b", [7] * 98 + [5]), eval_path=str(unmarked), **keys).describe()
     assert "a.bin shows no [END]" in caplog.text

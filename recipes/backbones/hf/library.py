@@ -18,7 +18,7 @@ from gacc.launcher.model.first_weights import Start
 from gacc.recipes.backbones.hf import deferred, loading
 from gacc.recipes.backbones.hf.traced import Untraceable
 from gacc.recipes.backbones.shape import require_agreement, require_room
-from gacc.recipes.data.text.corpus import Style
+from gacc.recipes.data.corpus import Style
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor, read_headers
 from gacc.recipes.settings import Model

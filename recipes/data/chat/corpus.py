@@ -112,7 +112,7 @@ class ChatCorpus(Corpus):
         kept = self._assets.day() if self._assets and self._has_weights else None
         return datetime.fromisoformat(kept or datetime.now().date().isoformat())
 
-    def conversations(self, split: Split) -> Sequence[Sample] | None:
+    def dataset(self, split: Split) -> Sequence[Sample] | None:
         """A split's conversations, or None if it has none."""
         chats = self.samples(split)
         if split == "train" and self._assets is not None and not self._has_weights:

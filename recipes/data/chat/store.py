@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -192,6 +192,7 @@ class _Writer:
 class Chats(Sequence[Sample]):
     """Some of a store's conversations."""
 
+    draws_nothing: ClassVar[bool] = True
     store: store.Store
     rows: ChainedRanges
 

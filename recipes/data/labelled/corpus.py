@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from gacc.recipes.data.cache import cache
 from gacc.recipes.data.cache.store import Store
 from gacc.recipes.data.cache.tokenising import tokenise
 from gacc.recipes.data.formats.rows import Fields
+from gacc.recipes.data.labelled.labels.kinds import SINGLE_LABEL, LabelKind
 from gacc.recipes.data.labelled.labels.targets import Targets, texts_in_a_row
 from gacc.recipes.data.labelled.pairs import PairTemplate
 from gacc.recipes.data.sources.sources import Source, Split
@@ -21,7 +22,6 @@ from gacc.recipes.data.text import copies, held_out
 from gacc.recipes.data.text.corpus import Corpus
 from gacc.recipes.data.text.samples import ChainedRanges, framed
 from gacc.recipes.data.tokenizers.tokenizer import Ids
-from gacc.recipes.objectives.classify import DEFAULT, Objective
 from gacc.recipes.settings import Data
 
 
@@ -29,6 +29,7 @@ from gacc.recipes.settings import Data
 class LabelledRows(Sequence[Any]):
     """Each row's ids, special tokens included, and its target. A pair has its token types too."""
 
+    draws_nothing: ClassVar[bool] = True
     targets: Targets
     rows: ChainedRanges
     seq_len: int
@@ -59,13 +60,13 @@ class LabelledCorpus(Corpus):
     def __init__(
         self,
         data: Data,
-        objective: Objective = DEFAULT,
+        label_kind: LabelKind = SINGLE_LABEL,
         run_dir: Path | None = None,
         pretrained: str | None = None,
         ordered: Callable[[list[str]], list[str]] = list,
     ) -> None:
         """`ordered` gives the labels in the order of the classifier that training starts from, if it has them."""
-        self.objective, self._ordered = objective, ordered
+        self._label_kind, self._ordered = label_kind, ordered
         super().__init__(data, "labelled", run_dir, pretrained)
         self.sample_name = "rows of up to" if data.pair_field is None else "pairs of up to"
         if self._assets is not None and (trained := self._assets.trained_with()) is not None:
@@ -73,14 +74,14 @@ class LabelledCorpus(Corpus):
 
     def _settings(self) -> dict[str, Any]:
         # Null stands for the default, as does a record that lacks the key.
-        objective = None if self.objective.name == DEFAULT.name else self.objective.name
+        objective = None if self._label_kind.name == SINGLE_LABEL.name else self._label_kind.name
         return super()._settings() | {"objective": objective, "pair_field": self.data.pair_field}
 
     def _require_same_task(self, trained: dict[str, Any]) -> None:
         """Refuses what would change the meaning of the run's weights. Another field of pairs is only other data."""
-        objective, pair = trained.get("objective") or DEFAULT.name, trained.get("pair_field")
-        if objective != self.objective.name:
-            change = f"task.objective={objective}, not {self.objective.name}"
+        objective, pair = trained.get("objective") or SINGLE_LABEL.name, trained.get("pair_field")
+        if objective != self._label_kind.name:
+            change = f"task.objective={objective}, not {self._label_kind.name}"
         elif (pair is None) != (self.data.pair_field is None):
             change = f"data.pair_field={pair or 'null'}, not {self.data.pair_field or 'null'}"
         else:
@@ -101,10 +102,7 @@ class LabelledCorpus(Corpus):
     def template(self) -> PairTemplate | None:
         return None if self.data.pair_field is None else PairTemplate(self.tokenizer, self.data.seq_len)
 
-    def sequences(self, split: Split) -> Sequence[Any] | None:
-        return self.labelled(split)
-
-    def labelled(self, split: Split) -> LabelledRows | None:
+    def dataset(self, split: Split) -> LabelledRows | None:
         """A split's rows, or None if it has none."""
         if split == "train" and self._assets is not None and not self._assets.has_weights():
             self.labels = self._labels_of_the_text()
@@ -117,12 +115,12 @@ class LabelledCorpus(Corpus):
     def samples(self, split: Split) -> LabelledRows:
         store = self._store(split)
         rows = self._share(split, len(store.rows) // texts_in_a_row(store))
-        targets = self.objective.targets(store, rows.ranges, self.labels, self._store("train"))
+        targets = self._label_kind.targets(store, rows.ranges, self.labels, self._store("train"))
         return LabelledRows(targets, rows, self.data.seq_len, self.tokenizer.frame, self.template)
 
     def _labels_of_the_text(self) -> list[str]:
         store, source = self._store("train"), self._source("train")
-        return self._ordered(self.objective.targets.outputs(store, source.name, self.data.label_field))
+        return self._ordered(self._label_kind.targets.outputs(store, source.name, self.data.label_field))
 
     def _answers(self) -> dict[str, str]:
         train, scored = self.samples("train").targets, self.samples("eval").targets
@@ -153,6 +151,6 @@ class LabelledCorpus(Corpus):
         return held_out.choose_rows(documents)
 
     def _entry(self, source: Source) -> tuple[str, Callable[[Path], None]]:
-        name = f"rows/{cache.digest(source.digest, self.tokenizer.digest, astuple(self.rules), self.objective.name)}"
-        labels = self.objective.writer(self.data.label_field)
+        name = f"rows/{cache.digest(source.digest, self.tokenizer.digest, astuple(self.rules), self._label_kind.name)}"
+        labels = self._label_kind.writer(self.data.label_field)
         return name, lambda folder: tokenise(source, self.tokenizer, self.rules, folder, labels)

@@ -85,7 +85,7 @@ class Corpus:
         known = self.__dict__.get("tokenizer") or self._given_tokenizer
         return known.size if known else self.data.vocab_size or training.LARGEST
 
-    def sequences(self, split: Split) -> Sequence[Tokens] | None:
+    def dataset(self, split: Split) -> Sequence[Any] | None:
         """A split's sequences for a language model, or None if it has none.
 
         A masked one has `seq_len` ids, from [CLS] to [SEP]. A causal one has `seq_len` + 1, for inputs and targets.
@@ -98,6 +98,12 @@ class Corpus:
     def samples(self, split: Split) -> Sequence[Any]:
         """A split's samples. Unlike `sequences`, it saves nothing in the run folder."""
         return self._windows(split)
+
+    def workload(self) -> tuple[int, float] | None:
+        return None
+
+    def templates_in_use(self) -> dict[str, str]:
+        return self.tokenizer.chat_templates if self.is_chat else {}
 
     def document_marks(self) -> tuple[int | None, int | None]:
         """The ids that open and that close a document, by which `data.mask_documents` tells them apart."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,7 @@ def hold_out(rows: int, jitter: bool = False) -> dict[str, list[range]]:
 class Windows(Sequence[Tokens]):
     """`width` consecutive tokens from each start, between `before` and `after`."""
 
+    draws_nothing: ClassVar[bool] = True
     store: Store | TokenFiles | Spliced
     starts: ChainedRanges
     width: int

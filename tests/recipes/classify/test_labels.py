@@ -29,7 +29,7 @@ def opened(path, objective, eval_path=None):
 
 def read(path, objective, eval_path=None):
     made = opened(path, objective, eval_path)
-    targets = [target for _, target in made.labelled("eval")]
+    targets = [target for _, target in made.dataset("eval")]
     return targets if objective == "regression" else [sorted(made.labels[i] for i in each) for each in targets]
 
 
@@ -163,7 +163,7 @@ def test_the_plan_points_out_what_looks_like_a_slip(tmp_path, objective, labels,
 
 
 def test_lists_reach_a_loader_worker(tmp_path):
-    rows = opened(written(tmp_path, "a.jsonl", LISTS), "multi_label").labelled("train")
+    rows = opened(written(tmp_path, "a.jsonl", LISTS), "multi_label").dataset("train")
     assert [target.tolist() for _, target in pickle.loads(pickle.dumps(rows))] == [[0, 1], [], [1]]
 
 

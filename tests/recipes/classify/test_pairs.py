@@ -53,7 +53,7 @@ def test_ids_and_types_are_those_of_transformers(tmp_path, kind):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     first, second, _ = map(list, zip(*ROWS, strict=True))
     for seq_len in 6, 7, 12, 13, 64:
-        rows = paired(path, tokenizer=str(folder) if callable(kind) else kind, seq_len=seq_len).labelled("train")
+        rows = paired(path, tokenizer=str(folder) if callable(kind) else kind, seq_len=seq_len).dataset("train")
         expected = theirs(first, second, truncation=True, max_length=seq_len, return_token_type_ids=True)
         assert [ids.tolist() for ids, _, _ in rows] == expected.input_ids
         assert [types.tolist() for _, _, types in rows] == expected.token_type_ids
@@ -69,7 +69,7 @@ def test_a_pair_takes_its_label_from_a_partition_and_an_empty_text_is_pointed_ou
     for label in "no", "yes":
         saved(tmp_path, f"label={label}/a.csv", "Other,text\nb,a\n,c\n")
     made = paired(tmp_path)
-    assert [(ids[1], len(ids), label) for ids, label, _ in made.labelled("train")][1:3] == [(99, 4, 0), (97, 5, 1)]
+    assert [(ids[1], len(ids), label) for ids, label, _ in made.dataset("train")][1:3] == [(99, 4, 0), (97, 5, 1)]
     assert made.describe()["check"] == "one of the two texts is empty in 2 of the pairs"
 
 

@@ -22,7 +22,7 @@ ROWS = [
 def corpus(path, style="causal", run_dir=None, pretrained=None, objective="single_label", **keys):
     data = Data(**({"path": path and str(path), "tokenizer": "bytes", "seq_len": 16} | keys))
     if style == "labelled":
-        return LabelledCorpus(data, objectives.named(objective), run_dir, pretrained)
+        return LabelledCorpus(data, objectives.named(objective).label_kind, run_dir, pretrained)
     return Corpus(data, style, run_dir, pretrained)
 
 
@@ -35,13 +35,13 @@ def saved(folder, name, content):
 
 def text_of(path, **keys):
     """The whole source, read back from its byte tokens."""
-    windows = corpus(path, seq_len=1, **({"eval_path": str(path)} | keys)).sequences("train")
+    windows = corpus(path, seq_len=1, **({"eval_path": str(path)} | keys)).dataset("train")
     return bytes([windows[0][0], *(window[1] for window in windows)]).decode()
 
 
 def rows_of(path, **keys):
     made = corpus(path, "labelled", seq_len=512, eval_path=str(path), **keys)
-    return [(bytes(ids[1:-1].tolist()).decode(), made.labels[label]) for ids, label in made.labelled("train")]
+    return [(bytes(ids[1:-1].tolist()).decode(), made.labels[label]) for ids, label in made.dataset("train")]
 
 
 def table(rows=ROWS, separator=",", header=("text", "label"), **options):

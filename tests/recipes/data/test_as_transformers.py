@@ -35,7 +35,7 @@ PIECES = [
 def stream(folder, texts, style="causal"):
     path = saved(folder, "rows.jsonl", jsonl([(text, 0) for text in texts]))
     made = corpus(path, style, tokenizer=str(folder), seq_len=3, eval_path=str(path))
-    return " ".join(map(made.tokenizer.backend.id_to_token, made.sequences("train").store.tokens))
+    return " ".join(map(made.tokenizer.backend.id_to_token, made.dataset("train").store.tokens))
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ BAD = {
 def test_a_bad_file_is_named_with_the_line_and_the_cause(tmp_path, name):
     content, message = BAD[name]
     with pytest.raises(InputError, match=rf"\[red\] {name}{message}"):
-        corpus(saved(tmp_path, f"[red] {name}", content)).sequences("train")
+        corpus(saved(tmp_path, f"[red] {name}", content)).dataset("train")
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_paths_that_hold_no_text(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, cause in {"absent": "no such file", "*.txt": "no file matches", "empty": "empty", "pipe": "pipe"}.items():
         with pytest.raises(InputError, match=f"data.path: .*{cause}"):
-            corpus(tmp_path / name).sequences("train")
+            corpus(tmp_path / name).dataset("train")
 
 
 @pytest.mark.slow
@@ -173,7 +173,7 @@ def test_a_dataset_of_the_datasets_package(tmp_path):
     }
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     assert rows_of(f"hf:{tmp_path}") == [("train a", "pos"), ("train b", "neg")]
-    held_out = corpus(f"hf:{tmp_path}", "labelled", eval_path=f"hf:{tmp_path}").labelled("eval")
+    held_out = corpus(f"hf:{tmp_path}", "labelled", eval_path=f"hf:{tmp_path}").dataset("eval")
     assert bytes(held_out[0][0][1:-1].tolist()) == b"validation a"
     with pytest.raises(InputError, match=r"@test, row 1: the field 'label' holds null"):
         rows_of(f"hf:{tmp_path}@test")

@@ -67,7 +67,7 @@ def test_all_copies_of_a_labelled_row_are_on_one_side(tmp_path, pair):
     texts = five_times([f"text {number}" for number in range(20)])
     rows = [{"text": text, "second": "more", "label": place % 2} for place, text in enumerate(texts)]
     made = corpus(write_rows(tmp_path / "rows.jsonl", rows), "labelled", pair_field=pair, seq_len=32)
-    train, held = (Counter(tuple(row[0].tolist()) for row in made.labelled(split)) for split in ("train", "eval"))
+    train, held = (Counter(tuple(row[0].tolist()) for row in made.dataset(split)) for split in ("train", "eval"))
     assert (list(train.values()), list(held.values())) == ([5] * 19, [5]) and not train & held
 
 
@@ -87,8 +87,8 @@ def test_all_copies_of_a_document_are_on_one_side(tmp_path, numbers, style, leng
     if kind == "tokens":
         path = megatron(tmp_path / "a", [id for ids in documents for id in (*ids, END if style == "causal" else 2)])
     made = corpus(path, style, tokenizer=numbers, seq_len=8)
-    train = pickle.loads(pickle.dumps(made.sequences("train")))
-    trained, held = ({id // 100 for id in predicted(windows)} for windows in (train, made.sequences("eval")))
+    train = pickle.loads(pickle.dumps(made.dataset("train")))
+    trained, held = ({id // 100 for id in predicted(windows)} for windows in (train, made.dataset("eval")))
     assert held and not trained & held and len(trained) >= 18
     assert predicted(train).total() >= 5 * length * len(trained) - 8
 
@@ -109,20 +109,20 @@ def test_no_source_predicts_a_token_that_any_holds_out(tmp_path_factory, numbers
         sources[name] = {"path": write_documents(folder / f"{name}.jsonl", draw.sample(documents, len(documents)))}
     sources["c"]["eval_path"] = write_documents(folder / "own.jsonl", [document(39, 20)])
     made = MixedCorpus(Data(mix=sources, tokenizer=numbers, seq_len=seq_len, stride=stride), "causal")
-    trained, held = (predicted(made.sequences(split)) for split in ("train", "eval"))
-    assert list(made.sequences("eval").sources) == ["a", "b", "c"] and not trained & held
+    trained, held = (predicted(made.dataset(split)) for split in ("train", "eval"))
+    assert list(made.dataset("eval").sources) == ["a", "b", "c"] and not trained & held
 
 
 def test_a_long_text_that_is_there_twice_loses_only_the_held_out_part_of_each(tmp_path, numbers):
     for name in "ab":
         saved(tmp_path, f"books/{name}.txt", " ".join(map(str, range(100, 900))))
     made = corpus(tmp_path / "books", tokenizer=numbers, seq_len=8)
-    trained, held = predicted(made.sequences("train")), predicted(made.sequences("eval"))
-    assert len(made.sequences("eval")) == 5 and not trained & held
+    trained, held = predicted(made.dataset("train")), predicted(made.dataset("eval"))
+    assert len(made.dataset("eval")) == 5 and not trained & held
     assert len(trained | held) == 800 and trained.total() >= 2 * len(trained) - 8
     seen = np.ones(4100)
     seen[[END, *trained]] += [1, *[2] * len(trained)]
-    asked = [id for window in made.sequences("eval") for id in window[1:]]
+    asked = [id for window in made.dataset("eval") for id in window[1:]]
     assert made.frequency_loss() == pytest.approx(-np.log(seen[asked] / seen.sum()).mean(), rel=1e-2)
 
 
@@ -141,7 +141,7 @@ def test_rows_that_are_all_the_same_are_all_trained_on_and_the_plan_says_why(tmp
     path = write_rows(tmp_path / "a.jsonl", [{"text": "the same", "label": number % 2} for number in range(50)])
     for style, samples in ("labelled", 50), ("causal", 28):
         made = corpus(path, style)
-        assert len(made.sequences("train")) == samples and made.sequences("eval") is None
+        assert len(made.dataset("train")) == samples and made.dataset("eval") is None
         assert "0 held out, since too few of its rows differ" in made.describe()["tokens"]
 
 
@@ -156,10 +156,10 @@ def test_a_row_that_is_most_of_the_source_is_never_held_out(tmp_path):
 def test_a_source_with_nothing_but_held_out_rows_is_refused(tmp_path, numbers):
     documents = [document(number, 9) for number in range(20)]
     whole = write_documents(tmp_path / "whole.jsonl", documents * 2)
-    (held,) = {id // 100 - 1 for id in predicted(corpus(whole, tokenizer=numbers, seq_len=8).sequences("eval"))}
+    (held,) = {id // 100 - 1 for id in predicted(corpus(whole, tokenizer=numbers, seq_len=8).dataset("eval"))}
     mix = {"part": {"path": write_documents(tmp_path / "part.jsonl", [documents[held]])}, "whole": {"path": whole}}
     with pytest.raises(InputError, match=r"data.mix.part.path: .*part.jsonl has nothing left to train on"):
-        MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").sequences("train")
+        MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_no_source_trains_on_the_eval_path_of_another(tmp_path, monkeypatch, num
     (tmp_path / "link.jsonl").symlink_to("web/withheld.jsonl")
     mix = {"web": {"path": path}, "code": {"path": "code.jsonl", "eval_path": eval_path}}
     made = MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal")
-    assert {id // 100 - 1 for id in predicted(made.sequences("train"))} == {0, 2}
+    assert {id // 100 - 1 for id in predicted(made.dataset("train"))} == {0, 2}
     assert made.describe()["web left out"] == "withheld.jsonl (in data.mix.code.eval_path)"
 
 
@@ -182,7 +182,7 @@ def test_a_source_that_is_only_the_eval_path_of_another_may_be_scored_but_not_tr
 
     def training(weight):
         mix = {"a": {"path": a, "eval_path": b}, "b": {"path": b, "weight": weight}}
-        return MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").sequences("train")
+        return MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")
 
     assert {id // 100 - 1 for id in predicted(training(0))} == {0}
     with pytest.raises(InputError, match=re.escape(f"data.mix.b.path={b} has only files that data.mix.a.eval_path")):
@@ -193,7 +193,7 @@ def test_an_eval_path_that_takes_in_the_whole_training_file_is_refused(tmp_path)
     for name in "ab":
         saved(tmp_path, f"{name}.txt", name * 99)
     with pytest.raises(InputError, match=r"data\.path=.*a\.txt has only files that data\.eval_path=.* evaluates on"):
-        corpus(tmp_path / "a.txt", eval_path=str(tmp_path)).sequences("train")
+        corpus(tmp_path / "a.txt", eval_path=str(tmp_path)).dataset("train")
 
 
 @pytest.mark.slow
@@ -202,7 +202,7 @@ def test_a_saved_dataset_in_the_training_folder_is_left_out(tmp_path, numbers):
     write_documents(tmp_path / "a.jsonl", [document(0, 90)])
     datasets.Dataset.from_dict({"text": [" ".join(map(str, document(1, 90)))]}).save_to_disk(tmp_path / "kept")
     made = corpus(tmp_path, tokenizer=numbers, eval_path=f"hf:{tmp_path}/kept")
-    assert [{id // 100 - 1 for id in predicted(made.sequences(split))} for split in ("train", "eval")] == [{0}, {1}]
+    assert [{id // 100 - 1 for id in predicted(made.dataset(split))} for split in ("train", "eval")] == [{0}, {1}]
 
 
 @pytest.fixture
@@ -230,7 +230,7 @@ def test_an_eval_file_is_left_out_of_a_local_dataset(tmp_path, datasets, numbers
         write_documents(tmp_path / name, [document(number, 90)])
     datasets.load_dataset("rows").save_to_disk("saved", num_shards={"train": 2})
     made = corpus(path, tokenizer=numbers, eval_path=eval_path)
-    assert [{id // 100 - 1 for id in predicted(made.sequences(split))} for split in ("train", "eval")] == [{0}, {1}]
+    assert [{id // 100 - 1 for id in predicted(made.dataset(split))} for split in ("train", "eval")] == [{0}, {1}]
     assert made.describe()["left out"] == f"{left_out} (in data.eval_path)"
 
 
@@ -240,4 +240,4 @@ def test_a_saved_dataset_that_another_source_is_scored_on_is_refused(tmp_path, d
     own = write_documents(tmp_path / "a.jsonl", [document(0, 90)])
     mix = {"a": {"path": own, "eval_path": "hf:saved"}, "b": {"path": "hf:saved"}}
     with pytest.raises(InputError, match=r"b\.path=hf:saved has only files that data\.mix\.a\.eval_path"):
-        MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").sequences("train")
+        MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")

@@ -45,10 +45,10 @@ def test_each_source_is_read_as_it_would_be_alone_under_its_own_keys(folder, sty
     made = mixed(sources | {"idle": {"path": "code.jsonl", "text_field": "content", "weight": 0}}, style)
     made.require_ids_below(made.tokenizer.size)
     for split in ("train", "eval"):
-        found = made.sequences(split).sources
+        found = made.dataset(split).sources
         assert list(found) == sorted([*sources, *["idle"] * (split == "eval")])
         for name, keys in sources.items():
-            np.testing.assert_array_equal(found[name].samples, corpus(style=style, **keys).sequences(split))
+            np.testing.assert_array_equal(found[name].samples, corpus(style=style, **keys).dataset(split))
 
 
 def test_an_eval_path_gives_the_overall_loss_and_is_not_trained_on(folder):

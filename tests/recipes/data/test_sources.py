@@ -114,7 +114,7 @@ def test_a_hub_folder_gives_each_key_its_split(tmp_path, form):
     saved(tmp_path, "README.md", "A card")
     made = corpus(tmp_path, eval_path=str(tmp_path))
     for split, word in ("train", "train"), ("eval", "validation"):
-        assert set(bytes(made.sequences(split).store.tokens).decode().split()) == {word}
+        assert set(bytes(made.dataset(split).store.tokens).decode().split()) == {word}
     plan = corpus(tmp_path).describe()
     assert plan["read"] == f"{form.format('train')}, as jsonl"
     assert plan["left out"] == (

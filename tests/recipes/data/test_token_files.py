@@ -69,10 +69,10 @@ def test_each_kind_gives_the_losses_of_its_text_and_puts_nothing_in_the_cache(tm
 def test_every_window_is_that_of_the_text_also_in_a_worker(tmp_path, style):
     (text := tmp_path / "text.bin").write_text(TEXT)  # Text stays text, whatever its name.
     folder = str(shards(tmp_path / "shards"))
-    ours = pickle.loads(pickle.dumps(corpus(folder, style, stride=3, eval_path=folder).sequences("train")))
-    np.testing.assert_array_equal(ours, corpus(text, style, stride=3, eval_path=str(text)).sequences("train"))
+    ours = pickle.loads(pickle.dumps(corpus(folder, style, stride=3, eval_path=folder).dataset("train")))
+    np.testing.assert_array_equal(ours, corpus(text, style, stride=3, eval_path=str(text)).dataset("train"))
     assert len(pickle.dumps(ours)) < len(IDS) + 8 * 256
-    assert len(corpus(text, style, eval_path=folder).sequences("eval")) == {"causal": 6, "masked": 7}[style]
+    assert len(corpus(text, style, eval_path=folder).dataset("eval")) == {"causal": 6, "masked": 7}[style]
 
 
 def test_text_with_control_characters_is_still_text(tmp_path):
@@ -128,12 +128,12 @@ def test_bad_files_are_named(tmp_path, words):
     made = corpus(write(tmp_path / "a"), **keys)
     with pytest.raises(InputError, match=words):
         made.require_ids_below(made.tokenizer.size)
-        made.sequences("train")
+        made.dataset("train")
 
 
 def test_a_classifier_refuses_token_files(tmp_path):
     with pytest.raises(InputError, match="holds token ids"):
-        corpus(nanogpt(tmp_path / "a", IDS), "labelled").labelled("train")
+        corpus(nanogpt(tmp_path / "a", IDS), "labelled").dataset("train")
 
 
 def test_opening_100_gb_reads_a_few_megabytes(tmp_path, monkeypatch):
@@ -141,7 +141,7 @@ def test_opening_100_gb_reads_a_few_megabytes(tmp_path, monkeypatch):
     counts, read = [], token_files._read
     monkeypatch.setattr(token_files, "_read", lambda file, i, j: counts.append(j - i) or read(file, i, j))
     (made := corpus(path)).require_ids_below(256)
-    windows = made.sequences("train")
+    windows = made.dataset("train")
     assert "50,000,000,000 in 3,124,998,975 sequences" in made.describe()["tokens"]
     assert windows[1].tolist() == IDS[16:33].tolist() and not windows[-1].any()
     assert sum(counts) == 1 << 20
@@ -179,8 +179,8 @@ def test_megatrons_cache_folder_is_not_taken_for_data(tmp_path, path):
     (tmp_path / indices).parent.mkdir(parents=True)
     (tmp_path / f"{indices}-description.txt").write_text("{}")
     np.save(tmp_path / f"{indices}-shuffle_index.npy", np.arange(99))
-    expected = corpus(tmp_path / "web.bin").sequences("train")
-    np.testing.assert_array_equal(corpus(tmp_path / path).sequences("train"), expected)
+    expected = corpus(tmp_path / "web.bin").dataset("train")
+    np.testing.assert_array_equal(corpus(tmp_path / path).dataset("train"), expected)
 
 
 def test_a_folder_of_text_beside_megatrons_files_is_still_read(tmp_path):

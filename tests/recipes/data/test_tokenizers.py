@@ -20,7 +20,7 @@ PLAIN = "Naïve café, 文字 and  two spaces.\nNext"
 
 def stored(path, **keys):
     made = corpus(path, seq_len=1, eval_path=str(path), **keys)
-    return made, made.sequences("train").store.tokens.tolist()
+    return made, made.dataset("train").store.tokens.tolist()
 
 
 @pytest.mark.slow
@@ -33,7 +33,7 @@ def test_the_demo_corpus_is_the_same_in_another_process(tmp_path):
     other = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
     masked, causal = (corpus(None, style, tokenizer=None, seq_len=32) for style in ("masked", "causal"))
     assert other.split() == [masked.fingerprint(), causal.fingerprint()]
-    train, held_out = ({row.tobytes() for row in masked.sequences(split)} for split in ("train", "eval"))
+    train, held_out = ({row.tobytes() for row in masked.dataset(split)} for split in ("train", "eval"))
     assert len(train) > 2000 and len(held_out) > 100 and len(train & held_out) < len(held_out) / 100
     assert "demo text" in masked.describe()["text"]
 
@@ -106,7 +106,7 @@ def test_folders_that_cannot_serve(tmp_path):
     causes = {"causal": "no mask token", "broken": "cannot read", "": "has no tokenizer.json", "gone": "neither"}
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
-            corpus(saved(tmp_path, "a.txt", TEXT), "masked", tokenizer=str(tmp_path / name)).sequences("train")
+            corpus(saved(tmp_path, "a.txt", TEXT), "masked", tokenizer=str(tmp_path / name)).dataset("train")
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_chatml_writes_every_conversation_as_one_sequence(base, tmp_path):
 def test_chatml_adds_the_marks_that_the_tokenizer_lacks_and_the_run_keeps_them(base, tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [GOOD])
     corpus = corpus_of(base, path, tmp_path / "run", chat_template="chatml")
-    (chat,) = corpus.conversations("train")
+    (chat,) = corpus.dataset("train")
     assert text_of(corpus, chat.ids.tolist()) == "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nred<|im_end|>\n"
     assert (corpus.new_ids(), corpus.stop_ids()) == ({257, 258}, [258])
     assert "to which the template adds <|im_start|> <|im_end|>" in corpus.describe()["tokenizer"]
@@ -48,7 +48,7 @@ def test_chatml_adds_the_marks_that_the_tokenizer_lacks_and_the_run_keeps_them(b
         assert corpus_of(base, path, tmp_path / "run", chat_template=named).fingerprint() == corpus.fingerprint()
     write_tokenizer(tmp_path / "other", TEMPLATES["gemma"])
     with pytest.raises(InputError, match="is not the template that"):
-        corpus_of(base, path, tmp_path / "run", chat_template=str(tmp_path / "other")).conversations("train")
+        corpus_of(base, path, tmp_path / "run", chat_template=str(tmp_path / "other")).dataset("train")
 
 
 def test_chatml_opens_with_the_first_token_of_a_tokenizer_that_adds_one(tmp_path):
@@ -62,12 +62,12 @@ def test_another_models_template_comes_with_its_marks(base, tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [GOOD])
     write_tokenizer(tmp_path / "other", TEMPLATES["gemma"])
     corpus = corpus_of(base, path, chat_template=str(tmp_path / "other"))
-    assert stretches(corpus, corpus.conversations("train")[0]) == ["red<end_of_turn>"]
+    assert stretches(corpus, corpus.dataset("train")[0]) == ["red<end_of_turn>"]
     assert [text_of(corpus, [id]) for id in sorted(corpus.new_ids())] == ["<start_of_turn>", "<end_of_turn>"]
     with pytest.raises(InputError, match=r"data\.chat_template=\S+base has no chat template"):
-        corpus_of(base, path, chat_template=str(base)).conversations("train")
+        corpus_of(base, path, chat_template=str(base)).dataset("train")
     with pytest.raises(InputError, match=r"data\.chat_template=\S+own\.jinja cannot be read"):
-        corpus_of(base, path, chat_template=str(tmp_path / "own.jinja")).conversations("train")
+        corpus_of(base, path, chat_template=str(tmp_path / "own.jinja")).dataset("train")
 
 
 REFUSED = {

@@ -71,7 +71,7 @@ def save(path, rows):
 def test_each_form_in_each_format_gives_the_same_samples(model, form, ending, tmp_path):
     clean = corpus_of(model, write_rows(tmp_path / "clean.jsonl", [{"messages": chat} for chat in CHATS]))
     corpus = corpus_of(model, save(tmp_path / f"rows.{ending}", FORMS[form]))
-    assert [stretches(corpus, chat) for chat in corpus.conversations("train")] == [
+    assert [stretches(corpus, chat) for chat in corpus.dataset("train")] == [
         ["runs\né<|im_end|>"],
         ["42<|im_end|>"],
     ]
@@ -99,7 +99,7 @@ def test_history_is_learnt_and_a_prompt_is_not(model, tmp_path):
         {"prompt": [user("the"), assistant("hill"), user("a")], "completion": [assistant("7")]},
     ]
     corpus = corpus_of(model, write_rows(tmp_path / "a.jsonl", rows))
-    first, second = corpus.conversations("train")
+    first, second = corpus.dataset("train")
     assert first.ids.tolist() == second.ids.tolist()
     assert (stretches(corpus, first), stretches(corpus, second)) == (["hill<|im_end|>", "7<|im_end|>"], ["7<|im_end|>"])
 
@@ -107,7 +107,7 @@ def test_history_is_learnt_and_a_prompt_is_not(model, tmp_path):
 def test_text_field_names_the_messages(model, tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"chosen": CHATS[1], "messages": CHATS[0]}])
     corpus = corpus_of(model, path, text_field="chosen")
-    assert stretches(corpus, corpus.conversations("train")[0]) == ["42<|im_end|>"]
+    assert stretches(corpus, corpus.dataset("train")[0]) == ["42<|im_end|>"]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_text_field_names_the_messages(model, tmp_path):
 )
 def test_a_bad_row_is_named_with_its_line(model, row, words, tmp_path):
     with pytest.raises(InputError, match=rf"a\.jsonl, line 2: .*{words}"):
-        corpus_of(model, write_rows(tmp_path / "a.jsonl", [GOOD, row])).conversations("train")
+        corpus_of(model, write_rows(tmp_path / "a.jsonl", [GOOD, row])).dataset("train")
 
 
 def test_plain_text_and_an_empty_file_are_refused(model, tmp_path):
@@ -141,7 +141,7 @@ def test_plain_text_and_an_empty_file_are_refused(model, tmp_path):
     (tmp_path / "a.jsonl").write_text("\n")
     for name, words in ("a.txt", "is plain text, which holds no conversations"), ("a.jsonl", "is empty"):
         with pytest.raises(InputError, match=words):
-            corpus_of(model, tmp_path / name).conversations("train")
+            corpus_of(model, tmp_path / name).dataset("train")
 
 
 def test_overlong_conversations_are_counted(model, tmp_path):
@@ -149,31 +149,31 @@ def test_overlong_conversations_are_counted(model, tmp_path):
     rows = [GOOD, {"messages": [user("a"), assistant(long)]}, *[{"messages": [user(long), assistant("a")]}] * 2]
     path = write_rows(tmp_path / "a.jsonl", rows)
     corpus = corpus_of(model, path, seq_len=48)
-    assert [len(chat.ids) == 48 for chat in corpus.conversations("train")] == [False, True]
+    assert [len(chat.ids) == 48 for chat in corpus.dataset("train")] == [False, True]
     assert corpus.describe()["overlong"] == (
         f"above 48 tokens: 1 cut (first: {path}, line 2); "
         f"2 dropped, with nothing to learn before the cut (first: {path}, line 3)"
     )
     corpus = corpus_of(model, path, seq_len=48, overlong="drop")
-    assert len(corpus.conversations("train")) == 1 and "3 dropped" in corpus.describe()["overlong"]
+    assert len(corpus.dataset("train")) == 1 and "3 dropped" in corpus.describe()["overlong"]
     with pytest.raises(InputError, match=r"line 2: the conversation has \d+ tokens, and data\.seq_len=48"):
-        corpus_of(model, path, seq_len=48, overlong="error").conversations("train")
+        corpus_of(model, path, seq_len=48, overlong="error").dataset("train")
     with pytest.raises(InputError, match="all its 4 conversations are dropped"):
-        corpus_of(model, path, seq_len=4).conversations("train")
+        corpus_of(model, path, seq_len=4).dataset("train")
 
 
 def test_the_description_marks_the_trained_tokens_and_gives_their_share(model, tmp_path):
     corpus = corpus_of(model, write_rows(tmp_path / "a.jsonl", [GOOD]))
-    lines, (chat,) = corpus.describe(), corpus.conversations("train")
+    lines, (chat,) = corpus.describe(), corpus.dataset("train")
     assert lines["example"].endswith("<|im_start|>assistant\\n\n[[42<|im_end|>]]\n\\n")
     assert lines["tokens"].startswith(f"{len(chat.ids)}, of which {3 / len(chat.ids):.1%} are trained")
 
 
 def test_conversations_are_prepared_once_and_workers_map_them_again(model, tmp_path, monkeypatch):
     path = write_rows(tmp_path / "a.jsonl", [GOOD] * 500)
-    chats = corpus_of(model, path).conversations("train")
+    chats = corpus_of(model, path).dataset("train")
     monkeypatch.setattr(store, "prepare", None)
-    assert len(corpus_of(model, path).conversations("train")) == 500
+    assert len(corpus_of(model, path).dataset("train")) == 500
     assert chats[499].trained.tolist() == pickle.loads(sent := pickle.dumps(chats))[499].trained.tolist()
     assert len(sent) < 1000
 
@@ -182,7 +182,7 @@ def test_a_run_keeps_its_template_and_its_date(model, tmp_path, monkeypatch):
     path, own, run = write_rows(tmp_path / "a.jsonl", [GOOD]), tmp_path / "own.jinja", tmp_path / "run"
 
     def ids(**keys):
-        return corpus_of(model, path, run, **keys).conversations("train")[0].ids.tolist()
+        return corpus_of(model, path, run, **keys).dataset("train")[0].ids.tolist()
 
     own.write_text(TEMPLATES["llama3"])
     first = ids(chat_template=str(own))
@@ -190,7 +190,7 @@ def test_a_run_keeps_its_template_and_its_date(model, tmp_path, monkeypatch):
     (run / "checkpoints/step-1").mkdir(parents=True)
     monkeypatch.setattr(corpus_module, "datetime", type("Later", (datetime,), {"now": lambda: datetime(2099, 1, 1)}))
     assert ids() == ids(chat_template=str(own)) == first
-    assert corpus_of(model, path, chat_template=str(own)).conversations("train")[0].ids.tolist() != first
+    assert corpus_of(model, path, chat_template=str(own)).dataset("train")[0].ids.tolist() != first
     own.write_text(TEMPLATES["gemma"])
     with pytest.raises(InputError, match=r"is not the template that .* was trained with"):
         ids(chat_template=str(own))

@@ -35,14 +35,14 @@ def models(tmp_path_factory):
 def read(models, tmp_path):
     def read(*rows, style="chatml", **keys):
         corpus = corpus_of(models[style], write_rows(tmp_path / "a.jsonl", rows), **keys)
-        corpus.conversations("train")
+        corpus.dataset("train")
         return corpus
 
     return read
 
 
 def learnt(corpus):
-    return [stretches(corpus, sample) for sample in corpus.conversations("train")]
+    return [stretches(corpus, sample) for sample in corpus.dataset("train")]
 
 
 def calling(reply=None, result=RESULT, **fields):
@@ -65,7 +65,7 @@ def calling(reply=None, result=RESULT, **fields):
 )
 def test_each_way_to_save_a_call_gives_a_servers_tokens(read, row):
     corpus = read(CALLING, row)
-    first, second = corpus.conversations("train")
+    first, second = corpus.dataset("train")
     assert second.ids.tolist() == first.ids.tolist()
     assert stretches(corpus, second) == ['<call>{"name": "tide", "arguments": {"port": "Brest"}}</call><|im_end|>']
     assert '[{"type": "function", "function": {"name": "tide"' in text_of(corpus, second.ids.tolist())
@@ -104,7 +104,7 @@ def test_a_template_that_reads_only_parts_gets_parts(read, tmp_path):
     ],
 )
 def test_other_spellings_of_a_plain_row(read, row):
-    first, second = read({"messages": [user("a\nhill"), assistant("red")]}, row).conversations("train")
+    first, second = read({"messages": [user("a\nhill"), assistant("red")]}, row).dataset("train")
     assert second.ids.tolist() == first.ids.tolist() and second.trained.tolist() == first.trained.tolist()
 
 
@@ -132,7 +132,7 @@ def test_arrows_json_type_is_read_as_json_lines_are(read, models, tmp_path, sour
 def test_a_row_that_is_marked_bad_is_never_learnt(models, tmp_path, ending, field, yes, no):
     rows = [{"prompt": "a", "completion": "red", field: yes}, {"prompt": "a", "completion": "fox", field: no}]
     corpus = corpus_of(models["chatml"], save(tmp_path / f"a.{ending}", rows))
-    assert learnt(corpus) == [["red<|im_end|>"]] and len(corpus.conversations("eval")) == 1
+    assert learnt(corpus) == [["red<|im_end|>"]] and len(corpus.dataset("eval")) == 1
     assert corpus.describe()["not learnt"].startswith("1 conversation is marked as not to be learnt (first: ")
 
 
@@ -143,7 +143,7 @@ def test_a_row_that_is_marked_bad_is_never_learnt(models, tmp_path, ending, fiel
 )
 def test_a_turn_that_is_marked_is_only_context(read, mark):
     corpus = read({"messages": [user("a"), assistant("red", **mark), user("and"), assistant("fox")]})
-    ((prompt, reply),) = replies_of(corpus.conversations("train")[0])
+    ((prompt, reply),) = replies_of(corpus.dataset("train")[0])
     assert "red" in text_of(corpus, prompt) and text_of(corpus, reply) == "fox<|im_end|>"
 
 
@@ -169,10 +169,10 @@ def test_a_system_prompt_by_another_name_or_role(read):
     system = {"role": "system", "content": "Be brief."}
     rows = [GOOD | {"system_prompt": "Be brief."}, {"messages": [system | {"role": "developer"}, *GOOD["messages"]]}]
     corpus = read({"messages": [system, *GOOD["messages"]]}, rows[0], style="gemma")
-    assert len({tuple(chat.ids) for chat in corpus.conversations("train")}) == 1
+    assert len({tuple(chat.ids) for chat in corpus.dataset("train")}) == 1
     own = corpus.data.path.replace("a.jsonl", "own.jinja")
     Path(own).write_text(TEMPLATES["chatml"].replace("in messages %}", "in messages if turn.role != 'developer' %}"))
-    assert len({tuple(chat.ids) for chat in read(*rows, chat_template=own).conversations("train")}) == 1
+    assert len({tuple(chat.ids) for chat in read(*rows, chat_template=own).dataset("train")}) == 1
 
 
 def test_parameters_that_a_template_would_skip_are_refused(read, tmp_path):
@@ -238,7 +238,7 @@ def test_template_args_and_a_rows_own_reach_the_template(read, tmp_path):
     (tmp_path / "own.jinja").write_text("{{ persona }}/{{ mood }}/" + TEMPLATES["chatml"])
     keys = {"chat_template": str(tmp_path / "own.jinja"), "template_args": {"persona": "pilot", "mood": "calm"}}
     corpus = read(GOOD, GOOD | {"chat_template_kwargs": {"mood": "a bit grim", "unused": True}}, **keys)
-    texts = [text_of(corpus, chat.ids.tolist()) for chat in corpus.conversations("train")]
+    texts = [text_of(corpus, chat.ids.tolist()) for chat in corpus.dataset("train")]
     assert texts[0].startswith("pilot/calm/") and texts[1].startswith("pilot/a bit grim/")
     assert text_of(corpus, corpus.prompt("a")).startswith("pilot/calm/")
     with pytest.raises(

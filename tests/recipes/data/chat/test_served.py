@@ -54,7 +54,7 @@ def served(tmp_path):
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": listed}))
         path = write_rows(tmp_path / "a.jsonl", [{"messages": messages, "chat_template_kwargs": variables}])
         corpus = corpus_of(folder, path, **keys)
-        (sample,) = corpus.conversations("train")
+        (sample,) = corpus.dataset("train")
         given = keys.get("template_args", {}) | (variables or {})
         wanted = [
             tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True, **given)["input_ids"]
@@ -175,7 +175,7 @@ def test_a_reply_that_is_tokenised_alone_gets_no_space_from_sentencepiece(tmp_pa
     corpus = corpus_of(
         tmp_path, path, tokenizer=str(tmp_path / "words.json"), chat_template=str(tmp_path / "own.jinja")
     )
-    ((prompt, reply),) = replies_of(corpus.conversations("train")[0])
+    ((prompt, reply),) = replies_of(corpus.dataset("train")[0])
     assert pieces[prompt[-1]] == "▁" and "".join(pieces[id] for id in reply) == "red\n</s>"
 
 
@@ -229,7 +229,7 @@ def test_the_turns_that_are_rendered_grow_linearly(tmp_path, monkeypatch, seq_le
     monkeypatch.setattr(Template, "render", lambda self, x, *more: rendered.append(len(x)) or render(self, x, *more))
     exchange = [user("a"), assistant("", tool_calls=[call()]), result(), assistant("fox")]
     corpus = prepared(tmp_path, TEMPLATES["chatml"], [exchange * 500], seq_len=seq_len)
-    replies = stretches(corpus, corpus.conversations("train")[0])
+    replies = stretches(corpus, corpus.dataset("train")[0])
     assert len(replies) == 1000 or seq_len == 2048
     assert sum(rendered) < 20 * 2000  # Each prompt rendered whole would make 1,000,000.
 
@@ -240,20 +240,18 @@ def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(tmp_path, monkeypatch
     shortened = Tokens.shortened
     monkeypatch.setattr(Tokens, "shortened", lambda *args: longest.append(len(found := shortened(*args))) or found)
     tracemalloc.start()
-    (chat,) = prepared(tmp_path, TEMPLATES["chatml"], [[user("a"), assistant(text)]], seq_len=2048).conversations(
-        "train"
-    )
+    (chat,) = prepared(tmp_path, TEMPLATES["chatml"], [[user("a"), assistant(text)]], seq_len=2048).dataset("train")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert max(longest) < 20 * 2048 and peak < 15 * len(text)
     short = prepared(tmp_path, TEMPLATES["chatml"], [[user("a"), assistant(text[:13_000])]], "b", seq_len=2048)
-    assert chat.ids.tolist() == short.conversations("train")[0].ids.tolist()
+    assert chat.ids.tolist() == short.dataset("train")[0].ids.tolist()
 
 
 def test_each_sequence_is_cut_by_itself(tmp_path):
     long = assistant("red", reasoning_content="fox " * 100)
     corpus = prepared(tmp_path, TEMPLATES["qwen3"], [[user("a"), long, user("and"), assistant("blue")]], seq_len=48)
-    first, second = corpus.conversations("train")[0]
+    first, second = corpus.dataset("train")[0]
     assert len(first.ids) == 48 and stretches(corpus, second) == ["<think>\n\n</think>\n\nblue<|im_end|>"]
     lines = corpus.describe()
     assert "1 cut" in lines["overlong"] and lines["sequences"].startswith("1 conversation is 2 sequences")
@@ -262,14 +260,14 @@ def test_each_sequence_is_cut_by_itself(tmp_path):
 def test_train_on_all_learns_each_turn_once_in_several_sequences(tmp_path):
     messages = [user("the hill"), assistant("red", reasoning_content="hm"), user("bird", weight=0), user("sings")]
     corpus = prepared(tmp_path, TEMPLATES["qwen3"], [[*messages, assistant("fox")]], train_on="all")
-    text = "".join(stretches(corpus, corpus.conversations("train")[0]))
+    text = "".join(stretches(corpus, corpus.dataset("train")[0]))
     assert [text.count(word) for word in ("hill", "hm", "red", "bird", "sings", "fox")] == [1, 1, 1, 0, 1, 1]
 
 
 def test_train_on_all_leaves_out_all_of_a_call_with_weight_0(tmp_path):
     messages = [user("a"), assistant("", tool_calls=[call()], weight=0), result(), assistant("fox")]
     corpus = prepared(tmp_path, ENDS_AT_NEXT_ROLE, [messages], train_on="all")
-    assert stretches(corpus, corpus.conversations("train")[0]) == [
+    assert stretches(corpus, corpus.dataset("train")[0]) == [
         "a<|assistant|>",
         "<|observation|>blue<|assistant|>fox</s>",
     ]
@@ -278,14 +276,14 @@ def test_train_on_all_leaves_out_all_of_a_call_with_weight_0(tmp_path):
 def test_the_reasoning_of_a_reply_that_is_only_context_may_be_cut(tmp_path):
     messages = [user("a"), assistant("<think>bird</think>red"), user("and"), assistant("fox")]
     corpus = prepared(tmp_path, CUTS_REASONING, [messages], train_on="last")
-    assert stretches(corpus, corpus.conversations("train")[0]) == ["fox</s>"]
+    assert stretches(corpus, corpus.dataset("train")[0]) == ["fox</s>"]
 
 
 def test_a_reply_is_kept_if_it_fits_once_earlier_reasoning_is_dropped(tmp_path):
     long = assistant("", reasoning_content="fox " * 2000, tool_calls=[call()])
     messages = [user("a"), long, result(), assistant("red"), user("and"), assistant("blue")]
     corpus = prepared(tmp_path, TEMPLATES["qwen3"], [messages], seq_len=128)
-    assert stretches(corpus, corpus.conversations("train")[0])[-1].endswith("blue<|im_end|>")
+    assert stretches(corpus, corpus.dataset("train")[0])[-1].endswith("blue<|im_end|>")
 
 
 LOOPS = "{% set many = range(99999) | list %}{% for a in many %}{% for b in many %}BODY{% endfor %}{% endfor %}"
@@ -307,4 +305,4 @@ LOOPS = "{% set many = range(99999) | list %}{% for a in many %}{% for b in many
 def test_a_template_that_does_not_end_meets_a_limit(tmp_path, monkeypatch, template, words):
     monkeypatch.setattr(sandbox, "SECONDS", 0.0 if "runs" in words else 60.0)
     with pytest.raises(InputError, match=rf"a\.jsonl, line 1: .*{words}.*the limit.*data\.chat_template"):
-        prepared(tmp_path, template, [TWO_REPLIES]).conversations("train")
+        prepared(tmp_path, template, [TWO_REPLIES]).dataset("train")

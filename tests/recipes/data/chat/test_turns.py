@@ -28,7 +28,7 @@ def folders(tmp_path_factory):
 def trained(folder, tmp_path, messages, tools=None, theirs=None, **keys):
     """The trained stretches of a conversation, once its ids are known to be those of `transformers`."""
     corpus = corpus_of(folder, write_rows(tmp_path / "a.jsonl", [{"messages": messages, "tools": tools}]), **keys)
-    (chat,) = corpus.conversations("train")
+    (chat,) = corpus.dataset("train")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     assert chat.ids.tolist() == tokenizer.apply_chat_template(theirs or messages, tools=tools)["input_ids"]
     assert chat.ids.tolist().count(0) <= 1  # The first token is not added twice.
@@ -138,18 +138,18 @@ def test_a_template_that_fails_is_named(folders, template, words, tmp_path):
     (tmp_path / "own.jinja").write_text(template)
     path = write_rows(tmp_path / "a.jsonl", [{"messages": [user("a"), assistant("red")]}])
     with pytest.raises(InputError, match=words):
-        corpus_of(folders["chatml"], path, chat_template=str(tmp_path / "own.jinja")).conversations("train")
+        corpus_of(folders["chatml"], path, chat_template=str(tmp_path / "own.jinja")).dataset("train")
 
 
 def test_a_tokenizer_with_no_template_needs_a_file_however_that_was_saved(tmp_path):
     write_tokenizer(folder := tmp_path / "model", None)
     path = write_rows(tmp_path / "a.jsonl", [{"messages": [user("a"), assistant("red")]}])
     with pytest.raises(InputError, match=r"has no chat template\. Set data\.chat_template to chatml"):
-        corpus_of(folder, path).conversations("train")
+        corpus_of(folder, path).dataset("train")
     prints = set()
     for name, encoding, newline in ("clean", "utf-8", "\n"), ("windows", "utf-8-sig", "\r\n"):
         (tmp_path / name).write_text(TEMPLATES["gemma"], encoding, newline=newline)
         corpus = corpus_of(folder, path, chat_template=str(tmp_path / name))
-        assert stretches(corpus, corpus.conversations("train")[0]) == replies("gemma", "red")
+        assert stretches(corpus, corpus.dataset("train")[0]) == replies("gemma", "red")
         prints.add(corpus.fingerprint())
     assert len(prints) == 1

@@ -1,0 +1,40 @@
+"""Makes a run's corpus from its `data` keys. None of these functions reads text or fetches anything."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from gacc.recipes.data.chat.corpus import ChatCorpus
+from gacc.recipes.data.chat.mixture import MixedChats
+from gacc.recipes.data.corpus import Corpus, Style
+from gacc.recipes.data.labelled.corpus import LabelledCorpus
+from gacc.recipes.data.labelled.labels.kinds import SINGLE_LABEL, LabelKind
+from gacc.recipes.data.text.corpus import Corpus as TextCorpus
+from gacc.recipes.data.text.mixture import MixedCorpus
+from gacc.recipes.hub.source import Pretrained
+from gacc.recipes.settings import Data
+
+
+def text_corpus(data: Data, style: Style, run_dir: Path | None = None, pretrained: str | None = None) -> Corpus:
+    """Plain text for a masked or a causal language model."""
+    kind = TextCorpus if data.mix is None else MixedCorpus
+    return kind(data, style, run_dir, pretrained)
+
+
+def chat_corpus(data: Data, run_dir: Path | None, source: Pretrained) -> Corpus:
+    """Conversations for the model in `source`."""
+    kind = ChatCorpus if data.mix is None else MixedChats
+    return kind(data, run_dir, source)
+
+
+def labelled_corpus(
+    data: Data,
+    label_kind: LabelKind = SINGLE_LABEL,
+    run_dir: Path | None = None,
+    pretrained: str | None = None,
+    ordered: Callable[[list[str]], list[str]] = list,
+) -> LabelledCorpus:
+    """Labelled rows for a classifier, which cannot be mixed.
+
+    `ordered` gives the labels in the order of the classifier that training starts from, if it has them.
+    """
+    return LabelledCorpus(data, label_kind, run_dir, pretrained, ordered)
