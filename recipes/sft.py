@@ -19,7 +19,7 @@ from gacc.recipes.data.chat.store import Sample
 from gacc.recipes.data.chat.tokens import Chat
 from gacc.recipes.data.corpora import chat_corpus
 from gacc.recipes.data.corpus import Corpus
-from gacc.recipes.data.sources import sources
+from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.hf import HfTask
 from gacc.recipes.llama import LlamaTask, is_native
 from gacc.recipes.objectives import batches
@@ -85,7 +85,7 @@ class Sft(TextTask):
         return model, self.collate([Chat(np.zeros(n + 1, np.int64), np.arange(n + 1) > 0) for n in lengths], [])
 
     def is_quick_to_read(self) -> bool:
-        return sources.is_quick_to_read(self.data, PLAN_READS_BYTES)
+        return is_quick_to_read(self.data, PLAN_READS_BYTES)
 
     def describe_plan(self, read_data: bool) -> tuple[dict[str, str], list[str]]:
         if read_data:

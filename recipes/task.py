@@ -19,7 +19,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, Split, Vocabulary
 from gacc.recipes.data.corpora import text_corpus
 from gacc.recipes.data.corpus import Corpus, Style
-from gacc.recipes.data.sources import sources
+from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.export.files import Export
 from gacc.recipes.hub import hub
 from gacc.recipes.hub.source import Pretrained
@@ -231,7 +231,7 @@ class TextTask(ABC):
         return self.blank_model(), {name: torch.zeros(shape, dtype=torch.int64) for name, shape in shapes.items()}
 
     def is_quick_to_read(self) -> bool:
-        return self.data.mix is not None and sources.is_quick_to_read(self.data, PLAN_READS_BYTES)
+        return self.data.mix is not None and is_quick_to_read(self.data, PLAN_READS_BYTES)
 
     def describe_plan(self, read_data: bool) -> tuple[dict[str, str], list[str]]:
         """The lines and notes for `gacc plan`. The demo text is small, so its tokenizer is trained at once."""

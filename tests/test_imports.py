@@ -15,7 +15,7 @@ pytest.importorskip("importlinter")
 PLANTED = {
     "The four packages": ("launcher/errors.py", "from gacc.recipes import settings"),
     "The layers of the launcher": ("launcher/engine/flat.py", "def late():\n    import gacc.launcher.training.run"),
-    "The layers of the recipes": ("recipes/data/cache/cache.py", "from gacc.recipes.backbones import layers"),
+    "The layers of the recipes": ("recipes/data/cache/entries.py", "from gacc.recipes.backbones import layers"),
     "No cycle inside any folder": ("launcher/config/keys.py", "from gacc.launcher.config import load"),
     "Only commands and composing use Hydra": ("launcher/io/files.py", "import hydra"),
     "Ranks need no Hydra": ("launcher/training/step.py", "from gacc.launcher.config import compose"),

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from gacc.recipes.data.cache.tokenising import Rules
-from gacc.recipes.data.cache.tokenising import Style as Style
-from gacc.recipes.data.sources.sources import Split as Split
+from gacc.recipes.data.sources.source import Split as Split
+from gacc.recipes.data.tokenised.tokenising import Rules
+from gacc.recipes.data.tokenised.tokenising import Style as Style
 from gacc.recipes.data.tokenizers.tokenizer import Tokenizer
 from gacc.recipes.settings import Data
 

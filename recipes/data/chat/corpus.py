@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache import cache
-from gacc.recipes.data.cache.store import Store
+from gacc.recipes.data import cache
 from gacc.recipes.data.chat import choice, store, summary
 from gacc.recipes.data.chat.encoding import Encoder
 from gacc.recipes.data.chat.forms import ChatFields
@@ -20,10 +19,12 @@ from gacc.recipes.data.chat.serving import RESERVED
 from gacc.recipes.data.chat.store import Sample
 from gacc.recipes.data.chat.template import Template
 from gacc.recipes.data.formats.rows import folded
-from gacc.recipes.data.sources.sources import Source, Split
-from gacc.recipes.data.text import copies, held_out
+from gacc.recipes.data.holdout import copies
+from gacc.recipes.data.holdout import selection as held_out
+from gacc.recipes.data.sources.source import Source, Split
 from gacc.recipes.data.text.corpus import Corpus
 from gacc.recipes.data.text.samples import ChainedRanges
+from gacc.recipes.data.tokenised.store import Store
 from gacc.recipes.data.tokenizers.tokenizer import Tokenizer
 from gacc.recipes.hub import hub
 from gacc.recipes.hub.source import GENERATION, Pretrained

@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 
 from gacc.launcher.data.parts import Parts
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache import store
-from gacc.recipes.data.cache.tokenising import BATCH_CHARACTERS, on_threads
 from gacc.recipes.data.chat.forms import Conversation
 from gacc.recipes.data.chat.refusal import Refused
 from gacc.recipes.data.chat.template import Runaway
 from gacc.recipes.data.chat.tokens import MARGIN, Chat
 from gacc.recipes.data.formats import rows
 from gacc.recipes.data.sources.progress import progress
-from gacc.recipes.data.sources.sources import Source
+from gacc.recipes.data.sources.source import Source
 from gacc.recipes.data.text.samples import ChainedRanges
+from gacc.recipes.data.tokenised import store
+from gacc.recipes.data.tokenised.tokenising import BATCH_CHARACTERS, on_threads
 from gacc.recipes.data.tokenizers.tokenizer import Ids
 from gacc.recipes.settings import Data
 

@@ -9,8 +9,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from gacc.recipes.data.cache.tokenising import BATCH_CHARACTERS
 from gacc.recipes.data.chat.sequences import Rendered, Target
+from gacc.recipes.data.tokenised.tokenising import BATCH_CHARACTERS
 from gacc.recipes.data.tokenizers import tokenizer_options
 from gacc.recipes.data.tokenizers.tokenizer import Ids, Tokenizer
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import first_line
-from gacc.recipes.data.formats import decoding, typed
+from gacc.recipes.data.formats import arrow_values, decoding
 from gacc.recipes.data.formats.rows import Advance, Document, Fields
 
 _BATCH_ROWS = 128
@@ -66,7 +66,7 @@ def _read(
                 for values in zip(*(batch.column(name) for name in columns), strict=True):
                     row = [value.as_py() for value in values]
                     if fields.reads_as_json():
-                        row = [typed.as_json(each, value.type) for each, value in zip(row, values, strict=True)]
+                        row = [arrow_values.as_json(each, value.type) for each, value in zip(row, values, strict=True)]
                     number += 1
                     yield fields.document(row, f"{path}, row {number}", labels, names=columns, kind="columns")
     except InputError:

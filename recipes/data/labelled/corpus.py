@@ -10,17 +10,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache import cache
-from gacc.recipes.data.cache.store import Store
-from gacc.recipes.data.cache.tokenising import tokenise
+from gacc.recipes.data import cache
 from gacc.recipes.data.formats.rows import Fields
+from gacc.recipes.data.holdout import copies
+from gacc.recipes.data.holdout import selection as held_out
 from gacc.recipes.data.labelled.labels.kinds import SINGLE_LABEL, LabelKind
 from gacc.recipes.data.labelled.labels.targets import Targets, texts_in_a_row
 from gacc.recipes.data.labelled.pairs import PairTemplate
-from gacc.recipes.data.sources.sources import Source, Split
-from gacc.recipes.data.text import copies, held_out
+from gacc.recipes.data.sources.source import Source, Split
 from gacc.recipes.data.text.corpus import Corpus
 from gacc.recipes.data.text.samples import ChainedRanges, framed
+from gacc.recipes.data.tokenised.store import Store
+from gacc.recipes.data.tokenised.tokenising import tokenise
 from gacc.recipes.data.tokenizers.tokenizer import Ids
 from gacc.recipes.settings import Data
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import expanded, file_lock, write_atomically
 from gacc.launcher.io.text import first_line
-from gacc.recipes.data.cache import cache
-from gacc.recipes.data.formats import typed
+from gacc.recipes.data import cache
+from gacc.recipes.data.formats import arrow_values
 from gacc.recipes.data.formats.rows import Advance, Document, Fields
 from gacc.recipes.hub import hub
 
@@ -57,7 +57,7 @@ class HubDataset:
                 advance(1)
                 where = f"{self.name}, row {number}"
                 if self._fields.reads_as_json():  # `datasets` has parsed the JSON itself.
-                    row = tuple(typed.as_json(*pair, parse=lambda x: x) for pair in zip(row, kinds, strict=True))
+                    row = tuple(arrow_values.as_json(*pair, parse=lambda x: x) for pair in zip(row, kinds, strict=True))
                 yield self._fields.document(row, where, classes, names=self._columns, kind="columns")
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import written
-from gacc.recipes.data.cache import cache
+from gacc.recipes.data import cache
 from gacc.recipes.data.edition import CURRENT, Edition
-from gacc.recipes.data.formats.choice import is_named_as_data
+from gacc.recipes.data.formats.detection import is_named_as_data
 from gacc.recipes.data.sources import splits
 
 _NOT_DATA = re.compile(r"\..*|~\$.*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICENSE)(\.\w+)?", re.IGNORECASE)

@@ -11,20 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache import cache
-from gacc.recipes.data.cache.store import STARTS, Store
-from gacc.recipes.data.cache.token_files import TokenFiles
-from gacc.recipes.data.cache.tokenising import Rules, rules_for, tokenise
-from gacc.recipes.data.cache.tokenising import Style as Style
+from gacc.recipes.data import cache
+from gacc.recipes.data.checks import check_keys, check_kinds
 from gacc.recipes.data.edition import CURRENT
 from gacc.recipes.data.formats.rows import Fields
+from gacc.recipes.data.holdout import copies
+from gacc.recipes.data.holdout import selection as held_out
+from gacc.recipes.data.holdout.spliced import Splice, Spliced, gaps
 from gacc.recipes.data.run_assets import RunAssets
-from gacc.recipes.data.sources.sources import Source, Split, open_source
-from gacc.recipes.data.text import copies, held_out
-from gacc.recipes.data.text.checks import check_keys, check_kinds
+from gacc.recipes.data.sources.inputs import open_source
+from gacc.recipes.data.sources.source import Source, Split
+from gacc.recipes.data.sources.token_files import TokenFiles
 from gacc.recipes.data.text.samples import ChainedRanges, Windows, hold_out
 from gacc.recipes.data.text.samples import Tokens as Tokens
-from gacc.recipes.data.text.spliced import Splice, Spliced, gaps
+from gacc.recipes.data.tokenised.store import STARTS, Store
+from gacc.recipes.data.tokenised.tokenising import Rules, rules_for, tokenise
+from gacc.recipes.data.tokenised.tokenising import Style as Style
 from gacc.recipes.data.tokenizers import backends, loading, training
 from gacc.recipes.data.tokenizers.tokenizer import Tokenizer
 from gacc.recipes.settings import Data

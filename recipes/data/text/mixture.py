@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from gacc.launcher.data import mix
-from gacc.recipes.data.cache import cache
+from gacc.recipes.data import cache
+from gacc.recipes.data.checks import check_kinds
 from gacc.recipes.data.formats.rows import Advance, Document
-from gacc.recipes.data.sources.sources import Source, Split
-from gacc.recipes.data.text import held_out
-from gacc.recipes.data.text.checks import check_kinds
+from gacc.recipes.data.holdout import selection as held_out
+from gacc.recipes.data.sources.source import Source, Split
 from gacc.recipes.data.text.corpus import Corpus
 from gacc.recipes.settings import sections
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from gacc.launcher.data import order
 from gacc.launcher.data.chained import Chained
-from gacc.recipes.data.cache.store import Store
-from gacc.recipes.data.cache.token_files import TokenFiles
-from gacc.recipes.data.text.spliced import Spliced
+from gacc.recipes.data.holdout.spliced import Spliced
+from gacc.recipes.data.sources.token_files import TokenFiles
+from gacc.recipes.data.tokenised.store import Store
 
 HOLD_OUT_ONE_IN = 20
 MAX_HELD_OUT = 1024

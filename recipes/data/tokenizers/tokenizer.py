@@ -13,7 +13,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from gacc.launcher.io.files import write_atomically
-from gacc.recipes.data.cache import cache
+from gacc.recipes.data import cache
 from gacc.recipes.data.tokenizers import backends, tokenizer_options
 from gacc.recipes.data.tokenizers.tokenizer_files import template_path, templates_by_name
 

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache import tokenising
+from gacc.recipes.data.tokenised import tokenising
 from tests.recipes.data.corpora import ROWS, TEXT, corpus, jsonl, saved, table
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gacc.launcher.errors import BadSample, InputError
-from gacc.recipes.data.cache import token_files
+from gacc.recipes.data.sources import token_files
 from tests import ranks
 from tests.launcher.checkpoint.runs import go, go_each, names, saved
 from tests.recipes.data.corpora import TEXT, corpus, text_of

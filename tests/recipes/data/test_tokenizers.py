@@ -9,7 +9,7 @@ from tokenizers import models, normalizers, trainers
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.data.sources.demo import demo_text
-from gacc.recipes.data.sources.sources import Demo
+from gacc.recipes.data.sources.inputs import Demo
 from gacc.recipes.data.tokenizers import loading, passages, training
 from gacc.recipes.hub import hub
 from tests.recipes.data.corpora import TEXT, corpus, saved

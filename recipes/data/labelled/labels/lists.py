@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache.store import LISTS, Store
 from gacc.recipes.data.formats.rows import Label, short
 from gacc.recipes.data.labelled.labels import list_cells
 from gacc.recipes.data.labelled.labels.names import FOR_NUMBERS, Names, NameWriter, name_of, typed
 from gacc.recipes.data.labelled.labels.targets import refusal
+from gacc.recipes.data.tokenised.store import LISTS, Store
 
 _ON, _OFF = {"1", "true"}, {"0", "false"}
 _WANTED = 'with task.objective=multi_label a label is a list, such as ["a", "b"], or [] for none'

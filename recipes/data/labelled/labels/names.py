@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache.store import LabelFacts, Store
 from gacc.recipes.data.formats.rows import Label
 from gacc.recipes.data.labelled.labels.targets import Targets, refusal
+from gacc.recipes.data.tokenised.store import LabelFacts, Store
 
 MAX_LABELS = 100_000
 MAX_LABEL_CHARACTERS = 1000

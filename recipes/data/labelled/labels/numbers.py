@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache.store import Store
 from gacc.recipes.data.formats.rows import Label, short
 from gacc.recipes.data.labelled.labels.targets import Targets, refusal
+from gacc.recipes.data.tokenised.store import Store
 
 LARGEST = 1e15
 """The largest label, in size. Sums of its square still fit in fp32."""

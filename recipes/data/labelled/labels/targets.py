@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache.store import Store
-from gacc.recipes.data.cache.tokenising import SECOND_TEXT
 from gacc.recipes.data.formats.rows import described
+from gacc.recipes.data.tokenised.store import Store
+from gacc.recipes.data.tokenised.tokenising import SECOND_TEXT
 
 FIX = "Mend or remove the row, or set data.label_field."
 

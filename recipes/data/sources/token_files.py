@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gacc.launcher.errors import BadSample, InputError
-from gacc.recipes.data.cache import cache
+from gacc.recipes.data import cache
 from gacc.recipes.data.formats.rows import Advance, Document
 from gacc.recipes.data.formats.tokens import TokenFile
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gacc.launcher.data import order
-from gacc.recipes.data.cache import cache
-from gacc.recipes.data.text.copies import Documents, Places
+from gacc.recipes.data import cache
+from gacc.recipes.data.holdout.copies import Documents, Places
+from gacc.recipes.data.holdout.spliced import Spans, Splice, as_spans, gaps
 from gacc.recipes.data.text.samples import MAX_HELD_OUT, ChainedRanges, hold_out
-from gacc.recipes.data.text.spliced import Spans, Splice, as_spans, gaps
 
 Marks = dict[int, set[tuple[int, int]]]
 """For the key of each document that is held out, which spans of it are, counted from its start."""

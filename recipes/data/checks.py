@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache.tokenising import Style
 from gacc.recipes.data.formats.rows import folded
 from gacc.recipes.data.sources.hub_dataset import PREFIX
+from gacc.recipes.data.tokenised.tokenising import Style
 from gacc.recipes.settings import Data, Source, check_mix, named_paths, sections
 
 _CHAT_KEYS = ("train_on", "chat_template", "template_args", "overlong")

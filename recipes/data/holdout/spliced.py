@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gacc.recipes.data.cache.store import Store
-from gacc.recipes.data.cache.token_files import TokenFiles
+from gacc.recipes.data.sources.token_files import TokenFiles
+from gacc.recipes.data.tokenised.store import Store
 
 Spans = NDArray[np.int64]
 

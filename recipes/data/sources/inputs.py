@@ -5,39 +5,23 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, Protocol
 from urllib.parse import unquote
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.cache import cache
-from gacc.recipes.data.cache.token_files import TokenFiles
+from gacc.recipes.data import cache
 from gacc.recipes.data.edition import CURRENT, Edition
 from gacc.recipes.data.formats import tokens
-from gacc.recipes.data.formats.choice import READERS, format_of, is_named_as_data
+from gacc.recipes.data.formats.detection import READERS, format_of, is_named_as_data
 from gacc.recipes.data.formats.rows import Advance, Document, Fields, folded
 from gacc.recipes.data.sources import paths, splits
 from gacc.recipes.data.sources.demo import demo_text
 from gacc.recipes.data.sources.hub_dataset import PREFIX, HubDataset, local_files
+from gacc.recipes.data.sources.source import Source, Split
+from gacc.recipes.data.sources.token_files import TokenFiles
 from gacc.recipes.settings import Data, named_paths, sections
-
-Split = Literal["train", "eval"]
 
 _REMEMBER_FROM_BYTES = 1 << 24
 _PACKED_TOKENS = re.compile(r"\.(bin|npy)\.(gz|zst|xz|bz2)$|\.npz$", re.IGNORECASE)
-
-
-class Source(Protocol):
-    name: str
-    """What messages call the source."""
-    size: int
-    """The source's size, in the units that `documents` reports its progress in."""
-    digest: str
-    """A digest of the content, and of how it is read."""
-
-    def describe(self) -> dict[str, str]:
-        """Lines for the plan: what is read, and what is left out."""
-
-    def documents(self, advance: Advance) -> Iterator[Document]: ...
 
 
 def open_source(

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gacc.recipes.data.cache import cache
-from gacc.recipes.data.cache.store import TOKENS, Store, mapped
-from gacc.recipes.data.cache.token_files import TokenFiles
-from gacc.recipes.data.cache.tokenising import Rules
+from gacc.recipes.data import cache
+from gacc.recipes.data.sources.token_files import TokenFiles
+from gacc.recipes.data.tokenised.store import TOKENS, Store, mapped
+from gacc.recipes.data.tokenised.tokenising import Rules
 
 Places = NDArray[np.int64]
 _Read = Callable[[int, int], NDArray[Any]]

@@ -15,11 +15,11 @@ import numpy as np
 from gacc.launcher.cluster.machine import usable_cores
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import first_line
-from gacc.recipes.data.cache import store
 from gacc.recipes.data.edition import Edition
 from gacc.recipes.data.formats.rows import Document, Label
 from gacc.recipes.data.sources.progress import progress
-from gacc.recipes.data.sources.sources import Source
+from gacc.recipes.data.sources.source import Source
+from gacc.recipes.data.tokenised import store
 from gacc.recipes.data.tokenizers.passages import passages
 from gacc.recipes.data.tokenizers.tokenizer import Ids, Tokenizer
 
