@@ -1,4 +1,4 @@
-"""How much of what LoRA changed is lost when the merged weights are rounded to 16 bits."""
+"""Rounding weights to an export's dtype, and measuring how much of a LoRA run's change that loses."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,10 +6,31 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gacc.launcher.checkpoint.lazy_state import LazyTensor
+from gacc.launcher.errors import InputError
 from gacc.launcher.model.parameters import DTYPES
 
 _CHUNK = 1 << 20
 """Elements that are compared at once."""
+
+
+def rounded(name: str, exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor `name` in `dtype`. Refuses a finite value that would become infinite."""
+    values = exact.to(dtype)
+    if exact.itemsize == 1:  # fp8 has no `isfinite`, and fits any wider dtype.
+        return values
+    overflowed = values.isinf() & exact.isfinite()
+    if overflowed.any():
+        flag = next((short for short, each in DTYPES.items() if each == dtype), dtype)
+        raise InputError(
+            f"--dtype {flag} cannot hold {name}, which has the value {exact[overflowed][0]:.3g}. Use a wider dtype."
+        )
+    return values
+
+
+def rounded_lazily(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    """A tensor that is `rounded` when it is read."""
+    return LazyTensor(tensor.like.to(dtype), lambda: rounded(name, tensor.load(), dtype))
 
 
 @dataclass
@@ -24,7 +45,9 @@ class RoundingLoss:
         for before, after in zip(base.flatten().split(_CHUNK), merged.flatten().split(_CHUNK), strict=True):
             change = after - before
             kept = after.to(DTYPES[self.dtype]).float() - before.to(DTYPES[self.dtype]).float()
-            terms = change != 0, (change != 0) & (kept == 0), change.square(), (kept - change).square()
+            is_changed = change != 0
+            is_undone = is_changed & (kept == 0)
+            terms = is_changed, is_undone, change.square(), (kept - change).square()
             sums += torch.stack([term.sum(dtype=torch.float64) for term in terms])
         self._sums[name] = sums
 
