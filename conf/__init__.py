@@ -2,3 +2,6 @@
 
 TASK_SETTINGS = "gacc.recipes.settings:SETTINGS"
 """What declares the sections `model` and `data`. As with a `_target_`, the launcher knows it only by this name."""
+
+TASK_BASE = "gacc.recipes.task:TextTask"
+"""The base class of the shipped tasks. A subclass's `**kwargs` are taken to go to its parent."""

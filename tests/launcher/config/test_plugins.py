@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from gacc.launcher.config.load import from_dict
-from gacc.launcher.config.plugins import build
+from gacc.launcher.config.nodes import Slot
+from gacc.launcher.config.plugins import arguments, build, locate
 from gacc.launcher.errors import InputError
 
 MODULE = """
@@ -19,6 +20,26 @@ def anything(**keys):
 
 def needy(gamma):
     return gamma
+
+import torch
+from gacc.ops.optimizers import Lamb
+from gacc.recipes.gpt import GptTask
+
+class Keeping:
+    def __init__(self, gamma=1, **keys):
+        self.keys = keys
+
+class OwnLamb(Keeping, Lamb):
+    pass
+
+class OwnAdam(Keeping, torch.optim.Adam):
+    pass
+
+class OwnGpt(Keeping, GptTask):
+    pass
+
+class Unrelated(Keeping):
+    pass
 
 def broken():
     raise TypeError("the user's own")
@@ -49,6 +70,21 @@ def test_launcher_keys_and_context_go_only_to_those_who_ask():
 def test_keys_that_the_user_did_not_choose_are_dropped():
     assert optimizer("own_plugins.plain", betas=[0.9, 0.999]) == {"gamma": 1}
     assert optimizer("own_plugins.plain", eps=0.5, _inherited_=["eps"]) == {"gamma": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "key"),
+    [("optimizer", "OwnLamb", "eps"), ("optimizer", "OwnAdam", "eps"), ("task", "OwnGpt", "bias")],
+)
+def test_the_kwargs_of_a_stock_class_s_subclass_are_its_parent_s_arguments(name, kind, key):
+    def given(kind, **keys):
+        slot = Slot.model_validate({"_target_": f"own_plugins.{kind}", **keys})
+        return arguments(slot, name, locate(slot.target, name), shard=None, params=None, model=None, data=None)
+
+    assert given(kind, gamma=2, **{key: 3}).items() >= {"gamma": 2, key: 3}.items()
+    with pytest.raises(InputError, match="takes no argument gama"):
+        given(kind, gama=2)
+    assert given("Unrelated", gama=2) == {"gama": 2}
 
 
 @pytest.mark.parametrize(
