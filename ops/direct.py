@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gacc.ops.torch_private import has_hooks
 from gacc.ops.unwatched import unwatched
 
 STRIP = 1024
@@ -210,12 +211,6 @@ class DirectLinear(DirectForward):
         x = input if input.dtype == dtype else input.to(dtype)
         out: Tensor = Linears.apply(x.contiguous(), (sink, self.sink(bias)), weight, bias)[0]
         return out
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of `module` may do more than its `forward`."""
-    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return bool(own or nn.modules.module._has_any_global_hook())
 
 
 def linears(x: Tensor, layers: Sequence[nn.Linear]) -> Sequence[Tensor]:

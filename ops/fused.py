@@ -20,11 +20,8 @@ from gacc.ops import swiglu as _swiglu
 from gacc.ops.dropout import Mask
 from gacc.ops.unwatched import unwatched
 
-Mode = Literal["plain", "reference", "kernels", "twins"]
-"""How the layers run: as unfused torch ops, as the fused layers in torch ops, or as Triton kernels.
-
-`twins` is another name for `reference`.
-"""
+Mode = Literal["plain", "reference", "kernels"]
+"""How the layers run: as unfused torch ops, as the fused layers in torch ops, or as Triton kernels."""
 
 WIDEST_NORM = 8192
 
@@ -225,7 +222,7 @@ def adapted_linear(
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
-def _is_plain(decoder: nn.Linear) -> bool:
+def is_plain_linear(decoder: nn.Linear) -> bool:
     """Whether a layer computes what its weight, bias and token rows say. One with an adapter or a hook does more."""
     hooks = decoder._forward_pre_hooks, decoder._forward_hooks, decoder._backward_pre_hooks, decoder._backward_hooks
     own = vars(decoder)
@@ -236,7 +233,7 @@ def _is_plain(decoder: nn.Linear) -> bool:
 def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
     """`decoder(hidden).argmax(-1)`, with only a chunk of the logits at once."""
     chunks = hidden.reshape(-1, hidden.shape[-1]).split(projected_loss.chunk_rows(decoder.out_features, hidden.device))
-    project = partial(type(decoder).forward, decoder) if _is_plain(decoder) else decoder
+    project = partial(type(decoder).forward, decoder) if is_plain_linear(decoder) else decoder
     return torch.cat([project(chunk).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
 
 
@@ -248,7 +245,7 @@ def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> 
     """
     if hidden.shape[:-1].numel() != labels.numel():
         raise ValueError(f"Hidden states {tuple(hidden.shape)} need one label a row, not {tuple(labels.shape)}.")
-    fuses = _fuses(labels) and hidden.dtype != torch.float64 and _is_plain(decoder)
+    fuses = _fuses(labels) and hidden.dtype != torch.float64 and is_plain_linear(decoder)
     known = host_copies.on_host(labels) if fuses else None
     hidden = hidden.reshape(-1, hidden.shape[-1])
     labels = labels.reshape(-1).to(hidden.device, non_blocking=True)

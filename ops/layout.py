@@ -28,8 +28,8 @@ class TensorSpec:
     dtype: torch.dtype
     """The dtype of the working weights."""
     tied: bool = False
-    hidden: bool = False
-    """Whether it belongs to a hidden layer: only the blocks hold it, and not as an embedding."""
+    in_block: bool = False
+    """Whether only the model's blocks hold it, and not as an embedding. Muon takes such matrices."""
     lr_scale: float = 1.0
     """A factor on its learning rate, beside the user's. Only the token rows of a LoRA run have one."""
 
@@ -82,13 +82,6 @@ class Bucket:
             tensor.name: flat[offset : offset + tensor.numel].view(tensor.shape)
             for tensor, offset in zip(self.tensors, self.offsets, strict=True)
         }
-
-
-def row_shard(shape: Sequence[int], rank: int, ranks: int) -> tuple[int, int]:
-    """The offset and length of a rank's elements in a tensor that is split by rows, as FSDP2 splits it."""
-    rows, width = -(-shape[0] // ranks), math.prod(shape[1:])
-    first, end = min(rows * rank, shape[0]), min(rows * (rank + 1), shape[0])
-    return first * width, (end - first) * width
 
 
 def group_by_size(tensors: Sequence[TensorSpec], limit: int) -> list[list[TensorSpec]]:

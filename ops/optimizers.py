@@ -130,7 +130,7 @@ class Muon(AdamW):
     moments = (*AdamW.moments, muon.MOMENTUM)
 
     def whole_cost(self, tensor: TensorSpec) -> int | None:
-        is_matrix = tensor.hidden and len(tensor.shape) == 2
+        is_matrix = tensor.in_block and len(tensor.shape) == 2
         takes = is_matrix and not any(matches(tensor.name, pattern) for pattern in self.adamw)
         return muon.cost(tensor.shape) if takes else None
 

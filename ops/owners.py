@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gacc.ops.layout import Bucket, TensorSpec
 
 
-class Run(NamedTuple):
+class Slice(NamedTuple):
     """The part of a flattened tensor that one rank of a sharding group holds."""
 
     rank: int
@@ -21,21 +21,21 @@ class Owner(NamedTuple):
     rank: int
 
 
-Runs = Mapping[str, Sequence[Run]]
+Slices = Mapping[str, Sequence[Slice]]
 """The runs of each tensor, by its name."""
 Round = dict[Owner, list[TensorSpec]]
 
 
-def runs_in(buckets: Iterable[Bucket]) -> Runs:
+def slices_in(buckets: Iterable[Bucket]) -> Slices:
     runs = defaultdict(list)
     for bucket in buckets:
         for rank in range(bucket.ranks):
             for segment in bucket.segments(rank):
-                runs[segment.name].append(Run(rank, segment.tensor_offset, segment.length))
+                runs[segment.name].append(Slice(rank, segment.tensor_offset, segment.length))
     return runs
 
 
-def assign(costs: Mapping[TensorSpec, float], runs: Runs, ranks: int, replicas: int) -> dict[TensorSpec, Owner]:
+def assign(costs: Mapping[TensorSpec, float], runs: Slices, ranks: int, replicas: int) -> dict[TensorSpec, Owner]:
     """Gives each tensor to the owner with the least work so far, the costliest first.
 
     Tensors of one cost and shape then trade places, so that as many as possible go to a rank that holds them already.

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from gacc.ops.layout import TensorSpec
-from gacc.ops.owners import Owner, Round, Run, Runs, assign, in_rounds
+from gacc.ops.owners import Owner, Round, Slice, Slices, assign, in_rounds
 from gacc.ops.piece import Piece
 
 ROUND = 1 << 23
@@ -65,7 +65,7 @@ class Alone:
 class Ranks(NamedTuple):
     """The ranks that hold pieces of the tensors, and the runs that each holds."""
 
-    runs: Runs
+    runs: Slices
     shards: Peers = Alone()
     """The ranks whose pieces together make one copy of the state."""
     replicas: Peers = Alone()
@@ -73,7 +73,7 @@ class Ranks(NamedTuple):
 
     @classmethod
     def alone(cls, pieces: Sequence[Piece]) -> "Ranks":
-        return cls({piece.name: [Run(0, 0, len(piece.master))] for piece in pieces})
+        return cls({piece.name: [Slice(0, 0, len(piece.master))] for piece in pieces})
 
 
 @dataclass(frozen=True)

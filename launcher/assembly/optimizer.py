@@ -15,7 +15,7 @@ from gacc.launcher.model import parameters
 from gacc.ops import backends
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Muon, Optimizer, make_shard, moments_of, whole_costs
-from gacc.ops.owners import Run
+from gacc.ops.owners import Slice
 from gacc.ops.shard import Shard
 from gacc.ops.torch_optimizer import TorchOptimizer
 from gacc.ops.whole import Ranks
@@ -73,7 +73,7 @@ def _ranks(mesh: Mesh, engine: Engine) -> Ranks:
     runs = defaultdict(list)
     for place, rank in enumerate(engine.group.ranks):
         for name, offset, length in held[first[rank]]:
-            runs[name].append(Run(place, offset, length))
+            runs[name].append(Slice(place, offset, length))
     return Ranks(dict(runs), engine.group, replicas)
 
 

@@ -64,7 +64,7 @@ class Formulas:
 
     def _is_for_muon(self, name: str, options: schema.Muon) -> bool:
         spec = self._specs[name]
-        return spec.hidden and len(spec.shape) == 2 and not any(_matches(name, each) for each in options.adamw)
+        return spec.in_block and len(spec.shape) == 2 and not any(_matches(name, each) for each in options.adamw)
 
     def _orthogonal(self, name: str, options: schema.Muon, g: Tensor, lr: float) -> Tensor:
         spec, keep = self._specs[name], options.momentum

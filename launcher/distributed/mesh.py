@@ -80,27 +80,3 @@ class Mesh:
             own = next(ranks for ranks in partition if self.world.rank in ranks)
             self._groups[key] = Group(own, self.world.rank, process_group, self._in_order)
         return self._groups[key]
-
-    # The released names, which users' engines may call.
-
-    @property
-    def group_size(self) -> int:
-        return self.size("shard")
-
-    def everyone(self) -> Group:
-        return self.group(*self.axes)
-
-    def data(self, lane: int = 0) -> Group:
-        return self.group(*DATA, communicator=lane)
-
-    def inside(self, lane: int = 0) -> Group:
-        return self.group("shard", communicator=lane)
-
-    def across(self, lane: int = 0) -> Group:
-        return self.group("replica", communicator=lane)
-
-    def pipe(self) -> Group:
-        return self.group("pipeline")
-
-    def alone(self) -> Group:
-        return self.group()

@@ -45,5 +45,3 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.host)
         return box[0]
-
-    share = broadcast_object  # The released name, which users' engines may call.

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.engine.interface import Engine, is_sharded, local_part
+from gacc.launcher.engine.optional import KeepsChanges, WatchesWeights
 from gacc.launcher.engine.watch import WeightWatch, fingerprint, keep_changes
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.aliases import stand_in_key
 from gacc.launcher.model.parameters import renormalised
-from gacc.launcher.task import has_method
 
 _ROUNDING = 1e-5
 """Fingerprints that differ by less than this share are taken for the same."""
@@ -31,7 +31,8 @@ class WeightChanges:
     ) -> None:
         """Takes the pipeline stages that hold each parameter, and the names of the frozen weights under LoRA."""
         self._engine, self._mesh, self._holders = engine, mesh, holders
-        self._watch: WeightWatch = getattr(engine, "watch", WeightWatch())
+        self._watch = engine.watch if isinstance(engine, WatchesWeights) else WeightWatch()
+        self._keeper = engine if isinstance(engine, KeepsChanges) else None
         named = {name: parameter for name, parameter in model.named_parameters() if name in self._watch}
         self._whole = {name: parameter for name, parameter in named.items() if not is_sharded(parameter)}
         self._base = {name: named[name] for name in base if name in named}
@@ -63,8 +64,8 @@ class WeightChanges:
                 raise _changed_base(name)
         self._join_renormalised()
         self._absorb_whole(self._watch.touched(self._whole))
-        if has_method(self._engine, "keep_changes"):
-            self._engine.keep_changes()
+        if self._keeper is not None:
+            self._keeper.keep_changes()
         self._has_changed |= bool(self._watch.fingerprints)
 
     def _absorb_whole(self, names: Sequence[str]) -> None:

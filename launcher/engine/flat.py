@@ -11,18 +11,14 @@ from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.engine.all_gather import AllGathers
 from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
-from gacc.launcher.engine.layout import EngineLayout, plan_buckets
-from gacc.launcher.engine.storage import BucketStorage, communicator_count, plan_reduction, prefetches, wire_dtype
+from gacc.launcher.engine.layout import EngineLayout, lay_out_buckets
+from gacc.launcher.engine.storage import BucketStorage, communicator_count, prefetches
 from gacc.launcher.engine.watch import WeightWatch
 from gacc.launcher.model.meta import replace_data
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.weights import ModelWeights, fill
 
-__all__ = ["FlatEngine", "lanes", "plan_buckets", "plan_reduction", "wire_dtype"]
-
 log = logging.getLogger(__name__)
-
-lanes = communicator_count  # The released name.
 
 
 class FlatEngine:
@@ -45,7 +41,7 @@ class FlatEngine:
         config, model = setup.config, setup.root.model
         source = None
         if layout is None:
-            layout = EngineLayout(plan_buckets(setup, stage), stage, overlap)
+            layout = EngineLayout(lay_out_buckets(setup, stage), stage, overlap)
             source = ModelWeights(model, layout.buckets, setup.mesh)
         storage = BucketStorage(setup, layout)
         self.buckets, self.group, self.pieces = layout.buckets, storage.group, storage.pieces

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.root import Root
 from gacc.launcher.model.weights import fill
 from gacc.launcher.task import Batch
-from gacc.ops.layout import TensorSpec, row_shard
+from gacc.ops.layout import TensorSpec
 from gacc.ops.shard import Piece
 
 
@@ -75,18 +75,15 @@ class Engine(Protocol):
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether this rank holds only a part of a parameter: at stage 3, or as a `DTensor` of a user's own engine."""
-    return isinstance(tensor, ShardedParameter) or hasattr(tensor, "device_mesh")
+    """Whether this rank holds only a part of a parameter, as at stage 3."""
+    return isinstance(tensor, ShardedParameter)
 
 
-def local_part(tensor: Any) -> tuple[int, Tensor]:
+def local_part(tensor: Tensor) -> tuple[int, Tensor]:
     """The offset of this rank's first element of a tensor, and its elements, flattened."""
     if isinstance(tensor, ShardedParameter):
         return tensor.parts[id(tensor)]
-    if not hasattr(tensor, "device_mesh"):
-        return 0, tensor.detach().reshape(-1)
-    mesh = tensor.device_mesh
-    return row_shard(tensor.shape, mesh.get_local_rank(), mesh.size())[0], tensor._local_tensor.detach().view(-1)
+    return 0, tensor.detach().reshape(-1)
 
 
 @torch.no_grad()

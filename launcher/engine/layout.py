@@ -15,7 +15,7 @@ from gacc.ops.layout import Bucket, lay_out
 class EngineLayout:
     buckets: list[Bucket]
     """The buckets whose weights every rank keeps whole."""
-    stage: int
+    zero_stage: int
     """Their sharding stage, 0 to 2."""
     overlap: bool = True
     """Whether they may be reduced during backward."""
@@ -30,7 +30,7 @@ class EngineLayout:
 def lay_out_engine(setup: Setup, stage: int, on_meta: bool | None = None, trial: bool = True) -> EngineLayout:
     """Lays out the buckets. Stage 3 shards all it can of a model `on_meta`, and else what a `trial` finds safe."""
     if stage < 3 or setup.mesh.size("shard") == 1:
-        return EngineLayout(plan_buckets(setup, min(stage, 2)), min(stage, 2))
+        return EngineLayout(lay_out_buckets(setup, min(stage, 2)), min(stage, 2))
     on_meta = any(p.is_meta for p in setup.root.model.parameters()) if on_meta is None else on_meta
     # On every rank, as the loss may hold a collective.
     found = probe.observe(setup) if trial and not on_meta else probe.unchecked(setup)
@@ -40,10 +40,10 @@ def lay_out_engine(setup: Setup, stage: int, on_meta: bool | None = None, trial:
     sharded = {tensor.name for bucket in shards.trained for tensor in bucket.tensors}
     rest = replace(setup, tensors=[tensor for tensor in setup.tensors if tensor.name not in sharded])
     # No overlap: between the gathers, the order of these reductions would depend on what a rank used.
-    return EngineLayout(plan_buckets(rest, 1), 1, overlap=False, shards=shards)
+    return EngineLayout(lay_out_buckets(rest, 1), 1, overlap=False, shards=shards)
 
 
-def plan_buckets(setup: Setup, stage: int) -> list[Bucket]:
+def lay_out_buckets(setup: Setup, stage: int) -> list[Bucket]:
     ranks = setup.mesh.size("shard") if stage or setup.config.groups.hierarchical else 1
     groups = setup.bucketing.group(setup.tensors, DTYPES[setup.config.accumulation.dtype].itemsize)
     try:

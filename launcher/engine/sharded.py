@@ -36,7 +36,9 @@ class ShardedEngine(FlatEngine):
         model, self._shards = setup.root.model, shards
         named = dict(model.named_parameters())
         self._members = [[named[tensor.name] for tensor in bucket.tensors] for bucket in shards.buckets]
-        super().__init__(setup, layout.stage, foreign={id(p) for each in self._members for p in each}, layout=layout)
+        super().__init__(
+            setup, layout.zero_stage, foreign={id(p) for each in self._members for p in each}, layout=layout
+        )
         if note := shards.shortfall(setup.blocks):
             log.warning(note)
 

@@ -27,8 +27,8 @@ class BucketStorage:
     """The buckets' memory, with the weights not yet filled."""
 
     def __init__(self, setup: Setup, layout: EngineLayout) -> None:
-        self.group = setup.mesh.group("shard") if layout.stage else setup.mesh.group()
-        buffers, window, eager = plan_reduction(setup, layout.buckets, layout.stage, layout.overlap)
+        self.group = setup.mesh.group("shard") if layout.zero_stage else setup.mesh.group()
+        buffers, window, eager = make_reduction(setup, layout.buckets, layout.zero_stage, layout.overlap)
         self.reducer = Reducer(layout.buckets, buffers, window, eager)
         self.weights = [torch.empty(b.numel, dtype=b.dtype, device=setup.mesh.world.device) for b in layout.buckets]
         self.masters: list[Tensor] = []
@@ -158,7 +158,7 @@ def wire_dtype(setup: Setup) -> torch.dtype:
     return DTYPES[setup.config.accumulation.dtype if asked == "auto" else asked]
 
 
-def plan_reduction(setup: Setup, buckets: Sequence[Bucket], stage: int, overlap: bool) -> tuple[Buffers, Window, bool]:
+def make_reduction(setup: Setup, buckets: Sequence[Bucket], stage: int, overlap: bool) -> tuple[Buffers, Window, bool]:
     """The gradients' memory, the reductions that may be under way, and whether those start during backward."""
     config, mesh = setup.config, setup.mesh
     group = mesh.group("shard") if stage else mesh.group()

@@ -23,7 +23,7 @@ from gacc.launcher.task import has_batch_loss
 from gacc.ops import reference, torch_optimizer
 from gacc.ops.average import MovingAverage
 from gacc.ops.optimizers import Muon, Optimizer, moments_of, whole_costs
-from gacc.ops.owners import Owner, runs_in
+from gacc.ops.owners import Owner, slices_in
 from gacc.ops.shard import Rule, Update, allocate_moments
 from gacc.ops.whole import Ranks, WholeTensors
 
@@ -103,7 +103,7 @@ class Replay:
             allocate_moments(self._pieces, moments, mesh.world.device)
             self._average = None if (decay := setup.config.ema.decay) is None else MovingAverage(self._pieces, decay)
         group = self.buckets.group
-        ranks = Ranks(runs_in(layout.all_buckets), group, mesh.group(*replica_axes(mesh, group.size)))
+        ranks = Ranks(slices_in(layout.all_buckets), group, mesh.group(*replica_axes(mesh, group.size)))
         self._whole = WholeTensors(whole_costs(optimizer, setup.tensors), self._pieces, ranks, mesh.world.device)
         owned: Counter[Owner] = Counter()
         for tensor, owner in self._whole.owners.items():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gacc.ops import muon
 from gacc.ops.layout import TensorSpec
-from gacc.ops.owners import Owner, Run, assign, in_rounds
+from gacc.ops.owners import Owner, Slice, assign, in_rounds
 
 
 def specs(shapes):
@@ -21,8 +21,8 @@ def specs(shapes):
 )
 def test_owners_are_balanced_and_rounds_are_bounded(shapes, ranks, replicas, limit):
     costs = {spec: muon.cost(spec.shape) for spec in specs(shapes)}
-    runs = {spec.name: [Run(index % ranks, 0, spec.numel)] for index, spec in enumerate(costs)}
-    owners = assign(costs, runs, ranks, replicas)
+    slices = {spec.name: [Slice(index % ranks, 0, spec.numel)] for index, spec in enumerate(costs)}
+    owners = assign(costs, slices, ranks, replicas)
     loads = Counter({Owner(replica, rank): 0 for replica in range(replicas) for rank in range(ranks)})
     for spec, owner in owners.items():
         loads[owner] += costs[spec]
@@ -36,6 +36,6 @@ def test_owners_are_balanced_and_rounds_are_bounded(shapes, ranks, replicas, lim
 
 def test_a_tensor_stays_on_the_rank_that_holds_it_where_the_balance_allows():
     tensors = specs([(4, 4)] * 4)
-    runs = {spec.name: [Run(rank, 0, 16)] for spec, rank in zip(tensors, (1, 1, 1, 0), strict=True)}
-    owners = assign(dict.fromkeys(tensors, 1), runs, 2, 1)
+    slices = {spec.name: [Slice(rank, 0, 16)] for spec, rank in zip(tensors, (1, 1, 1, 0), strict=True)}
+    owners = assign(dict.fromkeys(tensors, 1), slices, 2, 1)
     assert [owners[spec].rank for spec in tensors] == [1, 1, 0, 0]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from gacc.ops import direct, token_rows
+from gacc.ops import direct, token_rows, torch_private
 from gacc.recipes.backbones.layers import pick
 
 
@@ -55,7 +55,7 @@ def plain_head(model: Any) -> nn.Linear | None:
     is_linear = type(head) is nn.Linear or getattr(type(head), "forward", None) is token_rows.Head.forward
     if not is_linear or not isinstance(vars(head).get("forward"), direct.DirectForward | None):
         return None
-    if direct.has_hooks(head):
+    if torch_private.has_hooks(head):
         return None
     # Compiled and recomputed blocks have a `forward` of their own, which may run again without the stand-in.
     return head if _is_reached(head, model) else None

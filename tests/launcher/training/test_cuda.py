@@ -24,7 +24,7 @@ from gacc.launcher.plan.predict import predict
 from gacc.launcher.training import statistics
 from gacc.launcher.training.step import Step
 from gacc.ops import direct
-from gacc.ops.owners import runs_in
+from gacc.ops.owners import slices_in
 from gacc.ops.whole import Ranks
 from tests import spies
 from tests.ranks import configure, on_ranks
@@ -96,7 +96,7 @@ def two_fake_updates(config, _, plant):
 
     def ranks(mesh, engine):  # The other ranks are not there to say what they hold.
         return Ranks(
-            runs_in(engine.buckets), engine.group, mesh.group(*optimizer.replica_axes(mesh, engine.group.size))
+            slices_in(engine.buckets), engine.group, mesh.group(*optimizer.replica_axes(mesh, engine.group.size))
         )
 
     with (
