@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from gacc.launcher.data.mix import Mix
 from gacc.launcher.data.parts import picked
-from gacc.launcher.task import is_shipped
 
 _FETCHING = 1 << 31
 """Added to a sample's seed, so that fetching it and collating it draw different numbers."""
+_PLAIN_SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
@@ -30,7 +29,8 @@ def seed_for_fetching(seed: int) -> None:
 
 
 def fetch(samples: Any, indices: Iterable[int], seeds: Iterable[int]) -> list[Any]:
-    if _draws_nothing(samples):
+    """The samples with those indices. The global generators are seeded before each, unless the data draws nothing."""
+    if draws_nothing(samples):
         return [picked(samples[index], index) for index in indices]
     fetched = []
     for index, seed in zip(indices, seeds, strict=True):
@@ -41,11 +41,16 @@ def fetch(samples: Any, indices: Iterable[int], seeds: Iterable[int]) -> list[An
 
 def copied(sample: Any) -> Any:
     """A sample for a `collate` that may change it. `deepcopy` would copy all the storage that a tensor is a view of."""
-    return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else copy.copy(leaf), sample)
+    return tree_map(_copied_leaf, sample)
 
 
-def _draws_nothing(samples: Any) -> bool:
-    """Whether indexing runs none of a user's code, and so is spared the seeding, which may take longer than it."""
-    if isinstance(samples, Mix):
-        return all(_draws_nothing(source.samples) for source in samples.sources.values())
-    return type(samples) in (list, tuple, range, torch.Tensor, np.ndarray) or is_shipped(samples)
+def _copied_leaf(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else copy.copy(leaf)
+
+
+def draws_nothing(samples: Any) -> bool:
+    """Whether indexing a data set draws no random numbers. Seeding can take longer than indexing, so it is skipped.
+
+    A data set says so with the attribute `draws_nothing = True`.
+    """
+    return type(samples) in _PLAIN_SEQUENCES or getattr(samples, "draws_nothing", False) is True

@@ -36,6 +36,9 @@ class Bookmark(NamedTuple):
 class Window:
     """Some samples of a stream, which a loader worker can be sent."""
 
+    draws_nothing = True
+    """The stream seeds the generators as it reads, and indexing only looks a sample up."""
+
     def __init__(self, held: dict[int, Any], origin: int = 0) -> None:
         self.held = held
         self.origin = origin
