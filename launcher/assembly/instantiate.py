@@ -1,7 +1,6 @@
 """Building a user's task, model and strategies, and checking that they have what gacc needs."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +79,7 @@ def describe_model(task: Task, seed: int) -> nn.Module:
     seed_generators(seed % 2**32)
     try:
         with meta.deferring(meta.defers(task)):
-            model = modes.for_training(partial(borrowed.model_of, task))
+            model = borrowed.model_of(task)
     except (MemoryError, RuntimeError, ValueError) as error:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             fix = "" if meta.defers(task) else ", or give the task `initialise`, so that no rank builds it whole"
@@ -93,6 +92,7 @@ def describe_model(task: Task, seed: int) -> nn.Module:
         raise
     if not isinstance(model, nn.Module):
         raise InputError(f"The task's model() returned {type(model).__name__}. Return a torch.nn.Module.")
+    modes.set_training_modes(model)
     return model
 
 

@@ -1,62 +1,91 @@
-"""Putting a model in training mode, except for the parts that its task means to keep in eval mode."""
+"""Training mode and eval mode: which one each module trains in, and switching for a while.
+
+`from_pretrained` returns a model in eval mode, which turns dropout off. That is undone here, and every other mode
+stays as the task's `model()` left it. The rule reads only the finished model:
+
+- A model that is in eval mode as a whole is put in training mode.
+- So is a loaded part in eval mode, if it has trainable parameters and its parent is not a loaded model too.
+- A loaded part that is frozen, such as a teacher, keeps its mode.
+"""
 
 import contextlib
 import logging
-import traceback
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 from torch import nn
 
-from gacc.launcher.model.patching import patched
+from gacc.launcher.model import batch_norm, dropout
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+_HOW_TO_CHOOSE = "To choose the modes yourself, call its train() in model(), and then eval() on any of its parts."
 
 
-def _noting_eval(chosen: list[nn.Module], loaded: list[nn.Module]) -> contextlib.AbstractContextManager[None]:
-    """Notes each module that `eval()` is called on. Its mode alone cannot tell the task's call from a loader's."""
-    original = nn.Module.train
-
-    def train(module: nn.Module, mode: bool = True) -> nn.Module:
-        callers = [frame.f_code for frame, _ in traceback.walk_stack(None)]
-        if train.__code__ not in callers:  # Not a parent's call on its children.
-            inside = set(module.modules())
-            chosen[:] = [each for each in chosen if not mode or each not in inside]
-            if not mode:
-                (loaded if any(code.co_name == "from_pretrained" for code in callers) else chosen).append(module)
-        return original(module, mode)
-
-    return patched(nn.Module, "train", train)
+def is_loaded(module: nn.Module) -> bool:
+    """Whether a module is of a class that `from_pretrained` loads, such as a `transformers` model."""
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):  # Their method of that name only takes a matrix.
+        return False
+    return hasattr(type(module), "from_pretrained")
 
 
-def for_training(build: Callable[[], T]) -> T:
-    """Builds a model, and undoes the eval mode that `from_pretrained` leaves, in which dropout is off.
+def is_frozen(module: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
 
-    A part stays in eval mode if the task called `eval()` on it, or if it was loaded and is frozen, like a teacher.
+
+def set_training_modes(model: nn.Module) -> None:
+    """Gives each module of a task's new model the mode that it trains in."""
+    if not model.training:
+        if not is_loaded(model):
+            log.warning("The task's model() called eval() on the whole model. gacc trains it in training mode.")
+        _leave_eval_mode(model, "")
+        return
+    for name, part in model.named_modules():
+        if part.training or not is_loaded(part) or is_frozen(part):
+            continue
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if not parent.training:  # The task has put something larger in eval mode.
+            continue
+        if is_loaded(parent):  # Loading leaves the parent in eval mode too, so the task has set these modes.
+            log.warning("%s is in eval mode, so it trains with no dropout. Call its train() to turn that on.", name)
+        else:
+            _leave_eval_mode(part, name)
+
+
+def _leave_eval_mode(part: nn.Module, name: str) -> None:
+    """Puts `part` in training mode, except for the frozen loaded models inside it.
+
+    An `eval()` on a module that is in eval mode already leaves no trace. So this says what it does, and it warns of a
+    frozen module, which is where a task is likely to have made that call.
     """
-    chosen: list[nn.Module] = []
-    loaded: list[nn.Module] = []
-    with _noting_eval(chosen, loaded):
-        model = build()
-    if not isinstance(model, nn.Module):
-        return model
-    frozen = [part for part in loaded if not any(p.requires_grad for p in part.parameters())]
-    kept = {module for part in (*chosen, *frozen) if part is not model for module in part.modules()}
-    names = {module: name for name, module in model.named_modules()}
-    for part in [part for part in loaded if part in names and part not in kept] if model.training else [model]:
-        for module in set(part.modules()) - kept:
+    teachers = [module for module in part.modules() if module is not part and is_loaded(module) and is_frozen(module)]
+    kept = {module for teacher in teachers for module in teacher.modules()}
+    for module in part.modules():
+        if module not in kept:
             module.training = True
-    # Loaded before `model()`, or copied: nothing tells whether the task wants it so.
-    doubtful = (part for part in names if hasattr(part, "from_pretrained") and not part.training and part not in kept)
-    if part_name := next((names[part] for part in doubtful if any(p.requires_grad for p in part.parameters())), None):
-        log.warning(
-            "%s is in eval mode, so it trains with no dropout. Call its train() or eval() in model().", part_name
-        )
-    if model in chosen:
-        log.warning("The task's model() called eval() on the whole model. gacc trains it in training mode.")
-    return model
+    if not is_loaded(part):
+        return
+
+    title = name or "The model"
+    for inner_name, module in part.named_modules(prefix=name):
+        if module is not part and _is_frozen_and_has_modes(module):
+            mode = "training" if module.training else "eval"
+            log.warning(
+                "%s is in eval mode as a whole, so gacc cannot tell which mode its frozen part %s should have, and "
+                "runs that in %s mode. %s",
+                title,
+                inner_name,
+                mode,
+                _HOW_TO_CHOOSE,
+            )
+            return
+    log.info("%s is in eval mode, as from_pretrained leaves it, and trains in training mode. %s", title, _HOW_TO_CHOOSE)
+
+
+def _is_frozen_and_has_modes(module: nn.Module) -> bool:
+    """Whether a module has parameters, all frozen, and computes something else in training mode."""
+    if not list(module.parameters()) or not is_frozen(module):
+        return False
+    return dropout.has_rates(module) or bool(batch_norm.layers(module))
 
 
 @contextlib.contextmanager
