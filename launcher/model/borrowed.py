@@ -9,41 +9,60 @@ from typing import Any
 from torch import Tensor, nn
 
 from gacc.launcher.model.meta import replace_data
-from gacc.launcher.task import is_shipped
+from gacc.launcher.task import Task
+from gacc.ops.torch_private import accumulation_hooks
 
-_debts: ContextVar[contextlib.ExitStack | None] = ContextVar("debts", default=None)
+_cleanups: ContextVar[contextlib.ExitStack | None] = ContextVar("cleanups", default=None)
 
 
 @contextlib.contextmanager
 def returning() -> Iterator[None]:
-    """Restores, at its end, what was noted meanwhile."""
+    """Makes, at its end, the calls that were given to `afterwards` meanwhile."""
     with contextlib.ExitStack() as stack:
-        stack.callback(_debts.reset, _debts.set(stack))
+        token = _cleanups.set(stack)
+        stack.callback(_cleanups.reset, token)
         yield
 
 
 def afterwards(restore: Callable[..., object], *arguments: Any) -> None:
     """Has `returning` make a call at its end. Outside it, nothing needs restoring."""
-    if (stack := _debts.get()) is not None:
+    stack = _cleanups.get()
+    if stack is not None:
         stack.callback(restore, *arguments)
 
 
-def model_of(task: Any) -> Any:
-    """The task's `model()`. One that it keeps, or that has parameters from before the call, is noted for restoring."""
-    if _debts.get() is None or is_shipped(task):
+def model_of(task: Task) -> Any:
+    """The task's `model()`. It is restored afterwards if the task keeps it, or if it has parameters from before."""
+    if _cleanups.get() is None:
         return task.model()
-    made: set[int] = set()
-    with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: made.add(id(new))):
-        model = task.model()
+    new_ids: set[int] = set()
+
+    def note(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        new_ids.add(id(parameter))
+
+    with nn.modules.module.register_module_parameter_registration_hook(note):
+        model: Any = task.model()
+    if not isinstance(model, nn.Module):
+        return model
     is_kept = any(value is model for value in getattr(task, "__dict__", {}).values())
-    if isinstance(model, nn.Module) and (is_kept or not made.issuperset(map(id, model.parameters()))):
-        for module in model.modules():
-            held = {name: copy.copy(x) if isinstance(x, dict | list | set) else x for name, x in vars(module).items()}
-            afterwards(_restore_module, module, type(module), held)
-        for tensor in (*model.parameters(), *model.buffers()):
-            hooks = set(tensor._post_accumulate_grad_hooks or ())
-            afterwards(_restore_tensor, tensor, type(tensor), tensor.detach().clone(), tensor.requires_grad, hooks)
+    has_old_parameters = any(id(parameter) not in new_ids for parameter in model.parameters())
+    if is_kept or has_old_parameters:
+        _restore_afterwards(model)
     return model
+
+
+def copied_attributes(owner: object) -> dict[str, Any]:
+    """An object's attributes, with a shallow copy of each dict, list and set among them."""
+    attributes = vars(owner).items()
+    return {name: copy.copy(value) if isinstance(value, dict | list | set) else value for name, value in attributes}
+
+
+def _restore_afterwards(model: nn.Module) -> None:
+    for module in model.modules():
+        afterwards(_restore_module, module, type(module), copied_attributes(module))
+    for tensor in (*model.parameters(), *model.buffers()):
+        hooks = set(accumulation_hooks(tensor))
+        afterwards(_restore_tensor, tensor, type(tensor), tensor.detach().clone(), tensor.requires_grad, hooks)
 
 
 def _restore_module(module: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
@@ -53,8 +72,10 @@ def _restore_module(module: nn.Module, kind: type, attributes: dict[str, Any]) -
 
 
 def _restore_tensor(tensor: Tensor, kind: type, values: Tensor, requires_grad: bool, hooks: set[int]) -> None:
-    tensor.__class__, tensor.grad = kind, None
+    tensor.__class__ = kind
+    tensor.grad = None
     replace_data(tensor, values)
     tensor.requires_grad_(requires_grad)
-    for key in set(present := tensor._post_accumulate_grad_hooks or {}) - hooks:
+    present = accumulation_hooks(tensor)
+    for key in set(present) - hooks:
         del present[key]

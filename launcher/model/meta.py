@@ -1,38 +1,26 @@
 """Building a model whose parameters have shapes and no memory, so that no rank ever holds all of them."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from gacc.launcher.model.first_weights import FirstWeights, Initialise, WeightSource
-from gacc.launcher.task import has_method
+from gacc.launcher.task.abilities import Initialises, supports
+from gacc.launcher.task.calls import required_arguments
+from gacc.ops.torch_private import swap_contents
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _deferring = ContextVar("deferring", default=False)
 
 
-def defers(task: Any) -> bool:
-    """Whether a task has opted in to a meta build, by having `initialise(name, shape)`.
-
-    A subclass of a shipped task with its own `model`, `loss` or `metrics` may rely on whole weights, so it must opt in
-    itself.
-    """
-    owners = {name: _owner(task, name) for name in ("initialise", "model", "loss", "metrics")}
-    if owners["initialise"] is None or not has_method(task, "initialise"):
-        return False
-    shipped = {name for name, owner in owners.items() if owner and owner.__module__.startswith("gacc.")}
-    takes = inspect.signature(task.initialise).parameters.values()
-    return sum(each.default is each.empty for each in takes) == 2 and ("initialise" not in shipped or len(shipped) == 4)
-
-
-def _owner(task: Any, method: str) -> type | None:
-    return next((kind for kind in type(task).__mro__ if method in vars(kind)), None)
+def defers(task: object) -> TypeGuard[Initialises]:
+    """Whether a task has a meta build. An `initialise` that takes other arguments is a helper of the task's own."""
+    return supports(task, Initialises) and required_arguments(task.initialise) == 2
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -46,10 +34,7 @@ def replace_data(parameter: Tensor, data: Tensor) -> None:
         parameter.data = data
         return
     new = nn.Parameter(data.data, parameter.requires_grad)  # Like the setter, it shares no version counter.
-    new._backward_hooks = parameter._backward_hooks
-    if parameter._post_accumulate_grad_hooks:
-        new._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
-    torch._C._swap_tensor_impl(parameter, new)
+    swap_contents(parameter, new)
     vars(parameter).update(vars(new))  # A fake tensor keeps its device there.
 
 
@@ -71,13 +56,16 @@ def build(make: Callable[[], ModuleT], initialise: Initialise) -> ModuleT:
     """The `model()` of a shipped task: on the meta device under `deferring`, and else whole, with its first weights."""
     with deferring():
         model = make()
-    return model if _deferring.get() else materialise(model, FirstWeights(initialise, model, torch.initial_seed()))
+    if _deferring.get():
+        return model
+    return materialise(model, FirstWeights(initialise, model, torch.initial_seed()))
 
 
 def materialise(model: ModuleT, source: WeightSource, prefix: str = "") -> ModuleT:
     """Gives every meta parameter CPU memory and its first values. `prefix` is the name of `model` in a larger one."""
     for name, parameter in model.named_parameters(prefix):
         if parameter.is_meta:
-            source.fill(name, 0, values := torch.empty(parameter.numel(), dtype=parameter.dtype, device="cpu"))
+            values = torch.empty(parameter.numel(), dtype=parameter.dtype, device="cpu")
+            source.fill(name, 0, values)
             replace_data(parameter, values.view(parameter.shape))
     return model

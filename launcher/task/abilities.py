@@ -177,6 +177,37 @@ class Composed(Protocol):
         """Whether this task has the ability, which is one of the protocols above."""
 
 
+ABILITIES: tuple[type, ...] = (
+    HasBatchLoss,
+    Initialises,
+    Verifies,
+    HasBlocks,
+    HasStages,
+    HasUntrained,
+    HasVocabulary,
+    HasLengths,
+    Packs,
+    CountsTokens,
+    CountsFlops,
+    HasMetrics,
+    Scores,
+    Generates,
+    PredictsTokens,
+    HasFingerprint,
+    HasEvalFingerprint,
+    HasSignature,
+    Exports,
+    ExportsAdapter,
+    KeepsSource,
+    Describes,
+    Prepares,
+    Outlines,
+    DescribesPlan,
+    ReadsQuickly,
+)
+"""Every ability, so that a misspelt method can be pointed out."""
+
+
 def supports(task: object, ability: type[AbilityT]) -> TypeGuard[AbilityT]:
     """Whether a task has an ability."""
     if not all(has_method(task, name) for name in methods_of(ability)):
@@ -187,12 +218,19 @@ def supports(task: object, ability: type[AbilityT]) -> TypeGuard[AbilityT]:
 
 @functools.cache
 def methods_of(ability: type) -> tuple[str, ...]:
-    return tuple(name for name in vars(ability) if not name.startswith("_"))
+    """The names of the public methods that a protocol declares."""
+    return tuple(name for name, value in vars(ability).items() if callable(value) and not name.startswith("_"))
+
+
+def packed_lengths(task: object, batch: Batch) -> list[int] | None:
+    """Each sample's tokens, if the task says that they lie one after another in the batch's only row."""
+    lengths = task.packed_lengths(batch) if supports(task, Packs) else None
+    return None if lengths is None else [int(length) for length in lengths]
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What a task says of itself with attributes of these names. Each default is the safe answer."""
+    """What a task says of itself with attributes of these names."""
 
     perplexity: bool = False
     """Evaluation also reports the exponential of the loss."""
@@ -202,6 +240,10 @@ class Traits:
     """A sample may be `Parts`: several sequences, which can go to different micro-batches."""
     keyed_dropout: bool = True
     """Dropout masks depend on the sample, and not on the layout. If false, they are torch's."""
+    shared_batch_norm: bool = True
+    """BatchNorm takes its statistics over all the data-parallel ranks. If false, each rank takes its own."""
+    needs_trial: bool = False
+    """The loss or the metrics were not written for a meta build, so stage 3 first tries them for what it can shard."""
     loss_draws_nothing: bool = False
     """Only the model's dropout, at the rates that its modules show, draws random numbers in a training forward."""
     keys_own_dropout: bool = False
@@ -216,3 +258,8 @@ def traits(task: object) -> Traits:
     """The task's traits. An attribute that is not a bool, such as a method of that name, does not count."""
     found = {field.name: getattr(task, field.name, None) for field in fields(Traits)}
     return Traits(**{name: value for name, value in found.items() if isinstance(value, bool)})
+
+
+def pads(task: object) -> bool:
+    """Whether a task says that its `collate` pads to the longest sample. It reads no other trait."""
+    return getattr(task, "pads", False) is True

@@ -2,12 +2,12 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 from torch import nn
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.task.protocol import Batch
 
 
 def has_method(owner: Any, name: str) -> TypeGuard[Any]:
@@ -23,35 +23,37 @@ def is_shipped(value: object) -> bool:
 
 def takes(owner: Any, name: str, arguments: int) -> bool:
     """Whether `owner` has a method that can be called with that many arguments."""
+    if not has_method(owner, name):
+        return False
     try:
-        return has_method(owner, name) and bool(inspect.signature(getattr(owner, name)).bind(*range(arguments)))
+        inspect.signature(getattr(owner, name)).bind(*range(arguments))
     except TypeError:
         return False
+    except ValueError:  # A built-in, such as `max`, may not say what it takes.
+        return True
+    return True
 
 
-def has_batch_loss(task: Any) -> bool:
+def required_arguments(method: Callable[..., object]) -> int:
+    """The number of a bound method's arguments that have no default."""
+    parameters = inspect.signature(method).parameters.values()
+    return sum(parameter.default is parameter.empty for parameter in parameters)
+
+
+def has_batch_loss(task: object) -> bool:
     """Whether a task has `encode` and `batch_loss` in place of `loss`."""
     return not has_method(task, "loss") and has_method(task, "batch_loss")
 
 
-def forward_name(task: Any) -> str:
+def forward_name(task: object) -> str:
     """The name of the method that runs the model in training."""
     return "encode" if has_batch_loss(task) else "loss"
 
 
-def packed_lengths(task: Any, batch: Batch) -> list[int] | None:
-    """Each sample's tokens, if the task says that they lie one after another in the batch's only row."""
-    lengths = task.packed_lengths(batch) if has_method(task, "packed_lengths") else None
-    return None if lengths is None else [int(length) for length in lengths]
-
-
 def as_number(value: Any, what: str) -> float:
     """A user's number, which may be NumPy's or a tensor of one element."""
-    if math.prod(shape := tuple(getattr(value, "shape", ()))) != 1 or not hasattr(value, "__float__"):
-        raise InputError(f"{what} is {f'of shape {shape}' if shape else f'a {type(value).__name__}'}, not one number.")
+    shape = tuple(getattr(value, "shape", ()))
+    if math.prod(shape) != 1 or not hasattr(value, "__float__"):
+        found = f"of shape {shape}" if shape else f"a {type(value).__name__}"
+        raise InputError(f"{what} is {found}, not one number.")
     return float(value.item() if hasattr(value, "item") else value)
-
-
-def pads(task: Any) -> bool:
-    """Whether a task says that its `collate` pads to the longest sample."""
-    return getattr(task, "pads", False) is True
