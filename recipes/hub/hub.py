@@ -1,4 +1,8 @@
-"""Model and tokenizer files, from a local folder or the Hugging Face hub."""
+"""Model and tokenizer files, from a local folder or the Hugging Face hub.
+
+Two kinds of small file make a fetch repeatable without a network. A *pin* holds the commit that a name resolved to.
+A *receipt* lists the files that one fetch gave, since the hub's own cache cannot tell whether a snapshot is complete.
+"""
 
 import contextlib
 import hashlib
@@ -6,7 +10,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +27,7 @@ _RETRY_STATUSES = (429, 500, 502, 503, 504)
 _ATTEMPTS = 8
 _LONGEST_PAUSE_SECONDS = 300
 _REFUSAL_SECONDS = 60
+"""After a failed download, other processes use the cached files for this long without asking the hub."""
 
 T = TypeVar("T")
 
@@ -30,9 +35,10 @@ log = logging.getLogger(__name__)
 
 
 def local(name: str, key: str, run_dir: Path | None = None) -> Path:
-    """`name` as a path that can be looked for, whether or not it exists. A relative one is as the run found it."""
+    """`name` as a path, which need not exist. A relative path leads where it did when the run started."""
     try:
-        (path := locations.find(name, run_dir)).exists()
+        path = locations.find(name, run_dir)
+        path.exists()  # This raises for a path that cannot be looked up, such as one that is too long.
     except OSError as error:
         raise InputError(f"{key}={name} cannot be read: {error.strerror}.") from None
     return path
@@ -43,7 +49,9 @@ def origin(name: str, run_dir: Path | None) -> tuple[str, str | None]:
     folder = locations.find(name, run_dir)
     if folder.is_absolute() or folder.is_dir():
         return str(folder.absolute()), None
-    return name, _pinned([locations.pin(name, run_dir)]) if run_dir else None
+    if run_dir is None:
+        return name, None
+    return name, _pinned_revision([locations.pin(name, run_dir)])
 
 
 def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None, optional: bool = False) -> Path:
@@ -51,36 +59,26 @@ def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None,
 
     One process asks the hub while the others wait. Files that were fetched once are used again without asking, so
     compute nodes need no network. All of a name's files come from one revision, which a run keeps in its folder.
-    With `optional`, being out of reach is no error.
+    With `optional`, a failed download is no error, and the folder that is returned does not exist.
     """
-    if (folder := local(name, key, run_dir)).is_dir():
-        return folder
-    from huggingface_hub import constants
+    path = local(name, key, run_dir)
+    if path.is_dir():
+        return path
+    _require_hub_name(name, path, key)
 
-    if folder.is_absolute() and not Path(name).is_absolute() and not folder.exists():
-        raise InputError(f"{key}={name} was {folder} when the run started, and that is gone. Restore it.")
-    if folder.exists() or not _NAME.fullmatch(name):
-        raise InputError(
-            f"{key}={name} is neither a local folder nor a hub name such as google-bert/bert-base-uncased."
-        )
-    notes = Path(constants.HF_ASSETS_CACHE, "gacc", _digest(constants.HF_HUB_CACHE, name))
-    pins = [notes / "revision"]
-    if run_dir is not None:
-        pin = locations.pin(name, run_dir)
-        # A run that has begun is only read, as by `gacc eval`.
-        pins = [pin, *pins] if pin.exists() or not any(run_dir.glob("checkpoints/step-*")) else pins
-    if pins[0].exists() and (fetched := _fetched_before(notes / _digest(_pinned(pins), sorted(patterns)))):
-        return fetched
-    waiting = f"Waiting while another process fetches {name}"
-    with contextlib.ExitStack() as stack:
-        for pin in pins:
-            if pin is pins[-1] or not pin.exists():
-                stack.enter_context(file_lock(pin.with_name(f"{pin.name}.lock"), lambda: log.info(waiting)))
+    records = _records_folder(name)
+    pins = _pins(name, records, run_dir)
+    if pins[0].exists():
+        fetched = _fetched_before(_receipt(records, _pinned_revision(pins), patterns))
+        if fetched is not None:
+            return fetched
+
+    with _locked(pins, name):
         try:
-            return _fetch_locked(name, patterns, notes, pins)
+            return _fetch_locked(name, patterns, records, pins)
         except Exception as error:  # The classes depend on the version of the hub's HTTP client.
             if optional:
-                return folder
+                return path
             raise InputError(
                 f"{key}={name} is not a local folder, and {why_not(error)}. Check the name. With no network, run "
                 f"`gacc prepare` first on a machine that has one and shares HF_HOME, or copy the files to a local "
@@ -88,50 +86,104 @@ def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None,
             ) from None
 
 
-def _fetch_locked(name: str, patterns: list[str], notes: Path, pins: list[Path]) -> Path:
-    revision = _pinned(pins)
-    receipt = notes / _digest(revision, sorted(patterns))
-    if (folder := _fetched_before(receipt)) is None:
+def _require_hub_name(name: str, path: Path, key: str) -> None:
+    was_a_folder = path.is_absolute() and not Path(name).is_absolute()
+    if was_a_folder and not path.exists():
+        raise InputError(f"{key}={name} was {path} when the run started, and that is gone. Restore it.")
+    if path.exists() or not _NAME.fullmatch(name):
+        raise InputError(
+            f"{key}={name} is neither a local folder nor a hub name such as google-bert/bert-base-uncased."
+        )
+
+
+def _records_folder(name: str) -> Path:
+    """The folder with a name's pin and receipts, which every run that uses this hub cache shares."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE, "gacc", _digest(constants.HF_HUB_CACHE, name))
+
+
+def _pins(name: str, records: Path, run_dir: Path | None) -> list[Path]:
+    """The pins to read, in order, and to write where they are missing: the run's own, then the shared one."""
+    shared = records / "revision"
+    if run_dir is None:
+        return [shared]
+    own = locations.pin(name, run_dir)
+    has_checkpoints = any(run_dir.glob("checkpoints/step-*"))
+    if has_checkpoints and not own.exists():  # `gacc eval` and `gacc export` must not add files to a run.
+        return [shared]
+    return [own, shared]
+
+
+@contextlib.contextmanager
+def _locked(pins: list[Path], name: str) -> Iterator[None]:
+    """Locks the shared pin, and the run's own if it is yet to be written."""
+
+    def note_waiting() -> None:
+        log.info("Waiting while another process fetches %s", name)
+
+    with contextlib.ExitStack() as stack:
+        for pin in pins:
+            if pin is pins[-1] or not pin.exists():
+                stack.enter_context(file_lock(pin.with_name(f"{pin.name}.lock"), note_waiting))
+        yield
+
+
+def _fetch_locked(name: str, patterns: list[str], records: Path, pins: list[Path]) -> Path:
+    revision = _pinned_revision(pins)
+    receipt = _receipt(records, revision, patterns)
+    folder = _fetched_before(receipt)
+    if folder is None:
         refusal = receipt.with_suffix(".refused")
         try:
-            # The ranks that waited do not each try again.
-            if (
-                refusal.exists()
-                and time.time() - refusal.stat().st_mtime < _REFUSAL_SECONDS
-                and (folder := _cached(name, revision, patterns))
-            ):
-                return folder
+            if _is_recent(refusal):  # The ranks that waited for the lock do not each try again.
+                cached = _cached(name, revision, patterns)
+                if cached is not None:
+                    return cached
             folder = _download(name, revision, patterns)
         except Exception:
-            if (folder := _cached(name, revision, patterns)) is None:
+            cached = _cached(name, revision, patterns)
+            if cached is None:
                 raise
             with contextlib.suppress(OSError):
                 refusal.touch()
-            return folder
-        with contextlib.suppress(OSError):
-            write_atomically(
-                notes / _digest(folder.name, sorted(patterns)), json.dumps([str(folder), *_matching(folder, patterns)])
-            )
+            return cached
+        _write_receipt(records, folder, patterns)
+
     for pin in pins:
         if not pin.exists():
             with contextlib.suppress(OSError):
-                write_atomically(pin, folder.name)
+                write_atomically(pin, folder.name)  # A snapshot's folder is named after its commit.
     return folder
+
+
+def _is_recent(refusal: Path) -> bool:
+    return refusal.exists() and time.time() - refusal.stat().st_mtime < _REFUSAL_SECONDS
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def _pinned(pins: list[Path]) -> str | None:
-    return next((pin.read_text().strip() for pin in pins if pin.exists()), None)
+def _pinned_revision(pins: list[Path]) -> str | None:
+    for pin in pins:
+        if pin.exists():
+            return pin.read_text().strip()
+    return None
+
+
+def _receipt(records: Path, revision: str | None, patterns: list[str]) -> Path:
+    return records / _digest(revision, sorted(patterns))
+
+
+def _write_receipt(records: Path, folder: Path, patterns: list[str]) -> None:
+    with contextlib.suppress(OSError):  # A read-only cache only costs a request the next time.
+        content = json.dumps([str(folder), *_matching(folder, patterns)])
+        write_atomically(_receipt(records, folder.name, patterns), content)
 
 
 def _fetched_before(receipt: Path) -> Path | None:
-    """The folder of an earlier fetch, if all the files that its receipt lists are still there.
-
-    The hub's own cache cannot tell whether a snapshot has all of the files.
-    """
+    """The folder of an earlier fetch, if all the files that its receipt lists are still there."""
     with contextlib.suppress(OSError, ValueError):
         folder, *files = json.loads(receipt.read_text())
         if all(Path(folder, file).exists() for file in files):
@@ -140,11 +192,13 @@ def _fetched_before(receipt: Path) -> Path | None:
 
 
 def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """The snapshot in the hub's own cache, if it has any of the files."""
     from huggingface_hub import snapshot_download
 
     with contextlib.suppress(OSError):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
-        return folder if _matching(folder, patterns) else None
+        if _matching(folder, patterns):
+            return folder
     return None
 
 
@@ -181,18 +235,27 @@ def _response(error: BaseException | None) -> Any:
 
 
 def _pause(response: Any, attempt: int) -> int:
-    """The seconds to wait. `RateLimit: "api";r=0;t=55` says that no request is left for the next 55."""
-    asked = [response.headers.get("Retry-After", "")]
+    """The seconds to wait: the longest wait that the headers name, or else one that doubles with each attempt."""
+    waits = [response.headers.get("Retry-After", "")]
     if response.status_code == 429:
-        policies = [dict(_PARAMETER.findall(each)) for each in response.headers.get("RateLimit", "").split(",")]
-        spent = [policy for policy in policies if policy.get("r") == "0"]
-        asked += [policy.get("t", "") for policy in spent or policies]
-    seconds = max((int(each) for each in asked if each.isdecimal()), default=2**attempt)
+        waits += _rate_limit_waits(response.headers.get("RateLimit", ""))
+    seconds = max((int(wait) for wait in waits if wait.isdecimal()), default=2**attempt)
     return int(min(seconds, _LONGEST_PAUSE_SECONDS))
 
 
+def _rate_limit_waits(header: str) -> list[str]:
+    """`RateLimit: "api";r=0;t=55` says that no request is left for the next 55 seconds. It may list several limits."""
+    limits = [dict(_PARAMETER.findall(limit)) for limit in header.split(",")]
+    exhausted = [limit for limit in limits if limit.get("r") == "0"]
+    if exhausted:
+        limits = exhausted
+    return [limit.get("t", "") for limit in limits]
+
+
 def why_not(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    """Why a request to the hub failed, as part of a sentence."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None)
     if status in (401, 403, 404):
         return f"the hub does not have it, or wants a login (HTTP {status}; HF_TOKEN sets one)"
     return f"it could not be fetched from the hub ({type(error).__name__}: {first_line(error)})"

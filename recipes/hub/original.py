@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,14 +19,16 @@ from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, staging
-from gacc.recipes.hub import companions, locations
+from gacc.recipes.hub import companions, locations, weights
 from gacc.recipes.hub.source import COPY, Pretrained
 from gacc.recipes.hub.stored import StoredTensor, headers_in, read_headers
 
 log = logging.getLogger(__name__)
 
 _FOLDER = f"{COPY}/original"
-_FILES, _NAMES, _UNUSED = "files", "tensors.json", "model.safetensors"
+_FILES = "files"
+_NAMES = "tensors.json"
+_UNUSED = "model.safetensors"
 _SHOWN = 20
 """The most files that a message names."""
 _TOKEN_TABLE = re.compile(r"(embed_tokens|head)\.weight$")
@@ -37,7 +39,7 @@ class Spelling:
     """How a trained model's tensors relate to the stored ones."""
 
     canonical: Callable[[str], str]
-    """Gives the same for all the names under which one tensor may be stored."""
+    """Maps all the names under which a tensor may be stored to one name."""
     unused: Collection[str]
     """The stored tensors that the model has no place for, apart from a head that it has replaced."""
     prefix: str
@@ -49,7 +51,10 @@ class Original:
         self.source = source
 
     def _kept(self, name: str) -> Path | None:
-        """The run's copy of something, if it has one. Until it has a checkpoint, that may be of another source."""
+        """The path of the run's copy of `name`, if it has one.
+
+        A run with no checkpoint may have been started before on another source, so its copy does not count.
+        """
         if self.source.run_dir is None or not self.source.resumes:
             return None
         path = self.source.run_dir / _FOLDER / name
@@ -57,7 +62,7 @@ class Original:
 
     @cached_property
     def names(self) -> list[str]:
-        """Those of the stored tensors. Empty under `model.init=random`, or if they are gone and were never kept."""
+        """The stored tensors' names. Empty under `model.init=random`, or if they are gone and were never kept."""
         path = self._kept(_NAMES)
         if path is None:
             return list(self._stored)
@@ -68,22 +73,31 @@ class Original:
 
     @property
     def has_untrained_parts(self) -> bool:
-        """Whether an export can take a tower from here. A run that kept nothing has it among its own weights."""
+        """Whether an export can take untrained parts, such as a vision tower, from here.
+
+        If not, the model must hold them, as it does in older runs that kept nothing of their source.
+        """
         if self.source.resumes:
             return self._kept(_NAMES) is not None and bool(self.names)
         return self.source.with_weights
 
     @cached_property
     def _stored(self) -> dict[str, StoredTensor]:
-        return {} if self._is_lost else read_headers(self.source) or {}
+        if self._is_lost:
+            return {}
+        return read_headers(self.source) or {}
 
     @property
     def _is_lost(self) -> bool:
         """Whether a run's source was a folder that is gone. A model of that name on the hub would be another."""
-        name, run = self.source.name, self.source.run_dir
-        if run is None or not self.source.resumes:
+        if not self.source.resumes or self._is_from_hub:
             return False
-        return not locations.find(name, run).is_dir() and not locations.pin(name, run).exists()
+        return not locations.find(self.source.name, self.source.run_dir).is_dir()
+
+    @property
+    def _is_from_hub(self) -> bool:
+        run = self.source.run_dir
+        return run is not None and locations.pin(self.source.name, run).exists()
 
     def keep(self, unused: Collection[str], data: Collection[Path]) -> None:
         """Writes all this into a new run's folder, a tensor at a time. Of the tensors, only `unused` are written."""
@@ -130,42 +144,57 @@ class Original:
     ) -> LazyState:
         """The tensors of an export: the trained ones under their stored names, and then the unused ones.
 
-        Those in `tied` are copies, which are written only if they were stored. `vocabulary` has the stored size and
-        the trained one.
+        Those in `tied` are copies, which are written only if they were stored. `vocabulary` is the vocabulary's size
+        in the source and in the trained model.
         """
-        unused = set(spelling.unused)
-        stored = {spelling.canonical(name): name for name in self.names if name not in unused}
-        names = {name: stored.get(spelling.canonical(name)) for name in trained}
-        names = {name: old for name, old in names.items() if old or name not in tied}
-
-        # Loaders refuse a file that has a head, and a body without its prefix.
-        prefix = spelling.prefix
-        adds_a_head = any(old is None and not name.startswith(prefix) for name, old in names.items())
-        is_bare = any(name == f"{prefix}{old}" for name, old in names.items())
-        added = prefix if adds_a_head and is_bare else ""
-
+        stored_names = self._stored_names(trained, tied, spelling)
+        added_prefix = _prefix_to_add(stored_names, spelling.prefix)
         tensors = {}
-        for name, old in names.items():
-            if old is None:
-                tensors[name] = trained.tensors[name]
+        for name, stored_name in stored_names.items():
+            if stored_name is None:
+                exported_name = name
+            elif name.startswith(spelling.prefix):
+                exported_name = added_prefix + stored_name
             else:
-                tensors[added + old if name.startswith(prefix) else old] = trained.tensors[name]
+                exported_name = stored_name
+            tensors[exported_name] = trained.tensors[name]
+
         dtype = weights_dtype(trained)
-        for name, tensor in self._tensors(spelling.unused).items():
-            tensors[added + name] = _in_dtype(name, _grown(name, tensor.lazy(), *vocabulary), dtype)
+        for name, stored in self._unused_tensors(spelling.unused).items():
+            tensor = _grown(name, stored.lazy(), *vocabulary)
+            tensors[added_prefix + name] = _in_dtype(name, tensor, dtype)
         return replace(trained, tensors=tensors)
 
-    def _tensors(self, names: Collection[str]) -> dict[str, StoredTensor]:
+    def _stored_names(self, trained: LazyState, tied: Collection[str], spelling: Spelling) -> dict[str, str | None]:
+        """Maps each trained tensor that is to be written to its stored name, or to None if it is new."""
+        unused = set(spelling.unused)
+        by_canonical_name = {spelling.canonical(name): name for name in self.names if name not in unused}
+        stored_names = {}
+        for name in trained:
+            stored_name = by_canonical_name.get(spelling.canonical(name))
+            if stored_name is not None or name not in tied:
+                stored_names[name] = stored_name
+        return stored_names
+
+    def _unused_tensors(self, names: Collection[str]) -> dict[str, StoredTensor]:
         if not names:
             return {}
         path = self._kept(_UNUSED)
         found = self._stored if path is None else headers_in(self.source, path)
-        if lost := [name for name in names if name not in found]:
-            raise self.source.error(
-                f"the export needs its {lost[0]}, which is neither in its files nor in the run's {_FOLDER}/. "
-                "Restore one of the two."
-            )
+        for name in names:
+            if name not in found:
+                raise self.source.error(
+                    f"the export needs its {name}, which is neither in its files nor in the run's {_FOLDER}/. "
+                    "Restore one of the two."
+                )
         return {name: found[name] for name in names}
+
+
+def _prefix_to_add(stored_names: Mapping[str, str | None], prefix: str) -> str:
+    """`prefix` if the source holds a bare body and the export adds a head, since loaders refuse that mix. Else ""."""
+    adds_a_head = any(stored is None and not name.startswith(prefix) for name, stored in stored_names.items())
+    is_bare = any(name == f"{prefix}{stored}" for name, stored in stored_names.items())
+    return prefix if adds_a_head and is_bare else ""
 
 
 def weights_dtype(state: LazyState) -> torch.dtype:
@@ -177,12 +206,8 @@ def weights_dtype(state: LazyState) -> torch.dtype:
 def _grown(name: str, tensor: LazyTensor, before: int, now: int) -> LazyTensor:
     """A layer for multi-token prediction may have its own embedding and head, which must fit the vocabulary."""
     if now > before and _TOKEN_TABLE.search(name) and tensor.like.dim() == 2 and len(tensor.like) == before:
-        return tensor.map(partial(_with_mean_rows, now - before))
+        return tensor.map(partial(weights.with_mean_rows, rows=now))
     return tensor
-
-
-def _with_mean_rows(count: int, table: Tensor) -> Tensor:
-    return torch.cat([table, table.mean(0).expand(count, -1)])
 
 
 def _in_dtype(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:

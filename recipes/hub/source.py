@@ -30,9 +30,12 @@ PROCESSORS = (
     "chat_template.json",
 )
 SETTINGS = ("config.json", GENERATION, *PROCESSORS)
-_LIMITS = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), MAX_LAYERS)
-_LIMITS |= dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), MAX_WIDTH)
+_SIZE_LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), MAX_LAYERS),
+    **dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), MAX_WIDTH),
+}
 COPY = "pretrained"
+"""The folder in a run that holds its copy of the settings."""
 _NAMES_FILE = "source.txt"
 _VOCAB_SIZE_FILE = "vocab_size.json"
 
@@ -47,8 +50,8 @@ class Pretrained:
         self.name = name
         self.with_weights = with_weights
         self.run_dir = run_dir
-        self._copy = run_dir / COPY if run_dir else None
-        self._resumes = run_dir is not None and bool(run_folder.checkpoints(run_dir))
+        self._copy = None if run_dir is None else run_dir / COPY
+        self.resumes = run_dir is not None and bool(run_folder.checkpoints(run_dir))
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{KEY}={self.name}: {problem}")
@@ -56,93 +59,113 @@ class Pretrained:
     @cached_property
     def settings_folder(self) -> Path:
         """The folder that holds `config.json`."""
-        if self._copy and self._resumes and self.name.encode() in self._kept_names():
+        if self._copy is not None and self.resumes and self.name.encode() in self._kept_names():
             return self._copy
-        folder = hub.fetch(self.name, list(SETTINGS), KEY, self.run_dir)
+        folder = self._fetch_settings()
         if not (folder / "config.json").is_file():
             self._refuse_a_run(folder)
             raise self.error("there is no config.json. Name a Hugging Face model, or a folder from `gacc export`.")
         return folder
 
+    def _fetch_settings(self) -> Path:
+        return hub.fetch(self.name, list(SETTINGS), KEY, self.run_dir)
+
     def _kept_names(self) -> list[bytes]:
         """The values of `model.pretrained` that the run's copy of the settings stands for."""
-        path = self._copy and self._copy / _NAMES_FILE
-        return path.read_bytes().split(b"\n") if path and path.is_file() else []
+        if self._copy is None:
+            return []
+        path = self._copy / _NAMES_FILE
+        return path.read_bytes().split(b"\n") if path.is_file() else []
 
     @cached_property
     def config(self) -> dict[str, Any]:
         config = self.read_json(self.settings_folder / "config.json")
-        for settings in (each for each in (config, config.get("text_config")) if isinstance(each, dict)):
-            for key, most in _LIMITS.items():
-                if isinstance(size := settings.get(key), int) and size > most:
-                    raise self.error(f"its config.json has {key}={size}, and the limit is {most:,}. Mend that file.")
+        self._require_sizes_within_limits(config)
+        text_config = config.get("text_config")
+        if isinstance(text_config, dict):
+            self._require_sizes_within_limits(text_config)
         return config
+
+    def _require_sizes_within_limits(self, config: dict[str, Any]) -> None:
+        for key, limit in _SIZE_LIMITS.items():
+            size = config.get(key)
+            if isinstance(size, int) and size > limit:
+                raise self.error(f"its config.json has {key}={size}, and the limit is {limit:,}. Mend that file.")
 
     def settings(self, name: str) -> dict[str, Any] | None:
         """The content of one of `SETTINGS`, if the model has that file."""
         path = self.settings_folder / name
-        if (
-            not path.is_file()
-            and self._copy
-            and self.settings_folder == self._copy
-            and not (self._copy / _VOCAB_SIZE_FILE).exists()
-        ):
-            with contextlib.suppress(InputError):  # A run with no vocab_size.json saved only two of the files.
-                path = hub.fetch(self.name, list(SETTINGS), KEY, self.run_dir) / name
+        if not path.is_file() and self._reads_a_partial_copy():
+            with contextlib.suppress(InputError):
+                path = self._fetch_settings() / name
         return self.read_json(path) if path.is_file() else None
 
-    @property
-    def resumes(self) -> bool:
-        return self._resumes
+    def _reads_a_partial_copy(self) -> bool:
+        """Older runs, which have no `vocab_size.json`, copied only two of the settings files."""
+        return self.settings_folder == self._copy and not (self.settings_folder / _VOCAB_SIZE_FILE).exists()
 
     def saved_vocab_size(self, run_dir: Path | None) -> int | None:
         """The vocabulary size that a run saved for its weights, if any. Added tokens may have grown it."""
-        path = run_dir and run_dir / COPY / _VOCAB_SIZE_FILE
-        return int(self.read_json(path)["vocab_size"]) if path and path.is_file() else None
+        if run_dir is None:
+            return None
+        path = run_dir / COPY / _VOCAB_SIZE_FILE
+        return int(self.read_json(path)["vocab_size"]) if path.is_file() else None
 
     def labels(self, row_labels: list[str]) -> list[str]:
-        """The labels of the model's classifier, in order. Empty if it has none. Unnamed ones go by their numbers."""
+        """The labels of the model's classifier, in order. Empty if it has none.
+
+        A placeholder such as `LABEL_0` becomes `0`, unless the rows use the model's labels as they are.
+        """
         if "ForSequenceClassification" not in str(self.config.get("architectures")):
             return []
-        if not isinstance(names := self.config.get("id2label"), dict):  # `save_pretrained` leaves out the default.
+        names = self.config.get("id2label")
+        if not isinstance(names, dict):  # `save_pretrained` leaves out the default.
             names = {"0": "LABEL_0", "1": "LABEL_1"}
         labels = [str(names.get(str(index))) for index in range(len(names))]
-        return labels if set(labels) & set(row_labels) else [re.sub(r"^LABEL_(?=\d+$)", "", name) for name in labels]
+        if set(labels) & set(row_labels):
+            return labels
+        return [re.sub(r"^LABEL_(?=\d+$)", "", label) for label in labels]
 
     def save_settings(self, vocab_size: int) -> None:
+        """Copies the settings into a new run's folder, so that it can resume and export without the source."""
         if self.run_dir is None:
             return
-        if self._resumes:
-            self._note_a_move(self.run_dir)
+        if self.resumes:
+            self._record_new_name(self.run_dir)
             return
         with run_files.adding(self.run_dir) as draft:
-            (copy := draft / COPY).mkdir()
+            copy = draft / COPY
+            copy.mkdir()
             for name in SETTINGS:
-                if (path := self.settings_folder / name).is_file():
+                path = self.settings_folder / name
+                earlier_copy = self.run_dir / COPY / name
+                if path.is_file():
                     (copy / name).write_text(json.dumps(self.read_json(path), indent=2))
-                elif run_files.is_ours(self.run_dir, stale := self.run_dir / COPY / name):
-                    stale.unlink(missing_ok=True)
+                elif run_files.is_ours(self.run_dir, earlier_copy):
+                    earlier_copy.unlink(missing_ok=True)
             (copy / _VOCAB_SIZE_FILE).write_text(json.dumps({"vocab_size": vocab_size}))
             (copy / _NAMES_FILE).write_text(self.name, encoding="utf-8")
 
-    def _note_a_move(self, run_dir: Path) -> None:
-        """A resume may name the source in another place. The run then goes on needing neither of the two."""
+    def _record_new_name(self, run_dir: Path) -> None:
+        """A resume may name the same source in another place. The run's copy then stands for that name too."""
         kept = run_dir / COPY
         is_training = (run_dir / run_files.LOCK_OWNER).exists()  # `gacc eval` and `gacc export` only read a run.
         if self.settings_folder == kept or not self.has_saved_settings or not is_training:
             return
         copies = {name: self.read_json(kept / name) for name in SETTINGS if (kept / name).is_file()}
-        if all(self.settings(name) == settings for name, settings in copies.items()):
-            with run_files.adding(run_dir) as draft:
-                (draft / COPY).mkdir()
-                (draft / COPY / _NAMES_FILE).write_bytes(b"\n".join([*self._kept_names(), self.name.encode()]))
+        if any(self.settings(name) != settings for name, settings in copies.items()):
+            return
+        names = [*self._kept_names(), self.name.encode()]
+        with run_files.adding(run_dir) as draft:
+            (draft / COPY).mkdir()
+            (draft / COPY / _NAMES_FILE).write_bytes(b"\n".join(names))
 
     @property
     def has_saved_settings(self) -> bool:
         return bool(self._kept_names())
 
     def files_folder(self) -> Path | None:
-        """The folder that holds the files which an export takes along, fetched if need be. None if they are gone."""
+        """The folder that holds the files which an export copies, fetched if need be. None if they are gone."""
         with contextlib.suppress(InputError):
             folder = hub.fetch(self.name, list(companions.PATTERNS), KEY, self.run_dir, optional=True)
             if folder.is_dir():
@@ -157,31 +180,38 @@ class Pretrained:
         if not self.with_weights:
             return None
         try:
-            folder = hub.fetch(self.name, [WHOLE, INDEX], KEY, self.run_dir)
-            if not (folder / WHOLE).is_file() and not (folder / INDEX).is_file():
-                self._refuse_a_run(folder)
-                raise self.error(
-                    f"there is no {WHOLE}. gacc reads no pickled weights; `save_pretrained` in transformers "
-                    "writes them as safetensors."
-                )
-            if (shards := self.files(folder)) != [WHOLE]:
-                hub.fetch(self.name, list(map(glob.escape, shards)), KEY, self.run_dir)
-            if absent := [name for name in shards if not (folder / name).is_file()]:
-                raise self.error(f"{INDEX} names {absent[0]}, which is not there. Fetch or copy it again.")
+            return self._fetch_weights()
         except InputError:
-            if self.run_dir is None or not self._resumes or base.is_needed_by(self.run_dir):
+            if self.run_dir is None or not self.resumes or base.is_needed_by(self.run_dir):
                 raise
             log.info("The weights of %s=%s are out of reach, and the checkpoint replaces them.", KEY, self.name)
             return None
+
+    def _fetch_weights(self) -> Path:
+        folder = hub.fetch(self.name, [WHOLE, INDEX], KEY, self.run_dir)
+        if not (folder / WHOLE).is_file() and not (folder / INDEX).is_file():
+            self._refuse_a_run(folder)
+            raise self.error(
+                f"there is no {WHOLE}. gacc reads no pickled weights; `save_pretrained` in transformers "
+                "writes them as safetensors."
+            )
+        shards = self.files(folder)
+        if shards != [WHOLE]:
+            hub.fetch(self.name, [glob.escape(shard) for shard in shards], KEY, self.run_dir)
+        for shard in shards:
+            if not (folder / shard).is_file():
+                raise self.error(f"{INDEX} names {shard}, which is not there. Fetch or copy it again.")
         return folder
 
     def files(self, folder: Path) -> list[str]:
+        """The names of the safetensors files that hold the weights."""
         if (folder / WHOLE).is_file():
             return [WHOLE]
-        files = self.read_json(folder / INDEX).get("weight_map")
-        if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        weight_map = self.read_json(folder / INDEX).get("weight_map")
+        names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+        if not names or not all(isinstance(name, str) for name in names):
             raise self.error(f"{folder / INDEX} has no weight_map from tensors to files. Fetch or copy it again.")
-        return sorted(set(files.values()))
+        return sorted(set(names))
 
     @contextlib.contextmanager
     def reading(self, path: Path) -> Iterator[None]:

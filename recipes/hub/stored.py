@@ -37,6 +37,10 @@ class StoredTensor:
     def shape(self) -> tuple[int, ...]:
         return self.stored_shape[::-1] if self.transposed else self.stored_shape
 
+    @property
+    def _row_size(self) -> int:
+        return max(math.prod(self.shape[1:]), 1)
+
     def t(self) -> "StoredTensor":
         return replace(self, transposed=not self.transposed) if len(self.shape) == 2 else self
 
@@ -60,23 +64,27 @@ class StoredTensor:
         if not self.shape:
             yield self.load()[None]
             return
-        end, step = self.shape[0] if end is None else end, max(CHUNK // max(math.prod(self.shape[1:]), 1), 1)
-        for start in range(first, end, step):
-            span = slice(start, min(start + step, end))
+        if end is None:
+            end = self.shape[0]
+        rows_per_chunk = max(CHUNK // self._row_size, 1)
+        for start in range(first, end, rows_per_chunk):
+            rows = slice(start, min(start + rows_per_chunk, end))
             with self.source.reading(self.path), safe_open(self.path, "pt") as file:
-                chunk = file.get_slice(self.key)[:, span].t() if self.transposed else file.get_slice(self.key)[span]
+                stored = file.get_slice(self.key)
+                chunk = stored[:, rows].t() if self.transposed else stored[rows]
             yield chunk
 
     def equals(self, other: "StoredTensor") -> bool:
         return self.shape == other.shape and all(map(torch.equal, self.rows(), other.rows()))
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        width = max(math.prod(self.shape[1:]), 1)
-        first, skip = divmod(offset, width)
-        for chunk in self.rows(first, -(-(offset + len(out)) // width)):
-            run = chunk.reshape(-1)[skip : skip + len(out)]
-            out[: len(run)].copy_(run)
-            out, skip = out[len(run) :], 0
+        first_row, skipped = divmod(offset, self._row_size)
+        last_row = (offset + len(out) - 1) // self._row_size
+        for chunk in self.rows(first_row, last_row + 1):
+            values = chunk.reshape(-1)[skipped : skipped + len(out)]
+            out[: len(values)].copy_(values)
+            out = out[len(values) :]
+            skipped = 0
 
 
 @dataclass(frozen=True)
@@ -91,8 +99,10 @@ class MeanRows:
         return self.count, *self.stored.shape[1:]
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        total = torch.stack([chunk.sum(0, dtype=torch.float64) for chunk in self.stored.rows()]).sum(0).reshape(-1)
-        out.copy_((total / self.stored.shape[0])[torch.arange(offset, offset + len(out)) % len(total)])
+        chunk_sums = [chunk.sum(0, dtype=torch.float64) for chunk in self.stored.rows()]
+        mean = torch.stack(chunk_sums).sum(0).reshape(-1) / self.stored.shape[0]
+        columns = torch.arange(offset, offset + len(out)) % len(mean)
+        out.copy_(mean[columns])
 
 
 @dataclass(frozen=True)
@@ -108,14 +118,19 @@ class Joined:
     def fill(self, name: str, offset: int, out: Tensor) -> None:
         for part in self.parts:
             size = math.prod(part.shape)
-            if length := min(max(size - offset, 0), len(out)):
+            length = min(max(size - offset, 0), len(out))
+            if length:
                 part.fill(name, offset, out[:length])
-            out, offset = out[length:], max(offset - size, 0)
+            out = out[length:]
+            offset = max(offset - size, 0)
 
 
 def grown(stored: StoredTensor, rows: int) -> StoredTensor | Joined:
     """A table with a row for each token, grown to `rows` for added tokens."""
-    return Joined((stored, MeanRows(stored, rows - stored.shape[0]))) if rows > stored.shape[0] else stored
+    added = rows - stored.shape[0]
+    if added <= 0:
+        return stored
+    return Joined((stored, MeanRows(stored, added)))
 
 
 def read_headers(source: Pretrained) -> dict[str, StoredTensor] | None:
@@ -123,20 +138,27 @@ def read_headers(source: Pretrained) -> dict[str, StoredTensor] | None:
 
     Every file is opened, so every rank finds a missing or truncated one, whichever slices it needs.
     """
-    if (folder := source.weights_folder()) is None:
+    folder = source.weights_folder()
+    if folder is None:
         return None
-    if method := source.config.get("quantization_config"):
-        how = f" with {method['quant_method']}" if isinstance(method, dict) and "quant_method" in method else ""
+    quantisation = source.config.get("quantization_config")
+    if quantisation:
+        how = ""
+        if isinstance(quantisation, dict) and "quant_method" in quantisation:
+            how = f" with {quantisation['quant_method']}"
         raise source.error(f"it is quantised{how}, as its quantization_config says. Name the unquantised model.")
-    return {name: x for file in source.files(folder) for name, x in headers_in(source, folder / file).items()}
+    tensors: dict[str, StoredTensor] = {}
+    for file in source.files(folder):
+        tensors |= headers_in(source, folder / file)
+    return tensors
 
 
 def headers_in(source: Pretrained, path: Path) -> dict[str, StoredTensor]:
-    found = {}
+    """The tensors of one file, by their unwrapped names."""
+    tensors = {}
     with source.reading(path), safe_open(path, "pt") as file:
         for key in file.keys():  # noqa: SIM118  (It is no dict.)
             header = file.get_slice(key)
-            found[weights.unwrapped(key)] = StoredTensor(
-                source, path, key, tuple(header.get_shape()), header.get_dtype()
-            )
-    return found
+            shape = tuple(header.get_shape())
+            tensors[weights.unwrapped(key)] = StoredTensor(source, path, key, shape, header.get_dtype())
+    return tensors

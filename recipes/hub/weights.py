@@ -16,6 +16,7 @@ _WRAPPERS = re.compile(
     r"^(?:module\.|_orig_mod\.)+|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 """What DDP, `torch.compile`, FSDP and activation checkpointing put into the names in a `state_dict()`."""
+_MAX_LISTED = 5
 
 
 def unwrapped(name: str) -> str:
@@ -26,6 +27,12 @@ def unwrapped(name: str) -> str:
 def grow(tensor: Tensor, stored: int) -> None:
     """Starts the rows of added tokens at the mean of the `stored` ones, so that none begins as a likely token."""
     tensor[stored:] = tensor[:stored].mean(0)
+
+
+def with_mean_rows(table: Tensor, rows: int) -> Tensor:
+    """A copy of `table` that has `rows` rows. The added ones are the mean of the others."""
+    added = table.mean(0).expand(rows - len(table), *table.shape[1:])
+    return torch.cat([table, added])
 
 
 @dataclass
@@ -41,13 +48,15 @@ class LoadReport:
     def enforce(self, source: Pretrained, head: Collection[str]) -> None:
         """Refuses weights that do not fill the model. Only a whole layer among those in `head` may start anew."""
         if self.misshapen:
+            # A matrix tells more about the mistake than a vector does.
             name, stored, wanted = min(self.misshapen, key=lambda each: (-len(each[1]), each[0]))
             raise source.error(
                 f"{name} has the shape {tuple(stored)}, and its config.json calls for {tuple(wanted)}. Restore the "
                 "config.json that the weights were saved with; gacc itself grows the vocabulary for added tokens."
             )
-        filled = {name.rpartition(".")[0] for name in set(head) - set(self.missing)}
-        if lacking := [name for name in self.missing if name not in head or name.rpartition(".")[0] in filled]:
+        stored_layers = {_layer_of(name) for name in head if name not in self.missing}
+        lacking = [name for name in self.missing if name not in head or _layer_of(name) in stored_layers]
+        if lacking:
             unused = f", and have {_listed(self.unused)}, which it does not" if self.unused else ""
             raise source.error(
                 f"its weights lack {_listed(lacking)}, which its config.json calls for{unused}. Save the whole model "
@@ -65,5 +74,12 @@ class LoadReport:
             )
 
 
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
 def _listed(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+    listed = ", ".join(sorted(names)[:_MAX_LISTED])
+    if len(names) > _MAX_LISTED:
+        listed += f" and {len(names) - _MAX_LISTED:,} more"
+    return listed

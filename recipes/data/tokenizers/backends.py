@@ -28,8 +28,12 @@ def with_bert_special(backend: Tokenizer) -> Tokenizer:
 
 
 def frame_as_bert(backend: Tokenizer, cls: str, sep: str) -> None:
-    ends = [(token, backend.token_to_id(token)) for token in (cls, sep)]
-    backend.post_processor = processors.TemplateProcessing(f"{cls} $A {sep}", f"{cls} $A {sep} $B:1 {sep}:1", ends)
+    """Makes the tokenizer put `cls` before a text and `sep` after it, and give a pair's second text the type 1."""
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{cls} $A {sep}",
+        pair=f"{cls} $A {sep} $B:1 {sep}:1",
+        special_tokens=[(token, backend.token_to_id(token)) for token in (cls, sep)],
+    )
 
 
 def plain_bytes(special: bool) -> Tokenizer:
@@ -37,11 +41,17 @@ def plain_bytes(special: bool) -> Tokenizer:
     # The byte-level format spells a byte as itself if that is a visible character, else as one from U+0100 on.
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     stand_ins = iter(range(0x100, 0x200))
-    vocabulary = {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(256)}
+    vocabulary = {}
+    for byte in range(256):
+        code_point = byte if byte in visible else next(stand_ins)
+        vocabulary[chr(code_point)] = byte
     backend = byte_level(models.BPE(vocabulary, []), by_words=False)
     return with_bert_special(backend) if special else backend
 
 
 def is_bytes(backend: Tokenizer) -> bool:
+    """Whether this is one of the two tokenizers that `plain_bytes` makes."""
     size = backend.get_vocab_size()
-    return size in (256, 256 + len(BERT_SPECIAL)) and backend.to_str() == plain_bytes(size > 256).to_str()
+    if size not in (256, 256 + len(BERT_SPECIAL)):
+        return False
+    return bool(backend.to_str() == plain_bytes(special=size > 256).to_str())

@@ -28,11 +28,16 @@ KEPT_SOURCE = "source"
 """The folder in a run's `tokenizer/` with the files that the tokenizer was read from."""
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
-_FAMILIES = {"PreTrainedTokenizer": "generic", "TokenizersBackend": "generic"}
-_FAMILIES |= {"BertTokenizer": "bert", "GPT2Tokenizer": "gpt2"}
+_FAMILIES = {
+    "PreTrainedTokenizer": "generic",
+    "TokenizersBackend": "generic",
+    "BertTokenizer": "bert",
+    "GPT2Tokenizer": "gpt2",
+}
+"""The classes of `transformers` that gacc reads itself, without `Fast` at the end of their names."""
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_DEFAULT_ROLES = {
+_DEFAULT_ROLES: dict[str | None, dict[str, str]] = {
     "bert": {f"{token.strip('[]').lower()}_token": token for token in backends.BERT_SPECIAL},
     "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), backends.END_OF_TEXT),
 }
@@ -53,7 +58,9 @@ def load(name: str, key: str, run_dir: Path | None = None) -> Tokenizer:
             "folder that has; `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` writes one."
         )
     try:
-        return _from_folder(folder) if path.name == "tokenizer.json" else Tokenizer(_backend(path))
+        if path.name == "tokenizer.json":
+            return _from_folder(folder)
+        return Tokenizer(_backend(path))
     except InputError:
         raise
     except Exception as error:  # The libraries raise no narrower class.
@@ -89,13 +96,16 @@ def _from_folder(folder: Path) -> Tokenizer:
         backend = _backend(folder / "tokenizer.json")
         defaults = _default_roles(folder, family, config)
         config = {role: token for role, token in defaults.items() if backend.token_to_id(token) is not None} | config
-    elif family is None and (built := _through_transformers(folder, config)):
-        return built
     else:
-        config = _DEFAULT_ROLES.get(family or "", {}) | config
+        if family is None:
+            built = _through_transformers(folder, config)
+            if built is not None:
+                return built
+        config = _DEFAULT_ROLES.get(family, {}) | config
         backend = _from_vocabulary(folder, config)
     _add_tokens(backend, folder, config)
-    if family == "bert" and not backend.num_special_tokens_to_add(False) and {"cls_token", "sep_token"} <= set(config):
+    has_frame = backend.num_special_tokens_to_add(is_pair=False) > 0
+    if family == "bert" and not has_frame and "cls_token" in config and "sep_token" in config:
         backends.frame_as_bert(backend, content(config["cls_token"]), content(config["sep_token"]))
     tokenizer_options.apply(backend, config)
     return Tokenizer(backend, config, read_templates(folder), folder)
@@ -104,18 +114,20 @@ def _from_folder(folder: Path) -> Tokenizer:
 def _default_roles(folder: Path, family: str | None, config: Config) -> dict[str, str]:
     """The special tokens that the tokenizer's class has unless the settings name others."""
     if family is not None or class_family(config) == "generic":
-        return _DEFAULT_ROLES.get(family or "", {})
+        return _DEFAULT_ROLES.get(family, {})
     with contextlib.suppress(Exception):  # Each class fails in its own way. The usual spellings then serve.
         return _roles(from_transformers(folder))
     return {}
 
 
 def _roles(theirs: Any) -> dict[str, str]:
-    return {role: str(token) for role in _ROLES if (token := getattr(theirs, role)) is not None}
+    """The special tokens of a `transformers` tokenizer, by role."""
+    tokens = {role: getattr(theirs, role) for role in _ROLES}
+    return {role: str(token) for role, token in tokens.items() if token is not None}
 
 
 def _through_transformers(folder: Path, config: Config) -> Tokenizer | None:
-    """The tokenizer that its class builds from older files. None where RoBERTa's are to be read here instead."""
+    """The tokenizer that its class builds from older files. None if that fails and gacc can read them as RoBERTa's."""
     try:
         if find_spec("transformers") is None:
             raise ImportError("its class needs transformers, which is not installed")
@@ -125,7 +137,8 @@ def _through_transformers(folder: Path, config: Config) -> Tokenizer | None:
                 f"{type(theirs).__name__} is written in Python, and gacc needs one of the tokenizers library"
             )
     except Exception as error:
-        if not _is_roberta(folder) or ("tokenizer_class" in config and not isinstance(error, ImportError)):
+        named_class_failed = "tokenizer_class" in config and not isinstance(error, ImportError)
+        if named_class_failed or not _is_roberta(folder):
             raise
         log.warning(
             "The tokenizer in %s is taken as its files have it, which its class in transformers may not: %s.",
@@ -140,20 +153,30 @@ def _through_transformers(folder: Path, config: Config) -> Tokenizer | None:
 
 def class_family(config: Config) -> str | None:
     """The family of the class that the settings name. None if they name none, or one that gacc does not know."""
-    return _FAMILIES.get((config.get("tokenizer_class") or "").removesuffix("Fast"))
+    return _FAMILIES.get(class_name(config))
+
+
+def class_name(config: Config) -> str:
+    """The class that the settings name, without `Fast` at its end. Empty if they name none."""
+    name: str = config.get("tokenizer_class") or ""
+    return name.removesuffix("Fast")
 
 
 def family_of(folder: Path) -> str | None:
     """The tokenizer's family: `generic`, `bert` or `gpt2`. None for a class that only `transformers` knows."""
     config = _config(folder)
-    kind = read_json(folder / "config.json").get("model_type")
-    if kind not in (None, "bert", "gpt2"):
+    model_type: str | None = read_json(folder / "config.json").get("model_type")
+    if model_type not in (None, "bert", "gpt2"):
         return None
     if config.get("tokenizer_class"):
         return class_family(config)
-    if kind or (folder / "tokenizer.json").is_file():
-        return kind or "generic"
-    return "bert" if (folder / "vocab.txt").is_file() else None if _is_roberta(folder) else "gpt2"
+    if model_type is not None:
+        return model_type
+    if (folder / "tokenizer.json").is_file():
+        return "generic"
+    if (folder / "vocab.txt").is_file():
+        return "bert"
+    return None if _is_roberta(folder) else "gpt2"
 
 
 def _is_roberta(folder: Path) -> bool:
@@ -170,7 +193,9 @@ def _from_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
     if _is_roberta(folder):
         usual = ("<s>", "</s>", "<pad>", "<unk>", "<mask>")
         backend.add_special_tokens([token for token in usual if backend.token_to_id(token) is not None])
-        end, start = ((token, backend.get_vocab()[token]) for token in ("</s>", "<s>"))
+        ids = backend.get_vocab()
+        end = ("</s>", ids["</s>"])
+        start = ("<s>", ids["<s>"])
         backend.post_processor = processors.RobertaProcessing(end, start, add_prefix_space=False)
     return backend
 
@@ -187,21 +212,35 @@ def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> 
             if id not in backend.get_added_tokens_decoder()
         }
     for id, token in sorted(listed.items()):
-        if backend.get_added_tokens_decoder().get(id) != (added := _added(token)):
+        added = _added(token)
+        if backend.get_added_tokens_decoder().get(id) != added:
             backend.add_tokens([added])
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([_added(token) for text, token in special.items() if text not in known])
 
 
 def _special_tokens(config: Config) -> Iterator[Any]:
-    yield from (config[role] for role in _ROLES if config.get(role))
-    yield from (token for key, token in config.items() if key.endswith("_token") and isinstance(token, str) and token)
-    more = config.get("extra_special_tokens") or config.get("additional_special_tokens") or ()
-    yield from more.values() if isinstance(more, dict) else more
+    """Every special token that the settings name, in the order in which new ones get their ids."""
+    for role in _ROLES:
+        if config.get(role):
+            yield config[role]
+    for key, token in config.items():
+        if key.endswith("_token") and isinstance(token, str) and token:
+            yield token
+    others = config.get("extra_special_tokens")
+    if not others:
+        others = config.get("additional_special_tokens")  # Its name in `transformers` 4.
+    if isinstance(others, dict):
+        yield from others.values()
+    elif others:
+        yield from others
 
 
 def _added(token: Any) -> AddedToken:
-    flags = {flag: token[flag] for flag in _FLAGS if flag in token} if isinstance(token, dict) else {"special": True}
+    """The settings give a token as an object with its flags, or as the text of a special token."""
+    if not isinstance(token, dict):
+        return AddedToken(content(token), special=True)
+    flags = {flag: token[flag] for flag in _FLAGS if flag in token}
     return AddedToken(content(token), **flags)
 
 

@@ -3,17 +3,22 @@
 import re
 from collections.abc import Iterable, Iterator
 
-SHORTEST, USUAL, LONGEST = 1 << 12, 1 << 14, 1 << 18
+# A passage's length, in characters.
+SHORTEST = 1 << 12
+USUAL = 1 << 14
+LONGEST = 1 << 18
 
-_BEFORE_SPACE = re.compile(r" (?<=\S )(?=\S)")
-_OR_AFTER_LINE = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
+_SINGLE_SPACE = re.compile(r" (?<=\S )(?=\S)")
+_WORD_OR_LINE_END = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
 
 
 def passages(parts: Iterable[str]) -> Iterator[str]:
     """Cuts the text of `parts` into passages. The cuts depend only on the text, not on how `parts` divides it."""
-    text, start = "", 0
+    text = ""
+    start = 0
     for part in parts:
-        text, start = text[start:] + part, 0
+        text = text[start:] + part
+        start = 0
         while len(text) - start > LONGEST:
             end = _cut(text, start)
             yield text[start:end]
@@ -25,8 +30,12 @@ def passages(parts: Iterable[str]) -> Iterator[str]:
 
 
 def _cut(text: str, start: int) -> int:
+    """Where the passage that begins at `start` ends: at a place that no token spans, if there is one."""
     if len(text) - start <= SHORTEST:
         return len(text)
-    seam = _BEFORE_SPACE.search(text, start + SHORTEST, start + USUAL)
-    seam = seam or _OR_AFTER_LINE.search(text, start + SHORTEST, start + LONGEST)
-    return seam.start() if seam else min(start + LONGEST, len(text))
+    boundary = _SINGLE_SPACE.search(text, start + SHORTEST, start + USUAL)
+    if boundary is None:
+        boundary = _WORD_OR_LINE_END.search(text, start + SHORTEST, start + LONGEST)
+    if boundary is None:
+        return min(start + LONGEST, len(text))
+    return boundary.start()

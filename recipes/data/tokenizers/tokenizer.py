@@ -26,7 +26,7 @@ GENERIC_CLASS = "PreTrainedTokenizerFast"
 """The class that takes `tokenizer.json` as it stands, under the name that `transformers` 4 and 5 both know."""
 
 # Where the files do not say which token has a role, its usual spellings do.
-_USUAL = {
+_USUAL_SPELLINGS = {
     "mask_token": ("[MASK]", "<mask>"),
     "cls_token": ("[CLS]", "<s>"),
     "sep_token": ("[SEP]", "</s>"),
@@ -57,22 +57,30 @@ class Tokenizer:
         self._templates = dict(templates or {})
         self.splits_special = bool(self._config.get("split_special_tokens"))
         self._special = {id for id, token in backend.get_added_tokens_decoder().items() if token.special}
-        ids = {role: self._find(role) for role in _USUAL}
+        ids = {role: self._find(role) for role in _USUAL_SPELLINGS}
         self._special |= {id for id in ids.values() if id is not None}
-        self.mask_id, self.cls_id, self.sep_id = ids["mask_token"], ids["cls_token"], ids["sep_token"]
-        self.eos_id, self.pad_id, self.unk_id = ids["eos_token"], ids["pad_token"], ids["unk_token"]
+        self.mask_id = ids["mask_token"]
+        self.cls_id = ids["cls_token"]
+        self.sep_id = ids["sep_token"]
+        self.eos_id = ids["eos_token"]
+        self.pad_id = ids["pad_token"]
+        self.unk_id = ids["unk_token"]
         self._roles = {role: backend.id_to_token(id) for role, id in ids.items() if id is not None}
         self.size: int = max(backend.get_vocab().values(), default=-1) + 1
         self.is_bytes = backends.is_bytes(backend)
 
     def _find(self, role: str) -> int | None:
-        named = self._config.get(role)
-        if named := named.get("content") if isinstance(named, dict) else named:
-            found: int | None = self.backend.token_to_id(named)
-            return found
-        ids = [id for token in _USUAL[role] if (id := self.backend.token_to_id(token)) is not None]
-        # In a vocabulary that marks its special tokens, an unmarked `<s>` is only text.
-        return next((id for id in ids if id in self._special or not self._special), None)
+        """The id of the token that has a role, such as `eos_token`."""
+        named = _text_of(self._config.get(role))
+        if named:
+            named_id: int | None = self.backend.token_to_id(named)
+            return named_id
+        for spelling in _USUAL_SPELLINGS[role]:
+            id: int | None = self.backend.token_to_id(spelling)
+            # In a vocabulary that marks its special tokens, an unmarked `<s>` is only text.
+            if id is not None and (id in self._special or not self._special):
+                return id
+        return None
 
     @cached_property
     def ordinary_ids(self) -> NDArray[np.int64]:
@@ -97,16 +105,18 @@ class Tokenizer:
     def document_frame(self) -> tuple[list[int], list[int]]:
         """The ids that open and close a document of a causal model."""
         before, after = self.frame
-        return before, after or ([] if self.eos_id is None else [self.eos_id])
+        if not after and self.eos_id is not None:
+            after = [self.eos_id]
+        return before, after
 
     @property
     def named_tokens(self) -> dict[str, str]:
         """The special tokens that have a name, such as `bos_token`, by which a chat template may write them."""
         extra = self._config.get("extra_special_tokens")
-        named = (extra if isinstance(extra, dict) else {}) | self._config | self._roles
-        texts = {
-            key: x.get("content") if isinstance(x, dict) else x for key, x in named.items() if key.endswith("_token")
-        }
+        if not isinstance(extra, dict):  # A list gives its tokens no names.
+            extra = {}
+        settings = extra | self._config | self._roles
+        texts = {key: _text_of(value) for key, value in settings.items() if key.endswith("_token")}
         return {key: text for key, text in texts.items() if isinstance(text, str)}
 
     @property
@@ -132,13 +142,14 @@ class Tokenizer:
         return Tokenizer(backend, self._config | self._roles, self._templates, self.source)
 
     def has_only_added_tokens_from(self, id: int) -> bool:
+        """Whether every id from `id` on is an added token's."""
         return set(range(id, self.size)) <= self.backend.get_added_tokens_decoder().keys()
 
     @cached_property
     def adds_space(self) -> bool:
         """Whether the tokenizer puts a space of its own before a text, even one that starts with a space."""
-        whole, first, spaced, bare = (ids.tolist() for ids in self.encode(["a a", "a", " a", "a"]))
-        return bool(whole != first + spaced and whole == first + bare)
+        two_words, word, spaced_word = (ids.tolist() for ids in self.encode(["a a", "a", " a"]))
+        return bool(two_words != word + spaced_word and two_words == word + word)
 
     def encode(self, texts: list[str], literal: bool = False) -> list[Ids]:
         """The ids of each text, with no tokens added. With `literal`, a typed `[MASK]` or the like is only text."""
@@ -152,7 +163,11 @@ class Tokenizer:
     @property
     def added_tokens(self) -> dict[str, dict[str, Any]]:
         """The added tokens by their ids, as `added_tokens_decoder` in the settings lists them."""
-        return {str(token.pop("id")): token for token in json.loads(self.backend.to_str())["added_tokens"]}
+        by_id = {}
+        for token in json.loads(self.backend.to_str())["added_tokens"]:
+            id = token.pop("id")
+            by_id[str(id)] = token
+        return by_id
 
     def save(self, folder: Path) -> None:
         """Writes files that `transformers.AutoTokenizer` loads."""
@@ -162,3 +177,8 @@ class Tokenizer:
         write_atomically(Path(folder, "tokenizer_config.json"), json.dumps(config, indent=2))
         for name, template in self._templates.items():
             write_atomically(Path(folder, name), template)
+
+
+def _text_of(setting: Any) -> Any:
+    """The settings give a token as its text, or as an object that also has its flags."""
+    return setting.get("content") if isinstance(setting, dict) else setting

@@ -9,9 +9,12 @@ from gacc.recipes.data.formats import decoding
 
 Config = dict[str, Any]
 
-BACKEND, CONFIG = "tokenizer.json", "tokenizer_config.json"
-SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
-TEMPLATE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+BACKEND = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+TEMPLATE = "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates"
 TEMPLATES = (TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja")
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "tekken.json", "*.tiktoken", "*.bpe", "*.codes", "*.vocab")
 _SENTENCEPIECE = (
@@ -28,7 +31,11 @@ PATTERNS = (BACKEND, CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, *TEMPLATES, *_VOCABUL
 
 
 def listed(folder: Path, patterns: tuple[str, ...] = PATTERNS) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
+    """The files in `folder` that match, in the order of `patterns`."""
+    paths = []
+    for pattern in patterns:
+        paths += sorted(folder.glob(pattern))
+    return [path for path in paths if path.is_file()]
 
 
 def copy(folder: Path, target: Path) -> None:
@@ -43,7 +50,7 @@ def copy(folder: Path, target: Path) -> None:
 
 
 def read_config(folder: Path) -> Config:
-    """The settings as `transformers` takes them, with those that are null."""
+    """The tokenizer's settings as `transformers` reads them, null values included."""
     config = read_json(folder / CONFIG)
     if "added_tokens_decoder" not in config:  # With that key, the older file is ignored.
         config |= read_json(folder / SPECIAL_TOKENS)
@@ -58,7 +65,7 @@ def read_templates(folder: Path) -> dict[str, str]:
 def templates_by_name(files: dict[str, str], setting: Any) -> dict[str, str]:
     """The chat templates in `files`, or failing those in the `chat_template` of the settings."""
     if files:
-        return {"default" if path == TEMPLATE else Path(path).stem: text for path, text in files.items()}
+        return {_template_name(path): text for path, text in files.items()}
     if isinstance(setting, list):
         return {each["name"]: each["template"] for each in setting}
     if isinstance(setting, dict):
@@ -66,12 +73,16 @@ def templates_by_name(files: dict[str, str], setting: Any) -> dict[str, str]:
     return {"default": setting} if setting else {}
 
 
+def _template_name(path: str) -> str:
+    return "default" if path == TEMPLATE else Path(path).stem
+
+
 def template_path(name: str) -> str:
     return TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"
 
 
 def read_json(path: Path) -> Config:
-    """Empty if there is no such file."""
+    """The JSON object in a file. Empty if there is no such file."""
     return dict(json.loads(read_text(path))) if path.is_file() else {}
 
 

@@ -1,5 +1,6 @@
 """The options in `tokenizer_config.json` that change a text's ids. One that is set overrides `tokenizer.json`."""
 
+import copy
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,8 @@ Step = dict[str, Any]
 
 def apply(backend: tokenizers.Tokenizer, config: Config) -> None:
     """Changes `backend` only where an option in `config`, which has no nulls, disagrees with it."""
-    before, after = pipeline(backend), pipeline(backend)
+    before = pipeline(backend)
+    after = copy.deepcopy(before)
     for step in steps(after["normalizer"], "BertNormalizer"):
         step |= {field: config[option] for option, field in BERT_OPTIONS.items() if option in config}
     if "add_prefix_space" in config:
@@ -34,7 +36,7 @@ def apply(backend: tokenizers.Tokenizer, config: Config) -> None:
 
 
 def pipeline(backend: tokenizers.Tokenizer) -> Config:
-    """The steps before the model, as the content of a `tokenizer.json` with no vocabulary."""
+    """The normalizer and the pre-tokenizer, as the content of a `tokenizer.json` with no vocabulary."""
     empty = tokenizers.Tokenizer(tokenizers.models.BPE())
     empty.normalizer = backend.normalizer
     empty.pre_tokenizer = backend.pre_tokenizer
@@ -47,23 +49,26 @@ def steps(step: Step | None, kind: str) -> Iterator[Step]:
         return
     if step["type"] == kind:
         yield step
-    for inner in step.get("normalizers") or step.get("pretokenizers") or ():
-        yield from steps(inner, kind)
+    for key in "normalizers", "pretokenizers":  # A `Sequence` has one of the two.
+        for inner in step.get(key, ()):
+            yield from steps(inner, kind)
 
 
 def frame(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer itself puts before and after a text."""
     encoding = backend.encode("a")
-    inner = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
-    first, last = (inner[0], inner[-1]) if inner else (1, 0)
-    return encoding.ids[:first], encoding.ids[last + 1 :]
+    in_text = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+    if not in_text:  # The vocabulary has no token for the text.
+        return encoding.ids[:1], encoding.ids[1:]
+    return encoding.ids[: in_text[0]], encoding.ids[in_text[-1] + 1 :]
 
 
 def _set_prefix_space(pipeline: Config, wanted: bool) -> None:
     for step in steps(pipeline["pre_tokenizer"], "ByteLevel"):
         step["add_prefix_space"] = wanted
     for step in steps(pipeline["pre_tokenizer"], "Metaspace"):
-        if wanted == (step["prepend_scheme"] == "never"):
+        prepends = step["prepend_scheme"] != "never"
+        if prepends != wanted:
             step["prepend_scheme"] = "first" if wanted else "never"
     if not wanted:  # The first SentencePiece conversions add the space in their normalizer.
         for sequence in steps(pipeline["normalizer"], "Sequence"):
@@ -75,22 +80,27 @@ def _set_frame(backend: tokenizers.Tokenizer, config: Config) -> None:
     before, after = frame(backend)
     if before and "cls_token" in config and backend.id_to_token(before[0]) == content(config["cls_token"]):
         return
-    first, last = _with_option(backend, config, "bos", before), _with_option(backend, config, "eos", after)
-    if (first, last) == (before, after):
+    opening_ids = _with_option(backend, config, "bos", before)
+    closing_ids = _with_option(backend, config, "eos", after)
+    if opening_ids == before and closing_ids == after:
         return
-    opening = [backend.id_to_token(id) for id in first]
-    closing = [backend.id_to_token(id) for id in last]
-    named = list(dict(zip(opening + closing, first + last, strict=True)).items())
+    opening = [backend.id_to_token(id) for id in opening_ids]
+    closing = [backend.id_to_token(id) for id in closing_ids]
+    ids_by_token = dict(zip(opening + closing, opening_ids + closing_ids, strict=True))
     single = [*opening, "$A", *closing]
     pair = single + [f"{piece}:1" for piece in (*opening, "$B", *closing)]
-    backend.post_processor = processors.TemplateProcessing(single, pair, named)
+    backend.post_processor = processors.TemplateProcessing(single, pair, list(ids_by_token.items()))
 
 
-def _with_option(backend: tokenizers.Tokenizer, config: Config, end: str, ids: list[int]) -> list[int]:
-    """One side of the frame, with or without the token that the option for `end` asks for."""
-    wanted, token = config.get(f"add_{end}_token"), config.get(f"{end}_token")
-    if wanted is None or not token or (own := backend.token_to_id(content(token))) is None:
+def _with_option(backend: tokenizers.Tokenizer, config: Config, role: str, ids: list[int]) -> list[int]:
+    """One side of the frame, with or without the token of `role` (`bos` or `eos`), as its option says."""
+    is_wanted = config.get(f"add_{role}_token")
+    token = config.get(f"{role}_token")
+    if is_wanted is None or not token:
         return ids
-    if not wanted:
-        return [id for id in ids if id != own]
-    return ids if own in ids else [own, *ids]
+    token_id = backend.token_to_id(content(token))
+    if token_id is None:
+        return ids
+    if not is_wanted:
+        return [id for id in ids if id != token_id]
+    return ids if token_id in ids else [token_id, *ids]
