@@ -1,7 +1,7 @@
 """Converts weights and settings between gacc's own models and the folders of `transformers`, in both directions."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,11 @@ State = Mapping[str, Tensor]
 _HEADS = re.compile(r"(cls|lm_head|classifier|score|qa_outputs|multiple_choice_head)\.")
 _IGNORED = re.compile(rf"^{_HEADS.pattern}|^pooler\.|_ids$|\.attn\.(masked_)?bias$")
 """Stored tensors that may go unused without a warning: other tasks' heads, and buffers that older files hold."""
+_MODULE_END = re.compile(r"\.(?=(?:lora_[AB]\.)?\w+$)")
+"""The dot between a module's name and that of its tensor, such as `weight` or `lora_A.weight`."""
+_EMBEDDING = "embeddings.tokens.weight"
 _DECODER = "head.decoder.weight"
+_ONE_ROW_PER_TOKEN = (_EMBEDDING, "head.decoder.bias")
 _USE_HF = "Train it with +recipe=hf."
 
 
@@ -42,7 +46,7 @@ class Format:
     modules: Mapping[str, tuple[str, ...]]
     """Maps a module's name in gacc to its names in `transformers`, with `{}` for a block's number.
 
-    Several of theirs are joined along the outputs.
+    Where there are several, as for query, key and value, gacc's module joins them along the outputs.
     """
     ties: Mapping[str, str]
     """Maps a stored name to that of the tensor which it is tied to."""
@@ -58,29 +62,44 @@ class Format:
         for key, only in self.fixed.items():
             if config.get(key, only) != only:
                 return f"it has {key}={config[key]}"
-        activation = config.get(self.settings["activation"][0])
-        return (
-            f"its activation is {activation}" if isinstance(activation, str) and activation not in ACTIVATIONS else None
-        )
+        activation_key, _ = self.settings["activation"]
+        activation = config.get(activation_key)
+        if isinstance(activation, str) and activation not in ACTIVATIONS:
+            return f"its activation is {activation}"
+        return None
 
     def shape(self, source: Pretrained, keys: Model) -> Shape:
+        """The shape that the source's `config.json` describes, checked against the run's `model` keys."""
         config = source.config
-        if (kind := config.get("model_type", self.model_type)) != self.model_type:
-            raise source.error(f"it is a {kind} model, and this recipe loads {self.model_type} models. {_USE_HF}")
-        if lacking := self.lacks(config):
+        model_type = config.get("model_type", self.model_type)
+        if model_type != self.model_type:
+            raise source.error(f"it is a {model_type} model, and this recipe loads {self.model_type} models. {_USE_HF}")
+        lacking = self.lacks(config)
+        if lacking:
             raise source.error(f"{lacking}, which gacc's own model lacks. {_USE_HF}")
-        values: dict[str, Any] = {}
-        for field, (key, default) in self.settings.items():
-            values[field] = value = default if config.get(key) is None else config[key]
-            if value is not None and not _fits(value, default):
-                raise source.error(f"its config.json has {key}={value!r}, which is not a valid value.")
-        values["inner"] = values["inner"] or 4 * values["hidden"]
-        require_agreement(keys, *(values[field] for field in ("layers", "hidden", "heads", "heads", "inner")))
+
+        values = self._shape_fields(source)
+        require_agreement(keys, values["layers"], values["hidden"], values["heads"], values["heads"], values["inner"])
         if keys.dropout is not None:
             values["dropout"] = keys.dropout
         else:
-            values |= {field: config[key] for field, key in self.other_dropouts.items() if _fits(config.get(key), 0.0)}
+            for field, key in self.other_dropouts.items():
+                if _is_valid(config.get(key), default=0.0):
+                    values[field] = config[key]
         return Shape(**values)
+
+    def _shape_fields(self, source: Pretrained) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for field, (key, default) in self.settings.items():
+            value = source.config.get(key)
+            if value is None:
+                value = default
+            elif not _is_valid(value, default):
+                raise source.error(f"its config.json has {key}={value!r}, which is not a valid value.")
+            values[field] = value
+        if values["inner"] is None:
+            values["inner"] = 4 * values["hidden"]
+        return values
 
     def config(self, shape: Shape) -> dict[str, Any]:
         settings = {key: getattr(shape, field) for field, (key, _) in self.settings.items()}
@@ -91,72 +110,113 @@ class Format:
         self, model: nn.Module, source: Pretrained, vocab_size: int, new: tuple[str, ...] = ()
     ) -> dict[str, Joined]:
         """Where the files hold each parameter, for `vocab_size` tokens, unless its name starts with one of `new`."""
-        if (found := read_headers(source)) is None:
+        found = read_headers(source)
+        if found is None:
             return {}
         stored = {self._canonical(name): tensor for name, tensor in found.items()}
-        self._tie(stored, source)
-        report, head, matched = weights.LoadReport(), [], {}
+        self._merge_ties(stored, source)
+
+        report = weights.LoadReport()
+        head = []
+        matched = {}
         for name, parameter in model.named_parameters():
             if name.startswith(new):
                 continue
-            theirs = self._their_names(name)
-            head += theirs if name.startswith("head.") and name.rpartition(".")[0] not in self.not_a_head else []
-            by_token = name in ("embeddings.tokens.weight", "head.decoder.bias")
-            rows, parts = len(parameter) // len(theirs), []
-            wanted = (vocab_size if by_token else rows, *parameter.shape[1:])
-            wanted = wanted[::-1] if self._is_transposed(name) else wanted
-            for their_name in theirs:
-                if (part := stored.pop(self._canonical(their_name), None)) is None:
-                    report.missing.append(their_name)
-                    continue
-                part.require_unquantised()
-                if part.shape == wanted:
-                    parts.append(grown(part.t() if self._is_transposed(name) else part, rows))
-                else:
-                    report.misshapen.append((their_name, part.shape, wanted))
+            if self._is_in_their_head(name):
+                head += self._their_names(name)
+            parts = self._take_parts(name, parameter.shape, vocab_size, stored, report)
             if parts:
                 matched[name] = Joined(tuple(parts))
         report.unused = [name for name in stored if not _IGNORED.search(name)]
         report.enforce(source, head)
         return matched
 
-    def _tie(self, stored: dict[str, StoredTensor], source: Pretrained) -> None:
+    def _take_parts(
+        self,
+        name: str,
+        shape: Sequence[int],
+        vocab_size: int,
+        stored: dict[str, StoredTensor],
+        report: weights.LoadReport,
+    ) -> list[StoredTensor | Joined]:
+        """Removes from `stored` the tensors that make up a parameter. The missing and misshapen go into `report`."""
+        their_names = self._their_names(name)
+        rows = shape[0] // len(their_names)
+        stored_rows = vocab_size if name in _ONE_ROW_PER_TOKEN else rows
+        expected = (stored_rows, *shape[1:])
+        is_transposed = self._is_transposed(name)
+        if is_transposed:
+            expected = expected[::-1]
+
+        parts = []
+        for their_name in their_names:
+            part = stored.pop(self._canonical(their_name), None)
+            if part is None:
+                report.missing.append(their_name)
+                continue
+            part.require_unquantised()
+            if part.shape != expected:
+                report.misshapen.append((their_name, part.shape, expected))
+                continue
+            parts.append(grown(part.t() if is_transposed else part, rows))
+        return parts
+
+    def _is_in_their_head(self, name: str) -> bool:
+        return name.startswith("head.") and _module_of(name) not in self.not_a_head
+
+    def _merge_ties(self, stored: dict[str, StoredTensor], source: Pretrained) -> None:
         """Leaves each tied tensor under one name. A file may hold it under either, or both."""
         for alias, tied_to in self.ties.items():
-            if alias in stored and not stored.setdefault(tied_to, stored[alias]).equals(stored.pop(alias)):
+            if alias not in stored:
+                continue
+            tensor = stored.pop(alias)
+            if tied_to not in stored:
+                stored[tied_to] = tensor
+            elif not stored[tied_to].equals(tensor):
                 raise source.error(f"its {alias} differs from {tied_to}, and gacc's own model ties them. {_USE_HF}")
 
     def spelling(self, names: Iterable[str], model: nn.Module, keeps_head: bool) -> Spelling:
         """How the stored `names` relate to `model`. Unless `keeps_head`, they were saved for another task."""
-        ours = [name for name, _ in model.named_parameters() if _pattern(name.rpartition(".")[0]) in self.modules]
-        used = {self._canonical(their) for name in ours for their in self._their_names(name)}
+        used: set[str] = set()
+        for name, _ in model.named_parameters():
+            if _pattern(_module_of(name)) in self.modules:
+                used.update(map(self._canonical, self._their_names(name)))
         if _DECODER in model.state_dict():
-            used |= self.ties.keys()
+            used.update(self.ties)
         unused = [name for name in names if self._canonical(name) not in used]
-        return Spelling(self._canonical, [name for name in unused if keeps_head or not _HEADS.match(name)], self.prefix)
+        if not keeps_head:
+            unused = [name for name in unused if not _HEADS.match(name)]
+        return Spelling(self._canonical, unused, self.prefix)
 
     def converted(self, state: LazyState) -> tuple[LazyState, list[str]]:
         """The tensors as `transformers` holds them, and those among them that are tied copies."""
         tensors = self.renamed(state.tensors)
-        is_tied = state.ties(_DECODER, "embeddings.tokens.weight")  # A merged adapter on the decoder unties it.
-        tied = [name for name in tensors if is_tied and name.startswith(f"{self.decoder}.")]
+        tied = []
+        if state.ties(_DECODER, _EMBEDDING):  # A merged adapter on the decoder unties it.
+            tied = [name for name in tensors if name.startswith(f"{self.decoder}.")]
         return replace(state, tensors=tensors), tied
 
     def renamed(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Tensors, adapters among them, as `transformers` and `peft` hold them. Joined layers share one `lora_A`."""
-        found = {}
+        renamed = {}
         for name, tensor in tensors.items():
-            module, kind = re.split(r"\.(?=(?:lora_[AB]\.)?\w+$)", name, maxsplit=1)
+            module, kind = _MODULE_END.split(name, maxsplit=1)
             if module == "head.decoder":
-                found[f"{self.decoder}.{kind}"] = tensor
-            theirs = self.their_modules(module) if module != "head.decoder" or kind == "bias" else []
-            for index, their in enumerate(theirs):
-                part = tensor if kind == lora.DOWN else tensor.map(partial(_chunk, index, len(theirs)))
-                turns = self._is_transposed(name) and not lora.is_adapter(name)
-                found[f"{their}.{kind}"] = part.map(Tensor.t) if turns else part
-        return found
+                renamed[f"{self.decoder}.{kind}"] = tensor
+                if kind != "bias":  # BERT stores that under a second name too.
+                    continue
+            their_modules = self.their_modules(module)
+            for index, their_module in enumerate(their_modules):
+                part = tensor
+                if kind != lora.DOWN:
+                    part = part.map(partial(_chunk, index, len(their_modules)))
+                if self._is_transposed(name) and not lora.is_adapter(name):
+                    part = part.map(Tensor.t)
+                renamed[f"{their_module}.{kind}"] = part
+        return renamed
 
     def their_modules(self, module: str) -> list[str]:
+        """The names in `transformers` of one of gacc's modules."""
         numbers = re.findall(r"\d+", module)
         return [their.format(*numbers) for their in self.modules[_pattern(module)]]
 
@@ -166,13 +226,20 @@ class Format:
 
     def _canonical(self, name: str) -> str:
         """A stored name without `prefix`, and with `weight` and `bias` for the `gamma` and `beta` of older files."""
-        return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name.removeprefix(self.prefix)))
+        name = name.removeprefix(self.prefix)
+        name = re.sub(r"\.gamma$", ".weight", name)
+        return re.sub(r"\.beta$", ".bias", name)
 
     def _is_transposed(self, name: str) -> bool:
         return self.transposed and name.startswith("blocks.")
 
 
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
 def _pattern(module: str) -> str:
+    """A module's name with `{}` for its block's number."""
     return re.sub(r"\d+", "{}", module)
 
 
@@ -180,7 +247,8 @@ def _chunk(index: int, count: int, tensor: Tensor) -> Tensor:
     return tensor.chunk(count)[index]
 
 
-def _fits(value: object, default: object) -> bool:
+def _is_valid(value: object, default: object) -> bool:
+    """Whether a setting is of its default's kind: a name, a rate or a size."""
     if isinstance(default, str):
         return isinstance(value, str)
     if isinstance(default, float):

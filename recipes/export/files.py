@@ -1,8 +1,8 @@
 """What an export carries beside its weights, so that `transformers` gives the score that gacc reported."""
 
 import contextlib
-import copy
 import glob
+import itertools
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from gacc.recipes.hub.original import Original
 from gacc.recipes.hub.source import GENERATION, PROCESSORS, Pretrained
 from gacc.recipes.settings import named_paths
 
+_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
 
 @dataclass(frozen=True)
 class Export:
@@ -30,7 +32,8 @@ class Export:
     def keep(self, unused: Callable[[Original], Collection[str]], with_weights: bool) -> None:
         """Copies what an export takes from the source into a new run's folder.
 
-        `unused` names the stored tensors that do not train. A run that needs its source anyway is not `with_weights`.
+        `unused` names the stored tensors that do not train. They are copied only `with_weights`, which is false for
+        a LoRA run that needs its source anyway.
         """
         if self.source and self.source.has_saved_settings:
             original = Original(self.source)
@@ -41,12 +44,13 @@ class Export:
         config = json.loads((folder / "config.json").read_bytes())
         if self.source:
             Original(self.source).copy_files(folder, self._data_files())
-        for name in PROCESSORS:
-            if self.source and (settings := self.source.settings(name)) is not None:
-                _write(folder / name, settings)
+            for name in PROCESSORS:
+                settings = self.source.settings(name)
+                if settings is not None:
+                    _write(folder / name, settings)
         if self.corpus.style == "causal":
             _write(folder / GENERATION, self._generation(config))
-            _write(folder / "config.json", config)
+            _write(folder / "config.json", self._with_trained_ids(config))
         write_tokenizer(self.corpus, config, folder, self.pad_id, self.feeds_types)
 
     def complete_adapter(self, folder: Path) -> None:
@@ -58,54 +62,78 @@ class Export:
 
     def end_ids(self) -> list[int]:
         """The ids at which generation stops."""
-        return _listed(self._generation(self._source_config()).get("eos_token_id"))
+        generation = self._generation(self._source_config())
+        return _listed(generation.get("eos_token_id"))
 
     def _data_files(self) -> set[Path]:
-        """The run's data may lie in the model's folder, and is no part of the model."""
-        run = self.source and self.source.run_dir
-        folders = [Path(), *(run_folder.modules(run) if run else ())]  # The run may have had another working directory.
-        named = [str(folder / expanded(path)) for folder in folders for path in named_paths(self.corpus.data)]
-        matches = [match for path in named for match in glob.glob(path, recursive=True)]  # noqa: PTH207
-        return {Path(path).resolve() for path in (*named, *matches)}
+        """The real paths of the run's data, which may lie in the model's folder but is no part of the model."""
+        folders = [Path()]
+        if self.source and self.source.run_dir:  # The run may have had another working directory.
+            folders += run_folder.modules(self.source.run_dir)
+        paths = []
+        for folder, name in itertools.product(folders, named_paths(self.corpus.data)):
+            pattern = str(folder / expanded(name))
+            paths += [pattern, *glob.glob(pattern, recursive=True)]  # noqa: PTH207
+        return {Path(path).resolve() for path in paths}
 
     def _source_config(self) -> dict[str, Any]:
-        """A copy, since `_generation` may change it."""
-        return copy.deepcopy(self.source.config) if self.source else {}
+        return self.source.config if self.source else {}
+
+    @property
+    def _has_other_tokenizer(self) -> bool:
+        """Whether the run's tokenizer is not the source model's, so that the source's special ids mean nothing."""
+        return self.source is None or self.corpus.data.tokenizer is not None
+
+    def _document_ids(self) -> dict[str, int | None]:
+        """The ids that began and ended a document in training. With no opening token, the closing one serves."""
+        opening, closing = self.corpus.tokenizer.document_frame
+        end = closing[-1] if closing else None
+        start = opening[0] if opening else end
+        return {"bos_token_id": start, "eos_token_id": end}
+
+    def _with_trained_ids(self, config: dict[str, Any]) -> dict[str, Any]:
+        """`config` with the special ids of the run's tokenizer."""
+        if not self._has_other_tokenizer:
+            return config
+        ids = self._document_ids()
+        if not config.get("text_config"):
+            return config | ids
+        repeated_outside = {key: id for key, id in ids.items() if key in config}
+        return config | repeated_outside | {"text_config": config["text_config"] | ids}
 
     def _generation(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The settings for generation, which stops at the token that ended each document or turn in training.
+        """The settings for generation, which stops at the token that ended each document or turn in training."""
+        generation = self.source.settings(GENERATION) if self.source else None
+        if not generation:
+            generation = {key: _setting(config, key) for key in _ID_KEYS}
+        if self._has_other_tokenizer:
+            generation |= self._document_ids()
+            generation["pad_token_id"] = self.corpus.tokenizer.pad_id
 
-        With a tokenizer other than the model's own, it also puts the special ids right in `config`.
-        """
-        tokenizer = self.corpus.tokenizer
-        text_config = config.get("text_config") or config
-        stored = self.source and self.source.settings(GENERATION)
-        generation = stored or {key: _setting(config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        opening, closing = tokenizer.document_frame
-        end = closing[-1] if closing else None
-        if self.source is None or self.corpus.data.tokenizer is not None:
-            ids = {"bos_token_id": opening[0] if opening else end, "eos_token_id": end}
-            generation |= ids | {"pad_token_id": tokenizer.pad_id}
-            for settings in config, text_config:
-                settings |= {key: id for key, id in ids.items() if key in settings or settings is text_config}
         ends = _listed(generation.get("eos_token_id"))
-        if added := [id for id in self.corpus.stop_ids() if id not in ends]:
-            ends = [*ends, *added]
+        new_ends = [id for id in self.corpus.stop_ids() if id not in ends]
+        if new_ends:
+            ends = ends + new_ends
             generation["eos_token_id"] = ends if len(ends) > 1 else ends[0]
         return generation
 
 
 def _setting(config: dict[str, Any], key: str) -> Any:
     """As in `transformers`, a value beside `text_config` comes before one inside it."""
-    return (config.get("text_config") or {}).get(key) if config.get(key) is None else config[key]
+    if config.get(key) is not None:
+        return config[key]
+    text_config = config.get("text_config") or {}
+    return text_config.get(key)
 
 
 def _listed(ids: int | list[int] | None) -> list[int]:
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
 def _write(path: Path, settings: dict[str, Any]) -> None:
-    """A file that has these settings already keeps its bytes."""
+    """Writes a JSON file, unless it has these settings already. The source's file then keeps its bytes."""
     with contextlib.suppress(OSError, ValueError):
         if json.loads(path.read_bytes()) == settings:
             return

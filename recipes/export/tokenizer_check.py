@@ -28,21 +28,24 @@ def agrees(tokenizer: Tokenizer, theirs: Any) -> bool:
     if any(_pieces(ours, text) != _pieces(theirs.backend_tokenizer, text) for text in PROBES):
         return False
     ours.encode_special_tokens = theirs.split_special_tokens
-    inputs = [*((text, None) for text in probes(tokenizer)), (PROBES[0], PROBES[1])]
+    inputs: list[tuple[str, str | None]] = [(text, None) for text in probes(tokenizer)]
+    inputs.append((PROBES[0], PROBES[1]))
     return all(theirs(text, pair, verbose=False).input_ids == ours.encode(text, pair).ids for text, pair in inputs)
 
 
 def probes(tokenizer: Tokenizer) -> list[str]:
     """`PROBES`, a sample of the vocabulary, and the added tokens between words, spaces and line ends."""
     backend = tokenizer.backend
-    sample = tokenizer.ordinary_ids[:: max(tokenizer.size // _SAMPLED_TOKENS, 1)].tolist()
+    stride = max(tokenizer.size // _SAMPLED_TOKENS, 1)
+    sample = tokenizer.ordinary_ids[::stride].tolist()
     added = [token.content for _, token in sorted(backend.get_added_tokens_decoder().items())]
-    around = [f"{token}a{token} b {token}\nc\n{token}" for token in added[:_SAMPLED_TOKENS] + added[-8:]]
+    sampled_added = added[:_SAMPLED_TOKENS] + added[-8:]  # A run's own come last.
+    around = [f"{token}a{token} b {token}\nc\n{token}" for token in sampled_added]
     return [*PROBES, backend.decode(sample), " ".join(added), *around]
 
 
 def _pieces(backend: tokenizers.Tokenizer, text: str) -> list[str]:
-    """What the model is given of `text`."""
+    """`text` as the normalizer and the pre-tokenizer leave it."""
     if backend.normalizer is not None:
         text = backend.normalizer.normalize_str(text)
     if backend.pre_tokenizer is None:

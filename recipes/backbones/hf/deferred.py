@@ -17,15 +17,24 @@ from gacc.recipes.backbones.hf.traced import Traced, Untraceable, ancestry, comp
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool}
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "BOOL": torch.bool,
+}
+"""A tensor of any other dtype is traced as bytes, and refused if a parameter depends on it."""
 
 
 def trace(skeleton: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str) -> Any:
     """What `loading.load` gives, with only its buffers read. Parameters are `Traced`, or meta if they start anew."""
-    config, folder = skeleton.config, source.weights_folder()
-    has_adapter = folder is not None and (folder / "adapter_config.json").exists()
-    if has_adapter or getattr(type(config), "extra_files", None) or getattr(config, "transformers_weights", None):
+    config = skeleton.config
+    if _needs_other_files(config, source):
         raise Untraceable("transformers reads more files for it")
     state = {name: Traced(_like(tensor), tensor) for name, tensor in stored.items()}
     with (
@@ -35,11 +44,24 @@ def trace(skeleton: Any, source: Pretrained, stored: Mapping[str, StoredTensor],
     ):
         model, found = type(skeleton).from_pretrained(None, config=config, state_dict=state, **loading.OPTIONS)
     for parameter in model.parameters():
-        for origin in ancestry(parameter) if isinstance(parameter, Traced) and parameter.is_floating_point() else ():
-            if isinstance(origin, StoredTensor):
-                origin.require_unquantised()
+        if isinstance(parameter, Traced) and parameter.is_floating_point():
+            _require_unquantised(parameter)
     loading.enforce(model, found, source, style)
     return model
+
+
+def _needs_other_files(config: Any, source: Pretrained) -> bool:
+    """Whether `from_pretrained` would read weights from files other than `model.safetensors` or its shards."""
+    folder = source.weights_folder()
+    if folder is not None and (folder / "adapter_config.json").exists():
+        return True
+    return bool(getattr(type(config), "extra_files", None) or getattr(config, "transformers_weights", None))
+
+
+def _require_unquantised(parameter: Traced) -> None:
+    for origin in ancestry(parameter):
+        if isinstance(origin, StoredTensor):
+            origin.require_unquantised()
 
 
 def _like(tensor: StoredTensor) -> Tensor:
@@ -57,6 +79,7 @@ def _missing_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> n
 
 
 def _read_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
+    """Gives a stored buffer its values at once. Buffers are small, and every rank holds them whole."""
     if not isinstance(buffer, Traced):
         return None
     values = compute(buffer).clone()
@@ -66,7 +89,7 @@ def _read_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor 
 
 @contextlib.contextmanager
 def without_matrices() -> Iterator[None]:
-    """Like `meta.deferring`, but vectors keep their values, which for some only the constructor knows."""
+    """Like `meta.deferring`, but vectors keep their values, since some are set only by their constructor."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if parameter.dim() > 1:
@@ -88,9 +111,11 @@ def take_parameters(model: nn.Module) -> dict[str, Tensor]:
 
 def starts(model: nn.Module, taken: Mapping[str, Tensor], skeleton: Any, is_loaded: bool) -> dict[str, Start]:
     """The first values of each parameter, given what `take_parameters` returned. Tokens may have been added since."""
-    if lost := next((name for name, buffer in model.named_buffers() if buffer.is_meta), None):
-        raise Untraceable(f"its constructor makes {lost} from its weights")
-    initialiser, found = Initialiser(skeleton, torch.initial_seed()), dict[str, Start]()
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise Untraceable(f"its constructor makes {name} from its weights")
+    initialiser = Initialiser(skeleton, torch.initial_seed())
+    found: dict[str, Start] = {}
     for name, parameter in model.named_parameters():
         tensor = taken.get(name, parameter)
         if tensor.is_meta or not is_loaded:

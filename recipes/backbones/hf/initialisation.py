@@ -1,4 +1,13 @@
-"""The first values that a model's own `_init_weights` gives a parameter, found for one parameter at a time."""
+"""The first values that a model's own `_init_weights` gives a parameter, found for one parameter at a time.
+
+To draw only its own slice of a parameter, a rank needs the distribution, such as a normal with a deviation of 0.02.
+`transformers` has no table of those: each model's `_init_weights` is code that calls `normal_` and the like. On meta
+tensors that code leaves no trace, and on real ones every rank would draw every tensor whole. So `_Describing` watches
+the calls, and skips them.
+
+This fails closed. A parameter is described only if the code does nothing but overwrite all of it with known
+distributions. Any other is drawn whole by `_init_weights` itself.
+"""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -26,7 +35,7 @@ _OVERWRITES: dict[object, Any] = {
 
 
 class _NeedsValues(BaseException):
-    pass
+    """Stops `_init_weights` at an operation that no distribution describes. An `Exception` might be caught there."""
 
 
 class _Describing(TorchDispatchMode):
@@ -41,7 +50,7 @@ class _Describing(TorchDispatchMode):
         self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if op.is_view or not tree_any_only(Tensor, self._is_watched, (args, kwargs)):
-            return op(*args, **kwargs or {})
+            return op(*args, **(kwargs or {}))
         if op not in _OVERWRITES or args[0].numel() != self._tensor.numel():
             self.start = None
             raise _NeedsValues
@@ -57,8 +66,10 @@ class Initialiser:
 
     def __init__(self, skeleton: Any, seed: int) -> None:
         """`skeleton` is a copy of the model on the meta device, which nothing else uses."""
-        self._skeleton, self._seed = skeleton, seed
-        self._checked: set[object] = set()
+        self._skeleton = skeleton
+        self._seed = seed
+        self._fully_drawn: set[tuple[str, ...]] = set()
+        """The parameters that `_init_weights` is known to fill, by their names without any block's number."""
 
     def start(self, name: str, like: Tensor, constructed: Tensor) -> Start:
         """A distribution or a number if all elements start alike, and else a source that draws the whole tensor.
@@ -66,35 +77,49 @@ class Initialiser:
         What `_init_weights` leaves alone keeps any values that `constructed` has, with zeros for added tokens.
         """
         name = self._skeleton.all_tied_weights_keys.get(name, name)
-        tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        described = self._describe(name, like)
+        if described is not None:
+            return described
+
+        draw = partial(self._draw, name, like.shape, like.dtype)
+        unnumbered = tuple(part for part in name.split(".") if not part.isdigit())
+        if unnumbered in self._fully_drawn or not draw().isnan().any():
+            self._fully_drawn.add(unnumbered)
+            return Computed(draw)
+
+        if constructed.is_meta:
+            raise Untraceable(f"only its constructor initialises {name}")
+        added_elements = like.numel() - constructed.numel()
+        return F.pad(constructed.detach().view(-1), (0, added_elements)).view(like.shape)
+
+    def _describe(self, name: str, like: Tensor) -> Start | None:
+        """The distribution or number that all of a parameter's elements start with. None if there is no such."""
+        tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu")  # Never written, so it takes no memory.
         describing = _Describing(tensor)
         with contextlib.suppress(_NeedsValues), describing:
             self._initialise(name, tensor)
-        if describing.start is not None:
-            return describing.start
-        draw = partial(self._draw, name, like.shape, like.dtype)
-        if (kind := tuple(part for part in name.split(".") if not part.isdigit())) not in self._checked:
-            if draw().isnan().any():
-                if constructed.is_meta:
-                    raise Untraceable(f"only its constructor initialises {name}")
-                return F.pad(constructed.detach().view(-1), (0, like.numel() - constructed.numel())).view(like.shape)
-            self._checked.add(kind)
-        return Computed(draw)
+        return describing.start
 
     def _draw(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A whole parameter, with NaN wherever `_init_weights` writes nothing."""
         return self._initialise(name, torch.full(shape, torch.nan, dtype=dtype, device="cpu"))
 
     @torch.no_grad()
     def _initialise(self, name: str, tensor: Tensor) -> Tensor:
         """Runs `_init_weights` on a parameter's module and then on each above it, with `tensor` in its place."""
         *path, attribute = name.split(".")
-        modules = [self._skeleton.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1)]
+        modules = [self._skeleton]
+        for child in path:
+            modules.insert(0, modules[0].get_submodule(child))
+
         parameters = modules[0]._parameters
-        placeholder, parameters[attribute] = parameters[attribute], nn.Parameter(tensor, requires_grad=False)
+        placeholder = parameters[attribute]
+        parameters[attribute] = nn.Parameter(tensor, requires_grad=False)
         try:
             with seeded(self._seed, name):
-                for depth, module in enumerate(modules):
-                    next(filter(_is_a_model, modules[depth:]))._init_weights(module)
+                for index, module in enumerate(modules):
+                    nearest_model = next(filter(_is_a_model, modules[index:]))
+                    nearest_model._init_weights(module)
             drawn: Tensor = parameters[attribute].data
             return drawn
         finally:

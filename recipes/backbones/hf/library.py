@@ -1,4 +1,4 @@
-"""The way into `transformers`, which is optional: fp32, safetensors only, and no remote code."""
+"""Builds a run's config and model with `transformers`, an optional package: in fp32, and with no remote code."""
 
 import contextlib
 import copy
@@ -31,6 +31,7 @@ _CLASSES = {
 _DROPOUT = re.compile(r"dropout|pdrop")
 _DROPS_LAYERS = re.compile(r"layerdrop|drop_path")
 _POSITIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
 def _transformers() -> Any:
@@ -50,11 +51,12 @@ class Library:
 
     def stored_config(self) -> Any:
         """A new copy of the model's `transformers` config, as its files have it."""
-        library, kind = _transformers(), str(self.source.config.get("model_type"))
-        if kind not in library.CONFIG_MAPPING:
+        library = _transformers()
+        model_type = str(self.source.config.get("model_type"))
+        if model_type not in library.CONFIG_MAPPING:
             raise self.source.error(
-                f"transformers {library.__version__} has no model type {kind!r}, and gacc runs no code from a "
-                "model's own files. Upgrade transformers, or write a task for the model."
+                f"transformers {library.__version__} has no model type {model_type!r}, and gacc runs no code from "
+                "a model's own files. Upgrade transformers, or write a task for the model."
             )
         try:
             return library.AutoConfig.from_pretrained(self.source.settings_folder, trust_remote_code=False)
@@ -65,9 +67,9 @@ class Library:
         """A new copy of the model's `transformers` config, checked against the run's keys and with its dropout."""
         config = self.stored_config()
         text = config.get_text_config()
-        sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
-        require_agreement(self.keys, *(getattr(text, size, None) for size in sizes))
-        if positions := _declared_positions(text):
+        require_agreement(self.keys, *(getattr(text, size, None) for size in _SIZES))
+        positions = _declared_positions(text)
+        if positions is not None:
             require_room(self.seq_len, positions, self.source.name)
         if self.keys.dropout is not None:
             try:
@@ -85,39 +87,48 @@ class Library:
         """`seq_len`, or the model's positions if those are fewer."""
         config = self.config()
         text = config.get_text_config()
-        if (positions := _declared_positions(text)) is None:
+        positions = _declared_positions(text)
+        if positions is None:
             return seq_len
-        may_skip = (getattr(text, "pad_token_id", None) or 1) + 1
-        if self.is_encoder(config) and seq_len > positions - may_skip:
+        # RoBERTa and its kin start counting positions after the padding id. Only the built model shows that.
+        pad_id = getattr(text, "pad_token_id", None) or 1
+        if self.is_encoder(config) and seq_len > positions - (pad_id + 1):
             return min(seq_len, positions, *_table_positions(self.skeleton("masked", config)))
         return min(seq_len, positions)
 
     def style(self) -> Style:
-        library, config = _transformers(), self.config()
+        """Whether the model is a causal or a masked language model."""
+        library = _transformers()
+        config = self.config()
         masked = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING
         causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
         if getattr(config, "is_encoder_decoder", False) or not (masked or causal):
             raise self.source.error(
                 f"a {config.model_type} model is neither a masked nor a causal language model. Write a task for it."
             )
-        return "causal" if causal and (not masked or getattr(config, "is_decoder", False)) else "masked"
+        if causal and masked:  # Such as BERT, which a key turns into a decoder.
+            causal = getattr(config, "is_decoder", False)
+        return "causal" if causal else "masked"
 
     def whole_class(self) -> Any:
-        """The class that `config.json` names, if it takes the whole config, with that of any tower."""
-        names = self.source.config.get("architectures") or ()
-        classes = (getattr(_transformers(), str(name), None) for name in names)
-        kind = type(self.stored_config())
-        return next((each for each in classes if getattr(each, "config_class", None) is kind), None)
+        """The class that `config.json` names, if it is built from the whole config, towers included. Else None."""
+        config_class = type(self.stored_config())
+        for name in self.source.config.get("architectures") or ():
+            model_class: Any = getattr(_transformers(), str(name), None)
+            if getattr(model_class, "config_class", None) is config_class:
+                return model_class
+        return None
 
     def is_encoder(self, config: Any) -> bool:
         return type(config) in _transformers().MODEL_FOR_MASKED_LM_MAPPING
 
     def classifier_takes(self, config: Any, argument: str) -> bool:
         """Whether the forward of this type's classifier names an argument."""
-        kind = _transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
-        return kind is not None and argument in inspect.signature(kind.forward).parameters
+        model_class = _transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+        return model_class is not None and argument in inspect.signature(model_class.forward).parameters
 
     def blank(self, style: Style, config: Any) -> nn.Module:
+        """The model with random weights."""
         with self._explained():
             model = _auto(style).from_config(config, dtype=torch.float32, trust_remote_code=False)
         return self._for_training(model)
@@ -139,7 +150,8 @@ class Library:
 
     def defer(self, style: Style, config: Any, vocab_size: int) -> tuple[nn.Module, dict[str, Start]]:
         """The model with meta parameters, and their first values. Raises `Untraceable` if it must be built whole."""
-        stored, skeleton = self._stored(), self.skeleton(style, config)
+        stored = self._stored()
+        skeleton = self.skeleton(style, config)
         try:
             with meta.deferring(False):
                 if stored is None:
@@ -165,8 +177,11 @@ class Library:
 
     def _stored(self) -> dict[str, StoredTensor] | None:
         stored = read_headers(self.source)
-        for name, tensor in (stored or {}).items():
-            if name.endswith("weight"):  # Packed ones have other shapes or names, which would be blamed instead.
+        if stored is None:
+            return None
+        # Checked first, since quantised weights have other shapes or names, and the error would blame those.
+        for name, tensor in stored.items():
+            if name.endswith("weight"):
                 tensor.require_unquantised()
         return stored
 
@@ -185,6 +200,7 @@ class Library:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns an error of `transformers` into one that names `model.pretrained`."""
         try:
             yield
         except InputError:
@@ -198,22 +214,28 @@ class Library:
                 f"its config.json has the rotary type {error.args[0]!r}, which transformers "
                 f"{_transformers().__version__} does not know. Upgrade transformers, or mend that file."
             )
-        kind = self.source.config.get("model_type")
-        return self.source.error(f"transformers cannot load this {kind} model: {first_line(error)}.")
+        model_type = self.source.config.get("model_type")
+        return self.source.error(f"transformers cannot load this {model_type} model: {first_line(error)}.")
 
 
 def _declared_positions(config: Any) -> int | None:
-    values = (getattr(config, key, None) for key in _POSITIONS)
-    return next((value for value in values if isinstance(value, int) and value > 0), None)
+    for key in _POSITIONS:
+        value = getattr(config, key, None)
+        if isinstance(value, int) and value > 0:
+            return value
+    return None
 
 
 def _table_positions(model: nn.Module) -> Iterator[int]:
-    """The positions that each table of position embeddings has for tokens."""
+    """How many tokens each table of position embeddings has room for."""
     for name, module in model.named_modules():
-        table = getattr(module, "weight", None) if name.endswith("embeddings.position_embeddings") else None
+        if not name.endswith("embeddings.position_embeddings"):
+            continue
+        table = getattr(module, "weight", None)
         if isinstance(table, Tensor):
-            padding = getattr(module, "padding_idx", None)  # RoBERTa and its kin count from there.
-            yield len(table) - (0 if padding is None else padding + 1)
+            padding_index = getattr(module, "padding_idx", None)  # RoBERTa and its kin count from there.
+            skipped = 0 if padding_index is None else padding_index + 1
+            yield len(table) - skipped
 
 
 def _auto(style: Style) -> Any:
@@ -221,6 +243,7 @@ def _auto(style: Style) -> Any:
 
 
 def _rotary_types(settings: Mapping[str, Any], is_rotary: bool = False) -> Iterator[object]:
+    """Every rotary type in a `config.json`, however deeply it is nested."""
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from _rotary_types(value, is_rotary or key.startswith("rope"))
@@ -229,8 +252,13 @@ def _rotary_types(settings: Mapping[str, Any], is_rotary: bool = False) -> Itera
 
 
 def _set_dropout(config: Any, rate: float) -> None:
+    """Sets every dropout rate in a config and in those inside it. A rate of 0 also turns off dropping whole layers."""
     for key, value in list(vars(config).items()):
         if hasattr(value, "model_type"):
             _set_dropout(value, rate)
-        elif type(value) in (int, float) and (_DROPOUT.search(key) or (rate == 0 and _DROPS_LAYERS.search(key))):
-            setattr(config, key, float(rate) if rate else type(value)(0))
+        elif type(value) not in (int, float):
+            continue
+        elif rate == 0 and (_DROPOUT.search(key) or _DROPS_LAYERS.search(key)):
+            setattr(config, key, type(value)(0))  # Some configs insist on the type.
+        elif _DROPOUT.search(key):
+            setattr(config, key, float(rate))

@@ -14,8 +14,12 @@ from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor
 
 _POOLER = re.compile(r"(^|\.)pooler(_\w+)?\.")
-OPTIONS = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
-OPTIONS |= {"use_kernels": False}  # Else it fetches kernels from the hub, for a device that is not the run's.
+OPTIONS = {
+    "dtype": torch.float32,
+    "ignore_mismatched_sizes": True,  # `enforce` refuses them, with a clearer message.
+    "output_loading_info": True,
+    "use_kernels": False,  # Else it fetches kernels from the hub, for a device that is not the run's.
+}
 
 
 @contextlib.contextmanager
@@ -35,11 +39,13 @@ def without_the_report() -> Iterator[None]:
 
 def load(auto: Any, config: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str) -> Any:
     """The model with all its weights in memory."""
-    mapping = {f"^{re.escape(tensor.key)}$": name for name, tensor in stored.items() if tensor.key != name}
-    more = {"key_mapping": mapping} if mapping else {}
+    options: dict[str, Any] = dict(OPTIONS)
+    unwrapping = {f"^{re.escape(tensor.key)}$": name for name, tensor in stored.items() if tensor.key != name}
+    if unwrapping:
+        options["key_mapping"] = unwrapping
     with without_the_report():
         model, found = auto.from_pretrained(
-            source.weights_folder(), config=config, use_safetensors=True, trust_remote_code=False, **OPTIONS, **more
+            source.weights_folder(), config=config, use_safetensors=True, trust_remote_code=False, **options
         )
     enforce(model, found, source, style)
     return model
@@ -47,22 +53,30 @@ def load(auto: Any, config: Any, source: Pretrained, stored: Mapping[str, Stored
 
 def enforce(model: Any, found: Mapping[str, Any], source: Pretrained, style: str) -> None:
     """Refuses or warns of what `from_pretrained` found missing, misshapen or unused."""
-    body = {id(p) for name, p in model.base_model.named_parameters() if not _POOLER.search(name)}
-    body = set() if model.base_model is model else body
-    head = {name for name, p in model.named_parameters(remove_duplicate=False) if body and id(p) not in body}
-    report = weights.LoadReport(
-        missing=list(found["missing_keys"]),
-        # A classifier for another number of labels starts anew.
-        misshapen=[each for each in found["mismatched_keys"] if style != "labelled" or each[0] not in head],
-        unused=[name for name in found["unexpected_keys"] if _is_surplus(name, model)],
-    )
+    head = _head_names(model)
+    misshapen = list(found["mismatched_keys"])
+    if style == "labelled":  # A classifier for another number of labels starts anew.
+        misshapen = [(name, stored, wanted) for name, stored, wanted in misshapen if name not in head]
+    unused = [name for name in found["unexpected_keys"] if _is_surplus(name, model)]
+    report = weights.LoadReport(missing=list(found["missing_keys"]), misshapen=misshapen, unused=unused)
     report.enforce(source, () if style == "causal" else head)
 
 
+def _head_names(model: Any) -> set[str]:
+    """The parameters outside the model's body, and those of its pooler. Empty if it has no separate body."""
+    if model.base_model is model:
+        return set()
+    body = {id(parameter) for name, parameter in model.base_model.named_parameters() if not _POOLER.search(name)}
+    if not body:
+        return set()
+    return {name for name, parameter in model.named_parameters(remove_duplicate=False) if id(parameter) not in body}
+
+
 def is_of_the_body(name: str, model: Any) -> bool:
-    """Whether a tensor is no head's. The name may lack the body's prefix."""
-    tops = {model.base_model_prefix, *towers.NAMES, *(child for child, _ in model.base_model.named_children())}
-    return name.partition(".")[0] in tops or _POOLER.match(name) is not None
+    """Whether a tensor belongs to the body, and not to a head. The name may lack the body's prefix."""
+    children = [child for child, _ in model.base_model.named_children()]
+    top_level = {model.base_model_prefix, *towers.NAMES, *children}
+    return name.partition(".")[0] in top_level or _POOLER.match(name) is not None
 
 
 def _is_surplus(name: str, model: Any) -> bool:
@@ -72,7 +86,8 @@ def _is_surplus(name: str, model: Any) -> bool:
 
 
 def grow_vocabulary(model: Any, size: int) -> None:
-    before = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+    """Grows every table that has a row for each token to `size` rows."""
+    before = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
     head = getattr(model.get_output_embeddings(), "weight", None)
     if head is not None and head is not model.get_input_embeddings().weight:  # Resizing would tie it by the config.
         model.config.tie_word_embeddings = False

@@ -23,18 +23,17 @@ class StoredNames:
 
     def unused(self, keeps_head: bool) -> list[str]:
         """The stored tensors that the model has no place for. Those of the stored head count only if `keeps_head`."""
-        return [
-            name
-            for name, target in self._targets.items()
-            if target not in self._state and (keeps_head or loading.is_of_the_body(target, self._model))
-        ]
+        targets = {name: target for name, target in self._targets.items() if target not in self._state}
+        if keeps_head:
+            return list(targets)
+        return [name for name, target in targets.items() if loading.is_of_the_body(target, self._model)]
 
     def canonical(self, name: str) -> str:
         """The model's name for a stored tensor. A part of a fused tensor, such as one expert, keeps its own ending."""
         target, is_converted = self._target(name, self._conversions)
         if not is_converted:
             return target
-        renamed: str = self._library.rename_source_key(name, self._renamings(self._conversions), [])[0]
+        renamed = self._renamed(name, self._renamings(self._conversions))
         return renamed.removeprefix(f"{self._model.base_model_prefix}.")
 
     def conversions(self) -> list[Any]:
@@ -42,20 +41,24 @@ class StoredNames:
         conversions = self._conversions_of(self._model, add_legacy=False)
         used = [name for name, target in self._targets.items() if target in self._state]
         for name in (*used, *self._heads()):
-            self._target(name, conversions)
+            self._target(name, conversions)  # This marks the conversions that match the name as used.
         return [conversion for conversion in conversions if conversion.was_used()]
 
     def _heads(self) -> list[str]:
-        """The names that a head gets beside the stored ones, such as Gemma 3's `language_model.lm_head.weight`.
+        """The names that the head's tensors would be stored under, such as Gemma 3's `language_model.lm_head.weight`.
 
-        A tied head is not stored, and training may untie it.
+        The files lack a tied head, but the export needs a name for it if training has untied it.
         """
         renamings = self._renamings(self._conversions_of(self._model, add_legacy=False))
         backwards = [renaming.reverse_transform() for renaming in reversed(renamings)]
         heads = [name for name in self._state if not loading.is_of_the_body(name, self._model)]
-        names = [self._library.rename_source_key(name, backwards, [])[0] for name in heads]
-        tops = {name.partition(".")[0] for name in self._names}
-        return [name for name in names if name.partition(".")[0] in tops]
+        names = [self._renamed(name, backwards) for name in heads]
+        top_level = {name.partition(".")[0] for name in self._names}
+        return [name for name in names if name.partition(".")[0] in top_level]
+
+    def _renamed(self, name: str, renamings: list[Any]) -> str:
+        renamed, _ = self._library.rename_source_key(name, renamings, [])
+        return str(renamed)
 
     def _target(self, name: str, conversions: list[Any]) -> tuple[str, bool]:
         """The tensor of the model that a stored one goes into, and whether more than its name changes."""

@@ -31,12 +31,15 @@ def save(skeleton: Any, stored_config: Any, state: LazyState, original: Original
     weights, optional = _reverted(skeleton, state, _left_out(skeleton, keeps_ties))
     carried = names.unused(_keeps_head(skeleton, stored_config))
     spelling = Spelling(names.canonical, carried, f"{skeleton.base_model_prefix}.")
-    vocabulary = stored_config.get_text_config().vocab_size, skeleton.config.get_text_config().vocab_size
-    original.completed(weights, optional, spelling, vocabulary).save(folder)
+    stored_vocab_size = stored_config.get_text_config().vocab_size
+    trained_vocab_size = skeleton.config.get_text_config().vocab_size
+    exported = original.completed(weights, optional, spelling, (stored_vocab_size, trained_vocab_size))
+    exported.save(folder)
 
     config = _config(skeleton, stored_config, original)
-    # `transformers` ties nothing whose two stored copies differ, but other loaders go by the key.
-    config_file.write(folder, config if keeps_ties else settings.untied(config), weights_dtype(state))
+    if not keeps_ties:  # `transformers` ties nothing whose two stored copies differ, but other loaders go by the key.
+        config = settings.untied(config)
+    config_file.write(folder, config, weights_dtype(state))
 
 
 def unused(skeleton: Any, stored_config: Any, original: Original) -> list[str]:
@@ -50,6 +53,7 @@ def is_text_part(skeleton: Any, stored_config: Any) -> bool:
 
 
 def _keeps_head(skeleton: Any, stored_config: Any) -> bool:
+    """Whether the model has the head that the source was saved with."""
     return is_text_part(skeleton, stored_config) or type(skeleton).__name__ in (stored_config.architectures or ())
 
 
@@ -77,7 +81,7 @@ def _left_out(skeleton: Any, keeps_ties: bool) -> set[str]:
 
 
 def _reverted(skeleton: Any, state: LazyState, left_out: set[str]) -> tuple[LazyState, set[str]]:
-    """The tensors as they are stored, such as one for each expert, and what the names in `left_out` have become."""
+    """The tensors in their stored layout, such as one for each expert, and the stored names of those in `left_out`."""
     needed = _converted(skeleton, state, [name for name in skeleton.state_dict() if name not in left_out])
     optional = _converted(skeleton, state, [name for name in skeleton.state_dict() if name in left_out])
     return replace(state, tensors=needed | optional), set(optional)
@@ -85,27 +89,38 @@ def _reverted(skeleton: Any, state: LazyState, left_out: set[str]) -> tuple[Lazy
 
 def _converted(skeleton: Any, state: LazyState, names: list[str]) -> dict[str, LazyTensor]:
     revert = importlib.import_module("transformers.modeling_utils").revert_weight_conversion
+    traced = {name: Traced(state.tensors[name].like, state.tensors[name]) for name in names}
     try:
-        stored = revert(skeleton, {name: Traced(state.tensors[name].like, state.tensors[name]) for name in names})
-    except Untraceable:
+        stored = revert(skeleton, traced)
+    except Untraceable:  # The conversion needs values, so all the tensors are read at once.
         stored = revert(skeleton, {name: state[name] for name in names})
-    results: dict[int, list[Tensor]] = {}
-    return {
-        name: LazyTensor(x.like, partial(compute, x, results)) if isinstance(x, Traced) else LazyTensor.of(x)
-        for name, x in stored.items()
-    }
+
+    cache: dict[int, list[Tensor]] = {}
+    converted = {}
+    for name, tensor in stored.items():
+        if isinstance(tensor, Traced):
+            converted[name] = LazyTensor(tensor.like, partial(compute, tensor, cache))
+        else:
+            converted[name] = LazyTensor.of(tensor)
+    return converted
 
 
 def _require_same_shapes(state: LazyState, expected: dict[str, Tensor]) -> None:
-    ours = {(name, tensor.like.shape) for name, tensor in state.tensors.items()}
-    if odd := ours ^ {(name, tensor.shape) for name, tensor in expected.items()}:
+    trained = {(name, tensor.like.shape) for name, tensor in state.tensors.items()}
+    built = {(name, tensor.shape) for name, tensor in expected.items()}
+    if trained != built:
+        name, _ = min(trained ^ built)
         raise InputError(
-            f"The weights and the model that transformers builds from config.json differ in {min(odd)[0]}. "
+            f"The weights and the model that transformers builds from config.json differ in {name}. "
             "A task that changes the model needs an `export` of its own."
         )
 
 
 def _keeps_ties(skeleton: Any, state: LazyState) -> bool:
-    first: dict[int, str] = {}
-    ties = {name: first.setdefault(id(p), name) for name, p in skeleton.named_parameters(remove_duplicate=False)}
-    return all(name == other or torch.equal(state[name], state[other]) for name, other in ties.items())
+    """Whether the tensors that the model ties are still equal. A merged adapter may have changed one."""
+    first_names: dict[int, str] = {}
+    for name, parameter in skeleton.named_parameters(remove_duplicate=False):
+        first_name = first_names.setdefault(id(parameter), name)
+        if name != first_name and not torch.equal(state[name], state[first_name]):
+            return False
+    return True

@@ -12,12 +12,14 @@ _ALSO_OUTSIDE = ("vocab_size", "pad_token_id")
 
 
 def updated(stored: Mapping[str, Any], before: Any, after: Any) -> dict[str, Any]:
-    """The `stored` keys, which `transformers` read as the config `before`, with what differs in `after`."""
+    """The `stored` keys, with the changes from the config `before`, which was read from them, to `after`."""
     changed = config_file.changes(before.to_dict(), after.to_dict())
     settings = dict(stored)
     if "rope_parameters" in changed:  # The older spelling would win.
         settings = {key: value for key, value in settings.items() if key not in _OLDER_ROPE}
-    settings |= {key: after.num_labels for key in ("num_labels", "_num_labels") if key in settings}
+    for key in "num_labels", "_num_labels":
+        if key in settings:
+            settings[key] = after.num_labels
     for key, value in changed.items():
         if key in after.sub_configs and isinstance(stored.get(key), dict) and value is not None:
             settings[key] = updated(stored[key], getattr(before, key), getattr(after, key))
@@ -41,7 +43,7 @@ def with_text_model(stored: Mapping[str, Any], text: Mapping[str, Any]) -> dict[
 
 
 def untied(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Loaders differ in whether they read the key inside `text_config` or beside it."""
+    """The keys with tying turned off, both inside `text_config` and beside it, since loaders read either."""
     found = {**settings, "tie_word_embeddings": False}
     if isinstance(found.get("text_config"), dict):
         found["text_config"] = untied(found["text_config"])

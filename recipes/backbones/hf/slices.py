@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-import torch
 from torch import Tensor
 
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.recipes.backbones.hf.traced import Call, Traced, aten, compute, source_of
 from gacc.recipes.hub.stored import Joined, StoredTensor, grown
+from gacc.recipes.hub.weights import with_mean_rows
 
 
 @dataclass(frozen=True)
@@ -24,42 +25,55 @@ class Computed:
 def weight_source(tensor: Traced, shape: Sequence[int]) -> WeightSource:
     """The source of a parameter of this shape, which has more rows than `tensor` if tokens were added."""
     if tensor.shape == shape:
-        parts = _parts([tensor])
-        return Computed(lambda: compute(tensor)) if parts is None else Joined(tuple(parts))
-    if isinstance(stored := source_of(tensor), StoredTensor):
-        return grown(stored, shape[0])
-    return Computed(lambda: _grown(compute(tensor), shape[0]))
+        parts = _stored_parts(tensor)
+        if parts is not None:
+            return Joined(tuple(parts))
+        return Computed(lambda: compute(tensor))
+    origin = source_of(tensor)
+    if isinstance(origin, StoredTensor):
+        return grown(origin, shape[0])
+    return Computed(lambda: with_mean_rows(compute(tensor), shape[0]))
 
 
-def _grown(table: Tensor, rows: int) -> Tensor:
-    return torch.cat([table, table.mean(0).expand(rows - len(table), *table.shape[1:])])
-
-
-def _parts(tensors: Sequence[Traced]) -> list[StoredTensor] | None:
-    """The stored tensors whose elements, one after another, are those of `tensors`. None if there are no such."""
+def _stored_parts(tensor: Traced) -> list[StoredTensor] | None:
+    """The stored tensors whose elements, one after another, are those of `tensor`. None if there are no such."""
+    origin = source_of(tensor)
+    if isinstance(origin, StoredTensor):
+        return [origin]
+    inputs = _consecutive_inputs(tensor)
+    if not inputs:
+        return None
     parts = []
-    for tensor in tensors:
-        if isinstance(origin := source_of(tensor), StoredTensor):
-            parts.append(origin)
-        elif (pieces := _pieces(tensor)) is not None and (found := _parts(pieces)) is not None:
-            parts += found
-        else:
+    for each in inputs:
+        inner_parts = _stored_parts(each)
+        if inner_parts is None:
             return None
+        parts += inner_parts
     return parts
 
 
-def _pieces(tensor: Traced) -> list[Traced] | None:
-    """The tensors that lie one after another in a tensor that was joined from them."""
-    if rows := _joined(tensor, aten.stack.default, 0) or _joined(tensor, aten.cat.default, 0):
-        return rows
+def _consecutive_inputs(tensor: Traced) -> list[Traced]:
+    """The tensors that lie one after another in a tensor that was joined from them. Empty if it was not."""
+    for op in aten.stack.default, aten.cat.default:
+        inputs = _joined(tensor, op, dim=0)
+        if inputs:
+            return inputs
     # Experts: each kind of matrix is stacked, and then the kinds are joined within each expert.
-    stacks = [_joined(each, aten.stack.default, 0) for each in _joined(tensor, aten.cat.default, 1)]
-    return [each for expert in zip(*stacks, strict=True) for each in expert] if stacks and all(stacks) else None
+    kinds = _joined(tensor, aten.cat.default, dim=1)
+    stacks = [_joined(kind, aten.stack.default, dim=0) for kind in kinds]
+    if not all(stacks):
+        return []
+    experts = zip(*stacks, strict=True)
+    return list(chain.from_iterable(experts))
 
 
 def _joined(tensor: Traced, op: object, dim: int) -> list[Traced]:
     """The tensors that `op` joined along `dim` to make this one. Empty if it was made another way."""
-    origin = source_of(tensor)
-    if not isinstance(origin, Call) or origin.op is not op or (*origin.args, 0)[1] != dim:
+    call = source_of(tensor)
+    if not isinstance(call, Call) or call.op is not op:
         return []
-    return list(origin.args[0]) if all(isinstance(each, Traced) for each in origin.args[0]) else []
+    inputs = call.args[0]
+    joined_dim = call.args[1] if len(call.args) > 1 else 0
+    if joined_dim != dim or not all(isinstance(each, Traced) for each in inputs):
+        return []
+    return list(inputs)

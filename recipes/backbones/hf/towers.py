@@ -8,7 +8,7 @@ _PROJECTORS = ("multi_modal_projector", "visual_projection", "vision_embed_token
 _EMBEDDERS = ("embed_vision", "embed_audio")
 NAMES = frozenset((*_TOWERS, *_PROJECTORS, *_EMBEDDERS))
 _RUNS_ITS_EMBEDDERS = ("gemma3n",)
-"""Types that call those on every row of ids."""
+"""Model types that call their embedders even on text alone."""
 
 
 def is_in_one(name: str) -> bool:
@@ -19,9 +19,13 @@ def remove(model: Any, unless_in: Iterable[str] = ()) -> None:
     """Takes the towers and their projectors out of a model, except one that has a tensor among `unless_in`."""
     if not model.config.sub_configs:
         return
-    names = NAMES.difference(_EMBEDDERS) if model.config.model_type in _RUNS_ITS_EMBEDDERS else NAMES
+    removable = NAMES
+    if model.config.model_type in _RUNS_ITS_EMBEDDERS:
+        removable = NAMES.difference(_EMBEDDERS)
     needed = tuple(unless_in)
-    for path in [path for path, _ in model.named_modules()]:
+    for path in dict(model.named_modules()):
         parent, _, name = path.rpartition(".")
-        if name in names and not is_in_one(parent) and not any(each.startswith(f"{path}.") for each in needed):
+        if name not in removable or is_in_one(parent):
+            continue
+        if not any(tensor_name.startswith(f"{path}.") for tensor_name in needed):
             setattr(model.get_submodule(parent), name, None)

@@ -1,11 +1,20 @@
 """Tensors that hold no values, and record how to compute them from tensors that are read on demand.
 
-`transformers` renames, fuses and splits a whole `state_dict()` at once as it loads or saves one. Given these, its own
-code says how each result comes from the files, and each can then be computed alone.
+A rank must load only its own slices of a model, and an export must hold only one tensor at a time. But `transformers`
+renames, fuses, splits and ties a whole `state_dict()` at once as it loads or saves one. Given `Traced` tensors, that
+code runs unchanged and in no memory, and leaves a record of how each result comes from the files.
+
+Two plainer ways fall short. Meta tensors give each result's shape, but not the stored tensors that it is made of, and
+cannot tell whether two tied tensors are equal. The library's conversion tables list steps that are Python code on
+whole tensors, so a rank would read all of a layer's experts to get a slice of one.
+
+This fails closed. An operation that changes a tensor in place, or whose result depends on values, raises
+`Untraceable`, and the caller then uses real tensors.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +26,8 @@ from gacc.recipes.hub.stored import StoredTensor
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
+_NEEDS_VALUES = frozenset((torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape))
+_COPIES = (aten.alias.default, aten.detach.default, aten.clone.default)
 
 
 class Untraceable(BaseException):
@@ -53,7 +64,9 @@ class Traced(Tensor):
     @staticmethod
     def __new__(cls, like: Tensor, origin: Origin, output: int = 0) -> "Traced":
         self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=_CPU)
-        self.like, self.origin, self.output = like, origin, output
+        self.like = like
+        self.origin = origin
+        self.output = output
         return self
 
     @classmethod
@@ -61,14 +74,18 @@ class Traced(Tensor):
         cls, op: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         call = Call(op, args, kwargs or {})
-        if op is aten.equal.default:  # Ties are decided by it.
+        if op is aten.equal.default:  # `transformers` ties two stored tensors only if they are equal.
             return _equal(*args)
-        if op.overloadpacket.__name__.endswith("_like"):  # It takes only the shape, for a tensor that may be written.
-            return op(torch.empty_like(_like(args[0]), device="cpu"), *args[1:], **call.kwargs)
-        if op._schema.is_mutable or {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
+        if op.overloadpacket.__name__.endswith("_like"):  # It takes only the shape, and its result may be written to.
+            stand_in = torch.empty_like(_like(args[0]), device="cpu")
+            return op(stand_in, *args[1:], **call.kwargs)
+        if op._schema.is_mutable or not _NEEDS_VALUES.isdisjoint(op.tags):
             raise Untraceable(f"transformers runs {op} on its weights")
-        likes, options = tree_map_only(Tensor, _like, (call.args, dict(call.kwargs)))
-        results = op(*likes, **options | ({"device": "meta"} if "device" in options else {}))
+
+        meta_args, meta_kwargs = tree_map_only(Tensor, _like, (call.args, dict(call.kwargs)))
+        if "device" in meta_kwargs:
+            meta_kwargs["device"] = "meta"
+        results = op(*meta_args, **meta_kwargs)
         if isinstance(results, Tensor):
             return Traced(results, call)
         return type(results)(Traced(like, call, index) for index, like in enumerate(results))
@@ -78,20 +95,26 @@ def _like(tensor: Tensor) -> Tensor:
     return tensor.like if isinstance(tensor, Traced) else tensor.to("meta")
 
 
-def _equal(*pair: Tensor) -> bool:
-    first, second = (source_of(each) if isinstance(each, Traced) else None for each in pair)
-    if isinstance(first, StoredTensor) and isinstance(second, StoredTensor):
-        return first.equals(second)
-    return torch.equal(*tree_map_only(Traced, compute, pair))
+def _equal(first: Tensor, second: Tensor) -> bool:
+    if isinstance(first, Traced) and isinstance(second, Traced):
+        first_source = source_of(first)
+        second_source = source_of(second)
+        if isinstance(first_source, StoredTensor) and isinstance(second_source, StoredTensor):
+            return first_source.equals(second_source)  # This reads a chunk at a time.
+    return torch.equal(_values(first), _values(second))
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return compute(tensor) if isinstance(tensor, Traced) else tensor
 
 
 def source_of(tensor: Traced) -> Origin:
-    """A tensor's origin, looking past the calls that leave its values as an fp32 copy would have them."""
+    """A tensor's origin, looking past the calls that only copy it or cast it to fp32."""
     origin = tensor.origin
-    if isinstance(origin, Call) and (
-        origin.op in (aten.alias.default, aten.detach.default, aten.clone.default)
-        or (origin.op is aten._to_copy.default and tensor.dtype == torch.float32)
-    ):
+    if not isinstance(origin, Call):
+        return origin
+    casts_to_fp32 = origin.op is aten._to_copy.default and tensor.dtype == torch.float32
+    if origin.op in _COPIES or casts_to_fp32:
         return source_of(origin.args[0])
     return origin
 
@@ -99,30 +122,33 @@ def source_of(tensor: Traced) -> Origin:
 def ancestry(tensor: Traced) -> Iterator[Origin]:
     """Every call and leaf that a tensor depends on."""
     yield tensor.origin
-    for each in tensor.origin.inputs() if isinstance(tensor.origin, Call) else ():
-        yield from ancestry(each)
+    if isinstance(tensor.origin, Call):
+        for each in tensor.origin.inputs():
+            yield from ancestry(each)
 
 
-def compute(tensor: Traced, results: dict[int, list[Tensor]] | None = None) -> Tensor:
+def compute(tensor: Traced, cache: dict[int, list[Tensor]] | None = None) -> Tensor:
     """A traced tensor's values.
 
-    `results` keeps the steps for the next call, which drops those that it does not need. So a fused tensor is read
-    once for all the parts that it is split into.
+    `cache` keeps each step's results for the next call, which first drops those that it does not need. So a fused
+    tensor is read once for all the parts that it is split into.
     """
-    kept = {} if results is None else results
-    for key in kept.keys() - map(id, ancestry(tensor)):
-        del kept[key]
+    if cache is not None:
+        needed = {id(origin) for origin in ancestry(tensor)}
+        for key in cache.keys() - needed:
+            del cache[key]
+    return _evaluate(tensor, cache)
 
-    def value(each: Traced) -> Tensor:
-        origin = each.origin
-        if (outputs := kept.get(id(origin))) is None:
-            if isinstance(origin, Call):
-                args, kwargs = tree_map_only(Traced, value, (origin.args, dict(origin.kwargs)))
-                outputs = tree_leaves(origin.op(*args, **kwargs))
-            else:
-                outputs = [origin.load().contiguous()]
-            if results is not None:
-                kept[id(origin)] = outputs
-        return outputs[each.output]
 
-    return value(tensor)
+def _evaluate(tensor: Traced, cache: dict[int, list[Tensor]] | None) -> Tensor:
+    origin = tensor.origin
+    if cache is not None and id(origin) in cache:
+        return cache[id(origin)][tensor.output]
+    if isinstance(origin, Call):
+        args, kwargs = tree_map_only(Traced, partial(_evaluate, cache=cache), (origin.args, dict(origin.kwargs)))
+        outputs: list[Tensor] = tree_leaves(origin.op(*args, **kwargs))
+    else:
+        outputs = [origin.load().contiguous()]
+    if cache is not None:
+        cache[id(origin)] = outputs
+    return outputs[tensor.output]

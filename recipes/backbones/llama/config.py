@@ -19,7 +19,8 @@ SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 _ROPES_OF_TRANSFORMERS = ("dynamic", "longrope", "proportional")
 _QUANTISATION = "quantization_config"
-"""It describes only the stored weights, and reading those refuses it."""
+"""This key does not change the model's shape. It is refused later, when the weights are read."""
+_MAX_SHOWN_CHARACTERS = 60
 
 
 class Unsupported(InputError):
@@ -76,7 +77,8 @@ class _Mistral(_Config):
     sliding_window: Length | None = 4096
 
     def particulars(self) -> dict[str, Any]:
-        return {"sliding": (self.sliding_window is not None,) * self.num_hidden_layers, "window": self.sliding_window}
+        has_window = self.sliding_window is not None
+        return {"sliding": (has_window,) * self.num_hidden_layers, "window": self.sliding_window}
 
 
 class _Qwen2(_Config):
@@ -93,9 +95,12 @@ class _Qwen2(_Config):
 
     def particulars(self) -> dict[str, Any]:
         window = self.sliding_window if self.use_sliding_window else None
-        sliding = [window is not None and layer >= self.max_window_layers for layer in range(self.num_hidden_layers)]
         if self.layer_types is not None:
-            sliding = [kind == "sliding_attention" for kind in self.layer_types]
+            sliding = [layer_type == "sliding_attention" for layer_type in self.layer_types]
+        elif window is not None:
+            sliding = [layer >= self.max_window_layers for layer in range(self.num_hidden_layers)]
+        else:
+            sliding = [False] * self.num_hidden_layers
         return {"sliding": tuple(sliding), "window": window, "qkv_bias": True}
 
 
@@ -115,19 +120,33 @@ TYPES: dict[str, type[_Config]] = {"llama": _Llama, "mistral": _Mistral, "qwen2"
 
 def read(source: Pretrained) -> Shape:
     """The shape that a model's `config.json` describes. Raises `Unsupported` unless every key is accounted for."""
-    if not isinstance(kind := source.config.get("model_type"), str):
+    model_type = source.config.get("model_type")
+    if not isinstance(model_type, str):
         raise source.error(f"its config.json has no model_type. gacc's own Llama computes {', '.join(TYPES)}.")
-    if kind not in TYPES:
-        raise Unsupported(source, "model_type", kind)
-    config = _validated(TYPES[kind], source.config, source)
+    if model_type not in TYPES:
+        raise Unsupported(source, "model_type", model_type)
+    config = _validated(TYPES[model_type], source.config, source)
     rotary = _rope(config, source)
+    _require_known_keys(config, source)
+    shape = _shape(config, rotary)
+    problem = _contradiction(config, shape)
+    if problem:
+        raise source.error(f"its config.json has {problem}. Mend that file.")
+    return shape
+
+
+def _require_known_keys(config: _Config, source: Pretrained) -> None:
     for key, value in source.config.items():
-        if not (key in type(config).model_fields or key == _QUANTISATION or is_harmless(key, value)):
+        is_read = key in type(config).model_fields
+        if not (is_read or key == _QUANTISATION or is_harmless(key, value)):
             raise Unsupported(source, key, value)
     for layer_type in source.config.get("layer_types") or ():
         if layer_type not in ("full_attention", "sliding_attention"):
             raise Unsupported(source, "layer_types", layer_type)
-    shape = Shape(
+
+
+def _shape(config: _Config, rotary: rope.Rope) -> Shape:
+    return Shape(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
@@ -143,32 +162,39 @@ def read(source: Pretrained) -> Shape:
         init_std=config.initializer_range,
         **config.particulars(),
     )
-    if problem := _contradiction(config, shape):
-        raise source.error(f"its config.json has {problem}. Mend that file.")
-    return shape
 
 
 def _rope(config: _Config, source: Pretrained) -> rope.Rope:
     """The rotary settings in either spelling. Where a file has both, the older wins, as it does in `transformers`."""
     section = "rope_scaling" if config.rope_scaling else "rope_parameters"
     given = dict(getattr(config, section) or {})
-    kind = given.pop("rope_type", given.pop("type", "default"))
-    if kind in _ROPES_OF_TRANSFORMERS:
-        raise Unsupported(source, f"{section}.rope_type", kind)
-    if not isinstance(kind, str) or kind not in rope.TYPES:
+    older_type = given.pop("type", "default")
+    rope_type = given.pop("rope_type", older_type)
+    rope_class = _rope_class(rope_type, f"{section}.rope_type", source)
+    for key, value in given.items():
+        rotates_whole_heads = key == "partial_rotary_factor" and value == 1
+        if key not in rope_class.model_fields and not rotates_whole_heads:
+            raise Unsupported(source, f"{section}.{key}", value)
+
+    theta = 10_000.0 if config.rope_theta is None else config.rope_theta
+    given = {"rope_theta": theta} | given
+    length = config.max_position_embeddings
+    original_length = given.setdefault("original_max_position_embeddings", length)
+    has_null_factor = "factor" in given and given["factor"] is None
+    if rope_type == "yarn" and has_null_factor and isinstance(original_length, int) and original_length > 0:
+        given["factor"] = length / original_length
+    return _validated(rope_class, given, source, section)
+
+
+def _rope_class(rope_type: object, key: str, source: Pretrained) -> type[rope.Rope]:
+    if rope_type in _ROPES_OF_TRANSFORMERS:
+        raise Unsupported(source, key, rope_type)
+    if not isinstance(rope_type, str) or rope_type not in rope.TYPES:
         raise source.error(
-            f"its config.json has {_shown(f'{section}.rope_type', kind)}, an unknown rotary type. "
+            f"its config.json has {_shown(key, rope_type)}, an unknown rotary type. "
             f"Valid: {', '.join(rope.TYPES)}, and through transformers {', '.join(_ROPES_OF_TRANSFORMERS)}."
         )
-    for key, value in given.items():
-        if key not in rope.TYPES[kind].model_fields and (key, value) != ("partial_rotary_factor", 1):
-            raise Unsupported(source, f"{section}.{key}", value)
-    length = config.max_position_embeddings
-    given = {"rope_theta": 10_000.0 if config.rope_theta is None else config.rope_theta} | given
-    original = given.setdefault("original_max_position_embeddings", length)
-    if kind == "yarn" and given.get("factor", 0) is None and isinstance(original, int) and original > 0:
-        given["factor"] = length / original
-    return _validated(rope.TYPES[kind], given, source, section)
+    return rope.TYPES[rope_type]
 
 
 def _validated(kind: type[SettingsT], values: Mapping[str, Any], source: Pretrained, section: str = "") -> SettingsT:
@@ -176,12 +202,14 @@ def _validated(kind: type[SettingsT], values: Mapping[str, Any], source: Pretrai
         return kind.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(str(part) for part in (section, *first["loc"][:1]) if part)
+        path = [section, *first["loc"][:1]]
+        key = ".".join(str(part) for part in path if part)
         found = f"no {key}" if first["type"] == "missing" else _shown(key, first["input"])
         raise source.error(f"its config.json has {found}: {first['msg']}. Mend that file.") from None
 
 
 def _contradiction(config: _Config, shape: Shape) -> str | None:
+    """Describes the first settings that no model can have together, if there are any."""
     if shape.heads % shape.kv_heads:
         return f"num_key_value_heads={shape.kv_heads}, which does not divide num_attention_heads={shape.heads}"
     if shape.head_dim % 2 or not shape.head_dim:
@@ -190,14 +218,16 @@ def _contradiction(config: _Config, shape: Shape) -> str | None:
         return f"{shape.layers} layer_types for num_hidden_layers={config.num_hidden_layers}"
     if any(shape.sliding) and shape.window is None:
         return "sliding_attention among its layer_types, without both use_sliding_window and a sliding_window"
-    if not -shape.vocab_size <= (config.pad_token_id or 0) < shape.vocab_size:
+    if config.pad_token_id is not None and not -shape.vocab_size <= config.pad_token_id < shape.vocab_size:
         return f"pad_token_id={config.pad_token_id}, outside its vocab_size={shape.vocab_size}"
     return None
 
 
 def _shown(key: str, value: object) -> str:
     text = json.dumps(value)
-    return f"{key}={text if len(text) <= 60 else text[:57] + '...'}"
+    if len(text) > _MAX_SHOWN_CHARACTERS:
+        text = text[: _MAX_SHOWN_CHARACTERS - 3] + "..."
+    return f"{key}={text}"
 
 
 def architecture(source: Pretrained) -> str:
@@ -211,10 +241,9 @@ def written(shape: Shape, source: Pretrained | None) -> dict[str, Any]:
         return {"model_type": "llama", "architectures": [_Llama.architecture], **dtypes, **_keys(shape)}
     config = config_file.with_architecture(source.config, architecture(source))
     if "rope_parameters" in config:  # `transformers` 4 reads only the older spelling.
-        config |= {
-            "rope_theta": shape.rope.rope_theta,
-            "rope_scaling": config.get("rope_scaling") or shape.rope.scaling(),
-        }
+        config["rope_theta"] = shape.rope.rope_theta
+        if not config.get("rope_scaling"):
+            config["rope_scaling"] = shape.rope.scaling()
     return config | config_file.changes(_keys(read(source)), _keys(shape))
 
 

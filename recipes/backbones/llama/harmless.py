@@ -1,4 +1,4 @@
-"""The keys of a `config.json` that the native model may leave unread. Any other sends the run to `transformers`."""
+"""The keys of a `config.json` that the native model may ignore. With any other, `transformers` builds the model."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ _OTHER_HEADS = "id2label label2id num_labels _num_labels problem_type finetuning
 
 _WITH_ANY_VALUE = frozenset(" ".join((_RECORDS, _EXECUTION, _GENERATION, _OTHER_HEADS)).split())
 
-_WHEN_OFF: dict[str, tuple[Any, ...]] = {
+_WITH_THESE_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved", "use_mrope"), (False,)),
     **dict.fromkeys(("is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"), (False,)),
     **dict.fromkeys(("sliding_window", "cross_attention_hidden_size"), (None,)),
@@ -32,8 +32,8 @@ _WHEN_OFF: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "pruned_heads": ({},),
 }
-"""Keys that a type has no setting for, with the values that ask for what the model does anyway."""
+"""Keys that the native model may have no setting for, each with the values that ask for what it does anyway."""
 
 
 def is_harmless(key: str, value: Any) -> bool:
-    return key in _WITH_ANY_VALUE or value in _WHEN_OFF.get(key, ())
+    return key in _WITH_ANY_VALUE or value in _WITH_THESE_VALUES.get(key, ())

@@ -28,17 +28,19 @@ class Rope(BaseModel):
         They are worked out on the device in each forward, so the model has no buffer to build, move or save.
         """
         exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions.device) / head_dim
-        angles = positions.unsqueeze(-1).float() * self.scaled(1.0 / self.rope_theta**exponents)
+        frequencies = self.scaled(1.0 / self.rope_theta**exponents)
+        angles = positions.unsqueeze(-1).float() * frequencies
         return angles.cos() * self.amplitude(), angles.sin() * self.amplitude()
 
     def scaled(self, frequencies: Tensor) -> Tensor:
         return frequencies
 
     def amplitude(self) -> float:
+        """The factor on the cosines and sines, and so on the queries and keys."""
         return 1.0
 
     def reach(self) -> int:
-        """The length that the scaling stretches the model to, where its settings say. Else 0."""
+        """The context length that the scaling extends the model to, or 0 if its settings do not say."""
         return 0
 
     def scaling(self) -> dict[str, Any] | None:
@@ -65,6 +67,7 @@ class _Blended(Rope):
     original_max_position_embeddings: Annotated[int, Field(ge=1)]
 
     def blend(self, frequencies: Tensor, kept: Tensor) -> Tensor:
+        """`kept` is each frequency's weight on its unscaled value."""
         kept = kept.clamp(0, 1)
         return (1 - kept) * frequencies / self.factor + kept * frequencies
 
@@ -103,21 +106,26 @@ class Yarn(_Blended):
 
     def scaled(self, frequencies: Tensor) -> Tensor:
         count = len(frequencies)
-        first, last = (count * self._share(turns) for turns in (self.beta_fast or 32, self.beta_slow or 1))
+        # The blend runs between these two indices. As in `transformers`, a beta of 0 means the default.
+        first = count * self._share(self.beta_fast or 32)
+        last = count * self._share(self.beta_slow or 1)
         if self.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * count - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * count - 1)
+        width = last - first if last != first else 1e-3
         indices = torch.arange(count, dtype=torch.float32, device=frequencies.device)
-        return self.blend(frequencies, 1 - (indices - first) / (last - first or 1e-3))
+        return self.blend(frequencies, 1 - (indices - first) / width)
 
     def _share(self, turns: float) -> float:
         """The share of the frequencies that make more than `turns` turns over the original length."""
         return math.log(self.original_max_position_embeddings / (2 * math.pi * turns), self.rope_theta)
 
     def amplitude(self) -> float:
-        growth = 0.1 * math.log(max(self.factor, 1))
         if self.attention_factor is not None:
             return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth

@@ -11,29 +11,25 @@ from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor, read_headers
 from gacc.recipes.hub.weights import LoadReport
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 _BODY = ("embed_tokens.", "layers.", "norm.", "rotary_emb.")
 """How names start in a file that holds only the body."""
 _OTHER_HEADS = ("score.", "qa_outputs.")
 _ROTARY_TABLE = ".rotary_emb.inv_freq"
-"""Older files hold it."""
+"""A buffer that older files hold. It goes unused without a warning."""
 
 
 def stored_tensors(source: Pretrained, shape: Shape) -> dict[str, StoredTensor]:
     """The stored tensor for each parameter of a model of `shape`. Empty if there are no weights to read."""
-    if (found := read_headers(source)) is None:
+    found = read_headers(source)
+    if found is None:
         return {}
     stored = {_canonical(name): tensor for name, tensor in found.items()}
     wanted = _shapes(shape)
-    # A tied weight may be stored under either name, or both.
-    if shape.tied and (head := stored.pop(HEAD, None)):
-        embedding = stored.setdefault(EMBEDDING, head)
-        if embedding is not head and not embedding.equals(head):
-            raise source.error(
-                f"its config.json ties {HEAD} to {EMBEDDING}, and its weights hold two that differ. "
-                "Set tie_word_embeddings to false in that file."
-            )
+    if shape.tied:
+        _merge_tie(stored, source)
     unused = spelling(stored, shape, keeps_head=False).unused
     report = LoadReport(unused=[name for name in unused if not name.endswith(_ROTARY_TABLE)])
     for name, size in wanted.items():
@@ -47,11 +43,27 @@ def stored_tensors(source: Pretrained, shape: Shape) -> dict[str, StoredTensor]:
     return {name: stored[name] for name in wanted}
 
 
+def _merge_tie(stored: dict[str, StoredTensor], source: Pretrained) -> None:
+    """Leaves the tied weight under the embedding's name. A file may hold it under either name, or both."""
+    if HEAD not in stored:
+        return
+    head = stored.pop(HEAD)
+    if EMBEDDING not in stored:
+        stored[EMBEDDING] = head
+    elif not stored[EMBEDDING].equals(head):
+        raise source.error(
+            f"its config.json ties {HEAD} to {EMBEDDING}, and its weights hold two that differ. "
+            "Set tie_word_embeddings to false in that file."
+        )
+
+
 def spelling(names: Iterable[str], shape: Shape, keeps_head: bool) -> Spelling:
     """How the stored `names` relate to a model of `shape`. Unless `keeps_head`, they were saved for another task."""
     used = {*_shapes(shape), HEAD}
     unused = [name for name in names if _canonical(name) not in used]
-    return Spelling(_canonical, [name for name in unused if keeps_head or not name.startswith(_OTHER_HEADS)], "model.")
+    if not keeps_head:
+        unused = [name for name in unused if not name.startswith(_OTHER_HEADS)]
+    return Spelling(_canonical, unused, prefix="model.")
 
 
 def _canonical(name: str) -> str:

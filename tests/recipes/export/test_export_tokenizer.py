@@ -9,7 +9,7 @@ import tokenizers
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.data.tokenizers import loading
-from gacc.recipes.export import export_tokenizer, tokenizer_check
+from gacc.recipes.export import export_tokenizer, tokenizer_check, tokenizer_class
 from tests.cli import gacc_here
 from tests.recipes.data import published
 from tests.recipes.data.chat.styles import conversations
@@ -174,7 +174,7 @@ def test_a_type_whose_class_transformers_forces_on_any_tokenizer(trusted, monkey
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])
 def test_with_no_transformers_to_ask_no_class_is_relied_on(kind, monkeypatch):
-    monkeypatch.setattr(export_tokenizer, "find_spec", lambda name: None)
+    monkeypatch.setattr(tokenizer_class, "find_spec", lambda name: None)
     published.digits(Path("model"))
     written(kind)
     assert changed_settings()["tokenizer_class"] == "PreTrainedTokenizerFast"
