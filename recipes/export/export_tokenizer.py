@@ -163,10 +163,9 @@ def _frame_options(tokenizer: Tokenizer, settings: Config) -> Config:
     opening, closing = tokenizer.frame
     trained = {"add_bos_token": bool(opening), "add_eos_token": bool(closing)}
     class_name = loading.class_name(settings)
+    defaults = trained  # Most classes take the frame from `tokenizer.json`.
     if class_name in _ADDS_BOS:
         defaults = {"add_bos_token": _ADDS_BOS[class_name], "add_eos_token": False}
-    else:
-        defaults = trained  # Any other class takes the frame from `tokenizer.json`.
     return {option: value for option, value in trained.items() if value != settings.get(option, defaults[option])}
 
 

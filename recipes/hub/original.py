@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
-from gacc.launcher.errors import InputError
+from gacc.launcher.checkpoint.rounding import rounded_lazily
 from gacc.launcher.io import run_files, staging
 from gacc.recipes.hub import companions, locations, weights
 from gacc.recipes.hub.source import COPY, Pretrained
@@ -214,14 +214,4 @@ def _in_dtype(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     """A tensor keeps its stored dtype, unless the export is in a narrower one."""
     if not tensor.like.is_floating_point() or tensor.like.itemsize <= dtype.itemsize:
         return tensor
-
-    def rounded() -> Tensor:
-        exact = tensor.load()
-        values = exact.to(dtype)
-        if (lost := values.isinf() & exact.isfinite()).any():
-            raise InputError(
-                f"--dtype cannot hold {name}, which has the value {exact[lost][0]:.3g}. Use a wider dtype."
-            )
-        return values
-
-    return LazyTensor(tensor.like.to(dtype), rounded)
+    return rounded_lazily(name, tensor, dtype)

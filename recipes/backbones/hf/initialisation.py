@@ -18,10 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Normal, Uniform
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_any_only
 
 from gacc.launcher.model.first_weights import Start, seeded
+from gacc.ops.torch_private import TorchDispatchMode, own_parameters, tree_leaves
 from gacc.recipes.backbones.hf.slices import Computed
 from gacc.recipes.backbones.hf.traced import Untraceable, aten
 
@@ -49,7 +48,7 @@ class _Describing(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if op.is_view or not tree_any_only(Tensor, self._is_watched, (args, kwargs)):
+        if op.is_view or not any(map(self._is_watched, tree_leaves((args, kwargs)))):
             return op(*args, **(kwargs or {}))
         if op not in _OVERWRITES or args[0].numel() != self._tensor.numel():
             self.start = None
@@ -57,8 +56,8 @@ class _Describing(TorchDispatchMode):
         self.start = _OVERWRITES[op](*args[1:])
         return args[0]
 
-    def _is_watched(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() is self._tensor.untyped_storage()
+    def _is_watched(self, value: object) -> bool:
+        return isinstance(value, Tensor) and value.untyped_storage() is self._tensor.untyped_storage()
 
 
 class Initialiser:
@@ -112,7 +111,7 @@ class Initialiser:
         for child in path:
             modules.insert(0, modules[0].get_submodule(child))
 
-        parameters = modules[0]._parameters
+        parameters = own_parameters(modules[0])  # `setattr` would run the meta build's hook.
         placeholder = parameters[attribute]
         parameters[attribute] = nn.Parameter(tensor, requires_grad=False)
         try:

@@ -23,6 +23,9 @@ from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor, read_headers
 from gacc.recipes.settings import Model
 
+INSTALL_HINT = "Run `pip install '.[hf]'` in gacc's folder."
+"""The extra picks a version of `transformers` that gacc works with."""
+
 _CLASSES = {
     "masked": "AutoModelForMaskedLM",
     "causal": "AutoModelForCausalLM",
@@ -38,7 +41,7 @@ def _transformers() -> Any:
     try:
         library: Any = importlib.import_module("transformers")
     except ImportError:
-        raise InputError("This model needs the transformers package: pip install transformers.") from None
+        raise InputError(f"This model needs the transformers package. {INSTALL_HINT}") from None
     library.logging.disable_progress_bar()
     return library
 

@@ -19,9 +19,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gacc.launcher.checkpoint.lazy_state import LazyTensor
+from gacc.ops.torch_private import TO_COPY, make_wrapper, mutates_arguments, tree_leaves, tree_map_only
 from gacc.recipes.hub.stored import StoredTensor
 
 aten = torch.ops.aten
@@ -59,11 +59,9 @@ class Traced(Tensor):
     output: int
     """Which of its call's results it is."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @staticmethod
     def __new__(cls, like: Tensor, origin: Origin, output: int = 0) -> "Traced":
-        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=_CPU)
+        self = make_wrapper(cls, like.shape, like.stride(), dtype=like.dtype, device=_CPU)
         self.like = like
         self.origin = origin
         self.output = output
@@ -79,7 +77,7 @@ class Traced(Tensor):
         if op.overloadpacket.__name__.endswith("_like"):  # It takes only the shape, and its result may be written to.
             stand_in = torch.empty_like(_like(args[0]), device="cpu")
             return op(stand_in, *args[1:], **call.kwargs)
-        if op._schema.is_mutable or not _NEEDS_VALUES.isdisjoint(op.tags):
+        if mutates_arguments(op) or not _NEEDS_VALUES.isdisjoint(op.tags):
             raise Untraceable(f"transformers runs {op} on its weights")
 
         meta_args, meta_kwargs = tree_map_only(Tensor, _like, (call.args, dict(call.kwargs)))
@@ -113,7 +111,7 @@ def source_of(tensor: Traced) -> Origin:
     origin = tensor.origin
     if not isinstance(origin, Call):
         return origin
-    casts_to_fp32 = origin.op is aten._to_copy.default and tensor.dtype == torch.float32
+    casts_to_fp32 = origin.op is TO_COPY and tensor.dtype == torch.float32
     if origin.op in _COPIES or casts_to_fp32:
         return source_of(origin.args[0])
     return origin
