@@ -2,11 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+FLOOR ?= .venv-floor
+FLOOR_TESTS := tests/ops tests/launcher/engine tests/launcher/distributed
 SOURCES := launcher conf ops recipes
 # Left to find its plugins, each pytest process would rewrite the asserts of all of hypothesis.
-PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest
+PLUGINS := --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest
+PYTEST := $(BIN)/pytest $(PLUGINS)
 
-.PHONY: bytecode train test test-slow test-install test-install-newest test-install-lowest lint bench gpu-check reference
+.PHONY: bytecode train lint reference bench gpu-check
+.PHONY: test test-slow test-bench test-floor test-install test-install-newest test-install-lowest
 
 # Overrides go in ARGS: make train ARGS="launch.nproc=2"
 train: $(READY)
@@ -19,11 +23,20 @@ test: bytecode
 test-slow: bytecode
 	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder --timeout 600 -m slow $(ARGS)
 
-# Each end of the declared ranges gets a venv of its own, outside the checkout. `make -j2` runs the two side by side.
+# The engine's and the kernels' quick tests on the oldest torch and Triton that gacc declares.
+# PYTHONPATH puts this checkout ahead of the gacc in that venv. The venv was not compiled, so Python must keep bytecode.
+test-floor: .typing/gacc
+	test -x $(FLOOR)/bin/pytest || $(MAKE) test-install-lowest
+	PYTHONPATH=$(CURDIR)/.typing PYTHONDONTWRITEBYTECODE= $(FLOOR)/bin/pytest $(PLUGINS) -n 2 -m "not slow" $(FLOOR_TESTS) $(ARGS)
+
+# Each end of the declared ranges gets a new venv of its own. `make -j2` runs the two side by side.
 test-install: test-install-newest test-install-lowest
 
-test-install-newest test-install-lowest: test-install-%:
-	$(PYTHON) -m tests.installs $*
+test-install-newest:
+	$(PYTHON) -m tests.installs newest
+
+test-install-lowest:
+	$(PYTHON) -m tests.installs lowest --keep $(FLOOR)
 
 # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the source again.
 bytecode: $(READY)

@@ -1,7 +1,8 @@
 """Installs gacc as a user does, at one end of its declared ranges, and uses it: `python -m tests.installs END`.
 
-It makes a new venv outside the checkout, which takes 6 GB and is removed afterwards. At `newest` pip chooses every
-version. At `lowest` it is held to the lower bounds in pyproject.toml. This file needs only the standard library.
+At `newest` pip chooses every version. At `lowest` it is held to the lower bounds in pyproject.toml, torch's among them.
+The new venv takes 6 GB. It is temporary, unless `--keep FOLDER` asks for it to stay, with pytest added.
+This file needs only the standard library.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from tests.recipes.hub import fake_hub
 REPO = Path(__file__).parents[1]
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
 EXTRAS = ("hf", "data", "tensorboard", "wandb")
+TEST_TOOLS = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
 STEPS = 3
 TEMPLATE = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -60,17 +62,22 @@ def lowest(requirements):
     return [re.sub(r">=([^,]+),<[^;]+", r"==\1", requirement) for requirement in requirements]
 
 
+def newest(requirements):
+    """Nothing is held, so pip takes the newest release that gacc allows."""
+    return []
+
+
 class User:
     """Someone with a new venv and an empty folder, whose Python sees nothing of the checkout."""
 
-    def __init__(self, home):
+    def __init__(self, home, venv):
         self.home = home
         self.folder = home
-        self.bin = home / "venv/bin"
+        self.bin = venv / "bin"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "WANDB_"))}
         self.env |= {"GACC_CACHE": str(home / "cache"), "HF_HOME": str(home / "hf"), "OMP_NUM_THREADS": "1"}
         self.env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CACHE_DIR": str(home / "wandb")}
-        self.run(sys.executable, "-m", "venv", "venv")
+        self.run(sys.executable, "-m", "venv", "--clear", venv)
 
     def enter(self, name):
         self.folder = self.home / name
@@ -106,7 +113,8 @@ class User:
         self.run(self.bin / "gacc", "train", *overrides, *short, f"run.dir=runs/{name}", **variables)
         rows = map(json.loads, (self.folder / "runs" / name / "metrics.jsonl").read_text().splitlines())
         losses = [row["loss"] for row in rows if row["kind"] == "train"]
-        assert len(losses) == STEPS and all(0 < loss < math.inf for loss in losses), losses
+        assert len(losses) == STEPS, losses
+        assert all(0 < loss < math.inf for loss in losses), losses
 
     def export(self, name):
         self.run(self.bin / "gacc", "export", f"runs/{name}", name)
@@ -183,10 +191,37 @@ def check(user, hold):
     print("Optional:", user.versions(optional))
 
 
-if __name__ == "__main__":
+def add_test_tools(user, hold):
+    """It asks for torch and Triton again, so that the tests cannot run on a later release that an extra brought."""
+    tools = [each for each in PROJECT["optional-dependencies"]["dev"] if name_of(each) in TEST_TOOLS]
+    tested = [each for each in PROJECT["dependencies"] if name_of(each) in ("torch", "triton")]
+    user.install(*tools, *hold(tested))
+    print("Tested:", user.versions(tested))
+
+
+def venv_folder(text):
+    """The folder will be emptied, so it must be new, empty or a venv."""
+    folder = Path(text).absolute()
+    if folder.exists() and not (folder / "pyvenv.cfg").exists() and any(folder.iterdir()):
+        raise argparse.ArgumentTypeError(f"{folder} holds files and is not a venv")
+    return folder
+
+
+def main():
+    ends = {"newest": newest, "lowest": lowest}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("end", choices=("newest", "lowest"))
-    end = parser.parse_args().end
+    parser.add_argument("end", choices=ends)
+    parser.add_argument("--keep", metavar="FOLDER", type=venv_folder, help="where the venv is made and left")
+    arguments = parser.parse_args()
+    hold = ends[arguments.end]
     with tempfile.TemporaryDirectory(prefix="gacc-install-") as folder:
-        check(User(Path(folder)), lowest if end == "lowest" else lambda requirements: [])
-    print(f"The {end} versions work.")
+        home = Path(folder)
+        user = User(home, arguments.keep or home / "venv")
+        check(user, hold)
+        if arguments.keep:
+            add_test_tools(user, hold)
+    print(f"The {arguments.end} versions work.")
+
+
+if __name__ == "__main__":
+    main()
