@@ -17,9 +17,10 @@ from gacc.launcher.io.files import atomic_path, write_atomically
 from gacc.launcher.model import lora, token_rows
 from gacc.ops.token_rows import merged as merged_rows
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 _ROWS = ".token_adapter.trainable_tokens_delta"
-"""The end of `peft`'s name for a layer's trained rows. They are the rows themselves, and no change to them."""
+"""The end of `peft`'s name for a layer's trained rows. Despite the name, it holds their values, not a delta."""
 
 
 def _layers(names: Collection[str]) -> list[str]:
@@ -42,13 +43,14 @@ def merged(
     assert settings is not None
     found = {name: tensor for name, tensor in tensors.items() if not lora.is_adapter(name)}
     for layer in _layers(tensors):
-        transposed = manifest.aliases.get(layer + lora.DOWN, layer + lora.DOWN) in settings.transposed
+        transposed = manifest.stored_name(layer + lora.DOWN) in settings.transposed
         merge = partial(lora.merged, scale=settings.alpha / settings.rank, transposed=transposed)
         parts = [tensors[layer + name] for name in ("weight", lora.DOWN, lora.UP)]
         found[f"{layer}weight"] = LazyTensor(parts[0].like, partial(_merge, layer, merge, parts, loss))
-    for table in settings.token_rows.lr_scales if settings.token_rows else ():
-        with_rows = _with_rows(tensors, _module(table), settings)
-        found |= {name: with_rows for name in found if manifest.aliases.get(name, name) == table}
+    if settings.token_rows is not None:
+        for table in settings.token_rows.lr_scales:
+            with_rows = _with_rows(tensors, _module(table), settings)
+            found |= {name: with_rows for name in found if manifest.stored_name(name) == table}
     return found
 
 
@@ -66,8 +68,23 @@ def _token_ids(settings: Adapter) -> list[int]:
 
 def _with_rows(tensors: Mapping[str, LazyTensor], layer: str, settings: Adapter) -> LazyTensor:
     """The weight of a layer that has token rows."""
-    table, rows = tensors[f"{layer}.weight"], tensors[f"{layer}.{token_rows.NAME}"]
+    table = tensors[f"{layer}.weight"]
+    rows = tensors[f"{layer}.{token_rows.NAME}"]
     return LazyTensor(table.like, lambda: merged_rows(table.load(), rows.load(), torch.tensor(_token_ids(settings))))
+
+
+def _trained_whole(names: Collection[str], manifest: Manifest, settings: Adapter) -> set[str]:
+    """The modules that `peft` saves whole: those with a parameter that trained, and no submodule or token rows."""
+    modules = {_module(name) for name in names if manifest.stored_name(name) in settings.also_trained}
+    modules.discard("")
+    for name in names:
+        if token_rows.is_rows(name):
+            modules.discard(_module(name))
+        ancestor = _module(_module(name))
+        while ancestor:
+            modules.discard(ancestor)
+            ancestor = _module(ancestor)
+    return modules
 
 
 @dataclass(frozen=True)
@@ -86,27 +103,35 @@ class PeftAdapter:
     def of(cls, tensors: Mapping[str, LazyTensor], manifest: Manifest) -> "PeftAdapter":
         settings = manifest.lora
         assert settings is not None
-        stored = {name: manifest.aliases.get(name, name) for name in tensors}
-        parents = {name.rsplit(".", depth)[0] for name in tensors for depth in range(2, name.count(".") + 1)}
-        whole = {_module(name) for name in tensors if stored[name] in settings.also_trained} - parents - {""}
-        whole -= {_module(name) for name in tensors if token_rows.is_rows(name)}
-        own = {name: x for name, x in tensors.items() if stored[name] not in settings.base or _module(name) in whole}
-        rows: dict[str, LazyTensor] = {}
+        whole = _trained_whole(tensors, manifest, settings)
+        own = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if manifest.stored_name(name) not in settings.base or _module(name) in whole
+        }
+        shared_rows: dict[str, LazyTensor] = {}  # By stored name, so that tied layers get the same object.
         for name in filter(token_rows.is_rows, tensors):
             table = _with_rows(tensors, _module(name), settings)
-            own[_module(name) + _ROWS] = rows.setdefault(stored[name], table.map(lambda x: x[_token_ids(settings)]))
+            rows = table.map(lambda weight: weight[_token_ids(settings)])
+            own[_module(name) + _ROWS] = shared_rows.setdefault(manifest.stored_name(name), rows)
             del own[name]
         return cls(settings, own, whole, bool(settings.transposed))
 
-    def without_tied_rows(self) -> "PeftAdapter":
-        """Leaves out a tied head's token rows. In a model of `transformers`, `peft` gives it the embedding's."""
-        first_names: dict[int, str] = {}
-        for name in sorted(self.tensors, key=lambda name: "embed" not in name):  # CamemBERT lists its head first.
-            first_names.setdefault(id(self.tensors[name]), name)
-        tensors = {
-            name: x for name, x in self.tensors.items() if not name.endswith(_ROWS) or first_names[id(x)] == name
-        }
-        return replace(self, tensors=tensors)
+    def without_tied_rows(self, embedding: str | None = None) -> "PeftAdapter":
+        """Leaves out a tied head's token rows. In a model of `transformers`, `peft` gives it the embedding's.
+
+        `embedding` names the input embedding's module, for a model such as CamemBERT that lists its head first.
+        """
+
+        def is_embedding(name: str) -> bool:
+            return "embed" in name if embedding is None else name == embedding + _ROWS
+
+        rows = [name for name in self.tensors if name.endswith(_ROWS)]
+        kept: dict[LazyTensor, str] = {}
+        for name in sorted(rows, key=is_embedding, reverse=True):
+            kept.setdefault(self.tensors[name], name)
+        tied = set(rows) - set(kept.values())
+        return replace(self, tensors={name: tensor for name, tensor in self.tensors.items() if name not in tied})
 
     def save(
         self, folder: Path, base_model: str | None = None, task_type: str | None = None, revision: str | None = None

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from gacc.launcher.checkpoint import directory, manifest
 from gacc.launcher.checkpoint.lazy_state import WHOLE, LazyState, LazyTensor
-from gacc.launcher.checkpoint.manifest import Adapter
+from gacc.launcher.checkpoint.manifest import Adapter, Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.tensor_file import TensorFile
+from gacc.launcher.config import saved as saved_config
 from gacc.launcher.config.schema import TASK_SETTINGS
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
@@ -27,7 +28,8 @@ class KeptBase:
     """The frozen weights that a run folder keeps."""
 
     def __init__(self, checkpoint: Path) -> None:
-        self._path = (run_folder.run_of(checkpoint) or checkpoint) / run_folder.BASE / WHOLE
+        run = run_folder.run_of(checkpoint) or checkpoint
+        self._path = run / run_folder.BASE / WHOLE
         with self._explained():
             self._file = TensorFile(self._path)
 
@@ -58,10 +60,14 @@ class Overlaid:
     """The weights of `base`, and where that has none, those `beneath`."""
 
     def __init__(self, base: Base | None, beneath: WeightSource) -> None:
-        self._base, self._beneath = base, beneath
+        self._base = base
+        self._beneath = beneath
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        (self._base if self._base is not None and name in self._base else self._beneath).fill(name, offset, out)
+        if self._base is not None and name in self._base:
+            self._base.fill(name, offset, out)
+        else:
+            self._beneath.fill(name, offset, out)
 
 
 def of(reader: Reader | None) -> Base | None:
@@ -74,14 +80,17 @@ def of(reader: Reader | None) -> Base | None:
 def keep(base: Base, names: Collection[str], run: Path) -> None:
     """Writes a new run's base into its folder, a tensor at a time, in place of any from an earlier start."""
 
-    shapes = {name: shape for name in names if (shape := base.shape(name)) is not None}
-
-    def read(name: str) -> Tensor:
-        base.fill(name, 0, (values := torch.empty(shapes[name], device="cpu")).view(-1))
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        values = torch.empty(shape, device="cpu")
+        base.fill(name, 0, values.view(-1))
         return values
 
+    tensors = {}
+    for name in names:
+        shape = base.shape(name)
+        if shape is not None:
+            tensors[name] = LazyTensor(torch.empty(shape, device="meta"), partial(read, name, shape))
     folder = run / run_folder.BASE
-    tensors = {n: LazyTensor(torch.empty(shapes[n], device="meta"), partial(read, n)) for n in shapes}
     try:
         LazyState(tensors, shard_bytes=2**63).save(folder)
         for path in (folder / WHOLE, folder):
@@ -94,26 +103,33 @@ def is_needed_by(run: Path) -> bool:
     """Whether a run's checkpoints are useless without the task's first weights."""
     for checkpoint in run_folder.checkpoints(run):
         with contextlib.suppress(manifest.Damaged):
-            return (lora := manifest.read(checkpoint).lora) is not None and not lora.base_is_kept
+            return manifest.read(checkpoint).needs_first_weights
     return False
 
 
 def changed(reader: Reader, names: Collection[str]) -> InputError:
-    assert reader.manifest.lora is not None
+    """The error for frozen tensors that are not those that the checkpoint's adapter was trained on."""
     more = f" and {len(names) - 1:,} more tensors differ" if len(names) > 1 else " differs"
-    key, _, inner = TASK_SETTINGS.start_keys[0].partition(".")
-    named = (reader.manifest.config.get(key) or {}).get(inner)
-    source = f"the files of {key}.{inner}={named}" if named else "the task's first weights and the seed"
-    source = f"the run's {run_folder.BASE}/" if reader.manifest.lora.base_is_kept else source
     return InputError(
-        f"The base model has changed since {reader.folder} was saved: {next(iter(names))}{more}. "
-        f"The adapter fits only the weights that it was trained on. Restore {source}, or start anew in another run.dir."
+        f"The base model has changed since {reader.folder} was saved: {next(iter(names))}{more}. The adapter fits only "
+        f"the weights that it was trained on. Restore {_source(reader.manifest)}, or start anew in another run.dir."
     )
+
+
+def _source(saved: Manifest) -> str:
+    """Where a LoRA checkpoint's base comes from, in words."""
+    if not saved.needs_first_weights:
+        return f"the run's {run_folder.BASE}/"
+    key = TASK_SETTINGS.start_keys[0]
+    if named := saved_config.value(saved.config, key):
+        return f"the files of {key}={named}"
+    return "the task's first weights and the seed"
 
 
 def require_same(own: Adapter | None, reader: Reader, exact: bool) -> None:
     """Refuses a checkpoint whose adapters would mean something else here. Unless `exact`, it need have none."""
-    saved, where = reader.manifest.lora, reader.folder
+    saved = reader.manifest.lora
+    where = reader.folder
     if saved is None:
         if own is not None and exact:
             raise InputError(
@@ -126,8 +142,8 @@ def require_same(own: Adapter | None, reader: Reader, exact: bool) -> None:
             f"{where} holds only a LoRA adapter. Set lora.rank={saved.rank} and its other lora keys, or start from "
             "the merged weights that `gacc export` writes."
         )
-    for key in ("rank", "alpha"):
-        if (before := getattr(saved, key)) != (now := getattr(own, key)):
+    for key, before, now in (("rank", saved.rank, own.rank), ("alpha", saved.alpha, own.alpha)):
+        if before != now:
             raise InputError(f"The adapter in {where} is for lora.{key}={before:g}, not {now:g}. Change it back.")
     if odd := set(saved.also_trained) ^ set(own.also_trained):
         raise InputError(f"lora.also_train is not that of {where}: only one of them trains {min(odd)}. Change it back.")

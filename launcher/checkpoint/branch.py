@@ -24,7 +24,8 @@ def start(named: str, run: Path, world: World) -> Reader:
     trunk = directory.open_path(Path(named), f"{KEY}=", world)
     step = trunk.manifest.progress.step
     draft = directory.partial(run, step)
-    fault = refusal = None
+    fault = None
+    refusal = None
     try:
         if world.rank == 0:
             origin = {"branch_from": named, "checkpoint": str(trunk.folder.resolve()), "step": step}
@@ -37,9 +38,11 @@ def start(named: str, run: Path, world: World) -> Reader:
         fault = f"{error.filename or draft}: {error.strerror}"
     except InputError as error:
         refusal = error
-    if refusal := world.broadcast_object(refusal):
+    refusal = world.broadcast_object(refusal)
+    if refusal is not None:
         raise refusal
-    if fault := next(filter(None, world.gather(fault)), None):
+    fault = directory.first_fault(world, fault)
+    if fault is not None:
         raise InputError(f"{KEY}={named} cannot be copied into {run} ({fault}). Make room, or try again.")
     if world.rank == 0:
         directory.publish(draft, step)
@@ -67,9 +70,12 @@ def _copy(source: Path, target: Path) -> None:
 
 def _copy_assets(reader: Reader, run: Path) -> None:
     """Copies what the trunk keeps beside its checkpoints, in place of the copies from a start that was cut off."""
-    trunk, lora = run_folder.run_of(reader.folder), reader.manifest.lora
-    base = [run_folder.BASE] if lora and lora.base_is_kept else []
-    for name in (*TASK_SETTINGS.assets, *base):
+    trunk = run_folder.run_of(reader.folder)
+    names = list(TASK_SETTINGS.assets)
+    lora = reader.manifest.lora
+    if lora is not None and lora.base_is_kept:
+        names.append(run_folder.BASE)
+    for name in names:
         with run_files.adding(run, replaced=name) as draft:
             if trunk is not None:
                 for path in filter(Path.is_file, (trunk / name, *(trunk / name).rglob("*"))):

@@ -64,12 +64,7 @@ class Destination:
                 yield draft
                 if self._form == "model":
                     self._spare_documents(draft)
-                # safetensors makes files that only their owner can read, which a server under another user cannot load.
-                os.umask(umask := os.umask(0o077))
-                for path in draft.rglob("*.safetensors"):
-                    with contextlib.suppress(OSError):  # Some file systems have no modes.
-                        if not path.is_symlink():
-                            path.chmod(0o666 & ~umask)
+                _make_weights_readable(draft)
         except (OSError, SafetensorError) as error:
             raise self._unwritable(error) from None
 
@@ -111,9 +106,9 @@ class Destination:
             raise InputError(f"{self._out} holds files that a run needs to resume. Use another folder.")
 
     def _require_one_kind(self, is_adapter: bool, new: set[Path]) -> None:
-        others = [
-            path for path in self._find(("config.json", *_WEIGHTS) if is_adapter else _ADAPTER) if path not in new
-        ]
+        """Refuses to put an adapter beside a whole model, or the reverse."""
+        other_kind = ("config.json", *_WEIGHTS) if is_adapter else _ADAPTER
+        others = [path for path in self._find(other_kind) if path not in new]
         if others and is_adapter:
             raise InputError(
                 f"{self._out} holds a whole model ({others[0].name}), which loaders would add the adapter to. "
@@ -135,23 +130,34 @@ class Destination:
                     raise InputError(f"This run reads {path}, by {each}, so that stays as it is. Use another folder.")
 
 
+def _make_weights_readable(folder: Path) -> None:
+    """safetensors makes files that only their owner can read, which a server under another user cannot load."""
+    umask = os.umask(0o077)  # The only way to read it is to set it.
+    os.umask(umask)
+    for path in folder.rglob("*.safetensors"):
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            if not path.is_symlink():
+                path.chmod(0o666 & ~umask)
+
+
 def _inputs(reader: Reader) -> list[inputs.Input]:
-    """A relative path may be meant from here, or from the working directory that the run had."""
+    """What the run reads. A relative path may be meant from here, or from the working directory that the run had."""
     folders = [Path()]
     if run := run_folder.run_of(reader.folder):
         folders += run_folder.modules(run)
-    lora = reader.manifest.lora
     # A new folder with the hub name of an adapter's base would be read in its place.
-    needed = TASK_SETTINGS.start_keys if lora is not None and not lora.base_is_kept else ()
+    needed = TASK_SETTINGS.start_keys if reader.manifest.needs_first_weights else ()
     return inputs.of(from_dict(reader.manifest.config), folders, needed)
 
 
 def _unmarked_weights(out: Path, reader: Reader) -> set[Path]:
     """A plain export of the first release has no mark. It is known by being equal to one of the run's checkpoints."""
-    path, run = out / WHOLE, run_folder.run_of(reader.folder)
+    path = out / WHOLE
     if path.is_symlink() or not path.is_file() or export_files.read(out) is not None:
         return set()
-    for folder in run_folder.checkpoints(run) if run else [reader.folder]:
+    run = run_folder.run_of(reader.folder)
+    checkpoints = run_folder.checkpoints(run) if run else [reader.folder]
+    for folder in checkpoints:
         with contextlib.suppress(manifest.Damaged, InputError, SafetensorError):
             if _holds(path, Reader(folder, manifest.read(folder))):
                 return {path}

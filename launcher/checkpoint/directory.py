@@ -60,7 +60,8 @@ def commit(run: Path, manifest: Manifest) -> None:
 
 def _replace(run: Path, manifest: Manifest) -> None:
     """Saves a step again. The new parts join the old under other names, and the manifest then switches to them."""
-    draft, folder = partial(run, manifest.progress.step), _whole(run, manifest.progress.step)
+    draft = partial(run, manifest.progress.step)
+    folder = _whole(run, manifest.progress.step)
     for part in manifest.parts:
         source = draft / part.file
         part.file = f"{source.stem}-{part.sha256[:16]}{source.suffix}"
@@ -92,7 +93,7 @@ def publish(folder: Path, step: int) -> None:
 def amend(run: Path, progress: Progress, states: dict[str, Any], sections: dict[str, Any]) -> None:
     """Adds to a whole checkpoint what has happened at its step since: an evaluation, or a stop.
 
-    `sections` are those of the config that these went by.
+    `sections` are the sections of the config that the evaluation or the stop followed.
     """
     folder = _whole(run, progress.step)
     saved = manifests.read(folder)
@@ -113,9 +114,12 @@ def best(run: Path, settings: Eval, scored_from: int) -> tuple[Path, float] | No
 
 def prune(run: Path, keep: int | None, spared: Path | None) -> None:
     """Removes all but the newest `keep` checkpoints and `spared`. One that holds a user's file stays too."""
-    for path in run_folder.checkpoints(run)[keep:] if keep else ():
+    if not keep:
+        return
+    for path in run_folder.checkpoints(run)[keep:]:
         if path != spared and run_files.holds_only_ours(run, path):
-            shutil.rmtree(path.rename(path.with_name(f"partial-old-{path.name}")))
+            doomed = path.rename(path.with_name(f"partial-old-{path.name}"))  # A kill must not leave half a `step-N`.
+            shutil.rmtree(doomed)
 
 
 def discard(run: Path, unfinished: Path) -> None:
@@ -128,23 +132,31 @@ def tidy(run: Path, resumed: Path | None) -> None:
     """Clears away unfinished saves, and sets aside the damaged checkpoints that are newer than `resumed`."""
     for path in run.glob("checkpoints/partial-*"):
         discard(run, path)
+    if resumed is None:
+        return
     checkpoints = run_folder.checkpoints(run)
-    for path in checkpoints[: checkpoints.index(resumed)] if resumed else ():
+    for path in checkpoints[: checkpoints.index(resumed)]:
         path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+
+
+def first_fault(world: World, own: str | None) -> str | None:
+    """The fault of the lowest rank that has one. Every rank calls this."""
+    return next(filter(None, world.gather(own)), None)
 
 
 def newest_intact(candidates: list[Path], world: World) -> parts.Reader:
     """Opens the first candidate that passes its checksums. The ranks share the work, and all choose the same."""
     faults: list[str] = []
     for folder in candidates:
-        fault, manifest = None, None
+        fault = None
+        manifest = None
         try:
             manifest = manifests.read(folder)
             for part in manifest.parts[world.rank :: world.size]:
                 parts.verify(folder, part)
         except Damaged as error:
             fault = str(error)
-        fault = next(filter(None, world.gather(fault)), None)
+        fault = first_fault(world, fault)
         if fault is None and manifest is not None:
             for passed_over in faults:
                 log.warning("%s. Using %s instead.", passed_over, folder.name)
@@ -159,9 +171,10 @@ def _named_by(path: Path) -> list[Path]:
 
 def newest_manifest(*paths: str | None) -> Manifest | None:
     """The newest readable manifest in the first checkpoint or run folder that has one. No part is checked."""
-    for folder in (folder for path in paths if path for folder in _named_by(Path(path))):
-        with contextlib.suppress(Damaged):
-            return manifests.read(folder)
+    for path in filter(None, paths):
+        for folder in _named_by(Path(path)):
+            with contextlib.suppress(Damaged):
+                return manifests.read(folder)
     return None
 
 

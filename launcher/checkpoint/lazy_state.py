@@ -10,7 +10,8 @@ from torch import Tensor
 
 from gacc.launcher.checkpoint import tensor_file
 
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WHOLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 
 
@@ -36,7 +37,9 @@ class LazyState(Mapping[str, Tensor]):
 
     @classmethod
     def of(cls, state: Mapping[str, Tensor]) -> "LazyState":
-        return state if isinstance(state, LazyState) else cls({name: LazyTensor.of(x) for name, x in state.items()})
+        if isinstance(state, LazyState):
+            return state
+        return cls({name: LazyTensor.of(tensor) for name, tensor in state.items()})
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name].load()
@@ -59,17 +62,19 @@ class LazyState(Mapping[str, Tensor]):
 
     def save(self, folder: Path) -> None:
         """Writes `model.safetensors`, or shards and their index."""
-        shards = self._shards()
-        several = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": names for n, names in enumerate(shards, 1)}
-        files = several if len(shards) > 1 else {WHOLE: shards[0]}
         folder.mkdir(parents=True, exist_ok=True)
-        for file, names in files.items():
+        shards = self._shards()
+        if len(shards) == 1:
+            self._write(folder / WHOLE, shards[0])
+            return
+        weight_map: dict[str, str] = {}
+        for number, names in enumerate(shards, 1):
+            file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
             self._write(folder / file, names)
-        if files is several:
-            total = sum(tensor.like.nbytes for tensor in self.tensors.values())
-            places = {name: file for file, names in files.items() for name in names}
-            index = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2, sort_keys=True)
-            (folder / INDEX).write_text(index + "\n", encoding="utf-8")
+            weight_map |= dict.fromkeys(names, file)
+        total = sum(tensor.like.nbytes for tensor in self.tensors.values())
+        index = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2, sort_keys=True)
+        (folder / INDEX).write_text(index + "\n", encoding="utf-8")
 
     def _shards(self) -> list[list[str]]:
         shards: list[list[str]] = [[]]

@@ -12,7 +12,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.model.chosen_rows import TokenRows
 
 FORMAT = 3
-"""The newest format. 2 added `lora`, and 3 its `token_rows`. A checkpoint gets the lowest that can hold it."""
+"""The newest format. 2 added `lora`, and 3 its `token_rows`."""
 FILE = "manifest.json"
 WEIGHTS = "weights"
 AVERAGE = "weights_ema"
@@ -23,7 +23,7 @@ class Damaged(Exception):
 
 
 class Entry(NamedTuple):
-    """A run of one flattened tensor, stored in a part under the key `kind/name`."""
+    """A slice of one flattened tensor, stored in a part under the key `kind/name`."""
 
     kind: str
     """`weights`, `weights_ema`, or the name of a moment or of other optimizer state."""
@@ -92,12 +92,25 @@ class Manifest(BaseModel):
         """The scores of these very weights, if they were evaluated."""
         return self.progress.scores if self.progress.evaluated == self.progress.step else {}
 
-    def text(self) -> str:
+    @property
+    def needs_first_weights(self) -> bool:
+        """Whether this is a LoRA checkpoint whose base is the task's first weights, which the run does not keep."""
+        return self.lora is not None and not self.lora.base_is_kept
+
+    @property
+    def version(self) -> int:
+        """The lowest format that can hold this checkpoint, so that older releases read what they can."""
         if self.lora is None:
-            body, version = self.model_dump(exclude={"lora"}), 1
-        else:
-            body, version = self.model_dump(), 2 if self.lora.token_rows is None else 3
-        return json.dumps({"format": version, "sha256": _digest(body), "checkpoint": body}, separators=(",", ":"))
+            return 1
+        return 2 if self.lora.token_rows is None else 3
+
+    def stored_name(self, name: str) -> str:
+        """The name that a tensor is saved under, which for a tied one may be another."""
+        return self.aliases.get(name, name)
+
+    def text(self) -> str:
+        body = self.model_dump(exclude={"lora"} if self.lora is None else None)
+        return json.dumps({"format": self.version, "sha256": _digest(body), "checkpoint": body}, separators=(",", ":"))
 
 
 def _digest(body: object) -> str:

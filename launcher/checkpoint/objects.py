@@ -9,8 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
-_NUMPY += [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+_NUMPY: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.zeros(1).__reduce__()[0],  # The functions that rebuild an array and a scalar have no public names.
+    np.float64().__reduce__()[0],
+    *(type(np.dtype(code)) for code in "?bhilqBHILQefd"),
+]
+"""What `torch.load` must allow to read NumPy's arrays and numbers."""
 
 
 class Unstorable(Exception):
@@ -33,7 +39,8 @@ def from_bytes(stored: Tensor | bytes) -> Any:
 def to_text(value: Any) -> str:
     """A value as text for the manifest, once it is clear that it loads again."""
     try:
-        from_bytes(stored := to_bytes(value))
+        stored = to_bytes(value)
+        from_bytes(stored)
     except (pickle.PickleError, TypeError, AttributeError):
         raise Unstorable(
             "holds more than numbers, text, tensors and NumPy arrays, in lists, tuples, sets and plain dicts"

@@ -1,7 +1,6 @@
 """The safetensors files that hold a checkpoint's tensors, one for each rank that saved it."""
 
 import contextlib
-import copy
 import hashlib
 import itertools
 import math
@@ -47,13 +46,14 @@ def write(path: Path, contents: Contents) -> Part:
     lock, so that training runs meanwhile.
     """
     start = tensor_file.header({entry.key: (dtype, (entry.length,)) for entry, dtype in contents.dtypes.items()})
-    digest, size = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    size = 0
     with path.open("wb") as file:
         for block in itertools.chain([memoryview(start)], map(tensor_file.raw, contents.values)):
             file.write(block)
             digest.update(block)
             size += len(block)
-            if size % _SYNC_BYTES < len(block):
+            if size % _SYNC_BYTES < len(block):  # This block has passed a multiple of _SYNC_BYTES.
                 os.fsync(file.fileno())
             watchdog.beat()
         file.flush()
@@ -64,7 +64,8 @@ def write(path: Path, contents: Contents) -> Part:
 def verify(folder: Path, part: Part) -> None:
     try:
         with (folder / part.file).open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) != part.bytes:
+            size = os.fstat(file.fileno()).st_size
+            if size != part.bytes:
                 raise Damaged(f"{part.file} has {size:,} bytes instead of {part.bytes:,}")
             if hashlib.file_digest(file, "sha256").hexdigest() != part.sha256:
                 raise Damaged(f"{part.file} does not match its checksum")
@@ -73,7 +74,7 @@ def verify(folder: Path, part: Part) -> None:
 
 
 class Reader:
-    """A checkpoint as a `WeightSource`: reads any run of any tensor, whichever parts it was saved in."""
+    """A checkpoint as a `WeightSource`: reads any slice of any tensor, whichever parts it was saved in."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
@@ -111,7 +112,7 @@ class Reader:
         return self.stored_name(name) in self.manifest.tensors
 
     def stored_name(self, name: str) -> str:
-        return self.manifest.aliases.get(name, name)
+        return self.manifest.stored_name(name)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         stored = self.manifest.tensors.get(self.stored_name(name))
@@ -121,9 +122,10 @@ class Reader:
         return [kind for kind in self.manifest.moments if self._index[kind, self.stored_name(name)]]
 
     def fill(self, name: str, offset: int, out: Tensor, kind: str = WEIGHTS) -> None:
-        """Copies a run of a tensor into `out`. A moment that was never saved stays as it is."""
+        """Copies a slice of a tensor into `out`. A moment that was never saved stays as it is."""
         for entry, file in self._index[kind, self.stored_name(name)]:
-            start, end = max(entry.offset, offset), min(entry.offset + entry.length, offset + len(out))
+            start = max(entry.offset, offset)
+            end = min(entry.offset + entry.length, offset + len(out))
             if start < end:
                 with self._explained():
                     self._open(file).fill(entry.key, start - entry.offset, out[start - offset : end - offset])
@@ -131,14 +133,15 @@ class Reader:
     def stored_bytes(self, name: str, kind: str) -> Tensor:
         """An entry of bytes, which is empty if there is none."""
         lengths = (entry.length for entry, _ in self._index[kind, self.stored_name(name)])
-        self.fill(name, 0, raw := torch.zeros(max(lengths, default=0), dtype=torch.uint8, device="cpu"), kind)
+        raw = torch.zeros(max(lengths, default=0), dtype=torch.uint8, device="cpu")
+        self.fill(name, 0, raw, kind)
         return raw
 
-    def averaged(self) -> "Reader":
-        """The same checkpoint, with the moving average in place of the weights that train."""
-        reader = copy.copy(self)
-        reader._index = self._index | {(WEIGHTS, name): x for (kind, name), x in self._index.items() if kind == AVERAGE}
-        return reader
+    def use_average(self) -> None:
+        """From now on, reads the moving average in place of the weights that train."""
+        for (kind, name), entries in list(self._index.items()):
+            if kind == AVERAGE:
+                self._index[WEIGHTS, name] = entries
 
     def whole(self, name: str, kind: str = WEIGHTS) -> Tensor:
         stored = self.manifest.tensors[self.stored_name(name)]

@@ -38,4 +38,10 @@ class Progress:
     """The first step that is scored on the present evaluation data."""
 
     def forget_best(self) -> None:
-        self.best, self.best_step, self.waited = None, None, 0
+        self.best = None
+        self.best_step = None
+        self.waited = 0
+
+    def forget_stop(self) -> None:
+        self.stopped = None
+        self.stopped_by = None

@@ -28,7 +28,10 @@ Written = tuple[Manifest, Part | str]
 
 class Saver:
     def __init__(self, state: TrainState, run: Path, settings: Checkpoint, scoring: Eval) -> None:
-        self._state, self._run, self._settings, self._scoring = state, run, settings, scoring
+        self._state = state
+        self._run = run
+        self._settings = settings
+        self._scoring = scoring
         # The writing thread needs a group of its own: its collectives fall between the main thread's at random.
         world = state.mesh.world
         group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if world.size > 1 else None
@@ -52,11 +55,13 @@ class Saver:
 
     def amend(self) -> None:
         """Gives this step's checkpoint the progress and the callbacks' state as they are now. Every rank calls this."""
-        progress, callbacks = self._state.progress, user_state.of_callbacks(self._state.callbacks)
+        progress = self._state.progress
+        callbacks = user_state.of_callbacks(self._state.callbacks)
+        states = {"callbacks": callbacks} if callbacks else {}
         sections = {name: self._state.config[name] for name in ("eval", "callbacks")}
         if not self.failed() and self._world.rank == 0:
             try:
-                directory.amend(self._run, progress, {"callbacks": callbacks} if callbacks else {}, sections)
+                directory.amend(self._run, progress, states, sections)
                 self._prune(progress.scored_from)
             except (OSError, Damaged) as error:
                 log.warning("The checkpoint of step %d was not given its scores: %s", progress.step, error)
@@ -88,7 +93,8 @@ class Saver:
 
     def _write(self, step: int, contents: parts.Contents) -> Part | str:
         try:
-            (folder := directory.partial(self._run, step)).mkdir(parents=True, exist_ok=True)
+            folder = directory.partial(self._run, step)
+            folder.mkdir(parents=True, exist_ok=True)
             return parts.write(folder / f"part-{self._world.rank:05d}.safetensors", contents)
         except OSError as error:
             return f"rank {self._world.rank}: {error.strerror}"
@@ -96,22 +102,9 @@ class Saver:
             contents.values.close()
 
     def _commit(self, manifest: Manifest, written: list[Written]) -> str | None:
-        """Joins the ranks' parts into a checkpoint, and prunes. Returns what went wrong, if anything."""
-        step, fault = manifest.progress.step, None
-        for theirs, part in written:
-            manifest.tensors |= theirs.tensors
-            manifest.aliases |= theirs.aliases
-            if isinstance(part, str):
-                fault = fault or part
-            elif not (directory.partial(self._run, step) / part.file).exists():
-                fault = fault or f"rank 0 cannot see {part.file}; run.dir must be shared by all the machines"
-            else:
-                manifest.parts.append(part)
-        try:
-            if fault is None:
-                directory.commit(self._run, manifest)
-        except OSError as error:
-            fault = f"rank 0: {error.strerror}"
+        """Completes the checkpoint, and prunes. Returns what went wrong, if anything."""
+        step = manifest.progress.step
+        fault = self._join(manifest, written)
         if fault is not None:
             with contextlib.suppress(OSError):
                 directory.discard(self._run, directory.partial(self._run, step))
@@ -124,6 +117,24 @@ class Saver:
             log.warning("An old checkpoint could not be removed: %s", error)
         return None
 
+    def _join(self, manifest: Manifest, written: list[Written]) -> str | None:
+        """Joins the ranks' parts into a checkpoint. Returns the first fault, if there is one."""
+        draft = directory.partial(self._run, manifest.progress.step)
+        for theirs, part in written:
+            if isinstance(part, str):
+                return part
+            if not (draft / part.file).exists():
+                return f"rank 0 cannot see {part.file}; run.dir must be shared by all the machines"
+            manifest.tensors |= theirs.tensors
+            manifest.aliases |= theirs.aliases
+            manifest.parts.append(part)
+        try:
+            directory.commit(self._run, manifest)
+        except OSError as error:
+            return f"rank 0: {error.strerror}"
+        return None
+
     def _prune(self, scored_from: int) -> None:
-        best = self._settings.keep_best and directory.best(self._run, self._scoring, scored_from)
-        directory.prune(self._run, self._settings.keep, best[0] if best else None)
+        best = directory.best(self._run, self._scoring, scored_from) if self._settings.keep_best else None
+        spared = None if best is None else best[0]
+        directory.prune(self._run, self._settings.keep, spared)

@@ -1,5 +1,6 @@
 """A rank's state on its way to disk: a bounded copy in host memory, and the rest read from the live tensors."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -17,6 +18,8 @@ CPU_BYTES = 1 << 26
 """What `checkpoint.staging_mb=auto` allows a CPU rank, whose state is in host memory already."""
 NODE_SHARE = 0.5
 """The part of a node's memory that `checkpoint.staging_mb=auto` allows its GPU ranks together."""
+_ALIGN = 8
+"""Each copy starts at a multiple of this many bytes, so that a slab can be viewed there as any dtype."""
 
 
 def limit(settings: Checkpoint, device: str, host_memory: Callable[[], float]) -> int:
@@ -33,7 +36,8 @@ class Snapshot:
     """
 
     def __init__(self, tensors: Sequence[Tensor], limit: int, device: torch.device) -> None:
-        self._device, pinned = device, device.type == "cuda"
+        self._device = device
+        pinned = device.type == "cuda"
         self._live, rest = _split(tensors, sum(tensor.nbytes for tensor in tensors) - limit)
         self._copies = _copy_to_host(rest, pinned)
         self._buffer = torch.empty(CHUNK_BYTES if self._live else 0, dtype=torch.uint8, pin_memory=pinned)
@@ -60,16 +64,19 @@ class Snapshot:
         self._released.wait()
 
     def close(self) -> None:
-        self._live, self._copies = [], []
+        self._live = []
+        self._copies = []
         self._released.set()
 
 
 def _split(tensors: Iterable[Tensor], first_bytes: int) -> tuple[list[Tensor], list[Tensor]]:
     """Cuts a series of tensors at the first element that starts at or after `first_bytes`."""
-    before, after = [], []
+    before = []
+    after = []
     for tensor in tensors:
-        cut = min(max(-(-first_bytes // tensor.itemsize), 0), len(tensor))
-        before += [tensor[:cut]] if cut else []
+        cut = min(math.ceil(max(first_bytes, 0) / tensor.itemsize), len(tensor))
+        if cut:
+            before.append(tensor[:cut])
         after.append(tensor[cut:])
         first_bytes -= tensor.nbytes
     return before, after
@@ -77,15 +84,20 @@ def _split(tensors: Iterable[Tensor], first_bytes: int) -> tuple[list[Tensor], l
 
 def _copy_to_host(tensors: Sequence[Tensor], pinned: bool) -> list[Tensor]:
     """Copies tensors to the host, in chunks. From a GPU that is in stream order, ahead of the next update."""
-    left = sum(tensor.nbytes + 8 for tensor in tensors if len(tensor))
-    free = torch.empty(0, dtype=torch.uint8)
+    unallocated = sum(tensor.nbytes + _ALIGN for tensor in tensors if len(tensor))
+    free = torch.empty(0, dtype=torch.uint8)  # What is left of the present slab.
     copies = []
     for rest in tensors:
         while len(rest):
-            if len(free) < 8:
-                free = torch.empty(min(SLAB_BYTES, left + -left % 8), dtype=torch.uint8, pin_memory=pinned)
-                left -= len(free)
+            if len(free) < _ALIGN:
+                free = torch.empty(min(SLAB_BYTES, _aligned(unallocated)), dtype=torch.uint8, pin_memory=pinned)
+                unallocated -= len(free)
             chunk = free.view(rest.dtype)[: len(rest)]
             copies.append(chunk.copy_(rest[: len(chunk)], non_blocking=True))
-            free, rest = free[chunk.nbytes + -chunk.nbytes % 8 :], rest[len(chunk) :]
+            free = free[_aligned(chunk.nbytes) :]
+            rest = rest[len(chunk) :]
     return copies
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGN

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from gacc.launcher.checkpoint import base, signature, tensors, torch_state, user
 from gacc.launcher.checkpoint.manifest import AVERAGE, WEIGHTS, Adapter, Entry, Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.progress import Progress
+from gacc.launcher.checkpoint.user_state import LoadsState, SavesState
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.data.stream import Stream
@@ -21,7 +22,7 @@ from gacc.launcher.engine.interface import Engine, is_sharded, local_part
 from gacc.launcher.errors import SavesFirst
 from gacc.launcher.model.weights import fill
 from gacc.launcher.strategies.scaler import DynamicScaler, Scaler, StaticScaler
-from gacc.launcher.task import has_method
+from gacc.launcher.task.abilities import Exports, HasEvalFingerprint, HasFingerprint, supports
 from gacc.ops.average import MovingAverage
 from gacc.ops.optimizers import Optimizer
 from gacc.ops.shard import Shard
@@ -50,7 +51,9 @@ class TrainState:
     def moments(self) -> list[str]:
         """The kinds of optimizer state. That of a `torch.optim` class goes by the class's name."""
         optimizer = self.optimizer
-        return [optimizer.kind.__name__] if isinstance(optimizer, TorchOptimizer) else list(optimizer.moments)
+        if isinstance(optimizer, TorchOptimizer):
+            return [optimizer.kind.__name__]
+        return list(optimizer.moments)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -73,7 +76,8 @@ class TrainState:
     def synchronize(self) -> None:
         """Waits for the weights, and gives every rank the first rank's buffers, such as BatchNorm's means."""
         self.engine.wait()
-        data, buffers = self.mesh.group(*DATA), dict(self.model.named_buffers())
+        data = self.mesh.group(*DATA)
+        buffers = dict(self.model.named_buffers())
         forms = self.mesh.world.gather({name: (tuple(x.shape), str(x.dtype)) for name, x in buffers.items()})
         # A cache that each rank has grown to fit its own batches stays that rank's own.
         alike = [name for name in sorted(buffers) if len({forms[rank].get(name) for rank in data.ranks}) == 1]
@@ -86,38 +90,49 @@ class TrainState:
 
     def manifest(self, own: tensors.Contents) -> Manifest:
         """A snapshot of everything but the tensors' values."""
-        stateful: dict[str, Any] = {"scaler": self.scaler, "optimizer": self.optimizer}
-        if isinstance(self.train.samples, Mix):
-            stateful["mix"] = self.train.samples
-        states = {name: owner.state_dict() for name, owner in stateful.items() if hasattr(owner, "state_dict")}
-        if isinstance(self.train.samples, Stream):
-            states["stream"] = user_state.of_stream(self.train.samples, self.progress.position)
-        if self.ema is not None:
-            states["ema"] = {"updates": self.ema.updates}
-        if self.callbacks:
-            states["callbacks"] = user_state.of_callbacks(self.callbacks)
         return Manifest(
             progress=copy.deepcopy(self.progress),
             batch_size=self.train.batch_size,
             config=self.config,
             data=self.data_identity(),
             eval_data=self.eval_identity(),
-            states=copy.deepcopy({"scale": self.scaler.scale} | states),
+            states=copy.deepcopy(self._states()),
             moments=self.moments,
-            exports=has_method(self.train.task, "export"),
+            exports=supports(self.train.task, Exports),
             tensors=own.tensors,
             aliases=own.aliases,
             signature=signature.of(self.train.task),
             lora=self.lora,
         )
 
+    def _states(self) -> dict[str, Any]:
+        """The state of each strategy, data set and callback that has one."""
+        states: dict[str, Any] = {"scale": self.scaler.scale}
+        for name, strategy in (("scaler", self.scaler), ("optimizer", self.optimizer)):
+            if supports(strategy, SavesState):
+                states[name] = strategy.state_dict()
+        samples = self.train.samples
+        if isinstance(samples, Mix):
+            states["mix"] = samples.state_dict()
+        if isinstance(samples, Stream):
+            states["stream"] = user_state.of_stream(samples, self.progress.position)
+        if self.ema is not None:
+            states["ema"] = {"updates": self.ema.updates}
+        if self.callbacks:
+            states["callbacks"] = user_state.of_callbacks(self.callbacks)
+        return states
+
     def values(self, own: tensors.Contents) -> Iterator[tuple[Entry, Tensor]]:
-        """The runs of tensors that this rank writes. Ranks that hold the same ones take them in turn."""
-        data, group = self.mesh.group(*DATA), self.engine.group
-        replica, replicas = data.rank // group.size, data.size // group.size
-        for place, piece in list(enumerate(self.shard.pieces))[replica::replicas]:
-            average = {} if self.ema is None else {AVERAGE: self.ema.values[place]}
-            for kind, tensor in {WEIGHTS: piece.master, **piece.moments, **average}.items():
+        """The slices of tensors that this rank writes. Ranks that hold the same ones take them in turn."""
+        data = self.mesh.group(*DATA)
+        replica = data.rank // self.engine.group.size
+        replicas = data.size // self.engine.group.size
+        for place in range(replica, len(self.shard.pieces), replicas):
+            piece = self.shard.pieces[place]
+            by_kind = {WEIGHTS: piece.master, **piece.moments}
+            if self.ema is not None:
+                by_kind[AVERAGE] = self.ema.values[place]
+            for kind, tensor in by_kind.items():
                 yield Entry(kind, piece.name, piece.offset, len(tensor)), tensor
         if isinstance(self.optimizer, TorchOptimizer):
             yield from torch_state.values(self.optimizer)
@@ -136,13 +151,11 @@ class TrainState:
         """
         signature.require_same(self.train.task, reader)
         base.require_same(self.lora, reader, exact)
-        tensors.compare(self.mesh.world, own := self.contents(), reader, exact)
+        own = self.contents()
+        tensors.compare(self.mesh.world, own, reader, exact)
         fill(self.shard.pieces, reader)
-        for piece in self.shard.pieces if moments else ():
-            for kind, moment in piece.moments.items():
-                reader.fill(piece.name, piece.offset, moment, kind)
-        if moments and isinstance(self.optimizer, TorchOptimizer):
-            torch_state.load(self.optimizer, self.shard, reader, self.mesh.world)
+        if moments:
+            self._load_moments(reader)
         if self.ema is not None:
             self.ema.copy_weights()
             if exact and "ema" in reader.manifest.states:
@@ -153,25 +166,48 @@ class TrainState:
         self.mesh.world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
         self.engine.publish()
 
-    def load_strategies(self, saved: Manifest, scaler: bool, optimizer: bool) -> None:
-        """Restores the scaler's state and the optimizer's, each only if its flag is set."""
-        if scaler and "scaler" in saved.states and hasattr(self.scaler, "load_state_dict"):
-            self.scaler.load_state_dict(saved.states["scaler"])
-        elif scaler and not isinstance(self.scaler, StaticScaler | DynamicScaler):
-            self.scaler.scale = saved.states["scale"]
-        if optimizer and "optimizer" in saved.states:
-            self.optimizer.load_state_dict(saved.states["optimizer"])  # type: ignore[attr-defined]
+    def _load_moments(self, reader: Reader) -> None:
+        for piece in self.shard.pieces:
+            for kind, moment in piece.moments.items():
+                reader.fill(piece.name, piece.offset, moment, kind)
+        if isinstance(self.optimizer, TorchOptimizer):
+            torch_state.load(self.optimizer, self.shard, reader, self.mesh.world)
+
+    def load_scaler(self, saved: Manifest) -> None:
+        """Restores the scaler's state. A user's scaler with no `load_state_dict` gets its scale back."""
+        scaler = self.scaler
+        if "scaler" in saved.states and supports(scaler, LoadsState):
+            scaler.load_state_dict(saved.states["scaler"])
+        elif not isinstance(scaler, StaticScaler | DynamicScaler):
+            scaler.scale = saved.states["scale"]
+
+    def load_optimizer(self, saved: Manifest) -> None:
+        """Restores the `state_dict()` that a user's optimizer may have beside its moments."""
+        if "optimizer" in saved.states:
+            cast(LoadsState, self.optimizer).load_state_dict(saved.states["optimizer"])
 
     def data_identity(self) -> dict[str, Any]:
-        return _identity(self.train, "fingerprint")
+        identity = _identity(self.train)
+        task = self.train.task
+        if supports(task, HasFingerprint):
+            identity["fingerprint"] = str(task.fingerprint())
+        return identity
 
     def eval_identity(self) -> dict[str, Any]:
-        return {"samples": 0} if self.eval is None else _identity(self.eval, "eval_fingerprint")
+        if self.eval is None:
+            return {"samples": 0}
+        identity = _identity(self.eval)
+        task = self.eval.task
+        if supports(task, HasEvalFingerprint):
+            identity["fingerprint"] = str(task.eval_fingerprint())
+        return identity
 
 
-def _identity(loader: BatchLoader, method: str) -> dict[str, Any]:
-    fingerprint = {"fingerprint": str(getattr(loader.task, method)())} if has_method(loader.task, method) else {}
-    shares = {"mix": str(loader.samples)} if isinstance(loader.samples, Mix) else {}
-    if isinstance(loader.samples, Stream):
-        return {"samples": "a stream", "first sample": loader.samples.first.digest} | fingerprint
-    return shares | {"samples": len(loader.samples)} | fingerprint
+def _identity(loader: BatchLoader) -> dict[str, Any]:
+    """What identifies a loader's samples, without the task's help."""
+    samples = loader.samples
+    if isinstance(samples, Stream):
+        return {"samples": "a stream", "first sample": samples.first.digest}
+    if isinstance(samples, Mix):
+        return {"mix": str(samples), "samples": len(samples)}
+    return {"samples": len(samples)}

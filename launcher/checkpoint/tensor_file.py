@@ -35,7 +35,8 @@ def header(tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: M
     entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for name, (dtype, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end += math.prod(shape) * dtype.itemsize
         entries[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
@@ -54,8 +55,10 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._read(0, memoryview(length := bytearray(8)))
-        self._read(8, memoryview(text := bytearray(int.from_bytes(length, "little"))))
+        length = bytearray(8)
+        self._read(0, memoryview(length))
+        text = bytearray(int.from_bytes(length, "little"))
+        self._read(8, memoryview(text))
         entries = {name: entry for name, entry in json.loads(text).items() if name != "__metadata__"}
         self.shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
         self._tensors = {
@@ -63,7 +66,7 @@ class TensorFile:
         }
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        """Copies a run of the flattened tensor `name`, from `offset` on, into `out`."""
+        """Copies a slice of the flattened tensor `name`, from `offset` on, into `out`."""
         dtype, start = self._tensors[name]
         if type(out) is Tensor and out.is_cpu and out.dtype == dtype and out.is_contiguous():
             # Not `raw`: once numpy has seen a tensor, its storage can never be resized.
@@ -73,11 +76,14 @@ class TensorFile:
         step = CHUNK_BYTES // dtype.itemsize
         buffer = torch.empty(min(step, len(out)), dtype=dtype, device="cpu")
         for first in range(0, len(out), step):
-            self.fill(name, offset + first, chunk := buffer[: len(out) - first])
+            chunk = buffer[: len(out) - first]
+            self.fill(name, offset + first, chunk)
             out[first : first + step].copy_(chunk)
 
     def _read(self, position: int, memory: memoryview) -> None:
         while len(memory):
-            if not (count := os.preadv(self._descriptor, [memory[: 1 << 30]], position)):
+            count = os.preadv(self._descriptor, [memory[: 1 << 30]], position)
+            if not count:
                 raise EOFError
-            position, memory = position + count, memory[count:]
+            position += count
+            memory = memory[count:]

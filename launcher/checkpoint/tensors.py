@@ -37,8 +37,12 @@ def contents(model: nn.Module, trainable: Collection[str]) -> Contents:
     found = Contents({}, {}, {})
     names = {id(p): name for name, p in model.named_parameters()}
     for name, value in model.state_dict(keep_vars=True).items():
-        tensor = objects.to_bytes(value) if name.endswith(EXTRA) else value
-        own = name if tensor is not value else names.setdefault(id(value), name)
+        if name.endswith(EXTRA):
+            tensor = objects.to_bytes(value)
+            own = name
+        else:
+            tensor = value
+            own = names.setdefault(id(value), name)  # A tied tensor is stored once, under its first name.
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or not can_store(tensor.dtype):
             raise InputError(f"The model's {name} cannot be saved: it is not a dense tensor of an ordinary dtype.")
         if own != name:
@@ -53,22 +57,41 @@ def contents(model: nn.Module, trainable: Collection[str]) -> Contents:
 
 def compare(world: World, own: Contents, reader: Reader, exact: bool) -> None:
     """Refuses a checkpoint whose shapes differ. A tensor that only one side has is a warning, unless `exact`."""
-    shapes = {name: s.shape for part in world.gather(own.tensors) for name, s in part.items()}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for of_rank in world.gather(own.tensors):
+        shapes |= {name: stored.shape for name, stored in of_rank.items()}
     for name, shape in shapes.items():
-        may_grow = not exact and is_rows(name)  # A new run's tokens follow those that it inherits.
-        if not (name.endswith(EXTRA) or may_grow) and (saved := reader.shape(name)) not in (None, shape):
+        if name.endswith(EXTRA) or (
+            is_rows(name) and not exact
+        ):  # A new run may have more token rows than it inherits.
+            continue
+        saved = reader.shape(name)
+        if saved not in (None, shape):
             raise InputError(f"{name} has the shape {saved} in {reader.folder}, and {shape} in this model.")
-    adds_lora = reader.manifest.lora is None and not exact
-    expected = {name for name in shapes if (adds_lora and is_adapter(name)) or (not exact and is_rows(name))}
-    new = [name for name in shapes if name not in reader and name not in expected]
+
+    new = [name for name in shapes if name not in reader]
+    if not exact:
+        new = [name for name in new if not _is_added_by_lora(name, reader)]
     gone = sorted(set(reader.manifest.tensors) - set(map(reader.stored_name, shapes)))
-    for names, problem in ((new, "has no {}, which this model has"), (gone, "has {}, which this model lacks")):
-        if names:
-            listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-            message = f"{reader.folder} {problem.format(listed)}."
-            if exact or not any(name in reader for name in shapes):
-                raise InputError(f"{message} Use the model that it was saved with.")
-            log.warning(message)
+    problems = []
+    if new:
+        problems.append(f"{reader.folder} has no {_first_few(new)}, which this model has.")
+    if gone:
+        problems.append(f"{reader.folder} has {_first_few(gone)}, which this model lacks.")
+    for problem in problems:
+        if exact or not any(name in reader for name in shapes):
+            raise InputError(f"{problem} Use the model that it was saved with.")
+        log.warning(problem)
+
+
+def _is_added_by_lora(name: str, reader: Reader) -> bool:
+    """Whether a new LoRA run is expected to have a tensor that the checkpoint which it starts from lacks."""
+    return is_rows(name) or (is_adapter(name) and reader.manifest.lora is None)
+
+
+def _first_few(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more
 
 
 @torch.no_grad()

@@ -76,7 +76,7 @@ def _export(args: argparse.Namespace) -> None:
     if args.ema:
         if "ema" not in reader.manifest.states:
             raise InputError(f"--ema: {reader.folder} was trained without ema.decay, so it has no moving average.")
-        reader = reader.averaged()
+        reader.use_average()
     if args.adapter and reader.manifest.lora is None:
         raise InputError(f"--adapter: {reader.folder} was trained without LoRA, so it has none. Leave the flag out.")
 

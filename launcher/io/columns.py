@@ -15,7 +15,9 @@ def columns(rows: Iterable[Sequence[str]], indent: int = 0, numeric: bool = Fals
     grid = Table.grid(padding=(0, 3 if numeric else 2))
     for row in rows:
         grid.add_row(*(Text(printable(str(cell))) for cell in row))
-    for column in grid.columns[1:] if numeric else ():
-        column.justify = "right"
-    Console(file=(out := io.StringIO()), width=1 << 20, height=1, color_system=None, force_jupyter=False).print(grid)
+    if numeric:
+        for column in grid.columns[1:]:
+            column.justify = "right"
+    out = io.StringIO()
+    Console(file=out, width=1 << 20, height=1, color_system=None, force_jupyter=False).print(grid)
     return "\n".join(f"{' ' * indent}{line}".rstrip() for line in out.getvalue().splitlines())

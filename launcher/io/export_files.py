@@ -36,7 +36,8 @@ def read(out: Path) -> Record | None:
 
 def earlier(out: Path) -> set[Path]:
     """The files of an earlier export in `out` that are still as gacc wrote them."""
-    if (record := read(out)) is None:
+    record = read(out)
+    if record is None:
         return released_exports.files(out)
     return {out / name for name, digests in record.items() if staging.digest(out / name) in digests}
 
@@ -60,7 +61,8 @@ def replacing(out: Path, old: set[Path], check: Callable[[set[Path]], None]) -> 
     try:
         with staging.staged(out) as parent:
             # It has the name of `out`, and a parent of its own, for a task that writes `folder.with_suffix(".zip")`.
-            (draft := parent / out.resolve().name).mkdir()
+            draft = parent / out.resolve().name
+            draft.mkdir()
             yield draft
             sources = {os.path.relpath(path, draft): path for path in staging.files_in(parent)}
             check({out / name for name in sources})
@@ -75,18 +77,14 @@ def replacing(out: Path, old: set[Path], check: Callable[[set[Path]], None]) -> 
 
 
 def _replace(out: Path, old: set[Path], sources: dict[str, Path]) -> None:
-    new = {name: [str(staging.digest(source))] for name, source in sources.items()}
-    for name, digests in new.items():
-        if taken := staging.blocker(out, name):
-            raise in_the_way(taken)
-        if os.path.lexists(path := out / name) and path not in old and staging.digest(path) not in digests:
-            raise in_the_way(path)
-    # A user's file that is the same as the export's stays the user's.
-    new = {name: digests for name, digests in new.items() if out / name in old or not os.path.lexists(out / name)}
-
+    new = _to_write(out, old, sources)
     recorded = read(out) or {}
-    names = [path.relative_to(out).as_posix() for path in old]
-    before = {name: recorded.get(name) or [str(staging.digest(out / name))] for name in names}
+    before: Record = {}
+    for path in old:
+        name = path.relative_to(out).as_posix()
+        before[name] = recorded.get(name) or [str(staging.digest(path))]
+
+    # The record lists both exports meanwhile, so that after a kill all of their files are still known as gacc's.
     _write(out, {name: before.get(name, []) + new.get(name, []) for name in before | new})
     for name in before.keys() - new.keys():
         if (out / name).parent.resolve().is_relative_to(out.resolve()):
@@ -94,6 +92,21 @@ def _replace(out: Path, old: set[Path], sources: dict[str, Path]) -> None:
     for name in new:
         staging.move(sources[name], out / name)
     _write(out, new)
+
+
+def _to_write(out: Path, old: set[Path], sources: dict[str, Path]) -> Record:
+    """The record of the new export. A user's file in its way is refused, or stays theirs if it has the same bytes."""
+    new: Record = {}
+    for name, source in sources.items():
+        if taken := staging.blocker(out, name):
+            raise in_the_way(taken)
+        path = out / name
+        digest = str(staging.digest(source))
+        if path in old or not os.path.lexists(path):
+            new[name] = [digest]
+        elif staging.digest(path) != digest:
+            raise in_the_way(path)
+    return new
 
 
 def _remove(out: Path, path: Path) -> None:

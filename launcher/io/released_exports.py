@@ -29,33 +29,49 @@ def files(out: Path) -> set[Path]:
 
 
 def _files(out: Path) -> set[Path]:
-    weights = {path for path in out.glob("model*.safetensors") if run_formats.is_streamed_weights(path)}
-    weights = {path for path in weights if path.name == "model.safetensors"} or _shards(out, weights)
-    config = out / "config.json"
-    if list(_laid_out(out / "adapter_config.json", "\n") or ()) == _ADAPTER_KEYS:
-        config = out / "adapter_config.json"
-        weights = _written_between([out / "adapter_model.safetensors"], _time(config) - _LAST_STEP_S, _time(config))
-        weights.add(config)
+    config = out / "adapter_config.json"
+    if list(_laid_out(config, "\n") or ()) == _ADAPTER_KEYS:
+        weights = {config} | _written_shortly_before([out / "adapter_model.safetensors"], _time(config))
+    else:
+        config = out / "config.json"
+        weights = _streamed_weights(out)
     if not _has_our_tokenizer(out) or _laid_out(config, "\n") is None:
         return weights
 
     end = _time(out / "tokenizer_config.json")
     if not weights and not _lists_its_added_tokens(out):  # The first release left the weights to the libraries.
         stored = [out / "model.safetensors", *_shards(out, set(out.glob("model-*.safetensors")))]
-        weights = _written_between(stored, end - _LAST_STEP_S, end)
+        weights = _written_shortly_before(stored, end)
     if not weights:
         return set()
-    settings = [path for name in _SETTINGS for path in out.glob(name) if _laid_out(path, "\n", "") is not None]
-    templates = [path for name in _TEMPLATES for path in out.glob(name)]
-    found = _written_between([config, out / "tokenizer.json", out / "tokenizer_config.json"], 0, end)
-    return weights | found | _written_between([*settings, *templates], min(_time(config), end), end)
+    settings = [path for path in _matching(out, _SETTINGS) if _laid_out(path, "\n", "") is not None]
+    always_written = _written_between([config, out / "tokenizer.json", out / "tokenizer_config.json"], 0, end)
+    optional = _written_between([*settings, *_matching(out, _TEMPLATES)], min(_time(config), end), end)
+    return weights | always_written | optional
+
+
+def _matching(out: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in out.glob(pattern)]
+
+
+def _streamed_weights(out: Path) -> set[Path]:
+    """The weights whose header gacc wrote itself: one file, or shards with their index."""
+    streamed = {path for path in out.glob("model*.safetensors") if run_formats.is_streamed_weights(path)}
+    if out / "model.safetensors" in streamed:
+        return {out / "model.safetensors"}
+    return _shards(out, streamed)
 
 
 def _shards(out: Path, candidates: set[Path]) -> set[Path]:
     """The index and its shards, if all of those are `candidates`."""
-    places = (_laid_out(out / _INDEX, "\n") or {}).get("weight_map")
-    shards = {out / str(name) for name in places.values()} if isinstance(places, dict) else set()
-    return shards | {out / _INDEX} if shards and shards <= candidates else set()
+    index = _laid_out(out / _INDEX, "\n") or {}
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict):
+        return set()
+    shards = {out / str(name) for name in weight_map.values()}
+    if shards and shards <= candidates:
+        return shards | {out / _INDEX}
+    return set()
 
 
 def _has_our_tokenizer(out: Path) -> bool:
@@ -75,7 +91,8 @@ def _lists_its_added_tokens(out: Path) -> bool:
 def _laid_out(path: Path, *endings: str) -> dict[str, Any] | None:
     """The JSON object in a file, if that is indented by two spaces and has one of the `endings`."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
-        found = json.loads(text := path.read_text(encoding="utf-8"))
+        text = path.read_text(encoding="utf-8")
+        found = json.loads(text)
         if isinstance(found, dict) and text in (json.dumps(found, indent=2) + ending for ending in endings):
             return found
     return None
@@ -87,3 +104,7 @@ def _time(path: Path) -> float:
 
 def _written_between(paths: list[Path], start: float, end: float) -> set[Path]:
     return {path for path in paths if path.is_file() and start - _SLACK_S <= _time(path) <= end + _SLACK_S}
+
+
+def _written_shortly_before(paths: list[Path], end: float) -> set[Path]:
+    return _written_between(paths, end - _LAST_STEP_S, end)

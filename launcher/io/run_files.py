@@ -19,10 +19,11 @@ from gacc.launcher.io import run_formats as formats
 from gacc.launcher.io.files import atomic_path
 
 RECEIPTS = ".gacc-receipts"
-LOCK, LOCK_OWNER = ".lock", ".lock-owner"
+LOCK = ".lock"
+LOCK_OWNER = ".lock-owner"
 SWEEP_CONFIG = "multirun.yaml"
 WRITTEN_FIRST = (run_folder.CONFIG, run_folder.MODULES)
-"""What a run writes before it reads its data, and anew at each start. Older rules took these for data too."""
+"""What a run writes at each start, before it reads its data. Runs that a release began may have read them as data."""
 
 _CHECKPOINT = r"checkpoints/(?:step-\d+|partial-\d+|partial-old-step-\d+|damaged-step-\d+-\d+)"
 _SUBMISSION = r"slurm/\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(?:_\d+)?"
@@ -52,7 +53,7 @@ _IN_A_RUN: dict[str, Callable[[Path], bool]] = {
     r"revisions/[^/]+": formats.is_revision,
     r"wandb-id": formats.is_wandb_id,
 }
-"""Those whose content a user's own file could have too."""
+"""The patterns of the names whose content a user's own file could have too. They count only inside a run."""
 WANDB_LINKS = ("wandb/latest-run", "wandb/debug.log", "wandb/debug-internal.log")
 _OF_TRACKERS = (
     r"tensorboard/events\.out\.tfevents\.[^/]+"
@@ -85,13 +86,24 @@ def has_our_name(run: Path, path: Path) -> bool:
 
 def is_ours(run: Path, path: Path) -> bool:
     """Whether gacc wrote the file at `path`, in the folder `run`. Only the trackers make links."""
-    if re.fullmatch(_OF_TRACKERS, _name(run, path)):
-        return is_run(run) and (_name(run, path) not in WANDB_LINKS or path.is_symlink() or _was_a_link(path))
+    name = _name(run, path)
+    if name in WANDB_LINKS:
+        return is_run(run) and (path.is_symlink() or _was_a_link(path))
+    if re.fullmatch(_OF_TRACKERS, name):
+        return is_run(run)
     if path.is_symlink():
         return False
-    if re.fullmatch(_WITH_A_RECEIPT, _name(run, path)):
-        return _receipt(run, path, path).exists() if (run / RECEIPTS).is_dir() else path in _released_assets(run)
-    return _reads_as(run, path, _UNMISTAKABLE) or (_reads_as(run, path, _IN_A_RUN) and is_run(run))
+    if re.fullmatch(_WITH_A_RECEIPT, name):
+        return _has_a_receipt(run, path)
+    if _reads_as(run, path, _UNMISTAKABLE):
+        return True
+    return _reads_as(run, path, _IN_A_RUN) and is_run(run)
+
+
+def _has_a_receipt(run: Path, path: Path) -> bool:
+    if (run / RECEIPTS).is_dir():
+        return _receipt(run, path, path).exists()
+    return path in _released_assets(run)  # A release made no receipts.
 
 
 def _was_a_link(path: Path) -> bool:
@@ -101,7 +113,8 @@ def _was_a_link(path: Path) -> bool:
 
 def is_in_a_run(path: Path) -> bool:
     """Whether gacc wrote `path`, as a part of any run folder above it."""
-    text = str(path := path.absolute())
+    path = path.absolute()
+    text = str(path)
     return any(is_ours(Path(text[: found.start()]), path) for found in _IN_A_PATH.finditer(text))
 
 
@@ -112,8 +125,10 @@ def is_free(run: Path, path: Path) -> bool:
 
 def require_free(run: Path, paths: Iterable[Path]) -> None:
     for path in paths:
-        if taken := staging.blocker(run, _name(run, path)) or (None if is_free(run, path) else path):
+        if taken := staging.blocker(run, _name(run, path)):
             raise in_the_way(taken)
+        if not is_free(run, path):
+            raise in_the_way(path)
 
 
 def in_the_way(path: Path) -> InputError:
@@ -189,15 +204,17 @@ def _add(run: Path, sources: dict[Path, Path], replaced: str | None) -> None:
     for target, source in new.items():
         _receipt(run, target, source).touch()
     require_free(run, new)
-    for path in (run / replaced, *staging.files_in(run / replaced)) if replaced else ():
-        if path not in sources and is_ours(run, path):
-            path.unlink(missing_ok=True)
+    if replaced:
+        for path in (run / replaced, *staging.files_in(run / replaced)):
+            if path not in sources and is_ours(run, path):
+                path.unlink(missing_ok=True)
     for target, source in new.items():
         staging.move(source, target)
 
 
 def _is_same(target: Path, source: Path) -> bool:
-    return (found := staging.digest(target)) is not None and found == staging.digest(source)
+    digest = staging.digest(target)
+    return digest is not None and digest == staging.digest(source)
 
 
 def unshare(path: Path) -> None:
@@ -230,7 +247,9 @@ def _released_assets(run: Path) -> set[Path]:
     if not is_run(run):
         return set()
     found: set[Path] = set()
-    tokenizer, model, labels = run / "tokenizer", run / "pretrained", run / "labels.json"
+    tokenizer = run / "tokenizer"
+    model = run / "pretrained"
+    labels = run / "labels.json"
     if (tokenizer / "settings.json").is_file() and formats.is_tokenizer_settings(tokenizer / "settings.json"):
         found |= {tokenizer / name for name in _TOKENIZER_FILES}
         found |= {*tokenizer.glob("additional_chat_templates/*.jinja")}

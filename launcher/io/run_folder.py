@@ -27,7 +27,9 @@ def checkpoints(run: Path) -> list[Path]:
 def config_of(run: Path) -> Path:
     """A run's config. Until a submitted job has started, that is the one which `gacc submit` froze."""
     own = run / CONFIG
-    return own if os.path.lexists(own) else max(run.glob(f"slurm/*/{CONFIG}"), default=own)
+    if os.path.lexists(own):
+        return own
+    return max(run.glob(f"slurm/*/{CONFIG}"), default=own)
 
 
 def modules(run: Path) -> list[Path]:

@@ -34,8 +34,11 @@ def _opens_with(text: bytes, *starts: bytes) -> bool:
 
 
 def _has_a_line(text: bytes, starts: list[bytes]) -> bool:
+    """Whether any line of `text` begins with one of `starts`, or the first breaks off inside one."""
     lines = text.splitlines() or [b""]
-    return _opens_with(lines[0] or text, *starts) or any(line.startswith(tuple(starts)) for line in lines)
+    if any(line.startswith(tuple(starts)) for line in lines):
+        return True
+    return _opens_with(lines[0] or text, *starts)
 
 
 def is_empty(path: Path) -> bool:
@@ -53,7 +56,9 @@ def is_config(path: Path) -> bool:
 
 def is_sweep_config(path: Path) -> bool:
     text = _head(path, _WHOLE_BYTES)
-    return not text or (text.startswith(b"hydra:\n") and re.search(rb"\n  job:\n    name: gacc\n", text) is not None)
+    if not text:
+        return True
+    return text.startswith(b"hydra:\n") and b"\n  job:\n    name: gacc\n" in text
 
 
 def is_batch_script(path: Path) -> bool:

@@ -21,12 +21,16 @@ def find(top: Path) -> list[Path]:
     moment while several are running.
     """
     runs: set[Path] = set()
-    seen, others = set(), 0
-    folders, links = deque([top]), deque[Path]()
+    seen = set()
+    others = 0
+    folders = deque([top])
+    links = deque[Path]()  # They are followed last, so that a run is found under its real name.
     while (folders or links) and others < MAX_FOLDERS:
-        folder = (folders or links).popleft()  # Links go last, so that a run has its real name.
+        folder = folders.popleft() if folders else links.popleft()
         try:
-            if (identity := ((status := folder.stat()).st_dev, status.st_ino)) in seen:
+            status = folder.stat()
+            identity = status.st_dev, status.st_ino
+            if identity in seen:
                 continue
             seen.add(identity)
             inner = subfolders(folder)
@@ -34,13 +38,17 @@ def find(top: Path) -> list[Path]:
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
-            inner, is_a_run = {}, folder.parent not in runs
+            inner = {}
+            is_a_run = folder.parent not in runs
         if is_a_run:
             runs.add(folder)
-        others += not is_a_run
+        else:
+            others += 1
         for name, is_link in sorted(inner.items()):
-            if not (name.startswith(".") or (is_a_run and name in _PARTS_OF_A_RUN)):
-                (links if is_link else folders).append(folder / name)
+            if name.startswith(".") or (is_a_run and name in _PARTS_OF_A_RUN):
+                continue
+            queue = links if is_link else folders
+            queue.append(folder / name)
     if folders or links:
         log.warning("The search of %s ended after %s folders with no run. Runs may be missing.", top, f"{others:,}")
     return sorted(runs, key=lambda run: (started(run), str(run)), reverse=True)

@@ -57,8 +57,11 @@ def digest(path: Path) -> str | None:
 
 def blocker(folder: Path, name: str) -> Path | None:
     """A file that stands where `folder/name` needs a folder, if there is one."""
-    above = (folder / parent for parent in Path(name).parents[:-1])
-    return next((path for path in above if (path.exists() or path.is_symlink()) and not path.is_dir()), None)
+    for parent in Path(name).parents[:-1]:
+        path = folder / parent
+        if (path.exists() or path.is_symlink()) and not path.is_dir():
+            return path
+    return None
 
 
 def move(source: Path, target: Path) -> None:

@@ -31,7 +31,8 @@ def discard(stream: TextIO) -> None:
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        echo_stderr(f"gacc: {'warning: ' if record.levelno >= logging.WARNING else ''}{self.format(record)}")
+        prefix = "gacc: warning: " if record.levelno >= logging.WARNING else "gacc: "
+        echo_stderr(prefix + self.format(record))
 
 
 def log_to_stderr(level: int = logging.WARNING) -> None:
@@ -41,7 +42,7 @@ def log_to_stderr(level: int = logging.WARNING) -> None:
 
 
 class BestEffortStream:
-    """A stream that training outlives: what cannot be written is dropped, with one warning."""
+    """A stream whose errors do not stop training: what cannot be written is dropped, with one warning."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

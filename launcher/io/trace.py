@@ -4,7 +4,9 @@ import contextlib
 
 import torch
 
+from gacc.ops.torch_private import is_profiling
+
 
 def phase(name: str) -> contextlib.AbstractContextManager[object]:
     """Names a part of the step in a trace, and costs next to nothing otherwise."""
-    return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else contextlib.nullcontext()
+    return torch.profiler.record_function(name) if is_profiling() else contextlib.nullcontext()

@@ -100,8 +100,9 @@ def gap(folder, expected):
     ours = [row["loss"] for row in logged if row["kind"] == "train" and not row["skipped"]]
     gaps = [abs(a - b) for a, b in zip(ours, losses, strict=True)]
     gaps += [abs(logged[-1]["eval_ema_loss"] - ema_loss)] if logged[-1]["kind"] == "eval" else []
-    for source, wanted in ((reader, weights), (reader.averaged(), averaged)):
-        gaps += [(source.whole(name) - value).abs().max().item() for name, value in wanted.items()]
+    gaps += [(reader.whole(name) - value).abs().max().item() for name, value in weights.items()]
+    reader.use_average()
+    gaps += [(reader.whole(name) - value).abs().max().item() for name, value in averaged.items()]
     return torch.tensor(gaps).max().item()
 
 
