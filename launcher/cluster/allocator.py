@@ -6,7 +6,8 @@ import sys
 
 from gacc.launcher.cluster import guest
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 
 
@@ -17,7 +18,10 @@ def configure(on_cpu: bool) -> None:
     backward, and the next forward takes a page fault for every one. `MALLOC_*` variables win, and a user's own
     process goes without, since it cannot be undone.
     """
-    if sys.platform != "linux" or not hasattr(glibc := ctypes.CDLL(None), "malloc_trim"):
+    if sys.platform != "linux":
+        return
+    glibc = ctypes.CDLL(None)
+    if not hasattr(glibc, "malloc_trim"):  # Another C library, such as musl.
         return
     glibc.malloc_trim(0)
     if on_cpu and not guest.is_guest() and not any(name.startswith("MALLOC_") for name in os.environ):

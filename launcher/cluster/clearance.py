@@ -21,8 +21,9 @@ def require(config: Config, run: Path) -> None:
         for folder in (run / "logs", run / "checkpoints", *folders):
             if os.path.lexists(folder) and not folder.is_dir():
                 raise run_files.in_the_way(folder)
-        inside = [path for folder in folders for path in staging.files_in(folder) if not path.name.startswith(".")]
-        run_files.require_free(run, [*files, *inside])
+        for folder in folders:
+            files += [path for path in staging.files_in(folder) if not path.name.startswith(".")]
+        run_files.require_free(run, files)
         for path in checkpoints:
             is_ours = run_files.is_checkpoint if path.name.startswith("step-") else run_files.holds_only_ours
             if not is_ours(run, path):
@@ -41,7 +42,7 @@ def _written(config: Config, run: Path, is_new: bool) -> tuple[list[Path], list[
         files.append(samples)
     if config.log.wandb:
         files.append(run / "wandb-id")
-        files += [path for name in run_files.WANDB_LINKS if not (path := run / name).is_symlink()]
+        files += [run / name for name in run_files.WANDB_LINKS if not (run / name).is_symlink()]
     if config.profile.steps:
         files += [path for path in run.glob("profile/*") if run_files.has_our_name(run, path)]
     # A task of the user's may keep its own files under these names. If it has gacc write them, that asks first.
@@ -59,17 +60,20 @@ def appended_to(run: Path) -> list[Path]:
 
 
 def _spare_inputs(config: Config, run: Path, is_new: bool, written: list[Path]) -> None:
-    places = {inputs.real(path): path for path in written if os.path.lexists(path)}
+    """Refuses a run whose folder, or one of the paths `written` in it, is also one of its inputs."""
+    by_real_path = {inputs.real(path): path for path in written if os.path.lexists(path)}
     for each in inputs.of(config):
         is_read_whole = each.kind == "run" or (each.kind == "model" and is_new)
         if is_read_whole and each.real == inputs.real(run):
+            other_fix = "" if is_new else f", or resume this run with {each.key}=null"
             raise InputError(
-                f"run.dir={run} is the folder of {each}, and a run never writes in its inputs. Set another run.dir"
-                + ("." if is_new else f", or resume this run with {each.key}=null.")
+                f"run.dir={run} is the folder of {each}, and a run never writes in its inputs. "
+                f"Set another run.dir{other_fix}."
             )
         for path in each.reached:
-            if taken := next((places[above] for above in (path, *path.parents) if above in places), None):
-                raise InputError(
-                    f"{each} reads {taken}, which a run in that folder would change. "
-                    "Move or copy it elsewhere, or set another run.dir."
-                )
+            for above in (path, *path.parents):
+                if above in by_real_path:
+                    raise InputError(
+                        f"{each} reads {by_real_path[above]}, which a run in that folder would change. "
+                        "Move or copy it elsewhere, or set another run.dir."
+                    )

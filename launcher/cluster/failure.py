@@ -44,7 +44,7 @@ class RankFailed(GaccError):
 
 def users_frames(error: BaseException) -> str:
     """The traceback of an error from a user's function, less the frame of gacc's that called it and caught this."""
-    below = error.__traceback__ and error.__traceback__.tb_next
+    below = None if error.__traceback__ is None else error.__traceback__.tb_next
     return "".join(traceback.format_exception(None, error, below)).rstrip()
 
 

@@ -7,7 +7,6 @@ import random
 import resource
 import signal
 import sys
-import threading
 import types
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -30,7 +29,7 @@ def restoring() -> Iterator[None]:
 
     from gacc.ops import fused
 
-    log, determinism = logging.getLogger("gacc"), torch.are_deterministic_algorithms_enabled()
+    log = logging.getLogger("gacc")
     with contextlib.ExitStack() as stack:
         stack.callback(_is_guest.reset, _is_guest.set(True))
         stack.callback(_restore_environment, dict(os.environ))
@@ -38,12 +37,14 @@ def restoring() -> Iterator[None]:
         stack.callback(setattr, logging, "lastResort", logging.lastResort)
         stack.callback(log.setLevel, log.level)
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE))
-        for number in signals.STOPS if threading.current_thread() is threading.main_thread() else ():
-            stack.callback(signal.signal, number, signal.getsignal(number))
+        if signals.is_main_thread():
+            for number in signals.STOPS:
+                stack.callback(signal.signal, number, signal.getsignal(number))
         stack.callback(signals.forget)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        determinism = torch.are_deterministic_algorithms_enabled()
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, determinism, warn_only=warn_only)
         stack.enter_context(fused.using("reference"))
@@ -64,7 +65,8 @@ def _restore_environment(before: dict[str, str]) -> None:
 @contextlib.contextmanager
 def main_hidden() -> Iterator[None]:
     """Keeps processes that are spawned meanwhile from running the user's script again."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 from torch.distributed.rendezvous import rendezvous
 
 from gacc.launcher.cluster import machine, network
@@ -22,8 +22,8 @@ _HOST_TIMEOUT = timedelta(days=7)
 _LONGEST_WAIT_S = 20 * 86400
 
 _joins = itertools.count()
-_opened: list[Store] = []
-_made: list[object] = []
+_inherited_stores: list[Store] = []
+_default_groups: list[object] = []
 """The default process group that the last `join` made."""
 
 log = logging.getLogger(__name__)
@@ -43,12 +43,12 @@ def join(placement: Placement, config: Config, slack_s: float = 0) -> World:
         _set_up_nccl(config.groups, placement)
 
     timeout = torch_timeout(config.launch.timeout_s + slack_s)
-    store, local_size = _meet(placement, timeout) if placement.size > 1 else (None, 1)
-    threads = machine.threads_for_rank(local_size)
-    # Alone, torch's own choice stands if it is lower: it leaves hyper-threads out.
-    alone = local_size == 1 and "OMP_NUM_THREADS" not in os.environ
-    torch.set_num_threads(min(threads, torch.get_num_threads()) if alone else threads)
-    host = _connect(placement, store, device, timeout) if placement.size > 1 else None
+    if placement.size == 1:
+        _set_threads(local_size=1)
+        return World(device, placement.rank, 1, placement.local_rank, 1, timeout, None)
+    store, local_size = _meet(placement, timeout)
+    _set_threads(local_size)
+    host = _connect(placement, store, device, timeout)
     return World(device, placement.rank, placement.size, placement.local_rank, local_size, timeout, host)
 
 
@@ -62,7 +62,7 @@ def leave(world: World) -> None:
     if world.size > 1:
         dist.barrier(group=world.host)
         dist.destroy_process_group()
-        _made.clear()
+        _default_groups.clear()
         # A gloo thread needs the GIL to free its last tensors, and aborts the process if Python is exiting.
         time.sleep(0.05)
 
@@ -80,6 +80,13 @@ def _take_device(placement: Placement, requested: str) -> torch.device:
     return device
 
 
+def _set_threads(local_size: int) -> None:
+    threads = machine.threads_for_rank(local_size)
+    if local_size == 1 and "OMP_NUM_THREADS" not in os.environ:
+        threads = min(threads, torch.get_num_threads())  # torch's own choice leaves hyper-threads out.
+    torch.set_num_threads(threads)
+
+
 def _set_up_nccl(groups: Groups, placement: Placement) -> None:
     if max(groups.broadcast, groups.reduce) > 1:
         # NCCL's guide asks for this when several communicators are busy at once.
@@ -95,8 +102,9 @@ def _meet(placement: Placement, timeout: timedelta) -> tuple[Store, int]:
     """The job's store, and the number of ranks on this machine."""
     store: Store
     master = os.environ.get("MASTER_ADDR", "")
-    if isinstance(address := placement.store, Address):
-        store, master = PrefixStore(address.prefix, TCPStore(address.host, address.port, timeout=timeout)), address.host
+    if isinstance(placement.store, Address):
+        master, port, prefix = placement.store
+        store = PrefixStore(prefix, TCPStore(master, port, timeout=timeout))
     elif placement.store is not None:
         store = FileStore(str(placement.store), placement.size)
     else:
@@ -115,14 +123,14 @@ def _meet(placement: Placement, timeout: timedelta) -> tuple[Store, int]:
 
 def _inherited_store(rank: int, size: int, timeout: timedelta) -> Store:
     """The store that the environment names. It stays open, since rank 0 may be its host."""
-    if not _opened:
-        _opened.append(next(rendezvous("env://", rank, size, timeout=timeout))[0])
-    return _opened[0]
+    if not _inherited_stores:
+        _inherited_stores.append(next(rendezvous("env://", rank, size, timeout=timeout))[0])
+    return _inherited_stores[0]
 
 
-def _connect(placement: Placement, store: Store | None, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:
+def _connect(placement: Placement, store: Store, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:
     if dist.is_initialized():
-        if dist.group.WORLD not in _made:
+        if dist.group.WORLD not in _default_groups:
             raise InputError(
                 "This process already has a default process group, and gacc makes its own. Call "
                 "torch.distributed.destroy_process_group() before train()."
@@ -138,7 +146,7 @@ def _connect(placement: Placement, store: Store | None, device: torch.device, ti
         timeout=timeout,
         device_id=device if on_gpu else None,
     )
-    _made[:] = [dist.group.WORLD]
+    _default_groups[:] = [dist.group.WORLD]
     host = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
     assert isinstance(host, dist.ProcessGroup)
     return host

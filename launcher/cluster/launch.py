@@ -46,14 +46,18 @@ def launch(
     folder is made and locked. `then` gets the result once for the whole job, when that lock has been released.
     """
     machine.raise_file_limit()
-    if (placement := inherited_placement()) is not None:
+    placement = inherited_placement()
+    if placement is not None:
         rank_count.check_inherited(config, placement, given)
+        if writes:
+            work = partial(_under_torchrun, work, then)
         try:
-            return _run_here(config, partial(_under_torchrun, work, then) if writes else work, placement)
+            return _run_here(config, work, placement)
         except Exception as error:
             raise RankFailed(Failure.of(error, placement.rank)) from error
+    step = slurm.step()
     with contextlib.ExitStack() as stack:
-        if (step := slurm.step()) is not None:
+        if step is not None:
             from gacc.launcher.cluster.srun import tasks
 
             launchers: Launchers = stack.enter_context(tasks(step, config.run.dir, config.launch.timeout_s))
@@ -61,9 +65,8 @@ def launch(
         else:
             if config.launch.nproc != "auto":
                 check_ranks(config, config.launch.nproc, given)
-            placements = (launchers := Launchers()).place(
-                partial(rank_count.for_machine, config.device, config.launch.nproc)
-            )
+            launchers = Launchers()
+            placements = launchers.place(partial(rank_count.for_machine, config.device, config.launch.nproc))
         check_ranks(config, placements[0].size, given)
         result = _run_launcher(launchers, config, work, placements, isolate or step is not None, writes)
         if launchers.is_first:
@@ -76,9 +79,14 @@ def _run_launcher(
 ) -> T:
     """Runs this launcher's ranks. The first launcher holds the folder's lock through every restart."""
     with contextlib.ExitStack() as stack:
+
+        def prepare_folder() -> str | None:
+            if not launchers.is_first:
+                return None
+            return stack.enter_context(folder.prepare(config)).run.dir
+
         if writes:
-            first = launchers.is_first
-            paths = launchers.gather(lambda: stack.enter_context(folder.prepare(config)).run.dir if first else None)
+            paths = launchers.gather(prepare_folder)
             config = config.in_folder(Path(str(paths[0])))
         if len(placements) == 1 and not isolate and not config.launch.max_restarts:
             return _run_here(config, work, placements[0])
@@ -91,7 +99,8 @@ def _supervise(launchers: Launchers, config: Config, work: Work[T], placements: 
     # Neither the CUDA driver, which counting GPUs may start, nor the threads of the launchers' store survive a fork.
     # Nor does OpenMP's pool, which a user's process may have.
     fork = launchers.is_alone and not guest.is_guest() and rank_count.gpus(config.device) == 0
-    body, allowed = partial(_run_rank, config, work), config.launch.max_restarts
+    body = partial(_run_rank, config, work)
+    allowed = config.launch.max_restarts
     for restart in itertools.count(1):
         places = [launchers.for_attempt(placement) for placement in placements]
         try:

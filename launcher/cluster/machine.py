@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.text import first_line
 
 NO_GPU = "device=cuda, but torch sees no GPU. Use device=cpu, or check the driver and CUDA_VISIBLE_DEVICES."
 
@@ -40,7 +41,7 @@ def require_working_driver() -> None:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:
         if torch.cuda.device_count() or not _NO_GPU_HERE.search(str(error)):
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            reason = first_line(error)
             raise InputError(
                 f"This machine has GPUs, but CUDA cannot start: {reason}. See whether `nvidia-smi` works and shows a "
                 f"driver for this torch's CUDA {torch.version.cuda}. To train on the CPU instead, set device=cpu."
@@ -58,7 +59,9 @@ def raise_file_limit() -> None:
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(cores, math.ceil(int(quota) / int(period)))
@@ -69,9 +72,11 @@ def usable_cores() -> int:
 def usable_memory(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
     """The bytes of host memory that this job may take: the machine's, within the limits of SLURM or a container."""
     limits = [psutil.virtual_memory().total]
-    for line in own.read_text().splitlines() if own.exists() else ():
+    lines = own.read_text().splitlines() if own.exists() else []
+    for line in lines:
         _, controller, name = line.split(":", 2)
-        group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controller else "memory.max"
+        group = Path(name.lstrip("/"))
+        file = "memory.limit_in_bytes" if controller else "memory.max"  # Only cgroups v1 name a controller.
         for level in (group, *group.parents):
             with contextlib.suppress(OSError, ValueError):  # Not every level has a limit.
                 limits.append(int((cgroups / controller / level / file).read_text()))

@@ -7,7 +7,7 @@ import socket
 import sys
 
 import psutil
-from torch._C._distributed_c10d import Store
+from torch.distributed import Store
 
 
 def keep_to_loopback() -> None:
@@ -22,15 +22,23 @@ def introduce(store: Store, master: str, rank: int, size: int) -> int:
     gloo offers its peers the address of the host's name, which many systems set to 127.0.1.1. The interface that
     reaches the master serves instead. On the master that is loopback, so it takes the one that the others reach.
     """
-    own, theirs = _route(master)
-    store.set(f"machine/{rank}", json.dumps([socket.gethostname(), theirs]))
+    own_address, master_address = _route(master)
+    store.set(f"machine/{rank}", json.dumps([socket.gethostname(), master_address]))
     machines = [json.loads(answer) for answer in store.multi_get([f"machine/{each}" for each in range(size)])]
-    if "GLOO_SOCKET_IFNAME" not in os.environ and not _is_public(_route(socket.gethostname())[1]):
-        for address in filter(_is_public, [own, *(master for _, master in machines)]):
-            if interface := _interface(address):
-                os.environ["GLOO_SOCKET_IFNAME"] = interface
-                break
+    if "GLOO_SOCKET_IFNAME" not in os.environ:
+        _choose_interface([own_address, *(address for _, address in machines)])
     return sum(host == socket.gethostname() for host, _ in machines)
+
+
+def _choose_interface(candidates: list[str]) -> None:
+    """Gives gloo the first interface here with one of these addresses, unless the host's own name will do."""
+    _, address_of_name = _route(socket.gethostname())
+    if _is_public(address_of_name):
+        return
+    for address in filter(_is_public, candidates):
+        if interface := _interface(address):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+            return
 
 
 def _route(host: str) -> tuple[str, str]:
@@ -49,5 +57,7 @@ def _is_public(address: str) -> bool:
 
 
 def _interface(address: str) -> str | None:
-    found = (name for name, own in psutil.net_if_addrs().items() if address in (each.address for each in own))
-    return next(found, None)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            return name
+    return None

@@ -54,4 +54,5 @@ def inherited_placement() -> Placement | None:
     rank, size, local_rank, local_size = map(int, values)
     if size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         raise InputError(f"WORLD_SIZE is {size}, but MASTER_ADDR or MASTER_PORT is not set. {fix}")
-    return Placement(rank, size, local_rank, local_size if "LOCAL_WORLD_SIZE" in env or size == 1 else None)
+    is_local_size_known = "LOCAL_WORLD_SIZE" in env or size == 1
+    return Placement(rank, size, local_rank, local_size if is_local_size_known else None)

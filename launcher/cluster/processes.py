@@ -1,25 +1,23 @@
 """Starting this machine's ranks, watching them, and leaving none behind."""
 
 import contextlib
-import logging
+import faulthandler
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn, TypeVar, cast
+from typing import NoReturn, TypeVar, cast
 
 import psutil
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from gacc.launcher.cluster import guest, signals
 from gacc.launcher.cluster.failure import Failure, RankFailed, Stopped, show_cursor
@@ -57,12 +55,12 @@ def run_ranks(
             if not fork:
                 with signals.held():  # On its own, since starting it releases the signals.
                     resource_tracker.ensure_running()
-            with signals.held(), guest.main_hidden() if guest.is_guest() else contextlib.nullcontext():
-                context = _start(body, placements, scratch, fork)
-                ranks = {place.rank: p for place, p in zip(placements, context._pc.processes, strict=True)}
-            if (failure := _watch(ranks, scratch, limit_s, elsewhere)) is not None:
+            with signals.held():
+                for placement in placements:
+                    ranks[placement.rank] = _start(body, placement, scratch, fork)
+            failure = _watch(ranks, scratch, limit_s, elsewhere)
+            if failure is not None:
                 raise RankFailed(failure)
-            context._worker_finished_event.set()
             for done in ranks.values():
                 done.join(_EXIT_S)
             return cast(T, pickle.loads((scratch / f"result.{placements[0].rank}").read_bytes()))
@@ -74,18 +72,13 @@ def run_ranks(
                 _kill(list(ranks.values()))
 
 
-def _start(body: Body[T], placements: Sequence[Placement], scratch: Path, fork: bool) -> Any:
-    """Starts the ranks through elastic, but not its watching, which would end them at a signal, during a save."""
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
-    return start_processes(
-        name="gacc",
-        entrypoint=_rank_main,
-        args={index: (body, placement, scratch, os.getpid()) for index, placement in enumerate(placements)},
-        envs={index: {} for index in range(len(placements))},
-        logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "elastic")),
-        start_method="fork" if fork else "spawn",
-    )
+def _start(body: Body[T], placement: Placement, scratch: Path, fork: bool) -> BaseProcess:
+    """Starts a rank's process. Not with torch's launchers, which would end it at a signal, during a save."""
+    context = multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
+    process = context.Process(target=_rank_main, args=(body, placement, scratch, os.getpid()))
+    with guest.main_hidden() if guest.is_guest() else contextlib.nullcontext():
+        process.start()
+    return process
 
 
 def _watch(
@@ -100,12 +93,14 @@ def _watch(
             return None
         # A rank that died outright is the cause: what the others report is only their lost connection.
         for rank in busy:
-            if (code := codes[rank]) is not None:
+            code = codes[rank]
+            if code is not None:
                 return _death(rank, code)
         if (scratch / "failure").exists():
             time.sleep(_GRACE_S)
             return cast(Failure, pickle.loads((scratch / "failure").read_bytes()))
-        if (failure := elsewhere()) is not None:
+        failure = elsewhere()
+        if failure is not None:
             return failure
         for rank in busy:
             suspended_s[rank] = suspended_s[rank] + _POLL_S if _is_suspended(ranks[rank]) else 0.0
@@ -120,6 +115,8 @@ def _watch(
 
 def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int) -> None:
     signals.set_up_rank(launcher)
+    with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):  # A notebook's stderr is no file.
+        faulthandler.enable()  # A crash in native code then shows the rank's stack.
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # The launcher gets it too, and ends the ranks.
     if sys.platform == "linux":  # Loader workers start the same way however this rank was started.
         multiprocessing.set_start_method("fork", force=True)
@@ -179,8 +176,7 @@ def _hang_ups_raised() -> Iterator[None]:
 
     # Not under nohup, nor where `gacc train` takes the signal as a request to save.
     heeded = [number for number in _HANG_UPS if signal.getsignal(number) == signal.SIG_DFL]
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, stop) for number in heeded if is_main}
+    before = {number: signal.signal(number, stop) for number in heeded} if signals.is_main_thread() else {}
     try:
         yield
     finally:

@@ -60,7 +60,10 @@ def check_inherited(config: Config, placement: Placement, given: Set[str]) -> No
             "launch.max_restarts restarts only ranks that gacc started. Use torchrun's --max-restarts, and set run.dir."
         )
     check_ranks(config, placement.size, given)
-    if ranks and "CUDA_VISIBLE_DEVICES" not in os.environ and 0 < (visible := gpus(config.device)) < ranks:
+    if not ranks or "CUDA_VISIBLE_DEVICES" in os.environ:
+        return
+    visible = gpus(config.device)
+    if 0 < visible < ranks:
         raise InputError(
             f"torchrun started {ranks} ranks on a machine with {visible} GPU(s), and each needs its own. "
             f"Use --nproc-per-node={visible}, or device=cpu."

@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore
 
 from gacc.launcher.cluster import slurm
 from gacc.launcher.errors import GaccError, InputError
@@ -22,7 +22,7 @@ from gacc.launcher.io.files import write_atomically
 
 
 def open_store(step: slurm.Step, address_file: Path, wait: timedelta) -> TCPStore:
-    address = "127.0.0.1" if step.nodes == 1 else os.environ.get("MASTER_ADDR") or slurm.node_address()
+    address = _own_address(step)
     listener = _listen(address)
     port = listener.getsockname()[1]
     store = TCPStore(
@@ -54,6 +54,12 @@ def connect(address_file: Path, wait: timedelta) -> TCPStore:
         ) from None
 
 
+def _own_address(step: slurm.Step) -> str:
+    if step.nodes == 1:
+        return "127.0.0.1"
+    return os.environ.get("MASTER_ADDR") or slurm.node_address()
+
+
 def _is_listed(path: Path) -> bool:
     """Whether a path exists, by listing its parent. NFS would remember that the name itself was missing."""
     return (path.parent.exists() or _is_listed(path.parent)) and path in path.parent.iterdir()
@@ -64,7 +70,8 @@ def _listen(address: str) -> socket.socket:
         family, _, _, _, (ip, *_) = socket.getaddrinfo(address, None, type=socket.SOCK_STREAM)[0]
         # Many machines resolve their own name to loopback, while the other nodes get the real address.
         interface = "" if ip != address and ipaddress.ip_address(ip).is_loopback else str(ip)
-        if (wanted := os.environ.get("MASTER_PORT", "")).isdecimal():
+        wanted = os.environ.get("MASTER_PORT", "")
+        if wanted.isdecimal():
             with contextlib.suppress(OSError, OverflowError):
                 return socket.create_server((interface, int(wanted)), family=family)
         return socket.create_server((interface, 0), family=family)

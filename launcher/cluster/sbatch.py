@@ -47,13 +47,12 @@ def script(slurm: Slurm, folder: Path, trials: int | None, module_folders: Seque
         *(f"--config-dir {_shell(str(path))}" for path in module_folders),
         f"--from {config}",
     ]
-    setup = [slurm.setup] if isinstance(slurm.setup, str) else slurm.setup
     lines = [
         "#!/bin/bash",
         *(_directive(name, value) for name, value in _options(slurm, folder, trials).items()),
         "",
         f"cd {_shell(str(Path.cwd()))} || exit",
-        *(["", "# slurm.setup", "set -e", *setup, "set +e"] if setup else []),
+        *_setup_lines(slurm),
         "",
         "# The shell outlives a signal, so that the ranks have time to save.",
         "trap : TERM USR1",
@@ -80,10 +79,16 @@ def submit(slurm: Slurm, folder: Path, trials: int | None) -> str:
     """
     options = _options(slurm, folder, trials)
     words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
-    gpus = () if slurm.gpus is None else ("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_SOCKET", "GPUS_PER_TASK")
-    unwanted = {f"SBATCH_{name}" for name in ("ARRAY_INX", "WAIT", *gpus)}
+    unwanted = {"SBATCH_ARRAY_INX", "SBATCH_WAIT"}
+    if slurm.gpus is not None:
+        unwanted |= {f"SBATCH_{name}" for name in ("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_SOCKET", "GPUS_PER_TASK")}
     env = {name: value for name, value in os.environ.items() if name not in unwanted}
     return command("sbatch", "--parsable", *words, str(folder / "job.sbatch"), env=env)
+
+
+def _setup_lines(slurm: Slurm) -> list[str]:
+    lines = [slurm.setup] if isinstance(slurm.setup, str) else slurm.setup
+    return ["", "# slurm.setup", "set -e", *lines, "set +e"] if lines else []
 
 
 def _job(trials: int | None) -> str:
@@ -118,11 +123,23 @@ def _options(slurm: Slurm, folder: Path, trials: int | None) -> dict[str, object
 
 
 def _extras(slurm: Slurm) -> Iterator[tuple[str, object]]:
-    for entry in slurm.extra:
-        text = entry.replace("_", "-") if isinstance(slurm.extra, dict) else entry
-        if (match := _OPTION.fullmatch(text)) is None or (isinstance(slurm.extra, dict) and match[2] is not None):
-            raise InputError(f"slurm.extra: {entry!r} is not a long option of sbatch. Write slurm.extra.mem=64G.")
-        yield match[1], slurm.extra[entry] if isinstance(slurm.extra, dict) else match[2] or True
+    """The name and value of each option in `slurm.extra`, which is a mapping or a list of `name=value`."""
+    if isinstance(slurm.extra, dict):
+        for entry, value in slurm.extra.items():
+            match = _OPTION.fullmatch(entry.replace("_", "-"))
+            if match is None or match[2] is not None:
+                raise _not_an_option(entry)
+            yield match[1], value
+    else:
+        for entry in slurm.extra:
+            match = _OPTION.fullmatch(entry)
+            if match is None:
+                raise _not_an_option(entry)
+            yield match[1], match[2] or True
+
+
+def _not_an_option(entry: str) -> InputError:
+    return InputError(f"slurm.extra: {entry!r} is not a long option of sbatch. Write slurm.extra.mem=64G.")
 
 
 def _directive(name: str, value: object) -> str:

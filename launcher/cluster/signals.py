@@ -28,10 +28,15 @@ def interrupted() -> bool:
     return signal.SIGINT in _received
 
 
+def is_main_thread() -> bool:
+    """Whether this thread may set signal handlers."""
+    return threading.current_thread() is threading.main_thread()
+
+
 @contextlib.contextmanager
 def caught() -> Iterator[None]:
     """Turns signals into a request to stop, in a command's own process. A second Ctrl-C raises."""
-    if threading.current_thread() is not threading.main_thread():
+    if not is_main_thread():
         yield
         return
     _received.clear()
@@ -50,7 +55,14 @@ def on_second_interrupt(end: Callable[[], None]) -> Iterator[None]:
     if signal.getsignal(signal.SIGINT) is not _note_or_interrupt:
         yield
         return
-    signal.signal(signal.SIGINT, lambda number, frame: end() if interrupted() else _note_or_interrupt(number, frame))
+
+    def note_or_end(number: int, frame: FrameType | None) -> None:
+        if interrupted():
+            end()
+        else:
+            _note_or_interrupt(number, frame)
+
+    signal.signal(signal.SIGINT, note_or_end)
     try:
         yield
     finally:

@@ -91,7 +91,8 @@ def requeue() -> None:
 
     A job that no longer counts as running was cancelled, or SLURM is requeueing it already.
     """
-    if (job := job_id()) is None:
+    job = job_id()
+    if job is None:
         return
     if signals.interrupted():
         with contextlib.suppress(KeyError, OSError):
@@ -99,15 +100,19 @@ def requeue() -> None:
         return
     try:
         with signals.held():
-            # BatchFlag is 0 for an interactive job, and otherwise counts the script's starts.
-            if re.match(
-                r"\s*RUNNING +[1-9]\d* +1\b", command("squeue", "-h", "-j", job, "-O", "State,BatchFlag,Requeue")
-            ):
+            if _may_requeue(job):
                 echo_stderr(f"gacc: requeueing job {job}")
                 command("scontrol", "requeue", job)
     except GaccError as error:
         outcome = "left to its batch script to requeue" if INTERRUPTED in os.environ else "not requeued"
         echo_stderr(f"gacc: job {job} is saved but {outcome}. {error}")
+
+
+def _may_requeue(job: str) -> bool:
+    """Whether a job is a running batch job that allows a requeue."""
+    answer = command("squeue", "-h", "-j", job, "-O", "State,BatchFlag,Requeue")
+    # BatchFlag is 0 for an interactive job, and otherwise counts the script's starts.
+    return re.match(r"\s*RUNNING +[1-9]\d* +1\b", answer) is not None
 
 
 def command(*words: str, env: Mapping[str, str] | None = None) -> str:

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore
 
 from gacc.launcher.cluster import folder, rendezvous, signals
 from gacc.launcher.cluster.failure import Failure, RankFailed, announce
@@ -31,10 +31,15 @@ _LOST = Failure(1, "rank 0 or its machine is gone: srun's first task no longer a
 @contextlib.contextmanager
 def tasks(step: Step, run_dir: str | None, timeout_s: float) -> Iterator["SrunLaunchers"]:
     """Connects the tasks of a step. The first prints a failure that all share, and none leaves before it has."""
-    wait, top = torch_timeout(timeout_s + _START_S), folder.top(run_dir)
+    wait = torch_timeout(timeout_s + _START_S)
+    top = folder.top(run_dir)
+    address = top / f".meet-{step.name}"
     with folder.Claim(str(top)) as claim:
-        address = (claim.make() if step.task == 0 else top) / f".meet-{step.name}"
-        store = rendezvous.open_store(step, address, wait) if step.task == 0 else rendezvous.connect(address, wait)
+        if step.task == 0:
+            claim.make()
+            store = rendezvous.open_store(step, address, wait)
+        else:
+            store = rendezvous.connect(address, wait)
         launchers = SrunLaunchers(step, store, wait)
         try:
             try:
@@ -57,8 +62,11 @@ class SrunLaunchers(Launchers):
 
     def __init__(self, step: Step, store: TCPStore, wait: timedelta) -> None:
         self.is_first = step.task == 0
-        self._step, self._store, self._wait_s = step, store, wait.total_seconds()
-        self._round = self._attempt = 0
+        self._step = step
+        self._store = store
+        self._wait_s = wait.total_seconds()
+        self._round = 0
+        self._attempt = 0
 
     def gather(self, work: Callable[[], T], wait_s: float | None = None) -> list[T]:
         own: dict[str, object]
@@ -84,15 +92,18 @@ class SrunLaunchers(Launchers):
     def place(self, count: Callable[[], int]) -> list[Placement]:
         """Numbers the ranks so that a node's are neighbours, however srun dealt its tasks out."""
         step = self._step
-        members = self.gather(lambda: (step.node, count()))
-        first_node = members[0][0]
-        order = sorted(range(step.tasks), key=lambda task: (members[task][0] != first_node, members[task][0], task))
-        owners = [task for task in order for _ in range(members[task][1])]
-        here = [rank for rank, task in enumerate(owners) if members[task][0] == step.node]
-        own = [rank for rank in here if owners[rank] == step.task]
-        if (cores := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        nodes, counts = zip(*self.gather(lambda: (step.node, count())), strict=True)
+        # The first task's node comes first, so that its ranks start at 0.
+        order = sorted(range(step.tasks), key=lambda task: (nodes[task] != nodes[0], nodes[task], task))
+        task_of_rank: list[int] = []
+        for task in order:
+            task_of_rank += [task] * counts[task]
+        on_this_node = [rank for rank, task in enumerate(task_of_rank) if nodes[task] == step.node]
+        own = [rank for rank in on_this_node if task_of_rank[rank] == step.task]
+        cores = os.environ.get("SLURM_CPUS_PER_TASK", "")
+        if cores.isdecimal():
             os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cores) // len(own))))
-        return [Placement(rank, len(owners), here.index(rank), len(here)) for rank in own]
+        return [Placement(rank, len(task_of_rank), on_this_node.index(rank), len(on_this_node)) for rank in own]
 
     def for_attempt(self, placement: Placement) -> Placement:
         return replace(placement, store=Address(self._store.host, self._store.port, f"attempt/{self._attempt}"))

@@ -27,16 +27,16 @@ class Report:
 
 def report(idle_s: float, collectives: int) -> Report:
     """What this rank is doing. Call it from a thread other than the main one."""
-    waits = any(part in frame.f_code.co_filename for frame in sys._current_frames().values() for part in _WAITS)
-    return Report(idle_s, collectives, waits, "".join(traceback.format_stack(_main_frame(), _FRAMES_SHOWN)).rstrip())
+    innermost_files = [frame.f_code.co_filename for frame in sys._current_frames().values()]
+    stack = "".join(traceback.format_stack(_main_frame(), _FRAMES_SHOWN)).rstrip()
+    return Report(idle_s, collectives, _any_matches(innermost_files, _WAITS), stack)
 
 
 def is_excused() -> bool:
     """Whether any thread is compiling, or paused in a debugger. On a GPU, backward runs on a thread of autograd's."""
-    files = {file for frame in sys._current_frames().values() for file in _files(frame)}
-    if any(part in file for file in files for part in _NO_STALL):
+    if any(_any_matches(_files(frame), _NO_STALL) for frame in sys._current_frames().values()):
         return True
-    return any(_IDE_DEBUGGER in file for file in _files(_main_frame()))
+    return _any_matches(_files(_main_frame()), [_IDE_DEBUGGER])
 
 
 def blame(reports: Mapping[int, Report], size: int, limit_s: float) -> str | None:
@@ -61,6 +61,10 @@ def blame(reports: Mapping[int, Report], size: int, limit_s: float) -> str | Non
 
 def _files(innermost: FrameType) -> list[str]:
     return [frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost)]
+
+
+def _any_matches(files: Sequence[str], parts: Sequence[str]) -> bool:
+    return any(part in file for file in files for part in parts)
 
 
 def _main_frame() -> FrameType:

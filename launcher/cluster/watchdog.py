@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore
-from torch.distributed import distributed_c10d as c10d
+from torch.distributed import HashStore, PrefixStore, Store
 
 from gacc.launcher.cluster import stall
 from gacc.launcher.cluster.failure import Failure, RankFailed
 from gacc.launcher.distributed.world import World
+from gacc.ops.torch_private import count_collectives
 
 _TICK_S = 0.25
 _ANSWER_S = 2.0
@@ -66,10 +66,15 @@ def watched(world: World, limit_s: float, end: Callable[[Failure], None]) -> Ite
 class _Watchdog(threading.Thread):
     def __init__(self, world: World, limit_s: float, end: Callable[[Failure], None]) -> None:
         super().__init__(name="gacc-watchdog", daemon=True)
-        self.done, self.suspects = threading.Event(), threading.Event()
-        self._world, self._limit_s, self._end = world, limit_s, end
-        # A connection of its own, since the main thread may block in the default one.
-        store = c10d._get_default_store().clone() if world.size > 1 else HashStore()
+        self.done = threading.Event()
+        self.suspects = threading.Event()
+        self._world = world
+        self._limit_s = limit_s
+        self._end = end
+        store: Store = HashStore()
+        if world.size > 1:
+            assert dist.group.WORLD is not None
+            store = dist.group.WORLD.get_group_store().clone()  # The main thread may block in the first connection.
         self._store = PrefixStore(f"watchdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
 
     def run(self) -> None:
@@ -81,37 +86,36 @@ class _Watchdog(threading.Thread):
             self._end(Failure(1, verdict, restartable=True))
 
     def _watch(self) -> str | None:
-        roll, idle_s, call_at, seen = 0, 0.0, self._limit_s, (0, 0)
+        roll_call = 0
+        idle_s = 0.0
+        call_at = self._limit_s
+        last_progress = (0, 0)
         while not self.done.wait(_TICK_S):
-            now = (_beats, self._collectives())
-            if now != seen or not _is_clock_running or stall.is_excused():
-                idle_s, call_at, seen = 0.0, self._limit_s, now
+            collectives = count_collectives() if self._world.size > 1 else 0
+            progress = (_beats, collectives)
+            if progress != last_progress or not _is_clock_running or stall.is_excused():
+                idle_s = 0.0
+                call_at = self._limit_s
+                last_progress = progress
             else:
                 idle_s += _TICK_S  # Not the clock, which also runs while the whole job is suspended.
             if idle_s >= call_at or self.suspects.is_set():
-                self._store.set(f"{roll}", "")
+                self._store.set(f"{roll_call}", "")
                 self.suspects.clear()
                 call_at = idle_s + max(_ANSWER_S, self._limit_s / 10)
-            if self._store.check([f"{roll}"]):
-                reports = self._answer(roll, stall.report(idle_s, now[1]))
+            if self._store.check([f"{roll_call}"]):
+                reports = self._answer(roll_call, stall.report(idle_s, collectives))
                 if verdict := stall.blame(reports, self._world.size, self._limit_s):
                     return verdict
-                roll += 1
+                roll_call += 1
         return None
 
-    def _answer(self, roll: int, own: stall.Report) -> dict[int, stall.Report]:
-        self._store.set(f"{roll}/{self._world.rank}", json.dumps(asdict(own)))
-        keys = {rank: f"{roll}/{rank}" for rank in range(self._world.size)}
+    def _answer(self, roll_call: int, own: stall.Report) -> dict[int, stall.Report]:
+        self._store.set(f"{roll_call}/{self._world.rank}", json.dumps(asdict(own)))
+        keys = {rank: f"{roll_call}/{rank}" for rank in range(self._world.size)}
         deadline = time.monotonic() + _ANSWER_S
         while not self._store.check(list(keys.values())):
             if time.monotonic() > deadline or self.done.wait(_TICK_S / 4):
                 keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
         answers = self._store.multi_get(list(keys.values()))
         return {rank: stall.Report(**json.loads(answer)) for rank, answer in zip(keys, answers, strict=True)}
-
-    def _collectives(self) -> int:
-        total = 0
-        for group in list(c10d._world.pg_map) if self._world.size > 1 else []:
-            with contextlib.suppress(RuntimeError):  # Not every back end counts.
-                total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-        return total

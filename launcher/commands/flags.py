@@ -8,7 +8,7 @@ import yaml
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from gacc.launcher.cluster import folder, slurm
+from gacc.launcher.cluster import naming, slurm
 from gacc.launcher.cluster.placement import inherited_placement
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.listing import group_listing, key_listing
@@ -71,7 +71,7 @@ class ConfigParser(Parser):
         if (args.resolve or args.package) and not (args.cfg or args.help):
             raise InputError("--resolve and --package change what --cfg prints. Add --cfg job.")
         base = args.base or default_base(args.overrides)
-        composer = Composer(args.config_dir, base, trains=self._trains, requeue_mark=folder.requeue_mark())
+        composer = Composer(args.config_dir, base, trains=self._trains, requeue_mark=naming.requeue_mark())
         if args.help:
             echo(f"{self.format_help()}\n{group_listing(composer)}\n\nkeys:\n{key_listing()}")
         elif args.info:

@@ -8,7 +8,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from gacc.launcher.cluster import clearance, folder, sbatch, slurm
+from gacc.launcher.cluster import clearance, folder, naming, sbatch, slurm
 from gacc.launcher.commands import flags
 from gacc.launcher.commands.plan import add_gpu_flags
 from gacc.launcher.commands.sweep import each_trial, shared_dir, trial_overrides
@@ -46,10 +46,10 @@ def main(argv: list[str]) -> int:
     run_dir = shared_dir(composer, cfg) if is_array else configs[0].run.dir
 
     # Anything that should be said or refused before a job is queued goes here: the configs are final.
-    root = folder.top(run_dir) if run_dir else folder.top(None) / folder.stamp()
+    root = folder.top(run_dir) if run_dir else folder.top(None) / naming.stamp()
     for trial, config in enumerate(configs):
         clearance.require(config, _run_folder(config, root, trial if is_array else None))
-    preview = _script(configs, root / "slurm" / folder.stamp(), is_array)
+    preview = _script(configs, root / "slurm" / naming.stamp(), is_array)
     if not args.dry_run and shutil.which("sbatch") is None:
         raise InputError("There is no sbatch on this machine. Submit from a login node, or use --dry-run.")
     flags.print_task_notes(configs, "submit")
@@ -105,8 +105,8 @@ def _submit(configs: list[Config], run_dir: str | None, is_array: bool) -> None:
     """Writes the job's files and submits it. Each submission has its own folder, so none changes a queued job."""
     is_new = not run_dir or not folder.top(run_dir).exists()
     try:
-        root = folder.make(run_dir) if run_dir else folder.new_folder(folder.top(None))
-        files = folder.new_folder(root / "slurm")
+        root = folder.make(run_dir) if run_dir else naming.new_folder(folder.top(None))
+        files = naming.new_folder(root / "slurm")
         for trial, config in enumerate(configs):
             path = _run_folder(config, root, trial if is_array else None)
             load.write(config.in_folder(path), sbatch.config_path(files, trial if is_array else None))

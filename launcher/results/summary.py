@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gacc.launcher.assembly.sizes import total_steps
 from gacc.launcher.checkpoint import manifest as manifests
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest
-from gacc.launcher.cluster.folder import is_in_use
+from gacc.launcher.cluster.lock import is_in_use
 from gacc.launcher.config import given, saved, schema
 from gacc.launcher.config.load import Tree
 from gacc.launcher.errors import InputError

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from gacc.launcher.cluster import folder, machine
+from gacc.launcher.cluster import folder, machine, naming
 from gacc.launcher.cluster.placement import Placement, inherited_placement
 from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.config.load import from_dict
@@ -27,7 +27,7 @@ def own_surroundings(tmp_path, monkeypatch):
 
 
 def test_jobs_that_start_in_one_second_get_two_folders(monkeypatch):
-    monkeypatch.setattr(folder.time, "strftime", lambda _: "now")
+    monkeypatch.setattr(naming, "stamp", lambda: "now")
     assert [folder.make(None).name for _ in range(2)] == ["now", "now_2"]
 
 
