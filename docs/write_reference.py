@@ -40,39 +40,54 @@ _LIMITS = f"""The tables above give each key's own limit. All are checked before
 
 def markdown() -> str:
     fields = keys.fields(Config)
-    blocks = [_OPENING, "## Top level", _table("", {name: f for name, f in fields.items() if not keys.section(f)})]
+    top_level = {name: field for name, field in fields.items() if not keys.section(field)}
+    blocks = [_OPENING, "## Top level", _table("", top_level)]
     for name, field in fields.items():
-        if entry := keys.entry(field):
+        if keys.section(field):
+            blocks += _section(name, field)
+        elif entry := keys.entry(field):
             blocks += [f"## {name}", _table(f"{name}.{keys.ANY_NAME}.", keys.fields(entry))]
-        if (base := keys.section(field)) is None:
-            continue
-        choices = _choices(name, base)
-        shared = {key: f for key, f in keys.fields(base).items() if key != keys.TARGET or not choices}
-        blocks += [f"## {name}", _table(f"{name}.", shared)]
-        for key, entry in ((key, entry) for key, f in shared.items() if (entry := keys.entry(f))):
-            blocks += [f"### {name}.{key}", _table(f"{name}.{key}.{keys.ANY_NAME}.", keys.fields(entry))]
-        for choice, node in choices.items():
-            own = {key: f for key, f in keys.fields(node).items() if key not in shared}
-            mark = " (the default)" if node is type(field.default) else ""
-            blocks += [f"### {name}={choice}{mark}", _table(f"{name}.", own)]
     blocks += ["## Limits", _LIMITS]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def _section(name: str, field: FieldInfo) -> list[str]:
+    """The headings and tables of a section: the keys that all its choices share, and then each choice's own."""
+    base = keys.section(field)
+    assert base is not None
+    choices = _choices(name, base)
+    shared = keys.fields(base)
+    if choices:
+        del shared[keys.TARGET]
+    blocks = [f"## {name}", _table(f"{name}.", shared)]
+    for key, inner in shared.items():
+        if entry := keys.entry(inner):
+            blocks += [f"### {name}.{key}", _table(f"{name}.{key}.{keys.ANY_NAME}.", keys.fields(entry))]
+    for choice, node in choices.items():
+        own = {key: inner for key, inner in keys.fields(node).items() if key not in shared}
+        mark = " (the default)" if node is type(field.default) else ""
+        blocks += [f"### {name}={choice}{mark}", _table(f"{name}.", own)]
+    return blocks
+
+
 def _choices(group: str, base: type[Node]) -> dict[str, type[Node]]:
     """The shipped files of a config group that choose a class."""
-    nodes = {target: node for node in keys.family(base) if (target := keys.default_target(node))}
-    files = sorted((Path(conf.__file__).parent / group).glob("*.yaml")) if nodes else []
+    nodes = {keys.default_target(node): node for node in keys.family(base) if keys.default_target(node)}
+    if not nodes:
+        return {}
+    files = sorted((Path(conf.__file__).parent / group).glob("*.yaml"))
     return {path.stem: nodes[yaml.safe_load(path.read_bytes())[keys.TARGET]] for path in files}
 
 
 def _table(prefix: str, fields: dict[str, FieldInfo]) -> str:
-    rows = [
-        f"| `{prefix}{name}` | {'none' if field.is_required() else f'`{shown_default(field)}`'} "
-        f"| {'`my_module.MyClass`' if name == keys.TARGET else keys.accepted(field)} | {field.description} |"
-        for name, field in fields.items()
-    ]
-    return "\n".join(["| key | default | valid values | meaning |", "|---|---|---|---|", *rows]) if rows else ""
+    if not fields:
+        return ""
+    rows = ["| key | default | valid values | meaning |", "|---|---|---|---|"]
+    for name, field in fields.items():
+        default = "none" if field.is_required() else f"`{shown_default(field)}`"
+        valid = "`my_module.MyClass`" if name == keys.TARGET else keys.accepted(field)
+        rows.append(f"| `{prefix}{name}` | {default} | {valid} | {field.description} |")
+    return "\n".join(rows)
 
 
 if __name__ == "__main__":

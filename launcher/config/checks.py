@@ -16,7 +16,9 @@ from gacc.launcher.config.schema import (
     DynamicScaler,
     Eval,
     Linear,
+    Lora,
     Pipeline,
+    Scaler,
     Schedule,
     Slurm,
     Wsd,
@@ -26,55 +28,78 @@ from gacc.launcher.io.text import divisors
 
 log = logging.getLogger(__name__)
 
-_LOWER_IS_WORSE = r"(^|_)(accuracy|acc|auc|f1|matthews|pearson|spearman|exact_match)$"
-_HIGHER_IS_WORSE = r"(^|_)(loss|perplexity|mae|mse|rmse)$"
+_HIGHER_IS_BETTER = r"(^|_)(accuracy|acc|auc|f1|matthews|pearson|spearman|exact_match)$"
+_LOWER_IS_BETTER = r"(^|_)(loss|perplexity|mae|mse|rmse)$"
 
 
 def check(config: Config) -> None:
     """Checks the rules that hold on any number of ranks."""
-    scaler, schedule, clip = config.scaler, config.schedule, config.clip
     if config.train.steps is not None and config.train.epochs is not None:
         raise InputError("train.steps and train.epochs are both set. Keep one, and set the other to null.")
     TASK_SETTINGS.check(config)
-    if isinstance(scaler, DynamicScaler) and not scaler.min_scale <= scaler.scale <= scaler.max_scale:
-        raise InputError(
-            f"scaler.scale={scaler.scale:g} must lie between scaler.min_scale={scaler.min_scale:g} and "
-            f"scaler.max_scale={scaler.max_scale:g}. Change the scale or the limit."
-        )
-    if isinstance(schedule, Linear) and schedule.min_lr > config.optimizer.lr:
-        raise InputError(
-            f"schedule.min_lr={schedule.min_lr:g} is above optimizer.lr={config.optimizer.lr:g}, the peak. "
-            "Lower the first or raise the second."
-        )
-    if config.train.steps is not None:
-        is_fitted_later = "warmup_steps" in schedule.inherited
-        check_decay(
-            schedule.model_copy(update={"warmup_steps": 0}) if is_fitted_later else schedule, config.train.steps
-        )
-    if not clip.after_reduce and clip.max_norm is None:
-        raise InputError(
-            "clip.after_reduce=false has no limit to clip to. Set clip.max_norm, or clip.after_reduce=true."
-        )
-    if not clip.after_reduce and config.sharding.stage > 1:
-        raise InputError(
-            f"clip.after_reduce=false needs a rank's whole gradient, which sharding.stage="
-            f"{config.sharding.stage} never holds. Use stage 0 or 1, or clip.after_reduce=true."
-        )
-    if config.lora.rank is None and (idle := [name for name, value in config.lora if value]):
-        raise InputError(f"lora.{idle[0]} is set, and LoRA is off. Turn it on with a rank, as in lora.rank=16.")
+    _check_scaler(config.scaler)
+    _check_schedule(config)
+    _check_clip(config)
+    _check_lora(config.lora)
     if config.eval.patience and not config.eval.every:
         raise InputError("eval.patience counts evaluations, and without eval.every the only one is the last. Set that.")
     if config.pipeline.stages > 1:
         _check_pipeline(config)
     if config.cuda_graphs:
         _check_cuda_graphs(config)
-    warning_seconds(slurm := config.slurm)
+    _check_slurm(config.slurm)
+    _check_batch(config.batch.size, config.accumulation, ranks=None)
+
+
+def _check_scaler(scaler: Scaler) -> None:
+    if isinstance(scaler, DynamicScaler) and not scaler.min_scale <= scaler.scale <= scaler.max_scale:
+        raise InputError(
+            f"scaler.scale={scaler.scale:g} must lie between scaler.min_scale={scaler.min_scale:g} and "
+            f"scaler.max_scale={scaler.max_scale:g}. Change the scale or the limit."
+        )
+
+
+def _check_schedule(config: Config) -> None:
+    schedule = config.schedule
+    if isinstance(schedule, Linear) and schedule.min_lr > config.optimizer.lr:
+        raise InputError(
+            f"schedule.min_lr={schedule.min_lr:g} is above optimizer.lr={config.optimizer.lr:g}, the peak. "
+            "Lower the first or raise the second."
+        )
+    if config.train.steps is None:
+        return
+    if "warmup_steps" in schedule.inherited:  # A shipped recipe's warm-up is shortened later, to fit.
+        schedule = schedule.model_copy(update={"warmup_steps": 0})
+    check_decay(schedule, config.train.steps)
+
+
+def _check_clip(config: Config) -> None:
+    if config.clip.after_reduce:
+        return
+    if config.clip.max_norm is None:
+        raise InputError(
+            "clip.after_reduce=false has no limit to clip to. Set clip.max_norm, or clip.after_reduce=true."
+        )
+    if config.sharding.stage > 1:
+        raise InputError(
+            f"clip.after_reduce=false needs a rank's whole gradient, which sharding.stage="
+            f"{config.sharding.stage} never holds. Use stage 0 or 1, or clip.after_reduce=true."
+        )
+
+
+def _check_lora(lora: Lora) -> None:
+    set_keys = [name for name, value in lora if value]
+    if lora.rank is None and set_keys:
+        raise InputError(f"lora.{set_keys[0]} is set, and LoRA is off. Turn it on with a rank, as in lora.rank=16.")
+
+
+def _check_slurm(slurm: Slurm) -> None:
+    warning_seconds(slurm)  # It refuses a bad slurm.time or slurm.signal_s.
     if slurm.gres_gpus not in (None, slurm.gpus):
         raise InputError(
             f"slurm.gpus_per_node={slurm.gpus_per_node}, but the gres in slurm.extra asks for {slurm.gres_gpus}. "
             "Give only one of the two."
         )
-    _check_batch(config.batch.size, config.accumulation, ranks=None)
 
 
 def check_decay(schedule: Schedule, steps: int) -> None:
@@ -96,7 +121,8 @@ def longest_warmup(schedule: Schedule, steps: int) -> int:
 
 def check_warmup(schedule: Schedule, steps: int) -> None:
     """Refuses a warm-up that a run of `steps` updates has no room for."""
-    if isinstance(schedule, Constant) and schedule.warmup_steps > (most := longest_warmup(schedule, steps)):
+    most = longest_warmup(schedule, steps)
+    if isinstance(schedule, Constant) and schedule.warmup_steps > most:
         outcome = "never reach its peak" if schedule.warmup_steps > steps else "have no room to decay"
         raise InputError(
             f"schedule.warmup_steps={schedule.warmup_steps} does not fit in the run's {steps} updates: the rate would "
@@ -105,13 +131,18 @@ def check_warmup(schedule: Schedule, steps: int) -> None:
 
 
 def _check_batch(size: int | Auto, accumulation: Accumulation, ranks: int | None) -> None:
-    steps, micro_batch = accumulation.steps, accumulation.samples
-    if size == "auto" and (samples := micro_batch * (1 if steps == "auto" else steps) * (ranks or 1)) > MAX_SAMPLES:
-        raise InputError(
-            f"batch.size=auto comes to {samples:,} samples, and the limit is {MAX_SAMPLES:,}. "
-            "Lower accumulation.micro_batch or accumulation.steps."
-        )
-    if ranks and size != "auto" and steps == "auto" and size > MAX_MICRO_BATCHES * micro_batch * ranks:
+    steps = accumulation.steps
+    micro_batch = accumulation.samples
+    if size == "auto":
+        samples = micro_batch * (ranks or 1)
+        if steps != "auto":
+            samples *= steps
+        if samples > MAX_SAMPLES:
+            raise InputError(
+                f"batch.size=auto comes to {samples:,} samples, and the limit is {MAX_SAMPLES:,}. "
+                "Lower accumulation.micro_batch or accumulation.steps."
+            )
+    elif ranks and steps == "auto" and size > MAX_MICRO_BATCHES * micro_batch * ranks:
         raise InputError(
             f"batch.size={size} takes more than {MAX_MICRO_BATCHES:,} micro-batches on each rank. "
             "Lower it, or raise accumulation.micro_batch."
@@ -130,8 +161,9 @@ def _check_cuda_graphs(config: Config) -> None:
         f"pipeline.stages={config.pipeline.stages}, whose stages wait for each other": config.pipeline.stages > 1,
         "activation_checkpointing=true, which rewinds the random generator": config.activation_checkpointing,
     }
-    if clash := next((text for text, is_set in clashes.items() if is_set), None):
-        raise InputError(f"cuda_graphs=true does not combine with {clash}. Change one of the two.")
+    for clash, is_set in clashes.items():
+        if is_set:
+            raise InputError(f"cuda_graphs=true does not combine with {clash}. Change one of the two.")
 
 
 def warning_seconds(slurm: Slurm) -> int:
@@ -151,16 +183,18 @@ def limit_seconds(time: int | str | None) -> int:
     """A SLURM time limit in seconds; 0 if there is none, or it is not known."""
     if time is None or str(time).upper() in ("UNLIMITED", "INFINITE"):
         return 0
-    if (match := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", str(time), re.ASCII)) is None:
+    match = re.fullmatch(r"(?:(?P<days>\d{1,9})-)?(?P<clock>\d{1,9}(?::\d{1,9}){0,2})", str(time), re.ASCII)
+    if match is None:
         raise InputError(f"slurm.time cannot be {time!r}. Valid: minutes, HOURS:MM:SS, DAYS-HOURS:MM:SS or UNLIMITED.")
-    parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    parts = [int(part) for part in match["clock"].split(":")]
+    units = (3600, 60, 1) if match["days"] or len(parts) == 3 else (60, 1)
+    return int(match["days"] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> None:
     """Checks the rules that depend on the number of ranks. `given` holds the keys on the command line."""
-    if ranks % (stages := config.pipeline.stages):
+    stages = config.pipeline.stages
+    if ranks % stages:
         raise InputError(
             f"pipeline.stages={stages} does not divide the number of ranks, {ranks}. Start a multiple of {stages} "
             f"ranks, as with launch.nproc={stages}, or use one of: {divisors(ranks)}."
@@ -173,10 +207,13 @@ def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> No
             f"sharding.group_size={group_size} does not divide the number of data-parallel ranks, {ranks}. "
             f"Valid: auto, {divisors(ranks)}."
         )
-    size, steps, micro_batch = config.batch.size, config.accumulation.steps, config.accumulation.samples
+    size = config.batch.size
+    steps = config.accumulation.steps
+    micro_batch = config.accumulation.samples
     if size == "auto" or steps == "auto" or not {"accumulation.steps", "accumulation.micro_batch"} <= given:
         return
-    if (room := steps * micro_batch * ranks) < size:
+    room = steps * micro_batch * ranks
+    if room < size:
         raise InputError(
             f"accumulation.steps={steps} x accumulation.micro_batch={micro_batch} x {ranks} rank(s) = {room} "
             f"samples, fewer than batch.size={size}. Give only one of the two, raise one, "
@@ -186,9 +223,9 @@ def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> No
 
 def usual_mode(metric: str) -> str | None:
     """Whether a metric of this name is best at its `min` or its `max`, if the name tells."""
-    if re.search(_LOWER_IS_WORSE, metric):
+    if re.search(_HIGHER_IS_BETTER, metric):
         return "max"
-    return "min" if re.search(_HIGHER_IS_WORSE, metric) else None
+    return "min" if re.search(_LOWER_IS_BETTER, metric) else None
 
 
 def warn_of_idle_keys(config: Config, precision: str) -> None:
@@ -203,7 +240,8 @@ def warn_of_idle_keys(config: Config, precision: str) -> None:
         log.warning("the pipeline's keys have no effect with pipeline.stages=1")
     if not config.eval.prompts and config.eval.max_new_tokens != Eval().max_new_tokens:
         log.warning("eval.max_new_tokens has no effect without eval.prompts")
-    metric, mode = config.eval.metric, config.eval.mode
+    metric = config.eval.metric
+    mode = config.eval.mode
     if usual_mode(metric) not in (None, mode):
         log.warning("eval.mode=%s takes what is usually the worst %s for the best", mode, metric)
     scaler = config.scaler

@@ -13,29 +13,46 @@ from gacc.launcher.config.nodes import PathText
 from gacc.launcher.io import run_folder, run_search
 from gacc.launcher.io.files import expanded
 
+_SHIPPED = Path(conf.__file__).parent
+
 
 def overrides(word: str, config_dirs: Sequence[str]) -> Iterator[str]:
     """Overrides that may begin with `word`. One that is not whole yet ends in `.`, `=` or `/`."""
-    shipped = Path(conf.__file__).parent
-    files = [path for folder in (*map(expanded, config_dirs), shipped) for path in folder.glob("*/*.yaml")]
-    head, is_value, value = word.partition("=")
+    files: list[Path] = []
+    for folder in (*map(expanded, config_dirs), _SHIPPED):
+        files += folder.glob("*/*.yaml")
+    head, has_value, value = word.partition("=")
     key = head.lstrip("+~")
     sign = head.removesuffix(key)
-    if is_value:
-        chosen, comma, last = value.rpartition(",")  # A sweep lists several.
-        choices = [path.stem for path in files if path.parent.name == key]
-        yield from (f"{head}={chosen}{comma}{choice}" for choice in choices or _values(key, last))
+    if has_value:
+        earlier, comma, last = value.rpartition(",")  # A sweep lists several.
+        group_choices = [path.stem for path in files if path.parent.name == key]
+        for choice in group_choices or _values(key, last):
+            yield f"{head}={earlier}{comma}{choice}"
         return
-    for group in {path.parent.name for path in files}:
-        is_added = group == "recipe" or not (shipped / group).is_dir()
-        if is_added:
+    yield from _groups({path.parent.name for path in files}, sign, key)
+    if key or not sign:
+        yield from (sign + each for each in _keys(key))
+
+
+def _groups(groups: set[str], sign: str, key: str) -> Iterator[str]:
+    for group in groups:
+        needs_plus = group == "recipe" or not (_SHIPPED / group).is_dir()
+        if needs_plus:
             yield f"+{group}="
-        if not sign and (not is_added or (group == "recipe" and key)):
+        is_recipe_typed = group == "recipe" and bool(key)  # `recipe=` works too, once the user has begun it.
+        if not sign and (is_recipe_typed or not needs_plus):
             yield f"{group}="
-    for name, _, _ in keys.walk() if key or not sign else ():
-        if keys.ANY_NAME not in (parts := _named_as(name, key).split(".")):
-            depth = key.count(".") + 1
-            yield sign + ".".join(parts[:depth]) + ("." if len(parts) > depth else "=")
+
+
+def _keys(key: str) -> Iterator[str]:
+    """The schema's keys, cut after as many dotted parts as the typed `key` has."""
+    depth = key.count(".") + 1
+    for name, _, _ in keys.walk():
+        parts = _named_as(name, key).split(".")
+        if keys.ANY_NAME not in parts:
+            ending = "." if len(parts) > depth else "="
+            yield ".".join(parts[:depth]) + ending
 
 
 def paths(word: str, folders_only: bool = False) -> Iterator[str]:
@@ -90,4 +107,6 @@ def _literals(kind: Any) -> list[str]:
         return ["true", "false"]
     if get_origin(kind) is Literal:
         return list(map(str, get_args(kind)))
-    return [value for inner in get_args(kind) for value in _literals(inner)] if get_origin(kind) is not dict else []
+    if get_origin(kind) is dict:
+        return []
+    return [value for inner in get_args(kind) for value in _literals(inner)]

@@ -31,7 +31,8 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import expanded
 
-_RUN_DIR, _BRANCH = "run.dir", "checkpoint.branch_from"
+_RUN_DIR = "run.dir"
+_BRANCH = "checkpoint.branch_from"
 
 
 class Composer:
@@ -67,7 +68,8 @@ class Composer:
                 make_importable(folder)
         self.loader = Loader(search_path)
         self.latest = Latest(requeue_mark)
-        self._base, self._trains = base, trains
+        self._base = base
+        self._trains = trains
         self.hydra = Hydra(task_name="gacc", config_loader=self.loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(self.hydra)
@@ -75,68 +77,98 @@ class Composer:
     def compose(self, overrides: Sequence[str], sweep: bool = False) -> DictConfig:
         """Composes the whole tree, Hydra's own node included, neither resolved nor validated."""
         lines = [to_hydra_syntax(line, sweep) for line in overrides]
+        mode = RunMode.MULTIRUN if sweep else RunMode.RUN
         with self.explained():
             limits.check_sweep(lines)
-            typed = [key for key in RUN_KEYS if key in map(key_of, lines)]
-            self.loader.base = None
-            if self._base and not is_latest(self._base):
-                named = expanded(self._base)
-                self._start_from(run_folder.config_of(named) if named.is_dir() else named)
-            if is_latest(self._base) or any(LATEST in line for line in lines if key_of(line) in typed):
-                draft = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN)
-                lines = self._without_latest(lines, typed, draft, sweep)
-                if self._base and is_latest(self._base):
-                    self._start_from(self.latest.config(self._base, self._trains))
-            if not self._base:
-                self._start_from(*self._run_config(lines))
-            mode = RunMode.MULTIRUN if sweep else RunMode.RUN
+            lines = self._choose_base(lines, sweep)
             cfg = self.loader.load_configuration(ROOT, lines, mode)
             if self.loader.base is None:  # A recipe may say `latest` too. In a saved config it is a folder's name.
                 resolved = self._without_latest(lines, RUN_KEYS, cfg, sweep)
-                cfg = cfg if resolved == lines else self.loader.load_configuration(ROOT, resolved, mode)
+                if resolved != lines:
+                    cfg = self.loader.load_configuration(ROOT, resolved, mode)
         HydraConfig.instance().set_config(cfg)
         return cfg
 
-    def _start_from(self, base: Path | None, is_trunks: bool = False) -> None:
-        if base:
-            restore_modules(base.parent)
-            self.loader.base = _as_layer(parse(read_text(base), base)) | ({"run": {"dir": None}} if is_trunks else {})
+    def _choose_base(self, lines: list[str], sweep: bool) -> list[str]:
+        """Gives the loader the saved config to start from, if any. Returns `lines` with a path for each `latest`."""
+        self.loader.base = None
+        base_is_latest = is_latest(self._base)
+        if self._base and not base_is_latest:
+            named = expanded(self._base)
+            self._start_from(run_folder.config_of(named) if named.is_dir() else named)
+
+        typed = [key for key in RUN_KEYS if key in map(key_of, lines)]
+        if base_is_latest or any(LATEST in line for line in lines if key_of(line) in typed):
+            draft = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN)
+            lines = self._without_latest(lines, typed, draft, sweep)
+
+        if not self._base:
+            self._start_from_named_run(lines)
+        elif base_is_latest:
+            self._start_from(self.latest.config(self._base, self._trains))
+        return lines
+
+    def _start_from(self, base: Path, is_trunk: bool = False) -> None:
+        restore_modules(base.parent)
+        layer = _as_layer(parse(read_text(base), base))
+        if is_trunk:  # A branch needs a folder of its own.
+            layer["run"] = {"dir": None}
+        self.loader.base = layer
 
     def _without_latest(self, lines: list[str], names: Sequence[str], cfg: DictConfig, sweep: bool) -> list[str]:
         """`lines` with a real path for each of the keys `names` that says `latest` in `cfg`."""
-        own = _known(cfg, _RUN_DIR)
-        if _RUN_DIR in names and (asked := list(filter(is_latest, own))):
-            has_task = self._base or _known(cfg, _BRANCH) or "recipe" in map(key_of, lines) or _has_task(job_tree(cfg))
-            if has_task and (self._trains or not self.latest.exists()):
+        run_dirs = _known(cfg, _RUN_DIR)
+        asked = list(filter(is_latest, run_dirs))
+        if _RUN_DIR in names and asked:
+            if self._makes_a_new_folder(lines, cfg):
                 self.latest.note_new_folder()
             else:
                 paths = {text: self.latest.run_dir(text) for text in asked}
-                lines, own = with_values(lines, _RUN_DIR, paths), list(paths.values())
-        self.latest.own(own[0] if own else None, sweep)
+                lines = with_values(lines, _RUN_DIR, paths)
+                run_dirs = list(paths.values())
+        self.latest.own(run_dirs[0] if run_dirs else None, sweep)
         for key in names:
-            if key != _RUN_DIR and (asked := list(filter(is_latest, _known(cfg, key)))):
-                lines = with_values(lines, key, {text: self.latest.source(key, text) for text in asked})
+            if key == _RUN_DIR:
+                continue
+            paths = {text: self.latest.source(key, text) for text in _known(cfg, key) if is_latest(text)}
+            if paths:
+                lines = with_values(lines, key, paths)
         return lines
 
-    def _run_config(self, lines: list[str]) -> tuple[Path | None, bool]:
-        """The saved config that the command line goes on from, and whether it is that of a trunk."""
+    def _makes_a_new_folder(self, lines: list[str], cfg: DictConfig) -> bool:
+        """Whether `run.dir=latest` is the name of a new run's folder, since the task comes from somewhere else."""
+        has_task = self._base or _known(cfg, _BRANCH) or "recipe" in map(key_of, lines) or _has_task(job_tree(cfg))
+        if not has_task:
+            return False
+        return self._trains or not self.latest.exists()
+
+    def _start_from_named_run(self, lines: list[str]) -> None:
+        """If nothing gives a task, starts from the config of the run in `run.dir`, or else from that of its trunk."""
         named = set(map(key_of, lines))
-        if named.isdisjoint(("run.dir", _BRANCH)) or "recipe" in named:
-            return None, False
-        tree = job_tree(cfg := self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN))
+        if named.isdisjoint((_RUN_DIR, _BRANCH)) or "recipe" in named:
+            return
+        cfg = self.loader.load_configuration(ROOT, lines, RunMode.MULTIRUN)
+        tree = job_tree(cfg)
         if not all(isinstance(tree[name], dict) for name in ("run", "checkpoint")):
-            return None, False
-        own, trunks = tree["run"]["dir"] and cfg.run.dir, self.trunks(cfg)
-        if _has_task(tree) or not (own or trunks):
-            return None, False
-        if own and (path := expanded(str(own)) / run_folder.CONFIG).is_file():
-            return path, False
-        run, *others = {run_folder.named_by(expanded(trunk).absolute()) for trunk in trunks} or {None}
-        if run and not others and (run / run_folder.CONFIG).is_file():
-            return run / run_folder.CONFIG, True
-        where = f"{_BRANCH}={','.join(trunks)}" if trunks else f"run.dir={expanded(str(own))}"
+            return
+        run_dir = cfg.run.dir if tree["run"]["dir"] else None
+        trunks = self.trunks(cfg)
+        if _has_task(tree) or not (run_dir or trunks):
+            return
+
+        folder = expanded(str(run_dir))
+        if run_dir and (folder / run_folder.CONFIG).is_file():
+            self._start_from(folder / run_folder.CONFIG)
+            return
+        trunk_runs = {run_folder.named_by(expanded(trunk).absolute()) for trunk in trunks}
+        trunk_run = next(iter(trunk_runs)) if len(trunk_runs) == 1 else None
+        if trunk_run and (trunk_run / run_folder.CONFIG).is_file():
+            self._start_from(trunk_run / run_folder.CONFIG, is_trunk=True)
+            return
+        where = f"{_BRANCH}={','.join(trunks)}" if trunks else f"run.dir={folder}"
+        what = "single run" if len(trunk_runs) > 1 else "run"
         raise InputError(
-            f"No task is set, and {where} holds no {'single ' * bool(others)}run to take one from. "
+            f"No task is set, and {where} holds no {what} to take one from. "
             "Name a folder with a config.yaml, or choose a recipe, as in +recipe=bert."
         )
 
@@ -157,12 +189,15 @@ class Composer:
 
     def _starts_anew(self, config: Config) -> bool:
         """Whether there is surely no checkpoint, which would have a say in the schedule."""
-        has_begun = config.run.dir and run_folder.named_by(expanded(config.run.dir))
-        return self.loader.base is None and not config.checkpoint.branch_from and not has_begun
+        if self.loader.base is not None or config.checkpoint.branch_from:
+            return False
+        return not config.run.dir or run_folder.named_by(expanded(config.run.dir)) is None
 
     def choices(self, group: str) -> dict[str, Path]:
         """A config group's files, by name."""
-        found = {path.stem: path for top in self.folders[::-1] for path in (top / group).glob("*.yaml")}
+        found: dict[str, Path] = {}
+        for folder in reversed(self.folders):  # An earlier folder's file hides a later one's.
+            found |= {path.stem: path for path in (folder / group).glob("*.yaml")}
         return dict(sorted(found.items()))
 
     @contextmanager
@@ -191,7 +226,8 @@ class Composer:
         if not choices:
             return re.split(r"\n\s*\n", str(error))[0]
         for folder in self.folders:
-            if (misnamed := folder / group / f"{name}.yml").is_file():
+            misnamed = folder / group / f"{name}.yml"
+            if misnamed.is_file():
                 return f"Hydra reads only files that end in .yaml. Rename {misnamed}."
         return (
             f"There is no {group} named {name}.{keys.suggest(name, choices)} Valid: {', '.join(choices)}. "
@@ -206,7 +242,9 @@ def _has_task(tree: Tree) -> bool:
 def _values(cfg: DictConfig, key: str) -> list[str]:
     """A key's value as text, or each that a sweep gives it. Empty for null."""
     named = OmegaConf.select(cfg, key, throw_on_resolution_failure=False)
-    return swept(cfg.hydra.overrides.task, key) or ([str(named)] if named else [])
+    if choices := swept(cfg.hydra.overrides.task, key):
+        return choices
+    return [str(named)] if named else []
 
 
 def _known(cfg: DictConfig, key: str) -> list[str]:
@@ -239,6 +277,7 @@ def _omegaconf_message(error: OmegaConfBaseException) -> str:
 
 
 def _normalise(cfg: DictConfig, before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> None:
+    """Writes into `cfg` each value that validating changed from `before` to `after`."""
     for name, old in before.items():
         new = after.get(name, old)
         if repr(old) == repr(new):

@@ -38,7 +38,8 @@ class Input:
     @cached_property
     def reached(self) -> set[Path]:
         """The real path, and where the links in it lead."""
-        return {self.real, *map(real, _links(self.path, set() if self.kind == "data" else None))}
+        links = _links_below(self.path, set()) if self.kind == "data" else _links_in(self.path)
+        return {self.real, *map(real, links)}
 
 
 def real(path: Path) -> Path:
@@ -55,8 +56,10 @@ def of(config: Config, folders: Iterable[Path] = (Path(),), needed: Container[st
             path = folder / expanded(text)
             if key in CHECKPOINT_KEYS:
                 found.append(Input(key, text, run_folder.named_by(path) or path, "run"))
-            elif key in _MODEL_KEYS or key.startswith("task."):
-                found.append(Input(key, text, path, "model" if key in _MODEL_KEYS else "unknown"))
+            elif key in _MODEL_KEYS:
+                found.append(Input(key, text, path, "model"))
+            elif key.startswith("task."):
+                found.append(Input(key, text, path, "unknown"))
             else:
                 found += [Input(key, text, match, "data") for match in _matches(folder, text)]
     return [each for each in found if os.path.lexists(each.path) or each.key in needed]
@@ -65,7 +68,8 @@ def of(config: Config, folders: Iterable[Path] = (Path(),), needed: Container[st
 def _named(config: Config) -> Iterator[tuple[str, str]]:
     """Each key that holds a path. Any text among the task's own keys may be one."""
     yield from ((key, text) for key, text in _paths(config, "") if key != "run.dir")
-    copies = saved.task_copies(tree := to_dict(config))
+    tree = to_dict(config)
+    copies = saved.task_copies(tree)
     own = {key: value for key, value in tree["task"].items() if key not in copies}
     for key, value in flatten(own, "task.").items():
         items = value if isinstance(value, list) else [value]
@@ -77,10 +81,12 @@ def _paths(node: Node, prefix: str) -> Iterator[tuple[str, str]]:
         value = getattr(node, name)
         if isinstance(value, str) and _is_path(field.rebuild_annotation()):
             yield prefix + name, value
-        entries = {f"{name}.{key}": entry for key, entry in value.items()} if isinstance(value, dict) else {name: value}
-        for key, inner in entries.items():
-            if isinstance(inner, Node):
-                yield from _paths(inner, f"{prefix}{key}.")
+        elif isinstance(value, Node):
+            yield from _paths(value, f"{prefix}{name}.")
+        elif isinstance(value, dict):
+            for key, entry in value.items():
+                if isinstance(entry, Node):
+                    yield from _paths(entry, f"{prefix}{name}.{key}.")
 
 
 def _is_path(kind: Any) -> bool:
@@ -95,13 +101,24 @@ def _matches(folder: Path, text: str) -> list[Path]:
     return [path for path in matches if path.name == Path(text).name or path.is_symlink()]
 
 
-def _links(folder: Path, seen: set[Path] | None) -> Iterator[Path]:
-    """The links in `folder`. With `seen`, which takes the folders that have been listed, also those further down."""
+def _links_in(folder: Path) -> Iterator[Path]:
+    """The links directly in `folder`."""
+    return (Path(entry.path) for entry in _entries(folder) if entry.is_symlink())
+
+
+def _links_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """The links at any depth in `folder`. `seen` takes the folders that have been listed, since links may loop."""
+    for entry in _entries(folder):
+        if entry.is_symlink():
+            yield Path(entry.path)
+        if entry.name.startswith(".") or not os.path.isdir(entry):  # noqa: PTH112
+            continue
+        inner = real(Path(entry.path))
+        if inner not in seen:
+            seen.add(inner)
+            yield from _links_below(inner, seen)
+
+
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_symlink():
-                yield Path(entry.path)
-            is_listed = os.path.isdir(entry) and not entry.name.startswith(".")  # noqa: PTH112
-            if seen is not None and is_listed and (inner := real(Path(entry.path))) not in seen:
-                seen.add(inner)
-                yield from _links(inner, seen)
+        yield from entries

@@ -85,12 +85,13 @@ def walk(node: type[Node] = Config, prefix: str = "") -> Iterator[tuple[str, typ
 
 
 def is_text(field: FieldInfo) -> bool:
-    def holds_text(kind: Any) -> bool:
-        return kind is str or (
-            get_origin(kind) in (Union, UnionType, Annotated) and any(map(holds_text, get_args(kind)))
-        )
+    return _takes_text(field.annotation)
 
-    return holds_text(field.annotation)
+
+def _takes_text(kind: Any) -> bool:
+    if get_origin(kind) in (Union, UnionType, Annotated):
+        return any(map(_takes_text, get_args(kind)))
+    return kind is str
 
 
 def accepted(field: FieldInfo) -> str:
@@ -99,7 +100,8 @@ def accepted(field: FieldInfo) -> str:
 
 
 def _describe(kind: Any, limits: Iterable[Any] = ()) -> str:
-    origin, args = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    args = get_args(kind)
     if origin is Annotated:
         if described := getattr(args[1], "description", None):
             return str(described)
@@ -114,14 +116,13 @@ def _describe(kind: Any, limits: Iterable[Any] = ()) -> str:
         return f"a list, each {_describe(args[0])}"
     if origin is dict:
         return f"a mapping from {_describe(args[0])} to {_describe(args[1])}"
-    bounds = [
-        f"{sign} {_bound(getattr(limit, name))}"
-        for limit in limits
-        for name, sign in _LIMITS.items()
-        if hasattr(limit, name)
-    ]
     if isinstance(kind, type) and issubclass(kind, Node):
         return f"a section with the keys {', '.join(fields(kind))}"
+    bounds = []
+    for limit in limits:
+        for name, sign in _LIMITS.items():
+            if hasattr(limit, name):
+                bounds.append(f"{sign} {_bound(getattr(limit, name))}")
     return f"{_NAMES.get(kind, 'a value')} {' and '.join(bounds)}".strip()
 
 

@@ -1,6 +1,5 @@
 """`latest`, which stands for the newest run under `runs/` wherever a run is named."""
 
-import contextlib
 import os
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +26,8 @@ def argument(text: str, needs_checkpoint: bool = False) -> Path:
     """The path that a command's argument names. If that takes `latest`, a note says which run it is."""
     if not is_latest(text):
         return expanded(text)
-    path = (latest := Latest()).path(text, needs_checkpoint)
+    latest = Latest()
+    path = latest.path(text, needs_checkpoint)
     for note in latest.take_notes():
         echo_stderr(f"gacc: {note}")
     return path
@@ -64,12 +64,14 @@ class Latest:
             )
 
     def own(self, run_dir: str | None, is_sweep: bool) -> None:
-        """Takes note of the command's own folder, which is not what its other keys mean by `latest`."""
-        self._folder, self._is_sweep = run_dir, is_sweep
+        """Notes the command's own folder, so that `checkpoint.init_from=latest` never means that folder."""
+        self._folder = run_dir
+        self._is_sweep = is_sweep
 
     def run_dir(self, text: str) -> str:
         """The path for `run.dir`."""
-        if self._newest is None and (before := self._before_requeue()):
+        before = self._before_requeue()
+        if self._newest is None and before:
             self._newest = before[0]
             self._note(f"{LATEST} is {before[0]}, as it was before this job was requeued")
         return str(self.path(text).absolute())
@@ -77,25 +79,31 @@ class Latest:
     def source(self, key: str, text: str) -> str:
         """The path for a key that a run takes something from."""
         for run in self._own_runs():
-            with contextlib.suppress(InputError):
-                if isinstance(before := saved.value(saved.read(run), key), str) and Path(before).is_absolute():
-                    rest = Path(text).relative_to(LATEST)
-                    if rest.parts and not before.endswith(f"/{rest}"):
-                        before = str((run_folder.run_of(Path(before)) or Path(before)) / rest)
-                    self._note(f"{key}={text} is {before}, which {self._folder or run} started with")
-                    return before
+            before = _saved_path(run, key)
+            if before is None:
+                continue
+            inner = Path(text).relative_to(LATEST)
+            if inner.parts and not before.endswith(f"/{inner}"):  # The same run, but another of its checkpoints.
+                source_run = run_folder.run_of(Path(before)) or Path(before)
+                before = str(source_run / inner)
+            self._note(f"{key}={text} is {before}, which {self._folder or run} started with")
+            return before
         return str(self.path(text, needs_checkpoint=key in CHECKPOINT_KEYS).absolute())
 
     def config(self, text: str, trains: bool) -> Path:
         """The file for `--from`."""
-        if trains and not self._is_sweep and (own := self._own_runs()):
+        own = self._own_runs() if trains and not self._is_sweep else []
+        if own:
             self._note(f"--from {text} is the config that {own[0]} started with")
             return run_folder.config_of(own[0])
-        return run_folder.config_of(path) if (path := self.path(text)).is_dir() else path
+        path = self.path(text)
+        return run_folder.config_of(path) if path.is_dir() else path
 
     def path(self, text: str, needs_checkpoint: bool = False) -> Path:
         """`text` with the newest run's folder in place of `latest`."""
-        run = self._newest = self._newest or self._choose()
+        if self._newest is None:
+            self._newest = self._choose()
+        run = self._newest
         if needs_checkpoint and not run_folder.checkpoints(run):
             raise InputError(
                 f"{LATEST} is {run}, which has no checkpoint. Wait until it saves, or name another run: "
@@ -104,7 +112,9 @@ class Latest:
         return run / Path(text).relative_to(LATEST)
 
     def _choose(self) -> Path:
-        own, damaged = {*map(os.path.realpath, self._own_runs())}, []
+        """The newest run that is neither damaged nor the command's own."""
+        own = {os.path.realpath(run) for run in self._own_runs()}
+        damaged = []
         for run in self._runs:
             try:
                 saved.read(run)
@@ -112,11 +122,14 @@ class Latest:
                 damaged.append(f"{run} ({error})")
                 continue
             if os.path.realpath(run) not in own:
-                self._note(f"{LATEST} is {run}" + (f", not the damaged {', '.join(damaged)}" if damaged else ""))
+                passed_over = f", not the damaged {', '.join(damaged)}" if damaged else ""
+                self._note(f"{LATEST} is {run}{passed_over}")
                 return run
+        other = "other " if own else ""
+        sound = "sound " if damaged else ""
         raise InputError(
             f"{LATEST} stands for the newest run in {Path(run_folder.RUNS).absolute()}, and there is no "
-            f"{'other ' * bool(own)}{'sound ' * bool(damaged)}run there. Name a run's folder, or train one first."
+            f"{other}{sound}run there. Name a run's folder, or train one first."
         )
 
     def _own_runs(self) -> list[Path]:
@@ -135,3 +148,12 @@ class Latest:
 
     def _note(self, note: str) -> None:
         self._is_shown.setdefault(note, False)
+
+
+def _saved_path(run: Path, key: str) -> str | None:
+    """The absolute path that a key has in a run's saved config, if it has one."""
+    try:
+        value = saved.value(saved.read(run), key)
+    except InputError:
+        return None
+    return value if isinstance(value, str) and Path(value).is_absolute() else None

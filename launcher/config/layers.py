@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gacc.launcher.config import keys
+from gacc.launcher.config import keys, saved
 from gacc.launcher.config.checks import usual_mode
 from gacc.launcher.config.load import Tree, flatten
 from gacc.launcher.config.nodes import Loading
@@ -35,10 +35,13 @@ def section_keys(tree: Tree) -> Iterator[str]:
 def resolve_alternatives(tree: Tree, origins: Origins) -> None:
     """Of two keys that exclude each other, keeps the one from the later layer. A saved config is the earliest."""
     for pair in (("train.steps", "train.epochs"), *TASK_SETTINGS.alternatives):
-        node = tree.get(pair[0].partition(".")[0])
-        layers = {key.partition(".")[2]: origins[key].layer if key in origins else 0 for key in pair}
-        if isinstance(node, dict) and all(node.get(key) is not None for key in layers) and len({*layers.values()}) > 1:
-            node[min(layers, key=layers.__getitem__)] = None
+        if any(saved.value(tree, key) is None for key in pair):
+            continue
+        first, second = (origins[key].layer if key in origins else 0 for key in pair)
+        if first != second:
+            earlier = pair[0] if first < second else pair[1]
+            name, _, inner = earlier.partition(".")
+            tree[name][inner] = None
 
 
 def refuse_ignored(tree: Tree, origins: Origins) -> None:
@@ -78,7 +81,9 @@ def cancel_replaced(tree: Tree, origins: Origins, chosen_groups: Container[str])
     """Clears the shipped values that another key replaces, except in a group that the command line chose."""
     values = flatten(tree)
     for replacing, replaced in TASK_SETTINGS.replaces.items():
-        for key in replaced if values.get(replacing) is not None else ():
+        if values.get(replacing) is None:
+            continue
+        for key in replaced:
             name, _, inner = key.partition(".")
             if key in values and key in origins and origins[key].shipped and name not in chosen_groups:
                 tree[name][inner] = None
@@ -86,25 +91,27 @@ def cancel_replaced(tree: Tree, origins: Origins, chosen_groups: Container[str])
 
 def follow_metric(tree: Tree, origins: Origins) -> None:
     """Gives `eval.mode` the value that is usual for `eval.metric`, if only that was set."""
-    if "eval.metric" not in origins or "eval.mode" in origins or not isinstance(node := tree.get("eval"), dict):
+    node = tree.get("eval")
+    if "eval.metric" not in origins or "eval.mode" in origins or not isinstance(node, dict):
         return
     if mode := usual_mode(str(node.get("metric"))):
         node["mode"] = mode
 
 
 def mark_inherited(tree: Tree, origins: Origins) -> None:
-    """Notes the keys that a user's class was left by gacc's files, since it need not take those."""
+    """Where the user names a class, lists the keys that only gacc's files set, since that class need not take them."""
     chosen = {key for key, origin in origins.items() if not origin.shipped and key not in FOR_EVERY_TASK}
     chosen |= {key.partition(".")[0] for key in chosen}
+
+    def is_inherited(key: str, value: Any) -> bool:
+        return key in origins and key not in chosen and _references(value).isdisjoint(chosen)
+
     for name, field in keys.fields(Config).items():
-        node, target = tree.get(name), origins.get(f"{name}.{keys.TARGET}")
+        node = tree.get(name)
+        target = origins.get(f"{name}.{keys.TARGET}")
         if not isinstance(node, dict) or target is None or target.shipped or not keys.section(field):
             continue
-        inherited = [
-            key
-            for key, value in node.items()
-            if f"{name}.{key}" in origins and f"{name}.{key}" not in chosen and not _references(value) & chosen
-        ]
+        inherited = [key for key, value in node.items() if is_inherited(f"{name}.{key}", value)]
         if inherited and keys.is_foreign(keys.node_class(field, node), node):
             node[keys.INHERITED] = inherited
 
@@ -115,18 +122,28 @@ def mark_fitted(tree: Tree, origins: Origins) -> None:
     A saved config has the note already, and loses it when the key is set anew.
     """
     values = flatten(tree)
-    following = [key for key, followed in TASK_SETTINGS.follows.items() if values.get(followed) is not None]
-    for key in ("schedule.warmup_steps", *following):
-        name, _, inner = key.partition(".")
-        if key not in origins and (key in values or key not in following):
+    if "schedule.warmup_steps" in origins:
+        _mark(tree, "schedule.warmup_steps", origins["schedule.warmup_steps"].shipped)
+    for key, followed in TASK_SETTINGS.follows.items():
+        if values.get(followed) is None:
             continue
-        if not isinstance(node := tree.setdefault(name, {}), dict):
-            continue
-        marked = [other for other in node.pop(keys.INHERITED, ()) if other != inner]
-        if key not in origins or origins[key].shipped:
-            marked.append(inner)
-        if marked:
-            node[keys.INHERITED] = marked
+        if key in origins:
+            _mark(tree, key, origins[key].shipped)
+        elif key not in values:  # It will take its default.
+            _mark(tree, key, is_fitted=True)
+
+
+def _mark(tree: Tree, key: str, is_fitted: bool) -> None:
+    """Adds a key to the `_inherited_` list of its section, or takes it out."""
+    name, _, inner = key.partition(".")
+    node = tree.setdefault(name, {})
+    if not isinstance(node, dict):
+        return
+    marked = [other for other in node.pop(keys.INHERITED, ()) if other != inner]
+    if is_fitted:
+        marked.append(inner)
+    if marked:
+        node[keys.INHERITED] = marked
 
 
 def _references(value: Any) -> set[str]:

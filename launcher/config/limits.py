@@ -26,28 +26,31 @@ Key = tuple[str, ...]
 
 def check_yaml(text: str, path: Path) -> None:
     """Counts a file's values and levels as they will be once aliases are expanded, without expanding any."""
-    anchors: dict[str | None, tuple[float, int]] = {}
+    anchors: dict[str | None, tuple[float, int]] = {}  # The values and the levels that each stands for.
     unclosed: list[tuple[str | None, float, int]] = []  # Each collection's anchor, and the counts when it began.
-    values, deepest = 0.0, 0
+    values = 0.0
+    deepest = 0
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             anchors[event.anchor] = math.inf, 0  # An alias inside its own anchor never ends.
             unclosed.append((event.anchor, values, deepest))
-            values, deepest = values + 1, len(unclosed)
+            values += 1
+            deepest = len(unclosed)
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, values_before, deepest_before = unclosed.pop()
             anchors[anchor] = values - values_before, deepest - len(unclosed)
             deepest = max(deepest, deepest_before)
         elif isinstance(event, yaml.AliasEvent):
             size, levels = anchors.get(event.anchor, (1, 0))
-            values, deepest = values + size, max(deepest, len(unclosed) + levels)
+            values += size
+            deepest = max(deepest, len(unclosed) + levels)
         else:
             values += 1
-        if values > MAX_VALUES or deepest > MAX_LEVELS:
-            where = f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}"
-            if deepest > MAX_LEVELS:
-                raise _too_deep(where)
-            raise _too_many(where, MAX_VALUES, "aliases")
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        if deepest > MAX_LEVELS:
+            raise _too_deep(f"{path}, line {line}")
+        if values > MAX_VALUES:
+            raise _too_many(f"{path}, line {line}", MAX_VALUES, "aliases")
 
 
 def check_override(line: str) -> None:
@@ -93,8 +96,11 @@ def check_sweep(lines: Sequence[str]) -> None:
 
 
 def _children(node: Any) -> dict[str, Any]:
-    pairs = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return {str(name): child for name, child in pairs}
+    if isinstance(node, dict):
+        return {str(name): child for name, child in node.items()}
+    if isinstance(node, list):
+        return {str(index): child for index, child in enumerate(node)}
+    return {}
 
 
 def _nodes(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
@@ -107,7 +113,11 @@ def _parts(key: Key, node: Any) -> list[Key]:
     """The keys that a node holds or refers to."""
     if not isinstance(node, str):
         return [(*key, name) for name in _children(node)]
-    return [(*(key[: -len(dots)] if dots else ()), *path.split(".")) for dots, path in _REFERENCE.findall(node)]
+    referred = []
+    for dots, path in _REFERENCE.findall(node):
+        start = key[: -len(dots)] if dots else ()  # Each leading dot goes up a level. With none, the path is absolute.
+        referred.append((*start, *path.split(".")))
+    return referred
 
 
 def _too_deep(where: str) -> InputError:

@@ -16,13 +16,13 @@ def group_listing(composer: Composer) -> str:
     groups = {path.parent.name for folder in composer.folders for path in folder.glob("*/*.yaml")}
     blocks = []
     for group in sorted(groups, key=lambda name: (name != "recipe", name)):
-        plus = "" if group != "recipe" and (SHIPPED / group).is_dir() else "+"
-        rows = [(f"{plus}{group}={name}", _summary(path)) for name, path in composer.choices(group).items()]
+        plus = "+" if group == "recipe" or not (SHIPPED / group).is_dir() else ""
+        rows = [(f"{plus}{group}={name}", _opening_comment(path)) for name, path in composer.choices(group).items()]
         blocks.append(f"{group}:\n{columns(rows, indent=2)}")
     return "\n\n".join(blocks)
 
 
-def _summary(path: Path) -> str:
+def _opening_comment(path: Path) -> str:
     """The comment that the file opens with."""
     try:
         lines = read_text(path).splitlines()

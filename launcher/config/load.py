@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
 from gacc.launcher.config import keys
 from gacc.launcher.config.checks import check
@@ -37,7 +38,10 @@ def to_dict(config: Node) -> Tree:
     """Every key, in types that YAML and JSON have."""
     tree = {field.alias or name: plain(getattr(config, name)) for name, field in type(config).model_fields.items()}
     inherited = tree.pop(keys.INHERITED, None)
-    return tree | plain(config.model_extra or {}) | ({keys.INHERITED: inherited} if inherited else {})  # type: ignore[no-any-return]
+    tree |= plain(config.model_extra or {})
+    if inherited:
+        tree[keys.INHERITED] = inherited
+    return tree
 
 
 def plain(value: Any) -> Any:
@@ -48,7 +52,10 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Every value of a tree, by its dotted key."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -71,39 +78,64 @@ def write(config: Config, path: Path) -> None:
 
 
 def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:
-    fields = keys.fields(node)
-    if issubclass(node, Slot) and keys.TARGET not in tree and keys.default_target(node) is None:
-        raise InputError(f"{prefix}_target_ is not set. Name the class, as in {prefix}_target_=my_module.MyClass.")
-    for name in tree:
-        is_mark = name == keys.INHERITED and "inherited" in node.model_fields
-        if name not in fields and not is_mark and not keys.is_foreign(node, tree):
-            raise InputError(_unknown(node, str(name), prefix))
-
+    """Checks `tree` against a section of the schema. `prefix` is that section's dotted name, for messages."""
+    _check_names(node, tree, prefix)
     values = dict(tree)
-    for name, field in fields.items():
-        if (entry := keys.entry(field)) and isinstance(tree.get(name), dict):
-            values[name] = _validate_entries(entry, tree[name], f"{prefix}{name}")
-        if name not in tree or not (base := keys.section(field)):
+    for name, field in keys.fields(node).items():
+        if name not in tree:
             continue
-        value = tree[name]
-        if isinstance(value, dict):
-            values[name] = _validate(keys.node_class(field, value), value, f"{prefix}{name}.")
-        elif not isinstance(value, base) and not (value is None and field.default is None):
-            inner = ", ".join(f"{prefix}{name}.{key}" for key in keys.fields(base))
-            hint = f"Set {inner}."
-            if isinstance(value, str) and name in _GROUPS:
-                hint = f"To choose one in a recipe, put `- override /{name}: {value}` in its `defaults` list."
-            raise InputError(f"{prefix}{name} is a section, so it cannot be {_shown(value)}. {hint}")
+        entry = keys.entry(field)
+        if entry and isinstance(tree[name], dict):
+            values[name] = _validate_entries(entry, tree[name], prefix + name)
+        elif keys.section(field):
+            values[name] = _validate_section(field, tree[name], prefix, name)
     try:
         return node.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "missing" and name not in tree:
-            raise InputError(f"{prefix}{name} is not set. Valid: {keys.accepted(fields[name])}.") from None
-        valid = f"Valid: {keys.accepted(fields[name])}" if name in fields else problem["msg"]
-        valid += ", below 2^63" if "too large" in problem["msg"] or "size" in problem["type"] else ""
-        raise InputError(f"{prefix}{name} cannot be {_shown(tree.get(name))}. {valid}.") from None
+        raise InputError(_invalid(error, node, tree, prefix)) from None
+
+
+def _check_names(node: type[Node], tree: Tree, prefix: str) -> None:
+    if issubclass(node, Slot) and keys.TARGET not in tree and keys.default_target(node) is None:
+        raise InputError(f"{prefix}_target_ is not set. Name the class, as in {prefix}_target_=my_module.MyClass.")
+    if keys.is_foreign(node, tree):
+        return
+    known = set(keys.fields(node))
+    if "inherited" in node.model_fields:
+        known.add(keys.INHERITED)
+    for name in tree:
+        if name not in known:
+            raise InputError(_unknown(node, str(name), prefix))
+
+
+def _validate_section(field: FieldInfo, value: Any, prefix: str, name: str) -> Node | None:
+    if isinstance(value, dict):
+        return _validate(keys.node_class(field, value), value, f"{prefix}{name}.")
+    base = keys.section(field)
+    assert base is not None
+    if isinstance(value, base):
+        return value
+    if value is None and field.default is None:
+        return None
+    if isinstance(value, str) and name in _GROUPS:
+        hint = f"To choose one in a recipe, put `- override /{name}: {value}` in its `defaults` list."
+    else:
+        inner = ", ".join(f"{prefix}{name}.{key}" for key in keys.fields(base))
+        hint = f"Set {inner}."
+    raise InputError(f"{prefix}{name} is a section, so it cannot be {_shown(value)}. {hint}")
+
+
+def _invalid(error: ValidationError, node: type[Node], tree: Tree, prefix: str) -> str:
+    """The first of pydantic's complaints, with the key's valid values."""
+    fields = keys.fields(node)
+    problem = error.errors()[0]
+    name = str(problem["loc"][0])
+    if problem["type"] == "missing" and name not in tree:
+        return f"{prefix}{name} is not set. Valid: {keys.accepted(fields[name])}."
+    valid = f"Valid: {keys.accepted(fields[name])}" if name in fields else problem["msg"]
+    if "too large" in problem["msg"] or "size" in problem["type"]:
+        valid += ", below 2^63"
+    return f"{prefix}{name} cannot be {_shown(tree.get(name))}. {valid}."
 
 
 def _validate_entries(node: type[Node], entries: Mapping[Any, Any], key: str) -> dict[str, Node]:
@@ -115,11 +147,13 @@ def _validate_entries(node: type[Node], entries: Mapping[Any, Any], key: str) ->
             raise InputError(
                 f"{key}.{name} is a section, so it cannot be {_shown(value)}. It has {', '.join(keys.fields(node))}."
             )
-    return {
-        str(name): value if isinstance(value, node) else _validate(node, value, f"{key}.{name}.")
-        for name, value in entries.items()
-        if value is not None
-    }
+    validated = {}
+    for name, value in entries.items():
+        if isinstance(value, node):
+            validated[str(name)] = value
+        elif value is not None:
+            validated[str(name)] = _validate(node, value, f"{key}.{name}.")
+    return validated
 
 
 def _unknown(node: type[Node], name: str, prefix: str) -> str:
@@ -128,14 +162,15 @@ def _unknown(node: type[Node], name: str, prefix: str) -> str:
         return f"YAML does not read the dot in {prefix}{name}. Nest the keys, as in {outer}: {{{inner}: ...}}."
     known = [key for key in keys.fields(node) if key != keys.TARGET]
     elsewhere = [dotted for dotted, _, _ in keys.walk() if dotted.rpartition(".")[2] == name]
-    owners = [
-        target for dotted, owner, _ in keys.walk() if dotted == prefix + name and (target := keys.default_target(owner))
-    ]
+    targets = [keys.default_target(owner) for dotted, owner, _ in keys.walk() if dotted == prefix + name]
+    owners = list(filter(None, targets))
     if owners:
         classes = ", ".join(target.rpartition(".")[2] for target in owners)
         hint = f" Only these choices of {prefix[:-1]} have it: {classes}."
+    elif elsewhere:
+        hint = f" Did you mean {elsewhere[0]}?"
     else:
-        hint = f" Did you mean {elsewhere[0]}?" if elsewhere else keys.suggest(name, known, prefix)
+        hint = keys.suggest(name, known, prefix)
     return f"Unknown key {prefix}{name}.{hint} Valid keys here: {', '.join(known)}."
 
 
@@ -150,4 +185,6 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """A copy of a tree with `change` applied to each value that is no mapping or list. Tuples become lists."""
     if isinstance(value, dict):
         return {name: map_leaves(change, item) for name, item in value.items()}
-    return [map_leaves(change, item) for item in value] if isinstance(value, list | tuple) else change(value)
+    if isinstance(value, list | tuple):
+        return [map_leaves(change, item) for item in value]
+    return change(value)

@@ -33,6 +33,7 @@ class Loader(ConfigLoaderImpl):
         self.base: Tree | None = None
         """A saved config that takes the place of the defaults."""
         self._chosen: dict[str, str] = {}
+        """Each config group that the command line chooses from, with that override."""
         self._replaced: set[str] = set()
         """Collections, such as a mix, that the command line gives whole. Hydra would merge them into a file's."""
         self._origins: layers.Origins = {}
@@ -46,7 +47,9 @@ class Loader(ConfigLoaderImpl):
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
-        self.notes, self._origins, self._layer = [], {}, 0
+        self.notes = []
+        self._origins = {}
+        self._layer = 0
         self._chosen = {key_of(line): line for line in overrides if self._is_choice(line)}
         self._replaced = {key for key in map(key_of, overrides) if key in keys.collections()}
         spelled = [self.with_prefix(line) for line in overrides]
@@ -56,7 +59,8 @@ class Loader(ConfigLoaderImpl):
             raise _endless_defaults(error) from None
         cfg.hydra.overrides.task = [line for line in overrides if not _is_hydras(line)]
 
-        limits.check_references(tree := job_tree(cfg))
+        tree = job_tree(cfg)
+        limits.check_references(tree)
         self._note_command_line(tree, [line for line in spelled if line.startswith("++")])
         if run_mode == RunMode.RUN and isinstance(tree.get("task"), dict):
             layers.refuse_ignored(tree, self._origins)
@@ -76,18 +80,17 @@ class Loader(ConfigLoaderImpl):
 
     def with_prefix(self, line: str) -> str:
         """Gives an override the prefix that Hydra wants. The schema, not a `+`, says which keys exist."""
-        key, bare = key_of(line), line.lstrip("+")
         if line.startswith("~") or _is_hydras(line):
             return line
         if not self._is_choice(line):
-            return f"++{bare}"
+            return f"++{line.lstrip('+')}"
         head, _, choice = line.partition("=")
         if re.fullmatch(r"[\w.-]+", choice):  # Even `null` or `1024` is a file's name here.
             line = f"{head}={quote(choice)}"
-            bare = line.lstrip("+")
-        if key == "recipe":
-            return f"+{bare}"
-        return bare if (SHIPPED / key).is_dir() else line
+        group = key_of(line)
+        if group == "recipe":
+            return f"+{line.lstrip('+')}"
+        return line.lstrip("+") if (SHIPPED / group).is_dir() else line
 
     def _is_choice(self, line: str) -> bool:
         group = key_of(line).partition("@")[0]
@@ -109,26 +112,45 @@ class Loader(ConfigLoaderImpl):
         path = str(default.config_path)
         if path.startswith("hydra/") or not isinstance(result.config, DictConfig):
             return result
-        tree = cast(Tree, OmegaConf.to_container(result.config))
+        written = cast(Tree, OmegaConf.to_container(result.config))
         is_base = self.base is not None and path == ROOT
-        if self.base is not None and (is_base or path.partition("/")[0] in self.base.keys() - self._chosen.keys()):
-            tree = tree | self.base if is_base else {}
+        tree = self._with_base(written, path)
+        tree = self._without_chosen_groups(tree, path, "the run" if is_base else path)
+        tree = self._without_replaced_collections(tree)
+        if tree is not written:
             result = ConfigResult(result.provider, result.path, OmegaConf.create(tree), result.header)
-        for group, line in self._chosen.items():
-            if group in tree and not path.startswith(f"{group}/"):
-                dropped = ", ".join(layers.section_keys({group: tree.pop(group)})) or group
-                self.notes.append(f"{line.lstrip('+')} replaces what {'the run' if is_base else path} sets: {dropped}")
-                result = ConfigResult(result.provider, result.path, OmegaConf.create(tree), result.header)
-        for name, _, inner in (key.partition(".") for key in self._replaced):
-            if isinstance(node := tree.get(name), dict) and node.get(inner):
-                tree = tree | {name: node | {inner: {}}}
-                result = ConfigResult(result.provider, result.path, OmegaConf.create(tree), result.header)
         self._layer += 1
         origin = layers.Origin(self._layer, shipped=result.provider == SHIPPED_PROVIDER)
         if is_base:  # It holds every key, used or not, and was checked when it was saved.
             tree = {"train": tree.get("train")}
         self._origins |= dict.fromkeys(layers.section_keys(tree), origin)
         return result
+
+    def _with_base(self, tree: Tree, path: str) -> Tree:
+        """A saved config joins the root file. It takes the place of each group's file, unless that is chosen anew."""
+        if self.base is None:
+            return tree
+        if path == ROOT:
+            return tree | self.base
+        group = path.partition("/")[0]
+        return {} if group in self.base and group not in self._chosen else tree
+
+    def _without_chosen_groups(self, tree: Tree, path: str, source: str) -> Tree:
+        """A choice such as `optimizer=sgd` replaces what other files set in that section."""
+        for group, line in self._chosen.items():
+            if group in tree and not path.startswith(f"{group}/"):
+                dropped = ", ".join(layers.section_keys({group: tree[group]})) or group
+                self.notes.append(f"{line.lstrip('+')} replaces what {source} sets: {dropped}")
+                tree = {name: node for name, node in tree.items() if name != group}
+        return tree
+
+    def _without_replaced_collections(self, tree: Tree) -> Tree:
+        for key in self._replaced:
+            name, _, inner = key.partition(".")
+            node = tree.get(name)
+            if isinstance(node, dict) and node.get(inner):
+                tree = tree | {name: node | {inner: {}}}
+        return tree
 
 
 def _endless_defaults(error: RecursionError) -> InputError:

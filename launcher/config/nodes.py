@@ -27,7 +27,8 @@ def check_weights(what: str, weights: Mapping[str, Any]) -> None:
     for name, weight in weights.items():
         if isinstance(weight, bool) or not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
             raise InputError(f"{what} has the weight {weight!r} for {name}. Valid: a finite number >= 0.")
-    if not (total := sum(weights.values())):
+    total = sum(weights.values())
+    if not total:
         raise InputError(f"{what} has no source with a weight above 0. Give it one.")
     for name, weight in weights.items():
         if 0 < weight < SMALLEST_SHARE * total:
@@ -50,8 +51,11 @@ class Node(BaseModel):
     @classmethod
     def _bools_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[str(info.field_name)].annotation
-        items = value.values() if isinstance(value, dict) else value
-        parts = items if isinstance(value, dict | list | tuple) else [value]
+        parts = [value]
+        if isinstance(value, dict):
+            parts = list(value.values())
+        elif isinstance(value, list | tuple):
+            parts = list(value)
         if not _takes_bool(kind) and any(isinstance(part, bool) for part in parts):
             raise ValueError("true and false are not numbers")
         return value
@@ -78,7 +82,7 @@ class Slot(Node):
 
     target: str = Field(alias="_target_", description="The class to build")
     inherited: tuple[str, ...] = Field(default=(), alias="_inherited_")
-    """Keys that gacc's own files set. A user's class that does not take one goes without it. A warm-up is fitted."""
+    """Keys that only gacc's own files set. A user's class need not take them, and gacc may shorten such a warm-up."""
 
 
 class Loading(Node):

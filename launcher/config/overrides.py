@@ -27,30 +27,52 @@ def to_hydra_syntax(override: str, sweep: bool) -> str:
     if match is None or (match["value"] is None and not override.startswith("~")):
         raise InputError(f"Cannot read {override!r}. An override is key=value, as in train.steps=100.")
     limits.check_override(override)
-    key, value = key_of(override), match["value"]
+    key = key_of(override)
+    value = match["value"]
     if key in _OWN_FOLDERS:
         raise InputError(f"{key} has no effect, since gacc makes the run folder. Set run.dir.")
     if value is None:
         return override
 
-    parts = key.split(".")
-    is_text = key in _text_keys() or ".".join([*parts[:-2], keys.ANY_NAME, parts[-1]]) in _text_keys()
     if _parses(override):
-        if key == "slurm.setup" and value.startswith("["):  # Text, or a list of it.
+        if not _would_be_misread(key, value):
             return override
-        is_quoted = len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]
-        if is_quoted or _SWEEP.fullmatch(value) or not (is_text or value.startswith("~/")):
-            return override
-    elif not is_text and (_SWEEP.fullmatch(value) or value.startswith(("[", "{"))) and "/" not in value:
+    elif _is_meant_as_syntax(key, value):
         raise InputError(f"Cannot read {override!r}. Write a list as key=[a,b] and a mapping as key={{a:1}}.")
     choices = re.split(r",(?![^{]*})", value) if sweep else [value]
     return f"{match['key']}={','.join(map(_literal, choices))}"
 
 
+def _would_be_misread(key: str, value: str) -> bool:
+    """Whether a value that Hydra can parse is plain text, which it might take for a number, a list or the like."""
+    if key == "slurm.setup" and value.startswith("["):  # This key takes text, or a list of it.
+        return False
+    is_quoted = len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]
+    if is_quoted or _SWEEP.fullmatch(value):
+        return False
+    return _takes_text(key) or value.startswith("~/")
+
+
+def _is_meant_as_syntax(key: str, value: str) -> bool:
+    """Whether a value that Hydra cannot parse is a faulty list, mapping or sweep, and not a text or a path."""
+    if _takes_text(key) or "/" in value:
+        return False
+    return value.startswith(("[", "{")) or _SWEEP.fullmatch(value) is not None
+
+
+def _takes_text(key: str) -> bool:
+    parts = key.split(".")
+    in_a_collection = ".".join([*parts[:-2], keys.ANY_NAME, parts[-1]])
+    return key in _text_keys() or in_a_collection in _text_keys()
+
+
 def swept(overrides: Iterable[str], key: str) -> list[str]:
     """The texts that a sweep's overrides list for a key."""
     parsed = OverridesParser.create().parse_overrides([line for line in overrides if key_of(line) == key])
-    values = (value for each in parsed if each.is_choice_sweep() for value in each.sweep_iterator())
+    values: list[object] = []
+    for override in parsed:
+        if override.is_choice_sweep():
+            values += override.sweep_iterator()
     return [value.text if isinstance(value, QuotedString) else str(value) for value in values]
 
 

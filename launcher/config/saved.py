@@ -24,7 +24,8 @@ class _QuickLoader(yaml.composer.Composer, yaml.CSafeLoader):
 def read(run: Path) -> Tree:
     """The config of a run folder. The error for a damaged one is a few words, which name the file but not the run."""
     try:
-        if not stat.S_ISREG((path := run_folder.config_of(run)).stat().st_mode):
+        path = run_folder.config_of(run)
+        if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"{run_folder.CONFIG} is not a file")
         with path.open("rb") as file:
             tree = yaml.load(file.read(_MAX_BYTES).removesuffix(b"\x1a"), _QuickLoader)
@@ -47,6 +48,12 @@ def value(tree: object, key: str) -> object:
 
 def task_copies(tree: Tree) -> dict[str, str]:
     """Each argument of the task that is a copy of the section `model` or `data`, with that section's name."""
-    arguments = tree["task"].items() if isinstance(tree.get("task"), dict) else ()
-    sections = [(key, node) for key, node in arguments if isinstance(node, dict)]
-    return {key: name for key, node in sections for name in ("model", "data") if node == tree.get(name)}
+    task = tree.get("task")
+    if not isinstance(task, dict):
+        return {}
+    copies = {}
+    for key, argument in task.items():
+        for name in ("model", "data"):
+            if isinstance(argument, dict) and argument == tree.get(name):
+                copies[key] = name
+    return copies

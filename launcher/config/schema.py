@@ -27,13 +27,16 @@ Gpus = Annotated[int, Field(ge=0, le=1024)]
 TypedGpus = Annotated[str, Field(pattern=r"^[\w.+-]+:\d{1,3}$", description="a type and a count, as in a100:8")]
 MAX_SAMPLES = 10_000_000
 MAX_MICRO_BATCHES = 1_000_000
+_GRES_GPUS = re.compile(r"(?:--)?gres[= ](?:.*,)?gpu(?::[^:,]+?)??(?::(?P<count>\d{1,4}))?(?:,|$)")
+"""sbatch's `--gres=gpu[:TYPE][:COUNT]`, alone or among other resources."""
 
 TASK_SETTINGS: TaskSettings = pkgutil.resolve_name(conf.TASK_SETTINGS)
 if TYPE_CHECKING:  # The launcher reads no other keys of these two sections.
     Model = Node
     Data = Loading
 else:
-    Model, Data = TASK_SETTINGS.model, TASK_SETTINGS.data
+    Model = TASK_SETTINGS.model
+    Data = TASK_SETTINGS.data
 
 
 def target(path: str) -> Any:
@@ -275,16 +278,20 @@ class Slurm(Node):
     @property
     def gres_gpus(self) -> int | None:
         """The GPUs for each node that `extra` asks for with `--gres`."""
-        lines = (
-            [f"{name}={value}" for name, value in self.extra.items()] if isinstance(self.extra, dict) else self.extra
-        )
-        found = (re.match(r"(?:--)?gres[= ](?:.*,)?gpu(?::[^:,]+?)??(?::(\d{1,4}))?(?:,|$)", line) for line in lines)
-        return next((int(match[1] or 1) for match in found if match), None)
+        options = self.extra
+        if isinstance(options, dict):
+            options = [f"{name}={value}" for name, value in options.items()]
+        for option in options:
+            if match := _GRES_GPUS.match(option):
+                return int(match["count"] or 1)
+        return None
 
     @property
     def gpus(self) -> int | None:
         """The GPUs for each node, however they were asked for."""
-        return self.gres_gpus if self.gpus_per_node is None else int(str(self.gpus_per_node).rpartition(":")[2])
+        if self.gpus_per_node is None:
+            return self.gres_gpus
+        return int(str(self.gpus_per_node).rpartition(":")[2])
 
 
 class Run(Node):
@@ -326,7 +333,9 @@ class Eval(Node):
 
     def cost(self, value: float | None) -> float:
         """A value of `metric`, turned so that lower is better. A missing one or a NaN is the worst."""
-        return math.inf if value is None or math.isnan(value) else value if self.mode == "min" else -value
+        if value is None or math.isnan(value):
+            return math.inf
+        return value if self.mode == "min" else -value
 
 
 class Log(Node):
@@ -381,9 +390,10 @@ class Config(Node):
         config = self
         for dotted, value in values.items():
             name, _, inner = dotted.partition(".")
-            value = getattr(config, name).model_copy(update={inner: value}) if inner else value
+            if inner:
+                value = getattr(config, name).model_copy(update={inner: value})
             config = config.model_copy(update={name: value})
         return config
 
     def in_folder(self, path: Path | None) -> "Config":
-        return self.override({"run.dir": path and str(path)})
+        return self.override({"run.dir": None if path is None else str(path)})

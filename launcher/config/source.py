@@ -1,6 +1,7 @@
 """A folder of YAML files for Hydra, read as editors on any system save them."""
 
 import codecs
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -57,8 +58,9 @@ def read_text(path: Path) -> str:
             data = file.read(limits.MAX_BYTES + 1)
         if len(data) > limits.MAX_BYTES:
             raise InputError(f"{path} has more than {limits.MAX_BYTES >> 20} MiB, too much for a config. Name another.")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig")).removesuffix("\x1a")
+        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()  # It turns any line ending into \n.
+        return text.removesuffix("\x1a")  # Some Windows tools end a file with Ctrl-Z.
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
