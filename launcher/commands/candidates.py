@@ -22,9 +22,8 @@ def candidates(before: list[str], word: str) -> list[str]:
 
 
 def _offered(before: list[str], word: str) -> Iterable[str]:
-    # Each flag's value is a word of its own from here on.
-    words = [part for each in before for part in (each.split("=", 1) if each.startswith("--") else [each])]
-    pairs = list(itertools.pairwise(["", *words]))
+    words = _with_values_apart(before)
+    pairs = list(itertools.pairwise(["", *words]))  # Each word after the one before it, which may be its flag.
     command = next((each for flag, each in pairs if each in COMMANDS and flag not in _CONFIG_DIR), None)
     previous = words[-1] if words else ""
     if previous in _CONFIG_DIR:
@@ -33,22 +32,34 @@ def _offered(before: list[str], word: str) -> Iterable[str]:
         return ("--help", "--version") if word.startswith("-") else COMMANDS
     if word.startswith("-"):
         flag, has_value, value = word.partition("=")
-        return (f"{flag}={each}" for each in _offered([*before, flag], value)) if has_value else _flags(command)
-    flags = _flags(command) if any(each.startswith("-") and each not in _CONFIG_DIR for each in words) else {}
-    if takes := flags.get(previous):
-        return _flag_values(takes, word)
+        if not has_value:
+            return _flags(command)
+        return (f"{flag}={each}" for each in _offered([*before, flag], value))
 
-    given = [each for flag, each in pairs if not (each.startswith("-") or flag in _CONFIG_DIR or flags.get(flag))]
+    has_flags = any(each.startswith("-") and each not in _CONFIG_DIR for each in words)
+    flags = _flags(command) if has_flags else {}  # Reading them imports the command, which takes time.
+    if metavar := flags.get(previous):
+        return _flag_values(metavar, word)
+
+    positional = [each for flag, each in pairs if not (each.startswith("-") or flag in _CONFIG_DIR or flags.get(flag))]
     match command:
         case "completion":
             return SCRIPTS if previous == command else ()
         case "recipes":
             return ()
-        case "export" if given[-1] != command:
+        case "export" if positional[-1] != command:
             return completion.paths(word, folders_only=True)
         case "runs" | "compare" | "export":
             return completion.runs(word)
     return completion.overrides(word, [each for flag, each in pairs if flag in _CONFIG_DIR])
+
+
+def _with_values_apart(arguments: list[str]) -> list[str]:
+    """The arguments, with `--flag=value` as two words."""
+    words = []
+    for argument in arguments:
+        words += argument.split("=", 1) if argument.startswith("--") else [argument]
+    return words
 
 
 def _flag_values(metavar: str, word: str) -> Iterable[str]:
@@ -65,5 +76,6 @@ def _flags(command: str) -> dict[str, str]:
     flags: dict[str, str] = {}
     for usage in re.findall(r"^  (-\S+(?: \S+)*)", plain, re.MULTILINE):
         parts = usage.replace(", ", " ").split()
-        flags |= {part: "" if parts[-1].startswith("-") else parts[-1] for part in parts if part.startswith("-")}
+        metavar = "" if parts[-1].startswith("-") else parts[-1]
+        flags |= {part: metavar for part in parts if part.startswith("-")}
     return flags

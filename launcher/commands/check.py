@@ -54,7 +54,9 @@ def _is_split(asked: Accumulation) -> bool:
     """Whether the config itself cuts a rank's samples into micro-batches."""
     if asked.micro_tokens is not None:
         return True
-    return asked.micro_batch != "auto" if asked.steps == "auto" else asked.steps > 1
+    if asked.steps == "auto":
+        return asked.micro_batch != "auto"
+    return asked.steps > 1
 
 
 def _check(config: Config, world: "World", updates: int, part_size: int, is_split: bool) -> CheckResult:
@@ -65,12 +67,14 @@ def _check(config: Config, world: "World", updates: int, part_size: int, is_spli
 
 def _show(result: CheckResult) -> None:
     echo(f"\n{columns(result.lines.items())}\n")
-    rows = [
-        (str(x.attempt), x.quantity, f"{x.found:.1e}", f"{x.allowed:.1e}", "ok" if x.agrees else "DIFFERS", x.detail)
-        for x in result.differences
-    ]
-    if rows:
-        echo(f"{columns([('attempt', 'compared', 'difference', 'allowed', '', ''), *rows])}\n")
+    rows = [("attempt", "compared", "difference", "allowed", "", "")]
+    for each in result.differences:
+        verdict = "ok" if each.agrees else "DIFFERS"
+        rows.append(
+            (str(each.attempt), each.quantity, f"{each.found:.1e}", f"{each.allowed:.1e}", verdict, each.detail)
+        )
+    if result.differences:
+        echo(f"{columns(rows)}\n")
     for fault in result.faults:
         echo(f"FAILED. {fault}")
     if not result.faults:

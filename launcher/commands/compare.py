@@ -19,7 +19,11 @@ from gacc.launcher.report.plot import MARKS, Series, mark, plot
 from gacc.launcher.results import comparison, listing
 from gacc.launcher.results.summary import Summary, summarise
 
-_WIDTH, _NARROWEST, _WIDEST, _HEIGHT = 80, 30, 120, 16
+_WIDTH = 80
+"""The plot's width when the output is no terminal."""
+_NARROWEST = 30
+_WIDEST = 120
+_HEIGHT = 16
 
 
 def main(argv: list[str]) -> int:
@@ -33,15 +37,17 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
 
     folders: dict[str, Path] = {}
-    for folder in (folder for path in args.runs for folder in _named_by(path)):
-        folders.setdefault(os.path.realpath(folder), folder)
+    for path in args.runs:
+        for folder in _named_by(path):
+            folders.setdefault(os.path.realpath(folder), folder)
     if len(folders) > len(MARKS):
         raise InputError(f"These are {len(folders)} runs, and the most is {len(MARKS)}. `gacc runs` lists any number.")
     runs = list(map(summarise, folders.values()))
     curves = comparison.curves(runs, args.metric)
 
     marks = MARKS[: len(runs)]
-    echo(columns([("", *listing.HEADER), *((x, *listing.as_row(run)) for x, run in zip(marks, runs, strict=True))]))
+    rows = [(letter, *listing.as_row(run)) for letter, run in zip(marks, runs, strict=True)]
+    echo(columns([("", *listing.HEADER), *rows]))
     if differences := comparison.differences(runs):
         echo(f"\n{columns([['key', *marks], *differences])}")
     elif len(runs) > 1:
@@ -58,11 +64,15 @@ def _named_by(path: Path) -> list[Path]:
     found = run_search.find(path)
     if path in found:
         return [path]
-    if not found and (run := run_folder.run_of(path)):
+    if found:
+        return sorted(found, key=_in_numeric_order)
+    if run := run_folder.run_of(path):
         return [run]
-    if not found:
-        raise InputError(f"{path} holds no run. Name a run folder: `gacc runs` lists them.")
-    return sorted(found, key=lambda run: [part.zfill(9) if part.isdigit() else part for part in run.parts])
+    raise InputError(f"{path} holds no run. Name a run folder: `gacc runs` lists them.")
+
+
+def _in_numeric_order(run: Path) -> list[str]:
+    return [part.zfill(9) if part.isdigit() else part for part in run.parts]
 
 
 def _draw(runs: list[Summary], curves: list[Series], field: str) -> None:

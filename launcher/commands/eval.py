@@ -15,6 +15,7 @@ from gacc.launcher.io.files import expanded
 from gacc.launcher.io.streams import echo
 from gacc.launcher.report import samples
 from gacc.launcher.report.jsonl import strict_json
+from gacc.launcher.report.records import Row
 
 if TYPE_CHECKING:
     from gacc.launcher.distributed.world import World
@@ -62,7 +63,13 @@ def _score(config: Config, world: "World", as_json: bool) -> None:
     from gacc.launcher.training.evaluation import score
 
     outcome = score(config, world)
-    if world.rank == 0:
-        row = {"step": outcome.step, **outcome.scores} | ({"samples": outcome.samples} if outcome.samples else {})
+    if world.rank != 0:
+        return
+    if as_json:
+        row: Row = {"step": outcome.step, **outcome.scores}
+        if outcome.samples:
+            row["samples"] = outcome.samples
+        echo(strict_json(row))
+    else:
         lines = [f"step {outcome.step}  {text.scores(outcome.scores)}", *map(samples.shown, outcome.samples)]
-        echo(strict_json(row) if as_json else text.printable("\n  ".join(lines)))
+        echo(text.printable("\n  ".join(lines)))

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -20,7 +20,9 @@ from gacc.launcher.io.files import expanded
 from gacc.launcher.io.streams import echo, echo_stderr
 
 if TYPE_CHECKING:
+    from gacc.launcher.checkpoint.parts import Reader
     from gacc.launcher.task import Task
+    from gacc.launcher.task.abilities import Exports
 
 
 def main(argv: list[str]) -> int:
@@ -49,64 +51,78 @@ def main(argv: list[str]) -> int:
 
 def _size(text: str) -> int:
     with contextlib.suppress(ValidationError, OverflowError):
-        if (size := TypeAdapter(ByteSize).validate_python(text)) > 0 and text.lower().endswith("b"):
+        size = TypeAdapter(ByteSize).validate_python(text)
+        if size > 0 and text.lower().endswith("b"):
             return int(size)
     raise InputError(f"--shard-size cannot be {text!r}. Valid: a size with its unit, such as 2GB or 500MiB.")
 
 
 def _export(args: argparse.Namespace) -> None:
-    import torch
-
     from gacc.launcher.assembly.instantiate import make_task
     from gacc.launcher.assembly.lora import ExportedBase
-    from gacc.launcher.checkpoint import directory, export
-    from gacc.launcher.checkpoint.destination import Destination, Form
+    from gacc.launcher.checkpoint import export
+    from gacc.launcher.checkpoint.destination import Destination
     from gacc.launcher.commands.export_adapter import require_loadable
+
+    reader, description = _open(args)
+
+    @functools.cache  # Built only if it is needed: a plain export works without the task's module.
+    def task() -> "Task":
+        run = run_folder.run_of(reader.folder)
+        if run is not None:
+            restore_modules(run)
+        return make_task(from_dict(reader.manifest.config).in_folder(run))
+
+    if args.adapter:
+        require_loadable(reader, task)
+    writer = cast("Exports", task()) if reader.manifest.exports and not args.plain else None
+    base = ExportedBase(reader, task, reader.manifest.config["seed"])
+    if args.adapter:
+        out = Destination(args.out, reader, "adapter")
+        export.export_adapter(reader, out, writer, args.dtype, base)
+    else:
+        out = Destination(args.out, reader, export.form_of(writer))
+        export.export(reader, out, writer, args.dtype, args.shard_size, base)
+    echo(f"Exported {description} to {args.out}")
+
+
+def _open(args: argparse.Namespace) -> tuple["Reader", str]:
+    """The weights that the flags choose, and which they are, in words."""
+    import torch
+
+    from gacc.launcher.checkpoint import directory
     from gacc.launcher.distributed.world import World
 
     machine.raise_file_limit()  # The reader keeps every part open.
-    reader = directory.open_path(args.source, "", alone := World(torch.device("cpu")))
-    what = ""
+    alone = World(torch.device("cpu"))
+    reader = directory.open_path(args.source, "", alone)
+    description = str(reader.folder)
     if args.best:
         settings = Eval(**reader.manifest.config["eval"])
         path, value = _best(args.source, reader.manifest.progress, settings)
-        reader, what = directory.open_path(path, "", alone), f", with {settings.metric} {text.number(value)},"
+        reader = directory.open_path(path, "", alone)
+        description = f"{reader.folder}, with {settings.metric} {text.number(value)},"
         if settings.metric.startswith("eval_ema_") and not args.ema:
             echo_stderr(f"gacc: warning: {settings.metric} is the moving average's. Add --ema to export that.")
     if args.ema:
         if "ema" not in reader.manifest.states:
             raise InputError(f"--ema: {reader.folder} was trained without ema.decay, so it has no moving average.")
         reader.use_average()
+        description = f"the moving average of {description}"
     if args.adapter and reader.manifest.lora is None:
         raise InputError(f"--adapter: {reader.folder} was trained without LoRA, so it has none. Leave the flag out.")
-
-    @functools.cache
-    def task() -> "Task":
-        if run := run_folder.run_of(reader.folder):
-            restore_modules(run)
-        return make_task(from_dict(reader.manifest.config).in_folder(run))
-
-    if args.adapter:
-        require_loadable(reader, task)
-    writer = task() if reader.manifest.exports and not args.plain else None
-    form: Form = "adapter" if args.adapter else export.form_of(writer)
-    out = Destination(args.out, reader, form)
-    base = ExportedBase(reader, task, reader.manifest.config["seed"])
-    if args.adapter:
-        export.export_adapter(reader, out, writer, args.dtype, base)
-    else:
-        export.export(reader, out, writer, args.dtype, args.shard_size, base)
-    echo(f"Exported {'the moving average of ' * args.ema}{reader.folder}{what} to {args.out}")
+    return reader, description
 
 
 def _best(run: Path, progress: Progress, settings: Eval) -> tuple[Path, float]:
-    """The run's best checkpoint and its score. It refuses to pass another off as that."""
+    """The run's best checkpoint and its score. Refuses if the best step's checkpoint was not kept."""
     from gacc.launcher.checkpoint import directory
 
     if not run_folder.checkpoints(run):
         raise InputError(f"--best chooses among a run's checkpoints, and {run} is one of them. Name the run folder.")
     found = directory.best(run, settings, progress.scored_from)
-    if settings.cost(progress.best) < settings.cost(found and found[1]):
+    best_kept = None if found is None else found[1]
+    if settings.cost(progress.best) < settings.cost(best_kept):
         step = f" at step {progress.best_step}" if progress.best_step else ""
         kept = f" The best that it kept is {found[0]}, with {text.number(found[1])}." if found else ""
         raise InputError(

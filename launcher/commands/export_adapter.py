@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gacc.launcher.assembly.instantiate import make_model, training_samples
 from gacc.launcher.assembly.loaders import example_batch
@@ -16,38 +15,40 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import peft_limits
 from gacc.launcher.plan import outline
-from gacc.launcher.task import Batch, Task, forward_name, has_method
+from gacc.launcher.task import Batch, Task, forward_name
+from gacc.launcher.task.abilities import Outlines, supports
 from gacc.ops import fused
+from gacc.ops.torch_private import FakeTensorMode
 
 log = logging.getLogger(__name__)
 
 
 def require_loadable(reader: Reader, task: Callable[[], Task]) -> None:
-    """A run notes in its checkpoints what `peft` would get wrong. For a checkpoint with no such note, a trial tells."""
+    """Refuses an adapter that `peft` would get wrong. If the checkpoint has no note of that, the model is tried."""
     adapter = reader.manifest.lora
     assert adapter is not None
     faults = adapter.peft_faults
     if faults is None:
-        faults = _try(task, from_dict(reader.manifest.config), adapter)
+        faults = _faults_in_a_trial(task, from_dict(reader.manifest.config), adapter)
     if faults:
         raise InputError(f"--adapter: {peft_limits.explain(faults)} Leave the flag out, for the merged model.")
 
 
-def _try(make_task: Callable[[], Task], config: Config, adapter: Adapter) -> dict[str, str]:
+def _faults_in_a_trial(make_task: Callable[[], Task], config: Config, adapter: Adapter) -> dict[str, str]:
     """The faults of the task's model after one sample. With an outline it needs neither weights nor data."""
     faults: dict[str, str] = {}
     try:
         task = make_task()
-        if has_method(task, "outline"):
+        if supports(task, Outlines):
             model, batch = outline.build(task, config, 1, adapter.token_rows)
             faults = peft_limits.faults(model)
             with FakeTensorMode(allow_non_fake_inputs=True):
                 outline.fake_model(model, {})
-                _run(task, model, outline.fake_batch(batch or {}))
+                _forward_and_backward(task, model, outline.fake_batch(batch or {}))
         else:
             model = make_model(task, config.seed, config.lora, adapter.token_rows)
             faults = peft_limits.faults(model)
-            _run(task, model, example_batch(task, training_samples(task, config), 1))
+            _forward_and_backward(task, model, example_batch(task, training_samples(task, config), 1))
         faults = peft_limits.faults(model)
     except Exception as error:  # The task may need its data, its values or a GPU, and an adapter needs none of them.
         if not faults:
@@ -59,7 +60,7 @@ def _try(make_task: Callable[[], Task], config: Config, adapter: Adapter) -> dic
     return faults
 
 
-def _run(task: Task, model: nn.Module, batch: Batch) -> None:
+def _forward_and_backward(task: Task, model: nn.Module, batch: Batch) -> None:
     with fused.using("plain"):
         result = getattr(task, forward_name(task))(model, batch)
     outputs = result.values() if isinstance(result, dict) else [result]

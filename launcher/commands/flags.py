@@ -1,6 +1,7 @@
 """The flags of commands that compose a config, and the answers to those that only show it."""
 
 import argparse
+import itertools
 from collections.abc import Callable, Iterable, Set
 from typing import NoReturn
 
@@ -62,12 +63,7 @@ class ConfigParser(Parser):
         self, argv: list[str], default_base: Callable[[list[str]], str | None] = lambda overrides: None
     ) -> tuple[argparse.Namespace, Composer]:
         """Parses a command line. If it only asks a question, as `--cfg` does, prints the answer and raises."""
-        # A bare --info must not take the override after it for its value.
-        words = [
-            "--info=all" if word in ("-i", "--info") and after not in _INFO else word
-            for word, after in zip(argv, [*argv[1:], ""], strict=False)
-        ]
-        args = self.parse_intermixed_args(words)
+        args = self.parse_intermixed_args(_with_info_value(argv))
         if (args.resolve or args.package) and not (args.cfg or args.help):
             raise InputError("--resolve and --package change what --cfg prints. Add --cfg job.")
         base = args.base or default_base(args.overrides)
@@ -84,6 +80,15 @@ class ConfigParser(Parser):
         raise Answered
 
 
+def _with_info_value(argv: list[str]) -> list[str]:
+    """Gives a bare --info its value, so that it does not take the override after it for that."""
+    words = []
+    for word, following in itertools.pairwise([*argv, ""]):
+        is_bare = word in ("-i", "--info") and following not in _INFO
+        words.append("--info=all" if is_bare else word)
+    return words
+
+
 def is_sweep(cfg: DictConfig, args: argparse.Namespace) -> bool:
     return bool(args.multirun or cfg.hydra.mode == RunMode.MULTIRUN)
 
@@ -98,7 +103,10 @@ def one_config(composer: Composer, args: argparse.Namespace, command: str) -> Co
 
 
 def print_task_notes(configs: Iterable[Config], command: str, given: Set[str] = frozenset()) -> None:
-    for note in dict.fromkeys(note for config in configs for note in TASK_SETTINGS.notes(config, command, given)):
+    notes: list[str] = []
+    for config in configs:
+        notes += TASK_SETTINGS.notes(config, command, given)
+    for note in dict.fromkeys(notes):
         echo_stderr(f"gacc: {note}")
 
 
@@ -109,7 +117,8 @@ def refuse_other_launchers(command: str) -> None:
 
 def print_notes(composer: Composer) -> None:
     """Prints the composer's notes once for the job, however many processes compose its config."""
-    placement, step = inherited_placement(), slurm.step()
+    placement = inherited_placement()
+    step = slurm.step()
     if (placement is None or placement.rank == 0) and (step is None or step.task == 0):
         for note in [*composer.latest.take_notes(), *composer.loader.notes]:
             echo_stderr(f"gacc: {note}")

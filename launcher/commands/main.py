@@ -70,18 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(words: list[str]) -> int:
     # Flags may stand anywhere, even before the command.
     for index, word in enumerate(words):
-        if word.startswith("-") or (index and words[index - 1] in _FLAGS_WITH_VALUES):
-            continue
-        if word not in COMMANDS:
-            near = get_close_matches(word, COMMANDS, n=1) or ([f"train {word}"] if "=" in word else [])
-            hint = f" Did you mean `gacc {near[0]}`?" if near else ""
-            raise InputError(f"There is no command {word}.{hint} Valid: {', '.join(COMMANDS)}.")
-        # Before the slow imports, so that an early signal is a request to stop like any other.
-        with signals.caught() if word == "train" else contextlib.nullcontext():
-            command = importlib.import_module(f"gacc.launcher.commands.{word}")
-            with contextlib.suppress(Answered):
-                return int(command.main(words[:index] + words[index + 1 :]))
-            return 0
+        is_a_value = index > 0 and words[index - 1] in _FLAGS_WITH_VALUES
+        if not word.startswith("-") and not is_a_value:
+            return _run(word, words[:index] + words[index + 1 :])
 
     if "--version" in words:
         from importlib.metadata import version
@@ -92,6 +83,25 @@ def _dispatch(words: list[str]) -> int:
     else:
         raise InputError(f"Name a command, as in `gacc train +recipe=bert`. Valid: {', '.join(COMMANDS)}.")
     return 0
+
+
+def _run(name: str, argv: list[str]) -> int:
+    if name not in COMMANDS:
+        raise InputError(f"There is no command {name}.{_suggestion(name)} Valid: {', '.join(COMMANDS)}.")
+    with contextlib.ExitStack() as stack:
+        if name == "train":  # Before the slow imports, so that an early signal is a request to stop like any other.
+            stack.enter_context(signals.caught())
+        command = importlib.import_module(f"gacc.launcher.commands.{name}")
+        try:
+            return int(command.main(argv))
+        except Answered:
+            return 0
+
+
+def _suggestion(word: str) -> str:
+    if near := get_close_matches(word, COMMANDS, n=1):
+        return f" Did you mean `gacc {near[0]}`?"
+    return f" Did you mean `gacc train {word}`?" if "=" in word else ""
 
 
 def _usage() -> str:

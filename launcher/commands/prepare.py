@@ -29,13 +29,18 @@ def prepare(config: Config) -> dict[str, str]:
     """Has the task fetch and cache what it needs, and returns its description."""
     from gacc.launcher.assembly.instantiate import eval_samples, make_task_read_only, size_of, training_samples
     from gacc.launcher.data.mix import Mix
-    from gacc.launcher.task import has_method
+    from gacc.launcher.task.abilities import Describes, Prepares, supports
 
     task = make_task_read_only(config)
-    if has_method(task, "prepare"):
+    if supports(task, Prepares):
         task.prepare()
-    train, held_out = training_samples(task, config), eval_samples(task)
-    amount = "a stream" if size_of(train) is None else f"{len(train):,}"
-    samples = f"{amount} to train on, {0 if held_out is None else len(held_out):,} to evaluate"
-    sources = {f"source {name}": x.about for name, x in train.sources.items()} if isinstance(train, Mix) else {}
-    return {**(task.describe() if has_method(task, "describe") else {}), **sources, "samples": samples}
+    train = training_samples(task, config)
+    held_out = eval_samples(task)
+
+    lines = dict(task.describe()) if supports(task, Describes) else {}
+    if isinstance(train, Mix):
+        lines |= {f"source {name}": source.about for name, source in train.sources.items()}
+    to_train = "a stream" if size_of(train) is None else f"{len(train):,}"
+    to_evaluate = 0 if held_out is None else len(held_out)
+    lines["samples"] = f"{to_train} to train on, {to_evaluate:,} to evaluate"
+    return lines

@@ -17,6 +17,7 @@ from gacc.launcher.cluster.failure import RankFailed
 from gacc.launcher.commands import flags
 from gacc.launcher.commands.train import refuse_slurm_keys
 from gacc.launcher.config import given, keys
+from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.layers import FOR_EVERY_TASK
 from gacc.launcher.config.load import flatten, to_dict
 from gacc.launcher.config.nodes import Slot
@@ -54,7 +55,9 @@ def train(overrides: Sequence[str] = (), task: Any = None) -> Outcome:
         if outcome.finished:
             return outcome
         message = f"A signal stopped the run after update {outcome.step}. Resume it with run.dir={outcome.folder}"
-        raise KeyboardInterrupt(message) if signals.interrupted() else Interrupted(message)
+        if signals.interrupted():
+            raise KeyboardInterrupt(message)
+        raise Interrupted(message)
 
 
 @contextlib.contextmanager
@@ -76,17 +79,15 @@ def _compose(words: list[str], task: Any) -> tuple[Config, set[str]]:
         args, composer = flags.ConfigParser("train", "").read(words)
     except Answered:
         raise InputError("That flag only prints an answer, so train() has no run to return.") from None
-    refuse_slurm_keys(typed := set(map(key_of, args.overrides)))
+    typed = set(map(key_of, args.overrides))
+    refuse_slurm_keys(typed)
     if args.multirun:
         raise InputError("train() makes one run. Leave -m out, and call it in a loop.")
-    lines = args.overrides
+    lines = list(args.overrides)
     if task is not None:
-        if idle := {key for key in typed if key.split(".")[0] in ("task", "model", "data")} - {*FOR_EVERY_TASK}:
-            raise InputError(f"{min(idle)} is set, but the task is an object that has been built. Leave the key out.")
-        has_task = False  # A recipe's or a saved run's, whose other keys then apply.
-        with contextlib.suppress(InputError):
-            has_task = "task" in composer.compose(lines)
-        lines = lines if has_task else [*lines, f"task.{keys.TARGET}={given.TARGET}"]
+        _refuse_task_keys(typed)
+        if not _names_a_task(composer, lines):  # A recipe's or a saved run's other keys apply, so that is kept.
+            lines.append(f"task.{keys.TARGET}={given.TARGET}")
     config = composer.validate(composer.compose(lines))
     flags.print_notes(composer)
     if task is not None:
@@ -95,13 +96,36 @@ def _compose(words: list[str], task: Any) -> tuple[Config, set[str]]:
     return config, typed
 
 
+def _refuse_task_keys(typed: set[str]) -> None:
+    for key in sorted(typed):
+        if key.split(".")[0] in ("task", "model", "data") and key not in FOR_EVERY_TASK:
+            raise InputError(f"{key} is set, but the task is an object that has been built. Leave the key out.")
+
+
+def _names_a_task(composer: Composer, lines: list[str]) -> bool:
+    try:
+        return "task" in composer.compose(lines)
+    except InputError:
+        return False
+
+
+def _targets_in_main(config: Config) -> dict[str, Any]:
+    """The classes and functions of the user's script that the config's `_target_`s name."""
+    main = sys.modules["__main__"]
+    found = {}
+    for key, target in flatten(to_dict(config)).items():
+        if key.endswith(keys.TARGET) and str(target).startswith("__main__."):
+            name = target.split(".")[1]
+            if hasattr(main, name):
+                found[name] = getattr(main, name)
+    return found
+
+
 class _Work:
     """A rank's work. A rank in another process gets a copy of the task, and of what `_target_`s name in `__main__`."""
 
     def __init__(self, config: Config, task: Any) -> None:
-        targets = (str(x).split(".") for key, x in flatten(to_dict(config)).items() if key.endswith(keys.TARGET))
-        names, main = {parts[1] for parts in targets if parts[0] == "__main__" and parts[1:]}, sys.modules["__main__"]
-        self._objects: Any = task, {name: getattr(main, name) for name in names if hasattr(main, name)}
+        self._objects: Any = task, _targets_in_main(config)
         self._process = os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def script(shell: str) -> str:
 
 def split(line: str) -> tuple[list[str], str]:
     """The words of an unfinished line, of which the last may be empty, and the quote that is still open, if any."""
+    # Each way of closing the line is tried. The added `_` keeps an empty last word.
     for quote in ("", "'", '"'):
         with contextlib.suppress(ValueError):
             *words, last = shlex.split(line.replace("\\\n", "") + f"_{quote}")
@@ -61,4 +62,6 @@ def for_bash(candidate: str, kept: str) -> str:
         return text.replace("'", "'\\''")
     if quote:
         return re.sub(r'([$`"\\])', r"\\\1", text).replace("!", '"\\!"')
-    return re.sub(r"(?!^~/)([^\w/.,=:+@%-])", r"\\\1", text) + ("" if text.endswith((".", "=", "/")) else " ")
+    escaped = re.sub(r"(?!^~/)([^\w/.,=:+@%-])", r"\\\1", text)
+    is_whole = not text.endswith((".", "=", "/"))
+    return f"{escaped} " if is_whole else escaped

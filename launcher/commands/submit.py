@@ -35,8 +35,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--no-plan", action="store_true", help="leave out the summary of `gacc plan`")
     add_gpu_flags(parser)
     args, composer = parser.read(argv)
-    if args.no_plan and (idle := [name for name in ("gpu", "mfu", "tflops") if getattr(args, name)]):
-        raise InputError(f"--{idle[0]} is for the plan, which --no-plan leaves out. Give only one of the two.")
+    for name in ("gpu", "mfu", "tflops"):
+        if args.no_plan and getattr(args, name):
+            raise InputError(f"--{name} is for the plan, which --no-plan leaves out. Give only one of the two.")
 
     cfg = composer.compose(args.overrides, sweep=args.multirun)
     is_array = flags.is_sweep(cfg, args)
@@ -69,8 +70,9 @@ def _checked(composer: Composer, cfg: DictConfig, overrides: list[str]) -> Confi
     flags.print_notes(composer)
     folder.refuse_the_trunk(config.run.dir, config.checkpoint.branch_from)
     ranks = hardware.assume(config).ranks
-    is_known = config.launch.nproc != "auto" or (config.slurm.gpus and config.device != "cpu")
-    if is_known and "ntasks" not in str(config.slurm.extra):
+    has_a_rank_for_each_gpu = bool(config.slurm.gpus) and config.device != "cpu"
+    are_ranks_known = config.launch.nproc != "auto" or has_a_rank_for_each_gpu
+    if are_ranks_known and "ntasks" not in str(config.slurm.extra):
         check_ranks(config, ranks, set(map(key_of, overrides)))
     return config
 
@@ -82,18 +84,19 @@ def _trials(composer: Composer, cfg: DictConfig) -> list[Config]:
             "Run `gacc train -m` in a batch script of your own."
         )
     configs: list[Config] = []
+
+    def collect(job: DictConfig) -> None:
+        configs.append(_checked(composer, job, trial_overrides(HydraConfig.get())))
+
     with tempfile.TemporaryDirectory(prefix="gacc-") as scratch:
-        each_trial(
-            composer,
-            cfg,
-            Path(scratch),
-            lambda job: configs.append(_checked(composer, job, trial_overrides(HydraConfig.get()))),
-        )
+        each_trial(composer, cfg, Path(scratch), collect)
     return configs
 
 
 def _run_folder(config: Config, root: Path, trial: int | None) -> Path:
-    return root if trial is None else folder.top(config.run.dir or str(root)) / str(trial)
+    if trial is None:
+        return root
+    return folder.top(config.run.dir or str(root)) / str(trial)
 
 
 def _script(configs: list[Config], files: Path, is_array: bool) -> str:
@@ -107,9 +110,9 @@ def _submit(configs: list[Config], run_dir: str | None, is_array: bool) -> None:
     try:
         root = folder.make(run_dir) if run_dir else naming.new_folder(folder.top(None))
         files = naming.new_folder(root / "slurm")
-        for trial, config in enumerate(configs):
-            path = _run_folder(config, root, trial if is_array else None)
-            load.write(config.in_folder(path), sbatch.config_path(files, trial if is_array else None))
+        for index, config in enumerate(configs):
+            trial = index if is_array else None
+            load.write(config.in_folder(_run_folder(config, root, trial)), sbatch.config_path(files, trial))
         (files / "job.sbatch").write_text(_script(configs, files, is_array), encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {error.filename}: {error.strerror}. Set another run.dir.") from None
@@ -117,15 +120,17 @@ def _submit(configs: list[Config], run_dir: str | None, is_array: bool) -> None:
         answer = sbatch.submit(configs[0].slurm, files, len(configs) if is_array else None)
     except slurm.Refused as error:
         shutil.rmtree(files)
-        with contextlib.suppress(OSError):  # Only if nothing else has been put there.
-            for path in (files.parent, root) if is_new else ():
-                path.rmdir()
+        if is_new:
+            with contextlib.suppress(OSError):  # Only if nothing else has been put there.
+                files.parent.rmdir()
+                root.rmdir()
         raise InputError(
             f"SLURM refused the job. Check the slurm.* keys; --dry-run shows the script.\n{error}"
         ) from None
     if not answer.strip():
         raise GaccError(f"sbatch gave no job id for {files / 'job.sbatch'}.")
     job = answer.split()[-1].partition(";")[0]
-    print(f"Submitted job {job}" + (f", an array of {len(configs)} trials" if is_array else ""))
+    array = f", an array of {len(configs)} trials" if is_array else ""
+    print(f"Submitted job {job}{array}")
     echo(f"  run     {root}\n  log     {sbatch.log_path(files, '*' if is_array else None)}")
     echo(f"  script  {files / 'job.sbatch'}")

@@ -43,7 +43,7 @@ class Trial:
 
     @property
     def score(self) -> float | None:
-        """The trial's last `eval.metric`, or its best under `eval.patience`, which ends a run past that."""
+        """The trial's last `eval.metric`. With `eval.patience` it is the best, since such a run ends past its best."""
         if self.outcome is None:
             return None
         return self.outcome.best if self.settings.patience else self.outcome.scores.get(self.settings.metric)
@@ -78,7 +78,8 @@ def _sweep(composer: Composer, cfg: DictConfig, root: Path) -> int:
 
     def run_trial(job: DictConfig) -> float:
         """Runs a trial and returns what the sweeper is to minimise."""
-        trials.append(trial := _run(composer, job, root))
+        trial = _run(composer, job, root)
+        trials.append(trial)
         if trial.status == os.EX_TEMPFAIL or (trial.status and signals.stop_requested()):
             raise _Halt(trial.status)
         return trial.cost
@@ -132,7 +133,8 @@ def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
     except Stopped as stop:
         raise _Halt(stop.status) from None
     except Exception as error:
-        announce(failure := Failure.of(error))
+        failure = Failure.of(error)
+        announce(failure)
         with contextlib.suppress(OSError):
             (root / name).rmdir()  # Hydra made it. It is empty if the trial never began.
         return Trial(name, overrides, failure.status)
@@ -144,16 +146,16 @@ def _print_table(trials: list[Trial], root: Path) -> None:
     best = min(trials, key=lambda trial: (trial.cost, trial.outcome is None))
     rows = [("trial", "overrides", "status", "step", "loss", best.settings.metric)]
     for trial in trials:
+        own_overrides = " ".join(line for line in trial.overrides if line not in shared)
         outcome = trial.outcome
-        cells = (
-            trial.name,
-            " ".join(line for line in trial.overrides if line not in shared),
-            "failed" if outcome is None else _STATUSES.get(outcome.stop_reason, "stopped early"),
-            str(outcome.step) if outcome else "-",
-            _number(outcome.loss if outcome else None),
-            _number(trial.score) + (" (best)" if trial.score is not None and trial.cost == best.cost else ""),
-        )
-        rows.append(cells)
+        if outcome is None:
+            rows.append((trial.name, own_overrides, "failed", "-", "-", "-"))
+            continue
+        status = _STATUSES.get(outcome.stop_reason, "stopped early")
+        score = _number(trial.score)
+        if trial.score is not None and trial.cost == best.cost:
+            score += " (best)"
+        rows.append((trial.name, own_overrides, status, str(outcome.step), _number(outcome.loss), score))
     echo(f"\nSweep of {len(trials)} trial(s) in {root}\n{columns(rows)}")
 
 

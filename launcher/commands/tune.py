@@ -48,7 +48,10 @@ def main(argv: list[str]) -> int:
     fixed: Setting = {"batch.size": size} if config.batch.size == "auto" else {}
 
     def words(setting: Setting) -> list[str]:
-        return [*(line for line in args.overrides if key_of(line) not in fixed | setting), *overrides(fixed | setting)]
+        """The user's overrides, with those of a trial in place of any for the same keys."""
+        chosen = fixed | setting
+        kept = [line for line in args.overrides if key_of(line) not in chosen]
+        return [*kept, *overrides(chosen)]
 
     def measure(setting: Setting, limit_s: float) -> Timing | TrialFailure:
         ends = time.monotonic() + limit_s
@@ -86,11 +89,13 @@ def _show(search: Search, space: Space, advice: Advice, fixed: Setting) -> None:
             peak = math.ceil(max(timing.peak_bytes for timing in trial.timings) / 2**20)
             figures = (f"{1000 * trial.seconds:,.1f}", f"{base.seconds / trial.seconds:.2f}x", f"{peak:,}")
         notes: list[str] = [result.kind for result in trial.results if isinstance(result, TrialFailure)]
-        notes += ["chosen"] if trial.setting == advice.setting else []
+        if trial.setting == advice.setting:
+            notes.append("chosen")
         rows.append((_name(trial.setting), *figures, str(len(trial.results)), ", ".join(notes)))
     echo(f"\n{columns(rows)}\n")
     for reason in dict.fromkeys(space.left_out.values()):
-        echo(f"Not measured, since {reason}: {', '.join(key for key, why in space.left_out.items() if why == reason)}.")
+        left_out = [key for key, why in space.left_out.items() if why == reason]
+        echo(f"Not measured, since {reason}: {', '.join(left_out)}.")
     if search.unfinished:
         echo(f"The budget did not cover: {', '.join(search.unfinished)}.")
     if base.setting:

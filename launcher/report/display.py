@@ -1,4 +1,4 @@
-"""What a person sees: the plan, the progress and the summary."""
+"""What a person sees: the opening summary, the progress and the result."""
 
 import time
 from collections.abc import Mapping
@@ -38,13 +38,14 @@ class Display:
         )
         self._interactive = self._console.is_terminal and not self._console.is_dumb_terminal
         self._every = every
-        self._plan = Plan(Path(), steps=0, first_step=0, lines={})
+        self._summary = Plan(Path(), steps=0, first_step=0, lines={})
         self._totals = RunningTotals(0)
         self._live: Live | None = None
-        self._started = self._drawn = time.monotonic()
+        self._started = time.monotonic()
+        self._drawn = self._started
 
     def open(self, plan: Plan) -> None:
-        self._plan = plan
+        self._summary = plan
         self._totals = RunningTotals(plan.first_step)
         self._started = time.monotonic()
         self._section("Plan", plan.lines)
@@ -64,7 +65,10 @@ class Display:
             self._line(f"step {self._position(row['step'])}  {text.scores(scores)}", "cyan")
 
     def note(self, message: str, warning: bool = False) -> None:
-        self._line(f"warning: {message}" if warning else message, "yellow" if warning else "")
+        if warning:
+            self._line(f"warning: {message}", "yellow")
+        else:
+            self._line(message)
 
     def close(self, outcome: Outcome | None) -> None:
         if self._live is not None:
@@ -72,36 +76,53 @@ class Display:
             self._live = None
         if outcome is not None:
             self._line("")
-            self._section("Finished" if outcome.finished else "Stopped early", self._summary(outcome))
+            self._section("Finished" if outcome.finished else "Stopped early", self._result(outcome))
             self._curve()
         self._stream.release()
 
     def _update(self, row: Row) -> None:
         self._totals.add(row)
-        step = row["step"]
         if row["skipped"]:
-            scale = row.get("loss_scale")
-            at = f" at loss scale {scale:g}" if scale not in (None, 1) else ""
-            why = "no loss terms" if row.get("terms") == 0 else f"non-finite gradient{at}"
-            self._line(f"step {self._position(step)}  update skipped: {why}", "yellow")
+            self._print_skip(row)
         elif self._live is None:
-            if step % self._every == 0 or step in (self._plan.first_step + 1, self._plan.steps):
-                values = text.scores({name: row[name] for name in ("loss", "grad_norm")})
-                parts = [f"step {self._position(step)}", values, f"lr {row['lr']:.2e}", *self._pace()]
-                self._line("  ".join(parts))
-        elif (now := time.monotonic()) - self._drawn >= _REDRAW_SECONDS or step == self._plan.steps:
+            self._print_progress(row)
+        else:
+            self._redraw(self._live, row["step"])
+
+    def _print_skip(self, row: Row) -> None:
+        scale = row.get("loss_scale")
+        if row.get("terms") == 0:
+            why = "no loss terms"
+        elif scale in (None, 1):
+            why = "non-finite gradient"
+        else:
+            why = f"non-finite gradient at loss scale {scale:g}"
+        self._line(f"step {self._position(row['step'])}  update skipped: {why}", "yellow")
+
+    def _print_progress(self, row: Row) -> None:
+        step = row["step"]
+        is_first_or_last = step in (self._summary.first_step + 1, self._summary.steps)
+        if step % self._every == 0 or is_first_or_last:
+            values = text.scores({name: row[name] for name in ("loss", "grad_norm")})
+            parts = [f"step {self._position(step)}", values, f"lr {row['lr']:.2e}", *self._pace()]
+            self._line("  ".join(parts))
+
+    def _redraw(self, live: Live, step: int) -> None:
+        now = time.monotonic()
+        if now - self._drawn >= _REDRAW_SECONDS or step == self._summary.steps:
             self._drawn = now
-            self._live.update(self._bar(), refresh=True)
+            live.update(self._bar(), refresh=True)
 
     def _position(self, step: int) -> str:
-        total = str(self._plan.steps)
+        total = str(self._summary.steps)
         return f"{step:>{len(total)}}/{total}"
 
     def _pace(self) -> list[str]:
-        if (pace := self._totals.pace()) is None:
+        pace = self._totals.pace()
+        if pace is None:
             return []
         per_second, seconds = pace
-        left = max(self._plan.steps - self._totals.step, 0) * seconds
+        left = max(self._summary.steps - self._totals.step, 0) * seconds
         return [self._throughput(per_second), f"{text.duration(left)} left"]
 
     def _throughput(self, samples_per_second: float) -> str:
@@ -114,7 +135,8 @@ class Display:
 
     def _bar(self) -> RenderableType:
         """The progress line. On a narrow terminal the bar goes first, then the figures from the right."""
-        totals, width = self._totals, self._console.width
+        totals = self._totals
+        width = self._console.width
         loss = [] if totals.loss is None else [f"loss {text.number(totals.loss)}"]
         parts = [self._position(totals.step), *loss, *self._pace()]
         while len(parts) > 1 and len("  ".join(parts)) > width:
@@ -125,13 +147,13 @@ class Display:
             return figures
         grid = Table.grid(padding=(0, 1))
         grid.add_column(width=room)
-        grid.add_row(ProgressBar(self._plan.steps, totals.step, width=room, complete_style="cyan"), figures)
+        grid.add_row(ProgressBar(self._summary.steps, totals.step, width=room, complete_style="cyan"), figures)
         return grid
 
-    def _summary(self, outcome: Outcome) -> dict[str, str]:
+    def _result(self, outcome: Outcome) -> dict[str, str]:
         totals = self._totals
         skipped = f", {totals.skipped:,} skipped" if totals.skipped else ""
-        lines = {"updates": f"{outcome.step:,} of {self._plan.steps:,}{skipped}"}
+        lines = {"updates": f"{outcome.step:,} of {self._summary.steps:,}{skipped}"}
         lines["time"] = text.duration(time.monotonic() - self._started)
         if totals.seconds > 0:
             lines["time"] += f", {self._throughput(totals.samples / totals.seconds)}"
@@ -141,7 +163,7 @@ class Display:
             lines["loss"] = text.number(outcome.loss)
         if outcome.scores:
             lines["eval"] = text.scores(outcome.scores)
-        return lines | outcome.lines | {"folder": str(self._plan.folder)}
+        return lines | outcome.lines | {"folder": str(self._summary.folder)}
 
     def _curve(self) -> None:
         room = self._console.width - 14 if self._interactive else _CURVE_WIDTH

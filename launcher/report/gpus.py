@@ -42,4 +42,7 @@ def peak_tflops(name: str) -> int | None:
     words = re.sub("[-_]", " ", name)
     if re.search(r"\bMIG\b|\dg\.\d+gb", words, re.I):  # A slice bears the whole GPU's name, and has no published peak.
         return None
-    return next((gpu.tflops for gpu in GPUS.values() if re.search(rf"\b{gpu.pattern}\b", words, re.I)), None)
+    for gpu in GPUS.values():
+        if re.search(rf"\b{gpu.pattern}\b", words, re.I):
+            return gpu.tflops
+    return None

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 def strict_json(row: Row) -> str:
     """A row as JSON, with null for a number that is not finite."""
-    return json.dumps({k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()})
+    non_finite = {name: None for name, value in row.items() if isinstance(value, float) and not math.isfinite(value)}
+    return json.dumps(row | non_finite)
 
 
 def rewind(folder: Path, attempt: int, evaluated: int) -> None:
@@ -69,9 +70,11 @@ class JsonLines:
 
     def _flush(self) -> None:
         try:
-            self._file = self._file or self._path.open("ab", buffering=0)
+            if self._file is None:
+                self._file = self._path.open("ab", buffering=0)
             while self._waiting:
-                del self._waiting[: self._file.write(self._waiting)]
+                written = self._file.write(self._waiting)
+                del self._waiting[:written]
         except OSError as error:
             if not self._warned:
                 log.warning(

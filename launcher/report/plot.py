@@ -24,7 +24,8 @@ class Series:
     """Values by step. NaN stands for one that was not finite."""
 
     def __init__(self) -> None:
-        self.steps, self.values = array("q"), array("d")
+        self.steps = array("q")
+        self.values = array("d")
 
     def add(self, step: int, value: float) -> None:
         self.steps.append(step)
@@ -35,43 +36,87 @@ def mark(index: int) -> Text:
     return Text(MARKS[index], _COLOURS[index % len(_COLOURS)])
 
 
+class _ValueAxis:
+    """The vertical axis: the row that each value lies in, counted from the bottom."""
+
+    def __init__(self, values: list[float], height: int) -> None:
+        self.is_log = min(values) > 0 and max(values) > _LOG_RATIO * min(values)
+        self._low = self._scaled(min(values))
+        self._spread = self._scaled(max(values)) - self._low
+        self.top_row = height - 1 if self._spread else 0
+
+    def row(self, value: float) -> float:
+        return (self._scaled(value) - self._low) / (self._spread or 1) * self.top_row
+
+    def value(self, row: int) -> float:
+        scaled = self._low + self._spread * row / (self.top_row or 1)
+        return math.exp(scaled) if self.is_log else scaled
+
+    def _scaled(self, value: float) -> float:
+        return math.log(value) if self.is_log else value
+
+
 def plot(curves: Sequence[Series], title: str, width: int, height: int, ascii_only: bool) -> list[Text]:
     """The plot's lines, of at most `width` characters. A column shows the mean of the steps that fall in it."""
     first = min((min(curve.steps) for curve in curves if curve.steps), default=0)
     last = max((max(curve.steps) for curve in curves if curve.steps), default=0)
     columns = width - _MARGIN - 1
     means = [_by_column(curve, first, (columns - 1) / (last - first or 1)) for curve in curves]
-    if not (finite := [value for each in means for value in each.values() if not math.isnan(value)]):
+    finite = []
+    for by_column in means:
+        finite += [value for value in by_column.values() if not math.isnan(value)]
+    if not finite:
         return [Text(f"{title}: no finite value to plot")]
-    is_log = min(finite) > 0 and max(finite) > _LOG_RATIO * min(finite)
-    scale, unscale = (math.log, math.exp) if is_log else (float, float)
-    low, high = scale(min(finite)), scale(max(finite))
-    top = height - 1 if high > low else 0
+    axis = _ValueAxis(finite, height)
+    scale = " (log scale)" if axis.is_log else ""
+    return [
+        Text(f"{title} by step{scale}", "bold"),
+        *_labelled_rows(_grid(means, axis, columns), axis, ascii_only),
+        *_step_axis(first, last, columns, ascii_only),
+    ]
 
+
+def _grid(means: list[dict[int, float]], axis: _ValueAxis, columns: int) -> list[list[Text]]:
+    """The curves' marks, by row and column."""
     owners: dict[tuple[int, int], list[int]] = defaultdict(list)
-    for index, each in enumerate(means):
-        levels = {column: (scale(value) - low) / (high - low or 1) * top for column, value in each.items()}
-        for cell in _joined(levels):
+    for index, by_column in enumerate(means):
+        for cell in _joined({column: axis.row(value) for column, value in by_column.items()}):
             owners[cell].append(index)
-    grid = [[Text(" ")] * columns for _ in range(top + 1)]
+    grid = [[Text(" ")] * columns for _ in range(axis.top_row + 1)]
     drawn: Counter[int] = Counter()
-    for (column, row), indices in sorted(owners.items()):  # Curves that coincide take turns, so none is hidden.
-        drawn[index := min(indices, key=drawn.__getitem__)] += 1
+    for (column, row), indices in sorted(owners.items()):
+        index = min(indices, key=drawn.__getitem__)  # Curves that coincide take turns, so none is hidden.
+        drawn[index] += 1
         grid[row][column] = mark(index)
+    return grid
 
-    side, side_tick, corner, base, base_tick = "|++-+" if ascii_only else "│┤└─┬"
-    ticks = _labels([unscale(low + (high - low) * row / (top or 1)) for row in range(0, top + 1, _ROWS_A_TICK)])
-    lines = [Text(f"{title} by step{' (log scale)' * is_log}", "bold")]
-    for row in reversed(range(top + 1)):
-        label, edge = ("", side) if row % _ROWS_A_TICK else (ticks[row // _ROWS_A_TICK], side_tick)
-        lines.append(Text.assemble(f"{label:>{_MARGIN - 1}} {edge}", *grid[row]))
-        lines[-1].rstrip()
-    axis, steps = [base] * columns, ""
-    for step in _round_steps(first, last, max(columns // (len(str(last)) + _TICK_GAP), 1)):
-        axis[column := round((step - first) * (columns - 1) / (last - first or 1))] = base_tick
-        if (start := min(_MARGIN + 1 + column - len(str(step)) // 2, width - len(str(step)))) > len(steps):
-            steps = f"{steps:<{start}}{step}"
-    return [*lines, Text(f"{'':{_MARGIN}}{corner}{''.join(axis)}"), Text(steps)]
+
+def _labelled_rows(grid: list[list[Text]], axis: _ValueAxis, ascii_only: bool) -> Iterator[Text]:
+    side, tick = "|+" if ascii_only else "│┤"
+    tick_rows = range(0, len(grid), _ROWS_A_TICK)
+    labels = dict(zip(tick_rows, _labels([axis.value(row) for row in tick_rows]), strict=True))
+    for row in reversed(range(len(grid))):
+        edge = tick if row in labels else side
+        line = Text.assemble(f"{labels.get(row, ''):>{_MARGIN - 1}} {edge}", *grid[row])
+        line.rstrip()
+        yield line
+
+
+def _step_axis(first: int, last: int, columns: int, ascii_only: bool) -> list[Text]:
+    """The horizontal axis, and the line of steps under its ticks."""
+    corner, base, tick = "+-+" if ascii_only else "└─┬"
+    width = _MARGIN + 1 + columns
+    most_ticks = max(columns // (len(str(last)) + _TICK_GAP), 1)
+    axis = [base] * columns
+    labels = ""
+    for step in _round_steps(first, last, most_ticks):
+        column = round((step - first) * (columns - 1) / (last - first or 1))
+        axis[column] = tick
+        label = str(step)
+        start = min(_MARGIN + 1 + column - len(label) // 2, width - len(label))
+        if start > len(labels):
+            labels = labels.ljust(start) + label
+    return [Text(" " * _MARGIN + corner + "".join(axis)), Text(labels)]
 
 
 def _by_column(curve: Series, first: int, columns_a_step: float) -> dict[int, float]:
@@ -79,14 +124,20 @@ def _by_column(curve: Series, first: int, columns_a_step: float) -> dict[int, fl
     groups: dict[int, list[float]] = defaultdict(list)
     for step, value in zip(curve.steps, curve.values, strict=True):
         groups[round((step - first) * columns_a_step)].append(value)
-    return {column: fmean([x for x in groups[column] if x == x] or [math.nan]) for column in sorted(groups)}
+    means = {}
+    for column in sorted(groups):
+        finite = [value for value in groups[column] if not math.isnan(value)]
+        means[column] = fmean(finite) if finite else math.nan
+    return means
 
 
 def _joined(levels: dict[int, float]) -> Iterator[tuple[int, int]]:
     """The column and row of each point, and of the straight lines between them. NaN leaves a gap."""
     yield from ((column, round(level)) for column, level in levels.items() if not math.isnan(level))
     for (left, start), (right, end) in itertools.pairwise(levels.items()):
-        for column in range(left + 1, right) if not math.isnan(start + end) else ():
+        if math.isnan(start) or math.isnan(end):
+            continue
+        for column in range(left + 1, right):
             yield column, round(start + (end - start) * (column - left) / (right - left))
 
 

@@ -29,13 +29,16 @@ class Profiler:
         self._first = max(min(settings.after, left - settings.steps), 0)
         self._last = self._first + settings.steps - 1
         self._seen = -1
-        self._activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
+        self._activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            self._activities.append(ProfilerActivity.CUDA)
         self._profiler: torch.profiler.profile | None = None
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         self._seen += 1
-        if self._seen == self._first <= self._last:
+        is_wanted = self._first <= self._last
+        if is_wanted and self._seen == self._first:
             self._profiler = torch.profiler.profile(activities=self._activities)
             self._profiler.start()
         with phase("update"):

@@ -16,6 +16,8 @@ KEY_FIELDS = ("kind", "attempt", "step")
 
 @dataclass(frozen=True)
 class Plan:
+    """The summary that a run opens with."""
+
     folder: Path
     steps: int
     """Updates that the whole run applies."""
@@ -40,7 +42,7 @@ class Outcome:
     best: float | None = None
     """The best `eval.metric` so far."""
     lines: dict[str, str] = field(default_factory=dict)
-    """More lines for the summary: why the run ended early, and its best score."""
+    """More lines for the closing report: why the run ended early, and its best score."""
 
 
 class Logger(Protocol):

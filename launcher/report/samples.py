@@ -23,7 +23,8 @@ def record(folder: Path | None, step: int, rows: Sequence[Row]) -> None:
         log.info("  %s", shown(row))
     if folder is None or not rows:
         return
-    if not run_files.is_free(folder, path := folder / run_folder.SAMPLES):
+    path = folder / run_folder.SAMPLES
+    if not run_files.is_free(folder, path):
         log.warning("%s is not a file that gacc wrote, so the samples are not added to it.", path)
         return
     try:
@@ -35,7 +36,8 @@ def record(folder: Path | None, step: int, rows: Sequence[Row]) -> None:
 
 def rewind(folder: Path, evaluated: int) -> None:
     """Removes the samples after step `evaluated`, which a resumed run makes again, and a row that a kill cut short."""
-    if run_files.is_ours(folder, path := folder / run_folder.SAMPLES):
+    path = folder / run_folder.SAMPLES
+    if run_files.is_ours(folder, path):
         with path.open("rb") as lines, atomic_path(path) as draft, draft.open("wb") as kept:
             kept.writelines(line for line in lines if _step(line) <= evaluated)
 

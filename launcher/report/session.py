@@ -26,21 +26,22 @@ class FanOut:
 
     def write(self, row: Row) -> None:
         for logger in self._loggers:
-            with self._bearing_with(logger):
+            with self._surviving_io_errors(logger):
                 logger.write(row)
 
     def close(self, outcome: Outcome | None) -> None:
-        loggers, self._loggers = self._loggers, ()
+        loggers = self._loggers
+        self._loggers = ()
         with ExitStack() as stack:
             for logger in reversed(loggers):
                 stack.callback(self._close, logger, outcome)
 
     def _close(self, logger: Logger, outcome: Outcome | None) -> None:
-        with self._bearing_with(logger):
+        with self._surviving_io_errors(logger):
             logger.close(outcome)
 
     @contextmanager
-    def _bearing_with(self, logger: Logger) -> Iterator[None]:
+    def _surviving_io_errors(self, logger: Logger) -> Iterator[None]:
         """Keeps a tracker's full disk or lost connection from ending the run."""
         try:
             yield
@@ -87,7 +88,8 @@ class _ToDisplay(logging.Handler):
 def _routed(handler: logging.Handler) -> Iterator[None]:
     """Sends the `gacc` logger to `handler`, and not on to the root logger, which would print it again."""
     log = logging.getLogger("gacc")
-    level, propagate = log.level, log.propagate
+    level = log.level
+    propagate = log.propagate
     log.setLevel(logging.INFO)
     log.propagate = False
     log.addHandler(handler)

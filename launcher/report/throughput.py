@@ -12,14 +12,15 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     if device.type != "cuda" or dtype == torch.float32:
         return None
     tflops = peak_tflops(torch.cuda.get_device_name(device))
-    return tflops and 1e12 * tflops
+    return None if tflops is None else 1e12 * tflops
 
 
 def peak_memory(device: torch.device) -> int:
     """The most bytes so far: of tensors on a GPU, and resident on a CPU."""
     if device.type == "cuda":
         return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def speed(tokens: int, seconds: float, flops_per_token: float | None, peak: float | None) -> dict[str, float]:
@@ -27,4 +28,6 @@ def speed(tokens: int, seconds: float, flops_per_token: float | None, peak: floa
     if not tokens:
         return {}
     fields = {"tokens": tokens, "tokens_per_second": tokens / seconds}
-    return fields | ({"mfu": flops_per_token * tokens / seconds / peak} if flops_per_token and peak else {})
+    if flops_per_token and peak:
+        fields["mfu"] = flops_per_token * tokens / seconds / peak
+    return fields

@@ -20,7 +20,8 @@ class RunningTotals:
         self._recent: deque[tuple[int, float]] = deque(maxlen=32)
 
     def add(self, row: Row) -> None:
-        self.step, self.last = row["step"], row
+        self.step = row["step"]
+        self.last = row
         self.samples += row["samples"]
         self.seconds += row["seconds"]
         self._recent.append((row["samples"], row["seconds"]))

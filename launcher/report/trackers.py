@@ -50,7 +50,8 @@ class WeightsAndBiases:
         kept = id_file.read_text() if id_file.exists() else None
         run_id = os.environ.get("WANDB_RUN_ID") or kept or uuid.uuid4().hex[:12]
         # An argument would override its variable, so each is only a default. A run that goes on keeps its name.
-        name = os.environ.get("WANDB_NAME") or (None if run_id == kept else plan.folder.name)
+        default_name = None if run_id == kept else plan.folder.name
+        name = os.environ.get("WANDB_NAME") or default_name
         says_how_to_resume = any(map(os.environ.get, ("WANDB_RESUME", "WANDB_RESUME_FROM", "WANDB_FORK_FROM")))
         try:
             self._run = wandb.init(
@@ -64,7 +65,7 @@ class WeightsAndBiases:
             raise InputError(f"log.wandb={self._project}: {error} Log in, or set WANDB_MODE=offline.") from None
         write_atomically(id_file, run_id)
         self._run.config.update(self._config, allow_val_change=True)
-        # Its own step may never go back, and a resume does.
+        # wandb's own step counter cannot go back, which a resume needs.
         self._run.define_metric("*", step_metric="step")
 
     def write(self, row: Row) -> None:

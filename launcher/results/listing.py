@@ -39,7 +39,7 @@ def as_json(run: Summary) -> dict[str, Any]:
         "best": best,
         "best_step": best_step,
         "scores": {name: _finite(value) for name, value in run.scores.items()},
-        "checkpoint": run.checkpoint and str(run.checkpoint),
+        "checkpoint": None if run.checkpoint is None else str(run.checkpoint),
         "last_active": None if run.active is None else datetime.fromtimestamp(int(run.active), UTC).isoformat(),
         "notes": run.notes,
     }

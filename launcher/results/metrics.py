@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from pydantic_core import from_json
 
@@ -41,18 +42,33 @@ class MetricsReader:
         if not self._path.is_file():  # Opening a pipe would block.
             raise OSError(errno.EINVAL, "Not a file", str(self._path))
         with self._path.open("rb") as file:
-            while block := (file.read(_BLOCK) + file.readline(_BLOCK)).removeprefix(codecs.BOM_UTF8):
-                for line in _skimmed(block) if skim and _is_regular(block) else block.splitlines(keepends=True):
-                    try:
-                        row = from_json(line)
-                    except ValueError:
-                        row = None
-                    if isinstance(row, dict) and isinstance(row.get("kind"), str) and _is_step(row.get("step")):
-                        yield row
-                    elif line.startswith(b"{") and not line.endswith(b"\n"):
-                        self.is_torn = True
-                    elif line.strip():
-                        self.bad_lines += 1
+            for line in _lines(file, skim):
+                row = _parsed(line)
+                if row is not None:
+                    yield row
+                elif line.startswith(b"{") and not line.endswith(b"\n"):
+                    self.is_torn = True
+                elif line.strip():
+                    self.bad_lines += 1
+
+
+def _lines(file: BinaryIO, skim: bool) -> Iterator[bytes]:
+    while block := file.read(_BLOCK):
+        block += file.readline(_BLOCK)  # Completes the block's last line.
+        block = block.removeprefix(codecs.BOM_UTF8)
+        if skim and _is_regular(block):
+            yield from _skimmed(block)
+        else:
+            yield from block.splitlines(keepends=True)
+
+
+def _parsed(line: bytes) -> Row | None:
+    try:
+        row = from_json(line)
+    except ValueError:
+        return None
+    is_row = isinstance(row, dict) and isinstance(row.get("kind"), str) and _is_step(row.get("step"))
+    return row if is_row else None
 
 
 def _is_step(value: object) -> bool:
@@ -70,6 +86,8 @@ def _skimmed(block: bytes) -> Iterator[bytes]:
     start = block.rfind(b'{"kind": "train"')
     if start >= 0:
         yield block[start : block.index(b"\n", start) + 1]
-    end = 0
-    while (start := block.find(b'{"kind": "eval"', end)) >= 0:
-        yield block[start : (end := block.index(b"\n", start) + 1)]
+    start = block.find(b'{"kind": "eval"')
+    while start >= 0:
+        end = block.index(b"\n", start) + 1
+        yield block[start:end]
+        start = block.find(b'{"kind": "eval"', end)

@@ -15,7 +15,7 @@ from gacc.launcher.cluster.lock import is_in_use
 from gacc.launcher.config import given, saved, schema
 from gacc.launcher.config.load import Tree
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_folder, run_search
+from gacc.launcher.io import run_files, run_folder, run_search
 from gacc.launcher.report.records import KEY_FIELDS, Row
 from gacc.launcher.results.metrics import MetricsReader, number
 
@@ -59,7 +59,9 @@ class Summary:
     def task(self) -> str | None:
         """The task's `_target_`, or the class of the object that `train()` was given."""
         target = saved.value(self.config, "task._target_")
-        return str(saved.value(self.config, "task.name") if target == given.TARGET else target) if target else None
+        if target == given.TARGET:
+            return str(saved.value(self.config, "task.name"))
+        return str(target) if target else None
 
     @property
     def goal(self) -> Goal:
@@ -70,13 +72,15 @@ class Summary:
     def scores(self) -> dict[str, float]:
         """The numbers of the last evaluation."""
         row = self.evaluations[-1] if self.evaluations else {}
-        return {name: x for name in row if name not in KEY_FIELDS and (x := number(row[name])) is not None}
+        numbers = {name: number(value) for name, value in row.items() if name not in KEY_FIELDS}
+        return {name: value for name, value in numbers.items() if value is not None}
 
     def best(self, goal: Goal) -> tuple[float, int] | None:
         """The best finite value of a metric, and the first step that had it."""
         values = ((number(row.get(goal.metric)), row["step"]) for row in self.evaluations)
         finite = ((value, step) for value, step in values if value is not None and not math.isnan(value))
-        return (max if goal.mode == "max" else min)(finite, key=lambda pair: pair[0], default=None)
+        choose = max if goal.mode == "max" else min
+        return choose(finite, key=lambda pair: pair[0], default=None)
 
 
 def summarise(folder: Path) -> Summary:
@@ -95,7 +99,7 @@ def summarise(folder: Path) -> Summary:
 def _read(run: Summary) -> None:
     folder = run.folder
     config = run_folder.config_of(folder)
-    written = (config, *(folder / name for name in (run_folder.METRICS, "checkpoints", ".lock-owner")))
+    written = (config, folder / run_folder.METRICS, folder / "checkpoints", folder / run_files.LOCK_OWNER)
     run.active = max((path.stat().st_mtime for path in written if path.exists()), default=None)
     is_running = is_in_use(folder, is_active=time.time() - (run.active or 0) < _ACTIVE_S)
     try:
