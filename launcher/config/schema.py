@@ -44,15 +44,15 @@ def target(path: str) -> Any:
 
 
 class Train(Node):
-    steps: Count | None = key(None, "Optimizer updates to apply")
+    steps: Count | None = key(None, "Optimizer updates (steps)")
     epochs: Annotated[float, Field(gt=0, le=1e12)] | None = key(
-        None, "Passes over the data, instead of `steps`; with neither, one pass"
+        None, "Epochs, instead of `steps`; with neither, one epoch"
     )
 
 
 class Batch(Node):
     size: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] | Auto = key(
-        32, "Samples in an update, across all ranks; `auto`: micro_batch x steps x ranks"
+        32, "Global batch size, in samples; `auto`: micro-batch x accumulation steps x ranks"
     )
 
 
@@ -61,15 +61,15 @@ class Accumulation(Slot):
 
     target: str = target("gacc.launcher.strategies.accumulation.EvenSplit")
     steps: Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES)] | Auto = key(
-        "auto", "Micro-batches for each rank in an update; `auto`: the fewest that fit"
+        "auto", "Gradient accumulation steps; `auto`: the fewest that `micro_batch` allows"
     )
     micro_batch: Count | Auto = key(
-        "auto", "The most samples in a micro-batch when `steps` is `auto`; `auto`: 16, or no limit with BatchNorm"
+        "auto", "Largest micro-batch, in samples, unless `steps` is set; `auto`: 16, or no limit with BatchNorm"
     )
     micro_tokens: Count | None = key(
-        None, "The most tokens in a micro-batch, for a task with `length(sample)`; a longer sample runs alone"
+        None, "Largest micro-batch, in tokens; a longer sample runs alone. Needs the task's `length(sample)`"
     )
-    dtype: Dtype = key("fp32", "Precision of the running gradient sum")
+    dtype: Dtype = key("fp32", "Precision of accumulated gradients")
 
     @property
     def samples(self) -> int:
@@ -79,49 +79,51 @@ class Accumulation(Slot):
 
 class Lora(Node):
     rank: Annotated[int, Field(ge=1, le=65_536)] | None = key(
-        None, "Freeze the model and train adapters of this rank; null is off"
+        None, "LoRA rank: freezes the model and trains adapters; null is off"
     )
     alpha: Annotated[float, Field(gt=0, le=1e9)] | None = key(
-        None, "An adapter's output is scaled by `alpha` / `rank`; null: 2 x `rank`"
+        None, "LoRA scales its output by `alpha` / `rank`; null: 2 x `rank`"
     )
     dropout: Fraction = key(0.0, "Dropout on an adapter's input")
     targets: Annotated[list[str], Field(min_length=1)] | None = key(
-        None, "Patterns of the names of the linear layers to adapt; null: every one in the blocks"
+        None, "Name patterns of the linear layers to adapt; null: all in the model's blocks"
     )
-    also_train: list[str] = key([], "Patterns of the names of parameters that train whole, beside the adapters")
+    also_train: list[str] = key([], "Name patterns of parameters to train in full, beside the adapters")
 
 
 class Optimizer(Slot):
     launcher_keys = frozenset({"lr", "no_decay", "lr_multipliers"})
 
     lr: Rate = key(1e-3, "Peak learning rate")
-    no_decay: list[str] = key([], "Patterns of parameter names that get no weight decay")
-    lr_multipliers: dict[str, Rate] = key({}, "Pattern of parameter names to a factor on `lr`")
+    no_decay: list[str] = key([], "Name patterns of parameters without weight decay")
+    lr_multipliers: dict[str, Rate] = key({}, "Learning rate multipliers, by parameter name pattern")
 
 
 class AdamW(Optimizer):
     target: str = target("gacc.ops.optimizers.AdamW")
-    betas: tuple[Fraction, Fraction] = key((0.9, 0.999), "Decay rates of the two moments")
-    eps: Epsilon = key(1e-8, "Added to the root of the second moment")
+    betas: tuple[Fraction, Fraction] = key((0.9, 0.999), "Adam's beta1 and beta2")
+    eps: Epsilon = key(1e-8, "Adam's epsilon, added to the denominator")
     weight_decay: Rate = key(0.01, "Decoupled weight decay")
 
 
 class Lamb(AdamW):
     target: str = target("gacc.ops.optimizers.Lamb")
-    eps: Epsilon = key(1e-6, "Added to the root of the second moment")
-    always_adapt: bool = key(True, "Apply the trust ratio to tensors with no decay too")
-    master_param_norm: bool = key(True, "Take a tensor's norm from its fp32 master, not its working copy")
+    eps: Epsilon = key(1e-6, "Adam's epsilon, added to the denominator")
+    always_adapt: bool = key(True, "Also apply LAMB's trust ratio to tensors without weight decay")
+    master_param_norm: bool = key(
+        True, "Take the trust ratio's weight norm from the fp32 master weights, not the low-precision copy"
+    )
 
 
 class Muon(AdamW):
     target: str = target("gacc.ops.optimizers.Muon")
     weight_decay: Rate = key(0.1, "Decoupled weight decay")
-    momentum: Fraction = key(0.95, "Decay rate of the matrices' Nesterov momentum")
+    momentum: Fraction = key(0.95, "Muon's Nesterov momentum")
     ns_steps: Annotated[int, Field(ge=1, le=99)] = key(5, "Newton-Schulz iterations on each matrix")
     ns_dtype: Literal["auto", "bf16", "fp32"] = key(
-        "auto", "Precision of the iterations; `auto`: bf16 in low precision, else fp32"
+        "auto", "Precision of Newton-Schulz; `auto`: bf16 in mixed precision, else fp32"
     )
-    adamw: list[str] = key([], "Patterns of the names of more matrices for AdamW to take")
+    adamw: list[str] = key([], "Name patterns of more matrices to update with AdamW, not Muon")
 
 
 class Sgd(Optimizer):
@@ -131,7 +133,7 @@ class Sgd(Optimizer):
 
 
 class Ema(Node):
-    decay: Fraction | None = key(None, "Keep a moving average of the weights, with this decay an update; null is off")
+    decay: Fraction | None = key(None, "Decay per update of an exponential moving average of the weights; null is off")
 
 
 class Schedule(Slot):
@@ -141,13 +143,13 @@ class Schedule(Slot):
 class Constant(Schedule):
     target: str = target("gacc.launcher.strategies.schedule.Constant")
     warmup_steps: Natural = key(
-        0, "Updates over which the rate climbs to its peak; a shipped recipe's is cut to a third of the run"
+        0, "Learning rate warm-up, in updates; a shipped recipe's value is capped at a third of the run"
     )
 
 
 class Linear(Constant):
     target: str = target("gacc.launcher.strategies.schedule.Linear")
-    min_lr: NonNegative = key(0.0, "The rate that the decay ends at")
+    min_lr: NonNegative = key(0.0, "Final learning rate")
 
 
 class Cosine(Linear):
@@ -156,37 +158,37 @@ class Cosine(Linear):
 
 class Poly(Linear):
     target: str = target("gacc.launcher.strategies.schedule.Poly")
-    power: Positive = key(0.5, "Degree of the decay")
-    from_start: bool = key(False, "Count the decay from the first update, as NVIDIA's BERT does, not from the peak")
+    power: Positive = key(0.5, "Exponent of the polynomial decay")
+    from_start: bool = key(False, "Count the decay from update 1, as NVIDIA's BERT does, not from the end of warm-up")
 
 
 class Wsd(Linear):
     target: str = target("gacc.launcher.strategies.schedule.Wsd")
-    decay_steps: Natural | None = key(None, "The last updates, over which the rate falls; null: a fifth of the run")
+    decay_steps: Natural | None = key(None, "Updates in the final learning rate decay; null: a fifth of the run")
 
     def decay_length(self, steps: int) -> int:
         return steps // 5 if self.decay_steps is None else self.decay_steps
 
 
 class Clip(Node):
-    max_norm: Positive | None = key(1.0, "Limit on the global gradient norm; null is off")
-    after_reduce: bool = key(True, "False: each rank clips its own gradient before the reduction")
+    max_norm: Positive | None = key(1.0, "Clip gradients to this global norm; null is off")
+    after_reduce: bool = key(True, "Clip after the all-reduce; false: each rank clips its own gradient first")
 
 
 class Bucket(Slot):
     launcher_keys = frozenset({"overlap", "reduce_dtype", "direct"})
 
     target: str = target("gacc.launcher.strategies.buckets.BySize")
-    size_mb: Annotated[float, Field(gt=0, le=1e12)] = key(25.0, "A bucket closes at this many MiB of gradients")
-    overlap: bool = key(True, "Reduce buckets while backward runs")
-    reduce_dtype: Dtype | Auto = key("auto", "Precision on the wire; `auto`: that of `accumulation.dtype`")
+    size_mb: Annotated[float, Field(gt=0, le=1e12)] = key(25.0, "Gradient bucket size, in MiB")
+    overlap: bool = key(True, "Overlap gradient reduction with backward")
+    reduce_dtype: Dtype | Auto = key("auto", "Precision of gradient reduction; `auto`: `accumulation.dtype`")
     direct: bool = key(True, "Linear and Embedding write their gradients straight into the bucket")
 
 
 class Scaler(Slot):
     launcher_keys = frozenset({"max_skips"})
 
-    max_skips: Count = key(5, "Stop after this many skips in a row that no smaller scale can mend")
+    max_skips: Count = key(5, "Stop after this many consecutive overflows that a lower loss scale cannot fix")
 
 
 class NoScaler(Scaler):
@@ -195,17 +197,17 @@ class NoScaler(Scaler):
 
 class StaticScaler(Scaler):
     target: str = target("gacc.launcher.strategies.scaler.StaticScaler")
-    scale: Scale = key(65536.0, "The fixed or first loss scale")
+    scale: Scale = key(65536.0, "Fixed or initial loss scale")
 
 
 class DynamicScaler(StaticScaler):
     target: str = target("gacc.launcher.strategies.scaler.DynamicScaler")
-    growth_factor: Annotated[float, Field(gt=1)] = key(2.0, "Multiplies the scale after a clean interval")
-    backoff_factor: Annotated[float, Field(gt=0, lt=1)] = key(0.5, "Multiplies the scale on overflow")
-    growth_interval: Count = key(2000, "Clean updates in a row before the scale grows")
-    hysteresis: Count = key(1, "Overflows since the scale last grew before it backs off")
-    min_scale: Positive = key(1.0, "The scale never falls below this")
-    max_scale: Positive = key(2.0**32, "The scale never grows above this")
+    growth_factor: Annotated[float, Field(gt=1)] = key(2.0, "Multiplies the loss scale after each `growth_interval`")
+    backoff_factor: Annotated[float, Field(gt=0, lt=1)] = key(0.5, "Multiplies the loss scale on overflow")
+    growth_interval: Count = key(2000, "Updates without overflow before the loss scale grows")
+    hysteresis: Count = key(1, "Overflows, since its last growth, before the loss scale shrinks")
+    min_scale: Positive = key(1.0, "Lowest loss scale")
+    max_scale: Positive = key(2.0**32, "Highest loss scale")
 
 
 class AutoScaler(DynamicScaler):
@@ -218,17 +220,19 @@ class Sharding(Slot):
     launcher_keys = frozenset({"stage", "group_size", "overlap", "embeddings", "keep_whole", "keep_gathered"})
 
     target: str = target("gacc.launcher.strategies.sharding.Zero")
-    stage: Literal[0, 1, 2, 3] = key(1, "Shard nothing (0), optimizer state (1), gradients too (2), weights too (3)")
+    stage: Literal[0, 1, 2, 3] = key(
+        1, "ZeRO stage: shard nothing (0), optimizer state (1), also gradients (2), also weights (3)"
+    )
     group_size: Count | Auto = key(
-        "auto", "Ranks that share one copy of the state; `auto`: the node if hierarchical, else all"
+        "auto", "Ranks in a sharding group; `auto`: a node with `groups.hierarchical`, else all"
     )
-    overlap: bool = key(True, "Updated parameters travel while the next forward runs")
+    overlap: bool = key(True, "Overlap the weights' all-gather with the next forward")
     embeddings: bool | Auto = key(
-        "auto", "Stage 3 shards the embeddings and the head too; `auto`: unless the task builds its model whole"
+        "auto", "ZeRO stage 3 also shards the embeddings and head; `auto`: if the model is built on the meta device"
     )
-    keep_whole: list[str] = key([], "Patterns of parameter names whose weights stage 3 leaves whole on every rank")
+    keep_whole: list[str] = key([], "Name patterns of weights that ZeRO stage 3 leaves unsharded")
     keep_gathered: Literal["none", "backward", "update"] = key(
-        "none", "Stage 3 keeps gathered weights until their `backward` or the `update`: more memory, less traffic"
+        "none", "ZeRO stage 3 keeps gathered weights until `backward` or the `update`: more memory, less traffic"
     )
 
 
@@ -236,27 +240,27 @@ class Pipeline(Slot):
     launcher_keys = frozenset({"stages"})
 
     target: str = target("gacc.launcher.strategies.pipeline.Schedules")
-    stages: Annotated[int, Field(ge=1, le=10_000)] = key(1, "Parts that the model is split into, each on its own ranks")
-    schedule: Literal["1f1b", "gpipe"] = key("1f1b", "The order of forward and backward passes")
+    stages: Annotated[int, Field(ge=1, le=10_000)] = key(1, "Pipeline-parallel stages, each on its own ranks")
+    schedule: Literal["1f1b", "gpipe"] = key("1f1b", "Pipeline schedule of forward and backward passes")
 
 
 class Groups(Node):
-    broadcast: Communicators = key(1, "Communicators that take parameter broadcasts in turn")
-    reduce: Communicators = key(1, "Communicators that take gradient reductions in turn")
-    hierarchical: bool = key(False, "Reduce inside each sharding group, then only that slice across groups")
-    compute_stream: bool = key(False, "Issue collectives in order on the compute stream, with no overlap")
+    broadcast: Communicators = key(1, "Communicators that take turns to send updated weights")
+    reduce: Communicators = key(1, "Communicators that take turns to reduce gradients")
+    hierarchical: bool = key(False, "Reduce gradients inside each sharding group, then each shard across groups")
+    compute_stream: bool = key(False, "Run collectives on the compute stream, without overlap")
 
 
 class Ops(Node):
-    backend: Literal["auto", "triton", "inductor", "torch"] = key("auto", "What runs the optimizer's passes")
-    fused: bool = key(True, "Fuse the layers of `gacc.ops.fused`, which the shipped models call")
+    backend: Literal["auto", "triton", "inductor", "torch"] = key("auto", "Backend for the optimizer's kernels")
+    fused: bool = key(True, "Use the fused kernels of `gacc.ops.fused`, as in the shipped models")
 
 
 class Launch(Node):
     nproc: Annotated[int, Field(ge=1, le=1024)] | Auto = key(
         "auto", "Ranks on this machine; `auto`: one for each GPU, else 1"
     )
-    timeout_s: Positive = key(600.0, "How long a rank may go without progress before the job is ended")
+    timeout_s: Positive = key(600.0, "Seconds without progress on a rank before the job is ended")
     max_restarts: Natural = key(0, "Restarts from the last checkpoint after a rank crashes or stalls")
 
 
@@ -266,11 +270,11 @@ class Slurm(Node):
     nodes: Annotated[int, Field(ge=1, le=100_000)] = key(1, "Nodes for `gacc submit`")
     gpus_per_node: Gpus | TypedGpus | None = key(None, "GPUs on each node, one for each rank")
     time: Count | str | None = key(None, "Time limit: minutes, `12:00:00` or `2-00:00:00`")
-    partition: str | None = key(None, "The partition to submit to")
-    account: str | None = key(None, "The account to charge")
+    partition: str | None = key(None, "SLURM partition")
+    account: str | None = key(None, "SLURM account")
     dependency: str | None = key(None, "Jobs to wait for, as in `afterok:123`")
     signal_s: Annotated[int, Field(ge=1, le=65535)] | Auto = key(
-        "auto", "Seconds before the time limit to save and requeue; `auto`: a quarter of it, at most 300"
+        "auto", "Save and requeue this many seconds before the time limit; `auto`: a quarter of it, at most 300"
     )
     setup: str | list[str] = key([], "Shell lines that run before the ranks start")
     extra: dict[str, str | int | bool] | list[str] = key({}, "More sbatch options, as in `slurm.extra.mem=64G`")
@@ -300,18 +304,19 @@ class Run(Node):
 
 class Checkpoint(Node):
     every: Count | None = key(None, "Updates between checkpoints; a run always ends with one")
-    every_minutes: Positive | None = key(30.0, "The longest time between checkpoints")
-    keep: Count | None = key(2, "How many of the newest to keep; null keeps all")
-    keep_best: bool = key(False, "Also save and keep the one with the best `eval.metric`")
+    every_minutes: Positive | None = key(30.0, "Most minutes between checkpoints")
+    keep: Count | None = key(2, "Newest checkpoints to keep; null keeps all")
+    keep_best: bool = key(False, "Also save and keep the checkpoint with the best `eval.metric`")
     staging_mb: Annotated[float, Field(ge=0, le=1e12)] | Auto = key(
         "auto",
-        "MiB that a rank copies to save in the background; `auto`: 64 on CPU, its part of half the node's on GPUs",
+        "Host MiB per rank for background saving; `auto`: 64 on CPU; GPU ranks share half the node's memory",
     )
-    init_from: PathText | None = key(None, "A run folder or checkpoint whose weights a new run starts from")
-    init_moments: bool = key(False, "With `init_from`, take the optimizer's moments too")
-    init_step_count: bool = key(True, "With `init_moments`, bias correction goes on counting; false counts from 1")
+    init_from: PathText | None = key(None, "Start a new run from this run's or checkpoint's weights")
+    init_moments: bool = key(False, "With `init_from`, also load the optimizer state")
+    init_step_count: bool = key(True, "With `init_moments`, continue bias correction's step count; false restarts it")
     branch_from: PathText | None = key(
-        None, "A run folder or checkpoint that a new run goes on from: its weights, moments, step and place in the data"
+        None,
+        "Continue this run or checkpoint in a new folder, with its weights, optimizer state, step and data position",
     )
     allow_new_data: bool = key(False, "Resume even if the data, `seed` or `data.shuffle` has changed")
 
@@ -319,17 +324,17 @@ class Checkpoint(Node):
 class Eval(Node):
     every: Count | None = key(None, "Updates between evaluations; a run always ends with one")
     metric: Annotated[str, Field(min_length=1)] = key(
-        "eval_loss", "The field of an eval row that `checkpoint.keep_best`, `patience` and `gacc export --best` follow"
+        "eval_loss", "Metric for `checkpoint.keep_best`, `patience` and `gacc export --best`"
     )
     mode: Literal["min", "max"] = key(
         "min",
         "Whether the lowest or the highest `metric` is best; unless set, `max` for accuracy, F1, AUC or a correlation",
     )
-    patience: Count | None = key(None, "End the run after this many evaluations in a row with no new best")
+    patience: Count | None = key(None, "Early stopping: end after this many evaluations without a new best")
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=256)] = key(
-        [], "Texts that are continued greedily at each evaluation, into `samples.jsonl`"
+        [], "Prompts to continue greedily at each evaluation, into `samples.jsonl`"
     )
-    max_new_tokens: Annotated[int, Field(ge=1, le=16_384)] = key(64, "The most tokens that continue a prompt")
+    max_new_tokens: Annotated[int, Field(ge=1, le=16_384)] = key(64, "Most tokens to generate for a prompt")
 
     def cost(self, value: float | None) -> float:
         """A value of `metric`, turned so that lower is better. A missing one or a NaN is the worst."""
@@ -346,17 +351,19 @@ class Log(Node):
 
 class Profile(Node):
     steps: Natural = key(0, "Updates to trace with `torch.profiler`")
-    after: Natural = key(3, "Updates to run first, so that warming up is not in the trace")
+    after: Natural = key(3, "Updates to run before the trace starts")
 
 
 class Config(Node):
     seed: Seed = key(0, "Seeds the weights, the sample order, masking and dropout")
-    deterministic: bool = key(False, "On a GPU, repeat a run bit for bit, and key attention's dropout by the sample")
-    device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto`: CUDA if there is a GPU")
-    precision: Dtype | Auto = key("auto", "`auto`: bf16 on a GPU that has it, else fp16; fp32 on CPU")
+    deterministic: bool = key(
+        False, "Make GPU runs repeat bit for bit, with attention dropout that is independent of the layout"
+    )
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "Training device; `auto`: CUDA if there is a GPU")
+    precision: Dtype | Auto = key("auto", "Compute precision; `auto`: bf16 if the GPU has it, else fp16; fp32 on CPU")
     compile: bool = key(False, "Apply `torch.compile` to the model's blocks")
-    cuda_graphs: bool = key(False, "Replay each micro-batch of a shape seen before as one CUDA graph")
-    activation_checkpointing: bool = key(False, "Recompute each block in backward")
+    cuda_graphs: bool = key(False, "Replay micro-batches of a repeated shape as CUDA graphs")
+    activation_checkpointing: bool = key(False, "Gradient checkpointing: recompute each block in backward")
 
     task: Slot
     model: Model | None = None
@@ -382,7 +389,7 @@ class Config(Node):
     eval: Eval = Eval()
     log: Log = Log()
     logger: Slot | None = None
-    callbacks: dict[str, Slot] | None = key(None, "Named classes whose hooks are called as the run goes on")
+    callbacks: dict[str, Slot] | None = key(None, "Named classes with hooks that run during training")
     profile: Profile = Profile()
 
     def override(self, values: Mapping[str, Any]) -> "Config":
