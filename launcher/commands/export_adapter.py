@@ -39,7 +39,8 @@ def _faults_in_a_trial(make_task: Callable[[], Task], config: Config, adapter: A
     faults: dict[str, str] = {}
     try:
         task = make_task()
-        if supports(task, Outlines):
+        has_outline = supports(task, Outlines)
+        if has_outline:
             model, batch = outline.build(task, config, 1, adapter.token_rows)
             faults = peft_limits.faults(model)
             with FakeTensorMode(allow_non_fake_inputs=True):
