@@ -48,15 +48,14 @@ class _Describing(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if op.is_view or not any(map(self._is_watched, tree_leaves((args, kwargs)))):
+        if op.is_view or not any(map(self.is_watched, tree_leaves((args, kwargs)))):
             return op(*args, **(kwargs or {}))
         if op not in _OVERWRITES or args[0].numel() != self._tensor.numel():
-            self.start = None
             raise _NeedsValues
         self.start = _OVERWRITES[op](*args[1:])
         return args[0]
 
-    def _is_watched(self, value: object) -> bool:
+    def is_watched(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.untyped_storage() is self._tensor.untyped_storage()
 
 
@@ -96,8 +95,10 @@ class Initialiser:
         tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu")  # Never written, so it takes no memory.
         describing = _Describing(tensor)
         with contextlib.suppress(_NeedsValues), describing:
-            self._initialise(name, tensor)
-        return describing.start
+            initialised = self._initialise(name, tensor)
+            if describing.is_watched(initialised):  # Else the code put another tensor in its place.
+                return describing.start
+        return None
 
     def _draw(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A whole parameter, with NaN wherever `_init_weights` writes nothing."""

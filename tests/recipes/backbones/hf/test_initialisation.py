@@ -3,6 +3,8 @@ import torch
 
 pytest.importorskip("transformers")
 
+import transformers
+
 from gacc.launcher.model import meta
 from tests.recipes.backbones.hf.models import auto_of, task_of, write
 from tests.recipes.samples import edit_json
@@ -40,6 +42,19 @@ def test_a_random_start_depends_only_on_the_seed_the_name_and_the_index(tmp_path
     edit_json(tmp_path / "config.json", num_hidden_layers=1)
     shallow = tensors_of(task_of(tmp_path, init="random").model())
     assert not unequal(shallow, {name: whole[name] for name in shallow})
+
+
+def test_a_tensor_that_is_drawn_and_then_replaced_starts_as_its_replacement(tmp_path, monkeypatch):
+    task = random_task(tmp_path, "llama")
+    initialise = transformers.LlamaForCausalLM._init_weights
+
+    def with_a_new_head(self, module):
+        initialise(self, module)
+        if module is self and not self.lm_head.weight.is_meta:
+            self.lm_head.weight.data = torch.full(self.lm_head.weight.shape, 0.5)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_init_weights", with_a_new_head)
+    assert (filled_by_slices(task).lm_head.weight == 0.5).all()
 
 
 def test_a_large_random_model_is_described_without_its_memory(tmp_path):
