@@ -5,6 +5,7 @@ options in `tokenizer_config.json`. llama.cpp's converter reads `tokenizer.model
 """
 
 import json
+import logging
 from pathlib import Path
 
 import tokenizers
@@ -33,6 +34,9 @@ from gacc.recipes.export.tokenizer_settings import (
     update_settings,
     without_flags,
 )
+from gacc.recipes.hub import companions, model_files
+
+log = logging.getLogger(__name__)
 
 _BERT_DEFAULTS = {"do_lower_case": True, "strip_accents": None, "tokenize_chinese_chars": True}
 _ADDS_BOS = {
@@ -56,6 +60,7 @@ def write_tokenizer(corpus: Corpus, config: Config, folder: Path, pad_id: int | 
     else:
         _require_readable(source)
         tokenizer_files.copy(source, folder)
+        _remove_stray_files(folder)
         _update_backend(tokenizer, folder)
     chat_templates.write_templates(corpus, folder)
 
@@ -96,6 +101,17 @@ def _require_readable(source: Path) -> None:
             read_json(path)
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"The export cannot read {path}: {first_line(error)}. Mend or restore it.") from None
+
+
+def _remove_stray_files(folder: Path) -> None:
+    """Removes the copied files that are only named like a tokenizer's, such as a user's `tokenization_test.py`."""
+    needed = model_files.files_of_the_model(folder)
+    stray = [path for path in tokenizer_files.listed(folder) if path not in needed]
+    for path in stray:
+        path.unlink(missing_ok=True)
+    if stray:
+        reasons = {path.name: companions.NOT_THE_MODELS for path in stray}
+        log.warning("%s", companions.left_out_message("the tokenizer's folder", reasons))
 
 
 def _update_backend(tokenizer: Tokenizer, folder: Path) -> None:

@@ -43,7 +43,7 @@ class Export:
         """Adds the source's other files and the tokenizer to a folder that holds the weights and `config.json`."""
         config = json.loads((folder / "config.json").read_bytes())
         if self.source:
-            Original(self.source).copy_files(folder, self._data_files())
+            Original(self.source).export_files(folder, self._data_files())
             for name in PROCESSORS:
                 settings = self.source.settings(name)
                 if settings is not None:

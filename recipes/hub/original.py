@@ -27,10 +27,9 @@ log = logging.getLogger(__name__)
 
 _FOLDER = f"{COPY}/original"
 _FILES = "files"
+_LEFT_OUT = "left_out.json"
 _NAMES = "tensors.json"
 _UNUSED = "model.safetensors"
-_SHOWN = 20
-"""The most files that a message names."""
 _TOKEN_TABLE = re.compile(r"(embed_tokens|head)\.weight$")
 
 
@@ -96,8 +95,11 @@ class Original:
 
     @property
     def _is_from_hub(self) -> bool:
+        """Whether the run fetched its source. A local folder of the same name comes before the hub."""
         run = self.source.run_dir
-        return run is not None and locations.pin(self.source.name, run).exists()
+        if run is None or locations.find(self.source.name, run).is_dir():
+            return False
+        return locations.pin(self.source.name, run).exists()
 
     def keep(self, unused: Collection[str], data: Collection[Path]) -> None:
         """Writes all this into a new run's folder, a tensor at a time. Of the tensors, only `unused` are written."""
@@ -106,7 +108,10 @@ class Original:
         with run_files.adding(run, replaced=_FOLDER) as draft:
             folder = draft / _FOLDER
             folder.mkdir(parents=True)
-            self.copy_files(folder / _FILES, data)
+            left_out = self._copy_files(folder / _FILES, data)
+            if left_out:
+                log.info("%s", companions.left_out_message(self.source.name, left_out))
+                (folder / _LEFT_OUT).write_text(json.dumps(left_out))
             if unused:
                 log.info(
                     "Keeping the %d tensors of %s that do not train, for the export.", len(unused), self.source.name
@@ -116,28 +121,36 @@ class Original:
             for path in staging.files_in(folder):
                 directory.sync(path)
 
-    def copy_files(self, target: Path, data: Collection[Path]) -> None:
-        """Copies the files other than the weights, where `target` lacks them. The files of `data` stay behind."""
-        folder = self._kept(_FILES) or (None if self._is_lost else self.source.files_folder())
+    def export_files(self, target: Path, data: Collection[Path]) -> None:
+        """Copies the files other than the weights into an export, and names those that are left out."""
+        record = self._kept(_LEFT_OUT)
+        left_out = {} if record is None else self.source.read_json(record)
+        left_out |= self._copy_files(target, data)
+        if left_out:
+            log.warning("%s", companions.left_out_message(self.source.name, left_out))
+
+    def _copy_files(self, target: Path, data: Collection[Path]) -> dict[str, str]:
+        """Copies the model's files that `target` lacks. Returns the names of those left out, each with the reason."""
+        folder = self._kept(_FILES)
+        if folder is None and not self._is_lost:
+            folder = self.source.files_folder()
         if folder is None:
             log.warning(
                 "The files of %s are out of reach, so an export lacks its licence and the like.", self.source.name
             )
-            return
-        # A resumed run may have gone on to a file that was not yet its data when it was kept.
-        first = locations.find(self.source.name, self.source.run_dir).resolve()
-        copies = {folder.resolve() / path.name for path in data if path.parent == first}
+            return {}
+
+        # A resume may have made a file the run's data after the run had copied it.
+        source_folder = locations.find(self.source.name, self.source.run_dir).resolve()
+        copies_of_data = {folder.resolve() / path.name for path in data if path.parent == source_folder}
         with self.source.reading(folder):
-            paths, staying = companions.files_in(folder, {*data, *copies})
-        if staying:
-            listed = ", ".join(f"{path.name} ({reason})" for path, reason in list(staying.items())[:_SHOWN])
-            more = f" and {len(staying) - _SHOWN} more" if len(staying) > _SHOWN else ""
-            log.info("An export leaves out these files of %s: %s%s.", self.source.name, listed, more)
+            paths, left_out = companions.files_in(folder, {*data, *copies_of_data}, self._is_from_hub)
         for path in paths:
             copy = target / path.relative_to(folder)
             if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
+        return {path.relative_to(folder).as_posix(): reason for path, reason in left_out.items()}
 
     def completed(
         self, trained: LazyState, tied: Collection[str], spelling: Spelling, vocabulary: tuple[int, int]

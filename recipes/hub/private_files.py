@@ -1,4 +1,4 @@
-"""Telling a user's secrets and data from a model's own files, where both lie in one folder."""
+"""Guessing from its name and content whether a file holds a secret or training data."""
 
 import json
 import re
@@ -23,11 +23,12 @@ _SPLIT_NAME = re.compile(
     r"(?<![a-z])(?:train|test|val|valid|validation|dev|eval|data|dataset|corpus)(?![a-z])", re.IGNORECASE
 )
 _VOCABULARY_NAME = re.compile(r"vocab|merges|dict|tokens|labels", re.IGNORECASE)
-_MOST_TEXT_BYTES = 10_000
+_MAX_TEXT_BYTES = 10_000
 """A longer `.txt` file that is no vocabulary is taken for a text to train on."""
 
 
 def looks_secret(path: Path) -> bool:
+    """Whether a file, or the file that it links to, is named like a secret or holds something like a login."""
     if _SECRET_NAME.search(path.name) or _SECRET_NAME.search(path.resolve().name):
         return True
     content = path.read_bytes()
@@ -41,7 +42,7 @@ def looks_like_data(path: Path) -> bool:
     if _SPLIT_NAME.search(path.name) and "config" not in path.name:
         return True
     if path.suffix == ".txt":
-        return path.stat().st_size > _MOST_TEXT_BYTES
+        return path.stat().st_size > _MAX_TEXT_BYTES
     return path.name != "modules.json" and _holds_rows(path)  # `sentence-transformers` lists its layers there.
 
 

@@ -9,9 +9,10 @@ import tokenizers
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.data.tokenizers import loading
-from gacc.recipes.export import export_tokenizer, tokenizer_check, tokenizer_class
+from gacc.recipes.export import chat_templates, export_tokenizer, tokenizer_check, tokenizer_class
 from tests.cli import gacc_here
 from tests.recipes.data import published
+from tests.recipes.data.chat.corpora import corpus_of
 from tests.recipes.data.chat.styles import conversations
 from tests.recipes.data.corpora import corpus, saved
 from tests.recipes.data.published import TEMPLATE, TEXT
@@ -198,6 +199,46 @@ def test_a_file_with_a_byte_order_mark_is_exported_without():
     assert files("out") == plain
 
 
+def test_files_that_are_only_named_like_a_tokenizers_stay_out_of_an_adapter(caplog):
+    published.pieces(Path("model"), auto_map={"AutoTokenizer": ["tokenization_mine.Mine", None]})
+    saved(Path("model"), "tokenization_mine.py", "FILES = {'vocab_file': 'mine.tiktoken'}")
+    for name in "mine.tiktoken", "tokenization_test.py", "customers.vocab":
+        saved(Path("model"), name, "")
+    Path("out").mkdir()
+    made = corpus(None, pretrained="model", tokenizer=None)
+    export_tokenizer.write_tokenizer(made, {"model_type": "llama"}, Path("out"), None, False)
+    assert files("model").keys() - files("out").keys() == {"tokenization_test.py", "customers.vocab"}
+    assert "customers.vocab" in caplog.text
+
+
+GREETING = [{"role": "user", "content": "the film"}]
+SHOWS_VARIABLES = (
+    "{% macro show() %}{{ value is defined }} {{ value | default(0) | tojson }}{% endmacro %}"
+    "{{ show() }} {{ bos_token }} {{ documents | tojson }}"
+)
+
+
+def rendered(folder, template=None, **variables):
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    return theirs.apply_chat_template(GREETING, chat_template=template, tokenize=False, **variables)
+
+
+@pytest.mark.parametrize("start", ["\n", "  {% if true %}\n a{% endif %}"], ids=["line break", "indented tag"])
+def test_the_exported_template_defaults_to_the_trained_variables(start):
+    published.pieces(Path("model"), chat_template=start + SHOWS_VARIABLES)
+    saved(Path("model"), "config.json", "{}")
+    shutil.copytree("model", "out")
+    value = [False, None, -1, 1e-07, {"a": {"b": '"it\'s" \\n\r\n\t\x07 %} {{ é 🙂 \u2028'}}]
+    trained = {"value": value, "bos_token": "", "documents": [{"text": "red"}]}
+    made = corpus_of(Path("model"), "rows.jsonl", template_args=trained | {"unset": None})
+    chat_templates.write_templates(made, Path("out"))
+
+    assert rendered("out") == rendered("model", **trained) != rendered("model")
+    request = {"value": False, "bos_token": "[", "documents": []}
+    assert rendered("out", **request) == rendered("model", **request)
+    assert rendered("out", read("out/tokenizer_config.json")["chat_template"]) == rendered("out")
+
+
 def model_with(write, **settings):
     size = write(Path("tokenizer"), **settings).get_vocab_size()
     write_model("model", "llama", vocab_size=size, max_position_embeddings=512)
@@ -244,6 +285,26 @@ def test_every_copy_of_the_chat_template_is_the_trained_one():
     gacc("export", "run", "out")
     assert changed_settings() == read("out/chat_template.json") == {"chat_template": TEMPLATE}
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template == TEMPLATE
+
+
+@pytest.mark.slow
+def test_a_model_and_an_adapter_carry_the_runs_template_args_and_a_later_run_overrides_them():
+    template = "{% if terse is defined and terse %}the {% endif %}" + TEMPLATE
+    model_with(published.pieces, chat_template=template)
+    saved(Path("model"), "additional_chat_templates/tool_use.jinja", template)
+    saved(Path("model"), "chat_template.jinja", template)
+    saved(Path("model"), "chat_template.json", json.dumps({"chat_template": template}))
+    train("data.template_args.terse=true", "lora.rank=2")
+    gacc("export", "run", "adapter", "--adapter")
+    gacc("export", "run", "out")
+    terse = rendered("model", terse=True)
+    assert rendered("out") == rendered("adapter") == rendered("out", "tool_use") == terse != rendered("model")
+    assert rendered("out", read("out/chat_template.json")["chat_template"]) == terse
+    assert rendered("out", terse=False) == rendered("model")
+
+    train("model.pretrained=out", "data.template_args.terse=false", "run.dir=later")
+    gacc("export", "later", "again")
+    assert rendered("again") == rendered("model") and rendered("again", terse=True) == terse
 
 
 @pytest.mark.slow

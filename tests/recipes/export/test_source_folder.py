@@ -276,9 +276,11 @@ def test_the_tables_of_an_unused_layer_grow_with_the_vocabulary():
     torch.testing.assert_close(grown, torch.cat([table, table.mean(0, keepdim=True)]))
 
 
-GOES = ["LICENSE.txt", "NOTICE", "USE_POLICY.md", "modeling_mine.py", "tekken.json", "1_Pooling/config.json"]
+GOES = ["LICENSE.txt", "NOTICE", "USE_POLICY.md", "tekken.json", "MODEL_LICENSE", "THIRD_PARTY_NOTICES", "CITATION.cff"]
 GOES += ["tokenizer.model.v3", "special_tokens_map.json", "added_tokens.json", "additional_chat_templates/a.jinja"]
-GOES += ["MODEL_LICENSE", "THIRD_PARTY_NOTICES", "CITATION.cff", "training_loss.png"]
+GOES += ["License.md", "LICENSE-2.0", "LICENSE-Llama.txt", "processor_config.json"]
+ONLY_FROM_THE_HUB = ["notes.md", "README_old.md", "todo.txt", "settings.json", "deploy.yaml", "run.py", "me.png"]
+ONLY_FROM_THE_HUB += ["drivers_license.pdf", "license_plates.csv", "churn.model", "1_first_try/config.json"]
 STAYS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors", "tf_model.h5", "m.gguf"]
 STAYS += ["flax_model.msgpack", "onnx/model.onnx", "onnx/config.json", "original/params.json", "quantize_config.json"]
 STAYS += ["optimizer.pt", "trainer_state.json", "training_args.bin", "checkpoint-9/config.json", "runs/a/config.yaml"]
@@ -286,16 +288,72 @@ STAYS += [".git/config", ".env", ".hidden.json", ".gacc-export.json", "hf_token.
 STAYS += ["secrets.yaml", "API_KEY.txt", "train.jsonl", "train.csv", "adapter_config.json", "slurm-1.out"]
 
 
-def test_which_files_go_along():
-    for name in (*GOES, *STAYS):
+def write_files(texts):
+    for name, text in texts.items():
         (MODEL / name).parent.mkdir(parents=True, exist_ok=True)
-        (MODEL / name).write_text("{}")
+        (MODEL / name).write_text(text)
+
+
+def copied(**options):
+    paths, _ = companions.files_in(MODEL, **options)
+    return {path.relative_to(MODEL).as_posix() for path in paths}
+
+
+def test_which_files_go_along():
+    write_files(dict.fromkeys((*GOES, *ONLY_FROM_THE_HUB, *STAYS), "{}"))
     (MODEL / "upload.py").write_text(f"login('hf_{'aB3' * 11}x')")
     Path("token").write_text("a login")
     (MODEL / "README.md").symlink_to("../token")
     with (MODEL / "corpus.txt").open("wb") as file:
         file.truncate(200 * 10**6)
-    assert {path.relative_to(MODEL).as_posix() for path in companions.files_in(MODEL)[0]} == set(GOES)
+    assert copied() == set(GOES)
+    assert copied(from_hub=True) == {*GOES, *ONLY_FROM_THE_HUB}
+
+
+def test_a_local_file_goes_along_if_one_of_the_models_refers_to_it():
+    Path("outside.py").write_text("")
+    classes = {"AutoModel": "modeling_mine.Mine", "AutoConfig": f"{Path('outside').absolute()}.Config"}
+    referred_to = {
+        "config.json": json.dumps({"text_config": {"auto_map": classes}, "_name_or_path": "notes.md"}),
+        "modeling_mine.py": "from .layers import Block\nfrom . import rotary\nfrom .parts.norm import Norm\nimport os",
+        "layers.py": "from .modeling_mine import Mine",
+        "rotary.py": "this does not parse",
+        "parts/norm.py": "",
+        "tokenizer_config.json": json.dumps({"auto_map": {"AutoTokenizer": ["tokenization_mine.Mine", None]}}),
+        "tokenization_mine.py": "FILES = {'vocab_file': 'mine.tiktoken'}",
+        "mine.tiktoken": "",
+        "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": ".."}]),
+        "1_Pooling/config.json": "{}",
+        "README.md": "![Loss](./training_loss.png) [Terms](Community%20License.pdf) [Notes](notes.md)",
+        "training_loss.png": "",
+        "Community License.pdf": "",
+    }
+    others = ["notes.md", "modeling_old.py", "os.py", "other.tiktoken", "me.png", "2_Dense/config.json", "drafts/a.md"]
+    write_files(referred_to | dict.fromkeys(others, ""))
+    Path("config.json").write_text("{}")
+    assert copied() == set(referred_to)
+    _, left_out = companions.files_in(MODEL)
+    assert set(left_out) == {MODEL / name for name in (*others[:-1], "drafts")}
+
+
+@pytest.mark.parametrize(
+    "kept", ["the model's files", pytest.param("all files", marks=slow), pytest.param("nothing", marks=slow)]
+)
+def test_a_users_own_files_stay_out_of_an_export_and_are_named(kept, caplog):
+    write_model(MODEL, "llama")
+    private = ["notes.md", "tokenization_test.py", "discount.codes"]
+    write_files(dict.fromkeys([*private, "LICENSE"], "Some words."))
+    train("llama")
+    if kept == "all files":
+        shutil.copy(MODEL / "notes.md", "run/pretrained/original/files")
+        Path("run/pretrained/original/left_out.json").unlink()
+    if kept == "nothing":
+        shutil.rmtree("run/pretrained/original")
+    caplog.clear()
+    export()
+    assert "LICENSE" in files_of(OUT) and files_of(OUT).isdisjoint(private)
+    warnings = " ".join(record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    assert all(f"{name} (no part of the model)" in warnings for name in private)
 
 
 @pytest.mark.parametrize(
@@ -311,7 +369,7 @@ def test_which_files_go_along():
         ("customers.json", '[{"name": "Ann"}]', "may be data"),
         ("customers.json", '{"name": "Ann"}\n{"name": "Bob"}\n', "may be data"),
         ("letters.txt", "Dear Ann,\n" * 2000, "may be data"),
-        ("speakers.pt", "", "an unknown kind of file"),
+        ("speakers.pt", "", "no part of the model"),
         ("README.md", f"hf_hub_download(token='hf_{'x' * 34}', password='<yours>')", None),
         ("modeling_mine.py", "key = self.k_proj(x)\npassword = os.environ['PASSWORD']", None),
         ("modules.json", '[{"idx": 0}]', None),
@@ -323,7 +381,8 @@ def test_which_files_go_along():
 def test_secrets_and_data_are_known_by_their_content(name, text, reason):
     MODEL.mkdir()
     (MODEL / name).write_text(text)
-    assert companions.files_in(MODEL) == (([], {MODEL / name: reason}) if reason else ([MODEL / name], {}))
+    expected = ([], {MODEL / name: reason}) if reason else ([MODEL / name], {})
+    assert companions.files_in(MODEL, from_hub=True) == expected
 
 
 @slow
@@ -333,7 +392,7 @@ def test_the_data_of_a_resume_stays_behind_in_an_export_from_another_folder(was_
     (MODEL / "notes.txt").write_text(" ".join(WORDS[6:] * 9))
     (MODEL / "speakers.pt").write_text("")
     done = train("llama")
-    assert "speakers.pt (an unknown kind of file)" in done.out + done.err
+    assert "speakers.pt (no part of the model)" in done.out + done.err
     train("llama", "data.path=model/notes.txt", "checkpoint.allow_new_data=true", "train.steps=2")
     if not was_kept:
         shutil.rmtree("run/pretrained/original")

@@ -17,7 +17,8 @@ from tests.recipes.samples import edit_weights, write_model, write_text
 def test_a_prepared_run_keeps_a_hub_models_files_with_no_request_and_exports_once_the_cache_is_gone(tmp_path):
     write_model(source := tmp_path / "source", "llama")
     edit_weights(source, lambda weights: weights | {"mtp.norm.weight": weights["model.norm.weight"] + 1})
-    files = {path.name: path.read_bytes() for path in source.iterdir()} | {"LICENSE": b"Some terms."}
+    files = {path.name: path.read_bytes() for path in source.iterdir()}
+    files |= {"LICENSE": b"Some terms.", "USAGE.md": b"Published with the model."}
     stale = {"pytorch_model.bin": b"old", "onnx/model.onnx": b"old", "original/consolidated.00.pth": b"old"}
     keys = ["recipe=llama", "model.pretrained=some/model", f"data.path={write_text(tmp_path / 'a.txt')}"]
     keys += ["data.seq_len=16", "train.steps=1", "schedule.warmup_steps=0", "device=cpu", "ops.backend=torch"]

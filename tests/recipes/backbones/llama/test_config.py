@@ -96,7 +96,7 @@ def test_an_unknown_setting_goes_to_transformers_or_is_refused(settings, named, 
     with pytest.raises(InputError, match=rf"{named}.*\+recipe=hf"):
         LlamaTask(*arguments(tmp_path)).blank_model()
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=f"{named}.*pip install transformers"):
+    with pytest.raises(InputError, match=f"{named}.*pip install"):
         causal_lm(*arguments(tmp_path))
 
 
