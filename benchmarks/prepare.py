@@ -10,8 +10,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from gacc.recipes.data.preprocessor import Preprocessor
 from gacc.recipes.data.sources.demo import demo_text
-from gacc.recipes.data.text.corpus import Corpus
+from gacc.recipes.data.text.corpus import TextCorpus
 from gacc.recipes.settings import Data
 
 MB = 1_000_000
@@ -46,12 +47,12 @@ def write_conversations(path: Path, count: int) -> None:
 def measure(data: Data) -> tuple[float, int]:
     """What `gacc prepare` does with the text: hash, tokenise, split and describe it."""
     if data.chat_template:  # These import torch, which the figures for text leave out.
-        from gacc.recipes.data.chat.corpus import ChatCorpus
+        from gacc.recipes.data.corpora import chat_corpus
         from gacc.recipes.hub.source import Pretrained
 
-        corpus = ChatCorpus(data, None, Pretrained(data.tokenizer, None))
+        corpus = chat_corpus(data, None, Pretrained(data.tokenizer, None))
     else:
-        corpus = Corpus(data, "causal")
+        corpus = TextCorpus(Preprocessor(data, "causal"))
     started = time.perf_counter()
     corpus.describe()
     seconds = time.perf_counter() - started
@@ -78,7 +79,7 @@ def main(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         bpe = folder / "bpe"
-        Corpus(Data(cache_dir=str(folder / "demo")), "causal").tokenizer.save(bpe)
+        Preprocessor(Data(cache_dir=str(folder / "demo")), "causal").tokenizer.save(bpe)
         for title, tokenizer, suffix, largest in (
             ("bytes", "bytes", ".txt", large),
             ("bytes", "bytes", ".jsonl", large),

@@ -14,7 +14,9 @@ from gacc.launcher.config.nodes import Count, Fraction, Loading, Node, PathText,
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import divisors
 
-MAX_LAYERS, MAX_WIDTH, MAX_PARAMETERS = 10_000, 262_144, 10**13
+MAX_LAYERS = 10_000
+MAX_WIDTH = 262_144
+MAX_PARAMETERS = 10**13
 MAX_SOURCES = 256
 SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn")
 """The keys of `model` that the files of `model.pretrained` decide."""
@@ -28,18 +30,20 @@ JsonValue = bool | int | float | str | list[Any] | dict[str, Any] | None
 class Model(Node):
     """Shapes for the shipped tasks."""
 
-    pretrained: PathText | None = key(None, "A hub name or a folder to take the weights, shape and tokenizer from")
-    init: Literal["pretrained", "random"] = key(
-        "pretrained", "`random` takes only the shape and the tokenizer from `pretrained`, and draws the weights"
+    pretrained: PathText | None = key(
+        None, "The model to start from: a hub name or a folder. It gives the tokenizer too"
     )
-    layers: Layers | None = key(None, "Transformer blocks; null: as in `pretrained`, else 2")
-    hidden: Width | None = key(None, "Width of the residual stream; null: as in `pretrained`, else 128")
+    init: Literal["pretrained", "random"] = key(
+        "pretrained", "`random` keeps the architecture and tokenizer of `pretrained`, with random weights"
+    )
+    layers: Layers | None = key(None, "Number of blocks; null: as in `pretrained`, else 2")
+    hidden: Width | None = key(None, "Hidden size; null: as in `pretrained`, else 128")
     heads: Width | None = key(None, "Attention heads, which must divide `hidden`; null: as in `pretrained`, else 2")
     kv_heads: Width | None = key(
-        None, "A Llama's heads of keys and values, which must divide `heads`; null: as in `pretrained`, else `heads`"
+        None, "A Llama's key-value heads, which must divide `heads`; null: as in `pretrained`, else `heads`"
     )
     ffn: Width | None = key(
-        None, "Width inside the feed-forward; null: as in `pretrained`, else 4 x `hidden`, or 8/3 of it in a Llama"
+        None, "Feed-forward size; null: as in `pretrained`, else 4 x `hidden`, or 8/3 of it in a Llama"
     )
     dropout: Fraction | None = key(
         None, "Every dropout probability; null: as in `pretrained`, else 0.1, or 0 in a Llama"
@@ -53,16 +57,14 @@ TokenDtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
 class Source(Node):
     """One source of `data.mix`. A key that is null, other than `eval_path`, is as in `data`."""
 
-    path: PathText = key(..., "Its training text or token files, as for `data.path`")
-    weight: Annotated[float, Field(ge=0, le=1e30)] = key(1.0, "Its share of the samples, over the sum of the weights")
-    eval_path: PathText | None = key(None, "Its evaluation text; null holds out a small share of its `path`")
-    format: Format | None = key(None, "The format of its files; null: `data.format`")
-    encoding: str | None = key(None, "The codec of its files; null: `data.encoding`")
-    text_field: str | None = key(None, "The field of its rows' text; null: `data.text_field`")
-    ignore_fields: list[str] | None = key(
-        None, "Fields that are no part of its conversations; null: `data.ignore_fields`"
-    )
-    token_dtype: TokenDtype | None = key(None, "The type of its token files; null: `data.token_dtype`")
+    path: PathText = key(..., "The source's training data, as for `data.path`")
+    weight: Annotated[float, Field(ge=0, le=1e30)] = key(1.0, "The source's relative share of the samples")
+    eval_path: PathText | None = key(None, "The source's evaluation data; null holds out some of `path`")
+    format: Format | None = key(None, "The source's file format; null: `data.format`")
+    encoding: str | None = key(None, "The source's text encoding; null: `data.encoding`")
+    text_field: str | None = key(None, "The source's text field; null: `data.text_field`")
+    ignore_fields: list[str] | None = key(None, "Fields that the source's chats do not use; null: `data.ignore_fields`")
+    token_dtype: TokenDtype | None = key(None, "The source's token dtype; null: `data.token_dtype`")
 
 
 class Data(Loading):
@@ -72,29 +74,29 @@ class Data(Loading):
         None, "Training text or token files: a file, folder, glob or `hf:NAME`; null uses `mix`, or demo text"
     )
     mix: dict[str, Source] | None = key(None, "Named sources with weights, in place of `path`")
-    eval_path: PathText | None = key(None, "Evaluation text; null holds out a small share of `path`")
-    format: Format | None = key(None, "The format of every file; null: by each file's name")
-    token_dtype: TokenDtype | None = key(None, "The type of the ids in token files; null: by their header, else uint16")
+    eval_path: PathText | None = key(None, "Evaluation data; null holds out some of `path`")
+    format: Format | None = key(None, "The format of every file; null: by its extension")
+    token_dtype: TokenDtype | None = key(None, "The dtype of token files; null: from their header, else uint16")
     encoding: str | None = key(
-        None, "A Python codec, such as `cp1252`, for files with no byte-order mark; null: Unicode"
+        None, "The text encoding, such as `cp1252`, of files with no byte-order mark; null: Unicode"
     )
-    text_field: str = key("text", "The field of a row that holds its text")
-    pair_field: str | None = key(None, "The field of a row that holds a second text, for classifying pairs")
-    label_field: str = key("label", "The field of a row that holds its label, for classifying")
+    text_field: str = key("text", "The field that holds a row's text")
+    pair_field: str | None = key(None, "The field of a second text, for classifying pairs")
+    label_field: str = key("label", "The field of a row's label, for classifying")
     tokenizer: PathText | None = key(
         None, "A hub name, folder, tokenizer.json or `bytes`; null: the run's, the model's, or one trained on `path`"
     )
-    vocab_size: Tokens | None = key(None, "The most entries in a trained tokenizer; null: by the size of the text")
+    vocab_size: Tokens | None = key(None, "A trained tokenizer's largest vocabulary; null: by the size of the text")
     stride: Count | None = key(None, "Tokens between the starts of training sequences; null: no overlap")
-    cache_dir: PathText | None = key(None, "Where tokenised text is kept; null: $GACC_CACHE, else ~/.cache/gacc")
+    cache_dir: PathText | None = key(None, "The cache of tokenised text; null: $GACC_CACHE, else ~/.cache/gacc")
     seq_len: Tokens = key(
         128,
-        "Tokens in a sequence of text; the most in a labelled row or a conversation. "
-        "Unless you set it, at most the positions of `model.pretrained`",
+        "The sequence length in tokens; for rows and conversations, the maximum. "
+        "Unless you set it, it is cut to the context length of `model.pretrained`",
     )
     mask_documents: bool = key(False, "In packed text, a token attends only within its own document")
     train_on: Literal["assistant", "last", "all"] = key(
-        "assistant", "The tokens of a conversation to learn: the assistant's turns, only its last one, or all"
+        "assistant", "What the loss covers in a conversation: every reply, the last reply, or every token"
     )
     chat_template: PathText | None = key(
         None, "The chat template: `chatml`, a Jinja file, or a model's name or folder; null: the tokenizer's own"
@@ -102,9 +104,11 @@ class Data(Loading):
     template_args: dict[str, JsonValue] = key(
         {}, "Variables for the chat template, such as `enable_thinking`. A row's `chat_template_kwargs` adds to them"
     )
-    ignore_fields: list[str] = key([], "Fields of a row or a turn that are no part of its conversation")
-    overlong: Literal["truncate", "drop", "error"] = key("truncate", "What to do with a conversation above `seq_len`")
-    packing: bool = key(True, "Skip the padding of conversations, and of rows in gacc's own classifier")
+    ignore_fields: list[str] = key([], "Fields of a conversation's row or turns that are not read")
+    overlong: Literal["truncate", "drop", "error"] = key(
+        "truncate", "What to do with a conversation longer than `seq_len`"
+    )
+    packing: bool = key(True, "Pack conversations, and rows in gacc's own classifier, with no padding")
     inherited: tuple[str, ...] = Field(default=(), alias="_inherited_")
     """Keys that the user did not set. Such a `seq_len` is cut to the positions of `model.pretrained`."""
 
@@ -126,24 +130,38 @@ def sections(data: Data) -> dict[str, Data | Source]:
     return {"data": data, **{f"data.mix.{name}": source for name, source in (data.mix or {}).items()}}
 
 
+def trained_sources(data: Data) -> dict[str, float]:
+    """The weights of the mix's sources that are trained on, in order of name."""
+    mix = data.mix or {}
+    return {name: mix[name].weight for name in sorted(mix) if mix[name].weight}
+
+
 def named_paths(data: Data) -> list[str]:
     """Every path that the data is read from."""
-    return [path for node in sections(data).values() for path in (node.path, node.eval_path) if path]
+    paths = []
+    for section in sections(data).values():
+        paths += [section.path, section.eval_path]
+    return [path for path in paths if path]
 
 
 def _check(config: Any) -> None:
     check_mix(config.data)
-    model: Model | None = config.model
-    if model is not None and model.hidden and model.heads and model.hidden % model.heads:
+    if config.model is not None:
+        _check_sizes(config.model)
+
+
+def _check_sizes(model: Model) -> None:
+    if model.hidden and model.heads and model.hidden % model.heads:
         raise InputError(
             f"model.heads={model.heads} does not divide model.hidden={model.hidden}. Valid: {divisors(model.hidden)}."
         )
-    if model is not None and model.heads and model.kv_heads and model.heads % model.kv_heads:
+    if model.heads and model.kv_heads and model.heads % model.kv_heads:
         raise InputError(
             f"model.kv_heads={model.kv_heads} does not divide model.heads={model.heads}. "
             f"Valid: {divisors(model.heads)}."
         )
-    if model is not None and (parameters := 12 * (model.layers or 2) * (model.hidden or 128) ** 2) > MAX_PARAMETERS:
+    parameters = 12 * (model.layers or 2) * (model.hidden or 128) ** 2
+    if parameters > MAX_PARAMETERS:
         raise InputError(
             f"model.layers={model.layers} and model.hidden={model.hidden} make {parameters:.1e} parameters, and the "
             f"limit is {MAX_PARAMETERS:.0e}. Lower one of them."
@@ -152,13 +170,18 @@ def _check(config: Any) -> None:
 
 def _notes(config: Any, command: str, given: Set[str]) -> Iterator[str]:
     data: Data = config.data
-    if command == "eval" and "data.path" in given and not data.eval_path and config.task.target.startswith("gacc."):
-        yield "only the held-out share of data.path is scored. data.eval_path scores all."
-    for path in named_paths(data) if command == "submit" else ():
-        # Not an error: an earlier job or `slurm.setup` may put it there, or only the nodes may see it.
-        is_named = path.startswith("hf:") or any(map(os.path.exists, (path, f"{path}.idx")))
-        if not (is_named or any(glob.iglob(path, recursive=True))):  # noqa: PTH207
-            yield f"warning: {path} is not on this machine. The job fails unless it sees it."
+    if command == "eval" and "data.path" in given and not data.eval_path:
+        yield "in gacc's tasks, only the held-out share of data.path is scored. data.eval_path scores all."
+    if command == "submit":
+        for path in named_paths(data):
+            if not _is_visible(path):  # No error: an earlier job may put it there, or only the nodes may see it.
+                yield f"warning: {path} is not on this machine. The job fails unless it sees it."
+
+
+def _is_visible(path: str) -> bool:
+    if path.startswith("hf:") or any(map(os.path.exists, (path, f"{path}.idx"))):
+        return True
+    return any(glob.iglob(path, recursive=True))  # noqa: PTH207
 
 
 def _is_input(name: str, text: str) -> bool:

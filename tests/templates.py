@@ -174,8 +174,8 @@ def outcomes(source, folder, show=False):
         path = write_rows(folder / "row.jsonl", [row | {"chat_template_kwargs": variables}])
         corpus = corpus_of(folder / "model", path, seq_len=8192, cache_dir=str(folder / "cache"))
         if not encoders:
-            encoders.append(corpus.encoder)
-        corpus.encoder = encoders[0]  # Compiling a template takes longer than all else.
+            encoders.append(corpus.preprocessor.encoder)
+        corpus.preprocessor.encoder = encoders[0]  # Compiling a template takes longer than all else.
         return corpus.dataset("train")[0], [*model_stops, *corpus.stop_ids()]
 
     for name, messages in CONVERSATIONS.items():

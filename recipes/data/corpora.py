@@ -3,27 +3,30 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from gacc.recipes.data import checks
 from gacc.recipes.data.chat.corpus import ChatCorpus
-from gacc.recipes.data.chat.mixture import MixedChats
+from gacc.recipes.data.chat.preprocessor import ChatPreprocessor
 from gacc.recipes.data.corpus import Corpus, Style
 from gacc.recipes.data.labelled.corpus import LabelledCorpus
 from gacc.recipes.data.labelled.labels.kinds import SINGLE_LABEL, LabelKind
-from gacc.recipes.data.text.corpus import Corpus as TextCorpus
-from gacc.recipes.data.text.mixture import MixedCorpus
+from gacc.recipes.data.mix import MixedCorpus
+from gacc.recipes.data.preprocessor import Preprocessor
+from gacc.recipes.data.single import SingleCorpus
+from gacc.recipes.data.text.corpus import TextCorpus
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.settings import Data
 
 
 def text_corpus(data: Data, style: Style, run_dir: Path | None = None, pretrained: str | None = None) -> Corpus:
     """Plain text for a masked or a causal language model."""
-    kind = TextCorpus if data.mix is None else MixedCorpus
-    return kind(data, style, run_dir, pretrained)
+    checks.check_text_keys(data, style, pretrained)
+    return _single_or_mixed(TextCorpus, Preprocessor(data, style, run_dir, pretrained))
 
 
 def chat_corpus(data: Data, run_dir: Path | None, source: Pretrained) -> Corpus:
     """Conversations for the model in `source`."""
-    kind = ChatCorpus if data.mix is None else MixedChats
-    return kind(data, run_dir, source)
+    checks.check_chat_keys(data, source.name)
+    return _single_or_mixed(ChatCorpus, ChatPreprocessor(data, run_dir, source))
 
 
 def labelled_corpus(
@@ -37,4 +40,11 @@ def labelled_corpus(
 
     `ordered` gives the labels in the order of the classifier that training starts from, if it has them.
     """
+    checks.check_labelled_keys(data, pretrained)
     return LabelledCorpus(data, label_kind, run_dir, pretrained, ordered)
+
+
+def _single_or_mixed(kind: type[SingleCorpus], preprocessor: Preprocessor) -> Corpus:
+    if preprocessor.data.mix is None:
+        return kind(preprocessor)
+    return MixedCorpus(preprocessor, kind)

@@ -6,7 +6,7 @@ from typing import Any
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files
-from gacc.recipes.data.edition import CURRENT, Edition
+from gacc.recipes.data.edition import CURRENT, Edition, edition_of_run
 from gacc.recipes.data.tokenizers import loading, tokenizer_files
 from gacc.recipes.data.tokenizers.tokenizer import Tokenizer
 from gacc.recipes.hub import locations
@@ -37,18 +37,19 @@ class RunAssets:
     def edition(self) -> Edition:
         """The rules that the run's weights were trained by. A run with none takes today's."""
         record = self.trained_with()
-        return CURRENT if record is None else Edition(record.get("rules", 1), self._run)
+        return CURRENT if record is None else edition_of_run(record.get("rules", 1), self._run)
 
     def tokenizer(self) -> Tokenizer | None:
         """The saved tokenizer. None if there is none, or if the settings now ask for another."""
-        if (changed := self._changed()) is None:
+        changed = self._changed()
+        if changed is None:
             return None
         if self.day() and not self.has_weights():  # Its chat template may be stale.
             return None
         if self._settings["tokenizer"] is None:
             changed -= {"tokenizer"}
-        if self.has_weights():
-            changed &= {"tokenizer"} if self._settings["vocab_size"] is None else {"tokenizer", "vocab_size"}
+        if self.has_weights():  # Then only a key that asks for another tokenizer counts.
+            changed &= {key for key in ("tokenizer", "vocab_size") if self._settings[key] is not None}
         return None if changed else self._load()
 
     def kept_for(self, named: Tokenizer) -> Tokenizer:
@@ -69,7 +70,9 @@ class RunAssets:
 
     def save_tokenizer(self, tokenizer: Tokenizer) -> None:
         changed = self._changed()
-        if (changed is None or (changed and not self.has_weights())) and self._may_write():
+        is_missing = changed is None
+        is_stale = bool(changed) and not self.has_weights()
+        if (is_missing or is_stale) and self._may_write():
             self._save(tokenizer, self._settings)
 
     def save_chat(self, tokenizer: Tokenizer, day: str) -> None:
@@ -91,7 +94,9 @@ class RunAssets:
         return {} if self.day() is None else self._load().chat_templates
 
     def day(self) -> str | None:
-        day: str | None = (_read(self._record) or {}).get("day")
+        """The date that the chat template writes. Only a run on conversations has one."""
+        record = _read(self._record) or {}
+        day: str | None = record.get("day")
         return day
 
     def labels(self) -> list[str] | None:
@@ -104,8 +109,11 @@ class RunAssets:
                 (draft / "labels.json").write_text(json.dumps(names))
 
     def _changed(self) -> set[str] | None:
+        """The settings that differ from the run's record. None if it has no record."""
         record = _read(self._record)
-        return None if record is None else {key for key, value in self._settings.items() if record.get(key) != value}
+        if record is None:
+            return None
+        return {key for key, value in self._settings.items() if record.get(key) != value}
 
     def _load(self) -> Tokenizer:
         return loading.load_saved(self._folder, "run.dir")

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 
 RECORD = "checksums.json"
-_SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
+_SAMPLES = 64
+_SAMPLE_BYTES = 1 << 14
 
 
 def record(folder: Path) -> None:
@@ -21,16 +22,22 @@ def is_sound(folder: Path) -> bool:
     Every file's size and samples must match, and the whole of one that has been written to or copied.
     """
     try:
-        for name, (sampled, whole, written) in json.loads((folder / RECORD).read_text()).items():
-            if _sampled(file := folder / name) != sampled:
-                return False
-            if (status := file.stat()).st_mtime_ns != written:
-                if _whole(file) != whole:
-                    return False
-                with contextlib.suppress(OSError):  # So that the next start need not read it.
-                    os.utime(file, ns=(status.st_atime_ns, written))
-    except (OSError, ValueError):
+        recorded = json.loads((folder / RECORD).read_text())
+        return all(_matches(folder / name, *facts) for name, facts in recorded.items())
+    except (OSError, ValueError, TypeError):
         return False
+
+
+def _matches(file: Path, sampled: str, whole: str, written_ns: int) -> bool:
+    if _sampled(file) != sampled:
+        return False
+    status = file.stat()
+    if status.st_mtime_ns == written_ns:
+        return True
+    if _whole(file) != whole:
+        return False
+    with contextlib.suppress(OSError):  # With its time restored, the next start need not read it.
+        os.utime(file, ns=(status.st_atime_ns, written_ns))
     return True
 
 
@@ -38,8 +45,10 @@ def _sampled(file: Path) -> str:
     """A digest of the size and of 1 MiB, spread evenly over the file."""
     size = file.stat().st_size
     digest = hashlib.sha256(str(size).encode())
+    step = max(size // _SAMPLES, _SAMPLE_BYTES)
+    last_start = max(size - _SAMPLE_BYTES, 0)
     with file.open("rb") as stream:
-        for start in [*range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)), max(size - _SAMPLE_BYTES, 0)]:
+        for start in [*range(0, size, step), last_start]:
             digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, start))
     return digest.hexdigest()
 

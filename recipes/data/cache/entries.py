@@ -25,8 +25,9 @@ So it must not change: a key gains a part instead.
 
 
 def folder(chosen: str | None) -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gacc"
-    return expanded(chosen or os.environ.get("GACC_CACHE") or shared).absolute()
+    """The cache's folder, where `chosen` is `data.cache_dir`."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gacc"
+    return expanded(chosen or os.environ.get("GACC_CACHE") or default).absolute()
 
 
 def digest(*parts: object) -> str:
@@ -34,7 +35,7 @@ def digest(*parts: object) -> str:
 
 
 def entry(root: Path, name: str, build: Callable[[Path], object]) -> Path:
-    """`root/name`, filled by `build` if need be. The lock saves work; the rename is what makes it safe."""
+    """`root/name`, filled by `build` if need be. The lock only saves work: an entry appears whole, by a rename."""
     final = root / name
     if checksums.is_sound(final):
         return final
@@ -57,14 +58,17 @@ def entry(root: Path, name: str, build: Callable[[Path], object]) -> Path:
 def is_entry(path: Path) -> bool:
     """Whether `path` is an entry of a cache, its lock, or one that is being built."""
     found = re.fullmatch(r"([0-9a-f]{32})(\.lock|\.[0-9a-f]{8}\.[0-9a-f]{32})?", path.name)
-    return found is not None and (path.with_name(f"{found[1]}.lock").exists() or (path / checksums.RECORD).exists())
+    if found is None:
+        return False
+    return path.with_name(f"{found[1]}.lock").exists() or (path / checksums.RECORD).exists()
 
 
 def _build(final: Path, build: Callable[[Path], object], is_alone: bool) -> None:
     # On some shared file systems a lock holds on one machine only, so each clears only its own leftovers.
     prefix = f"{final.name}.{digest(socket.gethostname())[:8]}"
-    for leftover in final.parent.glob(f"{prefix}.*") if is_alone else ():
-        shutil.rmtree(leftover, ignore_errors=True)
+    if is_alone:
+        for leftover in final.parent.glob(f"{prefix}.*"):
+            shutil.rmtree(leftover, ignore_errors=True)
     partial = final.with_name(f"{prefix}.{uuid.uuid4().hex}")
     partial.mkdir()
     try:

@@ -22,7 +22,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 class Choice(NamedTuple):
     templates: dict[str, str]
     """By name, of which the usual one is `default`."""
-    marks: Sequence[AddedToken] = ()
+    tokens: Sequence[AddedToken] = ()
     """The tokens that the templates write. The run's tokenizer is given those that it lacks."""
 
 
@@ -31,7 +31,9 @@ def chosen(name: str, tokenizer: Tokenizer, run_dir: Path | None) -> Choice:
     if name == CHATML and not path.is_file():
         return _chatml(tokenizer)
     is_hub_name = name.count("/") == 1 and not path.exists() and path.suffix not in _FILE_ENDINGS
-    return _of_model(name, run_dir) if is_hub_name or path.is_dir() else Choice({"default": read(path)})
+    if is_hub_name or path.is_dir():
+        return _of_model(name, run_dir)
+    return Choice({"default": _read(path)})
 
 
 def _chatml(tokenizer: Tokenizer) -> Choice:
@@ -39,8 +41,8 @@ def _chatml(tokenizer: Tokenizer) -> Choice:
     first = tokenizer.backend.decode(tokenizer.frame[0], skip_special_tokens=False)
     if first and first == tokenizer.named_tokens.get("bos_token"):  # The model expects it before every text.
         source = "{{- bos_token -}}\n" + source
-    marks = [AddedToken(text, special=True, normalized=False) for text in ("<|im_start|>", "<|im_end|>")]
-    return Choice({"default": source}, marks)
+    tokens = [AddedToken(text, special=True, normalized=False) for text in ("<|im_start|>", "<|im_end|>")]
+    return Choice({"default": source}, tokens)
 
 
 def _of_model(name: str, run_dir: Path | None) -> Choice:
@@ -51,7 +53,7 @@ def _of_model(name: str, run_dir: Path | None) -> Choice:
     source = "\n".join(templates.values())
 
     def is_written(text: str) -> bool:
-        """A role's mark may be put together in the template, as in '<|' + role + '|>'."""
+        """A role's token may be put together in the template, as in '<|' + role + '|>'."""
         pieces = next((text.split(role) for role in _ROLES if role in text), [text])
         return bool(text.strip()) and all(piece in source for piece in pieces)
 
@@ -59,7 +61,7 @@ def _of_model(name: str, run_dir: Path | None) -> Choice:
     return Choice(templates, [token for _, token in sorted(added.items()) if is_written(token.content)])
 
 
-def read(path: Path) -> str:
+def _read(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TEMPLATE_BYTES or not path.is_file():
             raise InputError(f"{KEY}={path} is no file of at most {MAX_TEMPLATE_BYTES:,} bytes.")

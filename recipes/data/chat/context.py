@@ -9,9 +9,9 @@ Span = tuple[int, int]
 
 
 def learnt_spans(dialogue: Dialogue, turns: range, prompt: str, start: int | None) -> list[Span]:
-    """The prompt from `start` on, without those of `turns`, its last turns, that are marked as not to be learnt.
+    """The spans of a prompt to learn: all from `start` on, except any of `turns` that is marked as not to be learnt.
 
-    With no `start` it is from the first of `turns`, since what comes before was learnt in another sequence.
+    `turns` are the prompt's last turns. With no `start`, what comes before them was learnt in another sequence.
     """
     if start is None:
         start = _span_of(dialogue, turns.start, turns.stop, prompt)[0] if turns else len(prompt)
@@ -29,12 +29,13 @@ def learnt_spans(dialogue: Dialogue, turns: range, prompt: str, start: int | Non
 def _span_of(dialogue: Dialogue, turn: int, stop: int, prompt: str) -> Span:
     """Where a turn lies in the prompt of the turn `stop`: from after its header through its end token.
 
-    That is where the prompt differs from one in which the turn is only a mark.
+    That is where the prompt differs from one in which the turn is only a placeholder.
     """
     message = {key: value for key, value in dialogue.turns[turn].items() if is_bookkeeping(key)}
-    messages = dialogue.replacing(turn, message | {"content": dialogue.mark})
-    before, mark, after = dialogue.render(messages[:stop], prompts=stop < len(messages)).partition(dialogue.mark)
-    if not mark:
+    messages = dialogue.replacing(turn, message | {"content": dialogue.placeholder})
+    rendering = dialogue.render(messages[:stop], as_prompt=stop < len(messages))
+    before, placeholder, after = rendering.partition(dialogue.placeholder)
+    if not placeholder:
         return len(prompt), len(prompt)
     end = len(prompt) - shared_length(after[::-1], prompt[::-1])
     token = dialogue.format.stops.pattern.search(prompt, end)

@@ -1,6 +1,5 @@
 """One conversation with the template that renders it."""
 
-import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -8,7 +7,7 @@ from gacc.recipes.data.chat.dialect import Dialect
 from gacc.recipes.data.chat.messages import Message
 from gacc.recipes.data.chat.serving import Request
 from gacc.recipes.data.chat.stops import Stops, Vocabulary
-from gacc.recipes.data.chat.template import MARK, Template, Variables
+from gacc.recipes.data.chat.template import Template, Variables, unused_placeholder
 
 
 class ChatFormat:
@@ -33,20 +32,20 @@ class Dialogue:
         self.variables = {**format.variables, **request.variables}
 
     @cached_property
-    def mark(self) -> str:
-        """A mark for trial renderings that the conversation does not hold."""
+    def placeholder(self) -> str:
+        """A placeholder for trial renderings that the conversation does not hold."""
         text = repr((self.turns, self.variables))
-        return next(mark for mark in map(str, itertools.count(int(MARK))) if mark not in text)
+        return unused_placeholder(text)
 
-    def render(self, messages: Sequence[Message], prompts: bool = False) -> str:
-        return self.template.render(messages, self.variables, prompts)
+    def render(self, messages: Sequence[Message], as_prompt: bool = False) -> str:
+        return self.template.render(messages, self.variables, as_prompt)
 
-    def attempt(self, messages: Sequence[Message], prompts: bool = False) -> str:
-        return self.template.attempt(messages, self.variables, prompts)
+    def attempt(self, messages: Sequence[Message], as_prompt: bool = False) -> str:
+        return self.template.attempt(messages, self.variables, as_prompt)
 
     def prompt(self, turn: int) -> str:
         """What a server renders before the model writes this turn. One past the last, it is the whole conversation."""
-        return self.render(self.messages[:turn], prompts=turn < len(self.messages))
+        return self.render(self.messages[:turn], as_prompt=turn < len(self.messages))
 
     def through(self, turn: int) -> str:
         """The conversation as if it ended with this turn."""

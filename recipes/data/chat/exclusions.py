@@ -10,13 +10,13 @@ _LEARNT_IF_TRUE = {"weight", "train", "training", "trainable", "learn", "label",
 _LEARNT_IF_TRUE |= {"loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"}
 _LEARNT_IF_FALSE = {"masked"}
 _NOT_OBEYED = {"mask", "train_detail", "training_detail", "train_details"}
-"""`mask` means one thing to some trainers and the opposite to others. The rest mark a part of a turn."""
+"""`mask` means one thing to some trainers and the opposite to others. The rest are about a part of a turn."""
 FIELDS = _LEARNT_IF_TRUE | _LEARNT_IF_FALSE | _NOT_OBEYED
 
 _YES = {"true", "yes", "1", "1.0", "good", "desirable", "chosen", "correct"}
 _NO = {"false", "no", "0", "0.0", "bad", "undesirable", "rejected", "incorrect", "wrong"}
-_UNCLEAR = {"negative", "unsafe"}
-"""Labels that may describe the question, or judge the answer."""
+_MAY_BE_A_CLASS = {"0", "0.0", "no", "negative", "unsafe"}
+"""Values of `label` that may name the class of the question, or judge the answer."""
 
 
 def is_learnt(fields: Mapping[str, Any], owner: str) -> bool:
@@ -39,12 +39,18 @@ def is_learnt(fields: Mapping[str, Any], owner: str) -> bool:
 def _truth(name: str, value: Any, owner: str) -> bool | None:
     """What a value says. None if it says nothing, as an empty cell or a label such as `maths` does."""
     text = str(value).strip().lower()
+    if name == "label" and text in _MAY_BE_A_CLASS:
+        raise Refused(
+            f"{owner} has the label {short(value)}, which may be a class or may mean that it is not to be learnt",
+            f"To leave it out, write `label: false` or `weight: 0`. {ignoring(name)}",
+        )
     if text in _YES or text in _NO:
         return text in _YES
     is_number = text.lstrip("-").replace(".", "", 1).isdigit()
-    if text == "" or (name == "label" and not is_number and text not in _UNCLEAR):
+    if text == "" or (name == "label" and not is_number):
         return None
+    valid = "false, true" if name == "label" else "0, 1, false, true"
     raise Refused(
-        f"{owner} has the {name} {short(value)}, which does not say whether to learn it. Valid: 0, 1, false, true",
+        f"{owner} has the {name} {short(value)}, which does not say whether to learn it. Valid: {valid}",
         ignoring(name),
     )

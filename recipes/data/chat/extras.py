@@ -1,6 +1,7 @@
 """The fields beside a row's conversation that bear on it. Any others, such as an id or a source, are not read."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from gacc.recipes.data.chat import exclusions
@@ -8,7 +9,9 @@ from gacc.recipes.data.chat.messages import Message
 from gacc.recipes.data.chat.refusal import Refused, ignoring
 from gacc.recipes.data.chat.values import is_setting, parsed, strings
 
-_MEDIA = [kind + end for kind in ("image", "video", "audio") for end in ("", "s", "_path", "_paths", "_url", "_urls")]
+_MEDIA = [
+    kind + end for kind, end in product(("image", "video", "audio"), ("", "s", "_path", "_paths", "_url", "_urls"))
+]
 _TEXTS = {"system", "system_prompt", "instruction", "input", "context", "history", "reasoning_content"}
 _TEXTS |= {"reasoning", "thinking", "chosen", "completion", "output", "response"}
 """Fields whose text the conversation is expected to hold."""
@@ -24,7 +27,9 @@ def refuse_media(fields: Mapping[str, Any], owner: str) -> None:
 def require_in_turns(extras: Mapping[str, Any], messages: Sequence[Message]) -> None:
     """Refuses a text beside the conversation that none of its turns holds."""
     names = [name for name in extras if name in _TEXTS]
-    turns = "\0".join(strings(list(messages))) if names else ""
+    if not names:
+        return
+    turns = "\0".join(strings(list(messages)))
     for name in names:
         value = extras[name]
         is_switch = name in ("reasoning", "thinking") and is_setting(str(value))

@@ -9,6 +9,9 @@ from gacc.recipes.data.formats.rows import folded, short
 
 Message = dict[str, Any]
 
+THINK_OPENING = "<think>"
+THINK_CLOSING = "</think>"
+
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")}
 _ROLES |= {"human": "user"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
@@ -36,10 +39,12 @@ def read(turn: Any, number: int, ignored: Collection[str]) -> Message:
         raise Refused(f"turn {number} has {problem}. Valid: {', '.join(_ROLES)}")
     if named == "function_call":  # ShareGPT keeps the calls as JSON in the turn's text.
         calls = parsed(content)
-        calls = calls if isinstance(calls, list) else [calls]
+        if not isinstance(calls, list):
+            calls = [calls]
         fields["tool_calls"] = [{"type": "function", "function": call} for call in calls]
         content = ""
-    if calls := as_list(fields.pop("tool_calls", []), f"tool_calls in turn {number}"):
+    calls = as_list(fields.pop("tool_calls", []), f"tool_calls in turn {number}")
+    if calls:
         if not all(isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls):
             raise Refused(f"turn {number} has a tool call that is not an object")
         fields["tool_calls"] = calls
@@ -50,15 +55,19 @@ def read(turn: Any, number: int, ignored: Collection[str]) -> Message:
 
 def _content(content: Any, role: str, number: int) -> Any:
     is_result = role in RESULT_ROLES
-    if _is_typed_list(content) and not (is_result and not any("text" in part["type"] for part in content)):
-        return [_part(part, number) for part in content]
+    if _is_typed_list(content):
+        has_text_part = any("text" in part["type"] for part in content)
+        if has_text_part or not is_result:  # A tool's result may be any list of objects.
+            return [_part(part, number) for part in content]
     if content is None or (is_result and isinstance(content, dict | list | bool)):
         return content
     return as_text(content, f"content in turn {number}")
 
 
 def _is_typed_list(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("type"), str) for x in content)
+    if not isinstance(content, list):
+        return False
+    return all(isinstance(part, dict) and isinstance(part.get("type"), str) for part in content)
 
 
 def _part(part: dict[str, Any], number: int) -> dict[str, Any]:
@@ -74,7 +83,21 @@ def is_parts(content: Any) -> bool:
     return _is_typed_list(content) and all(isinstance(part.get("text"), str) for part in content)
 
 
-def said(message: Message) -> list[str]:
+def content_texts(message: Message) -> list[str]:
     """The texts of content that is a text or a list of parts."""
     content = message["content"]
     return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def content_text(message: Message) -> str:
+    """The content as one text. Parts are joined by line breaks, as in vLLM."""
+    return "\n".join(content_texts(message))
+
+
+def inline_reasoning(message: Message) -> str:
+    """The reasoning that opens a message's content, with its tags and the space after them. Empty if it has none."""
+    content = content_text(message)
+    _, closing, answer = content.rpartition(THINK_CLOSING)
+    if not closing:
+        return ""
+    return content[: len(content) - len(answer.lstrip())]

@@ -58,9 +58,9 @@ def _from_windows(dialogue: Dialogue, replies: Sequence[int], last: str) -> list
     for turn, following in itertools.pairwise(replies):
         # The reply before takes the place of the first, so the roles follow each other as they do in the whole.
         start = next(index for index in range(turn - 1, -1, -1) if messages[index]["role"] == "assistant")
-        prompt = dialogue.attempt(head + messages[start:turn], prompts=True)
+        prompt = dialogue.attempt(head + messages[start:turn], as_prompt=True)
         through = dialogue.attempt(head + messages[start : turn + 1])
-        next_prompt = dialogue.attempt(head + messages[start:following], prompts=True)
+        next_prompt = dialogue.attempt(head + messages[start:following], as_prompt=True)
         added = next_prompt[len(prompt) :]
         if not (prompt and through.startswith(prompt) and next_prompt.startswith(prompt)):
             return None

@@ -2,29 +2,21 @@
 
 from gacc.recipes.data.chat import texts
 from gacc.recipes.data.chat.dialogue import Dialogue
-from gacc.recipes.data.chat.messages import Message, said
+from gacc.recipes.data.chat.messages import THINK_CLOSING, THINK_OPENING, Message, content_text, inline_reasoning
 from gacc.recipes.data.chat.refusal import Refused
 
-OPENING, CLOSING = "<think>", "</think>"
 _NEAR = 40
 """How much of a prompt's end to look at for a tag."""
 _SWITCHES = ("enable_thinking", "thinking")
 """The variables by which templates turn reasoning on."""
 
 
-def inline(message: Message) -> str:
-    """The reasoning that opens a message's content, with its tags and the space after them. Empty if it has none."""
-    content = "\n".join(said(message))
-    _, closing, answer = content.rpartition(CLOSING)
-    return content[: len(content) - len(answer.lstrip())] if closing else ""
-
-
 def has_reasoning(message: Message) -> bool:
-    return "reasoning_content" in message or bool(_thought(inline(message)))
+    return "reasoning_content" in message or bool(_thought(inline_reasoning(message)))
 
 
 def is_opened(prompt: str) -> bool:
-    return prompt[-_NEAR:].rstrip().endswith(OPENING)
+    return prompt[-_NEAR:].rstrip().endswith(THINK_OPENING)
 
 
 def switched_off(dialogue: Dialogue, turn: int) -> Refused:
@@ -45,36 +37,40 @@ def switched_off(dialogue: Dialogue, turn: int) -> Refused:
 def completed(dialogue: Dialogue, turn: int, prompt: str, reply: str) -> str:
     """A rendered reply with its reasoning once, in one block, which the prompt may have opened."""
     source = dialogue.template.source
-    if OPENING not in source and CLOSING not in source:
+    if THINK_OPENING not in source and THINK_CLOSING not in source:
         return reply
     message = dialogue.turns[turn]
-    if has_reasoning(message) and prompt[-_NEAR:].rstrip().endswith(CLOSING):
+    if has_reasoning(message) and prompt[-_NEAR:].rstrip().endswith(THINK_CLOSING):
         raise switched_off(dialogue, turn)
-    content = "\n".join(said(message))
-    if content.lstrip().startswith(OPENING) and CLOSING not in content:
-        raise Refused(f"turn {turn + 1} opens its reasoning with {OPENING}, and has no {CLOSING}")
+    content = content_text(message)
+    if content.lstrip().startswith(THINK_OPENING) and THINK_CLOSING not in content:
+        raise Refused(f"turn {turn + 1} opens its reasoning with {THINK_OPENING}, and has no {THINK_CLOSING}")
     block = _lost_block(message, reply, source)
     if block:
-        reply = block + reply.rpartition(CLOSING)[2].lstrip()
-    if not is_opened(prompt):
-        return reply
-    if reply.lstrip().startswith(OPENING):
-        reply = reply.lstrip().removeprefix(OPENING)
+        reply = block + reply.rpartition(THINK_CLOSING)[2].lstrip()
+    return _after_opening(prompt, reply) if is_opened(prompt) else reply
+
+
+def _after_opening(prompt: str, reply: str) -> str:
+    """A reply to a prompt that has opened the block: it must not open it again, and must close it."""
+    if reply.lstrip().startswith(THINK_OPENING):
+        reply = reply.lstrip().removeprefix(THINK_OPENING)
         return reply.removeprefix("\n") if prompt.endswith("\n") else reply
-    if CLOSING in reply:
+    if THINK_CLOSING in reply:
         return reply
-    return (f"\n{CLOSING}\n\n" if prompt.endswith("\n") else CLOSING) + reply.lstrip("\n")
+    closing = f"\n{THINK_CLOSING}\n\n" if prompt.endswith("\n") else THINK_CLOSING
+    return closing + reply.lstrip("\n")
 
 
 def _lost_block(message: Message, reply: str, source: str) -> str:
     """The reasoning with its tags, if the template has cut it, or has put it after an empty block of its own."""
     lost = {text.kind for text in texts.missing(texts.texts_of(message), reply, source)}
     if texts.THOUGHT in lost:
-        return f"{OPENING}\n{message['reasoning_content'].strip()}\n{CLOSING}\n\n"
-    block = inline(message)
-    is_doubled = reply.count(CLOSING) > block.count(CLOSING) and "reasoning_content" not in message
+        return f"{THINK_OPENING}\n{message['reasoning_content'].strip()}\n{THINK_CLOSING}\n\n"
+    block = inline_reasoning(message)
+    is_doubled = reply.count(THINK_CLOSING) > block.count(THINK_CLOSING) and "reasoning_content" not in message
     return block if texts.CONTENT in lost or is_doubled else ""
 
 
 def _thought(block: str) -> str:
-    return block.replace(OPENING, "").replace(CLOSING, "").strip()
+    return block.replace(THINK_OPENING, "").replace(THINK_CLOSING, "").strip()

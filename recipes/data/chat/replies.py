@@ -27,7 +27,8 @@ def reply_of(dialogue: Dialogue, rendering: Rendering) -> Reply:
 def lead_of(dialogue: Dialogue, turn: int, text: str) -> str:
     """What the template writes in a rendered reply before the first of the turn's own texts."""
     places = [text.find(each.value) for each in texts.texts_of(dialogue.turns[turn])]
-    return text[: max(min(places, default=0), 0)]
+    first = min(places, default=0)
+    return text[: max(first, 0)]
 
 
 def _after_other_prompt(dialogue: Dialogue, rendering: Rendering) -> str:
@@ -45,12 +46,13 @@ def _after_other_prompt(dialogue: Dialogue, rendering: Rendering) -> str:
     message = dialogue.turns[turn]
     has_reasoning = reasoning.has_reasoning(message)
     if not has_reasoning:
-        with_reasoning = dialogue.replacing(turn, message | dict.fromkeys(REASONING, dialogue.mark))
+        with_reasoning = dialogue.replacing(turn, message | dict.fromkeys(REASONING, dialogue.placeholder))
         through = dialogue.attempt(with_reasoning[: turn + 1])
-        if through.startswith(prompt + dialogue.mark):  # The prompt opens the block, and the reply closes it empty.
-            return through[len(prompt + dialogue.mark) :]
+        if through.startswith(prompt + dialogue.placeholder):  # The prompt opens the block, which stays empty.
+            return through[len(prompt + dialogue.placeholder) :]
     tags = re.compile(f"{dialogue.format.stops.added.pattern}|{_TAG}")
-    prompt_only, text = _past_shared(*_after_context(dialogue, rendering), tags)
+    prompt_end, through_end = _after_context(dialogue, rendering)
+    prompt_only, text = _past_shared(prompt_end, through_end, tags)
     lead = lead_of(dialogue, turn, text)
     for tag in reversed(list(tags.finditer(prompt_only))):  # They may differ before a header that both write.
         if tag[0] in lead:
@@ -71,9 +73,9 @@ def _after_context(dialogue: Dialogue, rendering: Rendering) -> tuple[str, str]:
     """The prompt and the conversation through the reply, each from the end of the turn before, if that shows."""
     turn, prompt, through = rendering
     if turn:
-        messages = dialogue.replacing(turn - 1, dialogue.turns[turn - 1] | {"content": dialogue.mark})
-        _, in_prompt, prompt_end = dialogue.attempt(messages[:turn], prompts=True).rpartition(dialogue.mark)
-        _, in_through, through_end = dialogue.attempt(messages[: turn + 1]).partition(dialogue.mark)
+        messages = dialogue.replacing(turn - 1, dialogue.turns[turn - 1] | {"content": dialogue.placeholder})
+        _, in_prompt, prompt_end = dialogue.attempt(messages[:turn], as_prompt=True).rpartition(dialogue.placeholder)
+        _, in_through, through_end = dialogue.attempt(messages[: turn + 1]).partition(dialogue.placeholder)
         if in_prompt and in_through and prompt.endswith(prompt_end) and through.endswith(through_end):
             return prompt_end, through_end
     return prompt, through

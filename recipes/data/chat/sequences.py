@@ -23,6 +23,8 @@ class Target(NamedTuple):
     start: int
     end: int
     stop: int
+    cuts: Sequence[int] = ()
+    """Places in the reply, from its start, that no token may span: see `Reply`."""
 
 
 class Rendered(NamedTuple):
@@ -40,6 +42,13 @@ class _Open(NamedTuple):
     reply: Reply
 
 
+def _target(last: _Open, end: int) -> Target:
+    """The reply's place in a text in which it ends at `end`. That text may lack the reply's first characters."""
+    start = len(last.prompt)
+    skipped = len(last.reply.text) - (end - start)
+    return Target(start, end, last.reply.stop, [cut - skipped for cut in last.reply.cuts])
+
+
 def sequences_of(dialogue: Dialogue, train_on: TrainOn, is_too_long: Callable[[str], bool]) -> list[Rendered]:
     """It stops after the first reply whose prompt `is_too_long`, since the rest would be cut."""
     trained = _trained_turns(dialogue, train_on)
@@ -53,7 +62,7 @@ def sequences_of(dialogue: Dialogue, train_on: TrainOn, is_too_long: Callable[[s
             break
     if builder.turns < count:  # Turns follow the last trained reply.
         builder.add_prompt(count, dialogue.prompt(count))
-    coverage.require_marks(dialogue, trained, count)
+    coverage.require_placeholders(dialogue, trained, count)
     return builder.finish()
 
 
@@ -71,12 +80,13 @@ def _trained_turns(dialogue: Dialogue, train_on: TrainOn) -> list[int]:
     turns = [turn for turn, role in enumerate(roles) if role == "assistant"]
     if not turns and train_on != "all":
         raise Refused("there is nothing to learn, since it has no assistant turn")
-    turns = turns[-1:] if train_on == "last" else turns
+    if train_on == "last":
+        turns = turns[-1:]
     first = 0 if train_on == "all" else request.prompt_turns
     turns = [turn for turn in turns if turn >= first and turn not in request.unlearnt]
     # A greeting before the first question is only context, if the template has no prompt for it.
     question = roles.index("user") if "user" in roles else 0
-    turns = [turn for turn in turns if turn > question or dialogue.attempt(dialogue.messages[:turn], prompts=True)]
+    turns = [turn for turn in turns if turn > question or dialogue.attempt(dialogue.messages[:turn], as_prompt=True)]
     if not turns and train_on != "all":
         which = "its last assistant turn has" if train_on == "last" else "each of its assistant turns has"
         raise Refused(f"there is nothing to learn, since {which} weight 0 or is part of the prompt")
@@ -101,10 +111,12 @@ class _Builder:
         start: int | None = 0
         if self._open is None:
             coverage.require_variables(self._dialogue, prompt)
-        elif (start := self._end_in(prompt, self._open)) is None:
-            self._close(self._open)
         else:
-            self._targets.append(Target(len(self._open.prompt), start, self._open.reply.stop))
+            start = self._end_in(prompt, self._open)
+            if start is None:
+                self._close(self._open)
+            else:
+                self._targets.append(_target(self._open, start))
         turns = range(self.turns, turn)
         coverage.require_context(self._dialogue, turns, prompt[start:])
         if self._learns_context:
@@ -134,13 +146,15 @@ class _Builder:
             # A template may give only the last reply a lead, such as an empty block for reasoning.
             lead = replies.lead_of(self._dialogue, last.turn, text)
             shorter = (text[skipped:] for skipped in range(1, len(lead) + 1))
-            if not (text := next((each for each in shorter if prompt.startswith(each, start)), "")):
+            text = next((each for each in shorter if prompt.startswith(each, start)), "")
+            if not text:
                 return None
-        return start + len(text) if start + len(text) < len(prompt) else None
+        end = start + len(text)
+        return end if end < len(prompt) else None
 
     def _close(self, last: _Open) -> None:
         end = len(last.prompt) + len(last.reply.text)
-        self._targets.append(Target(len(last.prompt), end, last.reply.stop))
+        self._targets.append(_target(last, end))
         if self._learns_context:
             self._context.append((end, end + len(last.reply.tail)))
         self._keep(last.prompt + last.reply.text + last.reply.tail)

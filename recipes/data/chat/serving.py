@@ -5,15 +5,15 @@ an object, null content is empty, and reasoning stands under each of its usual n
 """
 
 import json
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from gacc.recipes.data.chat import exclusions, extras
+from gacc.recipes.data.chat.calls import served_call, served_tool
 from gacc.recipes.data.chat.forms import Conversation, with_system
-from gacc.recipes.data.chat.messages import RESULT_ROLES, Message, is_parts, said
+from gacc.recipes.data.chat.messages import RESULT_ROLES, Message, inline_reasoning, is_parts
 from gacc.recipes.data.chat.refusal import Refused, ignoring
 from gacc.recipes.data.chat.template import Variables
-from gacc.recipes.data.chat.values import as_list, is_bookkeeping, parsed, strings
+from gacc.recipes.data.chat.values import as_list, parsed, strings
 from gacc.recipes.data.formats.rows import folded, short
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -21,7 +21,6 @@ RESERVED = ("messages", "tools", "add_generation_prompt")
 """The variables of a template that come from the row itself."""
 _REASONING_BLOCKS = ("reasoning_details", "thinking_blocks")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 
 class Request(NamedTuple):
@@ -59,7 +58,8 @@ def _with_reasoning(row: Conversation) -> Conversation:
     last = row.messages[-1]
     if "reasoning_content" not in row.extras or last["role"] != "assistant":
         return row
-    return row._replace(messages=[*row.messages[:-1], {"reasoning_content": row.extras["reasoning_content"]} | last])
+    last = {"reasoning_content": row.extras["reasoning_content"]} | last
+    return row._replace(messages=[*row.messages[:-1], last])
 
 
 def _message(turn: Message, name: str) -> Message:
@@ -72,25 +72,27 @@ def _message(turn: Message, name: str) -> Message:
         content = message.pop("refusal", "")
     message["content"], thoughts = _content(content, message["role"], name)
     for key in REASONING:
-        if not isinstance(thought := message.pop(key, ""), str):
+        thought = message.pop(key, "")
+        if not isinstance(thought, str):
             raise Refused(f"the {key} of {name} is not text", f"Mend the row. {ignoring(key)}")
         thoughts.append(thought)
     for key in _REASONING_BLOCKS:
         thoughts += strings(message.pop(key, None))
-    if reasoning := _joined(thoughts, "\n".join(said(message))):
+    reasoning = _joined(thoughts, inline_reasoning(message))
+    if reasoning:
         message |= dict.fromkeys(REASONING, reasoning)
     calls = message.pop("tool_calls", [])
-    if older := message.pop("function_call", None):
-        calls = [*calls, older]
+    function_call = message.pop("function_call", None)
+    if function_call:
+        calls = [*calls, function_call]
     if calls:
-        message["tool_calls"] = [_call(call, name) for call in calls]
+        message["tool_calls"] = [served_call(call, name) for call in calls]
     return message
 
 
-def _joined(thoughts: list[str], content: str) -> str:
-    """A turn's reasoning, which may have been saved more than once, and also between tags in the content."""
+def _joined(thoughts: list[str], inline: str) -> str:
+    """A turn's reasoning, which may have been saved more than once, and also `inline` in the content."""
     kept: list[str] = []
-    inline = content.rpartition("</think>")[0]
     for thought in thoughts:
         if not any(thought.strip() in other for other in (inline, *kept)):
             kept.append(thought)
@@ -101,8 +103,7 @@ def _content(content: Any, role: str, name: str) -> tuple[str | list[dict[str, s
     """A turn's content, and the reasoning among its parts."""
     if isinstance(content, str):
         return content, []
-    is_result = role in RESULT_ROLES
-    if not is_parts(content) or (is_result and not any(part["type"] in _TEXT_PARTS for part in content)):
+    if _is_data(content, role):
         return json.dumps(content, ensure_ascii=False, default=str, skipkeys=True), []  # As a client sends a result.
     parts = []
     thoughts = []
@@ -120,54 +121,37 @@ def _content(content: Any, role: str, name: str) -> tuple[str | list[dict[str, s
             raise Refused(f"{name} has a part of type {short(part['type'])}, and only text is read")
     if thoughts and len(parts) == 1:
         return parts[0]["text"], thoughts
-    return parts or "", thoughts
+    if not parts:
+        return "", thoughts
+    return parts, thoughts
 
 
-def _call(given: Any, name: str) -> dict[str, Any]:
-    call = _wrapped(given, f"a tool call of {name}", beside=("id", "index"))
-    function = call["function"]
-    key = next((key for key in _ARGUMENTS if function.get(key) is not None), "arguments")
-    arguments = function.get(key)
-    if isinstance(arguments, str):
-        arguments = parsed(arguments.strip())
-    if arguments and not isinstance(arguments, dict):
-        raise Refused(f"{name} has a tool call whose arguments, {short(arguments)}, are not a JSON object")
-    if not arguments and (others := [x for x in function if x != key and function[x] and not is_bookkeeping(x)]):
-        raise Refused(f"{name} has a tool call with `{others[0]}` and no `arguments`")
-    renamed = {"arguments" if each == key else each: value for each, value in function.items()}
-    return call | {"function": renamed | {"arguments": arguments or {}}}
-
-
-def _tool(given: Any) -> dict[str, Any]:
-    tool = _wrapped(given, "a tool")
-    function = {"parameters" if key == "input_schema" else key: value for key, value in tool["function"].items()}
-    if "parameters" in function:
-        function["parameters"] = parsed(function["parameters"])
-    return tool | {"function": function}
-
-
-def _wrapped(given: Any, what: str, beside: Collection[str] = ()) -> dict[str, Any]:
-    """A tool or a call as {"type": "function", "function": ...}. The keys in `beside` stay outside the function."""
-    value = parsed(given)
-    if isinstance(value, dict) and "function" not in value:
-        outer = {key: item for key, item in value.items() if key in beside}
-        value = outer | {"function": {key: item for key, item in value.items() if key not in (*beside, "type")}}
-    function = value.get("function") if isinstance(value, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise Refused(f"{what} is {short(given)}, not a function with a name")
-    return dict(value) if "type" in value else {"type": "function", **value}
+def _is_data(content: Any, role: str) -> bool:
+    """Whether content is a tool's result as a JSON value, and not a list of parts."""
+    if not is_parts(content):
+        return True
+    return role in RESULT_ROLES and not any(part["type"] in _TEXT_PARTS for part in content)
 
 
 def _variables(row: Conversation) -> dict[str, Any]:
-    variables: dict[str, Any] = {}
-    if given := parsed(row.extras.get("chat_template_kwargs")):
-        if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
-            raise Refused(f"its chat_template_kwargs is {short(given)}, not an object")
-        variables = {name: x for name, x in given.items() if x is not None and folded(name) not in row.ignored}
-        if reserved := [name for name in RESERVED if name in variables]:
-            raise Refused(f"its chat_template_kwargs sets `{reserved[0]}`, which comes from the row itself")
-    if tools := row.tools or as_list(row.extras.get("functions"), "functions"):
-        variables["tools"] = [_tool(tool) for tool in tools]
-    if documents := parsed(row.extras.get("documents")):
+    variables = _template_kwargs(row)
+    tools = row.tools or as_list(row.extras.get("functions"), "functions")
+    if tools:
+        variables["tools"] = [served_tool(tool) for tool in tools]
+    documents = parsed(row.extras.get("documents"))
+    if documents:
         variables["documents"] = documents
+    return variables
+
+
+def _template_kwargs(row: Conversation) -> dict[str, Any]:
+    given = parsed(row.extras.get("chat_template_kwargs"))
+    if not given:
+        return {}
+    if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
+        raise Refused(f"its chat_template_kwargs is {short(given)}, not an object")
+    variables = {name: value for name, value in given.items() if value is not None and folded(name) not in row.ignored}
+    for name in RESERVED:
+        if name in variables:
+            raise Refused(f"its chat_template_kwargs sets `{name}`, which comes from the row itself")
     return variables

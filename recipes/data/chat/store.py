@@ -19,16 +19,14 @@ from gacc.recipes.data.chat.refusal import Refused
 from gacc.recipes.data.chat.template import Runaway
 from gacc.recipes.data.chat.tokens import MARGIN, Chat
 from gacc.recipes.data.formats import rows
+from gacc.recipes.data.holdout.ranges import ChainedRanges
 from gacc.recipes.data.sources.progress import progress
 from gacc.recipes.data.sources.source import Source
-from gacc.recipes.data.text.samples import ChainedRanges
 from gacc.recipes.data.tokenised import store
 from gacc.recipes.data.tokenised.tokenising import BATCH_CHARACTERS, on_threads
 from gacc.recipes.data.tokenizers.tokenizer import Ids
 from gacc.recipes.settings import Data
 
-RULES = 2
-"""The version of the rules that turn conversations into tokens. It is part of their name in the cache."""
 USES = "trained.bin"
 """A byte for each token. `_STARTS` opens a further sequence. From `_STOPS` up, it says which stop id to predict."""
 _CONTEXT, _TRAINED, _STARTS, _STOPS = range(4)
@@ -52,11 +50,16 @@ class Encodes(Protocol):
 
 def prepare(source: Source, encoder: Encodes, data: Data, vocab_size: int, folder: Path) -> None:
     """Streams a source's conversations into `folder`."""
+
+    def encode(batch: _Batch) -> tuple[list[str], list[list[Chat]]]:
+        places, conversations = batch
+        return places, encoder.encode(conversations)
+
     with ExitStack() as stack:
         advance = stack.enter_context(progress(f"Tokenising {source.name}", source.size))
         writer = _Writer(folder, data, vocab_size, stack)
         batches = _batches(source.documents(advance), encoder, writer)
-        for places, conversations in on_threads(lambda batch: (batch[0], encoder.encode(batch[1])), batches):
+        for places, conversations in on_threads(encode, batches):
             for where, chats in zip(places, conversations, strict=True):
                 writer.add(chats, where)
     writer.finish(source.name)
@@ -96,7 +99,7 @@ class _Writer:
     def __init__(self, folder: Path, data: Data, vocab_size: int, stack: ExitStack) -> None:
         self._folder = folder
         self._data = data
-        self._dtype = np.min_scalar_type(max(vocab_size - 1, 1))
+        self._dtype = store.id_type(vocab_size)
         self._files = [stack.enter_context((folder / name).open("wb")) for name in (store.TOKENS, USES, store.ROWS)]
         self._hash = hashlib.sha256()
         self._counts = np.zeros(vocab_size, np.int64)
@@ -112,8 +115,12 @@ class _Writer:
     def add(self, chats: list[Chat], where: str) -> None:
         if any(len(chat.ids) > self._data.seq_len for chat in chats):
             chats = self._within_limit(chats, where)
-        elif not (chats := [chat for chat in chats if chat.trained.any()]):
-            raise InputError(f"{where}: there is nothing to learn, since the template writes no reply. Mend the row.")
+        else:
+            chats = [chat for chat in chats if chat.trained.any()]
+            if not chats:
+                raise InputError(
+                    f"{where}: there is nothing to learn, since the template writes no reply. Mend the row."
+                )
         if len(chats) > 1:
             self.note("split", where)
         if chats:
@@ -137,12 +144,14 @@ class _Writer:
 
     def _write(self, chats: list[Chat]) -> None:
         if len(chats) == 1 and chats[0].labels is None:
-            ids, uses = chats[0].ids, chats[0].trained.view(np.uint8)
+            ids = chats[0].ids
+            uses = chats[0].trained.view(np.uint8)
         else:
             ids = np.concatenate([chat.ids for chat in chats])
             uses = np.concatenate([self._uses(chat, number) for number, chat in enumerate(chats)])
         row = np.array([self._sums["tokens"], len(ids)], np.int64)
-        for file, content in zip(self._files, (ids.astype(self._dtype).data, uses.data, row.data), strict=True):
+        contents = ids.astype(self._dtype).data, uses.data, row.data
+        for file, content in zip(self._files, contents, strict=True):
             file.write(content)
             self._hash.update(content)
         np.add.at(self._counts, ids, 1)
@@ -175,7 +184,8 @@ class _Writer:
         (self._folder / store.FACTS).write_text(json.dumps(facts | self._sums | own))
 
     def _why_empty(self, name: str) -> str:
-        if overlong := sum(count for fate, (count, _) in self._noted.items() if fate != "marked"):
+        overlong = sum(count for fate, (count, _) in self._noted.items() if fate != "marked")
+        if overlong:
             return (
                 f"{name}: all its {overlong:,} conversations are dropped, for being longer than "
                 f"data.seq_len={self._data.seq_len} or having nothing to learn within it. Raise that."

@@ -16,8 +16,10 @@ _OVERLONG = {"cut": "cut", "dropped": "dropped", "emptied": "dropped, with nothi
 
 
 def overlong(facts: Mapping[str, Any], seq_len: int) -> str:
-    noted = facts["noted"].items()
-    fates = [f"{count:,} {_OVERLONG[fate]} (first: {where})" for fate, (count, where) in noted if fate in _OVERLONG]
+    fates = []
+    for fate, (count, where) in facts["noted"].items():
+        if fate in _OVERLONG:
+            fates.append(f"{count:,} {_OVERLONG[fate]} (first: {where})")
     return f"above {seq_len:,} tokens: {'; '.join(fates) or '0 cut, 0 dropped'}"
 
 
@@ -46,7 +48,9 @@ def example(sample: Sample, decode: Decode) -> str:
         if lines:
             lines.append(f"(sequence {number})")
         lines += _stretches(chat, decode)
-    return "\n".join(lines if len(lines) <= 9 else [*lines[:6], "...", *lines[-3:]])
+    if len(lines) > 9:
+        lines = [*lines[:6], "...", *lines[-3:]]
+    return "\n".join(lines)
 
 
 def _stretches(chat: Chat, decode: Decode) -> list[str]:

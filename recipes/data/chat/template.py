@@ -16,10 +16,18 @@ from gacc.recipes.data.chat.sandbox import LimitExceeded, Sandbox
 Variables = Mapping[str, Any]
 """What a template is given beside the messages, such as `tools` and `enable_thinking`."""
 
-MARK = "9081726354"
+PLACEHOLDER = "9081726354"
 """Stands for a text in a trial rendering. It is made of digits, which no filter of a template changes."""
 _SEARCHES = {"startswith", "endswith", "split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "count"}
 _WAY_OUT = "Mend the row, or set data.chat_template to chatml, another model's name or a Jinja file"
+
+
+def unused_placeholder(text: str) -> str:
+    """A placeholder that `text` does not hold."""
+    number = int(PLACEHOLDER)
+    while str(number) in text:
+        number += 1
+    return str(number)
 
 
 class Runaway(InputError):
@@ -40,9 +48,9 @@ class Template:
             raise InputError(f"{name}, line {line}: not a valid Jinja template: {error}") from None
         self._compiled.globals = dict(self._compiled.globals)  # Each rendering copies them, and a ChainMap is slow.
 
-    def render(self, messages: Sequence[Message], variables: Variables, prompts: bool = False) -> str:
-        """The conversation's text. With `prompts`, it ends with the header of a reply."""
-        given = {**variables, "messages": messages, "add_generation_prompt": prompts}
+    def render(self, messages: Sequence[Message], variables: Variables, as_prompt: bool = False) -> str:
+        """The conversation's text. With `as_prompt`, it ends with the header of a reply."""
+        given = {**variables, "messages": messages, "add_generation_prompt": as_prompt}
         try:
             return self._sandbox.run(self._compiled, given, len(messages))
         except LimitExceeded as limit:
@@ -54,10 +62,10 @@ class Template:
             cause = str(error)[:500].rstrip(".") or type(error).__name__
             raise Refused(f"{self.name} fails on it: {cause}", _WAY_OUT) from None
 
-    def attempt(self, messages: Sequence[Message], variables: Variables, prompts: bool = False) -> str:
+    def attempt(self, messages: Sequence[Message], variables: Variables, as_prompt: bool = False) -> str:
         """A trial rendering, which is empty if the template fails."""
         try:
-            return self.render(messages, variables, prompts)
+            return self.render(messages, variables, as_prompt)
         except Refused:
             return ""
 
@@ -93,7 +101,9 @@ class Template:
         for assignment in self._tree.find_all(nodes.Assign):
             if isinstance(assignment.target, nodes.Name) and assignment.target.name in names:
                 sought.append(assignment.node)
-        sought += [item for node in sought if isinstance(node, nodes.Tuple) for item in node.items]
+        for node in list(sought):
+            if isinstance(node, nodes.Tuple):
+                sought += node.items
         values = (node.value for node in sought if isinstance(node, nodes.Const))
         return {value for value in values if isinstance(value, str) and value.strip()}
 

@@ -1,4 +1,4 @@
-"""The texts that a turn carries: listing them, putting marks in their place, and finding them in a rendering."""
+"""The texts that a turn carries: listing them, replacing them, and finding them in a rendering."""
 
 import json
 import os
@@ -6,11 +6,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from gacc.recipes.data.chat.messages import Message, said
+from gacc.recipes.data.chat.messages import Message, content_texts
 from gacc.recipes.data.chat.serving import REASONING
 from gacc.recipes.data.chat.values import is_bookkeeping
 
-CONTENT, CALLS, THOUGHT = "the content", "the tool calls", "the reasoning"
+CONTENT = "the content"
+CALLS = "the tool calls"
+THOUGHT = "the reasoning"
 
 _WORD = re.compile(r"\w+")
 _SWITCH = re.compile(r"</?[\w|]+>|/\w+")
@@ -35,36 +37,46 @@ def texts_of(message: Message) -> list[Text]:
 
 def mapped(message: Message, change: Callable[[Text], str]) -> Message:
     """A message in a server's form, with each text that is not blank changed."""
-
-    def each(kind: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: x if kind != CALLS and is_bookkeeping(key) else each(kind, x) for key, x in value.items()}
-        if isinstance(value, list):
-            return [each(kind, item) for item in value]
-        is_text = (isinstance(value, str) and value.strip()) or (kind == CALLS and type(value) is int)
-        return change(Text(kind, str(value))) if is_text else value
-
     changed = dict(message)
     if REASONING[0] in message:
-        changed |= dict.fromkeys(REASONING, each(THOUGHT, message[REASONING[0]]))
+        changed |= dict.fromkeys(REASONING, _mapped(THOUGHT, message[REASONING[0]], change))
     for key, value in message.items():
         if key == "content" and isinstance(value, list):
-            changed[key] = [part | {"text": each(CONTENT, part["text"])} for part in value]
+            changed[key] = [part | {"text": _mapped(CONTENT, part["text"], change)} for part in value]
         elif key == "content":
-            changed[key] = each(CONTENT, value)
+            changed[key] = _mapped(CONTENT, value, change)
         elif key == "tool_calls":
-            changed[key] = [call | {"function": _function(call["function"], each)} for call in value]
+            changed[key] = [_mapped_call(call, change) for call in value]
         elif key not in REASONING and not is_bookkeeping(key) and not _repeats_content(value, message):
-            changed[key] = each(key, value)
+            changed[key] = _mapped(key, value, change)
     return changed
 
 
+def _mapped(kind: str, value: Any, change: Callable[[Text], str]) -> Any:
+    """A call's arguments have no bookkeeping, and their whole numbers count as texts."""
+    if isinstance(value, dict):
+        changed = dict(value)
+        for key, item in value.items():
+            if kind == CALLS or not is_bookkeeping(key):
+                changed[key] = _mapped(kind, item, change)
+        return changed
+    if isinstance(value, list):
+        return [_mapped(kind, item, change) for item in value]
+    if isinstance(value, str) and value.strip():
+        return change(Text(kind, value))
+    if kind == CALLS and type(value) is int:
+        return change(Text(kind, str(value)))
+    return value
+
+
+def _mapped_call(call: dict[str, Any], change: Callable[[Text], str]) -> dict[str, Any]:
+    function = call["function"]
+    changed = {key: _mapped(CALLS, function[key], change) for key in ("name", "arguments")}
+    return call | {"function": function | changed}
+
+
 def _repeats_content(value: Any, message: Message) -> bool:
-    return isinstance(value, str) and any(value.strip() in text for text in said(message))
-
-
-def _function(function: dict[str, Any], each: Callable[[str, Any], Any]) -> dict[str, Any]:
-    return function | {"name": each(CALLS, function["name"]), "arguments": each(CALLS, function["arguments"])}
+    return isinstance(value, str) and any(value.strip() in text for text in content_texts(message))
 
 
 def missing(texts: Iterable[Text], rendering: str, template_source: str) -> list[Text]:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
@@ -45,7 +46,7 @@ def plain_backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     return backend
 
 
-class Tokens:
+class SequenceTokenizer:
     def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
         self._backend = plain_backend(tokenizer)
         self._added = set(self._backend.get_added_tokens_decoder())
@@ -88,14 +89,17 @@ class Tokens:
     def _chats(self, encoding: tokenizers.Encoding, text: str, rendered: Rendered) -> list[Chat]:
         """A text is tokenised whole, as `apply_chat_template` does it.
 
-        A reply gets a sequence of its own if that joins one of its ends to the text beside it in one token.
+        A reply gets a sequence of its own if that joins one of its ends to the text beside it in one token, or if it
+        quotes a stop token, which later prompts hold as that token.
         """
         ids = encoding.ids
         places = _Places(encoding)
         trained = np.zeros(len(ids) + 1, np.bool_)
         for start, end in rendered.context:
             last = places.first_from(end)
-            trained[places.first_from(start) : last - places.runs_over(last, end)] = True
+            if places.runs_over(last, end):
+                last -= 1
+            trained[places.first_from(start) : last] = True
         stops = {}
         apart = []
         for reply in rendered.replies:
@@ -106,7 +110,7 @@ class Tokens:
             if last and places.runs_over(last, reply.end) and ids[last - 1] == reply.stop:
                 last -= 1  # The token has taken in the spaces before it.
             is_joined_to_next = last > first and places.runs_over(last, reply.end)
-            if is_joined_to_next or not self._starts_with_prompt(ids, places, text, reply.start, first):
+            if reply.cuts or is_joined_to_next or not self._starts_with_prompt(ids, places, text, reply.start, first):
                 trained[first : last + 1] = False
                 apart.append(self._alone(text, reply))
                 continue
@@ -116,7 +120,9 @@ class Tokens:
             elif ids[last] != reply.stop:
                 stops[last] = reply.stop
         chat = _chat(ids, trained[: len(ids)], stops)
-        return [*apart, chat] if not apart or chat.trained.any() else apart
+        if apart and not chat.trained.any():
+            return apart
+        return [*apart, chat]
 
     def _starts_with_prompt(self, ids: list[int], places: "_Places", text: str, end: int, count: int) -> bool:
         """Whether the first `count` ids are those of `text[:end]` alone. Only its last few could differ."""
@@ -132,8 +138,11 @@ class Tokens:
 
     def _alone(self, text: str, reply: Target) -> Chat:
         prompt = self.ids_of(text[: reply.start])
-        answer = self._continuing.encode(text[reply.start : reply.end], add_special_tokens=False).ids
-        ids = [*prompt, *answer, reply.stop]
+        answer = text[reply.start : reply.end]
+        ids = list(prompt)
+        for start, end in itertools.pairwise([0, *reply.cuts, len(answer)]):
+            ids += self._continuing.encode(answer[start:end], add_special_tokens=False).ids
+        ids.append(reply.stop)
         return _chat(ids, np.arange(len(ids)) >= len(prompt), {})
 
 

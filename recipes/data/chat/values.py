@@ -48,8 +48,8 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    found = parsed(value or "[]") if isinstance(value, str) else value
-    if found is None:
+    found = parsed(value)
+    if found is None or value == "":
         return []
     if not isinstance(found, list):
         raise Refused(f"its {what} is {short(value)}, not a list")
@@ -63,7 +63,9 @@ def is_nan(value: Any) -> bool:
 
 def parsed(value: Any) -> Any:
     """The value that a text spells in JSON, or in Python as pandas writes it. Else the text."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+    if not isinstance(value, str):
+        return value
+    for parse in json.loads, ast.literal_eval:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
     return value

@@ -1,1 +1,1 @@
-"""Readers, one for each file format. All of them stream."""
+"""File formats. Each reader streams one file as documents, and `readers.py` has the table of them."""

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import first_line
@@ -15,8 +15,13 @@ from gacc.recipes.data.formats.rows import Advance, Document, Fields
 
 _BATCH_ROWS = 128
 
-_Table = tuple[Any, Callable[[list[str]], Iterator[Any]]]
-"""A file's schema, and its record batches, which hold at least the given columns."""
+
+class _Table(NamedTuple):
+    schema: Any
+    batches: Callable[[list[str]], Iterator[Any]]
+    """Gives record batches that hold at least the given columns."""
+    names_classes: bool
+    """Whether a `ClassLabel` column's labels are its names. If not, they are its numbers."""
 
 
 def read_parquet(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
@@ -32,7 +37,12 @@ def _parquet(file: IO[bytes]) -> _Table:
     import pyarrow.parquet as pq
 
     table = pq.ParquetFile(file, buffer_size=decoding.BLOCK, pre_buffer=False)
-    return table.schema_arrow, lambda columns: table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+
+    def batches(columns: list[str]) -> Any:
+        return table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+
+    # Parquet's numbers stay the labels, as evaluation files in other formats have them.
+    return _Table(table.schema_arrow, batches, names_classes=False)
 
 
 def _arrow(file: IO[bytes]) -> _Table:
@@ -41,8 +51,13 @@ def _arrow(file: IO[bytes]) -> _Table:
 
     is_stream = file.read(6) != b"ARROW1"
     file.seek(0)
-    table = ipc.open_stream(file) if is_stream else ipc.open_file(file)
-    return table.schema, lambda _: iter(table) if is_stream else map(table.get_batch, range(table.num_record_batches))
+    if is_stream:
+        reader = ipc.open_stream(file)
+        batches = iter(reader)
+    else:
+        reader = ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    return _Table(reader.schema, lambda columns: batches, names_classes=True)
 
 
 def _read(
@@ -51,24 +66,27 @@ def _read(
     try:
         import pyarrow  # noqa: F401
     except ImportError:
-        raise InputError(f"{path}: reading {kind} needs pyarrow. Run: pip install pyarrow") from None
-    number, done, size = 0, 0, path.stat().st_size
+        raise InputError(
+            f"{path}: reading {kind} needs pyarrow. In gacc's folder, run: pip install '.[data]'"
+        ) from None
+    size = path.stat().st_size
+    number = 0
+    reported = 0
     try:
         with ExitStack() as stack:
-            schema, batches = open_table(file := _seekable(path, stack))
-            columns = [schema.names[place] for place in fields.find(schema.names, str(path))]
-            classes = _classes(schema, columns[-1]) if fields.has_label(columns) and not fields.legacy else []
-            # Parquet's numbers stay the labels, as evaluation files in other formats have them.
-            labels = classes if kind == "Arrow" else list(map(str, range(len(classes))))
-            for batch in batches(list(dict.fromkeys(columns))):
-                advance((reached := max(min(file.tell(), size), done)) - done)
-                done = reached
-                for values in zip(*(batch.column(name) for name in columns), strict=True):
-                    row = [value.as_py() for value in values]
-                    if fields.reads_as_json():
-                        row = [arrow_values.as_json(each, value.type) for each, value in zip(row, values, strict=True)]
+            file = _seekable(path, stack)
+            table = open_table(file)
+            names = table.schema.names
+            columns = [names[place] for place in fields.find(names, str(path))]
+            classes = _classes(table, columns[-1]) if fields.has_label(columns) else []
+            for batch in table.batches(list(dict.fromkeys(columns))):
+                reached = max(min(file.tell(), size), reported)
+                advance(reached - reported)
+                reported = reached
+                for scalars in zip(*(batch.column(name) for name in columns), strict=True):
+                    row = _values(scalars, fields)
                     number += 1
-                    yield fields.document(row, f"{path}, row {number}", labels, names=columns, kind="columns")
+                    yield fields.document(row, f"{path}, row {number}", classes, names=columns, storage="columns")
     except InputError:
         raise
     except UnicodeDecodeError as error:
@@ -81,15 +99,26 @@ def _read(
         ) from None
 
 
-def _classes(schema: Any, column: str) -> list[str]:
-    """The names of a column of `ClassLabel`, or of lists of it, which `datasets` keeps in the schema."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+def _values(scalars: tuple[Any, ...], fields: Fields) -> list[Any]:
+    if fields.reads_as_json():
+        return [arrow_values.as_json(scalar.as_py(), scalar.type) for scalar in scalars]
+    return [scalar.as_py() for scalar in scalars]
+
+
+def _classes(table: _Table, column: str) -> list[str]:
+    """The labels of a column of `ClassLabel`, or of lists of it, which `datasets` keeps in the schema."""
+    metadata = table.schema.metadata or {}
+    about = json.loads(metadata.get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features") or {}
     feature = features.get(column)
     if isinstance(feature, list) and feature:
         feature = feature[0]
     elif isinstance(feature, dict):
         feature = feature.get("feature", feature)
-    return list(feature.get("names") or []) if isinstance(feature, dict) else []
+    if not isinstance(feature, dict):
+        return []
+    names = list(feature.get("names") or [])
+    return names if table.names_classes else [str(number) for number in range(len(names))]
 
 
 def _seekable(path: Path, stack: ExitStack) -> IO[bytes]:

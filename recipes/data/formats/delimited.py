@@ -5,61 +5,71 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.data.formats import decoding, rows
-from gacc.recipes.data.formats.rows import Advance, Document, Fields, folded
+from gacc.recipes.data.formats.rows import Advance, Document, Fields
 
 MAX_TITLE_LINES = 100
 
 _SEPARATORS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # With one column there is nothing to separate, and commas are text.
 
-Lines = Iterator[tuple[int, str]]
+Line = tuple[int, str]
+"""A line's number and its text."""
 
 
-def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+
+
+def read(path: Path, fields: Fields, advance: Advance, allows_unnamed_columns: bool = False) -> Iterator[Document]:
+    """A value beyond the last named column is an error, as it usually comes from a separator that was not quoted."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * rows.MAX_ROW_CHARACTERS))
     lines = decoding.lines(path, advance, fields.encoding)
-    if (found := _header(lines, fields, path)) is None:
+    header = _find_header(lines, fields, path)
+    if header is None:
         return
-    number, separator, header = found
-    places = fields.find(header, f"{path}, line {number}")
-    names = [header[place] for place in places]
-    named = max(place for place, name in enumerate(header, start=1) if name)
-    for number, cells in _Records(lines, separator, len(header), path):
+    places = fields.find(header.names, f"{path}, line {header.line}")
+    names = [header.names[place] for place in places]
+    named_columns = max(place for place, name in enumerate(header.names, start=1) if name)
+    usable_columns = len(header.names) if allows_unnamed_columns else named_columns
+    for number, cells in _Records(lines, header.separator, len(header.names), path):
         cells = [cell.strip(" \t") for cell in cells]
-        if not any(cells) or (cells == header and named > 1):  # Joined files repeat the header.
+        repeats_header = cells == header.names and named_columns > 1  # As in files that were joined.
+        if repeats_header or not any(cells):
             continue
         where = f"{path}, line {number}"
-        if len(cells) < named or any(cells[len(header) if fields.legacy else named :]):
+        if len(cells) < named_columns or any(cells[usable_columns:]):
             raise InputError(
-                f"{where}: the row has {len(cells)} field(s) and the header has {named}. Mend the row: text that "
-                f"holds {separator!r} or a line break needs double quotes around it."
+                f"{where}: the row has {len(cells)} field(s) and the header has {named_columns}. Mend the row: text "
+                f"that holds {header.separator!r} or a line break needs double quotes around it."
             )
-        yield fields.document([cells[place] for place in places], where, names=names, kind="cells")
+        yield fields.document([cells[place] for place in places], where, names=names, storage="cells")
 
 
-def _header(lines: Lines, fields: Fields, path: Path) -> tuple[int, str, list[str]] | None:
-    """Finds the first line that names the text field: its number, separator and names. None for an empty file."""
-    wanted = set(map(folded, fields.marks()))
-    likeliest: tuple[int, list[str]] | None = None
-    widths: list[int] = []
-    for number, line in itertools.islice((pair for pair in lines if pair[1].strip()), MAX_TITLE_LINES):
-        readings = [(separator, _names(line, separator)) for separator in _SEPARATORS]
-        readings.sort(key=lambda reading: -len(reading[1]))
-        for separator, names in readings:
-            if wanted & set(map(folded, names)) and not _is_a_row(names, widths):
-                return number, separator if len(names) > 1 else _ONE_COLUMN, names
-        names = [name for name in readings[0][1] if name]
-        widths.append(len(names))
-        if likeliest is None or len(likeliest[1]) < 2 <= len(names):
-            likeliest = number, names
-    if likeliest is not None:
-        where = f"{path}, line {likeliest[0]}, taken as the header"
-        fields.find(likeliest[1], where)
-        raise InputError(f"{where}: it looks like a row of data. Put the names of the fields on the first line.")
-    return None
+def _find_header(lines: Iterator[Line], fields: Fields, path: Path) -> _Header | None:
+    """The first line that names the text field. None for an empty file."""
+    passed_over: list[_Header] = []
+    filled_lines = ((number, line) for number, line in lines if line.strip())
+    for number, line in itertools.islice(filled_lines, MAX_TITLE_LINES):
+        readings = [_Header(number, separator, _names(line, separator)) for separator in _SEPARATORS]
+        readings.sort(key=lambda reading: -len(reading.names))
+        widths_above = [len(above.names) for above in passed_over]
+        for reading in readings:
+            if fields.has_main_name(reading.names) and not _is_a_row(reading.names, widths_above):
+                return reading if len(reading.names) > 1 else reading._replace(separator=_ONE_COLUMN)
+        widest = readings[0]
+        passed_over.append(widest._replace(names=[name for name in widest.names if name]))
+    if not passed_over:
+        return None
+    likeliest = next((reading for reading in passed_over if len(reading.names) > 1), passed_over[0])
+    where = f"{path}, line {likeliest.line}, taken as the header"
+    fields.find(likeliest.names, where)  # Raises the error for a missing field, if that is the cause.
+    raise InputError(f"{where}: it looks like a row of data. Put the names of the fields on the first line.")
 
 
 def _is_a_row(cells: list[str], widths_above: list[int]) -> bool:
@@ -75,47 +85,64 @@ def _names(line: str, separator: str) -> list[str]:
 class _Records:
     """Numbered rows of cells. A row takes more than one line if a quoted cell holds a line break."""
 
-    def __init__(self, lines: Lines, separator: str, width: int, path: Path) -> None:
-        self._lines, self._separator, self._width, self._path = lines, separator, width, path
-        self._put_back: deque[tuple[int, str]] = deque()
+    def __init__(self, lines: Iterator[Line], separator: str, width: int, path: Path) -> None:
+        self._lines = lines
+        self._separator = separator
+        self._width = width
+        self._path = path
+        self._put_back: deque[Line] = deque()
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         while first := self._next_line():
-            number, line = first
-            yield number, self._quoted(first) if '"' in line else line.split(self._separator)
+            number, text = first
+            if '"' in text:
+                yield number, self._cells_with_quotes(first)
+            else:
+                yield number, text.split(self._separator)
 
-    def _next_line(self) -> tuple[int, str] | None:
+    def _next_line(self) -> Line | None:
         return self._put_back.popleft() if self._put_back else next(self._lines, None)
 
-    def _quoted(self, first: tuple[int, str]) -> list[str]:
-        taken, where = [first], f"{self._path}, line {first[0]}"
+    def _cells_with_quotes(self, first: Line) -> list[str]:
+        taken = [first]
+        where = f"{self._path}, line {first[0]}"
         reader = csv.reader(self._feed(taken, where), delimiter=self._separator, skipinitialspace=True, strict=True)
         try:
             cells = next(reader)
         except csv.Error as error:
-            if self._is_unquoted(taken[:1]):
-                return self._literally(taken)
+            if self._quotes_are_text([first]):
+                return self._split_at_tabs(taken)
             cause = "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
             raise InputError(f'{where}: {cause}. Inside a quoted field, write a quote as "".') from None
-        is_odd = len(taken) > 1 or len(cells) != self._width
-        return self._literally(taken) if is_odd and self._is_unquoted(taken) else cells
+        is_suspect = len(taken) > 1 or len(cells) != self._width
+        if is_suspect and self._quotes_are_text(taken):
+            return self._split_at_tabs(taken)
+        return cells
 
-    def _feed(self, taken: list[tuple[int, str]], where: str) -> Iterator[str]:
-        length = len(taken[0][1])
-        yield taken[0][1].rstrip(" ") + "\n" if taken[0][1].count('"') % 2 == 0 else taken[0][1] + "\n"
+    def _feed(self, taken: list[Line], where: str) -> Iterator[str]:
+        """The lines of a row for `csv.reader`: the one in `taken`, then as many as it asks for, which join `taken`."""
+        _, text = taken[0]
+        length = len(text)
+        if text.count('"') % 2 == 0:  # The reader would refuse spaces after the last closing quote.
+            text = text.rstrip(" ")
+        yield text + "\n"
         while line := self._next_line():
             taken.append(line)
-            if (length := length + len(line[1]) + 1) > rows.MAX_ROW_CHARACTERS:
+            _, text = line
+            length += len(text) + 1
+            if length > rows.MAX_ROW_CHARACTERS:
                 raise rows.too_long(where)
-            yield line[1] + "\n"
+            yield text + "\n"
 
-    def _is_unquoted(self, taken: list[tuple[int, str]]) -> bool:
+    def _quotes_are_text(self, lines: list[Line]) -> bool:
         """Whether these are TSV lines that each split into a whole row with their quotes taken as text.
 
         Spreadsheets quote in TSV, but most programs write quotes there as ordinary text.
         """
-        return self._separator == "\t" and all(line.count("\t") == self._width - 1 for _, line in taken if line)
+        return self._separator == "\t" and all(text.count("\t") == self._width - 1 for _, text in lines if text)
 
-    def _literally(self, taken: list[tuple[int, str]]) -> list[str]:
-        self._put_back.extendleft(reversed(taken[1:]))
-        return taken[0][1].split("\t")
+    def _split_at_tabs(self, taken: list[Line]) -> list[str]:
+        """The cells of the first line. The others are read again, as rows of their own."""
+        (_, text), *others = taken
+        self._put_back.extendleft(reversed(others))
+        return text.split("\t")

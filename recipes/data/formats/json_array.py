@@ -1,4 +1,7 @@
-"""Reads a JSON array of objects, one object at a time."""
+"""Reads a JSON array one element at a time, with the decoder that reads JSON Lines, so both forms give the same rows.
+
+`ijson` does not: it refuses the NaN that Python writes, and turns half a character into `?` without a word.
+"""
 
 import json
 import re
@@ -16,8 +19,12 @@ _LONGEST_TOKEN = 16
 
 class Array:
     def __init__(self, texts: Iterator[str], path: Path, decoder: json.JSONDecoder) -> None:
-        self._texts, self._path, self._decoder = texts, path, decoder
-        self._text, self._at, self._line = "", 0, 1
+        self._texts = texts
+        self._path = path
+        self._decoder = decoder
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     def __iter__(self) -> Iterator[tuple[str, Any, str]]:
         """Each element's place for messages, its value and its text."""
@@ -25,8 +32,11 @@ class Array:
         number = 0
         while self._peek() != "]":
             number += 1
-            where = f"{self._path}, line {self._line}" + (f", row {number}" if number > 1 else "")
-            yield where, *self._value(where)
+            where = f"{self._path}, line {self._line}"
+            if number > 1:
+                where += f", row {number}"
+            value, text = self._value(where)
+            yield where, value, text
             if self._peek() != "]":
                 self._expect(",")
         self._expect("]")
@@ -42,25 +52,34 @@ class Array:
 
         It doubles what is held, so that a long row is not parsed again for every block.
         """
-        parts = [self._text[self._at :]]
-        while sum(map(len, parts)) <= 2 * len(parts[0]) and (text := next(self._texts, None)) is not None:
-            parts.append(text)
-        if parts[1:]:
-            self._text, self._at = "".join(parts), 0
-        return bool(parts[1:])
+        held = self._text[self._at :]
+        blocks = []
+        for block in self._texts:
+            blocks.append(block)
+            if sum(map(len, blocks)) > len(held):
+                break
+        if not blocks:
+            return False
+        self._text = "".join([held, *blocks])
+        self._at = 0
+        return True
 
     def _peek(self) -> str:
         """The next character that is not a space. Empty at the file's end."""
-        while (found := _CONTENT.search(self._text, self._at)) is None:
+        while True:
+            if found := _CONTENT.search(self._text, self._at):
+                self._move(found.start())
+                return found[0]
             self._move(len(self._text))
             if not self._read_on():
                 return ""
-        self._move(found.start())
-        return found[0]
 
-    def _expect(self, mark: str) -> None:
-        if (found := self._peek()) != mark:
-            raise self._broken(f"expected {mark!r}, found {found!r}" if found else "the array is never closed")
+    def _expect(self, character: str) -> None:
+        found = self._peek()
+        if not found:
+            raise self._broken("the array is never closed")
+        if found != character:
+            raise self._broken(f"expected {character!r}, found {found!r}")
         self._at += 1
 
     def _value(self, where: str) -> tuple[Any, str]:
@@ -73,9 +92,10 @@ class Array:
                 is_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_TOKEN
                 if is_cut and len(self._text) - self._at > rows.MAX_ROW_CHARACTERS:
                     raise rows.too_long(where) from None
-                if not (is_cut and self._read_on()):
-                    self._move(error.pos)
-                    raise self._broken(error.msg) from None
+                if is_cut and self._read_on():
+                    continue
+                self._move(error.pos)
+                raise self._broken(error.msg) from None
             except ValueError as error:  # A number with too many digits.
                 raise self._broken(str(error)) from None
             else:

@@ -4,6 +4,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from gacc.launcher.errors import InputError
@@ -14,11 +15,11 @@ MAX_NESTING = 200
 Advance = Callable[[int], None]
 """A progress callback, told how many more of the source's bytes have been read."""
 
-Kind = Literal["objects", "cells", "columns"]
-"""How a source holds a row: as JSON has it, as text only, or typed, with null for all that only other rows have."""
+Storage = Literal["objects", "cells", "columns"]
+"""How a source holds a row: as a JSON object, as cells of text, or in typed columns that are padded with nulls."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_KINDS = {type(None): "null", list: "a list", dict: "an object", bool: "true or false", bytes: "bytes"}
+_TYPE_NAMES = {type(None): "null", list: "a list", dict: "an object", bool: "true or false", bytes: "bytes"}
 
 
 class Label(NamedTuple):
@@ -47,23 +48,18 @@ class Document(NamedTuple):
         return [self] if self.pair is None else [self, Document((self.pair,), None, self.where)]
 
 
-class Fields(NamedTuple):
-    """What to take from a source, and how."""
+@dataclass(frozen=True)
+class Fields:
+    """What to take from each row of a source. A reader calls `find` with a row's names, and then `document`."""
 
     text: str
     label: str | None = None
+    pair: str | None = None
     encoding: str | None = None
-    legacy: bool = False
-    """Whether to read by version 1 of the rules, for a run that records none: see `Edition.is_first`."""
     partition: str | None = None
     """The label that a folder such as `label=0` gives to a file with no such field."""
-    pair: str | None = None
     ignored: tuple[str, ...] = ()
     """The folded names of fields to pass over."""
-
-    def cache_key(self) -> tuple[Any, ...]:
-        """The values that name a source's entries in the cache. An unset `pair` or `ignored` is no part of them."""
-        return self if self.ignored else self[:-2] if self.pair is None else self[:-1]
 
     def reads_as_json(self) -> bool:
         """Whether `document` wants the values of typed columns as JSON Lines would hold them."""
@@ -74,9 +70,12 @@ class Fields(NamedTuple):
         names = {"data.text_field": self.text, "data.pair_field": self.pair, "data.label_field": self.label}
         return {key: name for key, name in names.items() if name is not None}
 
-    def marks(self) -> Sequence[str]:
+    def main_names(self) -> Sequence[str]:
         """Names of fields, any one of which shows that a line is a header or a row."""
         return (self.text,)
+
+    def has_main_name(self, names: Iterable[str]) -> bool:
+        return not set(map(folded, self.main_names())).isdisjoint(map(folded, names))
 
     def find(self, names: Sequence[str], where: str) -> list[int]:
         """The places of the texts and the label among `names`."""
@@ -90,17 +89,24 @@ class Fields(NamedTuple):
         return self.label is not None and len(found) == len(self.wanted())
 
     def document(
-        self, values: Sequence[Any], where: str, classes: Sequence[str] = (), *, names: Sequence[str], kind: Kind
+        self, values: Sequence[Any], where: str, classes: Sequence[str] = (), *, names: Sequence[str], storage: Storage
     ) -> Document:
         """A document from the values at the places that `find` gave. With `classes`, the label indexes them."""
         text = _text(values[0], self.text, "data.text_field", where)
         if self.label is None:
             return Document((text,), None, where)
         pair = None if self.pair is None else _text(values[1], self.pair, "data.pair_field", where)
-        if all(not each or each.isspace() for each in (text, pair)):
+        if _is_blank(text) and _is_blank(pair):
             raise InputError(f"{where}: the row has a label and no text. Mend or remove it.")
-        value, is_cell = (values[-1], kind == "cells") if self.has_label(values) else (self.partition, True)
-        return Document((text,), Label(value, is_cell and not self.legacy, classes), where, pair)
+        if self.has_label(values):
+            label = Label(values[-1], is_cell=storage == "cells", classes=classes)
+        else:
+            label = Label(self.partition, is_cell=True, classes=classes)
+        return Document((text,), label, where, pair)
+
+
+def _is_blank(text: str | None) -> bool:
+    return not text or text.isspace()
 
 
 def _text(value: Any, field: str, key: str, where: str) -> str:
@@ -121,7 +127,9 @@ def folded(name: str) -> str:
 
 
 def require_whole_characters(text: str, where: str) -> None:
-    if not text.isascii() and (half := _SURROGATE.search(text)):
+    if text.isascii():
+        return
+    if half := _SURROGATE.search(text):
         raise InputError(f"{where}: {half[0]!a} is half of a character. Mend or remove the row.")
 
 
@@ -138,7 +146,8 @@ def too_deep(where: str) -> InputError:
 
 def _place(names: Sequence[str], name: str, key: str, where: str) -> int:
     places = [place for place, known in enumerate(names) if known == name]
-    places = places or [place for place, known in enumerate(names) if folded(known) == folded(name)]
+    if not places:
+        places = [place for place, known in enumerate(names) if folded(known) == folded(name)]
     if len(places) > 1:
         raise InputError(f"{where}: {len(places)} fields are called {name!r}. Rename all but one.")
     if not places:
@@ -149,7 +158,7 @@ def _place(names: Sequence[str], name: str, key: str, where: str) -> int:
 
 def described(value: Any) -> str:
     """A value, or its kind, for a message."""
-    return _KINDS.get(type(value), short(value))
+    return _TYPE_NAMES.get(type(value), short(value))
 
 
 def short(value: Any) -> str:

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from gacc.recipes.data import cache
 from gacc.recipes.data.sources.token_files import TokenFiles
+from gacc.recipes.data.tokenised.rules import Rules
 from gacc.recipes.data.tokenised.store import TOKENS, Store, mapped
-from gacc.recipes.data.tokenised.tokenising import Rules
 
 Places = NDArray[np.int64]
 _Read = Callable[[int, int], NDArray[Any]]
 
-_KEYS, _REPEATS = "keys.bin", "repeats.bin"
+_KEYS = "keys.bin"
+_REPEATS = "repeats.bin"
 _BLOCK = 1 << 18
 
 
@@ -41,8 +42,8 @@ class Documents:
     def distinct(self) -> int:
         return len(self) - len(self.repeats)
 
-    def firsts(self, places: Places) -> Places:
-        """The documents that have these places among those that are no repeats."""
+    def distinct_at(self, places: Places) -> Places:
+        """The documents that would have these places if the repeats were taken out."""
         distinct_before = self.repeats - np.arange(len(self.repeats))
         return places + np.searchsorted(distinct_before, places, "right")
 
@@ -85,24 +86,24 @@ def of_store(store: Store, starts: Places, separator: Sequence[int], cache_folde
 
 
 def of_token_files(files: TokenFiles, rules: Rules) -> Documents | None:
-    """The documents that the tokenizer's marks show in token files. None if a start does not read all their ids."""
+    """The documents of token files, by the tokens that open or close one. None if the files are too large to read."""
     if not files.is_surveyed_whole:
         return None
     ids = files[0 : files.size]
     if rules.separator:
         is_end = ids == rules.separator[-1]
-        later = np.flatnonzero(is_end[:-1] & ~is_end[1:]) + 1
+        later_starts = np.flatnonzero(is_end[:-1] & ~is_end[1:]) + 1
     elif rules.opening:
-        later = np.flatnonzero(ids[1:] == rules.opening[0]) + 1
+        later_starts = np.flatnonzero(ids[1:] == rules.opening[0]) + 1
     else:
-        later = np.empty(0, np.int64)
-    starts = np.concatenate([[0], later])
+        later_starts = np.empty(0, np.int64)
+    starts = np.concatenate([[0], later_starts])
     keys = _keys(lambda start, stop: ids[start:stop], starts, files.size, rules.separator)
     return Documents(starts, files.size, keys, _repeats(keys))
 
 
 def _keys(read: _Read, starts: Places, tokens: int, separator: Sequence[int]) -> NDArray[np.uint64]:
-    """A hash of each document, whatever the type of its ids. The last may lack the separator, so none covers that."""
+    """A hash of each document, whatever the type of its ids. It leaves out the separator, which the last may lack."""
 
     def hashes() -> Iterator[int]:
         for start, stop in itertools.pairwise(itertools.chain(map(int, starts), [tokens])):

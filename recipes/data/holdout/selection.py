@@ -1,6 +1,6 @@
 """Choosing what to hold out of a source that has copies, and keeping every copy of that out of training.
 
-The choice is among the distinct documents, and is known by their keys, so it applies to a mix's other sources too.
+It selects among the distinct documents, and knows them by their keys, so that it applies to a mix's other sources too.
 """
 
 from collections.abc import Iterable
@@ -11,10 +11,10 @@ import numpy as np
 from gacc.launcher.data import order
 from gacc.recipes.data import cache
 from gacc.recipes.data.holdout.copies import Documents, Places
+from gacc.recipes.data.holdout.ranges import MAX_HELD_OUT, ChainedRanges, hold_out
 from gacc.recipes.data.holdout.spliced import Spans, Splice, as_spans, gaps
-from gacc.recipes.data.text.samples import MAX_HELD_OUT, ChainedRanges, hold_out
 
-Marks = dict[int, set[tuple[int, int]]]
+SpansByKey = dict[int, set[tuple[int, int]]]
 """For the key of each document that is held out, which spans of it are, counted from its start."""
 
 _WHOLE = (0, 2**62)
@@ -22,17 +22,17 @@ _FEWEST_DOCUMENTS = 8
 """Text is held out by whole documents only if the longest would fit in it this many times."""
 
 
-class Choice(NamedTuple):
+class HeldOut(NamedTuple):
     """What one source holds out."""
 
-    marks: Marks
+    by_key: SpansByKey
     spans: Spans
     """The rows to evaluate on, or the tokens."""
     starts: range = range(0)
     """For tokens, where each sequence starts in the stream that the spans make."""
 
 
-NOTHING = Choice({}, as_spans([]))
+NOTHING = HeldOut({}, as_spans([]))
 
 
 class Cut(NamedTuple):
@@ -50,25 +50,26 @@ class Cut(NamedTuple):
         return cache.digest(self.documents.tolist(), self.holes.tolist())
 
 
-def choose_rows(documents: Documents) -> Choice:
+def select_rows(documents: Documents) -> HeldOut:
     """A share of the distinct rows, each with its copies. A row that is most of the source stays in training."""
     places = [span.start for span in hold_out(documents.distinct, jitter=True)["eval"]]
-    chosen = documents.keys[documents.firsts(np.array(places, np.int64))].tolist()
+    chosen = documents.keys[documents.distinct_at(np.array(places, np.int64))].tolist()
     keys, sizes = np.unique(documents.keys[documents.find(chosen)], return_counts=True)
-    marks: Marks = {}
+    by_key: SpansByKey = {}
     total = 0
     for size, key in sorted(zip(sizes.tolist(), keys.tolist(), strict=True)):
         total += size
-        if 2 * size > len(documents) or (marks and total > MAX_HELD_OUT):
+        if 2 * size > len(documents) or (by_key and total > MAX_HELD_OUT):
             break
-        marks[key] = {_WHOLE}
-    return Choice(marks, _each_row(documents.find(marks)))
+        by_key[key] = {_WHOLE}
+    return HeldOut(by_key, _each_row(documents.find(by_key)))
 
 
-def choose_text(documents: Documents, step: int, lead: int) -> Choice:
+def select_text(documents: Documents, step: int, lead: int) -> HeldOut:
     """A share of the text without its repeats, for sequences that read `lead` tokens and predict the next `step`."""
     distinct = Splice(gaps(documents.spans(documents.repeats), documents.tokens))
-    windows = [span.start * step for span in hold_out(max(len(distinct) - lead, 0) // step)["eval"]]
+    sequences = max(len(distinct) - lead, 0) // step
+    windows = [span.start * step for span in hold_out(sequences)["eval"]]
     if not windows:
         return NOTHING
     if len(documents.repeats) and _longest(documents) * _FEWEST_DOCUMENTS <= len(distinct):
@@ -76,32 +77,35 @@ def choose_text(documents: Documents, step: int, lead: int) -> Choice:
     width = step + lead
     predicted = np.concatenate([distinct.in_source(start + lead, start + width) for start in windows])
     read = np.concatenate([distinct.in_source(start, start + width) for start in windows])
-    return Choice(_marks(documents, predicted), read, range(0, len(windows) * width, width))
+    return HeldOut(_by_key(documents, predicted), read, range(0, len(windows) * width, width))
 
 
-def joined(choices: Iterable[Choice]) -> Marks:
-    marks: Marks = {}
-    for choice in choices:
-        for key, spans in choice.marks.items():
-            marks.setdefault(key, set()).update(spans)
-    return marks
+def joined(selections: Iterable[HeldOut]) -> SpansByKey:
+    by_key: SpansByKey = {}
+    for selection in selections:
+        for key, spans in selection.by_key.items():
+            by_key.setdefault(key, set()).update(spans)
+    return by_key
 
 
-def cut(documents: Documents, own: Choice, marks: Marks, shortest_kept: int) -> Cut | None:
-    """What `marks` take out of a source. None if that is only its `own` choice, which has no copies anywhere.
+def cut(documents: Documents, own: HeldOut, by_key: SpansByKey, shortest_kept: int) -> Cut | None:
+    """What `by_key` takes out of a source. None if that is only its `own` selection, which has no copies anywhere.
 
     A document of fewer than `shortest_kept` tokens goes whole, since its rest would fill no sequence.
     """
-    found = documents.find(marks)
+    found = documents.find(by_key)
     keys = documents.keys[found].tolist()
-    if not len(documents.repeats) and all(marks[key] == own.marks.get(key) for key in keys):
+    if not len(documents.repeats) and all(by_key[key] == own.by_key.get(key) for key in keys):
         return None
-    whole, holes = [], []
+    whole = []
+    holes = []
     for document, key, (start, stop) in zip(found.tolist(), keys, documents.spans(found).tolist(), strict=True):
-        if _WHOLE in marks[key] or stop - start < shortest_kept:
+        if _WHOLE in by_key[key] or stop - start < shortest_kept:
             whole.append(document)
-        else:
-            holes += [(start + low, min(start + high, stop)) for low, high in sorted(marks[key]) if start + low < stop]
+            continue
+        for low, high in sorted(by_key[key]):
+            if start + low < stop:
+                holes.append((start + low, min(start + high, stop)))
     taken = np.array(whole, np.int64)
     return Cut(taken, documents.spans(taken), as_spans(holes))
 
@@ -130,23 +134,25 @@ def _longest(documents: Documents) -> int:
     return int(np.diff(documents.starts, append=documents.tokens).max())
 
 
-def _whole_documents(documents: Documents, tokens: int, step: int, lead: int) -> Choice:
+def _whole_documents(documents: Documents, tokens: int, step: int, lead: int) -> HeldOut:
     """Distinct documents, drawn in a fixed order until they have this many `tokens`."""
     draws = np.arange(min(documents.distinct, tokens), dtype=np.uint64)
     places, _ = order.at(0, range(documents.distinct), True, draws)
-    drawn = documents.firsts(np.asarray(places, np.int64))
-    enough = np.searchsorted(np.cumsum(np.diff(documents.spans(drawn))), tokens) + 1
+    drawn = documents.distinct_at(np.asarray(places, np.int64))
+    lengths = np.diff(documents.spans(drawn))
+    enough = np.searchsorted(np.cumsum(lengths), tokens) + 1
     chosen = np.sort(drawn[:enough])
     spans = documents.spans(chosen)
     starts = range(0, len(Splice(spans)) - step - lead + 1, step)[:MAX_HELD_OUT]
-    return Choice({key: {_WHOLE} for key in documents.keys[chosen].tolist()}, spans, starts)
+    return HeldOut({key: {_WHOLE} for key in documents.keys[chosen].tolist()}, spans, starts)
 
 
-def _marks(documents: Documents, spans: Spans) -> Marks:
-    marks: Marks = {}
+def _by_key(documents: Documents, spans: Spans) -> SpansByKey:
+    """Spans of a source's tokens, as spans of the documents that they lie in."""
+    by_key: SpansByKey = {}
     for start, stop in spans.tolist():
         first = np.searchsorted(documents.starts, start, "right") - 1
         within = np.arange(first, np.searchsorted(documents.starts, stop))
         for key, (begin, end) in zip(documents.keys[within].tolist(), documents.spans(within).tolist(), strict=True):
-            marks.setdefault(key, set()).add((max(start, begin) - begin, min(stop, end) - begin))
-    return marks
+            by_key.setdefault(key, set()).add((max(start, begin) - begin, min(stop, end) - begin))
+    return by_key

@@ -18,7 +18,9 @@ def as_spans(pairs: Any) -> Spans:
 def gaps(spans: Spans, length: int) -> Spans:
     """What is left of 0 to `length` without `spans`, which may overlap and come in any order."""
     starts, stops = spans[np.argsort(spans[:, 0])].T
-    found = np.stack([np.append(0, np.maximum.accumulate(stops)), np.append(starts, length)], axis=1)
+    gap_starts = np.append(0, np.maximum.accumulate(stops))
+    gap_stops = np.append(starts, length)
+    found = np.stack([gap_starts, gap_stops], axis=1)
     left: Spans = found[found[:, 0] < found[:, 1]]
     return left
 
@@ -53,7 +55,8 @@ class Spliced:
     """The tokens of a splice, which `tokens[start:stop]` reads as it does those of a store."""
 
     def __init__(self, store: Store | TokenFiles, splice: Splice) -> None:
-        self._store, self._splice = store, splice
+        self._store = store
+        self._splice = splice
 
     @property
     def tokens(self) -> "Spliced":

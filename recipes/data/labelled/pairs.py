@@ -23,10 +23,10 @@ class PairTemplate:
     def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
         sample = tokenizer.backend.encode("a", "a")
         tokens = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
-        self._pieces = [
-            _Piece(text, [id for *_, id in run] if text is None else [], type_id)
-            for (text, type_id), run in groupby(tokens, lambda token: token[:2])
-        ]
+        self._pieces = []
+        for (text, type_id), group in groupby(tokens, lambda token: token[:2]):
+            special_ids = [id for _, _, id in group] if text is None else []
+            self._pieces.append(_Piece(text, special_ids, type_id))
         if sorted(piece.text for piece in self._pieces if piece.text is not None) != [0, 1]:
             raise InputError(
                 "data.pair_field is set, and the tokenizer has no template for two texts. Name another in "
@@ -43,10 +43,11 @@ class PairTemplate:
 
     def join(self, first: Ids, second: Ids) -> tuple[Tokens, Tokens]:
         """A row's ids and token types."""
-        kept = longest_first(len(first), len(second), self._room)
-        texts = first[: kept[0]], second[: kept[1]]
+        first_length, second_length = longest_first(len(first), len(second), self._room)
+        texts = first[:first_length], second[:second_length]
         parts = [np.asarray(piece.ids if piece.text is None else texts[piece.text], np.int64) for piece in self._pieces]
-        return np.concatenate(parts), np.repeat([piece.type_id for piece in self._pieces], list(map(len, parts)))
+        types = np.repeat([piece.type_id for piece in self._pieces], list(map(len, parts)))
+        return np.concatenate(parts), types
 
 
 def longest_first(first: int, second: int, room: int) -> tuple[int, int]:

@@ -6,21 +6,47 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gacc.launcher.errors import InputError
+from gacc.recipes.data import cache
+from gacc.recipes.data.formats.rows import Advance, Document
 
 _PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
 _DOCSTRING = re.compile(r'(?:^|:\n +)r?"""(.*?)"""', re.DOTALL | re.MULTILINE)
 _NOT_PROSE = re.compile(r"[^A-Za-z ,.]")
 
 
+class Demo:
+    """The source of a run that names none."""
+
+    name = "The demo text"
+
+    def __init__(self) -> None:
+        self._text = demo_text()
+        self.size = len(self._text)
+        self.digest = cache.digest(self._text)
+
+    def describe(self) -> dict[str, str]:
+        return {}
+
+    def documents(self, advance: Advance) -> Iterator[Document]:
+        advance(self.size)
+        yield Document((self._text,), None, self.name)
+
+
 def demo_text() -> str:
     """The prose of Python's documentation, with each sentence once, so that held-out text is not also training text."""
-    paragraphs = (" ".join(part.split()) for text in _documents() for part in re.split(r"\n\s*\n", text))
-    prose = dict.fromkeys(
-        sentence for paragraph in filter(_is_prose, paragraphs) for sentence in re.split(r"(?<=\.) ", paragraph)
-    )
-    if not prose:
+    sentences = []
+    for paragraph in _paragraphs():
+        if _is_prose(paragraph):
+            sentences += re.split(r"(?<=\.) ", paragraph)
+    if not sentences:
         raise InputError("This Python has no documentation to use as demo text. Set data.path to a text file.")
-    return "\n".join(prose)
+    return "\n".join(dict.fromkeys(sentences))
+
+
+def _paragraphs() -> Iterator[str]:
+    for text in _documents():
+        for paragraph in re.split(r"\n\s*\n", text):
+            yield " ".join(paragraph.split())
 
 
 def _documents() -> Iterator[str]:

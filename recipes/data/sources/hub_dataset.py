@@ -12,8 +12,10 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import expanded, file_lock, write_atomically
 from gacc.launcher.io.text import first_line
 from gacc.recipes.data import cache
+from gacc.recipes.data.edition import Edition
 from gacc.recipes.data.formats import arrow_values
 from gacc.recipes.data.formats.rows import Advance, Document, Fields
+from gacc.recipes.data.sources.source import reading_key
 from gacc.recipes.hub import hub
 
 log = logging.getLogger(__name__)
@@ -21,7 +23,8 @@ log = logging.getLogger(__name__)
 PREFIX = "hf:"
 
 _SPLITS = {"path": ("train",), "eval_path": ("validation", "valid", "dev", "test")}
-_STATE, _SPLIT_LIST = "state.json", "dataset_dict.json"
+_STATE = "state.json"
+_SPLIT_LIST = "dataset_dict.json"
 _BATCH_ROWS = 128
 
 T = TypeVar("T")
@@ -34,31 +37,43 @@ class _Split(NamedTuple):
 
 class HubDataset:
     def __init__(
-        self, spec: str, key: str, fields: Fields, only: Sequence[Path] = (), lines: Mapping[str, str] | None = None
+        self,
+        spec: str,
+        key: str,
+        fields: Fields,
+        edition: Edition,
+        only: Sequence[Path] = (),
+        lines: Mapping[str, str] | None = None,
     ) -> None:
-        """With `only`, it reads those of the `local_files`, and the plan's `lines` say what is left out."""
-        self.name, self._fields, self._lines = f"{key}: {spec}", fields, lines or {}
+        """With `only`, it reads those of the `local_files`, and the summary's `lines` say what is left out."""
+        self.name = f"{key}: {spec}"
+        self._fields = fields
+        self._lines = lines or {}
         self._rows, fingerprint = _load_only(only, spec, key) if only else _load(spec, key)
         names = self._rows.column_names
         self._columns = [names[place] for place in fields.find(names, self.name)]
         self.size = len(self._rows)
-        self.digest = cache.digest(spec, fingerprint, self.size, fields.cache_key())
+        self.digest = cache.digest(spec, fingerprint, self.size, reading_key(fields, edition))
 
     def describe(self) -> dict[str, str]:
         return {**self._lines, "read": f"{self.size:,} rows"}
 
     def documents(self, advance: Advance) -> Iterator[Document]:
         classes = _classes(self._rows.features[self._columns[-1]]) if self._fields.label else ()
-        kinds = [self._rows.features.arrow_schema.field(name).type for name in self._columns]
+        types = [self._rows.features.arrow_schema.field(name).type for name in self._columns]
         number = 0
         for batch in self._rows.select_columns(list(dict.fromkeys(self._columns))).iter(_BATCH_ROWS):
             for row in zip(*(batch[name] for name in self._columns), strict=True):
                 number += 1
                 advance(1)
                 where = f"{self.name}, row {number}"
-                if self._fields.reads_as_json():  # `datasets` has parsed the JSON itself.
-                    row = tuple(arrow_values.as_json(*pair, parse=lambda x: x) for pair in zip(row, kinds, strict=True))
-                yield self._fields.document(row, where, classes, names=self._columns, kind="columns")
+                if self._fields.reads_as_json():
+                    row = tuple(map(_as_json, row, types))
+                yield self._fields.document(row, where, classes, names=self._columns, storage="columns")
+
+
+def _as_json(value: Any, arrow_type: Any) -> Any:
+    return arrow_values.as_json(value, arrow_type, parse=lambda parsed: parsed)  # `datasets` has parsed the JSON.
 
 
 def _classes(feature: Any) -> Sequence[str]:
@@ -70,7 +85,8 @@ def _classes(feature: Any) -> Sequence[str]:
 def local_files(spec: str, key: str) -> list[Path]:
     """The files that a split of a local folder is read from. Empty for a dataset on the hub."""
     name, config, _ = _parse(spec)
-    if not (folder := expanded(name)).is_dir():
+    folder = expanded(name)
+    if not folder.is_dir():
         return []
     with _loading(spec, key) as datasets:
         if not _is_saved(folder, config):
@@ -80,11 +96,13 @@ def local_files(spec: str, key: str) -> list[Path]:
         else:
             splits = json.loads((folder / _SPLIT_LIST).read_bytes())["splits"]
             listed = {split: _saved_files(folder / split) for split in splits}
-    return [Path(file) for file in _chosen({str(split): files for split, files in listed.items()}, spec, key)]
+    by_split = {str(split): files for split, files in listed.items()}
+    return [Path(file) for file in _chosen(by_split, spec, key)]
 
 
 def _saved_files(folder: Path) -> list[Path]:
-    return [folder / file["filename"] for file in json.loads((folder / _STATE).read_bytes())["_data_files"]]
+    state = json.loads((folder / _STATE).read_bytes())
+    return [folder / file["filename"] for file in state["_data_files"]]
 
 
 def _parse(spec: str) -> tuple[str, str, str]:
@@ -114,7 +132,9 @@ def _loading(spec: str, key: str) -> Iterator[Any]:
     try:
         import datasets
     except ImportError:
-        raise InputError(f"{key}={spec} needs the datasets package. Run: pip install datasets") from None
+        raise InputError(
+            f"{key}={spec} needs the datasets package. In gacc's folder, run: pip install '.[data]'"
+        ) from None
     try:
         yield datasets
     except Exception as error:  # The package raises many classes, its HTTP client's among them.
@@ -129,9 +149,10 @@ def _chosen(splits: Mapping[str, T], spec: str, key: str) -> T:
     """The split that `spec` names, or else the usual one for `key`."""
     _, _, split = _parse(spec)
     choices = (split,) if split else _usual_splits(key)
-    if (chosen := next((choice for choice in choices if choice in splits), None)) is None:
-        raise InputError(f"{key}={spec} has no split {choices[0]}. End it with one of: @{', @'.join(splits)}.")
-    return splits[chosen]
+    for choice in choices:
+        if choice in splits:
+            return splits[choice]
+    raise InputError(f"{key}={spec} has no split {choices[0]}. End it with one of: @{', @'.join(splits)}.")
 
 
 def _load(spec: str, key: str) -> _Split:

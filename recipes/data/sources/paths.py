@@ -1,7 +1,6 @@
 """From a file, folder or glob to files, in an order that is the same on every machine."""
 
 import glob
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import NamedTuple
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import written
 from gacc.recipes.data import cache
-from gacc.recipes.data.edition import CURRENT, Edition
+from gacc.recipes.data.edition import Edition
+from gacc.recipes.data.formats import tokens
 from gacc.recipes.data.formats.detection import is_named_as_data
 from gacc.recipes.data.sources import splits
 
@@ -33,73 +33,113 @@ class Found(NamedTuple):
     """The paths that are not read, each with the reason."""
 
 
-def find(pattern: str, key: str, edition: Edition = CURRENT) -> Found:
-    path = Path(pattern)
-    left_out: dict[Path, str] = {}
-    try:
-        if _LIST.fullmatch(pattern) and not path.exists():  # As a glob it would match any name of one letter.
-            raise InputError(f"{key} takes one file, folder or glob, not a list: {pattern}. A folder may hold links.")
-        tops = [path] if path.exists() else _matches(path)
-        wanted = [top for top in tops if top == path or not _is_bookkeeping(top, edition)]
-        left_out |= dict.fromkeys(set(tops) - set(wanted), "not data")
-        files = sorted({file for top in wanted for file in _files(top, frozenset(), left_out, edition)})
-    except OSError as error:
-        raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
-    if not tops:
-        raise InputError(
-            f"{key}: no such file or folder, and no file matches it as a glob: {pattern}. "
-            "For a Hugging Face dataset, write hf:NAME."
-        )
-    own = {file for file in written.by_gacc(files) if file.name != path.name}  # One that is asked for by name is read.
-    taken = {} if edition.run is None or edition.knows_run_folders else written.before_the_start(own, edition.run)
-    left_out |= dict.fromkeys(own - taken.keys(), "written by gacc")
-    files = [taken.get(file, file) for file in files if file in taken or file not in own]
-    if not files:
-        raise InputError(f"{key}: the folder {pattern} is empty. Give one with text files in it.")
-    if path.is_dir() and not edition.is_first:
-        named = {file.relative_to(path).as_posix(): file for file in files}
-        split, others = splits.left_out(named, for_training=key.endswith(".path"))
-        left_out |= {named[name]: f"not of the {split} split" for name in others}
-        files = [file for file in files if file not in left_out]
-    for file in files:
-        if not file.is_file():
-            raise InputError(f"{key}: {file} is a broken link, a pipe or a device. Give a regular file.")
-    return Found(files, left_out)
+class Finder:
+    """Finds the files of a path, by one edition's rules on what is data."""
+
+    def __init__(self, edition: Edition) -> None:
+        self._edition = edition
+
+    def find(self, pattern: str, key: str) -> Found:
+        """The files of the config key `key`. Megatron's index is read with its `.bin`, and is not listed."""
+        if self._names_megatron_file(pattern):
+            pattern = f"{pattern.removesuffix('.idx')}.bin"
+        path = Path(pattern)
+        found = self._without_own_files(self._listed(pattern, key), path)
+        if not found.files:
+            raise InputError(f"{key}: the folder {pattern} is empty. Give one with text files in it.")
+        if path.is_dir() and self._edition.knows_dataset_folders:
+            found = _one_split(found, path, for_training=key.endswith(".path"))
+        for file in found.files:
+            if not file.is_file():
+                raise InputError(f"{key}: {file} is a broken link, a pipe or a device. Give a regular file.")
+        indexes = {tokens.index_of(file) for file in found.files if file.suffix == ".bin"}
+        return Found([file for file in found.files if file not in indexes], found.left_out)
+
+    def _listed(self, pattern: str, key: str) -> Found:
+        path = Path(pattern)
+        files: set[Path] = set()
+        left_out: dict[Path, str] = {}
+        try:
+            if _LIST.fullmatch(pattern) and not path.exists():  # As a glob it would match any name of one letter.
+                raise InputError(
+                    f"{key} takes one file, folder or glob, not a list: {pattern}. A folder may hold links."
+                )
+            tops = [path] if path.exists() else _matches(path)
+            for top in tops:
+                if top != path and self._is_bookkeeping(top):
+                    left_out[top] = "not data"
+                else:
+                    files.update(self._walk(top, frozenset(), left_out))
+        except OSError as error:
+            raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
+        if not tops:
+            raise InputError(
+                f"{key}: no such file or folder, and no file matches it as a glob: {pattern}. "
+                "For a Hugging Face dataset, write hf:NAME."
+            )
+        return Found(sorted(files), left_out)
+
+    def _walk(self, top: Path, above: frozenset[Path], left_out: dict[Path, str]) -> Iterator[Path]:
+        """Yields the files under `top`, and notes in `left_out` those that are no data."""
+        if not top.is_dir():
+            yield top
+            return
+        real = top.resolve()
+        if real in above:  # A link has led back up.
+            return
+        for path in top.iterdir():
+            if _NOT_DATA.fullmatch(path.name) or cache.is_entry(path) or self._is_bookkeeping(path):
+                left_out[path] = "not data"
+            else:
+                yield from self._walk(path, above | {real}, left_out)
+
+    def _without_own_files(self, found: Found, path: Path) -> Found:
+        """Leaves out what gacc wrote, unless `path` names it. A run of an earlier edition keeps those that it read."""
+        own = {file for file in written.by_gacc(found.files) if file.name != path.name}
+        still_read: dict[Path, Path] = {}
+        if self._edition.run is not None and not self._edition.knows_run_folders:
+            still_read = written.before_the_start(own, self._edition.run)
+        unread = own - still_read.keys()
+        files = [still_read.get(file, file) for file in found.files if file not in unread]
+        return Found(files, found.left_out | dict.fromkeys(unread, "written by gacc"))
+
+    def _is_bookkeeping(self, path: Path) -> bool:
+        if not self._edition.knows_dataset_folders:
+            return False
+        if self._edition.knows_megatron_cache and _is_megatron_cache(path):
+            return True
+        if _BESIDE_A_SAVED_DATASET.fullmatch(path.name):
+            return path.with_name("dataset_info.json").exists()
+        return bool(_BOOKKEEPING.fullmatch(path.name))
+
+    def _names_megatron_file(self, path: str) -> bool:
+        """Whether `path` is Megatron's index, or the prefix that Megatron is given and names its cache folder by."""
+        prefix = path.removesuffix(".idx")
+        if not (Path(f"{prefix}.bin").is_file() and Path(f"{prefix}.idx").is_file()):
+            return False
+        if self._edition.knows_megatron_cache and Path(prefix).is_dir():
+            return prefix != path or not self._holds_data(Path(prefix))
+        return not Path(prefix).exists()
+
+    def _holds_data(self, folder: Path) -> bool:
+        return any(is_named_as_data(file) or file.suffix == ".bin" for file in self._walk(folder, frozenset(), {}))
 
 
 def _matches(path: Path) -> list[Path]:
     """The paths that match a glob. Folders that exist are taken as typed, so brackets in their names are no pattern."""
     base = next(parent for parent in path.parents if parent.is_dir())
-    return [base / name for name in glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)]  # noqa: PTH207
+    names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    return [base / name for name in names]
 
 
-def holds_data(folder: Path) -> bool:
-    """Whether a folder has a file that is named as text, rows or tokens, and is no bookkeeping."""
-    return any(is_named_as_data(file) or file.suffix == ".bin" for file in _files(folder, frozenset(), {}, CURRENT))
-
-
-def _is_bookkeeping(path: Path, edition: Edition) -> bool:
-    if edition.is_first:
-        return False
-    if edition.knows_megatron_cache and _is_megatron_cache(path):
-        return True
-    if _BESIDE_A_SAVED_DATASET.fullmatch(path.name):
-        return path.with_name("dataset_info.json").exists()
-    return bool(_BOOKKEEPING.fullmatch(path.name))
+def _one_split(found: Found, folder: Path, for_training: bool) -> Found:
+    by_name = {file.relative_to(folder).as_posix(): file for file in found.files}
+    split, others = splits.left_out(by_name, for_training)
+    left_out = found.left_out | {by_name[name]: f"not of the {split} split" for name in others}
+    return Found([file for file in found.files if file not in left_out], left_out)
 
 
 def _is_megatron_cache(path: Path) -> bool:
-    return bool(_MEGATRON_INDICES.fullmatch(path.name)) or (
-        path.name == "cache" and Path(f"{path.parent}.idx").exists()
-    )
-
-
-def _files(top: Path, above: frozenset[Path], left_out: dict[Path, str], edition: Edition) -> Iterator[Path]:
-    if not top.is_dir():
-        yield top
-    elif (real := top.resolve()) not in above:  # A link may lead back up.
-        for name in os.listdir(top):  # noqa: PTH208
-            if _NOT_DATA.fullmatch(name) or cache.is_entry(top / name) or _is_bookkeeping(top / name, edition):
-                left_out[top / name] = "not data"
-            else:
-                yield from _files(top / name, above | {real}, left_out, edition)
+    if _MEGATRON_INDICES.fullmatch(path.name):
+        return True
+    return path.name == "cache" and Path(f"{path.parent}.idx").exists()

@@ -18,18 +18,22 @@ LINE_SECONDS = 10.0
 
 class _Meter:
     def __init__(self, title: str, total: int) -> None:
-        self._title, self._total, self._done = printable(title), max(total, 1), 0
+        self._title = printable(title)
+        self._total = max(total, 1)
+        self._done = 0
         console = Console(file=sys.stderr, force_terminal=sys.stderr.isatty())
         self._is_live = console.is_terminal and not console.is_dumb_terminal
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         # No refresh thread: loader workers fork from this process.
         self._bar = Progress(*columns, TimeRemainingColumn(), console=console, auto_refresh=False, transient=True)
         self._task = self._bar.add_task(self._title, total=self._total)
+        self._interval = REDRAW_SECONDS if self._is_live else LINE_SECONDS
         self._shown = time.monotonic()
 
     def advance(self, amount: int) -> None:
         self._done += amount
-        if (now := time.monotonic()) - self._shown < (REDRAW_SECONDS if self._is_live else LINE_SECONDS):
+        now = time.monotonic()
+        if now - self._shown < self._interval:
             return
         self._shown = now
         if self._is_live:

@@ -9,8 +9,12 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-TOKENS, ROWS, COUNTS, FACTS = "tokens.bin", "rows.bin", "counts.npy", "facts.json"
-LISTS, STARTS = "lists.bin", "starts.bin"
+TOKENS = "tokens.bin"
+ROWS = "rows.bin"
+STARTS = "starts.bin"
+LISTS = "lists.bin"
+COUNTS = "counts.npy"
+FACTS = "facts.json"
 
 _BLOCK = 1 << 18
 
@@ -26,7 +30,8 @@ class LabelFacts(TypedDict):
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.facts = facts = json.loads((folder / FACTS).read_text())
+        facts = json.loads((folder / FACTS).read_text())
+        self.facts: dict[str, Any] = facts
         self.digest: str = facts["digest"]
         """A digest of the ids and labels, so the way in which a file was saved does not change it."""
         self.documents: int = facts["documents"]
@@ -66,5 +71,12 @@ class Store:
         return counts
 
 
+def id_type(vocab_size: int) -> np.dtype[Any]:
+    """The smallest type that holds every id."""
+    return np.min_scalar_type(max(vocab_size - 1, 1))
+
+
 def mapped(path: Path, dtype: str) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+    if not path.stat().st_size:  # An empty file cannot be mapped.
+        return np.empty(0, dtype)
+    return np.asarray(np.memmap(path, dtype, "r"))

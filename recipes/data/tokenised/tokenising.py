@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from gacc.launcher.cluster.machine import usable_cores
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import first_line
-from gacc.recipes.data.edition import Edition
 from gacc.recipes.data.formats.rows import Document, Label
 from gacc.recipes.data.sources.progress import progress
 from gacc.recipes.data.sources.source import Source
 from gacc.recipes.data.tokenised import store
+from gacc.recipes.data.tokenised.rules import Rules
 from gacc.recipes.data.tokenizers.passages import passages
 from gacc.recipes.data.tokenizers.tokenizer import Ids, Tokenizer
 
-Style = Literal["masked", "causal", "labelled"]
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -32,41 +32,6 @@ BATCH_PASSAGES = 2048
 MAX_THREADS = 16
 SECOND_TEXT = -1
 """What the store's table has for a pair's second text, in place of a label's number."""
-
-
-@dataclass(frozen=True)
-class Rules:
-    """How documents become one stream of ids."""
-
-    opening: tuple[int, ...] = ()
-    """The ids that start each document."""
-    separator: tuple[int, ...] = ()
-    """The ids that stand between two documents."""
-    closes_last: bool = False
-    """Whether the separator follows the last document too."""
-    merges: bool = False
-    """Whether a document whose text already starts or ends with those ids goes without a second copy."""
-    literal: bool = False
-    """Whether a special token typed in the text is only text."""
-    by_line: bool = False
-    """Whether each document ends with a line feed, for lack of a separator."""
-
-
-def rules_for(tokenizer: Tokenizer, style: Style, is_made_here: bool, edition: Edition) -> Rules:
-    """How documents become ids with this tokenizer.
-
-    `is_made_here` says that gacc made it, so that no text was written with its special tokens in mind.
-    """
-    if style != "causal":
-        is_only_text = tokenizer.splits_special or tokenizer.is_bytes or (style == "masked" and is_made_here)
-        between = (tokenizer.sep_id,) if style == "masked" and tokenizer.sep_id is not None else ()
-        return Rules(separator=between, literal=is_only_text or edition.is_first)
-    if edition.is_first:
-        return Rules(
-            separator=() if tokenizer.eos_id is None else (tokenizer.eos_id,), by_line=tokenizer.eos_id is None
-        )
-    opening, closing = map(tuple, tokenizer.document_frame)
-    return Rules(opening, closing, bool(tokenizer.frame[1]), True, tokenizer.splits_special, by_line=not closing)
 
 
 class LabelWriter(Protocol):
@@ -92,7 +57,7 @@ def tokenise(
     with ExitStack() as stack:
         advance = stack.enter_context(progress(f"Tokenising {source.name}", source.size))
         writer = _Writer(folder, tokenizer, rules, labels, stack)
-        documents = (each for document in source.documents(advance) for each in document.texts())
+        documents = chain.from_iterable(document.texts() for document in source.documents(advance))
         batches = _batches(documents, tokenizer.adds_space, rules.by_line, keeps_blank=labels is not None)
         for batch, encoded in _encoded(batches, tokenizer, rules.literal):
             writer.add(batch, encoded)
@@ -105,7 +70,8 @@ def tokenise(
 def _batches(documents: Iterable[Document], adds_space: bool, by_line: bool, keeps_blank: bool) -> Iterator[_Batch]:
     """Cuts documents into passages, and groups those into batches for the tokenizer.
 
-    With `by_line`, no token can separate documents, so each ends with a line feed.
+    With `by_line`, no token can separate documents, so each ends with a line feed. With `adds_space`, the tokenizer
+    puts a space before each passage, so a document's later passages go without their own.
     """
     batch = _Batch()
     for document in documents:
@@ -119,7 +85,8 @@ def _batches(documents: Iterable[Document], adds_space: bool, by_line: bool, kee
             if last is None:
                 batch.openings[len(batch.texts)] = document
             batch.texts.append(text.removeprefix(" ") if adds_space and last else text)
-            batch.characters += len(last := text)
+            batch.characters += len(text)
+            last = text
         if last is None and keeps_blank:
             batch.openings[len(batch.texts)] = document
             batch.texts.append("".join(document.parts))
@@ -161,60 +128,84 @@ class _Writer:
     def __init__(
         self, folder: Path, tokenizer: Tokenizer, rules: Rules, labels: LabelWriter | None, stack: ExitStack
     ) -> None:
-        self._folder, self._rules, self._labels = folder, rules, labels
-        self._dtype = np.min_scalar_type(max(tokenizer.size - 1, 1))
-        self._opening, self._separator = (np.array(ids, self._dtype) for ids in (rules.opening, rules.separator))
-        ends = rules.opening, rules.separator
-        self._opening_text, self._separator_text = (
-            "".join(map(str, map(tokenizer.backend.id_to_token, ids))) for ids in ends
-        )
+        self._folder = folder
+        self._rules = rules
+        self._labels = labels
+        self._dtype = store.id_type(tokenizer.size)
+        self._opening = np.array(rules.opening, self._dtype)
+        self._separator = np.array(rules.separator, self._dtype)
+        self._opening_text = _spelling(tokenizer, rules.opening)
+        self._separator_text = _spelling(tokenizer, rules.separator)
         self._merges = rules.merges and not rules.literal and not tokenizer.is_bytes
-        self._tokens, self._rows = (stack.enter_context((folder / n).open("wb")) for n in (store.TOKENS, store.ROWS))
-        self._starts = stack.enter_context((folder / store.STARTS).open("wb"))
-        self._hashes = hashlib.sha256(), hashlib.sha256()
+        self._tokens_file = stack.enter_context((folder / store.TOKENS).open("wb"))
+        self._rows_file = stack.enter_context((folder / store.ROWS).open("wb"))
+        self._starts_file = stack.enter_context((folder / store.STARTS).open("wb"))
+        self._tokens_hash = hashlib.sha256()
+        self._rows_hash = hashlib.sha256()
         self._counts = np.zeros(tokenizer.size, np.int64)
-        self._length = self.documents = 0
-        self._is_open = False
+        self._length = 0
+        self._needs_separator = False
+        self.documents = 0
 
     def add(self, batch: _Batch, encoded: list[Ids]) -> None:
         pieces: list[Ids] = []
-        rows, starts = [], []
+        rows = []
+        starts = []
         for place, (text, ids) in enumerate(zip(batch.texts, encoded, strict=True)):
-            if (document := batch.openings.get(place)) is not None:
-                before = [self._separator] if self._is_open and len(self._separator) else []
-                starts.append(self._length + sum(map(len, before)))
-                if len(self._opening) and not (self._merges and text.startswith(self._opening_text)):
-                    before.append(self._opening)
-                pieces += before
-                self._length += sum(map(len, before))
+            document = batch.openings.get(place)
+            if document is not None:
+                if self._needs_separator and len(self._separator):
+                    pieces.append(self._separator)
+                    self._length += len(self._separator)
+                starts.append(self._length)
+                if len(self._opening) and not self._has_opening(text):
+                    pieces.append(self._opening)
+                    self._length += len(self._opening)
                 if self._labels is not None:
-                    number = SECOND_TEXT if document.label is None else self._labels.add(document.label, document.where)
-                    rows.append((self._length, number))
+                    rows.append((self._length, _label_number(document, self._labels)))
                 self.documents += 1
             if not text.isspace():
-                self._is_open = not (self._merges and text.rstrip().endswith(self._separator_text))
+                self._needs_separator = not self._has_separator(text)
             pieces.append(ids)
             self._length += len(ids)
         self._write(pieces, rows)
         if self._labels is None:
-            self._starts.write(np.array(starts, np.int64).tobytes())
+            self._starts_file.write(np.array(starts, np.int64).tobytes())
+
+    def _has_opening(self, text: str) -> bool:
+        return self._merges and text.startswith(self._opening_text)
+
+    def _has_separator(self, text: str) -> bool:
+        return self._merges and text.rstrip().endswith(self._separator_text)
 
     def close_last(self) -> None:
-        if self._rules.closes_last and self._is_open:
+        if self._rules.closes_last and self._needs_separator:
             self._write([self._separator], [])
 
     def _write(self, pieces: list[Ids], rows: list[tuple[int, int]]) -> None:
         tokens = np.concatenate(pieces, dtype=self._dtype, casting="unsafe")
         self._counts += np.bincount(tokens, minlength=len(self._counts))
-        contents = tokens.tobytes(), np.array(rows, np.int64).tobytes()
-        for file, hashed, content in zip((self._tokens, self._rows), self._hashes, contents, strict=True):
-            file.write(content)
-            hashed.update(content)
+        self._tokens_file.write(tokens.data)
+        self._tokens_hash.update(tokens.data)
+        table = np.array(rows, np.int64).tobytes()
+        self._rows_file.write(table)
+        self._rows_hash.update(table)
 
     def finish(self) -> None:
         np.save(self._folder / store.COUNTS, self._counts)
-        about_labels, covered = self._labels.finish(self._folder) if self._labels else ({}, [])
-        content = [*(hashed.hexdigest() for hashed in self._hashes), *covered]
-        facts = {"dtype": self._dtype.name, "documents": self.documents, "labels": {}, "classes": []} | about_labels
-        digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
-        (self._folder / store.FACTS).write_text(json.dumps(facts | {"digest": digest}))
+        facts = {"dtype": self._dtype.name, "documents": self.documents, "labels": {}, "classes": []}
+        digested = [self._tokens_hash.hexdigest(), self._rows_hash.hexdigest()]
+        if self._labels is not None:
+            label_facts, label_digests = self._labels.finish(self._folder)
+            facts |= label_facts
+            digested += label_digests
+        facts["digest"] = hashlib.sha256(json.dumps(digested).encode()).hexdigest()
+        (self._folder / store.FACTS).write_text(json.dumps(facts))
+
+
+def _label_number(document: Document, labels: LabelWriter) -> int:
+    return SECOND_TEXT if document.label is None else labels.add(document.label, document.where)
+
+
+def _spelling(tokenizer: Tokenizer, ids: tuple[int, ...]) -> str:
+    return "".join(str(tokenizer.backend.id_to_token(id)) for id in ids)

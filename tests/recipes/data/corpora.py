@@ -4,8 +4,7 @@ import csv
 import io
 import json
 
-from gacc.recipes.data.labelled.corpus import LabelledCorpus
-from gacc.recipes.data.text.corpus import Corpus
+from gacc.recipes.data.corpora import labelled_corpus, text_corpus
 from gacc.recipes.objectives import classify as objectives
 from gacc.recipes.settings import Data
 
@@ -22,8 +21,8 @@ ROWS = [
 def corpus(path, style="causal", run_dir=None, pretrained=None, objective="single_label", **keys):
     data = Data(**({"path": path and str(path), "tokenizer": "bytes", "seq_len": 16} | keys))
     if style == "labelled":
-        return LabelledCorpus(data, objectives.named(objective).label_kind, run_dir, pretrained)
-    return Corpus(data, style, run_dir, pretrained)
+        return labelled_corpus(data, objectives.named(objective).label_kind, run_dir, pretrained)
+    return text_corpus(data, style, run_dir, pretrained)
 
 
 def saved(folder, name, content):

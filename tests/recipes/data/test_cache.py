@@ -7,7 +7,7 @@ import pytest
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.data import cache
-from gacc.recipes.data.sources import inputs
+from gacc.recipes.data.sources import files
 from gacc.recipes.data.text import corpus as corpus_module
 from tests.recipes.data.corpora import TEXT, corpus, saved, text_of
 
@@ -62,7 +62,7 @@ def test_the_key_is_the_content_and_the_tokenizer(tmp_path, monkeypatch):
 
 
 def test_a_large_file_is_hashed_again_when_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "_REMEMBER_FROM_BYTES", 1)
+    monkeypatch.setattr(files, "_REMEMBER_FROM_BYTES", 1)
     for text in "first\n", "and second\n":
         assert text_of(saved(tmp_path, "a.txt", text)) == text
 

@@ -3,13 +3,15 @@ import gzip
 import io
 import lzma
 import os
+import typing
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.formats import decoding, rows
+from gacc.recipes.data.formats import decoding, readers, rows
+from gacc.recipes.settings import Format
 from tests.recipes.data.corpora import ROWS, TEXT, corpus, jsonl, rows_of, saved, table, text_of
 
 SAVINGS = {
@@ -56,6 +58,10 @@ def test_the_way_a_file_is_saved_does_not_change_its_tokens(tmp_path, monkeypatc
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, content):
     assert rows_of(saved(tmp_path, "a.csv", content)) == ROWS
+
+
+def test_data_format_takes_each_format_that_has_a_reader():
+    assert set(typing.get_args(Format)) == {*readers.FORMATS, "tokens"}
 
 
 def test_quotes_in_a_tsv_that_does_not_quote_are_text(tmp_path):

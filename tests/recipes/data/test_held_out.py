@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.chat.mixture import MixedChats
-from gacc.recipes.data.text.mixture import MixedCorpus
+from gacc.recipes.data.corpora import chat_corpus, text_corpus
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.settings import Data
 from tests.recipes.data.chat.corpora import corpus_of
@@ -108,7 +107,7 @@ def test_no_source_predicts_a_token_that_any_holds_out(tmp_path_factory, numbers
         documents = [*draw.choices(shared, k=draw.randint(0, 40)), *[document(35 + number, 99)] * draw.randint(1, 2)]
         sources[name] = {"path": write_documents(folder / f"{name}.jsonl", draw.sample(documents, len(documents)))}
     sources["c"]["eval_path"] = write_documents(folder / "own.jsonl", [document(39, 20)])
-    made = MixedCorpus(Data(mix=sources, tokenizer=numbers, seq_len=seq_len, stride=stride), "causal")
+    made = text_corpus(Data(mix=sources, tokenizer=numbers, seq_len=seq_len, stride=stride), "causal")
     trained, held = (predicted(made.dataset(split)) for split in ("train", "eval"))
     assert list(made.dataset("eval").sources) == ["a", "b", "c"] and not trained & held
 
@@ -132,7 +131,7 @@ def test_a_conversation_that_one_source_holds_out_is_trained_on_by_none(tmp_path
     paths = {name: write_rows(tmp_path / f"{name}.jsonl", chats(numbers)) for name, numbers in files.items()}
     mix = {"a": {"path": paths["a"]}, "b": {"path": paths["b"]}, "c": {"path": paths["c"], "eval_path": paths["own"]}}
     saved(tmp_path, "config.json", "{}")
-    made = MixedChats(Data(mix=mix, seq_len=99), None, Pretrained(str(tmp_path), None))
+    made = chat_corpus(Data(mix=mix, seq_len=99), None, Pretrained(str(tmp_path), None))
     train, held = ids_of(made.samples("train")), ids_of(made.samples("eval"))
     assert held.total() == 2 + 3 + 1 and not train & held and len(train | held) == 81
 
@@ -159,7 +158,7 @@ def test_a_source_with_nothing_but_held_out_rows_is_refused(tmp_path, numbers):
     (held,) = {id // 100 - 1 for id in predicted(corpus(whole, tokenizer=numbers, seq_len=8).dataset("eval"))}
     mix = {"part": {"path": write_documents(tmp_path / "part.jsonl", [documents[held]])}, "whole": {"path": whole}}
     with pytest.raises(InputError, match=r"data.mix.part.path: .*part.jsonl has nothing left to train on"):
-        MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")
+        text_corpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")
 
 
 @pytest.mark.parametrize(
@@ -172,7 +171,7 @@ def test_no_source_trains_on_the_eval_path_of_another(tmp_path, monkeypatch, num
         write_documents(tmp_path / name, [document(number, 90)])
     (tmp_path / "link.jsonl").symlink_to("web/withheld.jsonl")
     mix = {"web": {"path": path}, "code": {"path": "code.jsonl", "eval_path": eval_path}}
-    made = MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal")
+    made = text_corpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal")
     assert {id // 100 - 1 for id in predicted(made.dataset("train"))} == {0, 2}
     assert made.describe()["web left out"] == "withheld.jsonl (in data.mix.code.eval_path)"
 
@@ -182,7 +181,7 @@ def test_a_source_that_is_only_the_eval_path_of_another_may_be_scored_but_not_tr
 
     def training(weight):
         mix = {"a": {"path": a, "eval_path": b}, "b": {"path": b, "weight": weight}}
-        return MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")
+        return text_corpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")
 
     assert {id // 100 - 1 for id in predicted(training(0))} == {0}
     with pytest.raises(InputError, match=re.escape(f"data.mix.b.path={b} has only files that data.mix.a.eval_path")):
@@ -240,4 +239,4 @@ def test_a_saved_dataset_that_another_source_is_scored_on_is_refused(tmp_path, d
     own = write_documents(tmp_path / "a.jsonl", [document(0, 90)])
     mix = {"a": {"path": own, "eval_path": "hf:saved"}, "b": {"path": "hf:saved"}}
     with pytest.raises(InputError, match=r"b\.path=hf:saved has only files that data\.mix\.a\.eval_path"):
-        MixedCorpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")
+        text_corpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.text.mixture import MixedCorpus
+from gacc.recipes.data.corpora import text_corpus
 from gacc.recipes.settings import Data
 from tests import ranks
 from tests.cli import gacc_forked, gacc_here, metrics
@@ -30,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def mixed(sources, style="causal", **keys):
-    return MixedCorpus(Data(**{"mix": sources, "tokenizer": "bytes", "seq_len": 16} | keys), style)
+    return text_corpus(Data(**{"mix": sources, "tokenizer": "bytes", "seq_len": 16} | keys), style)
 
 
 @pytest.mark.parametrize("style", ["causal", "masked"])
@@ -154,4 +154,4 @@ def test_bad_input_is_named(folder, overrides, words):
 
 def test_a_classifier_refuses_a_mix():
     with pytest.raises(InputError, match="mix is for language models"):
-        mixed({"a": {"path": "a"}}, "labelled")
+        corpus(None, "labelled", mix={"a": {"path": "a"}})

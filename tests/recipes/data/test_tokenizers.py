@@ -8,8 +8,7 @@ import tokenizers
 from tokenizers import models, normalizers, trainers
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.sources.demo import demo_text
-from gacc.recipes.data.sources.inputs import Demo
+from gacc.recipes.data.sources.demo import Demo, demo_text
 from gacc.recipes.data.tokenizers import loading, passages, training
 from gacc.recipes.hub import hub
 from tests.recipes.data.corpora import TEXT, corpus, saved
@@ -26,8 +25,8 @@ def stored(path, **keys):
 @pytest.mark.slow
 def test_the_demo_corpus_is_the_same_in_another_process(tmp_path):
     script = (
-        "from gacc.launcher.config.schema import Data; from gacc.recipes.data.text.corpus import Corpus;"
-        "print(*(Corpus(Data(seq_len=32), style).fingerprint() for style in ('masked', 'causal')))"
+        "from gacc.launcher.config.schema import Data; from gacc.recipes.data.corpora import text_corpus;"
+        "print(*(text_corpus(Data(seq_len=32), style).fingerprint() for style in ('masked', 'causal')))"
     )
     env = os.environ | {"PYTHONHASHSEED": "123", "TOKENIZERS_PARALLELISM": "true", "GACC_CACHE": str(tmp_path)}
     other = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)

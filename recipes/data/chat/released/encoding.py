@@ -8,6 +8,7 @@ import tokenizers
 
 from gacc.recipes.data.chat import template
 from gacc.recipes.data.chat.forms import Conversation
+from gacc.recipes.data.chat.messages import Message
 from gacc.recipes.data.chat.refusal import Refused
 from gacc.recipes.data.chat.released.template import Template
 from gacc.recipes.data.chat.released.turns import Span, Turns
@@ -23,6 +24,9 @@ class Rendered(NamedTuple):
 
 
 class ReleasedEncoder:
+    VERSION = 2
+    """Part of the name of conversations in the cache."""
+
     def __init__(self, tokenizer: Tokenizer, templates: Mapping[str, template.Template], train_on: TrainOn) -> None:
         self._backend = plain_backend(tokenizer)
         self._train_on = train_on
@@ -34,8 +38,10 @@ class ReleasedEncoder:
         self._templates = {kind: (each, Turns(each, texts, eos)) for kind, each in wrapped.items()}
 
     def stop_ids(self) -> list[int]:
-        end = self._templates["default"][1].end_token
-        id = None if end is None else self._backend.token_to_id(end)
+        _, turns = self._templates["default"]
+        if turns.end_token is None:
+            return []
+        id = self._backend.token_to_id(turns.end_token)
         return [] if id is None else [id]
 
     def render(self, conversation: Conversation) -> list[Rendered]:
@@ -43,18 +49,16 @@ class ReleasedEncoder:
 
     def _rendered(self, conversation: Conversation, train_on: TrainOn) -> Rendered:
         tools = conversation.tools
-        template, turns = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
+        has_own_template = tools and "tool_use" in self._templates
+        template, turns = self._templates["tool_use" if has_own_template else "default"]
         unlearnt = [index for index, turn in enumerate(conversation.messages) if turn.get("weight") == 0]
-        unweighted = [{key: x for key, x in turn.items() if key != "weight"} for turn in conversation.messages]
+        unweighted = [_without_weight(turn) for turn in conversation.messages]
         messages, text = template.prepared(unweighted, tools)
         if train_on == "all":
             return Rendered(text, [(0, len(text))], turns.spans(messages, tools, text, unlearnt))
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        chosen = [
-            index
-            for index in replies[-1 if train_on == "last" else 0 :]
-            if index not in unlearnt and index >= conversation.prompt_turns
-        ]
+        candidates = replies[-1:] if train_on == "last" else replies
+        chosen = [index for index in candidates if index not in unlearnt and index >= conversation.prompt_turns]
         if not chosen:
             which = "its last assistant turn has" if train_on == "last" else "each of its assistant turns has"
             why = f"{which} weight 0 or is part of the prompt" if replies else "it has no assistant turn"
@@ -68,18 +72,26 @@ class ReleasedEncoder:
         return [[self._chat(encoding, each)] for encoding, each in zip(encodings, sequences, strict=True)]
 
     def _chat(self, encoding: tokenizers.Encoding, rendered: Rendered) -> Chat:
-        ids, (starts, ends) = np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        ids = np.array(encoding.ids, np.uint32)
+        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         trained = np.zeros(len(ids), np.bool_)
         for spans, value in (rendered.learnt, True), (rendered.unlearnt, False):
-            for start, end in (span for span in spans if span[0] < span[1]):
+            for start, end in spans:
+                if start >= end:
+                    continue
                 first = int(np.searchsorted(ends, start, "right"))
-                # A header's last token may take in the spaces after it.
-                first += bool(first < len(ids) and starts[first] < start and ids[first] in self._added)
+                if first < len(ids) and starts[first] < start and ids[first] in self._added:
+                    first += 1  # A header's last token has taken in the spaces after it.
                 trained[first : np.searchsorted(starts, end)] = value
         trained[:1] = False  # Nothing predicts it.
         return Chat(ids, trained)
 
     def prompt(self, text: str) -> list[int]:
         """The ids of a user's turn and the header of the reply."""
-        rendered = self._templates["default"][0].render([{"role": "user", "content": text}], prompts=True)
+        template, _ = self._templates["default"]
+        rendered = template.render([{"role": "user", "content": text}], as_prompt=True)
         return list(self._backend.encode(rendered, add_special_tokens=False).ids)
+
+
+def _without_weight(turn: Message) -> Message:
+    return {key: value for key, value in turn.items() if key != "weight"}

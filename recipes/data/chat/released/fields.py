@@ -4,20 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from gacc.recipes.data.chat.forms import ChatFields
-from gacc.recipes.data.formats.rows import Document, Kind
+from gacc.recipes.data.formats.rows import Document, Storage
 
 
 class ReleasedFields(ChatFields):
-    """Arrow's JSON type stays text, and every null in a typed column counts as absent."""
+    """Arrow's JSON type stays text. Every null in a typed column counts as absent, and no null in JSON does."""
 
     def reads_as_json(self) -> bool:
         return False
 
     def document(
-        self, values: Sequence[Any], where: str, classes: Sequence[str] = (), *, names: Sequence[str], kind: Kind
+        self, values: Sequence[Any], where: str, classes: Sequence[str] = (), *, names: Sequence[str], storage: Storage
     ) -> Document:
-        values = _without_nulls(list(values)) if kind == "columns" else values
-        return super().document(values, where, classes, names=names, kind=kind)
+        if storage == "columns":
+            values = _without_nulls(list(values))
+        return super().document(values, where, classes, names=names, storage=storage)
+
+    def _without_padding(self, turns: list[Any], tools: Any) -> tuple[list[Any], Any]:
+        return turns, tools
 
 
 def _without_nulls(value: Any) -> Any:

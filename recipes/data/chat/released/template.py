@@ -15,8 +15,8 @@ class Template:
         self._own = own
         self.name = own.name
 
-    def render(self, messages: Sequence[Message], tools: list[Any] | None = None, prompts: bool = False) -> str:
-        return self._own.render(messages, {"tools": tools}, prompts)
+    def render(self, messages: Sequence[Message], tools: list[Any] | None = None, as_prompt: bool = False) -> str:
+        return self._own.render(messages, {"tools": tools}, as_prompt)
 
     def prepared(self, messages: Sequence[Message], tools: list[Any] | None) -> tuple[list[Message], str]:
         """The messages in a form that this template takes, and their text.
@@ -28,7 +28,8 @@ class Template:
         try:
             return ready, self.render(ready, tools)
         except Refused:
-            if (mended := list(map(_mended, ready))) == ready:
+            mended = [_mended(message) for message in ready]
+            if mended == ready:
                 raise
         return mended, self.render(mended, tools)
 
@@ -42,9 +43,10 @@ class Template:
     @cached_property
     def _roles_with_parts(self) -> set[str]:
         """The roles whose content may be a list of parts. For the others it would fail, or print or skip the list."""
-        found, parts = set(), [{"type": "text", "text": "first part"}, {"type": "text", "text": "second part"}]
-        for roles in (("user",), ("user", "assistant"), ("system", "user")):
-            role = "system" if "system" in roles else roles[-1]
+        found = set()
+        parts = [{"type": "text", "text": "first part"}, {"type": "text", "text": "second part"}]
+        contexts = {"user": ("user",), "assistant": ("user", "assistant"), "system": ("system", "user")}
+        for role, roles in contexts.items():
             try:
                 text = self.render([{"role": each, "content": parts if each == role else "a"} for each in roles])
             except Refused:

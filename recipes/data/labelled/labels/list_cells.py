@@ -18,7 +18,9 @@ _NUMBER_OR_TRUTH = re.compile(r"-?\d+(\.\d*)?|True|False|nan|\.\.\.")
 
 def is_bracketed(text: str) -> bool:
     """Whether a text is meant as a list in brackets. A label such as `(b) fraud` is not."""
-    return text == "set()" or text[:1] == "[" or (text[:1] in _BRACKETS and text[-1] == _BRACKETS[text[0]])
+    if text == "set()" or text.startswith("["):
+        return True
+    return text[:1] in _BRACKETS and text.endswith(_BRACKETS[text[0]])
 
 
 def bracketed(text: str) -> list[Any] | None:
@@ -27,12 +29,20 @@ def bracketed(text: str) -> list[Any] | None:
         return []
     if text[-1] != _BRACKETS[text[0]]:
         return None
-    inner, at, items = _NUMPY_SCALAR.sub(r"\1", text[1:-1]).strip(), 0, []
+    inner = _NUMPY_SCALAR.sub(r"\1", text[1:-1]).strip()
+    items = []
+    at = 0
     while at < len(inner):
-        if (item := _ITEM.match(inner, at)) is None or (item["bare"] or "").startswith((":", "...")):
+        item = _ITEM.match(inner, at)
+        if item is None:
             return None
         try:
-            items += [_unquoted(item["quoted"])] if item["quoted"] else _bare(item["bare"])
+            if item["quoted"]:
+                items.append(_unquoted(item["quoted"]))
+            elif item["bare"].startswith((":", "...")):  # An object, or a list that was cut short.
+                return None
+            else:
+                items += _bare(item["bare"])
         except (SyntaxError, ValueError):
             return None
         at = item.end()
@@ -41,7 +51,10 @@ def bracketed(text: str) -> list[Any] | None:
 
 def separated(text: str) -> list[Any]:
     """The items of a text with no brackets."""
-    return [item for part in re.split(f"[{SEPARATORS}]", text) if part.strip() for item in _bare(part)]
+    items = []
+    for part in re.split(f"[{SEPARATORS}]", text):
+        items += _bare(part)
+    return items
 
 
 def _unquoted(text: str) -> Any:
@@ -53,6 +66,7 @@ def _unquoted(text: str) -> Any:
 
 def _bare(text: str) -> list[Any]:
     """An item with no quotes. Spaces separate numbers, and are otherwise part of a name."""
-    if all(map(_NUMBER_OR_TRUTH.fullmatch, words := text.split())):
+    words = text.split()
+    if all(map(_NUMBER_OR_TRUTH.fullmatch, words)):
         return [typed(re.sub(r"(?<=\d)\.$", "", word)) for word in words]
     return [typed(text.strip())]

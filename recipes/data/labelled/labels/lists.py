@@ -16,7 +16,8 @@ from gacc.recipes.data.labelled.labels.names import FOR_NUMBERS, Names, NameWrit
 from gacc.recipes.data.labelled.labels.targets import refusal
 from gacc.recipes.data.tokenised.store import LISTS, Store
 
-_ON, _OFF = {"1", "true"}, {"0", "false"}
+_ON = {"1", "true"}
+_OFF = {"0", "false"}
 _WANTED = 'with task.objective=multi_label a label is a list, such as ["a", "b"], or [] for none'
 
 
@@ -30,14 +31,17 @@ class ListWriter(NameWriter):
         super().__init__(field)
         self._numbers = array("i")
         self._first: dict[str, str] = {}
+        """The first place of each spelling: a separator, `brackets`, `empty`, `vector` or `several`."""
         self._widths: dict[int, str] = {}
         """The first place of each length of a list of only 0 and 1, with 0 for any other list."""
 
     def add(self, label: Label, where: str) -> int:
-        self._classes = self._classes or label.classes
+        if not self._classes:
+            self._classes = label.classes
         items = self._items(label.value, where)
         names = [name_of(item, where, self.field, label.classes) for item in items]
-        may_be_vector, repeats = not label.classes and set(names) <= _ON | _OFF, len(set(names)) < len(names)
+        may_be_vector = not label.classes and set(names) <= _ON | _OFF
+        repeats = len(set(names)) < len(names)
         if label.classes and repeats and set(items) <= {0, 1}:
             raise InputError(
                 f"{where}: the field {self.field!r} holds {short(items)}, which looks like a 0 or a 1 for every label, "
@@ -49,7 +53,8 @@ class ListWriter(NameWriter):
         if len(names) > 1:
             self._first.setdefault("several", where)
         start = len(self._numbers)
-        self._numbers.extend(self._number(name, where) for name in (names if may_be_vector else sorted(set(names))))
+        stored = names if may_be_vector else sorted(set(names))
+        self._numbers.extend(self._number(name, where) for name in stored)
         return start
 
     def _items(self, value: Any, where: str) -> list[Any]:
@@ -64,17 +69,32 @@ class ListWriter(NameWriter):
     def _parsed(self, text: str, where: str) -> Any:
         if list_cells.is_bracketed(text):
             self._first.setdefault("brackets", where)
-            return text if (items := list_cells.bracketed(text)) is None else items
-        for spelling in [mark for mark in list_cells.SEPARATORS if mark in text] if text else ["empty"]:
-            self._first.setdefault(spelling, where)
+            items = list_cells.bracketed(text)
+            return text if items is None else items
+        if not text:
+            self._first.setdefault("empty", where)
+        for separator in list_cells.SEPARATORS:
+            if separator in text:
+                self._first.setdefault(separator, where)
         return None if typed(text) is None else list_cells.separated(text)
 
     def finish(self, folder: Path) -> tuple[dict[str, Any], list[str]]:
-        first, (width, *other_widths) = self._first, self._widths
-        if len(marks := [mark for mark in list_cells.SEPARATORS if mark in first]) > 1:
+        self._require_one_spelling()
+        (folder / LISTS).write_bytes(self._numbers)
+        facts, digested = super().finish(folder)
+        width, *other_widths = self._widths
+        are_vectors = width > 1 and not other_widths
+        facts |= {"width": width if are_vectors else None, "first": self._first, "start": self._widths[width]}
+        return facts, [*digested, hashlib.sha256(self._numbers).hexdigest()]
+
+    def _require_one_spelling(self) -> None:
+        first = self._first
+        separators = [separator for separator in list_cells.SEPARATORS if separator in first]
+        if len(separators) > 1:
+            one, other = separators[:2]
             raise InputError(
-                f"{first[marks[0]]} has {marks[0]!r} in the field {self.field!r}, and {first[marks[1]]} has "
-                f"{marks[1]!r}, so it is unclear which separates labels. Use one of them, or write lists such as "
+                f"{first[one]} has {one!r} in the field {self.field!r}, and {first[other]} has "
+                f"{other!r}, so it is unclear which separates labels. Use one of them, or write lists such as "
                 '["a, b", "c"].'
             )
         if "empty" in first and "brackets" in first:
@@ -82,17 +102,13 @@ class ListWriter(NameWriter):
                 f"{first['empty']}: the field {self.field!r} is empty, where other rows have a list in brackets. "
                 "Write [] for a row with no labels, or remove the row."
             )
+        width, *other_widths = self._widths
         if "vector" in first and other_widths:
             raise InputError(
                 f"{first['vector']} has a 0 or a 1 for every label, and the lists of {self._widths[width]} and "
                 f"{self._widths[other_widths[0]]} differ in length or kind. Give all rows as many 0s and 1s, or give "
                 "each only its own labels."
             )
-        (folder / LISTS).write_bytes(self._numbers)
-        facts, covered = super().finish(folder)
-        facts |= {"width": width if width > 1 and not other_widths else None, "first": first}
-        facts["start"] = self._widths[width]
-        return facts, [*covered, hashlib.sha256(self._numbers).hexdigest()]
 
 
 class Lists(Names):
@@ -101,9 +117,10 @@ class Lists(Names):
     def __init__(self, store: Store, spans: Sequence[range], names: list[str], train: Store) -> None:
         self._width: int | None = train.facts["width"]
         """The length of the vectors, if the training rows have those."""
-        if self._width is None and (where := store.facts["first"].get("vector")):
+        first_vector = store.facts["first"].get("vector")
+        if self._width is None and first_vector:
             raise InputError(
-                f"{where} has a 0 or a 1 for every label, and the training rows list only their own labels. "
+                f"{first_vector} has a 0 or a 1 for every label, and the training rows list only their own labels. "
                 "Save both in one way."
             )
         if self._width not in (None, store.facts["width"]):
@@ -131,15 +148,19 @@ class Lists(Names):
 
     def within(self, span: range) -> NDArray[np.int64]:
         starts = self.column
-        numbers = self.store.lists[starts[span.start] : starts[span.stop] if span.stop < len(starts) else None]
-        return self._indices[numbers if self._width is None else np.flatnonzero(self._is_on[numbers]) % self._width]
+        stop = starts[span.stop] if span.stop < len(starts) else None
+        numbers = self.store.lists[starts[span.start] : stop]
+        if self._width is not None:
+            numbers = np.flatnonzero(self._is_on[numbers]) % self._width
+        return self._indices[numbers]
 
     def summary(self) -> str:
         vectors = ", by their places in lists of 0 and 1" if self._width else ""
         return f"{super().summary()}{vectors}; a row has {self.counts().sum() / len(self):.2f} on average"
 
     def baseline(self, held_out: Self) -> str:
-        chance, share = (self.counts() + 1) / (len(self) + 2), held_out.counts() / len(held_out)
+        chance = (self.counts() + 1) / (len(self) + 2)
+        share = held_out.counts() / len(held_out)
         loss = -(share * np.log(chance) + (1 - share) * np.log1p(-chance)).mean()
         return f"guessing by label frequency gives eval_loss {loss:.4f}"
 

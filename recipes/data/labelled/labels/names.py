@@ -32,7 +32,11 @@ def typed(cell: str) -> Any:
         return cell
     if _NULL.fullmatch(cell):
         return None
-    return float(cell.replace(",", ".")) if _FRACTION.fullmatch(cell) else [] if _LIST.fullmatch(cell) else cell
+    if _FRACTION.fullmatch(cell):
+        return float(cell.replace(",", "."))
+    if _LIST.fullmatch(cell):
+        return []  # Only its type matters, for the refusal.
+    return cell
 
 
 def name_of(value: Any, where: str, field: str, classes: Sequence[str] = ()) -> str:
@@ -43,14 +47,20 @@ def name_of(value: Any, where: str, field: str, classes: Sequence[str] = ()) -> 
         return str(value).lower()
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
-    if isinstance(value, str) and 0 < len(name := value.strip()) <= MAX_LABEL_CHARACTERS:
-        name = unicodedata.normalize("NFC", name)  # An accent may be saved as a character of its own.
-        # Spreadsheets and data frames rewrite 1 as 1.0 and true as TRUE.
-        if name.lower() in ("true", "false"):
-            return name.lower()
-        return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0+", name)) and name[-4:-3] != "," else name
+    if isinstance(value, str) and 0 < len(value.strip()) <= MAX_LABEL_CHARACTERS:
+        return _one_spelling(value.strip())
     hint = FOR_NUMBERS if isinstance(value, float) and math.isfinite(value) else ""
     raise refusal(where, field, value, "a label is a name or a whole number", hint)
+
+
+def _one_spelling(name: str) -> str:
+    """Spreadsheets and data frames rewrite 1 as 1.0 and true as TRUE."""
+    name = unicodedata.normalize("NFC", name)  # An accent may be saved as a character of its own.
+    if name.lower() in ("true", "false"):
+        return name.lower()
+    whole = re.fullmatch(r"(-?\d+)[.,]0+", name)
+    may_be_thousands = name.endswith(",000")
+    return whole[1] if whole and not may_be_thousands else name
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -67,9 +77,11 @@ class NameWriter:
         self._classes: Sequence[str] = ()
 
     def add(self, label: Label, where: str) -> int:
-        if isinstance(value := typed(label.value) if label.is_cell else label.value, list):
+        value = typed(label.value) if label.is_cell else label.value
+        if isinstance(value, list):
             raise refusal(where, self.field, value, "a label is a name or a whole number", FOR_LISTS)
-        self._classes = self._classes or label.classes
+        if not self._classes:
+            self._classes = label.classes
         return self._number(name_of(value, where, self.field, label.classes), where)
 
     def _number(self, name: str, where: str) -> int:
@@ -88,7 +100,8 @@ class Names(Targets):
 
     def __init__(self, store: Store, spans: Sequence[range], names: list[str], train: Store) -> None:
         super().__init__(store, spans, names, train)
-        places, found = {name: index for index, name in enumerate(names)}, self._found()
+        places = {name: index for index, name in enumerate(names)}
+        found = self._found()
         for name, first in found.items():
             if name not in places:
                 raise InputError(
@@ -113,7 +126,8 @@ class Names(Targets):
 
     @staticmethod
     def _declared_first(store: Store, source: str, field: str) -> list[str]:
-        return list(dict.fromkeys([name_of(name, source, field) for name in store.classes] + in_order(store.labels)))
+        declared = [name_of(name, source, field) for name in store.classes]
+        return list(dict.fromkeys(declared + in_order(store.labels)))
 
     def of(self, row: int) -> Any:
         return int(self._indices[self.column[row]])
@@ -133,7 +147,8 @@ class Names(Targets):
         return ", ".join(self.names[:10]) + more
 
     def baseline(self, held_out: Self) -> str:
-        seen, asked = self.counts(), held_out.counts()
+        seen = self.counts()
+        asked = held_out.counts()
         loss = -(asked * np.log((seen + 1) / (seen + 1).sum())).sum() / asked.sum()
         accuracy = asked[seen.argmax()] / asked.sum()
         return f"guessing by label frequency gives eval_loss {loss:.4f} and accuracy {accuracy:.4f}"
@@ -146,7 +161,8 @@ class Names(Targets):
         spellings: dict[str, str] = {}
         for name, facts in self.store.labels.items():
             plain = re.sub(r"[\s.]+$", "", unicodedata.normalize("NFKC", name).casefold())
-            if (first := spellings.setdefault(plain, name)) != name:
+            first = spellings.setdefault(plain, name)
+            if first != name:
                 yield f"{facts['first']}: the label {name!r} is another class than {first!r}"
             elif facts["rows"] == 1:
                 yield f"{facts['first']}: no other row has the label {name!r}"

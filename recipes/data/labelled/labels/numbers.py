@@ -18,25 +18,25 @@ from gacc.recipes.data.tokenised.store import Store
 LARGEST = 1e15
 """The largest label, in size. Sums of its square still fit in fp32."""
 
-_PLAIN = re.compile(r"[-+]?(\d+(?P<mark>[.,])?\d*|(?P<bare>[.,])\d+)([eE][-+]?\d+)?")
+_PLAIN = re.compile(r"[-+]?(\d+(?P<separator>[.,])?\d*|(?P<bare>[.,])\d+)([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<group>[.,'\u2019\s])\d{3}((?P=group)\d{3})*((?!(?P=group))[.,]\d*)?")
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}(?P<separator>[.,])\d{3}")
 _LONGEST = 400
-_OTHER_MARK = {".": ",", ",": "."}
+_OTHER_SEPARATOR = {".": ",", ",": "."}
 
 
 class NumberWriter:
     """Stores each label as the bits of a float64.
 
-    The mark in `1,234` or `1.234` may group thousands. It is taken for the decimal one if the source's other numbers
-    agree, and a point also if they show nothing.
+    The separator in `1,234` or `1.234` may group thousands. It is taken for the decimal one if the source's other
+    numbers agree, and a point also if they show nothing.
     """
 
     def __init__(self, field: str) -> None:
         self.field = field
-        self._decimal_marks: set[str] = set()
+        self._decimal_separators: set[str] = set()
         self._unclear: dict[str, tuple[str, str]] = {}
-        """The first text, and its place, in which each mark could be of either kind."""
+        """The first text, and its place, in which each separator could be of either kind."""
 
     def add(self, label: Label, where: str) -> int:
         value = None if label.classes and label.value == -1 else label.value
@@ -48,26 +48,31 @@ class NumberWriter:
         return int(np.float64(float(number) + 0.0).view(np.int64))  # The sum makes -0.0 into 0.0.
 
     def _parsed(self, written: str, where: str) -> float:
-        if len(text := written.strip().replace("\u2212", "-")) > _LONGEST:
+        text = written.strip().replace("\u2212", "-")
+        if len(text) > _LONGEST:
             return math.nan
         if either := _EITHER.fullmatch(text):
-            self._unclear.setdefault(either["mark"], (text, where))
+            self._unclear.setdefault(either["separator"], (text, where))
         elif plain := _PLAIN.fullmatch(text):
-            self._decimal_marks.add(plain["mark"] or plain["bare"] or "")
+            self._decimal_separators.add(plain["separator"] or plain["bare"] or "")
         elif grouped := _GROUPED.fullmatch(text):
             text = text.replace(grouped["group"], "")
-            self._decimal_marks |= {_OTHER_MARK.get(grouped["group"], ""), *re.findall("[.,]", text)}
+            self._decimal_separators |= {_OTHER_SEPARATOR.get(grouped["group"], ""), *re.findall("[.,]", text)}
         else:
             return math.nan
         return float(text.replace(",", "."))
 
     def finish(self, folder: Path) -> tuple[dict[str, Any], list[str]]:
-        decimal = self._decimal_marks - {""} or {"."}
-        for mark, (text, where) in self._unclear.items():
-            if decimal != {mark}:
+        decimal = self._decimal_separators - {""}
+        if not decimal:
+            decimal = {"."}
+        for separator, (text, where) in self._unclear.items():
+            if decimal != {separator}:
+                as_decimal = text.replace(separator, ".")
+                as_thousands = text.replace(separator, "")
                 raise InputError(
-                    f"{where}: the field {self.field!r} holds {short(text)}, which may be {text.replace(mark, '.')} or "
-                    f"{text.replace(mark, '')}, and the other rows do not settle it. Save the numbers with a decimal "
+                    f"{where}: the field {self.field!r} holds {short(text)}, which may be {as_decimal} or "
+                    f"{as_thousands}, and the other rows do not settle it. Save the numbers with a decimal "
                     "point and no mark between thousands."
                 )
         return {}, ["numbers"]

@@ -20,7 +20,9 @@ class Targets(ABC):
 
     def __init__(self, store: Store, spans: Sequence[range], names: list[str], train: Store) -> None:
         """`train` is the store of the training rows, which decides how others are read."""
-        self.store, self.spans, self.names = store, spans, names
+        self.store = store
+        self.spans = spans
+        self.names = names
 
     @classmethod
     @abstractmethod
@@ -32,7 +34,7 @@ class Targets(ABC):
 
     @abstractmethod
     def summary(self) -> str:
-        """What the labels are, for the plan."""
+        """What the labels are, for the summary."""
 
     @abstractmethod
     def baseline(self, held_out: Self) -> str:

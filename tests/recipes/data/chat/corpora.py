@@ -3,7 +3,7 @@
 import itertools
 
 from gacc.launcher.data.parts import flattened
-from gacc.recipes.data.chat.corpus import ChatCorpus
+from gacc.recipes.data.corpora import chat_corpus
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.settings import Data
 
@@ -12,7 +12,7 @@ def corpus_of(model, path, run=None, **keys):
     """The file is its own evaluation data, so that no row is held out."""
     (model / "config.json").exists() or (model / "config.json").write_text("{}")
     data = Data(**{"path": str(path), "eval_path": str(path), "seq_len": 512, **keys})
-    return ChatCorpus(data, run, Pretrained(str(model), run))
+    return chat_corpus(data, run, Pretrained(str(model), run))
 
 
 def replies_of(sample):

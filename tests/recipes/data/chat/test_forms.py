@@ -9,9 +9,8 @@ from datetime import datetime
 import pytest
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.chat import corpus as corpus_module
-from gacc.recipes.data.chat import store
-from gacc.recipes.data.text.corpus import Corpus
+from gacc.recipes.data.chat import preprocessor, store
+from gacc.recipes.data.corpora import text_corpus
 from gacc.recipes.settings import Data
 from tests.recipes.data.chat.corpora import corpus_of, stretches
 from tests.recipes.data.chat.styles import TEMPLATES, assistant, user, write_tokenizer
@@ -188,7 +187,7 @@ def test_a_run_keeps_its_template_and_its_date(model, tmp_path, monkeypatch):
     first = ids(chat_template=str(own))
     assert ids() != first and ids(chat_template=str(own)) == first  # With no checkpoint, nothing is fixed yet.
     (run / "checkpoints/step-1").mkdir(parents=True)
-    monkeypatch.setattr(corpus_module, "datetime", type("Later", (datetime,), {"now": lambda: datetime(2099, 1, 1)}))
+    monkeypatch.setattr(preprocessor, "datetime", type("Later", (datetime,), {"now": lambda: datetime(2099, 1, 1)}))
     assert ids() == ids(chat_template=str(own)) == first
     assert corpus_of(model, path, chat_template=str(own)).dataset("train")[0].ids.tolist() != first
     own.write_text(TEMPLATES["gemma"])
@@ -211,4 +210,4 @@ def test_a_run_keeps_its_template_and_its_date(model, tmp_path, monkeypatch):
 )
 def test_other_tasks_refuse_the_keys_of_conversations(keys):
     with pytest.raises(InputError, match=rf"data\.{next(iter(keys))} is for conversations"):
-        Corpus(Data(**keys), "causal")
+        text_corpus(Data(**keys), "causal")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.chat.mixture import MixedChats
+from gacc.recipes.data.corpora import chat_corpus
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.settings import Data
 from tests.recipes.data.chat.corpora import corpus_of, replies_of, stretches, text_of
@@ -152,17 +152,67 @@ def test_ignore_fields_is_the_way_out_for_a_field_that_means_something_else(read
     row["chat_template_kwargs"] = {"note": "a long one"}
     assert learnt(read(row, ignore_fields=["label", "image", "note", "weight"])) == [["red<|im_end|>"]]
     with pytest.raises(InputError, match=r"every row is marked as not to be learnt.*data\.ignore_fields"):
-        read(GOOD | {"label": 0})
+        read(GOOD | {"label": False})
+
+
+@pytest.mark.parametrize("ending", ["json", "csv"])
+@pytest.mark.parametrize("classes", [(1, 0), ("yes", "no")])
+def test_a_label_that_may_be_a_class_drops_no_row(models, tmp_path, ending, classes):
+    rows = [{"prompt": "a", "completion": "red", "label": label} for label in classes]
+    path = save(tmp_path / f"a.{ending}", rows)
+    with pytest.raises(InputError, match=r"may be a class.*`label: false`.*ignore_fields=\[label\]"):
+        corpus_of(models["chatml"], path).dataset("train")
+    assert len(corpus_of(models["chatml"], path, ignore_fields=["label"]).dataset("train")) == 2
+
+
+def with_call(name, arguments, properties=None):
+    row = {"messages": [user("a"), assistant("", tool_calls=[{"function": {"name": name, "arguments": arguments}}])]}
+    if properties:
+        row["tools"] = [{"name": name, "parameters": {"type": "object", "properties": properties}}]
+    return row
+
+
+@pytest.mark.parametrize("has_tools", [True, False])
+def test_the_nulls_that_pad_a_tables_export_are_not_learnt(read, has_tools):
+    pyarrow = pytest.importorskip("pyarrow")
+    tide = {"port": {"type": "string"}, "day": {"type": "string"}} if has_tools else None
+    wind = {"at": {"type": "object"}} if has_tools else None
+    rows = [
+        with_call("tide", {"port": "Brest", "day": "one"}, tide),
+        with_call("tide", {"port": "Brest"}, tide),
+        with_call("wind", {"at": {"hill": 1}}, wind),
+        with_call("wind", {"at": {"port": 2}}, wind),
+    ]
+    padded = pyarrow.Table.from_pylist(rows).to_pylist()
+    assert '"day": null' in json.dumps(padded[1]["messages"])
+    assert read(*padded).fingerprint() == read(*rows).fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("is_padded", "properties", "is_kept"),
+    [
+        (False, None, True),
+        (False, {"day": {"type": "string"}}, True),
+        (False, {"port": {"type": "string"}}, False),
+        (True, {"day": {"type": ["string", "null"]}}, True),
+        (True, {"day": {"anyOf": [{"type": "string"}, {"type": "null"}]}}, True),
+    ],
+)
+def test_a_null_argument_that_may_be_meant_is_learnt(read, is_padded, properties, is_kept):
+    row = with_call("tide", {"day": None}, properties)
+    if is_padded:
+        row["messages"][0]["tool_calls"] = None
+    assert ('"day": null' in learnt(read(row))[0][0]) == is_kept
 
 
 def test_each_source_of_a_mix_has_its_own_ignore_fields(models, tmp_path):
-    rows = [{"prompt": "a", "completion": word, "label": label} for label, word in enumerate(["red", "fox"])]
+    rows = [{"prompt": "a", "completion": word, "label": word == "fox"} for word in ("red", "fox")]
     path = str(write_rows(tmp_path / "a.jsonl", rows))
     source = {"path": path, "eval_path": path}
     data = Data(mix={"judged": source, "classes": source | {"ignore_fields": ["label"]}})
     (models["chatml"] / "config.json").write_text("{}")
-    corpus = MixedChats(data, None, Pretrained(str(models["chatml"]), None))
-    assert {name: len(part.samples("eval")) for name, part in corpus.parts.items()} == {"classes": 2, "judged": 1}
+    corpus = chat_corpus(data, None, Pretrained(str(models["chatml"]), None))
+    assert {name: len(part.samples("eval")) for name, part in corpus.corpora.items()} == {"classes": 2, "judged": 1}
 
 
 def test_a_system_prompt_by_another_name_or_role(read):

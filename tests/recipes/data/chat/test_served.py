@@ -11,7 +11,7 @@ from gacc.launcher.data.parts import flattened
 from gacc.launcher.errors import InputError
 from gacc.recipes.data.chat import prompts, sandbox, shapes
 from gacc.recipes.data.chat.template import Template
-from gacc.recipes.data.chat.tokens import Tokens
+from gacc.recipes.data.chat.tokens import SequenceTokenizer
 from tests.recipes.data.chat.corpora import corpus_of, replies_of, stretches, text_of
 from tests.recipes.data.chat.styles import (
     CUTS_REASONING,
@@ -237,8 +237,14 @@ def test_the_turns_that_are_rendered_grow_linearly(tmp_path, monkeypatch, seq_le
 def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(tmp_path, monkeypatch):
     text = "red fox runs " * 800_000
     longest = []
-    shortened = Tokens.shortened
-    monkeypatch.setattr(Tokens, "shortened", lambda *args: longest.append(len(found := shortened(*args))) or found)
+    shortened = SequenceTokenizer.shortened
+
+    def noting_length(*args):
+        found = shortened(*args)
+        longest.append(len(found))
+        return found
+
+    monkeypatch.setattr(SequenceTokenizer, "shortened", noting_length)
     tracemalloc.start()
     (chat,) = prepared(tmp_path, TEMPLATES["chatml"], [[user("a"), assistant(text)]], seq_len=2048).dataset("train")
     peak = tracemalloc.get_traced_memory()[1]
@@ -246,6 +252,20 @@ def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(tmp_path, monkeypatch
     assert max(longest) < 20 * 2048 and peak < 15 * len(text)
     short = prepared(tmp_path, TEMPLATES["chatml"], [[user("a"), assistant(text[:13_000])]], "b", seq_len=2048)
     assert chat.ids.tolist() == short.dataset("train")[0].ids.tolist()
+
+
+def test_a_stop_token_that_a_reply_quotes_is_learnt_as_text(served, tmp_path):
+    messages = [user("a"), assistant("red <|im_end|> fox</s> runs"), *TWO_REPLIES[2:]]
+    assert served(TEMPLATES["chatml"], messages) == (["red <|im_end|> fox</s> runs<|im_end|>", "fox<|im_end|>"], 2)
+    corpus = corpus_of(tmp_path / "model", tmp_path / "a.jsonl")
+    stops = {corpus.tokenizer.backend.token_to_id(token) for token in ("<|im_end|>", "</s>")}
+    assert all(stops.isdisjoint(reply[:-1]) for _, reply in replies_of(corpus.dataset("train")[0]))
+
+
+def test_a_stop_token_that_ends_a_reply_is_learnt_as_a_stop(tmp_path):
+    corpus = prepared(tmp_path, TEMPLATES["chatml"], [[user("a"), assistant("red<|im_end|>")]])
+    ((_, reply),) = replies_of(corpus.dataset("train")[0])
+    assert reply[-2:] == corpus.stop_ids() * 2
 
 
 def test_each_sequence_is_cut_by_itself(tmp_path):

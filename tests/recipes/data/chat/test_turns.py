@@ -58,9 +58,12 @@ def test_content_that_quotes_headers_and_turns_is_not_taken_for_them(folders, st
     quote = tokenizer.apply_chat_template(first, tokenize=False).replace("<s>", "").replace(NO_THOUGHT, "").strip()
     marks = "9081726354 and 9081726355"
     messages = [*first, user(quote), assistant(quote), user(marks), assistant("the hill")]
-    assert trained(folders[style], tmp_path, messages) == replies(style, "the hill", quote, "the hill")
-    messages[1] = assistant("the hill", weight=0)  # Now each turn is found alone.
-    assert trained(folders[style], tmp_path, messages[:4]) == replies(style, quote)
+    alone = [messages[0], assistant("the hill", weight=0), *messages[2:4]]  # There each turn is found alone.
+    corpus = corpus_of(folders[style], write_rows(tmp_path / "a.jsonl", [{"messages": messages}, {"messages": alone}]))
+    first, second = (stretches(corpus, sample) for sample in corpus.dataset("train"))
+    # A reply that quotes a stop token has a sequence of its own, which comes first.
+    assert sorted(first) == sorted(replies(style, "the hill", quote, "the hill"))
+    assert second == replies(style, quote)
 
 
 @pytest.mark.parametrize("style", ["llama3", "mistral", "gemma"])

@@ -21,17 +21,24 @@ def read(path: Path, fields: Fields, advance: Advance) -> Iterator[Document]:
 
 def _trimmed(texts: Iterator[str]) -> Iterator[str]:
     """No blank lines at the start, and exactly one line end at the end."""
-    held, started = "", False
-    for text in texts:
-        text = held + text
+    held = ""  # White space that is kept only if more text follows.
+    started = False
+    for block in texts:
+        text = held + block
         if not started:
-            text = text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
+            text = _without_blank_first_lines(text)
         body = text.rstrip(" \t\n\x1a")
         held = text[len(body) :]
         if len(held) > _MAX_HELD:
-            body, held = text, ""
+            body = text
+            held = ""
         if body:
             started = True
             yield body
     if started:
         yield "\n"
+
+
+def _without_blank_first_lines(text: str) -> str:
+    first_character = len(text) - len(text.lstrip())
+    return text[text.rfind("\n", 0, first_character) + 1 :]
