@@ -1,1 +1,1 @@
-"""From a config to a `Job`, in four phases: describe, lay out, allocate, fill."""
+"""From a config to a `Job`. `job.py` lists the phases, and `gacc plan` shares those that allocate nothing."""

@@ -1,4 +1,4 @@
-"""Phase 3, allocate: only what this rank keeps, on its device, and the strategies that work on it."""
+"""Allocating only what this rank keeps, on its device, and building the strategies that work on it."""
 
 import logging
 from dataclasses import replace
@@ -25,7 +25,8 @@ from gacc.launcher.strategies import cuda_graphs
 from gacc.launcher.strategies.batch_loss import BatchLoss
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.runner import Runner, Sequential
-from gacc.launcher.task import has_batch_loss, is_shipped
+from gacc.launcher.task import has_batch_loss
+from gacc.launcher.task.abilities import traits
 from gacc.ops import backends, fused
 from gacc.ops.optimizers import Optimizer
 
@@ -37,28 +38,35 @@ _STATISTICS = -1
 
 def share_statistics(whole: Setup) -> None:
     """Makes the model's BatchNorm layers take their statistics over all the data-parallel ranks."""
-    root, mesh = whole.root, whole.mesh
-    if mesh.size(*DATA) > 1 and batch_norm.layers(root.model) and getattr(root.task, "shared_batch_norm", True):
-        root.statistics = batch_norm.SharedStatistics(mesh.group(*DATA, communicator=_STATISTICS))
+    root = whole.root
+    if whole.mesh.size(*DATA) > 1 and batch_norm.layers(root.model) and traits(root.task).shared_batch_norm:
+        root.statistics = batch_norm.SharedStatistics(whole.mesh.group(*DATA, communicator=_STATISTICS))
         root.statistics.install(root.model)
 
 
-def drop_other_stages(setup: Setup, pipeline: PipelineLayout, stage: int) -> None:
-    """Leaves only this rank's stage in the model. Stages that share a weight first agree on its values."""
-    if (parts := pipeline.split) is not None:
-        model = setup.root.model
-        shared = [p for name, p in model.named_parameters() if len(parts.holders[name]) > 1 and not p.is_meta]
-        broadcast_tensors(setup.mesh.host(), shared)
-        keep_only(model, parts, stage)
-        setup.root.stage = parts.stages[stage]
+def drop_other_stages(setup: Setup, pipeline: PipelineLayout) -> None:
+    """Leaves only this rank's pipeline stage in the model. Stages that share a weight first agree on its values."""
+    split = pipeline.split
+    if split is None:
+        return
+    model = setup.root.model
+    pipeline_rank = setup.mesh.group("pipeline").rank
+    shared = [p for name, p in model.named_parameters() if len(split.holders[name]) > 1 and not p.is_meta]
+    broadcast_tensors(setup.mesh.host(), shared)
+    keep_only(model, split, pipeline_rank)
+    setup.root.stage = split.stages[pipeline_rank]
 
 
 def require_memory(setup: Setup, optimizer: Optimizer) -> None:
     """Refuses a CPU rank whose masters, gradients and moments alone are more than its machine has."""
-    count, stage = sum(tensor.numel for tensor in setup.tensors), setup.config.sharding.stage
-    kept = state_bytes(optimizer, setup.tensors, setup.config.ema)
-    needed = (4 * count + kept) // (setup.mesh.size("shard") if stage else 1)
-    if setup.mesh.world.device.type == "cpu" and needed > (memory := psutil.virtual_memory().total):
+    if setup.mesh.world.device.type != "cpu":
+        return
+    count = sum(tensor.numel for tensor in setup.tensors)
+    gradient_bytes = 4 * count
+    shards = setup.mesh.size("shard") if setup.config.sharding.stage else 1
+    needed = (gradient_bytes + state_bytes(optimizer, setup.tensors, setup.config.ema)) // shards
+    memory = psutil.virtual_memory().total
+    if needed > memory:
         raise InputError(
             f"A rank's share of {count:,} parameters takes at least {needed / 1e9:,.0f} GB, and this machine has "
             f"{memory / 1e9:,.0f} GB. Use a smaller model, or more machines with sharding.stage=3."
@@ -68,19 +76,24 @@ def require_memory(setup: Setup, optimizer: Optimizer) -> None:
 def engine_and_runner(
     setup: Setup, sharding: Any, layout: EngineLayout | None, pipeline: PipelineLayout
 ) -> tuple[Engine, Runner]:
-    config, root = setup.config, setup.root
+    """With a `layout`, `sharding` is a `Zero`, and the engine's weights are yet to be filled."""
+    config = setup.config
+    root = setup.root
     compiled = blocks.wrap(root.model, setup.blocks, config.compile, config.activation_checkpointing)
     setup = replace(setup, compiled=compiled)
     engine = sharding.build(setup) if layout is None else sharding.allocate(setup, layout)
     runner: Sequential | Pipelined = _graphed(root, engine) if config.cuda_graphs else Sequential(root, engine)
     if pipeline.split is not None and pipeline.schedule is not None:
         tied = TiedAcrossStages(engine, setup.mesh, pipeline.split.holders)
-        engine, runner = tied, Pipelined(root, engine, setup.mesh, pipeline.schedule)
-    return engine, BatchLoss(root, runner, setup.mesh) if has_batch_loss(root.task) else runner
+        runner = Pipelined(root, engine, setup.mesh, pipeline.schedule)
+        engine = tied
+    if has_batch_loss(root.task):
+        return engine, BatchLoss(root, runner, setup.mesh)
+    return engine, runner
 
 
 def _graphed(root: Root, engine: Engine) -> Sequential:
-    if not (is_shipped(root.task) and is_shipped(root.model) and type(engine) is FlatEngine):
+    if not traits(root.task).replayable or type(engine) is not FlatEngine:
         raise InputError(
             "cuda_graphs=true takes gacc's own BERT, GPT and Llama, under its own tasks and sharding. A replay runs no "
             "Python, so it would silently freeze what other code draws or decides on the host. Use cuda_graphs=false."
@@ -107,7 +120,10 @@ def choose_backend(
                 backends.check_layers(dtype, device)
         except backends.BackendError as error:
             raise GaccError(str(error)) from None
-    fused.use("plain" if not settings.fused else "kernels" if name == "triton" else "reference")
+    if settings.fused:
+        fused.use("kernels" if name == "triton" else "reference")
+    else:
+        fused.use("plain")
     return name
 
 

@@ -1,28 +1,21 @@
-"""Building one rank's `Job` from a config. `build_job` runs the four phases in order."""
+"""Building one rank's `Job` from a config. `build_job` lists the phases, and each is a function below it."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
+from torch import nn
 
-from gacc.launcher.assembly import allocate, dropout, sizes, token_rows, torch_optimizer
-from gacc.launcher.assembly.callbacks import build_callbacks
-from gacc.launcher.assembly.describe import describe
-from gacc.launcher.assembly.instantiate import (
-    describe_model,
-    eval_samples,
-    first_weights,
-    instantiate,
-    make_task,
-    size_of,
-    training_samples,
-)
-from gacc.launcher.assembly.layout import lay_out_pipeline, lay_out_stage
-from gacc.launcher.assembly.loaders import data_facts, example_batch, make_loader, place_samples
-from gacc.launcher.assembly.lora import describe_adapter, fill_frozen, summary
-from gacc.launcher.assembly.optimizer import allocate_shard, describe_optimizer, describe_rules, make_optimizer
-from gacc.launcher.assembly.schedule import describe_schedule, fit_schedule
+from gacc.launcher.assembly import allocate, lora, phases, sizes, summary, token_rows, trial
+from gacc.launcher.assembly.instantiate import describe_model, first_weights, instantiate, make_task
+from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline, lay_out_stage
+from gacc.launcher.assembly.loaders import example_batch, make_loader
+from gacc.launcher.assembly.optimizer import allocate_shard, describe_optimizer, describe_rules
+from gacc.launcher.assembly.samples import data_facts, eval_samples, training_samples
+from gacc.launcher.assembly.schedule import describe_schedule
 from gacc.launcher.checkpoint.base import Base
 from gacc.launcher.checkpoint.manifest import Adapter, Manifest
 from gacc.launcher.checkpoint.progress import Progress
@@ -31,25 +24,30 @@ from gacc.launcher.cluster import allocator
 from gacc.launcher.config import checks
 from gacc.launcher.config.load import flatten, to_dict
 from gacc.launcher.config.schema import Config
+from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.distributed.agreement import model_facts, require_same
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.changes import WeightChanges
-from gacc.launcher.engine.interface import fill_engine
-from gacc.launcher.model import batch_norm, frozen, lora, meta
-from gacc.launcher.model.first_weights import FirstWeights
+from gacc.launcher.engine.interface import Engine, Setup, fill_engine
+from gacc.launcher.engine.layout import EngineLayout
+from gacc.launcher.model import batch_norm, meta
+from gacc.launcher.model.first_weights import FirstWeights, WeightSource
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.parameters import DTYPES, choose_precision, warn_of_idle
 from gacc.launcher.model.root import Root
 from gacc.launcher.model.weights import ModelWeights
-from gacc.launcher.strategies import batch_loss
 from gacc.launcher.strategies.clipping import Clip
-from gacc.launcher.strategies.cuda_graphs import Graphed
 from gacc.launcher.strategies.runner import Runner
-from gacc.launcher.strategies.schedule import checked_rate
-from gacc.launcher.task import has_method, pads
+from gacc.launcher.strategies.scaler import Scaler
+from gacc.launcher.strategies.schedule import Schedule, checked_rate
+from gacc.launcher.strategies.sharding import Sharding
+from gacc.launcher.task import Task
+from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, pads, supports
 from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
+from gacc.ops.optimizers import Optimizer
+from gacc.ops.shard import Shard
 
 
 @dataclass
@@ -62,7 +60,7 @@ class Job:
     tensors: Sequence[TensorSpec]
     """The whole model's trainable parameters, in backward order."""
     holders: Mapping[str, Sequence[int]]
-    """In a pipeline, the stages that hold each parameter."""
+    """In a pipeline, the pipeline ranks that hold each parameter."""
     state: TrainState
     changes: WeightChanges
     runner: Runner
@@ -85,135 +83,303 @@ def build_job(
 ) -> Job:
     """Builds the job with the task's first weights. `resumed` gives its progress, and what `batch.size=auto` came to.
 
-    With `blank` a checkpoint is to give all the weights, so those on the meta device are not read or drawn, but zero.
-    Under LoRA it gives only those that train, and the frozen ones are `base`, or else the task's. `saved` is the
-    adapter of the checkpoint that is to be loaded.
+    With `blank` a checkpoint is to give all the weights, so those on the meta device start as zeros and nothing is
+    read or drawn for them. Under LoRA a checkpoint gives only those that train, and the frozen ones come from `base`,
+    or else from the task. `saved` is the adapter of the checkpoint that is to be loaded.
     """
+    start = _Start(resumed, blank, base, saved)
+    _prepare_rank(config, world)
+    plugins = phases.make_plugins(config, make_task, warns=world.rank == 0)
+    data = _read_data(config, plugins.task)
+    model = _describe(config, world, plugins, data, start)
+    updates = _size_updates(config, data, model, resumed)
+    layout = _lay_out(config, model, updates)
+    storage = _allocate(plugins.optimizer, model, layout)
+    _fill(model, storage, base)
+    optimizer_state = _allocate_optimizer_state(config, plugins.optimizer, model, layout, storage.engine)
+    _verify(model, layout)
+    return _assemble(plugins, data, model, updates, layout, storage, optimizer_state, resumed)
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What the job starts from. The fields are the arguments of `build_job`."""
+
+    resumed: Manifest | None
+    blank: bool
+    base: Base | None
+    saved: Adapter | None
+
+
+def _prepare_rank(config: Config, world: World) -> None:
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    require_same(world, {key: value for key, value in flatten(to_dict(config)).items() if key != "launch.nproc"})
-    optimizer, callbacks = make_optimizer(config), build_callbacks(config.callbacks)
-    task = make_task(config)
-    samples, held_out = training_samples(task, config), eval_samples(task)
-    model, precision = describe_model(task, config.seed), choose_precision(config.precision, world.device)
-    rows = saved.token_rows if saved else None
-    if config.lora.rank is not None and not blank:
-        rows = token_rows.choose(task, model, config.seed, base, saved, world)
-    lora.adapt(task, model, config.lora, config.seed, rows)
-    checks.check_ranks(config, world.size)
-    local_sizes = world.gather(world.local_size)  # Also waits for every rank's model: making a group may time out.
-    axes = sizes.mesh_axes(config, world.size, local_sizes[0])
-    mesh = Mesh(world, axes, config.groups.compute_stream)
+    settings = flatten(to_dict(config))
+    require_same(world, {key: value for key, value in settings.items() if key != "launch.nproc"})
 
-    # 1. Describe.
-    whole = describe(config, mesh, task, model, DTYPES[precision], lambda: example_batch(task, samples, 1))
-    dropout_lines = dropout.add_sites(whole, world.device.type)
-    torch_optimizer.try_out(optimizer, whole.tensors, world.device)
-    blank = blank and config.lora.rank is None
-    first = FirstWeights(lambda *_: 0.0, model, 0) if blank else first_weights(task, model, config.seed)
-    require_same(world, model_facts(model) | data_facts(samples, held_out) | {"precision": precision})
+
+@dataclass(frozen=True)
+class _Data:
+    train: Any
+    """A sequence, or a `Stream`."""
+    held_out: Sequence[Any] | None
+
+
+def _read_data(config: Config, task: Task) -> _Data:
+    """Comes before the model is built, since the data may decide its shapes."""
+    return _Data(training_samples(task, config), eval_samples(task))
+
+
+@dataclass(frozen=True)
+class _Model:
+    described: phases.Described
+    precision: str
+    first: FirstWeights
+    adapter: Adapter | None
+    lora_lines: dict[str, str]
+    flops_per_token: float | None
+
+    @property
+    def whole(self) -> Setup:
+        return self.described.whole
+
+    @property
+    def module(self) -> nn.Module:
+        return self.whole.root.model
+
+
+def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data, start: _Start) -> _Model:
+    """Builds the model, on the meta device if the task has `initialise`, and lists its tensors."""
+    task = plugins.task
+    model = describe_model(task, config.seed)
+    precision = choose_precision(config.precision, world.device)
+    lora_lines = _add_adapters(config, world, task, model, start)
+    mesh = _make_mesh(config, world)
+    example = partial(example_batch, task, data.train, 1)
+    described = phases.describe(config, mesh, plugins, model, precision, example, world.device, world.device.type)
+    if start.blank and config.lora.rank is None:
+        first = FirstWeights(lambda name, shape: 0.0, model, 0)
+    else:
+        first = first_weights(task, model, config.seed)
+
+    require_same(world, model_facts(model) | data_facts(data.train, data.held_out) | {"precision": precision})
     checks.warn_of_idle_keys(config, precision)
     warn_of_idle("sharding.keep_whole", config.sharding.keep_whole, [name for name, _ in model.named_parameters()])
-    parameters = sum(tensor.numel for tensor in whole.tensors)
-    flops = task.flops_per_token(model) * lora.work(config.lora) if has_method(task, "flops_per_token") else None
-    adapter = describe_adapter(config.lora, model, first, base, world)
-    lines = summary(config.lora, model) | token_rows.summary(task, model)
-    if adapter is not None:
-        frozen.hold_in(model, DTYPES[precision])
 
-    data, stage = mesh.group(*DATA), mesh.group("pipeline").rank
-    progress = Progress() if resumed is None else replace(resumed.progress)
-    size = sizes.batch_size(config.batch, config.accumulation, data.size)
-    size = resumed.batch_size if resumed and config.batch.size == "auto" else size
-    steps = sizes.total_steps(config.train, length := size_of(samples), size, progress)
-    config = fit_schedule(config, steps, resumed)
-    data_lines = place_samples(samples, resumed, steps, size)
-    splitting = sizes.resolve_split(config.accumulation, size, bool(batch_norm.in_use(model)))
-    accumulation = instantiate(splitting, "accumulation")
-    schedule, sharding = instantiate(config.schedule, "schedule"), instantiate(config.sharding, "sharding")
-    scaler = instantiate(config.scaler, "scaler", precision=precision)
-    train = make_loader(config, task, samples, accumulation, size, data.rank, data.size)
+    flops_per_token = None
+    if supports(task, CountsFlops):
+        flops_per_token = lora.flops_in_training(config.lora, task.flops_per_token(model))
+    adapter = lora.describe_adapter(config.lora, model, first, start.base, world)
+    lora.round_base(config.lora, model, DTYPES[precision])
+    return _Model(described, precision, first, adapter, lora_lines, flops_per_token)
 
-    # 2. Lay out.
-    batching = sizes.Batching.of(accumulation, size, data.size)
-    pipeline = lay_out_pipeline(whole, batching)
-    setup = pipeline.stages[stage]
-    layout = lay_out_stage(sharding, setup)
 
-    # 3. Allocate. Weights that the task built are set aside first, since the parameters move into the engine's memory.
-    allocate.require_memory(setup, optimizer)
-    allocate.share_statistics(whole)
-    allocate.drop_other_stages(setup, pipeline, stage)
-    if layout is None:
-        meta.materialise(model, first)
-    world.gather(None)  # Ranks get here at different speeds, and the collectives that follow have a short time-out.
-    sources = () if layout is None else (ModelWeights(model, layout.all_buckets, mesh), first)
-    engine, runner = allocate.engine_and_runner(setup, sharding, layout, pipeline)
+def _add_adapters(config: Config, world: World, task: Task, model: nn.Module, start: _Start) -> dict[str, str]:
+    stored_rows = start.saved.token_rows if start.saved else None
+    if start.blank:
+        return lora.add_adapters(config, task, model, stored_rows)
+    choose = partial(token_rows.choose, task, model, config.seed, start.base, start.saved, world)
+    return lora.add_adapters(config, task, model, stored_rows, choose)
 
-    # 4. Fill. The moments start at 0, and take the memory that the sources give up.
-    if sources:
-        fill_engine(engine, model, *sources)
-        world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
-        engine.publish()
-    if adapter is not None and base is not None:
-        fill_frozen(model, base)
-        world.gather(None)
-    allocator.configure(on_cpu=world.device.type == "cpu")
-    backend = allocate.choose_backend(config.ops, engine, optimizer, parameters, whole.root.dtype, world.device)
-    shard = allocate_shard(whole, setup, engine, optimizer, backend)
+
+def _make_mesh(config: Config, world: World) -> Mesh:
+    checks.check_ranks(config, world.size)
+    local_sizes = world.gather(world.local_size)  # Also waits for every rank's model: making a group may time out.
+    return Mesh(world, sizes.mesh_axes(config, world.size, local_sizes[0]), config.groups.compute_stream)
+
+
+@dataclass(frozen=True)
+class _Updates:
+    length: phases.Length
+    division: phases.Division
+    schedule: Schedule
+    scaler: Scaler
+    loader: BatchLoader
+
+
+def _size_updates(config: Config, data: _Data, model: _Model, resumed: Manifest | None) -> _Updates:
+    """Works out how many updates there are, which samples each has, and at what learning rate."""
+    data_group = model.whole.mesh.group(*DATA)
+    if resumed is not None and config.batch.size == "auto":
+        size = resumed.batch_size
+    else:
+        size = sizes.batch_size(config.batch, config.accumulation, data_group.size)
+    length = phases.measure_run(config, data.train, size, resumed)
+    division = phases.divide_batch(config, size, data_group.size, bool(batch_norm.in_use(model.module)))
+    schedule = instantiate(length.config.schedule, "schedule")
+    scaler = instantiate(config.scaler, "scaler", precision=model.precision)
+    task = model.whole.root.task
+    loader = make_loader(config, task, data.train, division.accumulation, size, data_group.rank, data_group.size)
+    return _Updates(length, division, schedule, scaler, loader)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    pipeline: PipelineLayout
+    setup: Setup
+    """This rank's pipeline stage."""
+    sharding: Sharding
+    buckets: EngineLayout | None
+    """None for a user's own `Sharding.build`, which lays out, allocates and fills by itself."""
+
+
+def _lay_out(config: Config, model: _Model, updates: _Updates) -> _Layout:
+    """Decides which pipeline stage, bucket and rank holds each tensor."""
+    sharding = instantiate(config.sharding, "sharding")
+    whole = trial.restrict_sharding(model.whole) if config.sharding.stage == 3 else model.whole
+    pipeline = lay_out_pipeline(whole, updates.division.batching)
+    setup = pipeline.stages[whole.mesh.group("pipeline").rank]
+    return _Layout(pipeline, setup, sharding, lay_out_stage(sharding, setup))
+
+
+@dataclass(frozen=True)
+class _Storage:
+    engine: Engine
+    runner: Runner
+    sources: Sequence[WeightSource]
+    """What the engine is to be filled from. Empty if it has filled itself."""
+
+
+def _allocate(optimizer: Optimizer, model: _Model, layout: _Layout) -> _Storage:
+    """Allocates this rank's share of the weights and gradients, on its device."""
+    mesh = model.whole.mesh
+    allocate.require_memory(layout.setup, optimizer)
+    allocate.share_statistics(model.whole)
+    allocate.drop_other_stages(layout.setup, layout.pipeline)
+    if layout.buckets is None:
+        meta.materialise(model.module, model.first)
+    _wait_for_all(mesh.world)
+    sources: list[WeightSource] = []
+    if layout.buckets is not None:
+        # The weights that the task built are set aside first, since the parameters move into the engine's memory.
+        sources = [ModelWeights(model.module, layout.buckets.all_buckets, mesh), model.first]
+    engine, runner = allocate.engine_and_runner(layout.setup, layout.sharding, layout.buckets, layout.pipeline)
+    return _Storage(engine, runner, sources)
+
+
+def _fill(model: _Model, storage: _Storage, base: Base | None) -> None:
+    """Gives this rank's share its first weights, and sends them to the other ranks."""
+    world = model.whole.mesh.world
+    if storage.sources:
+        fill_engine(storage.engine, model.module, *storage.sources)
+        _wait_for_all(world)
+        storage.engine.publish()
+    if model.adapter is not None and base is not None:
+        lora.fill_frozen(model.module, base)
+        _wait_for_all(world)
+
+
+def _wait_for_all(world: World) -> None:
+    """Waits with a long time-out. Ranks build and read at different speeds, and the engine's time-out is short."""
+    world.gather(None)
+
+
+@dataclass(frozen=True)
+class _OptimizerState:
+    backend: str
+    shard: Shard
+    ema: MovingAverage | None
+
+
+def _allocate_optimizer_state(
+    config: Config, optimizer: Optimizer, model: _Model, layout: _Layout, engine: Engine
+) -> _OptimizerState:
+    """Comes after the fill, so that the moments take the memory that the weight sources gave up."""
+    root = model.whole.root
+    allocator.configure(on_cpu=root.device.type == "cpu")
+    parameters = model.described.parameters
+    backend = allocate.choose_backend(config.ops, engine, optimizer, parameters, root.dtype, root.device)
+    shard = allocate_shard(model.whole, layout.setup, engine, optimizer, backend)
     ema = None if config.ema.decay is None else MovingAverage(shard.pieces, config.ema.decay)
+    return _OptimizerState(backend, shard, ema)
 
-    if meta.defers(task) and has_method(task, "verify") and pipeline.split is None:
-        with torch.no_grad(), evaluating(model):
-            whole.root({}, task.verify)
-        require_same(world, {"whether the task pads": pads(task)})
 
-    train = replace(train, fill=engine.lockstep or whole.root.statistics is not None, pin=world.device.type == "cuda")
-    evaluation = None if held_out is None else replace(train, samples=held_out, shuffle=False)
-    state = TrainState(mesh, model, engine, shard, optimizer, scaler, progress, train, evaluation, to_dict(config))
-    holders = pipeline.split.holders if pipeline.split else {}
+def _verify(model: _Model, layout: _Layout) -> None:
+    """Lets the task check a model from a meta build, now that it has weights. No rank of a pipeline can run it."""
+    root = model.whole.root
+    task = root.task
+    if layout.pipeline.split is not None or not meta.defers(task) or not supports(task, Verifies):
+        return
+    with torch.no_grad(), evaluating(root.model):
+        root({}, task.verify)
+    require_same(model.whole.mesh.world, {"whether the task pads": pads(task)})
+
+
+def _assemble(
+    plugins: phases.Plugins,
+    data: _Data,
+    model: _Model,
+    updates: _Updates,
+    layout: _Layout,
+    storage: _Storage,
+    optimizer_state: _OptimizerState,
+    resumed: Manifest | None,
+) -> Job:
+    config = updates.length.config
+    mesh = model.whole.mesh
+    root = model.whole.root
+    engine = storage.engine
+    needs_fillers = engine.lockstep or root.statistics is not None
+    train = replace(updates.loader, fill=needs_fillers, pin=root.device.type == "cuda")
+    evaluation = None if data.held_out is None else replace(train, samples=data.held_out, shuffle=False)
+    progress = Progress() if resumed is None else replace(resumed.progress)
+    state = TrainState(
+        mesh,
+        root.model,
+        engine,
+        optimizer_state.shard,
+        plugins.optimizer,
+        updates.scaler,
+        progress,
+        train,
+        evaluation,
+        to_dict(config),
+        lora=model.adapter,
+        ema=optimizer_state.ema,
+        callbacks=plugins.callbacks,
+    )
+    holders = layout.pipeline.split.holders if layout.pipeline.split else {}
+    base_names = model.adapter.base if model.adapter else ()
     return Job(
         config=config,
-        world=world,
-        root=whole.root,
-        tensors=whole.tensors,
+        world=mesh.world,
+        root=root,
+        tensors=model.whole.tensors,
         holders=holders,
-        state=replace(state, lora=adapter, ema=ema, callbacks=callbacks),
-        changes=WeightChanges(engine, model, mesh, holders, adapter.base if adapter else ()),
-        runner=runner,
-        clip=allocate.clipping(config.clip, engine, data.size, backend),
-        rate=lambda step: checked_rate(schedule, config.optimizer.lr, step, steps),
-        steps=steps,
-        flops_per_token=flops,
-        summary={
-            **(task.describe() if has_method(task, "describe") else {}),
-            **data_lines,
-            "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
-            **lines,
-            "ranks": f"{world.size} on {world.device.type}, {precision}",
-            "batch": sizes.describe_deal(batching, splitting) if train.by_length else str(batching),
-            **batch_loss.describe(task, size, batching.micro_batches),
-            **dropout_lines,
-            "updates": f"{steps:,}" + (f" ({steps * size / length:.3g} epochs)" if length else ""),
-            **describe_schedule(config),
-            **({"CUDA graphs": "for each shape that repeats"} if isinstance(runner, Graphed) else {}),
-            **engine.summary,
-            **pipeline.summary,
-            "optimizer": describe_optimizer(optimizer, backend),
-            **describe_rules(optimizer, whole.tensors),
-            **_watching(config),
-        },
+        state=state,
+        changes=WeightChanges(engine, root.model, mesh, holders, base_names),
+        runner=storage.runner,
+        clip=allocate.clipping(config.clip, engine, mesh.size(*DATA), optimizer_state.backend),
+        rate=partial(checked_rate, updates.schedule, config.optimizer.lr, steps=updates.length.steps),
+        steps=updates.length.steps,
+        flops_per_token=model.flops_per_token,
+        summary=_summary(plugins, model, updates, layout, storage, optimizer_state.backend),
         is_resumed=resumed is not None,
     )
 
 
-def _watching(config: Config) -> dict[str, str]:
-    """The plan's lines on what follows the run."""
-    settings, lines = config.eval, {}
-    if config.ema.decay is not None:
-        lines["average"] = f"of the weights, with decay {config.ema.decay:g}"
-    if settings.patience or config.checkpoint.keep_best:
-        patience = f"; the run ends after {settings.patience} evaluation(s) with no new one" * bool(settings.patience)
-        lines["best"] = f"the {'lowest' if settings.mode == 'min' else 'highest'} {settings.metric}{patience}"
-    return lines | ({"callbacks": ", ".join(config.callbacks)} if config.callbacks else {})
+def _summary(
+    plugins: phases.Plugins, model: _Model, updates: _Updates, layout: _Layout, storage: _Storage, backend: str
+) -> dict[str, str]:
+    """The lines that a run opens with."""
+    task = plugins.task
+    world = model.whole.mesh.world
+    task_lines = task.describe() if supports(task, Describes) else {}
+    return {
+        **task_lines,
+        **updates.length.data_lines,
+        **summary.of_parameters(model.described),
+        **model.lora_lines,
+        "ranks": f"{world.size} on {world.device.type}, {model.precision}",
+        **summary.of_batch(task, updates.division, is_dealt=updates.loader.by_length is not None),
+        **model.described.dropout_lines,
+        **summary.of_updates(updates.length),
+        **describe_schedule(updates.length.config),
+        **summary.of_runner(storage.runner),
+        **storage.engine.summary,
+        **layout.pipeline.summary,
+        "optimizer": describe_optimizer(plugins.optimizer, backend),
+        **describe_rules(plugins.optimizer, model.whole.tensors),
+        **summary.of_tracking(updates.length.config),
+    }

@@ -1,4 +1,4 @@
-"""Phase 2, lay out: which pipeline stage, bucket and rank holds each tensor. Nothing is allocated or changed."""
+"""Deciding which pipeline stage, bucket and rank holds each tensor. Nothing is allocated or changed."""
 
 from dataclasses import dataclass, replace
 
@@ -35,16 +35,19 @@ def lay_out_pipeline(whole: Setup, batching: Batching) -> PipelineLayout:
     parts = split(whole.root.task, whole.root.model, settings.stages)
     summary = {"pipeline": f"{settings.stages} stages, idle {idle:.0%} of an update; more micro-batches lower that"}
     stages = []
-    for index, stage in enumerate(parts.stages):
-        modules = set(stage.modules())
-        layers = {number: block for number, block in enumerate(whole.blocks) if block in modules}
-        tensors, elsewhere = parts.tensors(whole.tensors, index), parts.elsewhere(index)
-        stages.append(replace(whole, tensors=tensors, blocks=list(layers.values()), elsewhere=elsewhere))
-        span = f"layers {min(layers)} to {max(layers)}, " if layers else ""
-        summary[f"stage {index}"] = f"{span}{sum(tensor.numel for tensor in stages[-1].tensors):,} parameters"
+    for pipeline_rank, stage_module in enumerate(parts.stages):
+        modules = set(stage_module.modules())
+        blocks = {number: block for number, block in enumerate(whole.blocks) if block in modules}
+        tensors = parts.tensors(whole.tensors, pipeline_rank)
+        elsewhere = parts.elsewhere(pipeline_rank)
+        stages.append(replace(whole, tensors=tensors, blocks=list(blocks.values()), elsewhere=elsewhere))
+        layers = f"layers {min(blocks)} to {max(blocks)}, " if blocks else ""
+        summary[f"stage {pipeline_rank}"] = f"{layers}{sum(tensor.numel for tensor in tensors):,} parameters"
     return PipelineLayout(stages, summary, parts, schedule)
 
 
 def lay_out_stage(sharding: Sharding, setup: Setup) -> EngineLayout | None:
-    """One stage's buckets. None for a user's own `build`, which does phases 2 to 4 itself."""
-    return sharding.lay_out(setup) if isinstance(sharding, Zero) and type(sharding).build is Zero.build else None
+    """One pipeline stage's buckets. None for a user's own `build`, which lays out, allocates and fills by itself."""
+    if isinstance(sharding, Zero) and type(sharding).build is Zero.build:
+        return sharding.lay_out(setup)
+    return None

@@ -23,7 +23,8 @@ _HIDDEN = "(hidden)"
 
 def _without_secrets(value: Any, key: str = "") -> Any:
     """A config for a service outside the machine. `slurm.setup` is shell code, which often exports a token."""
-    if value and not isinstance(value, bool) and (key == "slurm.setup" or _SECRET.fullmatch(key.rpartition(".")[2])):
+    is_secret = key == "slurm.setup" or _SECRET.fullmatch(key.rpartition(".")[2]) is not None
+    if is_secret and value and not isinstance(value, bool):
         return _HIDDEN
     if isinstance(value, dict):
         return {name: _without_secrets(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
@@ -36,10 +37,14 @@ def build_loggers(config: Config, rank: int) -> list[Logger]:
     """Rank 0's loggers. Every rank calls this, so that all of them stop if a package is missing."""
     for package in ("tensorboard", "wandb"):
         if getattr(config.log, package) and find_spec(package) is None:
-            raise InputError(f"log.{package} needs the {package} package. Install it with `pip install {package}`.")
+            raise InputError(
+                f"log.{package} needs the {package} package. In gacc's folder, run `pip install '.[{package}]'`."
+            )
     if rank != 0:
         return []
-    loggers: list[Logger] = [TensorBoard()] if config.log.tensorboard else []
+    loggers: list[Logger] = []
+    if config.log.tensorboard:
+        loggers.append(TensorBoard())
     if config.log.wandb:
         loggers.append(WeightsAndBiases(config.log.wandb, _without_secrets(to_dict(config))))
     if config.logger is not None:

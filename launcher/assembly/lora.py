@@ -1,4 +1,4 @@
-"""The base model of a LoRA job: reading it, and noting what it is."""
+"""A LoRA job: adding its adapters, and reading and identifying its base model."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.assembly import token_rows as row_choice
 from gacc.launcher.assembly.instantiate import describe_model, first_weights
 from gacc.launcher.checkpoint import base as bases
 from gacc.launcher.checkpoint.manifest import Adapter
@@ -14,8 +15,61 @@ from gacc.launcher.config import schema
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import local_part
 from gacc.launcher.model import frozen, lora, token_rows
+from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import WeightSource
-from gacc.launcher.task import Task
+from gacc.launcher.task import Task, Vocabulary
+from gacc.launcher.task.abilities import HasVocabulary, supports
+
+_SHOWN = 12
+"""The most kinds of layer that the summary names."""
+
+
+def add_adapters(
+    config: schema.Config,
+    task: Task,
+    model: nn.Module,
+    stored_rows: TokenRows | None,
+    choose_rows: Callable[[Vocabulary | None], TokenRows | None] | None = None,
+    is_decided: bool = True,
+) -> dict[str, str]:
+    """Freezes the model and adds the adapters, if LoRA is on. Returns the summary's lines on them.
+
+    The token rows that train are those that `choose_rows` returns, or without it `stored_rows`. In a plan they are not
+    `is_decided`, since only the base's weights can tell.
+    """
+    if config.lora.rank is None:
+        return {}
+    vocabulary = None
+    if (choose_rows or stored_rows) and supports(task, HasVocabulary):
+        vocabulary = task.vocabulary(model)
+    rows = stored_rows if choose_rows is None else choose_rows(vocabulary)
+    lora.adapt(task, model, config.lora, config.seed, rows)
+    return _summary(config.lora, model) | row_choice.summary(vocabulary, model, is_decided)
+
+
+def _summary(settings: schema.Lora, model: nn.Module) -> dict[str, str]:
+    layers = lora.adapted_layers(model)
+    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+    frozen_count = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+    line = (
+        f"rank {settings.rank}, alpha {lora.alpha(settings):g}, "
+        f"on {len(layers)} layers ({', '.join(kinds[:_SHOWN])}); {frozen_count:,} frozen"
+    )
+    whole_count = sum(p.numel() for p in _also_trained(model).values())
+    if whole_count:
+        line += f", and {whole_count:,} that train whole"
+    return {"LoRA": line}
+
+
+def flops_in_training(settings: schema.Lora, flops: float) -> float:
+    """The FLOPs that remain of a full fine-tune's, since frozen weights get no gradient."""
+    return flops * lora.work(settings)
+
+
+def round_base(settings: schema.Lora, model: nn.Module, dtype: torch.dtype) -> None:
+    """Under LoRA, gives the frozen weights the run's precision."""
+    if settings.rank is not None:
+        frozen.hold_in(model, dtype)
 
 
 def describe_adapter(
@@ -25,12 +79,12 @@ def describe_adapter(
     if settings.rank is None:
         return None
     source = bases.Overlaid(base, frozen.BuiltWeights(model, first))
-    layers = lora.adapted_layers(model)
+    transposed = [name for name, layer in lora.adapted_layers(model).items() if lora.is_transposed(layer)]
     return Adapter(
         rank=settings.rank,
         alpha=lora.alpha(settings),
         dropout=settings.dropout,
-        transposed=[f"{name}.{lora.DOWN}".lstrip(".") for name in layers if lora.is_transposed(layers[name])],
+        transposed=[f"{name}.{lora.DOWN}".lstrip(".") for name in transposed],
         also_trained=list(_also_trained(model)),
         base=frozen.digests(frozen.parameters_of(model), source, world),
         base_is_kept=base is not None,
@@ -48,23 +102,13 @@ def fill_frozen(model: nn.Module, base: WeightSource) -> None:
         base.fill(name, *local_part(parameter))
 
 
-def summary(settings: schema.Lora, model: nn.Module) -> dict[str, str]:
-    """The plan's line on LoRA. Call it before the model is split."""
-    if settings.rank is None:
-        return {}
-    layers = lora.adapted_layers(model)
-    kinds = ", ".join(list(dict.fromkeys(name.rpartition(".")[2] for name in layers))[:12])
-    whole = sum(p.numel() for p in _also_trained(model).values())
-    count = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-    line = f"rank {settings.rank}, alpha {lora.alpha(settings):g}, on {len(layers)} layers ({kinds}); {count:,} frozen"
-    return {"LoRA": line + (f", and {whole:,} that train whole" if whole else "")}
-
-
 class ExportedBase:
     """The base of a LoRA checkpoint, for an export. The task's model is built only once a tensor of it is read."""
 
     def __init__(self, reader: Reader, task: Callable[[], Task], seed: int) -> None:
-        self._reader, self._task, self._seed = reader, task, seed
+        self._reader = reader
+        self._make_task = task
+        self._seed = seed
 
     @cached_property
     def _kept(self) -> bases.Base | None:
@@ -72,13 +116,18 @@ class ExportedBase:
 
     @cached_property
     def _first(self) -> WeightSource:
-        model = describe_model(task := self._task(), self._seed)
+        task = self._make_task()
+        model = describe_model(task, self._seed)
         shapes = {name: tuple(p.shape) for name, p in model.named_parameters()}
         saved = self._reader.manifest
         assert saved.lora is not None
-        if others := [name for name in saved.lora.base if shapes.get(name) != saved.tensors[name].shape]:
-            raise bases.changed(self._reader, others)
+        reshaped = [name for name in saved.lora.base if shapes.get(name) != saved.tensors[name].shape]
+        if reshaped:
+            raise bases.changed(self._reader, reshaped)
         return frozen.BuiltWeights(model, first_weights(task, model, self._seed))
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        (self._kept if self._kept is not None and name in self._kept else self._first).fill(name, offset, out)
+        if self._kept is not None and name in self._kept:
+            self._kept.fill(name, offset, out)
+        else:
+            self._first.fill(name, offset, out)

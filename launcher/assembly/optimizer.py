@@ -1,4 +1,4 @@
-"""Building an optimizer, its state on a rank, and what the plan says of its rules."""
+"""Building an optimizer, its state on a rank, and what the summary says of its rules."""
 
 import logging
 from collections import defaultdict
@@ -22,6 +22,9 @@ from gacc.ops.whole import Ranks
 
 log = logging.getLogger(__name__)
 
+_SHOWN = 12
+"""The most names of tensors that the summary lists."""
+
 
 def make_optimizer(config: schema.Config) -> Optimizer:
     kind = plugins.locate(config.optimizer.target, "optimizer")
@@ -39,20 +42,26 @@ def whole_state_bytes(optimizer: Optimizer, tensors: Iterable[TensorSpec]) -> in
 def state_bytes(optimizer: Optimizer, tensors: Sequence[TensorSpec], ema: schema.Ema) -> int:
     """The size of the tensors' masters, optimizer state and moving average."""
     copies = 1 if ema.decay is None else 2
-    beside = sum(4 * tensor.numel * (copies + len(moments_of(optimizer, tensor))) for tensor in tensors)
-    return beside + whole_state_bytes(optimizer, tensors)
+    in_pieces = sum(4 * tensor.numel * (copies + len(moments_of(optimizer, tensor))) for tensor in tensors)
+    return in_pieces + whole_state_bytes(optimizer, tensors)
 
 
 def replica_axes(mesh: Mesh, shards: int) -> tuple[Axis, ...]:
     """The axes along which ranks hold the same pieces, when `shards` of them make one copy of the state."""
-    return DATA if shards == 1 else ("replica",) if shards == mesh.size("shard") else ()
+    if shards == 1:
+        return DATA
+    if shards == mesh.size("shard"):
+        return ("replica",)
+    return ()
 
 
 def allocate_shard(whole: Setup, stage: Setup, engine: Engine, optimizer: Optimizer, backend: str) -> Shard:
     """Gives the engine's pieces their moments. `stage` is this rank's part of the `whole` model."""
     specs = {tensor.name: tensor for tensor in (*whole.tensors, *stage.tensors)}
-    for piece in engine.pieces:  # A user's own engine need not set it.
-        piece.spec = piece.spec or specs[piece.name]
+    for piece in engine.pieces:
+        if piece.spec is None:  # A user's own engine need not set it.
+            piece.spec = specs[piece.name]
+    ranks = _ranks(whole.mesh, engine) if whole_costs(optimizer, whole.tensors) else None
     return make_shard(
         optimizer,
         engine.pieces,
@@ -61,20 +70,24 @@ def allocate_shard(whole: Setup, stage: Setup, engine: Engine, optimizer: Optimi
         backends.load(backend),
         whole.mesh.world.device,
         lambda vector: engine.group.all_reduce(vector).wait(),
-        _ranks(whole.mesh, engine) if whole_costs(optimizer, whole.tensors) else None,
+        ranks,
     )
 
 
 def _ranks(mesh: Mesh, engine: Engine) -> Ranks:
     """Asks the ranks which pieces they hold. The first replica answers for all."""
-    replicas = mesh.group(*(axes := replica_axes(mesh, engine.group.size)))
-    own = [(piece.name, piece.offset, len(piece.master)) for piece in engine.pieces if replicas.rank == 0]
-    held, first = mesh.world.gather(own), {rank: ranks[0] for ranks in mesh.partition(*axes) for rank in ranks}
-    runs = defaultdict(list)
+    axes = replica_axes(mesh, engine.group.size)
+    replicas = mesh.group(*axes)
+    own = []
+    if replicas.rank == 0:
+        own = [(piece.name, piece.offset, len(piece.master)) for piece in engine.pieces]
+    pieces_of_rank = mesh.world.gather(own)
+    first_replica = {rank: ranks[0] for ranks in mesh.partition(*axes) for rank in ranks}
+    slices = defaultdict(list)
     for place, rank in enumerate(engine.group.ranks):
-        for name, offset, length in held[first[rank]]:
-            runs[name].append(Slice(place, offset, length))
-    return Ranks(dict(runs), engine.group, replicas)
+        for name, offset, length in pieces_of_rank[first_replica[rank]]:
+            slices[name].append(Slice(place, offset, length))
+    return Ranks(dict(slices), engine.group, replicas)
 
 
 def describe_optimizer(optimizer: Optimizer, backend: str) -> str:
@@ -84,20 +97,25 @@ def describe_optimizer(optimizer: Optimizer, backend: str) -> str:
 
 
 def describe_rules(optimizer: Optimizer, tensors: Sequence[TensorSpec]) -> dict[str, str]:
-    """The plan's lines on which tensors Muon takes, and which it leaves to AdamW."""
+    """The summary's lines on which tensors Muon takes, and which it leaves to AdamW."""
     if not isinstance(optimizer, Muon):
         return {}
     parameters.warn_of_idle("optimizer.adamw", optimizer.adamw, [t.name for t in tensors], "trainable parameter")
     taken = whole_costs(optimizer, tensors)
     if not taken:
         log.warning("Muon takes no tensor, so this run is AdamW's. It takes the trained matrices inside the blocks.")
-    groups = {"Muon": [t for t in tensors if t in taken], "AdamW": [t for t in tensors if t not in taken]}
-    return {f"{rule} takes": _listed(own[::-1]) for rule, own in groups.items()}
+    in_model_order = tensors[::-1]
+    return {
+        "Muon takes": _listed([tensor for tensor in in_model_order if tensor in taken]),
+        "AdamW takes": _listed([tensor for tensor in in_model_order if tensor not in taken]),
+    }
 
 
 def _listed(tensors: Sequence[TensorSpec]) -> str:
     if not tensors:
         return "nothing"
     names = parameters.without_numbers(tensor.name for tensor in tensors)
-    shown = "\n".join(names[:12]) + (f"\nand {len(names) - 12} more" if len(names) > 12 else "")
-    return f"{sum(tensor.numel for tensor in tensors):,} parameters in {len(tensors)} tensors:\n{shown}"
+    lines = [f"{sum(tensor.numel for tensor in tensors):,} parameters in {len(tensors)} tensors:", *names[:_SHOWN]]
+    if len(names) > _SHOWN:
+        lines.append(f"and {len(names) - _SHOWN} more")
+    return "\n".join(lines)

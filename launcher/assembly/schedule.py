@@ -12,8 +12,8 @@ _SHORTEST_DECAY = 2
 def fit_schedule(config: schema.Config, steps: int, saved: Manifest | None = None) -> schema.Config:
     """The config with the schedule that a run of `steps` updates takes, going on from `saved` if that is given.
 
-    A shipped recipe's warm-up is cut to fit, and then kept however the run is lengthened. The user's own is refused
-    if it does not fit, unless the run has been going by it.
+    A shipped recipe's warm-up is cut to fit, and keeps that length if the run is made longer later. A warm-up that
+    the user set is refused if it does not fit, unless the checkpoint's run already had it.
     """
     schedule = config.schedule
     if _WARMUP in schedule.inherited:
@@ -25,7 +25,7 @@ def fit_schedule(config: schema.Config, steps: int, saved: Manifest | None = Non
 
 
 def describe_schedule(config: schema.Config) -> dict[str, str]:
-    """The plan's line for a config that `fit_schedule` gave."""
+    """The summary's line for a config that `fit_schedule` gave."""
     warmup = getattr(config.schedule, _WARMUP, 0)
     return {"warm-up": f"{warmup} update(s)"} if warmup else {}
 
@@ -40,6 +40,7 @@ def _fitted(schedule: schema.Schedule, steps: int) -> schema.Schedule:
 
 
 def _continued(schedule: schema.Schedule, steps: int, saved: Manifest) -> schema.Schedule:
+    """Keeps the warm-up that the checkpoint's run had, unless the run is now too short for it."""
     before = saved.config["schedule"]
     if not isinstance(before.get(_WARMUP), int):
         return _fitted(schedule, steps)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 def mesh_axes(config: schema.Config, ranks: int, on_node: int) -> "dict[Axis, int]":
     """The size of each axis of the mesh, outermost first."""
-    data, shard = ranks // config.pipeline.stages, config.sharding.group_size
+    data = ranks // config.pipeline.stages
+    shard = config.sharding.group_size
     if shard == "auto":
         shard = math.gcd(on_node, data) if config.groups.hierarchical else data
     return {"pipeline": config.pipeline.stages, "replica": data // shard, "shard": shard}
@@ -23,7 +24,8 @@ def mesh_axes(config: schema.Config, ranks: int, on_node: int) -> "dict[Axis, in
 def batch_size(batch: schema.Batch, accumulation: schema.Accumulation, data_ranks: int) -> int:
     if batch.size != "auto":
         return batch.size
-    return accumulation.samples * (1 if accumulation.steps == "auto" else accumulation.steps) * data_ranks
+    micro_batches = 1 if accumulation.steps == "auto" else accumulation.steps
+    return accumulation.samples * micro_batches * data_ranks
 
 
 def resolve_split(accumulation: schema.Accumulation, size: int, has_batch_norm: bool) -> schema.Accumulation:
@@ -55,23 +57,17 @@ class Batching:
         return cls(size, data_ranks, len(sizes[0]), max(map(max, sizes)))
 
     def __str__(self) -> str:
-        ranks, count, largest = self.data_ranks, self.micro_batches, self.largest_micro_batch
-        bound = "" if ranks * count * largest == self.size else "at most "
-        return f"{self.size} samples = {ranks} ranks x {count} micro-batches x {bound}{largest}"
-
-
-def describe_deal(batching: Batching, accumulation: schema.Accumulation) -> str:
-    """The plan's line for samples that are dealt by length."""
-    limits = [f"{accumulation.micro_tokens:,} tokens"] if accumulation.micro_tokens else []
-    limits += [f"{accumulation.micro_batch} samples"] if accumulation.steps == "auto" else []
-    steps = "" if accumulation.steps == "auto" else f"{'at least ' * bool(limits)}{accumulation.steps} "
-    most = f" of at most {' and '.join(limits)}" if limits else ""
-    return f"{batching.size} samples, dealt by tokens to {batching.data_ranks} ranks, in {steps}micro-batches{most}"
+        is_even = self.data_ranks * self.micro_batches * self.largest_micro_batch == self.size
+        largest = str(self.largest_micro_batch) if is_even else f"at most {self.largest_micro_batch}"
+        return f"{self.size} samples = {self.data_ranks} ranks x {self.micro_batches} micro-batches x {largest}"
 
 
 def asked_ranks(launch: schema.Launch, slurm: schema.Slurm, gpus: int) -> int | None:
-    """The ranks of the real job; None if that depends on a machine that this one says nothing about."""
+    """The ranks of the real job, if this machine has `gpus`. None if only the job's own machine could tell."""
     if launch.nproc != "auto":
         return slurm.nodes * launch.nproc
-    on_node = slurm.gpus or gpus
-    return slurm.nodes * max(on_node, 1) if on_node or slurm.nodes > 1 else None
+    if slurm.gpus:
+        return slurm.nodes * slurm.gpus
+    if gpus:
+        return slurm.nodes * gpus
+    return slurm.nodes if slurm.nodes > 1 else None

@@ -26,11 +26,13 @@ def adapt(kind: type[torch.optim.Optimizer], settings: schema.Optimizer, seed: i
     if "lr" not in arguments:
         raise InputError(f"{where} takes no argument lr, so it cannot follow optimizer.lr and the schedule.")
     # YAML has no tuples, which such classes expect for `betas`.
-    return TorchOptimizer(kind, {key: tuple(x) if isinstance(x, list) else x for key, x in arguments.items()}, seed)
+    arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
+    return TorchOptimizer(kind, arguments, seed)
 
 
 def shown(optimizer: TorchOptimizer) -> str:
-    return f"{optimizer.kind.__name__}({', '.join(f'{key}={x!r}' for key, x in optimizer.arguments.items())})"
+    arguments = ", ".join(f"{key}={value!r}" for key, value in optimizer.arguments.items())
+    return f"{optimizer.kind.__name__}({arguments})"
 
 
 def try_out(optimizer: object, tensors: Sequence[TensorSpec], device: torch.device) -> None:
@@ -38,7 +40,8 @@ def try_out(optimizer: object, tensors: Sequence[TensorSpec], device: torch.devi
     if not isinstance(optimizer, TorchOptimizer):
         return
     call = shown(optimizer)
-    for dimensions, tensor in {len(tensor.shape): tensor for tensor in tensors}.items():
+    examples = {len(tensor.shape): tensor for tensor in tensors}
+    for dimensions, tensor in examples.items():
         try:
             objects.to_text(optimizer.trial_state(dimensions, device))
             is_coupled = optimizer.couples_tensors(dimensions, device)

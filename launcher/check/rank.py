@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from gacc.launcher.assembly.dropout import make_sites
-from gacc.launcher.assembly.instantiate import make_model, make_task, training_samples
+from gacc.launcher.assembly.instantiate import make_model, make_task
 from gacc.launcher.assembly.job import Job, build_job
+from gacc.launcher.assembly.samples import training_samples
 from gacc.launcher.check import contract, dropout, formulas
 from gacc.launcher.check.compare import Comparison
 from gacc.launcher.check.observe import Observer
@@ -21,7 +22,8 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.model import batch_norm, blocks, meta
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.modes import evaluating, restoring
-from gacc.launcher.task import has_batch_loss, has_method
+from gacc.launcher.task import has_batch_loss
+from gacc.launcher.task.abilities import Verifies, supports
 from gacc.ops import fused
 
 LOWEST_PEAK = 1e-3
@@ -34,12 +36,16 @@ def _reference(config: Config, device: torch.device, dtype: torch.dtype, rows: T
     task = make_task(config)
     samples = training_samples(task, config)
     model = make_model(task, config.seed, config.lora, rows)
-    if meta.defers(task) and has_method(task, "verify"):
-        with torch.no_grad(), evaluating(model.to(device)):
-            task.verify(model)
+    _verify(task, model.to(device))
     reference = (BatchReference if has_batch_loss(task) else Reference)(task, model, samples, device, dtype)
     reference.sites = make_sites(task, model, blocks.find(task, model), device, fused_attention=False)
     return reference
+
+
+def _verify(task: object, model: nn.Module) -> None:
+    if meta.defers(task) and supports(task, Verifies):
+        with torch.no_grad(), evaluating(model):
+            task.verify(model)
 
 
 def _draws(loader: BatchLoader, start: int, count: int) -> Draws:

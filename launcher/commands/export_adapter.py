@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from gacc.launcher.assembly.instantiate import make_model, training_samples
+from gacc.launcher.assembly import fakes
+from gacc.launcher.assembly.instantiate import make_model
 from gacc.launcher.assembly.loaders import example_batch
+from gacc.launcher.assembly.samples import training_samples
 from gacc.launcher.checkpoint.manifest import Adapter
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.config.load import from_dict
@@ -18,7 +20,6 @@ from gacc.launcher.plan import outline
 from gacc.launcher.task import Batch, Task, forward_name
 from gacc.launcher.task.abilities import Outlines, supports
 from gacc.ops import fused
-from gacc.ops.torch_private import FakeTensorMode
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,9 @@ def _faults_in_a_trial(make_task: Callable[[], Task], config: Config, adapter: A
         if has_outline:
             model, batch = outline.build(task, config, 1, adapter.token_rows)
             faults = peft_limits.faults(model)
-            with FakeTensorMode(allow_non_fake_inputs=True):
-                outline.fake_model(model, {})
-                _forward_and_backward(task, model, outline.fake_batch(batch or {}))
+            with fakes.faking():
+                fakes.fake_model(model, {})
+                _forward_and_backward(task, model, fakes.fake_batch(batch or {}))
         else:
             model = make_model(task, config.seed, config.lora, adapter.token_rows)
             faults = peft_limits.faults(model)

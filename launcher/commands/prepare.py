@@ -27,7 +27,8 @@ def main(argv: list[str]) -> int:
 
 def prepare(config: Config) -> dict[str, str]:
     """Has the task fetch and cache what it needs, and returns its description."""
-    from gacc.launcher.assembly.instantiate import eval_samples, make_task_read_only, size_of, training_samples
+    from gacc.launcher.assembly.instantiate import make_task_read_only
+    from gacc.launcher.assembly.samples import eval_samples, size_of, training_samples
     from gacc.launcher.data.mix import Mix
     from gacc.launcher.task.abilities import Describes, Prepares, supports
 

@@ -10,6 +10,7 @@ from gacc.launcher.report.gpus import GPUS, peak_tflops
 
 USABLE = 0.9
 """The share of a GPU that tensors may take. The rest is for the CUDA context, NCCL and fragmentation."""
+_UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
 
 
 @dataclass(frozen=True)
@@ -42,27 +43,32 @@ class Hardware:
 
 def read_gpu(text: str) -> Gpu:
     """Parses `--gpu`. A GB is 2^30 bytes here, as on a GPU's box."""
-    if (name := text.lower()) in GPUS:
+    name = text.lower()
+    if name in GPUS:
         return Gpu(name, GPUS[name].gib << 30)
     size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:([mgt])(?:i?b)?)?", name, re.ASCII)
     if size is None or not float(size[1]):
         raise InputError(f"--gpu cannot be {text!r}. Valid: a size such as 80GB, or {', '.join(GPUS)}.")
-    return Gpu(text, int(float(size[1]) * {"m": 2**20, "g": 2**30, "t": 2**40}[size[2] or "g"]))
+    number, unit = size.groups(default="g")
+    return Gpu(text, int(float(number) * _UNITS[unit]))
 
 
 def read_mfu(text: str) -> float:
-    if not 0 < (mfu := _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+    mfu = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
+    if not 0 < mfu <= 1:
         raise InputError(f"--mfu cannot be {text!r}. Valid: a share of the peak, such as 0.35 or 35%.")
     return mfu
 
 
 def read_tflops(text: str) -> float:
-    if not (tflops := _number(text)) > 0:
+    tflops = _number(text)
+    if not tflops > 0:
         raise InputError(f"--tflops cannot be {text!r}. Valid: one GPU's peak in TFLOP/s, such as 312.")
     return tflops
 
 
 def _number(text: str) -> float:
+    """A plain decimal number, or NaN for any other text."""
     return float(text) if re.fullmatch(r"\d{1,9}\.?|\d{0,9}\.\d{1,9}", text, re.ASCII) else math.nan
 
 
@@ -72,24 +78,46 @@ def assume(
     device, reason = _device(config.device, config.slurm.gpus, gpu, gpus_here)
     if device == "cpu" and (mfu or tflops):
         raise InputError(f"--mfu and --tflops are for GPUs, and this plan is for CPUs ({reason}).")
-    per_node = config.launch.nproc
-    if per_node == "auto":
-        per_node = 1 if device == "cpu" else config.slurm.gpus or gpus_here or 1
-    elif device == "cuda" and 0 < (config.slurm.gpus or 0) < per_node:
-        raise InputError(
-            f"launch.nproc={per_node}, but slurm.gpus_per_node={config.slurm.gpus}. Leave launch.nproc out."
-        )
-    has_bf16 = gpu is None or gpu.name not in GPUS or GPUS[gpu.name].has_bf16
-    if gpu and config.precision == "bf16" and not has_bf16:
-        raise InputError(f"precision=bf16: a {gpu.name} has no bf16. Use fp16 or fp32.")
-    auto = "fp32" if device == "cpu" else "bf16" if has_bf16 else "fp16"
-    precision = auto if config.precision == "auto" else config.precision
+    per_node = _ranks_per_node(config, device, gpus_here)
+    precision = _precision(config.precision, device, gpu)
     if tflops is None and precision != "fp32":
-        tflops = (gpu and peak_tflops(gpu.name)) or peak_tflops(str(config.slurm.gpus_per_node).rpartition(":")[0])
+        tflops = _known_tflops(config, gpu)
     return Hardware(config.slurm.nodes, per_node, device, precision, reason, gpu, tflops, mfu)
 
 
+def _ranks_per_node(config: Config, device: str, gpus_here: int) -> int:
+    nproc = config.launch.nproc
+    slurm_gpus = config.slurm.gpus
+    if nproc != "auto":
+        if device == "cuda" and slurm_gpus and slurm_gpus < nproc:
+            raise InputError(f"launch.nproc={nproc}, but slurm.gpus_per_node={slurm_gpus}. Leave launch.nproc out.")
+        return nproc
+    if device == "cpu":
+        return 1
+    return slurm_gpus if slurm_gpus else max(gpus_here, 1)
+
+
+def _precision(asked: str, device: str, gpu: Gpu | None) -> str:
+    if gpu is not None and gpu.name in GPUS and not GPUS[gpu.name].has_bf16:
+        if asked == "bf16":
+            raise InputError(f"precision=bf16: a {gpu.name} has no bf16. Use fp16 or fp32.")
+        automatic = "fp16"
+    else:
+        automatic = "fp32" if device == "cpu" else "bf16"
+    return automatic if asked == "auto" else asked
+
+
+def _known_tflops(config: Config, gpu: Gpu | None) -> float | None:
+    """The 16-bit peak of the GPU that `--gpu` names, or else of the type in `slurm.gpus_per_node`."""
+    named = peak_tflops(gpu.name) if gpu else None
+    if named:
+        return named
+    slurm_type = str(config.slurm.gpus_per_node).rpartition(":")[0]
+    return peak_tflops(slurm_type)
+
+
 def _device(device: str, gpus_per_node: int | None, gpu: Gpu | None, gpus_here: int) -> tuple[str, str]:
+    """The type of device to plan for, and why."""
     if device == "cpu" and gpu:
         raise InputError("--gpu asks what fits a GPU, but device=cpu. Add device=cuda, or leave --gpu out.")
     if device != "auto":

@@ -22,6 +22,7 @@ class HostModel:
     hardware: Hardware
     settings: Checkpoint
     defers: bool
+    """Whether the task has a meta build."""
     built: int
     """The bytes that `model()` leaves in host memory."""
 
@@ -29,14 +30,18 @@ class HostModel:
     def of(cls, hardware: Hardware, settings: Checkpoint, task: Task, model: nn.Module) -> "HostModel":
         """Call it before the model's tensors take the working precision."""
         defers = meta.defers(task)
-        built = sum(x.nbytes for x in (*model.buffers(), *(() if defers else model.parameters())))
+        built = sum(buffer.nbytes for buffer in model.buffers())
+        if not defers:
+            built += sum(parameter.nbytes for parameter in model.parameters())
         return cls(hardware, settings, defers, built)
 
     def node(self, memory: Memory, share: int) -> Host:
         """A node's needs, if each rank has `memory` on its device and writes `share` bytes of a checkpoint."""
-        start, save = self.built + FILL_BYTES * self.defers, self._copy(share) + staging.CHUNK_BYTES
+        start = self.built + FILL_BYTES if self.defers else self.built
+        save = self._copy(share) + staging.CHUNK_BYTES
         if self.hardware.device == "cpu":  # A CPU rank keeps the pages that an update frees.
-            start, save = start + memory.weights + memory.gradients + memory.optimizer, save + memory.total
+            start += memory.weights + memory.gradients + memory.optimizer
+            save += memory.total
         return Host(start * self.hardware.per_node, save * self.hardware.per_node)
 
     def notes(self, share: int) -> Iterator[str]:
@@ -45,8 +50,9 @@ class HostModel:
                 f"Every rank builds the whole model, {size(self.built)}, in host memory first. If the task has "
                 "`initialise(name, shape)`, a rank fills only its share (docs/tasks.md)."
             )
-        if (rest := share - self._copy(share)) > 0:
-            yield f"In a save, training waits while each rank writes {size(rest)}. Raise checkpoint.staging_mb."
+        uncopied = share - self._copy(share)
+        if uncopied > 0:
+            yield f"In a save, training waits while each rank writes {size(uncopied)}. Raise checkpoint.staging_mb."
         elif self.hardware.device == "cuda" and self.settings.staging_mb == "auto" and share > 1 << 30:
             enough = size(share * self.hardware.per_node / staging.NODE_SHARE)
             yield f"On a node with under {enough} of host memory, a save copies less and training waits for the rest."

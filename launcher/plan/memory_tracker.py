@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, strided
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from gacc.ops.torch_private import TorchDispatchMode
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
@@ -26,7 +27,8 @@ class MemoryTracker(TorchDispatchMode):
 
     def take_peak(self) -> int:
         """The most that was live since the last call."""
-        peak, self._peak = self._peak, self.live
+        peak = self._peak
+        self._peak = self.live
         return peak
 
     def _release(self, size: int) -> None:
@@ -41,12 +43,15 @@ class MemoryTracker(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if made := list(_tensors([result])):
-            known = {tensor.untyped_storage()._cdata for tensor in _tensors([*args, *kwargs.values()])}
-            for storage in (tensor.untyped_storage() for tensor in made):
-                if storage._cdata not in known:
-                    known.add(storage._cdata)
-                    self.live += storage.nbytes()
-                    weakref.finalize(storage, self._release, storage.nbytes())
-            self._peak = max(self._peak, self.live)
+        outputs = list(_tensors([result]))
+        if outputs:
+            self._count(_tensors([*args, *kwargs.values()]), outputs)
         return result
+
+    def _count(self, inputs: Iterable[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Counts each storage that an op has made, until it is freed."""
+        known = {tensor.untyped_storage() for tensor in inputs}
+        for storage in {tensor.untyped_storage() for tensor in outputs} - known:
+            self.live += storage.nbytes()
+            weakref.finalize(storage, self._release, storage.nbytes())
+        self._peak = max(self._peak, self.live)

@@ -2,73 +2,63 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
-from gacc.launcher.assembly import instantiate
+from gacc.launcher.assembly.instantiate import describe_model
 from gacc.launcher.config.schema import Config, Ops
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import lora
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.patching import patched
-from gacc.launcher.task import Batch, Task, has_method
+from gacc.launcher.task import Batch, Task
+from gacc.launcher.task.abilities import Outlines, supports
 from gacc.ops import dropout, fused, projected_loss, rms_norm, rotary, stand_ins, swiglu
 
 
 def brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    """An error's class and the first line of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def build(task: Task, config: Config, samples: int, rows: TokenRows | None = None) -> tuple[nn.Module, Batch | None]:
+    """Like `without_adapters`, with the config's LoRA adapters and these token rows."""
+    model, batch = without_adapters(task, config, samples)
+    lora.adapt(task, model, config.lora, config.seed, rows)
+    return model, batch
+
+
+def without_adapters(task: Task, config: Config, samples: int) -> tuple[nn.Module, Batch | None]:
     """The model on the meta device, and a batch of that many samples if the task has an outline."""
-    outline = task.outline if has_method(task, "outline") else None
-    tokens = config.accumulation.micro_tokens
-    limit = {"tokens": tokens} if tokens and outline and "tokens" in inspect.signature(outline).parameters else {}
     try:
         with torch.device("meta"):
-            made = outline(samples, **limit) if outline else (instantiate.describe_model(task, config.seed), None)
+            if not supports(task, Outlines):
+                return describe_model(task, config.seed), None
+            made = _call_outline(task, samples, config.accumulation.micro_tokens)
     except GaccError:
         raise
     except Exception as error:
+        method = "outline" if supports(task, Outlines) else "model"
         raise InputError(
-            f"The task's {'outline' if outline else 'model'}() does not work without memory, on the meta device "
+            f"The task's {method}() does not work without memory, on the meta device "
             f"({brief(error)}). Give the task an `outline(samples)` that builds the model without loading "
             "weights, moving it or reading a tensor's values (docs/plan.md)."
         ) from None
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise InputError(f"The task's outline returned {type(made).__name__}. Return the model and a batch.")
-    lora.adapt(task, made[0], config.lora, config.seed, rows)
     return made[0], made[1]
 
 
-def _like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu")
-
-
-def fake_batch(batch: Batch) -> Batch:
-    """A batch's tensors as fake ones. Call it under a fake-tensor mode."""
-    faked: Batch = tree_map_only(Tensor, _like, batch)
-    return faked
-
-
-def fake_model(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
-    """Makes a model's tensors fake, under that mode. Unlike meta ones, they follow autocast and pick real kernels."""
-    names = {id(p): name for name, p in model.named_parameters()}
-    fakes: dict[int, tuple[Tensor, Tensor]] = {}
-    for module in model.modules():
-        held: dict[str, Any] = {**vars(module), **module._buffers, **module._parameters}
-        for name, tensor in held.items():
-            if not isinstance(tensor, Tensor):
-                continue
-            if id(tensor) not in fakes:
-                fake = _like(tensor, dtypes.get(names.get(id(tensor), "")))
-                is_parameter = isinstance(tensor, nn.Parameter)
-                fakes[id(tensor)] = tensor, nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
-            setattr(module, name, fakes[id(tensor)][1])
+def _call_outline(task: Outlines, samples: int, micro_tokens: int | None) -> Any:
+    """Passes on `accumulation.micro_tokens` if the method names `tokens`."""
+    options = {}
+    if micro_tokens and "tokens" in inspect.signature(task.outline).parameters:
+        options["tokens"] = micro_tokens
+    return task.outline(samples, **options)
 
 
 def uses_triton(ops: Ops, device: str) -> bool:

@@ -1,236 +1,242 @@
-"""From a config to its plan: the first two phases of building, on a model with no memory, then a replayed update."""
+"""From a config to its plan: the phases of building that need no memory, then a traced and replayed update."""
 
-import itertools
-from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch import Tensor, nn
 
-from gacc.launcher.assembly import dropout, lora, token_rows, torch_optimizer
-from gacc.launcher.assembly.callbacks import build_callbacks
-from gacc.launcher.assembly.describe import describe
-from gacc.launcher.assembly.instantiate import instantiate, make_task_read_only, size_of, training_samples
+from gacc.launcher.assembly import fakes, lora, phases, summary, token_rows, trial
+from gacc.launcher.assembly.instantiate import make_task_read_only
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline
-from gacc.launcher.assembly.loaders import deals_by_length, place_samples
-from gacc.launcher.assembly.optimizer import describe_rules, make_optimizer, state_bytes
+from gacc.launcher.assembly.loaders import deals_by_length
+from gacc.launcher.assembly.optimizer import describe_rules, state_bytes
+from gacc.launcher.assembly.samples import training_samples
 from gacc.launcher.assembly.schedule import describe_schedule, fit_schedule
-from gacc.launcher.assembly.sizes import Batching, batch_size, describe_deal, mesh_axes, resolve_split, total_steps
+from gacc.launcher.assembly.sizes import batch_size, mesh_axes
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import Manifest
-from gacc.launcher.checkpoint.progress import Progress
-from gacc.launcher.config import checks, schema
+from gacc.launcher.config import checks
+from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
 from gacc.launcher.engine.spans import describe_keeping
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import batch_norm, frozen
+from gacc.launcher.model import batch_norm, frozen, meta
 from gacc.launcher.model.parameters import DTYPES
-from gacc.launcher.plan import duration, outline, trace, workload
+from gacc.launcher.plan import duration, notes, outline, trace, workload
 from gacc.launcher.plan.hardware import Hardware
 from gacc.launcher.plan.host import HostModel
-from gacc.launcher.plan.records import Plan, Stage
-from gacc.launcher.plan.replay import Replay
+from gacc.launcher.plan.records import Duration, Plan
 from gacc.launcher.plan.traffic import DryMesh
-from gacc.launcher.strategies import batch_loss
-from gacc.launcher.task import has_batch_loss, has_method
-from gacc.launcher.training import statistics
-from gacc.ops.optimizers import Lamb, Optimizer
+from gacc.launcher.plan.update import Update
+from gacc.launcher.task import Batch, Task
+from gacc.launcher.task.abilities import DescribesPlan, ReadsQuickly, supports
+from gacc.ops.optimizers import Optimizer
 
-STAGES = range(4)
+ZERO_STAGES = range(4)
 
 
-def predict(config: schema.Config, hardware: Hardware, read_data: bool = False, given: Set[str] = frozenset()) -> Plan:
-    """Plans every sharding stage that goes with the config. `given` holds the keys on the command line."""
+def predict(config: Config, hardware: Hardware, read_data: bool = False, given: Set[str] = frozenset()) -> Plan:
+    """Plans every ZeRO stage that goes with the config. `given` holds the keys on the command line."""
     checks.check_ranks(config, hardware.ranks, given)
     mesh = DryMesh(mesh_axes(config, hardware.ranks, hardware.per_node), hardware.device)
-    optimizer, ranks = make_optimizer(config), mesh.size(*DATA)
-    build_callbacks(config.callbacks)  # Only to refuse a faulty one before the job is queued.
-    size = batch_size(config.batch, config.accumulation, ranks)
-    splitting = resolve_split(config.accumulation, size, has_batch_norm=False)
-    batching = Batching.of(accumulation := instantiate(splitting, "accumulation"), size, ranks)
-    refused = {stage: why for stage in STAGES if (why := _refusal(config, stage))}
+    plugins = phases.make_plugins(config, make_task_read_only)
+    data = _read_data(config, plugins.task, mesh, read_data)
+    outlined = _outline(config, plugins.task, mesh, data)
+    model = _describe(config, hardware, mesh, plugins, data, outlined)
+    traced = _lay_out_and_trace(config, hardware, model, outlined.work)
+    return _assemble(config, hardware, mesh, plugins.optimizer, data, outlined, model, traced)
 
-    task = make_task_read_only(config)
-    by_length = deals_by_length(config, task, accumulation)
-    start = directory.newest_manifest(config.run.dir, config.checkpoint.branch_from)
-    read_data = read_data or (has_method(task, "is_quick_to_read") and task.is_quick_to_read())
-    details: Any = task.describe_plan(read_data) if has_method(task, "describe_plan") else ({}, [])
-    task_lines, task_notes = details
-    steps = config.train.steps
-    if read_data:  # First, as in training: it may decide the model's shapes.
+
+@dataclass(frozen=True)
+class _Data:
+    samples: Any
+    """None if the data is not read."""
+    batch_size: int
+    resumed: Manifest | None
+    """The checkpoint that the run would go on from."""
+    lines: dict[str, str]
+    notes: list[str]
+
+
+def _read_data(config: Config, task: Task, mesh: DryMesh, is_asked: bool) -> _Data:
+    """Reads the data if that is asked for or quick. As in training it comes first, since it may decide the shapes."""
+    size = batch_size(config.batch, config.accumulation, mesh.size(*DATA))
+    resumed = directory.newest_manifest(config.run.dir, config.checkpoint.branch_from)
+    reads = is_asked or (supports(task, ReadsQuickly) and task.is_quick_to_read())
+    task_lines, task_notes = task.describe_plan(reads) if supports(task, DescribesPlan) else ({}, [])
+    lines = dict(task_lines)
+    samples = None
+    if reads:
         samples = training_samples(task, config)
-        steps = total_steps(config.train, size_of(samples), size, start.progress if start else Progress())
-        task_lines = task_lines | place_samples(samples, start, steps, size)
-    if steps is not None:
-        task_lines = task_lines | describe_schedule(fit_schedule(config, steps, start))
-    rows = start.lora.token_rows if start and start.lora else None
-    model, batch = outline.build(task, config, batching.largest_micro_batch, rows)
-    if config.lora.rank and read_data and start is None and (rows := token_rows.at_most(task, model)):
-        model, batch = outline.build(task, config, batching.largest_micro_batch, rows)
-    if batch_norm.in_use(model):
-        splitting = resolve_split(config.accumulation, size, has_batch_norm=True)
-        batching = Batching.of(accumulation := instantiate(splitting, "accumulation"), size, ranks)
-        model, batch = outline.build(task, config, batching.largest_micro_batch, rows)
-    work = (
-        workload.from_data(config, task, samples, accumulation, batching)
-        if read_data
-        else workload.from_outline(config, task, batching, batch)
-    )
-    batching, batch = work.batching, work.batch
-    host = HostModel.of(hardware, config.checkpoint, task, model)
-    estimate = duration.estimate(config, hardware, work, task, model, read_data)
-    lora_lines, base = lora.summary(config.lora, model), frozen.parameters_of(model) if config.lora.rank else {}
-    lora_lines |= token_rows.summary(task, model, is_decided=start is not None)
-    if base:
-        frozen.hold_in(model, DTYPES[hardware.precision])
-    whole = describe(config, mesh, task, model, DTYPES[hardware.precision], lambda: outline.fake_batch(batch or {}))
-    torch_optimizer.try_out(optimizer, whole.tensors, torch.device("cpu"))
-    whole.root.device = torch.device("cpu")  # Where the fake tensors are.
-    dropout_lines = dropout.add_sites(whole, hardware.device)
-    trained = {tensor.name: tensor.dtype for tensor in whole.tensors}
-    untrained = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if name not in trained}
-    saved = sum(
-        untrained[name].nbytes for name in model.state_dict(keep_vars=True) if name in untrained and name not in base
-    )
+        length = phases.measure_run(config, samples, size, resumed)
+        lines |= length.data_lines | describe_schedule(length.config)
+    elif config.train.steps is not None:
+        lines |= describe_schedule(fit_schedule(config, config.train.steps, resumed))
+    return _Data(samples, size, resumed, lines, list(task_notes))
 
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        outline.fake_model(model, trained)
-        pipeline = lay_out_pipeline(whole, batching)
+
+@dataclass(frozen=True)
+class _Outlined:
+    model: nn.Module
+    work: workload.Workload
+    lora_lines: dict[str, str]
+    batch_lines: dict[str, str]
+
+
+def _outline(config: Config, task: Task, mesh: DryMesh, data: _Data) -> _Outlined:
+    """Builds the model on the meta device, and finds the fullest micro-batch."""
+    division = phases.divide_batch(config, data.batch_size, mesh.size(*DATA), has_batch_norm=False)
+    is_dealt = deals_by_length(config, task, division.accumulation)
+    model, batch = outline.without_adapters(task, config, division.batching.largest_micro_batch)
+    if batch_norm.in_use(model):  # Only the model shows this, and it changes the size of the outline's batch.
+        division = phases.divide_batch(config, data.batch_size, mesh.size(*DATA), has_batch_norm=True)
+        model, batch = outline.without_adapters(task, config, division.batching.largest_micro_batch)
+    lora_lines = _add_adapters(config, task, model, data)
+    if data.samples is None:
+        work = workload.from_outline(config, task, division.batching, batch)
+    else:
+        work = workload.from_data(config, task, data.samples, division.accumulation, division.batching)
+    batch_lines = summary.of_batch(task, replace(division, batching=work.batching), is_dealt)
+    return _Outlined(model, work, lora_lines, batch_lines)
+
+
+def _add_adapters(config: Config, task: Task, model: nn.Module, data: _Data) -> dict[str, str]:
+    if data.resumed is not None:
+        adapter = data.resumed.lora
+        return lora.add_adapters(config, task, model, adapter.token_rows if adapter else None)
+    choose = None if data.samples is None else partial(token_rows.at_most, task, model)
+    return lora.add_adapters(config, task, model, None, choose, is_decided=False)
+
+
+@dataclass(frozen=True)
+class _Model:
+    described: phases.Described
+    host: HostModel
+    duration: Duration | str
+    untrained: dict[str, Tensor]
+    """The frozen parameters and the buffers."""
+    untrained_saved: int
+    """The bytes of those that a checkpoint holds. It leaves out the base of a LoRA run."""
+
+
+def _describe(
+    config: Config, hardware: Hardware, mesh: DryMesh, plugins: phases.Plugins, data: _Data, outlined: _Outlined
+) -> _Model:
+    model = outlined.model
+    host = HostModel.of(hardware, config.checkpoint, plugins.task, model)
+    estimate = duration.estimate(config, hardware, outlined.work, plugins.task, model, data.samples)
+    example = partial(fakes.fake_batch, outlined.work.batch or {})
+    cpu = torch.device("cpu")  # Where the fake tensors will be.
+    described = phases.describe(config, mesh, plugins, model, hardware.precision, example, cpu, hardware.device)
+    lora.round_base(config.lora, model, DTYPES[hardware.precision])
+
+    trained = {tensor.name for tensor in described.whole.tensors}
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    untrained = {name: tensor for name, tensor in tensors.items() if name not in trained}
+    base = frozen.parameters_of(model) if config.lora.rank else {}
+    saved = [name for name in model.state_dict(keep_vars=True) if name in untrained and name not in base]
+    return _Model(described, host, estimate, untrained, sum(untrained[name].nbytes for name in saved))
+
+
+@dataclass(frozen=True)
+class _Traced:
+    pipeline: PipelineLayout
+    layouts: dict[int, list[EngineLayout]]
+    """By ZeRO stage, the layout of each pipeline stage."""
+    refused: dict[int, str]
+    """Why the other ZeRO stages do not go with the config."""
+    traces: list[trace.Trace]
+    why_guessed: str | None
+    """Why the traces have no activations, if they have none."""
+
+
+def _lay_out_and_trace(config: Config, hardware: Hardware, model: _Model, work: workload.Workload) -> _Traced:
+    """Makes the model's tensors fake, lays them out for each ZeRO stage, and runs one micro-batch."""
+    refused = _refusals(config)
+    whole = model.described.whole
+    if 3 not in refused:
+        whole = trial.restrict_sharding(whole, work.batch or {})
+    with fakes.faking():
+        fakes.fake_model(whole.root.model, {tensor.name: tensor.dtype for tensor in whole.tensors})
+        pipeline = lay_out_pipeline(whole, work.batching)
+        layouts = {}
         with whole.root.autocast(), outline.fused_layers(config.ops, hardware.device):
-            layouts = {
-                stage: [lay_out_engine(setup, stage, host.defers, trial=batch is not None) for setup in pipeline.stages]
-                for stage in STAGES
-                if stage not in refused
-            }
-        traced = trace.record(whole, hardware.device, batching, batch, pipeline.split.stages if pipeline.split else ())
-    untraced = traced if isinstance(traced, str) else None
-    traces = list(map(trace.guess, pipeline.stages)) if isinstance(traced, str) else traced
-    update = _Update(whole, mesh, pipeline, traces, untrained, batching, optimizer)
+            for zero_stage in ZERO_STAGES:
+                if zero_stage not in refused:
+                    layouts[zero_stage] = [_lay_out(setup, zero_stage, work.batch) for setup in pipeline.stages]
+        stage_modules = pipeline.split.stages if pipeline.split else ()
+        recorded = trace.record(whole, hardware.device, work.batching, work.batch, stage_modules)
+    if isinstance(recorded, str):
+        return _Traced(pipeline, layouts, refused, [trace.guess(setup) for setup in pipeline.stages], recorded)
+    return _Traced(pipeline, layouts, refused, recorded, None)
 
-    parameters = sum(tensor.numel for tensor in whole.tensors)
-    stages = {stage: update.predict(each) for stage, each in layouts.items()}
-    fullest = max(state_bytes(optimizer, setup.tensors, config.ema) for setup in pipeline.stages)
-    share = fullest // ranks + saved // hardware.ranks
-    kept = describe_keeping(config.sharding.keep_gathered) if layouts[config.sharding.stage][0].shards else ""
+
+def _lay_out(setup: Setup, zero_stage: int, batch: Batch | None) -> EngineLayout:
+    return lay_out_engine(setup, zero_stage, meta.defers(setup.root.task), trial=batch is not None)
+
+
+def _refusals(config: Config) -> dict[int, str]:
+    refused = {}
+    for zero_stage in ZERO_STAGES:
+        try:
+            checks.check(config.override({"sharding.stage": zero_stage}))
+        except InputError as error:
+            refused[zero_stage] = str(error).partition(". ")[0]
+    return refused
+
+
+def _assemble(
+    config: Config,
+    hardware: Hardware,
+    mesh: DryMesh,
+    optimizer: Optimizer,
+    data: _Data,
+    outlined: _Outlined,
+    model: _Model,
+    traced: _Traced,
+) -> Plan:
+    """Replays the update at each ZeRO stage."""
+    whole = model.described.whole
+    batching = outlined.work.batching
+    update = Update(whole, mesh, traced.pipeline, traced.traces, model.untrained, batching, optimizer)
+    stages = {zero_stage: update.predict(layouts) for zero_stage, layouts in traced.layouts.items()}
+
+    fullest_state = max(state_bytes(optimizer, setup.tensors, config.ema) for setup in traced.pipeline.stages)
+    saved_by_a_rank = fullest_state // mesh.size(*DATA) + model.untrained_saved // hardware.ranks
+    layout = traced.layouts[config.sharding.stage][0]
+    kept = describe_keeping(config.sharding.keep_gathered) if layout.shards else ""
     return Plan(
         hardware=hardware,
         batch=batching,
-        parameters=parameters,
-        checkpoint=state_bytes(optimizer, whole.tensors, config.ema) + saved,
-        stage=config.sharding.stage,
+        parameters=model.described.parameters,
+        checkpoint=state_bytes(optimizer, whole.tensors, config.ema) + model.untrained_saved,
+        zero_stage=config.sharding.stage,
         keep_gathered=config.sharding.keep_gathered,
         stages=stages,
-        hosts={number: host.node(stage.memory, share) for number, stage in stages.items()},
-        builds_whole=not host.defers,
-        duration=estimate,
-        refused=refused,
-        counts_activations=untraced is None,
+        hosts={zero_stage: model.host.node(stage.memory, saved_by_a_rank) for zero_stage, stage in stages.items()},
+        builds_whole=not model.host.defers,
+        duration=model.duration,
+        refused=traced.refused,
+        counts_activations=traced.why_guessed is None,
         lines={
-            **task_lines,
-            "parameters": f"{parameters:,} trainable, in {len(whole.tensors)} tensors",
-            **lora_lines,
-            "batch": describe_deal(batching, splitting) if by_length else str(batching),
-            **batch_loss.describe(task, size, batching.micro_batches),
-            **dropout_lines,
+            **data.lines,
+            **summary.of_parameters(model.described),
+            **outlined.lora_lines,
+            **outlined.batch_lines,
+            **model.described.dropout_lines,
             "sharding": f"stage {config.sharding.stage}, in groups of {mesh.size('shard')}{kept}",
-            **pipeline.summary,
+            **traced.pipeline.summary,
             **describe_rules(optimizer, whole.tensors),
         },
         notes=[
-            *task_notes,
-            *_branch_notes(config, start),
-            *_notes(pipeline.stages[0], layouts[config.sharding.stage][0], batching, untraced),
-            *host.notes(share),
+            *data.notes,
+            *notes.on_branch(config, data.resumed),
+            *notes.on_figures(traced.pipeline.stages[0], layout, batching, traced.why_guessed),
+            *model.host.notes(saved_by_a_rank),
         ],
     )
-
-
-def _branch_notes(config: schema.Config, start: Manifest | None) -> Iterator[str]:
-    """Where a branch starts. A missing trunk is no error, since it may be a job that has yet to run."""
-    if named := config.checkpoint.branch_from:
-        if start is None:
-            yield f"checkpoint.branch_from={named} holds no checkpoint yet. The run fails unless it finds one."
-        else:
-            step, steps = start.progress.step, config.train.steps
-            left = "" if steps is None else f", so train.steps={steps} leaves {max(steps - step, 0):,} to make"
-            yield f"The branch goes on after update {step:,}{left}."
-
-
-def _refusal(config: schema.Config, stage: int) -> str | None:
-    try:
-        checks.check(config.override({"sharding.stage": stage}))
-    except InputError as error:
-        return str(error).partition(". ")[0]
-    return None
-
-
-@dataclass
-class _Update:
-    """The parts of an update that are the same at every sharding stage."""
-
-    whole: Setup
-    mesh: DryMesh
-    pipeline: PipelineLayout
-    traces: Sequence[trace.Trace]
-    untrained: dict[str, torch.Tensor]
-    batching: Batching
-    optimizer: Optimizer
-
-    def predict(self, layouts: Sequence[EngineLayout]) -> Stage:
-        """Replays the update on each pipeline stage's layout, and adds what crosses between those."""
-        mesh, split, count = self.mesh, self.pipeline.split, self.batching.micro_batches
-        memories, wire = [], 0.0
-        for index, (setup, layout, own) in enumerate(zip(self.pipeline.stages, layouts, self.traces, strict=True)):
-            order = self.pipeline.schedule.order(index, len(layouts), count) if self.pipeline.schedule else []
-            in_flight = max(itertools.accumulate(1 if kind == "forward" else -1 for kind, _ in order), default=1)
-            untrained = {name: x for name, x in self.untrained.items() if not split or index in split.holders[name]}
-            replay = Replay(setup, mesh, layout, own, self.optimizer, in_flight)
-            memory, sent = replay.run(count, untrained)
-            memories.append(memory)
-            wire += sent * mesh.size(*DATA)
-
-        squares = torch.empty(len(self.whole.tensors), dtype=torch.float64, device="meta")
-        statistics.TermCount(mesh, [])  # Making one sends it.
-        vector = statistics.pack(squares, [False] * len(squares), statistics.Requests(), [0] * len(layouts), [], None)
-        mesh.group(*mesh.axes).all_reduce(vector)
-        if isinstance(self.optimizer, Lamb):  # The norms of the weights and of their directions.
-            replay.buckets.group.all_reduce(squares.repeat(2))
-        wire += mesh.take_sent() * mesh.world.size
-
-        itemsize = DTYPES[self.whole.config.accumulation.dtype].itemsize
-        if split:  # Activations go one way and their gradients the other, and stages sum a shared weight's gradient.
-            hidden = sum(own.output for own in self.traces) * self.batching.size / self.batching.largest_micro_batch
-            tied = sum(tensor.numel * (len(split.holders[tensor.name]) - 1) for tensor in self.whole.tensors)
-            wire += hidden * (count - 1) / count * has_batch_loss(self.whole.root.task)
-            wire += 2 * (hidden + tied * itemsize * mesh.size(*DATA) // replay.buckets.group.size)
-        fullest = max(range(len(memories)), key=lambda index: memories[index].total)
-        buckets, shards = layouts[fullest].all_buckets, layouts[fullest].shards
-        largest = max((bucket.numel for bucket in buckets), default=0) * itemsize
-        blocks = len(shards.blocks) if shards else 0
-        others = len(layouts[fullest].buckets) + (len(shards.outside) if shards else 0)
-        return Stage(memories[fullest], round(wire), others, largest, blocks, fullest)
-
-
-def _notes(setup: Setup, layout: EngineLayout, batching: Batching, untraced: str | None) -> Iterator[str]:
-    config = setup.config
-    if untraced:
-        also = ", nor is their traffic between pipeline stages" if config.pipeline.stages > 1 else ""
-        yield f"Activations are not counted{also}: {untraced}."
-    if batching.size < batching.data_ranks:
-        idle = batching.data_ranks - batching.size
-        yield f"{idle:,} of {batching.data_ranks:,} data-parallel ranks get no samples. Raise batch.size."
-    if layout.shards and (shortfall := layout.shards.shortfall(setup.blocks)):
-        yield shortfall
-    if config.sharding.stage < 3 and config.sharding.keep_gathered != "none":
-        yield f"sharding.keep_gathered={config.sharding.keep_gathered} has an effect only at stage 3."
-    if config.compile:
-        yield "Activations are those without compile, which usually keeps fewer."
-    if config.cuda_graphs:
-        yield "CUDA graphs keep their activations' memory for good, so an evaluation's comes on top of these figures."
-    if config.sharding.target != schema.Sharding().target:
-        yield f"The figures are for gacc's own stages, not for sharding._target_={config.sharding.target}."
-    if "ntasks" in str(config.slurm.extra):
-        yield "The task counts in slurm.extra are not read: the ranks are those of launch.nproc or the GPUs."

@@ -25,7 +25,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Stage:
-    """The job at one sharding stage. In a pipeline, the memory and buckets are those of the fullest part."""
+    """The job at one ZeRO stage. In a pipeline, the memory and buckets are those of the fullest pipeline stage."""
 
     memory: Memory
     wire: int
@@ -33,7 +33,8 @@ class Stage:
     buckets: int
     largest_bucket: int
     sharded_blocks: int
-    pipeline_stage: int
+    pipeline_rank: int
+    """Which pipeline stage is the fullest."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,14 @@ class Plan:
     batch: Batching
     parameters: int
     checkpoint: int
-    stage: int
-    """The configured sharding stage."""
+    zero_stage: int
+    """The one that the config has."""
     keep_gathered: str
     """What stage 3 is planned with."""
     stages: dict[int, Stage]
+    """By ZeRO stage."""
     hosts: dict[int, Host]
-    """For each of those stages."""
+    """By ZeRO stage."""
     builds_whole: bool
     """Whether every rank builds the whole model first."""
     duration: Duration | str

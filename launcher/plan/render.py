@@ -7,20 +7,24 @@ from typing import Any
 
 from gacc.launcher.io.columns import columns
 from gacc.launcher.io.text import printable
-from gacc.launcher.plan.hardware import USABLE
+from gacc.launcher.plan.hardware import USABLE, Gpu
 from gacc.launcher.plan.records import Duration, Plan, Stage
 
 
 def size(count: float) -> str:
+    """A number of bytes, with three digits and a binary unit."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if count < 1000 or unit == "TiB":
             break
         count /= 1024
-    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.{1 if count >= 10 else 2}f} {unit}"
+    if unit == "B" or count >= 100:
+        return f"{count:.0f} {unit}"
+    return f"{count:.1f} {unit}" if count >= 10 else f"{count:.2f} {unit}"
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
-    hardware, gpu = plan.hardware, plan.hardware.gpu
+    hardware = plan.hardware
+    gpu = hardware.gpu
     stages = {
         str(number): {
             "memory_bytes_per_rank": stage.memory.total,
@@ -30,21 +34,21 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "buckets": stage.buckets,
             "largest_bucket_bytes": stage.largest_bucket,
             "sharded_blocks": stage.sharded_blocks,
-            "fullest_pipeline_stage": stage.pipeline_stage,
-            "fits": gpu and gpu.holds(stage.memory.total),
+            "fullest_pipeline_stage": stage.pipeline_rank,
+            "fits": gpu.holds(stage.memory.total) if gpu else None,
         }
         for number, stage in plan.stages.items()
     }
     return {
-        "stage": plan.stage,
+        "stage": plan.zero_stage,
         "keep_gathered": plan.keep_gathered,
-        **stages[str(plan.stage)],
+        **stages[str(plan.zero_stage)],
         "activations_counted": plan.counts_activations,
         "ranks": hardware.ranks,
         "nodes": hardware.nodes,
         "device": hardware.device,
         "precision": hardware.precision,
-        "gpu_bytes": gpu and gpu.memory,
+        "gpu_bytes": gpu.memory if gpu else None,
         "parameters": plan.parameters,
         "batch": asdict(plan.batch),
         "checkpoint_bytes": plan.checkpoint,
@@ -68,8 +72,8 @@ def as_text(plan: Plan) -> str:
         "checkpoint": size(plan.checkpoint),
         **_duration(plan.duration),
     }
-    notes = [*(f"No stage {number}: {why}." for number, why in plan.refused.items()), *_verdict(plan), *plan.notes]
-    notes += _overrun(plan.duration)
+    refusals = [f"No stage {number}: {why}." for number, why in plan.refused.items()]
+    notes = [*refusals, *_verdict(plan), *plan.notes, *_overrun(plan.duration)]
     blocks = [columns(facts.items()), _table(plan), "\n".join(notes)]
     return printable("\n\n".join(filter(None, blocks)))
 
@@ -84,31 +88,47 @@ def _table(plan: Plan) -> str:
         "peak memory of a rank": lambda stage: size(stage.memory.total),
     }
     if plan.batch.data_ranks < plan.hardware.ranks:
-        rows["  in pipeline stage"] = lambda stage: stage.pipeline_stage
-    if gpu := plan.hardware.gpu:
-        yes = "yes" if plan.counts_activations else "perhaps"
-        rows[f"fits {gpu.name}"] = lambda stage: yes if gpu.holds(stage.memory.total) else "no"
+        rows["  in pipeline stage"] = lambda stage: stage.pipeline_rank
+    gpu = plan.hardware.gpu
+    if gpu is not None:
+        rows[f"fits {gpu.name}"] = lambda stage: _fits(gpu, stage, plan.counts_activations)
     rows |= {
         "traffic of an update": lambda stage: size(stage.wire),
         "  for each rank": lambda stage: size(stage.wire / plan.hardware.ranks),
-        "buckets": lambda stage: f"{stage.buckets}" + (f" + {n} blocks" if (n := stage.sharded_blocks) else ""),
+        "buckets": _buckets,
         "  the largest": lambda stage: size(stage.largest_bucket),
     }
-    table = [["sharding.stage", *(f"{'* ' * (number == plan.stage)}{number}" for number in plan.stages)]]
-    table += [[name, *(str(cell(stage)) for stage in plan.stages.values())] for name, cell in rows.items()]
+    headings = [f"* {number}" if number == plan.zero_stage else str(number) for number in plan.stages]
+    table = [["sharding.stage", *headings]]
+    for name, cell in rows.items():
+        table.append([name, *(str(cell(stage)) for stage in plan.stages.values())])
     table.append(["a node's RAM to start", *(size(host.start) for host in plan.hosts.values())])
     table.append(["  to save", *(size(host.save) for host in plan.hosts.values())])
     return columns(table, numeric=True)
 
 
+def _fits(gpu: Gpu, stage: Stage, counts_activations: bool) -> str:
+    if not gpu.holds(stage.memory.total):
+        return "no"
+    return "yes" if counts_activations else "perhaps"
+
+
+def _buckets(stage: Stage) -> str:
+    return f"{stage.buckets} + {stage.sharded_blocks} blocks" if stage.sharded_blocks else str(stage.buckets)
+
+
 def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.2g}" if value < 10 else f"{value:.0f}"
+    """A whole number from 10 on, and two digits below that."""
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.0f}" if value >= 10 else f"{value:.2g}"
 
 
-def _span(seconds: float) -> str:
-    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
-    unit, length = next(((unit, length) for unit, length in units if seconds >= 2 * length), ("seconds", 1))
-    return f"{_figure(seconds / length)} {unit}"
+def _time(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{_figure(seconds / length)} {unit}"
+    return f"{_figure(seconds)} seconds"
 
 
 def _duration(run: Duration | str) -> dict[str, str]:
@@ -116,7 +136,7 @@ def _duration(run: Duration | str) -> dict[str, str]:
         return {"duration": f"not estimated: {run}"}
     return {
         "work": f"{run.updates:,} updates, {run.tokens:,} tokens of {run.flops_per_token / 1e9:.3g} GFLOPs",
-        "duration": f"about {_span(run.seconds)} and {_figure(run.gpu_hours)} GPU-hours, "
+        "duration": f"about {_time(run.seconds)} and {_figure(run.gpu_hours)} GPU-hours, "
         f"at an MFU of {100 * run.mfu:.3g}% ({run.mfu_basis}) of {run.peak_tflops:g} TFLOP/s",
     }
 
@@ -130,14 +150,15 @@ def _overrun(run: Duration | str) -> list[str]:
 
 def _verdict(plan: Plan) -> list[str]:
     gpu = plan.hardware.gpu
-    if gpu is None or gpu.holds(plan.stages[plan.stage].memory.total):
+    if gpu is None or gpu.holds(plan.stages[plan.zero_stage].memory.total):
         return []
     fitting = [number for number, stage in plan.stages.items() if gpu.holds(stage.memory.total)]
-    frees = "sharding.keep_gathered=none at stage 3, " if plan.keep_gathered != "none" else ""
-    fix = (
-        f"Use sharding.stage={fitting[0]}."
-        if fitting
-        else f"Try {frees}a lower accumulation.micro_batch or micro_tokens, activation_checkpointing=true, more ranks "
-        "or pipeline.stages."
-    )
-    return [f"Stage {plan.stage} does not fit in {USABLE:.0%} of {size(gpu.memory)}. {fix}"]
+    if fitting:
+        fix = f"Use sharding.stage={fitting[0]}."
+    else:
+        frees = "sharding.keep_gathered=none at stage 3, " if plan.keep_gathered != "none" else ""
+        fix = (
+            f"Try {frees}a lower accumulation.micro_batch or micro_tokens, activation_checkpointing=true, more ranks "
+            "or pipeline.stages."
+        )
+    return [f"Stage {plan.zero_stage} does not fit in {USABLE:.0%} of {size(gpu.memory)}. {fix}"]

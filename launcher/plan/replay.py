@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,18 +43,21 @@ class _Shards:
     """Makes the calls that stage 3's hooks and markers would."""
 
     def __init__(self, setup: Setup, layout: ShardLayout, keep: Keep) -> None:
-        self._layout, self.storage = layout, _CountedStorage(setup, layout)
+        self._layout = layout
+        self.storage = _CountedStorage(setup, layout)
         self._spans = Spans(layout, self.storage, self.storage.reducer, prefetches(setup.config), keep, self._mark)
         self.bucket_of = {x.name: index for index, bucket in enumerate(layout.buckets) for x in bucket.tensors}
         self._event = 0
         self._ended_at: dict[object, int] = {}
+        """By the index of an event, the span that ended there."""
         self._recorded: list[Span] = []
 
     def _mark(self, number: int) -> None:
         self._ended_at[self._event] = number
 
     def follow(self, index: int, event: Event) -> None:
-        self._event, spans = index, self._spans
+        self._event = index
+        spans = self._spans
         subject: Any = event.subject
         if index == 0:
             spans.begin_forward(for_backward=True, in_update=True)
@@ -81,6 +84,13 @@ class _Shards:
         self.storage.reducer.finish()
 
 
+class _Peak(NamedTuple):
+    """The bytes that come and go in an update, at the moment when together they are the most."""
+
+    buffers: int
+    activations: int
+
+
 class Replay:
     """Allocates what the first rank of a pipeline stage would, and counts what an update adds to it and sends."""
 
@@ -88,36 +98,48 @@ class Replay:
         self, setup: Setup, mesh: DryMesh, layout: EngineLayout, trace: Trace, optimizer: Optimizer, in_flight: int
     ) -> None:
         """Takes the most micro-batches that wait for their backward at once as `in_flight`."""
-        self._setup, self._mesh, self._trace, self._layout = setup, mesh, trace, layout
-        self._rule, self._in_flight = optimizer, in_flight
-        keep = setup.config.sharding.keep_gathered if layout.shards else "none"
-        # With several in flight, one of them always waits for its backward, and keeps the weights for the next.
-        self._keep: Keep = "update" if keep == "backward" and in_flight > 1 else keep
-        moments = {tensor.name: moments_of(optimizer, tensor) for tensor in setup.tensors}
-        self._memory = memory = MemoryTracker()
-        self._shards = _Shards(setup, layout.shards or ShardLayout([], [], {}, (), ()), self._keep)
+        self._setup = setup
+        self._mesh = mesh
+        self._trace = trace
+        self._optimizer = optimizer
+        self._in_flight = in_flight
+        self._keep: Keep = setup.config.sharding.keep_gathered if layout.shards else "none"
+        if self._keep == "backward" and in_flight > 1:
+            # One of the micro-batches always waits for its backward, and keeps the weights for the next.
+            self._keep = "update"
+
+        self._memory = MemoryTracker()
+        shard_layout = ShardLayout([], [], {}, (), ()) if layout.shards is None else layout.shards
+        self._shards = _Shards(setup, shard_layout, self._keep)
         sharded = self._shards.storage
-        with memory:
+        with self._memory:
             self.buckets = BucketStorage(setup, layout)
-            self._pieces, engine = self.buckets.pieces + sharded.pieces, memory.live
+            self._pieces = self.buckets.pieces + sharded.pieces
+            bucket_bytes = self._memory.live
+            moments = {tensor.name: moments_of(optimizer, tensor) for tensor in setup.tensors}
             allocate_moments(self._pieces, moments, mesh.world.device)
-            self._average = None if (decay := setup.config.ema.decay) is None else MovingAverage(self._pieces, decay)
+            decay = setup.config.ema.decay
+            self._average = None if decay is None else MovingAverage(self._pieces, decay)
         group = self.buckets.group
         ranks = Ranks(slices_in(layout.all_buckets), group, mesh.group(*replica_axes(mesh, group.size)))
         self._whole = WholeTensors(whole_costs(optimizer, setup.tensors), self._pieces, ranks, mesh.world.device)
-        owned: Counter[Owner] = Counter()
-        for tensor, owner in self._whole.owners.items():
-            owned[owner] += whole_state_bytes(optimizer, [tensor])
-        self._resident = memory.live
-        self._weights = _bytes([*self.buckets.weights, *sharded.shards])
-        self._gradients = (
-            engine - _bytes([*self.buckets.weights, *self.buckets.masters]) + _bytes(sharded.reducer.owned)
-        )
-        self._optimizer = memory.live - engine + _bytes(self.buckets.masters) + max(owned.values(), default=0)
+
+        self._resident_bytes = self._memory.live
+        whole_weights = _bytes(self.buckets.weights)
+        masters = _bytes(self.buckets.masters)
+        self._weight_bytes = whole_weights + _bytes(sharded.shards)
+        self._gradient_bytes = bucket_bytes - whole_weights - masters + _bytes(sharded.reducer.owned)
+        self._optimizer_bytes = self._resident_bytes - bucket_bytes + masters + self._most_owned_state()
         self._forward_sent = 0.0
         """The bytes of a forward that finds nothing gathered."""
-        self._fullest = 0, 0
-        """Bytes of buffers and of activations, when together they are the most."""
+        self._peak = _Peak(buffers=0, activations=0)
+
+    def _most_owned_state(self) -> int:
+        """The most bytes of a `torch.optim` class's state that any rank keeps for the tensors that it owns."""
+        owned: Counter[Owner] = Counter()
+        for tensor, owner in self._whole.owners.items():
+            owned[owner] += whole_state_bytes(self._optimizer, [tensor])
+        return max(owned.values(), default=0)
 
     def run(self, micro_batches: int, untrained: Mapping[str, Tensor]) -> tuple[Memory, float]:
         """The rank's memory at its peak, and the bytes that it sends.
@@ -128,16 +150,21 @@ class Replay:
         played = min(micro_batches, 3 if self._keep == "update" else 2)
         with self._memory:
             self._update(min(played, 2))  # Stage 2's pool fills in the first update, and stays.
-            sent = self._update(played)
-        unplayed = sent[-2] * (micro_batches - played) if micro_batches > played else 0
+            sent_by_each = self._update(played)
+        sent = sum(sent_by_each)
+        if micro_batches > played:
+            sent += sent_by_each[-2] * (micro_batches - played)
+
         device = self._mesh.device
         if not uses_triton(self._setup.config.ops, device):
             longest = max((len(piece.master) for piece in self._pieces), default=0)
-            self._consider(self._memory.live + reference.scratch_bytes(device, longest), 0)
-        whole = self._step_whole()
-        weights = self._weights + _bytes(x for name, x in untrained.items() if name not in self._shards.bucket_of)
-        memory = Memory(weights, self._gradients, self._optimizer, *self._fullest)
-        return memory, sum(sent) + unplayed + whole + self._batch_loss_sent(micro_batches)
+            self._note_peak(self._memory.live + reference.scratch_bytes(device, longest), 0)
+        sent += self._step_whole()
+        sent += self._batch_loss_sent(micro_batches)
+
+        unsharded = [tensor for name, tensor in untrained.items() if name not in self._shards.bucket_of]
+        weights = self._weight_bytes + _bytes(unsharded)
+        return Memory(weights, self._gradient_bytes, self._optimizer_bytes, *self._peak), sent
 
     def _batch_loss_sent(self, micro_batches: int) -> float:
         """The bytes that `batch_loss` adds: the rows, and at stage 3 the weights of the forwards with no graph."""
@@ -149,28 +176,34 @@ class Replay:
 
     def _step_whole(self) -> float:
         """Runs the first rounds on whole tensors, which are the fullest. Returns the mean bytes that a rank sends."""
-        rule, whole = self._rule, self._whole
-        first = frozenset(x.name for each in whole.rounds(whole.names)[:3] for own in each.values() for x in own)
+        optimizer = self._optimizer
+        whole = self._whole
+        names: set[str] = set()
+        for by_owner in whole.rounds(whole.names)[:3]:
+            for tensors in by_owner.values():
+                names.update(tensor.name for tensor in tensors)
+        first = frozenset(names)
         with self._memory:
-            if isinstance(rule, Muon):
-                rule.step_matrices(whole, dict.fromkeys(first, Rule()), Update(1, 0.0, 1.0, first))
-                sent = whole.elements_sent() * rule.iteration_dtype(whole.tensors).itemsize
-            elif isinstance(rule, torch_optimizer.TorchOptimizer):
+            if isinstance(optimizer, Muon):
+                optimizer.step_matrices(whole, dict.fromkeys(first, Rule()), Update(1, 0.0, 1.0, first))
+                sent = whole.elements_sent() * optimizer.iteration_dtype(whole.tensors).itemsize
+            elif isinstance(optimizer, torch_optimizer.TorchOptimizer):
                 torch_optimizer.route(whole, first, 1.0, lambda _, weights, gradients: weights)
                 sent = whole.elements_sent(reads=2) * 4
             else:
                 return 0
-        self._consider(self._memory.take_peak(), 0)
+        self._note_peak(self._memory.take_peak(), 0)
         return sent / self._mesh.size(*DATA)
 
     def _update(self, micro_batches: int) -> list[float]:
         """The bytes sent in each micro-batch. The last also has those of the update's end."""
-        self._forward_sent, waiting = 0.0, (self._in_flight - 1) * self._trace.kept
+        self._forward_sent = 0.0
+        waiting = (self._in_flight - 1) * self._trace.kept
         sent = [self._micro_batch(waiting, last=False) for _ in range(micro_batches - 1)]
         last = self._micro_batch(0, last=True)
         self._shards.finish()
         self.buckets.reducer.finish()
-        self._consider(self._memory.take_peak(), self._trace.events[-1].live)
+        self._note_peak(self._memory.take_peak(), self._trace.events[-1].live)
         for flat in self.buckets.weights:
             self.buckets.group.all_gather(flat)
         return [*sent, last + self._mesh.take_sent()]
@@ -179,9 +212,11 @@ class Replay:
         """Makes the calls that backward's hooks would, while `waiting` bytes of activations are held besides."""
         reducer = self.buckets.reducer
         for index, event in enumerate(self._trace.events):
-            self._consider(self._memory.take_peak(), waiting + event.peak)
-            if event.kind == "backward_start" and reducer.begin_backward(last) and self._trace.reached is not None:
-                reducer.expect(self._trace.reached)
+            self._note_peak(self._memory.take_peak(), waiting + event.peak)
+            if event.kind == "backward_start":
+                wants_reached = reducer.begin_backward(last)
+                if wants_reached and self._trace.reached is not None:
+                    reducer.expect(self._trace.reached)
             elif event.kind == "write" and event.subject in reducer.bucket_of:
                 reducer.destination(str(event.subject))
             elif event.kind == "done" and event.subject in reducer.bucket_of:
@@ -191,11 +226,11 @@ class Replay:
             elif event.kind == "forward_end":
                 self._forward_sent = max(self._forward_sent, self._mesh.sent)
             self._shards.follow(index, event)
-            self._consider(self._memory.take_peak(), waiting + event.live)
+            self._note_peak(self._memory.take_peak(), waiting + event.live)
         return self._mesh.take_sent()
 
-    def _consider(self, engine: int, activations: int) -> None:
-        self._fullest = max(self._fullest, (engine - self._resident, activations), key=sum)
+    def _note_peak(self, engine_bytes: int, activations: int) -> None:
+        self._peak = max(self._peak, _Peak(engine_bytes - self._resident_bytes, activations), key=sum)
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

@@ -27,7 +27,9 @@ def summary(config: Config, hardware: Hardware) -> str:
         except OSError as error:
             return _none(f"no process could be started ({error.strerror}).")
         try:
-            return str(ours.recv()) if ours.poll(LIMIT_S) else _none(f"it took more than {LIMIT_S} s.")
+            if not ours.poll(LIMIT_S):
+                return _none(f"it took more than {LIMIT_S} s.")
+            return str(ours.recv())
         except EOFError:
             return _none("its process died, perhaps for lack of memory.")
         finally:
@@ -40,11 +42,13 @@ def _none(why: str) -> str:
 
 
 def _plan(config: Config, hardware: Hardware, pipe: Connection) -> None:
-    os.dup2(2, 1)
+    os.dup2(2, 1)  # Standard output is for the job's script or id, so whatever the task prints goes to standard error.
     try:
         with contextlib.redirect_stdout(sys.stderr):
             from gacc.launcher.plan.predict import predict
 
             pipe.send(render.as_text(predict(config, hardware)))
+    except GaccError as error:
+        pipe.send(_none(str(error)))
     except Exception as error:
-        pipe.send(_none(str(error) if isinstance(error, GaccError) else f"{type(error).__name__}: {error}"))
+        pipe.send(_none(f"{type(error).__name__}: {error}"))

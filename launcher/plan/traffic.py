@@ -62,7 +62,9 @@ class DryMesh(Mesh):
         self.sent = 0.0
 
     def take_sent(self) -> float:
-        sent, self.sent = self.sent, 0.0
+        """The bytes that this rank has sent since the last call."""
+        sent = self.sent
+        self.sent = 0.0
         return sent
 
     def _group(self, partition: Partition, communicator: int) -> Group:

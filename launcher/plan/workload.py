@@ -1,17 +1,19 @@
 """The micro-batches that a plan is for: the fullest one, and how many an update has."""
 
+import itertools
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from gacc.launcher.assembly.instantiate import size_of
 from gacc.launcher.assembly.loaders import example_batch, make_loader
+from gacc.launcher.assembly.samples import size_of
 from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data.fetching import fetch
 from gacc.launcher.plan import outline
 from gacc.launcher.strategies.accumulation import Accumulation
-from gacc.launcher.task import Batch, has_method, pads
+from gacc.launcher.task import Batch, Task
+from gacc.launcher.task.abilities import CountsTokens, pads, supports
 
 SAMPLES = 1 << 14
 """How many of the run's first samples are dealt, to find the fullest micro-batch."""
@@ -24,34 +26,54 @@ class Workload(NamedTuple):
     """The mean, where samples differ in length."""
 
 
-def from_data(config: Config, task: Any, samples: Any, accumulation: Accumulation, batching: Batching) -> Workload:
+class _MicroBatch(NamedTuple):
+    tokens: int
+    """With any padding."""
+    indices: list[int]
+    seeds: list[int]
+
+
+def from_data(config: Config, task: Task, samples: Any, accumulation: Accumulation, batching: Batching) -> Workload:
+    """Deals the run's first updates as the run would, if samples are dealt by length."""
     size = batching.size
     loader = make_loader(config, task, samples, accumulation, size, 0, batching.data_ranks)
     if loader.by_length is None:
         return Workload(batching, example_batch(task, samples, batching.largest_micro_batch))
-    padded, starts = pads(task), range(0, min(size_of(samples) or size * (config.train.steps or 1), SAMPLES), size)
-    fullest: tuple[int, list[int], list[int]] = 0, [], []
-    steps = tokens = 0
+    available = size_of(samples)
+    if available is None:
+        available = size * (config.train.steps or 1)
+    starts = range(0, min(available, SAMPLES), size)
+    is_padded = pads(task)
+    fullest = _MicroBatch(0, [], [])
+    micro_batches = 0
+    tokens = 0
     for start in starts:
         indices, seeds = loader.draw(start, size)
         lengths = loader.lengths(indices, seeds)
-        deal = loader.by_length(lengths, padded)
-        steps, tokens = steps + len(deal[0]), tokens + sum(lengths)
-        for part in (part for row in deal for part in row if part):
-            own = [lengths[place] for place in part]
-            cost = max(own) * len(own) if padded else sum(own)
-            fullest = max(fullest, (cost, [indices[place] for place in part], [seeds[place] for place in part]))
-    batch = task.collate(fetch(samples, *fullest[1:]), fullest[2])
-    dealt = replace(batching, micro_batches=round(steps / len(starts)), largest_micro_batch=len(fullest[1]))
+        deal = loader.by_length(lengths, is_padded)
+        micro_batches += len(deal[0])
+        tokens += sum(lengths)
+        for places in filter(None, itertools.chain.from_iterable(deal)):
+            own_lengths = [lengths[place] for place in places]
+            cost = max(own_lengths) * len(places) if is_padded else sum(own_lengths)
+            own = _MicroBatch(cost, [indices[place] for place in places], [seeds[place] for place in places])
+            fullest = max(fullest, own)
+    batch = task.collate(fetch(samples, fullest.indices, fullest.seeds), fullest.seeds)
+    dealt = replace(
+        batching, micro_batches=round(micro_batches / len(starts)), largest_micro_batch=len(fullest.indices)
+    )
     return Workload(dealt, batch, tokens / (len(starts) * size))
 
 
-def from_outline(config: Config, task: Any, batching: Batching, batch: Batch | None) -> Workload:
+def from_outline(config: Config, task: Task, batching: Batching, batch: Batch | None) -> Workload:
     """Under `accumulation.micro_tokens`, takes every sample to be as long as the one of `outline(1)`."""
     limit = config.accumulation.micro_tokens
-    if limit is None or batch is None or not has_method(task, "tokens"):
+    if limit is None or batch is None or not supports(task, CountsTokens):
         return Workload(batching, batch)
-    length = max(int(task.tokens(outline.build(task, config, 1)[1])), 1)
+    _, one_sample = outline.without_adapters(cast(Task, task), config, 1)
+    assert one_sample is not None
+    length = max(int(task.tokens(one_sample)), 1)
     largest = min(batching.largest_micro_batch, max(limit // length, 1))
-    steps = max(batching.micro_batches, math.ceil(math.ceil(batching.size / batching.data_ranks) / largest))
-    return Workload(replace(batching, micro_batches=steps, largest_micro_batch=largest), batch, length)
+    samples_of_a_rank = math.ceil(batching.size / batching.data_ranks)
+    micro_batches = max(batching.micro_batches, math.ceil(samples_of_a_rank / largest))
+    return Workload(replace(batching, micro_batches=micro_batches, largest_micro_batch=largest), batch, length)

@@ -210,7 +210,8 @@ ABILITIES: tuple[type, ...] = (
 
 def supports(task: object, ability: type[AbilityT]) -> TypeGuard[AbilityT]:
     """Whether a task has an ability."""
-    if not all(has_method(task, name) for name in methods_of(ability)):
+    protocol: type = ability
+    if not all(has_method(task, name) for name in methods_of(protocol)):
         return False
     composed: Any = task
     return not has_method(task, "offers") or bool(composed.offers(ability))

@@ -95,7 +95,7 @@ def run_record(folder):
 
 def test_a_missing_package_is_named_on_every_rank(monkeypatch):
     monkeypatch.setattr(loggers, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match="pip install tensorboard"):
+    with pytest.raises(InputError, match=r"pip install '.\[tensorboard\]'"):
         loggers.build_loggers(configure({"log.tensorboard": True}), rank=1)
 
 

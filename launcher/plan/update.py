@@ -1,0 +1,107 @@
+"""A whole job's update at one ZeRO stage: each pipeline stage's replay, and the traffic that no replay sees."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gacc.launcher.assembly.layout import PipelineLayout
+from gacc.launcher.assembly.sizes import Batching
+from gacc.launcher.distributed.collectives import Group
+from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.engine.interface import Setup
+from gacc.launcher.engine.layout import EngineLayout
+from gacc.launcher.model.parameters import DTYPES
+from gacc.launcher.plan.records import Memory, Stage
+from gacc.launcher.plan.replay import Replay
+from gacc.launcher.plan.trace import Trace
+from gacc.launcher.plan.traffic import DryMesh
+from gacc.launcher.task import has_batch_loss
+from gacc.launcher.training import statistics
+from gacc.ops.optimizers import Lamb, Optimizer
+
+
+@dataclass
+class Update:
+    """The parts of an update that are the same at every ZeRO stage."""
+
+    whole: Setup
+    mesh: DryMesh
+    pipeline: PipelineLayout
+    traces: Sequence[Trace]
+    untrained: dict[str, Tensor]
+    """The frozen parameters and the buffers."""
+    batching: Batching
+    optimizer: Optimizer
+
+    def predict(self, layouts: Sequence[EngineLayout]) -> Stage:
+        """The figures for one ZeRO stage, given its layout of each pipeline stage."""
+        memories = []
+        wire = 0.0
+        for pipeline_rank, layout in enumerate(layouts):
+            setup = self.pipeline.stages[pipeline_rank]
+            trace = self.traces[pipeline_rank]
+            replay = Replay(setup, self.mesh, layout, trace, self.optimizer, self._in_flight(pipeline_rank))
+            memory, sent = replay.run(self.batching.micro_batches, self._untrained_of(pipeline_rank))
+            memories.append(memory)
+            wire += sent * self.mesh.size(*DATA)
+        wire += self._statistics_traffic(replay.buckets.group)
+        wire += self._pipeline_traffic(replay.buckets.group)
+        return self._of_fullest(memories, layouts, wire)
+
+    @property
+    def _gradient_itemsize(self) -> int:
+        return DTYPES[self.whole.config.accumulation.dtype].itemsize
+
+    def _in_flight(self, pipeline_rank: int) -> int:
+        """The most micro-batches that wait for their backward at once."""
+        if self.pipeline.schedule is None:
+            return 1
+        order = self.pipeline.schedule.order(pipeline_rank, len(self.pipeline.stages), self.batching.micro_batches)
+        return max(itertools.accumulate(1 if kind == "forward" else -1 for kind, _ in order), default=1)
+
+    def _untrained_of(self, pipeline_rank: int) -> dict[str, Tensor]:
+        split = self.pipeline.split
+        if split is None:
+            return self.untrained
+        return {name: tensor for name, tensor in self.untrained.items() if pipeline_rank in split.holders[name]}
+
+    def _statistics_traffic(self, shard_group: Group) -> float:
+        """The bytes that all the ranks send to sum the counts of terms, the norms and the loss."""
+        mesh = self.mesh
+        squares = torch.empty(len(self.whole.tensors), dtype=torch.float64, device="meta")
+        statistics.TermCount(mesh, [])  # Making one sends it.
+        used = [False] * len(squares)
+        paths = [0] * len(self.pipeline.stages)
+        mesh.group(*mesh.axes).all_reduce(statistics.pack(squares, used, statistics.Requests(), paths, [], None))
+        if isinstance(self.optimizer, Lamb):  # It sums the norms of the weights and of their directions.
+            shard_group.all_reduce(squares.repeat(2))
+        return mesh.take_sent() * mesh.world.size
+
+    def _pipeline_traffic(self, shard_group: Group) -> float:
+        """The bytes of activations and their gradients between pipeline stages, and of tied weights' gradients."""
+        split = self.pipeline.split
+        if split is None:
+            return 0
+        batching = self.batching
+        activations = sum(trace.output for trace in self.traces) * batching.size / batching.largest_micro_batch
+        tied_elements = sum(tensor.numel * (len(split.holders[tensor.name]) - 1) for tensor in self.whole.tensors)
+        tied = tied_elements * self._gradient_itemsize * self.mesh.size(*DATA) // shard_group.size
+        both_ways = 2 * (activations + tied)
+        if not has_batch_loss(self.whole.root.task):
+            return both_ways
+        encoded_twice = batching.micro_batches - 1
+        return both_ways + activations * encoded_twice / batching.micro_batches
+
+    def _of_fullest(self, memories: Sequence[Memory], layouts: Sequence[EngineLayout], wire: float) -> Stage:
+        fullest = max(range(len(memories)), key=lambda pipeline_rank: memories[pipeline_rank].total)
+        layout = layouts[fullest]
+        buckets = len(layout.buckets)
+        sharded_blocks = 0
+        if layout.shards:
+            buckets += len(layout.shards.outside)
+            sharded_blocks = len(layout.shards.blocks)
+        largest = max((bucket.numel for bucket in layout.all_buckets), default=0) * self._gradient_itemsize
+        return Stage(memories[fullest], round(wire), buckets, largest, sharded_blocks, fullest)
