@@ -5,9 +5,28 @@ import importlib
 from pathlib import Path
 
 BENCHMARKS = (
-    *("engine", "lamb", "muon", "torch_optim", "recipes", "sft", "scaling", "traffic", "memory", "link"),
-    *("curve", "save", "pipeline", "prepare", "token_files", "kernels", "plan", "big_model", "nanogpt", "muon_loss"),
-    *("dropout", "work"),
+    "engine",
+    "lamb",
+    "muon",
+    "torch_optim",
+    "recipes",
+    "sft",
+    "scaling",
+    "traffic",
+    "memory",
+    "link",
+    "curve",
+    "save",
+    "pipeline",
+    "prepare",
+    "token_files",
+    "kernels",
+    "plan",
+    "big_model",
+    "nanogpt",
+    "muon_loss",
+    "dropout",
+    "work",
 )
 
 
@@ -16,7 +35,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--turns", type=int, default=7, help="timed turns for each trainer")
     parser.add_argument(
-        "--only", nargs="+", metavar="HEAT", help="some of a benchmark's comparisons, such as stage1 or gpt"
+        "--only", nargs="+", metavar="CASE", help="some of a benchmark's comparisons, such as stage1 or gpt"
     )
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the code runs")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the charts there; needs matplotlib")
@@ -24,8 +43,9 @@ def main() -> None:
         "--text", type=Path, metavar="FILE", help="Tiny Shakespeare, for nanogpt, muon_loss and dropout"
     )
     options = parser.parse_args()
-    if unknown := set(options.names) - set(BENCHMARKS):
-        parser.error(f"no benchmark is called {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
+    for name in options.names:
+        if name not in BENCHMARKS:
+            parser.error(f"no benchmark is called {name}; choose from {', '.join(BENCHMARKS)}")
     for name in options.names or BENCHMARKS:
         importlib.import_module(f"benchmarks.{name}").main(options)
 

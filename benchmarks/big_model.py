@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,6 @@ from torch import Tensor
 
 from benchmarks import tables
 
-CHOICES = (("llama", "hf"), ("sgd", "adamw"), ("tied", "untied"))
 RANKS = {"sgd": 8, "adamw": 4}
 SHARDS = 4
 SEQ_LEN = 16
@@ -57,56 +57,91 @@ class Llama:
     vocabulary: int
 
     def shapes(self, tied: bool) -> dict[str, tuple[int, ...]]:
-        hidden, keys = self.hidden, self.hidden // self.heads * self.kv_heads
+        hidden = self.hidden
+        keys = self.hidden // self.heads * self.kv_heads
         block = {
-            **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
-            **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
-            **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (keys, hidden)),
-            **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (self.ffn, hidden)),
+            "input_layernorm": (hidden,),
+            "post_attention_layernorm": (hidden,),
+            "self_attn.q_proj": (hidden, hidden),
+            "self_attn.o_proj": (hidden, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "mlp.gate_proj": (self.ffn, hidden),
+            "mlp.up_proj": (self.ffn, hidden),
             "mlp.down_proj": (hidden, self.ffn),
         }
-        return {
-            "model.embed_tokens.weight": (self.vocabulary, hidden),
-            **{f"model.layers.{n}.{name}.weight": shape for n in range(self.layers) for name, shape in block.items()},
-            "model.norm.weight": (hidden,),
-            **({} if tied else {"lm_head.weight": (self.vocabulary, hidden)}),
-        }
+        shapes = {"model.embed_tokens.weight": (self.vocabulary, hidden)}
+        for layer in range(self.layers):
+            for name, shape in block.items():
+                shapes[f"model.layers.{layer}.{name}.weight"] = shape
+        shapes["model.norm.weight"] = (hidden,)
+        if not tied:
+            shapes["lm_head.weight"] = (self.vocabulary, hidden)
+        return shapes
 
     def write(self, folder: Path, tied: bool) -> None:
         """Writes random bf16 weights in shards, with their index, `config.json` and a tokenizer."""
         folder.mkdir()
-        torch.manual_seed(0)
-        shapes = self.shapes(tied)
-        files = [f"model-{number:05d}-of-{SHARDS:05d}.safetensors" for number in range(1, SHARDS + 1)]
-        places = {name: files[index * SHARDS // len(shapes)] for index, name in enumerate(shapes)}
-        for file in files:
-            own = {name: shape for name, shape in shapes.items() if places[name] == file}
-            values = {name: 0.02 * torch.randn(shape) + (len(shape) == 1) for name, shape in own.items()}
-            save_file({name: x.bfloat16() for name, x in values.items()}, folder / file, {"format": "pt"})
-        tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<unk>"))
-        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        tokenizer.add_special_tokens(WORDS[:3])
-        tokenizer.save(str(folder / "tokenizer.json"))
-        settings = {
-            "model.safetensors.index": {"metadata": {}, "weight_map": places},
-            "tokenizer_config": {
-                "tokenizer_class": "PreTrainedTokenizerFast", "unk_token": "<unk>", "bos_token": "<s>",
-                "eos_token": "</s>",
-            },
-            "config": {
-                "architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16",
-                "num_hidden_layers": self.layers, "hidden_size": self.hidden, "intermediate_size": self.ffn,
-                "num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads, "vocab_size": self.vocabulary,
-                "max_position_embeddings": 2048, "tie_word_embeddings": tied, "bos_token_id": 1, "eos_token_id": 2,
-            },
-        }  # fmt: skip
-        for name, content in settings.items():
-            (folder / f"{name}.json").write_text(json.dumps(content))
+        _write_weights(folder, self.shapes(tied))
+        _write_tokenizer(folder)
+        config = {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "dtype": "bfloat16",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.ffn,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": 2048,
+            "tie_word_embeddings": tied,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+        }
+        (folder / "config.json").write_text(json.dumps(config))
 
 
-BIG = Llama(20, 1024, 16, 4, 2560, 32_000)
-SMALL = Llama(2, 256, 4, 2, 640, 4_000)
-TINY = Llama(2, 16, 2, 1, 32, len(WORDS))
+def _random_weight(shape: tuple[int, ...]) -> Tensor:
+    is_norm = len(shape) == 1
+    mean = 1.0 if is_norm else 0.0
+    return (0.02 * torch.randn(shape) + mean).bfloat16()
+
+
+def _write_weights(folder: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    torch.manual_seed(0)
+    files = [f"model-{number:05d}-of-{SHARDS:05d}.safetensors" for number in range(1, SHARDS + 1)]
+    file_of = {name: files[index * SHARDS // len(shapes)] for index, name in enumerate(shapes)}
+    for file in files:
+        weights = {name: _random_weight(shape) for name, shape in shapes.items() if file_of[name] == file}
+        save_file(weights, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": file_of}))
+
+
+def _write_tokenizer(folder: Path) -> None:
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(WORDS[:3])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "unk_token": "<unk>",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _write_texts(folder: Path) -> None:
+    draw = random.Random(0)
+    for split, count in {"train": 64, "eval": 8}.items():
+        lines = [" ".join(draw.choices(WORDS[3:], k=SEQ_LEN)) for _ in range(count)]
+        (folder / f"{split}.txt").write_text("\n".join(lines) + "\n")
+
+
+BIG = Llama(layers=20, hidden=1024, heads=16, kv_heads=4, ffn=2560, vocabulary=32_000)
+SMALL = Llama(layers=2, hidden=256, heads=4, kv_heads=2, ffn=640, vocabulary=4_000)
+TINY = Llama(layers=2, hidden=16, heads=2, kv_heads=1, ffn=32, vocabulary=len(WORDS))
 
 
 def gacc(folder: Path, *words: str) -> tuple[str, Tensor]:
@@ -116,15 +151,25 @@ def gacc(folder: Path, *words: str) -> tuple[str, Tensor]:
     if done.returncode:
         raise SystemExit(f"gacc {' '.join(words)} failed:\n{done.stderr[-3000:]}")
     *lines, working, largest = done.stdout.splitlines()
-    return "\n".join(lines), torch.tensor([int(largest), int(working)]) * (1 if sys.platform == "darwin" else 1024)
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return "\n".join(lines), unit_bytes * torch.tensor([int(largest), int(working)])
 
 
 def keys(model: str, recipe: str, optimizer: str, ranks: int) -> list[str]:
     return [
-        f"+recipe={recipe}", f"model.pretrained={model}", f"optimizer={optimizer}", "device=cpu", "sharding.stage=3",
-        f"launch.nproc={ranks}", f"batch.size={ranks}", f"data.seq_len={SEQ_LEN}", "data.path=train.txt",
-        "data.eval_path=eval.txt", "data.cache_dir=cache", "train.steps=2",
-    ]  # fmt: skip
+        f"+recipe={recipe}",
+        f"model.pretrained={model}",
+        f"optimizer={optimizer}",
+        "device=cpu",
+        "sharding.stage=3",
+        f"launch.nproc={ranks}",
+        f"batch.size={ranks}",
+        f"data.seq_len={SEQ_LEN}",
+        "data.path=train.txt",
+        "data.eval_path=eval.txt",
+        "data.cache_dir=cache",
+        "train.steps=2",
+    ]
 
 
 def peaks(folder: Path, line: list[str]) -> list[Tensor]:
@@ -140,28 +185,52 @@ def measure(folder: Path, model: Llama, ranks: int, recipe: str, optimizer: str,
     """One row of the table."""
     line = keys(f"big-{tying}", recipe, optimizer, ranks)
     empty = peaks(folder, keys(f"tiny-{tying}", recipe, optimizer, ranks))
-    start, resume, export = (peak - base for peak, base in zip(peaks(folder, line), empty, strict=True))
-    planned = max(json.loads(gacc(folder, "plan", *line, "--json")[0])["host_bytes_per_node"].values()) / ranks
-    whole = 4 * sum(map(math.prod, model.shapes(tying == "tied").values()))
-    name, unit = ("the fp32 model", whole) if optimizer == "sgd" else ("a rank's share", 4 * whole / ranks)
-    shares = ["{:.2f} ({:.2f})".format(*pair) for pair in (start / unit, resume / unit, export / whole)]
-    case = f"{recipe}, {tying}, {optimizer} on {ranks} ranks"
-    return [case, f"{name}, {unit / 1e6:.0f} MB", f"{planned / unit:.2f}", *shares]
+    full = peaks(folder, line)
+    start, resume, export = (peak - base for peak, base in zip(full, empty, strict=True))
+    printed_plan, _ = gacc(folder, "plan", *line, "--json")
+    planned = max(json.loads(printed_plan)["host_bytes_per_node"].values()) / ranks
+
+    model_bytes = 4 * sum(map(math.prod, model.shapes(tying == "tied").values()))
+    if optimizer == "sgd":
+        unit_name = "the fp32 model"
+        unit = model_bytes
+    else:
+        unit_name = "a rank's share"
+        unit = 4 * model_bytes / ranks  # The weights, the gradients and two moments.
+    shares = start / unit, resume / unit, export / model_bytes
+    return [
+        f"{recipe}, {tying}, {optimizer} on {ranks} ranks",
+        f"{unit_name}, {tables.megabytes(unit)} MB",
+        f"{planned / unit:.2f}",
+        *(f"{largest:.2f} ({working:.2f})" for largest, working in shares),
+    ]
+
+
+def _chosen(names: tuple[str, ...], only: Sequence[str]) -> Sequence[str]:
+    """Those that `--only` names, or all of them if it names none."""
+    named = [name for name in names if name in only]
+    return named if named else names
 
 
 def main(options: argparse.Namespace) -> None:
-    model, only = SMALL if options.tiny else BIG, options.only or ()
-    chosen = [[name for name in names if name in only] or names for names in CHOICES]
-    cases = [case for case in itertools.product(*chosen) if case[1:] != ("adamw", "untied") or "untied" in only]
+    model = SMALL if options.tiny else BIG
+    only = options.only or ()
+    recipes = _chosen(("llama", "hf"), only)
+    optimizers = _chosen(("sgd", "adamw"), only)
+    tyings = _chosen(("tied", "untied"), only)
+    rows = []
     with tempfile.TemporaryDirectory() as name:
-        folder, draw = Path(name), random.Random(0)
-        for split, lines in (("train", 64), ("eval", 8)):
-            text = "".join(" ".join(draw.choices(WORDS[3:], k=SEQ_LEN)) + "\n" for _ in range(lines))
-            (folder / f"{split}.txt").write_text(text)
+        folder = Path(name)
+        _write_texts(folder)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for tying, (size, each) in itertools.product(chosen[2], {"big": model, "tiny": TINY}.items()):
-                pool.submit(each.write, folder / f"{size}-{tying}", tying == "tied").result()
-        rows = [measure(folder, model, 2 if options.tiny else RANKS[case[1]], *case) for case in cases]
+            for tying in tyings:
+                pool.submit(model.write, folder / f"big-{tying}", tying == "tied").result()
+                pool.submit(TINY.write, folder / f"tiny-{tying}", tying == "tied").result()
+        for recipe, optimizer, tying in itertools.product(recipes, optimizers, tyings):
+            if (optimizer, tying) == ("adamw", "untied") and "untied" not in only:
+                continue
+            ranks = 2 if options.tiny else RANKS[optimizer]
+            rows.append(measure(folder, model, ranks, recipe, optimizer, tying))
     header = ("run", "as a share of", "gacc plan", "first start", "resume", "export, of the fp32 model")
     title = "Peak resident memory at stage 3, above a tiny model's: of the largest process (of the working ones alone)"
     tables.table(title, header, rows)

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import tables
-from benchmarks.curve import rows
+from benchmarks import command, tables
+from benchmarks.options import is_chosen
 from benchmarks.ours import Gacc, Running
 from benchmarks.recipes import BERT, SMALL, composed
 from benchmarks.teams import compare
@@ -27,8 +27,10 @@ MODELS = {
     "transformers": DISTILGPT2,
 }
 SEEDS = range(5)
-STEPS, TRAINED, HELD_OUT = 600, 12_000, 50_000
-"""Updates, and bytes of text: so few that the model overfits, and dropout matters."""
+STEPS = 600
+TRAINED_BYTES = 12_000
+"""So few that the model overfits, and dropout matters."""
+HELD_OUT_BYTES = 50_000
 
 
 class UnkeyedGpt(GptTask):
@@ -41,33 +43,51 @@ def unkeyed(tree: dict[str, Any], world: World) -> Running:
     return Running(tree, world)
 
 
+def _chosen_models(options: argparse.Namespace) -> list[str]:
+    if options.tiny and not options.only:
+        return ["gpt"]
+    return [name for name in MODELS if is_chosen(name, options)]
+
+
 def times(options: argparse.Namespace) -> None:
+    size = [*SMALL, "model.heads=2"] if options.tiny else []
     results = []
-    for name in [name for name in MODELS if name in (options.only or ["gpt"] * options.tiny or MODELS)]:
-        size = [*SMALL, "model.heads=2"] * options.tiny
+    for name in _chosen_models(options):
         tree = composed(*MODELS[name], *size, "schedule=constant", "optimizer.lr=1e-5", "device=cpu")
         trainers = {"keyed": Gacc(tree), "torch's": functools.partial(unkeyed, tree)}
         keyed, torchs = compare(trainers, 1, options.turns, steps=2, threads=2, tolerance=0.05).values()
-        peaks = (f"{each.peak / 1e6:.0f}" for each in (keyed, torchs))
+        peaks = tables.megabytes(keyed.peak), tables.megabytes(torchs.peak)
         results.append((name, keyed.timing(), torchs.timing(), keyed.speed_over(torchs), *peaks))
     header = ("model", "keyed, ms", "torch's, ms", "speed", "keyed, peak MB", "torch's, peak MB")
     tables.table("An update with dropout, on one rank of two threads", header, results)
 
 
 def losses(text: Path, tiny: bool) -> None:
-    steps, seeds = (2, SEEDS[:1]) if tiny else (STEPS, SEEDS)
+    steps = 2 if tiny else STEPS
+    seeds = SEEDS[:1] if tiny else SEEDS
+    cut = 1000 if tiny else TRAINED_BYTES
     kinds = {"keyed": [], "torch's": [f"task._target_={__name__}.UnkeyedGpt"], "none": ["model.dropout=0"]}
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        train, held_out = Path(folder, "train.txt"), Path(folder, "eval.txt")
-        data, cut = text.read_bytes(), 1000 if tiny else TRAINED
+        data = text.read_bytes()
+        train = Path(folder, "train.txt")
         train.write_bytes(data[:cut])
-        held_out.write_bytes(data[cut : cut + HELD_OUT])
-        keys = ["+recipe=gpt", f"data.path={train}", f"data.eval_path={held_out}", "data.stride=1"]
-        keys += ["model.layers=2", "model.dropout=0.1"]
-        keys += [f"train.steps={steps}", "optimizer.lr=4e-3", "eval.every=null", "device=cpu"]
+        held_out = Path(folder, "eval.txt")
+        held_out.write_bytes(data[cut : cut + HELD_OUT_BYTES])
+        keys = [
+            "+recipe=gpt",
+            f"data.path={train}",
+            f"data.eval_path={held_out}",
+            "data.stride=1",
+            "model.layers=2",
+            "model.dropout=0.1",
+            f"train.steps={steps}",
+            "optimizer.lr=4e-3",
+            "eval.every=null",
+            "device=cpu",
+        ]
         for name, more in kinds.items():
-            ends = [rows(*keys, *more, f"seed={seed}")[-1]["eval_loss"] for seed in seeds]
+            ends = [command.train(*keys, *more, f"seed={seed}")[-1]["eval_loss"] for seed in seeds]
             results.append((name, f"{statistics.mean(ends):.3f}", ", ".join(f"{end:.3f}" for end in ends)))
     tables.table(f"Held-out loss after {steps} updates", ("dropout", "mean", "by seed"), results)
 
@@ -75,5 +95,5 @@ def losses(text: Path, tiny: bool) -> None:
 def main(options: argparse.Namespace) -> None:
     if options.only != ["loss"]:
         times(options)
-    if options.text and "loss" in (options.only or ["loss"]):
+    if options.text and is_chosen("loss", options):
         losses(options.text, options.tiny)

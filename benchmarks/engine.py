@@ -8,10 +8,15 @@ from typing import Any
 
 from benchmarks import tables
 from benchmarks.best import KeepingPages, at_their_best
+from benchmarks.figures import Figures
+from benchmarks.options import is_chosen
 from benchmarks.ours import Gacc, gacc
 from benchmarks.peers import Ddp, DeepSpeed, Fsdp
-from benchmarks.teams import Figures, Trainer, compare
-from benchmarks.workload import Workload
+from benchmarks.teams import Trainer, compare
+from benchmarks.workload import Workload, engine_workload
+
+RANKS = 2
+STEPS = 2
 
 
 def _skipping(trainer: Any) -> Trainer:
@@ -19,41 +24,62 @@ def _skipping(trainer: Any) -> Trainer:
     if isinstance(trainer, KeepingPages):
         return KeepingPages(_skipping(trainer.trainer))
     if isinstance(trainer, Gacc):
-        return replace(trainer, tree=trainer.tree | {"task": trainer.tree["task"] | {"head": "call"}})
+        task = trainer.tree["task"] | {"head": "call"}
+        return replace(trainer, tree=trainer.tree | {"task": task})
     return replace(trainer, work=replace(trainer.work, head="by hand"))
 
 
-def main(options: argparse.Namespace) -> None:
-    work = replace(Workload(1, 64, 100, 8) if options.tiny else Workload(), head="plain")
+def _deepspeed(work: Workload, zero_stage: int) -> dict[str, Trainer]:
+    if not find_spec("deepspeed"):
+        return {}
+    return {f"DeepSpeed stage {zero_stage}": DeepSpeed(work, zero_stage)}
 
-    def deepspeed(stage: int) -> dict[str, Trainer]:
-        return {f"DeepSpeed stage {stage}": DeepSpeed(work, stage)} if find_spec("deepspeed") else {}
 
-    timm = {"DDP + timm LAMB": Ddp(work, "timm")} if find_spec("timm") else {}
-    heats: dict[str, tuple[Trainer, dict[str, Trainer]]] = {
-        "stage0": (gacc(work, 0), {"DDP + fused AdamW": Ddp(work)}),
-        "stage1": (
-            gacc(work, 1),
-            {"DDP + fused AdamW": Ddp(work), "ZeroRedundancyOptimizer": Ddp(work, "zero"), **deepspeed(1)},
-        ),
-        "lamb": (gacc(work, 1, "Lamb"), timm),
-        "stage2": (gacc(work, 2), deepspeed(2)),
-        "stage3": (gacc(work, 3), {"FSDP2, resharded": Fsdp(work), **deepspeed(3)}),
+def _timm(work: Workload) -> dict[str, Trainer]:
+    if not find_spec("timm"):
+        return {}
+    return {"DDP + timm LAMB": Ddp(work, "timm")}
+
+
+def _comparisons(work: Workload) -> dict[str, dict[str, Trainer]]:
+    """The trainers of each comparison, with gacc first."""
+    ddp = {"DDP + fused AdamW": Ddp(work)}
+    return {
+        "stage0": {"gacc": gacc(work, 0), **ddp},
+        "stage1": {"gacc": gacc(work, 1), **ddp, "ZeroRedundancyOptimizer": Ddp(work, "zero"), **_deepspeed(work, 1)},
+        "lamb": {"gacc": gacc(work, 1, "Lamb"), **_timm(work)},
+        "stage2": {"gacc": gacc(work, 2), **_deepspeed(work, 2)},
+        "stage3": {"gacc": gacc(work, 3), "FSDP2, resharded": Fsdp(work), **_deepspeed(work, 3)},
     }
-    results, settled = {}, {}
-    for heat, (ours, peers) in heats.items():
-        if options.only and heat not in options.only:
+
+
+def _skipping_rows(plain: dict[str, Trainer]) -> dict[str, Trainer]:
+    """All the trainers skipping rows, and the first peer also with its plain loss, as most users would run it."""
+    trainers = {name: _skipping(trainer) for name, trainer in plain.items()}
+    peers = list(plain)[1:]
+    if peers:
+        trainers[f"{peers[0]}, plain loss"] = plain[peers[0]]
+    return trainers
+
+
+def main(options: argparse.Namespace) -> None:
+    work = replace(engine_workload(options.tiny), head="plain")
+    results = {}
+    best_by_trainer = {}  # A trainer that is in two comparisons has its settings searched once.
+    for comparison, trainers in _comparisons(work).items():
+        if not is_chosen(comparison, options):
             continue
         plain: dict[str, Trainer] = {}
-        for name, trainer in {"gacc": ours, **peers}.items():
-            if repr(trainer) not in settled:
-                settled[repr(trainer)] = at_their_best({name: trainer}, 2, options.turns, not options.tiny, steps=2)
-            plain |= settled[repr(trainer)]
-        skipping = {name: _skipping(trainer) for name, trainer in plain.items()}
-        skipping |= {f"{name}, plain loss": plain[name] for name in list(plain)[1:2]}
-        for title, trainers in {f"{heat}, plain loss": plain, f"{heat}, skipping rows": skipping}.items():
-            results[title] = compare(trainers, 2, options.turns, steps=2)
-            tables.trainers(f"Engine workload: {title}", results[title], next(iter(trainers)))
+        for name, trainer in trainers.items():
+            key = repr(trainer)
+            if key not in best_by_trainer:
+                search = not options.tiny
+                best_by_trainer[key] = at_their_best({name: trainer}, RANKS, options.turns, search, steps=STEPS)
+            plain |= best_by_trainer[key]
+        for loss, timed in {"plain loss": plain, "skipping rows": _skipping_rows(plain)}.items():
+            title = f"{comparison}, {loss}"
+            results[title] = compare(timed, RANKS, options.turns, STEPS)
+            tables.trainers(f"Engine workload: {title}", results[title])
     if options.plots:
         plot(results, options.plots / "engine.png")
 
@@ -61,12 +87,19 @@ def main(options: argparse.Namespace) -> None:
 def plot(results: dict[str, dict[str, Figures]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    bars = [(f"{heat}: {name}", name, f) for heat, figures in results.items() for name, f in figures.items()]
+    bars = {}
+    colours = []
+    for title, figures in results.items():
+        for name, each in figures.items():
+            bars[f"{title}: {name}"] = each
+            colours.append("tab:blue" if name.startswith("gacc") else "silver")
+    medians = [each.seconds for each in bars.values()]
+    below = [each.seconds - min(each.turns) for each in bars.values()]
+    above = [max(each.turns) - each.seconds for each in bars.values()]
+
     figure = Figure((10, 1 + 0.28 * len(bars)), layout="tight")
     axes = figure.subplots()
-    spread = [[f.seconds - min(f.turns) for *_, f in bars], [max(f.turns) - f.seconds for *_, f in bars]]
-    colours = ["tab:blue" if name.startswith("gacc") else "silver" for _, name, _ in bars]
-    axes.barh([label for label, *_ in bars], [f.seconds for *_, f in bars], xerr=spread, color=colours)
+    axes.barh(list(bars), medians, xerr=[below, above], color=colours)
     axes.invert_yaxis()
     axes.set_xlabel("seconds for an update: median and range")
     figure.savefig(path, dpi=110)

@@ -3,13 +3,14 @@
 import ctypes
 import gc
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from benchmarks.process import bytes_written
 from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.collectives import Group, Pending
@@ -17,10 +18,12 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.training.step import Step
 
 
-def _written() -> int:
-    """gloo sends with writev, so the kernel's count of bytes written is the traffic."""
-    lines = Path("/proc/self/io").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("wchar"))
+def _alias(value: Any) -> Any:
+    """A tensor on the same memory that does not own it. Anything but a tensor with elements is returned as it is."""
+    if not isinstance(value, Tensor) or value.numel() == 0:
+        return value
+    memory = (ctypes.c_byte * value.nbytes).from_address(value.data_ptr())
+    return torch.frombuffer(memory, dtype=value.dtype)
 
 
 def _on_alias(collective: Callable[..., Pending]) -> Callable[..., Pending]:
@@ -29,40 +32,43 @@ def _on_alias(collective: Callable[..., Pending]) -> Callable[..., Pending]:
     The profiler misses a free on gloo's worker thread, which at random is the last to let go of a buffer.
     """
 
-    def alias(tensor: Tensor) -> Tensor:
-        return torch.frombuffer((ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype)
-
     def call(group: Group, tensor: Tensor, *more: object) -> Pending:
-        arguments = (alias(x) if isinstance(x, Tensor) and x.numel() else x for x in (tensor, *more))
+        arguments = map(_alias, (tensor, *more))
         return Pending([collective(group, *arguments)], tensor)
 
     return call
 
 
-def _measure(config: Config, world: World) -> tuple[int, int]:
-    gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        job = build_job(config, world)
-        step, stream = Step(job), job.state.train.stream()
-        step.run(next(stream), 0)
-        job.state.engine.wait()
-        world.gather(None)
-        before = _written()
-        with record_function("measured"):
-            step.run(next(stream), 1)
-            job.state.engine.wait()
-        world.gather(None)
-        sent = _written() - before
+def _peak_bytes(profiler: profile) -> int:
+    """The most tensor bytes that were alive at once, from the start of the range `measured` on."""
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    live = peak = 0
+    live = 0
+    peak = 0
     for event in events:
         if event.name() == "measured":
             peak = live
         elif event.name() == "[memory]":
             live += event.nbytes()
             peak = max(peak, live)
-    peaks, sents = zip(*world.gather((peak, sent)), strict=True)
-    return max(peaks), sum(sents)
+    return peak
+
+
+def _measure(config: Config, world: World) -> tuple[int, int]:
+    gc.collect()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        job = build_job(config, world)
+        step = Step(job)
+        stream = job.state.train.stream()
+        step.run(next(stream), 0)
+        job.state.engine.wait()
+        world.gather(None)
+        before = bytes_written()
+        with record_function("measured"):
+            step.run(next(stream), 1)
+            job.state.engine.wait()
+        world.gather(None)
+        sent = bytes_written() - before
+    return max(world.gather(_peak_bytes(profiler))), sum(world.gather(sent))
 
 
 def measure(_: Config, world: World, configs: Sequence[Config]) -> list[tuple[int, int]]:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import tables
 from gacc.ops import backends
 from gacc.ops.dropout import Mask, keys
 from gacc.ops.kernels import bias_gelu, cross_entropy, dropout, rms_norm, rotary, swiglu
@@ -25,7 +26,7 @@ Work = Callable[[], object]
 
 
 class Case(NamedTuple):
-    """One pass. Its calls are made as autograd makes them, without its own time."""
+    """One pass of a kernel. It is called directly, so that autograd's own time is left out."""
 
     name: str
     moved: int
@@ -34,23 +35,38 @@ class Case(NamedTuple):
     theirs: Work | None
 
 
-def seconds(work: Work, device: torch.device, repeats: int = 20) -> float:
-    """The median of five bursts. On a GPU the launches queue up, so the host's time is hidden."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    bursts = []
-    for _ in range(6 if device.type == "cuda" else 2):
-        wait()
-        started = time.perf_counter()
-        for _ in range(repeats if device.type == "cuda" else 1):
-            work()
-        wait()
-        bursts.append((time.perf_counter() - started) / (repeats if device.type == "cuda" else 1))
-    return statistics.median(bursts[1:])
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _burst_seconds(work: Work, device: torch.device, repeats: int) -> float:
+    """The time of one call among `repeats`. On a GPU the launches queue up, so the host's time is hidden."""
+    _wait(device)
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    _wait(device)
+    return (time.perf_counter() - started) / repeats
+
+
+def seconds(work: Work, device: torch.device) -> float:
+    """The median of five bursts, after one to warm up. A CPU only shows that the code runs, so it makes two calls."""
+    on_gpu = device.type == "cuda"
+    repeats = 20 if on_gpu else 1
+    bursts = 5 if on_gpu else 1
+    _burst_seconds(work, device, repeats)
+    return statistics.median(_burst_seconds(work, device, repeats) for _ in range(bursts))
 
 
 def bert_lengths(layers: int, width: int, vocabulary: int) -> list[int]:
-    block = [3 * width * width, 3 * width, width * width, *[4 * width * width] * 2, 4 * width, *[width] * 6]
-    return [vocabulary * width, 512 * width, *block * layers, width * width, vocabulary]
+    """The elements of each of a BERT's tensors."""
+    embeddings = [vocabulary * width, 512 * width]
+    attention = [3 * width * width, 3 * width, width * width]
+    feed_forward = [4 * width * width, 4 * width * width, 4 * width]
+    norms_and_biases = [width] * 6
+    head = [width * width, vocabulary]
+    return embeddings + (attention + feed_forward + norms_and_biases) * layers + head
 
 
 @functools.cache
@@ -64,69 +80,88 @@ def _randn(device: torch.device, *shape: int) -> Tensor:
     return torch.randn(*shape, device=device, dtype=torch.bfloat16)
 
 
-def _backward_of(out: Tensor, leaves: list[Tensor], slope: Tensor | None = None) -> Work:
-    return lambda: torch.autograd.grad(out, leaves, slope, retain_graph=True)
+def _backward_of(out: Tensor, leaves: list[Tensor], grad_out: Tensor | None = None) -> Work:
+    return lambda: torch.autograd.grad(out, leaves, grad_out, retain_graph=True)
 
 
 def optimizer_passes(device: torch.device, tiny: bool) -> list[Case]:
     """BERT-large's fp32 gradients, masters and moments, and its bf16 working weights."""
-    lengths, pieces = [2100] if tiny else bert_lengths(24, 1024, 30522), []
+    lengths = [2100] if tiny else bert_lengths(24, 1024, 30522)
+    pieces = []
     for index, length in enumerate(lengths):
-        grad, master = torch.randn(length, device=device), torch.randn(length, device=device)
+        grad = torch.randn(length, device=device)
+        master = torch.randn(length, device=device)
         pieces.append(Piece(str(index), 0, grad, master, master.bfloat16()))
     lamb = Lamb()
     shard = Shard(pieces, {piece.name: Rule() for piece in pieces}, lamb.moments, backends.load("triton"), device)
     update = Update(1, 1e-3, 1.0, frozenset(shard.rules))
-    adam, ratios, passes = lamb.scalars(update), torch.ones(len(pieces), device=device), shard.passes
+    adam = lamb.scalars(update)
+    ratios = torch.ones(len(pieces), device=device)
+    passes = shard.passes
 
-    masters, grads, weights = ([getattr(piece, kind) for piece in pieces] for kind in ("master", "grad", "weight"))
+    masters = [piece.master for piece in pieces]
+    grads = [piece.grad for piece in pieces]
+    weights = [piece.weight for piece in pieces]
     for master, grad in zip(masters, grads, strict=True):
         master.grad = grad
-    adamw, sgd = torch.optim.AdamW(masters, fused=True), torch.optim.SGD(masters, fused=True)
+    adamw = torch.optim.AdamW(masters, fused=True)
+    sgd = torch.optim.SGD(masters, fused=True)
 
-    def then_cast(optimizer: torch.optim.Optimizer) -> Work:
-        return lambda: (optimizer.step(), torch._foreach_copy_(weights, masters))
+    def step_and_cast(optimizer: torch.optim.Optimizer) -> None:
+        optimizer.step()
+        torch._foreach_copy_(weights, masters)
 
-    cases = [
-        ("norm", 4, lambda: passes.grad_norms(1.0), lambda: torch._foreach_norm(grads)),
-        ("AdamW", 30, lambda: passes.adamw(adam, update.used), then_cast(adamw)),
-        ("LAMB moments", 24, lambda: passes.lamb_moments(adam, update.used, True), None),
-        ("LAMB apply", 18, lambda: passes.lamb_apply(adam, update.used, ratios), None),
-        ("SGD", 14, lambda: passes.sgd(update, 0.0, 0.0), then_cast(sgd)),
+    numel = sum(lengths)
+    return [
+        Case("norm", 4 * numel, lambda: passes.grad_norms(1.0), lambda: torch._foreach_norm(grads)),
+        Case("AdamW", 30 * numel, lambda: passes.adamw(adam, update.used), lambda: step_and_cast(adamw)),
+        Case("LAMB moments", 24 * numel, lambda: passes.lamb_moments(adam, update.used, True), None),
+        Case("LAMB apply", 18 * numel, lambda: passes.lamb_apply(adam, update.used, ratios), None),
+        Case("SGD", 14 * numel, lambda: passes.sgd(update, 0.0, 0.0), lambda: step_and_cast(sgd)),
     ]
-    return [Case(name, moved * sum(lengths), *both) for name, moved, *both in cases]
 
 
-def _mask(device: torch.device, *lengths: int) -> Mask:
-    return Mask(*(keys(torch.tensor(length, device=device), length) for length in lengths), 0.1)
+def _mask(device: torch.device, rows: int, columns: int) -> Mask:
+    row_keys = keys(torch.tensor(rows, device=device), rows)
+    column_keys = keys(torch.tensor(columns, device=device), columns)
+    return Mask(row_keys, column_keys, 0.1)
 
 
 def norm_passes(device: torch.device, tiny: bool, drops: bool = False) -> list[Case]:
     rows, width = (2, 32) if tiny else (65536, 1024)
-    branch, residual, slope = (_randn(device, rows, width) for _ in range(3))
-    low, mask = _randn(device, 2, width).unbind(), _mask(device, rows, width) if drops else None
-    weight, bias = (x.float() for x in low)
+    branch, residual, grad_out = (_randn(device, rows, width) for _ in range(3))
+    bf16_parameters = _randn(device, 2, width).unbind()
+    weight, bias = (x.float() for x in bf16_parameters)
+    mask = _mask(device, rows, width) if drops else None
     ctx: Any = SimpleNamespace(needs_input_grad=[True] * 4, set_materialize_grads=lambda _: None)
     ctx.save_for_backward = lambda *tensors: setattr(ctx, "saved_tensors", tensors)
-    leaves = [x.detach().requires_grad_() for x in (branch, residual, *low)]
+    leaves = [x.detach().requires_grad_() for x in (branch, residual, *bf16_parameters)]
 
     def ours() -> object:
         return AddNorm.forward(ctx, branch, residual, weight, bias, 1e-5, mask)
 
-    def theirs(branch: Tensor, residual: Tensor, *low: Tensor) -> Tensor:
-        return F.layer_norm((F.dropout(branch, 0.1) if drops else branch) + residual, [width], *low)
+    def theirs(branch: Tensor, residual: Tensor, *parameters: Tensor) -> Tensor:
+        if drops:
+            branch = F.dropout(branch, 0.1)
+        return F.layer_norm(branch + residual, [width], *parameters)
 
-    ours()
+    ours()  # It saves the tensors that the backward pass reads.
+    backward_bytes = 8 if drops else 6
     name = "dropout, add and norm" if drops else "add and norm"
     return [
-        Case(f"{name}, forward", 8 * branch.numel(), ours, lambda: theirs(branch, residual, *low)),
-        Case(f"{name}, backward", (8 if drops else 6) * branch.numel(), lambda: AddNorm.backward(ctx, None, slope),
-             _backward_of(theirs(*leaves), leaves, slope)),
-    ]  # fmt: skip
+        Case(f"{name}, forward", 8 * branch.numel(), ours, lambda: theirs(branch, residual, *bf16_parameters)),
+        Case(
+            f"{name}, backward",
+            backward_bytes * branch.numel(),
+            lambda: AddNorm.backward(ctx, None, grad_out),
+            _backward_of(theirs(*leaves), leaves, grad_out),
+        ),
+    ]
 
 
 def dropout_passes(device: torch.device, tiny: bool) -> list[Case]:
-    x = _randn(device, *((2, 32) if tiny else (65536, 1024)))
+    shape = (2, 32) if tiny else (65536, 1024)
+    x = _randn(device, *shape)
     mask = _mask(device, *x.shape)
     return [
         Case("dropout, either direction", 4 * x.numel(), lambda: dropout.run(x, mask, None), lambda: F.dropout(x, 0.1))
@@ -136,65 +171,101 @@ def dropout_passes(device: torch.device, tiny: bool) -> list[Case]:
 def cross_entropy_passes(device: torch.device, tiny: bool) -> list[Case]:
     rows, vocabulary = (1, 50) if tiny else (4096, 30522)
     logits = _randn(device, rows, round_up(vocabulary))[:, :vocabulary]
-    labels, one = torch.randint(vocabulary, (rows,), device=device), torch.ones((), device=device)
+    labels = torch.randint(vocabulary, (rows,), device=device)
+    one = torch.ones((), device=device)
     log_sums, _ = cross_entropy.score(logits, labels)
     leaf = logits.contiguous().requires_grad_()
     return [
-        Case("cross-entropy, forward", 2 * logits.numel(), lambda: cross_entropy.score(logits, labels),
-             lambda: F.cross_entropy(leaf.detach().float(), labels, reduction="sum")),
-        Case("cross-entropy, backward", 4 * logits.numel(),
-             lambda: cross_entropy.differentiate(logits, labels, log_sums, one),
-             _backward_of(F.cross_entropy(leaf.float(), labels, reduction="sum"), [leaf])),
-    ]  # fmt: skip
+        Case(
+            "cross-entropy, forward",
+            2 * logits.numel(),
+            lambda: cross_entropy.score(logits, labels),
+            lambda: F.cross_entropy(leaf.detach().float(), labels, reduction="sum"),
+        ),
+        Case(
+            "cross-entropy, backward",
+            4 * logits.numel(),
+            lambda: cross_entropy.differentiate(logits, labels, log_sums, one),
+            _backward_of(F.cross_entropy(leaf.float(), labels, reduction="sum"), [leaf]),
+        ),
+    ]
 
 
 def rms_norm_passes(device: torch.device, tiny: bool) -> list[Case]:
     rows, width = (2, 32) if tiny else (16384, 4096)
-    branch, residual, slope = (_randn(device, rows, width) for _ in range(3))
-    weight = (low := _randn(device, width)).float()
+    branch, residual, grad_out = (_randn(device, rows, width) for _ in range(3))
+    bf16_weight = _randn(device, width)
+    weight = bf16_weight.float()
     total, _, scales = rms_norm.forward(branch, residual, weight, 1e-5)
-    x, w = (tensor.detach().requires_grad_() for tensor in (total, low))
+    x, w = (tensor.detach().requires_grad_() for tensor in (total, bf16_weight))
     return [
-        Case("add and RMSNorm, forward", 8 * x.numel(), lambda: rms_norm.forward(branch, residual, weight, 1e-5),
-             lambda: F.rms_norm(branch + residual, [width], low, 1e-5)),
-        Case("add and RMSNorm, backward", 6 * x.numel(), lambda: rms_norm.backward(slope, None, total, weight, scales),
-             _backward_of(F.rms_norm(x, [width], w, 1e-5), [x, w], slope)),
-    ]  # fmt: skip
+        Case(
+            "add and RMSNorm, forward",
+            8 * x.numel(),
+            lambda: rms_norm.forward(branch, residual, weight, 1e-5),
+            lambda: F.rms_norm(branch + residual, [width], bf16_weight, 1e-5),
+        ),
+        Case(
+            "add and RMSNorm, backward",
+            6 * x.numel(),
+            lambda: rms_norm.backward(grad_out, None, total, weight, scales),
+            _backward_of(F.rms_norm(x, [width], w, 1e-5), [x, w], grad_out),
+        ),
+    ]
 
 
 def rotary_passes(device: torch.device, tiny: bool) -> list[Case]:
     """The kernel's backward is its forward, turning the other way."""
     rows, heads, kv_heads, width = (2, 4, 2, 8) if tiny else (16384, 32, 8, 128)
-    query, key = _randn(device, 1, rows, heads, width), _randn(device, 1, rows, kv_heads, width)
+    query = _randn(device, 1, rows, heads, width)
+    key = _randn(device, 1, rows, kv_heads, width)
     cos, sin = torch.randn(2, rows, width // 2, device=device)
     return [
-        Case("rotary, either direction", 4 * (query.numel() + key.numel()) + 8 * cos.numel(),
-             lambda: rotary.turn(query, key, cos, sin, 1),
-             lambda: (plain_rotary(query, cos, sin), plain_rotary(key, cos, sin))),
-    ]  # fmt: skip
+        Case(
+            "rotary, either direction",
+            4 * (query.numel() + key.numel()) + 8 * cos.numel(),
+            lambda: rotary.turn(query, key, cos, sin, 1),
+            lambda: (plain_rotary(query, cos, sin), plain_rotary(key, cos, sin)),
+        ),
+    ]
 
 
 def swiglu_passes(device: torch.device, tiny: bool) -> list[Case]:
-    gate, up, slope = (_randn(device, *((2, 48) if tiny else (16384, 14336))) for _ in range(3))
+    shape = (2, 48) if tiny else (16384, 14336)
+    gate, up, grad_out = (_randn(device, *shape) for _ in range(3))
     g, u = (tensor.detach().requires_grad_() for tensor in (gate, up))
     return [
         Case("SwiGLU, forward", 6 * gate.numel(), lambda: swiglu.forward(gate, up), lambda: F.silu(gate) * up),
-        Case("SwiGLU, backward", 10 * gate.numel(), lambda: swiglu.backward(slope, gate, up),
-             _backward_of(F.silu(g) * u, [g, u], slope)),
-    ]  # fmt: skip
+        Case(
+            "SwiGLU, backward",
+            10 * gate.numel(),
+            lambda: swiglu.backward(grad_out, gate, up),
+            _backward_of(F.silu(g) * u, [g, u], grad_out),
+        ),
+    ]
 
 
 def gelu_passes(device: torch.device, tiny: bool, approximate: str = "none") -> list[Case]:
     """Torch's forward has no bias, which its matrix product would add. Its backward sums the bias's gradient."""
-    x, slope = (_randn(device, *((2, 48) if tiny else (32768, 4096))) for _ in range(2))
-    bias, tanh = _randn(device, x.size(1)), approximate == "tanh"
+    shape = (2, 48) if tiny else (32768, 4096)
+    x, grad_out = (_randn(device, *shape) for _ in range(2))
+    bias = _randn(device, x.size(1))
+    tanh = approximate == "tanh"
     name = "bias and tanh GELU" if tanh else "bias and GELU"
     return [
-        Case(f"{name}, forward", 4 * x.numel(), lambda: bias_gelu.forward(x, bias, tanh),
-             lambda: F.gelu(x, approximate=approximate)),
-        Case(f"{name}, backward", 6 * x.numel(), lambda: bias_gelu.backward(slope, x, bias, tanh)[1].sum(0),
-             lambda: torch.ops.aten.gelu_backward(slope, x, approximate=approximate).sum(0)),
-    ]  # fmt: skip
+        Case(
+            f"{name}, forward",
+            4 * x.numel(),
+            lambda: bias_gelu.forward(x, bias, tanh),
+            lambda: F.gelu(x, approximate=approximate),
+        ),
+        Case(
+            f"{name}, backward",
+            6 * x.numel(),
+            lambda: bias_gelu.backward(grad_out, x, bias, tanh)[1].sum(0),
+            lambda: torch.ops.aten.gelu_backward(grad_out, x, approximate=approximate).sum(0),
+        ),
+    ]
 
 
 FAMILIES: dict[str, Callable[[torch.device, bool], list[Case]]] = {
@@ -215,10 +286,24 @@ FAMILIES: dict[str, Callable[[torch.device, bool], list[Case]]] = {
 def measure(family: str, device: torch.device, tiny: bool) -> dict[str, Any]:
     copy = copy_bandwidth(device, 5000 if tiny else 335_000_000)
     rows = []
-    for name, moved, ours, theirs in FAMILIES[family](device, tiny):
-        times = {"seconds": seconds(ours, device), "torch_seconds": theirs and seconds(theirs, device)}
-        rows.append({"kernel": name, "bytes": moved, **times, "share_of_copy": moved / times["seconds"] / copy})
+    for case in FAMILIES[family](device, tiny):
+        ours = seconds(case.ours, device)
+        theirs = None if case.theirs is None else seconds(case.theirs, device)
+        rows.append(
+            {
+                "kernel": case.name,
+                "bytes": case.moved,
+                "seconds": ours,
+                "torch_seconds": theirs,
+                "share_of_copy": case.moved / ours / copy,
+            }
+        )
     return {"copy_bytes_per_second": copy, "kernels": rows}
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    theirs = f"{row['torch_seconds'] * 1e3:.3f}" if row["torch_seconds"] else ""
+    return row["kernel"], f"{row['seconds'] * 1e3:.3f}", f"{row['share_of_copy']:.0%}", theirs
 
 
 def main(options: argparse.Namespace) -> None:
@@ -227,8 +312,8 @@ def main(options: argparse.Namespace) -> None:
         return
     reports = [measure(family, torch.device("cuda", 0), options.tiny) for family in FAMILIES]
     copy = reports[0]["copy_bytes_per_second"]
-    print(f"\nKernels on {torch.cuda.get_device_name()}; a copy moves {copy / 1e9:.0f} GB/s\n")
-    print("| kernel | ms | share of copy bandwidth | torch's own, ms |\n|---|---|---|---|")
-    for row in (row for report in reports for row in report["kernels"]):
-        theirs = f"{row['torch_seconds'] * 1e3:.3f}" if row["torch_seconds"] else ""
-        print(f"| {row['kernel']} | {row['seconds'] * 1e3:.3f} | {row['share_of_copy']:.0%} | {theirs} |")
+    rows = []
+    for report in reports:
+        rows += map(_cells, report["kernels"])
+    title = f"Kernels on {torch.cuda.get_device_name()}; a copy moves {copy / 1e9:.0f} GB/s"
+    tables.table(title, ("kernel", "ms", "share of copy bandwidth", "torch's own, ms"), rows)

@@ -10,7 +10,7 @@ import torch
 from benchmarks import tables
 from benchmarks.best import at_their_best
 from benchmarks.teams import Step, compare
-from benchmarks.workload import LR, Workload, decay_groups
+from benchmarks.workload import LR, Workload, decay_groups, engine_workload
 from gacc.launcher.cluster import allocator
 from gacc.launcher.distributed.world import World
 from gacc.ops import backends
@@ -31,7 +31,9 @@ def _probe(model: torch.nn.Module) -> float:
 
 
 def ours(work: Workload, backend: str, world: World) -> Step:
-    model, lamb, steps = _model(work), Lamb(), itertools.count(1)
+    model = _model(work)
+    lamb = Lamb()
+    steps = itertools.count(1)
     pieces = [Piece(name, 0, p.grad.view(-1), p.detach().view(-1)) for name, p in model.named_parameters()]
     rules = {name: Rule(decays=p.dim() > 1) for name, p in model.named_parameters()}
     shard = Shard(pieces, rules, lamb.moments, backends.load(backend), world.device)
@@ -39,7 +41,8 @@ def ours(work: Workload, backend: str, world: World) -> Step:
 
     def step() -> float:
         norm = shard.passes.grad_norms(1.0).sum().sqrt().item()
-        lamb.step(shard, Update(next(steps), LR, min(1.0, 1 / (norm + 1e-6)), frozenset(rules)))
+        clip_factor = min(1.0, 1 / (norm + 1e-6))
+        lamb.step(shard, Update(next(steps), LR, clip_factor, frozenset(rules)))
         return _probe(model)
 
     return step
@@ -60,11 +63,14 @@ def timm(work: Workload, world: World) -> Step:
 
 
 def main(options: argparse.Namespace) -> None:
-    work = Workload(1, 64, 100, 8) if options.tiny else Workload()
-    trainers = {"gacc": functools.partial(ours, work, "torch" if options.tiny else "inductor")}
-    trainers["gacc, with no compiler"] = functools.partial(ours, work, "torch")
+    work = engine_workload(options.tiny)
+    backend = "torch" if options.tiny else "inductor"
+    trainers = {
+        "gacc": functools.partial(ours, work, backend),
+        "gacc, with no compiler": functools.partial(ours, work, "torch"),
+    }
     if find_spec("timm"):
         trainers |= at_their_best({"timm": functools.partial(timm, work)}, 1, options.turns, steps=3)
     figures = compare(trainers, 1, options.turns, steps=3, tolerance=0.02)
-    rows = [(name, f.timing(), figures["gacc"].speed_over(f)) for name, f in figures.items()]
+    rows = [(name, each.timing(), figures["gacc"].speed_over(each)) for name, each in figures.items()]
     tables.table("Clipping and a LAMB update", ("", "ms", "speed of gacc"), rows)

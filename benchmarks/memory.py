@@ -5,24 +5,30 @@ import argparse
 from benchmarks import tables
 from benchmarks.ours import gacc
 from benchmarks.teams import compare
-from benchmarks.workload import Workload
+from benchmarks.workload import Workload, engine_workload
 
 RANKS = 4
+STATE_VECTORS = 4
+"""The weights, the gradients and two moments."""
+UNSHARDED_VECTORS = {0: 4, 1: 2, 2: 1, 3: 0}
+"""By ZeRO stage, how many of those are whole on every rank."""
+
+
+def _peak_bytes(work: Workload, zero_stage: int) -> int:
+    trainer = gacc(work, zero_stage, ops={"backend": "torch"})
+    return compare({"gacc": trainer}, RANKS, turns=1, steps=1, warm_up=1)["gacc"].peak
 
 
 def main(options: argparse.Namespace) -> None:
-    work = Workload(1, 64, 100, 8) if options.tiny else Workload(12, 768, length=8, micro_batch=1)
-    size = 4 * sum(p.numel() for p in work.model().parameters())
-
-    def peak(workload: Workload, stage: int) -> int:
-        trainer = gacc(workload, stage, ops={"backend": "torch"})
-        return compare({"gacc": trainer}, RANKS, turns=1, steps=1, warm_up=1)["gacc"].peak
-
-    empty = peak(Workload(1, 8, 8, 8), 1)
+    work = Workload(layers=12, hidden=768, length=8, micro_batch=1)
+    if options.tiny:
+        work = engine_workload(tiny=True)
+    parameters = sum(p.numel() for p in work.model().parameters())
+    empty = _peak_bytes(Workload(layers=1, hidden=8, vocabulary=8, length=8), zero_stage=1)
     rows = []
-    # Of the four vectors (weights, gradients, two moments), this many are whole on every rank.
-    for stage, whole in enumerate((4, 2, 1, 0)):
-        measured, predicted = peak(work, stage), size * (whole + (4 - whole) / RANKS)
-        rows.append((stage, *(f"{x / 1e6:.0f}" for x in (measured, measured - empty, predicted))))
+    for zero_stage, unsharded in UNSHARDED_VECTORS.items():
+        measured = _peak_bytes(work, zero_stage)
+        predicted = 4 * parameters * (unsharded + (STATE_VECTORS - unsharded) / RANKS)
+        rows.append((zero_stage, *map(tables.megabytes, (measured, measured - empty, predicted))))
     header = ("stage", "peak resident MB", "less a rank with no model", "MB of state by the formula")
-    tables.table(f"Memory of a rank, with {size / 4e6:.0f}M parameters on {RANKS} ranks", header, rows)
+    tables.table(f"Memory of a rank, with {parameters / 1e6:.0f}M parameters on {RANKS} ranks", header, rows)

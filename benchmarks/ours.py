@@ -28,13 +28,17 @@ class Running:
         self._stream = self.job.state.train.stream()
         self._progress = self.job.state.progress
         nowhere = Path(os.devnull)
-        logger = FanOut([JsonLines(nowhere), Display(nowhere.open("w"), 10)] if world.rank == 0 else [])
+        loggers = []
+        if world.rank == 0:
+            loggers = [JsonLines(nowhere), Display(nowhere.open("w"), 10)]
+        logger = FanOut(loggers)
         logger.open(Plan(nowhere, self.job.steps, 0, self.job.summary))
         self._run = Run(self.job, logger, None)
 
     def __call__(self) -> float:
         self._run.attempt(self._stream)
-        return self._progress.loss or math.nan
+        loss = self._progress.loss
+        return math.nan if loss is None else loss
 
     def synchronize(self) -> None:
         """The last update's gathers belong to the turn that started them."""
@@ -45,17 +49,22 @@ class Running:
 
 @dataclass
 class Gacc:
+    """gacc with the config `tree`."""
+
     tree: dict[str, Any]
     compiled: bool = False
 
     choices = (COMPILED,)
 
     def __call__(self, world: World) -> Running:
-        return Running(self.tree | {"compile": True} if self.compiled else self.tree, world)
+        if self.compiled:
+            return Running(self.tree | {"compile": True}, world)
+        return Running(self.tree, world)
 
 
-def gacc(work: Workload, stage: int, optimizer: str = "AdamW", **nodes: Any) -> Gacc:
+def gacc(work: Workload, zero_stage: int, optimizer: str = "AdamW", **nodes: Any) -> Gacc:
+    """gacc on a workload. `nodes` are more sections of its config."""
     tree = work.keys() | nodes
     tree["optimizer"] = {"_target_": f"gacc.ops.optimizers.{optimizer}", "lr": LR, "weight_decay": DECAY}
-    tree["sharding"] = {"stage": stage} | nodes.get("sharding", {})
+    tree["sharding"] = {"stage": zero_stage} | nodes.get("sharding", {})
     return Gacc(tree)

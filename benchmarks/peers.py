@@ -36,7 +36,8 @@ class WithLoss(nn.Module):
 
     def __init__(self, work: Work, compiled: bool) -> None:
         super().__init__()
-        self.model, self.loss = work.model(), work.loss
+        self.model = work.model()
+        self.loss = work.loss
         if compiled:
             self.compile()
 
@@ -48,7 +49,8 @@ def _stepper(work: Work, world: World, update: Callable[[list[Batch]], list[Tens
     updates = itertools.count()
 
     def step() -> float:
-        loss = torch.stack(update(work.micro_batches(next(updates), world.rank, world.size))).mean()
+        batches = work.micro_batches(next(updates), world.rank, world.size)
+        loss = torch.stack(update(batches)).mean()
         if world.size > 1:
             dist.all_reduce(loss)
         return loss.item() / world.size
@@ -57,15 +59,17 @@ def _stepper(work: Work, world: World, update: Callable[[list[Batch]], list[Tens
 
 
 def _loop(
-    work: Work, world: World, model: nn.Module, optimizer: Any, local: Callable[[], Any] = contextlib.nullcontext
+    work: Work, world: World, model: nn.Module, optimizer: Any, no_sync: Callable[[], Any] = contextlib.nullcontext
 ) -> Step:
-    """The usual loop. All of an update's micro-batches but the last run under `local`."""
+    """The usual loop. All of an update's micro-batches but the last run under `no_sync`."""
     parameters = list(model.parameters())
 
     def update(batches: list[Batch]) -> list[Tensor]:
         losses = []
         for batch in batches:
-            with contextlib.nullcontext() if batch is batches[-1] else local():
+            is_last = batch is batches[-1]
+            context = contextlib.nullcontext() if is_last else no_sync()
+            with context:
                 loss = model(batch) / work.count(batch)
                 (loss / len(batches)).backward()
             losses.append(loss.detach())
@@ -139,42 +143,44 @@ class Fsdp:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        model, mesh = _by_parts(self.work, self.compiled), init_device_mesh("cpu", (world.size,))
+        model = _by_parts(self.work, self.compiled)
+        mesh = init_device_mesh("cpu", (world.size,))
         for module in (*model.model.bert.encoder.layer, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=True).set_force_sum_reduction_for_comms(True)
 
         @contextlib.contextmanager
-        def local() -> Iterator[None]:
+        def no_sync() -> Iterator[None]:
             model.set_requires_gradient_sync(not self.reduces_once)
             yield
             model.set_requires_gradient_sync(True)
 
-        return _loop(self.work, world, model, self.work.optimizer(model), local)
+        return _loop(self.work, world, model, self.work.optimizer(model), no_sync)
 
 
 @dataclass
 class DeepSpeed:
     work: Workload
-    stage: int
+    zero_stage: int
     compiled: bool = False
-    bucket: int = 2**24
+    bucket_numel: int = 2**24
 
-    choices = ({f"buckets of {4 << n >> 20} MB": {"bucket": 1 << n} for n in (21, 25)}, COMPILED)
+    choices = ({"buckets of 8 MB": {"bucket_numel": 2**21}, "buckets of 128 MB": {"bucket_numel": 2**25}}, COMPILED)
 
     def __call__(self, world: World) -> Step:
         place = {"RANK": world.rank, "LOCAL_RANK": world.rank, "WORLD_SIZE": world.size, "LOCAL_SIZE": world.size}
         os.environ.update({name: str(value) for name, value in place.items()}, DS_ACCELERATOR="cpu")
         import deepspeed
 
-        model = (_by_parts if self.stage == 3 else WithLoss)(self.work, self.compiled)
+        make_model = _by_parts if self.zero_stage == 3 else WithLoss
+        model = make_model(self.work, self.compiled)
         config = {
             "train_micro_batch_size_per_gpu": self.work.micro_batch,
             "gradient_accumulation_steps": self.work.steps,
             "gradient_clipping": 1.0,
             "zero_optimization": {
-                "stage": self.stage,
-                "reduce_bucket_size": self.bucket,
-                "allgather_bucket_size": 2 * self.bucket,
+                "stage": self.zero_stage,
+                "reduce_bucket_size": self.bucket_numel,
+                "allgather_bucket_size": 2 * self.bucket_numel,
             },
         }
         optimizer = self.work.optimizer(model)

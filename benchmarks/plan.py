@@ -1,17 +1,14 @@
 """`gacc plan` beside what real ranks hold and send, and what it costs for 1,024 ranks."""
 
 import argparse
-import os
+import itertools
 import pickle
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch.multiprocessing
 
-from benchmarks import footprint, tables
+from benchmarks import command, footprint, tables
 from gacc.launcher.cluster.join import join, leave
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.config.compose import Composer
@@ -26,7 +23,7 @@ RECIPES = {
 HIERARCHY = "groups.hierarchical=true sharding.group_size=2"
 CASES = {
     2: [
-        *(f"sharding.stage={stage}" for stage in range(4)),
+        *(f"sharding.stage={zero_stage}" for zero_stage in range(4)),
         "pipeline.stages=2",
         "precision=bf16 bucket.reduce_dtype=bf16",
         "precision=bf16 sharding.stage=3",
@@ -54,7 +51,7 @@ def _rank(rank: int, ranks: int, folder: Path, configs: list[Config]) -> None:
 
 
 def _pair(planned: int, measured: int) -> tuple[str, ...]:
-    return f"{planned / 1e6:.2f}", f"{measured / 1e6:.2f}", f"{planned / measured - 1:+.1%}"
+    return tables.megabytes(planned, 2), tables.megabytes(measured, 2), f"{planned / measured - 1:+.1%}"
 
 
 def _compare(ranks: int, cases: list[tuple[str, str]]) -> list[tuple[object, ...]]:
@@ -67,22 +64,16 @@ def _compare(ranks: int, cases: list[tuple[str, str]]) -> list[tuple[object, ...
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank, (ranks, Path(folder), configs), ranks)
         figures = pickle.loads(Path(folder, "figures").read_bytes())
-    stages = [plan.stages[plan.stage] for plan in plans]
-    return [
-        (name, ranks, f"`{case}`", *_pair(stage.memory.total, peak), *_pair(stage.wire, sent))
-        for (name, case), stage, (peak, sent) in zip(cases, stages, figures, strict=True)
-    ]
+    rows = []
+    for (name, case), plan, (peak, sent) in zip(cases, plans, figures, strict=True):
+        planned = plan.stages[plan.stage]
+        rows.append((name, ranks, f"`{case}`", *_pair(planned.memory.total, peak), *_pair(planned.wire, sent)))
+    return rows
 
 
 def _cost(line: str) -> tuple[str, str]:
-    started = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", "gacc.launcher", "plan", *line.split()], stdout=subprocess.DEVNULL
-    ) as p:
-        _, status, usage = os.wait4(p.pid, 0)
-    if status:
-        raise RuntimeError(f"gacc plan {line} failed")
-    return f"{time.perf_counter() - started:.1f}", f"{usage.ru_maxrss * 1024 / 1e6:.0f}"
+    seconds, peak = command.seconds_and_peak_bytes("plan", *line.split())
+    return f"{seconds:.1f}", tables.megabytes(peak)
 
 
 def main(options: argparse.Namespace) -> None:
@@ -92,6 +83,8 @@ def main(options: argparse.Namespace) -> None:
     if options.tiny:
         rows = _compare(2, [("gpt", "sharding.stage=2")])
     else:
-        rows = [row for n, cases in CASES.items() for row in _compare(n, [(r, c) for r in RECIPES for c in cases])]
+        rows = []
+        for ranks, cases in CASES.items():
+            rows += _compare(ranks, list(itertools.product(RECIPES, cases)))
     header = ("recipe", "ranks", "settings", "planned MB", "peak MB", "error", "planned MB", "sent MB", "error")
     tables.table("The plan beside measured tensor memory and traffic", header, rows)

@@ -9,7 +9,10 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
+from benchmarks import tables
+from benchmarks.process import peak_resident_bytes
 from gacc.recipes.data.preprocessor import Preprocessor
 from gacc.recipes.data.sources.demo import demo_text
 from gacc.recipes.data.text.corpus import TextCorpus
@@ -19,15 +22,19 @@ MB = 1_000_000
 
 
 def write(path: Path, size: int) -> None:
-    """The demo text over and over."""
+    """Writes the demo text over and over, up to the end of the line that reaches `size` bytes."""
     text = demo_text()
     if path.suffix == ".jsonl":
         lines = text.splitlines()
-        text = "".join(json.dumps({"text": " ".join(lines[i : i + 20])}) + "\n" for i in range(0, len(lines), 20))
+        documents = [" ".join(lines[start : start + 20]) for start in range(0, len(lines), 20)]
+        text = "".join(json.dumps({"text": document}) + "\n" for document in documents)
     block = text.encode()
     with path.open("wb") as file:
-        while (left := size - file.tell()) > 0:
-            file.write(block if left > len(block) else block[: block.index(b"\n", left - 1) + 1])
+        while size - file.tell() > len(block):
+            file.write(block)
+        left = size - file.tell()
+        line_end = block.index(b"\n", left - 1) + 1
+        file.write(block[:line_end])
 
 
 def write_conversations(path: Path, count: int) -> None:
@@ -56,11 +63,10 @@ def measure(data: Data) -> tuple[float, int]:
     started = time.perf_counter()
     corpus.describe()
     seconds = time.perf_counter() - started
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return seconds, 1024 * int(status["VmHWM"].split()[0])
+    return seconds, peak_resident_bytes()
 
 
-def row(title: str, path: Path, **keys) -> tuple[str, ...]:
+def row(title: str, path: Path, **keys: Any) -> tuple[str, ...]:
     """Measures one file with a cold cache, and then removes it."""
     data = Data(path=str(path), cache_dir=str(path.with_name("cache")), **keys)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -72,8 +78,6 @@ def row(title: str, path: Path, **keys) -> tuple[str, ...]:
 
 
 def main(options: argparse.Namespace) -> None:
-    from benchmarks import tables
-
     large = 2 * MB if options.tiny else 1000 * MB
     rows = []
     with tempfile.TemporaryDirectory() as name:
@@ -86,10 +90,13 @@ def main(options: argparse.Namespace) -> None:
             ("byte-level BPE", str(bpe), ".txt", large // 5),
         ):
             for size in (largest // 10, largest):
-                write(path := folder / f"corpus{suffix}", size)
+                path = folder / f"corpus{suffix}"
+                write(path, size)
                 rows.append(row(title, path, tokenizer=tokenizer))
-        for count in (200,) if options.tiny else (20_000, 200_000):
-            write_conversations(path := folder / "chats.jsonl", count)
+        counts = (200,) if options.tiny else (20_000, 200_000)
+        for count in counts:
+            path = folder / "chats.jsonl"
+            write_conversations(path, count)
             keys = {"tokenizer": str(bpe), "chat_template": "chatml", "seq_len": 2048}
             rows.append(row(f"byte-level BPE, {count:,} conversations", path, **keys))
     tables.table("Preparing one file", ("tokenizer", "file", "MB", "seconds", "MB a second", "peak MB"), rows)

@@ -2,9 +2,7 @@
 
 import argparse
 import itertools
-import queue
 import tempfile
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -16,6 +14,8 @@ from torch import Tensor
 
 from benchmarks import tables
 from benchmarks.best import at_their_best
+from benchmarks.gated import GatedTrainer
+from benchmarks.options import is_chosen
 from benchmarks.ours import Gacc
 from benchmarks.peers import Ddp, PlainLoop
 from benchmarks.teams import COMPILED, Step, compare
@@ -28,21 +28,29 @@ from gacc.launcher.distributed.world import World
 from gacc.ops import fused
 from gacc.recipes.backbones.layers import summed_loss
 
-BERT = ["+recipe=bert", "model=bert_mini", "data.tokenizer=google-bert/bert-base-uncased", "data.seq_len=128"]
-BERT += ["batch.size=32", "accumulation.micro_batch=16", "model.dropout=0", "schedule=constant"]
+BERT = [
+    "+recipe=bert",
+    "model=bert_mini",
+    "data.tokenizer=google-bert/bert-base-uncased",
+    "data.seq_len=128",
+    "batch.size=32",
+    "accumulation.micro_batch=16",
+    "model.dropout=0",
+    "schedule=constant",
+]
 SMALL = ["model.layers=1", "model.hidden=16", "data.tokenizer=bytes", "data.seq_len=16"]
 
 
 def composed(*overrides: str) -> dict[str, Any]:
+    """The config of a command line, without the length of its run. Of two overrides of one key, the later counts."""
+    by_key = {line.partition("=")[0]: line for line in overrides}
     composer = Composer()
-    tree = to_dict(
-        composer.validate(composer.compose(list({line.partition("=")[0]: line for line in overrides}.values())))
-    )
-    return {key: node for key, node in tree.items() if key != "train"}
+    config = composer.validate(composer.compose(list(by_key.values())))
+    return {key: node for key, node in to_dict(config).items() if key != "train"}
 
 
 def batches(task: Any, size: int) -> Iterator[dict[str, Tensor]]:
-    """Those that gacc draws."""
+    """The batches that gacc draws, in its order."""
     samples = task.dataset("train")
     for start in itertools.count(0, size):
         indices, seeds = draw(0, len(samples), True, start, size)
@@ -65,40 +73,37 @@ def with_all_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _trainer(tree: dict[str, Any], compiled: bool) -> Step:
-    """`Trainer` owns its loop, which is let go for one update at a time."""
     import transformers
 
     config = from_dict(tree)
-    task, micro_batch = make_task(config), config.accumulation.micro_batch
-    asked, losses = threading.Semaphore(0), queue.Queue()
+    task = make_task(config)
+    micro_batch = config.accumulation.micro_batch
 
     class Batches(torch.utils.data.IterableDataset):
         def __iter__(self) -> Iterator[dict[str, Tensor]]:
             return map(with_all_labels, batches(task, micro_batch))
 
-    class Gate(transformers.TrainerCallback):
-        def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
-            losses.put(float(logs["loss"]))
-            asked.acquire()
-
     arguments = transformers.TrainingArguments(
-        tempfile.gettempdir(), per_device_train_batch_size=1,
+        tempfile.gettempdir(),
+        per_device_train_batch_size=1,
         gradient_accumulation_steps=config.batch.size // micro_batch,
-        learning_rate=config.optimizer.lr, weight_decay=0.01, lr_scheduler_type="constant", optim="adamw_torch_fused",
-        max_steps=10**6, logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=True,
-        remove_unused_columns=False, torch_compile=compiled,
-    )  # fmt: skip
+        learning_rate=config.optimizer.lr,
+        weight_decay=0.01,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        max_steps=10**6,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+        remove_unused_columns=False,
+        torch_compile=compiled,
+    )
     model = as_transformers(task, make_model(task, config.seed))
     model.accepts_loss_kwargs = False  # Its loss is a mean, so Trainer must divide by the accumulation steps.
-    loop = transformers.Trainer(model, arguments, lambda items: items[0], Batches(), callbacks=[Gate()])
-    loop.remove_callback(transformers.PrinterCallback)
-
-    def step() -> float:
-        asked.release()
-        return losses.get(timeout=600)
-
-    step.loop = lambda: (asked.acquire(), loop.train())
-    return step
+    # The data set yields whole micro-batches, so the collator only unwraps them.
+    return GatedTrainer(transformers.Trainer(model, arguments, lambda items: items[0], Batches()))
 
 
 def descend(model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
@@ -158,25 +163,35 @@ class Trainer:
         return _trainer(self.tree, self.compiled)
 
 
+def _compare(name: str, title: str, trainers: dict[str, Any], ranks: int, search: bool, **settings: Any) -> None:
+    threads = 2 // ranks
+    best = at_their_best(trainers, ranks, search=search, threads=threads, **settings)
+    tables.trainers(f"{name}: {title}", compare(best, ranks, threads=threads, **settings))
+
+
 def main(options: argparse.Namespace) -> None:
-    more = ([f"data.path={options.text}"] if options.text else []) + (SMALL if options.tiny else [])
+    more = []
+    if options.text:
+        more.append(f"data.path={options.text}")
+    if options.tiny:
+        more += SMALL
+    search = not options.tiny
+    long_updates = {"turns": options.turns, "steps": 1}
+    short_updates = {"turns": 3 * options.turns, "steps": 8, "tolerance": 0.01}
 
-    def heat(name: str, title: str, ours: Gacc, peer: dict[str, Any], ranks: int, turns: int, **how: Any) -> None:
-        if not options.only or name in options.only:
-            best = at_their_best({"gacc": ours, **peer}, ranks, turns, not options.tiny, threads=2 // ranks, **how)
-            figures = compare(best, ranks, turns, threads=2 // ranks, **how)
-            tables.trainers(f"{name}: {title}", figures, next(iter(best)))
-
-    if find_spec("accelerate"):
+    if is_chosen("bert", options) and find_spec("accelerate"):
         tree = composed(*BERT, "optimizer=adamw", "optimizer.lr=1e-4", *more)
-        heat("bert", "32 x 128 tokens, AdamW", Gacc(tree), {"Trainer": Trainer(tree)}, 1, options.turns, steps=1)
-    small = {"turns": 3 * options.turns, "steps": 8, "tolerance": 0.01}
-    tree = composed("+recipe=gpt", "schedule=constant", *more)
-    heat("gpt", "12 x 64 tokens", Gacc(tree), {"a plain loop": PlainLoop(Recipe(tree))}, 1, **small)
-    tree = composed("+recipe=llama", "schedule=constant", *more)
-    peer = {"transformers under DDP": Ddp(TransformersLlama(tree))}
-    heat("llama", "12 x 64 tokens, on two ranks", Gacc(tree), peer, 2, **small)
-    if not options.tiny:
+        trainers = {"gacc": Gacc(tree), "Trainer": Trainer(tree)}
+        _compare("bert", "32 x 128 tokens, AdamW", trainers, 1, search, **long_updates)
+    if is_chosen("gpt", options):
+        tree = composed("+recipe=gpt", "schedule=constant", *more)
+        trainers = {"gacc": Gacc(tree), "a plain loop": PlainLoop(Recipe(tree))}
+        _compare("gpt", "12 x 64 tokens", trainers, 1, search, **short_updates)
+    if is_chosen("llama", options):
+        tree = composed("+recipe=llama", "schedule=constant", *more)
+        trainers = {"gacc": Gacc(tree), "transformers under DDP": Ddp(TransformersLlama(tree))}
+        _compare("llama", "12 x 64 tokens, on two ranks", trainers, 2, search, **short_updates)
+    if is_chosen("llama_135m", options) and not options.tiny:
         tree = composed("+recipe=llama", "model=llama_135m", "schedule=constant", "optimizer.lr=1e-4", *more)
-        peer = {"transformers under DDP": Ddp(TransformersLlama(tree))}
-        heat("llama_135m", "the same with that model", Gacc(tree), peer, 2, options.turns, steps=1)
+        trainers = {"gacc": Gacc(tree), "transformers under DDP": Ddp(TransformersLlama(tree))}
+        _compare("llama_135m", "the same with that model", trainers, 2, search, **long_updates)

@@ -3,17 +3,18 @@
 import argparse
 import functools
 import os
-import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from benchmarks import tables
+from benchmarks.figures import milliseconds
 from benchmarks.ours import Gacc, gacc
 from benchmarks.teams import Step, compare
-from benchmarks.workload import Workload
+from benchmarks.workload import engine_workload
 from gacc.launcher.checkpoint.save import Saver
 from gacc.launcher.config.schema import Checkpoint, Eval
 from gacc.launcher.distributed.world import World
@@ -34,18 +35,20 @@ def saving(trainer: Gacc, folder: Path, world: World) -> Step:
             if sync:
                 os.fsync(file.fileno())
 
-    def timed(work: functools.partial) -> float:
+    def timed(work: Callable[[], object]) -> float:
         world.gather(None)
         started = time.perf_counter()
         work()
         return max(world.gather(time.perf_counter() - started))
 
     def step() -> float:
-        update = timed(functools.partial(running))
+        update = timed(running)
         times = []
         for saver in savers:
             state.progress.step += 1  # A step is saved only once.
-            times += [timed(functools.partial(saver.start)), timed(functools.partial(running)) - update]
+            pause = timed(saver.start)
+            delay = timed(running) - update
+            times += [pause, delay]
             saver.finish()
         times += [timed(functools.partial(blocking, sync)) for sync in (False, True)]
         if world.rank == 0:
@@ -57,16 +60,17 @@ def saving(trainer: Gacc, folder: Path, world: World) -> Step:
 
 
 def main(options: argparse.Namespace) -> None:
-    work = Workload(1, 64, 100, 8) if options.tiny else Workload()
+    work = engine_workload(options.tiny)
     with tempfile.TemporaryDirectory() as name:
         trainer = functools.partial(saving, gacc(work, 1, ops={"backend": "torch"}), Path(name))
         compare({"gacc": trainer}, 2, options.turns, steps=1, warm_up=1)
-        times = [map(float, line.split()) for line in Path(name, "times").read_text().splitlines()[1:]]
+        _warm_up, *lines = Path(name, "times").read_text().splitlines()
         size = sum(path.stat().st_size for path in Path(name).glob("*.pt"))
-    labels = [f"gacc, {name}: {cost}" for name in STAGING for cost in ("the pause", "the next update's delay")]
+    labels = []
+    for staging in STAGING:
+        labels += [f"gacc, {staging}: the pause", f"gacc, {staging}: the next update's delay"]
     labels += ["torch.save on each rank", "torch.save and fsync"]
-    rows = [
-        (label, f"{statistics.median(column) * 1e3:.0f} ({min(column) * 1e3:.0f} to {max(column) * 1e3:.0f})")
-        for label, column in zip(labels, zip(*times, strict=True), strict=True)
-    ]
+    turns = [map(float, line.split()) for line in lines]
+    columns = zip(*turns, strict=True)
+    rows = [(label, milliseconds(column)) for label, column in zip(labels, columns, strict=True)]
     tables.table(f"Saving {size / 1e6:.0f} MB from two ranks", ("", "ms"), rows)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import statistics
 import time
 from dataclasses import dataclass
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import tables
-from benchmarks.ours import Gacc
+from benchmarks.ours import Running
 from benchmarks.teams import Step, compare
 from gacc.launcher.distributed.world import World
+
+WARM_UP = 2
 
 
 @dataclass
@@ -37,10 +40,17 @@ class Layers:
 
 def own_time(task: Layers, backend: str, world: World) -> Step:
     """In place of a loss, each step gives its seconds outside the micro-batches. No overlap hides any."""
-    tree = {"task": {"_target_": f"{__name__}.Layers", **vars(task)}, "batch": {"size": 2}, "ops": {"backend": backend}}
-    tree |= {"optimizer": {"_target_": "gacc.ops.optimizers.Lamb"}, "bucket": {"overlap": False}}
-    running = Gacc(tree | {"sharding": {"overlap": False}})(world)
-    train, inside = running.job.runner.train, []
+    tree = {
+        "task": {"_target_": f"{__name__}.Layers", **vars(task)},
+        "batch": {"size": 2},
+        "ops": {"backend": backend},
+        "optimizer": {"_target_": "gacc.ops.optimizers.Lamb"},
+        "bucket": {"overlap": False},
+        "sharding": {"overlap": False},
+    }
+    running = Running(tree, world)
+    train = running.job.runner.train
+    inside = []
 
     def timed(*arguments: object) -> object:
         started = time.perf_counter()
@@ -60,7 +70,8 @@ def own_time(task: Layers, backend: str, world: World) -> Step:
 
 
 def main(options: argparse.Namespace) -> None:
-    width, backend = (16, "torch") if options.tiny else (512, "inductor")
+    width = 16 if options.tiny else 512
+    backend = "torch" if options.tiny else "inductor"
     tasks = {
         "base": Layers(40, width),
         "10x the parameters": Layers(40, round(width * 10**0.5)),
@@ -68,11 +79,11 @@ def main(options: argparse.Namespace) -> None:
         "10x the tensors alone": Layers(400, round(width / 10**0.5)),
     }
     trainers = {name: functools.partial(own_time, task, backend) for name, task in tasks.items()}
-    figures = compare(trainers, 2, options.turns, steps=2, tolerance=1)
-    own = {name: sorted(f.losses[2:])[len(f.losses[2:]) // 2] for name, f in figures.items()}
-    rows = [
-        (name, task.tensors, f"{task.tensors * task.width**2 / 1e6:.1f}M", f"{own[name] * 1e3:.0f}",
-         f"{own[name] / own['base']:.1f}x")
-        for name, task in tasks.items()
-    ]  # fmt: skip
+    figures = compare(trainers, 2, options.turns, steps=2, warm_up=WARM_UP, tolerance=1)
+    seconds = {name: statistics.median_high(each.losses[WARM_UP:]) for name, each in figures.items()}
+    rows = []
+    for name, task in tasks.items():
+        parameters = task.tensors * task.width**2
+        growth = seconds[name] / seconds["base"]
+        rows.append((name, task.tensors, f"{parameters / 1e6:.1f}M", f"{seconds[name] * 1e3:.0f}", f"{growth:.1f}x"))
     tables.table("LAMB at stage 1 on two ranks", ("", "tensors", "parameters", "the engine's ms", "growth"), rows)

@@ -7,10 +7,8 @@ import argparse
 import functools
 import json
 import math
-import queue
 import random
 import tempfile
-import threading
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,8 @@ import torch
 
 from benchmarks import tables
 from benchmarks.best import KeepingPages
+from benchmarks.gated import GatedTrainer
+from benchmarks.options import is_chosen
 from benchmarks.ours import Gacc
 from benchmarks.recipes import composed
 from benchmarks.teams import Step, compare
@@ -29,39 +29,74 @@ from gacc.launcher.model import lora
 from gacc.recipes.data.tokenizers import loading
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZE, MEAN, SIGMA, TRAINED = 8, 115, 0.6, 0.35
-"""Conversations in an update; the mean and the spread of their log-normal lengths; the share of trained tokens."""
-FRAME = 10
+BATCH_SIZE = 8
+MEAN_LENGTH = 115
+SIGMA = 0.6
+"""The spread of the conversations' log-normal lengths."""
+TRAINED_SHARE = 0.35
+TEMPLATE_TOKENS = 10
 """Tokens that the template adds to a question and its reply."""
 TEMPLATE = "{% for x in messages %}<|im_start|>{{ x.role + '\n' + x.content }}<|im_end|>{{ '\n' }}{% endfor %}"
 TEMPLATE += "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+PEERS = {
+    "TRL padding-free": {"padding_free": True, "micro_batch": BATCH_SIZE},
+    "TRL padded": {"padding_free": False, "micro_batch": BATCH_SIZE},
+    "TRL, micro-batches of 1": {"padding_free": False, "micro_batch": 1},
+}
 
 
-def write_workload(folder: Path, tiny: bool) -> None:
+def _write_model(folder: Path, vocab_size: int, tiny: bool) -> None:
     import transformers
 
-    tokenizer = loading.load(TOKENIZER, "data.tokenizer")
-    tokenizer.set_chat_templates({"default": TEMPLATE})
-    tokenizer.save(folder)
     torch.manual_seed(0)
-    layers, width = (1, 48) if tiny else (24, 384)
+    layers = 1 if tiny else 24
+    width = 48 if tiny else 384
     config = transformers.LlamaConfig(
-        vocab_size=tokenizer.size, num_hidden_layers=layers, hidden_size=width, intermediate_size=4 * width,
-        num_attention_heads=6, num_key_value_heads=2, tie_word_embeddings=True, max_position_embeddings=2048,
-    )  # fmt: skip
+        vocab_size=vocab_size,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        max_position_embeddings=2048,
+    )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    words = sorted(token[1:] for token in tokenizer.backend.get_vocab() if token[0] == "Ġ" and token[1:].isalpha())
-    words, draw = [word for word in words if word.isascii()], random.Random(0)
-    with (folder / "chats.jsonl").open("w") as file:
-        for _ in range(64 * SIZE):
-            length = draw.lognormvariate(math.log(MEAN) - SIGMA**2 / 2, SIGMA)
-            counts = max(round(length * (1 - TRAINED)) - FRAME, 1), max(round(length * TRAINED) - 1, 1)
-            prompt, completion = (" ".join(["a", *draw.choices(words, k=count - 1)]) for count in counts)
+
+
+def _write_chats(path: Path, vocabulary: dict[str, int]) -> None:
+    """Every word is one token, so the lengths are known."""
+    after_a_space = [token.removeprefix("Ġ") for token in vocabulary if token.startswith("Ġ")]
+    words = sorted(word for word in after_a_space if word.isalpha() and word.isascii())
+    draw = random.Random(0)
+
+    def text(tokens: int) -> str:
+        return " ".join(["a", *draw.choices(words, k=max(tokens, 1) - 1)])
+
+    with path.open("w") as file:
+        for _ in range(64 * BATCH_SIZE):
+            length = draw.lognormvariate(math.log(MEAN_LENGTH) - SIGMA**2 / 2, SIGMA)
+            prompt = text(round(length * (1 - TRAINED_SHARE)) - TEMPLATE_TOKENS)
+            completion = text(round(length * TRAINED_SHARE) - 1)
             print(json.dumps({"prompt": prompt, "completion": completion}), file=file)
 
 
-def trl(tree: dict[str, Any], padding_free: bool, micro_batch: int, world: World) -> Step:
-    """`SFTTrainer` owns its loop, which is let go for one update at a time. It gets gacc's ids and labels."""
+def write_workload(folder: Path, tiny: bool) -> None:
+    tokenizer = loading.load(TOKENIZER, "data.tokenizer")
+    tokenizer.set_chat_templates({"default": TEMPLATE})
+    tokenizer.save(folder)
+    _write_model(folder, tokenizer.size, tiny)
+    _write_chats(folder / "chats.jsonl", tokenizer.backend.get_vocab())
+
+
+def _trl_row(chat: Any) -> dict[str, list[int]]:
+    ids = chat.ids.tolist()
+    labels = [token if is_trained else -100 for token, is_trained in zip(ids, chat.trained, strict=True)]
+    return {"input_ids": ids, "labels": labels}
+
+
+def trl(tree: dict[str, Any], world: World, *, padding_free: bool, micro_batch: int) -> Step:
+    """`SFTTrainer` on gacc's token ids and labels."""
     import datasets
     import peft
     import transformers
@@ -70,42 +105,43 @@ def trl(tree: dict[str, Any], padding_free: bool, micro_batch: int, world: World
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     config = from_dict(tree)
-    task, rank = make_task(config), config.lora.rank
-    asked, losses = threading.Semaphore(0), queue.Queue()
-
-    class Gate(transformers.TrainerCallback):
-        def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
-            losses.put(float(logs["loss"]))
-            asked.acquire()
-
-    rows = [
-        {"input_ids": ids, "labels": [id if is_trained else -100 for id, is_trained in zip(ids, trained, strict=True)]}
-        for ids, trained in ((chat.ids.tolist(), chat.trained) for chat in task.dataset("train"))
-    ]
-    arguments = SFTConfig(
-        tempfile.gettempdir(), per_device_train_batch_size=micro_batch, gradient_accumulation_steps=SIZE // micro_batch,
-        padding_free=padding_free, max_length=None, activation_checkpointing=False, bf16=False, use_cpu=True,
-        learning_rate=config.optimizer.lr, weight_decay=0.0, lr_scheduler_type="constant", optim="adamw_torch_fused",
-        train_sampling_strategy="sequential", max_steps=10**6, logging_steps=1, save_strategy="no", report_to=[],
-        disable_tqdm=True,
-    )  # fmt: skip
-    folder = config.model.pretrained
-    loop = SFTTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa"), arguments,
-        train_dataset=datasets.Dataset.from_list(rows), callbacks=[Gate()],
-        processing_class=transformers.AutoTokenizer.from_pretrained(folder),
-        peft_config=rank and peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
-    )  # fmt: skip
-    loop.remove_callback(transformers.PrinterCallback)
+    task = make_task(config)
+    rows = [_trl_row(chat) for chat in task.dataset("train")]
+    rank = config.lora.rank
+    peft_config = None
     if rank:
-        _copy_first_adapters(task, config, loop.model)
-
-    def step() -> float:
-        asked.release()
-        return losses.get(timeout=300)
-
-    step.loop = lambda: (asked.acquire(), loop.train())
-    return step
+        peft_config = peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    arguments = SFTConfig(
+        tempfile.gettempdir(),
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=BATCH_SIZE // micro_batch,
+        padding_free=padding_free,
+        max_length=None,
+        activation_checkpointing=False,
+        bf16=False,
+        use_cpu=True,
+        learning_rate=config.optimizer.lr,
+        weight_decay=0.0,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        train_sampling_strategy="sequential",
+        max_steps=10**6,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    folder = config.model.pretrained
+    trainer = SFTTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa"),
+        arguments,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=transformers.AutoTokenizer.from_pretrained(folder),
+        peft_config=peft_config,
+    )
+    if rank:
+        _copy_first_adapters(task, config, trainer.model)
+    return GatedTrainer(trainer)
 
 
 def _copy_first_adapters(task: Any, config: Any, theirs: torch.nn.Module) -> None:
@@ -115,7 +151,8 @@ def _copy_first_adapters(task: Any, config: Any, theirs: torch.nn.Module) -> Non
     first = first_weights(task, model, config.seed)
     for name, parameter in theirs.named_parameters():
         if "lora_A" in name:
-            first.fill(name.removeprefix("base_model.model.").replace(".default", ""), 0, parameter.data.view(-1))
+            our_name = name.removeprefix("base_model.model.").replace(".default", "")
+            first.fill(our_name, 0, parameter.data.view(-1))
 
 
 def main(options: argparse.Namespace) -> None:
@@ -123,21 +160,30 @@ def main(options: argparse.Namespace) -> None:
         print("sft needs trl and peft: pip install -e '.[bench]'")
         return
     with tempfile.TemporaryDirectory() as name:
-        write_workload(folder := Path(name), options.tiny)
-        keys = ["+recipe=sft", f"model.pretrained={folder}", f"data.path={folder}/chats.jsonl", "data.shuffle=false"]
-        keys += [f"batch.size={SIZE}"]
-        keys += ["schedule=constant", "schedule.warmup_steps=0", f"data.cache_dir={folder}/cache"]
-        for heat, more in {"whole": [], "lora": ["lora.rank=16"]}.items():
-            if not options.only or heat in options.only:
-                _heat(heat, composed(*keys, *more), options)
+        folder = Path(name)
+        write_workload(folder, options.tiny)
+        keys = [
+            "+recipe=sft",
+            f"model.pretrained={folder}",
+            f"data.path={folder}/chats.jsonl",
+            f"data.cache_dir={folder}/cache",
+            "data.shuffle=false",
+            f"batch.size={BATCH_SIZE}",
+            "schedule=constant",
+            "schedule.warmup_steps=0",
+        ]
+        for method, more in {"whole": [], "lora": ["lora.rank=16"]}.items():
+            if is_chosen(method, options):
+                _compare_with_peers(method, composed(*keys, *more), options)
 
 
-def _heat(heat: str, tree: dict[str, Any], options: argparse.Namespace) -> None:
+def _compare_with_peers(method: str, tree: dict[str, Any], options: argparse.Namespace) -> None:
     """Meets one peer at a time, since all of them together would fill the machine's memory."""
-    kinds = {"TRL padding-free": (True, SIZE), "TRL padded": (False, SIZE), "TRL, micro-batches of 1": (False, 1)}
     print(f"\ntokens: {make_task(from_dict(tree)).describe()['tokens']}")
-    for name, kind in list(kinds.items())[: 1 if options.tiny else None]:
-        trainers = {"gacc": Gacc(tree), name: KeepingPages(functools.partial(trl, tree, *kind))}
-        figures = compare(trainers, 1, options.turns, steps=1 if options.tiny else 2, threads=2, tolerance=1e-4)
-        first = " and ".join(f"{each.losses[0]:.5f}" for each in figures.values())
-        tables.trainers(f"+recipe=sft, {heat}, with first losses of {first}", figures, "gacc")
+    names = ["TRL padding-free"] if options.tiny else list(PEERS)
+    steps = 1 if options.tiny else 2
+    for name in names:
+        trainers = {"gacc": Gacc(tree), name: KeepingPages(functools.partial(trl, tree, **PEERS[name]))}
+        figures = compare(trainers, 1, options.turns, steps, threads=2, tolerance=1e-4)
+        first_losses = " and ".join(f"{each.losses[0]:.5f}" for each in figures.values())
+        tables.trainers(f"+recipe=sft, {method}, with first losses of {first_losses}", figures)

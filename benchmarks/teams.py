@@ -3,16 +3,17 @@
 import contextlib
 import multiprocessing
 import os
-import statistics
 import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
 
+from benchmarks.figures import Figures
+from benchmarks.process import bytes_written, peak_resident_bytes
 from gacc.launcher.cluster.join import join
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.config.load import from_dict
@@ -22,6 +23,7 @@ from gacc.launcher.report import throughput
 Step = Callable[[], float]
 """Runs one update and returns its loss over all ranks."""
 Trainer = Callable[[World], Step]
+"""Sets up one rank's training."""
 COMPILED = {"compiled": {"compiled": True}}
 """The choice of `torch.compile`, for a trainer with that field."""
 
@@ -29,46 +31,52 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["gacc.launcher.training.run", "transformers.models.bert.modeling_bert"])
 
 
-@dataclass
-class Figures:
-    turns: list[float] = field(default_factory=list)
-    """Seconds for an update, in each turn."""
-    losses: list[float] = field(default_factory=list)
-    sent: float = 0
-    """Bytes that all the ranks together sent for an update."""
-    peak: int = 0
-    """The most bytes that any rank has held: resident on a CPU, of tensors on a GPU."""
+@runtime_checkable
+class Synchronizes(Protocol):
+    """A step that leaves work in flight, which belongs to the turn that started it."""
 
-    @property
-    def seconds(self) -> float:
-        return statistics.median(self.turns)
-
-    def timing(self) -> str:
-        return f"{self.seconds * 1e3:.0f} ({min(self.turns) * 1e3:.0f} to {max(self.turns) * 1e3:.0f})"
-
-    def speed_over(self, other: "Figures") -> str:
-        """The median and range of the ratios, turn by turn."""
-        ratios = [theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True)]
-        return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    def synchronize(self) -> None: ...
 
 
-def _counter(file: str, name: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(name))
+@runtime_checkable
+class OwnsLoop(Protocol):
+    """A step whose updates run inside a loop of its own, on another thread than its calls."""
+
+    def loop(self) -> None: ...
+
+
+class _Turn(NamedTuple):
+    """One rank's figures. The seconds and the bytes sent are for one update."""
+
+    seconds: float
+    losses: list[float]
+    sent: float
+    peak: int
+
+
+def _peak_bytes(world: World) -> int:
+    if world.device.type == "cuda":
+        return throughput.peak_memory(world.device)
+    return peak_resident_bytes()
+
+
+def _take_turn(step: Step, world: World, steps: int) -> _Turn:
+    synchronizes = isinstance(step, Synchronizes)
+    world.gather(None)
+    started = time.perf_counter()
+    written_before = bytes_written()
+    losses = [step() for _ in range(steps)]
+    if synchronizes:
+        step.synchronize()
+    world.gather(None)
+    seconds = time.perf_counter() - started
+    sent = bytes_written() - written_before
+    return _Turn(seconds / steps, losses, sent / steps, _peak_bytes(world))
 
 
 def _take_turns(pipe: Connection, step: Step, world: World) -> None:
     while steps := pipe.recv():
-        world.gather(None)
-        # gloo sends with writev, so the kernel's count of bytes written is the traffic.
-        started, written = time.perf_counter(), _counter("io", "wchar")
-        losses = [step() for _ in range(steps)]
-        getattr(step, "synchronize", lambda: None)()
-        world.gather(None)
-        seconds, sent = time.perf_counter() - started, _counter("io", "wchar") - written
-        on_gpu = world.device.type == "cuda"
-        peak = throughput.peak_memory(world.device) if on_gpu else _counter("status", "VmHWM") * 1024
-        pipe.send((seconds / steps, losses, sent / steps, peak))
+        pipe.send(_take_turn(step, world, steps))
 
 
 def _serve(pipe: Connection, trainer: Trainer, placement: Placement, device: str, threads: int) -> None:
@@ -76,7 +84,7 @@ def _serve(pipe: Connection, trainer: Trainer, placement: Placement, device: str
     try:
         world = join(placement, from_dict({"task": {"_target_": "unused.Task"}, "device": device}))
         step = trainer(world)
-        if hasattr(step, "loop"):
+        if isinstance(step, OwnsLoop):
             # A trainer that owns its loop gets the main thread: glibc keeps no large block for any other.
             threading.Thread(target=_take_turns, args=(pipe, step, world), daemon=True).start()
             step.loop()
@@ -87,14 +95,16 @@ def _serve(pipe: Connection, trainer: Trainer, placement: Placement, device: str
 
 
 class _Team:
+    """The processes of one trainer, a rank each."""
+
     def __init__(self, stack: contextlib.ExitStack, trainer: Trainer, ranks: int, device: str, threads: int) -> None:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store")
+        # Importing `transformers` may start CUDA, which does not survive a fork.
+        context = multiprocessing.get_context("spawn") if device == "cuda" else _context
         self._pipes = []
         for rank in range(ranks):
             ours, theirs = _context.Pipe()
             arguments = (theirs, trainer, Placement(rank, ranks, rank, ranks, store), device, threads)
-            # Importing `transformers` may start CUDA, which does not survive a fork.
-            context = multiprocessing.get_context("spawn") if device == "cuda" else _context
             process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
@@ -103,19 +113,27 @@ class _Team:
         self.figures = Figures()
 
     def run(self, steps: int) -> float:
+        """Returns the slowest rank's seconds for an update."""
         for pipe in self._pipes:
             pipe.send(steps)
-        replies, waiting = [], list(self._pipes)
+        turns = self._receive()
+        self.figures.losses += turns[0].losses
+        self.figures.sent = sum(turn.sent for turn in turns)
+        self.figures.peak = max(turn.peak for turn in turns)
+        return max(turn.seconds for turn in turns)
+
+    def _receive(self) -> list[_Turn]:
+        """Takes the answers as they come, since the other ranks never answer once one has failed."""
+        turns = []
+        waiting = list(self._pipes)
         while waiting:
             for pipe in multiprocessing.connection.wait(waiting):
                 waiting.remove(pipe)
-                replies.append(pipe.recv())
-                if isinstance(replies[-1], str):
-                    raise RuntimeError(replies[-1])
-        seconds, losses, sent, peaks = zip(*replies, strict=True)
-        self.figures.losses += losses[0]
-        self.figures.sent, self.figures.peak = sum(sent), max(peaks)
-        return max(seconds)
+                answer = pipe.recv()
+                if isinstance(answer, str):
+                    raise RuntimeError(answer)
+                turns.append(answer)
+        return turns
 
 
 def compare(
@@ -137,10 +155,14 @@ def compare(
         }
         for team in teams.values():
             team.run(warm_up)
-        for turn in range(turns):
-            for team in list(teams.values())[:: -1 if turn % 2 else 1]:
+        order = list(teams.values())
+        for _ in range(turns):
+            for team in order:
                 team.figures.turns.append(team.run(steps))
+            order.reverse()
     losses = {name: team.figures.losses[-1] for name, team in teams.items()}
-    if not max(losses.values()) - min(losses.values()) <= tolerance * max(losses.values()):
+    highest = max(losses.values())
+    agree = highest - min(losses.values()) <= tolerance * highest
+    if not agree:
         raise RuntimeError(f"the trainers did not reach the same loss: {losses}")
     return {name: team.figures for name, team in teams.items()}

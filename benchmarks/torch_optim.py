@@ -8,23 +8,14 @@ import torch
 from benchmarks import muon, tables
 from benchmarks.best import at_their_best
 from benchmarks.teams import Step, compare
-from gacc.launcher.assembly.instantiate import make_model, make_task
-from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.world import World
 
 CLASSES = ("AdamW", "Adafactor")
 
 
-def _config(shape: dict[str, int], target: str, stage: int = 0) -> Config:
-    task = {"_target_": "gacc.recipes.llama.LlamaTask", "model": shape, "data": {"tokenizer": "bytes"}}
-    return from_dict({"task": task, "device": "cpu", "optimizer": {"_target_": target}, "sharding": {"stage": stage}})
-
-
 def repeated(name: str, config: Config, world: World) -> Step:
-    model = make_model(make_task(config), config.seed)
-    for key, parameter in model.named_parameters():
-        parameter.grad = muon.gradient(key, parameter.numel()).view_as(parameter)
+    model = muon.model_with_gradients(config)
     optimizer = getattr(torch.optim, name)(model.parameters(), muon.LR)
     moved = muon.probe(model.get_parameter(muon.PROBE))
 
@@ -36,16 +27,16 @@ def repeated(name: str, config: Config, world: World) -> Step:
 
 
 def main(options: argparse.Namespace) -> None:
-    shape = muon.SHAPES["fp32"] | ({"layers": 2, "hidden": 72, "ffn": 96} if options.tiny else {})
-    for name in options.only or CLASSES[: 1 if options.tiny else None]:
-        stages = (1,) if options.tiny else (0, 1, 3)
-        configs = {f"gacc, stage {stage}": _config(shape, f"torch.optim.{name}", stage) for stage in stages}
+    shape = muon.llama_shape("fp32", options.tiny)
+    classes = CLASSES[:1] if options.tiny else CLASSES
+    for name in options.only or classes:
+        target = f"torch.optim.{name}"
+        optimizer = {"_target_": target}
+        trainers = muon.gacc_trainers(shape, optimizer, options.tiny)
         if name == "AdamW":
-            configs["gacc's own AdamW, stage 1"] = _config(shape, "gacc.ops.optimizers.AdamW", 1)
-        trainers = {label: functools.partial(muon.ours, config) for label, config in configs.items()}
-        peer = {f"torch.optim.{name}": functools.partial(repeated, name, _config(shape, f"torch.optim.{name}"))}
-        peer = at_their_best(peer, 2, options.turns, steps=1)
-        figures = compare(trainers | peer, 2, options.turns, 1, tolerance=0.03)
-        *_, plain = figures.values()
-        rows = [(label, f.timing(), f"{f.sent / 1e6:.0f}", f.speed_over(plain)) for label, f in figures.items()]
-        tables.table(f"An update of {name} on two ranks", ("", "ms", "MB sent", "speed"), rows)
+            config = muon.llama_config(shape, {"_target_": "gacc.ops.optimizers.AdamW"}, zero_stage=1)
+            trainers["gacc's own AdamW, stage 1"] = functools.partial(muon.ours, config)
+        peer = {target: functools.partial(repeated, name, muon.llama_config(shape, optimizer))}
+        trainers |= at_their_best(peer, 2, options.turns, steps=1)
+        figures = compare(trainers, 2, options.turns, steps=1, tolerance=0.03)
+        tables.optimizers(f"An update of {name} on two ranks", figures)

@@ -5,22 +5,33 @@ import argparse
 from benchmarks import tables
 from benchmarks.ours import gacc
 from benchmarks.teams import compare
-from benchmarks.workload import Workload
+from benchmarks.workload import engine_workload
 
 RANKS = 2
 
 
 def main(options: argparse.Namespace) -> None:
-    work = Workload(1, 64, 100, 8) if options.tiny else Workload()
-    size = 4 * sum(p.numel() for p in work.model().parameters()) * (RANKS - 1)
-    trainers = {f"stage {stage}": gacc(work, stage, ops={"backend": "torch"}) for stage in range(4)}
+    work = engine_workload(options.tiny)
+    trainers = {f"stage {zero_stage}": gacc(work, zero_stage, ops={"backend": "torch"}) for zero_stage in range(4)}
     for keep in ("backward", "update"):
-        kept = gacc(work, 3, ops={"backend": "torch"}, sharding={"keep_gathered": keep})
-        trainers[f"stage 3, keep_gathered={keep}"] = kept
-    formulas = 2, 2, work.steps + 1, 3 * work.steps, 2 * work.steps, work.steps + 1
+        sharding = {"keep_gathered": keep}
+        trainers[f"stage 3, keep_gathered={keep}"] = gacc(work, 3, ops={"backend": "torch"}, sharding=sharding)
     figures = compare(trainers, RANKS, turns=1, steps=2, warm_up=1)
-    rows = [
-        (name, f"{f.sent / 1e6:.1f}", f"{'at most ' * name.startswith('stage 3')}{times * size / 1e6:.1f}")
-        for (name, f), times in zip(figures.items(), formulas, strict=True)
-    ]
+
+    # A reduce-scatter or an all-gather of the whole model, in fp32, sends this much over all the ranks.
+    collective_bytes = 4 * sum(p.numel() for p in work.model().parameters()) * (RANKS - 1)
+    collectives = {
+        "stage 0": 2,
+        "stage 1": 2,
+        "stage 2": work.steps + 1,
+        "stage 3": 3 * work.steps,
+        "stage 3, keep_gathered=backward": 2 * work.steps,
+        "stage 3, keep_gathered=update": work.steps + 1,
+    }
+    rows = []
+    for name, each in figures.items():
+        formula = tables.megabytes(collectives[name] * collective_bytes, 1)
+        if name.startswith("stage 3"):
+            formula = f"at most {formula}"
+        rows.append((name, tables.megabytes(each.sent, 1), formula))
     tables.table("Traffic for an update of the engine workload", ("", "MB sent", "MB by the formula"), rows)

@@ -10,7 +10,8 @@ from transformers import BertConfig, BertForMaskedLM
 
 from gacc.ops import fused
 
-LR, DECAY = 1e-4, 0.01
+LR = 1e-4
+DECAY = 0.01
 
 
 def decay_groups(model: nn.Module, decay: float = DECAY) -> list[dict[str, Any]]:
@@ -22,7 +23,7 @@ def decay_groups(model: nn.Module, decay: float = DECAY) -> list[dict[str, Any]]
 
 @dataclass
 class Workload:
-    """A gacc Task. Every sample has as many labels, so a peer that averages means gets the same loss."""
+    """A gacc Task. Every sample has the same number of labels, so a peer that averages means gets the same loss."""
 
     layers: int = 4
     hidden: int = 512
@@ -51,9 +52,8 @@ class Workload:
 
     def collate(self, samples: list[int], seeds: list[int]) -> dict[str, Tensor]:
         draws = [torch.rand(self.length, generator=torch.Generator().manual_seed(sample)) for sample in samples]
-        ids = (
-            self.vocabulary ** torch.stack(draws)
-        ).long() % self.vocabulary  # Zipf's law, so there is something to learn.
+        # The ids follow Zipf's law, so that there is something to learn.
+        ids = (self.vocabulary ** torch.stack(draws)).long() % self.vocabulary
         chosen = torch.arange(self.length) % 7 == 0
         rows = chosen.repeat(len(samples)).nonzero()[:, 0]
         return {"ids": ids.masked_fill(chosen, 0), "labels": ids.where(chosen, -100), "rows": rows}
@@ -69,7 +69,8 @@ class Workload:
         if self.head == "call":
             return fused.linear_cross_entropy(hidden, predictions.decoder, batch["labels"])
         rows = batch["rows"]
-        return self.summed(predictions.decoder(hidden.flatten(0, 1)[rows])[None], batch["labels"].flatten()[rows])
+        logits = predictions.decoder(hidden.flatten(0, 1)[rows])
+        return self.summed(logits[None], batch["labels"].flatten()[rows])
 
     def summed(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
@@ -90,3 +91,9 @@ class Workload:
             "batch": {"size": "auto"},
             "accumulation": {"steps": self.steps, "micro_batch": self.micro_batch},
         }
+
+
+def engine_workload(tiny: bool) -> Workload:
+    if tiny:
+        return Workload(layers=1, hidden=64, vocabulary=100, length=8)
+    return Workload()

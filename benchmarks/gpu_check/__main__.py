@@ -14,7 +14,7 @@ from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.runner import Runner
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     names = [part.name for part in parts(tiny=False)]
     parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the report, to start or go on with")
@@ -23,13 +23,19 @@ def main() -> int:
     parser.add_argument("--match", nargs="+", default=[""], metavar="TEXT", help="only what has one in its name")
     parser.add_argument("--fresh", action="store_true", help="forget the earlier results of what is to run")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each test (300) or measurement (480)")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
     options = parser.parse_args()
     if options.out.is_dir():
         parser.error(f"--out {options.out} is a folder; name a file")
     os.environ["GACC_TEST_DEVICE"] = "cpu" if options.tiny else "cuda"
     if options.tiny:
         os.environ.update(TRITON_INTERPRET="1", GACC_TEST_REHEARSE="1")
-    if (now := setup.current(options.tiny)) is None:
+    now = setup.current(options.tiny)
+    if now is None:
         parser.error("there is no GPU; --tiny runs the same steps on the CPU")
 
     report = Report(options.out, now)
@@ -47,8 +53,11 @@ def main() -> int:
     if options.match != [""] and not any(map(runner.matching, chosen)):
         parser.error(f"no test or measurement has {' or '.join(options.match)} in its name")
     failed = [part.name for part in chosen if runner.has_failed(part)]
-    print(f"Wrote {options.out}: " + (f"{', '.join(failed)} failed" if failed else "nothing failed"))
-    return int(bool(failed))
+    if failed:
+        print(f"Wrote {options.out}: {', '.join(failed)} failed")
+        return 1
+    print(f"Wrote {options.out}: nothing failed")
+    return 0
 
 
 if __name__ == "__main__":

@@ -78,6 +78,8 @@ def parts(tiny: bool) -> list[Part]:
         return Part(name, command, needs, timeout=480, gpus=0 if tiny else gpus)
 
     models = (*LAUNCHER, "transformers")
+    kernel_tests = _TINY_KERNEL_TESTS if tiny else KERNEL_TESTS
+    training_tests = _TINY_TRAINING_TESTS if tiny else TRAINING_TESTS
     return [
         tests("kernel_check", KERNEL_CHECK, ("triton",), min(workers, 2)),
         tests("paths", PATHS, LAUNCHER, workers),
@@ -86,11 +88,6 @@ def parts(tiny: bool) -> list[Part]:
         timings("gpt2", models),
         timings("qwen", models),
         timings("kernel_times", ("triton",)),
-        tests("kernel_tests", _TINY_KERNEL_TESTS if tiny else KERNEL_TESTS, ("triton",), workers),
-        tests(
-            "training_tests",
-            _TINY_TRAINING_TESTS if tiny else TRAINING_TESTS,
-            (*LAUNCHER, "hydra", "hypothesis"),
-            workers,
-        ),
+        tests("kernel_tests", kernel_tests, ("triton",), workers),
+        tests("training_tests", training_tests, (*LAUNCHER, "hydra", "hypothesis"), workers),
     ]

@@ -18,14 +18,32 @@ def _result(report: pytest.TestReport | pytest.CollectReport) -> Result:
     if report.passed:
         return {"outcome": "passed"}
     text = report.longreprtext
-    return failure("\n".join(line[1:] for line in text.splitlines() if line.startswith("E ")) or text, text)
+    error_lines = [line[1:] for line in text.splitlines() if line.startswith("E ")]
+    message = "\n".join(error_lines) if error_lines else text
+    return failure(message, text)
+
+
+def _is_wanted(item: pytest.Item) -> bool:
+    """Slow tests are left out, except those that need a GPU, compile, or capture a graph."""
+    if not item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
+        return True
+    return re.search("compile|graph", item.nodeid) is not None
+
+
+def _file(item: pytest.Item) -> str:
+    return item.nodeid.partition("::")[0]
+
+
+def _function(item: pytest.Item) -> str:
+    return item.nodeid.partition("[")[0]
 
 
 class Serving:
     """A pytest plugin that runs the tests that the parent asks for."""
 
     def __init__(self, connection: Connection, selectors: list[str]) -> None:
-        self._connection, self._selectors = connection, selectors
+        self._connection = connection
+        self._selectors = selectors
         self._items: dict[str, pytest.Item] = {}
         self._results: dict[str, Result] = {}
 
@@ -37,12 +55,7 @@ class Serving:
             self._results[report.nodeid] = _result(report)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """Leaves out the slow tests, except those that need a GPU, compile, or capture a graph."""
-        items[:] = [
-            x
-            for x in items
-            if x.get_closest_marker("gpu") or not x.get_closest_marker("slow") or re.search("compile|graph", x.nodeid)
-        ]
+        items[:] = filter(_is_wanted, items)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed or self._results[report.nodeid]["outcome"] == "passed":
@@ -51,25 +64,29 @@ class Serving:
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         names = []
         for selector in self._selectors:
-            path, _, function = selector.partition("::")
-            file = os.path.relpath(path, session.config.rootpath)
-            wanted = f"{file}::{function}" if function else file
-            found = {x.nodeid: x for x in session.items if wanted in (x.nodeid.partition("::")[0], _function(x))}
-            if not found and file not in self._results:
-                self._results[wanted] = failure("there is no such test", "")
-            self._items |= found
-            names += found or [file if file in self._results else wanted]
+            names += self._select(selector, session)
         serve(self._connection, lambda _: names, self._run)
 
+    def _select(self, selector: str, session: pytest.Session) -> list[str]:
+        """The names of a selector's tests. If it has none, one name whose result says why."""
+        path, _, function = selector.partition("::")
+        file = os.path.relpath(path, session.config.rootpath)
+        wanted = f"{file}::{function}" if function else file
+        found = {item.nodeid: item for item in session.items if wanted in (_file(item), _function(item))}
+        self._items |= found
+        if found:
+            return list(found)
+        if file in self._results:  # Collecting it failed, or it was skipped as a whole.
+            return [file]
+        self._results[wanted] = failure("there is no such test", "")
+        return [wanted]
+
     def _run(self, _: str, name: str, __: object) -> Result:
-        if item := self._items.get(name):
+        item = self._items.get(name)
+        if item is not None:
             self._results[name] = {"outcome": "passed"}
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         return self._results[name]
-
-
-def _function(item: pytest.Item) -> str:
-    return item.nodeid.partition("[")[0]
 
 
 if __name__ == "__main__":

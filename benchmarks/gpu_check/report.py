@@ -17,17 +17,23 @@ Result = dict[str, Any]
 
 class Report:
     def __init__(self, path: Path, setup: Setup) -> None:
-        self.path, self.setup, self.set_aside = path, setup, None
+        self.path = path
+        self.setup = setup
+        self.set_aside: Path | None = None
         self.parts: dict[str, dict[str, Any]] = {}
         self.setups = {setup.name: setup}
         if path.exists() and not self._load():
             self.set_aside = path.replace(path.with_name(f"{path.stem}.old{path.suffix}"))
 
     def _load(self) -> bool:
-        """Takes the file's results, unless it is no such report, or only one of it and this call is on the CPU."""
+        """Takes the file's results, and returns whether it could. Those of a CPU and of a GPU are never mixed."""
         try:
             saved = json.loads(self.path.read_bytes())
-            if saved["format"] != FORMAT or (saved["device"] == "cpu") != (self.setup.device == "cpu"):
+            if saved["format"] != FORMAT:
+                return False
+            was_on_cpu = saved["device"] == "cpu"
+            is_on_cpu = self.setup.device == "cpu"
+            if was_on_cpu != is_on_cpu:
                 return False
             self.setups |= {name: Setup(**fields) for name, fields in saved["setups"].items()}
             self.parts = saved["parts"]
@@ -65,15 +71,29 @@ class Report:
     def counts(self, part: str) -> Counter[str]:
         return Counter("stale" if self.is_stale(x) else x["outcome"] for x in self.results(part).values())
 
+    def _failures(self) -> dict[str, dict[str, str]]:
+        """For each part that has failures, the reason for each."""
+        failures = {}
+        for part in self.parts:
+            failed = self.current(part, "failed")
+            if failed:
+                failures[part] = {name: result["reason"] for name, result in failed.items()}
+        return failures
+
     def write(self) -> None:
         """Replaces the file in one step. It imports nothing of the launcher, whose packages may be missing."""
         for name, part in self.parts.items():
             part["counts"] = self.counts(name)
-        failed = {part: {name: x["reason"] for name, x in self.current(part, "failed").items()} for part in self.parts}
-        report = {"format": FORMAT, **asdict(self.setup), "failed": {part: x for part, x in failed.items() if x}}
-        report |= {"parts": self.parts, "setups": {name: asdict(setup) for name, setup in self.setups.items()}}
+        report = {
+            "format": FORMAT,
+            **asdict(self.setup),
+            "failed": self._failures(),
+            "parts": self.parts,
+            "setups": {name: asdict(setup) for name, setup in self.setups.items()},
+        }
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with (partial := self.path.with_name(f"{self.path.name}.partial")).open("w") as file:
+        partial = self.path.with_name(f"{self.path.name}.partial")
+        with partial.open("w") as file:
             print(json.dumps(report, indent=1), file=file, flush=True)
             os.fsync(file)
         partial.replace(self.path)

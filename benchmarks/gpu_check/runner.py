@@ -17,13 +17,17 @@ START_UP_S = 300
 
 class Runner:
     def __init__(self, report: Report, match: Sequence[str] = ("",), timeout: float | None = None) -> None:
-        self._report, self._match, self._timeout = report, match, timeout
+        self._report = report
+        self._match = match
+        self._timeout = timeout
         self._workers: list[Worker] = []
         self._tried: set[tuple[str, str]] = set()
 
     def matching(self, part: Part) -> dict[str, Result]:
-        results = self._report.results(part.name).items()
-        return {name: x for name, x in results if name == START_UP or any(text in name for text in self._match)}
+        return {name: result for name, result in self._report.results(part.name).items() if self._matches(name)}
+
+    def _matches(self, name: str) -> bool:
+        return name == START_UP or any(text in name for text in self._match)
 
     def has_failed(self, part: Part) -> bool:
         return bool(self.matching(part).keys() & self._report.current(part.name, "failed").keys())
@@ -44,10 +48,13 @@ class Runner:
             self._end(self._workers)
 
     def _can_run(self, part: Part) -> bool:
-        entry, missing = self._report.part(part.name), [name for name in part.needs if find_spec(name) is None]
-        missing += [f"{part.gpus} GPUs"] if self._report.setup.gpus < part.gpus else []
+        missing = [name for name in part.needs if find_spec(name) is None]
+        if self._report.setup.gpus < part.gpus:
+            missing.append(f"{part.gpus} GPUs")
+        entry = self._report.part(part.name)
         entry.pop("skipped", None)
-        entry |= {"skipped": f"needs {', '.join(missing)}"} if missing else {}
+        if missing:
+            entry["skipped"] = f"needs {', '.join(missing)}"
         return not missing
 
     def _is_due(self, result: Result, confirming: bool) -> bool:
@@ -69,22 +76,36 @@ class Runner:
     def _run_part(self, part: Part, confirming: bool) -> None:
         """Each worker first lists the part, so that its start-up counts for no test."""
         while (part.name, START_UP) not in self._tried:
-            due = self._due(part, confirming) if self._report.is_listed(part.name) else None
-            if due == [] and not any(worker.is_busy and worker.name for worker in self._workers):
-                return
-            self._end([worker for worker in self._workers if worker.command != part.command])
-            busy = sum(worker.is_busy and worker.name is not None for worker in self._workers)
-            wanted = part.workers if due is None else min(part.workers, len(due) + busy)
-            self._workers += [Worker(part.command) for _ in range(wanted - len(self._workers))]
-            for worker in [worker for worker in self._workers if not worker.is_busy]:
-                if worker.part != part.name:
-                    worker.ask(part.name, None, {})
-                elif due:
-                    self._start(worker, due.pop(0))
-            wait(working := [worker for worker in self._workers if worker.is_busy], 0.5)
-            for worker in working:
+            running = sum(worker.is_busy and worker.name is not None for worker in self._workers)
+            due = []
+            wanted = part.workers
+            if self._report.is_listed(part.name):
+                due = self._due(part, confirming)
+                if not due and not running:
+                    return
+                wanted = min(part.workers, len(due) + running)
+            self._provide_workers(part, wanted)
+            self._hand_out(part, due)
+            busy = [worker for worker in self._workers if worker.is_busy]
+            wait(busy, 0.5)
+            for worker in busy:
                 self._hear(worker, self._timeout or part.timeout)
         self._end(self._workers)
+
+    def _provide_workers(self, part: Part, count: int) -> None:
+        """The workers of an earlier part are kept if they run the same command."""
+        self._end([worker for worker in self._workers if worker.command != part.command])
+        while len(self._workers) < count:
+            self._workers.append(Worker(part.command))
+
+    def _hand_out(self, part: Part, due: list[str]) -> None:
+        for worker in self._workers:
+            if worker.is_busy:
+                continue
+            if worker.part != part.name:
+                worker.ask(part.name, None, {})
+            elif due:
+                self._start(worker, due.pop(0))
 
     def _start(self, worker: Worker, name: str) -> None:
         tries = self._report.results(worker.part)[name].get("tries", 0) + 1
@@ -93,20 +114,27 @@ class Runner:
         worker.ask(worker.part, name, self._report.current(worker.part, "passed"))
 
     def _hear(self, worker: Worker, timeout: float) -> None:
-        if (heard := worker.answer(START_UP_S if worker.name is None else timeout)) is None:
+        is_listing = worker.name is None
+        heard = worker.answer(START_UP_S if is_listing else timeout)
+        if heard is None:
             return
         answer, goes_on = heard
         if not isinstance(answer, list):
-            name = worker.name or START_UP
-            self._tried.add((worker.part, name))
-            if name == START_UP:
-                self._report.part(worker.part).pop("listed", None)
-            self._report.record(worker.part, name, answer | {"seconds": round(time.monotonic() - worker.asked_at, 1)})
-            print(summary.progress(self._report, worker.part, name), flush=True)
+            self._record(worker, answer)
         elif (worker.part, START_UP) not in self._tried:
             self._report.enter(worker.part, answer)
         if not goes_on:
             self._end([worker])
+
+    def _record(self, worker: Worker, result: Result) -> None:
+        name = worker.name
+        if name is None:  # It failed to list the part.
+            name = START_UP
+            self._report.part(worker.part).pop("listed", None)
+        self._tried.add((worker.part, name))
+        seconds = round(time.monotonic() - worker.asked_at, 1)
+        self._report.record(worker.part, name, result | {"seconds": seconds})
+        print(summary.progress(self._report, worker.part, name), flush=True)
 
     def _end(self, workers: list[Worker]) -> None:
         for worker in list(workers):

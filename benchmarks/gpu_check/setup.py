@@ -26,15 +26,20 @@ class Setup:
 
     def changes_from(self, earlier: "Setup") -> list[str]:
         """The changes that make the results of `earlier` stale."""
+        before = asdict(earlier)
+        now = asdict(self)
         fields = ("source", "device", "torch", "triton", "transformers")
-        pairs = {field: (getattr(earlier, field), getattr(self, field)) for field in fields}
-        return [f"{field} was {old} and is {new}" for field, (old, new) in pairs.items() if old != new]
+        return [f"{field} was {before[field]} and is {now[field]}" for field in fields if before[field] != now[field]]
 
 
 def source_digest() -> str:
     """A digest of the code and the configs. It does not ask git, since a copy of the tree may have no history."""
+    paths = []
+    for name in SOURCE:
+        paths += (ROOT / name).rglob("*.py")
+        paths += (ROOT / name).rglob("*.yaml")
     digest = hashlib.sha256()
-    for path in sorted(path for name in SOURCE for kind in ("*.py", "*.yaml") for path in (ROOT / name).rglob(kind)):
+    for path in sorted(paths):
         digest.update(bytes(path.relative_to(ROOT)) + b"\0" + path.read_bytes())
     return digest.hexdigest()[:12]
 
@@ -48,7 +53,8 @@ def _version(package: str) -> str | None:
 
 def current(tiny: bool) -> Setup | None:
     """This call's setup, or None if it needs a GPU and there is none."""
-    device, gpus = "cpu", 0
+    device = "cpu"
+    gpus = 0
     if not tiny:
         import torch
 

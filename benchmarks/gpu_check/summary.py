@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks.gpu_check.report import Report, Result
 
-_COUNTS = {"started": "cut off", "waiting": "left"}
+_OUTCOME_WORDS = {"started": "cut off", "waiting": "left"}
 
 
 def earlier(report: Report) -> Iterator[str]:
@@ -13,9 +13,12 @@ def earlier(report: Report) -> Iterator[str]:
     yield f"Checking on {report.setup.device}, into {report.path}."
     if report.set_aside:
         yield f"That file was no report that this call can go on with. It is now {report.set_aside}."
-    if passed := sum(len(report.current(part, "passed")) for part in report.parts):
+    passed = sum(len(report.current(part, "passed")) for part in report.parts)
+    if passed:
         yield f"{passed} results have passed already, and stay. --fresh starts again."
-    stale = Counter(x["setup"] for part in report.parts for x in report.results(part).values() if report.is_stale(x))
+    stale = Counter()
+    for part in report.parts:
+        stale.update(result["setup"] for result in report.results(part).values() if report.is_stale(result))
     for name, count in stale.items():
         changes = "; ".join(report.setup.changes_from(report.setups[name]))
         yield f"{count} results are stale: {changes}. Those that passed run again last."
@@ -31,25 +34,45 @@ def _figures(result: Result) -> str:
 
 def progress(report: Report, part: str, name: str) -> str:
     result = report.results(part)[name]
-    words = result.get("reason") or _figures(result)
-    line = f"{part}: {result['outcome']} in {result['seconds']:.0f} s: {name}" + (f": {words}" if words else "")
-    return "\n".join(filter(None, (line, result.get("detail"))))
+    line = f"{part}: {result['outcome']} in {result['seconds']:.0f} s: {name}"
+    words = result["reason"] if "reason" in result else _figures(result)
+    if words:
+        line += f": {words}"
+    if result.get("detail"):
+        line += f"\n{result['detail']}"
+    return line
+
+
+def _counts(report: Report, part: str) -> str:
+    counts = sorted(report.counts(part).items())
+    phrases = [f"{count} {_OUTCOME_WORDS.get(outcome, outcome)}" for outcome, count in counts]
+    entry = report.part(part)
+    if "skipped" in entry:
+        phrases.append(f"skipped, since it {entry['skipped']}")
+    return ", ".join(phrases) if phrases else "not run"
+
+
+def _measurements(passed: dict[str, Result]) -> Iterator[str]:
+    for name, result in passed.items():
+        figures = _figures(result)
+        if not figures:
+            continue
+        phrases = [figures]
+        for baseline in result.get("beside", ()):
+            if baseline in passed and baseline != name:
+                phrases.append(f"{passed[baseline]['ms'] / result['ms']:.2f}x over {baseline}")
+        if result.get("target"):
+            phrases.append(f"the target is {result['target']}")
+        yield f"  {name}: {'; '.join(phrases)}"
 
 
 def lines(report: Report) -> Iterator[str]:
     """Each part's counts, its measurements with their speeds over the baselines, and the names of its failures."""
-    for part, entry in report.parts.items():
-        counts = [f"{count} {_COUNTS.get(kind, kind)}" for kind, count in sorted(report.counts(part).items())]
-        counts += [f"skipped, since it {entry['skipped']}"] if "skipped" in entry else []
-        yield f"\n{part}: {', '.join(counts) or 'not run'}"
-        passed = report.current(part, "passed")
-        for name, result in passed.items():
-            bases = [base for base in result.get("beside", ()) if base in passed and base != name]
-            speeds = "".join(f"; {passed[base]['ms'] / result['ms']:.2f}x over {base}" for base in bases)
-            if figures := _figures(result):
-                target = f"; the target is {result['target']}" if result.get("target") else ""
-                yield f"  {name}: {figures}{speeds}{target}"
+    for part in report.parts:
+        yield f"\n{part}: {_counts(report, part)}"
+        yield from _measurements(report.current(part, "passed"))
         for name, result in report.current(part, "failed").items():
             yield f"  FAILED {name}: {result['reason']}"
-        for reason, count in Counter(x["reason"] for x in report.current(part, "skipped").values()).items():
+        skips = Counter(result["reason"] for result in report.current(part, "skipped").values())
+        for reason, count in skips.items():
             yield f"  {count} skipped: {reason}"

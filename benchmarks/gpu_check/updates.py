@@ -13,11 +13,12 @@ from unittest import mock
 import torch
 
 from benchmarks.gpu_check.report import Result
-from benchmarks.gpu_check.workloads import WORKLOADS, peer
+from benchmarks.gpu_check.workloads import WORKLOADS, Workload, peer
 from benchmarks.ours import Gacc
 from benchmarks.teams import compare
 
-EAGER, COMPILED = "transformers", "transformers, compiled"
+EAGER = "transformers"
+COMPILED = "transformers, compiled"
 
 # Ranks on a CPU are forks of one server, which then imports these once for all the settings.
 multiprocessing.set_forkserver_preload(
@@ -38,12 +39,14 @@ def _on_one_rank(has_eager_peer: bool, tiny: bool) -> dict[str, Setting]:
     def ours(**keys: bool) -> Setting:
         return Setting(keys, (EAGER, COMPILED))
 
-    graphs = {
-        "gacc, cuda_graphs=true": ours(cuda_graphs=True),
-        "gacc, compile=true cuda_graphs=true": ours(compile=True, cuda_graphs=True),
-    }
-    settings = {"gacc": ours(), "gacc, compile=true": ours(compile=True), **({} if tiny else graphs)}
-    return settings | {COMPILED: Setting(None)} | ({EAGER: Setting(None)} if has_eager_peer else {})
+    settings = {"gacc": ours(), "gacc, compile=true": ours(compile=True)}
+    if not tiny:
+        settings["gacc, cuda_graphs=true"] = ours(cuda_graphs=True)
+        settings["gacc, compile=true cuda_graphs=true"] = ours(compile=True, cuda_graphs=True)
+    settings[COMPILED] = Setting(None)
+    if has_eager_peer:
+        settings[EAGER] = Setting(None)
+    return settings
 
 
 def _on_all_ranks() -> dict[str, Setting]:
@@ -75,27 +78,42 @@ def _disagreement(figures: dict[str, Any], earlier: dict[str, Result]) -> str | 
     if not math.isfinite(figures["last_loss"]):
         return f"the last loss is {figures['last_loss']}"
     for name, other in earlier.items():
-        limits = (
-            {"first_loss": 0.01, "last_loss": 0.03} if figures["is_gacc"] and other["is_gacc"] else {"first_loss": 0.1}
-        )
+        limits = {"first_loss": 0.1}
+        if figures["is_gacc"] and other["is_gacc"]:
+            limits = {"first_loss": 0.01, "last_loss": 0.03}
         for loss, limit in limits.items():
             if not math.isclose(figures[loss], other[loss], rel_tol=limit):
                 return f"its {loss} is {figures[loss]:.4f}, and that of {name} is {other[loss]:.4f}"
     return None
 
 
+def _ranks(part: str, tiny: bool) -> int:
+    if part != "groups":
+        return 1
+    return 2 if tiny else torch.cuda.device_count()
+
+
+def _timing_options(work: Workload, ranks: int, tiny: bool) -> dict[str, Any]:
+    """Arguments for `compare`."""
+    if tiny:
+        return {"turns": 2, "steps": 1}
+    cores_of_a_rank = (os.cpu_count() or 1) // ranks
+    threads = max(min(cores_of_a_rank, 4), 1)
+    return {"turns": 5, "steps": max(8 // work.steps, 3), "warm_up": 6, "device": "cuda", "threads": threads}
+
+
 def measure(part: str, name: str, setting: Setting, tiny: bool, earlier: dict[str, Result]) -> dict[str, Any]:
     work = WORKLOADS[part].tiny() if tiny else WORKLOADS[part]
-    ranks = 1 if part != "groups" else 2 if tiny else torch.cuda.device_count()
-    how = {"turns": 2, "steps": 1} if tiny else {"turns": 5, "steps": max(8 // work.steps, 3), "warm_up": 6}
-    how |= {} if tiny else {"device": "cuda", "threads": max(min((os.cpu_count() or 1) // ranks, 4), 1)}
+    ranks = _ranks(part, tiny)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, setting.environment):
-        tree = work.tree(Path(folder)) | ({"bucket": {"size_mb": 0.001}} if tiny else {})
+        tree = work.tree(Path(folder))
+        if tiny:
+            tree["bucket"] = {"size_mb": 0.001}
         if setting.keys is None:
             trainer = functools.partial(peer, work, tree, name == COMPILED)
         else:
             trainer = Gacc(tree | setting.keys)
-        timed = compare({name: trainer}, ranks, **how)[name]
+        timed = compare({name: trainer}, ranks, **_timing_options(work, ranks, tiny))[name]
     tokens = ranks * work.steps * work.micro_batch * work.length
     figures = {
         "ms": timed.seconds * 1e3,
@@ -110,7 +128,10 @@ def measure(part: str, name: str, setting: Setting, tiny: bool, earlier: dict[st
         "beside": setting.beside,
         "target": None if setting.keys is None else work.target,
     }
-    return figures | ({"reason": reason} if (reason := _disagreement(figures, earlier)) else {})
+    reason = _disagreement(figures, earlier)
+    if reason is not None:
+        figures["reason"] = reason
+    return figures
 
 
 def measurements(part: str, tiny: bool) -> dict[str, Any]:

@@ -27,29 +27,46 @@ def failure(message: str, detail: str) -> Result:
     """A failure whose reason is the last error that `message` names, which is a rank's own, or else its first line."""
     lines = [line.strip() for line in message.strip().splitlines()]
     errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
-    return {"outcome": "failed", "reason": (errors[-1:] or lines or [""])[0][:300], "detail": detail[-DETAIL:]}
+    reason = ""
+    if errors:
+        reason = errors[-1]
+    elif lines:
+        reason = lines[0]
+    return {"outcome": "failed", "reason": reason[:300], "detail": detail[-DETAIL:]}
 
 
 class Worker:
     """The parent's end. The worker and all that it starts are one process group."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        self.command, self.part, self.name, self.asked_at, self.is_busy = command, "", None, 0.0, False
+        self.command = command
+        self.part = ""
+        self.name: str | None = None
+        self.asked_at = 0.0
+        self.is_busy = False
         self._connection, theirs = Pipe()
         self._folder = tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "log").open("a+b")  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-X", "faulthandler", "-m", command[0], str(theirs.fileno()), *command[1:]],
-            cwd=ROOT, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTEST_DEBUG_TEMPROOT": self._folder.name}, start_new_session=True,
-        )  # fmt: skip
+            cwd=ROOT,
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTEST_DEBUG_TEMPROOT": self._folder.name},
+            start_new_session=True,
+        )
         theirs.close()
 
     def fileno(self) -> int:
         return self._connection.fileno()
 
     def ask(self, part: str, name: str | None, earlier: dict[str, Result]) -> None:
-        self.part, self.name, self.asked_at, self.is_busy = part, name, time.monotonic(), True
+        self.part = part
+        self.name = name
+        self.asked_at = time.monotonic()
+        self.is_busy = True
         with contextlib.suppress(OSError):  # `answer` reports its death.
             self._connection.send((part, name, earlier))
 
@@ -57,9 +74,11 @@ class Worker:
         """The answer and whether the worker can go on, or None while it is at work."""
         with contextlib.suppress(EOFError, OSError):
             if self._connection.poll():
-                answer, self.is_busy = self._connection.recv(), False
+                answer = self._connection.recv()
+                self.is_busy = False
                 return answer
-        if (status := self._process.poll()) is not None:
+        status = self._process.poll()
+        if status is not None:
             how = signal.strsignal(-status) if status < 0 else f"status {status}"
             return failure(f"its process ended: {how}", self._output()), False
         if time.monotonic() - self.asked_at > timeout:
@@ -80,9 +99,11 @@ class Worker:
 
 
 def connect() -> Connection:
-    """The worker's end. A fork waits for the end of its input, and then kills the group: no orphan keeps a GPU."""
-    os.set_inheritable(number := int(sys.argv[1]), False)
-    if not os.fork():
+    """The worker's end of the pipe."""
+    number = int(sys.argv[1])
+    os.set_inheritable(number, False)
+    if os.fork() == 0:
+        # Standard input ends when the parent does. This fork then kills the group, so that no orphan keeps a GPU.
         os.close(number)
         os.read(0, 1)
         os.killpg(0, signal.SIGKILL)
@@ -98,10 +119,12 @@ def serve(connection: Connection, names: Callable[[str], list[str]], run: Callab
 
 def _cuda_works() -> bool:
     """Whether this process can still use the GPU. After an illegal access, every later call would fail."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # Other workers share the GPU.
-        except RuntimeError:
-            return False
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return True
+    try:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # Other workers share the GPU.
+    except RuntimeError:
+        return False
     return True

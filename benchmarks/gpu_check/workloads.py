@@ -18,6 +18,18 @@ from gacc.launcher.distributed.world import World
 LR = 1e-5
 """So low that, with no warm-up, settings which differ in rounding still reach the same loss."""
 
+_TINY_SIZES = {
+    "vocab_size": 320,
+    "num_hidden_layers": 1,
+    "hidden_size": 16,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+    "num_key_value_heads": 1,
+    "n_layer": 1,
+    "n_embd": 16,
+    "n_head": 2,
+}
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -32,9 +44,7 @@ class Workload:
     target: str | None = None
 
     def tiny(self) -> "Workload":
-        sizes = {"vocab_size": 320, "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
-        sizes |= {"intermediate_size": 32, "num_key_value_heads": 1, "n_layer": 1, "n_embd": 16, "n_head": 2}
-        settings = {key: sizes.get(key, value) for key, value in self.settings.items()}
+        settings = {key: _TINY_SIZES.get(key, value) for key, value in self.settings.items()}
         return replace(self, settings=settings, length=16, micro_batch=2, steps=min(self.steps, 2), target=None)
 
     def tree(self, folder: Path) -> dict[str, Any]:
@@ -55,19 +65,52 @@ class Workload:
         }
 
 
-_BERT = {"model_type": "bert", "vocab_size": 30522, "num_hidden_layers": 24, "hidden_size": 1024}
-_BERT |= {"num_attention_heads": 16, "intermediate_size": 4096, "max_position_embeddings": 512}
-_GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024}
-_GPT2 |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-_QWEN = {"model_type": "qwen2", "vocab_size": 151936, "num_hidden_layers": 28, "hidden_size": 1536}
-_QWEN |= {"num_attention_heads": 12, "num_key_value_heads": 2, "intermediate_size": 8960, "rope_theta": 1e6}
-_QWEN |= {"tie_word_embeddings": True}
+_BERT = {
+    "model_type": "bert",
+    "vocab_size": 30522,
+    "num_hidden_layers": 24,
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+    "intermediate_size": 4096,
+    "max_position_embeddings": 512,
+}
+_GPT2 = {
+    "model_type": "gpt2",
+    "vocab_size": 50257,
+    "n_layer": 12,
+    "n_embd": 768,
+    "n_head": 12,
+    "n_positions": 1024,
+    "resid_pdrop": 0.0,
+    "embd_pdrop": 0.0,
+    "attn_pdrop": 0.0,
+}
+_QWEN = {
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "num_hidden_layers": 28,
+    "hidden_size": 1536,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "intermediate_size": 8960,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
 
 WORKLOADS = {
-    "bert_large": Workload("bert.BertTask", _BERT, 128, 128, 1, "Lamb", 1e-4, "64 ms on an H200, 1.2x over compiled"),
-    "groups": Workload("bert.BertTask", _BERT, 128, 32, 1, "Lamb", 1e-4),  # A small batch, so that traffic weighs.
-    "gpt2": Workload("gpt.GptTask", _GPT2, 1024, 32, 2, target="470,000 tokens/s"),
-    "qwen": Workload("llama.causal_lm", _QWEN, 2048, 4, 4, target="50,000 tokens/s"),
+    "bert_large": Workload(
+        "bert.BertTask",
+        _BERT,
+        length=128,
+        micro_batch=128,
+        optimizer="Lamb",
+        lr=1e-4,
+        target="64 ms on an H200, 1.2x over compiled",
+    ),
+    # A small batch, so that traffic is a large part of an update.
+    "groups": Workload("bert.BertTask", _BERT, length=128, micro_batch=32, optimizer="Lamb", lr=1e-4),
+    "gpt2": Workload("gpt.GptTask", _GPT2, length=1024, micro_batch=32, steps=2, target="470,000 tokens/s"),
+    "qwen": Workload("llama.causal_lm", _QWEN, length=2048, micro_batch=4, steps=4, target="50,000 tokens/s"),
 }
 
 
@@ -84,7 +127,7 @@ def peer(work: Workload, tree: dict[str, Any], compiled: bool, world: World) -> 
     forward = torch.compile(model) if compiled else model
     stream = batches(make_task(from_dict(tree)), work.micro_batch)
 
-    def share() -> torch.Tensor:
+    def micro_batch_loss() -> torch.Tensor:
         batch = next(stream)
         batch = with_all_labels(batch) if is_masked else dict.fromkeys(("input_ids", "labels"), batch["tokens"])
         batch = {name: tensor.to(world.device, non_blocking=True) for name, tensor in batch.items()}
@@ -94,8 +137,9 @@ def peer(work: Workload, tree: dict[str, Any], compiled: bool, world: World) -> 
     def step() -> float:
         earlier = 0.0
         for _ in range(work.steps - 1):
-            (loss := share()).backward()
+            loss = micro_batch_loss()
+            loss.backward()
             earlier = earlier + loss.detach()
-        return descend(model, optimizer, share() + earlier)
+        return descend(model, optimizer, micro_batch_loss() + earlier)
 
     return step

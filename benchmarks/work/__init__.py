@@ -5,12 +5,13 @@
 
 import argparse
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import tables
 from benchmarks.work import least, updates
 from benchmarks.work.ledger import Ledger, Work
-from benchmarks.work.models import MODELS, RANKS
+from benchmarks.work.models import MODELS, RANKS, Model
 
 BREAKDOWNS = {"ops": lambda op, line: op, "lines": lambda op, line: f"{op}, {line}"}
 
@@ -20,24 +21,44 @@ def _cells(work: Work) -> list[str]:
     return [f"{work.flops / 1e12:.3f}", f"{work.bytes / 1e9:.2f}", launches, str(work.syncs)]
 
 
+def _count(model: Model, with_peer: bool) -> tuple[dict[str, Ledger], Work]:
+    """Each trainer's ledger, and the least work possible on the same batches."""
+    with tempfile.TemporaryDirectory() as folder:
+        ours, batches = updates.of_gacc(model, Path(folder))
+    ledgers = {"gacc": ours}
+    if with_peer:
+        ledgers["transformers"] = updates.of_peer(model, batches)
+    return ledgers, least.of(model, batches)
+
+
+def _row(name: str, trainer: str, work: Work, over_the_least: str) -> tuple[str, ...]:
+    flops, *others = _cells(work)
+    return name, trainer, flops, over_the_least, *others, f"{work.wire / 1e6:,.0f}"
+
+
+def _print_breakdowns(name: str, ledgers: dict[str, Ledger], asked: Sequence[str]) -> None:
+    for kind, key in BREAKDOWNS.items():
+        if kind not in asked:
+            continue
+        for trainer, ledger in ledgers.items():
+            rows = [(label, *_cells(work)) for label, work in ledger.by(key).items()]
+            tables.table(f"{name}, {trainer}", ("op", "TFLOP", "GB moved", "launches", "host syncs"), rows)
+
+
 def main(options: argparse.Namespace) -> None:
     asked = options.only or ()
+    names = [name for name in MODELS if name in asked]
+    if not names:
+        names = list(MODELS)
     rows = []
-    for name in [name for name in MODELS if name in asked] or MODELS:
+    for name in names:
         model = MODELS[name].tiny() if options.tiny else MODELS[name]
-        ledgers: dict[str, Ledger] = {}
-        with tempfile.TemporaryDirectory() as folder:
-            ledgers["gacc"], batches = updates.of_gacc(model, Path(folder))
-        if "gacc" not in asked:
-            ledgers["transformers"] = updates.of_peer(model, batches)
-        bound = least.of(model, batches)
-        for trainer, work in ({key: ledger.total() for key, ledger in ledgers.items()} | {"the least": bound}).items():
-            flops, *rest = _cells(work)
-            over = "" if work is bound else f"{work.flops / bound.flops - 1:+.2%}"
-            rows.append((name if trainer == "gacc" else "", trainer, flops, over, *rest, f"{work.wire / 1e6:,.0f}"))
-        for kind in (kind for kind in BREAKDOWNS if kind in asked):
-            for trainer, ledger in ledgers.items():
-                parts = [(key, *_cells(work)) for key, work in ledger.by(BREAKDOWNS[kind]).items()]
-                tables.table(f"{name}, {trainer}", ("op", "TFLOP", "GB moved", "launches", "host syncs"), parts)
+        ledgers, bound = _count(model, with_peer="gacc" not in asked)
+        for trainer, ledger in ledgers.items():
+            work = ledger.total()
+            first_cell = name if trainer == "gacc" else ""
+            rows.append(_row(first_cell, trainer, work, f"{work.flops / bound.flops - 1:+.2%}"))
+        rows.append(_row("", "the least", bound, ""))
+        _print_breakdowns(name, ledgers, asked)
     header = ("model", "trainer", "matrix TFLOP", "over the least", "GB moved", "launches", "host syncs", "MB sent")
     tables.table(f"The work of one of {RANKS} ranks in an update, in bf16", header, rows)

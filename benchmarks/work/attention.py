@@ -1,7 +1,7 @@
 """Attention as one fused call in each direction.
 
-Forward is two products over the pairs of a query and a key, and backward four: the scores that a kernel works out again
-are left out. Causal attention has only the pairs that it needs, and one under a mask has them all.
+Forward is two matrix products over the pairs of a query and a key, and backward is four. The scores that a kernel
+recomputes are not counted. Causal attention counts only the pairs that it needs, and attention under a mask counts all.
 """
 
 from typing import Any
@@ -20,8 +20,10 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, pairs: int, counter: Counter) -> Tensor:
         out = query.new_empty(query.shape)
-        ctx.inputs, ctx.counter = [x.detach() for x in (query, key, value)], counter
-        ctx.flops, ctx.bytes = 4 * pairs * query.size(-2) * query.size(-1), size(query, key, value, mask, out)
+        ctx.inputs = [x.detach() for x in (query, key, value)]
+        ctx.counter = counter
+        ctx.flops = 4 * pairs * query.size(-2) * query.size(-1)
+        ctx.bytes = size(query, key, value, mask, out)
         counter.ledger.add("attention", Work(ctx.flops, ctx.bytes, 1))
         return out
 
@@ -30,6 +32,10 @@ class _Fused(torch.autograd.Function):
         grads = [x.new_empty(x.shape) for x in ctx.inputs]
         ctx.counter.ledger.add("attention_backward", Work(2 * ctx.flops, ctx.bytes + size(grad, grads), 1))
         return *grads, None, None, None
+
+
+def _causal_pairs(length: int) -> int:
+    return length * (length + 1) // 2
 
 
 def dense(
@@ -44,11 +50,13 @@ def dense(
 ) -> Tensor:
     """Stands in for `F.scaled_dot_product_attention`."""
     queries = query.size(2)
-    pairs = len(query) * (queries * (queries + 1) // 2 if is_causal else queries * key.size(2))
-    return _Fused.apply(*(x.transpose(1, 2) for x in (query, key, value)), attn_mask, pairs, counter).transpose(1, 2)
+    pairs_in_a_row = _causal_pairs(queries) if is_causal else queries * key.size(2)
+    heads_last = [x.transpose(1, 2) for x in (query, key, value)]
+    return _Fused.apply(*heads_last, attn_mask, len(query) * pairs_in_a_row, counter).transpose(1, 2)
 
 
 def packed(counter: Counter, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, *_: Any, **__: Any) -> Tensor:
     """Stands in for a causal `varlen_attn`."""
-    pairs = sum(length * (length + 1) // 2 for length in counter.value(bounds).diff().tolist())
+    lengths = counter.value(bounds).diff().tolist()
+    pairs = sum(map(_causal_pairs, lengths))
     return _Fused.apply(query, key, value, None, pairs, counter)

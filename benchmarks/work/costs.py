@@ -18,31 +18,80 @@ _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "ad
 """Matrix products, with the place of the left factor among their arguments."""
 
 # From ATen's MultiTensorApply.cuh, for CUDA 13.
-_CHUNK, _MOST_CHUNKS, _MOST_TENSORS = 65536, 2240, (770, 448, 336, 252, 210)
+_CHUNK = 65536
+_MOST_CHUNKS = 2240
+_MOST_TENSORS = (770, 448, 336, 252, 210)
+"""In one launch, by the number of lists that the op goes through together."""
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    flat = (x for value in values for x in (value if isinstance(value, list | tuple) else (value,)))
+    """The tensors among `values`, and in those that are lists or tuples."""
+    flat = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            flat.extend(value)
+        else:
+            flat.append(value)
     return [x for x in flat if isinstance(x, Tensor)]
+
+
+def _distinct_bytes(tensor: Tensor) -> int:
+    lengths = [length for length, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride != 0]
+    return tensor.itemsize * math.prod(lengths)
 
 
 def size(*values: Any) -> int:
     """The bytes of the device tensors among `values`. A broadcast element, or a tensor given twice, counts once."""
-    distinct = {id(x): x for x in tensors_in(values) if x.is_meta}.values()
-    return sum(x.itemsize * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step) for x in distinct)
+    distinct = {id(x): x for x in tensors_in(values) if x.is_meta}
+    return sum(map(_distinct_bytes, distinct.values()))
 
 
 def mutated(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | dict(kwargs)
-    return tensors_in(given.get(each.name) for each in op._schema.arguments if each.is_write)
+    """The arguments that the op writes to."""
+    parameters = op._schema.arguments
+    names = [each.name for each in parameters]
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    return tensors_in(given.get(each.name) for each in parameters if each.is_write)
 
 
-def _list_launches(name: str, lists: list[list[Tensor]]) -> int:
-    """The launches of a foreach or fused op, each of which takes as many chunks and tensors as its arguments hold."""
-    depth = sum(bool(each) and each[0].shape == lists[0][0].shape for each in lists)
-    chunks = sum(-(-x.numel() // _CHUNK) for x in lists[0])
-    launches = max(-(-chunks // _MOST_CHUNKS), -(-len(lists[0]) // _MOST_TENSORS[depth - 1]))
-    return launches + 2 * (name == "_foreach_norm")  # It first clears its partial sums, and then adds them up.
+def _launches(name: str, args: tuple[Any, ...]) -> int:
+    """A foreach or fused op needs several launches when its lists hold more chunks or tensors than one can take."""
+    if not name.startswith(("_foreach", "_fused_")):
+        return 1
+    lists = [each for each in args if isinstance(each, list) and tensors_in(each)]
+    first = lists[0]
+    depth = sum(each[0].shape == first[0].shape for each in lists)
+    chunks = sum(math.ceil(x.numel() / _CHUNK) for x in first)
+    launches = max(math.ceil(chunks / _MOST_CHUNKS), math.ceil(len(first) / _MOST_TENSORS[depth - 1]))
+    if name == "_foreach_norm":
+        launches += 2  # It first clears its partial sums, and then adds them up.
+    return launches
+
+
+def _bytes_moved(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], written: list[Tensor]) -> int:
+    read = [*args, *(x for key, x in kwargs.items() if key != "out")]
+    if name in _IGNORE_SELF or kwargs.get("beta") == 0:
+        return size(*read[1:]) + size(*written)
+    if name == "nll_loss_backward":
+        return size(*read[2:]) + size(*written)
+    if name.startswith("_fused_adam"):
+        parameters, _, first_moments, second_moments = args[:4]  # It writes the gradients only under a scaler.
+        return size(*read) + size(parameters, first_moments, second_moments)
+    if name in _GATHERS:  # It reads only as much of its source as it writes.
+        return size(*read[1:]) + 2 * size(*written)
+    if name in _SCATTERS:  # It touches only as much of its target as its source has.
+        source = tensors_in(read)[-1]
+        passes = 2 if "add" in name else 1
+        return size(*read[1:]) + passes * source.numel() * args[0].itemsize
+    return size(*read) + size(*written)
+
+
+def _flops(name: str, args: tuple[Any, ...], written: list[Tensor]) -> int:
+    """Only matrix products count."""
+    left_factor = _PRODUCTS.get(name.removesuffix("_"))
+    if left_factor is None:
+        return 0
+    return 2 * written[0].numel() * args[left_factor].shape[-1]
 
 
 def of(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -> Work | None:
@@ -50,26 +99,9 @@ def of(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -
     name = op.overloadpacket.__name__
     if op.is_view or name in _FREE or torch.Tag.inplace_view in op.tags:
         return None
-    read = [*args, *(x for key, x in kwargs.items() if key != "out")]
     written = tensors_in([mutated(op, args, kwargs), result])
     if not any(x.numel() for x in written):
         return None
     if name == "copy_" and args[0] is args[1]:
         return None
-    if name in _IGNORE_SELF or kwargs.get("beta") == 0:
-        read = read[1:]
-    elif name == "nll_loss_backward":
-        read = read[2:]
-    elif name.startswith("_fused_adam"):
-        written = [*args[0], *args[2], *args[3]]  # It may unscale the gradients too, but only under a scaler.
-    moved = size(*read) + size(*written)
-    if name in _GATHERS:
-        moved = size(*read[1:]) + 2 * size(*written)
-    elif name in _SCATTERS:
-        source = tensors_in(read)[-1]
-        moved = size(*read[1:]) + source.numel() * args[0].itemsize * (2 if "add" in name else 1)
-    flops = 0
-    if (first := _PRODUCTS.get(name.removesuffix("_"))) is not None:
-        flops = 2 * written[0].numel() * args[first].shape[-1]
-    lists = [each for each in args if isinstance(each, list) and tensors_in(each)]
-    return Work(flops, moved, _list_launches(name, lists) if name.startswith(("_foreach", "_fused_")) else 1)
+    return Work(_flops(name, args, written), _bytes_moved(name, args, kwargs, written), _launches(name, args))

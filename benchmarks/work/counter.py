@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 from benchmarks.work import costs
 from benchmarks.work.ledger import Ledger, Work
 
-CPU, META = torch.device("cpu"), torch.device("meta")
+CPU = torch.device("cpu")
+META = torch.device("meta")
 MOST_KEPT = 1 << 22
 """The bytes of the largest storage whose values are kept."""
 _NOT_KEPT = torch.float32, torch.bfloat16, torch.float16
@@ -32,10 +33,12 @@ def _waits(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     if name == "_to_copy":
         return kwargs.get("device", args[0].device) != args[0].device and not kwargs.get("non_blocking")
     if name == "copy_":
-        return args[0].device != args[1].device and not any(args[2:])
+        target, source, *non_blocking = args
+        return target.device != source.device and not any(non_blocking)
     if name in ("index", "index_put", "index_put_"):
-        fills = name != "index" and args[2].is_cpu  # That becomes a masked fill.
-        return not fills and any(x.dtype == torch.bool for x in costs.tensors_in(args[1]))
+        if name != "index" and args[2].is_cpu:  # Putting a host's scalar becomes a masked fill.
+            return False
+        return any(x.dtype == torch.bool for x in costs.tensors_in(args[1]))
     return not _READS.isdisjoint(op.tags) and kwargs.get("output_size") is None
 
 
@@ -56,48 +59,73 @@ class Counter(TorchDispatchMode):
             if not tensor.is_meta:
                 return tensor
             storage = self._values.get(tensor.untyped_storage())
-            return torch.zeros(tensor.shape, dtype=tensor.dtype) if storage is None else _view(storage, tensor)
+            if storage is None:
+                return torch.zeros(tensor.shape, dtype=tensor.dtype)
+            return _view(storage, tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             return self._run(op, args, kwargs or {})
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs, name = costs.tensors_in([*args, *kwargs.values()]), op.overloadpacket.__name__
-        if op.is_view or not (kwargs.get("device") == META or any(x.is_meta for x in inputs)):
+        inputs = costs.tensors_in([*args, *kwargs.values()])
+        on_device = kwargs.get("device") == META or any(x.is_meta for x in inputs)
+        if op.is_view or not on_device:
             return op(*args, **kwargs)
-        waits, changed = _waits(op, args, kwargs), costs.mutated(op, args, kwargs)
+        name = op.overloadpacket.__name__
+        waits = _waits(op, args, kwargs)
+        changed = costs.mutated(op, args, kwargs)
         if kwargs.get("device") == CPU or any(x.is_cpu for x in changed):
             result = self._on_host(op, args, kwargs)
         elif waits and not changed and name != "_to_copy":
             result = tree_map_only(Tensor, self._upload, self._on_host(op, args, kwargs))
         else:
             result = op(*args, **kwargs)
-            self._follow(op, args, kwargs, inputs, changed or costs.tensors_in([result]))
-        if (work := costs.of(op, args, kwargs, result)) or waits:
-            self.ledger.add(name, (work or Work(launches=1)) + Work(syncs=int(waits)))
+            outputs = changed if changed else costs.tensors_in([result])
+            self._follow(op, args, kwargs, inputs, outputs)
+
+        work = costs.of(op, args, kwargs, result)
+        if waits:
+            if work is None:
+                work = Work(launches=1)
+            work += Work(syncs=1)
+        if work is not None:
+            self.ledger.add(name, work)
         return result
 
     def _on_host(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
-        return op(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": CPU}
+        return op(*args, **kwargs)
 
     def _upload(self, values: Tensor) -> Tensor:
-        self._keep(tensor := torch.empty_like(values, device=META), values)
+        tensor = torch.empty_like(values, device=META)
+        self._keep(tensor, values)
         return tensor
 
     def _keep(self, tensor: Tensor, values: Tensor) -> None:
-        if (storage := tensor.untyped_storage()) not in self._values:
+        storage = tensor.untyped_storage()
+        if storage not in self._values:
             self._values[storage] = torch.zeros(storage.nbytes(), dtype=torch.uint8, device=CPU).untyped_storage()
         _view(self._values[storage], tensor).copy_(values)
 
+    def _can_follow(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+        if "empty" in str(op):
+            return False
+        if any(x.dtype in _NOT_KEPT or x.untyped_storage().nbytes() > MOST_KEPT for x in outputs):
+            return False
+        known = [x.is_cpu or x.untyped_storage() in self._values for x in inputs]
+        if op is torch.ops.aten.cat.default:  # It keeps the parts that it can.
+            return any(known)
+        return all(known)
+
     def _follow(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """Works out the values of an op's outputs if they are to be kept. A `cat` keeps the parts that it can."""
-        known = (x.is_cpu or x.untyped_storage() in self._values for x in inputs)
-        fits = all(x.dtype not in _NOT_KEPT and x.untyped_storage().nbytes() <= MOST_KEPT for x in outputs)
-        if fits and "empty" not in str(op) and (any if op is torch.ops.aten.cat.default else all)(known):
-            for output, values in zip(outputs, costs.tensors_in([self._on_host(op, args, kwargs)]), strict=False):
-                self._keep(output, values)
-        else:
+        """Works out the values of an op's outputs on the host, or else forgets their earlier values."""
+        if not self._can_follow(op, inputs, outputs):
             for output in outputs:
                 self._values.pop(output.untyped_storage(), None)
+            return
+        results = costs.tensors_in([self._on_host(op, args, kwargs)])
+        for output, values in zip(outputs, results, strict=False):
+            self._keep(output, values)

@@ -25,7 +25,9 @@ CUDA = torch.device("cuda", 0)
 _LOWER = {"linear", "mm", "addmm", "bmm", "baddbmm", "matmul", "__matmul__", "einsum", "scaled_dot_product_attention"}
 _FP32 = {"layer_norm", "rms_norm", "pow", "__pow__", "rsqrt", "exp", "log", "logsumexp", "nll_loss", "mse_loss"}
 _FP32_RESULT = {"softmax", "log_softmax", "sum", "cumsum"}
+
 _SHOWN = {Tensor.device.__get__: CUDA, Tensor.is_cuda.__get__: True}
+"""What a meta tensor answers when these properties are read."""
 
 
 def _on_meta(value: Any) -> Any:
@@ -58,10 +60,15 @@ class _AsCuda(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name == "__get__":
-            return _SHOWN[func] if func in _SHOWN and args[0].is_meta else func(*args)
+            if func in _SHOWN and args[0].is_meta:
+                return _SHOWN[func]
+            return func(*args)
+        if kwargs is None:
+            kwargs = {}
         if func is torch.device:
-            return func(*args, **(kwargs or {}))
-        args, kwargs = list(map(_on_meta, args)), {key: _on_meta(x) for key, x in (kwargs or {}).items()}
+            return func(*args, **kwargs)
+        args = list(map(_on_meta, args))
+        kwargs = {key: _on_meta(x) for key, x in kwargs.items()}
         if torch.is_autocast_enabled("cuda"):
             args, kwargs = _autocast(name, args, kwargs)
             if func is F.cross_entropy and args[0].dtype != torch.float32:  # Only its second half is autocast.

@@ -13,40 +13,65 @@ from benchmarks.work.ledger import Work
 from gacc.ops.kernels.update import LENGTH
 
 
+def _bases(address: ast.expr, bases_by_name: Mapping[str, set[str]]) -> set[str]:
+    """The kernel's arguments to which an address adds its offsets."""
+    if isinstance(address, ast.BinOp):
+        return _bases(address.left, bases_by_name)
+    if isinstance(address, ast.Name):
+        return bases_by_name.get(address.id, set())
+    return set()
+
+
+def _unpacked(node: ast.expr) -> list[ast.expr]:
+    return node.elts if isinstance(node, ast.Tuple | ast.List) else [node]
+
+
+def _bases_by_name(function: Callable[..., Any], nodes: list[ast.AST]) -> dict[str, set[str]]:
+    """For each argument and local variable, the arguments that it may point into."""
+    found = {name: {name} for name in inspect.signature(function).parameters}
+    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+    for assignment in sorted(assignments, key=lambda node: node.lineno):
+        for target, value in zip(_unpacked(assignment.targets[0]), _unpacked(assignment.value), strict=False):
+            if isinstance(target, ast.Name):
+                found[target.id] = found.get(target.id, set()) | _bases(value, found)
+    return found
+
+
 @functools.cache
 def in_place(function: Callable[..., Any]) -> set[str]:
     """The arguments that a kernel's own body both loads from and stores to."""
-    nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
-    bases = {name: {name} for name in inspect.signature(function).parameters}
-
-    def base(node: ast.expr) -> set[str]:
-        """The arguments to which an address adds its offsets."""
-        return base(node.left) if isinstance(node, ast.BinOp) else bases.get(getattr(node, "id", ""), set())
-
-    for node in sorted((node for node in nodes if isinstance(node, ast.Assign)), key=lambda node: node.lineno):
-        target, value = node.targets[0], node.value
-        for name, each in zip(getattr(target, "elts", [target]), getattr(value, "elts", [value]), strict=False):
-            if isinstance(name, ast.Name):
-                bases[name.id] = bases.get(name.id, set()) | base(each)
-
-    def through(call: str) -> set[str]:
-        calls = (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == call)
-        return {name for node in calls for name in base(node.args[0])}
-
-    if "tl.dot(" in inspect.getsource(function):
+    source = textwrap.dedent(inspect.getsource(function))
+    if "tl.dot(" in source:
         raise NotImplementedError(f"{function.__name__} has a matrix product, whose FLOPs would go uncounted")
-    return through("tl.load") & through("tl.store")
+    nodes = list(ast.walk(ast.parse(source)))
+    bases_by_name = _bases_by_name(function, nodes)
+
+    def addressed_by(call: str) -> set[str]:
+        arguments = set()
+        for node in nodes:
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == call:
+                arguments |= _bases(node.args[0], bases_by_name)
+        return arguments
+
+    return addressed_by("tl.load") & addressed_by("tl.store")
 
 
-def _bytes_by_address(given: Mapping[str, Any]) -> int:
-    """The bytes for each element of an optimizer's pass, which finds its tensors in a table of addresses."""
-    grad = given["GRAD"].primitive_bitwidth // 8
-    if "WEIGHT" not in given:
-        return grad
-    weights = 4 + (0 if given["WEIGHT"].is_fp32() else 2)
-    if "MOMENTUM" in given:
-        return grad + 4 + 8 * given["MOMENTUM"] + weights
-    return 12 + (grad + 8) * given["MOMENTS"] + weights * given["APPLY"]
+def _bytes_for_each_element(given: Mapping[str, Any]) -> int:
+    """For an optimizer's pass, which finds its tensors in a table of addresses and so shows none as an argument."""
+    read_gradient = given["GRAD"].primitive_bitwidth // 8
+    if "WEIGHT" not in given:  # The norm's pass.
+        return read_gradient
+    write_weights = 4 if given["WEIGHT"].is_fp32() else 4 + 2  # The master, and any working weight.
+    if "MOMENTUM" in given:  # SGD's pass.
+        read_master = 4
+        update_momentum = 8 if given["MOMENTUM"] else 0
+        return read_gradient + read_master + update_momentum + write_weights
+    moved = 12  # The passes of AdamW and LAMB read the master and two moments.
+    if given["MOMENTS"]:
+        moved += read_gradient + 8
+    if given["APPLY"]:
+        moved += write_weights
+    return moved
 
 
 def launch(counter: Counter, kernel: Any, *args: Any, **kwargs: Any) -> None:
@@ -55,7 +80,9 @@ def launch(counter: Counter, kernel: Any, *args: Any, **kwargs: Any) -> None:
     while hasattr(function, "fn"):
         function = function.fn
     given = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
-    moved = size(*given.values()) + size(*(given.get(name) for name in in_place(function)))
+    changed = [given.get(name) for name in in_place(function)]
+    moved = size(*given.values()) + size(*changed)
     if "pieces" in given and "GRAD" in given:
-        moved += _bytes_by_address(given) * int(counter.value(given["pieces"])[:, LENGTH.value].sum())
+        lengths = counter.value(given["pieces"])[:, LENGTH.value]
+        moved += _bytes_for_each_element(given) * int(lengths.sum())
     counter.ledger.add(function.__name__, Work(bytes=moved, launches=1))

@@ -1,17 +1,18 @@
 """The least work that an update needs, by formula from the model's sizes and the samples' lengths.
 
-FLOPs: no padding, and nothing twice. In the last block all but the keys and values are only for the predicted rows, as
-is the head. There is no gradient for a frozen weight, nor for an input that nothing trained comes before.
+FLOPs: there is no padding and no recomputing. The head runs only on the predicted rows, and so does the last block,
+except for its keys and values. A frozen weight gets no gradient, nor does an input with no trained weight before it.
 
-Bytes: the operands and results of those products and of attention, each once in bf16, with projections of one input as
-one product; weight gradients summed in fp32; and the norm and AdamW on this rank's share. All else counts as fused into
-those for nothing, so no trainer reaches this bound.
+Bytes: the operands and results of those matrix products and of attention, each moved once in bf16, with the projections
+of one input as one product; weight gradients summed in fp32; and the norm and AdamW on this rank's share. Every other
+op counts as fused into those at no cost, so no trainer reaches this bound.
 
 Wire: a reduce-scatter of fp32 gradients and an all-gather of bf16 weights.
 """
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from benchmarks.work.ledger import Work
 from benchmarks.work.models import RANKS, Model
@@ -22,71 +23,150 @@ OPTIMIZER_BYTES = 4 + 30
 CLASSES = 2
 
 
-def samples(model: Model, batch: Batch) -> list[tuple[int, Sequence[int]]]:
-    """Each sample's length, and the places in it at which something is predicted."""
+class Sample(NamedTuple):
+    length: int
+    predicted: Sequence[int]
+    """The places in it at which something is predicted."""
+
+
+class Product(NamedTuple):
+    """Linear layers that share one input."""
+
+    inputs: int
+    outputs: list[int]
+
+
+class Layer(NamedTuple):
+    """One linear layer of a product, and the rows on which it runs."""
+
+    rows: int
+    outputs: int
+
+
+def _packed_samples(batch: Batch) -> list[Sample]:
+    places = batch["positions"].tolist()
+    found = []
+    for start, end in pairwise(accumulate(batch["lengths"], initial=0)):
+        predicted = [place - start for place in places if start <= place < end]
+        found.append(Sample(end - start, predicted))
+    return found
+
+
+def samples(model: Model, batch: Batch) -> list[Sample]:
     if model.objective == "chat":
-        places, spans = batch["positions"].tolist(), pairwise(accumulate(batch["lengths"], initial=0))
-        return [(end - start, [at - start for at in places if start <= at < end]) for start, end in spans]
+        return _packed_samples(batch)
     rows, width = batch["tokens"].shape
     lengths = batch["mask"].sum(1).tolist() if "mask" in batch else [width] * rows
-    return list(zip(lengths, batch["positions"].tolist() if "positions" in batch else map(range, lengths), strict=True))
+    if "positions" not in batch:
+        return [Sample(length, range(length)) for length in lengths]
+    return [Sample(length, places) for length, places in zip(lengths, batch["positions"].tolist(), strict=True)]
 
 
-def _block(model: Model) -> list[tuple[int, list[int]]]:
-    """The inputs of each of a block's products, with the outputs of the layers that share them. Queries come first."""
-    hidden, keys = model.hidden, model.hidden // model.heads * model.kv_heads
-    ups = [model.ffn] * (2 if model.family == "llama" else 1)
-    return [(hidden, [hidden, keys, keys]), (hidden, [hidden]), (hidden, ups), (model.ffn, [hidden])]
+def _key_width(model: Model) -> int:
+    return model.hidden // model.heads * model.kv_heads
 
 
-def _head(model: Model) -> list[tuple[int, list[int]]]:
+def _after_attention(model: Model) -> list[Product]:
+    """A block's products, other than the one that makes its queries, keys and values."""
+    ups = [model.ffn, model.ffn] if model.family == "llama" else [model.ffn]
+    return [Product(model.hidden, [model.hidden]), Product(model.hidden, ups), Product(model.ffn, [model.hidden])]
+
+
+def _block_matrices(model: Model) -> list[tuple[int, int]]:
+    """The inputs and outputs of each linear layer in a block."""
+    keys = _key_width(model)
+    matrices = []
+    for product in (Product(model.hidden, [model.hidden, keys, keys]), *_after_attention(model)):
+        matrices += [(product.inputs, outputs) for outputs in product.outputs]
+    return matrices
+
+
+def _head_widths(model: Model) -> list[int]:
+    """The outputs of each linear layer after the last block."""
     outputs = CLASSES if model.objective == "classify" else model.vocabulary
-    return [(model.hidden, [model.hidden])] * (model.family == "bert") + [(model.hidden, [outputs])]
+    if model.family == "bert":
+        return [model.hidden, outputs]
+    return [outputs]
 
 
 def trained_parameters(model: Model) -> int:
-    hidden, layers = model.hidden, [(inputs, each) for inputs, outputs in _block(model) for each in outputs]
+    hidden = model.hidden
+    matrices = _block_matrices(model)
     if model.lora:
-        return model.layers * model.lora * sum(inputs + outputs for inputs, outputs in layers)
+        return model.layers * model.lora * sum(inputs + outputs for inputs, outputs in matrices)
+    weights = sum(inputs * outputs for inputs, outputs in matrices)
+    embedding = model.vocabulary * hidden
     if model.family == "llama":
-        return model.layers * (sum(i * o for i, o in layers) + 2 * hidden) + (model.vocabulary + 1) * hidden
-    body = model.layers * (sum((i + 1) * o for i, o in layers) + 4 * hidden) + (model.vocabulary + 2) * hidden
+        rms_norm = hidden
+        return embedding + model.layers * (weights + 2 * rms_norm) + rms_norm
+
+    biases = sum(outputs for _, outputs in matrices)
+    layer_norm = 2 * hidden
+    body = embedding + model.layers * (weights + biases + 2 * layer_norm) + layer_norm
     if model.family == "gpt2":
         return body + model.length * hidden
-    head = (hidden + 1) * CLASSES if model.objective == "classify" else 2 * hidden + model.vocabulary
-    return body + (max(model.length, 512) + 2 + hidden + 1) * hidden + head
+    positions_and_segments = (max(model.length, 512) + 2) * hidden
+    dense = (hidden + 1) * hidden
+    head = (hidden + 1) * CLASSES if model.objective == "classify" else layer_norm + model.vocabulary
+    return body + positions_and_segments + dense + head
 
 
-def _product(inputs: int, layers: list[tuple[int, int]], rank: int | None, grad_x: bool, adds: bool) -> Work:
-    """Linear layers on one input, each as its rows and outputs. With a `rank` they are frozen, and 0 adapts none."""
-    passes, trains = 1 + grad_x, rank != 0
-    weights = sum(inputs * outputs for _, outputs in layers)
-    activations = inputs * max(rows for rows, _ in layers) + sum(rows * outputs for rows, outputs in layers)
-    flops = sum(2 * rows * inputs * outputs for rows, outputs in layers) * (passes + (rank is None))
-    flops += sum(2 * rows * (rank or 0) * (inputs * (passes + 1) + 3 * outputs) for rows, outputs in layers)
-    gradients = weights if rank is None else sum(rank * (inputs + outputs) for _, outputs in layers)
-    return Work(flops, 2 * passes * (weights + activations) + trains * 2 * activations + 4 * (1 + adds) * gradients)
+def _product(inputs: int, layers: list[Layer], lora_rank: int | None, input_grad: bool, accumulates: bool) -> Work:
+    """With a `lora_rank` the layers are frozen, and with a rank of 0 they have no adapters either."""
+    passes = 2 if input_grad else 1
+    weights = sum(inputs * layer.outputs for layer in layers)
+    activations = inputs * max(layer.rows for layer in layers) + sum(layer.rows * layer.outputs for layer in layers)
+    flops_of_a_pass = sum(2 * layer.rows * inputs * layer.outputs for layer in layers)
+    work = Work(passes * flops_of_a_pass, 2 * passes * (weights + activations))
+    if lora_rank == 0:
+        return work
+
+    if lora_rank is None:
+        trained = weights
+        flops = flops_of_a_pass
+    else:
+        trained = sum(lora_rank * (inputs + layer.outputs) for layer in layers)
+        flops = sum(2 * layer.rows * lora_rank * (inputs * (passes + 1) + 3 * layer.outputs) for layer in layers)
+    gradient_bytes = 8 if accumulates else 4
+    return work + Work(flops, 2 * activations + gradient_bytes * trained)
 
 
-def _micro_batch(model: Model, batch: Batch, adds: bool) -> Work:
-    own, work = samples(model, batch), Work()
-    tokens, predicted = sum(length for length, _ in own), sum(len(places) for _, places in own)
-    (hidden, (_, keys, _)), *rest = _block(model)
-    for layer in range(model.layers):
-        is_last = layer == model.layers - 1
-        rows, grad_x = predicted if is_last else tokens, layer > 0 or not model.lora
-        work += _product(hidden, [(rows, hidden), (tokens, keys), (tokens, keys)], model.lora, grad_x, adds)
-        queries = [(length, places if is_last else range(length)) for length, places in own]
-        pairs = sum(n * len(places) if model.family == "bert" else sum(places) + len(places) for n, places in queries)
+def _attended_pairs(model: Model, sample: Sample, is_last: bool) -> int:
+    queries = sample.predicted if is_last else range(sample.length)
+    if model.family == "bert":
+        return len(queries) * sample.length
+    return sum(queries) + len(queries)  # The query at place p sees p + 1 keys.
+
+
+def _micro_batch(model: Model, batch: Batch, accumulates: bool) -> Work:
+    batch_samples = samples(model, batch)
+    tokens = sum(sample.length for sample in batch_samples)
+    predicted = sum(len(sample.predicted) for sample in batch_samples)
+    hidden = model.hidden
+    keys = _key_width(model)
+    work = Work()
+    for block in range(model.layers):
+        is_last = block == model.layers - 1
+        rows = predicted if is_last else tokens
+        input_grad = block > 0 or not model.lora
+        projections = [Layer(rows, hidden), Layer(tokens, keys), Layer(tokens, keys)]
+        work += _product(hidden, projections, model.lora, input_grad, accumulates)
+
+        pairs = sum(_attended_pairs(model, sample, is_last) for sample in batch_samples)
         work += Work(12 * pairs * hidden, 2 * 6 * (rows * hidden + tokens * keys))
-        for inputs, outputs in rest:
-            work += _product(inputs, [(rows, each) for each in outputs], model.lora, True, adds)
-    for inputs, (outputs,) in _head(model):
-        work += _product(inputs, [(predicted, outputs)], model.lora and 0, True, adds)
+
+        for product in _after_attention(model):
+            layers = [Layer(rows, outputs) for outputs in product.outputs]
+            work += _product(product.inputs, layers, model.lora, True, accumulates)
+    head_rank = 0 if model.lora else None
+    for outputs in _head_widths(model):
+        work += _product(hidden, [Layer(predicted, outputs)], head_rank, True, accumulates)
     return work
 
 
 def of(model: Model, batches: Sequence[Batch]) -> Work:
     count = trained_parameters(model)
-    update = Work(bytes=OPTIMIZER_BYTES * count // RANKS, syncs=1, wire=(4 + 2) * count * (RANKS - 1) / RANKS)
-    return sum((_micro_batch(model, batch, index > 0) for index, batch in enumerate(batches)), update)
+    work = Work(bytes=OPTIMIZER_BYTES * count // RANKS, syncs=1, wire=(4 + 2) * count * (RANKS - 1) / RANKS)
+    for index, batch in enumerate(batches):
+        work += _micro_batch(model, batch, accumulates=index > 0)
+    return work

@@ -24,13 +24,16 @@ class Work:
 
 
 def _caller() -> str:
-    """The innermost line outside torch and this package, or the node of autograd's own that is running."""
+    """The innermost line outside torch and this package, or else the built-in autograd node that is running."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
-        if frame.f_code.co_name == "_engine_run_backward" and (node := torch._C._current_autograd_node()):
-            return f"in or after {node.name()}"
+        if frame.f_code.co_name == "_engine_run_backward":
+            node = torch._C._current_autograd_node()
+            if node is not None:
+                return f"in or after {node.name()}"
         frame = frame.f_back
-    return f"{'/'.join(frame.f_code.co_filename.split('/')[-2:])}:{frame.f_lineno}"
+    file = Path(frame.f_code.co_filename)
+    return f"{file.parent.name}/{file.name}:{frame.f_lineno}"
 
 
 class Ledger:

@@ -9,12 +9,20 @@ from typing import Any, Literal
 
 from gacc.recipes.data.tokenizers import backends
 
-RANKS, MICRO_BATCHES = 8, 2
-TRAINED, SIGMA = 0.35, 0.6
-"""The share of a conversation that is trained on, and the spread of log-normal lengths."""
+RANKS = 8
+MICRO_BATCHES = 2
+TRAINED_SHARE = 0.35
+"""Of a conversation's tokens."""
+SIGMA = 0.6
+"""The spread of log-normal lengths."""
 TEMPLATE = "{% for x in messages %}{{ x.role[0] + x.content + '</s>' }}{% endfor %}{{ 'a' if add_generation_prompt }}"
-_TASKS = {"masked": "bert.BertTask", "classify": "classify.classifier", "chat": "sft.sft"}
-_TASKS |= {"gpt2": "gpt.GptTask", "llama": "llama.causal_lm"}
+_TASKS = {
+    ("bert", "masked"): "gacc.recipes.bert.BertTask",
+    ("bert", "classify"): "gacc.recipes.classify.classifier",
+    ("gpt2", "causal"): "gacc.recipes.gpt.GptTask",
+    ("llama", "causal"): "gacc.recipes.llama.causal_lm",
+    ("llama", "chat"): "gacc.recipes.sft.sft",
+}
 
 
 @dataclass(frozen=True)
@@ -46,35 +54,58 @@ class Model:
             return common | sizes | rates | {"activation_function": "gelu_pytorch_tanh"}
         sizes = {"num_hidden_layers": self.layers, "hidden_size": self.hidden, "num_attention_heads": self.heads}
         sizes |= {"intermediate_size": self.ffn, "max_position_embeddings": max(self.length, 512)}
-        return common | sizes | ({"num_key_value_heads": self.kv_heads} if self.family == "llama" else {})
+        if self.family == "llama":
+            sizes["num_key_value_heads"] = self.kv_heads
+        return common | sizes
+
+    def _row(self, index: int, draw: random.Random) -> dict[str, Any]:
+        length = self.length
+        if self.mean_length:
+            drawn = draw.lognormvariate(math.log(self.mean_length) - SIGMA**2 / 2, SIGMA)
+            length = min(round(drawn), self.length - 8)
+        text = str(index).ljust(length, "x")[:length]  # Copies of a row would be held out together.
+        if self.objective != "chat":
+            return {"text": text, "label": index % 2}
+        reply = "y" * (round(length * TRAINED_SHARE) - 1)  # Its end token is trained too.
+        return {"prompt": text[: round(length * (1 - TRAINED_SHARE))], "completion": reply}
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Writes the settings and the text of two updates, with a token for each byte. Returns gacc's config."""
-        size, draw = RANKS * MICRO_BATCHES * self.micro_batch, random.Random(0)
-
-        def row(index: int) -> dict[str, Any]:
-            length = self.length
-            if self.mean_length:
-                length = min(round(draw.lognormvariate(math.log(self.mean_length) - SIGMA**2 / 2, SIGMA)), length - 8)
-            text = str(index).ljust(length, "x")[:length]  # Copies of a row would be held out together.
-            if self.objective != "chat":
-                return {"text": text, "label": index % 2}
-            reply = "y" * (round(length * TRAINED) - 1)  # Its end token is trained too.
-            return {"prompt": text[: round(length * (1 - TRAINED))], "completion": reply}
-
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row(index)) + "\n" for index in range(2 * size)))
+        batch_size = RANKS * MICRO_BATCHES * self.micro_batch
+        draw = random.Random(0)
+        rows = [self._row(index, draw) for index in range(2 * batch_size)]
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         (folder / "config.json").write_text(json.dumps(self.settings()))
-        data = {"path": str(folder / "rows.jsonl"), "cache_dir": str(folder), "tokenizer": "bytes"}
+        data = {
+            "path": str(folder / "rows.jsonl"),
+            "cache_dir": str(folder),
+            "tokenizer": "bytes",
+            "seq_len": self.length,
+        }
         if self.objective == "chat":
-            (folder / "chat.jinja").write_text(TEMPLATE)
-            tokenizer = backends.plain_bytes(special=False)
-            tokenizer.add_special_tokens(["</s>"])
-            tokenizer.save(str(folder / "bytes.json"))
-            data |= {"chat_template": str(folder / "chat.jinja"), "tokenizer": str(folder / "bytes.json")}
-        task = {"_target_": f"gacc.recipes.{_TASKS.get(self.objective) or _TASKS[self.family]}"}
-        task |= {"model": {"pretrained": str(folder), "init": "random"}, "data": data | {"seq_len": self.length}}
-        tree = {"task": task, "batch": {"size": size}, "accumulation": {"steps": MICRO_BATCHES}, "train": {"steps": 2}}
-        return tree | {"lora": {"rank": self.lora}, "precision": "bf16", "ops": {"backend": "triton"}}
+            data |= _write_chat_files(folder)
+        return {
+            "task": {
+                "_target_": _TASKS[self.family, self.objective],
+                "model": {"pretrained": str(folder), "init": "random"},
+                "data": data,
+            },
+            "batch": {"size": batch_size},
+            "accumulation": {"steps": MICRO_BATCHES},
+            "train": {"steps": 2},
+            "lora": {"rank": self.lora},
+            "precision": "bf16",
+            "ops": {"backend": "triton"},
+        }
+
+
+def _write_chat_files(folder: Path) -> dict[str, str]:
+    """Writes a template, and a byte tokenizer with an end token. Returns the keys of `data` that name them."""
+    (folder / "chat.jinja").write_text(TEMPLATE)
+    tokenizer = backends.plain_bytes(special=False)
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save(str(folder / "bytes.json"))
+    return {"chat_template": str(folder / "chat.jinja"), "tokenizer": str(folder / "bytes.json")}
 
 
 _LLAMA_1B = Model("llama", "causal", 16, 2048, 32, 8, 8192, 128256, length=2048, micro_batch=4)

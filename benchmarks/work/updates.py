@@ -50,7 +50,8 @@ def of_gacc(model: Model, folder: Path, warm_up: int = 1) -> tuple[Ledger, list[
         stack.enter_context(fused.using("kernels"))  # This undoes the job's choice, which is for the whole process.
         counter = stack.enter_context(counting())
         job = jobs.build_job(config, _FirstRank(CUDA, size=RANKS, local_size=RANKS))
-        step, micro_batches = Step(job), job.state.train[0, config.batch.size]
+        step = Step(job)
+        micro_batches = job.state.train[0, config.batch.size]
         for done in range(warm_up + 1):
             ledger = counter.restart()
             job.state.mesh.take_sent()
@@ -61,14 +62,18 @@ def of_gacc(model: Model, folder: Path, warm_up: int = 1) -> tuple[Ledger, list[
 
 
 def _peer_inputs(model: Model, batch: Batch) -> dict[str, Tensor]:
-    tokens, labels = batch["tokens"], batch["labels"]
+    tokens = batch["tokens"]
+    labels = batch["labels"]
     if model.objective == "classify":
         return {"input_ids": tokens, "labels": labels, "attention_mask": batch["mask"].long()}
     if model.objective == "causal":
         return {"input_ids": tokens, "labels": tokens}
-    places, labels = (x.view(len(tokens), -1) for x in (batch["positions"], labels))
-    inputs = {"input_ids": tokens, "labels": torch.full_like(tokens, -100).scatter_(1, places, labels)}
-    return inputs | ({"position_ids": batch["position_ids"]} if model.objective == "chat" else {})
+    places = batch["positions"].view(len(tokens), -1)
+    all_labels = torch.full_like(tokens, -100).scatter_(1, places, labels.view(len(tokens), -1))
+    inputs = {"input_ids": tokens, "labels": all_labels}
+    if model.objective == "chat":
+        inputs["position_ids"] = batch["position_ids"]
+    return inputs
 
 
 def _peer_model(model: Model) -> Any:
@@ -87,7 +92,8 @@ def _peer_model(model: Model) -> Any:
 
 def of_peer(model: Model, batches: Sequence[Batch]) -> Ledger:
     """The work of a plain loop over `transformers`. DDP adds only its one all-reduce, by formula."""
-    network, inputs = _peer_model(model).train(), [_peer_inputs(model, batch) for batch in batches]
+    network = _peer_model(model).train()
+    inputs = [_peer_inputs(model, batch) for batch in batches]
     trained = [p for p in network.parameters() if p.requires_grad]
     with counting() as counter:
         optimizer = torch.optim.AdamW(trained, fused=True)
@@ -95,10 +101,12 @@ def of_peer(model: Model, batches: Sequence[Batch]) -> Ledger:
             p.grad = torch.empty_like(p)
         optimizer.step()  # Only the optimizer has anything to set up.
         optimizer.zero_grad()
-        ledger, losses = counter.restart(), []
+        ledger = counter.restart()
+        losses = []
         for each in inputs:
             with torch.autocast("cuda", torch.bfloat16):
-                loss = network(**{name: x.to(CUDA, non_blocking=True) for name, x in each.items()}).loss / len(inputs)
+                on_device = {name: x.to(CUDA, non_blocking=True) for name, x in each.items()}
+                loss = network(**on_device).loss / len(inputs)
             loss.backward()
             losses.append(loss.detach())
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
