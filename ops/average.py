@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from gacc.ops.shard import Piece
+from gacc.ops.torch_private import foreach_lerp_
 
 
 class MovingAverage:
@@ -18,8 +17,8 @@ class MovingAverage:
 
     def update(self) -> None:
         """Takes in the masters after an applied update. The first copies them."""
-        if self.values and self.updates:
-            torch._foreach_lerp_(self.values, self._masters, 1 - self.decay)
+        if self.values and self.updates > 0:
+            foreach_lerp_(self.values, self._masters, 1 - self.decay)
         else:
             self.copy_weights()
         self.updates += 1

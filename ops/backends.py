@@ -46,9 +46,15 @@ def _missing(name: str, device: torch.device) -> str | None:
     return None
 
 
+def _fastest(device: torch.device, parameters: int) -> str:
+    if device.type == "cuda":
+        return "triton"
+    return "inductor" if parameters >= WORTH_COMPILING else "torch"
+
+
 def choose(requested: str, device: torch.device, parameters: int) -> str:
     if requested == "auto":
-        best = "triton" if device.type == "cuda" else "inductor" if parameters >= WORTH_COMPILING else "torch"
+        best = _fastest(device, parameters)
         return "torch" if _missing(best, device) else best
     if missing := _missing(requested, device):
         raise BackendError(f"ops.backend={requested} needs {missing}. Install that, or use ops.backend=torch.")
@@ -66,14 +72,16 @@ def load(name: str) -> Backend:
 def _trial(
     backend: Backend, optimizer: Optimizer, grad: torch.dtype, weight: torch.dtype, device: torch.device
 ) -> dict[str, torch.Tensor]:
+    """The results of one update of a few scratch tensors, with gradients and weights of those dtypes."""
     generator = torch.Generator().manual_seed(0)
     rules = {"long": Rule(), "short": Rule(decays=False, lr_multiplier=0.5), "unused": Rule()}
     specs = [TensorSpec(name, (length,), weight) for name, length in zip(rules, (10_007, 13, 5), strict=True)]
     pieces = []
     for spec in specs:
-        g, master = (torch.randn(spec.numel, generator=generator).to(device) for _ in range(2))
+        gradient = torch.randn(spec.numel, generator=generator).to(device, grad)
+        master = torch.randn(spec.numel, generator=generator).to(device)
         working = None if weight == torch.float32 else master.to(weight)
-        pieces.append(Piece(spec.name, 0, g.to(grad), master, working, spec=spec))
+        pieces.append(Piece(spec.name, 0, gradient, master, working, spec=spec))
     shard = make_shard(optimizer, pieces, specs, rules, backend, device)
     results = {"gradient norms": shard.passes.grad_norms(0.5).float()}
     if getattr(optimizer, "writes_weights", False):
@@ -86,8 +94,9 @@ def _trial(
 
 def check_kernels(backend: Backend, optimizer: Optimizer, pieces: Iterable[Piece], device: torch.device) -> None:
     """Checks the optimizer kernels that `pieces` need against their references, on scratch data."""
-    for grad, weight in {(p.grad.dtype, torch.float32 if p.weight is None else p.weight.dtype) for p in pieces}:
-        actual, expected = (_trial(b, optimizer, grad, weight, device) for b in (backend, TorchPasses))
+    for grad, weight in {piece.dtypes for piece in pieces}:
+        actual = _trial(backend, optimizer, grad, weight, device)
+        expected = _trial(TorchPasses, optimizer, grad, weight, device)
         for what, value in expected.items():
             tolerance = max(1e-4, torch.finfo(value.dtype).eps)
             if not torch.allclose(actual[what], value, rtol=tolerance, atol=1e-6):
@@ -97,8 +106,10 @@ def check_kernels(backend: Backend, optimizer: Optimizer, pieces: Iterable[Piece
 def _try_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        norm, decoder = torch.nn.LayerNorm(96).to(device), torch.nn.Linear(96, 4099).to(device, dtype)
-        inputs, up = torch.randn(2, 9, 96).to(device, dtype).requires_grad_(), torch.nn.Linear(96, 96).to(device, dtype)
+        norm = torch.nn.LayerNorm(96).to(device)
+        decoder = torch.nn.Linear(96, 4099).to(device, dtype)
+        inputs = torch.randn(2, 9, 96).to(device, dtype).requires_grad_()
+        up = torch.nn.Linear(96, 96).to(device, dtype)
     direct.install(up, {})
     with fused.using(mode), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         total, normed = fused.add_norm(inputs[0], inputs[1], norm)
@@ -110,9 +121,11 @@ def _try_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> l
 
 def _try_llama_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
-    inputs, slopes = (torch.randn(2, 2, 9, 96, generator=generator).to(device, dtype) for _ in range(2))
+    inputs = torch.randn(2, 2, 9, 96, generator=generator).to(device, dtype)
+    slopes = torch.randn(2, 2, 9, 96, generator=generator).to(device, dtype)
     angles = torch.randn(9, 16, generator=generator).to(device)
-    norm, head_norm = torch.nn.RMSNorm(96, 1e-5, device=device), torch.nn.RMSNorm(32, 1e-5, device=device)
+    norm = torch.nn.RMSNorm(96, 1e-5, device=device)
+    head_norm = torch.nn.RMSNorm(32, 1e-5, device=device)
     inputs.requires_grad_()
     with fused.using(mode):
         total, normed = fused.add_rms_norm(inputs[0], inputs[1], norm)
@@ -125,7 +138,8 @@ def _try_llama_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device
 
 def _try_dropout(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
-    inputs, slopes = (torch.randn(2, 9, 96, generator=generator).to(device, dtype) for _ in range(2))
+    inputs = torch.randn(2, 9, 96, generator=generator).to(device, dtype)
+    slopes = torch.randn(2, 9, 96, generator=generator).to(device, dtype)
     seeds = torch.arange(2, device=device)
     mask = dropout.Mask(dropout.keys(seeds[0], 9), dropout.keys(seeds[1], 96), 0.3)
     branch, residual = inputs.requires_grad_()
@@ -139,9 +153,10 @@ def check_layers(dtype: torch.dtype, device: torch.device) -> None:
     """Checks the kernels of the fused layers against their references, on scratch data."""
     tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
     for attempt in (_try_layers, _try_llama_layers, _try_dropout):
-        for actual, expected in zip(
-            attempt("kernels", dtype, device), attempt("reference", dtype, device), strict=True
-        ):
+        from_kernels = attempt("kernels", dtype, device)
+        from_references = attempt("reference", dtype, device)
+        for actual, expected in zip(from_kernels, from_references, strict=True):
+            # Written with `not`, so that NaN fails.
             if not (actual - expected).float().norm() <= tolerance * expected.float().norm():
                 raise _mismatch(device, f"fused layers, in {dtype}")
 

@@ -1,9 +1,13 @@
 """Direct gradient writes from inside a compiled block.
 
-A compiled graph cannot choose between writing a gradient and returning it. So it treats each Linear's parameters as
-constants, and its backward calls an op that writes their gradients. The op's result is the gradient of a token, which
-an eager node made from the block's parameters. That node runs after the block's backward, and returns whatever could
-not be written, as in a `torch.autograd.grad` inside a loss. It also makes the parameters' hooks fire.
+A compiled graph cannot choose between writing a gradient and returning it. So:
+
+1. Before the block runs, an eager autograd node makes a token from the parameters of the block's Linears.
+2. The graph treats those parameters as constants, and takes the token as an input.
+3. Its backward calls an op that writes the gradients. The op finds its layer by a number, and returns the token's
+   gradient, so that the compiler cannot drop it.
+4. The token's node runs after the block's backward. It returns whatever could not be written, as in a
+   `torch.autograd.grad` inside a loss, and it makes the parameters' hooks fire.
 """
 
 import functools
@@ -18,17 +22,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gacc.ops import direct
+from gacc.ops.linear import Linears
+from gacc.ops.sinks import Sink, product_gradient, sum_gradient
+from gacc.ops.torch_private import current_backward_id
 
-_layers: "weakref.WeakValueDictionary[int, CompiledLinear]" = weakref.WeakValueDictionary()
+_layer_of_number: "weakref.WeakValueDictionary[int, CompiledLinear]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
 class CompiledLinear(direct.DirectLinear):
     """A Linear in a compiled block. It writes from the graph while it has a token."""
 
-    def __init__(self, module: nn.Module, sinks: Mapping[int, direct.Sink]) -> None:
+    def __init__(self, module: nn.Module, sinks: Mapping[int, Sink]) -> None:
         super().__init__(module, sinks)
-        _layers[number := next(_numbers)] = self
+        number = next(_numbers)
+        _layer_of_number[number] = self
         self.number = torch.tensor([number], device="cpu")
         """A tensor, so that it is an input of the graph, which all the blocks then share."""
         self.token: Tensor | None = None
@@ -36,31 +44,43 @@ class CompiledLinear(direct.DirectLinear):
         """Gradients by the `id` of their parameter, and autograd's id of the backward that they are for."""
 
     def trace(self, input: Tensor) -> Tensor:
+        """The forward that the compiler sees."""
         weight, bias = self.module.weight, self.module.bias
         has_graph = self.token is not None and torch.is_grad_enabled()
         if not (has_graph and direct.is_dense(input) and direct.compute_dtype(input) == weight.dtype):
             return F.linear(input, weight, bias)
-        constants = weight.detach(), None if bias is None else bias.detach()
+        constant_weight = weight.detach()
+        constant_bias = None if bias is None else bias.detach()
         rows = input.to(weight.dtype).reshape(-1, input.shape[-1])
-        out: Tensor = _Linear.apply(rows, *constants, self.token, self.number)
+        out: Tensor = Linears.apply(rows, self.number, None, self.token, constant_weight, constant_bias)[0]
         return out.view(*input.shape[:-1], out.shape[-1])
 
     def parameters(self) -> list[Tensor]:
         return [each for each in (self.module.weight, self.module.bias) if each is not None]
 
+    def can_write(self) -> bool:
+        return all(self.sink(parameter) is not None for parameter in self.parameters())
+
     def write(self, grad: Tensor, rows: Tensor) -> None:
-        weight, *bias = self.parameters()
-        found = [direct.product_gradient(self.sinks[id(weight)], grad.t(), rows)]
-        found += [direct.sum_gradient(self.sinks[id(each)], grad) for each in bias]
-        for parameter, gradient in zip((weight, *bias), found, strict=True):
-            if gradient is not None:
-                key = id(parameter), torch._C._current_graph_task_id()
-                self.unwritten[key] = gradient + self.unwritten[key] if key in self.unwritten else gradient
+        """Writes the parameters' gradients, or keeps them for the token's node if their sinks are not open."""
+        weight, bias = self.module.weight, self.module.bias
+        self._keep(weight, product_gradient(self.sinks[id(weight)], grad.t(), rows))
+        if bias is not None:
+            self._keep(bias, sum_gradient(self.sinks[id(bias)], grad))
+
+    def _keep(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        key = id(parameter), current_backward_id()
+        if key in self.unwritten:
+            gradient = gradient + self.unwritten[key]
+        self.unwritten[key] = gradient
 
 
 def _write_gradients(grad: Tensor, rows: Tensor, number: Tensor, unique: Tensor) -> Tensor:
-    _layers[number.tolist()[0]].write(grad, rows)
-    return torch.zeros_like(unique) if torch.is_anomaly_enabled() else torch.empty_like(unique)  # Nothing reads it.
+    _layer_of_number[number.tolist()[0]].write(grad, rows)
+    # Only anomaly detection reads the token's gradient.
+    return torch.zeros_like(unique) if torch.is_anomaly_enabled() else torch.empty_like(unique)
 
 
 # `torch.library.custom_op` would wrap each call in more Python than the write itself runs.
@@ -72,20 +92,6 @@ torch.library.impl(_OP, "default", _write_gradients)
 torch.library.register_fake(_OP, lambda grad, rows, number, unique: torch.empty_like(unique))
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, token: Tensor, number: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weight, number)
-        return F.linear(rows, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, number = ctx.saved_tensors
-        # The compiler merges calls with equal arguments, which would lose a write. It never merges two of `empty`.
-        unique = torch.empty(1, dtype=torch.float32, device=grad.device)
-        return grad @ weight, None, None, torch.ops.gacc.write_gradients(grad, rows, number, unique), None
-
-
 class _Token(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layers: Sequence[CompiledLinear], *parameters: Tensor) -> Tensor:
@@ -94,58 +100,62 @@ class _Token(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        task = torch._C._current_graph_task_id()
-        return None, *(each.unwritten.pop((id(p), task), None) for each in ctx.layers for p in each.parameters())
+        backward_id = current_backward_id()
+        gradients = []
+        for layer in ctx.layers:
+            for parameter in layer.parameters():
+                gradients.append(layer.unwritten.pop((id(parameter), backward_id), None))
+        return None, *gradients
 
 
 def forward(module: Any, input: Tensor) -> Tensor:
     """A Linear's method in a compiled block. Under this name it pickles as the ordinary one."""
     layer = module.compiled_linear  # In a copy of the module, that is the ordinary forward.
-    out: Tensor = (
-        layer.trace(input) if torch.compiler.is_compiling() and type(layer) is CompiledLinear else layer(input)
-    )
+    if torch.compiler.is_compiling() and type(layer) is CompiledLinear:
+        return layer.trace(input)
+    out: Tensor = layer(input)
     return out
 
 
-def install(module: nn.Module, sinks: Mapping[int, direct.Sink]) -> None:
+def install(module: nn.Module, sinks: Mapping[int, Sink]) -> None:
     """Makes a plain Linear of a compiled block write its gradients to `sinks`."""
-    if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward and "forward" not in vars(module):
-        # The compiler would tell blocks apart by any other object that they call, and make a graph for each.
-        vars(module).update(compiled_linear=CompiledLinear(module, sinks), forward=types.MethodType(forward, module))
+    if direct.has_forward_of(module, nn.Linear):
+        vars(module)["compiled_linear"] = CompiledLinear(module, sinks)
+        # A method. The compiler would tell blocks apart by any other object that they call, and make a graph for each.
+        vars(module)["forward"] = types.MethodType(forward, module)
 
 
-def _with_token(call: Callable[..., Any], layers: Sequence[CompiledLinear], /, *args: Any, **kwargs: Any) -> Any:
-    ready = [each for each in layers if all(each.sink(p) is not None for p in each.parameters())]
-    token = _Token.apply(ready, *(p for each in ready for p in each.parameters())) if ready else None
-    for each in ready:
-        each.token = token
-        if torch._C._current_graph_task_id() < 0:  # Drops what a backward that did not reach the token has left.
-            each.unwritten.clear()
-    try:
-        return call(*args, **kwargs)
-    finally:
-        for each in ready:
-            each.token = None
-
-
-class CompiledForward:
+class CompiledForward(direct.ReplacedForward):
     """A block's `forward`, compiled. The layers that have had `install` by its first call write directly."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._block = block
-        self._call = torch.compile(block.forward)
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        """Copies and pickles as the ordinary forward, so that a copy of the block runs on its own weights."""
-        return functools.partial, (type(self._block).forward, self._block)
+        super().__init__(block)
+        self._compiled = torch.compile(block.forward)
 
     @functools.cached_property
     def _layers(self) -> list[CompiledLinear]:
-        found = (vars(module).get("compiled_linear") for module in self._block.modules())
+        found = (vars(module).get("compiled_linear") for module in self.module.modules())
         return [layer for layer in found if isinstance(layer, CompiledLinear)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _with_token(self._call, self._layers, *args, **kwargs)
+        writers = [layer for layer in self._layers if layer.can_write()]
+        if writers:
+            _give_token(writers)
+        try:
+            return self._compiled(*args, **kwargs)
+        finally:
+            for layer in writers:
+                layer.token = None
+
+
+def _give_token(layers: Sequence[CompiledLinear]) -> None:
+    parameters = [parameter for layer in layers for parameter in layer.parameters()]
+    token = _Token.apply(layers, *parameters)
+    is_in_backward = current_backward_id() >= 0
+    for layer in layers:
+        layer.token = token
+        if not is_in_backward:  # Drops what an earlier backward has left, if it did not reach the token.
+            layer.unwritten.clear()
 
 
 def compile_block(block: nn.Module) -> Callable[..., Any]:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gacc.ops.torch_private import in_func_transform, is_batched_gradient
+
 
 def _mix(state: Tensor) -> Tensor:
     """SplitMix64's step, on int64 that wraps. The masks undo the sign of the shifts."""
@@ -60,7 +62,7 @@ class Mask(NamedTuple):
 
 
 Pass = Callable[[Tensor, Mask, Tensor | None], Tensor]
-"""From a tensor, its mask and perhaps a residual of its shape, to the dropped tensor or its sum with the residual."""
+"""Takes a tensor, its mask, and a residual of its shape or None. Returns the dropped tensor plus the residual."""
 
 
 def plain(x: Tensor, mask: Mask, residual: Tensor | None = None) -> Tensor:
@@ -68,36 +70,42 @@ def plain(x: Tensor, mask: Mask, residual: Tensor | None = None) -> Tensor:
     return dropped if residual is None else residual + dropped
 
 
-def _in_place(x: Tensor, mask: Mask, residual: Tensor | None) -> Tensor:
-    """`plain`, in the memory of the factors."""
+def _reusing_factors(x: Tensor, mask: Mask, residual: Tensor | None) -> Tensor:
+    """`plain`, with the result in the memory of the factors."""
     dropped = mask.factors().to(torch.promote_types(x.dtype, torch.float32)).mul_(x).to(x.dtype)
     if residual is None:
         return dropped
     return dropped.add_(residual) if residual.dtype == x.dtype else residual + dropped
 
 
-REFERENCE: Pass = _in_place
+REFERENCE: Pass = _reusing_factors
 
 
 class Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Mask, residual: Tensor | None, run: Pass) -> Tensor:
-        ctx.mask, ctx.run, ctx.dtype = mask, run, x.dtype
-        return run(x, mask, residual)
+    def forward(ctx: Any, x: Tensor, mask: Mask, residual: Tensor | None, drop: Pass) -> Tensor:
+        ctx.mask = mask
+        ctx.dtype = x.dtype
+        ctx.drop = drop
+        ctx.calls_no_backward = True  # The engine takes any other node that keeps a function for a checkpoint.
+        return drop(x, mask, residual)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = _again(grad.to(ctx.dtype), ctx, None) if ctx.needs_input_grad[0] else None
-        return grad_x, None, grad if ctx.needs_input_grad[2] else None, None
+        needs_x, _, needs_residual, _ = ctx.needs_input_grad
+        grad_x = _drop_derivative(ctx, grad.to(ctx.dtype), None) if needs_x else None
+        grad_residual = grad if needs_residual else None
+        return grad_x, None, grad_residual, None
 
     @staticmethod
-    def jvp(ctx: Any, x: Tensor, _: None, residual: Tensor | None, __: None) -> Tensor:
-        return _again(x, ctx, residual)
+    def jvp(ctx: Any, x: Tensor, _mask: None, residual: Tensor | None, _drop: None) -> Tensor:
+        return _drop_derivative(ctx, x, residual)
 
 
-def _again(x: Tensor, ctx: Any, residual: Tensor | None) -> Tensor:
-    """The forward's mask on a derivative. Several at once, as for a Jacobian, have no memory for a kernel to read."""
-    if torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(x):
+def _drop_derivative(ctx: Any, x: Tensor, residual: Tensor | None) -> Tensor:
+    """Applies the forward's mask to a derivative."""
+    # A batch of derivatives, as for a Jacobian, has no memory of its own that a kernel could read.
+    if in_func_transform() or is_batched_gradient(x):
         return plain(x, ctx.mask, residual)
-    out: Tensor = Dropout.apply(x, ctx.mask, residual, ctx.run)
+    out: Tensor = Dropout.apply(x, ctx.mask, residual, ctx.drop)
     return out

@@ -1,10 +1,12 @@
 """Fused layers, which the shipped tasks use and any task may. Each equals the plain torch ops beside it.
 
-Under `torch.compile` the plain ops run, and the compiler fuses them itself.
+Under `torch.compile` the plain ops run, and the compiler fuses them itself. A kernel's module is imported at its first
+use, since that imports Triton.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -12,20 +14,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gacc.ops import direct, host_copies, lora, projected_loss, token_rows
+from gacc.ops import cross_entropy as _cross_entropy
+from gacc.ops import direct, host_copies, projected_loss, token_rows
 from gacc.ops import dropout as _dropout
 from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
 from gacc.ops import swiglu as _swiglu
 from gacc.ops.dropout import Mask
+from gacc.ops.linear import Adapter, Linears
+from gacc.ops.torch_private import count_hooks, in_func_transform, safe_softmax
 from gacc.ops.unwatched import unwatched
 
 Mode = Literal["plain", "reference", "kernels"]
 """How the layers run: as unfused torch ops, as the fused layers in torch ops, or as Triton kernels."""
 
 WIDEST_NORM = 8192
+"""The widest row that a norm's kernel takes."""
+
+
+@dataclass(frozen=True)
+class References:
+    """What the fused layers run where they launch no kernel. `gacc plan` gives stand-ins for the kernels here."""
+
+    dropout: _dropout.Pass = _dropout.REFERENCE
+    rms_norm: _rms_norm.Passes = _rms_norm.REFERENCE
+    rotary: _rotary.Turn = _rotary.REFERENCE
+    swiglu: _swiglu.Passes = _swiglu.REFERENCE
+    cross_entropy: _cross_entropy.Passes = _cross_entropy.REFERENCE
+    add_norm: Callable[[Tensor, Tensor | None, nn.LayerNorm, Mask | None], tuple[Tensor, Tensor]] | None = None
+    """Runs in place of the whole of `add_norm`."""
+    device_type: str | None = None
+    """The device whose size of chunk the vocabulary's projection takes, if not that of its tensors."""
+
 
 _mode: Mode = "reference"
+_references = References()
 
 
 def use(mode: Mode) -> None:
@@ -34,104 +57,23 @@ def use(mode: Mode) -> None:
     _mode = mode
 
 
-def is_on() -> bool:
-    """Whether the layers are fused in this process."""
-    return _mode != "plain"
-
-
 @contextlib.contextmanager
-def using(mode: Mode) -> Iterator[None]:
-    before = _mode
-    use(mode)
+def using(mode: Mode, references: References | None = None) -> Iterator[None]:
+    """`use`, for the length of a `with` block."""
+    global _mode, _references
+    before = _mode, _references
+    _mode = mode
+    if references is not None:
+        _references = references
     try:
         yield
     finally:
-        use(before)
+        _mode, _references = before
 
 
-def _dropout_pass(x: Tensor) -> _dropout.Pass:
-    if _uses_kernels(x):
-        from gacc.ops.kernels.dropout import run
-
-        return run
-    return _dropout.REFERENCE
-
-
-def dropout(x: Tensor, mask: Mask, residual: Tensor | None = None) -> Tensor:
-    """`x` under a keyed mask, plus `residual` if there is one. Fused, no mask is kept for backward."""
-    if not _fuses(x) or (residual is not None and residual.shape != x.shape):
-        return _dropout.plain(x, mask, residual)
-    out: Tensor = _dropout.Dropout.apply(x, mask, residual, _dropout_pass(x))
-    return out
-
-
-def dropout_attention(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, mask: Mask, causal: bool, scale: float | None
-) -> Tensor:
-    """`F.scaled_dot_product_attention` with its weights under a keyed mask. Keys and values may have fewer heads.
-
-    Like torch's unfused attention it works in fp32, and keeps every weight for backward.
-    """
-    dtype = direct.compute_dtype(query)
-    query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))
-
-    def product(a: Tensor, b: Tensor) -> Tensor:
-        if min(a.dim(), b.dim()) < 4 or a.size(-3) <= b.size(-3):
-            return a @ b
-        rows = a.unflatten(-3, (b.size(-3), -1))
-        return torch.unflatten(rows.flatten(-3, -2) @ b, -2, rows.shape[-3:-1]).flatten(-4, -3)
-
-    with torch.autocast(query.device.type, enabled=False):
-        scores = product(query * (query.size(-1) ** -0.5 if scale is None else scale), key.mT)
-        if causal:
-            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu_(1)
-        if visible is None:
-            weights = scores.softmax(-1)
-        else:  # A query that sees no key gets zeros.
-            bias = torch.where(visible, 0.0, -torch.inf) if visible.dtype == torch.bool else visible
-            weights = torch._safe_softmax(scores + bias, -1)
-        return product(dropout(weights, mask), value).to(dtype)
-
-
-def add_norm(
-    branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: Mask | None = None
-) -> tuple[Tensor, Tensor]:
-    """`branch + residual`, and its norm over the last dimension. Fused, the norm has the dtype of `branch`.
-
-    With `mask`, the branch is dropped first. With no residual the sum is the branch: go on with that one, and backward
-    adds its gradient in the norm's own pass.
-    """
-    fused = _mode != "plain" and not torch.compiler.is_compiling()
-    if fused and _mode == "kernels" and _fits_norm(branch, residual, norm, mask):
-        from gacc.ops.kernels.add_norm import AddNorm
-
-        both: tuple[Tensor, Tensor] = AddNorm.apply(branch, residual, norm.weight, norm.bias, norm.eps, mask)
-        return both
-    total = dropout(branch, mask, residual) if mask is not None else branch if residual is None else branch + residual
-    normed: Tensor = norm(total)
-    return total, normed.to(branch.dtype) if fused else normed
-
-
-def _fits_norm(branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: Mask | None) -> bool:
-    adds = mask is None if residual is None else branch.shape == residual.shape
-    is_last = norm.weight is not None and norm.normalized_shape == branch.shape[-1:]
-    return adds and is_last and branch.numel() > 0 and branch.shape[-1] <= WIDEST_NORM
-
-
-def linears(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
-    """Each layer's output for `x`. Fused, backward's products add up the gradient of `x`, with no pass of its own."""
-    return direct.linears(x, layers) if _fuses(x) else [layer(x) for layer in layers]
-
-
-def linear_gelu(x: Tensor, layer: nn.Linear, approximate: str = "none") -> Tensor:
-    """`F.gelu(layer(x))`. The kernels add the bias, and sum its gradient, in the activation's passes."""
-    if not (_fuses(x) and _uses_kernels(x) and direct.is_bare(layer) and layer.bias is not None):
-        return F.gelu(layer(x), approximate=approximate)
-    from gacc.ops.kernels.bias_gelu import BiasGelu
-
-    product, tanh = vars(layer)["forward"](x, with_bias=False), {"none": False, "tanh": True}[approximate]
-    out: Tensor = BiasGelu.apply(product, layer.bias, tanh, direct.sink_of(layer, layer.bias))
-    return out
+def is_on() -> bool:
+    """Whether the layers are fused in this process."""
+    return _mode != "plain"
 
 
 def _fuses(x: Tensor) -> bool:
@@ -142,6 +84,100 @@ def _uses_kernels(x: Tensor) -> bool:
     return _mode == "kernels" and x.dtype != torch.float64
 
 
+# Dropout.
+
+
+def dropout(x: Tensor, mask: Mask, residual: Tensor | None = None) -> Tensor:
+    """`x` under a keyed mask, plus `residual` if there is one. Fused, no mask is kept for backward."""
+    if not _fuses(x) or (residual is not None and residual.shape != x.shape):
+        return _dropout.plain(x, mask, residual)
+    out: Tensor = _dropout.Dropout.apply(x, mask, residual, _dropout_pass(x))
+    return out
+
+
+def _dropout_pass(x: Tensor) -> _dropout.Pass:
+    if _uses_kernels(x):
+        from gacc.ops.kernels.dropout import run
+
+        return run
+    return _references.dropout
+
+
+def dropout_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, mask: Mask, causal: bool, scale: float | None
+) -> Tensor:
+    """`F.scaled_dot_product_attention` with its weights under a keyed mask. Keys and values may have fewer heads.
+
+    Like torch's unfused attention it works in fp32, and keeps every weight for backward.
+    """
+    dtype = direct.compute_dtype(query)
+    wide = torch.promote_types(dtype, torch.float32)
+    query, key, value = query.to(wide), key.to(wide), value.to(wide)
+    if scale is None:
+        scale = query.size(-1) ** -0.5
+    with torch.autocast(query.device.type, enabled=False):
+        scores = _grouped_product(query * scale, key.mT)
+        if causal:
+            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu_(1)
+        if visible is None:
+            weights = scores.softmax(-1)
+        else:  # A query that sees no key gets zeros.
+            bias = torch.where(visible, 0.0, -torch.inf) if visible.dtype == torch.bool else visible
+            weights = safe_softmax(scores + bias, -1)
+        return _grouped_product(dropout(weights, mask), value).to(dtype)
+
+
+def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for [..., heads, rows, columns], where a group of the heads of `a` may share each head of `b`."""
+    if min(a.dim(), b.dim()) < 4 or a.size(-3) <= b.size(-3):
+        return a @ b
+    # A group's heads become rows of one matrix, so that `b` is not copied for each.
+    grouped = a.unflatten(-3, (b.size(-3), -1))
+    product = grouped.flatten(-3, -2) @ b
+    return torch.unflatten(product, -2, grouped.shape[-3:-1]).flatten(-4, -3)
+
+
+# Norms.
+
+
+def add_norm(
+    branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: Mask | None = None
+) -> tuple[Tensor, Tensor]:
+    """`branch + residual`, and its norm over the last dimension. Fused, the norm has the dtype of `branch`.
+
+    With `mask`, the branch is dropped first. With no residual, the sum is the branch. Go on with the returned one all
+    the same: backward then adds its gradient in the norm's own pass.
+    """
+    is_fused = _mode != "plain" and not torch.compiler.is_compiling()
+    if is_fused and _mode == "kernels" and _fits_norm_kernel(branch, residual, norm, mask):
+        from gacc.ops.kernels.add_norm import AddNorm
+
+        both: tuple[Tensor, Tensor] = AddNorm.apply(branch, residual, norm.weight, norm.bias, norm.eps, mask)
+        return both
+    if is_fused and _references.add_norm is not None:
+        return _references.add_norm(branch, residual, norm, mask)
+    if mask is not None:
+        total = dropout(branch, mask, residual)
+    elif residual is not None:
+        total = branch + residual
+    else:
+        total = branch
+    normed: Tensor = norm(total)
+    if is_fused:
+        normed = normed.to(branch.dtype)
+    return total, normed
+
+
+def _fits_norm_kernel(branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: Mask | None) -> bool:
+    if residual is None and mask is not None:
+        return False
+    if residual is not None and residual.shape != branch.shape:
+        return False
+    if norm.weight is None or norm.normalized_shape != branch.shape[-1:]:
+        return False
+    return branch.numel() > 0 and branch.shape[-1] <= WIDEST_NORM
+
+
 def add_rms_norm(branch: Tensor, residual: Tensor | None, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
     """`branch + residual`, and its norm over the last dimension, computed in fp32 and in the dtype of `branch`.
 
@@ -149,13 +185,17 @@ def add_rms_norm(branch: Tensor, residual: Tensor | None, norm: nn.RMSNorm) -> t
     """
     if norm.normalized_shape != branch.shape[-1:]:
         raise ValueError(f"The norm is over {norm.normalized_shape}, and the last dimension is {branch.shape[-1]}.")
-    eps = torch.finfo(torch.promote_types(branch.dtype, torch.float32)).eps if norm.eps is None else norm.eps
+    eps = norm.eps
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(branch.dtype, torch.float32)).eps
     if not _fuses(branch) or norm.weight is None or (residual is not None and residual.shape != branch.shape):
         total = branch if residual is None else branch + residual
         return total, _rms_norm.plain(total, norm.weight, eps).to(branch.dtype)
-    passes = _rms_norm.REFERENCE
+    passes = _references.rms_norm
     if _uses_kernels(branch) and branch.shape[-1] <= WIDEST_NORM:
-        from gacc.ops.kernels.rms_norm import PASSES as passes
+        from gacc.ops.kernels.rms_norm import PASSES
+
+        passes = PASSES
     both: tuple[Tensor, Tensor] = _rms_norm.RmsNorm.apply(branch, residual, norm.weight, eps, passes)
     return both
 
@@ -165,19 +205,23 @@ def rms_norm(x: Tensor, norm: nn.RMSNorm) -> Tensor:
     return add_rms_norm(x, None, norm)[1]
 
 
+# Positions and activations.
+
+
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Queries and keys [batch, length, heads, width] with the two halves of each head turned by a token's angles.
 
     `cos` and `sin` are fp32, of shape [length, width / 2] or [batch, length, width / 2], and get no gradient.
     """
-    tokens, width = query.shape[:-2], 2 * cos.shape[-1]
-    has_angles = cos.shape == sin.shape and cos.shape[:-1] == tokens[1 - cos.dim() :]
-    if not (has_angles and key.shape[:-2] == tokens and key.shape[-1] == query.shape[-1] == width):
+    tokens = query.shape[:-2]
+    angles_fit = cos.shape == sin.shape and cos.shape[:-1] == tokens[1 - cos.dim() :]
+    widths_fit = key.shape[-1] == query.shape[-1] == 2 * cos.shape[-1]
+    if not (angles_fit and widths_fit and key.shape[:-2] == tokens):
         shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, cos, sin))
         raise ValueError(f"Queries, keys, cosines and sines of the shapes {shapes} do not fit each other.")
     if not _fuses(query):
         return _rotary.plain(query, cos.detach(), sin.detach()), _rotary.plain(key, cos.detach(), sin.detach())
-    turn = _rotary.REFERENCE
+    turn = _references.rotary
     if _uses_kernels(query):
         from gacc.ops.kernels.rotary import turn
     both: tuple[Tensor, Tensor] = _rotary.Rotary.apply(query, key, cos, sin, turn)
@@ -186,12 +230,36 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
-    if not _fuses(gate) or (gate.shape, gate.dtype) != (up.shape, up.dtype):
+    if not _fuses(gate) or gate.shape != up.shape or gate.dtype != up.dtype:
         return F.silu(gate) * up
-    passes = _swiglu.REFERENCE
+    passes = _references.swiglu
     if _uses_kernels(gate):
-        from gacc.ops.kernels.swiglu import PASSES as passes
+        from gacc.ops.kernels.swiglu import PASSES
+
+        passes = PASSES
     out: Tensor = _swiglu.SwiGlu.apply(gate, up, passes)
+    return out
+
+
+# Linear layers.
+
+
+def linears(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+    """Each layer's output for `x`. Fused, backward's products add up the gradient of `x`, with no pass of its own."""
+    if _fuses(x):
+        return direct.linears(x, layers)
+    return [layer(x) for layer in layers]
+
+
+def linear_gelu(x: Tensor, layer: nn.Linear, approximate: str = "none") -> Tensor:
+    """`F.gelu(layer(x))`. The kernels add the bias, and sum its gradient, in the activation's passes."""
+    if not (_fuses(x) and _uses_kernels(x) and direct.is_bare(layer) and layer.bias is not None):
+        return F.gelu(layer(x), approximate=approximate)
+    from gacc.ops.kernels.bias_gelu import BiasGelu
+
+    is_tanh = {"none": False, "tanh": True}[approximate]
+    product = layer.forward(x, with_bias=False)  # type: ignore[call-arg]  # It is a `DirectLinear`.
+    out: Tensor = BiasGelu.apply(product, layer.bias, is_tanh, direct.sink_of(layer, layer.bias))
     return out
 
 
@@ -209,30 +277,51 @@ def adapted_linear(
 
     With `mask`, the input of `down` is dropped.
     """
-    a, b = down.weight, up.weight
-    own = [tensor for tensor in (weight, bias) if tensor is not None]
-    fits = direct.is_dense(x) and all(tensor.dtype == direct.compute_dtype(x) for tensor in (a, b, *own))
-    if not (fits and _fuses(x)) or any(t.requires_grad for t in own) or torch._C._are_functorch_transforms_active():
+    down_weight, up_weight = down.weight, up.weight
+    if not _fuses_adapter(x, weight, bias, down_weight, up_weight):
         # Not `torch.add(alpha=)`: Inductor, in torch 2.14, drops that factor from the sum of two products.
-        plain: Tensor = F.linear(x, weight, bias) + up(down(x if mask is None else dropout(x, mask)) * scale)
-        return plain
-    rows, sinks = x.reshape(-1, x.shape[-1]).to(a.dtype), (direct.sink_of(down, a), direct.sink_of(up, b))
-    flat = None if mask is None else mask._replace(rows=mask.rows.flatten())
-    out: Tensor = lora.AdaptedLinear.apply(rows, weight, bias, a, b, scale, sinks, flat, _dropout_pass(rows))
+        base = F.linear(x, weight, bias)
+        change: Tensor = up(down(x if mask is None else dropout(x, mask)) * scale)
+        return base + change
+    rows = x.reshape(-1, x.shape[-1]).to(down_weight.dtype)
+    if mask is not None:
+        mask = Mask(mask.rows.flatten(), mask.columns, mask.rate)
+    adapter = Adapter(scale, mask, _dropout_pass(rows))
+    sinks = None, None, direct.sink_of(down, down_weight), None, direct.sink_of(up, up_weight), None
+    out: Tensor = Linears.apply(rows, sinks, adapter, None, weight, bias, down_weight, None, up_weight, None)[0]
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
-def is_plain_linear(decoder: nn.Linear) -> bool:
-    """Whether a layer computes what its weight, bias and token rows say. One with an adapter or a hook does more."""
-    hooks = decoder._forward_pre_hooks, decoder._forward_hooks, decoder._backward_pre_hooks, decoder._backward_hooks
-    own = vars(decoder)
-    is_replaced = not (isinstance(own.get("forward"), direct.DirectForward | None) or "compiled_linear" in own)
-    return type(decoder).forward in (nn.Linear.forward, token_rows.Head.forward) and not is_replaced and not any(hooks)
+def _fuses_adapter(x: Tensor, weight: Tensor, bias: Tensor | None, down_weight: Tensor, up_weight: Tensor) -> bool:
+    """Whether the layer is frozen, and all its tensors and the adapter's have the dtype of the product."""
+    if not direct.is_dense(x) or not _fuses(x) or in_func_transform():
+        return False
+    dtype = direct.compute_dtype(x)
+    if down_weight.dtype != dtype or up_weight.dtype != dtype:
+        return False
+    if weight.dtype != dtype or weight.requires_grad:
+        return False
+    return bias is None or (bias.dtype == dtype and not bias.requires_grad)
+
+
+# The output layer.
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether a call of `layer` is only `F.linear` on its weight, its bias and any token rows.
+
+    One with an adapter, a hook of its own or someone else's `forward` does more.
+    """
+    if type(layer).forward not in (nn.Linear.forward, token_rows.Head.forward) or count_hooks(layer) > 0:
+        return False
+    replacement = vars(layer).get("forward")
+    return replacement is None or isinstance(replacement, direct.DirectForward) or "compiled_linear" in vars(layer)
 
 
 def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
     """`decoder(hidden).argmax(-1)`, with only a chunk of the logits at once."""
-    chunks = hidden.reshape(-1, hidden.shape[-1]).split(projected_loss.chunk_rows(decoder.out_features, hidden.device))
+    size = projected_loss.chunk_rows(decoder.out_features, _chunking_device(hidden))
+    chunks = hidden.reshape(-1, hidden.shape[-1]).split(size)
     project = partial(type(decoder).forward, decoder) if is_plain_linear(decoder) else decoder
     return torch.cat([project(chunk).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
 
@@ -243,26 +332,76 @@ def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> 
     Ignored rows are not projected if the host knows the labels: they are a tensor of the batch, a view of one, or on
     the CPU. The host never waits for the device to find out.
     """
+    rows, flat_labels = _as_rows(hidden, labels)
+    if not _fuses_head(hidden, decoder, labels):
+        return F.cross_entropy(decoder(rows).float(), flat_labels, reduction="sum")
+    rows, flat_labels, _ = _skip_ignored(rows, flat_labels, host_copies.on_host(labels), decoder.out_features)
+    rows, head = _as_head(rows, decoder)
+    return projected_loss.loss(rows, head, flat_labels.contiguous(), _cross_entropy_passes(), _chunking_device(rows))
+
+
+def linear_log_probs(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:
+    """Each label's log-probability under `decoder(hidden)`, in fp32 and in the shape of `labels`. It is 0 for -100.
+
+    Only a chunk of the logits exists at once, and backward computes them again. So a plain sum is cheaper with
+    `linear_cross_entropy`. Ignored rows are skipped as they are there.
+    """
+    rows, flat_labels = _as_rows(hidden, labels)
+    if not _fuses_head(hidden, decoder, labels):
+        return -F.cross_entropy(decoder(rows).float(), flat_labels, reduction="none").view(labels.shape)
+    rows, flat_labels, index = _skip_ignored(rows, flat_labels, host_copies.on_host(labels), decoder.out_features)
+    rows, head = _as_head(rows, decoder)
+    passes = _cross_entropy_passes()
+    log_probs = -projected_loss.row_losses(rows, head, flat_labels.contiguous(), passes, _chunking_device(rows))
+    if index is not None:
+        log_probs = log_probs.new_zeros(labels.numel()).index_copy(0, index, log_probs)
+    return log_probs.view(labels.shape)
+
+
+def _as_rows(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The hidden states as a matrix, and the labels as a vector on the same device."""
     if hidden.shape[:-1].numel() != labels.numel():
         raise ValueError(f"Hidden states {tuple(hidden.shape)} need one label a row, not {tuple(labels.shape)}.")
-    fuses = _fuses(labels) and hidden.dtype != torch.float64 and is_plain_linear(decoder)
-    known = host_copies.on_host(labels) if fuses else None
-    hidden = hidden.reshape(-1, hidden.shape[-1])
-    labels = labels.reshape(-1).to(hidden.device, non_blocking=True)
-    if not fuses:
-        return F.cross_entropy(decoder(hidden).float(), labels, reduction="sum")
-    if known is not None:
-        hidden, labels = projected_loss.labelled_rows(hidden, labels, known, decoder.out_features)
-    rows = projected_loss.REFERENCE
+    return hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).to(hidden.device, non_blocking=True)
+
+
+def _fuses_head(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> bool:
+    return _fuses(labels) and hidden.dtype != torch.float64 and is_plain_linear(decoder)
+
+
+def _skip_ignored(
+    rows: Tensor, labels: Tensor, labels_on_host: Tensor | None, classes: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The rows to project, their labels, and their indices. Those are None if no row is left out."""
+    if labels_on_host is None:
+        return rows, labels, None
+    index, labels = projected_loss.labelled_rows(labels, labels_on_host, classes)
+    if index is not None:
+        rows = rows.index_select(0, index)
+    return rows, labels, index
+
+
+def _as_head(rows: Tensor, decoder: nn.Linear) -> tuple[Tensor, projected_loss.Head]:
+    """The rows and the decoder's tensors, in the dtype of their product."""
+    dtype = direct.compute_dtype(rows)
+    if isinstance(decoder, token_rows.Head):
+        weight = decoder.frozen_weight.to(dtype)
+        shift = decoder.shift(rows)
+    else:
+        weight = decoder.weight.to(dtype)
+        shift = None
+    bias = None if decoder.bias is None else decoder.bias.to(dtype)
+    head = projected_loss.Head(weight, bias, direct.sink_of(decoder, weight), direct.sink_of(decoder, bias), shift)
+    return rows.to(dtype), head
+
+
+def _cross_entropy_passes() -> _cross_entropy.Passes:
     if _mode == "kernels":
         from gacc.ops.kernels import cross_entropy
 
-        rows = projected_loss.Rows(cross_entropy.score, cross_entropy.differentiate)
-    dtype = direct.compute_dtype(hidden)
-    if isinstance(decoder, token_rows.Head):
-        weight, shift = decoder.frozen_weight.to(dtype), decoder.shift(hidden)
-    else:
-        weight, shift = decoder.weight.to(dtype), None
-    bias = None if decoder.bias is None else decoder.bias.to(dtype)
-    sinks = direct.sink_of(decoder, weight), direct.sink_of(decoder, bias)
-    return projected_loss.loss(hidden.to(dtype), weight, bias, labels.contiguous(), rows, sinks, shift)
+        return _cross_entropy.Passes(cross_entropy.score, cross_entropy.differentiate)
+    return _references.cross_entropy
+
+
+def _chunking_device(x: Tensor) -> str:
+    return x.device.type if _references.device_type is None else _references.device_type

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from gacc.ops.torch_private import version, view_base
+
 _copies: Any = WeakTensorKeyDictionary()
 """For each tensor that `send` made: the host's tensor, and the version at which the two were equal."""
 
@@ -14,7 +16,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`. The host's values stay known for as long as the result is not changed."""
     sent = tensor.to(device, non_blocking=True)
     if sent is not tensor and _is_on_host(tensor) and tensor.dtype == torch.int64 and not sent.is_inference():
-        _copies[sent] = tensor, sent._version
+        _copies[sent] = tensor, version(sent)
     return sent
 
 
@@ -22,9 +24,10 @@ def on_host(tensor: Tensor) -> Tensor | None:
     """The values of a tensor on the CPU, of one that `send` made, or of a view of that. None for any other."""
     if _is_on_host(tensor):
         return tensor
-    sent = tensor if tensor._base is None else tensor._base
-    host, version = _copies.get(sent, (None, None))
-    if host is None or sent._version != version:
+    base = view_base(tensor)
+    sent = tensor if base is None else base
+    host, version_when_sent = _copies.get(sent, (None, None))
+    if host is None or version(sent) != version_when_sent:
         return None
     # A copy to a device closes the gaps of a slice, and `clone` closes them in the same way.
     dense: Tensor = host.clone()

@@ -12,8 +12,12 @@ ALIGN = 64
 """Tensors and shards start at multiples of this many elements, which allows 16-byte loads."""
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def round_up(value: int, multiple: int = ALIGN) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -28,6 +32,7 @@ class TensorSpec:
     dtype: torch.dtype
     """The dtype of the working weights."""
     tied: bool = False
+    """Whether several modules hold it."""
     in_block: bool = False
     """Whether only the model's blocks hold it, and not as an embedding. Muon takes such matrices."""
     lr_scale: float = 1.0
@@ -50,6 +55,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Bucket:
+    """Tensors of one dtype that lie in one flat buffer, which divides into `ranks` equal shards."""
+
     tensors: tuple[TensorSpec, ...]
     offsets: tuple[int, ...]
     shard_numel: int
@@ -68,12 +75,14 @@ class Bucket:
         return any(tensor.tied for tensor in self.tensors)
 
     def segments(self, rank: int) -> list[Segment]:
-        low = rank * self.shard_numel
+        """The parts of the tensors that lie in a rank's shard."""
+        shard_start = rank * self.shard_numel
         found = []
         for tensor, offset in zip(self.tensors, self.offsets, strict=True):
-            start, end = max(offset, low), min(offset + tensor.numel, low + self.shard_numel)
+            start = max(offset, shard_start)
+            end = min(offset + tensor.numel, shard_start + self.shard_numel)
             if start < end:
-                found.append(Segment(tensor.name, start - offset, start - low, end - start))
+                found.append(Segment(tensor.name, start - offset, start - shard_start, end - start))
         return found
 
     def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -99,11 +108,13 @@ def group_by_size(tensors: Sequence[TensorSpec], limit: int) -> list[list[Tensor
             continue
         group, filled = filling.get(tensor.dtype, ([], 0))
         if not group or filled + size > limit:
-            group, filled = [], 0
+            group = []
+            filled = 0
             groups.append(group)
         group.append(index)
         filling[tensor.dtype] = group, filled + size
-    return [[tensors[index] for index in group] for group in sorted(groups, key=lambda group: group[-1])]
+    groups.sort(key=lambda group: group[-1])
+    return [[tensors[index] for index in group] for group in groups]
 
 
 def lay_out(tensors: Sequence[TensorSpec], groups: Sequence[Sequence[TensorSpec]], ranks: int) -> list[Bucket]:
@@ -113,12 +124,16 @@ def lay_out(tensors: Sequence[TensorSpec], groups: Sequence[Sequence[TensorSpec]
         if placed[tensor.name] != 1:
             raise ValueError(f"{tensor.name} is in {placed[tensor.name]} buckets; it must be in exactly one")
     buckets = []
-    for group in filter(None, groups):
+    for group in groups:
+        if not group:
+            continue
         if len({tensor.dtype for tensor in group}) > 1:
             raise ValueError(f"the bucket of {group[0].name} mixes dtypes; it must hold only one")
-        offsets, end = [], 0
+        offsets = []
+        end = 0
         for tensor in group:
             offsets.append(end)
             end += round_up(tensor.numel)
-        buckets.append(Bucket(tuple(group), tuple(offsets), round_up(max(end, 1), ALIGN * ranks) // ranks, ranks))
+        padded = round_up(max(end, 1), ALIGN * ranks)
+        buckets.append(Bucket(tuple(group), tuple(offsets), padded // ranks, ranks))
     return buckets

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from gacc.ops.shard import Piece, Rule
+from gacc.ops.torch_private import foreach_copy_, foreach_lerp_, foreach_mul_, foreach_sub_
 
 MOMENTUM = "momentum"
 _A, _B, _C = 3.4445, -4.775, 2.0315
+"""The coefficients of the iteration: x becomes a x + (b g + c g g) x, where g is x times its transpose."""
 _SMALLEST_NORM = 1e-7
 
 
@@ -31,33 +33,38 @@ def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     for _ in range(steps):
         gram = x.mT @ x if is_tall else x @ x.mT
         factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
-        x = torch.baddbmm(x, *((x, factor) if is_tall else (factor, x)), beta=_A)
+        x = torch.baddbmm(x, x, factor, beta=_A) if is_tall else torch.baddbmm(x, factor, x, beta=_A)
     return x
 
 
 def advance(grad_scale: float, momentum: float, pieces: Sequence[Piece], out: Tensor) -> None:
     """Moves the pieces' momentum, and writes Nesterov's direction to `out`."""
     directions = torch.cat([piece.grad for piece in pieces]).float().mul_(grad_scale)
-    each, momenta = _split(directions, pieces), [piece.moments[MOMENTUM] for piece in pieces]
-    torch._foreach_lerp_(momenta, each, 1 - momentum)
-    torch._foreach_lerp_(each, momenta, momentum)
+    by_piece = _split(directions, pieces)
+    momenta = [piece.moments[MOMENTUM] for piece in pieces]
+    foreach_lerp_(momenta, by_piece, 1 - momentum)
+    foreach_lerp_(by_piece, momenta, momentum)
     out.copy_(directions)
 
 
 def descend(rules: Mapping[str, Rule], lr: float, decay: float, pieces: Sequence[Piece], directions: Tensor) -> None:
     """Decays the pieces' weights and steps them. The step has about the size of AdamW's, so one rate serves both."""
-    kept, sizes = [], []
+    decay_factors = []
+    step_sizes = []
     for piece in pieces:
         assert piece.spec is not None
         rule = rules[piece.name]
-        kept.append(1 - lr * rule.lr_multiplier * decay * rule.decays)
-        sizes.append(lr * rule.lr_multiplier * 0.2 * math.sqrt(max(piece.spec.shape)))
-    masters, steps = [piece.master for piece in pieces], _split(directions.float(), pieces)
-    torch._foreach_mul_(steps, sizes)
-    torch._foreach_mul_(masters, kept)
-    torch._foreach_sub_(masters, steps)
-    if low := [(piece.weight, piece.master) for piece in pieces if piece.weight is not None]:
-        torch._foreach_copy_([weight for weight, _ in low], [master for _, master in low])
+        rate = lr * rule.lr_multiplier
+        decay_factors.append(1 - rate * decay if rule.decays else 1.0)
+        step_sizes.append(rate * 0.2 * math.sqrt(max(piece.spec.shape)))
+    masters = [piece.master for piece in pieces]
+    steps = _split(directions.float(), pieces)
+    foreach_mul_(steps, step_sizes)
+    foreach_mul_(masters, decay_factors)
+    foreach_sub_(masters, steps)
+    working_copies = [piece.weight for piece in pieces if piece.weight is not None]
+    if working_copies:
+        foreach_copy_(working_copies, [piece.master for piece in pieces if piece.weight is not None])
 
 
 def _split(vector: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:

@@ -8,7 +8,7 @@ AdamW: p -= lr*u               LAMB: p -= lr * |p|/|u| * u
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal, Protocol
+from typing import ClassVar, Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -23,10 +23,7 @@ class Optimizer(Protocol):
     """An update rule, which changes each piece's `master`.
 
     gacc then copies masters to the working weights, unless the class says `writes_weights = True`.
-
-    Optional methods, which take a parameter's `TensorSpec`:
-        moments_of(tensor): those of `moments` that it keeps, if not all.
-        whole_cost(tensor): the relative cost of the work on it if `shard.whole` is to give it whole, else None.
+    The two protocols below have its optional methods.
     """
 
     @property
@@ -37,14 +34,29 @@ class Optimizer(Protocol):
         """Applies one update to the shard. It is called on every rank, and only when the gradients are finite."""
 
 
-def moments_of(optimizer: Any, tensor: TensorSpec) -> Sequence[str]:
-    moments: Sequence[str] = optimizer.moments_of(tensor) if hasattr(optimizer, "moments_of") else optimizer.moments
-    return moments
+@runtime_checkable
+class ChoosesMoments(Protocol):
+    def moments_of(self, tensor: TensorSpec) -> Sequence[str]:
+        """Those of `moments` that this parameter keeps."""
 
 
-def whole_costs(optimizer: Any, tensors: Iterable[TensorSpec]) -> dict[TensorSpec, float]:
+@runtime_checkable
+class NeedsWholeTensors(Protocol):
+    def whole_cost(self, tensor: TensorSpec) -> float | None:
+        """The relative cost of the work on a parameter that `shard.whole` is to give whole. None for any other."""
+
+
+def moments_of(optimizer: Optimizer, tensor: TensorSpec) -> Sequence[str]:
+    if isinstance(optimizer, ChoosesMoments):
+        return optimizer.moments_of(tensor)
+    return optimizer.moments
+
+
+def whole_costs(optimizer: Optimizer, tensors: Iterable[TensorSpec]) -> dict[TensorSpec, float]:
     """The tensors that an optimizer needs whole, with their costs."""
-    costs = {tensor: optimizer.whole_cost(tensor) for tensor in tensors} if hasattr(optimizer, "whole_cost") else {}
+    if not isinstance(optimizer, NeedsWholeTensors):
+        return {}
+    costs = {tensor: optimizer.whole_cost(tensor) for tensor in tensors}
     return {tensor: cost for tensor, cost in costs.items() if cost is not None}
 
 
@@ -59,7 +71,9 @@ def make_shard(
     ranks: Ranks | None = None,
 ) -> Shard:
     """The shard that `optimizer` steps. With no `ranks`, each piece is a whole tensor."""
-    whole = WholeTensors(whole_costs(optimizer, tensors), pieces, ranks or Ranks.alone(pieces), device)
+    if ranks is None:
+        ranks = Ranks.alone(pieces)
+    whole = WholeTensors(whole_costs(optimizer, tensors), pieces, ranks, device)
     moments = {tensor.name: moments_of(optimizer, tensor) for tensor in tensors}
     return Shard(pieces, rules, moments, backend, device, sum_across, whole)
 
@@ -115,7 +129,7 @@ class Lamb(AdamW):
 
 @dataclass
 class Muon(AdamW):
-    """Muon for the matrices of the hidden layers, and AdamW for all else.
+    """Muon for the matrices in the blocks, and AdamW for all else.
 
     The momentum stays in pieces. Only the direction is made whole, on one owner, to be orthogonalised.
     """
@@ -125,22 +139,27 @@ class Muon(AdamW):
     ns_steps: int = 5
     ns_dtype: Literal["auto", "bf16", "fp32"] = "auto"
     adamw: Sequence[str] = ()
-    """Patterns of the names of hidden matrices that AdamW takes all the same."""
+    """Patterns of the names of such matrices that AdamW takes all the same."""
 
     moments = (*AdamW.moments, muon.MOMENTUM)
 
     def whole_cost(self, tensor: TensorSpec) -> int | None:
-        is_matrix = tensor.in_block and len(tensor.shape) == 2
-        takes = is_matrix and not any(matches(tensor.name, pattern) for pattern in self.adamw)
-        return muon.cost(tensor.shape) if takes else None
+        if not tensor.in_block or len(tensor.shape) != 2:
+            return None
+        if any(matches(tensor.name, pattern) for pattern in self.adamw):
+            return None
+        return muon.cost(tensor.shape)
 
     def moments_of(self, tensor: TensorSpec) -> tuple[str, ...]:
         return AdamW.moments if self.whole_cost(tensor) is None else (muon.MOMENTUM,)
 
     def iteration_dtype(self, matrices: Iterable[TensorSpec]) -> torch.dtype:
         """The dtype in which directions travel and are orthogonalised."""
-        is_low = self.ns_dtype == "auto" and any(tensor.dtype != torch.float32 for tensor in matrices)
-        return torch.bfloat16 if is_low or self.ns_dtype == "bf16" else torch.float32
+        if self.ns_dtype == "bf16":
+            return torch.bfloat16
+        if self.ns_dtype == "auto" and any(tensor.dtype != torch.float32 for tensor in matrices):
+            return torch.bfloat16
+        return torch.float32
 
     def step(self, shard: Shard, update: Update) -> None:
         assert shard.whole is not None

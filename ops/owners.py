@@ -1,6 +1,7 @@
 """Which rank works on each whole tensor, and in which round. Pure arithmetic: nothing is allocated here."""
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -17,48 +18,61 @@ class Slice(NamedTuple):
 
 
 class Owner(NamedTuple):
+    """A data-parallel rank: its copy of the state, and its rank in that copy's sharding group."""
+
     replica: int
     rank: int
 
 
 Slices = Mapping[str, Sequence[Slice]]
-"""The runs of each tensor, by its name."""
+"""The slices of each tensor, by its name."""
 Round = dict[Owner, list[TensorSpec]]
+"""The tensors that each owner works on at the same time."""
 
 
 def slices_in(buckets: Iterable[Bucket]) -> Slices:
-    runs = defaultdict(list)
+    slices = defaultdict(list)
     for bucket in buckets:
         for rank in range(bucket.ranks):
             for segment in bucket.segments(rank):
-                runs[segment.name].append(Slice(rank, segment.tensor_offset, segment.length))
-    return runs
+                slices[segment.name].append(Slice(rank, segment.tensor_offset, segment.length))
+    return slices
 
 
-def assign(costs: Mapping[TensorSpec, float], runs: Slices, ranks: int, replicas: int) -> dict[TensorSpec, Owner]:
+def assign(costs: Mapping[TensorSpec, float], slices: Slices, ranks: int, replicas: int) -> dict[TensorSpec, Owner]:
     """Gives each tensor to the owner with the least work so far, the costliest first.
 
     Tensors of one cost and shape then trade places, so that as many as possible go to a rank that holds them already.
     """
+    # A heap of the owners, by their work so far.
     loads = [(0.0, Owner(replica, rank)) for replica in range(replicas) for rank in range(ranks)]
     alike = defaultdict(list)
     for tensor, cost in costs.items():
         alike[cost, tensor.shape].append(tensor)
     owners: dict[TensorSpec, Owner] = {}
     for (cost, _), tensors in sorted(alike.items(), reverse=True):
-        places = defaultdict(list)
-        for _tensor in tensors:
+        chosen = []
+        for _ in tensors:
             load, owner = loads[0]
             heapq.heapreplace(loads, (load + cost, owner))
-            places[owner.rank].append(owner)
-        held = [(run, tensor) for tensor in tensors for run in runs[tensor.name]]
-        chosen: dict[TensorSpec, Owner] = {}
-        for run, tensor in sorted(held, key=lambda each: -each[0].length):
-            if tensor not in chosen and places[run.rank]:
-                chosen[tensor] = places[run.rank].pop()
-        left = (owner for each in places.values() for owner in each)
-        owners |= {tensor: chosen.get(tensor) or next(left) for tensor in tensors}
+            chosen.append(owner)
+        owners |= _match(tensors, chosen, slices)
     return owners
+
+
+def _match(tensors: Sequence[TensorSpec], owners: Sequence[Owner], slices: Slices) -> dict[TensorSpec, Owner]:
+    """Pairs tensors with as many owners. The longest slices go first, each to an owner on the rank that holds it."""
+    free_on_rank = defaultdict(list)
+    for owner in owners:
+        free_on_rank[owner.rank].append(owner)
+    held = [(each, tensor) for tensor in tensors for each in slices[tensor.name]]
+    held.sort(key=lambda pair: -pair[0].length)
+    matched: dict[TensorSpec, Owner] = {}
+    for each, tensor in held:
+        if tensor not in matched and free_on_rank[each.rank]:
+            matched[tensor] = free_on_rank[each.rank].pop()
+    still_free = itertools.chain.from_iterable(free_on_rank.values())
+    return {tensor: matched[tensor] if tensor in matched else next(still_free) for tensor in tensors}
 
 
 def in_rounds(owners: Mapping[TensorSpec, Owner], limit: int) -> list[Round]:
@@ -69,7 +83,8 @@ def in_rounds(owners: Mapping[TensorSpec, Owner], limit: int) -> list[Round]:
     for tensor, owner in owners.items():
         number, filled = filling.get(owner, (0, 0))
         if filled + tensor.numel > limit:
-            number, filled = number + 1, 0
+            number += 1
+            filled = 0
         filling[owner] = number, filled + tensor.numel
         if number == len(rounds):
             rounds.append({})

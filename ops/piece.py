@@ -1,7 +1,8 @@
-"""A run of one parameter, with its gradient and its optimizer state."""
+"""A slice of one parameter, with its gradient and its optimizer state."""
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from gacc.ops.layout import TensorSpec
@@ -9,7 +10,7 @@ from gacc.ops.layout import TensorSpec
 
 @dataclass
 class Piece:
-    """A run of one parameter's flattened elements. Every tensor here is 1-D and of one length."""
+    """A slice of one parameter's flattened elements. Every tensor here is 1-D and of one length."""
 
     name: str
     offset: int
@@ -22,3 +23,9 @@ class Piece:
     moments: dict[str, Tensor] = field(default_factory=dict)
     spec: TensorSpec | None = None
     """The whole parameter's shape and dtype. Every piece that gacc hands to an optimizer has it."""
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        """The dtypes of the gradient and of the weights that the model reads."""
+        weight_dtype = torch.float32 if self.weight is None else self.weight.dtype
+        return self.grad.dtype, weight_dtype

@@ -1,27 +1,34 @@
-"""The vocabulary projection and its cross-entropy. Each logit is computed once, and becomes its gradient in place.
+"""The vocabulary projection together with its cross-entropy, so that few logits exist at once.
 
-Few rows keep their logits for backward, which writes the weight's gradient straight into its bucket. Many rows go a
-chunk at a time, and forward takes each chunk's gradients too, which backward then only scales. The choice is whichever
-takes less memory: all the logits, or a chunk of them and an fp32 gradient of the weight.
+| function | forward | backward |
+|---|---|---|
+| `loss`, few rows | keeps the logits | turns them into their gradient, in place |
+| `loss`, many rows | goes by chunks, and takes each chunk's gradients too | only scales those gradients |
+| `row_losses` | goes by chunks, and keeps each row's log-sum-exp | projects each chunk again |
+
+`loss` computes each logit once. It takes the way that needs less memory: all the logits, or a chunk of them and an fp32
+gradient of the weight. `row_losses` cannot take gradients early, since each row's has a factor of its own.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from gacc.ops import direct
+from gacc.ops.cross_entropy import Passes
 from gacc.ops.layout import ALIGN, round_up
+from gacc.ops.linear import project
+from gacc.ops.sinks import Sink, add_product, scaled_gradient, write_column_sums
 from gacc.ops.token_rows import Shift
+from gacc.ops.torch_private import assert_async
 
 IGNORED = -100
 CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 """The usual number of logits in a chunk, by device type."""
 _PRODUCT_ROWS = 128
 """The height of a GPU's tile of a product."""
-_WIDENED = {"cpu": 1 << 18, "cuda": 1 << 26}
-"""The logits that the reference takes in fp32 at once, by device type."""
 SPLIT_ABOVE = 4096
 """A larger vocabulary of an odd size is multiplied in two parts."""
 EARLY_SCALE = 256.0
@@ -29,60 +36,120 @@ EARLY_SCALE = 256.0
 _CHANGED_UNSEEN = "The batch's labels were changed through `.data`, which the host cannot see. Change them directly."
 
 
-class Rows(NamedTuple):
-    """The cross-entropy's forward and backward over rows of logits. A negative label is ignored."""
+class Head(NamedTuple):
+    """An output layer, with its tensors in the dtype of the hidden states."""
 
-    score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-    """Takes logits and labels, and returns each row's log-sum-exp and its loss."""
-    differentiate: Callable[[Tensor, Tensor, Tensor, Tensor], None]
-    """Takes logits, labels, the log-sum-exps and a scale, and overwrites the logits with the scaled gradient."""
-
-
-def _tile_rows(logits: Tensor, device: str | None = None) -> int:
-    return max(_WIDENED.get(device or logits.device.type, _WIDENED["cuda"]) // logits.shape[1], 1)
+    weight: Tensor
+    bias: Tensor | None
+    weight_sink: Sink | None
+    bias_sink: Sink | None
+    shift: Shift | None
+    """What trained token rows add to the logits of the hidden states at hand."""
 
 
-def _score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    log_sums = torch.cat([tile.float().logsumexp(1) for tile in logits.split(_tile_rows(logits))])
-    right = logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
-    return log_sums, torch.where(labels >= 0, log_sums - right, 0.0)
+def loss(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type: str) -> Tensor:
+    """The summed cross-entropy of the head's logits. `device_type` decides the size of a chunk."""
+    size = _chunk_size(head.weight, device_type)
+    chunks = _chunks(len(hidden), size)
+    inputs = _differentiable_inputs(hidden, head)
+    if not _needs_gradients(inputs):
+        _, losses = _score_chunks(hidden, head, labels, passes, chunks)
+        return losses.sum()
+    # As many rows of logits as take the memory of the weight's fp32 gradient.
+    gradient_rows = 4 * head.weight.shape[1] // hidden.element_size() if head.weight.requires_grad else 0
+    if len(hidden) <= size + gradient_rows:
+        return cast(Tensor, _KeptLogits.apply(*inputs, head, labels, passes))
+    return cast(Tensor, _EarlyGradients.apply(*inputs, head, labels, passes, chunks))
 
 
-def _differentiate(logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tensor) -> None:
-    columns = [labels.clamp(min=0), log_sums, scale * (labels >= 0)]
-    rows = _tile_rows(logits)
-    for tile, label, log_sum, factor in zip(
-        logits.split(rows), *(x[:, None].split(rows) for x in columns), strict=True
-    ):
-        tile.copy_(tile.float().sub_(log_sum).exp_().mul_(factor).scatter_add_(1, label, -factor))
+def row_losses(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type: str) -> Tensor:
+    """The cross-entropy of each row, in fp32. That of an ignored row is 0."""
+    chunks = _chunks(len(hidden), _chunk_size(head.weight, device_type))
+    losses: Tensor = _RecomputedLogits.apply(*_differentiable_inputs(hidden, head), head, labels, passes, chunks)
+    return losses
 
 
-REFERENCE = Rows(_score, _differentiate)
+def labelled_rows(labels: Tensor, on_host: Tensor, classes: int) -> tuple[Tensor | None, Tensor]:
+    """The indices of the rows that have a label, or None if all do, and their labels.
+
+    `on_host` has the values of `labels` on the host, so that nothing waits for the device.
+    """
+    values = on_host.numpy().reshape(-1)
+    (rows,) = (values != IGNORED).nonzero()
+    outside = (values[rows] < 0) | (values[rows] >= classes)
+    if outside.any():
+        raise IndexError(f"The label {values[rows][outside][0]} is not one of the {classes} classes, nor {IGNORED}.")
+    if len(rows) == len(values):
+        return None, labels
+    # With no label at all, one ignored row gives the weights a gradient of zero, as torch does.
+    index = torch.from_numpy(rows) if len(rows) else torch.zeros(1, dtype=torch.int64, device="cpu")
+    index = index.to(labels.device, non_blocking=True)
+    kept = labels.index_select(0, index)
+    if not labels.is_cpu:
+        assert_async((labels != IGNORED).sum() == (kept != IGNORED).sum(), _CHANGED_UNSEEN)
+    return index, kept
+
+
+# Chunks of rows, and parts of the vocabulary.
+
+
+def chunk_rows(classes: int, device_type: str) -> int:
+    """The number of rows whose logits fill a chunk."""
+    rows = max(CHUNK.get(device_type, CHUNK["cpu"]) // classes, 1)
+    if rows < _PRODUCT_ROWS:
+        return rows
+    return rows - rows % _PRODUCT_ROWS
+
+
+def _chunk_size(weight: Tensor, device_type: str) -> int:
+    """The rows in a chunk. Each chunk reads and writes the weight's whole gradient, so it must not be too short."""
+    rows = chunk_rows(len(weight), device_type)
+    if torch.is_grad_enabled() and weight.requires_grad:
+        return max(rows, weight.shape[1])
+    return rows
+
+
+def _chunks(rows: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def _parts(classes: int) -> list[slice]:
-    """The vocabulary as an aligned part and a short rest.
+    """The vocabulary as one part, or as an aligned part and a short rest.
 
     cuBLAS has its fast kernels only for sizes that are multiples of 8. Padding the weight instead would copy it.
     """
+    if classes % 8 == 0 or classes <= SPLIT_ABOVE:
+        return [slice(None)]
     aligned = classes - classes % ALIGN
-    return [slice(None)] if classes % 8 == 0 or classes <= SPLIT_ABOVE else [slice(aligned), slice(aligned, None)]
+    return [slice(aligned), slice(aligned, None)]
 
 
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, shift: Shift | None) -> Tensor:
-    logits = hidden.new_empty(len(hidden), round_up(len(weight)))[:, : len(weight)]
-    for part in _parts(len(weight)):
-        direct.project(hidden, weight[part], None if bias is None else bias[part], logits[:, part])
-    return logits if shift is None else shift.add_to(logits)
+# The products of both directions.
 
 
-def _shift(ids: Tensor | None, values: Tensor | None, chunk: slice = slice(None)) -> Shift | None:
-    return None if ids is None or values is None else Shift(ids, values[chunk])
+def _project(hidden: Tensor, head: Head, chunk: slice = slice(None)) -> Tensor:
+    """The logits of `hidden`, which is that chunk of all the rows. Their stride is padded."""
+    classes = len(head.weight)
+    logits = hidden.new_empty(len(hidden), round_up(classes))[:, :classes]
+    for part in _parts(classes):
+        bias = None if head.bias is None else head.bias[part]
+        project(hidden, head.weight[part], bias, logits[:, part])
+    if head.shift is not None:
+        Shift(head.shift.ids, head.shift.values[chunk]).add_to(logits)
+    return logits
 
 
-def chunk_rows(classes: int, device: torch.device) -> int:
-    rows = max(CHUNK.get(device.type, CHUNK["cpu"]) // classes, 1)
-    return rows - rows % _PRODUCT_ROWS or rows
+def _score_chunks(
+    hidden: Tensor, head: Head, labels: Tensor, passes: Passes, chunks: Sequence[slice]
+) -> tuple[list[Tensor], Tensor]:
+    """The log-sum-exps of each chunk, and every row's loss."""
+    log_sums = []
+    losses = []
+    for chunk in chunks:
+        chunk_log_sums, chunk_losses = passes.score(_project(hidden[chunk], head, chunk), labels[chunk])
+        log_sums.append(chunk_log_sums)
+        losses.append(chunk_losses)
+    return log_sums, torch.cat(losses)
 
 
 class _Temporary:
@@ -96,32 +163,87 @@ class _Temporary:
         return True
 
     def destination(self) -> tuple[Tensor, bool]:
-        fresh = self.gradient is None
         if self.gradient is None:
             self.gradient = torch.empty_like(self.parameter, dtype=torch.float32)
-        return self.gradient, fresh
+            return self.gradient, True
+        return self.gradient, False
 
 
-Sinks = Sequence[direct.Sink | None]
-"""Those of the weight and the bias."""
+class _Gradients:
+    """The gradients of the four differentiable inputs, which the chunks of the logits' gradient fill in."""
+
+    def __init__(self, hidden: Tensor, head: Head, needed: Sequence[bool], use_sinks: bool) -> None:
+        needs_hidden, needs_weight, needs_bias = needed[:3]
+        self._hidden = hidden
+        self._head = head
+        self._grad_hidden = hidden.new_empty(hidden.shape) if needs_hidden else None
+        self._grad_shift = None if head.shift is None else torch.empty_like(head.shift.values)
+        self._weight_sink: Sink | None = None
+        self._bias_sink: Sink | None = None
+        if needs_weight:
+            self._weight_sink = _open_sink(head.weight_sink if use_sinks else None, head.weight)
+        if needs_bias and head.bias is not None:
+            self._bias_sink = _open_sink(head.bias_sink if use_sinks else None, head.bias)
+
+    def add(self, grad_logits: Tensor, chunk: slice = slice(None)) -> None:
+        weight = self._head.weight
+        parts = _parts(len(weight))
+        if self._grad_hidden is not None:
+            grad_hidden = self._grad_hidden[chunk]
+            for index, part in enumerate(parts):
+                add_product(grad_hidden, index == 0, grad_logits[:, part], weight[part])
+        if self._weight_sink is not None:
+            hidden = self._hidden[chunk]
+            out, fresh = self._weight_sink.destination()
+            for part in parts:
+                add_product(out[part], fresh, grad_logits[:, part].t(), hidden)
+        if self._bias_sink is not None:
+            write_column_sums(self._bias_sink, grad_logits)
+        if self._grad_shift is not None and self._head.shift is not None:
+            self._grad_shift[chunk] = grad_logits.index_select(1, self._head.shift.ids)
+
+    def for_autograd(self) -> tuple[Tensor | None, ...]:
+        """The four gradients. One that has gone to its bucket is None."""
+        return self._grad_hidden, _held_by(self._weight_sink), _held_by(self._bias_sink), self._grad_shift
 
 
-def _backpropagate(grad: Tensor, hidden: Tensor, weight: Tensor, grad_hidden: Tensor | None, sinks: Sinks) -> None:
-    """Takes the logits' gradient into `grad_hidden` and the sinks, leaving out those that are None."""
-    parts = _parts(len(weight))
-    if grad_hidden is not None:
-        for index, part in enumerate(parts):
-            direct.add_product(grad_hidden, index == 0, grad[:, part], weight[part])
-    if sinks[0] is not None:
-        out, fresh = sinks[0].destination()
-        for part in parts:
-            direct.add_product(out[part], fresh, grad[:, part].t(), hidden)
-    if sinks[1] is not None:
-        direct.write_column_sums(sinks[1], grad)
+def _open_sink(sink: Sink | None, parameter: Tensor) -> Sink:
+    if sink is not None and sink.is_open():
+        return sink
+    return _Temporary(parameter)
 
 
-def _held(sinks: Sinks) -> list[Tensor | None]:
-    return [sink.gradient if isinstance(sink, _Temporary) else None for sink in sinks]
+def _held_by(sink: Sink | None) -> Tensor | None:
+    return sink.gradient if isinstance(sink, _Temporary) else None
+
+
+# The autograd functions. Autograd sees only tensors that are arguments themselves, so each function first takes the
+# four differentiable ones, though three of them are in `head` too.
+
+
+def _differentiable_inputs(hidden: Tensor, head: Head) -> tuple[Tensor | None, ...]:
+    shift_values = None if head.shift is None else head.shift.values
+    return hidden, head.weight, head.bias, shift_values
+
+
+def _needs_gradients(inputs: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs)
+
+
+def _save(ctx: Any, hidden: Tensor, head: Head, labels: Tensor, log_sums: Tensor) -> None:
+    shift_ids, shift_values = (None, None) if head.shift is None else head.shift
+    # Detached, so that backward reads the memory that forward read, even if `.data` is assigned between them.
+    ctx.save_for_backward(hidden, Tensor.detach(head.weight), head.bias, shift_values, shift_ids, labels, log_sums)
+    ctx.sinks = head.weight_sink, head.bias_sink
+    ctx.set_materialize_grads(False)
+
+
+def _saved(ctx: Any) -> tuple[Tensor, Head, Tensor, Tensor]:
+    """What `_save` was given."""
+    hidden, weight, bias, shift_values, shift_ids, labels, log_sums = ctx.saved_tensors
+    weight_sink, bias_sink = ctx.sinks
+    shift = None if shift_ids is None else Shift(shift_ids, shift_values)
+    return hidden, Head(weight, bias, weight_sink, bias_sink, shift), labels, log_sums
 
 
 class _KeptLogits(torch.autograd.Function):
@@ -131,49 +253,31 @@ class _KeptLogits(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        shifts: Tensor | None,
-        shifted_ids: Tensor | None,
+        shift_values: Tensor | None,
+        head: Head,
         labels: Tensor,
-        rows: Rows,
-        sinks: Sinks,
+        passes: Passes,
     ) -> Tensor:
-        ctx.rows, ctx.sinks = rows, sinks
-        ctx.logits = _project(hidden, weight, bias, _shift(shifted_ids, shifts))
-        log_sums, losses = rows.score(ctx.logits, labels)
-        ctx.save_for_backward(hidden, Tensor.detach(weight), bias, shifts, shifted_ids, labels, log_sums)
-        ctx.set_materialize_grads(False)
+        ctx.passes = passes
+        ctx.logits = _project(hidden, head)
+        log_sums, losses = passes.score(ctx.logits, labels)
+        _save(ctx, hidden, head, labels, log_sums)
         return losses.sum()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
         if scale is None:
-            return (None,) * 8
-        hidden, weight, bias, shifts, shifted_ids, labels, log_sums = ctx.saved_tensors
-        grad, ctx.logits = ctx.logits, None
-        if grad is None:  # A second backward through the same graph finds the logits used up.
-            grad = _project(hidden, weight, bias, _shift(shifted_ids, shifts))
-        ctx.rows.differentiate(grad, labels, log_sums, scale)
-        sinks = [
-            None if not needed else sink if sink is not None and sink.is_open() else _Temporary(parameter)
-            for sink, parameter, needed in zip(ctx.sinks, (weight, bias), ctx.needs_input_grad[1:], strict=False)
-        ]
-        grad_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
-        _backpropagate(grad, hidden, weight, grad_hidden, sinks)
-        grad_shifts = None if shifts is None else grad.index_select(1, shifted_ids)
-        return grad_hidden, *_held(sinks), grad_shifts, None, None, None, None
-
-
-def _scaled(sink: direct.Sink | None, gradient: Tensor | None, scale: Tensor) -> Tensor | None:
-    """The gradient times `scale`: written to the sink if that is open, and else returned for autograd."""
-    if gradient is None or sink is None or not sink.is_open():
-        return None if gradient is None else gradient * scale
-    out, fresh = sink.destination()
-    if fresh:
-        torch.mul(gradient, scale, out=out)
-    else:
-        out.addcmul_(gradient, scale)
-    return None
+            return (None,) * 7
+        hidden, head, labels, log_sums = _saved(ctx)
+        logits = ctx.logits
+        ctx.logits = None
+        if logits is None:  # A second backward through the same graph finds the logits used up.
+            logits = _project(hidden, head)
+        ctx.passes.differentiate(logits, labels, log_sums, scale)
+        gradients = _Gradients(hidden, head, ctx.needs_input_grad, use_sinks=True)
+        gradients.add(logits)
+        return *gradients.for_autograd(), None, None, None
 
 
 class _EarlyGradients(torch.autograd.Function):
@@ -183,92 +287,79 @@ class _EarlyGradients(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        shifts: Tensor | None,
-        shifted_ids: Tensor | None,
+        shift_values: Tensor | None,
+        head: Head,
         labels: Tensor,
-        rows: Rows,
-        sinks: Sinks,
+        passes: Passes,
         chunks: list[slice],
     ) -> Tensor:
-        grad_hidden = hidden.new_empty(hidden.shape) if hidden.requires_grad else None
-        grad_shifts = None if shifts is None else torch.empty_like(shifts)
-        early = [_Temporary(x) if x is not None and x.requires_grad else None for x in (weight, bias)]
-        scale, losses = hidden.new_full((), EARLY_SCALE, dtype=torch.float32), []
+        needed = [each is not None and each.requires_grad for each in (hidden, weight, bias)]
+        gradients = _Gradients(hidden, head, needed, use_sinks=False)
+        scale = hidden.new_full((), EARLY_SCALE, dtype=torch.float32)
+        losses = []
         for chunk in chunks:
-            logits = _project(hidden[chunk], weight, bias, _shift(shifted_ids, shifts, chunk))
-            log_sums, each = rows.score(logits, labels[chunk])
-            losses.append(each)
-            rows.differentiate(logits, labels[chunk], log_sums, scale)
-            _backpropagate(logits, hidden[chunk], weight, None if grad_hidden is None else grad_hidden[chunk], early)
-            if grad_shifts is not None and shifted_ids is not None:
-                grad_shifts[chunk] = logits.index_select(1, shifted_ids)
-            del logits
-        ctx.save_for_backward(grad_hidden, grad_shifts, *_held(early))
+            logits = _project(hidden[chunk], head, chunk)
+            log_sums, chunk_losses = passes.score(logits, labels[chunk])
+            losses.append(chunk_losses)
+            passes.differentiate(logits, labels[chunk], log_sums, scale)
+            gradients.add(logits, chunk)
+            del logits  # Before the next chunk's are made.
+        ctx.save_for_backward(*gradients.for_autograd())
+        ctx.sinks = head.weight_sink, head.bias_sink
         ctx.set_materialize_grads(False)
-        ctx.sinks = sinks
         return torch.cat(losses).sum()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
         if scale is None:
-            return (None,) * 9
+            return (None,) * 8
         # With a dimension, so that it is not first rounded to the precision of what it multiplies.
         factor = (scale / EARLY_SCALE).view(1)
-        grad_hidden, grad_shifts, *early = ctx.saved_tensors
+        grad_hidden, grad_weight, grad_bias, grad_shift = ctx.saved_tensors
+        weight_sink, bias_sink = ctx.sinks
         if grad_hidden is not None:
             grad_hidden = torch.mul(grad_hidden, factor, out=torch.empty_like(grad_hidden))
-        if grad_shifts is not None:
-            grad_shifts = torch.mul(grad_shifts, factor, out=torch.empty_like(grad_shifts))
-        return grad_hidden, *map(_scaled, ctx.sinks, early, [factor] * 2), grad_shifts, None, None, None, None, None
+        if grad_shift is not None:
+            grad_shift = torch.mul(grad_shift, factor, out=torch.empty_like(grad_shift))
+        if grad_weight is not None:
+            grad_weight = scaled_gradient(weight_sink, grad_weight, factor)
+        if grad_bias is not None:
+            grad_bias = scaled_gradient(bias_sink, grad_bias, factor)
+        return grad_hidden, grad_weight, grad_bias, grad_shift, None, None, None, None
 
 
-def _chunk_size(weight: Tensor) -> int:
-    """The rows in a chunk. Each chunk reads and writes the weight's whole gradient, so that needs a fair number."""
-    rows = chunk_rows(len(weight), weight.device)
-    return max(rows, weight.shape[1]) if torch.is_grad_enabled() and weight.requires_grad else rows
+class _RecomputedLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        shift_values: Tensor | None,
+        head: Head,
+        labels: Tensor,
+        passes: Passes,
+        chunks: list[slice],
+    ) -> Tensor:
+        log_sums, losses = _score_chunks(hidden, head, labels, passes, chunks)
+        _save(ctx, hidden, head, labels, torch.cat(log_sums))
+        ctx.passes = passes
+        ctx.chunks = chunks
+        return losses
 
-
-def labelled_rows(hidden: Tensor, labels: Tensor, known: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """The rows that have a label, and their labels. `known` holds the values of `labels` on the host."""
-    values = known.numpy().reshape(-1)
-    (rows,) = (values != IGNORED).nonzero()
-    outside = (values[rows] < 0) | (values[rows] >= classes)
-    if outside.any():
-        raise IndexError(f"The label {values[rows][outside][0]} is not one of the {classes} classes, nor {IGNORED}.")
-    if len(rows) == len(values):
-        return hidden, labels
-    # With no label at all, one ignored row gives the weights a gradient of zero, as torch does.
-    index = torch.from_numpy(rows) if len(rows) else torch.zeros(1, dtype=torch.int64, device="cpu")
-    index = index.to(hidden.device, non_blocking=True)
-    kept = labels.index_select(0, index)
-    if not labels.is_cpu:
-        torch._assert_async((labels != IGNORED).sum() == (kept != IGNORED).sum(), _CHANGED_UNSEEN)
-    return hidden.index_select(0, index), kept
-
-
-def loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    rows: Rows,
-    sinks: Sinks,
-    shift: Shift | None = None,
-) -> Tensor:
-    """The summed cross-entropy of `F.linear(hidden, weight, bias)` and `shift`, for tensors of one dtype."""
-    shifted_ids, shifts = shift or (None, None)
-    size = _chunk_size(weight)
-    chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-    inputs = hidden, weight, bias, shifts
-
-    def score(chunk: slice) -> Tensor:
-        return rows.score(_project(hidden[chunk], weight, bias, _shift(shifted_ids, shifts, chunk)), labels[chunk])[1]
-
-    if not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in inputs):
-        return torch.cat([score(chunk) for chunk in chunks]).sum()
-    gradient_rows = 4 * weight.shape[1] // hidden.element_size() if weight.requires_grad else 0
-    arguments = *inputs, shifted_ids, labels, rows, sinks
-    keeps = len(hidden) <= size + gradient_rows
-    total: Tensor = _KeptLogits.apply(*arguments) if keeps else _EarlyGradients.apply(*arguments, chunks)
-    return total
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_losses: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_losses is None:
+            return (None,) * 8
+        hidden, head, labels, log_sums = _saved(ctx)
+        # An ignored row's loss is a constant, whatever arrives for it. That may be NaN, as from a division by a mask.
+        scales = torch.where(labels >= 0, grad_losses, 0.0)
+        gradients = _Gradients(hidden, head, ctx.needs_input_grad, use_sinks=True)
+        for chunk in ctx.chunks:
+            logits = _project(hidden[chunk], head, chunk)
+            ctx.passes.differentiate(logits, labels[chunk], log_sums[chunk], scales[chunk])
+            gradients.add(logits, chunk)
+            del logits  # Before the next chunk's are made.
+        return *gradients.for_autograd(), None, None, None, None

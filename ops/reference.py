@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gacc.ops.shard import Adam, Piece, Rule, Update, upload
+from gacc.ops.torch_private import fused_adamw_, mark_dynamic
 
 CPU_TILE = 1 << 16
 GPU_TILE = 1 << 24
@@ -45,7 +46,9 @@ def _lerp(x: Tensor, y: Tensor, gain: Scalar) -> Tensor:
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:
-    return x.dot(x) if x.dim() == 1 else x.square().sum(1).double().sum()
+    if x.dim() == 1:
+        return x.dot(x)
+    return x.square().sum(1).double().sum()
 
 
 def _advance(grad: Tensor, m: Tensor, v: Tensor, scalars: Scalars) -> None:
@@ -68,7 +71,9 @@ def _descend(p: Tensor, weight: Tensor | None, direction: Tensor, rate: Scalar) 
 
 def _norm(grad: Tensor, scalars: Scalars) -> Tensor:
     (scale,) = scalars
-    return _sum_of_squares(grad.float() if isinstance(scale, float) and scale == 1 else grad.float() * scale)
+    if isinstance(scale, float) and scale == 1:
+        return _sum_of_squares(grad.float())
+    return _sum_of_squares(grad.float() * scale)
 
 
 def _adamw(grad: Tensor, p: Tensor, weight: Tensor | None, m: Tensor, v: Tensor, scalars: Scalars) -> None:
@@ -83,7 +88,7 @@ def _torch_fused_adamw(grad: Tensor, p: Tensor, weight: Tensor | None, m: Tensor
     """
     grad_scale, gain1, gain2, eps, decay, lr = scalars
     g = grad.float() if grad_scale == 1 else grad.float() * grad_scale
-    torch._fused_adamw_(
+    fused_adamw_(
         [p], [g], [m], [v], [], [_UNBIASED_STEP],
         lr=lr, beta1=1 - gain1, beta2=1 - gain2, weight_decay=decay, eps=eps, amsgrad=False, maximize=False,
     )  # fmt: skip
@@ -101,7 +106,9 @@ def _lamb_moments(
     if isinstance(scalars, Tensor):
         m, v = m.clone(), v.clone()
     _advance(grad, m, v, scalars)
-    return _sum_of_squares(p if weight is None else weight.float()), _sum_of_squares(_direction(p, m, v, scalars))
+    weight_square = _sum_of_squares(p if weight is None else weight.float())
+    direction_square = _sum_of_squares(_direction(p, m, v, scalars))
+    return weight_square, direction_square
 
 
 def _lamb_apply(
@@ -115,7 +122,8 @@ def _lamb_apply(
 def _sgd(grad: Tensor, p: Tensor, weight: Tensor | None, velocity: Tensor | None, scalars: Scalars) -> None:
     grad_scale, momentum, decay, lr = scalars
     g = _add(grad.float() * grad_scale, p, decay)
-    _descend(p, weight, g if velocity is None else velocity.mul_(momentum).add_(g), lr)
+    direction = g if velocity is None else velocity.mul_(momentum).add_(g)
+    _descend(p, weight, direction, lr)
 
 
 @functools.cache
@@ -129,8 +137,11 @@ def _stretch(adam: Adam) -> float:
 
 @dataclass(frozen=True)
 class _Tile:
+    """A slice of a piece that a formula takes in one call."""
+
     name: str
     index: int
+    """The place of its parameter among the rules."""
     rule: Rule
     compiled: bool
     grad: Tensor
@@ -138,78 +149,87 @@ class _Tile:
     weight: Tensor | None
     moments: tuple[Tensor, ...]
 
-    def run(self, formula: Callable[..., Any], *tensors: Tensor | None, scalars: tuple[float, ...]) -> Any:
+    def apply(self, formula: Callable[..., Any], *tensors: Tensor | None, scalars: tuple[float, ...]) -> Any:
         if self.compiled:
             return _compiled(formula)(*tensors, upload(scalars, torch.float32, self.grad.device))
         return formula(*tensors, scalars)
 
     def rates(self, decay: float, lr: float) -> tuple[float, float]:
-        return decay if self.rule.decays else 0.0, lr * self.rule.lr_multiplier
+        """The weight decay and the learning rate of this tile's parameter."""
+        own_decay = decay if self.rule.decays else 0.0
+        return own_decay, lr * self.rule.lr_multiplier
 
     def scalars(self, adam: Adam) -> tuple[float, ...]:
-        stretch, eps = _stretch(adam), adam.eps / math.sqrt(adam.correction2)
-        return adam.grad_scale, adam.gain1, adam.gain2, eps, *self.rates(adam.decay / stretch, adam.lr * stretch)
+        stretch = _stretch(adam)
+        eps = adam.eps / math.sqrt(adam.correction2)
+        decay, lr = self.rates(adam.decay / stretch, adam.lr * stretch)
+        return adam.grad_scale, adam.gain1, adam.gain2, eps, decay, lr
 
 
 def _tiles(piece: Piece, index: int, rule: Rule, compiled: bool) -> Iterator[_Tile]:
-    def tile(start: int, end: int, rows: bool) -> _Tile:
-        def cut(tensor: Tensor) -> Tensor:
-            if not rows:
-                return tensor[start:end]
-            part = tensor[start:end].view(-1, ROW).detach()
-            torch._dynamo.maybe_mark_dynamic(part, 0)
-            return part
-
-        weight = None if piece.weight is None else cut(piece.weight)
-        moments = tuple(map(cut, piece.moments.values()))
-        return _Tile(piece.name, index, rule, rows, cut(piece.grad), cut(piece.master), weight, moments)
-
+    """Cuts a piece up. If `compiled`, its whole rows are one tile, and only the rest goes in eager tiles."""
     length = len(piece.grad)
-    fused = length // ROW * ROW if compiled and length >= SMALLEST_COMPILED else 0
-    if fused:
-        yield tile(0, fused, rows=True)
+    compiled_length = 0
+    if compiled and length >= SMALLEST_COMPILED:
+        compiled_length = length // ROW * ROW
+        yield _tile(piece, index, rule, slice(0, compiled_length), compiled=True)
     size = CPU_TILE if piece.grad.device.type == "cpu" else GPU_TILE
-    for start in range(fused, length, size):
-        yield tile(start, start + size, rows=False)
+    for start in range(compiled_length, length, size):
+        yield _tile(piece, index, rule, slice(start, start + size), compiled=False)
+
+
+def _tile(piece: Piece, index: int, rule: Rule, elements: slice, compiled: bool) -> _Tile:
+    def cut(tensor: Tensor) -> Tensor:
+        if not compiled:
+            return tensor[elements]
+        rows = tensor[elements].view(-1, ROW).detach()
+        mark_dynamic(rows, 0)
+        return rows
+
+    weight = None if piece.weight is None else cut(piece.weight)
+    moments = tuple(map(cut, piece.moments.values()))
+    return _Tile(piece.name, index, rule, compiled, cut(piece.grad), cut(piece.master), weight, moments)
 
 
 class TorchPasses:
     def __init__(
         self, pieces: Sequence[Piece], rules: Mapping[str, Rule], device: torch.device, compiled: bool = False
     ) -> None:
-        index = {name: position for position, name in enumerate(rules)}
-        self._tiles = [
-            tile for piece in pieces for tile in _tiles(piece, index[piece.name], rules[piece.name], compiled)
-        ]
-        self._count = len(rules)
-        self._owners = upload([tile.index for tile in self._tiles], torch.int64, device)
+        index_of = {name: index for index, name in enumerate(rules)}
+        self._tiles: list[_Tile] = []
+        for piece in pieces:
+            self._tiles += _tiles(piece, index_of[piece.name], rules[piece.name], compiled)
+        self._tensor_count = len(rules)
+        self._tensor_of_tile = upload([tile.index for tile in self._tiles], torch.int64, device)
         # Each tile's sums go here at once. Small tensors kept between the tiles' temporaries would stop
         # the C allocator from reusing those, and cost as much memory as the gradients.
         self._sums = torch.zeros(2, len(self._tiles), dtype=torch.float64, device=device)
-        self._slots = list(zip(*(row.unbind() for row in self._sums), strict=True))
+        self._slots = list(zip(self._sums[0].unbind(), self._sums[1].unbind(), strict=True))
 
     def _used(self, used: frozenset[str]) -> list[_Tile]:
         return [tile for tile in self._tiles if tile.name in used]
 
     def _by_tensor(self) -> Tensor:
-        return self._sums.new_zeros(2, self._count).index_add_(1, self._owners, self._sums)
+        return self._sums.new_zeros(2, self._tensor_count).index_add_(1, self._tensor_of_tile, self._sums)
 
     def grad_norms(self, grad_scale: float) -> Tensor:
-        for t, (slot, _) in zip(self._tiles, self._slots, strict=True):
-            slot.copy_(t.run(_norm, t.grad, scalars=(grad_scale,)))
+        for tile, (slot, _) in zip(self._tiles, self._slots, strict=True):
+            slot.copy_(tile.apply(_norm, tile.grad, scalars=(grad_scale,)))
         return self._by_tensor()[0]
 
     def adamw(self, adam: Adam, used: frozenset[str]) -> None:
-        for t in self._used(used):
-            formula = _torch_fused_adamw if t.grad.is_cpu and not t.compiled else _adamw
-            t.run(formula, t.grad, t.master, t.weight, *t.moments, scalars=t.scalars(adam))
+        for tile in self._used(used):
+            formula = _torch_fused_adamw if tile.grad.is_cpu and not tile.compiled else _adamw
+            tile.apply(formula, tile.grad, tile.master, tile.weight, *tile.moments, scalars=tile.scalars(adam))
 
     def lamb_moments(self, adam: Adam, used: frozenset[str], master_norm: bool) -> Tensor:
         self._sums.zero_()
-        for t, slots in zip(self._tiles, self._slots, strict=True):
-            if t.name in used:
-                measured = None if master_norm else t.weight
-                sums = t.run(_lamb_moments, t.grad, t.master, measured, *t.moments, scalars=t.scalars(adam))
+        for tile, slots in zip(self._tiles, self._slots, strict=True):
+            if tile.name in used:
+                measured = None if master_norm else tile.weight
+                sums = tile.apply(
+                    _lamb_moments, tile.grad, tile.master, measured, *tile.moments, scalars=tile.scalars(adam)
+                )
                 for slot, value in zip(slots, sums, strict=True):
                     slot.copy_(value)
         squares = self._by_tensor()
@@ -217,12 +237,15 @@ class TorchPasses:
         return squares
 
     def lamb_apply(self, adam: Adam, used: frozenset[str], ratios: Tensor) -> None:
-        each = ratios.unbind()
-        for t in self._used(used):
-            ratio = each[t.index].detach()
-            t.run(_lamb_apply, t.grad, t.master, t.weight, *t.moments, ratio, scalars=t.scalars(adam))
+        ratio_of = ratios.unbind()
+        for tile in self._used(used):
+            ratio = ratio_of[tile.index].detach()
+            tile.apply(
+                _lamb_apply, tile.grad, tile.master, tile.weight, *tile.moments, ratio, scalars=tile.scalars(adam)
+            )
 
     def sgd(self, update: Update, momentum: float, decay: float) -> None:
-        for t in self._used(update.used):
-            scalars = (update.grad_scale, momentum, *t.rates(decay, update.lr))
-            t.run(_sgd, t.grad, t.master, t.weight, t.moments[0] if momentum else None, scalars=scalars)
+        for tile in self._used(update.used):
+            scalars = (update.grad_scale, momentum, *tile.rates(decay, update.lr))
+            velocity = tile.moments[0] if momentum else None
+            tile.apply(_sgd, tile.grad, tile.master, tile.weight, velocity, scalars=scalars)

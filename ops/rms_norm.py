@@ -43,21 +43,24 @@ def _backward(
     grad_weight = products.view(-1, len(weight)).sum(0)
     along = products.mul_(weight).mean(-1, keepdim=True)
     grad = unit.mul_(-along).addcmul_(grad_out, weight).mul_(scales)
-    return (grad if grad_total is None else grad.add_(grad_total)).to(total.dtype), grad_weight
+    if grad_total is not None:
+        grad.add_(grad_total)
+    return grad.to(total.dtype), grad_weight
 
 
 REFERENCE = Passes(_forward, _backward)
 
 
 class RmsNorm(torch.autograd.Function):
-    """Returns the sum, which with no residual is the branch, and the norm."""
+    """Returns the sum and its norm. With no residual, the sum is the branch."""
 
     @staticmethod
     def forward(
         ctx: Any, branch: Tensor, residual: Tensor | None, weight: Tensor, eps: float, passes: Passes
     ) -> tuple[Tensor, Tensor]:
-        dense = None if residual is None else residual.contiguous()
-        total, out, scales = passes.forward(branch.contiguous(), dense, weight, eps)
+        if residual is not None:
+            residual = residual.contiguous()
+        total, out, scales = passes.forward(branch.contiguous(), residual, weight, eps)
         ctx.save_for_backward(total, weight, scales)
         ctx.set_materialize_grads(False)
         ctx.passes = passes
@@ -66,8 +69,12 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_total: Tensor | None, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad, grad_weight = grad_total, None
+        grad = grad_total
+        grad_weight = None
         if grad_out is not None:
-            dense = None if grad_total is None else grad_total.contiguous()
-            grad, grad_weight = ctx.passes.backward(grad_out.contiguous(), dense, *ctx.saved_tensors)
-        return grad, grad if ctx.needs_input_grad[1] else None, grad_weight, None, None
+            if grad_total is not None:
+                grad_total = grad_total.contiguous()
+            total, weight, scales = ctx.saved_tensors
+            grad, grad_weight = ctx.passes.backward(grad_out.contiguous(), grad_total, total, weight, scales)
+        grad_residual = grad if ctx.needs_input_grad[1] else None
+        return grad, grad_residual, grad_weight, None, None

@@ -20,7 +20,8 @@ def plain(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    halves, sin = x.unflatten(-1, (2, -1)), sin.unsqueeze(-2)
+    halves = x.unflatten(-1, (2, -1))
+    sin = sin.unsqueeze(-2)
     out = x * torch.cat([cos, cos], -1).unsqueeze(-2)
     low, high = out.chunk(2, -1)
     low.addcmul_(halves[..., 1, :], sin, value=-direction)
@@ -41,9 +42,12 @@ class Rotary(torch.autograd.Function):
         cos, sin = cos.contiguous(), sin.contiguous()
         ctx.save_for_backward(cos, sin)
         ctx.turn = turn
+        ctx.calls_no_backward = True  # The engine takes any other node that keeps a function for a checkpoint.
         return turn(query.contiguous(), key.contiguous(), cos, sin, 1)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.turn(grad_query.contiguous(), grad_key.contiguous(), *ctx.saved_tensors, -1), None, None, None
+        cos, sin = ctx.saved_tensors
+        grad_query, grad_key = ctx.turn(grad_query.contiguous(), grad_key.contiguous(), cos, sin, -1)
+        return grad_query, grad_key, None, None, None

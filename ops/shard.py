@@ -75,9 +75,12 @@ def upload(values: Sequence[float] | Sequence[Sequence[float]], dtype: torch.dty
 
 
 def allocate_moments(pieces: Sequence[Piece], moments: Mapping[str, Sequence[str]], device: torch.device) -> None:
-    """Gives each piece a zeroed fp32 vector for each of its tensor's moments, out of one aligned buffer a kind."""
-    for moment in dict.fromkeys(kind for piece in pieces for kind in moments[piece.name]):
-        holders = [piece for piece in pieces if moment in moments[piece.name]]
+    """Gives each piece a zeroed fp32 vector for each of its tensor's moments, from one aligned buffer for each."""
+    holders_of: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        for moment in dict.fromkeys(moments[piece.name]):
+            holders_of.setdefault(moment, []).append(piece)
+    for moment, holders in holders_of.items():
         sizes = [round_up(len(piece.master)) for piece in holders]
         flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
         for piece, part in zip(holders, flat.split(sizes), strict=True):
@@ -85,6 +88,8 @@ def allocate_moments(pieces: Sequence[Piece], moments: Mapping[str, Sequence[str
 
 
 class Shard:
+    """This rank's pieces with their moments, and the passes that update them."""
+
     def __init__(
         self,
         pieces: Sequence[Piece],

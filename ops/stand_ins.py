@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gacc.ops import dropout, projected_loss, rms_norm, swiglu
+from gacc.ops import cross_entropy, dropout, fused, rms_norm, swiglu
 
 _AUTOCAST_TO_FP32 = {F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax}
 """CUDA's autocast runs these in fp32, and the CPU's does not."""
@@ -55,19 +55,40 @@ def on_device(
     return as_on_gpu
 
 
-def drop(x: Tensor, mask: dropout.Mask, residual: Tensor | None) -> Tensor:
-    """Stands in for the dropout kernel, which makes its result and no temporary."""
+def fused_layers(device: str, is_fused: bool, uses_triton: bool) -> AbstractContextManager[None]:
+    """A context in which the fused layers take the memory on fake tensors that they would on `device`."""
+    # The kernel widens no logits. A CPU's small tile comes closest to that.
+    loss_passes = _cross_entropy("cpu" if uses_triton else device)
+    if is_fused and uses_triton:
+        references = fused.References(
+            dropout=_drop,
+            rms_norm=rms_norm.Passes(_rms_norm_forward, _rms_norm_backward),
+            rotary=_turn,
+            swiglu=swiglu.Passes(_swiglu_forward, _swiglu_backward),
+            cross_entropy=loss_passes,
+            add_norm=_add_norm,
+            device_type=device,
+        )
+    else:
+        references = fused.References(cross_entropy=loss_passes, device_type=device)
+    return fused.using("reference" if is_fused else "plain", references)
+
+
+# Each kernel makes its results and no temporary.
+
+
+def _drop(x: Tensor, mask: dropout.Mask, residual: Tensor | None) -> Tensor:
     return torch.empty_like(x) if residual is None else x + residual
 
 
-def add_norm(
-    branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: dropout.Mask | None = None
+def _add_norm(
+    branch: Tensor, residual: Tensor | None, norm: nn.LayerNorm, mask: dropout.Mask | None
 ) -> tuple[Tensor, Tensor]:
-    """Stands in for the add-and-norm kernel, which keeps only the sum, with no fp32 copy."""
+    """The kernel keeps only the sum for backward, with no fp32 copy."""
     if mask is None:
         total = branch if residual is None else branch + residual
     else:
-        total = dropout.Dropout.apply(branch, mask, residual, drop)
+        total = dropout.Dropout.apply(branch, mask, residual, _drop)
     return total, torch.layer_norm(total, norm.normalized_shape, norm.weight, norm.bias).to(branch.dtype)
 
 
@@ -84,25 +105,26 @@ def _rms_norm_backward(
     return torch.empty_like(total), torch.empty_like(weight)
 
 
-def turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
-    """Stands in for the rotary kernel, which makes its results and no temporary."""
+def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
     return torch.empty_like(query), torch.empty_like(key)
 
 
-RMS_NORM = rms_norm.Passes(_rms_norm_forward, _rms_norm_backward)
-SWIGLU = swiglu.Passes(
-    lambda gate, up: torch.empty_like(gate), lambda grad, gate, up: (torch.empty_like(gate), torch.empty_like(up))
-)
+def _swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
+    return torch.empty_like(gate)
 
 
-def loss_rows(device: str) -> projected_loss.Rows:
-    """Stands in for the fused loss with one tile of its logits, since all tiles take the same memory."""
+def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(gate), torch.empty_like(up)
 
-    def tile(logits: Tensor) -> None:
-        logits[: projected_loss._tile_rows(logits, device)].float().exp()
+
+def _cross_entropy(device_type: str) -> cross_entropy.Passes:
+    """Passes that work on only one tile of the logits, since all tiles take the same memory."""
+
+    def one_tile(logits: Tensor, *_: Tensor) -> None:
+        logits[: cross_entropy.tile_rows(logits.shape[1], device_type)].float().exp()
 
     def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        tile(logits)
+        one_tile(logits)
         return logits.new_empty(len(logits), dtype=torch.float32), logits.new_empty(len(logits), dtype=torch.float32)
 
-    return projected_loss.Rows(score, lambda logits, *_: tile(logits))
+    return cross_entropy.Passes(score, one_tile)

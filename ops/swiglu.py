@@ -21,7 +21,9 @@ def _forward(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten.silu_backward(grad, gate).mul_(up), F.silu(gate).mul_(grad)
+    grad_gate = torch.ops.aten.silu_backward(grad, gate).mul_(up)
+    grad_up = F.silu(gate).mul_(grad)
+    return grad_gate, grad_up
 
 
 REFERENCE = Passes(_forward, _backward)
@@ -38,4 +40,6 @@ class SwiGlu(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.passes.backward(grad.contiguous(), *ctx.saved_tensors), None
+        gate, up = ctx.saved_tensors
+        grad_gate, grad_up = ctx.passes.backward(grad.contiguous(), gate, up)
+        return grad_gate, grad_up, None

@@ -4,11 +4,13 @@
 table's size exists.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from gacc.ops.torch_private import own_parameters
 
 
 class Shift(NamedTuple):
@@ -28,12 +30,11 @@ class Table(nn.Module):
     token_ids: Tensor
     """The token of each of `lora_rows`."""
     token_slots: Tensor
-    """For each token, its place in `lora_rows`. That of a frozen one is the place after the last."""
+    """For each token, its place in `lora_rows`. A frozen token has the place after the last."""
 
     @property
     def frozen_weight(self) -> Tensor:
-        weight: Any = self._parameters["weight"]
-        assert isinstance(weight, Tensor)
+        weight: Tensor = own_parameters(self)["weight"]
         return weight
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from gacc.ops.layout import TensorSpec
 from gacc.ops.shard import Piece, Rule, Shard, Update
+from gacc.ops.torch_private import foreach_copy_, tree_leaves
 from gacc.ops.whole import WholeTensors, Work
 
 Instance = torch.optim.Optimizer
@@ -30,12 +30,17 @@ class TorchOptimizer:
     """No moment lies beside the pieces: `instances` hold the state."""
 
     def __init__(self, kind: type[Instance], arguments: Mapping[str, Any], seed: int = 0) -> None:
-        self.kind, self.arguments, self._seed = kind, arguments, seed
+        self.kind = kind
+        self.arguments = arguments
+        self._seed = seed
         self.instances: dict[str, Instance] = {}
         """An optimizer for each tensor that this rank owns, from its first update on."""
         self._trials: dict[int, dict[str, Any]] = {}
-        parents = (parent for parent in kind.__mro__ if issubclass(parent, Instance))
-        self._settings = {name for parent in parents for name in inspect.signature(parent).parameters}
+        self._settings: set[str] = set()
+        """The names of the arguments of the class and of its parents."""
+        for parent in kind.__mro__:
+            if issubclass(parent, Instance):
+                self._settings.update(inspect.signature(parent).parameters)
 
     def whole_cost(self, tensor: TensorSpec) -> int:
         return tensor.numel
@@ -51,10 +56,14 @@ class TorchOptimizer:
         for tensor, weight, grad in zip(tensors, weights, grads, strict=True):
             # A class that adds noise then draws the same on any owner.
             generator.manual_seed(zlib.crc32(f"{self._seed} {update.step} {tensor.name}".encode()))
-            if (instance := self.instances.get(tensor.name)) is None:
-                instance = self.instances[tensor.name] = self._build([weight], rules[tensor.name])
-            (parameter,) = (group := instance.param_groups[0])["params"]
-            parameter.data, group["lr"] = weight, update.lr * rules[tensor.name].lr_multiplier
+            rule = rules[tensor.name]
+            if tensor.name not in self.instances:
+                self.instances[tensor.name] = self._build([weight], rule)
+            instance = self.instances[tensor.name]
+            group = instance.param_groups[0]
+            group["lr"] = update.lr * rule.lr_multiplier
+            (parameter,) = group["params"]
+            parameter.data = weight
             parameter.grad = grad
             instance.step()
             weight.copy_(parameter.detach())  # Costs nothing unless the class gave the parameter other memory.
@@ -63,7 +72,8 @@ class TorchOptimizer:
 
     def _build(self, weights: Iterable[Tensor], rule: Rule) -> Instance:
         instance = self.kind([nn.Parameter(weight) for weight in weights], **self.arguments)
-        if not rule.decays and "weight_decay" in (group := instance.param_groups[0]):
+        group = instance.param_groups[0]
+        if not rule.decays and "weight_decay" in group:
             group["weight_decay"] = 0.0
         return instance
 
@@ -75,7 +85,8 @@ class TorchOptimizer:
 
     def restore(self, tensor: TensorSpec, rule: Rule, saved: Mapping[str, Any], device: torch.device) -> None:
         """Gives a tensor the state that `state_of` returned."""
-        instance = self.instances[tensor.name] = self._build([torch.zeros(tensor.shape, device=device)], rule)
+        instance = self._build([torch.zeros(tensor.shape, device=device)], rule)
+        self.instances[tensor.name] = instance
         group = instance.state_dict()["param_groups"][0] | saved["param_groups"][0]
         instance.load_state_dict({**saved, "param_groups": [group]})
         _release(instance.param_groups[0]["params"][0])
@@ -90,19 +101,25 @@ class TorchOptimizer:
     def state_bytes(self, tensor: TensorSpec) -> int:
         """The size of a tensor's state, going by that of a small one."""
         sides = _trial_shape(len(tensor.shape))
-        real = {math.prod(sides): tensor.numel} | dict(zip(sides, tensor.shape, strict=True))
-        kept = (leaf for leaf in tree_leaves(self.trial_state(len(sides))) if isinstance(leaf, Tensor))
-        return sum(leaf.itemsize * math.prod(real.get(size, size) for size in leaf.shape) for leaf in kept)
+        real_size = {math.prod(sides): tensor.numel} | dict(zip(sides, tensor.shape, strict=True))
+        total = 0
+        for leaf in tree_leaves(self.trial_state(len(sides))):
+            if isinstance(leaf, Tensor):
+                total += leaf.itemsize * math.prod(real_size.get(size, size) for size in leaf.shape)
+        return total
 
     def couples_tensors(self, dimensions: int, device: torch.device) -> bool:
         """Whether one tensor's update depends on the others, as it does under a norm over all the gradients."""
-        joint, apart = (_parameters(self._trial(dimensions, device, together, 2)) for together in (True, False))
+        joint = _parameters(self._trial(dimensions, device, together=True, count=2))
+        apart = _parameters(self._trial(dimensions, device, together=False, count=2))
         return not all(torch.allclose(a, b, 1e-5, 1e-7, equal_nan=True) for a, b in zip(joint, apart, strict=True))
 
     def _trial(self, dimensions: int, device: torch.device | str, together: bool, count: int) -> list[Instance]:
+        """Updates `count` small tensors three times, under one instance `together`, or under one each."""
         torch.manual_seed(0)
         weights = [torch.randn(_trial_shape(dimensions), device=device) * 0.01 for _ in range(count)]
-        instances = [self._build(own, Rule()) for own in ([weights] if together else [[x] for x in weights])]
+        groups = [weights] if together else [[weight] for weight in weights]
+        instances = [self._build(group, Rule()) for group in groups]
         for number in range(1, 4):
             for place, parameter in enumerate(_parameters(instances)):
                 parameter.grad = torch.randn_like(parameter) * number ** (1 + 3 * place)
@@ -123,7 +140,7 @@ def route(whole: WholeTensors, used: Set[str], grad_scale: float, work: Work) ->
 
     def write_masters(pieces: Sequence[Piece], results: Tensor) -> None:
         masters = [piece.master for piece in pieces]
-        torch._foreach_copy_(masters, results.split([len(master) for master in masters]))
+        foreach_copy_(masters, results.split([len(master) for master in masters]))
 
     whole.apply(used, torch.float32, [read_masters, read_gradients], work, write_masters)
 
@@ -138,4 +155,5 @@ def _parameters(instances: Iterable[Instance]) -> list[Tensor]:
 
 def _release(parameter: Tensor) -> None:
     """Lets go of a parameter's whole weights and gradient until its next update."""
-    parameter.grad, parameter.data = None, parameter.new_empty(0)
+    parameter.grad = None
+    parameter.data = parameter.new_empty(0)

@@ -6,6 +6,7 @@ object, so that a call costs nothing more and `torch.compile` knows it.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -206,6 +207,11 @@ assert_async = torch._assert_async
 
 
 # The compiler. Importing `torch._dynamo` takes seconds, and torch does it at the first use.
+
+
+def is_compiler_loaded() -> bool:
+    """Whether anything can have been compiled in this process."""
+    return "torch._dynamo" in sys.modules
 
 
 def mark_dynamic(tensor: Tensor, dimension: int) -> None:

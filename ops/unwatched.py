@@ -1,14 +1,17 @@
-"""Sparing gacc's own layers a function mode that has nothing to find in them.
+"""Running gacc's own layers outside a function mode that has nothing to intercept in them.
 
 A mode costs the host microseconds for each torch call, even the read of a tensor's dtype, and a layer makes dozens.
 """
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
+
+from gacc.ops.torch_private import current_function_mode
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,11 +22,18 @@ class SkippableMode(TorchFunctionMode):
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes a function leave the innermost mode while it runs, if that is a `SkippableMode`."""
+
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if torch.compiler.is_compiling() or not isinstance(_get_current_function_mode(), SkippableMode):
+        mode = None if torch.compiler.is_compiling() else current_function_mode()
+        if not isinstance(mode, SkippableMode):
             return function(*args, **kwargs)
-        with _pop_mode_temporarily():
+        context: AbstractContextManager[object] = mode
+        context.__exit__(None, None, None)
+        try:
             return function(*args, **kwargs)
+        finally:
+            context.__enter__()
 
     return call

@@ -7,7 +7,7 @@ Each tensor has one owner among the data-parallel ranks. The tensors go in round
 3. An all-to-all takes the results back to the pieces.
 4. Where the state has several replicas, as at stage 0, each has done a share, and broadcasts it to the others.
 
-While one round is worked on, the next is on its way to the owners, and the last on its way back.
+While one round is worked on, the next is on its way to the owners, and the one before is on its way back.
 """
 
 import itertools
@@ -22,6 +22,7 @@ from torch import Tensor
 from gacc.ops.layout import TensorSpec
 from gacc.ops.owners import Owner, Round, Slice, Slices, assign, in_rounds
 from gacc.ops.piece import Piece
+from gacc.ops.torch_private import foreach_copy_
 
 ROUND = 1 << 23
 """The most elements that an owner takes in a round, unless one tensor is larger."""
@@ -41,7 +42,7 @@ class Peers(Protocol):
     size: int
 
     def all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> Transfer:
-        """Sends each rank its run of `sent`, and fills `received` with a run from each."""
+        """Sends each rank its slice of `sent`, and fills `received` with a slice from each."""
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Transfer: ...
 
@@ -63,9 +64,9 @@ class Alone:
 
 
 class Ranks(NamedTuple):
-    """The ranks that hold pieces of the tensors, and the runs that each holds."""
+    """The ranks that hold pieces of the tensors, and the slices that each holds."""
 
-    runs: Slices
+    slices: Slices
     shards: Peers = Alone()
     """The ranks whose pieces together make one copy of the state."""
     replicas: Peers = Alone()
@@ -77,27 +78,40 @@ class Ranks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Part:
-    """This rank's part in one round."""
+class _Share:
+    """This rank's share of one round."""
 
     pieces: dict[int, list[Piece]]
     """Its pieces, by the replica that works on them, in the order of their owners."""
     sent: list[int]
+    """The number of elements that it sends to each rank of its sharding group."""
     received: list[int]
+    """The number of elements that it gets from each."""
     owned: list[TensorSpec]
     lengths: list[int]
-    """Those of the runs of the owned tensors, as they arrive."""
+    """The lengths of the owned tensors' slices, in the order in which they arrive."""
     order: list[int]
-    """The runs' places in `lengths`, as they lie in the tensors."""
+    """The indices into `lengths`, in the order in which the slices lie in the tensors."""
 
 
 class _UnderWay(NamedTuple):
-    part: _Part
+    """One kind of value of a round, while it travels to the owners or back."""
+
+    share: _Share
     values: dict[int, Tensor]
-    """The elements of the part's pieces, by replica."""
-    runs: Tensor
-    """The owned tensors' runs."""
+    """The elements of this rank's pieces, by replica."""
+    slices: Tensor
+    """The slices of the owned tensors, one after another."""
     transfer: Transfer
+
+
+class _Arrival(NamedTuple):
+    """A slice of an owned tensor. These sort in the order in which they arrive."""
+
+    rank: int
+    tensor_index: int
+    offset: int
+    length: int
 
 
 class WholeTensors:
@@ -106,13 +120,17 @@ class WholeTensors:
     def __init__(
         self, costs: Mapping[TensorSpec, float], pieces: Sequence[Piece], ranks: Ranks, device: torch.device
     ) -> None:
-        """Takes the tensors that are needed whole, each with the cost of the work on it. Other stages' are left out."""
+        """Takes the tensors that are needed whole, each with the cost of the work on it."""
         self.tensors = list(costs)
         self.names = frozenset(tensor.name for tensor in costs)
-        self._ranks, self._device, self._pieces = ranks, device, {piece.name: piece for piece in pieces}
-        here = {tensor: cost for tensor, cost in costs.items() if ranks.runs.get(tensor.name)}
-        self.owners = assign(here, ranks.runs, ranks.shards.size, ranks.replicas.size)
-        self._planned: tuple[Set[str], list[_Part]] = frozenset(), []
+        self._ranks = ranks
+        self._device = device
+        self._pieces = {piece.name: piece for piece in pieces}
+        # A tensor with no slices belongs to another pipeline stage.
+        here = {tensor: cost for tensor, cost in costs.items() if ranks.slices.get(tensor.name)}
+        self.owners = assign(here, ranks.slices, ranks.shards.size, ranks.replicas.size)
+        self._shares: list[_Share] = []
+        self._shares_are_for: Set[str] = frozenset()
 
     def owned(self) -> list[TensorSpec]:
         """The tensors that this rank works on, the same in every update."""
@@ -124,11 +142,12 @@ class WholeTensors:
 
     def elements_sent(self, reads: int = 1) -> int:
         """How many elements all the ranks together send when every tensor is used."""
-        runs, copies = self._ranks.runs, self._ranks.replicas.size - 1
-        return sum(
-            copies * tensor.numel + (reads + 1) * sum(x.length for x in runs[tensor.name] if x.rank != owner.rank)
-            for tensor, owner in self.owners.items()
-        )
+        total = 0
+        for tensor, owner in self.owners.items():
+            elsewhere = sum(each.length for each in self._ranks.slices[tensor.name] if each.rank != owner.rank)
+            total += (reads + 1) * elsewhere  # To the owner for each read, and once back.
+            total += (self._ranks.replicas.size - 1) * tensor.numel
+        return total
 
     def map(
         self, used: Set[str], dtype: torch.dtype, read: Visit, work: Callable[[Tensor], Tensor], write: Visit
@@ -142,67 +161,86 @@ class WholeTensors:
 
     def apply(self, used: Set[str], dtype: torch.dtype, reads: Sequence[Visit], work: Work, write: Visit) -> None:
         """Has each tensor's owner run `work` on the specs and on the values of every read, and writes the results."""
-        if self._planned[0] != used:
-            self._planned = used, list(map(self._part, self.rounds(used)))
-        parts = self._planned[1]
-        sends = ([self._send(part, dtype, read) for read in reads] for part in parts)
-        coming = deque(itertools.islice(sends, 1))
-        going: deque[_UnderWay] = deque()
-        while coming:
-            coming.extend(itertools.islice(sends, 1))
-            going.append(self._work(coming.popleft(), work))
-            if len(going) > 1:
-                self._finish(going.popleft(), write)
-        if going:
-            self._finish(going.popleft(), write)
+        if self._shares_are_for != used:
+            self._shares = [self._share_of(each) for each in self.rounds(used)]
+            self._shares_are_for = used
+        shares = self._shares
+        arriving: deque[list[_UnderWay]] = deque()
+        returning: deque[_UnderWay] = deque()
+        for number, share in enumerate(shares):
+            if number == 0:
+                arriving.append([self._send(share, dtype, read) for read in reads])
+            if number + 1 < len(shares):
+                arriving.append([self._send(shares[number + 1], dtype, read) for read in reads])
+            returning.append(self._work(arriving.popleft(), work))
+            if number > 0:
+                self._finish(returning.popleft(), write)
+        if returning:
+            self._finish(returning.popleft(), write)
 
-    def _part(self, round: Round) -> _Part:
-        runs, shards, replicas = self._ranks
+    def _share_of(self, round: Round) -> _Share:
+        slices, shards, replicas = self._ranks
         pieces: dict[int, list[Piece]] = {replicas.rank: []}
-        sent, received = [0] * shards.size, [0] * shards.size
+        sent = [0] * shards.size
         for owner, tensors in round.items():
             held = [self._pieces[tensor.name] for tensor in tensors if tensor.name in self._pieces]
             pieces.setdefault(owner.replica, []).extend(held)
             if owner.replica == replicas.rank:
                 sent[owner.rank] = sum(len(piece.master) for piece in held)
-        owned = round.get(Owner(replicas.rank, shards.rank), [])
-        arriving = sorted((run.rank, place, run) for place, tensor in enumerate(owned) for run in runs[tensor.name])
-        for rank, _, run in arriving:
-            received[rank] += run.length
-        order = sorted(range(len(arriving)), key=lambda index: (arriving[index][1], arriving[index][2].offset))
-        return _Part(dict(sorted(pieces.items())), sent, received, owned, [run.length for *_, run in arriving], order)
 
-    def _send(self, part: _Part, dtype: torch.dtype, read: Visit) -> _UnderWay:
+        owned = round.get(Owner(replicas.rank, shards.rank), [])
+        received = [0] * shards.size
+        arrivals = []
+        for tensor_index, tensor in enumerate(owned):
+            for each in slices[tensor.name]:
+                arrivals.append(_Arrival(each.rank, tensor_index, each.offset, each.length))
+                received[each.rank] += each.length
+        arrivals.sort()
+        lengths = [arrival.length for arrival in arrivals]
+        order = sorted(range(len(arrivals)), key=lambda index: (arrivals[index].tensor_index, arrivals[index].offset))
+        return _Share(dict(sorted(pieces.items())), sent, received, owned, lengths, order)
+
+    def _send(self, share: _Share, dtype: torch.dtype, read: Visit) -> _UnderWay:
         values = {}
-        for replica, pieces in part.pieces.items():
+        for replica, pieces in share.pieces.items():
             values[replica] = torch.empty(sum(len(piece.master) for piece in pieces), dtype=dtype, device=self._device)
             if pieces:
                 read(pieces, values[replica])
         own = values[self._ranks.replicas.rank]
-        runs = own.new_empty(sum(part.received))
-        return _UnderWay(part, values, runs, self._ranks.shards.all_to_all(runs, own, part.received, part.sent))
+        slices = own.new_empty(sum(share.received))
+        transfer = self._ranks.shards.all_to_all(slices, own, share.received, share.sent)
+        return _UnderWay(share, values, slices, transfer)
 
     def _work(self, arriving: Sequence[_UnderWay], work: Work) -> _UnderWay:
-        """Works on a round. The results go back in the buffers of its first value."""
-        (part, values, runs, _), start = arriving[0], 0
+        """Works on a round. The results go back in the buffers of its first kind of value."""
         for each in arriving:
             each.transfer.wait()
-        splits = [each.runs.split(part.lengths) if part.lengths else () for each in arriving]
-        # The pipeline stages that share a tensor must get the same bits for it, so it is batched with no other.
-        for _, alike in itertools.groupby(part.owned, lambda tensor: tensor.name if tensor.tied else tensor.shape):
+        share, values, slices, _ = arriving[0]
+        splits = [each.slices.split(share.lengths) if share.lengths else () for each in arriving]
+        start = 0
+        for _, alike in itertools.groupby(share.owned, _batch_key):
             batch = list(alike)
-            places = part.order[start : start + sum(len(self._ranks.runs[tensor.name]) for tensor in batch)]
-            inputs = [[split[place] for place in places] for split in splits]
-            results = work(batch, *(torch.cat(own).view(len(batch), *batch[0].shape) for own in inputs)).reshape(-1)
-            torch._foreach_copy_(inputs[0], results.split([part.lengths[place] for place in places]))
-            start += len(places)
-        back = self._ranks.shards.all_to_all(values[self._ranks.replicas.rank], runs, part.sent, part.received)
-        return arriving[0]._replace(transfer=back)
+            count = sum(len(self._ranks.slices[tensor.name]) for tensor in batch)
+            indices = share.order[start : start + count]
+            start += count
+            inputs = [[split[index] for index in indices] for split in splits]
+            stacked = (torch.cat(parts).view(len(batch), *batch[0].shape) for parts in inputs)
+            results = work(batch, *stacked).reshape(-1)
+            foreach_copy_(inputs[0], results.split([share.lengths[index] for index in indices]))
+        own = values[self._ranks.replicas.rank]
+        transfer = self._ranks.shards.all_to_all(own, slices, share.sent, share.received)
+        return _UnderWay(share, values, slices, transfer)
 
-    def _finish(self, leaving: _UnderWay, write: Visit) -> None:
-        leaving.transfer.wait()
-        shares = {replica: pieces for replica, pieces in leaving.part.pieces.items() if pieces}
-        copies = [self._ranks.replicas.broadcast(leaving.values[replica], replica) for replica in shares]
-        for (replica, pieces), copy in zip(shares.items(), copies, strict=True):
-            copy.wait()
-            write(pieces, leaving.values[replica])
+    def _finish(self, returning: _UnderWay, write: Visit) -> None:
+        returning.transfer.wait()
+        by_replica = {replica: pieces for replica, pieces in returning.share.pieces.items() if pieces}
+        broadcasts = [self._ranks.replicas.broadcast(returning.values[replica], replica) for replica in by_replica]
+        for (replica, pieces), broadcast in zip(by_replica.items(), broadcasts, strict=True):
+            broadcast.wait()
+            write(pieces, returning.values[replica])
+
+
+def _batch_key(tensor: TensorSpec) -> object:
+    """Neighbours with the same key are worked on as one batch."""
+    # The pipeline stages that share a tied tensor must get the same bits for it, so it is batched with no other.
+    return tensor.name if tensor.tied else tensor.shape

@@ -266,13 +266,13 @@ class NestedBackward(Awkward):
     class Hide(torch.autograd.Function):
         @staticmethod
         def forward(ctx, block, x):
-            ctx.block, ctx.x = block, x.detach().requires_grad_()
+            ctx.blocks, ctx.x = [block], x.detach().requires_grad_()  # The engine would notice a bare module.
             return block(x)
 
         @staticmethod
         def backward(ctx, grad):
             with torch.enable_grad():
-                ctx.block(ctx.x).backward(grad)
+                ctx.blocks[0](ctx.x).backward(grad)
             return None, ctx.x.grad
 
     def logits(self, model, batch):

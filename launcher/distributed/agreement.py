@@ -14,33 +14,43 @@ from gacc.launcher.errors import InputError
 def model_facts(model: nn.Module) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-        facts[f"the model's {name}"] = f"{tuple(tensor.shape)} {tensor.dtype}{' frozen' if frozen else ''}"
-    return facts | {"the order of the model's tensors": [name for name, _ in model.named_parameters()]}
+        description = f"{tuple(tensor.shape)} {tensor.dtype}"
+        if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+            description += " frozen"
+        facts[f"the model's {name}"] = description
+    facts["the order of the model's tensors"] = [name for name, _ in model.named_parameters()]
+    return facts
 
 
 def require_same(world: World, facts: Mapping[str, Any]) -> None:
     """Raises on every rank if any rank's facts differ from rank 0's."""
     first = world.broadcast_object(facts)
-    differences = (
-        f"{key} is {first.get(key, 'missing')} on rank 0 and {facts.get(key, 'missing')} on rank {world.rank}"
-        for key in {**first, **facts}
-        if str(first.get(key)) != str(facts.get(key))  # As text, so that NaN equals NaN.
-    )
-    for difference in world.gather(next(differences, None)):
-        if difference:
+    for difference in world.gather(_first_difference(first, facts, world.rank)):
+        if difference is not None:
             raise InputError(f"The ranks differ: {difference}. Give every rank the same config, code and data.")
+
+
+def _first_difference(first: Mapping[str, Any], own: Mapping[str, Any], rank: int) -> str | None:
+    for key in {**first, **own}:
+        if str(first.get(key)) != str(own.get(key)):  # As text, so that NaN equals NaN.
+            return f"{key} is {first.get(key, 'missing')} on rank 0 and {own.get(key, 'missing')} on rank {rank}"
+    return None
 
 
 @torch.no_grad()
 def broadcast_tensors(group: Group, tensors: Iterable[Tensor]) -> None:
     """Overwrites tensors of any dtype and strides with those of the group's first rank. Sparse ones stay."""
+    if group.size == 1:
+        return
     for tensor in tensors:
-        if group.size > 1 and tensor.layout == torch.strided and tensor.numel():
-            # An expanded tensor holds each element once.
-            own = tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-            dense = own.contiguous()
-            # As bytes, since neither back end takes every dtype.
-            group.broadcast(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)).wait()
-            if not own.is_contiguous():
-                own.copy_(dense)
+        if tensor.layout != torch.strided or tensor.numel() == 0:
+            continue
+        # Along a dimension with stride 0, as after `expand`, only the first entry is taken.
+        unexpanded = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+        own = tensor.detach()[unexpanded]
+        dense = own.contiguous()
+        # As bytes, since neither back end takes every dtype.
+        as_bytes = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+        group.broadcast(as_bytes).wait()
+        if not own.is_contiguous():
+            own.copy_(dense)

@@ -20,8 +20,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 # torch 2.14 renames these two and deprecates the old names.
-_reduce_scatter: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter: Callable[..., Any] = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Pending:
@@ -30,6 +30,7 @@ class Pending:
     def __init__(
         self, works: Iterable[Any] = (), holds: Tensor | None = None, then: Callable[[], object] | None = None
     ) -> None:
+        """`holds` is kept alive until the wait, and `then` runs after it."""
         self._works = [work for work in works if work is not None]
         self._holds = holds
         self._then = then
@@ -39,7 +40,9 @@ class Pending:
             work.wait()
         if self._then is not None:
             self._then()
-        self._works, self._holds, self._then = [], None, None
+        self._works = []
+        self._holds = None
+        self._then = None
 
 
 class Group:
@@ -78,7 +81,7 @@ class Group:
         return Pending([dist.broadcast(tensor, self.ranks[source], **self._options)], tensor)
 
     def all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> Pending:
-        """Sends each rank its run of `sent`, and fills `received` with a run from each. Keep both until it is done."""
+        """Sends each rank its slice of `sent`, and fills `received` with one from each. Keep both until it is done."""
         if self.size == 1:
             received.copy_(sent)
             return Pending()
@@ -98,7 +101,7 @@ class Group:
             for part in received:
                 own.add_(part)
 
-        return self._swap([parts[peer] for peer in self._peers()], list(received), add_up)
+        return self._exchange([parts[peer] for peer in self._peers()], list(received), add_up)
 
     def all_gather(self, flat: Tensor) -> Pending:
         """Fills `flat` with every rank's slice."""
@@ -108,7 +111,7 @@ class Group:
         if flat.device.type != "cpu":
             return Pending([_all_gather(flat, own, **self._options)], flat)
         parts = flat.view(self.size, -1)
-        return self._swap([own] * (self.size - 1), [parts[peer] for peer in self._peers()])
+        return self._exchange([own] * (self.size - 1), [parts[peer] for peer in self._peers()])
 
     def _receive_buffer(self, flat: Tensor) -> Tensor:
         return flat.new_empty(self.size - 1, flat.numel() // self.size)
@@ -116,9 +119,11 @@ class Group:
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.rank]
 
-    def _swap(self, sends: list[Tensor], receives: list[Tensor], then: Callable[[], None] | None = None) -> Pending:
-        """Sends one tensor to each peer and receives one. gloo's own reduce-scatter and all-gather copy the whole
-        buffer, and take two to three times as long."""
+    def _exchange(self, sends: list[Tensor], receives: list[Tensor], then: Callable[[], None] | None = None) -> Pending:
+        """Sends one tensor to each peer, and receives one from each.
+
+        gloo's own reduce-scatter and all-gather copy the whole buffer, and take two to three times as long.
+        """
         self._tag = (self._tag + 1) % (1 << 30)
         works = []
         for peer, send, receive in zip(self._peers(), sends, receives, strict=True):

@@ -12,12 +12,17 @@ from gacc.launcher.distributed.collectives import Group
 from gacc.launcher.distributed.world import World
 
 Axis = Literal["pipeline", "replica", "shard"]
-"""Ranks along `pipeline` run the stages of one model, those along `shard` hold one copy of the state between them, and
-those along `replica` hold the same slice of different copies."""
+"""The axes of the mesh.
+
+- Ranks along `pipeline` run the stages of one model.
+- Ranks along `replica` hold the same slice of different copies of the state.
+- Ranks along `shard` hold one copy of the state between them.
+"""
 DATA: tuple[Axis, ...] = ("replica", "shard")
 """The data-parallel axes: along them ranks have the same parameters and different samples."""
 
 Partition = list[list[int]]
+"""All the ranks, divided into groups."""
 
 
 class Mesh:
@@ -28,7 +33,8 @@ class Mesh:
 
         With `in_order`, collectives run on the compute stream.
         """
-        self.world, self.axes = world, dict(axes)
+        self.world = world
+        self.axes = dict(axes)
         self._ranks = np.arange(world.size).reshape(list(axes.values()))
         self._in_order = in_order
         self._groups: dict[object, Group] = {}
@@ -42,10 +48,12 @@ class Mesh:
 
     def among(self, stages: Sequence[int]) -> Group:
         """The ranks of this pipeline that run `stages`. A rank of another stage is alone."""
-        pipelines = self.partition("pipeline")
-        joined = [[ranks[stage] for stage in stages] for ranks in pipelines]
-        rest = [[rank] for ranks in pipelines for stage, rank in enumerate(ranks) if stage not in stages]
-        return self._group(joined + rest, 0)
+        joined: Partition = []
+        alone: Partition = []
+        for ranks in self.partition("pipeline"):
+            joined.append([ranks[pipeline_rank] for pipeline_rank in stages])
+            alone += [[rank] for pipeline_rank, rank in enumerate(ranks) if pipeline_rank not in stages]
+        return self._group(joined + alone, 0)
 
     def host(self) -> Group:
         """All the ranks, for tensors that are still on the CPU."""

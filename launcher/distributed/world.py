@@ -34,9 +34,13 @@ class World:
 
     def collect(self, value: T) -> list[T]:
         """Every rank's `value` on rank 0, in rank order. The others get nothing."""
-        values = [value] * (self.size if self.rank == 0 else 0)
-        if self.size > 1:
-            dist.gather_object(value, values or None, dst=0, group=self.host)
+        if self.size == 1:
+            return [value]
+        if self.rank != 0:
+            dist.gather_object(value, None, dst=0, group=self.host)
+            return []
+        values: list[Any] = [None] * self.size
+        dist.gather_object(value, values, dst=0, group=self.host)
         return values
 
     def broadcast_object(self, value: T) -> T:

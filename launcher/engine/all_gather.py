@@ -1,41 +1,18 @@
-"""Updated weights on their way to the other ranks, while the next forward runs.
+"""Stages 1 and 2: sending the updated weights to the other ranks while the next forward runs.
 
-While a bucket travels, its parameters have a subclass that waits for it at the first touch and then
-puts the ordinary class back. So no read is stale, whichever module or method makes it, and a weight
-that has arrived costs nothing.
+While a bucket travels, a `Guard` makes the first read of its parameters wait for it. The buckets are sent in the order
+in which a forward reads them, which is learnt from the first forward after an update.
 """
 
-import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from gacc.launcher.distributed.collectives import Group, Pending
 from gacc.launcher.distributed.world import World
-
-
-class _InFlight(nn.Parameter):
-    arrive: ClassVar[Callable[[], None]]
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        func: Any,
-        types: Iterable[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        for kind in types:
-            if issubclass(kind, _InFlight):
-                kind.arrive()
-        return func(*args, **(kwargs or {}))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        type(self).arrive()  # First, or the copy would have this class.
-        return copy.deepcopy(self, memo)
+from gacc.launcher.engine.guarded import Guard
 
 
 class AllGathers:
@@ -47,62 +24,66 @@ class AllGathers:
         parameters: Sequence[Sequence[nn.Parameter]],
         overlap: bool,
     ) -> None:
+        """`flats` and `parameters` have an entry for each bucket. The gathers take turns on `groups`."""
         self._world = world
         self._groups = groups
         self._flats = flats
-        self._parameters = parameters
-        self._bucket_of = {id(p): index for index, members in enumerate(parameters) for p in members}
         self._overlap = overlap
-        self._classes = [
-            type("Parameter", (_InFlight,), {"arrive": functools.partial(self._read, index)})
-            for index in range(len(flats))
-        ]
+        self._guards: list[Guard] = []
+        self._bucket_of: dict[int, int] = {}
+        for index, members in enumerate(parameters):
+            self._guards.append(Guard(members, functools.partial(self._before_read, index)))
+            self._bucket_of.update(dict.fromkeys(map(id, members), index))
         self._pending: dict[int, Pending] = {}
-        self._order = list(reversed(range(len(flats))))
-        self._order_known = not any(world.gather(overlap))
-        self._seen: dict[int, None] = {}
+        self._order = list(reversed(range(len(flats))))  # Buckets are numbered in backward's order.
+        self._is_order_known = not any(world.gather(overlap))
+        self._read_order: dict[int, None] = {}
+        """The buckets that have been read, as an ordered set."""
 
     def wait_before(self, module: nn.Module, parameters: Iterable[Tensor]) -> None:
-        """Makes a module wait for `parameters`, for compiled blocks and C++ extensions, whose reads go unseen."""
-        indices = sorted({self._bucket_of[id(p)] for p in parameters if id(p) in self._bucket_of})
+        """Makes a module wait for `parameters`. Reads by compiled blocks and C++ extensions are not intercepted."""
+        buckets = {self._bucket_of[id(p)] for p in parameters if id(p) in self._bucket_of}
+        in_forward_order = sorted(buckets, reverse=True)
 
         def wait(*_: object) -> None:
-            for index in reversed(indices):
-                self._read(index)
+            for index in in_forward_order:
+                self._before_read(index)
 
-        if indices:
+        if buckets:
             module.register_forward_pre_hook(torch.compiler.disable(wait), prepend=True)
 
     def start(self) -> None:
-        if not self._order_known:
-            seen = self._world.gather(list(self._seen))
-            self._order = list(dict.fromkeys([*seen[self._groups[0].ranks[0]], *self._order]))
-            self._order_known = any(seen)
+        if not self._is_order_known:
+            self._learn_order()
         for turn, index in enumerate(self._order):
-            self._watch(index, self._groups[turn % len(self._groups)].all_gather(self._flats[index]))
+            group = self._groups[turn % len(self._groups)]
+            self._pending[index] = group.all_gather(self._flats[index])
+            if self._overlap:
+                self._guards[index].engage()
         if not self._overlap:
             self.wait()
-        elif not self._order_known:  # The parameters stay watched, so that a forward shows the order of its reads.
+        elif not self._is_order_known:
+            # The guards stay, so that the next forward shows the order of its reads.
             for pending in self._pending.values():
                 pending.wait()
 
     def wait(self) -> None:
         for index in list(self._pending):
-            self._arrive(index)
+            self._wait_for(index)
 
-    def _watch(self, index: int, pending: Pending) -> None:
-        self._pending[index] = pending
-        if self._overlap:
-            for parameter in self._parameters[index]:
-                parameter.__class__ = self._classes[index]
+    def _learn_order(self) -> None:
+        """Takes the order in which the group's first rank has read the buckets. Those that it has not read go last."""
+        orders = self._world.gather(list(self._read_order))
+        first_rank = self._groups[0].ranks[0]
+        self._order = list(dict.fromkeys([*orders[first_rank], *self._order]))
+        self._is_order_known = any(orders)
 
-    def _read(self, index: int) -> None:
+    def _before_read(self, index: int) -> None:
         if index in self._pending:
-            self._seen[index] = None
-            self._arrive(index)
+            self._read_order[index] = None
+            self._wait_for(index)
 
-    def _arrive(self, index: int) -> None:
+    def _wait_for(self, index: int) -> None:
         self._pending.pop(index).wait()
         if self._overlap:
-            for parameter in self._parameters[index]:
-                parameter.__class__ = nn.Parameter
+            self._guards[index].lift()

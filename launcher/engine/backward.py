@@ -5,34 +5,43 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.reduction import Reducer, SpanReducer
 from gacc.ops import compiled, direct
+from gacc.ops.sinks import Sink, write
+from gacc.ops.torch_private import (
+    Hooks,
+    accumulation_hooks,
+    current_backward_id,
+    own_parameters,
+    without_subclass_overrides,
+)
 
 
 @dataclass(eq=False)
-class _Sink:
-    """One parameter's `direct.Sink`."""
+class _BucketSink:
+    """The `Sink` of one parameter: its place in a bucket."""
 
-    owner: "Backward"
+    backward: "Backward"
     reducer: Reducer | SpanReducer
     name: str
     parameter: Tensor
 
     def is_open(self) -> bool:
-        return self.owner.graph_task == torch._C._current_graph_task_id()
+        return self.backward.backward_id == current_backward_id()
 
     def destination(self) -> tuple[Tensor, bool]:
         return self.reducer.destination(self.name)
 
     def on_accumulated(self, parameter: Tensor) -> None:
-        if not self.owner.is_running:  # The user's own backward, whose gradient is theirs to read or clear.
+        """Moves what autograd has put in `.grad` to the bucket. After a direct write, `.grad` is None."""
+        if not self.backward.is_running:  # The user's own backward, whose gradient is theirs to read or clear.
             return
         if parameter.grad is not None:
-            direct.write(self, parameter.grad)
+            write(self, parameter.grad)
             parameter.grad = None
         if self.is_open():
             self.reducer.complete(self.name)
@@ -42,96 +51,119 @@ class Backward:
     def __init__(self, parameters: Mapping[str, nn.Parameter], reducer: Reducer) -> None:
         self.reducer = reducer
         self.is_running = False
-        self.graph_task: int | None = None
-        """Autograd's id of the engine's own backward, while that runs."""
-        self.sinks: dict[int, _Sink] = {}
+        self.backward_id: int | None = None
+        """Autograd's id of the engine's own backward, while that runs. A backward inside it has another."""
+        self.sinks: dict[int, _BucketSink] = {}
+        """By the `id` of their parameter."""
         self.strangers: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
         """By `id`, the parameters with no sink that a loss was seen to depend on."""
-        self._hooks: list[tuple[dict[int, Any], int]] = []
+        self._hooks: list[tuple[Hooks, int]] = []
+        """Each parameter's table of hooks, and the key of the engine's hook in it."""
         self._loss_scale = 1.0
-        self._has_looked = False
+        self._has_walked_graph = False
         self.add(parameters, reducer)
 
     def add(self, parameters: Mapping[str, nn.Parameter], reducer: Reducer | SpanReducer) -> None:
         """Sends the gradients of `parameters` to `reducer`."""
         for name, parameter in parameters.items():
-            sink = self.sinks[id(parameter)] = _Sink(self, reducer, name, parameter)
+            sink = _BucketSink(self, reducer, name, parameter)
+            self.sinks[id(parameter)] = sink
             handle = parameter.register_post_accumulate_grad_hook(sink.on_accumulated)
-            self._hooks.append((handle.hooks_dict_ref(), handle.id))
+            self._hooks.append((accumulation_hooks(parameter), handle.id))
 
     def begin_update(self, loss_scale: float) -> None:
         """Drops the gradients that an evaluation or a callback has left, as a loop's `zero_grad()` would."""
         self._loss_scale = loss_scale
-        for sink, _ in self._left():
+        for sink, _ in self._leftover_gradients():
             sink.parameter.grad = None
 
     def run(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
         eager = self.reducer.begin_backward(last)
-        self._take_left()
+        self._add_leftover_gradients()
         if output is None or not output.requires_grad:
             return
-        if eager or not self._has_looked:
-            self._look_at_graph(output, eager)
+        if eager or not self._has_walked_graph:
+            self._walk_graph(output, eager)
         for hooks, key in self._hooks:
-            if len(hooks) > 1:  # The engine's hook takes the gradient away, so it goes after the user's.
+            if len(hooks) > 1:  # The engine's hook takes the gradient away, so it must run after the user's.
                 hooks[key] = hooks.pop(key)
         self.is_running = True
         try:
-            with output.register_hook(self._note_task):
+            with output.register_hook(self._note_backward_id):
                 output.backward(gradient)
         finally:
-            self.is_running, self.graph_task = False, None
+            self.is_running = False
+            self.backward_id = None
 
-    def _left(self) -> list[tuple[_Sink, Tensor]]:
+    def _leftover_gradients(self) -> list[tuple[_BucketSink, Tensor]]:
         """The gradients that the user's own code has left in `.grad`."""
-        with torch._C.DisableTorchFunctionSubclass():
-            return [(sink, grad) for sink in self.sinks.values() if (grad := sink.parameter.grad) is not None]
+        found = []
+        with without_subclass_overrides():  # This must not wait for a weight.
+            for sink in self.sinks.values():
+                gradient = sink.parameter.grad
+                if gradient is not None:
+                    found.append((sink, gradient))
+        return found
 
-    def _take_left(self) -> None:
-        """Adds to the update what the loss has left, as a plain loop does."""
-        for sink, gradient in self._left():
-            direct.write(sink, gradient.detach().float() * self._loss_scale)
+    def _add_leftover_gradients(self) -> None:
+        """Adds to the update what a backward inside the loss has left, as a plain loop does."""
+        for sink, gradient in self._leftover_gradients():
+            write(sink, gradient.detach().float() * self._loss_scale)
             sink.parameter.grad = None
 
-    def _look_at_graph(self, output: Tensor, eager: bool) -> None:
-        reached, hidden = leaves(output)
-        if eager and not hidden:
+    def _walk_graph(self, output: Tensor, eager: bool) -> None:
+        """Tells the reducer which gradients to expect, and notes the parameters that have no sink."""
+        reached, may_be_more = leaves(output)
+        if eager and not may_be_more:
             self.reducer.expect({self.sinks[key].name for key in reached.keys() & self.sinks.keys()})
         for key in reached.keys() - self.sinks.keys():
-            if isinstance(leaf := reached[key], nn.Parameter):
+            leaf = reached[key]
+            if isinstance(leaf, nn.Parameter):
                 self.strangers[key] = leaf
-        self._has_looked = True
+        self._has_walked_graph = True
 
-    def _note_task(self, _: Tensor) -> None:
-        self.graph_task = torch._C._current_graph_task_id()
+    def _note_backward_id(self, _: Tensor) -> None:
+        self.backward_id = current_backward_id()
 
 
-def install_direct_writes(setup: Setup, sinks: Mapping[int, direct.Sink]) -> None:
+def install_direct_writes(setup: Setup, sinks: Mapping[int, Sink]) -> None:
     """Makes each trained Linear and Embedding write its gradient straight into its sink."""
-    in_compiled = {module for block in setup.compiled for module in block.modules()}
+    in_compiled_block = {module for block in setup.compiled for module in block.modules()}
     for module in setup.root.model.modules():
-        if isinstance(module, nn.Linear | nn.Embedding) and id(module._parameters.get("weight")) in sinks:
-            install = compiled.install if module in in_compiled else direct.install
-            install(module, sinks)
+        if not isinstance(module, nn.Linear | nn.Embedding):
+            continue
+        if id(own_parameters(module).get("weight")) not in sinks:
+            continue
+        if module in in_compiled_block:
+            compiled.install(module, sinks)
+        else:
+            direct.install(module, sinks)
 
 
 def leaves(output: Tensor) -> tuple[dict[int, Tensor], bool]:
-    """The leaves under `output`, by `id`, and whether there may be more.
-
-    Reentrant checkpointing builds its part of the graph only during backward, so it hides leaves.
-    """
+    """The leaves of the graph under `output`, by `id`, and whether backward may reach more."""
     found: dict[int, Tensor] = {}
-    hidden = False
+    may_be_more = False
     stack: list[Any] = [output.grad_fn] if output.grad_fn else []
     seen = set(stack)
     while stack:
         node = stack.pop()
-        if hasattr(node, "variable"):
+        if isinstance(node, BackwardCFunction):
+            may_be_more = may_be_more or _may_call_backward(node)
+        elif hasattr(node, "variable"):
             found[id(node.variable)] = node.variable
-        elif "Checkpoint" in type(node).__name__:
-            hidden = True
         for following, _ in node.next_functions:
             if following is not None and following not in seen:
                 seen.add(following)
                 stack.append(following)
-    return found, hidden
+    return found, may_be_more
+
+
+def _may_call_backward(ctx: BackwardCFunction) -> bool:
+    """Whether the node of an `autograd.Function` keeps a function or a module, which its backward could run.
+
+    Reentrant checkpointing does that, in torch and in other libraries. It builds its part of the graph only during
+    backward, so its leaves cannot be found before.
+    """
+    attributes = vars(ctx)
+    return any(map(callable, attributes.values())) and not attributes.get("calls_no_backward")

@@ -1,7 +1,7 @@
-"""The memory behind gradient buckets: kept for good at stages 0 and 1, lent from a pool at stage 2."""
+"""The memory behind gradient buckets: permanent at stages 0 and 1, and borrowed from a pool at stage 2."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,25 +11,39 @@ from gacc.launcher.engine.routes import Routes, Transfers
 from gacc.ops.layout import Bucket
 
 
+class Buffer(NamedTuple):
+    """The memory of one bucket's gradients."""
+
+    flat: Tensor
+    views: dict[str, Tensor]
+    """Each parameter's place in `flat`."""
+
+
 class Buffers(Protocol):
     accumulates: bool
-    """True if a bucket gathers all the micro-batches and is reduced once; false if once for each."""
+    """True if a bucket adds up all the micro-batches and is reduced once. False if it is reduced after each."""
     owned: list[Tensor]
     """For each bucket, where this rank's slice of the sum ends up."""
 
     def view(self, index: int, name: str) -> Tensor:
         """Where a parameter's gradient is to be written now."""
 
-    def reduce(self, index: int, first: bool, last: bool) -> Transfers: ...
+    def reduce(self, index: int, first: bool, last: bool) -> Transfers:
+        """The transfers that sum a bucket. `first` and `last` say which of the update's reductions of it this is."""
 
 
 def usual_size(buckets: Sequence[Bucket]) -> int:
-    """The elements of the largest bucket that is not tied and not far above the median."""
+    """The elements of the largest bucket that is not tied and is at most twice the median."""
     sizes = sorted(bucket.numel for bucket in buckets if not bucket.tied)
-    return max((size for size in sizes if size <= 2 * sizes[len(sizes) // 2]), default=0)
+    if not sizes:
+        return 0
+    median = sizes[len(sizes) // 2]
+    return max(size for size in sizes if size <= 2 * median)
 
 
 class Resident:
+    """Stages 0 and 1: every bucket has a buffer of its own for the whole run."""
+
     accumulates = True
 
     def __init__(
@@ -40,6 +54,7 @@ class Resident:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
+        """`routes` is None if there is no other data-parallel rank."""
         self._routes = routes
         self._flats = [torch.zeros(bucket.numel, dtype=dtype, device=device) for bucket in buckets]
         self._views = [bucket.views(flat) for bucket, flat in zip(buckets, self._flats, strict=True)]
@@ -49,11 +64,13 @@ class Resident:
         return self._views[index][name]
 
     def reduce(self, index: int, first: bool, last: bool) -> Transfers:
-        return iter(()) if self._routes is None else self._routes.reduce(index, self._flats[index])
+        if self._routes is None:
+            return iter(())
+        return self._routes.reduce(index, self._flats[index])
 
 
 class Pooled:
-    """Stage 2's gradient memory: a bucket borrows a buffer at its first write, and returns it once reduced.
+    """Stage 2: a bucket borrows a buffer at its first write, and returns it once it is reduced.
 
     Tied weights are written at both ends of backward, so they keep a buffer of their own. One large
     tensor must not set the size of every buffer in the pool, so it borrows from the allocator instead.
@@ -65,31 +82,35 @@ class Pooled:
         self._buckets = buckets
         self._routes = routes
         self._like = torch.empty(0, dtype=dtype, device=device)
-        self._size = usual_size(buckets)
-        self._free: list[Tensor] = []
-        self._own = {i: self._like.new_zeros(bucket.numel) for i, bucket in enumerate(buckets) if bucket.tied}
-        self._lent: dict[int, tuple[Tensor, dict[str, Tensor]]] = {}
+        self._pooled_size = usual_size(buckets)
+        self._pool: list[Tensor] = []
+        self._tied = {index: self._like.new_zeros(each.numel) for index, each in enumerate(buckets) if each.tied}
+        self._borrowed: dict[int, Buffer] = {}
         self.owned = [self._like.new_zeros(bucket.shard_numel) for bucket in buckets]
 
-    def _take(self, index: int) -> Tensor:
-        numel = self._buckets[index].numel
-        if index in self._own:
-            return self._own[index]
-        if numel > self._size:
-            return self._like.new_empty(numel)
-        return self._free.pop() if self._free else self._like.new_zeros(self._size)
-
     def view(self, index: int, name: str) -> Tensor:
-        if index not in self._lent:
-            buffer = self._take(index)
-            self._lent[index] = buffer, self._buckets[index].views(buffer)
-        return self._lent[index][1][name]
+        if index not in self._borrowed:
+            flat = self._borrow(index)
+            self._borrowed[index] = Buffer(flat, self._buckets[index].views(flat))
+        return self._borrowed[index].views[name]
 
     def reduce(self, index: int, first: bool, last: bool) -> Transfers:
-        buffer, _ = self._lent.pop(index)
-        yield from self._routes.reduce_into(index, buffer[: self._buckets[index].numel], self.owned[index], first)
-        if index not in self._own and len(buffer) == self._size:
-            self._free.append(buffer)
-        del buffer, _
+        yield from self._reduce_and_return(index, first)
         if last:
             yield from self._routes.reduce_replicas(index, self.owned[index])
+
+    def _borrow(self, index: int) -> Tensor:
+        numel = self._buckets[index].numel
+        if index in self._tied:
+            return self._tied[index]
+        if numel > self._pooled_size:
+            return self._like.new_empty(numel)
+        if self._pool:
+            return self._pool.pop()
+        return self._like.new_zeros(self._pooled_size)
+
+    def _reduce_and_return(self, index: int, first: bool) -> Transfers:
+        flat = self._borrowed.pop(index).flat
+        yield from self._routes.reduce_into(index, flat[: self._buckets[index].numel], self.owned[index], first)
+        if index not in self._tied and len(flat) == self._pooled_size:
+            self._pool.append(flat)

@@ -1,4 +1,4 @@
-"""Making the weights that a task or a callback changed those of the next update and the next checkpoint.
+"""Carrying a task's or a callback's changes of the weights into the masters, for the next update and checkpoint.
 
 A rank gives its own masters the new values, so nothing travels. That is right only if all the ranks that hold a weight
 made the same change. Two numbers in the update's one all-reduce show whether they did.
@@ -21,6 +21,8 @@ from gacc.launcher.model.parameters import renormalised
 
 _ROUNDING = 1e-5
 """Fingerprints that differ by less than this share are taken for the same."""
+_UNCHANGED = -1.0
+"""What a rank reports for a weight that it has not changed. No fingerprint is negative."""
 
 
 class WeightChanges:
@@ -30,7 +32,9 @@ class WeightChanges:
         self, engine: Engine, model: nn.Module, mesh: Mesh, holders: Mapping[str, Sequence[int]], base: Collection[str]
     ) -> None:
         """Takes the pipeline stages that hold each parameter, and the names of the frozen weights under LoRA."""
-        self._engine, self._mesh, self._holders = engine, mesh, holders
+        self._engine = engine
+        self._mesh = mesh
+        self._holders = holders
         self._watch = engine.watch if isinstance(engine, WatchesWeights) else WeightWatch()
         self._keeper = engine if isinstance(engine, KeepsChanges) else None
         named = {name: parameter for name, parameter in model.named_parameters() if name in self._watch}
@@ -44,18 +48,19 @@ class WeightChanges:
     def following(self) -> Iterator[None]:
         """Encloses all that runs the user's code, once the weights are loaded."""
         self._watch.touched(name for name, parameter in self._whole.items() if not parameter.requires_grad)
-        self._base_fingerprints = {name: fingerprint(local_part(p)[1]) for name, p in self._base.items()}
+        self._base_fingerprints = {name: _local_fingerprint(p) for name, p in self._base.items()}
         with self._watch.aliases.recording():
             yield
 
     def follow_new(self, frozen: Mapping[str, nn.Parameter]) -> None:
-        """Follows those of the model's frozen parameters that the user's code has put in, as changed ones."""
+        """Starts to watch the frozen parameters that the user's code has added or replaced. They count as changed."""
         for name, parameter in frozen.items():
-            if not self._watch.holds(name, parameter):
-                self._watch.add(name, parameter, None)
-                if self._watch.holds(name, parameter):
-                    self._whole[name] = parameter
-                    self._watch.mark([name])
+            if self._watch.holds(name, parameter):
+                continue
+            self._watch.add(name, parameter, None)
+            if self._watch.holds(name, parameter):  # A sparse one cannot be watched.
+                self._whole[name] = parameter
+                self._watch.mark([name])
 
     def absorb(self) -> None:
         """Gives the masters what has been changed since the last call. The host waits for nothing."""
@@ -66,7 +71,8 @@ class WeightChanges:
         self._absorb_whole(self._watch.touched(self._whole))
         if self._keeper is not None:
             self._keeper.keep_changes()
-        self._has_changed |= bool(self._watch.fingerprints)
+        if self._watch.fingerprints:
+            self._has_changed = True
 
     def _absorb_whole(self, names: Sequence[str]) -> None:
         if not names:
@@ -102,10 +108,14 @@ class WeightChanges:
         """This rank's factor on a fingerprint. Over the ranks that hold the parameter, the factors add up to 0."""
         if name in self._base:  # Even a change that all ranks make needs a closer look.
             return 1
-        data, stage = self._mesh.group(*DATA), self._mesh.group("pipeline").rank
-        stages = sorted({stage, *self._holders.get(name, ())})
-        place = stages.index(stage) * data.size + data.rank
-        return place or -sum(range(len(stages) * data.size))
+        data = self._mesh.group(*DATA)
+        pipeline_rank = self._mesh.group("pipeline").rank
+        pipeline_ranks = sorted({pipeline_rank, *self._holders.get(name, ())})
+        place = pipeline_ranks.index(pipeline_rank) * data.size + data.rank
+        if place > 0:
+            return place
+        # The other holders have the factors 1, 2, 3 and so on, and the first has minus their sum.
+        return -sum(range(len(pipeline_ranks) * data.size))
 
     def require_balance(self, difference: float, scale: float) -> None:
         if abs(difference) > 1e-12 * scale:
@@ -124,15 +134,17 @@ class WeightChanges:
 
     def _compare_ranks(self) -> None:
         """Raises if two ranks hold other values of a changed weight. This waits for the device."""
-        world, found = self._mesh.world, self._watch.fingerprints
-        names = sorted({name for own in world.gather(list(found)) for name in own})
+        world = self._mesh.world
+        found = self._watch.fingerprints
+        names = sorted(set().union(*world.gather(list(found))))
         self._require_same_base(names)
         # A rank may have the change without having seen it, as from a broadcast.
         whole = [name for name in names if name in self._whole]
         for name in whole:
             found.pop(name, None)
         self._absorb_whole(whole)
-        own = {name: found[name].item() if name in found else -1.0 for name in names if name in self._watch}
+        held = [name for name in names if name in self._watch]
+        own = {name: found[name].item() if name in found else _UNCHANGED for name in held}
         values = world.gather(own)
         for name in names:
             holders = [rank for rank in range(world.size) if name in values[rank]]
@@ -146,14 +158,19 @@ class WeightChanges:
                     )
 
     def _require_same_base(self, names: Sequence[str]) -> None:
-        changed = [
-            name
-            for name in names
-            if name in self._base_fingerprints
-            and not torch.equal(fingerprint(local_part(self._base[name])[1]), self._base_fingerprints[name])
-        ]
-        for name in (name for own in self._mesh.world.gather(changed) for name in own):
-            raise _changed_base(name)
+        changed = []
+        for name in names:
+            before = self._base_fingerprints.get(name)
+            if before is not None and not torch.equal(_local_fingerprint(self._base[name]), before):
+                changed.append(name)
+        for changed_on_rank in self._mesh.world.gather(changed):
+            if changed_on_rank:
+                raise _changed_base(changed_on_rank[0])
+
+
+def _local_fingerprint(parameter: Tensor) -> Tensor:
+    _, values = local_part(parameter)
+    return fingerprint(values)
 
 
 def _changed_base(name: str) -> InputError:

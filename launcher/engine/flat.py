@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
 
 from gacc.launcher.distributed.agreement import broadcast_tensors
 from gacc.launcher.distributed.mesh import DATA, Mesh
@@ -17,8 +18,15 @@ from gacc.launcher.engine.watch import WeightWatch
 from gacc.launcher.model.meta import replace_data
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.weights import ModelWeights, fill
+from gacc.ops.torch_private import is_compiled
 
 log = logging.getLogger(__name__)
+
+_TORCH_LAYERS = {getattr(nn.modules, name) for name in nn.modules.__all__} | {
+    nn.modules.linear.NonDynamicallyQuantizableLinear,
+    ParametrizationList,
+}
+"""These read their weights only through torch's functions, which a guard intercepts. A subclass may do otherwise."""
 
 
 class FlatEngine:
@@ -36,76 +44,78 @@ class FlatEngine:
     ) -> None:
         """Lays the buckets out, allocates them and fills them from the model. Given a `layout`, it only allocates.
 
-        `foreign` holds the `id` of each parameter that another engine looks after.
+        `stage` is the ZeRO stage. `foreign` holds the `id` of each parameter that another engine looks after.
         """
-        config, model = setup.config, setup.root.model
-        source = None
+        model = setup.root.model
+        first_weights = None
         if layout is None:
             layout = EngineLayout(lay_out_buckets(setup, stage), stage, overlap)
-            source = ModelWeights(model, layout.buckets, setup.mesh)
+            first_weights = ModelWeights(model, layout.buckets, setup.mesh)
         storage = BucketStorage(setup, layout)
-        self.buckets, self.group, self.pieces = layout.buckets, storage.group, storage.pieces
-        self._weights, self.reducer = storage.weights, storage.reducer
+        self.buckets = layout.buckets
+        self.group = storage.group
+        self.pieces = storage.pieces
+        self.reducer = storage.reducer
+        self._weights = storage.weights
 
         named = dict(model.named_parameters())
-        self._parameters = {name: named[name] for name in self.reducer.bucket_of}
         self.watch = WeightWatch()
         for bucket, flat in zip(self.buckets, self._weights, strict=True):
             for name, view in bucket.views(flat).items():
-                named[name].grad = None
-                replace_data(named[name], view)
-                self.watch.add(name, named[name], view)
-        self._move_untrained(model, setup.mesh, foreign)
-        for name, parameter in named.items():
-            if not parameter.requires_grad and id(parameter) not in foreign:
-                self.watch.add(name, parameter, None)
+                self._take_over(name, named[name], view)
+        frozen = {name: p for name, p in named.items() if not p.requires_grad and id(p) not in foreign}
+        _move_untrained(frozen.values(), model, setup.mesh)
+        for name, parameter in frozen.items():
+            self.watch.add(name, parameter, None)
 
-        self._backward = Backward(self._parameters, self.reducer)
+        self._trained = {name: named[name] for name in self.reducer.bucket_of}
+        self._backward = Backward(self._trained, self.reducer)
         self.strangers = self._backward.strangers
-        if config.bucket.direct:
+        if setup.config.bucket.direct:
             install_direct_writes(setup, self._backward.sinks)
         self._gathers = self._make_gathers(setup) if self.group.size > 1 else None
+        self.summary = self._make_summary(setup, stage)
 
-        itemsize = DTYPES[config.accumulation.dtype].itemsize
-        largest = max((bucket.numel for bucket in self.buckets), default=0) * itemsize / 2**20
-        self.summary = {
-            "buckets": f"{len(self.buckets)}, the largest {largest:.1f} MiB",
-            "sharding": f"stage {stage}" + (f", over {self.group.size} ranks" if self.group.size > 1 else ""),
-        }
-        if source is not None:
-            fill(self.pieces, source)
-            FlatEngine.publish(self)  # A subclass's own may need what its constructor has yet to set.
+        if first_weights is not None:
+            fill(self.pieces, first_weights)
+            FlatEngine.publish(self)  # A subclass's `publish` may need what its constructor has yet to set.
 
-    def _move_untrained(self, model: nn.Module, mesh: Mesh, foreign: Collection[int]) -> None:
-        """Moves frozen parameters and buffers to the device. `model.to` would pull an RNN's weights from its bucket."""
-        frozen = [p for p in model.parameters() if not p.requires_grad and id(p) not in foreign]
-        built = [tensor for tensor in (*frozen, *model.buffers()) if not tensor.is_meta]
-        for tensor in built:
-            tensor.data = tensor.data.to(mesh.world.device)
-        broadcast_tensors(mesh.group(*DATA), built)
-        for tensor in frozen:
-            if tensor.is_meta:
-                replace_data(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.world.device))
+    def _take_over(self, name: str, parameter: nn.Parameter, place: Tensor) -> None:
+        """Makes a parameter's data its place in a bucket."""
+        parameter.grad = None
+        replace_data(parameter, place)
+        self.watch.add(name, parameter, place)
 
     def _make_gathers(self, setup: Setup) -> AllGathers:
-        config, model = setup.config, setup.root.model
-        overlap = prefetches(config)
-        watchable = all(type(p) is nn.Parameter for p in self._parameters.values()) and not any(
-            isinstance(module, torch.jit.ScriptModule) for module in model.modules()
-        )
-        if overlap and not watchable:
+        overlap = prefetches(setup.config)
+        if overlap and not self._can_intercept_reads(setup.root.model):
             log.warning("sharding.overlap is off: reads by TorchScript or of Parameter subclasses cannot be watched")
-        count = communicator_count(setup, "groups.broadcast", config.groups.broadcast, len(self.buckets))
-        members = [[self._parameters[tensor.name] for tensor in bucket.tensors] for bucket in self.buckets]
+            overlap = False
+        count = communicator_count(setup, "groups.broadcast", setup.config.groups.broadcast, len(self.buckets))
         groups = [setup.mesh.group("shard", communicator=index) for index in range(count)]
-        gathers = AllGathers(setup.mesh.world, groups, self._weights, members, overlap and watchable)
-        if overlap and watchable:
-            for module in model.modules():
-                if module in setup.compiled or _is_compiled(module):
-                    gathers.wait_before(module, module.parameters())
-                elif not type(module).__module__.startswith("torch.nn."):
-                    gathers.wait_before(module, module.parameters(recurse=False))
+        members = [[self._trained[tensor.name] for tensor in bucket.tensors] for bucket in self.buckets]
+        gathers = AllGathers(setup.mesh.world, groups, self._weights, members, overlap)
+        if not overlap:
+            return gathers
+        for module in setup.root.model.modules():
+            if module in setup.compiled or is_compiled(module):
+                gathers.wait_before(module, module.parameters())
+            elif type_before_parametrizations(module) not in _TORCH_LAYERS:
+                gathers.wait_before(module, module.parameters(recurse=False))
         return gathers
+
+    def _can_intercept_reads(self, model: nn.Module) -> bool:
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            return False
+        return all(type(parameter) is nn.Parameter for parameter in self._trained.values())
+
+    def _make_summary(self, setup: Setup, zero_stage: int) -> dict[str, str]:
+        itemsize = DTYPES[setup.config.accumulation.dtype].itemsize
+        largest_mib = max((bucket.numel for bucket in self.buckets), default=0) * itemsize / 2**20
+        sharding = f"stage {zero_stage}"
+        if self.group.size > 1:
+            sharding += f", over {self.group.size} ranks"
+        return {"buckets": f"{len(self.buckets)}, the largest {largest_mib:.1f} MiB", "sharding": sharding}
 
     def begin_update(self, loss_scale: float) -> None:
         self._backward.begin_update(loss_scale)
@@ -116,21 +126,30 @@ class FlatEngine:
         self.reducer.end_backward()
 
     def local_gradients(self) -> dict[str, Tensor]:
-        return self.reducer.local()
+        return self.reducer.local_gradients()
 
     def finish(self) -> set[str]:
         return self.reducer.finish()
 
     def publish(self) -> None:
-        if self._gathers is not None:
-            self._gathers.start()
-            if self.watch.aliases.any_held():  # A read through one would not wait for its weight.
-                self._gathers.wait()
+        if self._gathers is None:
+            return
+        self._gathers.start()
+        if self.watch.aliases.any_held():  # A read through an alias, such as `.data`, would not wait for its weight.
+            self._gathers.wait()
 
     def wait(self) -> None:
         if self._gathers is not None:
             self._gathers.wait()
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+def _move_untrained(frozen: Collection[nn.Parameter], model: nn.Module, mesh: Mesh) -> None:
+    """Moves frozen parameters and buffers to the device. `model.to` would pull an RNN's weights from its bucket."""
+    device = mesh.world.device
+    with_values = [tensor for tensor in (*frozen, *model.buffers()) if not tensor.is_meta]
+    for tensor in with_values:
+        tensor.data = tensor.data.to(device)
+    broadcast_tensors(mesh.group(*DATA), with_values)
+    for parameter in frozen:
+        if parameter.is_meta:
+            replace_data(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=device))

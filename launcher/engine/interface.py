@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.collectives import Group
 from gacc.launcher.distributed.mesh import Mesh
-from gacc.launcher.engine.sharded_parameter import ShardedParameter
+from gacc.launcher.engine.guarded import GuardedParameter
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.root import Root
 from gacc.launcher.model.weights import fill
@@ -54,9 +54,9 @@ class Engine(Protocol):
     lockstep: bool
     """Whether every rank must run a forward whenever any rank does."""
     path: int
-    """Under lockstep, a checksum below 2^16 of the blocks run so far: all ranks must have the same."""
+    """Under lockstep, a checksum below 2^16 of the blocks that have run so far. All ranks must have the same."""
     summary: dict[str, str]
-    """Lines for the opening plan."""
+    """Lines for the summary that a run opens with."""
 
     def backward(self, output: Tensor | None, gradient: Tensor | None, last: bool) -> None:
         """Backpropagates one micro-batch. Every rank calls it for each, with `output` None for an empty one."""
@@ -76,13 +76,13 @@ class Engine(Protocol):
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this rank holds only a part of a parameter, as at stage 3."""
-    return isinstance(tensor, ShardedParameter)
+    return isinstance(tensor, GuardedParameter) and tensor.guard.shards is not None
 
 
 def local_part(tensor: Tensor) -> tuple[int, Tensor]:
     """The offset of this rank's first element of a tensor, and its elements, flattened."""
-    if isinstance(tensor, ShardedParameter):
-        return tensor.parts[id(tensor)]
+    if isinstance(tensor, GuardedParameter) and tensor.guard.shards is not None:
+        return tensor.guard.shards[id(tensor)]
     return 0, tensor.detach().reshape(-1)
 
 

@@ -16,7 +16,7 @@ class EngineLayout:
     buckets: list[Bucket]
     """The buckets whose weights every rank keeps whole."""
     zero_stage: int
-    """Their sharding stage, 0 to 2."""
+    """Their ZeRO stage, 0 to 2."""
     overlap: bool = True
     """Whether they may be reduced during backward."""
     shards: ShardLayout | None = None
@@ -24,33 +24,46 @@ class EngineLayout:
 
     @property
     def all_buckets(self) -> list[Bucket]:
-        return self.buckets + (self.shards.buckets if self.shards else [])
+        if self.shards is None:
+            return list(self.buckets)
+        return self.buckets + self.shards.buckets
 
 
-def lay_out_engine(setup: Setup, stage: int, on_meta: bool | None = None, trial: bool = True) -> EngineLayout:
+def lay_out_engine(setup: Setup, zero_stage: int, on_meta: bool | None = None, trial: bool = True) -> EngineLayout:
     """Lays out the buckets. Stage 3 shards all it can of a model `on_meta`, and else what a `trial` finds safe."""
-    if stage < 3 or setup.mesh.size("shard") == 1:
-        return EngineLayout(lay_out_buckets(setup, min(stage, 2)), min(stage, 2))
-    on_meta = any(p.is_meta for p in setup.root.model.parameters()) if on_meta is None else on_meta
-    # On every rank, as the loss may hold a collective.
-    found = probe.observe(setup) if trial and not on_meta else probe.unchecked(setup)
-    found, asked = setup.mesh.world.gather(found)[setup.mesh.group(*DATA).ranks[0]], setup.config.sharding.embeddings
-    # A task that has not opted in may use what lies outside its blocks in ways that depend on the data.
-    shards = lay_out_shards(setup, found, embeddings=on_meta if asked == "auto" else asked)
+    if zero_stage < 3 or setup.mesh.size("shard") == 1:
+        flat_stage = min(zero_stage, 2)
+        return EngineLayout(lay_out_buckets(setup, flat_stage), flat_stage)
+    if on_meta is None:
+        on_meta = any(parameter.is_meta for parameter in setup.root.model.parameters())
+
+    # Every rank runs the trial, since the loss may hold a collective. All then take the first rank's findings.
+    own_findings = probe.observe(setup) if trial and not on_meta else probe.unchecked(setup)
+    first_rank = setup.mesh.group(*DATA).ranks[0]
+    findings = setup.mesh.world.gather(own_findings)[first_rank]
+
+    embeddings = setup.config.sharding.embeddings
+    if embeddings == "auto":
+        # A task with no meta build may use what lies outside its blocks in ways that depend on the data.
+        embeddings = on_meta
+    shards = lay_out_shards(setup, findings, embeddings)
+
     sharded = {tensor.name for bucket in shards.trained for tensor in bucket.tensors}
     rest = replace(setup, tensors=[tensor for tensor in setup.tensors if tensor.name not in sharded])
     # No overlap: between the gathers, the order of these reductions would depend on what a rank used.
     return EngineLayout(lay_out_buckets(rest, 1), 1, overlap=False, shards=shards)
 
 
-def lay_out_buckets(setup: Setup, stage: int) -> list[Bucket]:
-    ranks = setup.mesh.size("shard") if stage or setup.config.groups.hierarchical else 1
+def lay_out_buckets(setup: Setup, zero_stage: int) -> list[Bucket]:
+    """The buckets of stages 0 to 2."""
+    is_scattered = zero_stage > 0 or setup.config.groups.hierarchical
+    ranks = setup.mesh.size("shard") if is_scattered else 1
     groups = setup.bucketing.group(setup.tensors, DTYPES[setup.config.accumulation.dtype].itemsize)
     try:
         buckets = lay_out(setup.tensors, groups, ranks)
     except ValueError as error:
         raise InputError(f"bucket._target_={setup.config.bucket.target}: {error}.") from None
-    if stage:
+    if zero_stage > 0:
         return buckets
-    # Padded for a hierarchical reduction, but every rank owns the whole.
+    # They are padded for a hierarchical reduction, but at stage 0 every rank owns the whole of each.
     return [replace(bucket, shard_numel=bucket.numel, ranks=1) for bucket in buckets]

@@ -11,19 +11,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-
 from gacc.launcher.distributed.mesh import Mesh
 from gacc.launcher.engine.shard_layout import ShardLayout
 from gacc.launcher.engine.spans import Spans
 from gacc.launcher.engine.storage import ShardedStorage
 from gacc.launcher.engine.watch import WeightWatch
 from gacc.launcher.errors import InputError
+from gacc.ops.torch_private import storage_users
 
 T = TypeVar("T")
 
 _PAUSES_S = (0, 0.01, 0.1, 2)
-"""A collective that a hook has called lets go of its tensor a moment later, on a thread of its own."""
+"""Waits for a view to go away. A collective that a hook called releases its tensor later, on a thread of its own."""
 
 
 @dataclass(frozen=True)
@@ -35,32 +34,37 @@ class Loans:
     def __init__(
         self, mesh: Mesh, layout: ShardLayout, storage: ShardedStorage, spans: Spans, watch: WeightWatch
     ) -> None:
-        self._world, self._ranks = mesh.world, mesh.group("shard").ranks
-        self._layout, self._storage, self._spans = layout, storage, spans
+        self._world = mesh.world
+        self._ranks = mesh.group("shard").ranks
+        self._layout = layout
+        self._storage = storage
+        self._spans = spans
         self._watch = watch
-        self._users: dict[int, int] = {}
-        """For each bucket on loan, the number of tensors that shared its memory before."""
+        self._on_loan: dict[int, int] = {}
+        """For each bucket on loan, the number of tensors that shared its memory before the loan."""
         self.is_open = False
 
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
+        """Encloses one round of hooks."""
         self.is_open = True
         yield
         self.is_open = False
         self._spans.end_loans()
-        before, self._users = self._users, {}
-        for index, users in before.items():
+        returned = self._on_loan
+        self._on_loan = {}
+        for index, users in returned.items():
             self._require_no_view(index, users)
 
     def lend(self, buckets: Sequence[int]) -> None:
         """Gathers buckets that all the ranks want."""
         for index in buckets:
-            self._users.setdefault(index, self._count_users(index))
+            self._on_loan.setdefault(index, self._count_users(index))
         self._spans.lend(buckets)
 
     def request(self, buckets: Sequence[int]) -> None:
         """Gathers buckets that perhaps only this rank wants."""
-        if not self._users.keys() >= set(buckets):
+        if not self._on_loan.keys() >= set(buckets):
             self._exchange(_Request(buckets))
 
     def meet(self, value: T) -> list[T]:
@@ -72,22 +76,25 @@ class Loans:
 
     def finish(self, value: T) -> list[T]:
         """`meet`, after the last hook. A weight that one rank changed counts as changed on all, as by a broadcast."""
-        lent = (tensor.name for index in self._users for tensor in self._layout.buckets[index].tensors)
+        lent = (tensor.name for index in self._on_loan for tensor in self._layout.buckets[index].tensors)
         posts = self.meet((value, self._watch.touched(lent)))
-        self._watch.mark(name for rank in self._ranks for name in posts[rank][1])
-        return [each for each, _ in posts]
+        for rank in self._ranks:
+            _, changed = posts[rank]
+            self._watch.mark(changed)
+        return [rank_value for rank_value, _ in posts]
 
     def has_lent(self, index: int) -> bool:
-        return index in self._users
+        return index in self._on_loan
 
     def _exchange(self, post: object) -> list[Any]:
+        """Sends a value or a request to all ranks, and lends the buckets that this rank's group has requested."""
         posts: list[Any] = self._world.gather(post)
         requests = [posts[rank] for rank in self._ranks if isinstance(posts[rank], _Request)]
         self.lend(sorted({index for request in requests for index in request.buckets}))
         return posts
 
     def _count_users(self, index: int) -> int:
-        return torch._C._storage_Use_Count(self._storage.wholes[index].untyped_storage()._cdata)
+        return storage_users(self._storage.wholes[index])
 
     def _require_no_view(self, index: int, users: int) -> None:
         for pause in _PAUSES_S:

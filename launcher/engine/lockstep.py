@@ -17,51 +17,64 @@ DIFFERENT_BLOCKS = (
     "Turn off layerdrop and the like, name what depends on the data in sharding.keep_whole, or use sharding.stage=2."
 )
 
+_END_OF_FORWARD = -1
+"""What a rank sends in place of a bucket's index when its forward has ended."""
 
-def _host_generators() -> int:
+
+def _hash_of_host_generators() -> int:
     return hash((random.getstate(), torch.get_rng_state().numpy().tobytes(), pickle.dumps(np.random.get_state())))
 
 
 class BlockOrder:
-    """Has the ranks compare each bucket before they gather it.
+    """Makes the ranks compare each bucket's index before they gather it.
 
-    That makes the host wait, so it ends after the first update, unless the model has run only some of a list's blocks
-    or drawn a random number between two, as layerdrop does.
+    Comparing makes the host wait, so it stops after the first update. It goes on if the order of the blocks may vary:
+    if the model has run only some of a list's blocks, or has drawn a random number between two, as layerdrop does.
     """
 
     def __init__(self, group: Group, root: Root, blocks: Sequence[nn.Module]) -> None:
-        self._group, self._device, self._blocks = group, root.device, set(blocks)
-        lists = (self._blocks.intersection(module.children()) for module in root.model.modules())
-        self._lists = [siblings for siblings in lists if siblings]
+        self._group = group
+        self._device = root.device
+        self._blocks = set(blocks)
+        children = [self._blocks.intersection(module.children()) for module in root.model.modules()]
+        self._block_lists = [siblings for siblings in children if siblings]
         self._called: set[nn.Module] = set()
-        self._generators: int | None = None
-        self._compares, self._unsteady, self._needed = True, False, False
+        self._generators_after_block: int | None = None
+        self._is_comparing = True
+        self._may_vary_here = False
+        self._may_vary_on_any_rank = False
 
-    def begin(self) -> None:
-        self._called, self._generators = set(), None
+    def begin_forward(self) -> None:
+        self._called = set()
+        self._generators_after_block = None
 
     def enter(self, bucket: int, module: nn.Module | None) -> None:
-        if self._compares and module in self._blocks:
+        if self._is_comparing and module in self._blocks:
             self._called.add(module)
-            self._unsteady |= self._generators not in (None, _host_generators())
+            if self._generators_after_block not in (None, _hash_of_host_generators()):
+                self._may_vary_here = True
         self._compare(bucket)
 
     def leave(self, module: nn.Module) -> None:
-        if self._compares and module in self._blocks:
-            self._generators = _host_generators()
+        if self._is_comparing and module in self._blocks:
+            self._generators_after_block = _hash_of_host_generators()
 
-    def end(self) -> None:
-        self._unsteady |= any(0 < len(siblings & self._called) < len(siblings) for siblings in self._lists)
-        self._compare(-1)
+    def end_forward(self) -> None:
+        for siblings in self._block_lists:
+            if 0 < len(siblings & self._called) < len(siblings):
+                self._may_vary_here = True
+        self._compare(_END_OF_FORWARD)
 
     def end_update(self) -> None:
-        self._compares = self._needed
+        self._is_comparing = self._may_vary_on_any_rank
 
     def _compare(self, bucket: int) -> None:
-        if self._compares:
-            rows = torch.tensor([bucket, self._unsteady] * self._group.size, device=self._device)
-            self._group.all_gather(rows).wait()
-            buckets, unsteady = rows.view(-1, 2).t().tolist()
-            if len(set(buckets)) > 1:
-                raise GaccError(DIFFERENT_BLOCKS)
-            self._needed |= any(unsteady)
+        if not self._is_comparing:
+            return
+        rows = torch.tensor([bucket, self._may_vary_here] * self._group.size, device=self._device)
+        self._group.all_gather(rows).wait()
+        buckets, may_vary = rows.view(-1, 2).t().tolist()
+        if len(set(buckets)) > 1:
+            raise GaccError(DIFFERENT_BLOCKS)
+        if any(may_vary):
+            self._may_vary_on_any_rank = True

@@ -17,6 +17,7 @@ class _Marker(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, token: Tensor, call: Callable[[], object]) -> Tensor:
         ctx.call = call
+        ctx.calls_no_backward = True  # For `backward.leaves`.
         ctx.set_materialize_grads(False)
         return token.new_empty(0)
 
@@ -37,7 +38,7 @@ class _Join(torch.autograd.Function):
 
 
 class Markers:
-    """The markers of one forward."""
+    """The markers of one forward: a chain of autograd nodes, which pass on an empty tensor."""
 
     def __init__(self, device: torch.device) -> None:
         self._token = torch.empty(0, device=device, requires_grad=True)
@@ -53,5 +54,5 @@ class Markers:
 
 
 def in_order() -> AbstractContextManager[object]:
-    """Keeps backward on this thread. With one for each device, markers could overtake a part that runs on the CPU."""
+    """Keeps backward on this thread. With a thread for each device, a marker could overtake work on the CPU."""
     return torch.autograd.set_multithreading_enabled(False)

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.model.blocks import undisturbed
@@ -23,6 +22,7 @@ from gacc.launcher.model.metadata import reads_values
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.task import forward_name, has_batch_loss
 from gacc.ops import fused
+from gacc.ops.torch_private import FakeTensor, storage_users, tree_leaves, version
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +33,19 @@ class Findings(NamedTuple):
     keep_whole: set[str]
 
 
-def _marks(parameter: Tensor) -> tuple[int, int]:
-    """What moves when a parameter is changed in place, or while a view of it lives."""
-    return parameter._version, torch._C._storage_Use_Count(parameter.untyped_storage()._cdata)
+def _counters(parameter: Tensor) -> tuple[int, int]:
+    """Two counters. One moves when the parameter is changed in place, and the other while a view of it lives."""
+    return version(parameter), storage_users(parameter)
 
 
 class _Trial(TorchFunctionMode):
+    """Counts the calls of each block, and finds the parameters that must stay whole."""
+
     def __init__(self, model: nn.Module, blocks: Iterable[nn.Module]) -> None:
         super().__init__()
         self._block_of = {id(p): block for block in blocks for p in block.parameters()}
         self._names = {id(p): name for name, p in model.named_parameters() if p.layout == torch.strided}
-        self._marks = {id(p): _marks(p) for p in model.parameters() if id(p) in self._names}
+        self._counters = {id(p): _counters(p) for p in model.parameters() if id(p) in self._names}
         self._running: list[nn.Module] = []
         self._read: dict[int, Tensor] = {}
         self._before: dict[int, tuple[Tensor, Tensor]] = {}
@@ -55,19 +57,23 @@ class _Trial(TorchFunctionMode):
     def enter_block(self, block: nn.Module, *_: object) -> None:
         self.calls[block] += 1
         self._running.append(block)
-        self.check_marks()
+        self.check_counters()
 
     def leave_block(self, block: nn.Module, *_: object) -> None:
         self._running.pop()
-        self.check_marks()
+        self.check_counters()
 
-    def check_marks(self) -> None:
-        read, self._read = self._read, {}
-        self.keep_whole.update(self._names[key] for key, p in read.items() if _marks(p) != self._marks[key])
+    def check_counters(self) -> None:
+        """Keeps whole the parameters read since the last check that were changed, or of which a view still lives."""
+        read = self._read
+        self._read = {}
+        for key, parameter in read.items():
+            if _counters(parameter) != self._counters[key]:
+                self.keep_whole.add(self._names[key])
         self._before = {key: pair for key, pair in self._before.items() if self._names[key] in self.keep_whole}
 
     def undo_changes(self) -> None:
-        self.check_marks()
+        self.check_counters()
         for parameter, values in self._before.values():
             parameter.data = values
 
@@ -78,25 +84,31 @@ class _Trial(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        self.differentiates |= func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-        for leaf in tree_leaves((args, kwargs)) if reads_values(func) else ():
-            if (name := self._names.get(id(leaf))) is None:
-                continue
-            self._read[id(leaf)] = leaf
-            if id(leaf) not in self._before:
-                self._before[id(leaf)] = leaf, leaf.detach().clone()
-            strays = id(leaf) in self._block_of and self._block_of[id(leaf)] not in self._running
-            if strays or getattr(func, "__self__", None) is Tensor.data:  # Changes through that move no version.
-                self.keep_whole.add(name)
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            self.differentiates = True
+        if reads_values(func):
+            for leaf in tree_leaves((args, kwargs)):
+                if id(leaf) in self._names:
+                    self._note_read(leaf, func)
         return func(*args, **(kwargs or {}))
 
+    def _note_read(self, parameter: Tensor, func: Callable[..., Any]) -> None:
+        key = id(parameter)
+        self._read[key] = parameter
+        if key not in self._before:
+            self._before[key] = parameter, parameter.detach().clone()
+        is_outside_own_block = key in self._block_of and self._block_of[key] not in self._running
+        is_data_attribute = getattr(func, "__self__", None) is Tensor.data  # A change through it moves no counter.
+        if is_outside_own_block or is_data_attribute:
+            self.keep_whole.add(self._names[key])
 
-def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+
+def _restore_attributes(attributes: dict[str, Any], before: dict[str, Any]) -> None:
     attributes.clear()
     attributes.update(before)
 
 
-def _run(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None:
+def _run_trial(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None:
     with contextlib.ExitStack() as stack:
         for block in blocks:
             stack.enter_context(block.register_forward_pre_hook(trial.enter_block, prepend=True))
@@ -106,40 +118,51 @@ def _run(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None:
         stack.enter_context(undisturbed(setup.root.model))
         for owner in (setup.root.task, *setup.root.model.modules()):  # Counts of calls, and flags such as `is_ready`.
             attributes = getattr(owner, "__dict__", {})
-            stack.callback(_reset, attributes, dict(attributes))
+            stack.callback(_restore_attributes, attributes, dict(attributes))
         stack.callback(trial.undo_changes)
-        quiet = warnings.catch_warnings(action="ignore")
-        with quiet, torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), trial:
-            getattr(setup.root.task, forward_name(setup.root.task))(setup.root.model, batch)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), trial:
+            forward = getattr(setup.root.task, forward_name(setup.root.task))
+            forward(setup.root.model, batch)
 
 
 def unchecked(setup: Setup) -> Findings:
-    """Every block and parameter, except those whose reads cannot be watched: TorchScript's, and subclasses."""
+    """Every block and parameter, except those whose reads cannot be intercepted: TorchScript's, and subclasses."""
     model = setup.root.model
-    scripted = {id(p) for m in model.modules() if isinstance(m, torch.jit.ScriptModule) for p in m.parameters()}
-    plain = nn.Parameter, torch._subclasses.FakeTensor
-    return Findings(
-        [index for index, block in enumerate(setup.blocks) if not isinstance(block, torch.jit.ScriptModule)],
-        {name for name, p in model.named_parameters() if id(p) in scripted or type(p) not in plain},
-    )
+    scripted: set[int] = set()
+    for module in model.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            scripted.update(map(id, module.parameters()))
+    keep_whole = set()
+    for name, parameter in model.named_parameters():
+        if id(parameter) in scripted or type(parameter) not in (nn.Parameter, FakeTensor):
+            keep_whole.add(name)
+    blocks = [index for index, block in enumerate(setup.blocks) if not isinstance(block, torch.jit.ScriptModule)]
+    return Findings(blocks, keep_whole)
 
 
 def observe(setup: Setup) -> Findings:
-    indices, whole = unchecked(setup)
-    model, blocks = setup.root.model, {setup.blocks[index]: index for index in indices}
-    trial = _Trial(model, blocks)
+    """What `unchecked` finds, less what a trial forward shows to be unsafe."""
+    candidates = unchecked(setup)
+    blocks = {setup.blocks[index]: index for index in candidates.blocks}
+    trial = _Trial(setup.root.model, blocks)
     try:
-        _run(setup, blocks, trial)
+        _run_trial(setup, blocks, trial)
     except Exception as error:  # The task may need a GPU or autocast, which training will give it.
         if not trial.differentiates:
             log.warning("A trial forward on the CPU failed (%s), so every block is sharded unchecked.", error)
-            return Findings(indices, whole)
+            return candidates
     if trial.differentiates:
         log.warning("The loss takes a gradient itself, so stage 3 shards no weights.")
-        return Findings([], whole)
-    parents = {child: module for module in model.modules() for child in module.children()}
-    branching = {parents.get(block) for block in blocks if not trial.calls[block]}
-    # An encoder of pairs runs all its blocks once for each text of a sample.
-    passes = min(trial.calls.values(), default=1) if has_batch_loss(setup.root.task) else 1
-    safe = [i for block, i in blocks.items() if trial.calls[block] == passes and parents.get(block) not in branching]
-    return Findings(safe, whole | trial.keep_whole)
+        return Findings([], candidates.keep_whole)
+    return Findings(_regular_blocks(setup, blocks, trial.calls), candidates.keep_whole | trial.keep_whole)
+
+
+def _regular_blocks(setup: Setup, blocks: Mapping[nn.Module, int], calls: Counter[nn.Module]) -> list[int]:
+    """The indices of the blocks that ran once in each pass over the model, in a list of which every block ran."""
+    parents = {child: module for module in setup.root.model.modules() for child in module.children()}
+    branching = {parents.get(block) for block in blocks if calls[block] == 0}
+    passes = 1
+    if has_batch_loss(setup.root.task):  # An encoder of pairs runs all its blocks once for each text of a sample.
+        passes = min(calls.values(), default=1)
+    return [index for block, index in blocks.items() if calls[block] == passes and parents.get(block) not in branching]

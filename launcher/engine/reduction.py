@@ -1,55 +1,66 @@
-"""Reducing gradients: each bucket is summed over the ranks once backward has completed it."""
+"""Reducing gradients: each bucket is summed over the ranks once backward has completed it.
 
-from collections.abc import Collection, Iterable, Sequence
+Buckets are never cleared. A tensor's first write overwrites its place, and the places that nothing wrote are zeroed
+just before the bucket is reduced.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
 
-from gacc.launcher.engine.buffers import Buffers, usual_size
+from gacc.launcher.engine.buffers import Buffer, Buffers, usual_size
 from gacc.launcher.engine.routes import Routes, Window
 from gacc.launcher.errors import GaccError
 from gacc.ops.layout import Bucket
 
 
 class Reducer:
-    """Hands out each gradient's place in its bucket, and reduces the buckets in order.
+    """Stages 0 to 2: hands out each gradient's place in its bucket, and reduces the buckets in index order.
 
-    Buckets are never cleared: a tensor's first write overwrites, and those not written are zeroed. With `eager`, a
-    bucket is reduced as soon as it and all those before it are complete. Otherwise that waits for the end of backward,
-    or for `finish` where buckets gather all the micro-batches.
+    With `eager`, a bucket is reduced during backward, as soon as it and all those before it are complete. The others
+    are reduced at the end of each backward at stage 2, and in `finish` where a bucket accumulates the micro-batches.
     """
 
     def __init__(self, buckets: Sequence[Bucket], buffers: Buffers, window: Window, eager: bool) -> None:
-        self._buffers, self._window, self._eager = buffers, window, eager
+        self._buffers = buffers
+        self._window = window
+        self._eager = eager
         self._names = [[tensor.name for tensor in bucket.tensors] for bucket in buckets]
-        self.bucket_of = {name: index for index, names in enumerate(self._names) for name in names}
-        self._awaited: list[set[str]] | None = None
+        self.bucket_of = _bucket_of(buckets)
+        self._incomplete: list[set[str]] | None = None
+        """For each bucket, the gradients that this backward has yet to complete. None if that is not known."""
         self._written: set[str] = set()
+        """The parameters with a gradient in a bucket that is yet to be reduced."""
         self._used: set[str] = set()
-        self._reduced = 0
-        self._first, self._last = True, False
+        """The parameters that have had a gradient in this update."""
+        self._next_bucket = 0
+        self._is_first_reduction = True
+        self._is_last_micro_batch = False
 
     def begin_backward(self, last: bool) -> bool:
-        """Starts a micro-batch. Returns whether it can reduce during backward, if told what to `expect`."""
+        """Starts a micro-batch. Returns whether it can reduce during backward, if it is told what to `expect`."""
         self._window.drain()
-        self._last, self._awaited = last, None
+        self._is_last_micro_batch = last
+        self._incomplete = None
         return self._eager and (last or not self._buffers.accumulates)
 
     def expect(self, reached: Collection[str]) -> None:
-        """Names the parameters that this backward will reach, so that unused ones hold nothing up."""
-        self._awaited = [{name for name in names if name in reached} for names in self._names]
+        """Names the parameters that this backward will reach, so that no bucket waits for an unused one."""
+        self._incomplete = [{name for name in names if name in reached} for names in self._names]
 
     def destination(self, name: str) -> tuple[Tensor, bool]:
         """Where to write a gradient, and whether this is its first write."""
-        if self.bucket_of[name] < self._reduced:
+        index = self.bucket_of[name]
+        if index < self._next_bucket:
             raise GaccError(
                 f"{name} got a gradient after its bucket had been reduced: a backward pass runs inside "
                 "another. Use non-reentrant checkpointing, or bucket.overlap=false with sharding.stage=1."
             )
-        fresh = name not in self._written
+        is_first_write = name not in self._written
         self._written.add(name)
         self._used.add(name)
-        return self._buffers.view(self.bucket_of[name], name), fresh
+        return self._buffers.view(index, name), is_first_write
 
     @property
     def written(self) -> frozenset[str]:
@@ -63,47 +74,53 @@ class Reducer:
 
     def complete(self, name: str) -> None:
         """Notes that a gradient is final, and reduces the buckets that are then ready."""
-        if self._awaited is not None:
-            self._awaited[self.bucket_of[name]].discard(name)
-            while self._reduced < len(self._names) and not self._awaited[self._reduced]:
-                self._reduce_next()
+        if self._incomplete is None:
+            return
+        self._incomplete[self.bucket_of[name]].discard(name)
+        while self._next_bucket < len(self._names) and not self._incomplete[self._next_bucket]:
+            self._reduce_next()
 
     def end_backward(self) -> None:
         if not self._buffers.accumulates:
             self._reduce_rest()
 
-    def local(self) -> dict[str, Tensor]:
+    def local_gradients(self) -> dict[str, Tensor]:
         """This rank's unreduced gradients."""
-        return {name: view for index in range(len(self._names)) for name, view in self._views(index).items()}
+        gradients: dict[str, Tensor] = {}
+        for index in range(len(self._names)):
+            gradients |= self._views(index)
+        _zero_unwritten(gradients, self._written)
+        return gradients
 
     def finish(self) -> set[str]:
         """Completes the update's reductions. Returns the parameters that had a gradient."""
         if self._buffers.accumulates:
             self._reduce_rest()
         self._window.drain()
-        used, self._used, self._first = self._used, set(), True
+        used = self._used
+        self._used = set()
+        self._is_first_reduction = True
         return used
 
     def _views(self, index: int) -> dict[str, Tensor]:
-        views = {name: self._buffers.view(index, name) for name in self._names[index]}
-        for name in views.keys() - self._written:
-            views[name].zero_()
-        return views
+        return {name: self._buffers.view(index, name) for name in self._names[index]}
 
     def _reduce_next(self) -> None:
-        self._views(self._reduced)
-        self._window.add(self._buffers.reduce(self._reduced, self._first, self._last))
-        self._reduced += 1
+        index = self._next_bucket
+        _zero_unwritten(self._views(index), self._written)
+        self._window.add(self._buffers.reduce(index, self._is_first_reduction, self._is_last_micro_batch))
+        self._next_bucket += 1
 
     def _reduce_rest(self) -> None:
-        while self._reduced < len(self._names):
+        while self._next_bucket < len(self._names):
             self._reduce_next()
-        self._reduced, self._first = 0, False
+        self._next_bucket = 0
+        self._is_first_reduction = False
         self._written.clear()
 
 
 class SpanReducer:
-    """Stage 3's gradients: a bucket's buffer exists from its first write until its span of backward ends.
+    """Stage 3: a bucket's gradient has memory from its first write until its span of backward ends.
 
     A tied weight is reduced after each of its uses, so that its whole gradient is not held through all the blocks.
     No other reduction is under way beside an oversized gradient, such as a vocabulary's.
@@ -112,41 +129,40 @@ class SpanReducer:
     def __init__(
         self, buckets: Sequence[Bucket], routes: Routes, window: Window, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._buckets, self._routes, self._window = buckets, routes, window
-        self._usual = usual_size(buckets)
-        self.bucket_of = {tensor.name: index for index, bucket in enumerate(buckets) for tensor in bucket.tensors}
+        """Takes the trained buckets. Higher indices are those of frozen buckets, which have no gradient."""
+        self._buckets = buckets
+        self._routes = routes
+        self._window = window
+        self._usual_size = usual_size(buckets)
+        self.bucket_of = _bucket_of(buckets)
         self.owned = [torch.zeros(bucket.shard_numel, dtype=dtype, device=device) for bucket in buckets]
-        self._lent: dict[int, tuple[Tensor, dict[str, Tensor]]] = {}
+        """For each bucket, this rank's slice of the sum."""
+        self._buffers: dict[int, Buffer] = {}
         self._written: set[str] = set()
+        """The parameters with a gradient in a bucket that is yet to be reduced."""
         self._used: set[str] = set()
+        """The parameters that have had a gradient in this update."""
         self._reduced: set[int] = set()
+        """The buckets that have been reduced in this update."""
 
     def destination(self, name: str) -> tuple[Tensor, bool]:
         """Where to write a gradient, and whether this is its first write."""
-        fresh = name not in self._written
+        is_first_write = name not in self._written
         self._written.add(name)
         self._used.add(name)
-        return self._borrow(self.bucket_of[name])[1][name], fresh
+        return self._buffer(self.bucket_of[name]).views[name], is_first_write
 
     def complete(self, name: str) -> None:
-        """Starts nothing, since ranks may complete different parameters."""
+        """Starts no reduction, since the ranks may complete different parameters."""
 
     def reduce(self, indices: Iterable[int]) -> None:
-        """Adds the ranks' sum of each bucket to this rank's slice. Indices past the last are frozen buckets."""
-        for index in (index for index in indices if index < len(self._buckets)):
-            buffer, views = self._borrow(index)
-            for name in views.keys() - self._written:
-                views[name].zero_()
-            self._written -= views.keys()
-            self._window.make_room()
-            self._window.add(self._routes.reduce_into(index, buffer, self.owned[index], index not in self._reduced))
-            self._reduced.add(index)
-            del self._lent[index]
-            if self.is_oversized(index):
-                self._window.drain()
+        """Adds the ranks' sum of each bucket to this rank's slice."""
+        for index in indices:
+            if self._is_trained(index):
+                self._reduce_bucket(index)
 
     def is_oversized(self, index: int) -> bool:
-        return index < len(self._buckets) and self._buckets[index].numel > self._usual
+        return self._is_trained(index) and self._buckets[index].numel > self._usual_size
 
     def finish(self) -> set[str]:
         """Completes the update's reductions. Returns the parameters that had a gradient."""
@@ -157,15 +173,46 @@ class SpanReducer:
             )
         self._window.drain()
         for index, owned in enumerate(self.owned):
-            self._window.add(self._routes.reduce_replicas(index, owned if index in self._reduced else owned.zero_()))
+            if index not in self._reduced:
+                owned.zero_()
+            self._window.add(self._routes.reduce_replicas(index, owned))
         self._window.drain()
-        used, self._used, self._reduced = self._used, set(), set()
+        used = self._used
+        self._used = set()
+        self._reduced = set()
         return used
 
-    def _borrow(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
-        if index not in self._lent:
+    def _is_trained(self, index: int) -> bool:
+        return index < len(self._buckets)
+
+    def _buffer(self, index: int) -> Buffer:
+        """A bucket's gradient buffer, which is allocated at its first use."""
+        if index not in self._buffers:
             if self.is_oversized(index):
                 self._window.drain()
-            buffer = self.owned[index].new_empty(self._buckets[index].numel)
-            self._lent[index] = buffer, self._buckets[index].views(buffer)
-        return self._lent[index]
+            bucket = self._buckets[index]
+            flat = self.owned[index].new_empty(bucket.numel)
+            self._buffers[index] = Buffer(flat, bucket.views(flat))
+        return self._buffers[index]
+
+    def _reduce_bucket(self, index: int) -> None:
+        buffer = self._buffer(index)
+        _zero_unwritten(buffer.views, self._written)
+        self._written -= buffer.views.keys()
+        self._window.make_room()
+        is_first_reduction = index not in self._reduced
+        self._window.add(self._routes.reduce_into(index, buffer.flat, self.owned[index], is_first_reduction))
+        self._reduced.add(index)
+        del self._buffers[index]
+        if self.is_oversized(index):
+            self._window.drain()
+
+
+def _bucket_of(buckets: Sequence[Bucket]) -> dict[str, int]:
+    """The index of each tensor's bucket, by the tensor's name."""
+    return {tensor.name: index for index, bucket in enumerate(buckets) for tensor in bucket.tensors}
+
+
+def _zero_unwritten(views: Mapping[str, Tensor], written: Set[str]) -> None:
+    for name in views.keys() - written:
+        views[name].zero_()

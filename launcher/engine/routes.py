@@ -4,16 +4,16 @@
 |---|---|
 | 0 | all-reduce; if hierarchical: as at stage 1, then all-gather along `shard` |
 | 1 | reduce-scatter along `shard`, all-reduce along `replica`; one all-reduce if there are replicas and no hierarchy |
-| 2 | reduce-scatter along `shard` for each micro-batch; all-reduce along `replica` once for each update |
+| 2, 3 | reduce-scatter along `shard` for each micro-batch; all-reduce along `replica` once for each update |
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from gacc.launcher.distributed.collectives import Pending
+from gacc.launcher.distributed.collectives import Group, Pending
 from gacc.launcher.distributed.mesh import DATA, Mesh
 
 Transfers = Iterator[Pending]
@@ -21,53 +21,69 @@ Transfers = Iterator[Pending]
 
 
 class Routes:
-    def __init__(self, mesh: Mesh, stage: int, hierarchical: bool, communicators: int, dtype: torch.dtype) -> None:
+    def __init__(self, mesh: Mesh, zero_stage: int, hierarchical: bool, communicators: int, dtype: torch.dtype) -> None:
+        """The buckets take turns on the communicators, and travel in `dtype`."""
         self._dtype = dtype
-        self._gathers = stage == 0
-        one_copy = mesh.size("replica") == 1
-        two_level = hierarchical or stage == 2 or (stage == 1 and one_copy)
-        self._whole = [] if two_level else [mesh.group(*DATA, communicator=i) for i in range(communicators)]
-        self._levels = (
-            [(mesh.group("shard", communicator=i), mesh.group("replica", communicator=i)) for i in range(communicators)]
-            if two_level
-            else []
-        )
+        self._every_rank_needs_sum = zero_stage == 0
+        has_replicas = mesh.size("replica") > 1
+        scatters = hierarchical or zero_stage == 2 or (zero_stage == 1 and not has_replicas)
+        self._all_reduce_groups: list[Group] = []
+        self._shard_groups: list[Group] = []
+        self._replica_groups: list[Group] = []
+        for communicator in range(communicators):
+            if scatters:
+                self._shard_groups.append(mesh.group("shard", communicator=communicator))
+                self._replica_groups.append(mesh.group("replica", communicator=communicator))
+            else:
+                self._all_reduce_groups.append(mesh.group(*DATA, communicator=communicator))
 
     def reduce(self, index: int, flat: Tensor) -> Transfers:
         """Sums a bucket in place, at stages 0 and 1. The sum lands in the part of `flat` that this rank updates."""
         wire = flat.to(self._dtype)
-        if self._whole:
-            yield self._whole[index % len(self._whole)].all_reduce(wire)
+        if self._all_reduce_groups:
+            yield _group_for(index, self._all_reduce_groups).all_reduce(wire)
             flat.copy_(wire)
             return
-        shard, replica = self._levels[index % len(self._levels)]
+        shard = _group_for(index, self._shard_groups)
+        replica = _group_for(index, self._replica_groups)
         yield shard.reduce_scatter(wire)
         if replica.size > 1:
             yield replica.all_reduce(shard.part(wire))
-        if self._gathers:
+        if self._every_rank_needs_sum:
             yield shard.all_gather(wire)
             flat.copy_(wire)
         elif wire is not flat:
             shard.part(flat).copy_(shard.part(wire))
 
     def reduce_into(self, index: int, flat: Tensor, owned: Tensor, first: bool) -> Transfers:
-        """Adds the shard group's sum of a bucket to this rank's own slice, at stage 2."""
-        shard, _ = self._levels[index % len(self._levels)]
+        """Adds the shard group's sum of a bucket to this rank's own slice, at stages 2 and 3."""
+        shard = _group_for(index, self._shard_groups)
         wire = flat.to(self._dtype)
         yield shard.reduce_scatter(wire)
-        (owned.copy_ if first else owned.add_)(shard.part(wire))
+        if first:
+            owned.copy_(shard.part(wire))
+        else:
+            owned.add_(shard.part(wire))
 
     def reduce_replicas(self, index: int, owned: Tensor) -> Transfers:
-        _, replica = self._levels[index % len(self._levels)]
+        """Sums this rank's slice of a bucket over the replicas, once an update."""
+        replica = _group_for(index, self._replica_groups)
         if replica.size > 1:
             wire = owned.to(self._dtype)
             yield replica.all_reduce(wire)
             owned.copy_(wire)
 
 
+def _group_for(bucket: int, groups: Sequence[Group]) -> Group:
+    return groups[bucket % len(groups)]
+
+
 class Window:
-    """The reductions under way. An old one moves on when a new one needs its place, never by timing,
-    so every rank issues the same collectives in the same order, and buffers in flight are bounded."""
+    """At most `depth` reductions that are under way.
+
+    The oldest is waited for when a new one needs its place, and never by timing. So every rank issues the same
+    collectives in the same order, and the number of buffers in flight is bounded.
+    """
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
@@ -85,7 +101,8 @@ class Window:
         self._shrink(0)
 
     def _advance(self, transfers: Transfers) -> None:
-        if (pending := next(transfers, None)) is not None:
+        pending = next(transfers, None)
+        if pending is not None:
             self._active.append((transfers, pending))
 
     def _shrink(self, size: int) -> None:

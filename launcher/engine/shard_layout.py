@@ -11,6 +11,7 @@ from gacc.launcher.engine.interface import Setup
 from gacc.launcher.model.parameters import DTYPES, renormalised
 from gacc.ops import token_rows
 from gacc.ops.layout import Bucket, TensorSpec, lay_out, matches
+from gacc.ops.torch_private import own_parameters
 
 LARGE = 1 / 16
 """A matrix outside the blocks is sharded if it is at least this share of the largest there."""
@@ -18,6 +19,7 @@ LARGE = 1 / 16
 _LOOKUPS = nn.Embedding.forward, token_rows.Embedding.forward
 
 Groups = list[list[TensorSpec]]
+"""Each group of tensors becomes one bucket."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ class ShardLayout:
     modules: Mapping[nn.Module, Sequence[int]]
     """What to gather for the call of each block or lookup."""
     lookups: Collection[nn.Module]
-    """The embeddings among `modules`."""
+    """The embeddings among `modules`, whose backward does not read their weight."""
     outside: Collection[int]
-    """The matrices outside the blocks."""
+    """The buckets of the matrices outside the blocks."""
 
     @property
     def buckets(self) -> list[Bucket]:
@@ -51,42 +53,59 @@ class ShardLayout:
         )
 
 
-def lay_out_shards(setup: Setup, found: probe.Findings, embeddings: bool) -> ShardLayout:
+def lay_out_shards(setup: Setup, findings: probe.Findings, embeddings: bool) -> ShardLayout:
     """Gives a bucket to each block's weights of one dtype, and with `embeddings` to each large matrix outside them."""
-    specs, trained = _shardable(setup, found.keep_whole), {tensor.name for tensor in setup.tensors}
-    in_blocks = Counter(id(p) for block in setup.blocks for p in block.parameters())
-    blocks: dict[nn.Module, Groups] = {}
-    for block in (setup.blocks[index] for index in found.blocks):
-        own = [specs[id(p)] for p in block.parameters() if id(p) in specs and in_blocks[id(p)] == 1]
-        if groups := _block_groups([tensor for tensor in own if not tensor.tied], trained):
-            blocks[block] = groups
+    specs = _shardable(setup, findings.keep_whole)
+    trained_names = {tensor.name for tensor in setup.tensors}
+    blocks_holding = Counter(id(p) for block in setup.blocks for p in block.parameters())
 
-    free = {key: spec for key, spec in specs.items() if key not in in_blocks}
-    matrices = _large_matrices(setup.root.model, free) if embeddings else {}
-    lookups = {m: [[tensor]] for m, tensor in matrices.items() if type(m).forward in _LOOKUPS}
-    outside = {tensor.name: [tensor] for tensor in matrices.values()}
-    groups = [*outside.values(), *(group for each in blocks.values() for group in each)]
-    groups.sort(key=lambda group: group[0].name not in trained)
-    buckets, count = lay_out((), groups, setup.mesh.size("shard")), sum(group[0].name in trained for group in groups)
-    index = {group[0].name: place for place, group in enumerate(groups)}
+    groups_of: dict[nn.Module, Groups] = {}
+    for index in findings.blocks:
+        block = setup.blocks[index]
+        own = [specs[id(p)] for p in block.parameters() if id(p) in specs and blocks_holding[id(p)] == 1]
+        block_groups = _block_groups([tensor for tensor in own if not tensor.tied], trained_names)
+        if block_groups:
+            groups_of[block] = block_groups
+
+    matrices: dict[nn.Module, TensorSpec] = {}
+    if embeddings:
+        not_in_blocks = {key: spec for key, spec in specs.items() if key not in blocks_holding}
+        matrices = _large_matrices(setup.root.model, not_in_blocks)
+    outside = list(dict.fromkeys(matrices.values()))  # A tied matrix has several modules.
+
+    groups = [[tensor] for tensor in outside]
+    for block_groups in groups_of.values():
+        groups += block_groups
+    trained = [group for group in groups if group[0].name in trained_names]
+    frozen = [group for group in groups if group[0].name not in trained_names]
+    bucket_of = {group[0].name: index for index, group in enumerate(trained + frozen)}
+
+    modules = {block: [bucket_of[group[0].name] for group in each] for block, each in groups_of.items()}
+    lookups = {module: tensor for module, tensor in matrices.items() if type(module).forward in _LOOKUPS}
+    for module, tensor in lookups.items():
+        modules[module] = [bucket_of[tensor.name]]
+    ranks = setup.mesh.size("shard")
     return ShardLayout(
-        trained=buckets[:count],
-        frozen=buckets[count:],
-        modules={module: [index[group[0].name] for group in each] for module, each in (blocks | lookups).items()},
+        trained=lay_out((), trained, ranks),
+        frozen=lay_out((), frozen, ranks),
+        modules=modules,
         lookups=set(lookups),
-        outside={index[name] for name in outside},
+        outside={bucket_of[tensor.name] for tensor in outside},
     )
 
 
 def _shardable(setup: Setup, keep_whole: Collection[str]) -> dict[int, TensorSpec]:
     """By `id`, the parameters of this pipeline stage that may be sharded."""
-    trained, patterns = {tensor.name: tensor for tensor in setup.tensors}, setup.config.sharding.keep_whole
-    owners = Counter(id(p) for module in setup.root.model.modules() for p in module.parameters(recurse=False))
-    found, changing = {}, set(map(id, renormalised(setup.root.model)))
-    for name, p in setup.root.model.named_parameters():
+    model = setup.root.model
+    trained = {tensor.name: tensor for tensor in setup.tensors}
+    patterns = setup.config.sharding.keep_whole
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    changed_by_lookups = set(map(id, renormalised(model)))
+    found = {}
+    for name, p in model.named_parameters():
         if name in keep_whole or any(matches(name, pattern) for pattern in patterns) or not p.numel():
             continue
-        if id(p) in changing:  # Each rank's lookups change other rows.
+        if id(p) in changed_by_lookups:  # Each rank's lookups change other rows.
             continue
         if name in trained:
             found[id(p)] = trained[name]
@@ -96,16 +115,26 @@ def _shardable(setup: Setup, keep_whole: Collection[str]) -> dict[int, TensorSpe
 
 
 def _block_groups(tensors: Iterable[TensorSpec], trained: Collection[str]) -> Groups:
-    """A block's tensors by dtype, trained apart from frozen. Vectors alone, such as fp32 norms, are worth no gather."""
+    """A block's tensors by dtype, with the trained apart from the frozen.
+
+    A group with only vectors, such as fp32 norms, is not worth a gather. It stays whole, unless the block has no other.
+    """
     groups: dict[object, list[TensorSpec]] = {}
     for tensor in tensors:
         groups.setdefault((tensor.dtype, tensor.name in trained), []).append(tensor)
     with_matrices = [group for group in groups.values() if any(len(tensor.shape) > 1 for tensor in group)]
-    return with_matrices or list(groups.values())
+    if with_matrices:
+        return with_matrices
+    return list(groups.values())
 
 
 def _large_matrices(model: nn.Module, specs: Mapping[int, TensorSpec]) -> dict[nn.Module, TensorSpec]:
-    keys = {m: id(m._parameters.get("weight")) for m in model.modules() if isinstance(m, nn.Embedding | nn.Linear)}
-    matrices = {module: specs[key] for module, key in keys.items() if key in specs}
+    """The Embedding and Linear layers whose weight is in `specs` and is large, each with that weight."""
+    matrices: dict[nn.Module, TensorSpec] = {}
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.Linear):
+            key = id(own_parameters(module).get("weight"))
+            if key in specs:
+                matrices[module] = specs[key]
     least = LARGE * max((tensor.numel for tensor in matrices.values()), default=0)
     return {module: tensor for module, tensor in matrices.items() if tensor.numel >= least}

@@ -1,15 +1,26 @@
 """When stage 3 gathers, frees and reduces each bucket. Nothing here touches a model, so `gacc plan` replays it.
 
-A forward is a sequence of spans: stretches in which the same buckets are in use, such as one block's call. Backward
-takes them in reverse. Every collective follows from that sequence alone, never from which parameters a rank used.
+A forward is a sequence of spans. A span is a stretch in which the same buckets are in use, such as one block's call.
+Backward takes the spans in reverse. Every collective follows from that sequence alone, and never from which parameters
+a rank used. With blocks A and B, and prefetching:
 
-A bucket that `sharding.keep_gathered` keeps is treated like one gathered ahead: it has its values, but its next read is
-noticed. So the spans, and with them the reductions, are the same whatever is kept.
+| call | gathers | frees | reduces |
+|---|---|---|---|
+| `enter(A)` | A, and starts on B | | |
+| `leave(A)` | | A | |
+| `enter(B)` | waits for B | | |
+| `leave(B)` | | B | |
+| `rewind(1)` | B, and starts on A | | |
+| `rewind(0)` | waits for A | B | B |
+| `end_backward()` | | A | A |
+
+A bucket that `sharding.keep_gathered` keeps is treated like a prefetched one: it has its values, but its next read is
+intercepted. So the spans, and with them the reductions, are the same whatever is kept.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from torch import nn
@@ -22,25 +33,29 @@ Keep = Literal["none", "backward", "update"]
 
 
 def describe_keeping(keep: Keep) -> str:
-    """The end of the plan's line on sharding."""
-    until = {"backward": "their backward", "update": "the update ends"}
-    return f"; weights stay gathered until {until[keep]}" if keep in until else ""
+    """The end of the summary's line on sharding."""
+    if keep == "backward":
+        return "; weights stay gathered until their backward"
+    if keep == "update":
+        return "; weights stay gathered until the update ends"
+    return ""
 
 
 class Weights(Protocol):
-    def hold(self, needed: Sequence[int], ahead: Sequence[int] = ()) -> None:
-        """Gathers the buckets that are `needed`, and starts on those `ahead`."""
+    def gather(self, needed: Sequence[int], prefetch: Sequence[int] = ()) -> None:
+        """Gathers the buckets that are `needed`, and starts to gather those in `prefetch`."""
 
-    def release(self, needed: Collection[int] = (), ahead: Collection[int] = ()) -> None:
-        """Frees all the other buckets. Those `ahead` keep their values, but their next read is noticed again."""
+    def free_except(self, needed: Collection[int], idle: Collection[int]) -> None:
+        """Frees all other buckets. The `idle` ones keep their values, but their next read is intercepted again."""
 
 
 @dataclass
 class Span:
     buckets: list[int] = field(default_factory=list)
-    gathers: bool = True
-    """Whether backward reads the weights. An embedding's lookup does not."""
-    reduces: bool = True
+    backward_reads: bool = True
+    """Whether backward reads the weights. That of an embedding's lookup does not."""
+    has_gradients: bool = True
+    """Whether the span ran with autograd on, so that its buckets must be reduced."""
     pinned: list[int] = field(default_factory=list)
     """Buckets of earlier spans, views of which may be in use."""
 
@@ -56,124 +71,177 @@ class Spans:
         mark: Callable[[int], None],
     ) -> None:
         """`mark(n)` is called as span n ends. Backward must call `rewind(n)` when it comes back to that point."""
-        self._layout, self._weights, self._reducer = layout, weights, reducer
-        self._prefetch, self._keep, self._mark = prefetch, keep, mark
+        self._layout = layout
+        self._weights = weights
+        self._reducer = reducer
+        self._prefetch = prefetch
+        self._keep = keep
+        self._mark = mark
+        self.in_forward = False
+        self.in_backward = False
+
+        # The pass that is running.
         self._spans: list[Span] = []
-        self._open = Span()
+        """In forward, the spans that have ended. In backward, those that it has yet to reach."""
+        self._current = Span()
         self._pinned: list[int] = []
-        self._lent: list[int] = []
-        self._last_forward: list[Span] = []
+        self._backward_follows = False
+        self._forward_keeps = False
+
+        # The previous forward, which predicts this one.
+        self._previous_spans: list[Span] = []
         self._last_use: dict[int, int] = {}
-        """For each matrix outside the blocks, the last span that used it in the last forward."""
+        """For each matrix outside the blocks, the last span that used it."""
+
+        # Buckets that stay gathered outside their spans.
+        self._lent: list[int] = []
         self._kept: Counter[int] = Counter()
-        """For each bucket, the spans that keep it. In a pipeline, those are of several forwards."""
+        """For each bucket, how many spans keep it. In a pipeline, those are spans of several forwards."""
         self._kept_after_backward: Counter[int] = Counter()
-        self._forward_keeps = self._for_backward = False
-        self.in_forward = self.in_backward = False
+
+    # Forward.
 
     def begin_forward(self, for_backward: bool, in_update: bool) -> None:
         """Starts a forward. One that is not `in_update` keeps nothing, since the shards may change after it."""
-        self._for_backward = for_backward
-        self._forward_keeps = {"none": False, "backward": for_backward, "update": in_update}[self._keep]
-        self._release()
-        self._spans, self._open, self._pinned, self.in_forward = [], Span(), [], True
-
-    def use(self, buckets: Sequence[int]) -> None:
-        """Gathers buckets until the present span ends."""
-        new = [index for index in dict.fromkeys(buckets) if index not in self._open.buckets]
-        if self.in_backward:  # A recomputed block. If its first run had no graph, no span reduces it.
-            self._weights.hold(buckets)
-            self._open.buckets += [index for index in new if not any(index in s.buckets for s in self._reducing())]
-        elif new:
-            self._open.buckets += new
-            ahead = self._foreseen(1)
-            self._release(self._open.buckets + self._pinned, ahead + self._used_again())
-            self._weights.hold(self._open.buckets, ahead)
-
-    def pin(self, buckets: Iterable[int]) -> None:
-        """Keeps gathered buckets for the rest of this forward, since views of them have got out."""
-        self._pinned += [index for index in buckets if self.in_forward and index not in self._pinned]
+        self._backward_follows = for_backward
+        if self._keep == "backward":
+            self._forward_keeps = for_backward
+        elif self._keep == "update":
+            self._forward_keeps = in_update
+        self._free_except()
+        self._spans = []
+        self._current = Span()
+        self._pinned = []
+        self.in_forward = True
 
     def enter(self, module: nn.Module) -> None:
+        """Starts the span of a block or an embedding. In backward, the call is that of a recomputed block."""
         if not self.in_backward:
-            self._close()
+            self._end_span()
         self.use(self._layout.modules[module])
 
+    def use(self, buckets: Sequence[int]) -> None:
+        """Gathers buckets until the current span ends."""
+        new = [index for index in dict.fromkeys(buckets) if index not in self._current.buckets]
+        if self.in_backward:
+            # A recomputed block. If its first run had no graph, no span reduces it, so the current one must.
+            self._weights.gather(buckets)
+            self._current.buckets += [index for index in new if not self._is_reduced_later(index)]
+        elif new:
+            self._current.buckets += new
+            prefetch = self._buckets_to_prefetch(len(self._spans) + 1)
+            self._free_except(self._current.buckets + self._pinned, prefetch + self._buckets_used_again())
+            self._weights.gather(self._current.buckets, prefetch)
+
+    def pin(self, buckets: Iterable[int]) -> None:
+        """Keeps gathered buckets for the rest of this forward, since the model holds views of them."""
+        if self.in_forward:
+            self._pinned += [index for index in buckets if index not in self._pinned]
+
     def leave(self, module: nn.Module, has_graph: bool = True) -> None:
+        """Ends the span of a block or an embedding, and frees its buckets."""
         if self.in_backward:
             return
-        self._open.gathers, self._open.reduces = has_graph and module not in self._layout.lookups, has_graph
-        self._close()
-        self._release(self._pinned, self._foreseen(0) + self._used_again())
+        self._current.backward_reads = has_graph and module not in self._layout.lookups
+        self._current.has_gradients = has_graph
+        self._end_span()
+        prefetch = self._buckets_to_prefetch(len(self._spans))
+        self._free_except(self._pinned, prefetch + self._buckets_used_again())
 
     def end_forward(self) -> list[Span]:
         """Returns the forward's spans. The last one's weights stay if backward is to start with them."""
-        needed = self._open.buckets + self._pinned if self._for_backward else []
-        self._close()
-        self._release(needed)
-        self._last_forward, self.in_forward = self._spans, False
-        outside = self._layout.outside
-        self._last_use = {i: number for number, span in enumerate(self._spans) for i in span.buckets if i in outside}
+        needed = self._current.buckets + self._pinned if self._backward_follows else []
+        self._end_span()
+        self._free_except(needed)
+        self.in_forward = False
+        self._previous_spans = self._spans
+        self._last_use = {}
+        for number, span in enumerate(self._spans):
+            for index in span.buckets:
+                if index in self._layout.outside:
+                    self._last_use[index] = number
         return self._spans
 
+    def _end_span(self) -> None:
+        span = self._current
+        self._current = Span()
+        if not span.buckets and not self._pinned:
+            return
+        span.pinned = list(self._pinned)
+        self._spans.append(span)
+        if self._forward_keeps:
+            self._kept.update(span.buckets)
+        self._mark(len(self._spans) - 1)
+
+    def _buckets_to_prefetch(self, number: int) -> list[int]:
+        """The buckets that the previous forward used in the span of that number."""
+        if self._prefetch and number < len(self._previous_spans):
+            return self._previous_spans[number].buckets
+        return []
+
+    def _buckets_used_again(self) -> list[int]:
+        """Matrices such as a tied embedding. Keeping one for the head adds little to the peak, which comes there."""
+        return [index for index, number in self._last_use.items() if number >= len(self._spans)]
+
+    # Backward.
+
     def begin_backward(self, spans: Sequence[Span]) -> None:
-        self._spans, self._open, self.in_backward = list(spans), Span(), True
-        ending = (index for span in spans for index in span.buckets) if self._keep == "backward" else ()
-        self._kept_after_backward = self._kept - Counter(ending)
+        self._spans = list(spans)
+        self._current = Span()
+        self.in_backward = True
+        self._kept_after_backward = self._kept.copy()
+        if self._keep == "backward":
+            for span in spans:
+                self._kept_after_backward -= Counter(span.buckets)
 
     def rewind(self, number: int) -> None:
-        """Reduces the span that backward has just left, and gathers span `number`."""
-        span, self._spans = self._spans[number], self._spans[:number]
-        needed = (span.buckets if span.gathers else []) + span.pinned
-        # A vocabulary's weights and gradient together make the peak, so nothing is gathered beside them.
-        has_room = self._prefetch and not any(map(self._reducer.is_oversized, needed))
-        ahead = self._spans[-1].buckets if has_room and self._spans and self._spans[-1].gathers else []
+        """Reduces the span that backward has just left, and gathers the span of that number."""
+        span = self._spans[number]
+        del self._spans[number:]
+        needed = span.buckets + span.pinned if span.backward_reads else span.pinned
+        prefetch = self._buckets_to_prefetch_in_backward(needed)
         # A span with no graph may be a reentrant checkpoint's, which runs again only after its marker.
-        if self._keep == "backward" and span.reduces:
+        if self._keep == "backward" and span.has_gradients:
             self._kept -= Counter(span.buckets)
-        self._release(needed, ahead)
-        self._reducer.reduce(self._open.buckets)
-        self._open = Span(list(span.buckets) if span.reduces else [])
-        self._weights.hold(needed, ahead)
+        self._free_except(needed, prefetch)
+        self._reducer.reduce(self._current.buckets)
+        self._current = Span(list(span.buckets) if span.has_gradients else [])
+        self._weights.gather(needed, prefetch)
 
     def end_backward(self) -> None:
         self._kept = self._kept_after_backward
-        self._release()
-        self._reducer.reduce(self._open.buckets)
+        self._free_except()
+        self._reducer.reduce(self._current.buckets)
         self.in_backward = False
+
+    def _buckets_to_prefetch_in_backward(self, needed: Sequence[int]) -> list[int]:
+        """The buckets of the span that backward reaches next."""
+        if not self._prefetch or not self._spans:
+            return []
+        # A vocabulary's weights and gradient together make the peak, so nothing is gathered beside them.
+        if any(map(self._reducer.is_oversized, needed)):
+            return []
+        following = self._spans[-1]
+        return following.buckets if following.backward_reads else []
+
+    def _is_reduced_later(self, index: int) -> bool:
+        return any(span.has_gradients and index in span.buckets for span in self._spans)
+
+    # Between updates.
 
     def end_update(self) -> None:
         """Frees every bucket. Call it before the shards change, whether or not the update is applied."""
         self._kept = Counter()
-        self._release()
+        self._free_except()
 
     def lend(self, buckets: Sequence[int]) -> None:
-        """Gathers buckets between two updates, until `end_loans`."""
+        """Gathers buckets for the callbacks, until `end_loans`."""
         self._lent += buckets
-        self._weights.hold(buckets)
+        self._weights.gather(buckets)
 
     def end_loans(self) -> None:
         self._lent = []
-        self._release()
+        self._free_except()
 
-    def _release(self, needed: Sequence[int] = (), ahead: Sequence[int] = ()) -> None:
-        self._weights.release({*needed, *self._lent}, {*ahead, *self._kept})
-
-    def _reducing(self) -> Iterable[Span]:
-        return (span for span in self._spans if span.reduces)
-
-    def _foreseen(self, offset: int) -> list[int]:
-        """The buckets that the last forward used `offset` spans on from here."""
-        number = len(self._spans) + offset
-        return self._last_forward[number].buckets if self._prefetch and number < len(self._last_forward) else []
-
-    def _used_again(self) -> list[int]:
-        """Matrices such as a tied embedding. Keeping one for the head adds little to the peak, which comes there."""
-        return [index for index, number in self._last_use.items() if number >= len(self._spans)]
-
-    def _close(self) -> None:
-        if self._open.buckets or self._pinned:
-            self._spans.append(replace(self._open, pinned=list(self._pinned)))
-            self._kept.update(self._open.buckets if self._forward_keeps else ())
-            self._mark(len(self._spans) - 1)
-        self._open = Span()
+    def _free_except(self, needed: Sequence[int] = (), idle: Sequence[int] = ()) -> None:
+        self._weights.free_except({*needed, *self._lent}, {*idle, *self._kept})

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.aliases import Aliases
+from gacc.ops.torch_private import version, without_subclass_overrides
 
 
 @dataclass(eq=False)
@@ -21,12 +22,13 @@ class _Watched:
 
 @torch.no_grad()
 def fingerprint(values: Tensor) -> Tensor:
-    """A number that a change of the values moves, and that is far from 0 beside its own rounding."""
+    """A checksum of the values. Its terms cannot cancel, so it is large beside its own rounding error."""
     if values.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         values = values.real.float()
-    total, norm = values.sum(dtype=torch.float32), torch.linalg.vector_norm(values, dtype=torch.float32)
-    some = values.reshape(-1)[: values.numel() // 2 : 7].sum(dtype=torch.float32)  # It moves if they are reordered.
-    mixed: Tensor = total.abs() + total / 2 + some.abs() + norm  # Never negative, and not the same for -values.
+    total = values.sum(dtype=torch.float32)
+    norm = torch.linalg.vector_norm(values, dtype=torch.float32)
+    sample = values.reshape(-1)[: values.numel() // 2 : 7].sum(dtype=torch.float32)  # Reordering the values changes it.
+    mixed: Tensor = total.abs() + total / 2 + sample.abs() + norm  # Never negative, and changed by a flip of sign.
     return mixed.double()
 
 
@@ -50,10 +52,11 @@ class WeightWatch:
 
     def add(self, name: str, parameter: Tensor, home: Tensor | None) -> None:
         if parameter.layout == torch.strided and not parameter.is_inference():
-            self._watched[name] = _Watched(parameter, home, parameter._version, parameter.untyped_storage())
+            self._watched[name] = _Watched(parameter, home, version(parameter), parameter.untyped_storage())
             self.aliases.track(parameter)
 
     def holds(self, name: str, parameter: Tensor) -> bool:
+        """Whether this very parameter is the one that is watched under that name."""
         return name in self._watched and self._watched[name].parameter is parameter
 
     def __contains__(self, name: str) -> bool:
@@ -61,7 +64,7 @@ class WeightWatch:
 
     def touched(self, names: Iterable[str]) -> list[str]:
         """Those of the parameters that were written to, or given other memory, since the last call."""
-        with torch._C.DisableTorchFunctionSubclass():  # This must neither wait for a weight nor gather one.
+        with without_subclass_overrides():  # This must neither wait for a weight nor gather one.
             return [name for name in names if self._is_touched(self._watched[name])]
 
     def mark(self, names: Iterable[str]) -> None:
@@ -70,29 +73,37 @@ class WeightWatch:
 
     def _is_touched(self, watched: _Watched) -> bool:
         parameter = watched.parameter
-        version, storage = parameter._version, parameter.untyped_storage()
-        moved = version != watched.version or storage is not watched.storage
-        watched.version, watched.storage = version, storage
-        return self.aliases.was_written(id(parameter)) or moved
+        new_version = version(parameter)
+        new_storage = parameter.untyped_storage()
+        has_changed = new_version != watched.version or new_storage is not watched.storage
+        watched.version = new_version
+        watched.storage = new_storage
+        return self.aliases.was_written(id(parameter)) or has_changed
 
     @torch.no_grad()
     def settle(self, names: Sequence[str]) -> None:
         """Puts touched parameters back into their buckets, with their new values, and notes their fingerprints."""
         if not names:
             return
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             # All are copied first, since one may lie in another's place.
-            away = (self._watched[name] for name in names if self._has_left(name))
-            for parameter, home, values in [(each.parameter, each.home, each.parameter.clone()) for each in away]:
-                assert home is not None
-                self.aliases.move_in(parameter, home, values)
+            away = [self._watched[name] for name in names if self._has_left(name)]
+            copies = [each.parameter.clone() for each in away]
+            for each, values in zip(away, copies, strict=True):
+                assert each.home is not None
+                self.aliases.move_in(each.parameter, each.home, values)
+            del copies
             for name in names:
                 found = fingerprint(self._watched[name].parameter)
-                self.fingerprints[name] = found + self.fingerprints[name] if name in self.fingerprints else found
+                if name in self.fingerprints:
+                    found = found + self.fingerprints[name]
+                self.fingerprints[name] = found
         self.touched(names)  # What this call wrote is no change.
 
     def _has_left(self, name: str) -> bool:
-        parameter, home = self._watched[name].parameter, self._watched[name].home
+        """Whether a parameter has been given other memory than its place in its bucket."""
+        parameter = self._watched[name].parameter
+        home = self._watched[name].home
         if home is None:
             return False
         if parameter.shape != home.shape:

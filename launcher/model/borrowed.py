@@ -62,13 +62,18 @@ def _restore_afterwards(model: nn.Module) -> None:
         afterwards(_restore_module, module, type(module), copied_attributes(module))
     for tensor in (*model.parameters(), *model.buffers()):
         hooks = set(accumulation_hooks(tensor))
+        afterwards(_restore_attributes, tensor, copied_attributes(tensor))  # The engine's guard is an attribute.
         afterwards(_restore_tensor, tensor, type(tensor), tensor.detach().clone(), tensor.requires_grad, hooks)
 
 
 def _restore_module(module: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
     module.__class__ = kind
-    vars(module).clear()
-    vars(module).update(attributes)
+    _restore_attributes(module, attributes)
+
+
+def _restore_attributes(owner: object, attributes: dict[str, Any]) -> None:
+    vars(owner).clear()
+    vars(owner).update(attributes)
 
 
 def _restore_tensor(tensor: Tensor, kind: type, values: Tensor, requires_grad: bool, hooks: set[int]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,10 +12,9 @@ from gacc.launcher.config.schema import Config, Ops
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import lora
 from gacc.launcher.model.chosen_rows import TokenRows
-from gacc.launcher.model.patching import patched
 from gacc.launcher.task import Batch, Task
 from gacc.launcher.task.abilities import Outlines, supports
-from gacc.ops import dropout, fused, projected_loss, rms_norm, rotary, stand_ins, swiglu
+from gacc.ops import stand_ins
 
 
 def brief(error: Exception) -> str:
@@ -65,18 +63,6 @@ def uses_triton(ops: Ops, device: str) -> bool:
     return ops.backend == "triton" or (ops.backend == "auto" and device == "cuda")
 
 
-@contextlib.contextmanager
-def fused_layers(ops: Ops, device: str) -> Iterator[None]:
+def fused_layers(ops: Ops, device: str) -> contextlib.AbstractContextManager[None]:
     """Makes the fused layers take the memory on fake tensors that they would on `device`."""
-    triton = uses_triton(ops, device)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(fused.using("reference" if ops.fused else "plain"))
-        stack.enter_context(patched(projected_loss, "CHUNK", {"cpu": projected_loss.CHUNK[device]}))
-        stack.enter_context(patched(projected_loss, "REFERENCE", stand_ins.loss_rows("cpu" if triton else device)))
-        if triton and ops.fused:
-            stack.enter_context(patched(fused, "add_norm", stand_ins.add_norm))
-            stack.enter_context(patched(dropout, "REFERENCE", stand_ins.drop))
-            stack.enter_context(patched(rms_norm, "REFERENCE", stand_ins.RMS_NORM))
-            stack.enter_context(patched(rotary, "REFERENCE", stand_ins.turn))
-            stack.enter_context(patched(swiglu, "REFERENCE", stand_ins.SWIGLU))
-        yield
+    return stand_ins.fused_layers(device, ops.fused, uses_triton(ops, device))

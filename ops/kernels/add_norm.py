@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gacc.ops.dropout import Mask
-from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
+from gacc.ops.kernels.common import INTERPRETED, narrow, next_power_of_2, on, program_id
 from gacc.ops.kernels.dropout import factors, run
+from gacc.ops.layout import ceil_div
 
 TILE = 1 << 16 if INTERPRETED else 2048
 """Elements that a program takes at once. The interpreter's cost is by the program."""
@@ -62,7 +63,8 @@ def add_norm_backward_kernel(
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)[None, :]
     w = tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)
-    weight_sum, bias_sum = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    weight_sum = tl.zeros((ROWS, BLOCK), tl.float32)
+    bias_sum = tl.zeros((ROWS, BLOCK), tl.float32)
     first = program_id(0) * ROWS
     while first < count:
         rows = first + tl.arange(0, ROWS)[:, None]
@@ -89,12 +91,16 @@ def add_norm_backward_kernel(
 
 
 def tiling(width: int) -> dict[str, int]:
-    block = 1 << (width - 1).bit_length()
-    return {"WIDTH": width, "BLOCK": block, "ROWS": max(TILE // block, 1), "num_warps": min(max(block // 512, 4), 16)}
+    """The launch settings for rows of that width."""
+    block = next_power_of_2(width)
+    warps = min(max(block // 512, 4), 16)
+    return {"WIDTH": width, "BLOCK": block, "ROWS": max(TILE // block, 1), "num_warps": warps}
 
 
-def _arguments(mask: Mask | None) -> tuple[Tensor | None, Tensor | None, int, float]:
-    return (None, None, 0, 1.0) if mask is None else (mask.rows.contiguous(), mask.columns, mask.threshold, mask.scale)
+def _mask_arguments(mask: Mask | None) -> tuple[Tensor | None, Tensor | None, int, float]:
+    if mask is None:
+        return None, None, 0, 1.0
+    return (mask.rows.contiguous(), mask.columns, mask.threshold, mask.scale)
 
 
 class AddNorm(torch.autograd.Function):
@@ -108,19 +114,23 @@ class AddNorm(torch.autograd.Function):
         eps: float,
         mask: Mask | None,
     ) -> tuple[Tensor, Tensor]:
-        total = branch = branch.contiguous()
+        branch = branch.contiguous()
+        total = branch
         tile = tiling(branch.shape[-1])
         count = branch.numel() // branch.shape[-1]
         if residual is not None:
             residual = residual.contiguous()
             total = torch.empty_like(branch, dtype=torch.promote_types(branch.dtype, residual.dtype))
-        out, stats = torch.empty_like(branch), branch.new_empty(count, 2, dtype=torch.float32)
+        out = torch.empty_like(branch)
+        stats = branch.new_empty(count, 2, dtype=torch.float32)  # Each row's mean and scale.
         with on(branch.device):
-            add_norm_forward_kernel[(-(-count // tile["ROWS"]),)](
-                branch, residual, weight, bias, total, out, stats, count, eps, *_arguments(mask), **tile
+            add_norm_forward_kernel[(ceil_div(count, tile["ROWS"]),)](
+                branch, residual, weight, bias, total, out, stats, count, eps, *_mask_arguments(mask), **tile
             )
         ctx.save_for_backward(total, weight, stats)
-        ctx.mask, ctx.dtype, ctx.adds = mask, branch.dtype, residual is not None
+        ctx.mask = mask
+        ctx.dtype = branch.dtype
+        ctx.has_residual = residual is not None
         ctx.set_materialize_grads(False)
         return total, out
 
@@ -128,20 +138,28 @@ class AddNorm(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_total: Tensor | None, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
         mask = ctx.mask
-        if grad_out is None:
-            dropped = grad_total if mask is None or grad_total is None else run(grad_total, mask, None)
-            return dropped, grad_total if ctx.adds else None, None, None, None, None
+        if grad_out is None:  # Only the sum was used.
+            grad_branch = grad_total
+            if mask is not None and grad_total is not None:
+                grad_branch = run(grad_total, mask, None)
+            grad_residual = grad_total if ctx.has_residual else None
+            return grad_branch, grad_residual, None, None, None, None
         total, weight, stats = ctx.saved_tensors
         tile = tiling(total.shape[-1])
-        programs = min(-(-len(stats) // tile["ROWS"]), BACKWARD_PROGRAMS)
-        grad, partials = torch.empty_like(total), stats.new_empty(programs, 2, len(weight))
+        programs = min(ceil_div(len(stats), tile["ROWS"]), BACKWARD_PROGRAMS)
+        grad = torch.empty_like(total)
+        partials = stats.new_empty(programs, 2, len(weight))
         grad_branch = None if mask is None else torch.empty_like(total, dtype=ctx.dtype)
-        dense = None if grad_total is None else grad_total.contiguous()
+        if grad_total is not None:
+            grad_total = grad_total.contiguous()
         with on(total.device):
             add_norm_backward_kernel[(programs,)](
-                grad_out.contiguous(), dense, total, weight, stats, grad, grad_branch, partials, len(stats),
-                *_arguments(mask), **tile,
+                grad_out.contiguous(), grad_total, total, weight, stats, grad, grad_branch, partials, len(stats),
+                *_mask_arguments(mask), **tile,
             )  # fmt: skip
         grad_weight, grad_bias = partials.sum(0)
-        grad_bias, grad_residual = grad_bias if ctx.needs_input_grad[3] else None, grad if ctx.adds else None
-        return grad if grad_branch is None else grad_branch, grad_residual, grad_weight, grad_bias, None, None
+        if grad_branch is None:
+            grad_branch = grad
+        grad_residual = grad if ctx.has_residual else None
+        needs_bias = ctx.needs_input_grad[3]
+        return grad_branch, grad_residual, grad_weight, grad_bias if needs_bias else None, None, None

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gacc.ops import direct
 from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
+from gacc.ops.layout import ceil_div
+from gacc.ops.sinks import Sink, sum_gradient
 
 BLOCK = 256
 ROWS = 256 if INTERPRETED else 8
@@ -20,7 +21,7 @@ BACKWARD_PROGRAMS = 128
 
 
 @triton.jit
-def share(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
+def gelu_factor(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
     """GELU(x) / x. The approximation's (1 + tanh u) / 2 is sigmoid(2u)."""
     if TANH:
         return tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
@@ -34,10 +35,11 @@ def bias_gelu_forward_kernel(
 ) -> None:  # fmt: skip
     rows = program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, at = (rows < count) & (columns < WIDTH), rows * WIDTH + columns
+    inside = (rows < count) & (columns < WIDTH)
+    at = rows * WIDTH + columns
     y = tl.load(x + at, inside, other=0.0).to(tl.float32)
     y += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)
-    tl.store(out + at, narrow(y * share(y, TANH), out.dtype.element_ty), inside)
+    tl.store(out + at, narrow(y * gelu_factor(y, TANH), out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -51,9 +53,10 @@ def bias_gelu_backward_kernel(
     first = program_id(0) * ROWS
     while first < count:
         rows = first + tl.arange(0, ROWS)[:, None]
-        inside, at = (rows < count) & (columns < WIDTH), rows * WIDTH + columns
+        inside = (rows < count) & (columns < WIDTH)
+        at = rows * WIDTH + columns
         y = tl.load(x + at, inside, other=0.0).to(tl.float32) + b
-        s = share(y, TANH)
+        s = gelu_factor(y, TANH)
         if TANH:
             slope = s * (1 - s) * 1.5957691216057308 * (1 + 0.134145 * y * y)
         else:
@@ -66,10 +69,12 @@ def bias_gelu_backward_kernel(
 
 
 def forward(x: Tensor, bias: Tensor, tanh: bool) -> Tensor:
-    out, width = torch.empty_like(x), len(bias)
+    out = torch.empty_like(x)
+    width = len(bias)
     count = x.numel() // width
+    grid = ceil_div(count, ROWS), ceil_div(width, BLOCK)
     with on(x.device):
-        bias_gelu_forward_kernel[-(-count // ROWS), -(-width // BLOCK)](x, bias, out, count, width, BLOCK, ROWS, tanh)
+        bias_gelu_forward_kernel[grid](x, bias, out, count, width, BLOCK, ROWS, tanh)
     return out
 
 
@@ -77,10 +82,11 @@ def backward(grad_out: Tensor, x: Tensor, bias: Tensor, tanh: bool) -> tuple[Ten
     """The gradient of `x`, and rows that add up to that of the bias."""
     width = len(bias)
     count = x.numel() // width
-    programs = min(-(-count // ROWS), BACKWARD_PROGRAMS)
-    grad, partials = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
+    programs = min(ceil_div(count, ROWS), BACKWARD_PROGRAMS)
+    grad = torch.empty_like(x)
+    partials = x.new_empty(programs, width, dtype=torch.float32)
     with on(x.device):
-        bias_gelu_backward_kernel[programs, -(-width // BLOCK)](
+        bias_gelu_backward_kernel[programs, ceil_div(width, BLOCK)](
             grad_out, x, bias, grad, partials, count, width, BLOCK, ROWS, tanh
         )
     return grad, partials
@@ -88,10 +94,11 @@ def backward(grad_out: Tensor, x: Tensor, bias: Tensor, tanh: bool) -> tuple[Ten
 
 class BiasGelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor, tanh: bool, sink: direct.Sink | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor, tanh: bool, sink: Sink | None) -> Tensor:
         x = x.contiguous()
         ctx.save_for_backward(x, bias)
-        ctx.tanh, ctx.sink = tanh, sink
+        ctx.tanh = tanh
+        ctx.sink = sink
         return forward(x, bias, tanh)
 
     @staticmethod
@@ -99,4 +106,5 @@ class BiasGelu(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         x, bias = ctx.saved_tensors
         grad, partials = backward(grad_out.contiguous(), x, bias, ctx.tanh)
-        return grad, direct.sum_gradient(ctx.sink, partials) if ctx.needs_input_grad[1] else None, None, None
+        grad_bias = sum_gradient(ctx.sink, partials) if ctx.needs_input_grad[1] else None
+        return grad, grad_bias, None, None

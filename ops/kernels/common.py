@@ -21,6 +21,11 @@ def on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
+def next_power_of_2(value: int) -> int:
+    """Triton's own function of this name takes the host far longer, since kernels can call it too."""
+    return 1 << (value - 1).bit_length()
+
+
 @triton.jit
 def program_id(AXIS: tl.constexpr) -> tl.tensor:
     return tl.program_id(AXIS).to(tl.int64)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gacc.ops.kernels.common import narrow, on, program_id
+from gacc.ops.layout import ceil_div
 
 BLOCK = 4096
 WARPS = 8
@@ -22,7 +23,8 @@ def cross_entropy_forward_kernel(
     row = program_id(0)
     first = logits + row * STRIDE
     # The sum is kept relative to the largest logit so far, so that nothing overflows.
-    largest, total = tl.full((), -3e38, tl.float32), tl.zeros((), tl.float32)
+    largest = tl.full((), -3e38, tl.float32)
+    total = tl.zeros((), tl.float32)
     for start in range(0, CLASSES, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(first + columns, columns < STRIDE, other=0.0).to(tl.float32)
@@ -32,25 +34,24 @@ def cross_entropy_forward_kernel(
         largest = top
     log_sum = largest + tl.log(total)
     label = tl.load(labels + row)
-    right = tl.load(first + label, (label >= 0) & (label < CLASSES), other=float("nan")).to(tl.float32)
+    label_logit = tl.load(first + label, (label >= 0) & (label < CLASSES), other=float("nan")).to(tl.float32)
     tl.store(log_sums + row, log_sum)
-    tl.store(losses + row, tl.where(label >= 0, log_sum - right, 0.0))
+    tl.store(losses + row, tl.where(label >= 0, log_sum - label_logit, 0.0))
 
 
 @triton.jit
 def cross_entropy_backward_kernel(
     logits: tl.tensor, labels: tl.tensor, log_sums: tl.tensor, scale: tl.tensor,
-    CLASSES: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+    CLASSES: tl.constexpr, STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = program_id(0)
     columns = program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = logits + row * STRIDE + columns
     label = tl.load(labels + row)
-    chance = tl.exp(tl.load(at, columns < STRIDE, other=0.0).to(tl.float32) - tl.load(log_sums + row))
-    grad = (chance - tl.where(columns == label, 1.0, 0.0)) * tl.load(scale)
-    tl.store(
-        at, narrow(tl.where((columns < CLASSES) & (label >= 0), grad, 0.0), logits.dtype.element_ty), columns < STRIDE
-    )
+    probability = tl.exp(tl.load(at, columns < STRIDE, other=0.0).to(tl.float32) - tl.load(log_sums + row))
+    grad = (probability - tl.where(columns == label, 1.0, 0.0)) * tl.load(scale + row * SCALE_STRIDE)
+    grad = tl.where((columns < CLASSES) & (label >= 0), grad, 0.0)
+    tl.store(at, narrow(grad, logits.dtype.element_ty), columns < STRIDE)
 
 
 def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +64,9 @@ def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def differentiate(logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tensor) -> None:
+    rows, classes = logits.shape
+    scale_stride = scale.stride(0) if scale.dim() > 0 else 0  # With 0, all rows read the same number.
     with on(logits.device):
-        cross_entropy_backward_kernel[len(logits), -(-logits.shape[1] // BLOCK)](
-            logits, labels, log_sums, scale, logits.shape[1], logits.stride(0), BLOCK, num_warps=WARPS
+        cross_entropy_backward_kernel[rows, ceil_div(classes, BLOCK)](
+            logits, labels, log_sums, scale, classes, logits.stride(0), scale_stride, BLOCK, num_warps=WARPS
         )

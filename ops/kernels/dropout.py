@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gacc.ops.dropout import Mask
-from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
+from gacc.ops.kernels.common import INTERPRETED, narrow, next_power_of_2, on, program_id
+from gacc.ops.layout import ceil_div
 
 TILE = 1 << 16 if INTERPRETED else 2048
 """Elements that a program takes."""
@@ -27,10 +28,12 @@ def dropout_kernel(
     x: tl.tensor, residual: tl.tensor, out: tl.tensor, row_keys: tl.tensor, column_keys: tl.tensor,
     count: tl.int64, width: tl.int64, threshold: int, scale: float, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    program, across = program_id(0), tl.cdiv(width, BLOCK)
+    program = program_id(0)
+    across = tl.cdiv(width, BLOCK)  # The programs that lie side by side.
     rows = program // across * ROWS + tl.arange(0, ROWS)[:, None]
     columns = program % across * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, at = (rows < count) & (columns < width), rows * width + columns
+    inside = (rows < count) & (columns < width)
+    at = rows * width + columns
     y = tl.load(x + at, inside, other=0.0).to(tl.float32)
     y *= factors(row_keys, column_keys, rows, columns, count, width, threshold, scale)
     if residual is not None:
@@ -39,23 +42,20 @@ def dropout_kernel(
 
 
 def run(x: Tensor, mask: Mask, residual: Tensor | None) -> Tensor:
-    x, residual = x.contiguous(), None if residual is None else residual.contiguous()
-    out = torch.empty_like(x, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
-    count, width = mask.rows.numel(), len(mask.columns)
-    block = min(1 << (width - 1).bit_length(), 256)
+    x = x.contiguous()
+    dtype = x.dtype
+    if residual is not None:
+        residual = residual.contiguous()
+        dtype = torch.promote_types(dtype, residual.dtype)
+    out = torch.empty_like(x, dtype=dtype)
+    count = mask.rows.numel()
+    width = len(mask.columns)
+    block = min(next_power_of_2(width), 256)
     rows = TILE // block
+    programs = ceil_div(count, rows) * ceil_div(width, block)
+    row_keys = mask.rows.contiguous()
     with on(x.device):
-        dropout_kernel[(-(-count // rows) * -(-width // block),)](
-            x,
-            residual,
-            out,
-            mask.rows.contiguous(),
-            mask.columns,
-            count,
-            width,
-            mask.threshold,
-            mask.scale,
-            block,
-            rows,
+        dropout_kernel[(programs,)](
+            x, residual, out, row_keys, mask.columns, count, width, mask.threshold, mask.scale, block, rows
         )
     return out

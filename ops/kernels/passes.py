@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gacc.ops.kernels.common import TYPES, on
 from gacc.ops.kernels.update import adam_kernel, norm_kernel, sgd_kernel, total_kernel
+from gacc.ops.layout import ceil_div
 from gacc.ops.shard import Adam, Piece, Rule, Update, upload
 
 BLOCK = 2048
@@ -29,17 +30,24 @@ class _Table:
     """Pieces with the same dtypes, which one launch covers."""
 
     def __init__(self, pieces: Sequence[Piece], index: Mapping[str, int], device: torch.device) -> None:
-        rows, counts, chunks = [], [], 0
+        rows = []
+        chunk_counts = []
+        total_chunks = 0
         for piece in pieces:
-            m, v = [*piece.moments.values(), None, None][:2]
+            m, v, *_ = *piece.moments.values(), None, None  # An optimizer may have fewer than two moments.
             addresses = map(_address, (piece.grad, piece.master, piece.weight, m, v))
-            rows.append([*addresses, len(piece.grad), chunks, index[piece.name]])
-            counts.append(-(-len(piece.grad) // BLOCK))
-            chunks += counts[-1]
+            rows.append([*addresses, len(piece.grad), total_chunks, index[piece.name]])  # The columns of update.py.
+            chunks = ceil_div(len(piece.grad), BLOCK)
+            chunk_counts.append(chunks)
+            total_chunks += chunks
         self.pieces = torch.tensor(rows, dtype=torch.int64, device=device)
-        self.owners = torch.arange(len(rows), dtype=torch.int32).repeat_interleave(torch.tensor(counts)).to(device)
-        self.sums = torch.zeros(2 * chunks, dtype=torch.float32, device=device)
-        self.grad, self.weight = (TYPES[dtype] for dtype in _dtypes(pieces[0]))
+        owners = torch.arange(len(rows), dtype=torch.int32).repeat_interleave(torch.tensor(chunk_counts))
+        self.owners = owners.to(device)
+        """For each chunk, the row of its piece."""
+        self.sums = torch.zeros(2 * total_chunks, dtype=torch.float32, device=device)
+        grad_dtype, weight_dtype = pieces[0].dtypes
+        self.grad = TYPES[grad_dtype]
+        self.weight = TYPES[weight_dtype]
 
     def launch(self, kernel: Any, *arguments: object, num_warps: int = WARPS, **constants: object) -> None:
         with on(self.pieces.device):
@@ -59,10 +67,6 @@ class _Table:
             total_kernel[len(self.pieces), kinds](self.pieces, self.sums, totals, tensors, BLOCK, TOTAL_BLOCK)
 
 
-def _dtypes(piece: Piece) -> tuple[torch.dtype, torch.dtype]:
-    return piece.grad.dtype, torch.float32 if piece.weight is None else piece.weight.dtype
-
-
 class TritonPasses:
     def __init__(self, pieces: Sequence[Piece], rules: Mapping[str, Rule], device: torch.device) -> None:
         self._pieces = pieces  # The tables hold bare addresses; this keeps the memory alive.
@@ -71,11 +75,12 @@ class TritonPasses:
         self._uploaded: tuple[frozenset[str], Tensor] | None = None
         alike = defaultdict(list)
         for piece in pieces:
-            alike[_dtypes(piece)].append(piece)
+            alike[piece.dtypes].append(piece)
         index = {name: position for position, name in enumerate(rules)}
         self._tables = [_Table(group, index, device) for group in alike.values()]
 
     def _settings(self, used: frozenset[str]) -> Tensor:
+        """A row on the device for each parameter: whether it is used, whether it decays, and its rate's factor."""
         if self._uploaded is None or self._uploaded[0] != used:
             rows = [(name in used, rule.decays, rule.lr_multiplier) for name, rule in self._rules.items()]
             self._uploaded = used, upload(rows, torch.float32, self._device)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gacc.ops.kernels import add_norm
 from gacc.ops.kernels.common import narrow, on, program_id
+from gacc.ops.layout import ceil_div
 from gacc.ops.rms_norm import Passes
 
 
@@ -64,13 +65,15 @@ def rms_norm_backward_kernel(
 
 
 def forward(branch: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    tile, count = add_norm.tiling(len(weight)), branch.numel() // len(weight)
+    tile = add_norm.tiling(len(weight))
+    count = branch.numel() // len(weight)
     total = branch
     if residual is not None:
         total = torch.empty_like(branch, dtype=torch.promote_types(branch.dtype, residual.dtype))
-    out, scales = torch.empty_like(branch), branch.new_empty(count, dtype=torch.float32)
+    out = torch.empty_like(branch)
+    scales = branch.new_empty(count, dtype=torch.float32)
     with on(branch.device):
-        rms_norm_forward_kernel[(-(-count // tile["ROWS"]),)](
+        rms_norm_forward_kernel[(ceil_div(count, tile["ROWS"]),)](
             branch, residual, weight, total, out, scales, count, eps, **tile
         )
     return total, out, scales
@@ -80,8 +83,9 @@ def backward(
     grad_out: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor, scales: Tensor
 ) -> tuple[Tensor, Tensor]:
     tile = add_norm.tiling(len(weight))
-    programs = min(-(-len(scales) // tile["ROWS"]), add_norm.BACKWARD_PROGRAMS)
-    grad, partials = torch.empty_like(total), scales.new_empty(programs, len(weight))
+    programs = min(ceil_div(len(scales), tile["ROWS"]), add_norm.BACKWARD_PROGRAMS)
+    grad = torch.empty_like(total)
+    partials = scales.new_empty(programs, len(weight))
     with on(total.device):
         rms_norm_backward_kernel[(programs,)](
             grad_out, grad_total, total, weight, scales, grad, partials, len(scales), **tile

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
+from gacc.ops.kernels.common import INTERPRETED, narrow, next_power_of_2, on, program_id
+from gacc.ops.layout import ceil_div
 
 TILE = 1 << 16 if INTERPRETED else 1024
 """Pairs of elements that a program turns at once."""
@@ -49,13 +50,18 @@ def rotary_kernel(
 
 
 def turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
-    heads, kv_heads, half = query.shape[-2], key.shape[-2], cos.shape[-1]
-    step, block = math.gcd(heads, kv_heads, MOST_HEADS), 1 << (half - 1).bit_length()
-    count, tokens = math.prod(query.shape[:-2]), max(TILE // (step * block), 1)
+    heads = query.shape[-2]
+    kv_heads = key.shape[-2]
+    half = cos.shape[-1]
+    count = math.prod(query.shape[:-2])
+    period = cos.numel() // half  # The number of tokens after which the angles repeat.
+    heads_at_once = math.gcd(heads, kv_heads, MOST_HEADS)
+    block = next_power_of_2(half)
+    tokens_at_once = max(TILE // (heads_at_once * block), 1)
     query_out, key_out = torch.empty_like(query), torch.empty_like(key)
     with on(query.device):
-        rotary_kernel[(-(-count // tokens),)](
-            query, key, cos, sin, query_out, key_out, count, cos.numel() // half,
-            direction, heads, kv_heads, half, tokens, step, block,
+        rotary_kernel[(ceil_div(count, tokens_at_once),)](
+            query, key, cos, sin, query_out, key_out, count, period,
+            direction, heads, kv_heads, half, tokens_at_once, heads_at_once, block,
         )  # fmt: skip
     return query_out, key_out

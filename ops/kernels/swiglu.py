@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gacc.ops.kernels.common import INTERPRETED, narrow, on, program_id
+from gacc.ops.layout import ceil_div
 from gacc.ops.swiglu import Passes
 
 BLOCK = 1 << 16 if INTERPRETED else 2048
@@ -36,14 +37,16 @@ def swiglu_backward_kernel(
 def forward(gate: Tensor, up: Tensor) -> Tensor:
     out = torch.empty_like(gate)
     with on(gate.device):
-        swiglu_forward_kernel[(-(-gate.numel() // BLOCK),)](gate, up, out, gate.numel(), BLOCK)
+        swiglu_forward_kernel[(ceil_div(gate.numel(), BLOCK),)](gate, up, out, gate.numel(), BLOCK)
     return out
 
 
 def backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
     with on(gate.device):
-        swiglu_backward_kernel[(-(-gate.numel() // BLOCK),)](grad, gate, up, grad_gate, grad_up, gate.numel(), BLOCK)
+        swiglu_backward_kernel[(ceil_div(gate.numel(), BLOCK),)](
+            grad, gate, up, grad_gate, grad_up, gate.numel(), BLOCK
+        )
     return grad_gate, grad_up
 
 

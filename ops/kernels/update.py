@@ -41,6 +41,7 @@ def _settings(row: tl.tensor, rules: tl.tensor, decay: float, lr: float) -> tupl
 
 @triton.jit
 def _at(column: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Pointers to this program's chunk of the vector whose address is in that column."""
     base = tl.multiple_of(tl.load(column).to(tl.pointer_type(DTYPE)), 16)
     return base + tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
 
@@ -86,9 +87,11 @@ def _adam_chunk(
     MOMENTS: tl.constexpr, APPLY: tl.constexpr, MASTER_NORM: tl.constexpr,
     GRAD: tl.constexpr, WEIGHT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    m_at, v_at = _at(row + M_AT, start, tl.float32, BLOCK), _at(row + V_AT, start, tl.float32, BLOCK)
+    m_at = _at(row + M_AT, start, tl.float32, BLOCK)
+    v_at = _at(row + V_AT, start, tl.float32, BLOCK)
     p = _load(_at(row + MASTER_AT, start, tl.float32, BLOCK), mask)
-    m, v = _load(m_at, mask), _load(v_at, mask)
+    m = _load(m_at, mask)
+    v = _load(v_at, mask)
     if MOMENTS:
         g = _load(_at(row + GRAD_AT, start, GRAD, BLOCK), mask) * grad_scale
         m += gain1 * (g - m)
@@ -176,7 +179,8 @@ def total_kernel(
 ) -> None:
     """Adds one piece's chunk sums in float64. The grid is pieces x kinds of sum."""
     row = pieces + program_id(0) * COLUMNS
-    kind, kinds = program_id(1), tl.num_programs(1).to(tl.int64)
+    kind = program_id(1)
+    kinds = tl.num_programs(1).to(tl.int64)
     chunk = tl.load(row + FIRST_CHUNK)
     end = chunk + (tl.load(row + LENGTH) + CHUNK - 1) // CHUNK
     total = tl.zeros((BLOCK,), tl.float64)

@@ -30,7 +30,7 @@ def written(monkeypatch):
     torch.compiler.reset()
     sinks = {id(p): Sink(p) for p in model.parameters()}
     for block in model:
-        block.forward = compiled.compile_block(block)
+        block.forward = compiled.CompiledForward(block)
     for module in model.modules():
         compiled.install(module, sinks)
     return model, sinks, counter
@@ -93,7 +93,7 @@ def test_two_equal_calls_of_a_layer_both_write_and_show_no_anomaly():
     plain = Twice().to(DEVICE)
     block = copy.deepcopy(plain)
     sinks = {id(p): Sink(p) for p in block.parameters()}
-    block.forward = compiled.compile_block(block)
+    block.forward = compiled.CompiledForward(block)
     compiled.install(block.layer, sinks)
     with torch.autograd.set_detect_anomaly(True):
         for each in (block, plain):

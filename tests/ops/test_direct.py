@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from gacc.ops import direct
+from gacc.ops import direct, linear
 from tests.ops.scratch import DEVICE
 
 
@@ -55,7 +55,7 @@ def test_two_backward_passes_add_up_to_what_autograd_gives(dtype, bucket):
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_layer_wide_enough_to_go_by_strips_gives_the_same_output(bias):
-    model = nn.Sequential(nn.Linear(6, 4 * direct.STRIP + 3, bias)).to(DEVICE)
+    model = nn.Sequential(nn.Linear(6, 4 * linear.STRIP + 3, bias)).to(DEVICE)
     x = torch.randn(2, 3, 6, device=DEVICE)
     expected = model(x)
     install(model)

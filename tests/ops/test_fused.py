@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from gacc.ops import backends, direct, fused, projected_loss
+from gacc.ops import backends, direct, fused, host_copies, projected_loss, token_rows
 from gacc.ops.kernels import add_norm, cross_entropy
 from tests.ops.scratch import DEVICE
 from tests.ops.test_direct import Sink
@@ -125,6 +125,59 @@ def test_gradients_taken_before_the_loss_scale_is_known_keep_small_chances_in_fp
         )
     (1024 * loss).backward()
     assert sink.out[1].item() == pytest.approx(9 * 1024 * math.exp(-16), rel=3e-3)
+
+
+def log_probs(mode, dtype, sinks=False, with_token_rows=False):
+    torch.manual_seed(0)
+    decoder = nn.Linear(8, 301).to(DEVICE, dtype)
+    if with_token_rows:
+        decoder.requires_grad_(False).__class__ = token_rows.Head
+        decoder.lora_rows = nn.Parameter(randn(2, 8).to(dtype))
+        decoder.token_ids = torch.tensor([7, 300], device=DEVICE)
+    trained = [p for p in decoder.parameters() if p.requires_grad]
+    places = {id(p): Sink(p) for p in trained}
+    if sinks:
+        direct.install(decoder, places)
+    hidden = (4 * randn(6, 5, 8)).to(dtype).requires_grad_()
+    labels = torch.tensor([[0, 300, -100, 7, 7], [128, 127, 5, -100, 256]] * 3, device=DEVICE)
+    if mode is None:
+        chosen = decoder(hidden).log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        result = chosen * (labels >= 0)
+    else:
+        with fused.using(mode):
+            result = fused.linear_log_probs(hidden, decoder, labels)
+        assert result.dtype == torch.float32 and not result[labels < 0].any()
+    (result * randn(6, 5)).sum().backward()
+    assert all((p.grad is None) == sinks for p in trained)
+    return [result, hidden.grad, *(places[id(p)].out if sinks else p.grad for p in trained)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype", "sinks", "with_token_rows", "skips"),
+    [
+        ("plain", torch.float32, False, False, True),
+        ("reference", torch.float32, True, False, True),
+        ("reference", torch.float32, False, True, False),
+        ("reference", torch.bfloat16, False, False, True),
+        ("kernels", torch.float32, True, False, False),
+    ],
+    ids=str,
+)
+def test_log_probs_equal_log_softmax_in_both_directions(monkeypatch, mode, dtype, sinks, with_token_rows, skips):
+    monkeypatch.setitem(projected_loss.CHUNK, DEVICE.type, 301 * 9)
+    if not skips:
+        monkeypatch.setattr(host_copies, "on_host", lambda labels: None)
+    expected = log_probs(None, torch.float64, with_token_rows=with_token_rows)
+    assert_near(log_probs(mode, dtype, sinks, with_token_rows), expected, dtype)
+
+
+def test_log_probs_keep_no_logits_and_project_a_chunk_at_a_time(monkeypatch):
+    sizes, kept, project = [], [], projected_loss._project
+    monkeypatch.setitem(projected_loss.CHUNK, DEVICE.type, 301 * 9)
+    monkeypatch.setattr(projected_loss, "_project", lambda x, *rest: sizes.append(len(x)) or project(x, *rest))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        log_probs("reference", torch.float32)
+    assert sizes == [9, 9, 6] * 2 and max(kept) == 301 * 8
 
 
 def test_the_start_up_check_covers_the_layers(monkeypatch):

@@ -111,13 +111,12 @@ def kept_bytes(mode):
     return sum(kept.values())
 
 
-def test_references_and_stand_ins_keep_what_the_kernels_keep(monkeypatch):
+def test_references_and_stand_ins_keep_what_the_kernels_keep():
     sum_and_norm, scales, weight, table = 2 * 2 * 1024, 4 * 32, 4 * 32, 4 * 256
     assert kept_bytes("kernels") == kept_bytes("reference") == sum_and_norm + scales + weight + table
-    monkeypatch.setattr("gacc.ops.rms_norm.REFERENCE", stand_ins.RMS_NORM)
-    monkeypatch.setattr("gacc.ops.rotary.REFERENCE", stand_ins.turn)
-    monkeypatch.setattr("gacc.ops.swiglu.REFERENCE", stand_ins.SWIGLU)
-    assert kept_bytes("reference") == kept_bytes("kernels") < kept_bytes("plain")
+    with stand_ins.fused_layers("cuda", is_fused=True, uses_triton=True):
+        with_stand_ins = kept_bytes("reference")
+    assert with_stand_ins == kept_bytes("kernels") < kept_bytes("plain")
 
 
 def test_linear_argmax_projects_a_chunk_at_a_time(monkeypatch):

@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import sys
 import weakref
 from pathlib import Path
 
@@ -340,6 +341,13 @@ def test_assert_async():
     private.assert_async(torch.tensor(True), "unseen")
     with pytest.raises(RuntimeError, match="the reason"):
         private.assert_async(torch.tensor(False), "the reason")
+
+
+def test_is_compiler_loaded(monkeypatch):
+    torch.compile(ignore, backend="eager")
+    assert private.is_compiler_loaded()
+    monkeypatch.delitem(sys.modules, "torch._dynamo")
+    assert not private.is_compiler_loaded()
 
 
 def test_mark_dynamic():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gacc.launcher.distributed.collectives import Group, Pending
-from gacc.launcher.engine import all_gather
+from gacc.launcher.engine.guarded import Guard
 from tests.launcher.training.test_parity import OPTIMIZERS
 from tests.ranks import train
 from tests.reference import assert_same_run, reference
@@ -29,7 +29,7 @@ def delay_gathers(job):
 
 def delay_gathers_unwatched(job):
     job.state.engine.wait()
-    all_gather.AllGathers._watch = lambda self, index, pending: self._pending.update({index: pending})
+    Guard.engage = lambda self: None
     return delay_gathers(job)
 
 

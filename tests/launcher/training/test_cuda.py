@@ -23,7 +23,7 @@ from gacc.launcher.plan.hardware import assume
 from gacc.launcher.plan.predict import predict
 from gacc.launcher.training import statistics
 from gacc.launcher.training.step import Step
-from gacc.ops import direct
+from gacc.ops import sinks
 from gacc.ops.owners import slices_in
 from gacc.ops.whole import Ranks
 from tests import spies
@@ -62,9 +62,11 @@ class ForwardOnly:
             for sink in self.engine._backward.sinks.values():
                 like = sink.parameter.detach()
                 if like.dim() == 2:
-                    direct.write_product(sink, like.new_ones(like.shape[0], 3), like.new_ones(3, like.shape[1]))
+                    sinks.add_product(
+                        *sink.destination(), like.new_ones(like.shape[0], 3), like.new_ones(3, like.shape[1])
+                    )
                 else:
-                    direct.write(sink, torch.ones_like(like))
+                    sinks.write(sink, torch.ones_like(like))
             self.engine.backward(None, None, index == len(micro_batches) - 1)
         return losses
 

@@ -1,0 +1,46 @@
+"""Cross-entropy over rows of logits, in torch ops: the reference for the kernel. A negative label is ignored."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_TILE = {"cpu": 1 << 18, "cuda": 1 << 26}
+"""The number of logits that are widened to fp32 at once, by device type."""
+
+
+class Passes(NamedTuple):
+    """The two directions."""
+
+    score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    """Takes logits and labels, and returns each row's log-sum-exp and its loss."""
+    differentiate: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    """Takes logits, labels, the log-sum-exps and a scale, and overwrites the logits with the scaled gradient.
+
+    The scale is one number, or a vector with one for each row.
+    """
+
+
+def tile_rows(classes: int, device_type: str) -> int:
+    return max(_TILE.get(device_type, _TILE["cuda"]) // classes, 1)
+
+
+def _score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    tiles = logits.split(tile_rows(logits.shape[1], logits.device.type))
+    log_sums = torch.cat([tile.float().logsumexp(1) for tile in tiles])
+    label_logits = logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    return log_sums, torch.where(labels >= 0, log_sums - label_logits, 0.0)
+
+
+def _differentiate(logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tensor) -> None:
+    rows = tile_rows(logits.shape[1], logits.device.type)
+    label_tiles = labels.clamp(min=0)[:, None].split(rows)
+    log_sum_tiles = log_sums[:, None].split(rows)
+    factor_tiles = (scale * (labels >= 0))[:, None].split(rows)
+    for tile, label, log_sum, factor in zip(logits.split(rows), label_tiles, log_sum_tiles, factor_tiles, strict=True):
+        # The gradient is factor x (softmax - one-hot label).
+        tile.copy_(tile.float().sub_(log_sum).exp_().mul_(factor).scatter_add_(1, label, -factor))
+
+
+REFERENCE = Passes(_score, _differentiate)
