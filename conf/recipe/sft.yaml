@@ -19,7 +19,7 @@ accumulation:
 train:
   epochs: 3
 optimizer:
-  # An adapter needs about ten times the rate of a whole model.
+  # An adapter needs about ten times the learning rate of full fine-tuning.
   lr: ${gacc.if_set:${lora.rank},0.0002,0.00002}
   weight_decay: 0.0
 schedule:

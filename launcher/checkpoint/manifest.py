@@ -120,8 +120,9 @@ def _digest(body: object) -> str:
 def read(folder: Path) -> Manifest:
     try:
         outer = json.loads((folder / FILE).read_bytes())
-        version, digest, body = outer["format"], outer["sha256"], outer["checkpoint"]
-        if digest != _digest(body):
+        version = outer["format"]
+        body = outer["checkpoint"]
+        if outer["sha256"] != _digest(body):
             raise Damaged(f"{FILE} does not match its checksum")
         if version not in range(1, FORMAT + 1):
             raise InputError(

@@ -1,1 +1,1 @@
-"""The typed schema, and composing and checking a config. Nothing here imports torch."""
+"""The typed schema, and composing and checking a config. Only building a `_target_` imports torch."""

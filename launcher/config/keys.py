@@ -105,7 +105,11 @@ def _describe(kind: Any, limits: Iterable[Any] = ()) -> str:
     if origin is Annotated:
         if described := getattr(args[1], "description", None):
             return str(described)
-        return _describe(args[0], [limit for extra in args[1:] for limit in getattr(extra, "metadata", ())])
+        own_limits: list[Any] = []
+        for extra in args[1:]:
+            if isinstance(extra, FieldInfo):
+                own_limits += extra.metadata
+        return _describe(args[0], own_limits)
     if origin is Literal:
         return ", ".join(map(str, args))
     if origin in (Union, UnionType):

@@ -1,6 +1,7 @@
 """Rows of text as aligned columns."""
 
 import io
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -20,4 +21,5 @@ def columns(rows: Iterable[Sequence[str]], indent: int = 0, numeric: bool = Fals
             column.justify = "right"
     out = io.StringIO()
     Console(file=out, width=1 << 20, height=1, color_system=None, force_jupyter=False).print(grid)
-    return "\n".join(f"{' ' * indent}{line}".rstrip() for line in out.getvalue().splitlines())
+    text = "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+    return textwrap.indent(text, " " * indent)
