@@ -1,12 +1,9 @@
-"""Several sequences, indexed as one."""
+"""Several sequences, indexed as one. It imports no torch, so that tokenising needs none."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
-
-from gacc.launcher.data import fetching
 
 
 class Chained(Sequence[Any]):
@@ -15,9 +12,9 @@ class Chained(Sequence[Any]):
         self._firsts = (0, *accumulate(map(len, self._parts)))
         """The index at which each part begins, and then the length."""
 
-    @cached_property
-    def draws_nothing(self) -> bool:
-        return all(fetching.draws_nothing(part) for part in self._parts)
+    @property
+    def sequences(self) -> Sequence[Sequence[Any]]:
+        return self._parts
 
     def __len__(self) -> int:
         return self._firsts[-1]

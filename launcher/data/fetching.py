@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
+from gacc.launcher.data.chained import Chained
 from gacc.launcher.data.parts import picked
+from gacc.ops.torch_private import tree_map
 
 _FETCHING = 1 << 31
 """Added to a sample's seed, so that fetching it and collating it draw different numbers."""
@@ -53,4 +54,6 @@ def draws_nothing(samples: Any) -> bool:
 
     A data set says so with the attribute `draws_nothing = True`.
     """
-    return type(samples) in _PLAIN_SEQUENCES or getattr(samples, "draws_nothing", False) is True
+    if type(samples) in _PLAIN_SEQUENCES or getattr(samples, "draws_nothing", False) is True:
+        return True
+    return isinstance(samples, Chained) and all(draws_nothing(sequence) for sequence in samples.sequences)

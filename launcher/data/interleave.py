@@ -13,7 +13,9 @@ from collections.abc import Sequence
 
 
 def _horizon(weights: Sequence[int]) -> int:
-    return sum(weights) // min(filter(None, weights)) + 2
+    """More positions than the longest window has."""
+    lightest = min(weight for weight in weights if weight)
+    return sum(weights) // lightest + 2
 
 
 def block_size(weights: Sequence[int]) -> int:
@@ -23,8 +25,10 @@ def block_size(weights: Sequence[int]) -> int:
 
 def counts_at(weights: Sequence[int], position: int) -> list[int]:
     """How many of the first `position` samples each source gives."""
-    start, total = max(position - _horizon(weights), 0), sum(weights)
+    total = sum(weights)
+    start = max(position - _horizon(weights), 0)
     counts = [start * weight // total for weight in weights]
+    # Rounding down has left some positions before `start` open. They go to the windows that close first.
     begun = [source for source, weight in enumerate(weights) if start * weight % total]
     begun.sort(key=lambda source: _window(weights[source], total, counts[source])[1])
     for source in begun[: start - sum(counts)]:
@@ -36,13 +40,18 @@ def counts_at(weights: Sequence[int], position: int) -> list[int]:
 
 def following(weights: Sequence[int], counts: Sequence[int], length: int) -> list[int]:
     """The sources of the next `length` samples, when each has given `counts`."""
-    total, first, given, sources = sum(weights), sum(counts), list(counts), []
+    total = sum(weights)
+    first = sum(counts)
+    given = list(counts)
+    # Two heaps: the windows that are yet to open, as (opens, closes, source), and the open ones, as (closes, source).
     waiting = [(*_window(weight, total, given[source]), source) for source, weight in enumerate(weights) if weight]
     heapq.heapify(waiting)
     ready: list[tuple[int, int]] = []
+    sources = []
     for position in range(first, first + length):
         while waiting and waiting[0][0] <= position:
-            heapq.heappush(ready, heapq.heappop(waiting)[1:])
+            _, closes, source = heapq.heappop(waiting)
+            heapq.heappush(ready, (closes, source))
         _, source = heapq.heappop(ready)
         sources.append(source)
         given[source] += 1
@@ -52,4 +61,6 @@ def following(weights: Sequence[int], counts: Sequence[int], length: int) -> lis
 
 def _window(weight: int, total: int, given: int) -> tuple[int, int]:
     """The first position that a source's next sample may have, and the one that it must come before."""
-    return given * total // weight, -(-(given + 1) * total // weight)
+    opens = given * total // weight
+    closes = ((given + 1) * total + weight - 1) // weight  # Rounds up, exactly: the weights may be huge.
+    return opens, closes

@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset
@@ -18,10 +18,17 @@ from gacc.launcher.data.fetching import fetch, seed_generators
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.data.stream import Stream, Window
 from gacc.launcher.errors import BadSample, InputError
-from gacc.launcher.task import Batch, Task, has_method, pads
+from gacc.launcher.task import Batch, Task
+from gacc.launcher.task.abilities import CountsTokens, HasLengths, Traits, supports, traits
 
-Span = tuple[int, int] | tuple[int, int, Window | bytes]
-"""The position and the number of an update's samples and, if they come from a stream, the samples themselves."""
+
+class Request(NamedTuple):
+    """What a loader worker is asked for: the samples of one update."""
+
+    start: int
+    size: int
+    window: Window | bytes | None = None
+    """The samples themselves, if they come from a stream. For a worker they are pickled."""
 
 
 class MicroBatch(NamedTuple):
@@ -39,8 +46,8 @@ class MicroBatch(NamedTuple):
     """Where each sample stands among those of the update."""
 
 
-class Part(NamedTuple):
-    """The samples of one micro-batch."""
+class Selection(NamedTuple):
+    """Which samples one micro-batch has."""
 
     indices: list[int]
     seeds: list[int]
@@ -49,13 +56,16 @@ class Part(NamedTuple):
 
 def raise_fault(faults: Iterable[str | None]) -> None:
     """Raises the first of all the ranks' faults, if there is one."""
-    if fault := next(filter(None, faults), None):
-        raise BadSample(fault)
+    for fault in faults:
+        if fault:
+            raise BadSample(fault)
 
 
-def _whole(value: Any, method: str, meaning: str) -> int:
+def _as_count(value: Any, method: str, meaning: str) -> int:
+    """What a task's method returned, as an int that is not negative."""
     with contextlib.suppress(TypeError):
-        if (number := operator.index(value)) >= 0:
+        number = operator.index(value)
+        if number >= 0:
             return number
     raise InputError(f"The task's {method} returned {value!r}. Return {meaning}, as an int.")
 
@@ -80,20 +90,29 @@ class BatchLoader(Dataset[list[MicroBatch]]):
     by_length: Callable[[Sequence[int], bool], dealing.Deal] | None = None
     """Takes the place of `split`: from the samples' lengths, and whether the task pads them, to their deal."""
 
-    def __getitem__(self, span: Span) -> list[MicroBatch]:
-        start, count, *window = span
-        samples = next((pickle.loads(each) if isinstance(each, bytes) else each for each in window), None)
-        return (self if samples is None else replace(self, samples=samples))._micro_batches(start, count)
+    @cached_property
+    def _traits(self) -> Traits:
+        return traits(self.task)
+
+    def __getitem__(self, request: tuple[Any, ...]) -> list[MicroBatch]:
+        start, count, window = Request(*request)
+        if window is None:
+            return self._micro_batches(start, count)
+        if isinstance(window, bytes):
+            window = pickle.loads(window)
+        return replace(self, samples=window)._micro_batches(start, count)
 
     def _micro_batches(self, start: int, count: int) -> list[MicroBatch]:
-        shares = [Part([], [], [])]
+        steps = 1
         try:
-            shares = self.share(start, count, self.rank)
-            return [self._collate(*part) if part.indices else self._empty(start) for part in shares]
+            selections = self.share(start, count, self.rank)
+            steps = len(selections)
+            return [self._collate(*each) if each.indices else self._empty(start) for each in selections]
         except BadSample as error:
             fault = str(error)
+        # This rank still takes part in the update, which tells the other ranks of the fault.
         try:
-            return [self._empty(0)._replace(fault=fault)] * len(shares)
+            return [self._empty(0)._replace(fault=fault)] * steps
         except BadSample:  # The other ranks do not know of it, so no save may follow.
             raise InputError(fault) from None
 
@@ -102,30 +121,48 @@ class BatchLoader(Dataset[list[MicroBatch]]):
 
     def filler(self, position: int = 0) -> MicroBatch:
         """One sample that is not this rank's to train on."""
-        indices, seeds = self.draw(0 if isinstance(self.samples, Window) else position, 1)
+        if isinstance(self.samples, Window):  # Only a stream's first sample is always at hand.
+            position = 0
+        indices, seeds = self.draw(position, 1)
         lent = self._collate(indices[:1], seeds[:1])
         return MicroBatch(lent.batch, filler=True, seeds=lent.seeds)
 
-    def share(self, start: int, count: int, rank: int) -> list[Part]:
+    def share(self, start: int, count: int, rank: int) -> list[Selection]:
         """The samples of each of a rank's micro-batches. Only dealing by length draws the other ranks'."""
         if self.by_length is None:
-            sizes = self.split(count)
-            firsts = itertools.accumulate(sizes[rank], initial=sum(map(sum, sizes[:rank])))
-            return [Part(*self.draw(start + a, b - a), range(a, b)) for a, b in itertools.pairwise(firsts)]
-        indices, seeds = self.draw(start, count)
-        deal = self.by_length(self.lengths(indices, seeds), pads(self.task))
-        return [Part([indices[i] for i in places], [seeds[i] for i in places], places) for places in deal[rank]]
+            return self._share_by_count(start, count, rank)
+        indices, seeds = self._draw_samples(start, count)
+        fetched = fetch(self.samples, indices, seeds)
+        if self._traits.has_parts:
+            indices, seeds = parts.expanded(fetched, indices, seeds)
+            fetched = parts.flattened(fetched)
+        deal = self.by_length(self._measure(fetched, seeds[0]), self._traits.pads)
+        return [Selection([indices[i] for i in places], [seeds[i] for i in places], places) for places in deal[rank]]
+
+    def _share_by_count(self, start: int, count: int, rank: int) -> list[Selection]:
+        sizes = self.split(count)
+        first = sum(sum(earlier) for earlier in sizes[:rank])
+        selections = []
+        for size in sizes[rank]:
+            indices, seeds = self.draw(start + first, size)
+            selections.append(Selection(indices, seeds, range(first, first + size)))
+            first += size
+        return selections
 
     def lengths(self, indices: Sequence[int], seeds: Sequence[int]) -> list[int]:
-        task: Any = self.task
-        fetched = fetch(self.samples, indices, seeds)
-        seed_generators(seeds[0])
-        return [_whole(task.length(sample), "length", "the sample's tokens") for sample in fetched]
+        """The tokens of some samples that `draw` gave."""
+        return self._measure(fetch(self.samples, indices, seeds), seeds[0])
+
+    def _measure(self, fetched: Sequence[Any], seed: int) -> list[int]:
+        task = self.task
+        assert supports(task, HasLengths)
+        seed_generators(seed)
+        return [_as_count(task.length(sample), "length", "the sample's tokens") for sample in fetched]
 
     def draw(self, start: int, count: int) -> order.Draws:
         """The indices and seeds of those samples of the run. One that has parts is there once for each."""
         indices, seeds = self._draw_samples(start, count)
-        if getattr(self.task, "has_parts", False) is not True:
+        if not self._traits.has_parts:
             return indices, seeds
         return parts.expanded(fetch(self.samples, indices, seeds), indices, seeds)
 
@@ -135,51 +172,65 @@ class BatchLoader(Dataset[list[MicroBatch]]):
         return order.draw(self.seed, len(self.samples), self.shuffle, start, count)
 
     def _collate(self, indices: list[int], seeds: list[int], places: Sequence[int] = ()) -> MicroBatch:
+        task = self.task
         fetched = fetch(self.samples, indices, seeds)
         # A task that draws from the global generators then gets the same numbers in any loader process.
         seed_generators(seeds[0])
-        batch = self.task.collate(fetched, seeds)
+        batch = task.collate(fetched, seeds)
         if batch is None:  # It would pass for an empty micro-batch.
             raise InputError("The task's collate returned None. Return the batch: a dict of tensors.")
-        terms = _whole(self.task.count(batch), "count", "the number of loss terms")
-        tokens = int(self.task.tokens(batch)) if has_method(self.task, "tokens") else 0
+        terms = _as_count(task.count(batch), "count", "the number of loss terms")
+        tokens = int(task.tokens(batch)) if supports(task, CountsTokens) else 0
         return MicroBatch(batch, terms, tuple(indices), tokens=tokens, seeds=tuple(seeds), places=tuple(places))
 
     def stream(self, position: int = 0) -> Iterator[list[MicroBatch]]:
         """The micro-batches of each update without end, after the first `position` samples."""
         if isinstance(self.samples, Stream):
             return self._read_through(self.samples, position)
-        return self._load((start, self.batch_size) for start in itertools.count(position, self.batch_size))
+        starts = itertools.count(position, self.batch_size)
+        return self._load(Request(start, self.batch_size) for start in starts)
 
     def _read_through(self, stream: Stream, position: int) -> Iterator[list[MicroBatch]]:
         """Reads a stream here, and leaves collating to the workers. A fault waits for the update that it is in."""
-        size, faults = self.batch_size, []
+        faults = []
 
-        def spans() -> Iterator[Span]:
+        def requests() -> Iterator[Request]:
             try:
-                for start in itertools.count(position, size):
-                    own = [self.draw(start, size)] if self.by_length else self.share(start, size, self.rank)
-                    wanted = [index for indices, *_ in own for index in indices]
-                    window = stream.take(start, size, wanted)
-                    yield start, size, window.pickled() if self.workers else window
+                for start in itertools.count(position, self.batch_size):
+                    yield self._take(stream, start)
             except BadSample as error:
                 faults.append(error)
 
-        for start, micro_batches in zip(itertools.count(position, size), self._load(spans())):
+        for start, micro_batches in zip(itertools.count(position, self.batch_size), self._load(requests())):
             stream.forget(start)
             yield micro_batches
         raise faults[0]
 
+    def _take(self, stream: Stream, start: int) -> Request:
+        """Reads one update from a stream, and keeps the samples that this rank needs."""
+        size = self.batch_size
+        if self.by_length is None:
+            wanted = []
+            for selection in self.share(start, size, self.rank):
+                wanted += selection.indices
+        else:  # Dealing measures every rank's samples.
+            wanted, _ = self._draw_samples(start, size)
+        window = stream.take(start, size, wanted)
+        return Request(start, size, window.pickled() if self.workers else window)
+
     def once(self, most: int | None = None) -> Iterator[list[MicroBatch]]:
         """The micro-batches of one pass over the samples, or over the first `most`."""
-        length, size = min(len(self.samples), most or len(self.samples)), self.batch_size
-        return self._load((start, min(size, length - start)) for start in range(0, length, size))
+        length = len(self.samples)
+        if most:
+            length = min(length, most)
+        starts = range(0, length, self.batch_size)
+        return self._load(Request(start, min(self.batch_size, length - start)) for start in starts)
 
-    def _load(self, spans: Iterable[Span]) -> Iterator[list[MicroBatch]]:
+    def _load(self, requests: Iterable[Request]) -> Iterator[list[MicroBatch]]:
         loader: DataLoader[list[MicroBatch]] = DataLoader(
             self,
             batch_size=None,
-            sampler=spans,
+            sampler=requests,
             collate_fn=list,
             num_workers=self.workers,
             pin_memory=self.pin,

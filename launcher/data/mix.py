@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Source(NamedTuple):
     fingerprint: str = ""
     """Identifies the samples, so that they keep their place when the mix changes. By default the name does."""
     about: str = ""
-    """Text for the plan."""
+    """Text for the summary that a run opens with."""
 
 
 class _Entry(NamedTuple):
@@ -46,19 +47,22 @@ class Mix(Chained):
             for name, source in sorted(sources.items())
         }
         check_weights("The mix", {name: source.weight for name, source in self.sources.items()})
-        if empty := [name for name, source in self.sources.items() if not len(source.samples)]:
-            raise InputError(f"The source {empty[0]} of the mix has no samples. Give it some, or leave it out.")
+        for name, source in self.sources.items():
+            if not len(source.samples):
+                raise InputError(f"The source {name} of the mix has no samples. Give it some, or leave it out.")
         super().__init__(source.samples for source in self.sources.values())
         # As decimals, so that 0.8 and 0.2 are exactly 4 and 1.
         weights = {name: Fraction(str(source.weight)) for name, source in self.sources.items()}
         total = sum(weights.values())
         self.shares = {name: weight / total for name, weight in weights.items()}
-        whole = math.lcm(*(share.denominator for share in self.shares.values()))
+        denominator = math.lcm(*(share.denominator for share in self.shares.values()))
         self._since = 0
+        """The position from which the present weights count."""
         self._entries = tuple(
-            _Entry(name, source.fingerprint or name, int(self.shares[name] * whole), 0)
+            _Entry(name, source.fingerprint or name, int(self.shares[name] * denominator), 0)
             for name, source in self.sources.items()
         )
+        """One for each source, and after those one for each that has left the mix."""
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {float(share):.12g}" for name, share in self.shares.items())
@@ -71,12 +75,13 @@ class Mix(Chained):
         return order.from_blocks(block, size, max(start - self._since, 0), count)
 
     def describe(self, position: int) -> dict[str, str]:
-        """The plan's lines, for a run that ends at `position`."""
+        """The summary's lines, for a run that ends at `position`."""
         lines = {}
         for entry in _advanced(self._entries, position - self._since)[: len(self.sources)]:
-            source, share = self.sources[entry.name], float(self.shares[entry.name])
-            epochs = f"{100 * share:.3g}% of the samples, {text.rate(entry.before / len(source.samples))} epochs"
-            lines[f"source {entry.name}"] = f"{epochs} of {source.about}"
+            source = self.sources[entry.name]
+            percent = 100 * float(self.shares[entry.name])
+            epochs = text.rate(entry.before / len(source.samples))
+            lines[f"source {entry.name}"] = f"{percent:.3g}% of the samples, {epochs} epochs of {source.about}"
         return lines
 
     def state_dict(self) -> dict[str, Any]:
@@ -87,38 +92,67 @@ class Mix(Chained):
 
         If the mix has changed, the new shares count from here, and each source goes on from the sample that it was at.
         """
-        saved = tuple(_Entry(**entry) for entry in state["sources"]) if state else (_Entry("", fingerprint, 1, 0),)
-        since, own = state["since"] if state else 0, self._entries[: len(self.sources)]
-        if [entry[:3] for entry in saved if entry.weight] == [entry[:3] for entry in own if entry.weight]:
-            position, left = since, list(saved)
+        if state:
+            saved = [_Entry(**entry) for entry in state["sources"]]
+            since = state["since"]
         else:
-            left = _advanced(saved, position - since)
-        before = {}
-        for same in (slice(0, 2), slice(1, 2)):  # By name and content, then by content alone.
-            for entry in own:
-                earlier = next((each for each in left if each[same] == entry[same]), None)
-                if earlier and entry.name not in before:
-                    before[entry.name] = left.pop(left.index(earlier)).before
-        for name in sorted({entry.name for entry in own} - before.keys()):
-            log.info("The source %s is none that the run has read so far, so it starts at its first sample.", name)
-        kept = (entry._replace(before=before.get(entry.name, 0)) for entry in own)
-        self._since, self._entries = position, (*kept, *(entry._replace(weight=0) for entry in left))
+            saved = [_Entry("", fingerprint, weight=1, before=0)]
+            since = 0
+        present = self._entries[: len(self.sources)]
+        if _active(saved) != _active(present):
+            saved = _advanced(saved, position - since)
+            since = position
+
+        before, unmatched = _match(present, saved)
+        for entry in present:
+            if entry.name not in before:
+                log.info(
+                    "The source %s is none that the run has read so far, so it starts at its first sample.", entry.name
+                )
+        continued = [entry._replace(before=before.get(entry.name, 0)) for entry in present]
+        departed = [entry._replace(weight=0) for entry in unmatched]
+        self._since = since
+        self._entries = (*continued, *departed)
+
+
+def _active(entries: Sequence[_Entry]) -> list[tuple[str, str, int]]:
+    """All that decides the order of a mix's samples."""
+    return [(entry.name, entry.fingerprint, entry.weight) for entry in entries if entry.weight]
+
+
+def _match(present: Sequence[_Entry], saved: Sequence[_Entry]) -> tuple[dict[str, int], list[_Entry]]:
+    """Finds each present source among the saved ones: by its name and content, or else by its content alone.
+
+    Returns the samples that each one found has given, by its present name, and the saved entries that are left.
+    """
+    before: dict[str, int] = {}
+    unmatched = list(saved)
+    for key in (attrgetter("name", "fingerprint"), attrgetter("fingerprint")):
+        for entry in present:
+            matches = [earlier for earlier in unmatched if key(earlier) == key(entry)]
+            if matches and entry.name not in before:
+                before[entry.name] = matches[0].before
+                unmatched.remove(matches[0])
+    return before, unmatched
 
 
 def _advanced(entries: Sequence[_Entry], samples: int) -> list[_Entry]:
+    """The entries once their mix has given that many more samples."""
     counts = interleave.counts_at([entry.weight for entry in entries], samples)
     return [entry._replace(before=entry.before + count) for entry, count in zip(entries, counts, strict=True)]
 
 
 @functools.lru_cache(maxsize=2)
 def _block(entries: tuple[_Entry, ...], firsts: tuple[int, ...], seed: int, shuffle: bool, number: int) -> order.Draws:
+    """The indices and seeds of one block of the mix's positions."""
     weights = [entry.weight for entry in entries]
     size = interleave.block_size(weights)
     counts = interleave.counts_at(weights, number * size)
     sources = np.array(interleave.following(weights, counts, size))
     indices, seeds = np.empty((2, size), np.uint64)
     for source in np.unique(sources).tolist():
-        entry, places = entries[source], sources == source
+        entry = entries[source]
+        places = sources == source
         # The same samples under a second name would otherwise come in the same order.
         twins = sum(other.fingerprint == entry.fingerprint for other in entries[:source])
         positions = np.arange(places.sum(), dtype=np.uint64) + np.uint64(entry.before + counts[source])

@@ -12,7 +12,7 @@ Draws = tuple[list[int], list[int]]
 
 _ROUNDS = 6
 _BLOCK = 1024
-"""Positions worked out at once: a few would take nearly as long."""
+"""The positions that are worked out at once. NumPy would take nearly as long for a few."""
 
 
 def mix(*values: int | Words) -> Words:
@@ -28,6 +28,7 @@ def mix(*values: int | Words) -> Words:
 
 
 def seed_of(*values: int) -> int:
+    """A seed of 31 bits that depends on all its arguments."""
     return int(mix(*values)[0] >> np.uint64(33))
 
 
@@ -39,14 +40,15 @@ def permute(places: Words, length: int, keys: Words) -> Words:
     """
     half = np.uint64(max(((length - 1).bit_length() + 1) // 2, 1))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    result, outside = places.copy(), np.ones(len(places), bool)
+    result = places.copy()
+    outside = np.ones(len(places), bool)
     while outside.any():
-        left, right = result[outside] >> half, result[outside] & mask
+        left = result[outside] >> half
+        right = result[outside] & mask
         for turn in range(_ROUNDS):
-            left, right = (
-                right,
-                left ^ (mix((keys[outside] + np.uint64(turn)) ^ (right << np.uint64(8))) & mask),
-            )
+            round_keys = keys[outside] + np.uint64(turn)
+            scrambled = mix(round_keys ^ (right << np.uint64(8))) & mask
+            left, right = right, left ^ scrambled
         result[outside] = (left << half) | right
         outside = result >= np.uint64(length)
     return result
@@ -59,15 +61,17 @@ def at(seed: int, span: range, shuffle: bool, positions: Words) -> tuple[Words, 
     """
     epochs, places = np.divmod(positions, np.uint64(len(span)))
     keys = mix(seed, epochs)
-    indices = (permute(places, len(span), keys) if shuffle else places) + np.uint64(span.start)
-    return indices, mix(keys, indices) >> np.uint64(33)
+    if shuffle:
+        places = permute(places, len(span), keys)
+    indices = places + np.uint64(span.start)
+    seeds = mix(keys, indices) >> np.uint64(33)
+    return indices, seeds
 
 
 @functools.lru_cache(maxsize=4)
 def _block(seed: int, length: int, shuffle: bool, number: int) -> Draws:
-    indices, seeds = at(
-        seed, range(length), shuffle, np.arange(number * _BLOCK, (number + 1) * _BLOCK, dtype=np.uint64)
-    )
+    positions = np.arange(number * _BLOCK, (number + 1) * _BLOCK, dtype=np.uint64)
+    indices, seeds = at(seed, range(length), shuffle, positions)
     return indices.tolist(), seeds.tolist()
 
 
@@ -78,10 +82,12 @@ def draw(seed: int, length: int, shuffle: bool, start: int, count: int) -> Draws
 
 def from_blocks(block: Callable[[int], Draws], size: int, start: int, count: int) -> Draws:
     """`count` samples of a stream from `start` on, given its blocks of `size` samples by their numbers."""
-    indices, seeds = [], []
-    for number in range(start // size, -(-(start + count) // size)):
-        wanted = slice(max(start - number * size, 0), start + count - number * size)
-        block_indices, block_seeds = block(number)
+    indices = []
+    seeds = []
+    end = start + count
+    for first in range(start // size * size, end, size):
+        wanted = slice(max(start - first, 0), end - first)
+        block_indices, block_seeds = block(first // size)
         indices += block_indices[wanted]
         seeds += block_seeds[wanted]
     return indices, seeds

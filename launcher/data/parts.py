@@ -15,13 +15,13 @@ class Parts(tuple[Any, ...]):
 
 
 class PartIndex(int):
-    """The index of a sample, which stands for one of its parts."""
+    """A sample's index that also says which of its parts is meant."""
 
     number: int
 
 
 def expanded(samples: Sequence[Any], indices: Sequence[int], seeds: Sequence[int]) -> order.Draws:
-    """The draws of `samples`, with one for each part of those that have parts."""
+    """The indices and seeds of `flattened(samples)`, from those of `samples`."""
     all_indices = []
     all_seeds = []
     for sample, index, seed in zip(samples, indices, seeds, strict=True):
@@ -43,4 +43,11 @@ def picked(sample: Any, index: int) -> Any:
 
 
 def flattened(samples: Iterable[Any]) -> list[Any]:
-    return [part for sample in samples for part in (sample if isinstance(sample, Parts) else (sample,))]
+    """The samples, with each one that has parts replaced by those."""
+    sequences: list[Any] = []
+    for sample in samples:
+        if isinstance(sample, Parts):
+            sequences.extend(sample)
+        else:
+            sequences.append(sample)
+    return sequences

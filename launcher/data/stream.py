@@ -7,17 +7,26 @@ import contextlib
 import copy
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from gacc.launcher.data import order, samples
 from gacc.launcher.data.fetching import copied, seed_for_fetching
 from gacc.launcher.errors import BadSample, InputError
 from gacc.launcher.io.text import first_line
-from gacc.launcher.task import has_method
+from gacc.launcher.task.abilities import supports
 
 log = logging.getLogger(__name__)
 
 _ENDLESS = 1 << 62
+"""A length at which no run reaches a second epoch."""
+
+
+class Stateful(Protocol):
+    """A stream that can go back to a place without reading all that comes before it."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
 
 
 class Ended(BadSample):
@@ -46,7 +55,9 @@ class Window:
 
     def __getitem__(self, index: int) -> Any:
         """The sample with that index. The first is copied, since it serves again as an example and a filler."""
-        return self.held[index] if index else copied(self.held[0])
+        if index == 0:
+            return copied(self.held[0])
+        return self.held[index]
 
     def pickled(self) -> bytes:
         """Pickles the window now, since a failure in the loader's own thread would leave the run waiting."""
@@ -69,11 +80,13 @@ class Stream(Window):
         super().__init__({})
         self._source: Any = source
         self._seed = seed
-        self.is_stateful = has_method(source, "state_dict") and has_method(source, "load_state_dict")
+        self.is_stateful = supports(source, Stateful)
         self._bookmarks: dict[int, Bookmark] = {}
         self._samples: Iterator[Any] | None = None
         self._read = 0
+        """The number of samples that have been read, which is the index of the next."""
         self._fault: Exception | None = None
+        """What ended the stream. Each further read raises it again."""
         self.first = self.bookmark(0)
         if self._fault is not None:
             raise self._fault
@@ -92,9 +105,11 @@ class Stream(Window):
 
     def _next(self) -> Any:
         if self._fault is None:
-            seed_for_fetching(order.draw(self._seed, _ENDLESS, False, self._read, 1)[1][0])
+            _, (seed,) = order.draw(self._seed, _ENDLESS, False, self._read, 1)
+            seed_for_fetching(seed)
             try:
-                self._samples = iter(self._source) if self._samples is None else self._samples
+                if self._samples is None:
+                    self._samples = iter(self._source)
                 sample = next(self._samples)
                 self._read += 1
                 return sample
@@ -106,29 +121,35 @@ class Stream(Window):
 
     def bookmark(self, position: int) -> Bookmark:
         """The place after `position` samples of the run. It reads one sample ahead."""
-        if (index := position - self.origin) not in self._bookmarks:
-            state = copy.deepcopy(self._source.state_dict()) if self.is_stateful and index == self._read else None
-            with contextlib.suppress(Exception):  # It is raised again for the update that needs the sample.
-                self._read_to(index)
-            digest = samples.digest(self.held[index]) if index in self.held else None
-            self._bookmarks[index] = Bookmark(state, digest)
+        index = position - self.origin
+        if index in self._bookmarks:
+            return self._bookmarks[index]
+        state = None
+        if self.is_stateful and index == self._read:
+            state = copy.deepcopy(self._source.state_dict())
+        with contextlib.suppress(Exception):  # It is raised again for the update that needs the sample.
+            self._read_to(index)
+        digest = samples.digest(self.held[index]) if index in self.held else None
+        self._bookmarks[index] = Bookmark(state, digest)
         return self._bookmarks[index]
 
     def take(self, start: int, count: int, wanted: Iterable[int]) -> Window:
         """Passes the samples of an update, and returns those with the `wanted` indices and the stream's first."""
         self.bookmark(start)
         kept = {0: self.held[0]} | dict.fromkeys(wanted)
-        for index in range(start - self.origin, start - self.origin + count):
+        first = start - self.origin
+        for index in range(first, first + count):
             sample = self[index]
             if index in kept:
                 kept[index] = sample
-            if index:
+            if index != 0:
                 del self.held[index]
         return Window(kept, self.origin)
 
     def forget(self, position: int) -> None:
         """Drops the bookmarks before `position`, which no checkpoint will need."""
-        self._bookmarks = {index: mark for index, mark in self._bookmarks.items() if index >= position - self.origin}
+        first = position - self.origin
+        self._bookmarks = {index: mark for index, mark in self._bookmarks.items() if index >= first}
 
     def go_to(self, position: int, saved: Bookmark) -> bool:
         """Goes to a checkpoint's place. Returns whether the next sample there is the one that it was."""
@@ -154,4 +175,7 @@ class Stream(Window):
     def _load(self, state: Any, index: int) -> None:
         self._samples = None  # First, since a generator may change the state as it closes.
         self._source.load_state_dict(copy.deepcopy(state))
-        self.held, self._bookmarks, self._read, self._fault = {0: self.held[0]}, {}, index, None
+        self.held = {0: self.held[0]}
+        self._bookmarks = {}
+        self._read = index
+        self._fault = None
