@@ -60,7 +60,7 @@ def _fault(reference: Reference, draws: Draws) -> str | None:
     parts.add(reference.backward(rest))
     gap = _gap(whole, parts, limit)
     if is_joint := has_batch_loss(reference.task):
-        if is_mean(reference.loss(draws), {len(draws)}):
+        if is_mean(lambda copies: reference.loss([*draws[:2]] * copies).item()):
             return 'The task\'s `batch_loss` is a mean. Return the sum, as with reduction="sum". gacc divides it.'
     elif gap and math.isclose(twice := reference.loss([*draws, *draws]).item(), whole.loss, rel_tol=0.05):
         return (

@@ -16,10 +16,16 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gacc.launcher.model.patching import patched
+from gacc.ops import torch_private
 
 _DATA: Any = Tensor.data
+"""Torch's own descriptor of `.data`."""
 _MOST_COMPARED = 1 << 12
-"""The most elements of a stand-in that is copied, to tell whether a write changed it."""
+"""A write to a stand-in of up to this many elements counts only if it changes a value.
+
+Some models clamp a small weight in every forward, to limits that its values never reach. Under LoRA that must not stop
+the run. Telling takes a copy that lives until the update ends, so a write to a larger stand-in always counts.
+"""
 
 
 @dataclass
@@ -31,15 +37,30 @@ class _Alias:
     values: tuple[Tensor, Tensor] | None = None
     """The alias itself and a copy of it, where a write counts only if it changes a value."""
 
+    def was_written(self) -> bool:
+        if torch_private.version(self.witness) == self.version:
+            return False
+        return self.values is None or not torch.equal(*self.values)
+
 
 class _Place(NamedTuple):
+    """The elements of a storage that belong to one key."""
+
     elements: range
     key: int
 
 
 def stand_in_key(parameter: Tensor) -> int:
-    """The key of the tensors that a module computes and hands out in a parameter's place."""
+    """The key of a parameter's stand-ins: tensors that a module hands out in its place, such as a merged weight."""
     return -id(parameter)
+
+
+def _is_stand_in(key: int) -> bool:
+    return key < 0
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided
 
 
 class Aliases:
@@ -64,7 +85,8 @@ class Aliases:
 
     def _add_place(self, tensor: Tensor, key: int) -> None:
         start = int(tensor.storage_offset())
-        self._places.setdefault(tensor.untyped_storage(), []).append(_Place(range(start, start + tensor.numel()), key))
+        place = _Place(range(start, start + tensor.numel()), key)
+        self._places.setdefault(tensor.untyped_storage(), []).append(place)
 
     def _key_of(self, tensor: Tensor) -> int | None:
         """The key of a tracked parameter, or of the one that `tensor` is a view of."""
@@ -72,26 +94,38 @@ class Aliases:
             return None
         if id(tensor) in self._tracked:
             return id(tensor)
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or torch._C._are_functorch_transforms_active():
+        if not _is_dense(tensor) or torch_private.in_func_transform():
             return None
-        places = self._places.get(tensor.untyped_storage(), ())
-        return next((place.key for place in places if tensor.storage_offset() in place.elements), None)
+        for place in self._places.get(tensor.untyped_storage(), ()):
+            if tensor.storage_offset() in place.elements:
+                return place.key
+        return None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        """Notes the aliases that are made meanwhile, and the assignments to `.data`."""
         global current
 
         def data(tensor: Tensor) -> Tensor:
-            return self._note(self._key_of(tensor), _DATA.__get__(tensor), is_data=True)
+            key = self._key_of(tensor)
+            alias: Tensor = _DATA.__get__(tensor)
+            if key is not None:
+                self._note(key, alias, compare=_is_stand_in(key) and alias.numel() <= _MOST_COMPARED)
+            return alias
 
         def detach(parameter: Tensor) -> Tensor:
-            return self._note(self._key_of(parameter), Tensor.detach(parameter))
+            key = self._key_of(parameter)
+            alias = Tensor.detach(parameter)
+            if key is not None:
+                self._note(key, alias)
+            return alias
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(patched(Tensor, "data", property(data, self._assign)))
             stack.enter_context(patched(nn.Parameter, "detach", detach))
             stack.enter_context(register_optimizer_step_post_hook(self._note_step))
-            before, current = current, self
+            before = current
+            current = self
             try:
                 yield
             finally:
@@ -101,8 +135,7 @@ class Aliases:
         key = self._key_of(tensor)
         if id(values) in self._tracked:
             values = _DATA.__get__(values)  # Torch's setter would neither wait for a weight nor gather it.
-        is_dense = type(values) is Tensor and values.layout == torch.strided
-        if self.short_lived and is_dense and values.untyped_storage() in self.short_lived:
+        if self.short_lived and _is_dense(values) and values.untyped_storage() in self.short_lived:
             values = values.detach().clone()
         _DATA.__set__(tensor, values)
         if key is not None:
@@ -110,36 +143,37 @@ class Aliases:
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """Notes the parameters of a user's own optimizer, since a fused one moves no version counter."""
-        parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
-        self.written |= self._tracked.intersection(map(id, parameters))
+        for group in optimizer.param_groups:
+            self.written |= self._tracked.intersection(map(id, group["params"]))
 
-    def _note(self, key: int | None, alias: Tensor, is_data: bool = False) -> Tensor:
-        if key is not None and not alias.is_inference():
-            # A function mode would call the wrapped setter, which takes this for a write.
-            with torch.inference_mode(False), torch._C.DisableTorchFunction():
-                witness = Tensor.detach(alias)
-                _DATA.__set__(witness, witness.new_empty(0))
-            # Gemma 3n clamps a small adapted weight in each forward, far outside its values.
-            is_compared = is_data and key < 0 and alias.numel() <= _MOST_COMPARED
-            values = (alias, alias.clone()) if is_compared else None
-            self._aliases.setdefault(key, []).append(_Alias(weakref.ref(alias), witness, alias._version, values))
-        return alias
+    def _note(self, key: int, alias: Tensor, compare: bool = False) -> None:
+        """Follows an alias. With `compare`, a write to it counts only if it changes a value."""
+        if alias.is_inference():  # It has no version counter.
+            return
+        # A function mode would call the wrapped setter, which takes this for a write.
+        with torch.inference_mode(False), torch_private.without_overrides():
+            witness = Tensor.detach(alias)
+            _DATA.__set__(witness, witness.new_empty(0))
+        values = (alias, alias.clone()) if compare else None
+        noted = _Alias(weakref.ref(alias), witness, torch_private.version(alias), values)
+        self._aliases.setdefault(key, []).append(noted)
 
     def was_written(self, key: int) -> bool:
         """Whether `.data` was assigned, or an alias changed in place, since the last call."""
         written = key in self.written
         self.written.discard(key)
         for alias in self._aliases.pop(key, ()):
-            if alias.witness._version != alias.version:
-                written |= alias.values is None or not torch.equal(*alias.values)
+            written |= alias.was_written()
             alias.values = None
-            if alias.tensor() is not None:
-                alias.version = alias.witness._version
+            if alias.tensor() is not None:  # It is still held, so it may be written again.
+                alias.version = torch_private.version(alias.witness)
                 self._aliases.setdefault(key, []).append(alias)
         return written
 
     def any_held(self) -> bool:
-        return any(alias.tensor() is not None for aliases in self._aliases.values() for alias in aliases)
+        """Whether the user's code still holds an alias of any parameter."""
+        all_aliases = itertools.chain.from_iterable(self._aliases.values())
+        return any(alias.tensor() is not None for alias in all_aliases)
 
     def move_in(self, parameter: Tensor, memory: Tensor, values: Tensor) -> None:
         """Writes `values` into `memory`, and makes that the parameter's data.
@@ -159,5 +193,7 @@ current: Aliases | None = None
 
 def track_stand_in(parameter: Tensor, stand_in: Tensor) -> None:
     """Notes what a module hands out in a parameter's place. A write to it would be lost, and so stops the run."""
-    if not torch.compiler.is_compiling() and current and not torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or torch_private.in_func_transform():
+        return
+    if current is not None:
         current.track_stand_in(parameter, stand_in)

@@ -12,30 +12,31 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from gacc.launcher.distributed.collectives import Group
 from gacc.launcher.errors import InputError
+from gacc.ops.torch_private import BatchNormBase
 
 
 def layers(model: nn.Module) -> dict[str, nn.Module]:
     """The model's BatchNorm layers, by name, with those in TorchScript."""
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, _BatchNorm)
-        or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in getattr(module, "original_name", ""))
-    }
+    return {name: module for name, module in model.named_modules() if _is_batch_norm(module)}
+
+
+def _is_batch_norm(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "BatchNorm" in getattr(module, "original_name", "")
+    return isinstance(module, BatchNormBase)
 
 
 def in_use(model: nn.Module) -> list[str]:
     """The names of the layers that take their statistics from the batch."""
-    return [name for name, layer in layers(model).items() if layer.training or _running_mean(layer) is None]
+    return [name for name, layer in layers(model).items() if _uses_the_batch(layer)]
 
 
-def _running_mean(layer: nn.Module) -> Tensor | None:
-    return getattr(layer, "running_mean", None)
+def _uses_the_batch(layer: nn.Module) -> bool:
+    return layer.training or getattr(layer, "running_mean", None) is None
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -76,6 +77,7 @@ class SharedStatistics(TorchFunctionMode):
             self.is_on = True
 
     def install(self, model: nn.Module) -> None:
+        """Makes the model's layers use the shared statistics. A later call takes in the layers that are new."""
         for name, layer in layers(model).items():
             if isinstance(layer.forward, _Forward):
                 continue
@@ -90,14 +92,17 @@ class SharedStatistics(TorchFunctionMode):
 
     def explain_mismatch(self) -> InputError:
         number = 0 if self.mismatch is None else int(self.mismatch)
+        own_layer = f", this one {self._names[number - 1]}" if number else ""
         return InputError(
-            f"The ranks ran different BatchNorm layers{f', this one {self._names[number - 1]}' if number else ''}, so "
+            f"The ranks ran different BatchNorm layers{own_layer}, so "
             "their statistics cannot be shared. Call the same layers on every rank, if need be with no rows. Or give "
             "the task the attribute `shared_batch_norm = False`, with which the run depends on the number of ranks."
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+        if func is F.batch_norm:
+            func = self._batch_norm
+        return func(*args, **(kwargs or {}))
 
     def _batch_norm(
         self,
@@ -119,28 +124,38 @@ class SharedStatistics(TorchFunctionMode):
             # Through `.data`, as torch's own kernel moves no version: an earlier call in eval mode has saved these.
             running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
             running_var.data.lerp_(unbiased.detach().to(running_var.dtype), momentum)
-        scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        shift = (0 if bias is None else bias) - mean * scale
-        shape = (-1, *[1] * (input.dim() - 2))
-        return torch.addcmul(shift.to(wide).view(shape), input, scale.to(wide).view(shape)).to(input.dtype)
+        scale = (variance + eps).rsqrt()
+        if weight is not None:
+            scale = scale * weight
+        shift = -(mean * scale) if bias is None else bias - mean * scale
+        by_channel = [-1] + [1] * (input.dim() - 2)
+        output = torch.addcmul(shift.to(wide).view(by_channel), input, scale.to(wide).view(by_channel))
+        return output.to(input.dtype)
 
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each channel, the number, mean and variance of all the ranks' values, in float64."""
         dims = [0, *range(2, x.dim())]
-        variance, mean = torch.var_mean(x, dims, correction=0) if x.numel() else (x.sum(dims), x.sum(dims))
+        if x.numel():
+            variance, mean = torch.var_mean(x, dims, correction=0)
+        else:  # Zeros with a graph, so that this rank takes part in backward too.
+            variance = x.sum(dims)
+            mean = x.sum(dims)
         mean = mean.double()
         own_count = 0 if self.is_filler else x.numel() // x.size(1)
-        own = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * own_count
+        own_sums = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * own_count
         numbers = torch.stack([torch.full_like(mean, self.running), torch.full_like(mean, self.running**2)])
-        count, total, squares, *sums = _SumOverRanks.apply(torch.cat([own, numbers]), self._group)
-        self._note_mismatch(sums[0][0].detach(), sums[1][0].detach())
+        sums = _SumOverRanks.apply(torch.cat([own_sums, numbers]), self._group)
+        count, total, squares, number_total, number_squares = sums
+        self._note_mismatch(number_total[0].detach(), number_squares[0].detach())
         count = count.detach().clamp(min=1)
         mean = total / count
-        return count, mean, (squares / count - mean.square()).clamp(min=0)
+        variance = (squares / count - mean.square()).clamp(min=0)
+        return count, mean, variance
 
     def _note_mismatch(self, total: Tensor, of_squares: Tensor) -> None:
         """Takes the sums of the ranks' layer numbers and of their squares, which show whether all are equal."""
-        found = (total.square() != of_squares * self._group.size) * (self.running + 1.0)
+        differ = total.square() != of_squares * self._group.size
+        found = differ * (self.running + 1.0)  # On the device, since an `if` would make the host wait.
         self.mismatch = found if self.mismatch is None else torch.maximum(self.mismatch, found)
 
 
@@ -148,9 +163,12 @@ class _Forward:
     """A layer's own `forward`, run under the shared statistics."""
 
     def __init__(self, layer: Any, number: int, statistics: SharedStatistics) -> None:
-        self._layer, self._number, self._statistics = layer, number, statistics
-        is_torchs_own = type(layer).forward is nn.SyncBatchNorm.forward
-        self._forward = functools.partial(_BatchNorm.forward, layer) if is_torchs_own else layer.forward
+        self._layer = layer
+        self._number = number
+        self._statistics = statistics
+        self._forward = layer.forward
+        if type(layer).forward is nn.SyncBatchNorm.forward:  # It would run collectives of its own.
+            self._forward = functools.partial(BatchNormBase.forward, layer)
         self._shared = torch.compiler.disable(self._under_statistics)
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
@@ -158,7 +176,7 @@ class _Forward:
         return functools.partial, (type(self._layer).forward, self._layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._statistics.is_on and (self._layer.training or _running_mean(self._layer) is None):
+        if self._statistics.is_on and _uses_the_batch(self._layer):
             return self._shared(*args, **kwargs)
         return self._forward(*args, **kwargs)
 

@@ -1,23 +1,23 @@
 """Dropout keyed by the sample: which mask each dropout of a forward gets.
 
-A mask's rows are keyed by their sample's seed and their place within it, and its columns by the site. So neither the
-micro-batch, the padding, the rank nor a second run of a block changes an element's fate.
+A mask is a hash of two keys. A row's key comes from its sample's seed and its place in the sample, and a column's key
+from the site. So whether an element is dropped does not depend on the micro-batch, the padding or the rank, and a
+second run of a block drops the same elements.
 
-A site is the last anchor that the forward entered, how often it had entered that before, and the number of masks drawn
-since. Anchors are the blocks and the modules outside them, so a pipeline stage finds the sites of the whole model, and
-compiled blocks share one graph.
+A site identifies one dropout call in a forward, by three things: the last anchor that the forward entered, how often it
+had entered that anchor before, and the number of masks drawn since. The anchors are the blocks and the modules outside
+them. Counting from an anchor lets a pipeline stage find the same sites as the whole model, and lets compiled blocks
+share one graph.
 """
 
 import contextlib
-import copy
 import functools
 import hashlib
-import itertools
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,11 +28,14 @@ from gacc.launcher.model import recomputing
 from gacc.launcher.task import Batch, packed_lengths
 from gacc.ops import fused
 from gacc.ops.dropout import Mask, keys
+from gacc.ops.torch_private import DropoutBase, forward_pre_hooks, in_func_transform
 
 Keys = AbstractContextManager[None]
 """Encloses a forward whose dropout is keyed."""
 Seeds = Sequence[int] | Tensor
 """One for each sample of a batch. A tensor is on the device already."""
+Observer = Callable[[Sequence[int], int], object]
+"""Takes the shape of a tensor that the model passes to torch's dropout, and the number of samples."""
 RATE = re.compile(r"dropout|pdrop|drop_path|drop_prob")
 """The usual names of a dropout rate."""
 _PASSED_OVER = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule
@@ -45,12 +48,27 @@ _HOOK = -1
 
 def has_rates(model: nn.Module) -> bool:
     """Whether a module, or its config, shows a dropout rate above 0."""
-    owners = [owner for module in model.modules() for owner in (module, vars(module).get("config"))]
-    return any(
-        type(value) is float and value > 0 and (RATE.search(name) or isinstance(owner, nn.modules.dropout._DropoutNd))
-        for owner in owners
-        for name, value in getattr(owner, "__dict__", {}).items()
-    )
+    return any(_shows_rate(module) or _shows_rate(vars(module).get("config")) for module in model.modules())
+
+
+def _shows_rate(owner: object) -> bool:
+    for name, value in getattr(owner, "__dict__", {}).items():
+        is_positive = type(value) is float and value > 0
+        if is_positive and (isinstance(owner, DropoutBase) or RATE.search(name)):
+            return True
+    return False
+
+
+def _find_anchors(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[nn.Module, int]:
+    """Each anchor with its number, which is a hash of its name."""
+    all_blocks = set(blocks)
+    in_blocks = set(nn.ModuleList(blocks).modules())
+    anchors = {}
+    for name, module in model.named_modules():
+        is_outside = module is not model and module not in in_blocks and all_blocks.isdisjoint(module.modules())
+        if (is_outside or module in all_blocks) and not isinstance(module, _PASSED_OVER):
+            anchors[module] = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
+    return anchors
 
 
 class Sites:
@@ -65,25 +83,32 @@ class Sites:
         watch: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         """With `fused_attention`, attention keeps its own masks. `watch` keys a model that calls torch's dropout."""
-        self.device, self.fused_attention, self.watch = device, fused_attention, watch
+        self.device = device
+        self.fused_attention = fused_attention
+        self.watch = watch
         self.is_watched = watch is not contextlib.nullcontext
         self.unkeyed: dict[str, None] = {}
         """The names of the sites that have been left to torch, in the order in which they ran."""
-        self.observe: Callable[[Sequence[int], int], object] = lambda shape, samples: None
-        """Is told the shape of each tensor that the model passes to torch's dropout, and the number of samples."""
+        self.observer: Observer | None = None
+        self.columns = functools.lru_cache(4096)(functools.partial(_column_keys, device))
+        """From a site and a width to the keys of that many columns."""
         self._names = {id(module): name for name, module in model.named_modules()}
-        self.columns = functools.lru_cache(4096)(lambda site, width: keys(torch.full((), site, device=device), width))
-        self._anchors: dict[nn.Module, int] = {}
-        inside, blocks_ = {part for block in blocks for part in block.modules()}, set(blocks)
-        for name, module in model.named_modules():
-            is_outside = module is not model and module not in inside and blocks_.isdisjoint(module.modules())
-            if (is_outside or module in blocks_) and not isinstance(module, _PASSED_OVER):
-                self._anchors[module] = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
+        self._anchors = _find_anchors(model, blocks)
+
+    @contextlib.contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        """Meanwhile, shows `observer` each call of torch's dropout."""
+        self.observer = observer
+        try:
+            yield
+        finally:
+            self.observer = None
 
     @functools.cached_property
     def _hooks(self) -> list[tuple[dict[int, Any], Callable[..., None]]]:
+        """For each anchor, its table of hooks and the hook to put there."""
         return [
-            (module._forward_pre_hooks, functools.partial(_enter, anchor, self._upload(anchor)))
+            (forward_pre_hooks(module), functools.partial(_enter, anchor, self._upload(anchor)))
             for module, anchor in self._anchors.items()
         ]
 
@@ -102,22 +127,43 @@ class Sites:
         """Keys the dropout of one forward. With `lengths`, the samples lie one after another in the only row."""
         tokens = None
         if lengths is not None and len(lengths) == len(seeds):
-            places = np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+            starts = np.cumsum(lengths) - lengths
+            places = np.arange(sum(lengths)) - np.repeat(starts, lengths)
             tokens = self._upload(np.stack([np.repeat(seeds, lengths), places]))
-        return _running(Forward(self, seeds if isinstance(seeds, Tensor) else self._upload(seeds), tokens))
+        if not isinstance(seeds, Tensor):
+            seeds = self._upload(seeds)
+        return _running(Forward(self, seeds, tokens))
 
     def _upload(self, values: Any) -> Tensor:
         return torch.tensor(np.asarray(values, np.int64)).to(self.device, non_blocking=True)
 
     def name(self, module: nn.Module | None = None) -> str:
-        """The name of `module`, or else of the innermost module that is running."""
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-        found = next((self._names[id(x)] for x in itertools.chain([module], callers) if id(x) in self._names), None)
-        return "the task's own code" if found is None else found or "the model's own forward"
+        """For a warning, the name of `module`, or else of the innermost module that is running.
+
+        That is found on the call stack, since hooks on every module would slow down every forward.
+        """
+        if id(module) in self._names:
+            return self._name_of(module)
+        for frame, _ in traceback.walk_stack(None):
+            caller = frame.f_locals.get("self")
+            if id(caller) in self._names:
+                return self._name_of(caller)
+        return "the task's own code"
+
+    def _name_of(self, module: object) -> str:
+        name = self._names[id(module)]
+        return name if name else "the model's own forward"
 
     def name_compiled(self, anchor: int) -> str:
-        found = (self._names[id(module)] for module, each in self._anchors.items() if each == anchor)
-        return f"compiled code in or after {next(found)}" if anchor else "compiled code"
+        """For a warning, the name of the compiled code that ran after an anchor."""
+        for module, number in self._anchors.items():
+            if number == anchor:
+                return f"compiled code in or after {self._names[id(module)]}"
+        return "compiled code"
+
+
+def _column_keys(device: torch.device, site: int, width: int) -> Tensor:
+    return keys(torch.full((), site, device=device), width)
 
 
 def keyed(sites: Sites | None, task: Any, batch: Batch, seeds: Seeds) -> Keys:
@@ -136,34 +182,39 @@ class Forward:
     tokens: Tensor | None
     """In a packed row, each token's seed and its place in its sample, [2, tokens]."""
     anchor: int = 0
+    """The number of the last anchor that was entered."""
     anchor_tensor: Tensor | None = None
     """`anchor`, as an input of compiled code, which all blocks then share."""
     drawn: int = 0
     """What the next site adds to `anchor`."""
     calls: dict[int, int] = field(default_factory=dict)
+    """How often each anchor has been entered."""
     picked: tuple[tuple[int, ...], Tensor] | None = None
     """The shape of the tokens, and the places among all of them that the model goes on with."""
     known_rows: dict[object, Tensor | None] = field(default_factory=dict)
+    """The row keys that earlier sites have worked out, by shape."""
     in_compiled_checkpoint: bool = False
     compiled_unkeyed: bool = False
     """Whether compiled code has left a site to torch since the last anchor that was entered eagerly."""
 
     def mask(self, shape: Sequence[int], rate: float, of_attention: bool = False) -> Mask | None:
         """The next site's mask for a tensor of that shape. None if its rows cannot be matched to the samples."""
-        leading, width = tuple(shape[:-1]), shape[-1]
+        leading = tuple(shape[:-1])
+        width = shape[-1]
         if not self.follow_checkpoints(draws=True):
             return None
         if torch.compiler.is_compiling():
             rows = self._rows(leading, of_attention)
             anchor = self.seeds.new_zeros(()) if self.anchor_tensor is None else self.anchor_tensor
             columns = keys(anchor + self.drawn, width)
-        elif torch._C._are_functorch_transforms_active():
+        elif in_func_transform():
             return None
         else:
             if (leading, of_attention) not in self.known_rows:
                 self.known_rows[leading, of_attention] = self._rows(leading, of_attention)
             rows = self.known_rows[leading, of_attention]
-            columns = self.sites.columns(self.anchor + self.drawn, 1 << (width - 1).bit_length())[:width]
+            cached_width = 1 << (width - 1).bit_length()  # A power of two, so that many widths share an entry.
+            columns = self.sites.columns(self.anchor + self.drawn, cached_width)[:width]
         if rows is None:
             return None
         if of_attention and self.tokens is not None and width == self.tokens.size(1):
@@ -173,10 +224,14 @@ class Forward:
 
     def uniform(self, shape: Sequence[int]) -> Tensor | None:
         """The next site's number in [0, 1) for each sample. None unless `shape` has one element for each."""
-        if self.tokens is not None or not (found := self.mask(shape, 0.5)):
+        if self.tokens is not None:
+            return None
+        found = self.mask(shape, 0.5)
+        if found is None:
             return None
         products = found.rows.unsqueeze(-1) * found.columns
-        return ((products >> 8) + 2**23).float() / 2**24
+        top_24_bits = (products >> 8) + 2**23  # The products are signed.
+        return top_24_bits.float() / 2**24
 
     def follow_checkpoints(self, draws: bool = False) -> bool:
         """Makes the second run of each open checkpoint draw the same masks. Call it before the place changes."""
@@ -187,29 +242,39 @@ class Forward:
         return True
 
     def _rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
-        if self.picked is not None and shape in ((len(self.picked[1]),), (1, len(self.picked[1]))):
-            whole = self._matched(self.picked[0], False)
-            return None if whole is None else whole.flatten()[self.picked[1]].view(shape)
+        """The keys of the rows of a tensor whose leading dimensions are `shape`. None if they match no samples."""
+        if self.picked is not None:
+            tokens_shape, positions = self.picked
+            if shape in ((len(positions),), (1, len(positions))):
+                all_rows = self._matched(tokens_shape, False)
+                return None if all_rows is None else all_rows.flatten()[positions].view(shape)
         return self._matched(shape, of_attention)
 
     def _matched(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
         if self.tokens is not None:
-            seeds, places = self.tokens[:1], self.tokens[1:]
+            seeds = self.tokens[:1]
+            places = self.tokens[1:]
             if of_attention and len(shape) == 3 and (shape[0], shape[2]) == seeds.shape:
-                return keys(seeds[None], torch.arange(shape[1], device=seeds.device)[:, None], places)
+                heads = torch.arange(shape[1], device=seeds.device)[:, None]
+                return keys(seeds[None], heads, places)
             if not of_attention and shape[:2] == seeds.shape:
                 return keys(seeds, places, *shape[2:])
-        return keys(self.seeds, *shape[1:]) if shape[:1] == self.seeds.shape else None
+        if shape[:1] == self.seeds.shape:
+            return keys(self.seeds, *shape[1:])
+        return None
 
     def leave_to_torch(self, module: nn.Module | None = None) -> None:
+        """Notes a site that cannot be keyed, for the warning."""
         if torch.compiler.is_compiling():
             self.compiled_unkeyed = True
         else:
             self.sites.unkeyed[self.sites.name(module)] = None
 
     def name_compiled(self) -> None:
+        """Names a site that compiled code has left to torch, which it could not do itself."""
         if self.compiled_unkeyed:
-            self.sites.unkeyed[self.sites.name_compiled(self.anchor)], self.compiled_unkeyed = None, False
+            self.sites.unkeyed[self.sites.name_compiled(self.anchor)] = None
+            self.compiled_unkeyed = False
 
 
 @torch.library.custom_op("gacc::follow_checkpoints", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -231,10 +296,12 @@ current: Forward | None = None
 @contextlib.contextmanager
 def _running(forward: Forward) -> Iterator[None]:
     global current
-    before, current = current, forward
+    before = current
     is_hooked = before is not None and before.sites is forward.sites
+    hooks = contextlib.nullcontext() if is_hooked else forward.sites.hooked()
+    current = forward
     try:
-        with contextlib.nullcontext() if is_hooked else forward.sites.hooked(), forward.sites.watch():
+        with hooks, forward.sites.watch():
             yield
     finally:
         current = before
@@ -242,20 +309,22 @@ def _running(forward: Forward) -> Iterator[None]:
 
 
 def _enter(anchor: int, anchor_tensor: Tensor, *_: object) -> None:
-    if (forward := current) is None:
+    """The hook that runs before an anchor's forward."""
+    forward = current
+    if forward is None:
         return
     forward.follow_checkpoints()
     if not torch.compiler.is_compiling():
         forward.name_compiled()
     calls = forward.calls.get(anchor, 0)
-    forward.calls[anchor], forward.drawn = calls + 1, calls * _CALL
-    forward.anchor, forward.anchor_tensor = anchor, anchor_tensor
+    forward.calls[anchor] = calls + 1
+    forward.drawn = calls * _CALL
+    forward.anchor = anchor
+    forward.anchor_tensor = anchor_tensor
 
 
 def _copy(forward: Forward) -> Forward:
-    other = copy.copy(forward)
-    other.calls = dict(forward.calls)
-    return other
+    return replace(forward, calls=dict(forward.calls))
 
 
 def repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -276,16 +345,20 @@ def repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def mask(x: Tensor, layer: nn.Module) -> Mask | None:
     """The mask that `layer` is to put on `x`. None if the caller should call the layer itself."""
-    if current is None or type(layer) is not nn.Dropout or not (layer.training and 0 < layer.p < 1 and x.numel()):
+    if current is None or type(layer) is not nn.Dropout:
         return None
-    if (found := current.mask(x.shape, layer.p)) is None:
+    if not (layer.training and 0 < layer.p < 1 and x.numel()):
+        return None
+    found = current.mask(x.shape, layer.p)
+    if found is None:
         current.leave_to_torch(layer)
     return found
 
 
 def apply(x: Tensor, layer: nn.Module, residual: Tensor | None = None) -> Tensor:
     """`layer(x)`, plus `residual` if there is one."""
-    if (found := mask(x, layer)) is not None:
+    found = mask(x, layer)
+    if found is not None:
         return fused.dropout(x, found, residual)
     dropped: Tensor = layer(x)
     return dropped if residual is None else residual + dropped
@@ -295,7 +368,8 @@ def attention_mask(shape: Sequence[int], rate: float) -> Mask | None:
     """The mask of attention weights [batch, heads, queries, keys]. None if torch's attention is to draw its own."""
     if current is None or current.sites.fused_attention or not 0 < rate < 1 or 0 in shape:
         return None
-    if (found := current.mask(shape, rate, of_attention=True)) is None:
+    found = current.mask(shape, rate, of_attention=True)
+    if found is None:
         current.leave_to_torch()
     return found
 
@@ -303,13 +377,15 @@ def attention_mask(shape: Sequence[int], rate: float) -> Mask | None:
 def pick(tokens: Sequence[int], positions: Tensor) -> None:
     """Says that the model goes on with the tokens at `positions`, which count through all those of that shape."""
     if current is not None:
-        current.picked, current.known_rows = (tuple(tokens), positions), {}
+        current.picked = (tuple(tokens), positions)
+        current.known_rows = {}
 
 
 def unpick() -> None:
     """Says that the model is done with the tokens that it picked."""
     if current is not None:
-        current.picked, current.known_rows = None, {}
+        current.picked = None
+        current.known_rows = {}
 
 
 def alone(row: int) -> Keys:

@@ -19,7 +19,7 @@ BLOCK = 1 << 20
 @runtime_checkable
 class WeightSource(Protocol):
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        """Copies a run of the flattened tensor `name`, from `offset` on, into `out`, if this source has it."""
+        """Copies a slice of the flattened tensor `name`, from `offset` on, into `out`, if this source has it."""
 
 
 Start = Distribution | float | Tensor | WeightSource
@@ -31,21 +31,25 @@ class FirstWeights:
     """A `WeightSource` in which a random element depends only on the seed, its tensor's name and its index."""
 
     def __init__(self, initialise: Initialise, model: nn.Module, seed: int) -> None:
-        self._initialise, self._seed = initialise, seed
+        self._initialise = initialise
+        self._seed = seed
         self.shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.is_meta}
         self._dtypes = {name: p.dtype for name, p in model.named_parameters()}
 
     def start(self, name: str) -> Start:
         """What `initialise` returns for a parameter. Raises if that does not describe its values."""
+        shape = self.shapes[name]
         with seeded(self._seed, name):  # It may draw a whole tensor itself.
-            start = self._initialise(name, shape := self.shapes[name])
+            start = self._initialise(name, shape)
         if isinstance(start, Distribution):
-            fits, found = not start.batch_shape + start.event_shape, "a distribution of several numbers"
+            fits = not start.batch_shape and not start.event_shape
+            found = "a distribution of several numbers"
         elif isinstance(start, Tensor):
             fits = start.shape == shape and not start.is_meta
             found = f"a {start.device.type} tensor of shape {tuple(start.shape)}"
         else:
-            fits, found = isinstance(start, int | float | WeightSource), type(start).__name__
+            fits = isinstance(start, int | float | WeightSource)
+            found = type(start).__name__
         if not fits:
             raise InputError(
                 f"The task's initialise returned {found} for {name}. Return the distribution of one element, such as "
@@ -70,11 +74,13 @@ class FirstWeights:
 
     def _draw(self, distribution: Distribution, name: str, offset: int, out: Tensor) -> None:
         """Draws on the CPU, so that the run's device does not change the numbers."""
-        size, end = math.prod(self.shapes[name]), offset + len(out)
+        size = math.prod(self.shapes[name])
+        end = offset + len(out)
         for first in range(offset // BLOCK * BLOCK, end, BLOCK):
             with seeded(self._seed, name, first):
                 block = distribution.sample((min(BLOCK, size - first),))
-            low, high = max(first, offset), min(first + BLOCK, end)
+            low = max(first, offset)
+            high = min(first + BLOCK, end)
             out[low - offset : high - offset].copy_(block[low - first : high - first])
 
 

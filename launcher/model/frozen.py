@@ -16,11 +16,12 @@ _THREADS = 8
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {
-        name: p
-        for name, p in model.named_parameters()
-        if not p.requires_grad and p.dtype in DTYPES.values() and p.layout == torch.strided and p.is_contiguous()
-    }
+    """The frozen parameters that make up the base. Others, such as sparse or integer ones, are left as they are."""
+    return {name: p for name, p in model.named_parameters() if not p.requires_grad and _is_plain(p)}
+
+
+def _is_plain(parameter: nn.Parameter) -> bool:
+    return parameter.dtype in DTYPES.values() and parameter.layout == torch.strided and parameter.is_contiguous()
 
 
 def hold_in(model: nn.Module, dtype: torch.dtype) -> None:
@@ -46,21 +47,30 @@ class BuiltWeights:
 
 def digest(source: WeightSource, name: str, numel: int, out: Tensor | None = None) -> str:
     """A SHA-256 of a tensor's values in fp32, so no layout or precision changes it. `out` gets those values."""
-    total, step = hashlib.sha256(), _THREADS * BLOCK
+    total = hashlib.sha256()
+    step = _THREADS * BLOCK
     with ThreadPoolExecutor(_THREADS) as pool:
         for first in range(0, numel, step):
-            values = torch.empty(min(step, numel - first), device="cpu") if out is None else out[first : first + step]
+            length = min(step, numel - first)
+            values = torch.empty(length, device="cpu") if out is None else out[first : first + step]
             source.fill(name, first, values)
-            total.update(b"".join(pool.map(lambda x: hashlib.sha256(x.numpy().data).digest(), values.split(BLOCK))))
+            for block_digest in pool.map(_digest_of_block, values.split(BLOCK)):
+                total.update(block_digest)
     return total.hexdigest()[:16]
+
+
+def _digest_of_block(values: Tensor) -> bytes:
+    return hashlib.sha256(values.numpy().data).digest()
 
 
 def digests(parameters: Mapping[str, Tensor], source: WeightSource, world: World) -> dict[str, str]:
     """Each parameter's digest. The ranks share the reading, but of a built one only the first rank's values count."""
-    own = {
-        name: digest(source, name, p.numel())
-        for index, (name, p) in enumerate(parameters.items())
-        if world.rank == (index % world.size if p.is_meta else 0)
-    }
-    found = {name: value for part in world.gather(own) for name, value in part.items()}
+    own = {}
+    for index, (name, parameter) in enumerate(parameters.items()):
+        reader = index % world.size if parameter.is_meta else 0
+        if world.rank == reader:
+            own[name] = digest(source, name, parameter.numel())
+    found: dict[str, str] = {}
+    for of_rank in world.gather(own):
+        found |= of_rank
     return {name: found[name] for name in parameters}

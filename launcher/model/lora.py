@@ -4,7 +4,8 @@ A layer keeps its place and its parameters' names. It gains `lora_A` and `lora_B
 """
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +18,16 @@ from gacc.launcher.model import aliases, blocks, dropout, meta, token_rows
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.model.parameters import without_numbers
-from gacc.launcher.task import has_method
+from gacc.launcher.task import Task
+from gacc.launcher.task.abilities import HasUntrained, supports
 from gacc.ops import fused
 from gacc.ops.layout import matches
+from gacc.ops.torch_private import own_parameters
 
-DOWN, UP = "lora_A.weight", "lora_B.weight"
+DOWN = "lora_A.weight"
+UP = "lora_B.weight"
+_MOST_EXAMPLES = 16
+"""The most names that an error lists."""
 
 
 class Adapted(nn.Module):
@@ -37,7 +43,7 @@ class Adapted(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The merged weight, so that code which reads it and never calls the layer does not skip the adapter."""
-        frozen: Any = self._parameters["weight"]
+        frozen = own_parameters(self)["weight"]
         _note(self, "read")
         weight = merged(frozen, self.lora_A.weight, self.lora_B.weight, self.lora_scale, is_transposed(self))
         aliases.track_stand_in(frozen, weight)
@@ -53,10 +59,14 @@ def _note(layer: Adapted, use: str) -> None:
 
 def _forward(self: Any, input: Tensor) -> Tensor:
     _note(self, "called")
-    weight = self._parameters["weight"].t() if is_transposed(self) else self._parameters["weight"]
+    weight = own_parameters(self)["weight"]
+    if is_transposed(self):
+        weight = weight.t()
     mask = dropout.mask(input, self.lora_dropout) if input.dim() > 1 else None
-    if mask is not None or not (self.training and self.lora_dropout.p):
+    drops = self.training and self.lora_dropout.p > 0
+    if mask is not None or not drops:
         return fused.adapted_linear(input, weight, self.bias, self.lora_A, self.lora_B, self.lora_scale, mask)
+    # The dropout is left to torch, whose mask the fused call cannot take.
     change: Tensor = self.lora_B(self.lora_A(self.lora_dropout(input)) * self.lora_scale)
     return nn.functional.linear(input, weight, self.bias) + change
 
@@ -64,15 +74,19 @@ def _forward(self: Any, input: Tensor) -> Tensor:
 @functools.cache
 def _adapted_class(kind: type[nn.Module]) -> type[Adapted]:
     """A subclass of Linear with a `forward` of its own keeps that, and so computes with the merged weight."""
-    return type(kind.__name__, (Adapted, kind), {"forward": _forward} if _is_plain(kind) else {})
+    methods = {"forward": _forward} if _is_plain(kind) else {}
+    return type(kind.__name__, (Adapted, kind), methods)
 
 
 def _is_plain(kind: type[nn.Module]) -> bool:
+    """Whether a class of layer computes only the product and the bias, as `nn.Linear` and GPT-2's `Conv1D` do."""
     return kind.forward is nn.Linear.forward or not issubclass(kind, nn.Linear)
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
-    return weight + (down.t() @ (scale * up.t()) if transposed else (scale * up) @ down)
+    if transposed:
+        return weight + down.t() @ (scale * up.t())
+    return weight + (scale * up) @ down
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -81,7 +95,10 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def alpha(settings: schema.Lora) -> float:
-    return settings.alpha or 2.0 * (settings.rank or 0)
+    """`lora.alpha`, which is twice the rank by default."""
+    if settings.alpha:
+        return settings.alpha
+    return 0.0 if settings.rank is None else 2.0 * settings.rank
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
@@ -98,8 +115,12 @@ def unadapted_class(layer: Adapted) -> type[nn.Module]:
 
 def read_directly(model: nn.Module) -> list[str]:
     """The adapted layers whose `weight` the model has computed with. A look at its dtype is no such use."""
-    uses = {name: layer.lora_uses for name, layer in adapted_layers(model).items() if not has_own_forward(layer)}
-    return [name for name, own in uses.items() if own == {"read"} or "differentiated" in own]
+    names = []
+    for name, layer in adapted_layers(model).items():
+        is_read = layer.lora_uses == {"read"} or "differentiated" in layer.lora_uses
+        if is_read and not has_own_forward(layer):
+            names.append(name)
+    return names
 
 
 def work(settings: schema.Lora) -> float:
@@ -114,35 +135,31 @@ def is_adapter(name: str) -> bool:
 
 def start(name: str, shape: tuple[int, ...]) -> Start:
     """A is drawn as `nn.Linear` draws, and B and token rows are zero, so that the first loss is the base model's."""
-    return Uniform(-(shape[1] ** -0.5), shape[1] ** -0.5, validate_args=False) if name.endswith(DOWN) else 0.0
+    if not name.endswith(DOWN):
+        return 0.0
+    bound = shape[1] ** -0.5
+    return Uniform(-bound, bound, validate_args=False)
 
 
-def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int, rows: TokenRows | None = None) -> None:
+def adapt(task: Task, model: nn.Module, settings: schema.Lora, seed: int, rows: TokenRows | None = None) -> None:
     """Freezes the model and adds the adapters, if LoRA is on. Those of meta layers are on the meta device too.
 
-    A table of `rows` gets them in place of training whole as `untrained`, unless the user has it adapted or trained.
+    The tables that `rows` names get token rows, even those that the task calls `untrained`. A table that the user
+    targets or names in `lora.also_train` gets none.
     """
     if settings.rank is None:
         return
     named = dict(model.named_parameters(remove_duplicate=False))
-    if own := next(filter(is_adapter, named), None):
-        raise InputError(f"lora.rank is set, and the task's model already has the adapter {own}. Use one of the two.")
-    whole = {id(named[name]) for name in _matching("lora.also_train", settings.also_train, list(named), "parameter")}
+    _require_no_adapter(named)
+    also_train = {named[name] for name in _matching("lora.also_train", settings.also_train, list(named), "parameter")}
     targets = _targets(task, model, settings.targets)
-    taken = whole | {id(layer.weight) for layer in targets}
-    lr_scales = rows.lr_scales if rows else {}
-    tables = {
-        name: token_rows.holders(model, p) for name, p in named.items() if name in lr_scales and id(p) not in taken
-    }
-    with_rows = {id(p) for holders in tables.values() for layer in holders for p in layer.parameters()}
-    whole |= {id(named[name]) for name in (task.untrained(model) if has_method(task, "untrained") else ())} - with_rows
-    layers = [layer for layer in targets if id(layer.weight) not in whole]
-    if not layers:
-        raise InputError("LoRA has no layer left to adapt. Name linear layers in lora.targets, not in lora.also_train.")
-    if settings.dropout and (odd := [type(layer).__name__ for layer in layers if not _is_plain(type(layer))]):
-        raise InputError(f"lora.dropout cannot act on a {odd[0]}, which has a `forward` of its own. Set it to 0.")
+    tables = _tables_with_rows(model, named, rows, taken=also_train | {layer.weight for layer in targets})
+    trained_whole = also_train | _untrained(task, model, named, tables)
+    layers = [layer for layer in targets if layer.weight not in trained_whole]
+    _require_adaptable(layers, settings)
+
     for parameter in named.values():
-        parameter.requires_grad_(id(parameter) in whole)
+        parameter.requires_grad_(parameter in trained_whole)
     built = {layer for layer in layers if not layer.weight.is_meta}
     for layer in layers:
         _add_adapter(layer, settings.rank, alpha(settings) / settings.rank, settings.dropout)
@@ -150,38 +167,104 @@ def adapt(task: Any, model: nn.Module, settings: schema.Lora, seed: int, rows: T
     for name, layer in model.named_modules():
         if layer in built:
             meta.materialise(layer, source, name)
-    for name, holders in tables.items():
-        assert rows is not None
-        token_rows.add(holders, rows.ids, lr_scales[name])
+    if rows is not None:
+        for name, holders in tables.items():
+            token_rows.add(holders, rows.ids, rows.lr_scales[name])
+
+
+def _require_no_adapter(names: Iterable[str]) -> None:
+    for name in names:
+        if is_adapter(name):
+            raise InputError(
+                f"lora.rank is set, and the task's model already has the adapter {name}. Use one of the two."
+            )
+
+
+def _require_adaptable(layers: Sequence[nn.Module], settings: schema.Lora) -> None:
+    if not layers:
+        raise InputError("LoRA has no layer left to adapt. Name linear layers in lora.targets, not in lora.also_train.")
+    for layer in layers:
+        if settings.dropout and not _is_plain(type(layer)):
+            raise InputError(
+                f"lora.dropout cannot act on a {type(layer).__name__}, which has a `forward` of its own. Set it to 0."
+            )
+
+
+def _tables_with_rows(
+    model: nn.Module, named: Mapping[str, nn.Parameter], rows: TokenRows | None, taken: set[nn.Parameter]
+) -> dict[str, list[nn.Module]]:
+    """By the name of each table that gets token rows, the layers that hold it."""
+    if rows is None:
+        return {}
+    return {
+        name: token_rows.holders(model, table)
+        for name, table in named.items()
+        if name in rows.lr_scales and table not in taken
+    }
+
+
+def _untrained(
+    task: Task, model: nn.Module, named: Mapping[str, nn.Parameter], tables: Mapping[str, Sequence[nn.Module]]
+) -> set[nn.Parameter]:
+    """The parameters that the task wants trained whole, without those of the layers that get token rows."""
+    if not supports(task, HasUntrained):
+        return set()
+    untrained = {named[name] for name in task.untrained(model)}
+    for layer in itertools.chain.from_iterable(tables.values()):
+        untrained -= set(layer.parameters())
+    return untrained
 
 
 def _matching(key: str, patterns: Iterable[str], names: Sequence[str], kind: str) -> list[str]:
+    """The names that the patterns of a config key match. Raises for a pattern that matches none."""
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
-            unlike = without_numbers(names)
-            examples = ", ".join(unlike[:16]) + ", ..." * (len(unlike) > 16)
-            raise InputError(f"{key}: {pattern!r} matches no {kind}. The model has {examples or 'none'}.")
+            raise InputError(f"{key}: {pattern!r} matches no {kind}. The model has {_examples(names)}.")
     return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
 
 
-def _targets(task: Any, model: nn.Module, patterns: Collection[str] | None) -> list[Any]:
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if (isinstance(module, nn.Linear) or is_transposed(module)) and module._parameters.get("weight") is not None
-    }
+def _examples(names: Sequence[str]) -> str:
+    distinct = without_numbers(names)
+    if not distinct:
+        return "none"
+    if len(distinct) > _MOST_EXAMPLES:
+        distinct = [*distinct[:_MOST_EXAMPLES], "..."]
+    return ", ".join(distinct)
+
+
+def _is_linear_layer(module: nn.Module) -> bool:
+    """Whether a module can take an adapter. A parametrised layer cannot, since it has no weight of its own."""
+    is_linear = isinstance(module, nn.Linear) or is_transposed(module)
+    return is_linear and own_parameters(module).get("weight") is not None
+
+
+def _targets(task: Task, model: nn.Module, patterns: Collection[str] | None) -> list[Any]:
+    """The layers that `lora.targets` names, or by default the linear layers in the blocks."""
+    linear = {name: module for name, module in model.named_modules() if _is_linear_layer(module)}
     if patterns is not None:
         return [linear[name] for name in _matching("lora.targets", patterns, list(linear), "linear layer")]
-    inside = {module for block in blocks.find(task, model) or [model] for module in block.modules()}
-    found = [module for module in linear.values() if module in inside]
-    # Subclasses with a `forward` of their own, such as routers, and parts that the task froze, such as a teacher, stay.
-    found = [module for module in found if _is_plain(type(module))] or found
-    return [module for module in found if module.weight.requires_grad] or found
+    targets = list(linear.values())
+    model_blocks = blocks.find(task, model)
+    if model_blocks:
+        in_blocks = set(nn.ModuleList(model_blocks).modules())
+        targets = [layer for layer in targets if layer in in_blocks]
+    # Two kinds are left out, unless there are no others: subclasses with a `forward` of their own, such as routers,
+    # and layers that the task froze, such as a teacher's.
+    plain = [layer for layer in targets if _is_plain(type(layer))]
+    if plain:
+        targets = plain
+    trainable = [layer for layer in targets if layer.weight.requires_grad]
+    return trainable if trainable else targets
 
 
 def _add_adapter(layer: Any, rank: int, scale: float, rate: float) -> None:
-    outputs, inputs = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
+    if is_transposed(layer):
+        inputs, outputs = layer.weight.shape
+    else:
+        outputs, inputs = layer.weight.shape
     layer.lora_A = nn.Linear(inputs, rank, bias=False, device="meta", dtype=layer.weight.dtype)
     layer.lora_B = nn.Linear(rank, outputs, bias=False, device="meta", dtype=layer.weight.dtype)
-    layer.lora_dropout, layer.lora_scale, layer.lora_uses = nn.Dropout(rate), scale, set()
+    layer.lora_dropout = nn.Dropout(rate)
+    layer.lora_scale = scale
+    layer.lora_uses = set()
     layer.__class__ = _adapted_class(layer.__class__)

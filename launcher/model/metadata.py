@@ -13,6 +13,7 @@ _METADATA = {
 def reads_values(func: Any) -> bool:
     """Whether a torch function may read a tensor's values, and not only such things as its shape."""
     name = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__"):
-        return getattr(func.__self__, "__name__", "data") in _VIEWS
+    if name in ("__get__", "__set__"):  # A property. One with no name is taken to read them.
+        property_name = getattr(func.__self__, "__name__", None)
+        return property_name is None or property_name in _VIEWS
     return name not in _METADATA

@@ -13,6 +13,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.model import token_rows
 from gacc.ops.layout import TensorSpec, matches
 from gacc.ops.shard import Rule
+from gacc.ops.torch_private import accumulation_hooks, gradient_hooks, own_parameters
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +26,41 @@ def choose_precision(requested: str, device: torch.device) -> str:
         raise InputError(f"precision=bf16: {torch.cuda.get_device_name(device)} has no bf16. Use fp16 or fp32.")
     if requested != "auto":
         return requested
-    return "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16"
+    if device.type == "cpu":
+        return "fp32"
+    return "bf16" if has_bf16 else "fp16"
 
 
 def _check(parameters: dict[str, nn.Parameter]) -> None:
     if not parameters:
         raise InputError("The task's model has no parameter with requires_grad=True, so there is nothing to train.")
-    owners: dict[int, str] = {}
+    name_at: dict[tuple[torch.UntypedStorage, int], str] = {}
     for name, parameter in parameters.items():
         if isinstance(parameter, nn.UninitializedParameter):
             raise InputError(f"{name} belongs to a lazy module. Run one batch through the model in `model()`.")
         if parameter.dtype not in DTYPES.values():
             raise InputError(f"{name} is {parameter.dtype}. gacc trains float32, bfloat16 and float16 parameters.")
-        if parameter.numel() and (other := owners.setdefault(_identity(parameter), name)) != name:
+        if not parameter.numel():
+            continue
+        address = (parameter.untyped_storage(), int(parameter.storage_offset()))
+        other = name_at.setdefault(address, name)
+        if other != name:
             raise InputError(
                 f"{other} and {name} are two parameters over the same memory. "
                 "To tie them, assign the parameter itself: `b.weight = a.weight`."
             )
 
 
-def _identity(parameter: nn.Parameter) -> int:
-    return hash((parameter.untyped_storage()._cdata, parameter.storage_offset()))
+def _held_by(modules: Iterable[nn.Module]) -> Counter[int]:
+    """By a parameter's `id`, the number of these modules that hold it themselves, and not through a child."""
+    holders: Counter[int] = Counter()
+    for module in modules:
+        holders.update(id(parameter) for parameter in module.parameters(recurse=False))
+    return holders
+
+
+def _is_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
 def _stays_fp32(module: nn.Module) -> bool:
@@ -57,14 +72,21 @@ def describe(model: nn.Module, dtype: torch.dtype, blocks: Sequence[nn.Module] =
     """The trainable parameters in backward order, taken as the reverse of their order in the model."""
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     _check(parameters)
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     dtypes = working_dtypes(model, parameters, dtype)
-    inner = {m for block in blocks for m in block.modules() if not isinstance(m, nn.Embedding | nn.EmbeddingBag)}
-    outer = {id(p) for module in model.modules() if module not in inner for p in module.parameters(recurse=False)}
+    holders = _held_by(model.modules())
+    in_blocks = {module for module in nn.ModuleList(blocks).modules() if not _is_embedding(module)}
+    outside_blocks = _held_by(module for module in model.modules() if module not in in_blocks)
     lr_scales = {id(layer.lora_rows): layer.token_lr_scale for layer in token_rows.layers(model).values()}
     return [
-        TensorSpec(name, tuple(p.shape), dtypes[name], owners[id(p)] > 1, id(p) not in outer, lr_scales.get(id(p), 1.0))
-        for name, p in reversed(parameters.items())
+        TensorSpec(
+            name,
+            tuple(parameter.shape),
+            dtypes[name],
+            tied=holders[id(parameter)] > 1,
+            in_block=id(parameter) not in outside_blocks,
+            lr_scale=lr_scales.get(id(parameter), 1.0),
+        )
+        for name, parameter in reversed(parameters.items())
     ]
 
 
@@ -76,31 +98,40 @@ def working_dtypes(
     In fp32 every parameter keeps the dtype that the model gave it. In low precision they become `dtype`,
     except that norms, and the fp32 parameters of a model that mixes precisions itself, stay as they are.
     """
-    mixed = len({p.dtype for p in parameters.values()}) > 1
-    norms = {id(p) for module in model.modules() if _stays_fp32(module) for p in module.parameters(recurse=False)}
+    if dtype == torch.float32:
+        return {name: parameter.dtype for name, parameter in parameters.items()}
+    is_mixed = len({parameter.dtype for parameter in parameters.values()}) > 1
+    in_norms = _held_by(module for module in model.modules() if _stays_fp32(module))
 
-    def working(p: nn.Parameter) -> torch.dtype:
+    def working_dtype(parameter: nn.Parameter) -> torch.dtype:
         # A gradient hook may not change its gradient's dtype, as one with an fp32 mask would.
-        is_hooked = p._backward_hooks or p._post_accumulate_grad_hooks
-        keeps = dtype == torch.float32 or (p.dtype == torch.float32 and (mixed or id(p) in norms or is_hooked))
-        return p.dtype if keeps else dtype
+        is_hooked = bool(gradient_hooks(parameter) or accumulation_hooks(parameter))
+        if parameter.dtype == torch.float32 and (is_mixed or id(parameter) in in_norms or is_hooked):
+            return torch.float32
+        return dtype
 
-    return {name: working(p) for name, p in parameters.items()}
+    return {name: working_dtype(parameter) for name, parameter in parameters.items()}
 
 
 def renormalised(model: nn.Module) -> list[nn.Parameter]:
     """The weights of the embeddings with `max_norm`, whose lookups change them."""
-    layers = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
-    weights = (layer._parameters.get("weight") for layer in layers if layer.max_norm is not None)
-    return [weight for weight in weights if weight is not None]
+    weights = []
+    for module in model.modules():
+        if _is_embedding(module) and module.max_norm is not None:
+            weight = own_parameters(module).get("weight")
+            if weight is not None:
+                weights.append(weight)
+    return weights
 
 
 def without_numbers(names: Iterable[str]) -> list[str]:
     """The different names that remain when `*` stands for the number of a block."""
-    return list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names))
+    starred = [re.sub(r"\b\d+\b", "*", name) for name in names]
+    return list(dict.fromkeys(starred))
 
 
 def warn_of_idle(key: str, patterns: Iterable[str], names: Sequence[str], kind: str = "parameter") -> None:
+    """Warns of each pattern of a config key that matches none of the names."""
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
             log.warning("%s: %r matches no %s; they have names like %s", key, pattern, kind, names[0])
@@ -110,12 +141,22 @@ def rules(tensors: Sequence[TensorSpec], optimizer: schema.Optimizer) -> dict[st
     names = [tensor.name for tensor in tensors]
     warn_of_idle("optimizer.no_decay", optimizer.no_decay, names, "trainable parameter")
     warn_of_idle("optimizer.lr_multipliers", optimizer.lr_multipliers, names, "trainable parameter")
-    multipliers = optimizer.lr_multipliers.items()
+    return {
+        tensor.name: Rule(decays=_decays(tensor, optimizer), lr_multiplier=_lr_multiplier(tensor, optimizer))
+        for tensor in tensors
+    }
 
-    def rule(tensor: TensorSpec) -> Rule:
-        # Decay would draw token rows back to those that were never learnt, and at their higher rate.
-        is_spared = token_rows.is_rows(tensor.name) or any(matches(tensor.name, p) for p in optimizer.no_decay)
-        factor = next((factor for p, factor in multipliers if matches(tensor.name, p)), 1.0)
-        return Rule(decays=len(tensor.shape) >= 2 and not is_spared, lr_multiplier=factor * tensor.lr_scale)
 
-    return {tensor.name: rule(tensor) for tensor in tensors}
+def _decays(tensor: TensorSpec, optimizer: schema.Optimizer) -> bool:
+    # Decay would draw token rows back to those that were never learnt, and at their higher rate.
+    if len(tensor.shape) < 2 or token_rows.is_rows(tensor.name):
+        return False
+    return not any(matches(tensor.name, pattern) for pattern in optimizer.no_decay)
+
+
+def _lr_multiplier(tensor: TensorSpec, optimizer: schema.Optimizer) -> float:
+    """The factor of the first pattern that matches, times the tensor's own."""
+    for pattern, factor in optimizer.lr_multipliers.items():
+        if matches(tensor.name, pattern):
+            return factor * tensor.lr_scale
+    return tensor.lr_scale

@@ -11,6 +11,7 @@ from torch import nn
 from gacc.launcher.model import lora, token_rows
 from gacc.launcher.model.first_weights import seeded
 from gacc.ops import token_rows as layers_with_rows
+from gacc.ops.torch_private import own_modules, own_parameters
 
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """The model types on whose `out_proj` peft 0.22 refuses an adapter."""
@@ -30,7 +31,9 @@ def explain(found: Mapping[str, str]) -> str:
 
 def _of_adapters(model: nn.Module) -> Iterator[tuple[str, str]]:
     model_type = getattr(getattr(model, "config", None), "model_type", None)
-    places = Counter(child for module in model.modules() for child in module._modules.values())
+    places: Counter[nn.Module] = Counter()
+    for module in model.modules():
+        places.update(own_modules(module).values())
     read = set(lora.read_directly(model))
     is_linear: dict[type, bool] = {}
     for name, layer in lora.adapted_layers(model).items():
@@ -67,10 +70,12 @@ def _is_linear(layer: Any) -> bool:
     """Whether a change of the weight adds its product with the input to the output, as `peft` takes for granted."""
     trial = copy.copy(layer)
     trial.__class__ = lora.unadapted_class(layer)
+    # The copy gets tables of its own, so that the layer keeps its parameters.
+    vars(trial).update({name: value.copy() for name, value in vars(layer).items() if isinstance(value, dict)})
 
     def output(weight: torch.Tensor) -> Any:
         bias = None if layer.bias is None else torch.zeros(len(weight))
-        trial._parameters = layer._parameters | {"weight": weight, "bias": bias}
+        own_parameters(trial).update(weight=weight, bias=bias)
         return type(trial).forward(trial, x)
 
     with seeded("linear"):
@@ -83,11 +88,12 @@ def _is_linear(layer: Any) -> bool:
 
 
 def _of_rows(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """`peft` puts a plain lookup or product in such a layer's place, and knows of nothing more than `embed_scale`."""
+    """The faults of layers with token rows. `peft` replaces each by a plain lookup or product, times `embed_scale`."""
     names = [name for name, _ in model.named_modules()]
     for name, layer in token_rows.layers(model).items():
-        if namesake := next((other for other in names if other.endswith(f".{name}")), None):
-            yield name, f"it finds a layer with token rows by the end of its name, and so would take {namesake} too"
+        namesakes = [other for other in names if other.endswith(f".{name}")]
+        if namesakes:
+            yield name, f"it finds a layer with token rows by the end of its name, and so would take {namesakes[0]} too"
         is_plain = type(layer).forward in (layers_with_rows.Embedding.forward, layers_with_rows.Head.forward)
         only_scales = hasattr(layer, "embed_scale") and len(list(layer.parameters())) == 2
         if not (is_plain or only_scales):

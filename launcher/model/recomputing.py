@@ -1,7 +1,9 @@
-"""Finding the activation checkpoints that a model's own code has opened, which torch offers no hook for.
+"""Finding the activation checkpoints that a model's own code has opened.
 
-This rests on how `torch.utils.checkpoint` is written. A checkpoint that is not as expected stops the run, since its
-second run would draw other dropout masks than its first and give wrong gradients.
+A checkpoint runs its function again in backward. Torch rewinds its generators for that, and gacc must rewind its
+dropout sites too, or the second run would draw other masks than the first and give wrong gradients. Torch has no hook
+for this, so the code here rests on how `torch.utils.checkpoint` is written. A checkpoint that is not as expected stops
+the run.
 """
 
 import inspect
@@ -13,6 +15,7 @@ import torch
 import torch.utils.checkpoint
 
 from gacc.launcher.errors import InputError
+from gacc.ops.torch_private import is_forward_ad_enabled, open_unpack_hooks
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
@@ -27,12 +30,13 @@ def follow(wrap: Wrap) -> bool:
     """
     for state in _non_reentrant():
         _wrap_once(state, "recompute_fn", wrap)
-    if torch._C._is_fwd_grad_enabled():  # It is off in the forward of every `autograd.Function`.
+    if is_forward_ad_enabled():  # It is off in the forward of every `autograd.Function`.
         return True
     frames = [frame for frame, _ in traceback.walk_stack(None)]
     reentrant = [frame for frame in frames if frame.f_code is _REENTRANT_FORWARD]
     for frame in reentrant:
-        context = frame.f_locals[frame.f_code.co_varnames[0]]
+        first_argument = frame.f_code.co_varnames[0]
+        context = frame.f_locals[first_argument]
         _wrap_once(context, "run_function", wrap)
     if not reentrant:
         return False
@@ -62,27 +66,18 @@ def _forwards(base: type[torch.autograd.Function]) -> Iterator[object]:
 
 def _non_reentrant() -> Iterator[object]:
     """The state of each checkpoint with `use_reentrant=False` that is in its first run, which its unpack hook holds."""
-    for unpack in _unpack_hooks():
+    for unpack in open_unpack_hooks():
         if getattr(unpack, "__module__", None) != torch.utils.checkpoint.__name__:
             continue
         if not inspect.isfunction(unpack):
             raise _unknown_checkpoint()
-        held = [cell.cell_contents for cell in unpack.__closure__ or ()]
+        if not unpack.__closure__:  # The hook of a second run holds nothing.
+            continue
+        held = [cell.cell_contents for cell in unpack.__closure__]
         states = [each for each in held if hasattr(each, "recompute_fn")]
-        if held and not states:  # The hook of a second run holds nothing.
+        if not states:
             raise _unknown_checkpoint()
         yield from states
-
-
-def _unpack_hooks() -> list[Function]:
-    """The unpack hook of every open `saved_tensors_hooks`. Torch shows only the top of that stack."""
-    autograd, stack = torch._C._autograd, []
-    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
-        stack.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
-    for pack, unpack in reversed(stack):
-        autograd._push_saved_tensors_default_hooks(pack, unpack)
-    return [unpack for _, unpack in stack]
 
 
 def _wrap_once(owner: Any, name: str, wrap: Wrap) -> None:

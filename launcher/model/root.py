@@ -2,18 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.batch_norm import SharedStatistics
 from gacc.launcher.model.dropout import Keys, Seeds, Sites, keyed
 from gacc.launcher.task import Batch, Task
 from gacc.ops import host_copies
+from gacc.ops.torch_private import tree_map_only
 
 Method = str | Callable[[nn.Module], Any]
 """The name of a task's or a stage's method, or a function of the model alone."""
@@ -23,6 +23,8 @@ _ROW_FIELDS = ("kind", "attempt", "step", "eval_loss")
 
 class Root(nn.Module):
     """The module whose `forward` is the task's loss, so that hooks on it see whichever methods the loss calls."""
+
+    task: Task
 
     def __init__(self, task: Task, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
@@ -34,15 +36,14 @@ class Root(nn.Module):
         self.sites: Sites | None = None
         """The model's dropout sites, if they are keyed."""
         self.statistics: SharedStatistics | None = None
-        """Those of the model's BatchNorm layers, if it has any and there are several data-parallel ranks."""
+        """The BatchNorm statistics that the data-parallel ranks share, if there are such layers and several ranks."""
         self.device = device
         self.dtype = dtype
-
-    task: Task
+        self._forgives_errors = False
 
     def autocast(self) -> torch.autocast:
-        low = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if low else None, enabled=low)
+        is_low = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if is_low else None, enabled=is_low)
 
     def place(self, batch: Batch) -> Batch:
         placed: Batch = tree_map_only(Tensor, lambda tensor: host_copies.send(tensor, self.device), batch)
@@ -52,6 +53,18 @@ class Root(nn.Module):
         """Says whether the forward or backward that comes next is a filler's, whose sample counts for nothing."""
         if self.statistics is not None:
             self.statistics.is_filler = is_filler
+
+    @contextlib.contextmanager
+    def forgiving(self) -> Iterator[None]:
+        """Meanwhile a forward that raises returns NaN instead, so that a guard's trial cannot end the run.
+
+        The error is caught inside the forward. So the engine's hooks still run, and the next stage is not left waiting.
+        """
+        self._forgives_errors = True
+        try:
+            yield
+        finally:
+            self._forgives_errors = False
 
     def batch_loss(self, columns: dict[str, Tensor]) -> Tensor:
         """The task's loss from the rows of a whole update. It runs outside autocast."""
@@ -73,30 +86,51 @@ class Root(nn.Module):
         hidden: Tensor | None = None,
         keys: Keys | None = None,
     ) -> Any:
-        task: Any = self.task
-        with self.autocast(), keys or contextlib.nullcontext():
+        if not self._forgives_errors:
+            return self._run(batch, method, hidden, keys)
+        if hidden is not None and hidden.dim() == 0:  # The NaN of an earlier stage.
+            return hidden
+        try:
+            return self._run(batch, method, hidden, keys)
+        except Exception:
+            return torch.full((), math.nan, device=self.device)
+
+    def _run(self, batch: Batch, method: Method, hidden: Tensor | None, keys: Keys | None) -> Any:
+        if keys is None:
+            keys = contextlib.nullcontext()
+        with self.autocast(), keys:
             if callable(method):
                 return method(self.model)
             if self.stage is not None:
-                return (self.stage if method == "loss" else getattr(self.stage, method))(hidden, batch)
-            result = getattr(task, method)(self.model, batch)
-        return as_loss(result) if method == "loss" else as_metrics(result) if method == "metrics" else result
+                function = self.stage if method == "loss" else getattr(self.stage, method)
+                return function(hidden, batch)
+            result = getattr(self.task, method)(self.model, batch)
+        if method == "loss":
+            return as_loss(result)
+        if method == "metrics":
+            return as_metrics(result)
+        return result
 
 
 def as_loss(value: object, method: str = "loss") -> Tensor:
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise InputError(f"The task's {method} returned {found}. Return one tensor: the sum of the loss terms.")
-    return value.float().sum()
+    """What a task's `method` returned, checked, as an fp32 scalar."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.float().sum()
+    found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+    raise InputError(f"The task's {method} returned {found}. Return one tensor: the sum of the loss terms.")
 
 
 def as_metrics(value: object) -> dict[str, Tensor]:
+    """What a task's `metrics` returned, checked, as float64 scalars."""
     if not isinstance(value, Mapping):
         raise InputError(f"The task's metrics returned {type(value).__name__}. Return a dict of sums, by name.")
-    for name, each in value.items():
+    metrics = {}
+    for name, total in value.items():
         if not isinstance(name, str) or name in _ROW_FIELDS:
             raise InputError(f"A metric cannot be named {name!r}. Valid: any text but {', '.join(_ROW_FIELDS)}.")
-        if math.prod(shape := tuple(getattr(each, "shape", ()))) != 1 or not hasattr(each, "__float__"):
-            found = f"of shape {shape}" if shape else f"a {type(each).__name__}"
+        shape = tuple(getattr(total, "shape", ()))
+        if math.prod(shape) != 1 or not hasattr(total, "__float__"):
+            found = f"of shape {shape}" if shape else f"a {type(total).__name__}"
             raise InputError(f"The task's metric {name} is {found}. Return one number: its sum over the batch.")
-    return {name: torch.as_tensor(each, dtype=torch.float64).reshape(()) for name, each in value.items()}
+        metrics[name] = torch.as_tensor(total, dtype=torch.float64).reshape(())
+    return metrics

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+import torch
 from torch import Tensor
 
 from gacc.launcher.errors import InputError
@@ -24,17 +25,23 @@ def as_columns(outputs: object, samples: int, method: str) -> dict[str, Tensor]:
     return dict(outputs)
 
 
+def widened_dtype(column: Tensor) -> torch.dtype:
+    """The dtype in which `score` or `batch_loss` gets a column: fp32 in place of a low precision."""
+    is_low_precision = column.is_floating_point() and column.itemsize < 4
+    return torch.float32 if is_low_precision else column.dtype
+
+
 def widened(column: Tensor) -> Tensor:
-    """A column as `score` or `batch_loss` gets it: low-precision numbers in fp32."""
-    return column.float() if column.is_floating_point() and column.itemsize < 4 else column
+    return column.to(widened_dtype(column))
 
 
 def require_alike(parts: Iterable[Mapping[str, Tensor]], method: str) -> None:
     """Refuses micro-batches whose columns cannot be joined."""
     first, *others = parts
     for columns in others:
-        if odd := first.keys() ^ columns.keys():
-            raise InputError(f"The task's {method} returns {min(odd)} for only some batches. Return it for all.")
+        unshared = first.keys() ^ columns.keys()
+        if unshared:
+            raise InputError(f"The task's {method} returns {min(unshared)} for only some batches. Return it for all.")
         for name, column in columns.items():
             if column.shape[1:] != first[name].shape[1:]:
                 raise InputError(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from gacc.launcher.model import aliases
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.ops import token_rows
+from gacc.ops.torch_private import own_parameters
 
 NAME = "lora_rows"
 
@@ -49,14 +50,15 @@ def layers(model: nn.Module) -> dict[str, WithRows]:
 
 def holders(model: nn.Module, table: Tensor) -> list[nn.Module]:
     """The layers whose weight is `table`."""
-    return [layer for layer in model.modules() if layer._parameters.get("weight") is table]
+    return [layer for layer in model.modules() if own_parameters(layer).get("weight") is table]
 
 
 def add(layers: Collection[Any], ids: list[int], lr_scale: float) -> None:
     """Gives rows to the layers that share one table. Those of a meta table are on the meta device too."""
     table = next(iter(layers)).weight
     rows = nn.Parameter(table.new_zeros(len(ids), table.shape[1]))
-    slots = torch.full((max(len(table), max(ids) + 1),), len(ids), device="cpu")  # A plan's table has not grown.
+    tokens = max(len(table), max(ids) + 1)  # Under `gacc plan` the table has not grown to hold the added tokens.
+    slots = torch.full((tokens,), len(ids), device="cpu")  # Each token's place in `rows`, or one past the last.
     slots[ids] = torch.arange(len(ids), device="cpu")
     for layer in layers:
         layer.lora_rows = rows
@@ -68,8 +70,9 @@ def add(layers: Collection[Any], ids: list[int], lr_scale: float) -> None:
 
 def of(model: nn.Module) -> TokenRows | None:
     """The rows that train in a model. Call it before the model is split."""
-    if not (found := layers(model).values()):
+    found = list(layers(model).values())
+    if not found:
         return None
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     lr_scales = {names[id(layer.frozen_weight)]: layer.token_lr_scale for layer in found}
-    return TokenRows(ids=next(iter(found)).token_ids.tolist(), lr_scales=lr_scales)
+    return TokenRows(ids=found[0].token_ids.tolist(), lr_scales=lr_scales)

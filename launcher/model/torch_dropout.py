@@ -14,16 +14,22 @@ from torch import Tensor, nn
 
 from gacc.launcher.model import dropout
 from gacc.ops import direct, fused
+from gacc.ops.torch_private import allow_side_effects
 from gacc.ops.unwatched import SkippableMode
 
 
 class KeyedDropout(SkippableMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs is None:
+            kwargs = {}
         if torch.compiler.is_compiling() and func is torch.ops.higher_order.tag_activation_checkpoint:
-            return _compiled_checkpoint(func, *args, **(kwargs or {}))
+            return _compiled_checkpoint(func, *args, **kwargs)
         keyed = _KEYED.get(func)
-        result = None if keyed is None else keyed(*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {})) if result is None else result
+        if keyed is not None:
+            result = keyed(*args, **kwargs)
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
 
 
 def _compiled_checkpoint(checkpoint: Any, body: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,12 +40,14 @@ def _compiled_checkpoint(checkpoint: Any, body: Any, *args: Any, **kwargs: Any) 
             return body(*args, **kwargs)
 
     def keyed_body(*args: Any, **kwargs: Any) -> Any:
-        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(watched, *args, **kwargs)
+        return allow_side_effects(watched, *args, **kwargs)
 
-    if (forward := dropout.current) is None:
+    forward = dropout.current
+    if forward is None:
         return checkpoint(body, *args, **kwargs)
     forward.follow_checkpoints()
-    before, forward.in_compiled_checkpoint = forward.in_compiled_checkpoint, True
+    before = forward.in_compiled_checkpoint
+    forward.in_compiled_checkpoint = True
     result = checkpoint(keyed_body, *args, **kwargs)
     forward.in_compiled_checkpoint = before
     return result
@@ -49,21 +57,33 @@ def _compiled_checkpoint(checkpoint: Any, body: Any, *args: Any, **kwargs: Any) 
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    if (forward := dropout.current) is None or not (0 < (p := float(p)) < 1 and input.numel()):
+    forward = dropout.current
+    if forward is None:
+        return None
+    rate = float(p)
+    if not (0 < rate < 1 and input.numel()):
         return None
     is_plain = direct.is_dense(input) and input.is_floating_point() and not isinstance(input, nn.Parameter)
-    if is_plain and input.dim() and not torch.compiler.is_compiling():
-        forward.sites.observe(input.shape, len(forward.seeds))
+    has_rows = is_plain and input.dim() > 0
+    if has_rows and not torch.compiler.is_compiling() and forward.sites.observer is not None:
+        forward.sites.observer(input.shape, len(forward.seeds))
     if not training:
         return None
+
     x = input.unsqueeze(-1) if input.dim() == 1 else input
-    if not (is_plain and x.dim() and x.device == forward.seeds.device and (mask := forward.mask(x.shape, p))):
+    mask = None
+    if has_rows and x.device == forward.seeds.device:
+        mask = forward.mask(x.shape, rate)
+    if mask is None:
         forward.leave_to_torch()
         return None
     dropped = fused.dropout(x, mask)
-    dropped = dropped.squeeze(-1) if input.dim() == 1 else dropped
-    if inplace or not input.is_contiguous():  # Torch's result has the strides of its input.
-        return (input if inplace else torch.empty_like(input)).copy_(dropped)
+    if input.dim() == 1:
+        dropped = dropped.squeeze(-1)
+    if inplace:
+        return input.copy_(dropped)
+    if not input.is_contiguous():  # Torch's result has the strides of its input.
+        return torch.empty_like(input).copy_(dropped)
     return dropped
 
 
@@ -76,13 +96,15 @@ def _channels(dims: int, input: Tensor, p: float = 0.5, training: bool = True, i
     if input.dim() != dims:
         _unkeyed(input, p, training)
         return None
-    if (factors := _dropout(input.new_ones(input.shape[:2]), p, training)) is None:
+    factors = _dropout(input.new_ones(input.shape[:2]), p, training)
+    if factors is None:
         return None
     factors = factors.view(*factors.shape, *[1] * (dims - 2))
     return input.mul_(factors) if inplace else input * factors
 
 
 def _unkeyed(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> None:
+    """Notes a dropout that cannot be keyed, if it drops anything."""
     if dropout.current is not None and training and 0 < p < 1:
         dropout.current.leave_to_torch()
 
@@ -106,18 +128,22 @@ def _attention(
         return None
     batch = query.shape[:-2] if enable_gqa else torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
     mask = dropout.attention_mask((*batch, query.size(-2), key.size(-2)), float(dropout_p))
-    return None if mask is None else fused.dropout_attention(query, key, value, attn_mask, mask, is_causal, scale)
+    if mask is None:
+        return None
+    return fused.dropout_attention(query, key, value, attn_mask, mask, is_causal, scale)
 
 
 def _head_weights(weights: Tensor, p: float) -> Tensor:
     """Drops attention weights [samples x heads, queries, keys]."""
     assert dropout.current is not None
-    dropped = _dropout(weights.unflatten(0, (len(dropout.current.seeds), -1)), p)
+    by_sample = weights.unflatten(0, (len(dropout.current.seeds), -1))
+    dropped = _dropout(by_sample, p)
     return F.dropout(weights, p) if dropped is None else dropped.flatten(0, 1)
 
 
 def _heads(*args: Any) -> Tensor:
-    return F.scaled_dot_product_attention(*args) if (keyed := _attention(*args)) is None else keyed
+    keyed = _attention(*args)
+    return F.scaled_dot_product_attention(*args) if keyed is None else keyed
 
 
 _MULTI_HEAD = types.FunctionType(
@@ -125,12 +151,18 @@ _MULTI_HEAD = types.FunctionType(
     vars(F) | {"has_torch_function": lambda _: False, "dropout": _head_weights, "scaled_dot_product_attention": _heads},
     argdefs=F.multi_head_attention_forward.__defaults__,
 )
-"""A copy of `nn.MultiheadAttention`'s function, whose inner calls no mode would see."""
+"""`nn.MultiheadAttention`'s function, with its two calls that drop replaced by keyed ones.
+
+A mode sees that function as one call, and none of the calls inside it. Running torch's own code under other globals
+keeps its results in every version, which a second implementation here would not.
+"""
 
 
 def _multi_head(*args: Any, **kwargs: Any) -> Any:
-    query, rate = args[0], args[10]
-    if (forward := dropout.current) is None or not (rate and kwargs["training"]):
+    query = args[0]
+    rate = args[10]
+    forward = dropout.current
+    if forward is None or not (rate and kwargs["training"]):
         return None
     if kwargs["need_weights"] and query.shape[1:-1] != forward.seeds.shape:
         forward.leave_to_torch()
@@ -140,8 +172,11 @@ def _multi_head(*args: Any, **kwargs: Any) -> Any:
 
 def _recurrent(*args: Any, **_: Any) -> None:
     """Notes the dropout between the layers of an RNN, which happens inside one call."""
-    if rate := next((each for each in args if type(each) is float), 0.0):
-        _unkeyed(args[0], rate, args[args.index(rate, 4) + 1])
+    # The rate is the only float, and the flag for training follows it. A packed sequence moves both by one place.
+    for place, argument in enumerate(args):
+        if type(argument) is float:
+            _unkeyed(args[0], argument, training=args[place + 1])
+            return
 
 
 def _per_sample(shape: Sequence[int], generator: object) -> Tensor | None:
@@ -157,7 +192,10 @@ def _per_sample(shape: Sequence[int], generator: object) -> Tensor | None:
 
 def _rand(*size: Any, generator: object = None, dtype: Any = None, device: Any = None, **rest: Any) -> Tensor | None:
     shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
-    if rest or (found := _per_sample(shape, generator)) is None:
+    if rest:
+        return None
+    found = _per_sample(shape, generator)
+    if found is None:
         return None
     out = torch.empty(found.shape, dtype=dtype, device=device)
     steps = 2 / torch.finfo(out.dtype).eps  # Rounding to a narrow dtype could give 1.
@@ -170,7 +208,10 @@ def _bernoulli_(self: Tensor, p: Any = 0.5, *, generator: object = None) -> Tens
 
 
 def _bernoulli(input: Tensor, p: Any = None, *, generator: object = None, **rest: Any) -> Tensor | None:
-    return None if rest else _bernoulli_(torch.empty_like(input), input if p is None else p, generator=generator)
+    if rest:
+        return None
+    probability = input if p is None else p
+    return _bernoulli_(torch.empty_like(input), probability, generator=generator)
 
 
 _KEYED: dict[Any, Callable[..., Any]] = {
@@ -185,6 +226,10 @@ _KEYED: dict[Any, Callable[..., Any]] = {
     Tensor.bernoulli_: _bernoulli_,
     F.scaled_dot_product_attention: _attention,
     F.multi_head_attention_forward: _multi_head,
-    **dict.fromkeys((F.alpha_dropout, F.feature_alpha_dropout), _unkeyed),
-    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _recurrent),
+    F.alpha_dropout: _unkeyed,
+    F.feature_alpha_dropout: _unkeyed,
+    torch.lstm: _recurrent,
+    torch.gru: _recurrent,
+    torch.rnn_tanh: _recurrent,
+    torch.rnn_relu: _recurrent,
 }

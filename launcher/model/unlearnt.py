@@ -40,7 +40,8 @@ class Table:
     @cached_property
     def spread(self) -> float:
         """The usual distance from a row to the mean one."""
-        return float((self._sample - self._sample.mean(0)).square().sum(1).mean().sqrt())
+        squared_distances = (self._sample - self._sample.mean(0)).square().sum(1)
+        return float(squared_distances.mean().sqrt())
 
     def unlearnt(self, ids: Sequence[int]) -> set[int]:
         """Those of `ids` whose row is nearly zero, the mean or another token's, or is noise among rows that are not."""
@@ -52,15 +53,18 @@ class Table:
         is_in_a_crowd = torch.tensor([self._is_in_a_crowd(row, crowd) for row, crowd in zip(rows, crowds, strict=True)])
 
         nearest = torch.stack([crowd[0] for crowd in crowds])
+        # The distance to zero, to the mean row or to the nearest other row, whichever is least.
         distances = torch.stack([rows, rows - mean, rows - nearest]).norm(dim=2).amin(0)
         found = is_in_a_crowd | (distances <= NEAR * self.spread)
 
         # A random direction has hardly ever a greater cosine than this with any of the rows. A learnt one has.
         chance = (math.sqrt(2 * math.log(self.length)) + 0.5) / math.sqrt(self.width)
         has_relatives = (cosines > chance) & ~found
-        if has_relatives[len(ids) :].float().mean() > 0.5:
+        is_usual_to_have_relatives = has_relatives[len(ids) :].float().mean() > 0.5
+        if is_usual_to_have_relatives:
             found |= cosines <= chance
-        return {id for id, is_unlearnt in zip(ids, found[: len(ids)].tolist(), strict=True) if is_unlearnt}
+        verdicts = found[: len(ids)].tolist()
+        return {token for token, is_unlearnt in zip(ids, verdicts, strict=True) if is_unlearnt}
 
     def _is_in_a_crowd(self, row: Tensor, crowd: Tensor) -> bool:
         """Whether a row and its nearest ones are small noise around one point, and so all equally far apart."""
@@ -83,18 +87,21 @@ class Table:
         neighbours = own.expand(-1, count)
         cosines = torch.full((len(ids),), -1.0)
         total = torch.zeros(self.width)
-        for first, others in self._slices(max(_SLICE // max(self.width, len(ids)), 1)):
+        rows_at_once = max(_SLICE // max(self.width, len(ids)), 1)
+        for first, others in self._slices(rows_at_once):
             other_ids = torch.arange(first, first + len(others)).expand(len(ids), -1)
             is_itself = own == other_ids
             to_others = torch.cdist(rows, others).masked_fill(is_itself, math.inf)
             distances, places = torch.cat([distances, to_others], 1).topk(count, largest=False)
             neighbours = torch.cat([neighbours, other_ids], 1).gather(1, places)
-            cosines = cosines.maximum((directions @ normalize(others).T).masked_fill(is_itself, -1.0).amax(1))
+            with_others = (directions @ normalize(others).T).masked_fill(is_itself, -1.0)
+            cosines = cosines.maximum(with_others.amax(1))
             total += others.sum(0)
         return neighbours, cosines, total / self.length
 
     @cached_property
     def _sample_ids(self) -> list[int]:
+        """Ids that are spread evenly over the table."""
         return sorted({(2 * place + 1) * self.length // (2 * _SAMPLE) for place in range(_SAMPLE)})
 
     @cached_property
@@ -102,7 +109,7 @@ class Table:
         return self._rows(self._sample_ids)
 
     def _rows(self, ids: Sequence[int]) -> Tensor:
-        return torch.cat([self._read(id, 1) for id in ids])
+        return torch.cat([self._read(token, 1) for token in ids])
 
     def _slices(self, step: int) -> Iterator[tuple[int, Tensor]]:
         for first in range(0, self.length, step):

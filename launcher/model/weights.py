@@ -1,6 +1,6 @@
 """Where a rank's first weights come from: the fourth phase of building."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from gacc.ops.shard import Piece
 
 
 class ModelWeights:
-    """This rank's runs of a model that a task built whole, with the values that the first data-parallel rank has.
+    """This rank's slices of a model that a task built whole, with the values that the first data-parallel rank has.
 
     Every rank must make it before the parameters move into the buckets, which frees the task's own tensors. It has
     nothing for parameters on the meta device.
@@ -21,20 +21,28 @@ class ModelWeights:
     @torch.no_grad()
     def __init__(self, model: nn.Module, buckets: Iterable[Bucket], mesh: Mesh) -> None:
         built = {name: p for name, p in model.named_parameters() if not p.is_meta}
-        self._runs: dict[str, tuple[int, Tensor]] = {}
-        for bucket in (bucket for bucket in buckets if any(tensor.name in built for tensor in bucket.tensors)):
-            flat = torch.zeros(bucket.numel, dtype=torch.float32, device=mesh.world.device)
-            views = {name: view.copy_(built[name]) for name, view in bucket.views(flat).items() if name in built}
-            mesh.group(*DATA).broadcast(flat).wait()
-            for segment in bucket.segments(mesh.group("shard").rank if bucket.ranks > 1 else 0):
-                if segment.name in views:
-                    run = views[segment.name].view(-1).narrow(0, segment.tensor_offset, segment.length)
-                    self._runs[segment.name] = segment.tensor_offset, run.clone()
+        self._slices: dict[str, tuple[int, Tensor]] = {}
+        """By a parameter's name, the offset of this rank's slice, and its values."""
+        for bucket in buckets:
+            if any(tensor.name in built for tensor in bucket.tensors):
+                self._set_aside(bucket, built, mesh)
+
+    def _set_aside(self, bucket: Bucket, built: Mapping[str, Tensor], mesh: Mesh) -> None:
+        flat = torch.zeros(bucket.numel, dtype=torch.float32, device=mesh.world.device)
+        views = {name: view for name, view in bucket.views(flat).items() if name in built}
+        for name, view in views.items():
+            view.copy_(built[name])
+        mesh.group(*DATA).broadcast(flat).wait()
+        shard_rank = mesh.group("shard").rank if bucket.ranks > 1 else 0
+        for segment in bucket.segments(shard_rank):
+            if segment.name in views:
+                values = views[segment.name].view(-1).narrow(0, segment.tensor_offset, segment.length)
+                self._slices[segment.name] = (segment.tensor_offset, values.clone())
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        if name in self._runs:
-            start, run = self._runs.pop(name)  # Each is read once.
-            out.copy_(run.narrow(0, offset - start, len(out)))
+        if name in self._slices:
+            start, values = self._slices.pop(name)  # Each is read once, and its memory is then free.
+            out.copy_(values.narrow(0, offset - start, len(out)))
 
 
 @torch.no_grad()

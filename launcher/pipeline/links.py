@@ -1,5 +1,7 @@
 """Activations and gradients between neighbouring stages."""
 
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,6 +12,15 @@ from gacc.launcher.errors import InputError
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MAX_DIMENSIONS = 8
+_NEXT = 1
+_PREVIOUS = -1
+
+
+class _Outgoing(NamedTuple):
+    """A send that has not started yet."""
+
+    tensor: Tensor
+    peer: int
 
 
 class Links:
@@ -24,7 +35,7 @@ class Links:
     def __init__(self, world: World, pipe: Group) -> None:
         self._world = world
         self._pipe = pipe
-        self._outgoing: tuple[Tensor, int] | None = None
+        self._outgoing: _Outgoing | None = None
         self._headers: list[dist.Work | None] = []
         self._connect()
 
@@ -35,7 +46,7 @@ class Links:
         at its first use, and fails if one of them opens both in a batch while the other opens only one."""
         token = torch.zeros(1, device=self._world.device)
         self._pipe.all_reduce(token).wait()
-        for step in (1, -1):
+        for step in (_NEXT, _PREVIOUS):
             if 0 <= self._pipe.rank - step < self._pipe.size:
                 self._receive(token, self._peer(-step))
             if 0 <= self._pipe.rank + step < self._pipe.size:
@@ -43,36 +54,45 @@ class Links:
                 self.flush()
 
     def send_forward(self, hidden: object) -> None:
-        if not isinstance(hidden, Tensor) or hidden.dtype not in _DTYPES or hidden.dim() > _MAX_DIMENSIONS:
-            found = f"a {hidden.dim()}-D {hidden.dtype} tensor" if isinstance(hidden, Tensor) else type(hidden).__name__
-            raise InputError(f"Pipeline stage {self._pipe.rank} returned {found}. Return one floating-point tensor.")
+        if not isinstance(hidden, Tensor):
+            raise self._cannot_send(type(hidden).__name__)
+        if hidden.dtype not in _DTYPES or hidden.dim() > _MAX_DIMENSIONS:
+            raise self._cannot_send(f"a {hidden.dim()}-D {hidden.dtype} tensor")
+        peer = self._peer(_NEXT)
         padding = [0] * (_MAX_DIMENSIONS - hidden.dim())
         header = torch.tensor([_DTYPES.index(hidden.dtype), hidden.dim(), *hidden.shape, *padding])
-        self._headers.append(dist.isend(header, self._peer(1), self._world.host))
-        self._send(hidden, self._peer(1))
+        self._headers.append(dist.isend(header, peer, self._world.host))
+        self._send(hidden, peer)
+
+    def _cannot_send(self, found: str) -> InputError:
+        return InputError(f"Pipeline stage {self._pipe.rank} returned {found}. Return one floating-point tensor.")
 
     def send_backward(self, gradient: Tensor) -> None:
-        self._send(gradient, self._peer(-1))
+        self._send(gradient, self._peer(_PREVIOUS))
 
     def receive_forward(self) -> Tensor:
-        self._flush_unless_to(self._peer(-1))
+        peer = self._peer(_PREVIOUS)
+        self._flush_unless_to(peer)
         header = torch.empty(2 + _MAX_DIMENSIONS, dtype=torch.int64)
-        dist.recv(header, self._peer(-1), self._world.host)
+        dist.recv(header, peer, self._world.host)
         dtype, dimensions, *shape = header.tolist()
         hidden = torch.empty(shape[:dimensions], dtype=_DTYPES[dtype], device=self._world.device)
-        return self._receive(hidden, self._peer(-1))
+        return self._receive(hidden, peer)
 
     def receive_backward(self, output: Tensor) -> Tensor:
-        self._flush_unless_to(self._peer(1))
-        return self._receive(torch.empty_like(output, memory_format=torch.contiguous_format), self._peer(1))
+        peer = self._peer(_NEXT)
+        self._flush_unless_to(peer)
+        return self._receive(torch.empty_like(output, memory_format=torch.contiguous_format), peer)
 
     def flush(self) -> None:
+        """Completes the send that is waiting, if there is one."""
         self._exchange([])
 
     def finish(self) -> None:
         self.flush()
-        for header in filter(None, self._headers):
-            header.wait()
+        for header in self._headers:
+            if header is not None:
+                header.wait()
         self._headers.clear()
 
     def _peer(self, step: int) -> int:
@@ -80,10 +100,10 @@ class Links:
 
     def _send(self, tensor: Tensor, peer: int) -> None:
         self.flush()
-        self._outgoing = tensor.detach().contiguous(), peer
+        self._outgoing = _Outgoing(tensor.detach().contiguous(), peer)
 
     def _flush_unless_to(self, peer: int) -> None:
-        if self._outgoing is not None and self._outgoing[1] != peer:
+        if self._outgoing is not None and self._outgoing.peer != peer:
             self.flush()
 
     def _receive(self, tensor: Tensor, peer: int) -> Tensor:
@@ -92,7 +112,10 @@ class Links:
 
     def _exchange(self, operations: list[dist.P2POp]) -> None:
         if self._outgoing is not None:
-            operations.insert(0, dist.P2POp(dist.isend, *self._outgoing, self._pipe.process_group))
-        for work in dist.batch_isend_irecv(operations) if operations else ():
+            tensor, peer = self._outgoing
+            operations.insert(0, dist.P2POp(dist.isend, tensor, peer, self._pipe.process_group))
+        if not operations:
+            return
+        for work in dist.batch_isend_irecv(operations):
             work.wait()
         self._outgoing = None

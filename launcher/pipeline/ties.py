@@ -1,11 +1,12 @@
 """Weights that several stages hold, such as an embedding and its tied head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gacc.launcher.distributed.mesh import Mesh
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.errors import InputError
+from gacc.ops.shard import Piece
 
 
 class TiedAcrossStages:
@@ -17,16 +18,12 @@ class TiedAcrossStages:
 
     def __init__(self, engine: Engine, mesh: Mesh, holders: Mapping[str, tuple[int, ...]]) -> None:
         self._engine = engine
-        shared = {name: stages for name, stages in holders.items() if len(stages) > 1}
-        groups = {stages: mesh.among(stages) for stages in shared.values()}
-        pieces = sorted((piece for piece in engine.pieces if piece.name in shared), key=lambda piece: piece.name)
+        shared = {name: ranks for name, ranks in holders.items() if len(ranks) > 1}
+        groups = {ranks: mesh.among(ranks) for ranks in shared.values()}
+        pieces = [piece for piece in engine.pieces if piece.name in shared]
+        pieces.sort(key=lambda piece: piece.name)  # Every stage sums them in one order.
         self._sums = [(groups[shared[piece.name]], piece.grad) for piece in pieces]
-        runs = mesh.world.gather({piece.name: (piece.offset, len(piece.grad)) for piece in pieces})
-        for name, stages in shared.items():
-            if any(len({runs[ranks[stage]].get(name) for stage in stages}) > 1 for ranks in mesh.partition("pipeline")):
-                raise InputError(
-                    f"{name} is shared by pipeline stages, so bucket._target_ must leave it alone in a bucket."
-                )
+        _require_same_slices(mesh, shared, pieces)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -36,3 +33,15 @@ class TiedAcrossStages:
         for group, gradient in self._sums:
             group.all_reduce(gradient).wait()
         return used
+
+
+def _require_same_slices(mesh: Mesh, shared: Mapping[str, tuple[int, ...]], pieces: Sequence[Piece]) -> None:
+    """Raises unless, in each pipeline, the stages that hold a shared weight own the same slice of it."""
+    slices_by_rank = mesh.world.gather({piece.name: (piece.offset, len(piece.grad)) for piece in pieces})
+    for name, pipeline_ranks in shared.items():
+        for pipeline in mesh.partition("pipeline"):
+            slices = {slices_by_rank[pipeline[pipeline_rank]].get(name) for pipeline_rank in pipeline_ranks}
+            if len(slices) > 1:
+                raise InputError(
+                    f"{name} is shared by pipeline stages, so bucket._target_ must leave it alone in a bucket."
+                )

@@ -1,6 +1,7 @@
 """How an update's samples are divided among ranks and micro-batches."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -20,8 +21,9 @@ class Accumulation(Protocol):
 def checked_split(accumulation: Accumulation, samples: int, ranks: int) -> list[list[int]]:
     """The strategy's split, checked, with rows of one length and no step that is empty on every rank."""
     sizes = accumulation.split(samples, ranks)
-    whole = all(isinstance(size, Integral) and size >= 0 for row in sizes for size in row)
-    if len(sizes) != ranks or not whole or sum(map(sum, sizes)) != samples:
+    all_sizes = list(itertools.chain.from_iterable(sizes))
+    are_counts = all(isinstance(size, Integral) and size >= 0 for size in all_sizes)
+    if len(sizes) != ranks or not are_counts or sum(all_sizes) != samples:
         raise InputError(
             f"accumulation._target_: split({samples}, {ranks}) must give {ranks} lists of whole numbers that add up "
             f"to {samples}, and gave {sizes}."
@@ -32,23 +34,37 @@ def checked_split(accumulation: Accumulation, samples: int, ranks: int) -> list[
 
 def deals(accumulation: Accumulation) -> bool:
     """Whether a strategy deals by length. A subclass that overrides only `split` means its sizes to hold."""
-    owner = next((kind for kind in type(accumulation).__mro__ if {"deal", "split"} & vars(kind).keys()), object)
-    return "deal" in vars(owner)
+    for kind in type(accumulation).__mro__:
+        if "deal" in vars(kind):
+            return True
+        if "split" in vars(kind):
+            return False
+    return False
 
 
 def checked_deal(accumulation: Any, lengths: Sequence[int], padded: bool, ranks: int) -> dealing.Deal:
     """The strategy's deal, checked, with rows of one length whose empty micro-batches come last."""
-    rows = [[list(part) for part in row if len(part)] for row in accumulation.deal(lengths, ranks, padded)]
-    if len(rows) != ranks or sorted(place for row in rows for part in row for place in part) != [*range(len(lengths))]:
+    rows = []
+    dealt: list[int] = []
+    for row in accumulation.deal(lengths, ranks, padded):
+        micro_batches = [list(places) for places in row if len(places)]
+        rows.append(micro_batches)
+        dealt.extend(itertools.chain.from_iterable(micro_batches))
+    if len(rows) != ranks or sorted(dealt) != list(range(len(lengths))):
         raise InputError(
             f"accumulation._target_: deal must give {ranks} lists of micro-batches that hold each place from 0 to "
             f"{len(lengths) - 1} once, and gave {rows}."
         )
-    return [row + [[] for _ in range(max(map(len, rows)) - len(row))] for row in rows]
+    steps = max(len(row) for row in rows)
+    for row in rows:
+        row.extend([] for _ in range(steps - len(row)))
+    return rows
 
 
 def divide(total: int, parts: int) -> list[int]:
-    return [total // parts + (part < total % parts) for part in range(parts)]
+    """Sizes that add up to `total` and differ by at most 1. The larger come first."""
+    size, larger = divmod(total, parts)
+    return [size + 1] * larger + [size] * (parts - larger)
 
 
 @dataclass
@@ -59,10 +75,11 @@ class EvenSplit:
 
     def split(self, samples: int, ranks: int) -> list[list[int]]:
         shares = divide(samples, ranks)
-        steps = -(-shares[0] // self.micro_batch) if self.steps == "auto" else min(self.steps, max(shares[0], 1))
+        largest = max(shares[0], 1)
+        steps = math.ceil(largest / self.micro_batch) if self.steps == "auto" else min(self.steps, largest)
         return [divide(share, steps) for share in shares]
 
     def deal(self, lengths: Sequence[int], ranks: int, padded: bool) -> dealing.Deal:
         steps = len(self.split(len(lengths), ranks)[0])
-        most = self.micro_batch if self.steps == "auto" else len(lengths)
-        return dealing.by_tokens(lengths, ranks, steps, most, self.micro_tokens, padded)
+        most_samples = self.micro_batch if self.steps == "auto" else len(lengths)
+        return dealing.by_tokens(lengths, ranks, steps, most_samples, self.micro_tokens, padded)

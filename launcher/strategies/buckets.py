@@ -14,4 +14,5 @@ class BySize:
     size_mb: float = 25.0
 
     def group(self, tensors: Sequence[TensorSpec], itemsize: int) -> list[list[TensorSpec]]:
-        return group_by_size(tensors, int(self.size_mb * 2**20) // itemsize)
+        size_bytes = int(self.size_mb * 2**20)
+        return group_by_size(tensors, size_bytes // itemsize)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from gacc.ops.shard import Backend, Passes, Piece, Rule
+from gacc.ops.torch_private import foreach_mul_
 
 EPSILON = 1e-6
 
@@ -52,8 +52,10 @@ class LocalClip:
             self._passes = self._backend(pieces, dict.fromkeys(gradients, Rule()), pieces[0].grad.device)
         square = self._passes.grad_norms(1 / loss_scale).sum() * self._ranks**2
         factor = (self._max_norm / (square.sqrt() + EPSILON)).clamp(max=1.0)
-        torch._foreach_mul_(list(gradients.values()), factor.float())
+        foreach_mul_(list(gradients.values()), factor.float())
         return square
 
     def after_reduce(self, norm: float, local: float) -> tuple[float, float]:
-        return math.sqrt(local / self._ranks) if math.isfinite(norm) else norm, 1.0
+        if not math.isfinite(norm):
+            return norm, 1.0
+        return math.sqrt(local / self._ranks), 1.0  # The root mean square of the ranks' norms.

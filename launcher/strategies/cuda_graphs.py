@@ -20,6 +20,7 @@ from gacc.launcher.errors import GaccError
 from gacc.launcher.io.trace import phase
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies.runner import Forward, Sequential
+from gacc.ops import torch_private
 from gacc.ops.shard import upload
 
 MOST_GRAPHS = 16
@@ -63,49 +64,59 @@ class Graphed(Sequential):
     def __init__(self, root: Root, engine: FlatEngine) -> None:
         super().__init__(root, engine)
         self._reducer = engine.reducer
-        self._modules, self._parameters = list(root.modules()), list(root.parameters())
-        self._own_hooks = self._hooks()
+        self._all_modules = list(root.modules())
+        self._all_parameters = list(root.parameters())
+        self._own_hooks = self._count_hooks()
         self._seen: set[Hashable] = set()
         self._graphs: dict[Hashable, _Graph] = {}
 
-    def _hooks(self) -> int:
+    def _count_hooks(self) -> int:
         """The number of hooks on the model. One that a callback adds would not run in a replay."""
-        kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-        on_modules = sum(len(vars(module)[kind]) for module, kind in itertools.product(self._modules, kinds))
-        with torch._C.DisableTorchFunctionSubclass():
-            tables = (table for p in self._parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
-            return on_modules + sum(len(table) for table in tables if table)
+        total = sum(torch_private.count_hooks(module) for module in self._all_modules)
+        with torch_private.without_subclass_overrides():
+            for parameter in self._all_parameters:
+                total += len(torch_private.gradient_hooks(parameter))
+                total += len(torch_private.accumulation_hooks(parameter))
+        return total
 
     def _kind(self, micro_batch: MicroBatch) -> Hashable | None:
         """All that decides which kernels a micro-batch launches. None if it must run in the ordinary way."""
         batch: Any = micro_batch.batch
-        if not all(type(each) is Tensor for each in batch.values()) or self._hooks() != self._own_hooks:
+        if not all(type(each) is Tensor for each in batch.values()) or self._count_hooks() != self._own_hooks:
             return None
         shapes = tuple((name, each.shape, each.dtype) for name, each in batch.items())
-        with torch._C.DisableTorchFunctionSubclass():  # Reading a flag must not wait for a weight to arrive.
-            modes = *(module.training for module in self._modules), *(p.requires_grad for p in self._parameters)
-            frozen = (p for p in self._parameters if not p.requires_grad)
+        modes = tuple(module.training for module in self._all_modules)
+        with torch_private.without_subclass_overrides():  # Reading a flag must not wait for a weight to arrive.
+            trainable = tuple(parameter.requires_grad for parameter in self._all_parameters)
+            frozen = (parameter for parameter in self._all_parameters if not parameter.requires_grad)
             movable = itertools.chain(frozen, self._root.buffers())  # A callback may give these other memory.
-            places = tuple(tensor.data_ptr() for tensor in movable)
-        return shapes, len(micro_batch.seeds), self._reducer.written, modes, places
+            addresses = tuple(tensor.data_ptr() for tensor in movable)
+        return shapes, len(micro_batch.seeds), self._reducer.written, modes, trainable, addresses
 
     def differentiate(
         self, micro_batch: MicroBatch, forward: Forward, weight: Callable[[], Tensor], last: bool
     ) -> Tensor:
         kind = self._kind(micro_batch)
-        if kind not in self._graphs and (kind not in self._seen or len(self._graphs) == MOST_GRAPHS):
-            self._seen |= {kind} - {None}
-            return super().differentiate(micro_batch, forward, weight, last)
+        may_capture = kind in self._seen and len(self._graphs) < MOST_GRAPHS
+        if kind in self._graphs or may_capture:
+            return self._replay(kind, micro_batch, weight, last)
+        if kind is not None:
+            self._seen.add(kind)
+        return super().differentiate(micro_batch, forward, weight, last)
+
+    def _replay(self, kind: Hashable, micro_batch: MicroBatch, weight: Callable[[], Tensor], last: bool) -> Tensor:
+        """Runs a micro-batch from the graph of its kind, which is captured at the first call."""
         batch: Any = micro_batch.batch
         device = self._root.device
         values = [*batch.values(), upload(micro_batch.seeds, torch.int64, device), weight()]
         self._engine.wait()
         if kind not in self._graphs:
-            self._graphs[kind] = self._capture(list(batch), [each.to(device, copy=True) for each in values])
+            inputs = [each.to(device, copy=True) for each in values]
+            self._graphs[kind] = self._capture(list(batch), inputs)
         graph = self._graphs[kind]
         with phase("replay"):
-            for place, value in zip(graph.inputs, values, strict=True):
-                place.copy_(value, non_blocking=True)
+            for graph_input, value in zip(graph.inputs, values, strict=True):
+                graph_input.copy_(value, non_blocking=True)
             graph.replay()
         self._reducer.note_written(graph.written)
         self._engine.backward(None, None, last)

@@ -1,10 +1,14 @@
 """The order in which a pipeline stage runs its forward and backward passes."""
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 Action = tuple[Literal["forward", "backward"], int]
 """A pass, and the number of its micro-batch."""
+
+_COSTS = {"forward": 1, "backward": 2}
 
 
 class Pipeline(Protocol):
@@ -37,25 +41,41 @@ def idle_share(pipeline: Pipeline, stages: int, count: int) -> float:
 
     Raises ValueError if the order is incomplete, or would leave the stages waiting for each other.
     """
-    queues = [list(pipeline.order(stage, stages, count)) for stage in range(stages)]
+    queues = [deque(pipeline.order(pipeline_rank, stages, count)) for pipeline_rank in range(stages)]
     for queue in queues:
-        for kind in ("forward", "backward"):
-            if [index for action, index in queue if action == kind] != list(range(count)):
-                raise ValueError(f"a stage must run {kind} once for each of the {count} micro-batches, in order")
-        queue.reverse()
+        _require_complete(queue, count)
+
     clocks = [0] * stages
-    done: dict[tuple[int, str, int], int] = {}
+    ends: dict[tuple[int, Action], int] = {}  # When each pass is done, by its pipeline rank and its action.
     while any(queues):
-        before = len(done)
-        for stage, queue in enumerate(queues):
+        done_before = len(ends)
+        for pipeline_rank, queue in enumerate(queues):
             while queue:
-                kind, index = queue[-1]
-                source = stage - 1 if kind == "forward" else stage + 1
-                needs = (source, kind, index) if source < stages else (stage, "forward", index)
-                if source >= 0 and needs not in done:
+                needed = _needed_pass(pipeline_rank, queue[0], stages)
+                if needed is not None and needed not in ends:
                     break
-                clocks[stage] = max(clocks[stage], done.get(needs, 0)) + (1 if kind == "forward" else 2)
-                done[stage, *queue.pop()] = clocks[stage]
-        if len(done) == before:
+                kind, index = queue.popleft()
+                ready = 0 if needed is None else ends[needed]
+                clocks[pipeline_rank] = max(clocks[pipeline_rank], ready) + _COSTS[kind]
+                ends[pipeline_rank, (kind, index)] = clocks[pipeline_rank]
+        if len(ends) == done_before:
             raise ValueError("the stages would wait for each other")
-    return 1 - 3 * count / max(clocks)
+    busy = count * sum(_COSTS.values())
+    return 1 - busy / max(clocks)
+
+
+def _require_complete(actions: Sequence[Action], count: int) -> None:
+    for kind in _COSTS:
+        indices = [index for each_kind, index in actions if each_kind == kind]
+        if indices != list(range(count)):
+            raise ValueError(f"a stage must run {kind} once for each of the {count} micro-batches, in order")
+
+
+def _needed_pass(pipeline_rank: int, action: Action, stages: int) -> tuple[int, Action] | None:
+    """The pass whose result an action starts from. None for a forward of the first stage."""
+    kind, index = action
+    if kind == "forward":
+        return None if pipeline_rank == 0 else (pipeline_rank - 1, ("forward", index))
+    if pipeline_rank == stages - 1:
+        return pipeline_rank, ("forward", index)
+    return pipeline_rank + 1, ("backward", index)

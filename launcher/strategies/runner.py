@@ -10,7 +10,7 @@ from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.io.trace import phase
 from gacc.launcher.model.root import Root
-from gacc.launcher.task import has_method
+from gacc.launcher.task.abilities import HasMetrics, supports
 
 Forward = Callable[[MicroBatch, Tensor | None], Any]
 """From a micro-batch, and in a pipeline the stage before's output, to the loss or this stage's output."""
@@ -35,6 +35,7 @@ def loss_of(root: Root) -> Forward:
 
 
 def call_root(root: Root, micro_batch: MicroBatch, method: str, hidden: Tensor | None = None) -> Any:
+    """Runs a method of the task, or of this rank's pipeline stage, on a micro-batch."""
     assert micro_batch.batch is not None
     root.note_filler(micro_batch.filler)
     result = root(micro_batch.batch, method, hidden, micro_batch.seeds)
@@ -44,7 +45,7 @@ def call_root(root: Root, micro_batch: MicroBatch, method: str, hidden: Tensor |
 
 
 class Sequential:
-    """Runs forward then backward for each micro-batch in turn, so activation memory does not grow with K."""
+    """Runs forward then backward for each micro-batch in turn, so only one's activations are ever held."""
 
     def __init__(self, root: Root, engine: Engine) -> None:
         self._root = root
@@ -53,7 +54,9 @@ class Sequential:
     def train(
         self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor], forward: Forward | None = None
     ) -> dict[int, Tensor]:
-        losses, forward = {}, forward or loss_of(self._root)
+        if forward is None:
+            forward = loss_of(self._root)
+        losses = {}
         for index, micro_batch in enumerate(micro_batches):
             last = index == len(micro_batches) - 1
             if micro_batch.batch is None:
@@ -71,7 +74,8 @@ class Sequential:
         with phase("forward"):
             loss: Tensor = forward(micro_batch, None)
         with phase("backward"):
-            self._engine.backward(loss, torch.zeros_like(loss) if micro_batch.filler else weight(), last)
+            gradient = torch.zeros_like(loss) if micro_batch.filler else weight()
+            self._engine.backward(loss, gradient, last)
         return loss.detach()
 
     def evaluate(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
@@ -81,7 +85,10 @@ class Sequential:
         return {} if micro_batch.filler else sums
 
     def metrics(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
-        return self.call(micro_batch, "metrics") if has_method(self._root.task, "metrics") else {}
+        if not supports(self._root.task, HasMetrics):
+            return {}
+        sums: dict[str, Tensor] = self.call(micro_batch, "metrics")
+        return sums
 
     def evaluate_together(self, micro_batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
         return {}

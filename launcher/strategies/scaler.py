@@ -16,6 +16,13 @@ class Scaler(Protocol):
         """Adjusts the scale after an attempt. Every rank gets the same argument."""
 
 
+class KnowsItsFloor(Protocol):
+    """A scaler that may keep its scale after an overflow, and still lower it later."""
+
+    def can_shrink(self, scale: float) -> bool:
+        """Whether more overflows would lead to a scale below this one."""
+
+
 def checked_scale(scaler: Scaler) -> float:
     if not (hasattr(scaler.scale, "__float__") and 0 < scaler.scale < math.inf):
         raise InputError(f"scaler._target_: its `scale` is {scaler.scale!r}. Valid: a finite number above 0.")
@@ -47,7 +54,9 @@ class DynamicScaler:
 
     def __post_init__(self) -> None:
         self._clean = 0
+        """The attempts in a row with no overflow, since the scale last grew."""
         self._overflows = 0
+        """The overflows since the scale last grew."""
 
     def update(self, overflow: bool) -> None:
         if overflow:
@@ -58,11 +67,11 @@ class DynamicScaler:
             return
         self._clean += 1
         if self._clean >= self.growth_interval:
-            self._clean = self._overflows = 0
+            self._clean = 0
+            self._overflows = 0
             self.scale = min(self.scale * self.growth_factor, self.max_scale)
 
     def can_shrink(self, scale: float) -> bool:
-        """Whether more overflows would lead to a scale below this one."""
         return scale > self.min_scale
 
     def state_dict(self) -> dict[str, Any]:
@@ -70,7 +79,8 @@ class DynamicScaler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scale = min(max(state["scale"], self.min_scale), self.max_scale)
-        self._clean, self._overflows = state["clean"], state["overflows"]
+        self._clean = state["clean"]
+        self._overflows = state["overflows"]
 
 
 def auto(precision: str, **options: Any) -> Scaler:

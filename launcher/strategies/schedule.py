@@ -26,7 +26,8 @@ class Constant:
     def rate(self, peak: float, step: int, steps: int) -> float:
         if step < self.warmup_steps:
             return peak * (step + 1) / self.warmup_steps
-        return self.after_warmup(peak, (step - self.warmup_steps) / max(steps - self.warmup_steps, 1))
+        progress = (step - self.warmup_steps) / max(steps - self.warmup_steps, 1)
+        return self.after_warmup(peak, progress)
 
     def after_warmup(self, peak: float, progress: float) -> float:
         return peak
@@ -56,13 +57,17 @@ class Wsd(Linear):
     decay_steps: int | None = None
 
     def decay_start(self, steps: int) -> int:
-        return max(steps - (steps // 5 if self.decay_steps is None else self.decay_steps), self.warmup_steps)
+        decay_steps = steps // 5 if self.decay_steps is None else self.decay_steps
+        return max(steps - decay_steps, self.warmup_steps)
 
     def rate(self, peak: float, step: int, steps: int) -> float:
         if step < self.warmup_steps:
             return super().rate(peak, step, steps)
         start = self.decay_start(steps)
-        return peak if step <= start else self.after_warmup(peak, (step - start) / max(steps - start, 1))
+        if step <= start:
+            return peak
+        progress = (step - start) / max(steps - start, 1)
+        return self.after_warmup(peak, progress)
 
 
 @dataclass

@@ -26,7 +26,9 @@ class Zero:
 
     def allocate(self, setup: Setup, layout: EngineLayout) -> Engine:
         """An engine whose weights are yet to be filled."""
-        return ShardedEngine(setup, layout) if layout.shards else FlatEngine(setup, layout.zero_stage, layout=layout)
+        if layout.shards:
+            return ShardedEngine(setup, layout)
+        return FlatEngine(setup, layout.zero_stage, layout=layout)
 
     def build(self, setup: Setup) -> Engine:
         layout = self.lay_out(setup)

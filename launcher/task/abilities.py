@@ -100,7 +100,7 @@ class Scores(Protocol):
 
 
 class Generates(Protocol):
-    def generate(self, prompts: Sequence[str], most: int, predict: Callable[[Batch], Tensor]) -> Sequence[str]:
+    def generate(self, prompts: Sequence[str], most: int, predict: Callable[[Batch], list[int]]) -> Sequence[str]:
         """A text for each of `eval.prompts`. `predict` runs `next_tokens` on all the ranks."""
 
 

@@ -26,39 +26,44 @@ def _unknown(metric: str, fields: Collection[str]) -> UnknownMetric:
 
 def check(job: Job, callbacks_may_log: bool) -> None:
     """Refuses a metric that no row will have, and tries the task's `predict` and `score`, before any training."""
-    settings, is_loss = job.config.eval, job.config.eval.metric == Eval().metric
+    settings = job.config.eval
+    is_default_metric = settings.metric == Eval().metric
     if job.state.eval is None:
-        if settings.patience or not is_loss:
+        if settings.patience or not is_default_metric:
+            key = PATIENCE if settings.patience else "eval.metric"
             raise InputError(
-                f"{PATIENCE if settings.patience else 'eval.metric'} is set, and the task's dataset('eval') has no "
-                "samples. Give it some, or leave the key out."
+                f"{key} is set, and the task's dataset('eval') has no samples. Give it some, or leave the key out."
             )
-    elif not is_loss or predictions.are_scored(job.root.task):
-        # The first few samples may not give every score, or may lack what one needs, such as both classes.
-        with contextlib.suppress(predictions.ScoreFailed):
-            if settings.metric in evaluate(job, most=job.state.eval.batch_size) or callbacks_may_log:
-                return
-        if settings.metric not in (scores := evaluate(job)) and not callbacks_may_log:
-            raise _unknown(settings.metric, scores)
+        return
+    if is_default_metric and not predictions.are_scored(job.root.task):
+        return
+
+    # One batch usually settles it. But that may not give every score, or lack what one needs, such as both classes.
+    with contextlib.suppress(predictions.ScoreFailed):
+        scores = evaluate(job, most=job.state.eval.batch_size)
+        if settings.metric in scores or callbacks_may_log:
+            return
+    scores = evaluate(job)
+    if settings.metric not in scores and not callbacks_may_log:
+        raise _unknown(settings.metric, scores)
 
 
 def record(progress: Progress, settings: Eval, scores: dict[str, float | None]) -> bool:
     """Takes in this step's scores, and returns whether they are the best so far."""
-    if settings.metric not in scores and progress.best is None and not progress.waited:
+    is_first = progress.best is None and not progress.waited
+    if is_first and settings.metric not in scores:
         raise _unknown(settings.metric, scores)
-    progress.scores, value = scores, scores.get(settings.metric)
-    if is_best := settings.cost(value) < settings.cost(progress.best):
-        progress.best, progress.best_step = value, progress.step
+    progress.scores = scores
+    value = scores.get(settings.metric)
+    if settings.cost(value) < settings.cost(progress.best):
+        progress.best = value
+        progress.best_step = progress.step
+        progress.waited = 0
+        return True
     # A run's closing evaluation may fall between the regular ones, and then costs a longer run no patience.
-    progress.waited = 0 if is_best else progress.waited + (progress.step % (settings.every or 1) == 0)
-    return is_best
-
-
-def out_of_patience(progress: Progress, settings: Eval) -> tuple[str, str] | None:
-    """The key that ends the run and the reason, once it has waited long enough for a new best."""
-    if settings.patience is None or progress.waited < settings.patience:
-        return None
-    return PATIENCE, f"no new best {settings.metric} in {progress.waited} evaluation(s)"
+    if not settings.every or progress.step % settings.every == 0:
+        progress.waited += 1
+    return False
 
 
 def describe(progress: Progress, settings: Eval) -> str | None:

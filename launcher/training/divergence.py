@@ -4,25 +4,32 @@ import functools
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.strategies.scaler import Scaler
+from gacc.launcher.strategies.scaler import KnowsItsFloor, Scaler
 from gacc.launcher.task import NO_GRADIENT
+from gacc.launcher.task.abilities import supports
 from gacc.launcher.training.step import Attempt
+from gacc.ops.torch_private import tree_leaves
 
 log = logging.getLogger(__name__)
 
 MAX_EMPTY = 100
+"""Attempts in a row with no loss terms after which the run ends."""
 MAX_SHRINKING_SKIPS = 200
 """Skips in a row after which even a scaler that says it can still shrink is given up on."""
+_SHOWN_SAMPLES = 16
+_CAUSES = {
+    "forward": "The forward pass is at fault: the loss is not finite, and no loss scale can mend that.",
+    "backward": "The backward pass is at fault: the loss is finite, but a gradient is not.",
+}
 
 
 def is_fatal(attempt: Attempt, progress: Progress, scaler: Scaler, max_skips: int) -> bool:
@@ -30,7 +37,9 @@ def is_fatal(attempt: Attempt, progress: Progress, scaler: Scaler, max_skips: in
     if attempt.applied and not attempt.totals.used:
         raise InputError(NO_GRADIENT)
     if attempt.applied:
-        progress.skips = progress.hopeless = progress.empty = 0
+        progress.skips = 0
+        progress.hopeless = 0
+        progress.empty = 0
         return False
     if not attempt.totals.terms:
         log.warning("This update has no loss terms on any rank, so nothing changes.")
@@ -38,17 +47,30 @@ def is_fatal(attempt: Attempt, progress: Progress, scaler: Scaler, max_skips: in
         if progress.empty >= MAX_EMPTY:
             raise InputError(f"The task's count was 0 for {progress.empty} updates in a row. Check its labels.")
         return False
-    scale = attempt.loss_scale
-    shrinks = scaler.can_shrink(scale) if hasattr(scaler, "can_shrink") else scaler.scale < scale
+    can_shrink = _can_shrink(scaler, attempt.loss_scale)
     progress.skips += 1
-    progress.hopeless += not shrinks or not math.isfinite(attempt.totals.loss)
-    return progress.hopeless >= max_skips and (not shrinks or progress.skips >= MAX_SHRINKING_SKIPS)
+    if not can_shrink or not math.isfinite(attempt.totals.loss):  # No lower scale will mend this one.
+        progress.hopeless += 1
+    if progress.hopeless < max_skips:
+        return False
+    return not can_shrink or progress.skips >= MAX_SHRINKING_SKIPS
+
+
+def _can_shrink(scaler: Scaler, scale: float) -> bool:
+    """Whether a later attempt may have a loss scale below `scale`."""
+    has_shrunk = scaler.scale < scale
+    return scaler.can_shrink(scale) if supports(scaler, KnowsItsFloor) else has_shrunk
 
 
 @torch.no_grad()
 def _is_bad(value: object) -> bool:
-    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-    return any(not (x.coalesce().values() if x.is_sparse else x).isfinite().all() for x in tensors)
+    """Whether any tensor in `value` has an element that is not finite."""
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():
+            elements = leaf.coalesce().values() if leaf.is_sparse else leaf
+            if not elements.isfinite().all():
+                return True
+    return False
 
 
 class _Watcher:
@@ -66,7 +88,8 @@ class _Watcher:
 
     def _after(self, name: str, module: nn.Module, inputs: object, output: object) -> None:
         if "forward" not in self.found and _is_bad(output):
-            self.found["forward"] = f"the {'input' if _is_bad(inputs) else 'output'} of {name or 'the model'}"
+            side = "input" if _is_bad(inputs) else "output"
+            self.found["forward"] = f"the {side} of {name or 'the model'}"
 
     def _gradient(self, name: str, grad: Tensor | None) -> None:
         if "backward" not in self.found and _is_bad(grad):
@@ -92,29 +115,50 @@ def _replay(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt) -> 
     return findings
 
 
+class _Suspect(NamedTuple):
+    """A non-finite tensor that one rank found."""
+
+    priority: tuple[int, bool]
+    """The lowest is named: that of the stage which the pass reaches first, and there one whose loss is not finite."""
+    description: str
+
+
+def _suspects(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt, side: str) -> list[_Suspect]:
+    """The first non-finite tensor in the pass `side` of each of this rank's micro-batches."""
+    findings = _replay(job, micro_batches, attempt)
+    pipeline_rank = job.state.mesh.group("pipeline").rank
+    turn = pipeline_rank if side == "forward" else -pipeline_rank
+    suspects = []
+    for index, (micro_batch, found) in enumerate(zip(micro_batches, findings, strict=True)):
+        has_bad_loss = index in attempt.losses and _is_bad(attempt.losses[index])
+        if micro_batch.filler or not (side in found or has_bad_loss):
+            continue
+        tensor = found.get(side, "the loss itself")
+        samples = ", ".join(map(str, micro_batch.indices[:_SHOWN_SAMPLES]))
+        if len(micro_batch.indices) > _SHOWN_SAMPLES:
+            samples += ", ..."
+        description = f"{tensor}, on rank {job.world.rank}, with samples {samples}"
+        suspects.append(_Suspect((turn, not has_bad_loss), description))
+    return suspects
+
+
+def _first_bad_tensor(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt, side: str) -> str:
+    own = _suspects(job, micro_batches, attempt, side)
+    suspects: list[_Suspect] = []
+    for of_rank in job.world.gather(own[:1] if side == "backward" else own):
+        suspects += of_rank
+    if suspects:
+        return min(suspects, key=lambda suspect: suspect.priority).description
+    overflowed = next((name for name, square in attempt.totals.squares.items() if not math.isfinite(square)), None)
+    return f"the gradient of {overflowed}, once summed over micro-batches and ranks"
+
+
 def explain(job: Job, micro_batches: Sequence[MicroBatch], attempt: Attempt) -> GaccError:
     """Runs the failed attempt again with every tensor watched. The generators must be as they were."""
     side = "backward" if math.isfinite(attempt.totals.loss) else "forward"
-    findings = _replay(job, micro_batches, attempt)
-    upstream = job.state.mesh.group("pipeline").rank * (1 if side == "forward" else -1)
-    own = []
-    for index, (micro_batch, found) in enumerate(zip(micro_batches, findings, strict=True)):
-        bad_loss = index in attempt.losses and _is_bad(attempt.losses[index])
-        tensor = found.get(side, "the loss itself" if bad_loss else None)
-        if tensor and not micro_batch.filler:
-            more = ", ..." if len(micro_batch.indices) > 16 else ""
-            samples = ", ".join(map(str, micro_batch.indices[:16])) + more
-            own.append(((upstream, not bad_loss), f"{tensor}, on rank {job.world.rank}, with samples {samples}"))
-    places = [place for part in job.world.gather(own[:1] if side == "backward" else own) for place in part]
-    overflowed = next((name for name, square in attempt.totals.squares.items() if not math.isfinite(square)), None)
-    summed = f"the gradient of {overflowed}, once summed over micro-batches and ranks"
-    place = min(places, key=lambda place: place[0])[1] if places else summed
-    cause = {
-        "forward": "The forward pass is at fault: the loss is not finite, and no loss scale can mend that.",
-        "backward": "The backward pass is at fault: the loss is finite, but a gradient is not.",
-    }[side]
+    tensor = _first_bad_tensor(job, micro_batches, attempt, side)
     return GaccError(
         f"The run diverged: {job.state.progress.skips} updates in a row were skipped, the last at loss scale "
-        f"{attempt.loss_scale:g}. {cause} The first non-finite tensor is {place}. "
+        f"{attempt.loss_scale:g}. {_CAUSES[side]} The first non-finite tensor is {tensor}. "
         "Check those samples, or try a lower optimizer.lr, a smaller scaler.scale or a wider precision."
     )

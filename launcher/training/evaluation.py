@@ -12,24 +12,30 @@ from torch import Tensor
 
 from gacc.launcher.assembly.job import Job, build_job
 from gacc.launcher.checkpoint import base, branch, directory
+from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.config.schema import Config, Constant, Sgd
 from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
-from gacc.launcher.data.loader import BatchLoader, raise_fault
+from gacc.launcher.data.loader import BatchLoader, MicroBatch, raise_fault
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import BadSample, InputError, SavesFirst
 from gacc.launcher.io import run_folder
 from gacc.launcher.model.modes import evaluating
+from gacc.launcher.model.stage_abilities import StagePredicts
 from gacc.launcher.report.records import Outcome
-from gacc.launcher.task import has_method, takes
+from gacc.launcher.task import takes
+from gacc.launcher.task.abilities import HasMetrics, supports, traits
 from gacc.launcher.training import predictions, sampling
-from gacc.launcher.training.guards.start import compare_metrics
+from gacc.launcher.training.guards import averaging
 
 log = logging.getLogger(__name__)
 
 Scores = dict[str, float | None]
+
+_LARGEST_EXPONENT = 700
+"""`math.exp` raises a little above this."""
 
 
 def evaluate(job: Job, guarded: bool = False, most: int | None = None) -> Scores:
@@ -53,21 +59,20 @@ class _Evaluation:
 
     def __init__(self, job: Job, most: int | None) -> None:
         assert job.state.eval is not None
-        self._job, self._loader, self._most = job, job.state.eval, most
+        self._job = job
+        self._loader = job.state.eval
+        self._most = most
         self._predicts = predictions.are_scored(job.root.task)
         self._rows: list[predictions.Rows] = []
-        stage = job.root.stage
-        if self._predicts and stage is not None and not job.world.gather(takes(stage, "predict", 2))[-1]:
-            raise InputError("The task has `score`, so its last pipeline stage needs predict(hidden, batch).")
+        if self._predicts and job.root.stage is not None:
+            _require_predicting_stage(job)
 
     @torch.no_grad()
     def scores(self, guarded: bool = False) -> Scores:
-        job, loader, samples = self._job, self._loader, self._loader.samples
+        task = self._job.root.task
         try:
-            with evaluating(job.root):
-                means = self._of_sources(samples) if isinstance(samples, Mix) else _means(*self._sums(loader))
-                if guarded and has_method(job.root.task, "metrics"):
-                    compare_metrics(loader, job.runner, job.world)
+            with evaluating(self._job.root):
+                means = self._means()
         except RuntimeError as error:
             if "does not require grad" not in str(error):
                 raise
@@ -75,94 +80,156 @@ class _Evaluation:
                 "The task takes a gradient during evaluation, which runs under torch.no_grad(). "
                 "Put that part of `loss` or `metrics` under `with torch.enable_grad():`."
             ) from None
-        if getattr(job.root.task, "perplexity", False) is True and (loss := means["eval_loss"]) is not None:
-            means["perplexity"] = math.inf if loss > 700 else math.exp(loss)
-        return means | self._task_scores(means) if self._predicts else means
+        if guarded and supports(task, HasMetrics):
+            averaging.check_metrics(self._job, self._loader)
+        loss = means.get("eval_loss")
+        if traits(task).perplexity and loss is not None:
+            means["perplexity"] = math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+        if self._predicts:
+            means |= self._task_scores(means)
+        return means
+
+    def _means(self) -> Scores:
+        if isinstance(self._loader.samples, Mix):
+            return self._means_of_mix(self._loader.samples)
+        totals, terms = self._sums(self._loader)
+        return _divided(totals, terms)
 
     def _sums(self, loader: BatchLoader, first: int = 0) -> tuple[Counter[str], int]:
         """The sum of each score over all ranks, and the number of loss terms. Rows are numbered from `first`."""
         job = self._job
         sums: dict[str, Tensor] = {}
-        terms, fault = 0, None
-
-        def add(scores: Mapping[str, Tensor]) -> None:
-            sums.update({name: value.double() + sums.get(name, 0.0) for name, value in scores.items()})
-
+        terms = 0
+        fault = None
         for micro_batches in loader.once(self._most):
             for micro_batch in micro_batches:
-                watchdog.beat()
-                seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.world.device)
-                scores, fault = job.runner.evaluate(micro_batch), fault or micro_batch.fault
-                terms += micro_batch.terms if scores else 0
-                add(scores)
-                if self._predicts and micro_batch.batch is not None:
-                    outputs = job.runner.call(micro_batch, "predict")
-                    if scores and isinstance(outputs, Mapping):  # A filler and an earlier stage have no scores.
-                        self._rows.append(predictions.checked(outputs, [first + i for i in micro_batch.indices]))
-            add(job.runner.evaluate_together(micro_batches))
-        totals: Counter[str] = Counter()
-        gathered = job.world.gather((terms, {name: value.item() for name, value in sums.items()}, fault))
-        raise_fault(fault for *_, fault in gathered)
-        for _, part, _ in gathered:
-            totals.update(part)
-        return totals, sum(own for own, *_ in gathered)
+                scores = self._score(micro_batch, first)
+                _add(sums, scores)
+                if scores:  # A filler and an earlier pipeline stage have none.
+                    terms += micro_batch.terms
+                if fault is None:
+                    fault = micro_batch.fault
+            _add(sums, job.runner.evaluate_together(micro_batches))
 
-    def _of_sources(self, mix: Mix) -> Scores:
+        totals: Counter[str] = Counter()
+        total_terms = 0
+        own_sums = {name: value.item() for name, value in sums.items()}
+        for rank_sums, rank_terms, rank_fault in job.world.gather((own_sums, terms, fault)):
+            raise_fault([rank_fault])
+            totals.update(rank_sums)
+            total_terms += rank_terms
+        return totals, total_terms
+
+    def _score(self, micro_batch: MicroBatch, first: int) -> dict[str, Tensor]:
+        """The sums that one micro-batch adds. Its rows are kept for the task's `score`."""
+        job = self._job
+        watchdog.beat()
+        seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.world.device)
+        scores = job.runner.evaluate(micro_batch)
+        if self._predicts and micro_batch.batch is not None:
+            outputs = job.runner.call(micro_batch, "predict")
+            if scores and isinstance(outputs, Mapping):
+                indices = [first + index for index in micro_batch.indices]
+                self._rows.append(predictions.checked(outputs, indices))
+        return scores
+
+    def _means_of_mix(self, mix: Mix) -> Scores:
         """The scores that samples drawn by the mix's weights would have, and the loss of each source with a name."""
-        weighted: defaultdict[str, float] = defaultdict(float)
-        count, first, losses = 0.0, 0, {}
+        weighted_totals: defaultdict[str, float] = defaultdict(float)
+        weighted_terms = 0.0
+        source_losses = {}
+        first = 0
         for name, source in mix.sources.items():
             totals, terms = self._sums(replace(self._loader, samples=source.samples), first)
             first += len(source.samples)
             if name:
-                losses[f"eval_loss/{name}"] = _means(totals, terms).get("eval_loss")
-            if factor := float(mix.shares[name] / len(source.samples)):
-                count += factor * terms
-                for score, total in totals.items():
-                    weighted[score] += factor * total
-        return _means(weighted, count) | losses
+                source_losses[f"eval_loss/{name}"] = _divided(totals, terms).get("eval_loss")
+            sample_weight = float(mix.shares[name] / len(source.samples))
+            if sample_weight > 0:
+                weighted_terms += sample_weight * terms
+                for score_name, total in totals.items():
+                    weighted_totals[score_name] += sample_weight * total
+        return _divided(weighted_totals, weighted_terms) | source_losses
 
     def _task_scores(self, taken: Scores) -> dict[str, float]:
         """Has rank 0 score the rows of all the ranks."""
         job = self._job
-        parts = list(filter(None, job.world.collect(predictions.in_order(self._rows) if self._rows else None)))
+        own_rows = predictions.in_order(self._rows) if self._rows else None
+        parts = [rows for rows in job.world.collect(own_rows) if rows is not None]
         result: dict[str, float] | SavesFirst = {}
         if parts:
-            seed_generators(order.seed_of(job.config.seed))
-            try:
-                result = predictions.score(job.root.task, parts, taken)
-            except (predictions.ScoreFailed, InputError) as error:
-                result = error if isinstance(error, SavesFirst) else BadSample(str(error))
+            result = self._scores_or_error(parts, taken)
         elif job.world.rank == 0 and self._most:  # The two methods may be helpers of the task's own.
             log.warning("The task's predict returns no dict of tensors, so its score is not called.")
-        if isinstance(result := job.world.broadcast_object(result), SavesFirst):
+        result = job.world.broadcast_object(result)
+        if isinstance(result, SavesFirst):
             raise result
         return result
 
+    def _scores_or_error(self, parts: list[predictions.Rows], taken: Scores) -> dict[str, float] | SavesFirst:
+        """An error is returned, for every rank to raise. The run then saves before it ends."""
+        seed_generators(order.seed_of(self._job.config.seed))
+        try:
+            return predictions.score(self._job.root.task, parts, taken)
+        except SavesFirst as error:
+            return error
+        except InputError as error:
+            return BadSample(str(error))
 
-def _means(totals: Mapping[str, float], count: float) -> Scores:
-    return {name: total / count if count else None for name, total in totals.items()}
+
+def _require_predicting_stage(job: Job) -> None:
+    stage_module = job.root.stage
+    predicts = supports(stage_module, StagePredicts) and takes(stage_module, "predict", 2)
+    if not job.world.gather(predicts)[-1]:  # The last rank runs the last stage.
+        raise InputError("The task has `score`, so its last pipeline stage needs predict(hidden, batch).")
+
+
+def _add(sums: dict[str, Tensor], scores: Mapping[str, Tensor]) -> None:
+    for name, value in scores.items():
+        sums[name] = value.double() + sums.get(name, 0.0)
+
+
+def _divided(totals: Mapping[str, float], count: float) -> Scores:
+    if not count:
+        return dict.fromkeys(totals)
+    return {name: total / count for name, total in totals.items()}
 
 
 def score(config: Config, world: World) -> Outcome:
     """One rank of `gacc eval`: scores the weights of `run.dir`, else those that the config would start from."""
-    named = {"run.dir": config.run.dir, branch.KEY: config.checkpoint.branch_from}
-    key, path = next(((k, v) for k, v in named.items() if v), ("checkpoint.init_from", config.checkpoint.init_from))
-    reader = None if path is None else directory.open_path(Path(path), f"{key}=", world)
-    if reader is not None:  # The task finds the assets that the run kept.
-        config = config.in_folder(run_folder.run_of(reader.folder))
+    reader = _open_weights(config, world)
+    job = _job_for_scoring(config, world, reader)
+    sampling.check(job)
+    if job.state.eval is None and not config.eval.prompts:
+        raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")
+    step = 0
+    if reader is not None:
+        job.state.load(reader, moments=False, exact=True)
+        step = reader.manifest.progress.step
+    watchdog.start_clock(world)
+    with job.changes.following():
+        scores = {} if job.state.eval is None else evaluate(job)
+        return Outcome(step, scores=scores, samples=sampling.sample(job))
+
+
+def _open_weights(config: Config, world: World) -> Reader | None:
+    paths = {
+        "run.dir": config.run.dir,
+        branch.KEY: config.checkpoint.branch_from,
+        "checkpoint.init_from": config.checkpoint.init_from,
+    }
+    for key, path in paths.items():
+        if path:
+            return directory.open_path(Path(path), f"{key}=", world)
+    return None
+
+
+def _job_for_scoring(config: Config, world: World, reader: Reader | None) -> Job:
     # No update is made, so there need be no moments and no compiled optimizer.
     config = config.override({"optimizer": Sgd(), "schedule": Constant(), "ops.backend": "torch", "callbacks": None})
     if reader is None or "ema" not in reader.manifest.states:
         config = config.override({"ema.decay": None})
-    adapter = None if reader is None else reader.manifest.lora
-    job = build_job(config, world, blank=reader is not None, base=base.of(reader), saved=adapter)
-    sampling.check(job)
-    if job.state.eval is None and not config.eval.prompts:
-        raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")
-    if reader is not None:
-        job.state.load(reader, moments=False, exact=True)
-    watchdog.start_clock(world)
-    step = 0 if reader is None else reader.manifest.progress.step
-    with job.changes.following():
-        return Outcome(step, scores={} if job.state.eval is None else evaluate(job), samples=sampling.sample(job))
+    if reader is None:
+        return build_job(config, world)
+    config = config.in_folder(run_folder.run_of(reader.folder))  # The task finds the assets that the run kept.
+    return build_job(config, world, blank=True, base=base.of(reader), saved=reader.manifest.lora)

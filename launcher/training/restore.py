@@ -6,57 +6,90 @@ from pathlib import Path
 from gacc.launcher.assembly import sizes
 from gacc.launcher.assembly.job import Job, build_job
 from gacc.launcher.checkpoint import base, branch, directory, resume
+from gacc.launcher.checkpoint.base import Base
 from gacc.launcher.checkpoint.manifest import Manifest
-from gacc.launcher.config import schema
+from gacc.launcher.checkpoint.parts import Reader
+from gacc.launcher.checkpoint.progress import Progress
+from gacc.launcher.config import load, schema
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, run_folder
+from gacc.launcher.report import jsonl, samples
 from gacc.launcher.strategies.schedule import Wsd
-from gacc.launcher.task import has_method
+from gacc.launcher.task.abilities import KeepsSource, supports
 
 log = logging.getLogger(__name__)
 
 
 def restore(config: schema.Config, world: World, folder: Path) -> Job:
     """Builds the job. What the folder held is changed only once that has worked."""
-    settings, checkpoints = config.checkpoint, world.broadcast_object(run_folder.checkpoints(folder))
-    own = other = None
+    checkpoints = world.broadcast_object(run_folder.checkpoints(folder))
+    own = _own_checkpoint(config.checkpoint, world, folder, checkpoints)
+    job = _start(config, world, folder) if own is None else _continue(config, world, folder, own)
+    if world.rank == 0:
+        resumed_folder = own.folder if own is not None and checkpoints else None
+        directory.tidy(folder, resumed_folder)
+    world.gather(None)
+    return job
+
+
+def _own_checkpoint(settings: schema.Checkpoint, world: World, folder: Path, checkpoints: list[Path]) -> Reader | None:
+    """The checkpoint that the run goes on from: the newest in its folder, or else the one that it branches from."""
     if checkpoints:
         if settings.branch_from:
             branch.require_origin(settings.branch_from, folder)
-        own = directory.newest_intact(checkpoints, world)
-    elif settings.branch_from:
-        own = branch.start(settings.branch_from, folder, world)
-    elif settings.init_from:
-        other = directory.open_path(Path(settings.init_from), "checkpoint.init_from=", world)
-    frozen = base.of(own or other) if config.lora.rank else None
-    reader = own or other
-    adapter = reader.manifest.lora if reader else None
-    job = build_job(config, world, own.manifest if own else None, blank=own is not None, base=frozen, saved=adapter)
-    if own is not None:
-        origin, step = world.broadcast_object(run_folder.origin(folder)), own.manifest.progress.step
-        if origin:
-            job.summary["branch of"] = f"{origin['checkpoint']}, from update {origin['step']:,}"
-        if origin.get("step") == step:
-            resume.branch(job.state, own, job.steps)
-        else:
-            resume.resume(job.state, own, job.steps, settings.allow_new_data)
-            job.summary["resumed"] = f"from {own.folder.name}"
-        _check_decay(job.config.schedule, job.steps, own.manifest)
-    elif other is not None:
-        resume.init_from(job.state, other, settings)
-        job.summary["starts from"] = str(other.folder)
+        return directory.newest_intact(checkpoints, world)
+    if settings.branch_from:
+        return branch.start(settings.branch_from, folder, world)
+    return None
+
+
+def _frozen_base(config: schema.Config, reader: Reader | None) -> Base | None:
+    """Under LoRA, the frozen weights that a checkpoint gives. None if the task gives them."""
+    return base.of(reader) if config.lora.rank else None
+
+
+def _start(config: schema.Config, world: World, folder: Path) -> Job:
+    """Builds a new run, with the task's first weights or those of `checkpoint.init_from`."""
+    if config.checkpoint.init_from:
+        reader = directory.open_path(Path(config.checkpoint.init_from), "checkpoint.init_from=", world)
+        frozen = _frozen_base(config, reader)
+        job = build_job(config, world, base=frozen, saved=reader.manifest.lora)
+        resume.init_from(job.state, reader, config.checkpoint)
+        job.summary["starts from"] = str(reader.folder)
+    else:
+        frozen = None
+        job = build_job(config, world)
     if world.rank == 0:
-        if own is None:
-            if run_files.is_ours(folder, folder / run_folder.BRANCH):
-                (folder / run_folder.BRANCH).unlink()
-            if frozen is not None and job.state.lora is not None:
-                with run_files.adding(folder) as draft:
-                    base.keep(frozen, job.state.lora.base, draft)
-            if has_method(task := job.state.train.task, "keep_source"):
-                task.keep_source(with_weights=job.state.lora is None or frozen is not None)
-        directory.tidy(folder, own.folder if own and checkpoints else None)
-    world.gather(None)
+        _prepare_new_folder(job, folder, frozen)
+    return job
+
+
+def _prepare_new_folder(job: Job, folder: Path, frozen: Base | None) -> None:
+    """Removes the record of a branch that never saved, and copies in what a resume and an export will need."""
+    if run_files.is_ours(folder, folder / run_folder.BRANCH):
+        (folder / run_folder.BRANCH).unlink()
+    if frozen is not None and job.state.lora is not None:
+        with run_files.adding(folder) as draft:
+            base.keep(frozen, job.state.lora.base, draft)
+    task = job.root.task
+    if supports(task, KeepsSource):
+        task.keep_source(with_weights=job.state.lora is None or frozen is not None)
+
+
+def _continue(config: schema.Config, world: World, folder: Path, reader: Reader) -> Job:
+    """Builds a run that resumes or branches from a checkpoint."""
+    saved = reader.manifest
+    job = build_job(config, world, saved, blank=True, base=_frozen_base(config, reader), saved=saved.lora)
+    origin = world.broadcast_object(run_folder.origin(folder))
+    if origin:
+        job.summary["branch of"] = f"{origin['checkpoint']}, from update {origin['step']:,}"
+    if origin.get("step") == saved.progress.step:
+        resume.branch(job.state, reader, job.steps)
+    else:
+        resume.resume(job.state, reader, job.steps, config.checkpoint.allow_new_data)
+        job.summary["resumed"] = f"from {reader.folder.name}"
+    _check_decay(job.config.schedule, job.steps, saved)
     return job
 
 
@@ -64,20 +97,46 @@ def _check_decay(schedule: schema.Schedule, steps: int, saved: Manifest) -> None
     """Refuses a WSD decay that would have had to begin already, and warns of one that is broken off."""
     if not isinstance(schedule, schema.Wsd):
         return
-    step, before, earlier = saved.progress.step, saved.config["schedule"], None
-    decay = range(Wsd(schedule.warmup_steps, 0, schedule.decay_steps).decay_start(steps), steps)
-    if before["_target_"] == schedule.target:
-        train = schema.Train(**saved.config["train"])
-        end = sizes.total_steps(train, saved.data["samples"], saved.batch_size, saved.progress)
-        earlier = range(Wsd(before["warmup_steps"], 0, before["decay_steps"]).decay_start(end), end)
-    if decay != earlier and decay.start < step:
+    step = saved.progress.step
+    decay = _decay(schedule.warmup_steps, schedule.decay_steps, steps)
+    earlier_decay = _saved_decay(saved, schedule.target)
+    if decay == earlier_decay:
+        return
+    if decay.start < step:
         raise InputError(
             f"The decay would begin after update {decay.start} of {steps}, and {step} have been made. Set "
             f"schedule.decay_steps={steps - step} or fewer, raise train.steps, or branch from an earlier checkpoint."
         )
-    if earlier and decay != earlier and earlier.start + 1 < step:  # A decay's first update has the peak rate.
+    if earlier_decay and earlier_decay.start + 1 < step:  # A decay's first update has the peak rate.
         log.warning(
             "The rate has been falling since update %d, and now returns to its peak. For the run that this "
             "config plans, use checkpoint.branch_from with a checkpoint up to that update.",
-            earlier.start,
+            earlier_decay.start,
         )
+
+
+def _decay(warmup_steps: int, decay_steps: int | None, steps: int) -> range:
+    """The updates of a WSD schedule's decay."""
+    return range(Wsd(warmup_steps, decay_steps=decay_steps).decay_start(steps), steps)
+
+
+def _saved_decay(saved: Manifest, target: str) -> range | None:
+    """The decay that a checkpoint's run was to have. None if its schedule was not `target`."""
+    schedule = saved.config["schedule"]
+    if schedule["_target_"] != target:
+        return None
+    train = schema.Train(**saved.config["train"])
+    steps = sizes.total_steps(train, saved.data["samples"], saved.batch_size, saved.progress)
+    return _decay(schedule["warmup_steps"], schedule["decay_steps"], steps)
+
+
+def rewind_logs(config: schema.Config, folder: Path, progress: Progress) -> None:
+    """Writes the run's config, and drops the rows and samples that were logged after `progress`."""
+    try:
+        load.write(config, folder / run_folder.CONFIG)
+        if run_folder.origin(folder).get("step") == progress.step:  # A branch has no rows of its own up to its start.
+            progress = Progress()
+        jsonl.rewind(folder, progress.attempt, progress.evaluated)
+        samples.rewind(folder, progress.evaluated)
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}. Make room, or move the run.") from None

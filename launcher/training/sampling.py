@@ -11,18 +11,17 @@ from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.modes import evaluating
+from gacc.launcher.model.stage_abilities import gives_next_tokens
 from gacc.launcher.report.records import Row
-from gacc.launcher.task import Batch, has_method
+from gacc.launcher.task import Batch
+from gacc.launcher.task.abilities import Generates, PredictsTokens, supports
 
 
 def check(job: Job) -> None:
     """Refuses prompts that cannot be continued, before any training."""
-    task: Any = job.root.task
     if not job.config.eval.prompts:
         return
-    last = job.state.mesh.group("pipeline").rank == job.config.pipeline.stages - 1
-    predicts = has_method(job.root.stage or task, "next_tokens") or not last
-    if not has_method(task, "generate") or not all(job.world.gather(predicts)):
+    if not supports(job.root.task, Generates) or not all(job.world.gather(_can_predict(job))):
         raise InputError(
             "eval.prompts is set, and the task cannot continue a text: it needs `generate`, and it or its last "
             "pipeline stage needs `next_tokens` (docs/tasks.md). Leave the key out."
@@ -30,12 +29,24 @@ def check(job: Job) -> None:
     sample(job, most=0)
 
 
+def _can_predict(job: Job) -> bool:
+    """Whether this rank can do its part of `next_tokens`."""
+    if job.root.stage is None:
+        return supports(job.root.task, PredictsTokens)
+    is_last = job.state.mesh.group("pipeline").rank == job.config.pipeline.stages - 1
+    return not is_last or gives_next_tokens(job.root.stage, job.root.task)
+
+
 @torch.no_grad()
 def sample(job: Job, most: int | None = None) -> list[Row]:
     """Each prompt with its greedy continuation, of at most `most` tokens."""
-    task: Any = job.root.task
-    if not (prompts := job.config.eval.prompts):
+    prompts = job.config.eval.prompts
+    if not prompts:
         return []
+    task = job.root.task
+    assert supports(task, Generates)
+    if most is None:
+        most = job.config.eval.max_new_tokens
 
     def predict(batch: Batch) -> list[int]:
         watchdog.beat()
@@ -48,5 +59,5 @@ def sample(job: Job, most: int | None = None) -> list[Row]:
     seed_generators(order.seed_of(job.config.seed), job.world.device)
     # Each step has another length, which is not worth a compilation.
     with evaluating(job.root), torch.compiler.set_stance("force_eager"):
-        texts = task.generate(prompts, job.config.eval.max_new_tokens if most is None else most, predict)
+        texts = task.generate(prompts, most, predict)
     return [{"prompt": prompt, "text": text} for prompt, text in zip(prompts, texts, strict=True)]

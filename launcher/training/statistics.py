@@ -1,6 +1,7 @@
 """What the ranks must agree on in an update: two small all-reduces and one read by the host."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,9 +51,10 @@ class TermCount:
     """An update's loss terms, tokens and ranks with a bad sample. The sums travel during the first forward."""
 
     def __init__(self, mesh: Mesh, micro_batches: Sequence[MicroBatch]) -> None:
-        self.fault = next((each.fault for each in micro_batches), None)
-        own = [sum(each.terms for each in micro_batches), sum(each.tokens for each in micro_batches), bool(self.fault)]
-        self._counts = upload(own, torch.float64, mesh.world.device)
+        self.fault = micro_batches[0].fault if micro_batches else None  # All of an update's have the same.
+        terms = sum(each.terms for each in micro_batches)
+        tokens = sum(each.tokens for each in micro_batches)
+        self._counts = upload([terms, tokens, bool(self.fault)], torch.float64, mesh.world.device)
         self._pending = mesh.group(*DATA).all_reduce(self._counts)
 
     def get(self) -> Tensor:
@@ -61,19 +63,27 @@ class TermCount:
 
     def weight(self, scale: float) -> Callable[[], Tensor]:
         """The factor on every summed loss before backward, scale / terms: the one normalisation."""
-        return functools.cache(lambda: (scale / self.get()[0].clamp(min=1)).float())
+
+        @functools.cache
+        def factor() -> Tensor:
+            terms = self.get()[0]
+            return (scale / terms.clamp(min=1)).float()
+
+        return factor
 
 
 class StepStatistics:
     def __init__(self, mesh: Mesh, engine: Engine, shard: Shard, holders: Mapping[str, Sequence[int]]) -> None:
-        """Takes the pipeline stages that hold each parameter. In the norm, all its copies count as one."""
+        """`holders` has the pipeline ranks that hold each parameter. In the norm, all its copies count as one."""
         copies = mesh.size(*DATA) // engine.group.size
         self._everyone = mesh.group(*mesh.axes)
-        self._world, self._engine = mesh.world, engine
+        self._world = mesh.world
+        self._engine = engine
         self._pipeline = mesh.group("pipeline")
         self._shard = shard
         self._names = list(shard.rules)
-        shares = [1 / (copies * len(holders.get(name, [0]))) for name in self._names]
+        stages_holding = [len(holders[name]) if name in holders else 1 for name in self._names]
+        shares = [1 / (copies * stages) for stages in stages_holding]
         self._shares = upload(shares, torch.float64, shard.device)
 
     def total(
@@ -88,34 +98,54 @@ class StepStatistics:
         mismatch: Tensor | None = None,
     ) -> Totals:
         """Takes the gradient norm and sums the update's figures over the ranks, with its only host sync."""
-        size = len(self._names)
         squares = self._shard.passes.grad_norms(1 / scale) * self._shares
-        stages, stage = self._pipeline.size, self._pipeline.rank
-        paths = [self._engine.path if index == stage else 0 for index in range(stages)]
-        vector = pack(
-            squares, [name in used for name in self._names], requests, paths, losses, local, imbalance, mismatch
-        )
+        used_flags = [name in used for name in self._names]
+        paths = [0] * self._pipeline.size
+        paths[self._pipeline.rank] = self._engine.path
+        vector = pack(squares, used_flags, requests, paths, losses, local, imbalance, mismatch)
         self._everyone.all_reduce(vector).wait()
-        difference, spread, mismatches, *rest = read(torch.cat([vector, count.get()]))
-        *values, stops, saves, loss_sum, local_sum, terms, tokens, faults = rest
+        return self._unpack(read(torch.cat([vector, count.get()])), count.fault)
+
+    def _unpack(self, numbers: list[float], own_fault: str | None) -> Totals:
+        """Reads the sums of what `pack` made, followed by those of `TermCount`."""
+        remaining = iter(numbers)
+
+        def take(length: int) -> list[float]:
+            return list(itertools.islice(remaining, length))
+
+        difference, spread, mismatches = take(3)
+        squares = take(len(self._names))
+        used_flags = take(len(self._names))
+        paths = take(self._pipeline.size)
+        squared_paths = take(self._pipeline.size)
+        stops, saves, loss_sum, local_sum = take(4)
+        terms, tokens, faults = take(3)
+
         if faults:
-            raise_fault(self._world.gather(count.fault))
-        values, sums = values[: 2 * size], list(map(round, values[2 * size :]))
-        for total, of_squares in zip(sums[:stages], sums[stages:], strict=True):
-            if total**2 != of_squares * self._everyone.size // stages:  # Equal only if all of a stage's paths are.
-                raise GaccError(DIFFERENT_BLOCKS)
+            raise_fault(self._world.gather(own_fault))
+        self._require_same_paths(paths, squared_paths)
         return Totals(
             terms=round(terms),
             tokens=round(tokens),
             loss=loss_sum / terms if terms else math.nan,
-            norm=math.sqrt(sum(values[:size])),
-            squares=dict(zip(self._names, values[:size], strict=True)),
-            used=frozenset(name for name, flag in zip(self._names, values[size:], strict=True) if flag),
+            norm=math.sqrt(sum(squares)),
+            squares=dict(zip(self._names, squares, strict=True)),
+            used=frozenset(itertools.compress(self._names, used_flags)),
             local=local_sum,
             requests=Requests(stops > 0, saves > 0),
             imbalance=(difference, spread),
             mismatched=mismatches > 0,
         )
+
+    def _require_same_paths(self, sums: Sequence[float], sums_of_squares: Sequence[float]) -> None:
+        """Raises unless the ranks of each pipeline stage ran the same blocks.
+
+        The square of the sum of n numbers is n times the sum of their squares only if they are all equal.
+        """
+        ranks = self._everyone.size // self._pipeline.size
+        for total, of_squares in zip(sums, sums_of_squares, strict=True):
+            if round(total) ** 2 != round(of_squares) * ranks:
+                raise GaccError(DIFFERENT_BLOCKS)
 
 
 def pack(
@@ -128,14 +158,19 @@ def pack(
     imbalance: Tensor | None = None,
     mismatch: Tensor | None = None,
 ) -> Tensor:
-    """The float64 vector that all the ranks sum at the end of an update."""
-    numbers = upload([0, 0, 0, *used, *paths, *(path**2 for path in paths), *requests], torch.float64, squares.device)
-    imbalance = numbers[:2] if imbalance is None else imbalance
-    mismatch = numbers[2:3] if mismatch is None else mismatch.double().view(1)
+    """The float64 vector that all the ranks sum at the end of an update. `StepStatistics._unpack` has its order."""
+    # All that comes from the host goes in one copy, with three zeros that stand in for a missing tensor.
+    squared_paths = [path**2 for path in paths]
+    uploaded = upload([0, 0, 0, *used, *paths, *squared_paths, *requests], torch.float64, squares.device)
+    from_host = uploaded[3:]
+    imbalance = uploaded[:2] if imbalance is None else imbalance
+    mismatch = uploaded[2:3] if mismatch is None else mismatch.double().view(1)
     zero = squares.new_zeros(())
     loss = torch.stack([zero.float(), *losses]).sum(dtype=torch.float64)
-    return torch.cat([imbalance, mismatch, squares, numbers[3:], torch.stack([loss, zero if local is None else local])])
+    local = zero if local is None else local
+    return torch.cat([imbalance, mismatch, squares, from_host, torch.stack([loss, local])])
 
 
 def read(vector: Tensor) -> list[float]:
+    """The one place where the host waits for the device in an update."""
     return vector.tolist()

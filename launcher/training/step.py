@@ -7,9 +7,9 @@ from torch import Tensor
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.data.loader import MicroBatch
+from gacc.launcher.engine.optional import BeginsUpdates
 from gacc.launcher.io.trace import phase
 from gacc.launcher.strategies.scaler import checked_scale
-from gacc.launcher.task import has_method
 from gacc.launcher.training.guards.parameters import ParameterGuard
 from gacc.launcher.training.statistics import Requests, StepStatistics, TermCount, Totals
 from gacc.ops.shard import Update
@@ -34,15 +34,18 @@ class Step:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._statistics = StepStatistics(job.state.mesh, job.state.engine, job.state.shard, job.holders)
+        self._begins_updates = job.state.engine if isinstance(job.state.engine, BeginsUpdates) else None
         self.guard = ParameterGuard(job)
 
     def run(self, micro_batches: Sequence[MicroBatch], done: int, requests: Requests = NO_REQUESTS) -> Attempt:
         """Attempts the update that follows `done` applied ones. Every rank comes to the same decisions."""
-        job, state = self._job, self._job.state
-        scale, lr = checked_scale(state.scaler), job.rate(done)
+        job = self._job
+        state = job.state
+        scale = checked_scale(state.scaler)
+        lr = job.rate(done)
 
-        if has_method(state.engine, "begin_update"):
-            state.engine.begin_update(scale)
+        if self._begins_updates is not None:
+            self._begins_updates.begin_update(scale)
         count = TermCount(state.mesh, micro_batches)
         losses = job.runner.train(micro_batches, count.weight(scale))
         with phase("reduce"):
@@ -78,7 +81,8 @@ class Step:
         requests: Requests,
     ) -> Totals:
         """Sums the update's figures. Raises if the ranks ran other BatchNorm layers, or changed weights differently."""
-        changes, batch_norm = self._job.changes, self._job.root.statistics
+        changes = self._job.changes
+        batch_norm = self._job.root.statistics
         imbalance = changes.imbalance()
         mismatch = batch_norm.mismatch if batch_norm else None
         with phase("norm"):

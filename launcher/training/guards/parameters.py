@@ -9,11 +9,36 @@ from torch import Tensor, nn
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.engine.optional import FindsStrangers, WatchesWeights
 from gacc.launcher.engine.watch import fingerprint
 from gacc.launcher.errors import InputError
+from gacc.ops.torch_private import own_modules, own_parameters, version, without_subclass_overrides
 
-_DEEPEST, _LONGEST = 3, 1000
-"""The search for a task's own parameters goes this deep, into containers up to this length. Longer ones are data."""
+_DEEPEST = 3
+"""The search for a task's own parameters goes this deep into containers."""
+_LONGEST = 1000
+"""A longer container is taken for data, and is not searched."""
+
+
+def outside_the_model(task: object, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """The parameters that the task or a module holds, and that are not registered in the model. Each has a name."""
+    found = [*_in_attributes(task, "task"), *_held_by(task, "task")]
+    for prefix, module in model.named_modules(prefix="model"):
+        found += _in_attributes(module, prefix)
+    inside = {id(parameter) for parameter in model.parameters()}
+    return [(name, p) for name, p in found if id(p) not in inside and not p.is_inference()]
+
+
+def _in_attributes(owner: object, prefix: str) -> Iterator[tuple[str, nn.Parameter]]:
+    """The parameters in an object's ordinary attributes, which excludes what a module has registered."""
+    registered = _tables_of(owner) if isinstance(owner, nn.Module) else []
+    for key, value in getattr(owner, "__dict__", {}).items():
+        if not any(value is table for table in registered):
+            yield from _held_by(value, f"{prefix}.{key}")
+
+
+def _tables_of(module: nn.Module) -> list[dict[str, object]]:
+    return [own_parameters(module), own_modules(module)]
 
 
 def _held_by(value: object, name: str, depth: int = _DEEPEST) -> Iterator[tuple[str, nn.Parameter]]:
@@ -22,13 +47,16 @@ def _held_by(value: object, name: str, depth: int = _DEEPEST) -> Iterator[tuple[
     elif isinstance(value, nn.Module):
         yield from value.named_parameters(name)
     elif depth and isinstance(value, dict | list | tuple) and len(value) <= _LONGEST:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
             yield from _held_by(item, f"{name}[{key!r}]", depth - 1)
 
 
 def _gradient_mark(parameter: Tensor) -> tuple[int, int] | None:
     """What moves when a parameter gets a gradient."""
-    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
+    if parameter.grad is None:
+        return None
+    return id(parameter.grad), version(parameter.grad)
 
 
 @dataclass
@@ -47,44 +75,42 @@ class _Outsider:
 
 class ParameterGuard:
     def __init__(self, job: Job) -> None:
-        self._model, self._engine, self._statistics = job.root.model, job.state.engine, job.root.statistics
-        self._changes, self._data_ranks = job.changes, job.state.mesh.size(*DATA)
-        self._is_on = hasattr(self._engine, "watch")  # An engine of a user's own may replace parameters itself.
+        engine = job.state.engine
+        self._model = job.root.model
+        self._statistics = job.root.statistics
+        self._changes = job.changes
+        self._data_ranks = job.state.mesh.size(*DATA)
+        self._is_on = isinstance(engine, WatchesWeights)  # An engine of a user's own may replace parameters itself.
+        self._finder = engine if isinstance(engine, FindsStrangers) else None
+
         named = dict(self._model.named_parameters())
+        base_names = () if job.state.lora is None else job.state.lora.base
         self._trained = {name: named[name] for name in job.state.shard.rules if name in named}
-        self._base = {name: named[name] for name in (job.state.lora.base if job.state.lora else ()) if name in named}
+        self._base = {name: named[name] for name in base_names if name in named}
         self._index()
         for parameter in self._untrained.values():
             parameter.grad = None
         self._outsiders: dict[int, _Outsider] = {}
-        owners = {"task": job.root.task} | dict(self._model.named_modules(prefix="model"))
-        for prefix, owner in owners.items():
-            self._find_outsiders(prefix, owner)
+        for name, parameter in outside_the_model(job.root.task, self._model):
+            self._outsiders.setdefault(id(parameter), _Outsider(name, parameter, _gradient_mark(parameter)))
 
     def _index(self) -> None:
-        modules = [module for module in self._model.modules() if not isinstance(module, torch.jit.ScriptModule)]
-        self._tables = [table for module in modules for table in (module._parameters, module._modules)]
+        """Notes what the model holds now."""
+        self._tables: list[dict[str, object]] = []
+        for module in self._model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._tables += _tables_of(module)
         self._members = self._current_members()
-        named, trained = dict(self._model.named_parameters()), set(map(id, self._trained.values()))
+        named = dict(self._model.named_parameters())
+        trained = {id(parameter) for parameter in self._trained.values()}
         self._untrained = {name: parameter for name, parameter in named.items() if id(parameter) not in trained}
-        self._inside = set(map(id, named.values()))
+        self._inside = {id(parameter) for parameter in named.values()}
 
     def _current_members(self) -> list[object]:
-        """The names and ids of all the submodules and parameters."""
+        """The names and ids of all the submodules and parameters. It runs in every update, so it must be quick."""
+        names = itertools.chain.from_iterable(self._tables)
         values = itertools.chain.from_iterable(table.values() for table in self._tables)
-        return [*itertools.chain.from_iterable(self._tables), *map(id, values)]
-
-    def _find_outsiders(self, prefix: str, owner: object) -> None:
-        attributes = {
-            key: x for key, x in getattr(owner, "__dict__", {}).items() if key not in ("_modules", "_parameters")
-        }
-        found = [pair for key, value in attributes.items() for pair in _held_by(value, f"{prefix}.{key}")]
-        if prefix == "task":
-            found += _held_by(owner, prefix)
-        for name, parameter in found:
-            if id(parameter) not in self._inside and not parameter.is_inference():
-                outsider = _Outsider(name, parameter, _gradient_mark(parameter))
-                self._outsiders.setdefault(id(parameter), outsider)
+        return [*names, *map(id, values)]
 
     def check_model(self) -> None:
         """Raises if a parameter that the engine looks after is no longer in its place. Takes in other changes."""
@@ -108,7 +134,7 @@ class ParameterGuard:
         if not self._is_on:
             return
         self.check_model()
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             thawed = [name for name, p in self._untrained.items() if p.requires_grad and p.grad is not None]
         if thawed:
             raise InputError(
@@ -120,7 +146,7 @@ class ParameterGuard:
 
     def _check_outsiders(self, is_exact: bool) -> None:
         """With `is_exact`, their gradients are a plain loop's, so the user's own code may update them."""
-        strangers = getattr(self._engine, "strangers", {})
+        strangers = {} if self._finder is None else self._finder.strangers
         for key, parameter in strangers.items():
             if key not in self._inside and key not in self._outsiders:
                 name = f"A parameter of the shape {tuple(parameter.shape)}"
@@ -135,7 +161,7 @@ def _check_outsider(outsider: _Outsider, may_be_trained: bool) -> None:
     parameter = outsider.parameter
     if outsider.state is None and _gradient_mark(parameter) in (None, outsider.gradient):
         return
-    state = parameter._version, fingerprint(parameter).item()
+    state = (version(parameter), fingerprint(parameter).item())
     if may_be_trained and outsider.state is None:
         outsider.state = state
     elif may_be_trained and state != outsider.state:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from gacc.launcher.data.fetching import copied, fetch, seed_generators
 from gacc.launcher.task import Task
+from gacc.ops.torch_private import tree_leaves
 
 COUPLED = "so the run changes with the micro-batch size and the number of ranks"
 
@@ -16,20 +16,24 @@ COUPLED = "so the run changes with the micro-batch size and the number of ranks"
 def unseeded(task: Task, samples: Sequence[Any], draws: Sequence[tuple[int, int]]) -> str | None:
     """A message if a batch depends on chance beyond its samples' seeds. `draws` are each one's index and seed."""
 
-    def batch(collating: int) -> list[Tensor]:
-        indices, seeds = zip(*draws, strict=True)
+    indices, seeds = zip(*draws, strict=True)
+
+    def collate(global_seed: int) -> list[Tensor]:
         fetched = copied(fetch(samples, indices, seeds))
-        seed_generators(collating)
+        seed_generators(global_seed)
         leaves = tree_leaves(task.collate(fetched, list(seeds)))
         return [leaf.to_dense().nan_to_num() for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_nested]
 
-    def same(one: list[Tensor], other: list[Tensor]) -> bool:
-        return all(map(torch.equal, one, other))
-
-    if same(first := batch(0), batch(1)):
+    first = collate(global_seed=0)
+    if _are_equal(first, collate(global_seed=1)):
         return None
-    is_repeatable = same(first, batch(0))
-    culprit = "`collate` is random beyond its `seeds`"
-    culprit = culprit if is_repeatable else "dataset or `collate` draws from a generator of its own"
+    if _are_equal(first, collate(global_seed=0)):
+        culprit = "`collate` is random beyond its `seeds`"
+    else:
+        culprit = "dataset or `collate` draws from a generator of its own"
     fix = "Draw from the global generators in `__getitem__`, or in `collate` from one that is seeded with seeds[i]."
     return f"The task's {culprit}, {COUPLED}. {fix}"
+
+
+def _are_equal(one: Sequence[Tensor], other: Sequence[Tensor]) -> bool:
+    return all(map(torch.equal, one, other))

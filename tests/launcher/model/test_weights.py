@@ -58,7 +58,7 @@ def what_the_source_leaves(config, world):
 
     def watched(engine, model, source, *others):
         pieces = engine.pieces
-        alive.append(sum(len(run) for _, run in source._runs.values()) <= sum(len(piece.master) for piece in pieces))
+        alive.append(sum(len(x) for _, x in source._slices.values()) <= sum(len(piece.master) for piece in pieces))
         alive.append([storage() for storage in tasks[0].others if storage() is not None] == [])
         fill_engine(engine, model, source, *others)
 

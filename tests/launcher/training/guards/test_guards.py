@@ -1,44 +1,51 @@
 """What `gacc train` says of the usual mistakes in a task."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gacc.launcher.training.guards.averaging import is_mean
+from gacc.launcher.training.guards.averaging import LossGuard, is_mean
 from gacc.launcher.training.guards.randomness import unseeded
+from tests import ranks
 from tests.ranks import train_each
 from tests.toys import Awkward, AwkwardModel
 
+
+def in_batch_negatives(x, reduction):
+    return F.cross_entropy(x @ x.T, torch.arange(len(x)), reduction=reduction)
+
+
 MEANS = {
-    "mse": lambda x, y: F.mse_loss(x, x.detach() + 1),
     "cross-entropy": F.cross_entropy,
-    "mean": lambda x, y: -x.log_softmax(1)[:, 0].mean().float(),
+    "negative": lambda x, y: x.log_softmax(1)[:, 0].mean(),
     "by rows": lambda x, y: x.square().sum() / len(x),
-    "masked": lambda x, y: (x[:, 0] * (y >= 0)).sum() / (y >= 0).sum(),
     "with a penalty on weights": lambda x, y: F.cross_entropy(x, y) + 1e-4 * x[0].square().sum(),
-    "doubled": lambda x, y: 2 * F.cross_entropy(x, y),
-    "two": lambda x, y: F.cross_entropy(x, y) + 0.1 * x.square().mean(),
+    "with some noise": lambda x, y: F.cross_entropy(x + 0.01 * torch.randn_like(x), y),
+    "with in-batch negatives": lambda x, y: in_batch_negatives(9 * x, "mean"),
+    "of pairs": lambda x, y: torch.cdist(x, x).mean(),
 }
 SUMS = {
     "cross-entropy": lambda x, y: F.cross_entropy(x, y, reduction="sum"),
     "multiplied back": lambda x, y: F.cross_entropy(x, y) * len(x),
-    "multiplied from the left": lambda x, y: torch.tensor(5) * F.cross_entropy(x, y) / 2,
-    "of one-row cross-entropies": lambda x, y: sum(F.cross_entropy(x[i, None], y[i, None]) for i in range(4)),
-    "of each sample's mean error": lambda x, y: sum(F.mse_loss(row, row.detach() + 1) for row in x),
     "of each row's mean": lambda x, y: x.square().mean(1).sum(),
     "over features": lambda x, y: x.square().sum(0).mean(),
-    "halved": lambda x, y: x.square().sum() / 2,
-    "with a penalty": lambda x, y: x.sum() + 0.01 * 5 * x.square().mean(),
-    "with no gradient": lambda x, y: x.detach().mean(),
+    "with a small mean": lambda x, y: x.sum() + 0.05 * x.square().mean(),
+    "mostly noise": lambda x, y: torch.randn(len(x)).square().sum(),
+    "with in-batch negatives": lambda x, y: in_batch_negatives(x, "sum"),
+    "zero": lambda x, y: 0 * x.sum(),
+    "not finite": lambda x, y: x.mean() / 0,
 }
 
 
 @pytest.mark.parametrize("loss", [*MEANS.values(), *SUMS.values()], ids=[*MEANS, *SUMS])
 def test_a_mean_is_told_from_a_sum(loss):
-    assert is_mean(loss(torch.ones(5, 3, requires_grad=True), torch.arange(5) % 3), {5}) == (loss in MEANS.values())
+    torch.manual_seed(0)
+    x, y = torch.eye(2, 3), torch.arange(2)
+    assert is_mean(lambda copies: loss(x.repeat(copies, 1), y.repeat(copies)).item()) == (loss in MEANS.values())
 
 
 class Mean(Awkward):
@@ -91,6 +98,70 @@ def test_train_warns_once_of_each_mistake_on_any_layout():
     cases = [(words, keys | {"train.steps": 2}) for words, each in runs.items() for keys in each]
     for (words, _), result in zip(cases, train_each(2, [keys for _, keys in cases]), strict=True):
         assert [words in warning for warning in result.warnings if "task" in warning or "Norm" in warning] == [True]
+
+
+class Stateful(Awkward):
+    """Its loss depends on its earlier calls, through each kind of state that a trial must leave alone."""
+
+    def __init__(self, changes=None):
+        super().__init__()
+        self.changes = changes
+        self.calls, self.seen, self.total = 0, [], torch.zeros(())
+        self.python, self.torch = random.Random(0), torch.Generator().manual_seed(0)
+        self.average = nn.Linear(1, 1).requires_grad_(False)
+
+    def model(self):
+        model = super().model()
+        model.register_buffer("queue", torch.zeros(2, 2))
+        return model
+
+    def loss(self, model, batch):
+        self.calls += 1
+        self.seen.append(0)
+        self.total.add_(1)
+        model.queue.data.add_(1)
+        if self.changes is not None:
+            {"model": model.gain, "outside": self.average.bias}[self.changes].data.mul_(0.9)
+        drawn = self.python.random() + torch.rand((), generator=self.torch)
+        state = self.calls + len(self.seen) + self.total + model.queue.sum() + drawn + self.average.bias.sum()
+        return super().loss(model, batch) * state
+
+
+class Fussy(Awkward):
+    """Its first or last block cannot run on a single sample."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def model(self):
+        model = super().model()
+        model.blocks[self.block].register_forward_pre_hook(self.refuse_one_sample)
+        return model
+
+    @staticmethod
+    def refuse_one_sample(block, inputs):
+        assert len(inputs[0]) > 1
+
+
+def with_and_without_the_trial(config, world, runs):
+    found = []
+    for keys in runs:
+        tried = ranks._train(ranks.configure(keys), world, None)
+        with mock.patch.object(LossGuard, "check"):
+            untried = ranks._train(ranks.configure(keys), world, None)
+        found.append((tried.error, tried.column("loss"), untried.column("loss")))
+    return found
+
+
+def test_the_trial_of_the_loss_changes_no_result():
+    runs = [{"task._target_": f"{__name__}.Stateful", "task.changes": each} for each in (None, "model", "outside")]
+    fussy = {"task._target_": f"{__name__}.Fussy", "batch.size": 4}
+    runs += [fussy | {"task.block": 0, "pipeline.stages": 2}, fussy | {"task.block": 2, "pipeline.stages": 2}]
+    runs += [fussy | {"task.block": 2, "sharding.stage": 3}]
+    runs = [keys | {"train.steps": 3} for keys in runs]
+    for error, tried, untried in ranks.on_ranks(2, with_and_without_the_trial, {}, runs)[0]:
+        assert (error, len(tried), tried) == (None, 3, untried)
 
 
 class Consuming(Awkward):
