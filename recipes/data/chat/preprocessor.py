@@ -170,7 +170,7 @@ class ChatPreprocessor(Preprocessor):
         ends = " or ".join(self.decode([id]) for id in self.stop_ids()) or "no token of its own"
         lines["template"] = f"{self.data.chat_template or 'that of the tokenizer'}; a reply ends with {ends}"
         if self.data.template_args:
-            lines["template"] += f"; a server needs the same variables, {json.dumps(self.data.template_args)}"
+            lines["template"] += f"; its variables are {json.dumps(self.data.template_args)}"
         return lines
 
 
