@@ -6,7 +6,7 @@ compared. Rounding then never builds up, and Adam cannot turn the noise in a zer
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,26 +21,51 @@ from gacc.launcher.check.result import Difference
 from gacc.launcher.check.tolerances import Gap
 from gacc.launcher.check.unsharded import Unsharded
 from gacc.launcher.model.parameters import DTYPES
+from gacc.launcher.training.statistics import Totals
 
 
 def _names(gaps: Sequence[Gap]) -> str:
-    return ", ".join(gap.name for gap in gaps[:4]) + (f" and {len(gaps) - 4} more" if len(gaps) > 4 else "")
+    names = ", ".join(gap.name for gap in gaps[:4])
+    return f"{names} and {len(gaps) - 4} more" if len(gaps) > 4 else names
+
+
+def _total_distance(gaps: Sequence[Gap]) -> float:
+    return math.hypot(*(gap.distance for gap in gaps))
+
+
+def _miscounted(totals: Totals, lengths: Mapping[str, float]) -> str:
+    """The tensor that best explains a wrong norm, and how often it was counted. `lengths` has the true norms."""
+    extra = totals.norm**2 - math.hypot(*lengths.values()) ** 2
+    errors = {name: abs(totals.squares[name] - size**2) for name, size in lengths.items()}
+    if max(errors.values()) > abs(extra) / (2 * len(errors)):  # A tensor's own square is wrong.
+        name = max(errors, key=errors.__getitem__)
+        extra = totals.squares[name] - lengths[name] ** 2
+    else:  # Only their sum is.
+        name = min(lengths, key=lambda name: abs(lengths[name] ** 2 - abs(extra)))
+    if not lengths[name]:
+        return f"{name}, whose gradient is 0"
+    return f"{name} {1 + extra / lengths[name] ** 2:.3g} times"
 
 
 class Comparison:
     def __init__(self, job: Job, reference: Reference, rate: Callable[[int], float], part_size: int) -> None:
         """Starts from the reference's weights. The reference takes at most `part_size` samples at a time."""
-        config = self._config = job.config
-        self._reference, self._rate, self._part_size = reference, rate, part_size
+        config = job.config
+        self._config = config
+        self._reference = reference
+        self._rate = rate
+        self._part_size = part_size
         self._weights = reference.weights()
-        self._attempt = self._step = 0
+        self._attempt = 0
+        self._step = 0
         self.differences: list[Difference] = []
         self.faults: list[str] = []
 
         specs = {spec.name: spec for spec in job.tensors}
         sums = {DTYPES[name] for name in (config.accumulation.dtype, config.bucket.reduce_dtype) if name != "auto"}
         dtypes = {job.root.dtype, *reference.dtypes, *sums}
-        self._sum_dtype, self._dtype = tolerances.coarsest(sums), tolerances.coarsest(dtypes)
+        self._sum_dtype = tolerances.coarsest(sums)
+        self._dtype = tolerances.coarsest(dtypes)
         self._may_overflow = torch.float16 in dtypes
         self._optimizer: formulas.Formulas | Unsharded
         if config.optimizer.target in formulas.KNOWN:
@@ -49,7 +74,8 @@ class Comparison:
             self._optimizer = Unsharded(make_optimizer(config), job.state.shard.rules, self._weights, specs)
 
     def start(self, state: State) -> None:
-        if moved := self._moved(state):
+        moved = self._moved(state)
+        if moved:
             self.faults.append(
                 f"The first weights differ, starting with {moved}. The task's `model()` must give the same weights "
                 "for the same seed."
@@ -60,32 +86,33 @@ class Comparison:
         """Compares one attempt, given its samples in order and each data-parallel rank's micro-batches."""
         self._reference.begin(draws)
         self._attempt += 1
-        config, totals, scale = self._config, seen.attempt.totals, seen.attempt.loss_scale
-        local_limit = None if config.clip.after_reduce else config.clip.max_norm
-        shares = [list(itertools.chain(*parts)) for parts in micro_batches]
-        shares = shares if local_limit else [list(itertools.chain(*shares))]
-        parts = [[share[i : i + self._part_size] for i in range(0, len(share), self._part_size)] for share in shares]
+        totals = seen.attempt.totals
+        local_limit = None if self._config.clip.after_reduce else self._config.clip.max_norm
+        parts = self._parts(micro_batches, by_rank=bool(local_limit))
         terms = sum(map(self._reference.count, itertools.chain(*parts)))
         if terms != totals.terms:
-            return self._fault(f"gacc counted {totals.terms} loss terms, and plain PyTorch {terms}.")
+            self._fault(f"gacc counted {totals.terms} loss terms, and plain PyTorch {terms}.")
+            return
         if not seen.attempt.applied and (self._may_overflow or not terms):
-            return self._skipped(seen)
+            self._skipped(seen)
+            return
 
         exact = self._reference.update(parts, max(terms, 1), local_limit)
-        finite = terms > 0 and math.isfinite(exact.loss + exact.norm)
-        if finite != seen.attempt.applied:
-            ours, theirs = ("skipped", "are") if finite else ("applied", "are not")
-            broken = next((f", for {name}" for name, x in totals.squares.items() if not math.isfinite(x)), "")
-            return self._fault(f"gacc {ours} the update{broken}, but the plain loss and gradients {theirs} finite.")
-        if not finite:
-            return self._skipped(seen)
+        is_finite = terms > 0 and math.isfinite(exact.loss + exact.norm)
+        if is_finite != seen.attempt.applied:
+            self._wrong_skip(seen)
+            return
+        if not is_finite:
+            self._skipped(seen)
+            return
 
-        rounded = self._reference.update(micro_batches, terms, local_limit, scale, self._sum_dtype)
+        rounded = self._reference.update(micro_batches, terms, local_limit, seen.attempt.loss_scale, self._sum_dtype)
         if tolerances.beyond_rounding(exact, rounded, self._dtype):
-            return self._fault(
+            self._fault(
                 f"plain PyTorch itself gives the loss {exact.loss:.7g} for the whole batch, and {rounded.loss:.7g} in "
                 "the run's micro-batches and precision. Samples affect each other, or the precision is too low."
             )
+            return
         self._scalar("loss", totals.loss, exact.loss, tolerances.loss(totals.loss, exact, rounded, self._dtype))
         self._gradients(seen, exact, rounded, list(itertools.chain(*micro_batches)))
         factor = self._norm(seen, exact, rounded)
@@ -93,7 +120,24 @@ class Comparison:
         self._working_weights(seen.state)
         self._step += 1
         self._weights = seen.state.weights
-        return self._reference.load(self._weights)
+        self._reference.load(self._weights)
+
+    def _parts(self, micro_batches: Sequence[Sequence[Draws]], by_rank: bool) -> list[list[Draws]]:
+        """The reference's own parts of an update: all in one share, or `by_rank` in a share for each rank."""
+        shares = [list(itertools.chain(*of_rank)) for of_rank in micro_batches]
+        if not by_rank:
+            shares = [list(itertools.chain(*shares))]
+        size = self._part_size
+        return [[share[start : start + size] for start in range(0, len(share), size)] for share in shares]
+
+    def _wrong_skip(self, seen: Observed) -> None:
+        """Reports an update that only one side would apply."""
+        broken = [name for name, square in seen.attempt.totals.squares.items() if not math.isfinite(square)]
+        cause = f", for {broken[0]}" if broken else ""
+        if seen.attempt.applied:
+            self._fault(f"gacc applied the update{cause}, but the plain loss and gradients are not finite.")
+        else:
+            self._fault(f"gacc skipped the update{cause}, but the plain loss and gradients are finite.")
 
     def _fault(self, text: str) -> None:
         self.faults.append(f"Attempt {self._attempt}: {text}" if self._attempt else f"At the start, {text}")
@@ -109,12 +153,17 @@ class Comparison:
     def _tensors(self, quantity: str, gaps: list[Gap]) -> list[Gap]:
         """Records the first tensor that differs, else the closest call. Returns those that differ."""
         wrong = [gap for gap in gaps if gap.excess > 1]
-        if shown := (wrong or sorted(gaps, key=lambda gap: -gap.excess)):
-            self._record(quantity, shown[0], shown[0].name)
+        if gaps:
+            shown = wrong[0] if wrong else max(gaps, key=lambda gap: gap.excess)
+            self._record(quantity, shown, shown.name)
         return wrong
 
     def _moved(self, state: State) -> str | None:
-        return next((name for name, x in self._weights.items() if not torch.equal(x, state.weights[name])), None)
+        """The first weight that the engine has other values for."""
+        for name, weight in self._weights.items():
+            if not torch.equal(weight, state.weights[name]):
+                return name
+        return None
 
     def _skipped(self, seen: Observed) -> None:
         moved = self._moved(seen.state)
@@ -132,14 +181,14 @@ class Comparison:
             return list(tolerances.gradients(seen.gradients, seen.attempt.loss_scale, wanted, noisy, self._dtype))
 
         gaps = against(exact, rounded)
-        if not (wrong := self._tensors("gradients", gaps)):
+        wrong = self._tensors("gradients", gaps)
+        if not wrong:
             return
         averaged = Sums()
         for part in micro_batches:
-            averaged.add(self._reference.backward(part, 1 / max(self._reference.count(part), 1) / len(micro_batches)))
-        if math.hypot(*(gap.distance for gap in against(averaged, averaged))) < 0.25 * math.hypot(
-            *(gap.distance for gap in gaps)
-        ):
+            weight = 1 / max(self._reference.count(part), 1) / len(micro_batches)
+            averaged.add(self._reference.backward(part, weight))
+        if _total_distance(against(averaged, averaged)) < 0.25 * _total_distance(gaps):
             hint = "It is the average of the micro-batches' means: accumulation must weigh every loss term alike."
         elif len(wrong) < len(gaps) / 2 or any(not seen.gradients[gap.name].any() for gap in wrong):
             hint = f"Look at the bucket that holds {_names(wrong)}: it may be dropped, or not reduced."
@@ -154,55 +203,49 @@ class Comparison:
     def _norm(self, seen: Observed, exact: Sums, rounded: Sums) -> float:
         """Compares the norm and the clipping. Returns the factor that clipping should put on the gradient."""
         assert seen.update is not None
-        attempt, clip = seen.attempt, self._config.clip
-        lengths = {name: length(seen.gradients[name]) / attempt.loss_scale for name in seen.gradients}
+        attempt = seen.attempt
+        clip = self._config.clip
+        lengths = {name: length(gradient) / attempt.loss_scale for name, gradient in seen.gradients.items()}
         true = math.hypot(*lengths.values())
         factor = clip_factor(true, clip.max_norm if clip.after_reduce else None)
-        self._scalar(
-            "norm", attempt.grad_norm, exact.norm, tolerances.norm(attempt.grad_norm, exact, rounded, self._dtype)
-        )
+        used_factor = seen.update.grad_scale * attempt.loss_scale
+        gap = tolerances.norm(attempt.grad_norm, exact, rounded, self._dtype)
+        self._scalar("norm", attempt.grad_norm, exact.norm, gap)
         if not math.isclose(attempt.totals.norm, true, rel_tol=tolerances.SAME_INPUTS):
-            extra = attempt.totals.norm**2 - true**2
-            errors = {name: abs(attempt.totals.squares[name] - size**2) for name, size in lengths.items()}
-            if max(errors.values()) > abs(extra) / (2 * len(errors)):
-                name = max(errors, key=errors.__getitem__)
-                extra = attempt.totals.squares[name] - lengths[name] ** 2
-            else:
-                name = min(lengths, key=lambda name: abs(lengths[name] ** 2 - abs(extra)))
-            times = f" {1 + extra / lengths[name] ** 2:.3g} times" if lengths[name] else ", whose gradient is 0"
             self._fault(
                 f"the norm is {attempt.totals.norm:.7g}, but gacc's own gradients have the norm {true:.7g}, "
-                f"as if it counted {name}{times}."
+                f"as if it counted {_miscounted(attempt.totals, lengths)}."
             )
-        elif not math.isclose(
-            used := seen.update.grad_scale * attempt.loss_scale, factor, rel_tol=tolerances.SAME_INPUTS
-        ):
-            self._fault(f"clipping multiplied the gradient by {used:.7g}, and plain PyTorch by {factor:.7g}.")
+        elif not math.isclose(used_factor, factor, rel_tol=tolerances.SAME_INPUTS):
+            self._fault(f"clipping multiplied the gradient by {used_factor:.7g}, and plain PyTorch by {factor:.7g}.")
         return factor
 
     def _wanted(self, seen: Observed, used: frozenset[str], factor: float) -> Iterator[tuple[str, Tensor]]:
+        """The change of each weight that the plain optimizer makes, from the engine's gradients."""
         assert seen.update is not None
-        lr, step = self._rate(self._step), self._step + 1
-        own: Tensors = {}
+        lr = self._rate(self._step)
+        step = self._step + 1
+        changes: Tensors = {}
         if isinstance(self._optimizer, Unsharded):
-            own = self._optimizer.changes(
-                self._weights, seen.gradients, replace(seen.update, step=step, lr=lr, used=used)
-            )
+            update = replace(seen.update, step=step, lr=lr, used=used)
+            changes = self._optimizer.changes(self._weights, seen.gradients, update)
         for name, weight in self._weights.items():
             if name in used and isinstance(self._optimizer, formulas.Formulas):
                 gradient = seen.gradients[name].double() * (factor / seen.attempt.loss_scale)
                 yield name, self._optimizer.change(name, weight, gradient, lr, step)
+            elif name in used and name in changes:
+                yield name, changes[name]
             else:
-                yield name, own[name] if name in own and name in used else torch.zeros_like(weight)
+                yield name, torch.zeros_like(weight)
 
     def _changes(self, seen: Observed, used: frozenset[str], factor: float) -> None:
-        after, explained = seen.state.weights, bool(self.faults)
         noise = self._optimizer.noise if isinstance(self._optimizer, formulas.Formulas) else {}
         gaps = [
-            tolerances.change(name, self._weights[name], after[name], wanted, noise.get(name, 0.0))
+            tolerances.change(name, self._weights[name], seen.state.weights[name], wanted, noise.get(name, 0.0))
             for name, wanted in self._wanted(seen, used, factor)
         ]
-        if not (wrong := self._tensors("weights", gaps)) or explained:
+        wrong = self._tensors("weights", gaps)
+        if not wrong or self.faults:  # An earlier fault explains it.
             return
         hint = "The gradients agree, so look at the optimizer."
         if wrong[0].name not in used:

@@ -7,30 +7,33 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 
 from gacc.launcher.check import contract
 from gacc.launcher.check.reference import Draws, Reference
 from gacc.launcher.model import blocks, dropout
 from gacc.launcher.training.guards.dropout import listed
+from gacc.ops.torch_private import DropoutBase
 
-_OF_LAYERS = re.compile(r"layerdrop|drop_(path|prob|rate)")
+_LAYER_RATES = re.compile(r"layerdrop|drop_(path|prob|rate)")
 
 
 class Choice(NamedTuple):
     drops_layers: bool = True
     """Whether layerdrop and drop-path stay on."""
     why_off: str | None = None
+    """Why all dropout is off, if it is."""
 
 
-def _zero(model: nn.Module, names: re.Pattern[str]) -> list[str]:
-    """Sets the modules' rates with such names to 0. Returns their names."""
-    rates = [(module, name) for module in model.modules() for name, x in vars(module).items() if _is_rate(x)]
-    found = [(module, name) for module, name in rates if names.search(name)]
-    for module, name in found:
-        setattr(module, name, 0.0)
-    return [name for _, name in found]
+def _zero(model: nn.Module, pattern: re.Pattern[str]) -> bool:
+    """Sets to 0 each rate whose attribute's name matches. Returns whether there was any."""
+    found = False
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if _is_rate(value) and pattern.search(name):
+                setattr(module, name, 0.0)
+                found = True
+    return found
 
 
 def _is_rate(value: object) -> bool:
@@ -38,10 +41,10 @@ def _is_rate(value: object) -> bool:
 
 
 def switch_off(model: nn.Module) -> None:
-    _zero(model, _OF_LAYERS)
+    _zero(model, _LAYER_RATES)
     _zero(model, dropout.RATE)
     for module in model.modules():
-        if isinstance(module, _DropoutNd):
+        if isinstance(module, DropoutBase):
             module.p = 0.0
 
 
@@ -57,7 +60,10 @@ class _Off(TorchFunctionMode):
 
 
 def _generators(device: torch.device) -> object:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    """The state of Python's and torch's generators, in a form that can be compared."""
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
     return random.getstate(), [state.numpy().tobytes() for state in states]
 
 
@@ -66,8 +72,11 @@ def _choose(reference: Reference, draws: Draws, device: torch.device) -> Choice:
     before = _generators(device)
     with blocks.undisturbed(reference.model):
         reference.forward(draws[:2])
-        drops_layers = _generators(device) == before or not _zero(reference.model, _OF_LAYERS)
-        once, twice = (reference.loss(draws).item() for _ in range(2))
+        drops_layers = True
+        if _generators(device) != before:  # Something drew unkeyed numbers, so layerdrop and drop-path go first.
+            drops_layers = not _zero(reference.model, _LAYER_RATES)
+        once = reference.loss(draws).item()
+        twice = reference.loss(draws).item()
     if reference.sites is not None and reference.sites.unkeyed:
         return Choice(False, f"that in {listed(list(reference.sites.unkeyed))} cannot be keyed by the sample")
     if abs(once - twice) > 1e-6 * abs(once):
@@ -79,24 +88,28 @@ def examine(reference: Reference, draws: Draws, device: torch.device) -> tuple[C
     """Examines the task with as much of its dropout as it bears, and leaves the reference so."""
     weights = reference.weights()
 
-    def under(choice: Choice) -> tuple[Choice, contract.Finding]:
+    def examine_under(choice: Choice) -> contract.Finding:
         reference.load(weights)  # A forward that changes them is yet to be found.
         reference.begin(draws)
         reference.sites = apply(choice, reference.model, reference.sites, device)
-        return choice, contract.examine(reference, draws)
+        return contract.examine(reference, draws)
 
     reference.begin(draws)
-    choice, finding = under(_choose(reference, draws, device))
-    if not finding.sound and choice.why_off is None:
-        without = under(Choice(False, "a sample's masks depend on the others in its batch (docs/dropout.md)"))
-        return without if without[1].sound else (choice, finding)
+    choice = _choose(reference, draws, device)
+    finding = examine_under(choice)
+    if finding.sound or choice.why_off is not None:
+        return choice, finding
+    off = Choice(False, "a sample's masks depend on the others in its batch (docs/dropout.md)")
+    finding_without = examine_under(off)
+    if finding_without.sound:
+        return off, finding_without
     return choice, finding
 
 
 def apply(choice: Choice, model: nn.Module, sites: dropout.Sites | None, device: torch.device) -> dropout.Sites | None:
     """Changes one side's model as chosen, and returns the sites that it is to run under."""
     if not choice.drops_layers:
-        _zero(model, _OF_LAYERS)
+        _zero(model, _LAYER_RATES)
     if choice.why_off is not None:
         switch_off(model)
         return dropout.Sites(model, [model], device, fused_attention=True, watch=_Off)
@@ -108,7 +121,11 @@ def apply(choice: Choice, model: nn.Module, sites: dropout.Sites | None, device:
 def describe(choice: Choice, model: nn.Module, fused_attention: bool) -> dict[str, str]:
     if choice.why_off is not None:
         return {"dropout": f"off, since {choice.why_off}. The run changes with the layout"}
-    parts = ["on, keyed by the sample"] * dropout.has_rates(model)
-    parts += ["in attention as under deterministic=true"] * (bool(parts) and fused_attention)
-    parts += ["layerdrop and drop-path are off, since they change with the layout"] * (not choice.drops_layers)
+    parts = []
+    if dropout.has_rates(model):
+        parts.append("on, keyed by the sample")
+        if fused_attention:
+            parts.append("in attention as under deterministic=true")
+    if not choice.drops_layers:
+        parts.append("layerdrop and drop-path are off, since they change with the layout")
     return {"dropout": "; ".join(parts)} if parts else {}

@@ -30,23 +30,26 @@ def _newton_schulz(matrix: Tensor, steps: int) -> Tensor:
 class Formulas:
     def __init__(self, options: schema.Optimizer, specs: Mapping[str, TensorSpec]) -> None:
         assert isinstance(options, schema.AdamW | schema.Sgd)
-        self._options, self._specs = options, specs
+        self._options = options
+        self._specs = specs
         self._moments: dict[tuple[str, int], Tensor] = {}
         self.noise: dict[str, float] = {}
         """How far a matrix's last change moves when Muon iterates in `ns_dtype`, and not in float64."""
 
     def _average(self, name: str, order: int, keep: float, new: Tensor) -> Tensor:
+        """Updates a tensor's first or second moment, which is stored in fp32 as the engine's is."""
         moment = new + keep * self._moments.get((name, order), torch.zeros(())).double()
         self._moments[name, order] = moment.float()
         return moment
 
     def change(self, name: str, weight: Tensor, gradient: Tensor, lr: float, step: int) -> Tensor:
         """What update number `step`, from 1, adds to a weight. The gradient is already clipped."""
-        options, p, g = self._options, weight.double(), gradient.double()
-        exempt = len(self._specs[name].shape) < 2 or any(_matches(name, pattern) for pattern in options.no_decay)
-        decay = 0.0 if exempt or name.endswith(".lora_rows") else options.weight_decay
+        options = self._options
+        p = weight.double()
+        g = gradient.double()
+        decay = self._decay(name)
         lr *= self._specs[name].lr_scale
-        lr *= next((factor for pattern, factor in options.lr_multipliers.items() if _matches(name, pattern)), 1.0)
+        lr *= self._multiplier(name)
         if isinstance(options, schema.Sgd):
             return -lr * self._average(name, 1, options.momentum, g + decay * p)
         if isinstance(options, schema.Muon) and self._is_for_muon(name, options):
@@ -57,20 +60,38 @@ class Formulas:
         v = self._average(name, 2, beta2, (1 - beta2) * g * g) / (1 - beta2**step)
         direction: Tensor = m / (v.sqrt() + options.eps) + decay * p
         if isinstance(options, schema.Lamb) and (options.always_adapt or decay):
-            size = float((p if options.master_param_norm else weight.to(self._specs[name].dtype).double()).norm())
-            reach = float(direction.norm())
-            lr *= size / reach if size > 0 and reach > 0 else 1.0
+            weights = p if options.master_param_norm else weight.to(self._specs[name].dtype).double()
+            weight_norm = float(weights.norm())
+            direction_norm = float(direction.norm())
+            if weight_norm > 0 and direction_norm > 0:
+                lr *= weight_norm / direction_norm
         return -lr * direction
+
+    def _decay(self, name: str) -> float:
+        if len(self._specs[name].shape) < 2 or name.endswith(".lora_rows"):
+            return 0.0
+        if any(_matches(name, pattern) for pattern in self._options.no_decay):
+            return 0.0
+        return self._options.weight_decay
+
+    def _multiplier(self, name: str) -> float:
+        for pattern, factor in self._options.lr_multipliers.items():
+            if _matches(name, pattern):
+                return factor
+        return 1.0
 
     def _is_for_muon(self, name: str, options: schema.Muon) -> bool:
         spec = self._specs[name]
         return spec.in_block and len(spec.shape) == 2 and not any(_matches(name, each) for each in options.adamw)
 
     def _orthogonal(self, name: str, options: schema.Muon, g: Tensor, lr: float) -> Tensor:
-        spec, keep = self._specs[name], options.momentum
-        matrix = ((1 - keep) * g + keep * self._average(name, 1, keep, (1 - keep) * g)).view(spec.shape)
+        spec = self._specs[name]
+        keep = options.momentum
+        momentum = self._average(name, 1, keep, (1 - keep) * g)
+        matrix = ((1 - keep) * g + keep * momentum).view(spec.shape)  # Nesterov's form.
         dtype = torch.bfloat16 if options.ns_dtype == "bf16" else torch.float32
-        exact, rounded = (_newton_schulz(x, options.ns_steps) for x in (matrix, matrix.to(dtype)))
+        exact = _newton_schulz(matrix, options.ns_steps)
+        rounded = _newton_schulz(matrix.to(dtype), options.ns_steps)
         size = 0.2 * math.sqrt(max(spec.shape))
         self.noise[name] = lr * size * float((rounded - exact).norm())
         return size * exact.flatten()

@@ -69,8 +69,11 @@ class Observer:
     """Runs steps and collects their tensors. Every rank makes the same calls, and only rank 0 gets tensors."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._world, self._step = job, job.world, Step(job)
-        self._recorder = job.state.optimizer = _RecordingOptimizer(job.state.optimizer)
+        self._job = job
+        self._world = job.world
+        self._step = Step(job)
+        self._recorder = _RecordingOptimizer(job.state.optimizer)
+        job.state.optimizer = self._recorder
         self._in_first_copy = job.state.mesh.group(*DATA).rank < job.state.engine.group.size
 
     def _collect(self, own: list[Slice]) -> Iterator[tuple[int, Slice]]:
@@ -85,8 +88,11 @@ class Observer:
             yield from ((rank, part) for part in box[0])
 
     def _join(self, own: Iterable[Slice]) -> tuple[Tensors, set[str]]:
-        specs = [] if self._world.rank else reversed(self._job.tensors)
-        whole, cut = {spec.name: torch.full((spec.numel,), torch.nan) for spec in specs}, set()
+        """The whole tensors that the ranks' slices make, and the names of those that had several."""
+        whole = {}
+        if self._world.rank == 0:
+            whole = {spec.name: torch.full((spec.numel,), torch.nan) for spec in reversed(self._job.tensors)}
+        cut = set()
         for _, (name, offset, values) in self._collect(list(own) if self._in_first_copy else []):
             whole[name][offset : offset + len(values)] = values
             if offset:
@@ -99,21 +105,23 @@ class Observer:
         weights, cut = self._join(_copy(piece.name, piece.offset, piece.master) for piece in shard.pieces)
         named = self._job.root.model.named_parameters()
         working = [_copy(name, *local_part(p)) for name, p in named if name in shard.rules]
-        stale = [
-            f"{name} on rank {rank}"
-            for rank, (name, offset, values) in self._collect(working)
-            if not torch.allclose(values, weights[name][offset : offset + len(values)].to(values.dtype), *_ulps(values))
-        ]
-        return State(weights, cut, next(iter(stale), None))
+        stale = []
+        for rank, (name, offset, values) in self._collect(working):
+            if not _is_rounded_from(values, weights[name][offset : offset + len(values)]):
+                stale.append(f"{name} on rank {rank}")
+        return State(weights, cut, stale[0] if stale else None)
 
     def attempt(self, micro_batches: Sequence[MicroBatch], done: int) -> Observed:
-        self._recorder.update, self._recorder.gradients = None, []
+        self._recorder.update = None
+        self._recorder.gradients = []
         attempt = self._step.run(micro_batches, done)
         gradients, _ = self._join(self._recorder.gradients)
         return Observed(attempt, self._recorder.update, gradients, self.state())
 
 
-def _ulps(values: Tensor) -> tuple[float, float]:
-    """The tolerances for a working weight, since a kernel may round a master to low precision either way."""
-    info = torch.finfo(values.dtype)
-    return (0.0, 0.0) if values.dtype == torch.float32 else (info.eps, info.tiny * info.eps)
+def _is_rounded_from(working: Tensor, master: Tensor) -> bool:
+    """Whether working weights are their masters. A kernel may round to low precision either up or down."""
+    if working.dtype == torch.float32:
+        return torch.equal(working, master)
+    info = torch.finfo(working.dtype)
+    return torch.allclose(working, master.to(working.dtype), rtol=info.eps, atol=info.tiny * info.eps)

@@ -1,6 +1,7 @@
 """One rank of `gacc check`. Rank 0 also runs the plain side."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -27,6 +28,7 @@ from gacc.launcher.task.abilities import Verifies, supports
 from gacc.ops import fused
 
 LOWEST_PEAK = 1e-3
+"""The least that the check's highest learning rate may be."""
 SKIPS = 32
 """The most skipped attempts: enough for a dynamic scale to fall from its highest to 1."""
 
@@ -37,7 +39,8 @@ def _reference(config: Config, device: torch.device, dtype: torch.dtype, rows: T
     samples = training_samples(task, config)
     model = make_model(task, config.seed, config.lora, rows)
     _verify(task, model.to(device))
-    reference = (BatchReference if has_batch_loss(task) else Reference)(task, model, samples, device, dtype)
+    kind = BatchReference if has_batch_loss(task) else Reference
+    reference = kind(task, model, samples, device, dtype)
     reference.sites = make_sites(task, model, blocks.find(task, model), device, fused_attention=False)
     return reference
 
@@ -53,16 +56,22 @@ def _draws(loader: BatchLoader, start: int, count: int) -> Draws:
 
 
 def _micro_batches(loader: BatchLoader, attempt: int) -> list[list[Draws]]:
+    """Each data-parallel rank's micro-batches, without the empty ones."""
     size = loader.batch_size
-    shares = (loader.share(attempt * size, size, rank) for rank in range(len(loader.split(size))))
-    return [[list(zip(indices, seeds, strict=True)) for indices, seeds, _ in share if indices] for share in shares]
+    by_rank: list[list[Draws]] = []
+    for rank in range(len(loader.split(size))):
+        share = loader.share(attempt * size, size, rank)
+        by_rank.append([list(zip(indices, seeds, strict=True)) for indices, seeds, _ in share if indices])
+    return by_rank
 
 
 def _visible_rates(job: Job, updates: int) -> list[float]:
     """The schedule's first rates, raised if need be: a warm-up's changes are lost in the weights' last digits."""
     rates = [job.rate(min(step, job.steps - 1)) for step in range(updates)]
     peak = max(job.config.optimizer.lr, LOWEST_PEAK, *rates)
-    return [rate * peak / max(rates) if max(rates) > 0 else peak for rate in rates]
+    if max(rates) <= 0:
+        return [peak] * updates
+    return [rate * peak / max(rates) for rate in rates]
 
 
 @contextlib.contextmanager
@@ -74,55 +83,93 @@ def _fixed_statistics(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _opening_lines(job: Job, rates: list[float]) -> dict[str, str]:
+    lines = {name: text for name, text in job.summary.items() if name != "updates"}
+    lines["rates"] = ", ".join(f"{rate:.3g}" for rate in rates)
+    if job.config.optimizer.target not in formulas.KNOWN:
+        lines["not compared"] = "your optimizer's formula: its changes are compared with its own on whole tensors"
+    return lines
+
+
+def _start_plain_side(job: Job, part_size: int, is_whole: bool) -> tuple[Comparison, dropout.Choice, dict[str, str]]:
+    """Builds the reference and examines the task on it. Also returns the dropout that stays on, and lines to show."""
+    device = job.world.device
+    rows = job.state.lora.token_rows if job.state.lora else None
+    reference = _reference(job.config, device, job.root.dtype, rows)
+    comparison = Comparison(job, reference, job.rate, job.state.train.batch_size if is_whole else part_size)
+    statistics = _fixed_statistics(reference.model) if is_whole else contextlib.nullcontext()
+    with fused.using("plain"), statistics:
+        choice, finding = dropout.examine(reference, _draws(job.state.train, 0, contract.SAMPLES), device)
+    lines = dropout.describe(choice, reference.model, device.type == "cuda" and not job.config.deterministic)
+    if finding.sound:
+        lines["loss"] = finding.text
+    else:
+        comparison.faults.append(finding.text)
+    return comparison, choice, lines
+
+
+def _compare_updates(job: Job, observer: Observer, comparison: Comparison | None, updates: int, is_whole: bool) -> int:
+    """Runs attempts until enough updates agree, or one does not. Returns the updates that were compared.
+
+    Only rank 0 has a `comparison`.
+    """
+
+    def finds_fault(compare: Callable[[Comparison], None]) -> bool:
+        if comparison is not None:
+            with fused.using("plain"):
+                compare(comparison)
+        return job.world.broadcast_object(comparison is not None and bool(comparison.faults))
+
+    loader = job.state.train
+    has_fault = finds_fault(partial(Comparison.start, state=observer.state()))
+    stream = loader.stream()
+    attempts = 0
+    applied = 0
+    while not has_fault and applied < updates and attempts - applied < SKIPS:
+        micro_batches = _micro_batches(loader, attempts)  # First, since a stream does not go back.
+        draws = _draws(loader, attempts * loader.batch_size, loader.batch_size)
+        if is_whole:
+            micro_batches = [[draws]]
+        seen = observer.attempt(next(stream), applied)
+        has_fault = finds_fault(partial(Comparison.attempt, seen=seen, draws=draws, micro_batches=micro_batches))
+        attempts += 1
+        if seen.attempt.applied:
+            applied += 1
+    return applied
+
+
 def _run(job: Job, updates: int, part_size: int, is_whole: bool) -> CheckResult:
     """With `is_whole`, the plain side takes each update's samples at once, as BatchNorm needs."""
-    config, world = job.config, job.world
+    world = job.world
     rates = _visible_rates(job, updates)
     job.rate = rates.__getitem__
     observer = Observer(job)
-    lines = {name: text for name, text in job.summary.items() if name != "updates"}
-    lines["rates"] = ", ".join(f"{rate:.3g}" for rate in rates)
-    if config.optimizer.target not in formulas.KNOWN:
-        lines["not compared"] = "your optimizer's formula: its changes are compared with its own on whole tensors"
+    lines = _opening_lines(job, rates)
 
-    comparison, choice = None, dropout.Choice()
+    comparison = None
+    choice = dropout.Choice()
     if world.rank == 0:
-        rows = job.state.lora.token_rows if job.state.lora else None
-        reference = _reference(config, world.device, job.root.dtype, rows)
-        comparison = Comparison(
-            job, reference, rates.__getitem__, job.state.train.batch_size if is_whole else part_size
-        )
-        with fused.using("plain"), _fixed_statistics(reference.model) if is_whole else contextlib.nullcontext():
-            choice, finding = dropout.examine(reference, _draws(job.state.train, 0, contract.SAMPLES), world.device)
-        lines |= dropout.describe(choice, reference.model, world.device.type == "cuda" and not config.deterministic)
-        if finding.sound:
-            lines["loss"] = finding.text
-        else:
-            comparison.faults.append(finding.text)
+        comparison, choice, plain_lines = _start_plain_side(job, part_size, is_whole)
+        lines |= plain_lines
     job.root.sites = dropout.apply(world.broadcast_object(choice), job.root.model, job.root.sites, world.device)
 
-    def faulty(work: Callable[[Comparison], None]) -> bool:
-        if comparison is not None:
-            with fused.using("plain"):
-                work(comparison)
-        return world.broadcast_object(comparison is not None and bool(comparison.faults))
-
-    stop = faulty(partial(Comparison.start, state=observer.state()))
-    stream, attempt, step = job.state.train.stream(), 0, 0
-    while not stop and step < updates and attempt - step < SKIPS:
-        micro_batches = _micro_batches(job.state.train, attempt)  # First, since a stream does not go back.
-        draws = _draws(job.state.train, attempt * job.state.train.batch_size, job.state.train.batch_size)
-        micro_batches = [[draws]] if is_whole else micro_batches
-        seen = observer.attempt(next(stream), step)
-        stop = faulty(partial(Comparison.attempt, seen=seen, draws=draws, micro_batches=micro_batches))
-        attempt, step = attempt + 1, step + seen.attempt.applied
+    compared = _compare_updates(job, observer, comparison, updates, is_whole)
     if comparison is None:
-        return CheckResult(step)
-    if not stop and step < updates:
+        return CheckResult(compared)
+    if not comparison.faults and compared < updates:
         comparison.faults.append(
-            f"{SKIPS} attempts were skipped, so only {step} of {updates} updates were compared. The table says why."
+            f"{SKIPS} attempts were skipped, so only {compared} of {updates} updates were compared. The table says why."
         )
-    return CheckResult(step, lines=lines, differences=comparison.differences, faults=comparison.faults)
+    return CheckResult(compared, lines=lines, differences=comparison.differences, faults=comparison.faults)
+
+
+def _build_again(config: Config, world: World) -> Job:
+    """Builds a job without the warnings that the first one has already given."""
+    logging.disable(logging.WARNING)
+    try:
+        return build_job(config, world)
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def check(config: Config, world: World, updates: int, part_size: int, is_split: bool = True) -> CheckResult:
@@ -132,6 +179,6 @@ def check(config: Config, world: World, updates: int, part_size: int, is_split: 
         is_whole = not is_split and any(world.gather(bool(batch_norm.in_use(job.root.model))))
         if is_whole:
             del job
-            job = build_job(config.override({"accumulation.steps": 1}), world)
+            job = _build_again(config.override({"accumulation.steps": 1}), world)
         with job.changes.following():
             return _run(job, updates, part_size, is_whole)

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from gacc.launcher.data.fetching import copied, fetch
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.dropout import Sites, keyed
 from gacc.launcher.model.rows import as_columns, require_alike, widened
 from gacc.launcher.task import Batch, Task, forward_name
+from gacc.launcher.task.abilities import HasBatchLoss
+from gacc.ops.torch_private import tree_map_only
 
 Tensors = dict[str, Tensor]
 """By parameter name: flat, fp32 and on the CPU."""
@@ -22,6 +23,7 @@ Draws = Sequence[tuple[int, int]]
 
 
 def length(tensor: Tensor) -> float:
+    """The L2 norm of a flat tensor, summed in float64 a part at a time."""
     return math.sqrt(sum(float(part.double().square().sum()) for part in tensor.split(1 << 20)))
 
 
@@ -39,6 +41,8 @@ def flat(tensor: Tensor) -> Tensor:
 
 @dataclass
 class Sums:
+    """A loss and its gradients, summed over some samples."""
+
     loss: float = 0.0
     gradients: Tensors = field(default_factory=dict)
     """The gradient of each parameter that was used."""
@@ -66,11 +70,14 @@ class Reference:
     def __init__(
         self, task: Task, model: nn.Module, samples: Sequence[Any], device: torch.device, precision: torch.dtype
     ) -> None:
-        self.task, self.model, self.samples = task, model.to(device), samples
+        self.task = task
+        self.model = model.to(device)
+        self.samples = samples
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
         self.sites: Sites | None = None
-        self._device, self._precision = device, precision
+        self._device = device
+        self._precision = precision
 
     def begin(self, draws: Draws) -> None:
         """Names the samples of the update whose parts are to be run."""
@@ -92,7 +99,8 @@ class Reference:
 
     def forward(self, draws: Draws, rounded: bool = False) -> Any:
         """What `loss` or `encode` returns: in fp32, unless `rounded` or the weights need the run's precision."""
-        keys = keyed(self.sites, self.task, batch := self.collate(draws), [seed for _, seed in draws])
+        batch = self.collate(draws)
+        keys = keyed(self.sites, self.task, batch, [seed for _, seed in draws])
         batch = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), batch)
         low = self._precision != torch.float32 and (rounded or self.dtypes != {torch.float32})
         with torch.autocast(self._device.type, self._precision if low else None, enabled=low), keys:
@@ -124,15 +132,20 @@ class Reference:
         With `max_norm`, each of N shares clips N times its gradient, and the norm is the root mean square of theirs.
         With `rounding`, the model runs in the run's precision, and sums are rounded to that dtype.
         """
-        total, norms = Sums(), []
+        total = Sums()
+        norms = []
         for parts in shares:
             share = Sums()
             for part in parts:
-                sums = self.backward(part, 1 / terms, scale, rounding is not None)
-                share.add(sums, dtype=rounding or torch.float32)
-            norms.append(len(shares) * norm(share.gradients.values()) / scale)
-            total.add(share, clip_factor(norms[-1], max_norm) / scale)
-        total.norm = norm(total.gradients.values()) if max_norm is None else math.hypot(*norms) / len(norms) ** 0.5
+                sums = self.backward(part, 1 / terms, scale, rounded=rounding is not None)
+                share.add(sums, dtype=torch.float32 if rounding is None else rounding)
+            share_norm = len(shares) * norm(share.gradients.values()) / scale
+            norms.append(share_norm)
+            total.add(share, clip_factor(share_norm, max_norm) / scale)
+        if max_norm is None:
+            total.norm = norm(total.gradients.values())
+        else:
+            total.norm = math.hypot(*norms) / len(norms) ** 0.5
         return total
 
 
@@ -152,15 +165,18 @@ class BatchReference(Reference):
         return {name: widened(column).to(self._device) for name, column in columns.items()}
 
     def loss(self, draws: Draws, rounded: bool = False) -> Tensor:
-        task: Any = self.task
         own = self._encode(draws, rounded)
         if list(draws) == self._whole or len(draws) > len(self._whole):
-            return _one_number(task.batch_loss(own), "batch_loss")
+            return self._batch_loss(own)
         if rounded not in self._columns:
             with torch.no_grad():
                 self._columns[rounded] = self._encode(self._whole, rounded)
-        require_alike([whole := self._columns[rounded], own], "encode")
+        whole = self._columns[rounded]
+        require_alike([whole, own], "encode")
         index = torch.tensor([self._whole.index(draw) for draw in draws], device=self._device)
-        loss = task.batch_loss({name: x.index_copy(0, index, own[name]) for name, x in whole.items()})
-        loss = _one_number(loss, "batch_loss")
-        return loss - loss.detach() + loss.detach() * len(draws) / len(self._whole)
+        loss = self._batch_loss({name: column.index_copy(0, index, own[name]) for name, column in whole.items()})
+        share_of_value = loss.detach() * len(draws) / len(self._whole)
+        return loss - loss.detach() + share_of_value
+
+    def _batch_loss(self, columns: dict[str, Tensor]) -> Tensor:
+        return _one_number(cast(HasBatchLoss, self.task).batch_loss(columns), "batch_loss")

@@ -30,10 +30,15 @@ class Gap(NamedTuple):
         """The distance over the allowed one: above 1 if the two differ."""
         if not math.isfinite(self.distance):
             return math.inf
-        return self.distance / self.allowed if self.allowed else math.inf if self.distance else 0.0
+        if self.allowed:
+            return self.distance / self.allowed
+        return math.inf if self.distance else 0.0
 
     def relative(self) -> tuple[float, float]:
-        size = max(self.size, self.allowed) or 1.0
+        """The distance and the allowed one, as shares of the size."""
+        size = max(self.size, self.allowed)
+        if size == 0:
+            size = 1.0
         return self.distance / size, self.allowed / size
 
 
@@ -56,7 +61,8 @@ def loss(found: float, exact: Sums, rounded: Sums, dtype: torch.dtype) -> Gap:
 
 
 def norm(found: float, exact: Sums, rounded: Sums, dtype: torch.dtype) -> Gap:
-    return Gap("", abs(found - exact.norm), ROUNDING[dtype] * exact.norm + _noise(_apart(exact, rounded)), exact.norm)
+    allowed = ROUNDING[dtype] * exact.norm + _noise(_apart(exact, rounded))
+    return Gap("", abs(found - exact.norm), allowed, exact.norm)
 
 
 def _apart(exact: Sums, rounded: Sums) -> float:
@@ -67,15 +73,19 @@ def _apart(exact: Sums, rounded: Sums) -> float:
 def gradients(found: Tensors, scale: float, exact: Sums, rounded: Sums, dtype: torch.dtype) -> Iterator[Gap]:
     floor = _FLOOR * math.hypot(*exact.bulk.values())
     for name, gradient in found.items():
-        if name in exact.gradients:
-            wanted, bulk = exact.gradients[name], rounded.bulk.get(name, 0.0)
-            allowed = ROUNDING[dtype] * (floor + (bulk if math.isfinite(bulk) else exact.bulk[name]))
-            allowed += _noise(length(rounded.gradients.get(name, wanted) - wanted))
-            yield Gap(name, length(gradient / scale - wanted), allowed, length(wanted))
+        if name not in exact.gradients:
+            continue
+        wanted = exact.gradients[name]
+        bulk = rounded.bulk.get(name, 0.0)
+        if not math.isfinite(bulk):
+            bulk = exact.bulk[name]
+        allowed = ROUNDING[dtype] * (floor + bulk) + _noise(length(rounded.gradients.get(name, wanted) - wanted))
+        yield Gap(name, length(gradient / scale - wanted), allowed, length(wanted))
 
 
 def change(name: str, before: Tensor, after: Tensor, wanted: Tensor, noise: float) -> Gap:
-    """The gap in a weight's change, which the weight itself would hide. Storing it costs up to a last digit."""
+    """The gap in a weight's change, which is too small to see in the weight. Storing it may cost a last digit."""
     size = length(wanted)
     last_digit = torch.finfo(torch.float32).eps * length(before) if size else 0.0
-    return Gap(name, length(after.double() - before - wanted), SAME_INPUTS * size + last_digit + _noise(noise), size)
+    allowed = SAME_INPUTS * size + last_digit + _noise(noise)
+    return Gap(name, length(after.double() - before - wanted), allowed, size)

@@ -1,4 +1,4 @@
-"""One key at a time, within a time budget. A change must earn its place twice: in the search, and in a rematch."""
+"""Searching one key at a time, within a time budget. The fastest setting is then timed again beside the first."""
 
 import statistics
 from collections.abc import Callable
@@ -9,7 +9,10 @@ from gacc.launcher.errors import GaccError
 from gacc.launcher.tune.space import Ladder, Setting, Space, Timing
 
 LEAST_NOISE = 0.02
-ROUNDS, FEWEST_ROUNDS = 3, 2
+"""A gain below this share of the time never counts."""
+ROUNDS = 3
+"""The rounds of the rematch, if the budget allows."""
+FEWEST_ROUNDS = 2
 _HUNG = 5
 """A trial is given up after this many times as long as the first one took."""
 
@@ -49,7 +52,9 @@ class Advice:
 class Search:
     def __init__(self, space: Space, measure: Measure, left: Callable[[], float]) -> None:
         """Takes `left()`, the seconds that remain of the budget."""
-        self._space, self._measure, self._left = space, measure, left
+        self._space = space
+        self._measure = measure
+        self._left = left
         self.trials: list[Trial] = []
         self._first_cost = 0.0
         self.noise = LEAST_NOISE
@@ -60,14 +65,19 @@ class Search:
         if not trial.results:
             self.trials.append(trial)
         before = self._left()
-        trial.results.append(self._measure(trial.setting, limit) if limit > 0 else TrialFailure("timed out"))
+        result = self._measure(trial.setting, limit) if limit > 0 else TrialFailure("timed out")
+        trial.results.append(result)
         trial.cost = before - self._left()
-        return trial.results[-1]
+        return result
+
+    def _run_again(self, trial: Trial) -> Timing | TrialFailure:
+        return self._run(trial, min(self._left(), _HUNG * trial.cost))
 
     def _baseline(self) -> Trial:
         """The config as given, or the first with less memory that fits."""
         for setting in ({}, *self._space.smaller()):
-            result = self._run(trial := Trial(setting), self._left())
+            trial = Trial(setting)
+            result = self._run(trial, self._left())
             if isinstance(result, Timing):
                 return trial
             if result.kind == "timed out":
@@ -81,13 +91,16 @@ class Search:
         )
 
     def _reserve(self, base: Trial, best: Trial) -> float:
+        """The seconds to keep for the rematch, with a margin."""
         return 1.4 * FEWEST_ROUNDS * (base.cost + best.cost)
 
     def _climb(self, key: str, ladder: Ladder, start: Trial, base: Trial, best: Trial) -> Trial:
+        """Tries each rung on top of `start`, until one fails or is slower. Returns the best trial so far."""
         for rung in ladder:
             room = self._left() - self._reserve(base, best)
             if room < 1.2 * best.cost:
-                self.unfinished += [] if key in self.unfinished else [key]
+                if key not in self.unfinished:
+                    self.unfinished.append(key)
                 break
             trial = Trial(start.setting | rung)
             result = self._run(trial, min(room, _HUNG * max(self._first_cost, base.cost)))
@@ -102,7 +115,8 @@ class Search:
         ratios: list[float] = []
         # A round that is needed is begun even if it may not fit: its trials end with the budget.
         while len(ratios) < FEWEST_ROUNDS or (len(ratios) < ROUNDS and self._left() > base.cost + best.cost):
-            old, new = (self._run(trial, min(self._left(), _HUNG * trial.cost)) for trial in (base, best))
+            old = self._run_again(base)
+            new = self._run_again(best)
             if isinstance(new, TrialFailure) and (new.kind != "timed out" or self._left() > 1):
                 return Advice(base.setting, f"The fastest setting did not run again: {new.kind}.")
             if isinstance(old, TrialFailure) or isinstance(new, TrialFailure):
@@ -116,18 +130,19 @@ class Search:
         return Advice(best.setting, f"{statistics.median(ratios):.2f}x as fast, measured again in turns: {shown}.")
 
     def run(self) -> Advice:
-        base = best = self._baseline()
+        base = self._baseline()
         self._first_cost = base.cost
         if self._left() > 1.1 * base.cost:
-            self._run(base, min(self._left(), _HUNG * base.cost))
+            self._run_again(base)  # Two timings of one setting show the noise.
         times = [timing.seconds for timing in base.timings]
         self.noise = max(LEAST_NOISE, max(times) / min(times) - 1, *(timing.spread for timing in base.timings))
+        best = base
         for key, axis in self._space.axes.items():
             start = best
             for ladder in axis(start.setting, start.timings[0]):
                 best = self._climb(key, ladder, start, base, best)
                 if best is not start:
-                    break  # The other way leads downhill.
+                    break  # This direction gained, so the opposite one would lose.
         if best is base:
             return Advice(base.setting, "Nothing that was measured is faster by more than the noise.")
         return self._rematch(base, best)

@@ -1,7 +1,7 @@
 """The settings worth measuring for a config, as ladders that lead away from the best so far."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from gacc.launcher.config.keys import default_target
@@ -9,7 +9,9 @@ from gacc.launcher.config.nodes import Slot
 from gacc.launcher.config.schema import Config
 
 FEWEST_TOKENS = 32
-_KEEP, _KEEPS = "sharding.keep_gathered", ("none", "backward", "update")
+"""The lowest `accumulation.micro_tokens` that is tried."""
+_KEEP = "sharding.keep_gathered"
+_KEEPS = ("none", "backward", "update")
 
 Setting = dict[str, int | float | str]
 """Overrides, by key. The empty one is the config as it was given."""
@@ -32,58 +34,77 @@ class Timing:
 
 
 Axis = Callable[[Setting, Timing], list[Ladder]]
+"""Gives one key's ladders, from the best setting so far and its timing."""
 
 
 def overrides(setting: Setting) -> list[str]:
     return [f"{key}={value}" for key, value in setting.items()]
 
 
+def _ladder(key: str, values: Iterable[int | float | str]) -> Ladder:
+    return [{key: value} for value in values]
+
+
+def _rounded(size: float) -> float:
+    return float(f"{size:.2g}")
+
+
 class Space:
     def __init__(self, config: Config, ranks: int) -> None:
         assert config.batch.size != "auto"
         self._config = config
-        self._data = ranks // config.pipeline.stages
-        self._share = math.ceil(config.batch.size / self._data)
+        self._data_ranks = ranks // config.pipeline.stages
+        self._rank_samples = math.ceil(config.batch.size / self._data_ranks)
         self.axes: dict[str, Axis] = {}
         self.left_out: dict[str, str] = {}
         """Why a key is not measured."""
 
         self._size_key = "accumulation.micro_tokens" if config.accumulation.micro_tokens else "accumulation.micro_batch"
-        alone = "there is one data-parallel rank" if self._data == 1 else None
-        for key, axis in {
-            self._size_key: self._micro,
-            "sharding.stage": self._stage,
+        axes = {
+            self._size_key: self._micro_batch,
+            "sharding.stage": self._zero_stage,
             _KEEP: self._keep,
             "bucket.size_mb": self._bucket,
             "groups.reduce": self._reduce,
             "groups.broadcast": self._broadcast,
-        }.items():
-            section = getattr(config, name := key.partition(".")[0])
-            is_own = isinstance(section, Slot) and section.target != default_target(type(section))
-            reason = (name != "accumulation" and alone) or (is_own and "a class of your own decides it")
-            if reason:
-                self.left_out[key] = reason
-            else:
+        }
+        for key, axis in axes.items():
+            reason = self._why_left_out(key)
+            if reason is None:
                 self.axes[key] = axis
+            else:
+                self.left_out[key] = reason
+
+    def _why_left_out(self, key: str) -> str | None:
+        name = key.partition(".")[0]
+        if name != "accumulation" and self._data_ranks == 1:
+            return "there is one data-parallel rank"
+        section = getattr(self._config, name)
+        if isinstance(section, Slot) and section.target != default_target(type(section)):
+            return "a class of your own decides it"
+        return None
 
     def _steps(self) -> int:
-        steps = self._config.accumulation.steps
-        return (
-            math.ceil(self._share / self._config.accumulation.samples) if steps == "auto" else min(steps, self._share)
-        )
+        """The config's micro-batches for a rank in an update."""
+        accumulation = self._config.accumulation
+        if accumulation.steps == "auto":
+            return math.ceil(self._rank_samples / accumulation.samples)
+        return min(accumulation.steps, self._rank_samples)
 
     def _sizes(self, factor: float) -> Ladder:
         """Micro-batch sizes, each with `factor` times as many accumulation steps as the one before."""
-        if tokens := self._config.accumulation.micro_tokens:
+        tokens = self._config.accumulation.micro_tokens
+        if tokens:
             limits = (round(tokens / factor**power) for power in range(1, 6))
             return [{self._size_key: limit} for limit in limits if limit >= FEWEST_TOKENS]
         by_size: Setting = {} if self._config.accumulation.steps == "auto" else {"accumulation.steps": "auto"}
-        steps = (max(1, round(self._steps() * factor**power)) for power in range(self._share.bit_length() + 1))
-        sizes = list(dict.fromkeys(math.ceil(self._share / count) for count in steps))
+        steps = (max(1, round(self._steps() * factor**power)) for power in range(self._rank_samples.bit_length() + 1))
+        sizes = list(dict.fromkeys(math.ceil(self._rank_samples / count) for count in steps))
         return [by_size | {"accumulation.micro_batch": size} for size in sizes[1:]]
 
-    def _stages(self) -> range:
-        return range(4 if self._config.clip.after_reduce and not self._config.cuda_graphs else 2)
+    def _zero_stages(self) -> range:
+        """Stages 2 and 3 go with neither clipping on each rank nor CUDA graphs."""
+        return range(4) if self._config.clip.after_reduce and not self._config.cuda_graphs else range(2)
 
     def _keeping_nothing(self) -> Setting:
         return {_KEEP: "none"} if _KEEP in self.axes and self._config.sharding.keep_gathered != "none" else {}
@@ -95,50 +116,65 @@ class Space:
         if lean and self._config.sharding.stage == 3:
             yield lean
         yield from (lean | size for size in sizes)
-        for stage in self._stages() if "sharding.stage" in self.axes else ():
-            if stage > self._config.sharding.stage:
-                yield lean | (sizes[-1] if sizes else {}) | {"sharding.stage": stage}
+        if "sharding.stage" not in self.axes:
+            return
+        smallest = sizes[-1] if sizes else {}
+        for zero_stage in self._zero_stages():
+            if zero_stage > self._config.sharding.stage:
+                yield lean | smallest | {"sharding.stage": zero_stage}
 
-    def _micro(self, best: Setting, timing: Timing) -> list[Ladder]:
+    def _micro_batch(self, best: Setting, timing: Timing) -> list[Ladder]:
         if self._size_key in best:  # The larger ones did not fit.
             return []
         if timing.has_batch_norm:
             self.left_out[self._size_key] = "the model has BatchNorm, whose result it changes"
             return []
-        larger, smaller = self._sizes(0.5), self._sizes(2)
+        larger = self._sizes(0.5)
+        smaller = self._sizes(2)
         if self._config.accumulation.micro_tokens and timing.tokens:  # A limit that no micro-batch meets is idle.
             larger = [each for each in larger if int(each[self._size_key]) < 2 * timing.tokens]
             smaller = [each for each in smaller if int(each[self._size_key]) < timing.tokens]
         return [larger, smaller]
 
-    def _stage(self, best: Setting, timing: Timing) -> list[Ladder]:
+    def _zero_stage(self, best: Setting, timing: Timing) -> list[Ladder]:
         if "sharding.stage" in best:
             return []
-        now, stages = self._config.sharding.stage, self._stages()
+        now = self._config.sharding.stage
+        zero_stages = self._zero_stages()
         lean = self._keeping_nothing() if now == 3 else {}  # Or the run that is advised would warn of an idle key.
-        ladders = stages[:now][::-1], stages[now + 1 :]
-        return [[{"sharding.stage": stage} | lean for stage in ladder] for ladder in ladders]
+        lower = [{"sharding.stage": zero_stage} | lean for zero_stage in reversed(zero_stages[:now])]
+        higher = [{"sharding.stage": zero_stage} | lean for zero_stage in zero_stages[now + 1 :]]
+        return [lower, higher]
 
     def _keep(self, best: Setting, timing: Timing) -> list[Ladder]:
         sharding = self._config.sharding
         if best.get("sharding.stage", sharding.stage) != 3 or sharding.group_size == 1:
             return []
         size = best.get("accumulation.micro_batch")
-        steps = math.ceil(self._share / int(size)) if size else self._steps()
-        alike = steps == 1 and not self._config.accumulation.micro_tokens  # One backward is then the whole update.
-        keeps = _KEEPS[:2] if alike else _KEEPS
+        steps = math.ceil(self._rank_samples / int(size)) if size else self._steps()
+        has_one_backward = steps == 1 and not self._config.accumulation.micro_tokens
+        keeps = _KEEPS[:2] if has_one_backward else _KEEPS  # With one backward, `update` is the same as `backward`.
         now = min(_KEEPS.index(str(best.get(_KEEP, sharding.keep_gathered))), len(keeps) - 1)
-        return [[{_KEEP: keep} for keep in ladder] for ladder in (keeps[now + 1 :], keeps[:now][::-1])]
+        return [_ladder(_KEEP, keeps[now + 1 :]), _ladder(_KEEP, reversed(keeps[:now]))]
 
     def _bucket(self, best: Setting, timing: Timing) -> list[Ladder]:
-        now, whole = self._config.bucket.size_mb, timing.gradient_mb
-        larger = [now * factor for factor in (4, 16) if now * factor / 4 < whole]
-        smaller = [size for factor in (4, 16) if (size := min(now, whole) / factor) >= 0.1]
-        return [[{"bucket.size_mb": float(f"{size:.2g}")} for size in ladder] for ladder in (larger, smaller)]
+        now = self._config.bucket.size_mb
+        larger = []
+        smaller = []
+        for factor in (4, 16):
+            if now * factor / 4 < timing.gradient_mb:  # The rung before it does not yet hold the whole gradient.
+                larger.append(_rounded(now * factor))
+            size = min(now, timing.gradient_mb) / factor
+            if size >= 0.1:
+                smaller.append(_rounded(size))
+        return [_ladder("bucket.size_mb", larger), _ladder("bucket.size_mb", smaller)]
 
     def _counts(self, key: str, now: int, timing: Timing) -> list[Ladder]:
+        """Fewer and more communicators. More than there are buckets would be idle."""
         counts = [count for count in (1, 2, 4, 8) if count <= timing.buckets]
-        return [[{key: n} for n in counts[::-1] if n < min(now, timing.buckets)], [{key: n} for n in counts if n > now]]
+        fewer = [count for count in reversed(counts) if count < min(now, timing.buckets)]
+        more = [count for count in counts if count > now]
+        return [_ladder(key, fewer), _ladder(key, more)]
 
     def _reduce(self, best: Setting, timing: Timing) -> list[Ladder]:
         return self._counts("groups.reduce", self._config.groups.reduce, timing)
