@@ -224,7 +224,7 @@ def allow_side_effects(function: Callable[..., T], *args: Any, **kwargs: Any) ->
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args, **kwargs)
 
 
-# Processes and the profiler.
+# The profiler and process groups.
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 """Whether `torch.profiler` is recording."""
@@ -238,13 +238,3 @@ def count_collectives() -> int:
         with contextlib.suppress(RuntimeError):  # Not every back end counts.
             total += group._get_sequence_number_for_group()
     return total
-
-
-def elastic_processes(context: Any) -> list[Any]:
-    """The `multiprocessing` processes that torch elastic's `start_processes` has started, by local rank."""
-    return list(context._pc.processes)
-
-
-def let_elastic_processes_exit(context: Any) -> None:
-    """Lets those processes exit. Each waits for this once its function has returned."""
-    context._worker_finished_event.set()

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gacc.launcher.engine.interface import Setup
+from gacc.launcher.engine.observing import Observing
 from gacc.launcher.model.blocks import undisturbed
 from gacc.launcher.model.metadata import reads_values
 from gacc.launcher.model.modes import evaluating
@@ -38,11 +38,10 @@ def _counters(parameter: Tensor) -> tuple[int, int]:
     return version(parameter), storage_users(parameter)
 
 
-class _Trial(TorchFunctionMode):
+class _Trial:
     """Counts the calls of each block, and finds the parameters that must stay whole."""
 
     def __init__(self, model: nn.Module, blocks: Iterable[nn.Module]) -> None:
-        super().__init__()
         self._block_of = {id(p): block for block in blocks for p in block.parameters()}
         self._names = {id(p): name for name, p in model.named_parameters() if p.layout == torch.strided}
         self._counters = {id(p): _counters(p) for p in model.parameters() if id(p) in self._names}
@@ -77,20 +76,13 @@ class _Trial(TorchFunctionMode):
         for parameter, values in self._before.values():
             parameter.data = values
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def note_call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             self.differentiates = True
         if reads_values(func):
             for leaf in tree_leaves((args, kwargs)):
                 if id(leaf) in self._names:
                     self._note_read(leaf, func)
-        return func(*args, **(kwargs or {}))
 
     def _note_read(self, parameter: Tensor, func: Callable[..., Any]) -> None:
         key = id(parameter)
@@ -121,7 +113,12 @@ def _run_trial(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None
             stack.callback(_restore_attributes, attributes, dict(attributes))
         stack.callback(trial.undo_changes)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), fused.using("plain"), trial:
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+            fused.using("plain"),
+            Observing(trial.note_call),
+        ):
             forward = getattr(setup.root.task, forward_name(setup.root.task))
             forward(setup.root.model, batch)
 

@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gacc.launcher.assembly import fakes
 from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.markers import Markers
+from gacc.launcher.engine.observing import Observing
 from gacc.launcher.engine.reduction import Reducer
 from gacc.launcher.errors import GaccError
 from gacc.launcher.model import blocks, rows
@@ -101,24 +101,6 @@ def guess(setup: Setup) -> Trace:
     return Trace([*events, Event("backward_end")], trained)
 
 
-class _Reads(TorchFunctionMode):
-    """Notes each torch function that reads one of some parameters, which is when stage 3 would gather it."""
-
-    def __init__(self, names: Mapping[int, str], note: Callable[[str], None]) -> None:
-        """`names` has the parameters' names, by `id`."""
-        super().__init__()
-        self._names = names
-        self._note = note
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if reads_values(func):
-            for argument in (*args, *kwargs.values()):
-                if id(argument) in self._names:
-                    self._note(self._names[id(argument)])
-        return func(*args, **kwargs)
-
-
 class Tracer:
     """Takes the reducer's place under the engine's own `Backward`, and notes its calls and the bytes that are live.
 
@@ -190,7 +172,7 @@ class Tracer:
         lengths = packed_lengths(root.task, batch)
         samples = len(lengths) if lengths else self._batching.largest_micro_batch
         keys = keyed(root.sites, root.task, batch, range(samples))
-        reads = _Reads(self._outside_blocks, functools.partial(self._note, "read"))
+        reads = Observing(self._note_reads)
         with root.autocast(), reads, keys:
             output = self._on_device(forward)(None if hidden is None else hidden.clone(), fakes.fake_batch(batch))
         if is_last and has_batch_loss(root.task):
@@ -232,6 +214,13 @@ class Tracer:
         self._note("done", name)
 
     # Noting events.
+
+    def _note_reads(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Notes each read of a parameter outside the blocks, which is when stage 3 would gather it."""
+        if reads_values(func):
+            for argument in (*args, *kwargs.values()):
+                if id(argument) in self._outside_blocks:
+                    self._note("read", self._outside_blocks[id(argument)])
 
     def _note(self, kind: Kind, subject: nn.Module | str | int | None = None) -> None:
         self._trace.events.append(Event(kind, subject, self._memory.take_peak(), self._memory.live))

@@ -13,7 +13,7 @@ def is_private(name):
 
 OBJECTS = (torch.empty(0), nn.Module(), torch.UntypedStorage(), torch.ops.aten.add.Tensor, dist.ProcessGroup)
 ATTRIBUTES = {name for each in OBJECTS for name in dir(each) if is_private(name)}
-ATTRIBUTES |= {"_orig_mod", "_local_tensor", "_pc", "_worker_finished_event", "_backward_cls", "_forward_cls"}
+ATTRIBUTES |= {"_orig_mod", "_local_tensor", "_backward_cls", "_forward_cls"}
 ATTRIBUTES -= {"_name", "_indices", "_is_protocol"}  # Other classes have these too.
 OF_AUTOGRAD_NODES = ("_saved_", "_raw_saved_")
 

@@ -390,26 +390,3 @@ def test_count_collectives():
         assert private.count_collectives() == before + 2
     finally:
         dist.destroy_process_group()
-
-
-@pytest.fixture
-def elastic():
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-    from torch.distributed.elastic.multiprocessing.api import MultiprocessContext
-
-    context = MultiprocessContext("test", ignore, {0: ()}, {0: {}}, "fork", DefaultLogsSpecs("/dev/null"))
-    context._start()  # `start` would also take over this process's signals.
-    yield context
-    context.close()
-
-
-def test_elastic_processes(elastic):
-    assert [process.pid for process in private.elastic_processes(elastic)] == [elastic.pids()[0]]
-
-
-def test_let_elastic_processes_exit(elastic):
-    (process,) = private.elastic_processes(elastic)
-    assert process.is_alive()
-    private.let_elastic_processes_exit(elastic)
-    process.join(30)
-    assert process.exitcode == 0
