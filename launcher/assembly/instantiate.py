@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gacc.launcher.assembly import teachers
 from gacc.launcher.config import plugins
 from gacc.launcher.config.nodes import Slot
 from gacc.launcher.config.schema import Config, Lora
@@ -92,7 +93,18 @@ def _check_loss(task: Task, target: str) -> None:
     raise InputError(f"task._target_={target} has {present}, and no {missing}. It needs both, or `loss`.")
 
 
-def describe_model(task: Task, seed: int) -> nn.Module:
+def describe_model(task: Task, seed: int, example: teachers.Example | None = None) -> nn.Module:
+    """The task's model, in the modes that it trains in. `example` is needed to find a teacher that is not frozen."""
+    model = _build_model(task, seed)
+    found = teachers.Findings([]) if example is None else teachers.find(task, model, example)
+    if found.changed_weights:
+        del model  # First, so that two are never held.
+        model = _build_model(task, seed)
+    modes.set_training_modes(model, [model.get_submodule(name) for name in found.teachers])
+    return model
+
+
+def _build_model(task: Task, seed: int) -> nn.Module:
     """Builds the task's model under a seed of its own. With `initialise`, its parameters are on the meta device."""
     seed_generators(seed % 2**32)
     defers = meta.defers(task)
@@ -111,7 +123,6 @@ def describe_model(task: Task, seed: int) -> nn.Module:
         raise
     if not isinstance(model, nn.Module):
         raise InputError(f"The task's model() returned {type(model).__name__}. Return a torch.nn.Module.")
-    modes.set_training_modes(model)
     return model
 
 
@@ -156,8 +167,14 @@ def _require_no_meta_module_beside(model: nn.Module, task: object) -> None:
             )
 
 
-def make_model(task: Task, seed: int, adapters: Lora | None = None, rows: TokenRows | None = None) -> nn.Module:
+def make_model(
+    task: Task,
+    seed: int,
+    adapters: Lora | None = None,
+    rows: TokenRows | None = None,
+    example: teachers.Example | None = None,
+) -> nn.Module:
     """The task's whole model, with its first weights."""
-    model = describe_model(task, seed)
+    model = describe_model(task, seed, example)
     lora.adapt(task, model, adapters or Lora(), seed, rows)
     return meta.materialise(model, first_weights(task, model, seed))

@@ -152,7 +152,7 @@ class _Model:
 def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data, start: _Start) -> _Model:
     """Builds the model, on the meta device if the task has `initialise`, and lists its tensors."""
     task = plugins.task
-    model = describe_model(task, config.seed)
+    model = describe_model(task, config.seed, partial(example_batch, task, data.train))
     precision = choose_precision(config.precision, world.device)
     lora_lines = _add_adapters(config, world, task, model, start)
     mesh = _make_mesh(config, world)

@@ -11,6 +11,7 @@ from torch import nn
 from gacc.launcher.assembly.dropout import make_sites
 from gacc.launcher.assembly.instantiate import make_model, make_task
 from gacc.launcher.assembly.job import Job, build_job
+from gacc.launcher.assembly.loaders import example_batch
 from gacc.launcher.assembly.samples import training_samples
 from gacc.launcher.check import contract, dropout, formulas
 from gacc.launcher.check.compare import Comparison
@@ -37,7 +38,7 @@ def _reference(config: Config, device: torch.device, dtype: torch.dtype, rows: T
     """Builds the reference on a second task and model, which the engine has never touched."""
     task = make_task(config)
     samples = training_samples(task, config)
-    model = make_model(task, config.seed, config.lora, rows)
+    model = make_model(task, config.seed, config.lora, rows, partial(example_batch, task, samples))
     _verify(task, model.to(device))
     kind = BatchReference if has_batch_loss(task) else Reference
     reference = kind(task, model, samples, device, dtype)

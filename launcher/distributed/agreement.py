@@ -19,6 +19,7 @@ def model_facts(model: nn.Module) -> dict[str, Any]:
             description += " frozen"
         facts[f"the model's {name}"] = description
     facts["the order of the model's tensors"] = [name for name, _ in model.named_parameters()]
+    facts["the modules in eval mode"] = [name for name, module in model.named_modules() if not module.training]
     return facts
 
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gacc.launcher.model.patching import patched
 from gacc.ops import torch_private
 
 _DATA: Any = Tensor.data
@@ -61,6 +60,16 @@ def _is_stand_in(key: int) -> bool:
 
 def _is_dense(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided
+
+
+@contextlib.contextmanager
+def _patched(owner: type, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 class Aliases:
@@ -121,8 +130,8 @@ class Aliases:
             return alias
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(patched(Tensor, "data", property(data, self._assign)))
-            stack.enter_context(patched(nn.Parameter, "detach", detach))
+            stack.enter_context(_patched(Tensor, "data", property(data, self._assign)))
+            stack.enter_context(_patched(nn.Parameter, "detach", detach))
             stack.enter_context(register_optimizer_step_post_hook(self._note_step))
             before = current
             current = self

@@ -6,7 +6,7 @@ the layer's class, so a subclass's own `forward` still runs.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from gacc.launcher.distributed.collectives import Group
 from gacc.launcher.errors import InputError
+from gacc.ops.direct import ReplacedForward
 from gacc.ops.torch_private import BatchNormBase
 
 
@@ -159,11 +160,11 @@ class SharedStatistics(TorchFunctionMode):
         self.mismatch = found if self.mismatch is None else torch.maximum(self.mismatch, found)
 
 
-class _Forward:
+class _Forward(ReplacedForward):
     """A layer's own `forward`, run under the shared statistics."""
 
     def __init__(self, layer: Any, number: int, statistics: SharedStatistics) -> None:
-        self._layer = layer
+        super().__init__(layer)
         self._number = number
         self._statistics = statistics
         self._forward = layer.forward
@@ -171,12 +172,8 @@ class _Forward:
             self._forward = functools.partial(BatchNormBase.forward, layer)
         self._shared = torch.compiler.disable(self._under_statistics)
 
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        """Copies and pickles as the ordinary forward."""
-        return functools.partial, (type(self._layer).forward, self._layer)
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._statistics.is_on and _uses_the_batch(self._layer):
+        if self._statistics.is_on and _uses_the_batch(self.module):
             return self._shared(*args, **kwargs)
         return self._forward(*args, **kwargs)
 

@@ -1,16 +1,16 @@
 """Training mode and eval mode: which one each module trains in, and switching for a while.
 
 `from_pretrained` returns a model in eval mode, which turns dropout off. That is undone here, and every other mode
-stays as the task's `model()` left it. The rule reads only the finished model:
+stays as the task's `model()` left it:
 
 - A model that is in eval mode as a whole is put in training mode.
 - So is a loaded part in eval mode, if it has trainable parameters and its parent is not a loaded model too.
-- A loaded part that is frozen, such as a teacher, keeps its mode.
+- A loaded part keeps its mode if it is frozen, or if it is a teacher: one that the loss runs and gives no gradient.
 """
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
@@ -32,33 +32,59 @@ def is_frozen(module: nn.Module) -> bool:
     return not any(parameter.requires_grad for parameter in module.parameters())
 
 
-def set_training_modes(model: nn.Module) -> None:
+def possible_teachers(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, the loaded parts in eval mode that are not frozen. Only the loss can tell whether they train."""
+    trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    found = {}
+    for name, part in model.named_modules():
+        if part is model or part.training or not is_loaded(part) or is_frozen(part):
+            continue
+        is_all_that_trains = trainable <= set(part.parameters())
+        if not is_all_that_trains and not _shares_config(part, _parent(model, name)):
+            found[name] = part
+    return found
+
+
+def _parent(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def _shares_config(part: nn.Module, parent: nn.Module) -> bool:
+    """Whether a part is the body of a loaded model, such as `model.bert`, and so was not loaded by itself."""
+    config = vars(part).get("config")
+    return is_loaded(parent) and config is not None and config is vars(parent).get("config")
+
+
+def set_training_modes(model: nn.Module, teachers: Collection[nn.Module] = ()) -> None:
     """Gives each module of a task's new model the mode that it trains in."""
+    kept: set[nn.Module] = set()
+    for part in model.modules():
+        if part is not model and is_loaded(part) and (part in teachers or is_frozen(part)):
+            kept.update(part.modules())
+
     if not model.training:
         if not is_loaded(model):
             log.warning("The task's model() called eval() on the whole model. gacc trains it in training mode.")
-        _leave_eval_mode(model, "")
+        _leave_eval_mode(model, "", kept)
         return
     for name, part in model.named_modules():
-        if part.training or not is_loaded(part) or is_frozen(part):
+        if part.training or not is_loaded(part) or part in kept:
             continue
-        parent = model.get_submodule(name.rpartition(".")[0])
+        parent = _parent(model, name)
         if not parent.training:  # The task has put something larger in eval mode.
             continue
         if is_loaded(parent):  # Loading leaves the parent in eval mode too, so the task has set these modes.
             log.warning("%s is in eval mode, so it trains with no dropout. Call its train() to turn that on.", name)
         else:
-            _leave_eval_mode(part, name)
+            _leave_eval_mode(part, name, kept)
 
 
-def _leave_eval_mode(part: nn.Module, name: str) -> None:
-    """Puts `part` in training mode, except for the frozen loaded models inside it.
+def _leave_eval_mode(part: nn.Module, name: str, kept: Collection[nn.Module]) -> None:
+    """Puts `part` in training mode, except for the modules in `kept`.
 
     An `eval()` on a module that is in eval mode already leaves no trace. So this says what it does, and it warns of a
     frozen module, which is where a task is likely to have made that call.
     """
-    teachers = [module for module in part.modules() if module is not part and is_loaded(module) and is_frozen(module)]
-    kept = {module for teacher in teachers for module in teacher.modules()}
     for module in part.modules():
         if module not in kept:
             module.training = True

@@ -41,6 +41,7 @@ SOUND = {
     "batch_loss in a pipeline": PAIRS | {"pipeline.stages": 2},
     "batch_loss in bf16": PAIRS | {"precision": "bf16", "sharding.stage": 3},
     "batch_loss with local clipping": PAIRS | {"clip.after_reduce": False, "clip.max_norm": 0.5},
+    "a teacher that is not frozen": {"task._target_": "tests.launcher.model.test_teachers.Distils"},
     "a mask": {"task._target_": f"{MODULE}.Masked"},
 }
 ENGINE = {

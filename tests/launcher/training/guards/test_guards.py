@@ -186,23 +186,23 @@ class Loadable(AwkwardModel):
 
 
 class TwoModels(Awkward):
-    def __init__(self, frozen=True):
+    def __init__(self, teacher="frozen"):
         super().__init__()
-        self.frozen = frozen
+        self.teacher = teacher
 
     def model(self):
-        teacher = Loadable.from_pretrained().requires_grad_(not self.frozen)
+        teacher = Loadable.from_pretrained().requires_grad_(self.teacher != "frozen").train(self.teacher == "training")
         return nn.ModuleDict({"student": Loadable.from_pretrained(), "teacher": teacher})
 
     def logits(self, model, batch):
         return model["student"](batch["ids"]) - model["teacher"](batch["ids"]).detach()
 
 
-def test_only_a_loaded_model_that_gets_no_gradient_is_taken_for_a_teacher():
+def test_only_a_teacher_in_training_mode_gets_a_warning():
     keys = {"task._target_": f"{__name__}.TwoModels", "train.steps": 1}
-    frozen, loose = train_each(1, [keys, keys | {"task.frozen": False}])
-    assert frozen.warnings == []
-    assert [warning.partition(",")[0] for warning in loose.warnings] == ["teacher gets no gradient"]
+    frozen, loaded, training = train_each(1, [keys | {"task.teacher": x} for x in ("frozen", "loaded", "training")])
+    assert frozen.warnings == loaded.warnings == []
+    assert [warning.partition(",")[0] for warning in training.warnings] == ["teacher gets no gradient"]
 
 
 def test_the_part_that_draws_is_named():
