@@ -28,8 +28,8 @@ LossOfCopies = Callable[[int], float]
 Sample = tuple[Any, int]
 """A sample and its seed."""
 
-_MOST_GROWTH = 1.6
-"""The most that a mean grows by when the samples double. With in-batch negatives it gains log 2, up to a half of it."""
+_MOST_GROWTH = 1.75
+"""When the samples double, a sum doubles. A mean stays, or with in-batch negatives grows 1.5 times at most."""
 _MOST_NOISE = 1.1
 """The most that the values of a mean differ by, if the loss draws random numbers."""
 

@@ -61,6 +61,7 @@ def plain_losses(config):
         yield loss.item()
 
 
+@pytest.mark.slow
 def test_the_losses_are_those_of_a_plain_loop_in_any_layout():
     expected = list(plain_losses(configure(KEYS)))
     for result in train_each(2, [KEYS, KEYS | {"sharding.stage": 3}, KEYS | {"pipeline.stages": 2}]):

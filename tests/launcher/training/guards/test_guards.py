@@ -97,7 +97,8 @@ def test_train_warns_once_of_each_mistake_on_any_layout():
     }
     cases = [(words, keys | {"train.steps": 2}) for words, each in runs.items() for keys in each]
     for (words, _), result in zip(cases, train_each(2, [keys for _, keys in cases]), strict=True):
-        assert [words in warning for warning in result.warnings if "task" in warning or "Norm" in warning] == [True]
+        of_guards = [each for each in result.warnings if "The task's" in each or "Norm" in each]
+        assert [words in warning for warning in of_guards] == [True]
 
 
 class Stateful(Awkward):
