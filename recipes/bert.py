@@ -1,32 +1,25 @@
-"""The masked-LM task. There is no next-sentence loss."""
+"""gacc's own BERT, as a masked language model."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from gacc.recipes.backbones.bert.format import BERT
-from gacc.recipes.backbones.bert.model import NORM_EPS, POSITIONS, Bert
-from gacc.recipes.backbones.native_task import NativeTask
-from gacc.recipes.backbones.shape import Shape, from_keys
-from gacc.recipes.backbones.stack import Costs
-from gacc.recipes.data.corpus import Style
-from gacc.recipes.objectives.masking import predicted
+from gacc.recipes.backbones.bert.backbone import BertBackbone
+from gacc.recipes.objectives import Masked
+from gacc.recipes.objectives.choice import Choice, chosen
+from gacc.recipes.task import TextTask
 
 
-class BertTask(NativeTask):
-    format = BERT
-    name = "BERT masked LM"
-    style: Style = "masked"
-
-    def new_shape(self, vocab_size: int) -> Shape:
-        return from_keys(self.keys, vocab_size, max(POSITIONS, self.data.seq_len), NORM_EPS)
-
-    def build(self, shape: Shape) -> Bert:
-        return Bert(shape)
-
-    def costs(self, shape: Shape) -> Costs:
-        length = self.data.seq_len
-        share = predicted(length) / length
-        head = 6 * share * shape.hidden * (shape.hidden + shape.vocab_size)
-        return Costs(shape.block_flops(length), shape.block_flops(length, share), head)
-
-    def export_settings(self) -> dict[str, Any]:
-        return {"architectures": ["BertForMaskedLM"], "pad_token_id": self.corpus.tokenizer.pad_id}
+class BertTask(TextTask):
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        data: Mapping[str, Any],
+        run_dir: Path | None = None,
+        *,
+        init_run: Path | None = None,
+        objective: Choice = None,
+    ) -> None:
+        backbone = BertBackbone(model, run_dir, init_run=init_run)
+        objective = chosen(objective, Masked)
+        super().__init__(backbone, objective, objective.corpus(data, backbone))

@@ -1,22 +1,54 @@
-"""Everything that fixes the tensors and the arithmetic of a BERT or a GPT."""
+"""The sizes and settings that fix the tensors and the arithmetic of a native model."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 from gacc.launcher.errors import InputError
 from gacc.recipes.settings import SIZES, Model
 
+LAYERS = 2
+HIDDEN = 128
+HEADS = 2
+"""These three are the sizes of a new model whose keys set none."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Shape:
+    """What all the families have. Each adds its own settings in a subclass."""
+
     layers: int
     hidden: int
     heads: int
-    inner: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
     """The width inside the feed-forward sublayer."""
     vocab_size: int
     positions: int
     dropout: float
     norm_eps: float
+
+    ffn_matrices: ClassVar[int] = 2
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.positions
+
+    def block_flops(self, keys: float, computed: float = 1.0) -> float:
+        """A block's forward and backward FLOPs for one token.
+
+        A query sees `keys` keys. After the queries, keys and values, only the share `computed` of the tokens go on.
+        """
+        projections = self.hidden * (self.heads + 2 * self.kv_heads) * self.head_dim
+        attention = self.heads * self.head_dim * (self.hidden + 2 * keys)
+        feed_forward = self.ffn_matrices * self.hidden * self.ffn
+        return 6 * (projections + computed * (attention + feed_forward))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNormShape(Shape):
+    """A BERT or a GPT: LayerNorm, learnt positions, and keys and values for every head."""
+
     activation: str = "gelu"
     bias: bool = True
     types: int = 2
@@ -26,43 +58,46 @@ class Shape:
     head_dropout: float | None = None
     """This rate and the two above are the same as `dropout` where they are None."""
 
-    def __post_init__(self) -> None:
-        if self.hidden % self.heads:
+    @classmethod
+    def of(cls, *, hidden: int, heads: int, **settings: Any) -> Self:
+        """The shape whose heads share the hidden width equally."""
+        if hidden % heads:
             raise InputError(
-                f"model.heads={self.heads} does not divide model.hidden={self.hidden}. "
+                f"model.heads={heads} does not divide model.hidden={hidden}. "
                 "Make model.hidden a multiple of model.heads."
             )
+        return cls(hidden=hidden, heads=heads, kv_heads=heads, head_dim=hidden // heads, **settings)
+
+    @classmethod
+    def from_keys(cls, keys: Model, **settings: Any) -> Self:
+        """The shape of a model with no `model.pretrained`."""
+        hidden = keys.hidden or HIDDEN
+        heads = keys.heads or HEADS
+        if keys.kv_heads not in (None, heads):
+            raise InputError(
+                f"model.kv_heads={keys.kv_heads}, but a BERT or a GPT has keys and values for all its {heads} heads. "
+                "Leave it out, or use +recipe=llama."
+            )
+        return cls.of(
+            layers=keys.layers or LAYERS,
+            hidden=hidden,
+            heads=heads,
+            ffn=keys.ffn or 4 * hidden,
+            dropout=0.1 if keys.dropout is None else keys.dropout,
+            **settings,
+        )
 
     def rate(self, name: str) -> float:
+        """The dropout rate in the field `name`."""
         value: float | None = getattr(self, name)
         return self.dropout if value is None else value
-
-    def block_flops(self, keys: float, share: float = 1.0) -> float:
-        """A block's forward and backward FLOPs for one token.
-
-        A query sees `keys` keys, and `share` of the rows are computed.
-        """
-        rest = self.hidden + 2 * self.inner + 2 * keys
-        return 6 * self.hidden * (3 * self.hidden + share * rest)
-
-
-def from_keys(keys: Model, vocab_size: int, positions: int, norm_eps: float, bias: bool = True) -> Shape:
-    """The shape of a model that starts from random weights."""
-    hidden, heads = keys.hidden or 128, keys.heads or 2
-    if keys.kv_heads not in (None, heads):
-        raise InputError(
-            f"model.kv_heads={keys.kv_heads}, but a BERT or a GPT has keys and values for all its {heads} heads. "
-            "Leave it out, or use +recipe=llama."
-        )
-    dropout = 0.1 if keys.dropout is None else keys.dropout
-    inner = keys.ffn or 4 * hidden
-    return Shape(keys.layers or 2, hidden, heads, inner, vocab_size, positions, dropout, norm_eps, bias=bias)
 
 
 def require_agreement(keys: Model, *sizes: int | None) -> None:
     """Refuses `model` keys that differ from the sizes in the files of `model.pretrained`, in the order of `SIZES`."""
     for name, found in zip(SIZES, sizes, strict=True):
-        if (asked := getattr(keys, name)) not in (None, found):
+        asked = getattr(keys, name)
+        if asked not in (None, found):
             raise InputError(
                 f"model.{name}={asked}, but model.pretrained={keys.pretrained} has {found or 'no such setting'}. "
                 f"The shape comes from its files: leave model.{name} out, or set it to null."

@@ -1,29 +1,117 @@
-"""Embeddings, blocks and a head: a whole model, or the part of one that a pipeline stage runs.
+"""A native model as embeddings, blocks and a head, and the stages that a pipeline cuts it into.
 
-A batch has `tokens` and `labels`. It may have `positions`, the only rows that the last block and the
-head compute, and `mask`, which is False at padding. A causal model's may be packed. An encoder's
-may have `types`, which tell the two texts of a pair apart, and `real`, the places at which `mask` is
-True, counted through the batch: its blocks then skip the padding.
+docs/objectives.md lists the fields of a batch.
 """
 
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import dropout
 from gacc.launcher.task import Batch
-from gacc.recipes.backbones.attention import Packing
-from gacc.recipes.backbones.layers import hits, padded, pick
+from gacc.recipes.backbones.outputs import HiddenStates
+from gacc.recipes.backbones.rows import padded, pick
 from gacc.recipes.backbones.shape import Shape
 
 
-class Head(nn.Module):
-    """A model's output layers: `forward(hidden)` gives logits, and `forward(hidden, labels)` the summed loss."""
+class Layers(NamedTuple):
+    """A model's modules in the order of use. Their names in the model are up to its family."""
 
-    metric = "accuracy"
+    embeddings: nn.Module
+    blocks: nn.ModuleList
+    top: list[nn.Module]
+    """All that follows the last block."""
+
+
+class Stack(nn.Module, ABC):
+    """The base class of native models. A block's forward takes `(hidden, context, predict_indices=None)`."""
+
+    shape: Shape
+
+    @abstractmethod
+    def layers(self) -> Layers: ...
+
+    @abstractmethod
+    def embed(self, batch: Batch) -> Tensor:
+        """The first block's input, [batch, length, width]."""
+
+    @abstractmethod
+    def context(self, hidden: Tensor, batch: Batch) -> Any:
+        """What all the blocks of a forward share, such as which tokens may see each other."""
+
+    @abstractmethod
+    def finish(self, hidden: Tensor) -> Tensor:
+        """From the last block's output to the input of the output layer."""
+
+    @abstractmethod
+    def output_layer(self) -> nn.Linear: ...
+
+    def forward(self, tokens: Tensor, labels: Tensor | None = None, *, project: bool = True, **fields: Any) -> Tensor:
+        """The logits, or with `labels` the summed cross-entropy. `fields` are the batch's others.
+
+        Without `project`, it returns the input of the output layer.
+        """
+        batch = {"tokens": tokens, **fields}
+        blocks = list(self.layers().blocks)
+        hidden = self.finish(self.run_blocks(blocks, self.embed(batch), batch, batch.get("predict_indices")))
+        if not project:
+            return hidden
+        outputs = HiddenStates(hidden, self.output_layer())
+        return outputs.logits() if labels is None else outputs.cross_entropy(labels)
+
+    def run_blocks(
+        self, blocks: list[nn.Module], hidden: Tensor, batch: Batch, predict_indices: Tensor | None
+    ) -> Tensor:
+        """The states after `blocks`. The last of them computes only the tokens at `predict_indices`, if given."""
+        context = self.context(hidden, batch)
+        non_pad_indices = batch.get("non_pad_indices")
+        if non_pad_indices is not None:
+            hidden = pick(hidden, non_pad_indices)[None]
+        for block in blocks[:-1]:
+            hidden = block(hidden, context)
+        if predict_indices is None:
+            hidden = padded(blocks[-1](hidden, context), batch.get("mask"), non_pad_indices)
+        else:
+            hidden = blocks[-1](hidden, context, predict_indices)
+        if non_pad_indices is not None:
+            dropout.unpick()
+        return hidden
+
+
+class Stage(nn.Module):
+    """Blocks `start` to `stop` of a model, with its embeddings or its head at either end.
+
+    Its children are the model's own modules, and they tell the launcher which parameters this stage holds.
+    """
+
+    def __init__(self, model: Stack, start: int, stop: int) -> None:
+        super().__init__()
+        layers = model.layers()
+        self.embeddings = layers.embeddings if start == 0 else None
+        self.blocks = nn.ModuleList(list(layers.blocks)[start:stop])
+        self.top = nn.ModuleList(layers.top if stop == len(layers.blocks) else [])
+        # Methods, since the model itself would become a child.
+        self._embed = model.embed
+        self._run_blocks = model.run_blocks
+        self._finish = model.finish
+        self._output_layer = model.output_layer
+
+    def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        """The next stage's input."""
+        return self._run(hidden, batch, predict_indices=None)
+
+    def outputs(self, hidden: Tensor | None, batch: Batch) -> HiddenStates:
+        """The model's outputs, from its last stage."""
+        hidden = self._run(hidden, batch, batch.get("predict_indices"))
+        return HiddenStates(self._finish(hidden), self._output_layer())
+
+    def _run(self, hidden: Tensor | None, batch: Batch, predict_indices: Tensor | None) -> Tensor:
+        if hidden is None:
+            hidden = self._embed(batch)
+        return self._run_blocks(list(self.blocks), hidden, batch, predict_indices)
 
 
 class Costs(NamedTuple):
@@ -32,96 +120,6 @@ class Costs(NamedTuple):
     block: float
     last_block: float
     head: float
-
-
-def _embed(embeddings: nn.Module, tokens: Tensor, packing: Packing | None, types: Tensor | None) -> Tensor:
-    out: Tensor = embeddings(tokens, *(given for given in (packing, types) if given is not None))
-    return out
-
-
-def _through(
-    blocks: Iterable[nn.Module],
-    hidden: Tensor,
-    positions: Tensor | None,
-    mask: Tensor | None,
-    packing: Packing | None,
-    real: Tensor | None,
-) -> Tensor:
-    given = {
-        name: value for name, value in {"mask": mask, "packing": packing, "real": real}.items() if value is not None
-    }
-    *early, last = blocks
-    hidden = hidden if real is None else pick(hidden, real)[None]
-    for block in early:
-        hidden = block(hidden, **given)
-    out: Tensor = last(hidden, **given) if positions is None else last(hidden, positions, **given)
-    if real is not None:
-        dropout.unpick()
-    return padded(out, mask, real) if positions is None else out
-
-
-class Stack(nn.Module):
-    def __init__(self, shape: Shape, embeddings: nn.Module, blocks: Iterable[nn.Module], head: Head) -> None:
-        super().__init__()
-        self.shape = shape
-        self.embeddings = embeddings
-        self.blocks = nn.ModuleList(blocks)
-        self.head = head
-
-    def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor | None = None,
-        mask: Tensor | None = None,
-        labels: Tensor | None = None,
-        packing: Packing | None = None,
-        types: Tensor | None = None,
-        real: Tensor | None = None,
-    ) -> Tensor:
-        """Logits [batch, k, classes] at `positions` [batch, k] or at every token; with `labels`, the summed loss."""
-        hidden = _embed(self.embeddings, tokens, packing, types)
-        out: Tensor = self.head(_through(self.blocks, hidden, positions, mask, packing, real), labels)
-        return out
-
-
-class Stage(nn.Module):
-    """Blocks `start` to `stop` of a model. It holds the model's own modules, not copies."""
-
-    def __init__(self, model: Stack, start: int, stop: int) -> None:
-        super().__init__()
-        self.embeddings = model.embeddings if start == 0 else None
-        self.blocks = nn.ModuleList(list(model.blocks)[start:stop])
-
-    def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        return self.encode(hidden, batch, None)
-
-    def encode(self, hidden: Tensor | None, batch: Batch, positions: Tensor | None) -> Tensor:
-        packing = Packing.of(batch)
-        if self.embeddings is not None:
-            hidden = _embed(self.embeddings, batch["tokens"], packing, batch.get("types"))
-        assert hidden is not None
-        return _through(self.blocks, hidden, positions, batch.get("mask"), packing, batch.get("real"))
-
-
-class LastStage(Stage):
-    def __init__(self, model: Stack, start: int, stop: int) -> None:
-        super().__init__(model, start, stop)
-        self.head = model.head
-
-    def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        loss: Tensor = self.head(self.encode(hidden, batch, batch.get("positions")), batch["labels"])
-        return loss
-
-    def logits(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        logits: Tensor = self.head(self.encode(hidden, batch, batch.get("positions")))
-        return logits
-
-    def metrics(self, hidden: Tensor | None, batch: Batch) -> dict[str, Tensor]:
-        return {self.head.metric: hits(self.logits(hidden, batch), batch["labels"])}
-
-    def next_tokens(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        logits: Tensor = self.head(pick(self.encode(hidden, batch, None), batch["positions"]))
-        return logits.argmax(-1)
 
 
 def balance(layers: int, count: int, costs: Costs) -> list[int]:
@@ -141,8 +139,6 @@ def balance(layers: int, count: int, costs: Costs) -> list[int]:
     return sizes
 
 
-def split(
-    model: Stack, count: int, costs: Costs, last_stage: Callable[[Stack, int, int], LastStage] = LastStage
-) -> list[nn.Module]:
-    *early, last = pairwise(accumulate(balance(len(model.blocks), count, costs), initial=0))
-    return [*(Stage(model, *bounds) for bounds in early), last_stage(model, *last)]
+def split(model: Stack, count: int, costs: Costs) -> list[Stage]:
+    sizes = balance(len(model.layers().blocks), count, costs)
+    return [Stage(model, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]

@@ -4,18 +4,17 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.model import dropout
+from gacc.launcher.task import Batch
 from gacc.ops import fused
 from gacc.recipes.backbones import layers
 from gacc.recipes.backbones.attention import Packing
-from gacc.recipes.backbones.shape import Shape
-from gacc.recipes.backbones.stack import Head, Stack
-
-NORM_EPS = 1e-5
-POSITIONS = 1024
+from gacc.recipes.backbones.rows import pick
+from gacc.recipes.backbones.shape import LayerNormShape
+from gacc.recipes.backbones.stack import Layers, Stack
 
 
 class Embeddings(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: LayerNormShape) -> None:
         super().__init__()
         self.tokens = nn.Embedding(shape.vocab_size, shape.hidden)
         self.positions = nn.Embedding(shape.positions, shape.hidden)
@@ -27,34 +26,58 @@ class Embeddings(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: LayerNormShape) -> None:
         super().__init__()
         self.attention_norm = layers.layer_norm(shape)
-        self.attention = layers.SelfAttention(shape, causal=True)
+        self.attention = layers.CausalAttention(shape)
         self.feed_forward_norm = layers.layer_norm(shape)
         self.feed_forward = layers.FeedForward(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, hidden: Tensor, packing: Packing | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, packing: Packing | None, predict_indices: Tensor | None = None) -> Tensor:
+        """With `predict_indices`, all that follows attention is computed only there."""
         hidden, normed = fused.add_norm(hidden, None, self.attention_norm)
-        attended = self.attention(normed, packing=packing)
+        attended = self.attention(normed, packing, predict_indices)
+        hidden = pick(hidden, predict_indices)
         hidden, normed = layers.dropout_add_norm(attended, hidden, self.dropout, self.feed_forward_norm)
         return dropout.apply(self.feed_forward(normed), self.dropout, hidden)
 
 
-class WordHead(Head):
-    def __init__(self, shape: Shape) -> None:
+class WordHead(nn.Module):
+    """Predicts the next token. Its forward stops before `decoder`."""
+
+    def __init__(self, shape: LayerNormShape) -> None:
         super().__init__()
         self.norm = layers.layer_norm(shape)
         self.decoder = nn.Linear(shape.hidden, shape.vocab_size, bias=False)
 
-    def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
-        _, hidden = fused.add_norm(hidden, None, self.norm)
-        return self.decoder(hidden) if labels is None else layers.vocabulary_loss(hidden, self.decoder, labels)
+    def forward(self, hidden: Tensor) -> Tensor:
+        _, normed = fused.add_norm(hidden, None, self.norm)
+        return normed
 
 
 class Gpt(Stack):
-    def __init__(self, shape: Shape) -> None:
-        embeddings, blocks, head = Embeddings(shape), [Block(shape) for _ in range(shape.layers)], WordHead(shape)
-        super().__init__(shape, embeddings, blocks, head)
-        head.decoder.weight = embeddings.tokens.weight
+    def __init__(self, shape: LayerNormShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.embeddings = Embeddings(shape)
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.head = WordHead(shape)
+        self.head.decoder.weight = self.embeddings.tokens.weight
+
+    def layers(self) -> Layers:
+        return Layers(self.embeddings, self.blocks, [self.head])
+
+    def embed(self, batch: Batch) -> Tensor:
+        hidden: Tensor = self.embeddings(batch["tokens"], Packing.of(batch))
+        return hidden
+
+    def context(self, hidden: Tensor, batch: Batch) -> Packing | None:
+        return Packing.of(batch)
+
+    def finish(self, hidden: Tensor) -> Tensor:
+        finished: Tensor = self.head(hidden)
+        return finished
+
+    def output_layer(self) -> nn.Linear:
+        return self.head.decoder

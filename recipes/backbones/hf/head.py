@@ -6,6 +6,7 @@ it, such as a soft cap, a scale or a slice, gets the real logits instead, so the
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gacc.ops import direct, token_rows, torch_private
-from gacc.recipes.backbones.layers import pick
+from gacc.recipes.backbones.rows import pick
 
 
 class PendingLogits(Tensor):
@@ -85,21 +86,42 @@ def postponed(head: nn.Linear) -> Iterator[None]:
             vars(head)["forward"] = replaced
 
 
+@dataclass
+class Narrowing:
+    happened: bool = False
+
+
 @contextlib.contextmanager
-def narrowed(model: Any, shape: torch.Size, positions: Tensor) -> Iterator[Callable[[], bool]]:
-    """Gives the head, whatever it is, only the rows at `positions` of tokens of that shape. Yields whether it did."""
-    calls: list[None] = []
+def narrowed(model: Any, shape: torch.Size, indices: Tensor) -> Iterator[Narrowing]:
+    """Gives the head, whatever it is, only the rows at `indices`, if its input has tokens of that shape."""
+    narrowing = Narrowing()
 
     def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
         if len(inputs) != 1 or inputs[0].shape[:-1] != shape:
             return None
-        calls.append(None)
-        return (pick(inputs[0], positions)[None],)
+        narrowing.happened = True
+        return (pick(inputs[0], indices)[None],)
 
     head = model.get_output_embeddings()
-    is_reached = isinstance(head, nn.Module) and _is_reached(head, model)
-    with head.register_forward_pre_hook(narrow) if is_reached else contextlib.nullcontext():
-        yield lambda: bool(calls)
+    if not (isinstance(head, nn.Module) and _is_reached(head, model)):
+        yield narrowing
+        return
+    with head.register_forward_pre_hook(narrow):
+        yield narrowing
+
+
+@contextlib.contextmanager
+def recording_hidden(model: Any) -> Iterator[list[Tensor]]:
+    """Collects the final hidden states from each call of the model's body."""
+    recorded = []
+
+    def record(_: nn.Module, inputs: object, output: object) -> None:
+        hidden = getattr(output, "last_hidden_state", None)
+        if isinstance(hidden, Tensor):
+            recorded.append(hidden)
+
+    with model.base_model.register_forward_hook(record):
+        yield recorded
 
 
 def _modes() -> tuple[bool, ...]:

@@ -1,0 +1,154 @@
+"""The base class of backbones."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from gacc.launcher.checkpoint.adapter import PeftAdapter
+from gacc.launcher.errors import InputError
+from gacc.launcher.model import blocks
+from gacc.launcher.model.first_weights import Start
+from gacc.launcher.task import Batch
+from gacc.recipes.backbones.outputs import Outputs
+from gacc.recipes.backbones.spec import ModelSpec, Workload
+from gacc.recipes.backbones.stack import Stage
+from gacc.recipes.data.corpus import Style
+from gacc.recipes.hub.original import Original
+from gacc.recipes.hub.source import Pretrained
+from gacc.recipes.settings import Model
+from gacc.recipes.validation import validated
+
+Initialise = Callable[[str, tuple[int, ...]], Start]
+State = Mapping[str, Tensor]
+
+
+class Backbone(ABC):
+    """A family of models: how one is built, initialised, run, split and exported.
+
+    Making a backbone reads no weights, since `gacc export` and `gacc plan` may have none.
+    """
+
+    styles: ClassVar[tuple[Style, ...]]
+    """The kinds of head that its models can have."""
+    builds_on_meta: ClassVar[bool] = True
+    """Whether `initialise` describes every parameter, so that no rank need build the whole model."""
+    is_native: ClassVar[bool] = False
+    """Whether its models are made of gacc's layers, which key their own dropout and decide nothing on the host."""
+
+    why_unpackable: str | None = None
+    """Why the model cannot keep packed sequences apart, once a build has found that it cannot."""
+
+    def __init__(self, model: Mapping[str, Any], run_dir: Path | None = None, *, init_run: Path | None = None) -> None:
+        """Takes the `model` keys. `init_run` is the run folder of `checkpoint.init_from`."""
+        self.keys = validated(Model, model, "model")
+        self.run_dir = run_dir
+        self.init_run = init_run
+        self.source: Pretrained | None = None
+        if self.keys.pretrained:
+            self.source = Pretrained(self.keys.pretrained, run_dir, with_weights=self.keys.init == "pretrained")
+
+    def text_settings(self) -> dict[str, Any]:
+        """The keys of the text model in the `config.json` of `model.pretrained`, if that is set."""
+        if self.source is None:
+            return {}
+        return self.source.config.get("text_config") or self.source.config
+
+    # What the data must fit.
+
+    @abstractmethod
+    def fitted_length(self, seq_len: int) -> int:
+        """`seq_len`, or the positions of `model.pretrained` if those are fewer."""
+
+    @abstractmethod
+    def stored_vocab_size(self, seq_len: int) -> int | None:
+        """The vocabulary of `model.pretrained`, if that is set. Refuses a model that has no room for `seq_len`."""
+
+    def require_style(self, style: Style) -> None:
+        """Refuses an objective that needs a kind of head which this model cannot have."""
+        if style not in self.styles:
+            raise InputError(f"task.objective needs a {style} model, and this one is {' or '.join(self.styles)}.")
+
+    @property
+    def token_types(self) -> int:
+        """How many token types the model tells apart."""
+        return 0
+
+    # Building.
+
+    @abstractmethod
+    def build(self, spec: ModelSpec, initialise: Initialise) -> nn.Module:
+        """The model. Its parameters are on the meta device in a meta build, and else filled by `initialise`."""
+
+    @abstractmethod
+    def blank(self, spec: ModelSpec) -> nn.Module:
+        """The model with random weights, for which no file of weights is read."""
+
+    @abstractmethod
+    def initialise(self, name: str, shape: tuple[int, ...]) -> Start:
+        """A parameter's first values."""
+
+    def verify(self, spec: ModelSpec, model: Any) -> None:  # noqa: B027
+        """Checks a model from a meta build once it has its weights."""
+
+    def try_packing(self, spec: ModelSpec) -> None:  # noqa: B027
+        """Sets `why_unpackable` as far as that can be told without weights."""
+
+    def blocks(self, model: Any) -> list[nn.Module]:
+        return blocks.listed(model)
+
+    def stages(self, model: Any, count: int, workload: Workload) -> Sequence[Stage]:
+        """The model in `count` parts of about equal work."""
+        raise InputError(
+            f"pipeline.stages={count}, but a model from transformers cannot be split into stages. "
+            "Use pipeline.stages=1 with sharding.stage=3."
+        )
+
+    def token_layers(self, model: Any) -> Sequence[nn.Module | None]:
+        """The embedding and the head, if LoRA can train single rows of them."""
+        return ()
+
+    def new_parameters(self, model: Any) -> list[str]:
+        """The parameters of a head that pretraining did not give."""
+        return []
+
+    # Running.
+
+    def extra_fields(self, batch: Batch) -> Batch:
+        """Fields that let the model skip padding, worked out on the host from the finished batch."""
+        return {}
+
+    @abstractmethod
+    def outputs(self, model: Any, batch: Batch) -> Outputs:
+        """Runs the model on a batch."""
+
+    @abstractmethod
+    def flops_per_token(self, model: Any, workload: Workload) -> float:
+        """The FLOPs of forward and backward."""
+
+    # Describing and exporting.
+
+    @abstractmethod
+    def title(self, spec: ModelSpec) -> str: ...
+
+    def describe(self, spec: ModelSpec) -> dict[str, str]:
+        """More lines for the summary."""
+        return {}
+
+    def signature(self, spec: ModelSpec) -> dict[str, str]:
+        """The settings that change what the weights mean, but not their shapes."""
+        return {}
+
+    @abstractmethod
+    def export(self, spec: ModelSpec, state: State, folder: Path) -> None:
+        """Writes the weights and `config.json`, as `transformers` reads them."""
+
+    def peft_adapter(self, spec: ModelSpec, adapter: PeftAdapter) -> PeftAdapter:
+        """The adapter under the names that its layers have in `transformers`."""
+        return adapter
+
+    @abstractmethod
+    def unused_tensors(self, spec: ModelSpec, original: Original) -> Collection[str]:
+        """The stored tensors that do not train, and that an export takes over as they are."""

@@ -1,0 +1,121 @@
+"""What the backbones of gacc's own models share."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Generic, TypeVar
+
+import torch
+from torch import nn
+from torch.distributions import Normal
+
+from gacc.launcher.model import meta
+from gacc.launcher.model.first_weights import Start
+from gacc.launcher.task import Batch
+from gacc.recipes.backbones import stack
+from gacc.recipes.backbones.backbone import Backbone, Initialise
+from gacc.recipes.backbones.outputs import HiddenStates
+from gacc.recipes.backbones.shape import Shape, require_room
+from gacc.recipes.backbones.spec import ModelSpec, Workload
+from gacc.recipes.backbones.stack import Costs, Stack, Stage
+from gacc.recipes.hub.source import Pretrained
+
+ShapeT = TypeVar("ShapeT", bound=Shape)
+
+INIT_STD = 0.02
+_MODEL_INPUTS = ("predict_indices", "mask", "types", "non_pad_indices", "lengths", "position_ids", "cu_seqlens")
+"""The fields of a batch that a `Stack` reads, beside its tokens."""
+
+
+class NativeBackbone(Backbone, Generic[ShapeT]):
+    """A family whose model is a `Stack`. It gets the meta build, packing and pipelines from this class."""
+
+    is_native = True
+    _stored: Mapping[str, Start] = MappingProxyType({})
+    """The tensors of `model.pretrained` that the last build found, by the names of their parameters."""
+
+    @abstractmethod
+    def new_shape(self, spec: ModelSpec) -> ShapeT:
+        """The shape that the `model` keys give."""
+
+    @abstractmethod
+    def read_shape(self, source: Pretrained) -> ShapeT:
+        """The shape in the files of `model.pretrained`, checked against the `model` keys."""
+
+    @abstractmethod
+    def make(self, shape: ShapeT, spec: ModelSpec) -> Stack: ...
+
+    @abstractmethod
+    def find_stored(self, source: Pretrained, model: Stack, spec: ModelSpec) -> Mapping[str, Start]:
+        """Where the files hold each parameter. Those that are left out get `random_start`."""
+
+    @abstractmethod
+    def costs(self, model: Stack, workload: Workload) -> Costs: ...
+
+    def random_start(self, name: str, shape: tuple[int, ...]) -> Start:
+        return usual_start(name, shape, INIT_STD)
+
+    @cached_property
+    def stored_shape(self) -> ShapeT | None:
+        return None if self.source is None else self.read_shape(self.source)
+
+    def shape(self, spec: ModelSpec) -> ShapeT:
+        if self.stored_shape is None:
+            return self.new_shape(spec)
+        return replace(self.stored_shape, vocab_size=spec.vocab_size)
+
+    def fitted_length(self, seq_len: int) -> int:
+        if self.stored_shape is None:
+            return seq_len
+        return min(seq_len, self.stored_shape.longest_sequence)
+
+    def stored_vocab_size(self, seq_len: int) -> int | None:
+        if self.stored_shape is None:
+            return None
+        require_room(seq_len, self.stored_shape.longest_sequence, self.keys.pretrained)
+        return self.stored_shape.vocab_size
+
+    def blank(self, spec: ModelSpec) -> Stack:
+        return self.make(self.shape(spec), spec)
+
+    def build(self, spec: ModelSpec, initialise: Initialise) -> Stack:
+        return meta.build(lambda: self._on_meta(spec), initialise)
+
+    def _on_meta(self, spec: ModelSpec) -> Stack:
+        with torch.device("meta"):  # There are no buffers, so not even one tensor need be allocated.
+            model = self.blank(spec)
+        if self.source is not None:  # Every rank refuses bad files here, whichever tensors it goes on to read.
+            self._stored = self.find_stored(self.source, model, spec)
+            self.source.save_settings(spec.vocab_size)
+        return model
+
+    def initialise(self, name: str, shape: tuple[int, ...]) -> Start:
+        if name in self._stored:
+            return self._stored[name]
+        return self.random_start(name, shape)
+
+    def blocks(self, model: Stack) -> list[nn.Module]:
+        return list(model.layers().blocks)
+
+    def stages(self, model: Stack, count: int, workload: Workload) -> Sequence[Stage]:
+        return stack.split(model, count, self.costs(model, workload))
+
+    def outputs(self, model: Stack, batch: Batch) -> HiddenStates:
+        fields = {name: batch[name] for name in _MODEL_INPUTS if name in batch}
+        return HiddenStates(model(batch["tokens"], project=False, **fields), model.output_layer())
+
+    def flops_per_token(self, model: Stack, workload: Workload) -> float:
+        costs = self.costs(model, workload)
+        return (model.shape.layers - 1) * costs.block + costs.last_block + costs.head
+
+    def signature(self, spec: ModelSpec) -> dict[str, str]:
+        return {"model.heads": str(self.shape(spec).heads)}
+
+
+def usual_start(name: str, shape: tuple[int, ...], std: float) -> Start:
+    """A parameter's first values: normal for a matrix, 0 for a bias, and 1 for a norm's weight."""
+    if len(shape) > 1:
+        return Normal(0.0, std, validate_args=False)
+    return 1.0 if name.endswith("weight") else 0.0

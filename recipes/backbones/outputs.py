@@ -1,0 +1,117 @@
+"""What a forward gives an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gacc.launcher.errors import InputError
+from gacc.ops import fused
+
+
+class AuxiliaryLoss(NamedTuple):
+    """A term of the model's own, such as the experts' balancing loss. The task adds it to the objective's."""
+
+    weight: float
+    mean: Tensor
+
+
+class Outputs(ABC):
+    """A model's outputs, with one row for each of the batch's `labels`."""
+
+    auxiliary_loss: AuxiliaryLoss | None = None
+
+    @property
+    @abstractmethod
+    def hidden(self) -> Tensor:
+        """The final hidden states, [..., width]."""
+
+    @property
+    @abstractmethod
+    def head(self) -> nn.Linear:
+        """The layer that turns `hidden` into the logits."""
+
+    @abstractmethod
+    def logits(self) -> Tensor:
+        """All the logits, [..., classes]. The three methods below need far less memory."""
+
+    @abstractmethod
+    def cross_entropy(self, labels: Tensor) -> Tensor:
+        """The summed cross-entropy, in fp32. A label of -100 is ignored."""
+
+    @abstractmethod
+    def log_probs(self, labels: Tensor) -> Tensor:
+        """Each label's log-probability, in fp32 and in the shape of `labels`. It is 0 for a label of -100."""
+
+    @abstractmethod
+    def argmax(self) -> Tensor:
+        """The likeliest token or class of each row."""
+
+
+class HiddenStates(Outputs):
+    """The outputs of a model that stopped before its head, which is then applied a chunk at a time."""
+
+    def __init__(self, hidden: Tensor, head: nn.Linear) -> None:
+        self._hidden = hidden
+        self._head = head
+
+    @property
+    def hidden(self) -> Tensor:
+        return self._hidden
+
+    @property
+    def head(self) -> nn.Linear:
+        return self._head
+
+    def logits(self) -> Tensor:
+        logits: Tensor = self._head(self._hidden)
+        return logits
+
+    def cross_entropy(self, labels: Tensor) -> Tensor:
+        return fused.linear_cross_entropy(self._hidden, self._head, labels)
+
+    def log_probs(self, labels: Tensor) -> Tensor:
+        return fused.linear_log_probs(self._hidden, self._head, labels)
+
+    def argmax(self) -> Tensor:
+        return fused.linear_argmax(self._hidden, self._head)
+
+
+class WholeLogits(Outputs):
+    """The outputs of a `transformers` model whose logits are more than one linear layer's output."""
+
+    def __init__(self, logits: Tensor, hidden: Callable[[], Tensor] | None = None) -> None:
+        self._logits = logits
+        self._hidden = hidden
+
+    @property
+    def hidden(self) -> Tensor:
+        if self._hidden is None:
+            raise InputError("task.objective reads `outputs.hidden`, and this model gives none. Use `logits()`.")
+        return self._hidden()
+
+    @property
+    def head(self) -> nn.Linear:
+        raise InputError(
+            "task.objective reads `outputs.head`, but this model's logits are more than a linear layer's output: it "
+            "has a soft cap, a scale or an adapter there. Use `logits()` or `log_probs(labels)`."
+        )
+
+    def logits(self) -> Tensor:
+        return self._logits
+
+    def cross_entropy(self, labels: Tensor) -> Tensor:
+        return summed_cross_entropy(self._logits, labels)
+
+    def log_probs(self, labels: Tensor) -> Tensor:
+        losses = F.cross_entropy(self._logits.flatten(0, -2).float(), labels.flatten(), reduction="none")
+        return -losses.view(labels.shape)
+
+    def argmax(self) -> Tensor:
+        return self._logits.argmax(-1)
+
+
+def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="sum")

@@ -1,0 +1,73 @@
+"""Predicting the assistant's replies in conversations."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from gacc.launcher.data.parts import flattened
+from gacc.launcher.errors import InputError
+from gacc.launcher.task import Batch
+from gacc.recipes.backbones.backbone import Backbone
+from gacc.recipes.backbones.spec import Workload
+from gacc.recipes.data.chat import tokens as chat_tokens
+from gacc.recipes.data.chat.store import Sample
+from gacc.recipes.data.corpora import chat_corpus
+from gacc.recipes.data.corpus import Corpus
+from gacc.recipes.objectives import batches
+from gacc.recipes.objectives.objective import Context
+from gacc.recipes.objectives.tokens import TokenObjective
+from gacc.recipes.settings import Data
+
+
+class Chat(TokenObjective):
+    """A sample is one conversation: a sequence, or `Parts` of several. Only its trained tokens have labels."""
+
+    style = "causal"
+    ragged = True
+
+    def open_corpus(self, data: Data, backbone: Backbone) -> Corpus:
+        if backbone.source is None:
+            raise InputError(
+                "model.pretrained is not set. Name a hub model or a folder, as in "
+                "model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        return chat_corpus(data, backbone.run_dir, backbone.source)
+
+    def length(self, sample: Sample) -> int:
+        return sum(map(_input_length, flattened([sample])))
+
+    def collate(self, samples: list[Sample], seeds: list[int], context: Context) -> Batch:
+        chats = flattened(samples)
+        rows = [chat.ids[: _input_length(chat)] for chat in chats]
+        predicted = [np.flatnonzero(chat.trained) - 1 for chat in chats]
+        labels = np.concatenate([chat.trained_labels() for chat in chats])
+        # A reply opens wherever a label does not directly follow the one before it.
+        opens_reply = np.concatenate([np.diff(indices, prepend=-2) > 1 for indices in predicted])
+        batch = batches.ragged(rows, predicted, pack=not self.pads(context))
+        return batch | {"labels": batches.as_tensor(labels), "replies": batches.as_tensor(opens_reply.cumsum() - 1)}
+
+    def outline(self, samples: int, tokens: int | None, context: Context) -> Batch:
+        """The longest conversations, with every token trained."""
+        longest = context.corpus.data.seq_len - 1
+        total = samples * longest
+        if tokens is not None:
+            total = min(total, max(tokens, longest))
+        lengths = [longest] * (total // longest)
+        if total % longest and not self.pads(context):
+            lengths.append(total % longest)
+        chats = [chat_tokens.Chat(np.zeros(n + 1, np.int64), np.arange(n + 1) > 0) for n in lengths]
+        return self.collate([*chats], list(range(len(chats))), context)
+
+    def packed_lengths(self, batch: Batch, context: Context) -> Sequence[int] | None:
+        return cast(Sequence[int] | None, batch.get("lengths"))
+
+    def workload(self, context: Context) -> Workload:
+        measured = context.corpus.workload()
+        return super().workload(context) if measured is None else Workload(*measured)
+
+
+def _input_length(chat: chat_tokens.Chat) -> int:
+    """The tokens that the model reads: those before the last trained one."""
+    untrained_tail = int(chat.trained[::-1].argmax())
+    return len(chat.trained) - untrained_tail - 1
