@@ -19,7 +19,7 @@ from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.export.adapter import write_adapter
 from gacc.recipes.export.files import Export
-from gacc.recipes.inheritance import still_holds
+from gacc.recipes.inheritance import overrides, still_holds, trait
 from gacc.recipes.objectives.objective import Context, HasLengths, HasMetrics, Objective, Scores
 from gacc.recipes.stages import LastStage
 
@@ -55,48 +55,45 @@ class TextTask:
     def _serves(self, method: str) -> bool:
         if method == "initialise":
             return self.backbone.builds_on_meta and still_holds(self, "initialise", "model")
-        if method not in ("metrics", "predict", "score", "length") or self._overrides(method):
+        if method not in ("metrics", "predict", "score", "length") or overrides(self, method):
             return True
         if method == "metrics":
             return still_holds(self.objective, "metrics", "count")
         return has_method(self.objective, method)
 
-    def _overrides(self, *methods: str) -> bool:
-        return not still_holds(self, "_overrides", *methods)
-
-    @property
+    @trait
     def perplexity(self) -> bool:
         return self.objective.perplexity and still_holds(self.objective, "perplexity", "loss", "count")
 
-    @property
+    @trait
     def pads(self) -> bool:
         return self.objective.pads(self._context)
 
-    @property
+    @trait
     def has_parts(self) -> bool:
         return self.objective.ragged
 
-    @property
+    @trait
     def loss_draws_nothing(self) -> bool:
         is_vouched_for = self.objective.replayable and still_holds(self.objective, "replayable", "loss")
-        return is_vouched_for and not self._overrides("model", "loss")
+        return is_vouched_for and not overrides(self, "model", "loss")
 
-    @property
+    @trait
     def keys_own_dropout(self) -> bool:
         return self.backbone.is_native and self.loss_draws_nothing
 
-    @property
+    @trait
     def replayable(self) -> bool:
         return self.keys_own_dropout
 
-    @property
+    @trait
     def needs_trial(self) -> bool:
-        has_own_forward = not self.loss_draws_nothing or self._overrides("metrics")
-        return has_own_forward and not self._overrides("initialise")
+        has_own_forward = not self.loss_draws_nothing or overrides(self, "metrics")
+        return has_own_forward and not overrides(self, "initialise")
 
-    @property
+    @trait
     def exports_model_folder(self) -> bool:
-        return not self._overrides("export")
+        return not overrides(self, "export")
 
     # The model.
 
@@ -114,7 +111,7 @@ class TextTask:
             classes=self.objective.classes(self._context, read_data),
             packed=self.objective.wants_packing(self.data),
             ragged=self.objective.ragged,
-            keeps_towers=self._overrides("model", "loss"),  # A loss of the user's own may give the model images.
+            keeps_towers=overrides(self, "model", "loss"),  # A loss of the user's own may give the model images.
         )
 
     def model(self) -> Any:
@@ -166,7 +163,7 @@ class TextTask:
     def _completed(self, batch: Batch) -> Batch:
         batch = batch | self.objective.extra_fields(batch)
         # A subclass may change the batch after this, or give it to a model of its own.
-        if self.data.packing and not self._overrides("collate", "model", "loss"):
+        if self.data.packing and not overrides(self, "collate", "model", "loss"):
             batch |= self.backbone.extra_fields(batch)
         return batch
 

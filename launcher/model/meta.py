@@ -52,6 +52,10 @@ def deferring(enabled: bool = True) -> Iterator[None]:
         _deferring.reset(token)
 
 
+def is_deferring() -> bool:
+    return _deferring.get()
+
+
 def build(make: Callable[[], ModuleT], initialise: Initialise) -> ModuleT:
     """The `model()` of a shipped task: on the meta device under `deferring`, and else whole, with its first weights."""
     with deferring():

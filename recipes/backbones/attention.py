@@ -47,12 +47,15 @@ class Visibility:
     packing: Packing | None = None
     window: int | None = None
     band: Tensor | None = None
-    """The additive mask [window, 2 x window] from a run of queries to the keys of the run before it and its own."""
+    """The additive mask [window, 2 x window] from a chunk of queries to its own keys and the chunk before."""
 
     @classmethod
     def of(cls, like: Tensor, packing: Packing | None, window: int | None) -> "Visibility":
         """For tensors `like` this one, [batch, length, ...]. A window that no sequence outgrows is left out."""
-        if window is None or window >= (max(packing.lengths) if packing else like.size(1)):
+        if window is None:
+            return cls(packing)
+        longest = like.size(1) if packing is None else max(packing.lengths)
+        if window >= longest:
             return cls(packing)
         seen = like.new_ones(window, 2 * window, dtype=torch.bool).triu_(1).tril_(window)
         band = torch.full_like(seen, -torch.inf, dtype=compute_dtype(like)).masked_fill_(seen, 0)
@@ -91,16 +94,22 @@ def attend(
 def _packed(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, dropout: float, scale: float | None) -> Any:
     """One call of flash attention where that applies, and else a sequence at a time."""
     assert visible.packing is not None
-    lengths, bounds = visible.packing.lengths, visible.packing.bounds
+    lengths = visible.packing.lengths
+    bounds = visible.packing.bounds
+    longest = max(lengths)
     query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
     if not dropout and _has_varlen_kernel(query, key, value):
-        longest, window = max(lengths), (-1 if visible.window is None else visible.window - 1, 0)
+        keys_behind = -1 if visible.window is None else visible.window - 1
         flat = [x.squeeze(0) for x in (query, key, value)]  # Indexing would copy in backward.
-        return _varlen_kernel()(*flat, bounds, bounds, longest, longest, scale=scale, window_size=window).unsqueeze(0)
-    whole, spans = _drop(query, max(lengths), dropout), pairwise(accumulate(lengths, initial=0))
-    drops = (_part(whole, slice(start, end), slice(end - start)) for start, end in spans)
-    parts = zip(*(x.split(list(lengths), 1) for x in (query, key, value)), drops, strict=True)
-    return torch.cat([_rows(q, k, v, visible.band, drop, scale) for q, k, v, drop in parts], 1)
+        mixed = _varlen_kernel()(*flat, bounds, bounds, longest, longest, scale=scale, window_size=(keys_behind, 0))
+        return mixed.unsqueeze(0)
+    drop = _drop(query, longest, dropout)
+    queries, keys, values = (x.split(list(lengths), 1) for x in (query, key, value))
+    sequences = []
+    for index, (start, end) in enumerate(pairwise(accumulate(lengths, initial=0))):
+        own_drop = _part(drop, slice(start, end), slice(end - start))
+        sequences.append(_rows(queries[index], keys[index], values[index], visible.band, own_drop, scale))
+    return torch.cat(sequences, 1)
 
 
 @functools.cache
@@ -118,25 +127,30 @@ def _has_varlen_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 def _rows(query: Tensor, key: Tensor, value: Tensor, band: Tensor | None, drop: Drop, scale: float | None) -> Tensor:
     """Under a window it goes a window of queries at a time, so its cost is linear in the length."""
-    if band is None or (window := len(band)) >= query.size(1):
+    if band is None or len(band) >= query.size(1):
         return _grouped(query, key, value, None, drop, scale)
+    window = len(band)
     queries, keys, values = (x.split(window, 1) for x in (query, key, value))
-    runs = [_grouped(queries[0], keys[0], values[0], None, _part(drop, slice(window), slice(window)), scale)]
-    for index, run in enumerate(queries[1:]):
-        span, mask = slice(index * window, (index + 2) * window), band[: run.size(1), : window + run.size(1)]
-        own = _part(drop, slice(span.start + window, span.stop), span)
-        runs.append(_grouped(run, key[:, span], value[:, span], mask, own, scale))
-    return torch.cat(runs, 1)
+    chunks = [_grouped(queries[0], keys[0], values[0], None, _part(drop, slice(window), slice(window)), scale)]
+    for index, chunk in enumerate(queries[1:]):
+        seen = slice(index * window, (index + 2) * window)
+        mask = band[: chunk.size(1), : window + chunk.size(1)]
+        own_drop = _part(drop, slice(seen.start + window, seen.stop), seen)
+        chunks.append(_grouped(chunk, key[:, seen], value[:, seen], mask, own_drop, scale))
+    return torch.cat(chunks, 1)
 
 
 def _grouped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drop: Drop, scale: float | None) -> Tensor:
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    rest = key, value, mask, drop, mask is None, scale
+    attend_from = functools.partial(
+        attention, key=key, value=value, mask=mask, drop=drop, causal=mask is None, scale=scale
+    )
     if query.size(1) == key.size(1) or isinstance(drop, Mask) or _has_grouped_kernel(query, key, value, mask, drop):
-        return attention(query, *rest).transpose(1, 2)
+        return attend_from(query).transpose(1, 2)
+    # One call for each member of a group: its query heads then match the key heads one to one.
     members = query.unflatten(1, (key.size(1), -1)).unbind(2)
-    outs = [attention(member, *rest) for member in members]
-    return torch.stack([out.transpose(1, 2) for out in outs], 3).flatten(2, 3)
+    mixed = [attend_from(member).transpose(1, 2) for member in members]
+    return torch.stack(mixed, 3).flatten(2, 3)
 
 
 def _has_grouped_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> bool:

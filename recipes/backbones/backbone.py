@@ -24,6 +24,9 @@ from gacc.recipes.validation import validated
 Initialise = Callable[[str, tuple[int, ...]], Start]
 State = Mapping[str, Tensor]
 
+_RECIPES = {"causal": "llama", "masked": "bert", "labelled": "classify"}
+"""A recipe with each style of model."""
+
 
 class Backbone(ABC):
     """A family of models: how one is built, initialised, run, split and exported.
@@ -69,7 +72,10 @@ class Backbone(ABC):
     def require_style(self, style: Style) -> None:
         """Refuses an objective that needs a kind of head which this model cannot have."""
         if style not in self.styles:
-            raise InputError(f"task.objective needs a {style} model, and this one is {' or '.join(self.styles)}.")
+            raise InputError(
+                f"task.objective needs a {style} model, and this recipe's is {' or '.join(self.styles)}. "
+                f"Use +recipe={_RECIPES[style]}."
+            )
 
     @property
     def token_types(self) -> int:

@@ -9,9 +9,9 @@ from torch import Tensor
 def single_label(predictions: Tensor, labels: Tensor) -> dict[str, float]:
     """Macro F1 and Matthews correlation of class indices. A class that neither holds does not count."""
     classes = int(torch.maximum(predictions, labels).max()) + 1
-    right, predicted, true = (
-        indices.bincount(minlength=classes).double() for indices in (labels[predictions == labels], predictions, labels)
-    )
+    right = labels[predictions == labels].bincount(minlength=classes).double()
+    predicted = predictions.bincount(minlength=classes).double()
+    true = labels.bincount(minlength=classes).double()
     rows = len(labels)
     covariance = right.sum() * rows - predicted @ true
     variances = (rows**2 - predicted @ predicted) * (rows**2 - true @ true)
@@ -23,7 +23,9 @@ def single_label(predictions: Tensor, labels: Tensor) -> dict[str, float]:
 
 def multi_label(predictions: Tensor, labels: Tensor) -> dict[str, float]:
     """Macro F1, micro F1 and the share of wholly right rows, of two boolean tables [rows, labels]."""
-    right, predicted, true = (table.count_nonzero(0).double() for table in (predictions & labels, predictions, labels))
+    right = (predictions & labels).count_nonzero(0).double()
+    predicted = predictions.count_nonzero(0).double()
+    true = labels.count_nonzero(0).double()
     return {
         "f1": _f1(right, predicted, true).mean().item(),
         "micro_f1": _f1(right.sum(), predicted.sum(), true.sum()).item(),
@@ -33,7 +35,8 @@ def multi_label(predictions: Tensor, labels: Tensor) -> dict[str, float]:
 
 def regression(predictions: Tensor, labels: Tensor) -> dict[str, float]:
     """Pearson's and Spearman's correlation, and the mean absolute error. A constant column has no correlation."""
-    predictions, labels = predictions.double(), labels.double()
+    predictions = predictions.double()
+    labels = labels.double()
     return {
         "pearson": _correlation(predictions, labels),
         "spearman": math.nan if predictions.isnan().any() else _correlation(_ranks(predictions), _ranks(labels)),
@@ -48,7 +51,8 @@ def _f1(right: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
 def _correlation(x: Tensor, y: Tensor) -> float:
     if x.min() == x.max() or y.min() == y.max():
         return math.nan
-    x, y = x - x.mean(), y - y.mean()
+    x = x - x.mean()
+    y = y - y.mean()
     return float((x @ y / (x.norm() * y.norm())).clamp(-1, 1))
 
 

@@ -68,7 +68,7 @@ class WordHead(nn.Module):
 
 
 class LabelHead(nn.Module):
-    """Classifies a sequence by its first hidden state, which is that of [CLS]. Its forward stops before `classifier`."""
+    """Classifies a sequence by the hidden state of [CLS], its first token. Its forward stops before `classifier`."""
 
     def __init__(self, shape: LayerNormShape, classes: int) -> None:
         super().__init__()

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from gacc.ops import direct, token_rows, torch_private
+from gacc.ops import fused, torch_private
 from gacc.recipes.backbones.rows import pick
 
 
@@ -27,8 +26,11 @@ class PendingLogits(Tensor):
 
     @staticmethod
     def __new__(cls, head: nn.Linear, hidden: Tensor, project: Callable[[], Tensor]) -> "PendingLogits":
-        self = Tensor._make_wrapper_subclass(cls, (*hidden.shape[:-1], head.out_features), device=hidden.device)
-        self.head, self.hidden, self.computed, self._project = head, hidden, None, project
+        self = torch_private.make_wrapper(cls, (*hidden.shape[:-1], head.out_features), device=hidden.device)
+        self.head = head
+        self.hidden = hidden
+        self.computed = None
+        self._project = project
         return self
 
     def compute(self) -> Tensor:
@@ -40,11 +42,13 @@ class PendingLogits(Tensor):
     def __torch_function__(
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if func in (Tensor.float, Tensor.contiguous) and not kwargs and (self := args[0]).computed is None:
-            project = self._project  # A loss widens its logits in any case, so these do not count as a use.
-            self._project = lambda: func(project())
-            return self
-        args, kwargs = tree_map_only(cls, cls.compute, (args, kwargs or {}))
+        # A loss widens its logits in any case, so these two do not count as a use.
+        if func in (Tensor.float, Tensor.contiguous) and not kwargs and args[0].computed is None:
+            pending = args[0]
+            project = pending._project
+            pending._project = lambda: func(project())
+            return pending
+        args, kwargs = torch_private.tree_map_only(cls, cls.compute, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
@@ -53,10 +57,7 @@ class PendingLogits(Tensor):
 def plain_head(model: Any) -> nn.Linear | None:
     """The model's output layer, if a call is just `F.linear`, with any token rows, and it is in no block."""
     head = model.get_output_embeddings()
-    is_linear = type(head) is nn.Linear or getattr(type(head), "forward", None) is token_rows.Head.forward
-    if not is_linear or not isinstance(vars(head).get("forward"), direct.DirectForward | None):
-        return None
-    if torch_private.has_hooks(head):
+    if not isinstance(head, nn.Linear) or not fused.is_plain_linear(head) or torch_private.has_hooks(head):
         return None
     # Compiled and recomputed blocks have a `forward` of their own, which may run again without the stand-in.
     return head if _is_reached(head, model) else None
@@ -64,18 +65,25 @@ def plain_head(model: Any) -> nn.Linear | None:
 
 def _is_reached(head: nn.Module, module: nn.Module) -> bool:
     """Whether `head` lies in `module`, outside its module lists and any module whose `forward` was replaced."""
-    is_block = isinstance(module, nn.ModuleList) or "forward" in vars(module)
-    return module is head or (not is_block and any(_is_reached(head, child) for child in module.children()))
+    if module is head:
+        return True
+    if isinstance(module, nn.ModuleList) or "forward" in vars(module):
+        return False
+    return any(_is_reached(head, child) for child in module.children())
 
 
 @contextlib.contextmanager
 def postponed(head: nn.Linear) -> Iterator[None]:
     """Makes a head return `PendingLogits`, unless the model calls it under a grad mode or an autocast of its own."""
-    replaced, forward, outside = vars(head).get("forward"), head.forward, _modes()
+    replaced = vars(head).get("forward")
+    forward = head.forward
+    modes_outside = _modes()
 
     def stand_in(hidden: Tensor) -> Tensor:
+        if _modes() != modes_outside:
+            return forward(hidden)
         project = torch.set_grad_enabled(torch.is_grad_enabled())(forward)
-        return PendingLogits(head, hidden, lambda: project(hidden)) if _modes() == outside else forward(hidden)
+        return PendingLogits(head, hidden, lambda: project(hidden))
 
     vars(head)["forward"] = stand_in
     try:

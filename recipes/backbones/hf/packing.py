@@ -12,7 +12,12 @@ from gacc.recipes.backbones.hf import trials
 
 NAME = "gacc_packed"
 _LAYERS = {"full_attention", "sliding_attention", "attention", "global"}
-_UNKNOWN = {"softcap": "capped scores", "s_aux": "sinks", "position_bias": "a bias", "alibi_slopes": "a bias"}
+_UNSUPPORTED_OPTIONS = {
+    "softcap": "capped scores",
+    "s_aux": "sinks",
+    "position_bias": "a bias",
+    "alibi_slopes": "a bias",
+}
 
 
 class Unpackable(Exception):
@@ -23,28 +28,35 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Takes tensors [batch, heads, length, head_dim]. `transformers` makes no mask for a function that it lacks."""
-    if unknown := next((what for name, what in _UNKNOWN.items() if options.get(name) is not None), None):
-        raise Unpackable(f"its attention has {unknown}")
+    for option, meaning in _UNSUPPORTED_OPTIONS.items():
+        if options.get(option) is not None:
+            raise Unpackable(f"its attention has {meaning}")
     if attention_mask is not None or query.size(2) != key.size(2):
         raise Unpackable("its attention has a mask of its own")
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    visible = Visibility.of(query, options.get("packing"), options.get("sliding_window"))
-    if (windows := options.get("windows")) is not None:
-        windows.append(options.get("sliding_window"))
-    return attend(query, key, value, visible, options.get("dropout") or 0.0, options.get("scaling")).contiguous(), None
+    window = options.get("sliding_window")
+    if "windows" in options:  # `verify` asks which windows the layers pass.
+        options["windows"].append(window)
+    visible = Visibility.of(query, options.get("packing"), window)
+    mixed = attend(query, key, value, visible, options.get("dropout") or 0.0, options.get("scaling"))
+    return mixed.contiguous(), None
 
 
 def inputs(batch: Batch) -> dict[str, Any]:
+    """The arguments of a language model's forward."""
     packing = Packing.of(batch)
-    return {"input_ids": batch["tokens"]} | ({"position_ids": packing.positions, "packing": packing} if packing else {})
+    if packing is None:
+        return {"input_ids": batch["tokens"]}
+    return {"input_ids": batch["tokens"], "position_ids": packing.positions, "packing": packing}
 
 
 def enable(model: Any) -> str:
     """Gives the model the attention that knows packed sequences. Returns the name of the one that it had."""
     config = model.config.get_text_config()
     layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    if other := next((kind for kind in layers if kind not in _LAYERS), None):
-        raise Unpackable(f"it has {other} layers")
+    for kind in layers:
+        if kind not in _LAYERS:
+            raise Unpackable(f"it has {kind} layers")
     if getattr(model, "_is_stateful", False):
         raise Unpackable("it carries a state from token to token")
     if not (model.is_backend_compatible() and model._supports_flash_attn):
@@ -52,8 +64,9 @@ def enable(model: Any) -> str:
     if getattr(config, "attn_logit_softcapping", None) or any(hasattr(module, "sinks") for module in model.modules()):
         raise Unpackable("its attention has capped scores or sinks")
     importlib.import_module("transformers").AttentionInterface.register(NAME, _attention)
-    before, model.config._attn_implementation = model.config._attn_implementation, NAME
-    return str(before)
+    before = str(model.config._attn_implementation)
+    model.config._attn_implementation = NAME
+    return before
 
 
 def disable(model: Any, before: str) -> None:
@@ -65,23 +78,31 @@ def verify(model: Any, logits: trials.Logits, rows: Tensor, before: str, dtype: 
     length = rows.size(1)
     positions = torch.arange(length, device=rows.device).repeat(1, 2)
     bounds = torch.arange(3, device=rows.device) * length
-    shared: Any = {"lengths": [length] * 2, "position_ids": positions, "cu_seqlens": bounds.int()}
+    packing: Any = {"lengths": [length] * 2, "position_ids": positions, "cu_seqlens": bounds.int()}
+
+    def packed_after(first: Tensor) -> Tensor:
+        """The logits of `first` and of the second row, packed in that order."""
+        tokens = torch.cat([first, rows[1]])[None]
+        return logits({"tokens": tokens, **packing}).float().view_as(alone)
+
     disable(model, before)
     alone = logits({"tokens": rows}).float()
     enable(model)
-    packed, other = (
-        logits({"tokens": torch.cat([first, rows[1]])[None], **shared}).float().view_as(alone) for first in rows
-    )
+    packed = packed_after(rows[0])
+    other = packed_after(rows[1])
     # The second row follows other tokens in `other`, which only experts' rounding may notice.
-    if (packed[1] - other[1]).norm() > max(1e-5, trials.rounding(model, dtype)) * (packed[0] - other[0]).norm():
+    tolerance = max(1e-5, trials.rounding(model, dtype))
+    if (packed[1] - other[1]).norm() > tolerance * (packed[0] - other[0]).norm():
         raise Unpackable("a packed sequence would see the one before it")
     if trials.differ(packed, alone, dtype):
         raise Unpackable("it gives other logits when packed")
-    config = model.config.get_text_config()
-    if getattr(config, "sliding_window", None) and "sliding_attention" in (
-        getattr(config, "layer_types", None) or ["sliding_attention"]
-    ):
+    if _has_sliding_layers(model.config.get_text_config()):
         windows: list[int | None] = []  # A trial is too short to show a window.
         model(input_ids=rows, windows=windows, use_cache=False)
         if not any(windows):
             raise Unpackable("its sliding window is only in its mask")
+
+
+def _has_sliding_layers(config: Any) -> bool:
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return bool(getattr(config, "sliding_window", None)) and "sliding_attention" in layer_types

@@ -29,11 +29,16 @@ def undisturbed(model: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def statistics_restored(model: nn.Module) -> Iterator[None]:
     """Undoes what a forward in training mode does to a model's running statistics."""
-    buffers = [(module, *each) for module in model.modules() for each in module.named_buffers(recurse=False)]
-    kept = [(module, name, buffer, buffer.clone()) for module, name, buffer in buffers if buffer.dim() < 2]
+    kept = []
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.dim() < 2:
+                kept.append((module, name, buffer, buffer.clone()))
     yield
     for module, name, buffer, values in kept:
-        setattr(module, name, buffer if torch.equal(buffer, values) else buffer.copy_(values))
+        if not torch.equal(buffer, values):
+            buffer.copy_(values)
+        setattr(module, name, buffer)
 
 
 def sees_later_tokens(logits: Logits, rows: Tensor, rounding: float = 0.0) -> bool:
@@ -41,9 +46,12 @@ def sees_later_tokens(logits: Logits, rows: Tensor, rounding: float = 0.0) -> bo
 
     `rounding` is the share of a logit's change that may come from rounding alone, beyond that of fp32.
     """
-    if (half := rows.size(1) // 2) == 0:
+    half = rows.size(1) // 2
+    if half == 0:
         return False
-    before, after = (logits({"tokens": torch.cat([rows[0, :half], row[half:]])[None]})[0] for row in rows)
+    other_end = torch.cat([rows[0, :half], rows[1, half:]])
+    before = logits({"tokens": rows[:1]})[0]
+    after = logits({"tokens": other_end[None]})[0]
     change = (before.float() - after.float()).nan_to_num().norm(dim=-1)
     return bool(change[:half].mean() > max(1e-4, rounding) * change[half:].mean())
 
@@ -51,7 +59,8 @@ def sees_later_tokens(logits: Logits, rows: Tensor, rounding: float = 0.0) -> bo
 def sees_length(logits: Logits, rows: Tensor, dtype: torch.dtype) -> bool:
     """Whether a position's logits depend on how many tokens follow it, so that padding would change them."""
     half = (rows.size(1) + 1) // 2
-    short, whole = (logits({"tokens": tokens})[:, :half].float() for tokens in (rows[:, :half], rows))
+    short = logits({"tokens": rows[:, :half]})[:, :half].float()
+    whole = logits({"tokens": rows})[:, :half].float()
     return differ(short, whole, dtype)
 
 
@@ -76,7 +85,8 @@ def unpadded(rows: Tensor) -> int:
 
 def reads_padding(logits: Logits, rows: Tensor, pad_id: int) -> bool:
     """Whether padding moves a classifier's logits by a noticeable share of what other text does."""
-    mask = torch.arange(rows.size(1)).expand_as(rows) < (length := unpadded(rows))
+    length = unpadded(rows)
+    mask = torch.arange(rows.size(1)).expand_as(rows) < length
     padded = logits({"tokens": rows.masked_fill(~mask, pad_id), "mask": mask})
     alone = torch.cat([logits({"tokens": rows[[row], :length], "mask": mask[[row], :length]}) for row in (0, 1)])
     noise = 2e-6 * alone.abs().max() + 1e-3 * (alone[0] - alone[1]).abs().max()
