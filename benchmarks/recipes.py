@@ -26,7 +26,7 @@ from gacc.launcher.config.load import from_dict, to_dict
 from gacc.launcher.data.order import draw
 from gacc.launcher.distributed.world import World
 from gacc.ops import fused
-from gacc.recipes.backbones.layers import summed_loss
+from gacc.recipes.backbones.outputs import summed_cross_entropy
 
 BERT = [
     "+recipe=bert",
@@ -68,7 +68,7 @@ def as_transformers(task: Any, model: torch.nn.Module, kind: str = "BertForMaske
 
 
 def with_all_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    labels = torch.full_like(batch["tokens"], -100).scatter_(1, batch["positions"], batch["labels"])
+    labels = torch.full_like(batch["tokens"], -100).scatter_(1, batch["predict_indices"], batch["labels"])
     return {"input_ids": batch["tokens"], "labels": labels}
 
 
@@ -149,7 +149,7 @@ class TransformersLlama(Recipe):
         return as_transformers(self.task, model, "LlamaForCausalLM")
 
     def loss(self, model: torch.nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        return summed_loss(model(batch["tokens"], use_cache=False).logits, batch["labels"])
+        return summed_cross_entropy(model(batch["tokens"], use_cache=False).logits, batch["labels"])
 
 
 @dataclass

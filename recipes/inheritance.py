@@ -34,5 +34,5 @@ class trait:
     def __init__(self, compute: Callable[[Any], bool]) -> None:
         self._compute = compute
 
-    def __get__(self, owner: object, kind: type | None = None) -> Any:
-        return self if owner is None else self._compute(owner)
+    def __get__(self, owner: object, kind: type | None = None) -> bool:
+        return owner is not None and self._compute(owner)

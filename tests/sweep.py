@@ -68,7 +68,7 @@ def row_loss(model, batch, row):
             tiny.forward(model, tokens, attention_mask=torch.ones_like(tokens)).logits, batch["labels"][[row]]
         )
     logits = tiny.forward(model, tokens).logits[0]
-    logits = logits[batch["positions"][row]] if "positions" in batch else logits
+    logits = logits[batch["predict_indices"][row]] if "predict_indices" in batch else logits
     return F.cross_entropy(logits.float(), batch["labels"][row], reduction="sum")
 
 

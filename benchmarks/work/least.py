@@ -44,7 +44,7 @@ class Layer(NamedTuple):
 
 
 def _packed_samples(batch: Batch) -> list[Sample]:
-    places = batch["positions"].tolist()
+    places = batch["predict_indices"].tolist()
     found = []
     for start, end in pairwise(accumulate(batch["lengths"], initial=0)):
         predicted = [place - start for place in places if start <= place < end]
@@ -57,9 +57,9 @@ def samples(model: Model, batch: Batch) -> list[Sample]:
         return _packed_samples(batch)
     rows, width = batch["tokens"].shape
     lengths = batch["mask"].sum(1).tolist() if "mask" in batch else [width] * rows
-    if "positions" not in batch:
+    if "predict_indices" not in batch:
         return [Sample(length, range(length)) for length in lengths]
-    return [Sample(length, places) for length, places in zip(lengths, batch["positions"].tolist(), strict=True)]
+    return [Sample(length, places) for length, places in zip(lengths, batch["predict_indices"].tolist(), strict=True)]
 
 
 def _key_width(model: Model) -> int:

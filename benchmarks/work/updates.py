@@ -68,7 +68,7 @@ def _peer_inputs(model: Model, batch: Batch) -> dict[str, Tensor]:
         return {"input_ids": tokens, "labels": labels, "attention_mask": batch["mask"].long()}
     if model.objective == "causal":
         return {"input_ids": tokens, "labels": tokens}
-    places = batch["positions"].view(len(tokens), -1)
+    places = batch["predict_indices"].view(len(tokens), -1)
     all_labels = torch.full_like(tokens, -100).scatter_(1, places, labels.view(len(tokens), -1))
     inputs = {"input_ids": tokens, "labels": all_labels}
     if model.objective == "chat":

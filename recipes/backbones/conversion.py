@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
 from gacc.launcher.model import lora
 from gacc.recipes.backbones.layers import ACTIVATIONS
-from gacc.recipes.backbones.shape import Shape, require_agreement
+from gacc.recipes.backbones.shape import LayerNormShape, require_agreement
 from gacc.recipes.hub import weights
 from gacc.recipes.hub.original import Spelling
 from gacc.recipes.hub.source import Pretrained
@@ -38,9 +38,9 @@ class Format:
     prefix: str
     """The start of the names of the body's tensors. A file that has only the body leaves it out."""
     settings: Mapping[str, tuple[str, Any]]
-    """Maps a field of `Shape` to its key in `config.json` and that key's default."""
+    """Maps a field of `LayerNormShape` to its key in `config.json` and that key's default."""
     other_dropouts: Mapping[str, str]
-    """Maps a field of `Shape` to the key of a rate that may differ from `dropout`."""
+    """Maps a field of `LayerNormShape` to the key of a rate that may differ from `dropout`."""
     fixed: Mapping[str, Any]
     """Keys of `config.json`, with the only value that gacc's model computes."""
     modules: Mapping[str, tuple[str, ...]]
@@ -68,7 +68,7 @@ class Format:
             return f"its activation is {activation}"
         return None
 
-    def shape(self, source: Pretrained, keys: Model) -> Shape:
+    def shape(self, source: Pretrained, keys: Model) -> LayerNormShape:
         """The shape that the source's `config.json` describes, checked against the run's `model` keys."""
         config = source.config
         model_type = config.get("model_type", self.model_type)
@@ -79,14 +79,14 @@ class Format:
             raise source.error(f"{lacking}, which gacc's own model lacks. {_USE_HF}")
 
         values = self._shape_fields(source)
-        require_agreement(keys, values["layers"], values["hidden"], values["heads"], values["heads"], values["inner"])
+        require_agreement(keys, values["layers"], values["hidden"], values["heads"], values["heads"], values["ffn"])
         if keys.dropout is not None:
             values["dropout"] = keys.dropout
         else:
             for field, key in self.other_dropouts.items():
                 if _is_valid(config.get(key), default=0.0):
                     values[field] = config[key]
-        return Shape(**values)
+        return LayerNormShape.of(**values)
 
     def _shape_fields(self, source: Pretrained) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -97,11 +97,11 @@ class Format:
             elif not _is_valid(value, default):
                 raise source.error(f"its config.json has {key}={value!r}, which is not a valid value.")
             values[field] = value
-        if values["inner"] is None:
-            values["inner"] = 4 * values["hidden"]
+        if values["ffn"] is None:
+            values["ffn"] = 4 * values["hidden"]
         return values
 
-    def config(self, shape: Shape) -> dict[str, Any]:
+    def config(self, shape: LayerNormShape) -> dict[str, Any]:
         settings = {key: getattr(shape, field) for field, (key, _) in self.settings.items()}
         dropouts = {key: shape.rate(field) for field, key in self.other_dropouts.items()}
         return {"model_type": self.model_type, "tie_word_embeddings": True, **settings, **dropouts}

@@ -25,8 +25,6 @@ from gacc.recipes.hub.source import Pretrained
 ShapeT = TypeVar("ShapeT", bound=Shape)
 
 INIT_STD = 0.02
-_MODEL_INPUTS = ("predict_indices", "mask", "types", "non_pad_indices", "lengths", "position_ids", "cu_seqlens")
-"""The fields of a batch that a `Stack` reads, beside its tokens."""
 
 
 class NativeBackbone(Backbone, Generic[ShapeT]):
@@ -103,7 +101,7 @@ class NativeBackbone(Backbone, Generic[ShapeT]):
         return stack.split(model, count, self.costs(model, workload))
 
     def outputs(self, model: Stack, batch: Batch) -> HiddenStates:
-        fields = {name: batch[name] for name in _MODEL_INPUTS if name in batch}
+        fields = {name: batch[name] for name in stack.FIELDS if name in batch}
         return HiddenStates(model(batch["tokens"], project=False, **fields), model.output_layer())
 
     def flops_per_token(self, model: Stack, workload: Workload) -> float:

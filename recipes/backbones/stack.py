@@ -16,6 +16,9 @@ from gacc.recipes.backbones.outputs import HiddenStates
 from gacc.recipes.backbones.rows import padded, pick
 from gacc.recipes.backbones.shape import Shape
 
+FIELDS = ("predict_indices", "mask", "types", "non_pad_indices", "lengths", "position_ids", "cu_seqlens", "replies")
+"""The fields that a shipped objective's batch may have, beside `tokens` and `labels`."""
+
 
 class Layers(NamedTuple):
     """A model's modules in the order of use. Their names in the model are up to its family."""
@@ -54,6 +57,9 @@ class Stack(nn.Module, ABC):
 
         Without `project`, it returns the input of the output layer.
         """
+        for name in fields:
+            if name not in FIELDS:
+                raise TypeError(f"The model takes no `{name}`. Valid: tokens, labels, {', '.join(FIELDS)}.")
         batch = {"tokens": tokens, **fields}
         blocks = list(self.layers().blocks)
         hidden = self.finish(self.run_blocks(blocks, self.embed(batch), batch, batch.get("predict_indices")))

@@ -17,7 +17,7 @@ class TokenObjective(Objective):
 
     def count(self, batch: Batch) -> int:
         labels = batch["labels"]
-        if "lengths" in batch:  # Only a packed row has tokens that predict nothing.
+        if "lengths" in batch and "predict_indices" not in batch:  # Packed documents, whose last tokens have no label.
             return int((labels != IGNORED).sum())
         return labels.numel()
 

@@ -123,7 +123,7 @@ def test_autocast_gives_the_dtypes_that_cudas_does():
 
 def test_the_least_for_one_block_is_that_worked_by_hand():
     model = Model("llama", "chat", 1, 4, 2, 1, 8, 10, length=3, micro_batch=1)
-    batch = {"lengths": [3], "positions": torch.tensor([2])}
+    batch = {"lengths": [3], "predict_indices": torch.tensor([2])}
     keys, rest, head, attention = 3 * 2 * 4 * 2, 2 * 4 * 4 + 3 * 4 * 8, 4 * 10, 12 * 3 * 4
     assert least.of(model, [batch]).flops == 6 * (keys + rest + head) + attention
     adapters = 2 * (3 * 2 * (2 * 4 + 3 * 2) + (2 * 4 + 3 * 4) + 3 * (4 + 4) + 3 * 3 * (4 + 8))

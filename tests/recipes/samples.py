@@ -98,8 +98,8 @@ def first_batch(task, count=4, split="train"):
 def their_loss(model, batch):
     """The summed loss of a `transformers` language model on one of gacc's batches."""
     logits = model(input_ids=batch["tokens"]).logits
-    if "positions" in batch:
-        logits = logits[torch.arange(len(logits))[:, None], batch["positions"]]
+    if "predict_indices" in batch:
+        logits = logits[torch.arange(len(logits))[:, None], batch["predict_indices"]]
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum")
 
 

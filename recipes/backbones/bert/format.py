@@ -11,7 +11,7 @@ BERT = Format(
         "layers": ("num_hidden_layers", 12),
         "hidden": ("hidden_size", 768),
         "heads": ("num_attention_heads", 12),
-        "inner": ("intermediate_size", 3072),
+        "ffn": ("intermediate_size", 3072),
         "vocab_size": ("vocab_size", 30522),
         "positions": ("max_position_embeddings", 512),
         "dropout": ("hidden_dropout_prob", 0.1),

@@ -11,7 +11,7 @@ GPT2 = Format(
         "layers": ("n_layer", 12),
         "hidden": ("n_embd", 768),
         "heads": ("n_head", 12),
-        "inner": ("n_inner", None),
+        "ffn": ("n_inner", None),
         "vocab_size": ("vocab_size", 50257),
         "positions": ("n_positions", 1024),
         "dropout": ("resid_pdrop", 0.1),

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from gacc.launcher.errors import InputError
 from gacc.recipes.backbones.llama import rope
 from gacc.recipes.backbones.llama.harmless import is_harmless
-from gacc.recipes.backbones.llama.shape import Shape
+from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.hub import config_file
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.settings import Layers, Tokens, Width
@@ -53,7 +53,7 @@ class _Config(BaseModel):
     rope_parameters: dict[str, Any] | None = None
 
     def particulars(self) -> dict[str, Any]:
-        """The fields of `Shape` in which this type differs from the others."""
+        """The fields of `LlamaShape` in which this type differs from the others."""
         raise NotImplementedError
 
 
@@ -118,7 +118,7 @@ class _Qwen3(_Qwen2):
 TYPES: dict[str, type[_Config]] = {"llama": _Llama, "mistral": _Mistral, "qwen2": _Qwen2, "qwen3": _Qwen3}
 
 
-def read(source: Pretrained) -> Shape:
+def read(source: Pretrained) -> LlamaShape:
     """The shape that a model's `config.json` describes. Raises `Unsupported` unless every key is accounted for."""
     model_type = source.config.get("model_type")
     if not isinstance(model_type, str):
@@ -145,8 +145,10 @@ def _require_known_keys(config: _Config, source: Pretrained) -> None:
             raise Unsupported(source, "layer_types", layer_type)
 
 
-def _shape(config: _Config, rotary: rope.Rope) -> Shape:
-    return Shape(
+def _shape(config: _Config, rotary: rope.Rope) -> LlamaShape:
+    particulars = config.particulars()
+    return LlamaShape(
+        layers=len(particulars["sliding"]),
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
@@ -160,7 +162,7 @@ def _shape(config: _Config, rotary: rope.Rope) -> Shape:
         dropout=config.attention_dropout or 0.0,
         padding_idx=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
         init_std=config.initializer_range,
-        **config.particulars(),
+        **particulars,
     )
 
 
@@ -208,7 +210,7 @@ def _validated(kind: type[SettingsT], values: Mapping[str, Any], source: Pretrai
         raise source.error(f"its config.json has {found}: {first['msg']}. Mend that file.") from None
 
 
-def _contradiction(config: _Config, shape: Shape) -> str | None:
+def _contradiction(config: _Config, shape: LlamaShape) -> str | None:
     """Describes the first settings that no model can have together, if there are any."""
     if shape.heads % shape.kv_heads:
         return f"num_key_value_heads={shape.kv_heads}, which does not divide num_attention_heads={shape.heads}"
@@ -234,7 +236,7 @@ def architecture(source: Pretrained) -> str:
     return TYPES[source.config["model_type"]].architecture
 
 
-def written(shape: Shape, source: Pretrained | None) -> dict[str, Any]:
+def written(shape: LlamaShape, source: Pretrained | None) -> dict[str, Any]:
     """The `config.json` of an export: that of `source`, with what training changed."""
     if source is None:
         dtypes = dict.fromkeys(("dtype", "torch_dtype"))  # Writing the file fills them in.
@@ -247,7 +249,7 @@ def written(shape: Shape, source: Pretrained | None) -> dict[str, Any]:
     return config | config_file.changes(_keys(read(source)), _keys(shape))
 
 
-def _keys(shape: Shape) -> dict[str, Any]:
+def _keys(shape: LlamaShape) -> dict[str, Any]:
     return {
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.hidden,

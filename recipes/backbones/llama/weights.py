@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from gacc.recipes.backbones.llama.model import Llama
-from gacc.recipes.backbones.llama.shape import Shape
+from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.hub.original import Spelling
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor, read_headers
@@ -21,7 +21,7 @@ _ROTARY_TABLE = ".rotary_emb.inv_freq"
 """A buffer that older files hold. It goes unused without a warning."""
 
 
-def stored_tensors(source: Pretrained, shape: Shape) -> dict[str, StoredTensor]:
+def stored_tensors(source: Pretrained, shape: LlamaShape) -> dict[str, StoredTensor]:
     """The stored tensor for each parameter of a model of `shape`. Empty if there are no weights to read."""
     found = read_headers(source)
     if found is None:
@@ -57,7 +57,7 @@ def _merge_tie(stored: dict[str, StoredTensor], source: Pretrained) -> None:
         )
 
 
-def spelling(names: Iterable[str], shape: Shape, keeps_head: bool) -> Spelling:
+def spelling(names: Iterable[str], shape: LlamaShape, keeps_head: bool) -> Spelling:
     """How the stored `names` relate to a model of `shape`. Unless `keeps_head`, they were saved for another task."""
     used = {*_shapes(shape), HEAD}
     unused = [name for name in names if _canonical(name) not in used]
@@ -70,6 +70,6 @@ def _canonical(name: str) -> str:
     return f"model.{name}" if name.startswith(_BODY) else name
 
 
-def _shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+def _shapes(shape: LlamaShape) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         return {name: tuple(parameter.shape) for name, parameter in Llama(shape).named_parameters()}
