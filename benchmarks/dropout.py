@@ -35,7 +35,6 @@ HELD_OUT_BYTES = 50_000
 
 class UnkeyedGpt(GptTask):
     keyed_dropout = False
-    initialise = GptTask.initialise
 
 
 def unkeyed(tree: dict[str, Any], world: World) -> Running:

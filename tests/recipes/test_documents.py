@@ -10,7 +10,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.plan.hardware import assume
 from gacc.launcher.plan.predict import predict
 from gacc.recipes.hf import HfTask
-from gacc.recipes.objectives import batches
+from gacc.recipes.objectives import causal
 from tests import ranks
 from tests.recipes.backbones.llama import folders
 from tests.recipes.data.corpora import corpus
@@ -35,7 +35,7 @@ END, FIRST = WORDS.index("[END]"), WORDS.index("[CLS]")
     ],
 )
 def test_a_document_starts_at_its_first_token_or_after_the_end_of_the_last(marks, row, expected):
-    batch = batches.documents([np.array(row)] * 2, *marks)
+    batch = causal.documents([np.array(row)] * 2, *marks)
     labels = [label for part in expected for label in (*part[1:], -100)][:-1]
     places = [place for part in expected for place in range(len(part))][:-1]
     assert (batch["tokens"].tolist(), batch["labels"].tolist()) == ([row[:-1] * 2], [labels * 2])

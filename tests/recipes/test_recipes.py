@@ -6,7 +6,6 @@ import torch
 from gacc.launcher.assembly.instantiate import instantiate
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.source import SHIPPED
-from gacc.recipes.backbones.gpt.model import Gpt
 
 
 def compose(*overrides):
@@ -39,5 +38,7 @@ def test_bert_large_follows_nvidias_schedule(phase, peak, share):
 
 def test_gpt2_124m_has_the_parameters_of_gpt2():
     with torch.device("meta"):
-        model = Gpt(instantiate(compose("recipe=gpt2_124m").task, "task").new_shape(50257))
+        model = instantiate(
+            compose("recipe=gpt2_124m", "data.tokenizer=null", "data.vocab_size=50257").task, "task"
+        ).blank_model()
     assert sum(parameter.numel() for parameter in model.parameters()) == 124_439_808

@@ -32,7 +32,7 @@ def task(request, tmp_path_factory):
 
 def test_the_loss_is_a_sum_that_starts_at_chance(task):
     model, whole = task.model(), first_batch(task, 5)
-    classes = 2 if task.style == "labelled" else task.vocab_size()
+    classes = 2 if task.objective.style == "labelled" else task.vocab_size()
     assert task.loss(model, whole).item() / task.count(whole) == pytest.approx(math.log(classes), abs=0.2)
     parts = [task.collate([task.dataset("train")[index]], [index]) for index in range(5)]
     assert task.count(whole) == sum(map(task.count, parts))
@@ -43,11 +43,11 @@ def test_the_loss_is_a_sum_that_starts_at_chance(task):
 
 def test_accuracy_counts_the_right_guesses(task):
     model, batch = randomised(task.model()), first_batch(task)
-    batch["labels"] = model(batch["tokens"], batch.get("positions"), batch.get("mask")).argmax(-1)
+    batch["labels"] = model(**{name: x for name, x in batch.items() if name != "labels"}).argmax(-1)
     batch["labels"].view(-1)[0] ^= 1
-    name = "masked_accuracy" if task.style == "masked" else "accuracy"
+    name = "masked_accuracy" if task.objective.style == "masked" else "accuracy"
     assert task.metrics(model, batch) == {name: task.count(batch) - 1}
-    assert task.perplexity == (task.style != "labelled")
+    assert task.perplexity == (task.objective.style != "labelled")
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
@@ -61,6 +61,13 @@ def test_the_stages_chain_to_the_loss(task, count):
         hidden = stage(hidden, batch)
     assert torch.equal(last(hidden, batch), task.loss(model, batch))
     assert last.metrics(hidden, batch) == task.metrics(model, batch)
+
+
+def test_a_model_takes_its_whole_batch_and_no_other_field(task):
+    model, batch = randomised(task.model()), first_batch(task)
+    torch.testing.assert_close(model(**batch), task.loss(model, batch))
+    with pytest.raises(TypeError, match="takes no `packing`"):
+        model(**batch, packing=None)
 
 
 def test_stages_are_balanced_and_each_has_a_block():
@@ -77,7 +84,7 @@ def test_flops_are_those_that_torch_counts(task):
     with fused.using("plain"), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         task.loss(model, batch).backward()
     # The plain form of attention also computes the half that a causal kernel leaves out.
-    unseen = 12 * 3 * 16 * 7.5 if task.style == "causal" else 0
+    unseen = 12 * 3 * 16 * 7.5 if task.objective.style == "causal" else 0
     assert task.flops_per_token(model) + unseen == pytest.approx(counter.get_total_flops() / 32, rel=1e-3)
 
 
@@ -97,7 +104,9 @@ def test_low_precision_with_fp32_norms(task, dtype):
 
 def test_an_outline_has_the_keys_and_types_of_a_real_batch(task):
     real, (_, made_up) = first_batch(task, 3), task.outline(3)
-    real.pop("real", None)  # A classifier names its real tokens only if some are padding, and an outline has none.
+    real.pop(
+        "non_pad_indices", None
+    )  # A classifier names its real tokens only if some are padding, and an outline has none.
     assert {k: (x.dtype, x.dim()) for k, x in made_up.items()} == {k: (x.dtype, x.dim()) for k, x in real.items()}
     assert task.count(made_up) == task.count(real)
 
@@ -115,7 +124,7 @@ def test_computing_only_some_positions_changes_neither_logits_nor_gradients():
     some = randomised(BertTask(MODEL, {}).outline(1)[0]).double()
     every = copy.deepcopy(some)
     tokens, positions = torch.randint(50, (2, 9)), torch.tensor([[1, 4], [2, 7]])
-    logits, expected = some(tokens, positions), every(tokens)[torch.arange(2)[:, None], positions]
+    logits, expected = some(tokens, predict_indices=positions), every(tokens)[torch.arange(2)[:, None], positions]
     torch.testing.assert_close(logits, expected)
     logits.square().sum().backward()
     expected.square().sum().backward()

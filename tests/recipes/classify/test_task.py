@@ -8,8 +8,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.task import has_method
-from gacc.recipes.classify import BertClassifier, classifier
+from gacc.launcher.task.abilities import HasMetrics, supports
+from gacc.recipes.classify import classifier
 from tests.cli import gacc_here, metrics
 from tests.launcher.checkpoint.runs import go_each
 from tests.recipes import tiny
@@ -24,6 +24,10 @@ PAIRED = {"path": "train.jsonl", "eval_path": "eval.jsonl", "pair_field": "other
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def logits(task, model, batch):
+    return task.backbone.outputs(model, batch).logits()
 
 
 def write_pairs(objective, folder=Path()):
@@ -74,7 +78,7 @@ def test_the_export_gives_the_same_logits_and_loss(kind, objective, pair_field, 
     Path("out").mkdir()
     task.export(model.state_dict(), Path("out"))
     theirs, _ = in_transformers("out", objective, rows, ["text", "other"][: 2 if pair_field else 1])
-    torch.testing.assert_close(task.logits(model, batch), theirs.logits)
+    torch.testing.assert_close(logits(task, model, batch), theirs.logits)
     torch.testing.assert_close(task.loss(model, batch) / task.count(batch), theirs.loss)
     config = json.loads(Path("out/config.json").read_text())
     assert config["problem_type"].removesuffix("_classification") == objective
@@ -91,14 +95,15 @@ def test_the_stages_and_the_outline_match_the_task(objective):
         task.loss(blank, made_up).backward()
     model, batch = randomised(task.model()), first_batch(task)
     assert {k: (x.dtype, x.dim()) for k, x in made_up.items()} == {
-        k: (x.dtype, x.dim()) for k, x in batch.items() if k != "real"
+        k: (x.dtype, x.dim()) for k, x in batch.items() if k != "non_pad_indices"
     }
-    assert task.logits(task.outline(4)[0], batch).shape == task.logits(model, batch).shape
+    assert logits(task, task.outline(4)[0], batch).shape == logits(task, model, batch).shape
     first, last = task.stages(model, 2)
     hidden = first(None, batch)
     assert torch.equal(last(hidden, batch), task.loss(model, batch))
     torch.testing.assert_close(last.predict(hidden, batch), task.predict(model, batch))
-    assert last.metrics(hidden, batch) == task.metrics(model, batch)
+    if supports(task, HasMetrics):
+        assert last.metrics(hidden, batch) == task.metrics(model, batch)
     assert list(task.metrics(model, batch)) == ["accuracy"] * (objective == "single_label")
 
 
@@ -113,16 +118,10 @@ def test_regression_keeps_any_pretrained_head_with_one_output(caplog):
         assert ("has a classifier for the labels" in caplog.text) == (outputs == 2)
 
 
-@pytest.mark.parametrize("objective", ["multilabel", None, ["regression"]])
+@pytest.mark.parametrize("objective", ["multilabel", 3, ["regression"]])
 def test_an_unknown_objective_is_refused(objective):
     with pytest.raises(InputError, match=r"task\.objective cannot be .* single_label, multi_label, regression"):
         classifier({}, {}, objective=objective)
-
-
-def test_a_subclass_with_its_own_loss_and_metrics_is_not_scored():
-    weighted = type("Weighted", (BertClassifier,), {"loss": lambda *_: None})
-    ranking = type("Ranking", (BertClassifier,), {"loss": lambda *_: None, "metrics": lambda *_: {}})
-    assert has_method(weighted, "predict") and not has_method(ranking, "predict")
 
 
 def test_a_resume_keeps_the_objective_and_the_pairs():

@@ -5,7 +5,7 @@ import io
 import json
 
 from gacc.recipes.data.corpora import labelled_corpus, text_corpus
-from gacc.recipes.objectives import classify as objectives
+from gacc.recipes.objectives.choice import SHIPPED
 from gacc.recipes.settings import Data
 
 TEXT = "".join(f"Line {n}: the naïve café sold {n * 37} loaves — [MASK] 文字.\n" for n in range(60))
@@ -21,7 +21,7 @@ ROWS = [
 def corpus(path, style="causal", run_dir=None, pretrained=None, objective="single_label", **keys):
     data = Data(**({"path": path and str(path), "tokenizer": "bytes", "seq_len": 16} | keys))
     if style == "labelled":
-        return labelled_corpus(data, objectives.named(objective).label_kind, run_dir, pretrained)
+        return labelled_corpus(data, SHIPPED[objective].label_kind, run_dir, pretrained)
     return text_corpus(data, style, run_dir, pretrained)
 
 

@@ -211,9 +211,9 @@ def test_a_classifier_keeps_the_tower_and_drops_the_head_that_it_replaced():
 
 
 @slow
-def test_a_subclass_keeps_the_tower_in_its_model():
+def test_a_subclass_with_its_own_loss_keeps_the_tower_in_its_model():
     class WithImages(HfTask):
-        pass
+        def loss(self, model, batch): ...
 
     hub_models.write(MODEL, "gemma3")
     keys = {"pretrained": "model"}, {"path": write_rows(Path("rows.jsonl"), reviews(12, 0)), "seq_len": 16}

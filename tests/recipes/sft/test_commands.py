@@ -178,7 +178,7 @@ def test_the_plan_says_whether_a_model_packs(kind, line, tmp_path):
     assert line in job.summary["packing"] and line in gacc_here("plan", *arguments(tmp_path)).out
     batch, rows = job.state.train[0, 5][0].batch, []
     with job.root.model.lm_head.register_forward_hook(lambda _, inputs, out: rows.append(inputs[0].shape[:-1].numel())):
-        job.root.task._has_plain_head = False
+        job.root.task.backbone._has_plain_head = False
         job.root(batch)
     assert rows == [len(batch["labels"])]  # The head runs on the trained positions only.
 

@@ -28,7 +28,7 @@ def assert_is_the_models_own(task, model):
     torch.testing.assert_close(ours, theirs)
     gradients = (torch.autograd.grad(loss, list(model.parameters()), allow_unused=True) for loss in (ours, theirs))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
-    (hits,) = task.metrics(model, batch | {"labels": task.logits(model, batch).argmax(-1)}).values()
+    (hits,) = task.metrics(model, batch | {"labels": task.backbone.logits(model, batch).argmax(-1)}).values()
     assert hits == task.count(batch)
 
 

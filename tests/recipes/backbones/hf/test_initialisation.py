@@ -22,7 +22,10 @@ def random_task(folder, kind, **settings):
 def test_a_random_start_has_the_distributions_of_transformers(tmp_path, kind):
     task = random_task(tmp_path, kind, initializer_range=0.1)
     torch.manual_seed(0)
-    ours, theirs = tensors_of(filled_by_slices(task)), tensors_of(auto_of(kind).from_config(task.model_config()))
+    ours, theirs = (
+        tensors_of(filled_by_slices(task)),
+        tensors_of(auto_of(kind).from_config(task.backbone.model_config(task.model_spec()))),
+    )
     assert ours.keys() == theirs.keys() and "first weights" not in task.describe()
     for name in unequal(ours, theirs):
         assert torch.equal(ours[name] == 0, theirs[name] == 0), name  # A padding token's row.
@@ -37,7 +40,7 @@ def test_a_random_start_depends_only_on_the_seed_the_name_and_the_index(tmp_path
     assert not unequal(whole, tensors_of(filled_by_slices(task)))
     torch.manual_seed(2)
     assert unequal(whole, tensors_of(task.model())) == sorted(name for name, x in whole.items() if x.dim() == 2)
-    assert not hasattr(task.model_config(), "quantization_config")
+    assert not hasattr(task.backbone.model_config(task.model_spec()), "quantization_config")
     torch.manual_seed(1)
     edit_json(tmp_path / "config.json", num_hidden_layers=1)
     shallow = tensors_of(task_of(tmp_path, init="random").model())

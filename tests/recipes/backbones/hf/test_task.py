@@ -20,7 +20,7 @@ def test_the_loss_and_the_export_without_dropout(kind, tmp_path):
     theirs = write_model(tmp_path, kind)
     task = make(tmp_path, dropout=0)
     model, batch = task.model(), first_batch(task)
-    assert model.training and task.style == ("masked" if "bert" in kind else "causal")
+    assert model.training and task.objective.style == ("masked" if "bert" in kind else "causal")
     torch.testing.assert_close(task.loss(model, batch), their_loss(theirs, batch))
     usual = make(tmp_path).model()
     assert task.loss(usual, batch) != task.loss(usual, batch)

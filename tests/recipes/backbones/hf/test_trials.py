@@ -8,6 +8,7 @@ pytest.importorskip("transformers")
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import meta
 from gacc.recipes.backbones.hf import trials
+from gacc.recipes.backbones.hf.library import Library
 from gacc.recipes.backbones.hf.traced import Untraceable
 from gacc.recipes.classify import classifier
 from gacc.recipes.hf import HfTask
@@ -56,7 +57,7 @@ def test_a_trial_that_fails_on_the_cpu_is_made_again_on_the_device_or_ends_the_r
     write_model(tmp_path, "gpt2")
     keys = {"pretrained": str(tmp_path)}, {"path": write_rows(tmp_path / "a.jsonl", reviews(9, 0)), "seq_len": 8}
     task = HfTask(*keys)
-    monkeypatch.setattr(task.library, "defer", mock.Mock(side_effect=Untraceable("it is built whole")))
+    monkeypatch.setattr(Library, "defer", mock.Mock(side_effect=Untraceable("it is built whole")))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(trials, "undisturbed", trial := mock.Mock(side_effect=RuntimeError("no kernel")))
     model = task.model()

@@ -74,7 +74,7 @@ def test_keys_must_agree_with_the_files(tmp_path):
             blank(tmp_path, "llama", {key: 4})
     blank(tmp_path, "qwen3", max_position_embeddings=16)
     model, _ = arguments(tmp_path)
-    assert LlamaTask(model, {"seq_len": 64}).shape(estimate=True).positions == 16  # Yarn stretches it four times.
+    assert LlamaTask(model, {"seq_len": 64}).blank_model().shape.positions == 16  # Yarn stretches it four times.
     with pytest.raises(InputError, match="has 64 positions"):
         LlamaTask(model, {"seq_len": 65}).blank_model()
 
