@@ -106,7 +106,7 @@ def test_an_outline_has_the_keys_and_types_of_a_real_batch(task):
     real, (_, made_up) = first_batch(task, 3), task.outline(3)
     real.pop(
         "non_pad_indices", None
-    )  # A classifier names its real tokens only if some are padding, and an outline has none.
+    )  # An outline has no padding.
     assert {k: (x.dtype, x.dim()) for k, x in made_up.items()} == {k: (x.dtype, x.dim()) for k, x in real.items()}
     assert task.count(made_up) == task.count(real)
 
