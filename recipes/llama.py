@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gacc.launcher.errors import InputError
+from gacc.recipes.backbones.hf.library import INSTALL_HINT
 from gacc.recipes.backbones.llama import config
 from gacc.recipes.backbones.llama.backbone import LlamaBackbone
 from gacc.recipes.hf import HfTask
@@ -58,8 +59,7 @@ def is_native(source: Pretrained, warn: bool) -> bool:
         config.read(source)
     except config.Unsupported as error:
         if find_spec("transformers") is None:
-            advice = "To train it through transformers, run pip install '.[hf]' in gacc's folder."
-            raise InputError(f"{error.problem}. {advice}") from None
+            raise InputError(f"{error.problem}. transformers can train it. {INSTALL_HINT}") from None
         if warn:
             log.warning("%s. It is trained through transformers, as under +recipe=hf.", error.problem)
         return False

@@ -88,8 +88,7 @@ class TextTask:
 
     @trait
     def needs_trial(self) -> bool:
-        has_own_forward = not self.loss_draws_nothing or overrides(self, "metrics")
-        return has_own_forward and not overrides(self, "initialise")
+        return overrides(self, "loss", "metrics") and not overrides(self, "initialise")
 
     @trait
     def exports_model_folder(self) -> bool:

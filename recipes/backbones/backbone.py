@@ -153,7 +153,7 @@ class Backbone(ABC):
 
     def peft_adapter(self, spec: ModelSpec, adapter: PeftAdapter) -> PeftAdapter:
         """The adapter under the names that its layers have in `transformers`."""
-        return adapter
+        return adapter.without_tied_rows()
 
     @abstractmethod
     def unused_tensors(self, spec: ModelSpec, original: Original) -> Collection[str]:

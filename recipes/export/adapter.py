@@ -16,7 +16,7 @@ _TASK_TYPES = {"causal": "CAUSAL_LM", "labelled": "SEQ_CLS"}
 
 def write_adapter(adapter: PeftAdapter, source: Pretrained | None, style: Style, folder: Path) -> None:
     name, revision = _base(adapter, source)
-    adapter.without_tied_rows().save(folder, name, _TASK_TYPES.get(style), revision)
+    adapter.save(folder, name, _TASK_TYPES.get(style), revision)
 
 
 def _base(adapter: PeftAdapter, source: Pretrained | None) -> tuple[str | None, str | None]:
