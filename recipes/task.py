@@ -147,7 +147,8 @@ class TextTask:
     # The data.
 
     def dataset(self, split: Split) -> Sequence[Any] | None:
-        size = self.vocab_size()  # First, so that a model that does not fit is refused before any tokenising.
+        self.backbone.require_valid(self.model_spec(read_data=False))  # First, since tokenising may take long.
+        size = self.vocab_size()
         if self.data.mask_documents:
             self.corpus.document_marks()  # Refuses a tokenizer that has none.
         self.corpus.require_ids_below(size)
@@ -157,9 +158,7 @@ class TextTask:
         return cast(HasLengths, self.objective).length(sample)
 
     def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
-        return self._completed(self.objective.collate(samples, seeds, self._context))
-
-    def _completed(self, batch: Batch) -> Batch:
+        batch = self.objective.collate(samples, seeds, self._context)
         batch = batch | self.objective.extra_fields(batch)
         # A subclass may change the batch after this, or give it to a model of its own.
         if self.data.packing and not overrides(self, "collate", "model", "loss"):
@@ -238,7 +237,8 @@ class TextTask:
 
     def outline(self, samples: int, tokens: int | None = None) -> tuple[nn.Module, Batch]:
         model = self.blank_model()  # First, since it finds out whether the batch can be packed.
-        return model, self._completed(self.objective.outline(samples, tokens, self._context))
+        batch = self.objective.outline(samples, tokens, self._context)
+        return model, batch | self.objective.extra_fields(batch)
 
     def keep_source(self, with_weights: bool) -> None:
         self._export().keep(partial(self.backbone.unused_tensors, self.model_spec()), with_weights)

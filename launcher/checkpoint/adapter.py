@@ -124,7 +124,7 @@ class PeftAdapter:
         """
 
         def is_embedding(name: str) -> bool:
-            return "embed" in name if embedding is None else name == embedding + _ROWS
+            return name == f"{embedding}{_ROWS}"
 
         rows = [name for name in self.tensors if name.endswith(_ROWS)]
         kept: dict[LazyTensor, str] = {}

@@ -77,6 +77,9 @@ class Backbone(ABC):
                 f"Use +recipe={_RECIPES[style]}."
             )
 
+    def require_valid(self, spec: ModelSpec) -> None:  # noqa: B027
+        """Refuses `model` keys from which no model can be built."""
+
     @property
     def token_types(self) -> int:
         """How many token types the model tells apart."""

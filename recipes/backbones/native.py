@@ -75,6 +75,9 @@ class NativeBackbone(Backbone, Generic[ShapeT]):
         require_room(seq_len, self.stored_shape.longest_sequence, self.keys.pretrained)
         return self.stored_shape.vocab_size
 
+    def require_valid(self, spec: ModelSpec) -> None:
+        self.shape(spec)
+
     def blank(self, spec: ModelSpec) -> Stack:
         return self.make(self.shape(spec), spec)
 

@@ -102,7 +102,7 @@ class TransformersBackbone(Backbone):
             towers.remove(model)
         return model
 
-    def skeleton(self, spec: ModelSpec, vocab_size: int = 0) -> nn.Module:
+    def skeleton(self, spec: ModelSpec, vocab_size: int = 0) -> Any:
         """The model with no values at all."""
         return self.library(spec.seq_len).skeleton(spec.style, self.model_config(spec), vocab_size)
 
@@ -188,9 +188,9 @@ class TransformersBackbone(Backbone):
         """Names the layers as the class in `config.json` does, where only its text model was trained."""
         library = self.library()
         skeleton = self.skeleton(spec)
-        layers = self.token_layers(skeleton)
-        module_names = {module: name for name, module in skeleton.named_modules()}
-        adapter = adapter.without_tied_rows(module_names.get(layers[0]) if layers else None)
+        if adapter.settings.token_rows:
+            module_names = {module: name for name, module in skeleton.named_modules()}
+            adapter = adapter.without_tied_rows(module_names[skeleton.get_input_embeddings()])
         whole_class = library.whole_class()
         if whole_class is None or not saving.is_text_part(skeleton, library.stored_config()):
             return adapter
