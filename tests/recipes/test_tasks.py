@@ -104,9 +104,7 @@ def test_low_precision_with_fp32_norms(task, dtype):
 
 def test_an_outline_has_the_keys_and_types_of_a_real_batch(task):
     real, (_, made_up) = first_batch(task, 3), task.outline(3)
-    real.pop(
-        "non_pad_indices", None
-    )  # An outline has no padding.
+    real.pop("non_pad_indices", None)  # An outline has no padding.
     assert {k: (x.dtype, x.dim()) for k, x in made_up.items()} == {k: (x.dtype, x.dim()) for k, x in real.items()}
     assert task.count(made_up) == task.count(real)
 

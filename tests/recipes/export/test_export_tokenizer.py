@@ -58,7 +58,7 @@ def written(kind="llama", style="causal", added=(), adapter=False, **keys):
         saved(Path(folder), "config.json", json.dumps(config))
     Path("out").mkdir(exist_ok=True)
     made = corpus(None, style, pretrained="model", **{"tokenizer": None} | keys)
-    made.tokenizer = made.tokenizer.with_added(added)
+    made.preprocessor._tokenizer = made.tokenizer.with_added(added)
     export_tokenizer.write_tokenizer(made, config, Path("out"), None, False)
     assert_gives_the_ids_of(made.tokenizer)
     return made.tokenizer

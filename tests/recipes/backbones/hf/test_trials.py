@@ -60,7 +60,8 @@ def test_a_trial_that_fails_on_the_cpu_is_made_again_on_the_device_or_ends_the_r
     monkeypatch.setattr(Library, "defer", mock.Mock(side_effect=Untraceable("it is built whole")))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(trials, "undisturbed", trial := mock.Mock(side_effect=RuntimeError("no kernel")))
-    model = task.model()
+    with meta.deferring():
+        model = task.model()
     assert trial.call_count == 1
     with pytest.raises(InputError, match="no kernel"):
         task.verify(model)

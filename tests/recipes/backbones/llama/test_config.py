@@ -83,7 +83,10 @@ def test_rotary_tables_equal_those_of_transformers_also_after_an_export(settings
         ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types="),
         ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 2}, 'layer_types="chunked_attention"'),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 'rope_scaling.rope_type="dynamic"'),
-        ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_parameters.rope_type="longrope"'),
+        (
+            {"rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}},
+            'rope_parameters.rope_type="longrope"',
+        ),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor=0.5"),
         ({"rope_scaling": YARN | {"finetuned": True}}, "rope_scaling.finetuned=true"),
     ],

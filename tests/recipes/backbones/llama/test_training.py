@@ -87,8 +87,13 @@ def test_a_truncated_shard_is_named_on_every_rank(tmp_path):
         assert result.rows == []
 
 
+def blocks_in_stages(task):
+    first, last = task.stages(task.blank_model(), 2)
+    return [len(first.blocks), len(last.stage.blocks)]
+
+
 def test_stages_share_the_work_with_the_head():
     task = LlamaTask({"layers": 6, "hidden": 8, "ffn": 512}, {"tokenizer": "bytes", "seq_len": 16})
-    assert [len(stage.layers) for stage in task.stages(task.blank_model(), 2)] == [3, 3]
+    assert blocks_in_stages(task) == [3, 3]
     task = LlamaTask({"layers": 6, "hidden": 8, "ffn": 16}, {"tokenizer": "bytes", "seq_len": 16})
-    assert [len(stage.layers) for stage in task.stages(task.blank_model(), 2)] == [4, 2]
+    assert blocks_in_stages(task) == [4, 2]
