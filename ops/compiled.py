@@ -14,7 +14,7 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -156,7 +156,3 @@ def _give_token(layers: Sequence[CompiledLinear]) -> None:
         layer.token = token
         if not is_in_backward:  # Drops what an earlier backward has left, if it did not reach the token.
             layer.unwritten.clear()
-
-
-def compile_block(block: nn.Module) -> Callable[..., Any]:
-    return CompiledForward(block)
