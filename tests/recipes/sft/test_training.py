@@ -91,7 +91,7 @@ def die_after_two_checkpoints(world):
     def fatal(run, stream):
         requests = attempt(run, stream)
         if run._progress.step == STEPS:
-            run._saver.wait()
+            run._saves.wait()
             world.gather(None)
             os.kill(os.getpid(), signal.SIGKILL)
         return requests
