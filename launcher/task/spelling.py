@@ -40,7 +40,7 @@ def task_slips(task: object) -> list[str]:
     if has_method(task, "loss"):  # An `encode` is then a helper of the task's own.
         protocols.remove(HasBatchLoss)
     wanted: dict[str, Sequence[str] | None] = {**wanted_by(*protocols)}
-    if has_method(task, "predict") and not has_method(task, "score"):
+    if has_method(task, "predict") and not takes(task, "score", 1):
         del wanted["predict"]  # It is a common name for a helper, and gacc calls it only to feed `score`.
     for trait in fields(Traits):
         wanted[trait.name] = None

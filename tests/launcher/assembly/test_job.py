@@ -9,7 +9,7 @@ from torch import nn
 from tests.cli import gacc_forked
 from tests.ranks import train
 from tests.reference import assert_same_run, reference
-from tests.toys import Awkward
+from tests.toys import Awkward, Marked
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -132,6 +132,23 @@ class OddBuffers(Awkward):
 def test_sparse_expanded_and_growing_buffers():
     result = train(2, {"task._target_": f"{__name__}.OddBuffers", "task.held_out": 3, "eval.every": 2})
     assert result.column("step", "eval") == [2, 4]  # `train` has compared the ranks' `rows`.
+
+
+class Asked(Marked):
+    calls = 0
+
+    def vocabulary(self, model):
+        self.calls += 1
+        return super().vocabulary(model)
+
+
+def vocabulary_calls(job):
+    return job.root.task.calls, "token rows" in job.summary
+
+
+def test_the_vocabulary_is_asked_for_once():
+    keys = {"task._target_": f"{__name__}.Asked", "lora.rank": 2, "train.steps": 1}
+    assert train(1, keys, vocabulary_calls).seen == (1, True)
 
 
 def test_a_class_that_lacks_a_method_is_told_which():

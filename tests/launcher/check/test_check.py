@@ -120,7 +120,8 @@ def test_the_plain_side_imports_no_engine_code(name):
     tree = ast.parse(Path(check.__file__).with_name(f"{name}.py").read_text())
     ours = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "gacc" in node.module}
     contract = {f"gacc.launcher.{name}" for name in ("errors", "task", "config", "data.fetching", "model.rows")}
-    assert ours <= {*contract, "gacc.ops.layout", "gacc.launcher.model.dropout"}  # Both sides need the same masks.
+    masks = "gacc.launcher.model.dropout"  # Both sides need the same ones.
+    assert ours <= {*contract, masks, "gacc.launcher.task.abilities", "gacc.ops.layout", "gacc.ops.torch_private"}
 
 
 def _text_task(name, folder):

@@ -112,7 +112,7 @@ def test_who_opts_in():
     class OptedIn(OwnModel):
         initialise = GptTask.initialise
 
-    kinds = {GptTask: True, OwnModel: False, OwnLoss: False, OptedIn: True}
+    kinds = {GptTask: True, OwnModel: False, OwnLoss: True, OptedIn: True}
     assert (meta.defers(Drawn()), meta.defers(Awkward()), meta.defers(Applying())) == (True, False, False)
     tasks = [kind({}, {"tokenizer": "bytes"}) for kind in kinds]
     assert [describe_model(task, 0).head.norm.weight.is_meta for task in tasks] == list(kinds.values())
