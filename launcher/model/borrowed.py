@@ -51,7 +51,7 @@ def model_of(task: Task) -> Any:
     return model
 
 
-def copied_attributes(owner: object) -> dict[str, Any]:
+def _copied_attributes(owner: object) -> dict[str, Any]:
     """An object's attributes, with a shallow copy of each dict, list and set among them."""
     attributes = vars(owner).items()
     return {name: copy.copy(value) if isinstance(value, dict | list | set) else value for name, value in attributes}
@@ -59,10 +59,10 @@ def copied_attributes(owner: object) -> dict[str, Any]:
 
 def _restore_afterwards(model: nn.Module) -> None:
     for module in model.modules():
-        afterwards(_restore_module, module, type(module), copied_attributes(module))
+        afterwards(_restore_module, module, type(module), _copied_attributes(module))
     for tensor in (*model.parameters(), *model.buffers()):
         hooks = set(accumulation_hooks(tensor))
-        afterwards(_restore_attributes, tensor, copied_attributes(tensor))  # The engine's guard is an attribute.
+        afterwards(_restore_attributes, tensor, _copied_attributes(tensor))  # The engine's guard is an attribute.
         afterwards(_restore_tensor, tensor, type(tensor), tensor.detach().clone(), tensor.requires_grad, hooks)
 
 

@@ -1,7 +1,7 @@
 """What the launcher asks of a task: the five methods in `protocol.py`, and the optional ones in `abilities.py`."""
 
 from gacc.launcher.task.abilities import packed_lengths, pads
-from gacc.launcher.task.calls import as_number, forward_name, has_batch_loss, has_method, is_shipped, takes
+from gacc.launcher.task.calls import as_number, forward_name, has_batch_loss, has_method, takes
 from gacc.launcher.task.protocol import NO_GRADIENT, Batch, Split, Task, Vocabulary
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "forward_name",
     "has_batch_loss",
     "has_method",
-    "is_shipped",
     "packed_lengths",
     "pads",
     "takes",

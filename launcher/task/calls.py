@@ -16,11 +16,6 @@ def has_method(owner: Any, name: str) -> TypeGuard[Any]:
     return callable(found) and not isinstance(found, nn.Module)
 
 
-def is_shipped(value: object) -> bool:
-    """Whether an object's class is gacc's own. A user's subclass is not."""
-    return type(value).__module__.startswith("gacc.")
-
-
 def takes(owner: Any, name: str, arguments: int) -> bool:
     """Whether `owner` has a method that can be called with that many arguments."""
     if not has_method(owner, name):

@@ -40,7 +40,8 @@ def task_slips(task: object) -> list[str]:
     if has_method(task, "loss"):  # An `encode` is then a helper of the task's own.
         protocols.remove(HasBatchLoss)
     wanted: dict[str, Sequence[str] | None] = {**wanted_by(*protocols)}
-    if has_method(task, "predict") and not takes(task, "score", 1):
+    has_score = _defines_method(task, "score") and takes(task, "score", 1)
+    if _defines_method(task, "predict") and not has_score:
         del wanted["predict"]  # It is a common name for a helper, and gacc calls it only to feed `score`.
     for trait in fields(Traits):
         wanted[trait.name] = None
@@ -62,7 +63,7 @@ def slips(owner: object, wanted: Wanted, subject: str) -> list[str]:
                 f"If not, name it `_{name}` to end this warning."
             )
     for name, arguments in wanted.items():
-        if arguments is None or not has_method(owner, name) or takes(owner, name, len(arguments)):
+        if arguments is None or not _defines_method(owner, name) or takes(owner, name, len(arguments)):
             continue
         is_override = sum(name in vars(kind) for kind in classes) > 1
         if is_override or not _is_used(name, classes):
@@ -97,6 +98,11 @@ def _misspellings(owner: object, classes: Sequence[type], wanted: Wanted) -> Ite
             meant = _nearest(name, (other for other in candidates if other not in defined))
             if meant is not None:
                 yield name, meant
+
+
+def _defines_method(owner: object, name: str) -> bool:
+    """Unlike `has_method`, this runs no property, which may need data that is yet to be read."""
+    return _is_method(inspect.getattr_static(owner, name, None))
 
 
 def _is_method(value: object) -> bool:

@@ -108,6 +108,10 @@ def test_helpers_are_left_alone():
         @property
         def tokenizer(self): ...
 
+        @property
+        def vocabulary(self):
+            raise AssertionError("the data is yet to be read")
+
     names = (
         "tokenize decode pad store load train_step evaluate get_metrics prepare_data generator expert states _metric"
     )
