@@ -20,7 +20,7 @@ PLANTED = {
     "Only commands and composing use Hydra": ("launcher/io/files.py", "import hydra"),
     "Ranks need no Hydra": ("launcher/training/step.py", "from gacc.launcher.config import compose"),
     "ops needs only torch and Triton": ("ops/layout.py", "import numpy"),
-    "No test tools in the source": ("launcher/task.py", "from unittest import mock"),
+    "No test tools in the source": ("launcher/task/calls.py", "from unittest import mock"),
 }
 
 
