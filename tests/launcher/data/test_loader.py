@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gacc.launcher.data import order
+from gacc.launcher.data.chained import Chained
+from gacc.launcher.data.fetching import fetch
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import EvenSplit, checked_split
@@ -71,3 +73,25 @@ def test_loader_processes_and_evaluations_change_nothing_and_the_seed_does():
     plain = train(1, keys).column("loss")
     assert train(1, keys | {"data.workers": 2, "eval.every": 1}).column("loss") == plain
     assert train(1, keys | {"seed": 1}).column("loss") != plain
+
+
+class Drawing(list):
+    def __getitem__(self, index):
+        return random.random()
+
+
+class Declared(Drawing):
+    draws_nothing = True
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_seeded"),
+    [
+        (Drawing([0]), True),
+        (Declared([0]), False),
+        (Chained([Declared([0]), range(2)]), False),
+        (Chained([Declared([0]), Drawing([0])]), True),
+    ],
+)
+def test_fetching_is_seeded_unless_all_the_data_says_that_it_draws_nothing(samples, is_seeded):
+    assert (fetch(samples, [0], [7]) == fetch(samples, [0], [7])) == is_seeded

@@ -208,5 +208,6 @@ def test_a_loss_that_the_inherited_stages_would_not_run_is_refused():
     keys |= {"pipeline.stages": 2, "train.steps": 1}
     error = train(2, keys | {"task._target_": f"{__name__}.Renamed"}, fails=True).error
     assert "would not run the `loss` of Renamed" in error and "a `stages(model, count)` of its own" in error
+    assert "docs/objectives.md" in error
     task = OptedIn(keys["task.model"], keys["task.data"])
     assert len(split(task, task.model(), 2).stages) == 2
