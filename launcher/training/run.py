@@ -128,7 +128,7 @@ class Run:
         seed_generators(seed, job.world.device)
         attempt = self._step.run(micro_batches, progress.step, requests)
         seconds = time.perf_counter() - started
-        self._guards.after_step(micro_batches, attempt)
+        self._guards.after_step(micro_batches, attempt.applied, attempt.totals.used)
 
         progress.attempt += 1
         progress.position += job.state.train.batch_size

@@ -13,7 +13,6 @@ from gacc.launcher.task import Task, takes
 from gacc.launcher.training.guards import findings
 from gacc.launcher.training.guards.averaging import LossGuard
 from gacc.launcher.training.guards.randomness import COUPLED, unseeded
-from gacc.launcher.training.step import Attempt
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +37,15 @@ class StartGuards:
         findings.warn(job.world, messages)
         self._loss_guard = LossGuard(job)
 
-    def after_step(self, micro_batches: Sequence[MicroBatch], attempt: Attempt) -> None:
-        """Runs after each attempt's step, before the callbacks. It has work only at the start."""
+    def after_step(self, micro_batches: Sequence[MicroBatch], applied: bool, used: Collection[str]) -> None:
+        """Runs after each attempt's step, before the callbacks. `used` names the parameters that got a gradient."""
         job = self._job
         if self._loss_guard is not None:
             self._loss_guard.check(micro_batches)
             self._loss_guard = None
-        if attempt.applied and not self._has_applied:
+        if applied and not self._has_applied:
             self._has_applied = True
-            findings.warn(job.world, [_teacher_in_training_mode(job.root.model, attempt.totals.used)])
+            findings.warn(job.world, [_teacher_in_training_mode(job.root.model, used)])
         if not self._has_attempted:
             self._has_attempted = True
             _record_peft_faults(job)
