@@ -48,13 +48,13 @@ def task_slips(task: object) -> list[str]:
     return slips(task, wanted, "The task")
 
 
-def slips(owner: object, wanted: Wanted, subject: str) -> list[str]:
+def slips(owner: Any, wanted: Wanted, subject: str) -> list[str]:
     """A warning for each public name of `owner` that looks like a slip. Each starts with `subject`.
 
     A slip is a name near a wanted one that the object lacks or only inherits, a name near any other inherited method,
     or a wanted method whose arguments do not fit. A helper that the object's own code uses is none.
     """
-    classes = [kind for kind in type(owner).__mro__ if kind not in nn.Module.__mro__]
+    classes: list[Any] = [kind for kind in type(owner).__mro__ if kind not in nn.Module.__mro__]
     warnings = []
     for name, meant in _misspellings(owner, classes, wanted):
         if not _is_used(name, classes):
@@ -65,8 +65,9 @@ def slips(owner: object, wanted: Wanted, subject: str) -> list[str]:
     for name, arguments in wanted.items():
         if arguments is None or not _defines_method(owner, name) or takes(owner, name, len(arguments)):
             continue
-        is_override = sum(name in vars(kind) for kind in classes) > 1
-        if is_override or not _is_used(name, classes):
+        # An override of a method that fits is no helper, even though the parent's code calls it.
+        parent_fits = any(takes(super(kind, owner), name, len(arguments)) for kind in classes)
+        if parent_fits or not _is_used(name, classes):
             found = ", ".join(inspect.signature(getattr(owner, name)).parameters)
             warnings.append(
                 f"{subject} has `{name}({found})`, and gacc looks for `{name}({', '.join(arguments)})`. "
