@@ -8,7 +8,7 @@ AdamW: p -= lr*u               LAMB: p -= lr * |p|/|u| * u
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Literal, Protocol, runtime_checkable
+from typing import ClassVar, Literal, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
@@ -34,27 +34,36 @@ class Optimizer(Protocol):
         """Applies one update to the shard. It is called on every rank, and only when the gradients are finite."""
 
 
-@runtime_checkable
 class ChoosesMoments(Protocol):
     def moments_of(self, tensor: TensorSpec) -> Sequence[str]:
         """Those of `moments` that this parameter keeps."""
 
 
-@runtime_checkable
 class NeedsWholeTensors(Protocol):
     def whole_cost(self, tensor: TensorSpec) -> float | None:
         """The relative cost of the work on a parameter that `shard.whole` is to give whole. None for any other."""
 
 
+# Not `isinstance`: from Python 3.12 on, that misses the methods that a wrapper passes on through `__getattr__`.
+
+
+def _chooses_moments(optimizer: object) -> TypeGuard[ChoosesMoments]:
+    return hasattr(optimizer, "moments_of")
+
+
+def _needs_whole_tensors(optimizer: object) -> TypeGuard[NeedsWholeTensors]:
+    return hasattr(optimizer, "whole_cost")
+
+
 def moments_of(optimizer: Optimizer, tensor: TensorSpec) -> Sequence[str]:
-    if isinstance(optimizer, ChoosesMoments):
+    if _chooses_moments(optimizer):
         return optimizer.moments_of(tensor)
     return optimizer.moments
 
 
 def whole_costs(optimizer: Optimizer, tensors: Iterable[TensorSpec]) -> dict[TensorSpec, float]:
     """The tensors that an optimizer needs whole, with their costs."""
-    if not isinstance(optimizer, NeedsWholeTensors):
+    if not _needs_whole_tensors(optimizer):
         return {}
     costs = {tensor: optimizer.whole_cost(tensor) for tensor in tensors}
     return {tensor: cost for tensor, cost in costs.items() if cost is not None}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gacc.launcher.distributed.mesh import DATA, Mesh
 from gacc.launcher.engine.interface import Engine, is_sharded, local_part
-from gacc.launcher.engine.optional import KeepsChanges, WatchesWeights
+from gacc.launcher.engine.optional import KeepsChanges, WatchesWeights, has_part
 from gacc.launcher.engine.watch import WeightWatch, fingerprint, keep_changes
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.aliases import stand_in_key
@@ -35,8 +35,8 @@ class WeightChanges:
         self._engine = engine
         self._mesh = mesh
         self._holders = holders
-        self._watch = engine.watch if isinstance(engine, WatchesWeights) else WeightWatch()
-        self._keeper = engine if isinstance(engine, KeepsChanges) else None
+        self._watch = engine.watch if has_part(engine, WatchesWeights) else WeightWatch()
+        self._keeper = engine if has_part(engine, KeepsChanges) else None
         named = {name: parameter for name, parameter in model.named_parameters() if name in self._watch}
         self._whole = {name: parameter for name, parameter in named.items() if not is_sharded(parameter)}
         self._base = {name: named[name] for name in base if name in named}

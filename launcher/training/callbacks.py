@@ -16,7 +16,7 @@ from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.engine.loans import Loans
-from gacc.launcher.engine.optional import LendsWeights
+from gacc.launcher.engine.optional import LendsWeights, has_part
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import modes
 from gacc.launcher.report.records import Row
@@ -54,7 +54,7 @@ class _RunningHook:
 
 def _loans_of(job: Job) -> Loans | None:
     engine = job.state.engine
-    return engine.loans if isinstance(engine, LendsWeights) else None
+    return engine.loans if has_part(engine, LendsWeights) else None
 
 
 class RunHandle:

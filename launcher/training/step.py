@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.data.loader import MicroBatch
-from gacc.launcher.engine.optional import BeginsUpdates
+from gacc.launcher.engine.optional import BeginsUpdates, has_part
 from gacc.launcher.io.trace import phase
 from gacc.launcher.strategies.scaler import checked_scale
 from gacc.launcher.training.guards.parameters import ParameterGuard
@@ -34,7 +34,7 @@ class Step:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._statistics = StepStatistics(job.state.mesh, job.state.engine, job.state.shard, job.holders)
-        self._begins_updates = job.state.engine if isinstance(job.state.engine, BeginsUpdates) else None
+        self._begins_updates = job.state.engine if has_part(job.state.engine, BeginsUpdates) else None
         self.guard = ParameterGuard(job)
 
     def run(self, micro_batches: Sequence[MicroBatch], done: int, requests: Requests = NO_REQUESTS) -> Attempt:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.distributed.mesh import DATA
-from gacc.launcher.engine.optional import FindsStrangers, WatchesWeights
+from gacc.launcher.engine.optional import FindsStrangers, WatchesWeights, has_part
 from gacc.launcher.engine.watch import fingerprint
 from gacc.launcher.errors import InputError
 from gacc.ops.torch_private import own_modules, own_parameters, version, without_subclass_overrides
@@ -80,8 +80,8 @@ class ParameterGuard:
         self._statistics = job.root.statistics
         self._changes = job.changes
         self._data_ranks = job.state.mesh.size(*DATA)
-        self._is_on = isinstance(engine, WatchesWeights)  # An engine of a user's own may replace parameters itself.
-        self._finder = engine if isinstance(engine, FindsStrangers) else None
+        self._is_on = has_part(engine, WatchesWeights)  # An engine of a user's own may replace parameters itself.
+        self._finder = engine if has_part(engine, FindsStrangers) else None
 
         named = dict(self._model.named_parameters())
         base_names = () if job.state.lora is None else job.state.lora.base
