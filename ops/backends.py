@@ -119,6 +119,18 @@ def _try_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> l
     return [loss, *torch.autograd.grad(loss, [inputs, up.bias, *norm.parameters(), *decoder.parameters()])]
 
 
+def _try_log_probs(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """With a factor for each row's gradient, the cross-entropy's backward is another compiled kernel."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        decoder = torch.nn.Linear(96, 4099).to(device, dtype)
+        hidden = torch.randn(3, 96).to(device, dtype).requires_grad_()
+        slopes = torch.randn(3).to(device)
+    with fused.using(mode):
+        log_probs = fused.linear_log_probs(hidden, decoder, torch.arange(3, device=device) * 2049)
+    return [log_probs, *torch.autograd.grad(log_probs, [hidden, *decoder.parameters()], slopes)]
+
+
 def _try_llama_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(2, 2, 9, 96, generator=generator).to(device, dtype)
@@ -152,7 +164,7 @@ def _try_dropout(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> 
 def check_layers(dtype: torch.dtype, device: torch.device) -> None:
     """Checks the kernels of the fused layers against their references, on scratch data."""
     tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
-    for attempt in (_try_layers, _try_llama_layers, _try_dropout):
+    for attempt in (_try_layers, _try_log_probs, _try_llama_layers, _try_dropout):
         from_kernels = attempt("kernels", dtype, device)
         from_references = attempt("reference", dtype, device)
         for actual, expected in zip(from_kernels, from_references, strict=True):

@@ -160,6 +160,7 @@ def log_probs(mode, dtype, sinks=False, with_token_rows=False):
         ("reference", torch.float32, False, True, False),
         ("reference", torch.bfloat16, False, False, True),
         ("kernels", torch.float32, True, False, False),
+        ("kernels", torch.float16, False, True, True),
     ],
     ids=str,
 )
@@ -183,5 +184,12 @@ def test_log_probs_keep_no_logits_and_project_a_chunk_at_a_time(monkeypatch):
 def test_the_start_up_check_covers_the_layers(monkeypatch):
     backends.check_layers(torch.bfloat16, DEVICE)
     monkeypatch.setattr(cross_entropy, "differentiate", lambda *_: None)
+    with pytest.raises(backends.BackendError, match="fused layers"):
+        backends.check_layers(torch.float32, DEVICE)
+
+
+def test_the_start_up_check_stops_a_kernel_that_gives_all_rows_one_scale(monkeypatch):
+    differentiate = cross_entropy.differentiate
+    monkeypatch.setattr(cross_entropy, "differentiate", lambda *each: differentiate(*each[:3], each[3].flatten()[0]))
     with pytest.raises(backends.BackendError, match="fused layers"):
         backends.check_layers(torch.float32, DEVICE)

@@ -80,6 +80,7 @@ PATHS = {
     "llama": (1, LLAMA, {}),
     "cuda graphs": (1, LLAMA, {"cuda_graphs": True, "train.steps": 6}),
     "packed conversations": (1, chats, {}),
+    "log-probabilities": (1, chats, {"task.objective": "examples.own_objective.equal_replies.EqualReplies"}),
     "keyed dropout": (1, text("bert.BertTask", {"dropout": 0.2}), {"deterministic": True}),
     "stage 3": (2, LLAMA, {"sharding.stage": 3}),
     "lora and prompts": (1, chats, {"lora.rank": 2, "lora.dropout": 0.2, "eval.prompts": ["red fox"]}),

@@ -49,6 +49,7 @@ def call_every_kernel():
             sum(fused.add_norm(active, None, torch.nn.LayerNorm(width))).sum().backward()
             hidden = normed if width == 1024 else normed + total
             fused.linear_cross_entropy(hidden[:, :8], decoder, torch.tensor([0, 1])).backward()
+            fused.linear_log_probs(x[:, :8], decoder, torch.tensor([0, 1])).sum().backward()
     # SmolLM2 and Llama 3 70B.
     for dtype, width, heads, kv_heads, size in ((FP32, 576, 9, 3, 64), (BF16, 8192, 64, 8, 128)):
         x = torch.zeros(32, width, dtype=dtype, requires_grad=True)
