@@ -10,7 +10,7 @@ PLUGINS := --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest
 PYTEST := $(BIN)/pytest $(PLUGINS)
 
 .PHONY: bytecode train lint reference bench gpu-check
-.PHONY: test test-slow test-bench test-floor test-install test-install-newest test-install-lowest
+.PHONY: test test-slow test-floor test-install test-install-newest test-install-lowest
 
 # Overrides go in ARGS: make train ARGS="launch.nproc=2"
 train: $(READY)

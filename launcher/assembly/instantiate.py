@@ -63,12 +63,12 @@ def make_task_read_only(config: Config) -> Task:
     """Builds the task without making a run folder.
 
     A run that has checkpoints still gives the task its folder, which may hold a tokenizer. So does the trunk of a
-    branch, but only where `task._target_` names a shipped recipe: a user's constructor might write into the trunk.
+    branch, but only for a task on gacc's text: any other has no use for it, and its constructor might write there.
     """
     if config.run.dir and run_folder.checkpoints(Path(config.run.dir)):
         return make_task(config)
     trunk = config.checkpoint.branch_from
-    if trunk and config.task.target.startswith("gacc."):
+    if trunk and config.task_takes_text():
         return make_task(config.in_folder(run_folder.named_by(Path(trunk))))
     return make_task(config.in_folder(None))
 

@@ -45,8 +45,8 @@ def _written(config: Config, run: Path, is_new: bool) -> tuple[list[Path], list[
         files += [run / name for name in run_files.WANDB_LINKS if not (run / name).is_symlink()]
     if config.profile.steps:
         files += [path for path in run.glob("profile/*") if run_files.has_our_name(run, path)]
-    # A task of the user's may keep its own files under these names. If it has gacc write them, that asks first.
-    if is_new and (config.checkpoint.branch_from or config.task.target.startswith("gacc.")):
+    # Any other task may keep its own files under these names. If it has gacc write them, that asks first.
+    if is_new and (config.checkpoint.branch_from or config.task_takes_text()):
         files.append(run / "labels.json")
         folders += [run / "tokenizer", run / "pretrained"]
     if is_new and config.lora.rank and (config.checkpoint.branch_from or config.checkpoint.init_from):

@@ -402,5 +402,10 @@ class Config(Node):
             config = config.model_copy(update={name: value})
         return config
 
+    def task_takes_text(self) -> bool:
+        """Whether the task gets the sections `model` and `data`, and so keeps a tokenizer in the run folder."""
+        arguments = self.task.model_extra or {}
+        return all(isinstance(arguments.get(section), Mapping) for section in ("model", "data"))
+
     def in_folder(self, path: Path | None) -> "Config":
         return self.override({"run.dir": None if path is None else str(path)})
