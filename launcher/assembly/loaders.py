@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from gacc.launcher.config.schema import Config
-from gacc.launcher.data.fetching import fetch
+from gacc.launcher.data.fetching import copied, fetch
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.data.parts import flattened
 from gacc.launcher.data.stream import Stream
@@ -35,12 +35,12 @@ def _limits_tokens_itself(accumulation: Accumulation) -> bool:
 
 
 def example_batch(task: Task, samples: Any, count: int) -> Batch:
-    """Collates the first `count` samples, over again if there are fewer."""
+    """Collates copies of the first `count` samples, over again if there are fewer."""
     indices = list(range(count))
     if not isinstance(samples, Stream):
         indices = [index % len(samples) for index in indices]
     fetched = flattened(fetch(samples, indices, range(count)))[:count]
-    return task.collate(fetched, list(range(count)))
+    return task.collate([copied(sample) for sample in fetched], list(range(count)))
 
 
 def make_loader(

@@ -46,7 +46,12 @@ def copied(sample: Any) -> Any:
 
 
 def _copied_leaf(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, torch.Tensor) else copy.copy(leaf)
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    try:
+        return copy.copy(leaf)
+    except TypeError:  # A memoryview or an open file has no copy.
+        return leaf
 
 
 def draws_nothing(samples: Any) -> bool:

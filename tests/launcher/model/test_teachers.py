@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from gacc.launcher.assembly.instantiate import describe_model
+from gacc.launcher.assembly.loaders import example_batch
 from gacc.launcher.data import order
 from tests.ranks import configure, train_each
 from tests.toys import Awkward, AwkwardModel, Stage
@@ -82,3 +83,14 @@ def test_the_forward_that_finds_a_teacher_leaves_no_trace():
     model = describe_model(task, 0, lambda samples: task.collate(list(range(samples)), []))
     assert (model["student"].training, model["teacher"].training, task.calls) == (True, False, 0)
     torch.testing.assert_close(model.state_dict(), describe_model(task, 0).state_dict(), rtol=0, atol=0)
+
+
+class Consumes(Distils):
+    def collate(self, samples, seeds):
+        return super().collate([sample.pop("index") for sample in samples], seeds)
+
+
+def test_the_forward_that_finds_a_teacher_leaves_the_samples_alone():
+    task, samples = Consumes(), [{"index": 0}, {"index": 1}]
+    model = describe_model(task, 0, lambda count: example_batch(task, samples, count))
+    assert not model["teacher"].training and samples == [{"index": 0}, {"index": 1}]
