@@ -1,8 +1,11 @@
 """What `gacc train` says of the usual mistakes in a task."""
 
 import random
+from collections import deque
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,6 +113,9 @@ class Stateful(Awkward):
         self.calls, self.seen, self.total = 0, [], torch.zeros(())
         self.python, self.torch = random.Random(0), torch.Generator().manual_seed(0)
         self.average = nn.Linear(1, 1).requires_grad_(False)
+        self.recent, self.counts = deque(maxlen=100), np.zeros(2)
+        self.warm_up = SimpleNamespace(calls=0, rng=np.random.default_rng(0))
+        self.tables = {"seen": [], "total": torch.zeros(()), "rng": np.random.RandomState(0)}
 
     def model(self):
         model = super().model()
@@ -125,7 +131,16 @@ class Stateful(Awkward):
             {"model": model.gain, "outside": self.average.bias}[self.changes].data.mul_(0.9)
         drawn = self.python.random() + torch.rand((), generator=self.torch)
         state = self.calls + len(self.seen) + self.total + model.queue.sum() + drawn + self.average.bias.sum()
-        return super().loss(model, batch) * state
+        return super().loss(model, batch) * (state + self.other_state())
+
+    def other_state(self):
+        self.recent.append(0)
+        self.counts += 1
+        self.warm_up.calls += 1
+        self.tables["seen"].append(0)
+        self.tables["total"] += 1
+        counted = len(self.recent) + self.counts.sum() + self.warm_up.calls + len(self.tables["seen"])
+        return counted + self.tables["total"] + self.warm_up.rng.random() + self.tables["rng"].rand()
 
 
 class Fussy(Awkward):
@@ -178,6 +193,19 @@ def test_a_sound_task_gets_no_warning_and_its_samples_are_left_alone():
         1, [{"task.held_out": 5, "task.size": 40}, {"task._target_": f"{__name__}.Consuming"}]
     )
     assert plain.warnings == consuming.warnings == [] and plain.column("loss") == consuming.column("loss")
+
+
+class Uncopyable(MeanMetric):
+    def dataset(self, split):
+        return [memoryview(bytes([index])) for index in range(8)]
+
+    def collate(self, samples, seeds):
+        return super().collate([sample[0] for sample in samples], seeds)
+
+
+def test_the_guards_take_samples_that_cannot_be_copied():
+    (result,) = train_each(1, [{"task._target_": f"{__name__}.Uncopyable", "train.steps": 1}])
+    assert result.error is None and ["is no sum" in warning for warning in result.warnings] == [True]
 
 
 class Loadable(AwkwardModel):
