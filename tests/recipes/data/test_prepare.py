@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,13 @@ def slowly(*args, tokenise=corpus.tokenise):
 
 corpus.tokenise = slowly
 """
+
+
+def test_tokenising_imports_no_torch():
+    """Its processes would each pay for the import, and the benchmark would count torch's memory as theirs."""
+    script = "import sys, benchmarks.prepare; assert 'torch' not in sys.modules"
+    result = gacc(cwd=Path(__file__).parents[3], command=[sys.executable, "-c", script])
+    assert result.status == 0, result.err
 
 
 def test_prepare_fills_the_cache_and_makes_no_run_folder(tmp_path, monkeypatch):
