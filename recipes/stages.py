@@ -12,10 +12,13 @@ from gacc.recipes.objectives.objective import HasMetrics, Objective, Scores
 class LastStage(nn.Module):
     """A backbone's last stage with the objective after it. The launcher calls only the methods that the task offers."""
 
+    objective: Objective
+
     def __init__(self, stage: Stage, objective: Objective) -> None:
         super().__init__()
         self.stage = stage
-        self.objective = objective
+        # Past Module.__setattr__: an objective that is itself a module is no part of the model.
+        object.__setattr__(self, "objective", objective)
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         return self.objective.loss(self.stage.outputs(hidden, batch), batch)
