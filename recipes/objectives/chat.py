@@ -42,8 +42,9 @@ class Chat(TokenObjective):
         rows = [chat.ids[: _input_length(chat)] for chat in chats]
         predicted = [np.flatnonzero(chat.trained) - 1 for chat in chats]
         labels = np.concatenate([chat.trained_labels() for chat in chats])
-        # A reply opens wherever a label does not directly follow the one before it.
-        opens_reply = np.concatenate([np.diff(indices, prepend=-2) > 1 for indices in predicted])
+        # A reply opens wherever a token that is not trained predicts one that is.
+        follows_trained = [chat.trained[indices] for chat, indices in zip(chats, predicted, strict=True)]
+        opens_reply = np.logical_not(np.concatenate(follows_trained))
         batch = batches.ragged(rows, predicted, pack=not self.pads(context))
         return batch | {"labels": batches.as_tensor(labels), "replies": batches.as_tensor(opens_reply.cumsum() - 1)}
 
