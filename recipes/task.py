@@ -1,17 +1,17 @@
 """The task that every shipped recipe is: a backbone, an objective and a corpus, as the launcher wants them."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.first_weights import Start
-from gacc.launcher.task import Batch, Split, Vocabulary, abilities, has_method, spelling
+from gacc.launcher.task import Batch, Split, Vocabulary, abilities, has_method
 from gacc.recipes import generation, summary, vocabulary
 from gacc.recipes.backbones.backbone import Backbone, State
 from gacc.recipes.backbones.spec import ModelSpec
@@ -20,10 +20,9 @@ from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.export.adapter import write_adapter
 from gacc.recipes.export.files import Export
 from gacc.recipes.inheritance import overrides, still_holds, trait
+from gacc.recipes.objectives import checks
 from gacc.recipes.objectives.objective import Context, HasLengths, HasMetrics, Objective, Scores
 from gacc.recipes.stages import LastStage
-
-log = logging.getLogger(__name__)
 
 PLAN_READS_BYTES = 32 << 20
 """`gacc plan` reads conversations, or a mix, with up to this much text without being asked."""
@@ -44,8 +43,7 @@ class TextTask:
         self.corpus = corpus
         self.data = corpus.data
         self._context = Context(corpus, backbone)
-        for slip in spelling.slips(objective, spelling.wanted_by(HasMetrics, Scores, HasLengths), "The objective"):
-            log.warning(slip)
+        checks.check_methods(objective)
 
     # What the task can do. launcher/task/abilities.py explains each of these.
 
@@ -88,7 +86,11 @@ class TextTask:
 
     @trait
     def needs_trial(self) -> bool:
-        return overrides(self, "loss", "metrics") and not overrides(self, "initialise")
+        if overrides(self, "initialise"):
+            return False
+        # An objective that branches on the batch may leave the head out on some ranks.
+        is_steady = self.objective.replayable and still_holds(self.objective, "replayable", "loss", "metrics")
+        return overrides(self, "loss", "metrics") or not is_steady
 
     @trait
     def exports_model_folder(self) -> bool:
@@ -159,10 +161,10 @@ class TextTask:
 
     def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
         batch = self.objective.collate(samples, seeds, self._context)
-        batch = batch | self.objective.extra_fields(batch)
+        batch = checks.with_extra_fields(self.objective, batch)
         # A subclass may change the batch after this, or give it to a model of its own.
         if self.data.packing and not overrides(self, "collate", "model", "loss"):
-            batch |= self.backbone.extra_fields(batch)
+            batch = batch | self.backbone.extra_fields(batch)
         return batch
 
     def count(self, batch: Batch) -> int:
@@ -237,8 +239,9 @@ class TextTask:
 
     def outline(self, samples: int, tokens: int | None = None) -> tuple[nn.Module, Batch]:
         model = self.blank_model()  # First, since it finds out whether the batch can be packed.
-        batch = self.objective.outline(samples, tokens, self._context)
-        return model, batch | self.objective.extra_fields(batch)
+        with torch.device("cpu"):  # `gacc plan` is on the meta device here, and `extra_fields` may read values.
+            batch = self.objective.outline(samples, tokens, self._context)
+            return model, checks.with_extra_fields(self.objective, batch)
 
     def keep_source(self, with_weights: bool) -> None:
         self._export().keep(partial(self.backbone.unused_tensors, self.model_spec()), with_weights)

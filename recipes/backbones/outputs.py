@@ -95,8 +95,8 @@ class WholeLogits(Outputs):
     @property
     def head(self) -> nn.Linear:
         raise InputError(
-            "task.objective reads `outputs.head`, but this model's logits are more than a linear layer's output: it "
-            "has a soft cap, a scale or an adapter there. Use `logits()` or `log_probs(labels)`."
+            "task.objective reads `outputs.head`, but this model gives none: it is a classifier, or its head has a "
+            "soft cap, a scale or an adapter. Use `logits()` or `log_probs(labels)`."
         )
 
     def logits(self) -> Tensor:

@@ -36,6 +36,8 @@ def chosen(choice: Choice, default: type[Objective]) -> Objective:
         choice = {keys.TARGET: choice}
     if isinstance(choice, Mapping) and isinstance(choice.get(keys.TARGET), str):
         return _built(Slot.model_validate(choice))
+    if isinstance(choice, Mapping):
+        raise InputError(f"{KEY} has arguments and no class. Name that with {KEY}._target_=my_module.MyObjective.")
     if not isinstance(choice, Objective):
         names = [name for name, kind in SHIPPED.items() if kind.style == default.style]
         raise InputError(

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.pipeline.split import split
 from gacc.launcher.task.abilities import HasLengths, HasMetrics, Initialises, Scores, supports, traits
 from gacc.recipes.bert import BertTask
 from gacc.recipes.classify import classifier
 from gacc.recipes.gpt import GptTask
 from gacc.recipes.hf import HfTask
 from gacc.recipes.llama import LlamaTask
-from gacc.recipes.objectives import Causal, Objective
+from gacc.recipes.objectives import Causal, Objective, SingleLabel
 from gacc.recipes.sft import sft
 from gacc.recipes.task import TextTask
 from tests import ranks
@@ -143,6 +145,29 @@ class Misspelt(Causal):
     def extra_field(self, batch): ...
 
 
+class OnlyU(Causal):
+    """Leaves the head out of a micro-batch that has no label `u`."""
+
+    def loss(self, outputs, batch):
+        is_kept = batch["labels"] == ord("u")
+        if not is_kept.any():
+            return outputs.hidden.sum() * 0
+        return -outputs.log_probs(batch["labels"])[is_kept].sum()
+
+
+class Weighted(SingleLabel, nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("class_weights", torch.tensor([1.0, 2.0], device="cpu"))
+
+    def extra_fields(self, batch):
+        return {"weights": torch.tensor([self.class_weights[label] for label in batch["labels"].tolist()])}
+
+
+def causal_with(**methods):
+    return type("Mine", (Causal,), methods)()
+
+
 def test_an_objective_takes_arguments():
     task = GptTask(TINY, BYTES, objective={"_target_": f"{__name__}.Smoothed", "epsilon": 0.0})
     plain = GptTask(TINY, BYTES)
@@ -161,6 +186,10 @@ def test_an_objective_takes_arguments():
         ("pathlib.Path", "is no objective"),
         (f"{__name__}.Unfinished", "has no collate, loss, outline"),
         ({"_target_": f"{__name__}.Smoothed", "epsilom": 0.2}, "takes no argument epsilom"),
+        ({"epsilon": 0.2}, "task.objective._target_=my_module"),
+        (["causal"], "cannot be \\['causal'\\]"),
+        (causal_with(loss=lambda self, logits: 0), r"has `loss\(logits\)`, and gacc calls `loss\(outputs, batch\)`"),
+        (causal_with(metrics=lambda self, outputs: {}), r"gacc calls `metrics\(outputs, batch\)`"),
     ],
 )
 def test_a_bad_objective_is_refused(objective, message):
@@ -172,6 +201,61 @@ def test_a_misspelt_method_of_an_objective_is_pointed_out(caplog):
     with caplog.at_level(logging.WARNING):
         GptTask(TINY, BYTES, objective=Misspelt())
     assert "Did you mean `extra_fields`?" in caplog.text
+
+
+def test_half_of_predict_and_score_is_pointed_out(caplog):
+    with caplog.at_level(logging.WARNING):
+        GptTask(TINY, BYTES, objective=causal_with(score=lambda self, rows: {}))
+    assert "only one of `predict` and `score`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("extra_fields", "message"),
+    [
+        (lambda self, batch: None, "returned NoneType"),
+        (lambda self, batch: {"labels": batch["labels"] * 0}, "sets `labels`"),
+        (lambda self, batch: {"mine": batch["labels"].fill_(-100)}, "sets `labels`"),
+        (lambda self, batch: batch.update(tokens=batch["tokens"] * 0) or {}, "sets `tokens`"),
+        (lambda self, batch: {"mask": batch["labels"] > 0}, "sets `mask`"),
+    ],
+)
+def test_extra_fields_may_only_add(extra_fields, message):
+    with pytest.raises(InputError, match=message):
+        first_batch(GptTask(TINY, BYTES, objective=causal_with(extra_fields=extra_fields)))
+
+
+def test_extra_fields_may_return_the_whole_batch():
+    objective = causal_with(extra_fields=lambda self, batch: batch | {"mine": batch["labels"]})
+    assert first_batch(GptTask(TINY, BYTES, objective=objective)).keys() == {"tokens", "labels", "mine"}
+
+
+def test_extra_fields_may_read_the_labels_of_an_outline():
+    task = classifier(TINY, BYTES, objective=Weighted())
+    with torch.device("meta"):
+        model, batch = task.outline(3)
+    assert next(model.parameters()).is_meta
+    assert batch["weights"].tolist() == [1.0] * 3
+
+
+def test_an_objective_that_is_a_module_is_no_part_of_a_stage():
+    task = classifier(TINY, BYTES, objective=Weighted())
+    model = task.blank_model()
+    assert split(task, model, 2).holders.keys() == dict(model.named_parameters()).keys()
+
+
+@pytest.mark.slow
+def test_stage_3_keeps_the_head_whole_only_for_an_objective_that_may_skip_it(tmp_path):
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 10)
+    data = BYTES | {"path": str(tmp_path / "text.txt")}
+    keys = {"task._target_": "gacc.recipes.llama.LlamaTask", "task.model": TINY, "task.data": data}
+    keys |= {"accumulation.micro_batch": 1}
+    skips = keys | {"task.objective": f"{__name__}.OnlyU"}
+    steady = keys | {"task.objective": f"{__name__}.Smoothed"}
+    whole, sharded, other = ranks.train_each(2, [skips, skips | {"sharding.stage": 3}, steady | {"sharding.stage": 3}])
+    assert any(whole.column("loss"))
+    assert sharded.column("loss") == pytest.approx(whole.column("loss"))
+    assert "matrices outside" not in sharded.summary["sharding"]
+    assert "matrices outside" in other.summary["sharding"]
 
 
 def test_an_objective_loses_only_what_its_overrides_make_untrue():
