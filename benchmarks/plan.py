@@ -66,7 +66,7 @@ def _compare(ranks: int, cases: list[tuple[str, str]]) -> list[tuple[object, ...
         figures = pickle.loads(Path(folder, "figures").read_bytes())
     rows = []
     for (name, case), plan, (peak, sent) in zip(cases, plans, figures, strict=True):
-        planned = plan.stages[plan.stage]
+        planned = plan.stages[plan.zero_stage]
         rows.append((name, ranks, f"`{case}`", *_pair(planned.memory.total, peak), *_pair(planned.wire, sent)))
     return rows
 

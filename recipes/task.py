@@ -47,7 +47,7 @@ class TextTask:
 
     # What the task can do. launcher/task/abilities.py explains each of these.
 
-    def offers(self, ability: type) -> bool:
+    def has_ability(self, ability: type) -> bool:
         return all(map(self._serves, abilities.methods_of(ability)))
 
     def _serves(self, method: str) -> bool:

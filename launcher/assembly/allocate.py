@@ -95,8 +95,9 @@ def engine_and_runner(
 def _graphed(root: Root, engine: Engine) -> Sequential:
     if not traits(root.task).replayable or type(engine) is not FlatEngine:
         raise InputError(
-            "cuda_graphs=true takes gacc's own BERT, GPT and Llama, under its own tasks and sharding. A replay runs no "
-            "Python, so it would silently freeze what other code draws or decides on the host. Use cuda_graphs=false."
+            "cuda_graphs=true takes gacc's own BERT, GPT and Llama, under its own tasks and sharding, with a shipped "
+            "objective or one that sets `replayable = True`. A replay runs no Python, so it would silently freeze what "
+            "other code draws or decides on the host. Use cuda_graphs=false."
         )
     if root.device.type not in cuda_graphs.RECORDERS:
         log.warning("cuda_graphs has no effect on a CPU")

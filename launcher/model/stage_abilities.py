@@ -42,4 +42,4 @@ def _declines(task: object, ability: type) -> bool:
 
     Any other task may give the method to its last stage alone.
     """
-    return has_method(task, "offers") and not task.offers(ability)
+    return has_method(task, "has_ability") and not task.has_ability(ability)

@@ -173,7 +173,7 @@ class ReadsQuickly(Protocol):
 class Composed(Protocol):
     """For a task that is put together from parts, whose class has methods that only some parts can serve."""
 
-    def offers(self, ability: type) -> bool:
+    def has_ability(self, ability: type) -> bool:
         """Whether this task has the ability, which is one of the protocols above."""
 
 
@@ -214,7 +214,7 @@ def supports(task: object, ability: type[AbilityT]) -> TypeGuard[AbilityT]:
     if not all(has_method(task, name) for name in methods_of(protocol)):
         return False
     composed: Any = task
-    return not has_method(task, "offers") or bool(composed.offers(ability))
+    return not has_method(task, "has_ability") or bool(composed.has_ability(ability))
 
 
 @functools.cache

@@ -103,7 +103,7 @@ def _misspellings(owner: object, classes: Sequence[type], wanted: Wanted) -> Ite
 
 def _defines_method(owner: object, name: str) -> bool:
     """Unlike `has_method`, this runs no property, which may need data that is yet to be read."""
-    return _is_method(inspect.getattr_static(owner, name, None))
+    return _is_method(inspect.getattr_static(owner, name, None)) and has_method(owner, name)
 
 
 def _is_method(value: object) -> bool:

@@ -3,6 +3,7 @@ import torch
 
 from gacc.launcher.distributed.collectives import Group, Pending
 from gacc.launcher.engine.guarded import Guard
+from gacc.launcher.training.guards.start import StartGuards
 from tests.launcher.training.test_parity import OPTIMIZERS
 from tests.ranks import train
 from tests.reference import assert_same_run, reference
@@ -23,6 +24,7 @@ def delay_gathers(job):
         return Pending(then=lambda: (flat.copy_(arrived), events.append(("wait", flat.data_ptr()))))
 
     Group.all_gather = late
+    StartGuards.before_training = lambda _: None  # They wait for the weights, and run forwards of their own.
     job.root.model.embed.register_forward_hook(lambda *_: events.append(("embedded", 0)))
     return events
 

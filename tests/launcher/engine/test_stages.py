@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from gacc.launcher.training.guards.averaging import LossGuard
 from gacc.launcher.training.step import Step
 from tests.launcher.training.test_parity import OPTIMIZERS
 from tests.ranks import train, train_all, train_each
@@ -148,6 +149,7 @@ def test_buffers_agree_at_evaluation(stage):
 
 
 def forward_calls(job):
+    LossGuard.check = lambda *_: None  # It runs forwards of its own.
     calls = []
     job.root.model.blocks[0].up.register_forward_pre_hook(lambda *_: calls.append(1))
     return calls

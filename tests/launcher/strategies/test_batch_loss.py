@@ -235,7 +235,7 @@ def test_the_plan_counts_the_activations_and_the_rows():
     config = configure(task(length=256) | {"batch.size": 400, "accumulation.micro_batch": 4, "device": "cpu"})
     plan = predict(config, assume(config), read_data=True)
     ((peak, *_),) = on_ranks(1, _one_update, task(), [config])[0]
-    assert plan.stages[plan.stage].memory.activations == pytest.approx(peak, rel=0.15)
+    assert plan.stages[plan.zero_stage].memory.activations == pytest.approx(peak, rel=0.15)
     assert "encoded twice" in plan.lines["batch_loss"]
 
 

@@ -16,7 +16,7 @@ def test_an_ability_needs_all_its_methods_and_may_be_declined():
         def predict(self, model, batch): ...
 
     class Declining(Scoring):
-        def offers(self, ability):
+        def has_ability(self, ability):
             return ability is not Scores
 
     assert [supports(kind(), Scores) for kind in (Awkward, Scoring, Declining)] == [False, True, False]
