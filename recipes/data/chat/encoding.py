@@ -17,7 +17,7 @@ from gacc.recipes.settings import Data
 
 
 class Encoder:
-    VERSION = 3
+    VERSION = 4
     """Part of the name of conversations in the cache. It must change whenever their tokens do."""
 
     def __init__(self, tokenizer: Tokenizer, templates: Mapping[str, Template], data: Data, stops: list[int]) -> None:

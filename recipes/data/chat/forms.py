@@ -91,19 +91,22 @@ class ChatFields(Fields):
         if len(turns) > MAX_TURNS:
             raise Refused(f"it has {len(turns):,} turns, and the limit is {MAX_TURNS:,}")
         read = self._messages(turns)
-        tools = row.get("tools")
-        if tools or any(map(_has_calls, read)):
-            turns, tools = self._without_padding(turns, tools)
+        tools_field = "tools" if row.get("tools") else "functions"  # The name in OpenAI's older API.
+        if row.get(tools_field) or any(map(_has_calls, read)):
+            turns, tools = self._without_padding(turns, row.get(tools_field), tools_field)
             read = self._messages(turns)
+            if tools_field in row:
+                row = {**row, tools_field: tools}
         others = {name: value for name, value in row.items() if name in extras.NAMES and name not in form}
-        conversation = Conversation(read, as_list(tools, "tools") or None, len(prompt), others, self.ignored)
+        tools = as_list(row.get("tools"), "tools")
+        conversation = Conversation(read, tools or None, len(prompt), others, self.ignored)
         return with_system(conversation, "system")
 
     def _messages(self, turns: list[Any]) -> list[Message]:
         return [messages.read(turn, number, self.ignored) for number, turn in enumerate(turns, start=1)]
 
-    def _without_padding(self, turns: list[Any], tools: Any) -> tuple[list[Any], Any]:
-        return padding.without_padding(turns, tools)
+    def _without_padding(self, turns: list[Any], tools: Any, field: str) -> tuple[list[Any], Any]:
+        return padding.without_padding(turns, tools, field)
 
 
 def _has_calls(message: Message) -> bool:

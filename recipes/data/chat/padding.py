@@ -6,32 +6,32 @@ text does not, so a null is dropped only where the row itself shows that it was 
 
 from typing import Any
 
+from gacc.recipes.data.chat.tool_schema import JsonObject, ValueSchema, as_object, properties_of
 from gacc.recipes.data.chat.values import as_list, parsed
 
 _CALL_FIELDS = ("tool_calls", "function_call")
 _MAY_BE_NULL = ("default", "const")
 """The keys of a JSON Schema in which null is a value."""
 
-Schema = dict[str, Any]
 
-
-def without_padding(turns: list[Any], tools: Any) -> tuple[list[Any], Any]:
-    """A row's turns and tools, as they were saved, without the nulls of padding. JSON text has none."""
-    schemas = dict(map(_name_and_schema, as_list(tools, "tools")))
-    has_padded_tools = any(None in _properties(schema).values() for schema in schemas.values())
+def without_padding(turns: list[Any], tools: Any, field: str) -> tuple[list[Any], Any]:
+    """A row's turns, and the tools in its `field`, without the nulls of padding. Arguments in JSON text have none."""
+    listed = as_list(tools, field)
+    schemas = dict(map(_name_and_schema, listed))
+    has_padded_tools = any(None in properties_of(schema).values() for schema in schemas.values())
     is_padded = has_padded_tools or any(map(_is_padded_turn, turns))
     if has_padded_tools or (is_padded and not isinstance(tools, str)):
-        tools = _without_nulls(as_list(tools, "tools"))
+        tools = _without_nulls(listed)
     return [_turn(turn, schemas, is_padded) for turn in turns], tools
 
 
 def _is_padded_turn(turn: dict[str, Any]) -> bool:
-    """Whether a turn that cannot call a tool has a null for the calls of other turns."""
+    """Whether a turn that cannot call a tool has `tool_calls: null`, which only padding would give it."""
     has_null = any(field in turn and turn[field] is None for field in _CALL_FIELDS)
     return has_null and turn.get("role") in ("system", "user", "tool")
 
 
-def _turn(turn: dict[str, Any], schemas: dict[str, Schema], is_padded: bool) -> dict[str, Any]:
+def _turn(turn: dict[str, Any], schemas: dict[str, JsonObject], is_padded: bool) -> dict[str, Any]:
     turn = dict(turn)
     if isinstance(turn.get("tool_calls"), list):
         turn["tool_calls"] = [_call(call, schemas, is_padded) for call in turn["tool_calls"]]
@@ -40,7 +40,7 @@ def _turn(turn: dict[str, Any], schemas: dict[str, Schema], is_padded: bool) -> 
     return turn
 
 
-def _call(call: Any, schemas: dict[str, Schema], is_padded: bool) -> Any:
+def _call(call: Any, schemas: dict[str, JsonObject], is_padded: bool) -> Any:
     """A call, which may or may not nest its name and arguments under `function`."""
     if not isinstance(call, dict):
         return call
@@ -48,54 +48,37 @@ def _call(call: Any, schemas: dict[str, Schema], is_padded: bool) -> Any:
         call = {key: value for key, value in call.items() if value is not None}
     if isinstance(call.get("function"), dict):
         return call | {"function": _call(call["function"], schemas, is_padded)}
-    schema = schemas.get(str(call.get("name")), {})
+    schema = ValueSchema.of_arguments(schemas.get(str(call.get("name")), {}))
     return {key: _arguments(value, schema, is_padded) for key, value in call.items()}
 
 
-def _arguments(value: Any, schema: Schema, is_padded: bool) -> Any:
+def _arguments(value: Any, schema: ValueSchema, is_padded: bool) -> Any:
     if isinstance(value, list):
-        return [_arguments(item, _as_schema(schema.get("items")), is_padded) for item in value]
+        item_schema = schema.of_items()
+        return [_arguments(item, item_schema, is_padded) for item in value]
     if not isinstance(value, dict):
         return value
     kept = {}
     for name, item in value.items():
-        parameter = _as_schema(_properties(schema).get(name))
         if item is not None:
-            kept[name] = _arguments(item, parameter, is_padded)
+            kept[name] = _arguments(item, schema.of_field(name), is_padded)
         elif _is_real_null(name, schema, is_padded):
             kept[name] = None
     return kept
 
 
-def _is_real_null(name: str, schema: Schema, is_padded: bool) -> bool:
-    """In a padded row, only if the tool allows null there. In any other, unless the tool has no such parameter."""
-    properties = _properties(schema)
+def _is_real_null(name: str, schema: ValueSchema, is_padded: bool) -> bool:
+    """A padded row keeps only the nulls that the tool allows. Any other row keeps those of the tool's parameters."""
     if is_padded:
-        return _allows_null(_as_schema(properties.get(name)))
-    return name in properties or "properties" not in schema or bool(schema.get("additionalProperties"))
+        return schema.of_field(name).allows_null()
+    return not schema.lacks_field(name)
 
 
-def _allows_null(schema: Schema) -> bool:
-    types = schema.get("type")
-    if types == "null" or (isinstance(types, list) and "null" in types) or schema.get("nullable") is True:
-        return True
-    choices = schema.get("anyOf") or schema.get("oneOf")
-    return isinstance(choices, list) and any(_allows_null(_as_schema(choice)) for choice in choices)
-
-
-def _name_and_schema(tool: Any) -> tuple[str, Schema]:
-    tool = _as_schema(parsed(tool))
-    function = _as_schema(tool.get("function") or tool)
+def _name_and_schema(tool: Any) -> tuple[str, JsonObject]:
+    tool = as_object(parsed(tool))
+    function = as_object(tool.get("function") or tool)
     parameters = function.get("parameters") or function.get("input_schema")
-    return str(function.get("name")), _as_schema(parsed(parameters))
-
-
-def _properties(schema: Schema) -> dict[str, Any]:
-    return _as_schema(schema.get("properties"))
-
-
-def _as_schema(value: Any) -> Schema:
-    return value if isinstance(value, dict) else {}
+    return str(function.get("name")), as_object(parsed(parameters))
 
 
 def _without_nulls(value: Any) -> Any:

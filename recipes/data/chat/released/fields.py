@@ -20,7 +20,7 @@ class ReleasedFields(ChatFields):
             values = _without_nulls(list(values))
         return super().document(values, where, classes, names=names, storage=storage)
 
-    def _without_padding(self, turns: list[Any], tools: Any) -> tuple[list[Any], Any]:
+    def _without_padding(self, turns: list[Any], tools: Any, field: str) -> tuple[list[Any], Any]:
         return turns, tools
 
 

@@ -195,6 +195,7 @@ def test_the_nulls_that_pad_a_tables_export_are_not_learnt(read, has_tools):
         (False, {"day": {"type": "string"}}, True),
         (False, {"port": {"type": "string"}}, False),
         (True, {"day": {"type": ["string", "null"]}}, True),
+        (True, {"day": {"enum": ["one", None]}}, True),
         (True, {"day": {"anyOf": [{"type": "string"}, {"type": "null"}]}}, True),
     ],
 )
@@ -203,6 +204,33 @@ def test_a_null_argument_that_may_be_meant_is_learnt(read, is_padded, properties
     if is_padded:
         row["messages"][0]["tool_calls"] = None
     assert ('"day": null' in learnt(read(row))[0][0]) == is_kept
+
+
+NULLABLE = {"type": ["string", "null"]}
+WHEN = {"type": "object", "properties": {"day": NULLABLE, "hour": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    ("when", "definitions"),
+    [
+        ({"$ref": "#/$defs/When"}, {"When": WHEN}),
+        ({"$ref": "#/$defs/Cycle"}, {"Cycle": {"allOf": [{"$ref": "#/$defs/Cycle"}, WHEN]}}),
+        ({"anyOf": [WHEN, {"type": "null"}]}, {}),
+        ({"properties": {"hour": {"type": "string"}}, "additionalProperties": NULLABLE}, {}),
+    ],
+)
+def test_a_padded_row_keeps_the_nulls_that_a_nested_schema_allows(read, when, definitions):
+    row = with_call("tide", {"when": {"day": None, "hour": None}}, {"when": when})
+    row["tools"][0]["parameters"]["$defs"] = definitions
+    row["messages"][0]["tool_calls"] = None
+    assert '{"when": {"day": null}}' in learnt(read(row))[0][0]
+
+
+def test_a_tables_padding_is_told_by_its_functions_as_by_its_tools(read):
+    row = with_call("tide", {"day": None}, {"day": NULLABLE})
+    padded = with_call("tide", {"day": None, "port": None}, {"day": NULLABLE, "port": None})
+    padded["functions"] = padded.pop("tools")
+    assert read(padded).fingerprint() == read(row).fingerprint()
 
 
 def test_each_source_of_a_mix_has_its_own_ignore_fields(models, tmp_path):
