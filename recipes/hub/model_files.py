@@ -26,6 +26,11 @@ _SETTINGS = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
+_OLDER_SENTENCE_SETTINGS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+"""Older `sentence-transformers` models keep `max_seq_length` under these names, which it still reads."""
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _VOCABULARIES = """
     tokenizer.json special_tokens_map.json added_tokens.json vocab.txt vocab.json merges.txt tekken.json
@@ -36,7 +41,7 @@ _VOCABULARIES = """
 """
 """The names that the tokenizers of `transformers`, Mistral and llama.cpp look for."""
 _CARD = "README.md"
-_KNOWN_NAMES = (*_SETTINGS, *_TEMPLATES, *_VOCABULARIES.split(), _CARD, ".gitattributes")
+_KNOWN_NAMES = (*_SETTINGS, *_OLDER_SENTENCE_SETTINGS, *_TEMPLATES, *_VOCABULARIES.split(), _CARD, ".gitattributes")
 
 _LEGAL_WORD = re.compile(r"LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|USE_POLICY|TERMS_OF_USE|AUTHORS|CITATION|PATENTS")
 _TEXT_SUFFIXES = (".md", ".txt", ".rst", ".pdf", ".cff")

@@ -278,7 +278,7 @@ def test_the_tables_of_an_unused_layer_grow_with_the_vocabulary():
 
 GOES = ["LICENSE.txt", "NOTICE", "USE_POLICY.md", "tekken.json", "MODEL_LICENSE", "THIRD_PARTY_NOTICES", "CITATION.cff"]
 GOES += ["tokenizer.model.v3", "special_tokens_map.json", "added_tokens.json", "additional_chat_templates/a.jinja"]
-GOES += ["License.md", "LICENSE-2.0", "LICENSE-Llama.txt", "processor_config.json"]
+GOES += ["License.md", "LICENSE-2.0", "LICENSE-Llama.txt", "processor_config.json", "sentence_xlm-roberta_config.json"]
 ONLY_FROM_THE_HUB = ["notes.md", "README_old.md", "todo.txt", "settings.json", "deploy.yaml", "run.py", "me.png"]
 ONLY_FROM_THE_HUB += ["drivers_license.pdf", "license_plates.csv", "churn.model", "1_first_try/config.json"]
 STAYS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors", "tf_model.h5", "m.gguf"]
