@@ -151,7 +151,7 @@ class Comparison:
             self._fault(f"the {quantity} is {ours:.7g}, and {theirs:.7g} in plain PyTorch.")
 
     def _tensors(self, quantity: str, gaps: list[Gap]) -> list[Gap]:
-        """Records the first tensor that differs, else the closest call. Returns those that differ."""
+        """Records the first tensor that differs, or else the one nearest its tolerance. Returns those that differ."""
         wrong = [gap for gap in gaps if gap.excess > 1]
         if gaps:
             shown = wrong[0] if wrong else max(gaps, key=lambda gap: gap.excess)

@@ -68,7 +68,7 @@ def _generators(device: torch.device) -> object:
 
 
 def _choose(reference: Reference, draws: Draws, device: torch.device) -> Choice:
-    """Tries the reference's forward on batches of two sizes, of which a wrong dimension can match only one."""
+    """Finds which dropout can stay on. It tries two batch sizes, since another dimension may equal one by chance."""
     before = _generators(device)
     with blocks.undisturbed(reference.model):
         reference.forward(draws[:2])
@@ -85,11 +85,11 @@ def _choose(reference: Reference, draws: Draws, device: torch.device) -> Choice:
 
 
 def examine(reference: Reference, draws: Draws, device: torch.device) -> tuple[Choice, contract.Finding]:
-    """Examines the task with as much of its dropout as it bears, and leaves the reference so."""
+    """Checks the task's contract with as much dropout on as can be repeated. The reference keeps that choice."""
     weights = reference.weights()
 
     def examine_under(choice: Choice) -> contract.Finding:
-        reference.load(weights)  # A forward that changes them is yet to be found.
+        reference.load(weights)  # An earlier forward may have changed them, which the contract reports.
         reference.begin(draws)
         reference.sites = apply(choice, reference.model, reference.sites, device)
         return contract.examine(reference, draws)

@@ -97,7 +97,7 @@ class Replay:
     def __init__(
         self, setup: Setup, mesh: DryMesh, layout: EngineLayout, trace: Trace, optimizer: Optimizer, in_flight: int
     ) -> None:
-        """Takes the most micro-batches that wait for their backward at once as `in_flight`."""
+        """`in_flight` is the most micro-batches that wait for their backward at once."""
         self._setup = setup
         self._mesh = mesh
         self._trace = trace

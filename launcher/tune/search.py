@@ -51,7 +51,7 @@ class Advice:
 
 class Search:
     def __init__(self, space: Space, measure: Measure, left: Callable[[], float]) -> None:
-        """Takes `left()`, the seconds that remain of the budget."""
+        """`left()` gives the seconds that remain of the budget."""
         self._space = space
         self._measure = measure
         self._left = left

@@ -75,12 +75,12 @@ class Dialect:
         }
 
     def _writes(self, role: str, content: Any, times: int = 1) -> bool:
+        """Whether the template writes the placeholder in a turn's `content`, at least that many `times`."""
         for other in "a", _parts("a"):
             messages = [{"role": each, "content": content if each == role else other} for each in _CONTEXTS[role]]
             text = self._template.attempt(messages, self._variables)
-            if (
-                text.count(PLACEHOLDER) >= times and f"'{PLACEHOLDER}'" not in text
-            ):  # In quotes, it has printed the list.
+            has_printed_the_list = f"'{PLACEHOLDER}'" in text
+            if text.count(PLACEHOLDER) >= times and not has_printed_the_list:
                 return True
         return False
 

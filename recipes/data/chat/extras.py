@@ -9,9 +9,8 @@ from gacc.recipes.data.chat.messages import Message
 from gacc.recipes.data.chat.refusal import Refused, ignoring
 from gacc.recipes.data.chat.values import is_setting, parsed, strings
 
-_MEDIA = [
-    kind + end for kind, end in product(("image", "video", "audio"), ("", "s", "_path", "_paths", "_url", "_urls"))
-]
+_MEDIA_SUFFIXES = ("", "s", "_path", "_paths", "_url", "_urls")
+_MEDIA = [kind + suffix for kind, suffix in product(("image", "video", "audio"), _MEDIA_SUFFIXES)]
 _TEXTS = {"system", "system_prompt", "instruction", "input", "context", "history", "reasoning_content"}
 _TEXTS |= {"reasoning", "thinking", "chosen", "completion", "output", "response"}
 """Fields whose text the conversation is expected to hold."""

@@ -43,7 +43,7 @@ class _Skeleton:
         return "".join(pieces)
 
     def moved(self, rendered: Rendered, texts: Sequence[str]) -> Rendered:
-        """The sequence that this text is of, with the texts filled in."""
+        """`rendered`, whose text this skeleton is, with the texts filled in and its spans moved to match."""
         shifts = [0, *itertools.accumulate(len(texts[turn]) - _PLACEHOLDER_LENGTH for turn in self.turns)]
 
         def place(old: int) -> int:

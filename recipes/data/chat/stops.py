@@ -78,7 +78,10 @@ class Stops:
         return Reply(body, self._vocabulary.added[stop[0]], text[stop.start() :], self._cuts(body, found[:quoted]))
 
     def _cuts(self, text: str, quoted: list[re.Match[str]]) -> list[int]:
-        """Stop tokens that only end the reply are not cut: a data set that ends its texts with one means a stop."""
+        """Where to split the stop tokens that a reply quotes, so that they are tokenised as text.
+
+        Those at the very end of the reply stay whole: a data set that ends its texts with one means a stop.
+        """
         cuts: list[int] = []
         end = len(text)
         for token in reversed(quoted):

@@ -43,7 +43,7 @@ class Documents:
         return len(self) - len(self.repeats)
 
     def distinct_at(self, places: Places) -> Places:
-        """The documents that would have these places if the repeats were taken out."""
+        """Turns indices among the distinct documents into indices among all of them."""
         distinct_before = self.repeats - np.arange(len(self.repeats))
         return places + np.searchsorted(distinct_before, places, "right")
 
