@@ -1,11 +1,9 @@
 """Pointing out a method that gacc will never call, because its name is misspelt or its arguments do not fit."""
 
-import dis
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from difflib import SequenceMatcher
-from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -125,12 +123,11 @@ def _likeness(name: str, other: str) -> float:
 
 
 def _is_used(name: str, classes: Sequence[type]) -> bool:
-    """Whether any method of these classes reads `self.name`, `cls.name` or `Class.name`."""
-    receivers = {"self", "cls", *(kind.__name__ for kind in classes)}
+    """Whether any method of these classes mentions the name."""
     for kind in classes:
         for member in vars(kind).values():
             code = _code_of(member)
-            if code is not None and _reads(code, name, receivers):
+            if code is not None and _mentions(code, name):
                 return True
     return False
 
@@ -142,12 +139,7 @@ def _code_of(member: Any) -> CodeType | None:
     return code if isinstance(code, CodeType) else None
 
 
-def _reads(code: CodeType, name: str, receivers: set[str]) -> bool:
-    instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
-    for receiver, access in pairwise(instructions):
-        if access.opname in ("LOAD_ATTR", "LOAD_METHOD") and access.argval == name:
-            # From Python 3.13, one instruction may load two variables.
-            variable = receiver.argval[-1] if isinstance(receiver.argval, tuple) else receiver.argval
-            if variable in receivers:
-                return True
-    return any(_reads(inner, name, receivers) for inner in code.co_consts if isinstance(inner, CodeType))
+def _mentions(code: CodeType, name: str) -> bool:
+    """Whether the code, or a function or comprehension inside it, uses an attribute or a global of that name."""
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return name in code.co_names or any(_mentions(each, name) for each in inner)
