@@ -1,7 +1,7 @@
 """Reads a JSON array one element at a time, with the decoder that reads JSON Lines, so both forms give the same rows.
 
-`ijson` does not: it refuses the NaN that Python writes, and turns half a character into `?` without a word. `json-stream`
-is six times slower, gives no line numbers, and cannot stop at a row that is too long.
+`ijson` does not: it refuses the NaN that Python writes, and turns half a character into `?` without a word.
+`json-stream` is six times slower, gives no line numbers, and cannot stop at a row that is too long.
 """
 
 import json
