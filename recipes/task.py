@@ -53,11 +53,15 @@ class TextTask:
     def _serves(self, method: str) -> bool:
         if method == "initialise":
             return self.backbone.builds_on_meta and still_holds(self, "initialise", "model")
-        if method not in ("metrics", "predict", "score", "length") or overrides(self, method):
+        if overrides(self, method):
             return True
+        if method == "verify":
+            return overrides(self.backbone, "verify")
         if method == "metrics":
             return still_holds(self.objective, "metrics", "count")
-        return has_method(self.objective, method)
+        if method in ("predict", "score", "length"):
+            return has_method(self.objective, method)
+        return True
 
     @trait
     def perplexity(self) -> bool:

@@ -13,8 +13,10 @@ transformers = pytest.importorskip("transformers")
 from gacc.launcher.assembly.instantiate import make_task  # noqa: E402
 from gacc.launcher.checkpoint import manifest  # noqa: E402
 from gacc.launcher.io import run_folder  # noqa: E402
+from gacc.recipes.backbones.hf.base import TransformersBackbone  # noqa: E402
 from gacc.recipes.hf import HfTask  # noqa: E402
 from gacc.recipes.hub import companions, config_file  # noqa: E402
+from gacc.recipes.task import TextTask  # noqa: E402
 from tests import chat_sweep  # noqa: E402
 from tests.cli import gacc_forked, gacc_here, metrics, read_config  # noqa: E402
 from tests.recipes import hub_models  # noqa: E402
@@ -159,8 +161,8 @@ def test_a_run_that_kept_nothing_of_its_source_resumes_and_exports(kind, monkeyp
     """A release trained Gemma 3 with its tower in the model, and Qwen3.5 as its text model."""
     hub_models.write(MODEL, kind)
     with monkeypatch.context() as patch:
-        patch.delattr(HfTask, "keep_source")
-        patch.setattr(HfTask, "_text_only", lambda self, model: model)
+        patch.delattr(TextTask, "keep_source")
+        patch.setattr(TransformersBackbone, "without_towers", lambda self, spec, model: model)
         train("hf")
     assert (done := gacc_here("train", "run.dir=run", "train.steps=2")).status == 0, done.err
     assert any("vision" in name for name in held_by("run")) == (kind == "gemma3")

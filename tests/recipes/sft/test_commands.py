@@ -140,7 +140,7 @@ def test_the_plan_counts_lora_and_the_tokens_of_a_micro_batch(folder, monkeypatc
     assert adapted["memory_bytes"]["weights"] < 2.2 * (adapted["parameters"] + whole["parameters"]) + slots
     assert whole["batch"]["micro_batches"] == 1 and adapted["batch"]["micro_batches"] > 4
     assert 0 < adapted["memory_bytes"]["activations"] < whole["memory_bytes"]["activations"] / 3
-    monkeypatch.setattr("gacc.recipes.sft.PLAN_READS_BYTES", 0)
+    monkeypatch.setattr("gacc.recipes.task.PLAN_READS_BYTES", 0)
     unread = plan("accumulation.micro_tokens=400", "train.steps=1")
     assert unread["batch"]["micro_batches"] == 8 and unread["duration"]["tokens"] == 16 * 199
     assert "example" not in unread["lines"]
