@@ -27,6 +27,7 @@ def test_bert_has_the_same_curve_on_two_ranks_with_accumulation(tmp_path):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_own_task_example_learns(tmp_path):
     _, rows = train(tmp_path / "run", "--config-dir", EXAMPLE, "+recipe=spirals")
     assert rows[-1]["accuracy"] > 0.95

@@ -1,6 +1,7 @@
 import math
 import sys
 
+import pytest
 from hydra._internal.hydra import Hydra
 
 from gacc.launcher.commands import sweep
@@ -8,6 +9,7 @@ from gacc.launcher.report.records import Outcome
 from tests.cli import gacc, gacc_forked, gacc_here, line_recipe, metrics, read_config
 
 
+@pytest.mark.slow
 def test_a_sweep_of_two_ranks_survives_a_failed_trial(tmp_path):
     line = ["-m", "optimizer.lr=1e-3,-1,1e-4", "launch.nproc=2", "run.dir=a [b]=é"]
     result = gacc(*line_recipe(tmp_path), *line, cwd=tmp_path)
