@@ -12,6 +12,7 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.first_weights import Start
 from gacc.launcher.task import Batch, Split, Vocabulary, abilities, has_method
+from gacc.launcher.task.inheritance import overrides, still_holds, trait
 from gacc.recipes import generation, summary, vocabulary
 from gacc.recipes.backbones.backbone import Backbone, State
 from gacc.recipes.backbones.spec import ModelSpec
@@ -19,7 +20,6 @@ from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.export.adapter import write_adapter
 from gacc.recipes.export.files import Export
-from gacc.recipes.inheritance import overrides, still_holds, trait
 from gacc.recipes.objectives import checks
 from gacc.recipes.objectives.objective import Context, HasLengths, HasMetrics, Objective, Scores
 from gacc.recipes.stages import LastStage

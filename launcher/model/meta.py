@@ -60,7 +60,7 @@ def build(make: Callable[[], ModuleT], initialise: Initialise) -> ModuleT:
     """The `model()` of a shipped task: on the meta device under `deferring`, and else whole, with its first weights."""
     with deferring():
         model = make()
-    if _deferring.get():
+    if is_deferring():
         return model
     return materialise(model, FirstWeights(initialise, model, torch.initial_seed()))
 

@@ -10,6 +10,7 @@ from torch.jit import ScriptModule
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.stage_abilities import StageHasMetrics
 from gacc.launcher.task.abilities import HasMetrics, HasStages, supports
+from gacc.launcher.task.inheritance import namespaces
 from gacc.ops.layout import TensorSpec
 from gacc.ops.torch_private import own_buffers, own_modules, own_parameters
 
@@ -45,9 +46,8 @@ def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def _overridden_below_stages(task: object) -> list[str]:
     """The methods of `_IN_STAGES` that the task, or a subclass of the class that has `stages`, defines."""
-    namespaces = [getattr(task, "__dict__", {}), *map(vars, type(task).__mro__)]
     overridden: list[str] = []
-    for namespace in namespaces:
+    for namespace in namespaces(task):
         if "stages" in namespace:
             return overridden
         overridden += [name for name in _IN_STAGES if callable(namespace.get(name))]

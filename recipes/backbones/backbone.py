@@ -1,7 +1,7 @@
 """The base class of backbones."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks
-from gacc.launcher.model.first_weights import Start
+from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.launcher.task import Batch
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.spec import ModelSpec, Workload
@@ -21,7 +21,6 @@ from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.settings import Model
 from gacc.recipes.validation import validated
 
-Initialise = Callable[[str, tuple[int, ...]], Start]
 State = Mapping[str, Tensor]
 
 _RECIPES = {"causal": "llama", "masked": "bert", "labelled": "classify"}

@@ -18,7 +18,6 @@ from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import Joined, StoredTensor, grown, read_headers
 from gacc.recipes.settings import Model
 
-State = Mapping[str, Tensor]
 _HEADS = re.compile(r"(cls|lm_head|classifier|score|qa_outputs|multiple_choice_head)\.")
 _IGNORED = re.compile(rf"^{_HEADS.pattern}|^pooler\.|_ids$|\.attn\.(masked_)?bias$")
 """Stored tensors that may go unused without a warning: other tasks' heads, and buffers that older files hold."""

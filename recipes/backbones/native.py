@@ -12,10 +12,10 @@ from torch import nn
 from torch.distributions import Normal
 
 from gacc.launcher.model import meta
-from gacc.launcher.model.first_weights import Start
+from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.launcher.task import Batch
 from gacc.recipes.backbones import stack
-from gacc.recipes.backbones.backbone import Backbone, Initialise
+from gacc.recipes.backbones.backbone import Backbone
 from gacc.recipes.backbones.outputs import HiddenStates
 from gacc.recipes.backbones.shape import Shape, require_room
 from gacc.recipes.backbones.spec import ModelSpec, Workload

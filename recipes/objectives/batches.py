@@ -11,9 +11,6 @@ from gacc.launcher.task import Batch
 
 Ids = NDArray[np.integer]
 
-IGNORED = -100
-"""The label of a token that predicts nothing."""
-
 
 def as_tensor(ids: Ids) -> torch.Tensor:
     return torch.from_numpy(ids.astype(np.int64))

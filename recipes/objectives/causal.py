@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from gacc.launcher.task import Batch
-from gacc.recipes.objectives.batches import IGNORED, Ids, as_tensor, packed
+from gacc.ops.projected_loss import IGNORED
+from gacc.recipes.objectives.batches import Ids, as_tensor, packed
 from gacc.recipes.objectives.objective import Context
 from gacc.recipes.objectives.tokens import TokenObjective
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch, has_method, spelling, takes
+from gacc.launcher.task.inheritance import overrides
 from gacc.ops import torch_private
 from gacc.recipes.backbones.stack import FIELDS
-from gacc.recipes.inheritance import overrides
 from gacc.recipes.objectives.objective import HasLengths, HasMetrics, Objective, Scores
 
 log = logging.getLogger(__name__)

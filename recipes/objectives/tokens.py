@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from gacc.launcher.task import Batch
+from gacc.ops.projected_loss import IGNORED
 from gacc.recipes.backbones.outputs import Outputs
-from gacc.recipes.objectives.batches import IGNORED
 from gacc.recipes.objectives.objective import Objective
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.model.first_weights import Initialise
 from gacc.launcher.task import Batch
 from gacc.ops import direct, fused
-from gacc.recipes.backbones.backbone import Initialise
 from gacc.recipes.backbones.hf import head, packing, trials
 from gacc.recipes.backbones.hf.base import SeesLabels, TransformersBackbone
 from gacc.recipes.backbones.hf.traced import Untraceable

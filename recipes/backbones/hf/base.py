@@ -15,8 +15,8 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import meta
-from gacc.launcher.model.first_weights import Start
-from gacc.recipes.backbones.backbone import Backbone, Initialise, State
+from gacc.launcher.model.first_weights import Initialise, Start
+from gacc.recipes.backbones.backbone import Backbone, State
 from gacc.recipes.backbones.hf import names, saving, towers, trials
 from gacc.recipes.backbones.hf.library import Library
 from gacc.recipes.backbones.spec import ModelSpec, Workload

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 
-def _namespaces(owner: object) -> Iterator[Mapping[str, Any]]:
+def namespaces(owner: object) -> Iterator[Mapping[str, Any]]:
     """Where Python looks an attribute up, in order."""
-    yield vars(owner)
+    yield getattr(owner, "__dict__", {})
     yield from map(vars, type(owner).__mro__)
 
 
 def overrides(owner: object, *methods: str) -> bool:
     """Whether one of `methods` is defined again below the class that first has it."""
-    return any(sum(method in namespace for namespace in _namespaces(owner)) > 1 for method in methods)
+    return any(sum(method in namespace for namespace in namespaces(owner)) > 1 for method in methods)
 
 
 def still_holds(owner: object, claim: str, *methods: str) -> bool:
@@ -20,7 +20,7 @@ def still_holds(owner: object, claim: str, *methods: str) -> bool:
 
     It is Python's own rule for `__hash__`, which a subclass loses by overriding `__eq__` unless it names both.
     """
-    for namespace in _namespaces(owner):
+    for namespace in namespaces(owner):
         if claim in namespace:
             return True
         if any(method in namespace for method in methods):
