@@ -20,7 +20,7 @@ from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.export.adapter import write_adapter
 from gacc.recipes.export.files import Export
-from gacc.recipes.objectives import checks
+from gacc.recipes.objectives import checks, choice
 from gacc.recipes.objectives.objective import Context, HasLengths, HasMetrics, Objective, Scores
 from gacc.recipes.stages import LastStage
 
@@ -44,6 +44,7 @@ class TextTask:
         self.data = corpus.data
         self._context = Context(corpus, backbone)
         checks.check_methods(objective)
+        self._objective_identity = choice.identity(objective)  # Now, before training can change an attribute.
 
     # What the task can do. launcher/task/abilities.py explains each of these.
 
@@ -184,7 +185,8 @@ class TextTask:
         return self.corpus.fingerprint()
 
     def eval_fingerprint(self) -> str:
-        return self.corpus.eval_fingerprint()
+        """Another objective gives other scores, which must not be compared with the best so far."""
+        return self.corpus.eval_fingerprint() + self._objective_identity
 
     def prepare(self) -> None:
         source = self.backbone.source

@@ -46,6 +46,17 @@ def chosen(choice: Choice, default: type[Objective]) -> Objective:
     return choice
 
 
+def identity(objective: Objective) -> str:
+    """What tells a user's objective from another: its class, and its attributes that are numbers or text.
+
+    It is empty for a shipped one, which its data identifies.
+    """
+    if type(objective) in SHIPPED.values():
+        return ""
+    settings = [f"{name}={value!r}" for name, value in vars(objective).items() if isinstance(value, int | float | str)]
+    return f" under {type(objective).__name__}({', '.join(sorted(settings))})"
+
+
 def _built(slot: Slot) -> Objective:
     factory = plugins.import_callable(slot.target, KEY)
     missing = sorted(getattr(factory, "__abstractmethods__", ()))

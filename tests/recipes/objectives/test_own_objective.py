@@ -197,6 +197,15 @@ def test_a_bad_objective_is_refused(objective, message):
         GptTask(TINY, BYTES, objective=objective)
 
 
+def test_the_scores_of_other_objectives_are_not_compared():
+    objectives = [Causal(), Smoothed(0.1), Smoothed(0.2), PerRow()]
+    tasks = [GptTask(TINY, BYTES, objective=objective) for objective in objectives]
+    fingerprints = [task.eval_fingerprint() for task in tasks]
+    assert len(set(fingerprints)) == len(objectives)
+    assert fingerprints[0] == tasks[0].corpus.eval_fingerprint()
+    assert fingerprints[1] == GptTask(TINY, BYTES, objective=Smoothed(0.1)).eval_fingerprint()
+
+
 def test_a_misspelt_method_of_an_objective_is_pointed_out(caplog):
     with caplog.at_level(logging.WARNING):
         GptTask(TINY, BYTES, objective=Misspelt())
