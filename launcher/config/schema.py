@@ -89,6 +89,9 @@ class Lora(Node):
         None, "Name patterns of the linear layers to adapt; null: all in the model's blocks"
     )
     also_train: list[str] = key([], "Name patterns of parameters to train in full, beside the adapters")
+    quantize: Literal["nf4"] | None = key(
+        None, "QLoRA: hold the frozen matrices in the blocks in 4 bits, which changes the result; null is off"
+    )
 
 
 class Optimizer(Slot):
@@ -236,6 +239,11 @@ class Sharding(Slot):
     )
 
 
+class Offload(Node):
+    optimizer: bool = key(False, "Keep the master weights and optimizer state in host memory, and update them there")
+    activations: bool = key(False, "Recompute each block in backward, and keep its input in host memory until then")
+
+
 class Pipeline(Slot):
     launcher_keys = frozenset({"stages"})
 
@@ -262,6 +270,7 @@ class Launch(Node):
     )
     timeout_s: Positive = key(600.0, "Seconds without progress on a rank before the job is ended")
     max_restarts: Natural = key(0, "Restarts from the last checkpoint after a rank crashes or stalls")
+    refit: bool = key(True, "After a rank runs out of memory, go on with speed settings that need less")
 
 
 class Slurm(Node):
@@ -363,7 +372,9 @@ class Config(Node):
     precision: Dtype | Auto = key("auto", "Compute precision; `auto`: bf16 if the GPU has it, else fp16; fp32 on CPU")
     compile: bool = key(False, "Apply `torch.compile` to the model's blocks")
     cuda_graphs: bool = key(False, "Replay micro-batches of a repeated shape as CUDA graphs")
-    activation_checkpointing: bool = key(False, "Gradient checkpointing: recompute each block in backward")
+    activation_checkpointing: bool | Literal["selective"] = key(
+        False, "Gradient checkpointing: recompute each block in backward; `selective` keeps its matrix products"
+    )
 
     task: Slot
     model: Model | None = None
@@ -379,6 +390,7 @@ class Config(Node):
     bucket: Bucket = Bucket()
     scaler: Scaler = AutoScaler()
     sharding: Sharding = Sharding()
+    offload: Offload = Offload()
     groups: Groups = Groups()
     pipeline: Pipeline = Pipeline()
     ops: Ops = Ops()
