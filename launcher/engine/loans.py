@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gacc.launcher.distributed.mesh import Mesh
+from gacc.launcher.engine.gathered import GatheredBuckets
 from gacc.launcher.engine.shard_layout import ShardLayout
 from gacc.launcher.engine.spans import Spans
-from gacc.launcher.engine.storage import ShardedStorage
 from gacc.launcher.engine.watch import WeightWatch
 from gacc.launcher.errors import InputError
 from gacc.ops.torch_private import storage_users
@@ -32,12 +32,12 @@ class _Request:
 
 class Loans:
     def __init__(
-        self, mesh: Mesh, layout: ShardLayout, storage: ShardedStorage, spans: Spans, watch: WeightWatch
+        self, mesh: Mesh, layout: ShardLayout, gathered: GatheredBuckets, spans: Spans, watch: WeightWatch
     ) -> None:
         self._world = mesh.world
         self._ranks = mesh.group("shard").ranks
         self._layout = layout
-        self._storage = storage
+        self._gathered = gathered
         self._spans = spans
         self._watch = watch
         self._on_loan: dict[int, int] = {}
@@ -94,7 +94,7 @@ class Loans:
         return posts
 
     def _count_users(self, index: int) -> int:
-        return storage_users(self._storage.wholes[index])
+        return storage_users(self._gathered.wholes[index])
 
     def _require_no_view(self, index: int, users: int) -> None:
         for pause in _PAUSES_S:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from gacc.launcher.engine import markers
 from gacc.launcher.engine.backward import install_direct_writes
 from gacc.launcher.engine.flat import FlatEngine
+from gacc.launcher.engine.gathered import GatheredBuckets
 from gacc.launcher.engine.guarded import Guard
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
@@ -43,13 +44,15 @@ class ShardedEngine(FlatEngine):
         if warning := shards.shortfall(setup.blocks):
             log.warning(warning)
 
-        storage = ShardedStorage(setup, shards, self._set_in_use, self._was_changed)
+        storage = ShardedStorage(setup, shards)
+        gathered = GatheredBuckets(setup, shards, storage.shards, self._set_in_use, self._was_changed)
         self._storage = storage
+        self._gathered = gathered
         self._guards: list[Guard] = []
         for index in range(len(shards.buckets)):
             self._guards.append(self._take_over_bucket(index, named))
-            storage.free(index)
-        self._bucket_of_storage = {whole.untyped_storage(): index for index, whole in enumerate(storage.wholes)}
+            gathered.free(index)
+        self._bucket_of_storage = {whole.untyped_storage(): index for index, whole in enumerate(gathered.wholes)}
         self.watch.aliases.short_lived = set(self._bucket_of_storage)
         self.buckets = [*self.buckets, *shards.trained]
         self.pieces = self.pieces + storage.pieces
@@ -60,8 +63,8 @@ class ShardedEngine(FlatEngine):
             install_direct_writes(setup, self._backward.sinks)
 
         keep = setup.config.sharding.keep_gathered
-        self._spans = Spans(shards, storage, storage.reducer, prefetches(setup.config), keep, self._mark_span_end)
-        self.loans = Loans(setup.mesh, shards, storage, self._spans, self.watch)
+        self._spans = Spans(shards, gathered, storage.reducer, prefetches(setup.config), keep, self._mark_span_end)
+        self.loans = Loans(setup.mesh, shards, gathered, self._spans, self.watch)
         self._markers: markers.Markers | None = None
         """Those of the latest forward, or None if it has no graph."""
         self._awaiting_backward: deque[tuple[list[Span], markers.Markers]] = deque()
@@ -78,7 +81,7 @@ class ShardedEngine(FlatEngine):
 
     def _take_over_bucket(self, index: int, named: Mapping[str, nn.Parameter]) -> Guard:
         """Moves a bucket's parameters into its memory, and returns their guard."""
-        views = self._storage.views(index)
+        views = self._gathered.views(index)
         for name, view in views.items():
             self._take_over(name, named[name], view)
         members = [named[name] for name in views]
@@ -118,7 +121,7 @@ class ShardedEngine(FlatEngine):
         return self._storage.reducer.finish() | super().finish()
 
     def keep_changes(self) -> None:
-        self._storage.keep_changes()
+        self._storage.keep_changes(self._gathered.take_changes())
 
     # What the model's hooks and the guards call.
 

@@ -1,13 +1,13 @@
 """Allocating a rank's weights, masters and gradients. No model is touched, so `gacc plan` runs it on meta tensors."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from gacc.launcher.config.schema import Config
-from gacc.launcher.distributed.collectives import Group, Pending
+from gacc.launcher.distributed.collectives import Group
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.buffers import Buffers, Pooled, Resident
 from gacc.launcher.engine.interface import Setup
@@ -45,27 +45,12 @@ class BucketStorage:
 
 
 class ShardedStorage:
-    """The memory of stage 3's buckets: this rank's shards for the whole run, and a whole bucket while it is gathered.
+    """The memory that a rank keeps for the whole run at stage 3. The shards of trained buckets are the fp32 masters."""
 
-    The shards of trained buckets are the fp32 masters, which are cast as they are gathered. A whole bucket keeps one
-    storage, which shrinks to nothing, so that the weights which autograd saved are valid again after the next gather.
-    """
-
-    def __init__(
-        self,
-        setup: Setup,
-        layout: ShardLayout,
-        set_in_use: Callable[[int, bool], None],
-        was_changed: Callable[[int], bool] = lambda index: False,
-    ) -> None:
-        """`set_in_use` is told when a bucket's use starts and ends. `was_changed` is asked before one is freed."""
-        config = setup.config
+    def __init__(self, setup: Setup, layout: ShardLayout) -> None:
         device = setup.mesh.world.device
         self._buckets = layout.buckets
-        self._set_in_use = set_in_use
-        self._was_changed = was_changed
-        self._groups = [setup.mesh.group("shard", communicator=index) for index in range(config.groups.broadcast)]
-        self._rank = self._groups[0].rank
+        self._rank = setup.mesh.group("shard").rank
         self.reducer = _make_span_reducer(setup, layout)
 
         masters = [torch.empty(b.shard_numel, dtype=torch.float32, device=device) for b in layout.trained]
@@ -74,26 +59,6 @@ class ShardedStorage:
         self.pieces: list[Piece] = []
         for bucket, grads, master in zip(layout.trained, self.reducer.owned, masters, strict=True):
             self.pieces += _pieces(bucket, self._rank, grads, master, None)
-
-        self.wholes: list[Tensor] = []
-        for index, bucket in enumerate(self._buckets):
-            self.wholes.append(torch.empty(bucket.numel, dtype=bucket.dtype, device=device))
-            self._resize(index, 0)
-        self._gathers: dict[int, Pending] = {}
-        """The gather of each bucket that has memory. It may still be under way."""
-        self._in_use: set[int] = set()
-        """Gathered buckets whose reads are not intercepted."""
-        self._changed: dict[int, Tensor] = {}
-        """This rank's slice of each bucket that the user's code has changed, until `keep_changes`."""
-
-    def views(self, index: int) -> dict[str, Tensor]:
-        """The places of a bucket's tensors. They have memory, with no values, until `free`."""
-        self._resize(index, self.wholes[index].nbytes)
-        return self._buckets[index].views(self.wholes[index])
-
-    def free(self, index: int) -> None:
-        self._set_in_use(index, False)
-        self._resize(index, 0)
 
     def slices(self, index: int) -> list[tuple[int, Tensor]]:
         """For each tensor of a bucket, the offset and the values of this rank's slice of it. That may be empty."""
@@ -104,42 +69,10 @@ class ShardedStorage:
             found[segment.name] = segment.tensor_offset, shard.narrow(0, segment.shard_offset, segment.length)
         return list(found.values())
 
-    def gather(self, needed: Sequence[int], prefetch: Sequence[int] = ()) -> None:
-        for index in (*needed, *prefetch):
-            if index not in self._gathers:
-                self._start_gather(index)
-        for index in needed:
-            self._gathers[index].wait()
-            self._in_use.add(index)
-            self._set_in_use(index, True)
-
-    def free_except(self, needed: Collection[int], idle: Collection[int]) -> None:
-        for index in self._in_use.difference(needed):
-            self._in_use.remove(index)
-            self._set_in_use(index, False)
-        for index in self._gathers.keys() - needed - set(idle):
-            self._gathers.pop(index).wait()
-            if self._was_changed(index):
-                self._changed[index] = self._groups[0].part(self.wholes[index]).clone()
-            self._resize(index, 0)
-
-    def keep_changes(self) -> None:
+    def keep_changes(self, changed: Mapping[int, Tensor]) -> None:
         """Copies the changed values to the shards. Done any earlier, a change that is undone would round a master."""
-        for index, values in self._changed.items():
+        for index, values in changed.items():
             keep_changes(self.shards[index], values)
-        self._changed = {}
-
-    def _start_gather(self, index: int) -> None:
-        whole = self.wholes[index]
-        group = self._groups[index % len(self._groups)]
-        self._resize(index, whole.nbytes)
-        group.part(whole).copy_(self._changed.get(index, self.shards[index]))
-        self._gathers[index] = group.all_gather(whole)
-
-    def _resize(self, index: int, size: int) -> None:
-        storage = self.wholes[index].untyped_storage()
-        if storage.resizable():  # On a CPU, `.numpy()` fixes its size for good. That bucket then keeps its memory.
-            storage.resize_(size)
 
 
 def prefetches(config: Config) -> bool:

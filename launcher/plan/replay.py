@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gacc.launcher.assembly.optimizer import replica_axes, whole_state_bytes
 from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.engine.gathered import GatheredBuckets
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.engine.shard_layout import ShardLayout
@@ -28,12 +29,12 @@ from gacc.ops.shard import Rule, Update, allocate_moments
 from gacc.ops.whole import Ranks, WholeTensors
 
 
-class _CountedStorage(ShardedStorage):
+class _CountedBuckets(GatheredBuckets):
     """Makes a tensor for each gathered bucket, since a `MemoryTracker` does not see a storage change its size."""
 
-    def __init__(self, setup: Setup, layout: ShardLayout) -> None:
+    def __init__(self, setup: Setup, layout: ShardLayout, shards: list[Tensor]) -> None:
         self._gathered: dict[int, Tensor] = {}
-        super().__init__(setup, layout, lambda *_: None)
+        super().__init__(setup, layout, shards, lambda *_: None)
 
     def _resize(self, index: int, size: int) -> None:
         self._gathered[index] = torch.empty(size, dtype=torch.uint8, device="meta")
@@ -44,8 +45,9 @@ class _Shards:
 
     def __init__(self, setup: Setup, layout: ShardLayout, keep: Keep) -> None:
         self._layout = layout
-        self.storage = _CountedStorage(setup, layout)
-        self._spans = Spans(layout, self.storage, self.storage.reducer, prefetches(setup.config), keep, self._mark)
+        self.storage = ShardedStorage(setup, layout)
+        gathered = _CountedBuckets(setup, layout, self.storage.shards)
+        self._spans = Spans(layout, gathered, self.storage.reducer, prefetches(setup.config), keep, self._mark)
         self.bucket_of = {x.name: index for index, bucket in enumerate(layout.buckets) for x in bucket.tensors}
         self._event = 0
         self._ended_at: dict[object, int] = {}

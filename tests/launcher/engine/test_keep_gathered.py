@@ -27,7 +27,7 @@ BASE = {"sharding.stage": 3, "accumulation.steps": 3, "train.steps": 3, "task._t
 def counting(job):
     """For each attempt, the most gathers of one block's bucket."""
     engine, most, gathers = job.state.engine, [], Counter()
-    wholes = engine._storage.wholes
+    wholes = engine._gathered.wholes
     of_blocks = {id(wholes[index]) for block in engine._shards.blocks for index in engine._shards.modules[block]}
     runner_train, all_gather = job.runner.train, Group.all_gather
 
