@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from gacc.launcher.cluster import naming, slurm
 from gacc.launcher.cluster.placement import inherited_placement
+from gacc.launcher.config import keys
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.listing import group_listing, key_listing
 from gacc.launcher.config.loader import job_tree
@@ -130,6 +131,7 @@ def _show_config(composer: Composer, args: argparse.Namespace) -> None:
     _check(composer, cfg)
     with composer.explained():
         tree = {} if args.cfg == "hydra" else job_tree(cfg, resolve=args.resolve)
+        tree.pop(keys.UNSET, None)  # A file that is made from this is the user's, with all its keys.
         if args.cfg != "job":
             tree = {"hydra": OmegaConf.to_container(cfg.hydra)} | tree
     shown = tree

@@ -13,6 +13,7 @@ from gacc.launcher.config.schema import Config
 
 TARGET = "_target_"
 INHERITED = "_inherited_"
+UNSET = "_unset_"
 ANY_NAME = "NAME"
 """Stands for the name of a collection's entry, in a dotted key."""
 
@@ -23,7 +24,7 @@ _LIMITS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
 def fields(node: type[Node]) -> dict[str, FieldInfo]:
     """The keys that a user may set, as they are spelled in YAML."""
     spelled = {field.alias or name: field for name, field in node.model_fields.items()}
-    return {name: field for name, field in spelled.items() if name != INHERITED}
+    return {name: field for name, field in spelled.items() if name not in (INHERITED, UNSET)}
 
 
 def section(field: FieldInfo) -> type[Node] | None:

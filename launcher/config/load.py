@@ -28,15 +28,16 @@ def from_dict(tree: Tree) -> Config:
             "No task is set. Choose a recipe, as in `gacc train +recipe=bert` (`gacc recipes` lists them), "
             "or name your own class with task._target_=my_module.MyTask."
         )
-    config = _validate(Config, tree, "")
+    config = _validate(Config, {name: node for name, node in tree.items() if name != keys.UNSET}, "")
     assert isinstance(config, Config)
     check(config)
-    return config
+    return config.override({"unset": tree.get(keys.UNSET, {})})
 
 
 def to_dict(config: Node) -> Tree:
     """Every key, in types that YAML and JSON have."""
     tree = {field.alias or name: plain(getattr(config, name)) for name, field in type(config).model_fields.items()}
+    tree.pop(keys.UNSET, None)
     inherited = tree.pop(keys.INHERITED, None)
     tree |= plain(config.model_extra or {})
     if inherited:
@@ -74,7 +75,10 @@ def with_defaults(tree: Tree, node: type[Node] = Config) -> Tree:
 
 def write(config: Config, path: Path) -> None:
     """Saves a config as plain YAML, in which nothing is an interpolation, however it looks."""
-    write_atomically(path, yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True))
+    tree = to_dict(config)
+    if config.unset:
+        tree[keys.UNSET] = config.unset
+    write_atomically(path, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 
 
 def _validate(node: type[Node], tree: Tree, prefix: str) -> Node:

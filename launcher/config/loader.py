@@ -17,8 +17,8 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from gacc.launcher.config import keys, layers, limits
-from gacc.launcher.config.load import Tree, with_defaults
+from gacc.launcher.config import keys, layers, limits, unset
+from gacc.launcher.config.load import Tree, flatten, with_defaults
 from gacc.launcher.config.overrides import key_of, quote
 from gacc.launcher.config.schema import Config
 from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER
@@ -37,6 +37,8 @@ class Loader(ConfigLoaderImpl):
         self._replaced: set[str] = set()
         """Collections, such as a mix, that the command line gives whole. Hydra would merge them into a file's."""
         self._origins: layers.Origins = {}
+        self._set_by_user: set[str] = set()
+        """The dotted keys whose values are the user's."""
         self._layer = 0
 
     def load_configuration(
@@ -49,6 +51,7 @@ class Loader(ConfigLoaderImpl):
     ) -> DictConfig:
         self.notes = []
         self._origins = {}
+        self._set_by_user = set()
         self._layer = 0
         self._chosen = {key_of(line): line for line in overrides if self._is_choice(line)}
         self._replaced = {key for key in map(key_of, overrides) if key in keys.collections()}
@@ -71,8 +74,10 @@ class Loader(ConfigLoaderImpl):
         layers.follow_metric(tree, self._origins)
         layers.mark_inherited(tree, self._origins)
         layers.mark_fitted(tree, self._origins)
+        whole = with_defaults(tree)
+        whole[keys.UNSET] = unset.record(whole, self._set_by_user)
         with open_dict(cfg):
-            for name, value in with_defaults(tree).items():
+            for name, value in whole.items():
                 if name in tree and name in cfg.keys():  # noqa: SIM118  (`in cfg` would resolve the value)
                     del cfg[name]
                 cfg[name] = value
@@ -102,10 +107,13 @@ class Loader(ConfigLoaderImpl):
         origin = layers.Origin(self._layer + 1, shipped=False)
         for line in lines:
             name, *inner = key_of(line).split(".")
+            typed = []
             if inner:
-                self._origins[f"{name}.{inner[0]}"] = origin
+                typed = [f"{name}.{inner[0]}"]
             elif isinstance(tree.get(name), dict):
-                self._origins |= {f"{name}.{key}": origin for key in tree[name] if f"{key}:" in line}
+                typed = [f"{name}.{key}" for key in tree[name] if f"{key}:" in line]
+            self._origins |= dict.fromkeys(typed, origin)
+            self._set_by_user |= {name, *typed}
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         result = super()._load_single_config(default, repo)
@@ -122,7 +130,12 @@ class Loader(ConfigLoaderImpl):
         self._layer += 1
         origin = layers.Origin(self._layer, shipped=result.provider == SHIPPED_PROVIDER)
         if is_base:  # It holds every key, used or not, and was checked when it was saved.
+            self._set_by_user |= unset.set_in_saved(tree)
             tree = {"train": tree.get("train")}
+        elif origin.shipped:
+            self._set_by_user -= flatten(tree).keys()
+        else:
+            self._set_by_user |= flatten(tree).keys()
         self._origins |= dict.fromkeys(layers.section_keys(tree), origin)
         return result
 

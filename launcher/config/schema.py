@@ -404,6 +404,13 @@ class Config(Node):
     callbacks: dict[str, Slot] | None = key(None, "Named classes with hooks that run during training")
     profile: Profile = Profile()
 
+    unset: dict[str, Any] = Field(default={}, alias="_unset_")
+    """The speed settings that the user left to gacc, with their values. `config/unset.py` reads it."""
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the settings are the same, whoever chose them."""
+        return isinstance(other, Config) and dict(self, unset=None) == dict(other, unset=None)
+
     def override(self, values: Mapping[str, Any]) -> "Config":
         """An unchecked copy with other values, by `section.key` or by a top-level name."""
         config = self

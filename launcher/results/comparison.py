@@ -86,6 +86,7 @@ def _settings(run: Summary) -> dict[str, Any] | None:
         return None
     for key in saved.task_copies(tree):
         del tree["task"][key]
+    tree.pop(keys.UNSET, None)
     flat = flatten(with_defaults(tree))
     return {key: value for key, value in flat.items() if key != "run.dir" and not key.endswith(keys.INHERITED)}
 
