@@ -204,7 +204,7 @@ def _size_updates(config: Config, data: _Data, model: _Model, resumed: Manifest 
     if resumed is not None and config.batch.size == "auto":
         size = resumed.batch_size
     else:
-        size = sizes.batch_size(config.batch, config.accumulation, data_group.size)
+        size = config.batch_size(data_group.size)
     length = phases.measure_run(config, data.train, size, resumed)
     division = phases.divide_batch(config, size, data_group.size, bool(batch_norm.in_use(model.module)))
     schedule = instantiate(length.config.schedule, "schedule")

@@ -15,17 +15,8 @@ if TYPE_CHECKING:
 def mesh_axes(config: schema.Config, ranks: int, on_node: int) -> "dict[Axis, int]":
     """The size of each axis of the mesh, outermost first."""
     data = ranks // config.pipeline.stages
-    shard = config.sharding.group_size
-    if shard == "auto":
-        shard = math.gcd(on_node, data) if config.groups.hierarchical else data
+    shard = config.group_size(ranks, on_node)
     return {"pipeline": config.pipeline.stages, "replica": data // shard, "shard": shard}
-
-
-def batch_size(batch: schema.Batch, accumulation: schema.Accumulation, data_ranks: int) -> int:
-    if batch.size != "auto":
-        return batch.size
-    micro_batches = 1 if accumulation.steps == "auto" else accumulation.steps
-    return accumulation.samples * micro_batches * data_ranks
 
 
 def resolve_split(accumulation: schema.Accumulation, size: int, has_batch_norm: bool) -> schema.Accumulation:

@@ -4,7 +4,7 @@ import math
 import shlex
 import time
 
-from gacc.launcher.assembly.sizes import asked_ranks, batch_size
+from gacc.launcher.assembly.sizes import asked_ranks
 from gacc.launcher.cluster import rank_count
 from gacc.launcher.commands import flags
 from gacc.launcher.config.checks import check_ranks
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
 
     from gacc.launcher.tune import trial
 
-    size = batch_size(config.batch, config.accumulation, job_ranks // config.pipeline.stages)
+    size = config.batch_size(job_ranks // config.pipeline.stages)
     fixed: Setting = {"batch.size": size} if config.batch.size == "auto" else {}
 
     def words(setting: Setting) -> list[str]:

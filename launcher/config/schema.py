@@ -421,6 +421,20 @@ class Config(Node):
             config = config.model_copy(update={name: value})
         return config
 
+    def batch_size(self, data_ranks: int) -> int:
+        """`batch.size` as a number."""
+        if self.batch.size != "auto":
+            return self.batch.size
+        micro_batches = 1 if self.accumulation.steps == "auto" else self.accumulation.steps
+        return self.accumulation.samples * micro_batches * data_ranks
+
+    def group_size(self, ranks: int, on_node: int) -> int:
+        """`sharding.group_size` as a number."""
+        if self.sharding.group_size != "auto":
+            return self.sharding.group_size
+        data_ranks = ranks // self.pipeline.stages
+        return math.gcd(on_node, data_ranks) if self.groups.hierarchical else data_ranks
+
     def task_takes_text(self) -> bool:
         """Whether the task gets the sections `model` and `data`, and so keeps a tokenizer in the run folder."""
         arguments = self.task.model_extra or {}

@@ -15,7 +15,7 @@ from gacc.launcher.assembly.loaders import deals_by_length
 from gacc.launcher.assembly.optimizer import describe_rules, state_bytes
 from gacc.launcher.assembly.samples import training_samples
 from gacc.launcher.assembly.schedule import describe_schedule, fit_schedule
-from gacc.launcher.assembly.sizes import batch_size, mesh_axes
+from gacc.launcher.assembly.sizes import mesh_axes
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.config import checks
@@ -65,7 +65,7 @@ class _Data:
 
 def _read_data(config: Config, task: Task, mesh: DryMesh, is_asked: bool) -> _Data:
     """Reads the data if that is asked for or quick. As in training it comes first, since it may decide the shapes."""
-    size = batch_size(config.batch, config.accumulation, mesh.size(*DATA))
+    size = config.batch_size(mesh.size(*DATA))
     resumed = directory.newest_manifest(config.run.dir, config.checkpoint.branch_from)
     reads = is_asked or (supports(task, ReadsQuickly) and task.is_quick_to_read())
     task_lines, task_notes = task.describe_plan(reads) if supports(task, DescribesPlan) else ({}, [])
