@@ -1,0 +1,229 @@
+"""The speed settings that save memory: when each may be used and would help, and what it costs in time.
+
+`gacc plan --fit`, `gacc tune` and `launch.refit` all choose from these. Nothing here imports torch.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass
+
+from gacc.launcher.config import checks
+from gacc.launcher.config.keys import default_target
+from gacc.launcher.config.nodes import Slot
+from gacc.launcher.config.schema import Config
+from gacc.launcher.errors import InputError
+
+Setting = dict[str, bool | int | float | str]
+"""Overrides, by key. The empty one is the config as it was given."""
+
+FEWEST_TOKENS = 32
+"""The lowest `accumulation.micro_tokens` that is tried."""
+KEEPS = ("none", "backward", "update")
+"""The values of `sharding.keep_gathered`, from the least memory to the most."""
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What the config does not say about a job."""
+
+    ranks: int
+    on_node: int
+    """The ranks on one node."""
+    device: str
+    pinned: Set[str] = frozenset()
+    """The dotted keys that the user set, which are never changed."""
+    split_matters: bool = False
+    """Whether the micro-batches change this task's result, as with BatchNorm or dropout that is not keyed."""
+    has_stages: bool = False
+    """Whether the task can be split into a pipeline."""
+    sample_tokens: float = 4096
+    """A sample's usual length. If it is not known, samples count as long, so small micro-batches count as cheap."""
+    fewest_tokens: int = FEWEST_TOKENS
+    """An `accumulation.micro_tokens` below this saves nothing. It is the longest sample's length, if that is known."""
+
+
+def overrides(setting: Setting) -> list[str]:
+    """A setting as it is typed on the command line."""
+    return [f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in setting.items()]
+
+
+def is_shipped(section: Slot) -> bool:
+    """Whether a section names gacc's own class. What the keys mean to a user's class is not known."""
+    return section.target == default_target(type(section))
+
+
+def _data_ranks(config: Config, job: Circumstances) -> int:
+    return job.ranks // config.pipeline.stages
+
+
+def _rank_samples(config: Config, job: Circumstances) -> int:
+    """The most samples that a rank has in an update."""
+    data_ranks = _data_ranks(config, job)
+    return math.ceil(config.batch_size(data_ranks) / data_ranks)
+
+
+def _micro_batches(config: Config, job: Circumstances) -> int:
+    """A rank's micro-batches in an update, apart from any limit on their tokens."""
+    samples = _rank_samples(config, job)
+    if config.accumulation.steps == "auto":
+        return math.ceil(samples / config.accumulation.samples)
+    return min(config.accumulation.steps, samples)
+
+
+def _smaller_micro_batch(config: Config, job: Circumstances) -> Setting | None:
+    """About half the micro-batch, by whichever key limits it."""
+    accumulation = config.accumulation
+    samples = _rank_samples(config, job)
+    size = math.ceil(samples / _micro_batches(config, job))
+    if job.split_matters or not is_shipped(accumulation):
+        return None
+    if accumulation.micro_tokens:
+        tokens = max(accumulation.micro_tokens // 2, job.fewest_tokens)
+        return {"accumulation.micro_tokens": tokens} if tokens < accumulation.micro_tokens else None
+    if size == 1:
+        return None
+    if config.batch.size == "auto":  # It is the product of these two, which must stay.
+        smaller = max(divisor for divisor in range(1, size // 2 + 1) if size % divisor == 0)
+        return {"accumulation.micro_batch": smaller, "accumulation.steps": samples // smaller}
+    if accumulation.steps == "auto":
+        return {"accumulation.micro_batch": math.ceil(size / 2)}
+    return {"accumulation.steps": math.ceil(samples / math.ceil(size / 2))}
+
+
+def _higher_zero_stage(config: Config, job: Circumstances) -> Setting | None:
+    if config.sharding.stage == 3 or not is_shipped(config.sharding):
+        return None
+    if config.group_size(job.ranks, job.on_node) == 1:
+        return None
+    return {"sharding.stage": config.sharding.stage + 1}
+
+
+def _larger_group(config: Config, job: Circumstances) -> Setting | None:
+    size = config.group_size(job.ranks, job.on_node)
+    data_ranks = _data_ranks(config, job)
+    if size == data_ranks or not is_shipped(config.sharding):
+        return None
+    if config.sharding.stage == 0 and size > 1:  # A higher stage comes first.
+        return None
+    larger = next(each for each in range(2 * size, data_ranks + 1, size) if data_ranks % each == 0)
+    return {"sharding.group_size": larger}
+
+
+def _keeping_less(config: Config, job: Circumstances) -> Setting | None:
+    if config.sharding.stage < 3 or config.sharding.keep_gathered == "none" or not is_shipped(config.sharding):
+        return None
+    return {"sharding.keep_gathered": "none"}  # `backward` has the peak of `update`, or nearly.
+
+
+def _recomputing_more(config: Config, job: Circumstances) -> Setting | None:
+    if config.activation_checkpointing == "selective":
+        return {"activation_checkpointing": True}
+    if config.activation_checkpointing or config.offload.activations:
+        return None
+    return {"activation_checkpointing": "selective"}
+
+
+def _offloading_activations(config: Config, job: Circumstances) -> Setting | None:
+    if job.device == "cpu" or config.offload.activations:
+        return None
+    is_settled = config.activation_checkpointing == "selective" and "activation_checkpointing" in job.pinned
+    if config.activation_checkpointing is not True and not is_settled:  # Recomputing comes first.
+        return None
+    return {"offload.activations": True}
+
+
+def _offloading_optimizer(config: Config, job: Circumstances) -> Setting | None:
+    if job.device == "cpu" or config.offload.optimizer or not is_shipped(config.optimizer):
+        return None
+    return {"offload.optimizer": True}
+
+
+def _longer_pipeline(config: Config, job: Circumstances) -> Setting | None:
+    """A pipeline takes data-parallel ranks, so it would move `batch.size=auto`, and deal the samples otherwise."""
+    if not job.has_stages or job.split_matters or config.batch.size == "auto" or _data_ranks(config, job) == 1:
+        return None
+    stages = next(each for each in range(config.pipeline.stages + 1, job.ranks + 1) if job.ranks % each == 0)
+    return {"pipeline.stages": stages}
+
+
+Saving = Callable[[Config, Circumstances], Setting | None]
+"""Gives the next step of one kind, or None if there is none that would save memory."""
+
+SAVINGS: dict[str, Saving] = {
+    "pipeline": _longer_pipeline,
+    "micro-batch": _smaller_micro_batch,
+    "recomputing": _recomputing_more,
+    "offloading activations": _offloading_activations,
+    "ZeRO stage": _higher_zero_stage,
+    "group size": _larger_group,
+    "keeping": _keeping_less,
+    "offloading the optimizer": _offloading_optimizer,
+}
+
+
+def step(saving: Saving, config: Config, job: Circumstances) -> Setting | None:
+    """The next step of one kind, unless it changes a key that the user set, or does not go with the config."""
+    setting = saving(config, job)
+    if setting is None or not job.pinned.isdisjoint(setting):
+        return None
+    changed = config.override(setting)
+    try:
+        checks.check(changed)
+        checks.check_ranks(changed, job.ranks)
+    except InputError:
+        return None
+    return setting
+
+
+def steps(config: Config, job: Circumstances) -> list[Setting]:
+    """Each single step that would save memory, the cheapest in time first."""
+    found = filter(None, (step(saving, config, job) for saving in SAVINGS.values()))
+    return sorted(found, key=lambda setting: slowdown(config.override(setting), job))
+
+
+def ladder(config: Config, job: Circumstances) -> Iterator[Setting]:
+    """Settings that need ever less memory. Each is the one before it with the cheapest step added."""
+    setting: Setting = {}
+    while choices := steps(config.override(setting), job):
+        setting = setting | choices[0]
+        yield setting
+
+
+def slowdown(config: Config, job: Circumstances) -> float:
+    """A rough time of an update, as a multiple of its arithmetic alone. It only ranks one job's layouts.
+
+    Work that is done for each weight, such as reading, sending or updating it, is given as the number of tokens whose
+    arithmetic takes as long. So it counts for less in a larger micro-batch.
+    """
+    update_tokens = _rank_samples(config, job) * job.sample_tokens
+    tokens = update_tokens / _micro_batches(config, job)
+    tokens = min(tokens, config.accumulation.micro_tokens or tokens)
+    trained_share = 0.01 if config.lora.rank else 1.0
+    group_size = config.group_size(job.ranks, job.on_node)
+    zero_stage = config.sharding.stage
+
+    time = 1 + 256 / tokens + recomputed_share(config)
+    if config.offload.activations:
+        time += 0.05
+    if config.offload.optimizer:
+        time += 0.1 + 32_768 * trained_share / (update_tokens * (group_size if zero_stage else 1))
+    traffic = 0.0
+    if zero_stage >= 2:
+        traffic += 0.02 + 128 * trained_share / tokens
+    if zero_stage == 3:
+        gathers = {"none": 2, "backward": 1, "update": tokens / update_tokens}[config.sharding.keep_gathered]
+        traffic += 0.03 + 64 * gathers / tokens
+    nodes = math.ceil(group_size / job.on_node)
+    time += traffic if nodes == 1 else 2 * traffic + 0.01 * math.log2(nodes)
+    if config.pipeline.stages > 1:  # Stages are never quite even, and wait while the pipeline fills.
+        time *= 1.25 + (config.pipeline.stages - 1) * tokens / update_tokens
+    return time
+
+
+def recomputed_share(config: Config) -> float:
+    """The work that recomputing adds, as a share of forward and backward."""
+    if config.activation_checkpointing == "selective":
+        return 0.08  # No product is repeated, but the rest of forward is bound by memory.
+    if not config.activation_checkpointing and not config.offload.activations:
+        return 0.0
+    return 1 / 2 if config.lora.rank else 1 / 3  # A backward costs two forwards, or one if the weights are frozen.
