@@ -36,5 +36,6 @@ def add_sites(whole: Setup, device: str) -> dict[str, str]:
         return {"dropout": "torch's, which changes with the layout, since the task has keyed_dropout = False"}
     line = "masks keyed by the sample"
     if fused_attention:
+        root.sites.has_fused_masks = whole.config.compile  # Compiled attention does not say when it draws.
         line += "; attention's fused kernel draws its own, which change with the layout, unless deterministic=true"
     return {"dropout": line}

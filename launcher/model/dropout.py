@@ -89,6 +89,8 @@ class Sites:
         self.is_watched = watch is not contextlib.nullcontext
         self.unkeyed: dict[str, None] = {}
         """The names of the sites that have been left to torch, in the order in which they ran."""
+        self.has_fused_masks = False
+        """Whether attention has drawn masks of its own, or is taken to, under `fused_attention`."""
         self.observer: Observer | None = None
         self.columns = functools.lru_cache(4096)(functools.partial(_column_keys, device))
         """From a site and a width to the keys of that many columns."""
@@ -366,7 +368,11 @@ def apply(x: Tensor, layer: nn.Module, residual: Tensor | None = None) -> Tensor
 
 def attention_mask(shape: Sequence[int], rate: float) -> Mask | None:
     """The mask of attention weights [batch, heads, queries, keys]. None if torch's attention is to draw its own."""
-    if current is None or current.sites.fused_attention or not 0 < rate < 1 or 0 in shape:
+    if current is None or not 0 < rate < 1 or 0 in shape:
+        return None
+    if current.sites.fused_attention:
+        if not torch.compiler.is_compiling():
+            current.sites.has_fused_masks = True
         return None
     found = current.mask(shape, rate, of_attention=True)
     if found is None:
