@@ -55,6 +55,8 @@ class Trace:
     """The parameters that backward reaches, if that is known before it runs."""
     kept: int = 0
     """Bytes that wait for backward."""
+    parked: int = 0
+    """Bytes that wait for backward in host memory, under `offload.activations`. They are not among the `kept`."""
     output: int = 0
     """Bytes that go on to the next pipeline stage."""
     rows: int = 0
