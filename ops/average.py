@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gacc.ops.link import Link
 from gacc.ops.shard import Piece
 from gacc.ops.torch_private import foreach_lerp_
 
@@ -9,11 +10,12 @@ from gacc.ops.torch_private import foreach_lerp_
 class MovingAverage:
     """The average of the weights, as one fp32 vector beside each piece's master."""
 
-    def __init__(self, pieces: Sequence[Piece], decay: float) -> None:
+    def __init__(self, pieces: Sequence[Piece], decay: float, link: Link) -> None:
         self.decay = decay
         self.updates = 0
-        self.values = [piece.master.clone() for piece in pieces]
+        self.values = link.vectors([len(piece.master) for piece in pieces])
         self._masters = [piece.master for piece in pieces]
+        self.copy_weights()
 
     def update(self) -> None:
         """Takes in the masters after an applied update. The first copies them."""

@@ -61,12 +61,22 @@ def choose(requested: str, device: torch.device, parameters: int) -> str:
     return requested
 
 
+def choose_for_host(requested: str, parameters: int) -> str:
+    """What runs an offloaded optimizer. Triton's kernels take no host tensors."""
+    return choose("auto" if requested == "triton" else requested, torch.device("cpu"), parameters)
+
+
 def load(name: str) -> Backend:
     if name == "triton":
         from gacc.ops.kernels.passes import TritonPasses
 
         return TritonPasses
     return functools.partial(TorchPasses, compiled=name == "inductor")
+
+
+def load_for_host(name: str) -> Backend:
+    """A back end for an offloaded optimizer, which has all of the rank's threads to itself."""
+    return functools.partial(TorchPasses, compiled=name == "inductor", threads=torch.get_num_threads())
 
 
 def _trial(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gacc.ops.link import Link
 from gacc.ops.shard import Piece, Rule
 from gacc.ops.torch_private import foreach_copy_, foreach_lerp_, foreach_mul_, foreach_sub_
 
@@ -37,17 +38,19 @@ def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     return x
 
 
-def advance(grad_scale: float, momentum: float, pieces: Sequence[Piece], out: Tensor) -> None:
+def advance(link: Link, grad_scale: float, momentum: float, pieces: Sequence[Piece], out: Tensor) -> None:
     """Moves the pieces' momentum, and writes Nesterov's direction to `out`."""
     directions = torch.cat([piece.grad for piece in pieces]).float().mul_(grad_scale)
     by_piece = _split(directions, pieces)
-    momenta = [piece.moments[MOMENTUM] for piece in pieces]
-    foreach_lerp_(momenta, by_piece, 1 - momentum)
-    foreach_lerp_(by_piece, momenta, momentum)
+    with link.lending([piece.moments[MOMENTUM] for piece in pieces]) as momenta:
+        foreach_lerp_(momenta, by_piece, 1 - momentum)
+        foreach_lerp_(by_piece, momenta, momentum)
     out.copy_(directions)
 
 
-def descend(rules: Mapping[str, Rule], lr: float, decay: float, pieces: Sequence[Piece], directions: Tensor) -> None:
+def descend(
+    link: Link, rules: Mapping[str, Rule], lr: float, decay: float, pieces: Sequence[Piece], directions: Tensor
+) -> None:
     """Decays the pieces' weights and steps them. The step has about the size of AdamW's, so one rate serves both."""
     decay_factors = []
     step_sizes = []
@@ -57,14 +60,15 @@ def descend(rules: Mapping[str, Rule], lr: float, decay: float, pieces: Sequence
         rate = lr * rule.lr_multiplier
         decay_factors.append(1 - rate * decay if rule.decays else 1.0)
         step_sizes.append(rate * 0.2 * math.sqrt(max(piece.spec.shape)))
-    masters = [piece.master for piece in pieces]
     steps = _split(directions.float(), pieces)
     foreach_mul_(steps, step_sizes)
-    foreach_mul_(masters, decay_factors)
-    foreach_sub_(masters, steps)
-    working_copies = [piece.weight for piece in pieces if piece.weight is not None]
-    if working_copies:
-        foreach_copy_(working_copies, [piece.master for piece in pieces if piece.weight is not None])
+    with link.lending([piece.master for piece in pieces]) as masters:
+        foreach_mul_(masters, decay_factors)
+        foreach_sub_(masters, steps)
+        working_copies = [piece.weight for piece in pieces if piece.weight is not None]
+        if working_copies:
+            copied = [master for piece, master in zip(pieces, masters, strict=True) if piece.weight is not None]
+            foreach_copy_(working_copies, copied)
 
 
 def _split(vector: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:

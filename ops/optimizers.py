@@ -179,9 +179,9 @@ class Muon(AdamW):
         whole.map(
             update.used,
             self.iteration_dtype(whole.tensors),
-            partial(muon.advance, update.grad_scale, float(self.momentum)),
+            partial(muon.advance, whole.link, update.grad_scale, float(self.momentum)),
             partial(muon.orthogonalise, steps=self.ns_steps),
-            partial(muon.descend, rules, update.lr, float(self.weight_decay)),
+            partial(muon.descend, whole.link, rules, update.lr, float(self.weight_decay)),
         )
 
 

@@ -19,7 +19,7 @@ class Piece:
     master: Tensor
     """The master weights, in fp32."""
     weight: Tensor | None = None
-    """The low-precision working copy, or None where the model reads `master` itself."""
+    """The working copy, in low precision or on another device, or None where the model reads `master` itself."""
     moments: dict[str, Tensor] = field(default_factory=dict)
     spec: TensorSpec | None = None
     """The whole parameter's shape and dtype. Every piece that gacc hands to an optimizer has it."""

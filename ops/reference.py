@@ -166,14 +166,14 @@ class _Tile:
         return adam.grad_scale, adam.gain1, adam.gain2, eps, decay, lr
 
 
-def _tiles(piece: Piece, index: int, rule: Rule, compiled: bool) -> Iterator[_Tile]:
+def _tiles(piece: Piece, index: int, rule: Rule, compiled: bool, threads: int) -> Iterator[_Tile]:
     """Cuts a piece up. If `compiled`, its whole rows are one tile, and only the rest goes in eager tiles."""
     length = len(piece.grad)
     compiled_length = 0
     if compiled and length >= SMALLEST_COMPILED:
         compiled_length = length // ROW * ROW
         yield _tile(piece, index, rule, slice(0, compiled_length), compiled=True)
-    size = CPU_TILE if piece.grad.device.type == "cpu" else GPU_TILE
+    size = CPU_TILE * threads if piece.grad.device.type == "cpu" else GPU_TILE
     for start in range(compiled_length, length, size):
         yield _tile(piece, index, rule, slice(start, start + size), compiled=False)
 
@@ -193,12 +193,18 @@ def _tile(piece: Piece, index: int, rule: Rule, elements: slice, compiled: bool)
 
 class TorchPasses:
     def __init__(
-        self, pieces: Sequence[Piece], rules: Mapping[str, Rule], device: torch.device, compiled: bool = False
+        self,
+        pieces: Sequence[Piece],
+        rules: Mapping[str, Rule],
+        device: torch.device,
+        compiled: bool = False,
+        threads: int = 1,
     ) -> None:
+        """On a CPU, a tile is made large enough for that many `threads` to share."""
         index_of = {name: index for index, name in enumerate(rules)}
         self._tiles: list[_Tile] = []
         for piece in pieces:
-            self._tiles += _tiles(piece, index_of[piece.name], rules[piece.name], compiled)
+            self._tiles += _tiles(piece, index_of[piece.name], rules[piece.name], compiled, threads)
         self._tensor_count = len(rules)
         self._tensor_of_tile = upload([tile.index for tile in self._tiles], torch.int64, device)
         # Each tile's sums go here at once. Small tensors kept between the tiles' temporaries would stop

@@ -1,5 +1,6 @@
 """One rank's part of the training state, as an optimizer sees it."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gacc.ops.layout import round_up
+from gacc.ops.link import Link
 from gacc.ops.piece import Piece as Piece
 from gacc.ops.whole import WholeTensors
 
@@ -74,17 +75,16 @@ def upload(values: Sequence[float] | Sequence[Sequence[float]], dtype: torch.dty
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
-def allocate_moments(pieces: Sequence[Piece], moments: Mapping[str, Sequence[str]], device: torch.device) -> None:
-    """Gives each piece a zeroed fp32 vector for each of its tensor's moments, from one aligned buffer for each."""
+def allocate_moments(pieces: Sequence[Piece], moments: Mapping[str, Sequence[str]], link: Link) -> None:
+    """Gives each piece a zeroed fp32 vector for each moment that it lacks, from one aligned buffer for each."""
     holders_of: dict[str, list[Piece]] = {}
     for piece in pieces:
         for moment in dict.fromkeys(moments[piece.name]):
-            holders_of.setdefault(moment, []).append(piece)
+            if moment not in piece.moments:
+                holders_of.setdefault(moment, []).append(piece)
     for moment, holders in holders_of.items():
-        sizes = [round_up(len(piece.master)) for piece in holders]
-        flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
-        for piece, part in zip(holders, flat.split(sizes), strict=True):
-            piece.moments[moment] = part[: len(piece.master)]
+        for piece, vector in zip(holders, link.vectors([len(piece.master) for piece in holders]), strict=True):
+            piece.moments[moment] = vector
 
 
 class Shard:
@@ -110,9 +110,15 @@ class Shard:
         """The route to whole tensors, for an optimizer that has `whole_cost`."""
         self.moments = moments if isinstance(moments, Mapping) else dict.fromkeys(rules, moments)
         """The names of each parameter's moments."""
-        allocate_moments(pieces, self.moments, device)
+        self.link = Link(device)
+        """Where the masters and the moments live."""
+        allocate_moments(pieces, self.moments, self.link)
         self.decays = upload([rule.decays for rule in rules.values()], torch.bool, device)
         self.passes = backend(pieces, rules, device)
+
+    def updating(self) -> contextlib.AbstractContextManager["Shard"]:
+        """Encloses an update, and gives the shard that the optimizer is to step."""
+        return contextlib.nullcontext(self)
 
     def write_weights(self) -> None:
         for piece in self.pieces:

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from gacc.ops.layout import TensorSpec
+from gacc.ops.link import HostLink, Link
+from gacc.ops.parked_state import ParkedState
 from gacc.ops.shard import Piece, Rule, Shard, Update
-from gacc.ops.torch_private import foreach_copy_, tree_leaves
+from gacc.ops.torch_private import tree_leaves
 from gacc.ops.whole import WholeTensors, Work
 
 Instance = torch.optim.Optimizer
@@ -35,6 +37,8 @@ class TorchOptimizer:
         self._seed = seed
         self.instances: dict[str, Instance] = {}
         """An optimizer for each tensor that this rank owns, from its first update on."""
+        self._parked: dict[str, ParkedState] = {}
+        """Under `offload.optimizer`, the state of each instance."""
         self._trials: dict[int, dict[str, Any]] = {}
         self._settings: set[str] = set()
         """The names of the arguments of the class and of its parents."""
@@ -47,28 +51,43 @@ class TorchOptimizer:
 
     def step(self, shard: Shard, update: Update) -> None:
         assert shard.whole is not None
-        route(shard.whole, update.used, update.grad_scale, partial(self._step_whole, shard.rules, update))
+        route(shard.whole, update.used, update.grad_scale, partial(self._step_whole, shard, update))
 
     def _step_whole(
-        self, rules: Mapping[str, Rule], update: Update, tensors: Sequence[TensorSpec], weights: Tensor, grads: Tensor
+        self, shard: Shard, update: Update, tensors: Sequence[TensorSpec], weights: Tensor, grads: Tensor
     ) -> Tensor:
         generator = torch.cuda.default_generators[weights.get_device()] if weights.is_cuda else torch.default_generator
         for tensor, weight, grad in zip(tensors, weights, grads, strict=True):
             # A class that adds noise then draws the same on any owner.
             generator.manual_seed(zlib.crc32(f"{self._seed} {update.step} {tensor.name}".encode()))
-            rule = rules[tensor.name]
+            rule = shard.rules[tensor.name]
             if tensor.name not in self.instances:
-                self.instances[tensor.name] = self._build([weight], rule)
+                self._add(tensor.name, self._build([weight], rule), shard.link)
             instance = self.instances[tensor.name]
             group = instance.param_groups[0]
             group["lr"] = update.lr * rule.lr_multiplier
             (parameter,) = group["params"]
             parameter.data = weight
             parameter.grad = grad
+            if tensor.name in self._parked:
+                self._parked[tensor.name].fetch()
             instance.step()
             weight.copy_(parameter.detach())  # Costs nothing unless the class gave the parameter other memory.
-            _release(parameter)
+            self._put_away(tensor.name, weight)
         return weights
+
+    def _add(self, name: str, instance: Instance, link: Link) -> None:
+        self.instances[name] = instance
+        if isinstance(link, HostLink):
+            self._parked[name] = ParkedState(instance, link)
+
+    def _put_away(self, name: str, weight: Tensor) -> None:
+        """Lets go of a tensor's whole weights and gradient until its next update, and parks its offloaded state."""
+        (parameter,) = self.instances[name].param_groups[0]["params"]
+        parameter.grad = None
+        parameter.data = parameter.new_empty(0)
+        if name in self._parked:
+            self._parked[name].park(weight)
 
     def _build(self, weights: Iterable[Tensor], rule: Rule) -> Instance:
         instance = self.kind([nn.Parameter(weight) for weight in weights], **self.arguments)
@@ -83,13 +102,15 @@ class TorchOptimizer:
         group = {key: value for key, value in saved["param_groups"][0].items() if key not in self._settings}
         return saved | {"param_groups": [group]}
 
-    def restore(self, tensor: TensorSpec, rule: Rule, saved: Mapping[str, Any], device: torch.device) -> None:
+    def restore(self, tensor: TensorSpec, saved: Mapping[str, Any], shard: Shard) -> None:
         """Gives a tensor the state that `state_of` returned."""
-        instance = self._build([torch.zeros(tensor.shape, device=device)], rule)
-        self.instances[tensor.name] = instance
+        weight = torch.zeros(tensor.shape, device=shard.device)
+        instance = self._build([weight], shard.rules[tensor.name])
+        self._add(tensor.name, instance, shard.link)
         group = instance.state_dict()["param_groups"][0] | saved["param_groups"][0]
         instance.load_state_dict({**saved, "param_groups": [group]})
-        _release(instance.param_groups[0]["params"][0])
+        self._put_away(tensor.name, weight)
+        shard.link.wait()
 
     def trial_state(self, dimensions: int, device: torch.device | str = "cpu") -> dict[str, Any]:
         """The state of a small tensor of that many dimensions, after a few updates. Raises whatever the class does."""
@@ -133,14 +154,14 @@ def route(whole: WholeTensors, used: Set[str], grad_scale: float, work: Work) ->
     """Has `work(tensors, weights, gradients)` give the new masters, on each tensor's owner."""
 
     def read_masters(pieces: Sequence[Piece], out: Tensor) -> None:
-        torch.cat([piece.master for piece in pieces], out=out)
+        torch.cat(whole.link.fetch([piece.master for piece in pieces]), out=out)
 
     def read_gradients(pieces: Sequence[Piece], out: Tensor) -> None:
         torch.cat([piece.grad for piece in pieces], out=out).mul_(grad_scale)
 
     def write_masters(pieces: Sequence[Piece], results: Tensor) -> None:
         masters = [piece.master for piece in pieces]
-        foreach_copy_(masters, results.split([len(master) for master in masters]))
+        whole.link.store(masters, results.split([len(master) for master in masters]))
 
     whole.apply(used, torch.float32, [read_masters, read_gradients], work, write_masters)
 
@@ -151,9 +172,3 @@ def _trial_shape(dimensions: int) -> tuple[int, ...]:
 
 def _parameters(instances: Iterable[Instance]) -> list[Tensor]:
     return [parameter for instance in instances for parameter in instance.param_groups[0]["params"]]
-
-
-def _release(parameter: Tensor) -> None:
-    """Lets go of a parameter's whole weights and gradient until its next update."""
-    parameter.grad = None
-    parameter.data = parameter.new_empty(0)

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from gacc.ops.layout import TensorSpec
+from gacc.ops.link import Link
 from gacc.ops.owners import Owner, Round, Slice, Slices, assign, in_rounds
 from gacc.ops.piece import Piece
 from gacc.ops.torch_private import foreach_copy_
@@ -118,11 +119,18 @@ class WholeTensors:
     """Takes tensors from their pieces to one owner each, and the results back."""
 
     def __init__(
-        self, costs: Mapping[TensorSpec, float], pieces: Sequence[Piece], ranks: Ranks, device: torch.device
+        self,
+        costs: Mapping[TensorSpec, float],
+        pieces: Sequence[Piece],
+        ranks: Ranks,
+        device: torch.device,
+        link: Link | None = None,
     ) -> None:
         """Takes the tensors that are needed whole, each with the cost of the work on it."""
         self.tensors = list(costs)
         self.names = frozenset(tensor.name for tensor in costs)
+        self.link = link or Link(device)
+        """How a read or a write reaches the masters and moments of its pieces."""
         self._ranks = ranks
         self._device = device
         self._pieces = {piece.name: piece for piece in pieces}

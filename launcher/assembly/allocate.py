@@ -7,8 +7,9 @@ from typing import Any
 import psutil
 import torch
 
+from gacc.launcher.assembly import offload
 from gacc.launcher.assembly.layout import PipelineLayout
-from gacc.launcher.assembly.optimizer import state_bytes
+from gacc.launcher.assembly.optimizer import Backends, state_bytes
 from gacc.launcher.config import schema
 from gacc.launcher.distributed.agreement import broadcast_tensors
 from gacc.launcher.distributed.mesh import DATA
@@ -57,7 +58,18 @@ def drop_other_stages(setup: Setup, pipeline: PipelineLayout) -> None:
     setup.root.stage = split.stages[pipeline_rank]
 
 
-def require_memory(setup: Setup, optimizer: Optimizer) -> None:
+def prepare_host(setup: Setup, optimizer: Optimizer) -> int:
+    """Refuses a rank that its host has no room for. Returns the bytes that `offload.optimizer` will keep there."""
+    _require_memory(setup, optimizer)
+    if not setup.config.offload.optimizer:
+        return 0
+    offloaded = offload.optimizer_bytes(setup, optimizer, setup.config.sharding.stage)
+    offload.require_host_memory(setup.mesh.world, offloaded, "offload.optimizer=true")
+    offload.take_threads(setup.mesh.world)
+    return offloaded
+
+
+def _require_memory(setup: Setup, optimizer: Optimizer) -> None:
     """Refuses a CPU rank whose masters, gradients and moments alone are more than its machine has."""
     if setup.mesh.world.device.type != "cpu":
         return
@@ -82,6 +94,8 @@ def engine_and_runner(
     compiled = blocks.wrap(root.model, setup.blocks, config.compile, config.activation_checkpointing)
     setup = replace(setup, compiled=compiled)
     engine = sharding.build(setup) if layout is None else sharding.allocate(setup, layout)
+    if config.offload.optimizer:
+        offload.require_host_masters(setup, engine)
     runner: Sequential | Pipelined = _graphed(root, engine) if config.cuda_graphs else Sequential(root, engine)
     if pipeline.split is not None and pipeline.schedule is not None:
         tied = TiedAcrossStages(engine, setup.mesh, pipeline.split.holders)
@@ -106,12 +120,17 @@ def _graphed(root: Root, engine: Engine) -> Sequential:
 
 
 def choose_backend(
-    settings: schema.Ops, engine: Engine, optimizer: Optimizer, size: int, dtype: torch.dtype, device: torch.device
-) -> str:
+    config: schema.Config, engine: Engine, optimizer: Optimizer, size: int, dtype: torch.dtype, device: torch.device
+) -> Backends:
     """Picks what runs the optimizer and the fused layers for a model of `size` parameters, and tries it on a GPU."""
+    settings = config.ops
+    if not optimizer.moments:  # Compiling would then save too little for its memory.
+        size = 0
+    on_host = None
     try:
-        # With no moments to update, compiling saves too little for its memory.
-        name = backends.choose(settings.backend, device, size if optimizer.moments else 0)
+        name = backends.choose(settings.backend, device, size)
+        if config.offload.optimizer:
+            on_host = backends.choose_for_host(settings.backend, size)
     except backends.BackendError as error:
         raise InputError(str(error)) from None
     if name == "triton" and device.type == "cuda":
@@ -125,7 +144,7 @@ def choose_backend(
         fused.use("kernels" if name == "triton" else "reference")
     else:
         fused.use("plain")
-    return name
+    return Backends(name, on_host)
 
 
 def clipping(settings: schema.Clip, engine: Engine, data_ranks: int, backend: str) -> Clip:

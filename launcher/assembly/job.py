@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from gacc.launcher.assembly import allocate, lora, phases, sizes, summary, token_rows, trial
+from gacc.launcher.assembly import allocate, lora, offload, phases, sizes, summary, token_rows, trial
 from gacc.launcher.assembly.instantiate import describe_model, first_weights, instantiate, make_task
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline, lay_out_stage
 from gacc.launcher.assembly.loaders import example_batch, make_loader
-from gacc.launcher.assembly.optimizer import allocate_shard, describe_optimizer, describe_rules
+from gacc.launcher.assembly.optimizer import Backends, allocate_shard, describe_optimizer, describe_rules
 from gacc.launcher.assembly.samples import data_facts, eval_samples, training_samples
 from gacc.launcher.assembly.schedule import describe_schedule
 from gacc.launcher.checkpoint.base import Base
@@ -239,12 +239,13 @@ class _Storage:
     runner: Runner
     sources: Sequence[WeightSource]
     """What the engine is to be filled from. Empty if it has filled itself."""
+    offloaded_bytes: int
 
 
 def _allocate(optimizer: Optimizer, model: _Model, layout: _Layout) -> _Storage:
     """Allocates this rank's share of the weights and gradients, on its device."""
     mesh = model.whole.mesh
-    allocate.require_memory(layout.setup, optimizer)
+    offloaded_bytes = allocate.prepare_host(layout.setup, optimizer)
     allocate.share_statistics(model.whole)
     allocate.drop_other_stages(layout.setup, layout.pipeline)
     if layout.buckets is None:
@@ -253,9 +254,10 @@ def _allocate(optimizer: Optimizer, model: _Model, layout: _Layout) -> _Storage:
     sources: list[WeightSource] = []
     if layout.buckets is not None:
         # The weights that the task built are set aside first, since the parameters move into the engine's memory.
-        sources = [ModelWeights(model.module, layout.buckets.all_buckets, mesh), model.first]
+        built = ModelWeights(model.module, layout.buckets.all_buckets, mesh, layout.setup.config.offload.optimizer)
+        sources = [built, model.first]
     engine, runner = allocate.engine_and_runner(layout.setup, layout.sharding, layout.buckets, layout.pipeline)
-    return _Storage(engine, runner, sources)
+    return _Storage(engine, runner, sources, offloaded_bytes)
 
 
 def _fill(model: _Model, storage: _Storage, base: Base | None) -> None:
@@ -277,7 +279,7 @@ def _wait_for_all(world: World) -> None:
 
 @dataclass(frozen=True)
 class _OptimizerState:
-    backend: str
+    backend: Backends
     shard: Shard
     ema: MovingAverage | None
 
@@ -289,9 +291,9 @@ def _allocate_optimizer_state(
     root = model.whole.root
     allocator.configure(on_cpu=root.device.type == "cpu")
     parameters = model.described.parameters
-    backend = allocate.choose_backend(config.ops, engine, optimizer, parameters, root.dtype, root.device)
+    backend = allocate.choose_backend(config, engine, optimizer, parameters, root.dtype, root.device)
     shard = allocate_shard(model.whole, layout.setup, engine, optimizer, backend)
-    ema = None if config.ema.decay is None else MovingAverage(shard.pieces, config.ema.decay)
+    ema = None if config.ema.decay is None else MovingAverage(shard.pieces, config.ema.decay, shard.link)
     return _OptimizerState(backend, shard, ema)
 
 
@@ -338,6 +340,7 @@ def _assemble(
         lora=model.adapter,
         ema=optimizer_state.ema,
         callbacks=plugins.callbacks,
+        offloaded_bytes=storage.offloaded_bytes,
     )
     holders = layout.pipeline.split.holders if layout.pipeline.split else {}
     base_names = model.adapter.base if model.adapter else ()
@@ -350,7 +353,7 @@ def _assemble(
         state=state,
         changes=WeightChanges(engine, root.model, mesh, holders, base_names),
         runner=storage.runner,
-        clip=allocate.clipping(config.clip, engine, mesh.size(*DATA), optimizer_state.backend),
+        clip=allocate.clipping(config.clip, engine, mesh.size(*DATA), optimizer_state.backend.device),
         rate=partial(checked_rate, updates.schedule, config.optimizer.lr, steps=updates.length.steps),
         steps=updates.length.steps,
         flops_per_token=model.flops_per_token,
@@ -360,7 +363,7 @@ def _assemble(
 
 
 def _summary(
-    plugins: phases.Plugins, model: _Model, updates: _Updates, layout: _Layout, storage: _Storage, backend: str
+    plugins: phases.Plugins, model: _Model, updates: _Updates, layout: _Layout, storage: _Storage, backend: Backends
 ) -> dict[str, str]:
     """The lines that a run opens with."""
     task = plugins.task
@@ -380,6 +383,7 @@ def _summary(
         **storage.engine.summary,
         **layout.pipeline.summary,
         "optimizer": describe_optimizer(plugins.optimizer, backend),
+        **offload.describe(layout.setup, plugins.optimizer, storage.offloaded_bytes),
         **describe_rules(plugins.optimizer, model.whole.tensors),
         **summary.of_tracking(updates.length.config),
     }

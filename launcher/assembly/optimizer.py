@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,7 @@ from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.model import parameters
 from gacc.ops import backends
 from gacc.ops.layout import TensorSpec
+from gacc.ops.offloaded import OffloadedShard
 from gacc.ops.optimizers import Muon, Optimizer, make_shard, moments_of, whole_costs
 from gacc.ops.owners import Slice
 from gacc.ops.shard import Shard
@@ -24,6 +26,14 @@ log = logging.getLogger(__name__)
 
 _SHOWN = 12
 """The most names of tensors that the summary lists."""
+
+
+class Backends(NamedTuple):
+    """The names of what runs the optimizer's passes."""
+
+    device: str
+    host: str | None = None
+    """None unless the optimizer is offloaded. The device's then takes only the gradient's norm."""
 
 
 def make_optimizer(config: schema.Config) -> Optimizer:
@@ -55,23 +65,25 @@ def replica_axes(mesh: Mesh, shards: int) -> tuple[Axis, ...]:
     return ()
 
 
-def allocate_shard(whole: Setup, stage: Setup, engine: Engine, optimizer: Optimizer, backend: str) -> Shard:
+def allocate_shard(whole: Setup, stage: Setup, engine: Engine, optimizer: Optimizer, backend: Backends) -> Shard:
     """Gives the engine's pieces their moments. `stage` is this rank's part of the `whole` model."""
     specs = {tensor.name: tensor for tensor in (*whole.tensors, *stage.tensors)}
     for piece in engine.pieces:
         if piece.spec is None:  # A user's own engine need not set it.
             piece.spec = specs[piece.name]
     ranks = _ranks(whole.mesh, engine) if whole_costs(optimizer, whole.tensors) else None
-    return make_shard(
-        optimizer,
-        engine.pieces,
-        list(specs.values()),
-        parameters.rules(whole.tensors, whole.config.optimizer),
-        backends.load(backend),
-        whole.mesh.world.device,
-        lambda vector: engine.group.all_reduce(vector).wait(),
-        ranks,
-    )
+    tensors = list(specs.values())
+    rules = parameters.rules(whole.tensors, whole.config.optimizer)
+    on_device = backends.load(backend.device)
+    device = whole.mesh.world.device
+
+    def sum_across(vector: torch.Tensor) -> None:
+        engine.group.all_reduce(vector).wait()
+
+    if backend.host is None:
+        return make_shard(optimizer, engine.pieces, tensors, rules, on_device, device, sum_across, ranks)
+    both = on_device, backends.load_for_host(backend.host)
+    return OffloadedShard(optimizer, engine.pieces, tensors, rules, both, device, sum_across, ranks)
 
 
 def _ranks(mesh: Mesh, engine: Engine) -> Ranks:
@@ -90,10 +102,10 @@ def _ranks(mesh: Mesh, engine: Engine) -> Ranks:
     return Ranks(dict(slices), engine.group, replicas)
 
 
-def describe_optimizer(optimizer: Optimizer, backend: str) -> str:
+def describe_optimizer(optimizer: Optimizer, backend: Backends) -> str:
     if isinstance(optimizer, TorchOptimizer):
         return f"{torch_optimizer.shown(optimizer)}, on whole tensors"
-    return f"{type(optimizer).__name__}, on the {backend} back end"
+    return f"{type(optimizer).__name__}, on the {backend.host or backend.device} back end"
 
 
 def describe_rules(optimizer: Optimizer, tensors: Sequence[TensorSpec]) -> dict[str, str]:

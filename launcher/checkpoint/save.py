@@ -36,11 +36,15 @@ class Saver:
         world = state.mesh.world
         group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if world.size > 1 else None
         self._world = replace(world, host=group)
-        self._limit = staging.limit(settings, world.device.type, lambda: machine.usable_memory() / world.local_size)
+        self._limit = staging.limit(settings, world.device.type, self._spare_host_memory)
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
         self._crash: Exception | None = None
         state.contents()  # A model that cannot be saved is refused now, not at the end of the run.
+
+    def _spare_host_memory(self) -> float:
+        """This rank's part of the node's memory, less what it has offloaded."""
+        return max(machine.usable_memory() / self._world.local_size - self._state.offloaded_bytes, 0)
 
     def start(self) -> None:
         """Starts a save, and returns once the state may change again. Every rank calls this at the same point."""

@@ -17,7 +17,7 @@ CHUNK_BYTES = 1 << 22
 CPU_BYTES = 1 << 26
 """What `checkpoint.staging_mb=auto` allows a CPU rank, whose state is in host memory already."""
 NODE_SHARE = 0.5
-"""The part of a node's memory that `checkpoint.staging_mb=auto` allows its GPU ranks together."""
+"""What `checkpoint.staging_mb=auto` allows a node's GPU ranks together, of the memory that offloading leaves."""
 _ALIGN = 8
 """Each copy starts at a multiple of this many bytes, so that a slab can be viewed there as any dtype."""
 

@@ -46,6 +46,8 @@ class TrainState:
     lora: Adapter | None = None
     ema: MovingAverage | None = None
     callbacks: dict[str, Any] = field(default_factory=dict)
+    offloaded_bytes: int = 0
+    """The host memory that this rank keeps its state in, which a save must leave alone."""
 
     @property
     def moments(self) -> list[str]:

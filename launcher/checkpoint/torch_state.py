@@ -57,7 +57,7 @@ def load(optimizer: TorchOptimizer, shard: Shard, reader: Reader, world: World) 
         if len(stored):
             state = tree_map_with_path(partial(read, tensor.name), objects.from_bytes(stored))
             lacking |= optimizer.trial_state(len(tensor.shape)).keys() - state["state"].get(0, {}).keys()
-            optimizer.restore(tensor, shard.rules[tensor.name], state, shard.device)
+            optimizer.restore(tensor, state, shard)
     lacking = set().union(*world.gather(lacking))
     if lacking:
         raise InputError(

@@ -63,7 +63,7 @@ class WeightChanges:
                 self._watch.mark([name])
 
     def absorb(self) -> None:
-        """Gives the masters what has been changed since the last call. The host waits for nothing."""
+        """Gives the masters what has been changed since the last call. Only offloaded ones make the host wait."""
         for name, parameter in self._base.items():
             if self._watch.aliases.was_written(stand_in_key(parameter)):
                 raise _changed_base(name)

@@ -50,7 +50,7 @@ class FlatEngine:
         first_weights = None
         if layout is None:
             layout = EngineLayout(lay_out_buckets(setup, stage), stage, overlap)
-            first_weights = ModelWeights(model, layout.buckets, setup.mesh)
+            first_weights = ModelWeights(model, layout.buckets, setup.mesh, setup.config.offload.optimizer)
         storage = BucketStorage(setup, layout)
         self.buckets = layout.buckets
         self.group = storage.group

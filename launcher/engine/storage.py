@@ -17,6 +17,7 @@ from gacc.launcher.engine.routes import Routes, Window
 from gacc.launcher.engine.shard_layout import ShardLayout
 from gacc.launcher.engine.watch import keep_changes
 from gacc.launcher.model.parameters import DTYPES
+from gacc.ops import pinned
 from gacc.ops.layout import Bucket
 from gacc.ops.shard import Piece
 
@@ -32,20 +33,23 @@ class BucketStorage:
         self.reducer, gradients = _make_reducer(setup, layout, self.group)
         self.weights = [torch.empty(b.numel, dtype=b.dtype, device=mesh.world.device) for b in layout.buckets]
         self.masters: list[Tensor] = []
-        """This rank's fp32 slice of each low-precision bucket. An fp32 bucket is its own master."""
+        """This rank's fp32 slice of each bucket. Unless they are offloaded, an fp32 bucket is its own master."""
         self.pieces: list[Piece] = []
         for bucket, weights, grads in zip(layout.buckets, self.weights, gradients, strict=True):
             own_weights = self.group.part(weights)
-            if bucket.dtype == torch.float32:
+            if bucket.dtype == torch.float32 and not setup.config.offload.optimizer:
                 self.pieces += _pieces(bucket, self.group.rank, grads, own_weights, None)
             else:
-                masters = torch.empty_like(own_weights, dtype=torch.float32)
+                masters = _allocate_masters(setup, len(own_weights))
                 self.masters.append(masters)
                 self.pieces += _pieces(bucket, self.group.rank, grads, masters, own_weights)
 
 
 class ShardedStorage:
-    """The memory that a rank keeps for the whole run at stage 3. The shards of trained buckets are the fp32 masters."""
+    """The memory that a rank keeps for the whole run at stage 3.
+
+    The shards of trained buckets are the fp32 masters. If those are offloaded, the shards are in the working precision.
+    """
 
     def __init__(self, setup: Setup, layout: ShardLayout) -> None:
         device = setup.mesh.world.device
@@ -53,12 +57,18 @@ class ShardedStorage:
         self._rank = setup.mesh.group("shard").rank
         self.reducer = _make_span_reducer(setup, layout)
 
-        masters = [torch.empty(b.shard_numel, dtype=torch.float32, device=device) for b in layout.trained]
-        frozen = [torch.empty(b.shard_numel, dtype=b.dtype, device=device) for b in layout.frozen]
-        self.shards = masters + frozen
+        self.shards: list[Tensor] = []
+        self._host_masters: dict[int, Tensor] = {}
         self.pieces: list[Piece] = []
-        for bucket, grads, master in zip(layout.trained, self.reducer.owned, masters, strict=True):
-            self.pieces += _pieces(bucket, self._rank, grads, master, None)
+        for index, (bucket, grads) in enumerate(zip(layout.trained, self.reducer.owned, strict=True)):
+            masters = _allocate_masters(setup, bucket.shard_numel)
+            weights = None
+            if setup.config.offload.optimizer:
+                weights = torch.empty(bucket.shard_numel, dtype=bucket.dtype, device=device)
+                self._host_masters[index] = masters
+            self.shards.append(masters if weights is None else weights)
+            self.pieces += _pieces(bucket, self._rank, grads, masters, weights)
+        self.shards += [torch.empty(b.shard_numel, dtype=b.dtype, device=device) for b in layout.frozen]
 
     def slices(self, index: int) -> list[tuple[int, Tensor]]:
         """For each tensor of a bucket, the offset and the values of this rank's slice of it. That may be empty."""
@@ -73,6 +83,8 @@ class ShardedStorage:
         """Copies the changed values to the shards. Done any earlier, a change that is undone would round a master."""
         for index, values in changed.items():
             keep_changes(self.shards[index], values)
+            if index in self._host_masters:
+                keep_changes(self._host_masters[index], values)
 
 
 def prefetches(config: Config) -> bool:
@@ -88,6 +100,13 @@ def communicator_count(setup: Setup, key: str, asked: int, own_buckets: int) -> 
         where = " outside the blocks" if setup.config.sharding.stage == 3 else ""
         log.warning("%s=%d is lowered to %d%s, the number of buckets", key, asked, limit, where)
     return min(asked, limit)
+
+
+def _allocate_masters(setup: Setup, numel: int) -> Tensor:
+    device = setup.mesh.world.device
+    if setup.config.offload.optimizer:
+        return pinned.zeros(numel, torch.float32, device)
+    return torch.empty(numel, dtype=torch.float32, device=device)
 
 
 def _pieces(bucket: Bucket, rank: int, grads: Tensor, masters: Tensor, weights: Tensor | None) -> list[Piece]:

@@ -34,6 +34,7 @@ def fingerprint(values: Tensor) -> Tensor:
 
 def keep_changes(master: Tensor, weight: Tensor) -> None:
     """Gives a master the elements in which its working copy differs. The others keep their full precision."""
+    weight = weight.to(master.device)  # For an offloaded master, the host waits for this.
     torch.where(weight == master.to(weight.dtype), master, weight, out=master)
 
 

@@ -19,7 +19,9 @@ class ModelWeights:
     """
 
     @torch.no_grad()
-    def __init__(self, model: nn.Module, buckets: Iterable[Bucket], mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, buckets: Iterable[Bucket], mesh: Mesh, on_host: bool = False) -> None:
+        """With `on_host` the slices wait in host memory, for a device that has no room for masters."""
+        self._device = torch.device("cpu") if on_host else mesh.world.device
         built = {name: p for name, p in model.named_parameters() if not p.is_meta}
         self._slices: dict[str, tuple[int, Tensor]] = {}
         """By a parameter's name, the offset of this rank's slice, and its values."""
@@ -37,7 +39,7 @@ class ModelWeights:
         for segment in bucket.segments(shard_rank):
             if segment.name in views:
                 values = views[segment.name].view(-1).narrow(0, segment.tensor_offset, segment.length)
-                self._slices[segment.name] = (segment.tensor_offset, values.clone())
+                self._slices[segment.name] = (segment.tensor_offset, values.to(self._device, copy=True))
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
         if name in self._slices:

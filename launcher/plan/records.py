@@ -35,6 +35,8 @@ class Stage:
     sharded_blocks: int
     pipeline_rank: int
     """Which pipeline stage is the fullest."""
+    offloaded: int = 0
+    """The host memory that `offload.*` takes for a rank, in the pipeline stage that takes the most. Not in `memory`."""
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """One rank's update: a trace, played through the engine's own storage and reducers on meta tensors."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gacc.launcher.assembly import offload
 from gacc.launcher.assembly.optimizer import replica_axes, whole_state_bytes
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.gathered import GatheredBuckets
@@ -23,6 +24,8 @@ from gacc.launcher.plan.traffic import DryMesh
 from gacc.launcher.task import has_batch_loss
 from gacc.ops import reference, torch_optimizer
 from gacc.ops.average import MovingAverage
+from gacc.ops.layout import TensorSpec
+from gacc.ops.link import HostLink, Link
 from gacc.ops.optimizers import Muon, Optimizer, moments_of, whole_costs
 from gacc.ops.owners import Owner, slices_in
 from gacc.ops.shard import Rule, Update, allocate_moments
@@ -110,6 +113,11 @@ class Replay:
             # One of the micro-batches always waits for its backward, and keeps the weights for the next.
             self._keep = "update"
 
+        is_offloaded = setup.config.offload.optimizer
+        self._link = HostLink(mesh.world.device) if is_offloaded else Link(mesh.world.device)
+        self.offloaded = offload.optimizer_bytes(setup, optimizer, layout.zero_stage) + in_flight * trace.parked
+        """The host memory that the two offloads take."""
+
         self._memory = MemoryTracker()
         shard_layout = ShardLayout([], [], {}, (), ()) if layout.shards is None else layout.shards
         self._shards = _Shards(setup, shard_layout, self._keep)
@@ -119,19 +127,21 @@ class Replay:
             self._pieces = self.buckets.pieces + sharded.pieces
             bucket_bytes = self._memory.live
             moments = {tensor.name: moments_of(optimizer, tensor) for tensor in setup.tensors}
-            allocate_moments(self._pieces, moments, mesh.world.device)
+            allocate_moments(self._pieces, moments, self._link)
             decay = setup.config.ema.decay
-            self._average = None if decay is None else MovingAverage(self._pieces, decay)
+            self._average = None if decay is None else MovingAverage(self._pieces, decay, self._link)
         group = self.buckets.group
         ranks = Ranks(slices_in(layout.all_buckets), group, mesh.group(*replica_axes(mesh, group.size)))
-        self._whole = WholeTensors(whole_costs(optimizer, setup.tensors), self._pieces, ranks, mesh.world.device)
+        costs = whole_costs(optimizer, setup.tensors)
+        self._whole = WholeTensors(costs, self._pieces, ranks, mesh.world.device, self._link)
 
         self._resident_bytes = self._memory.live
         whole_weights = _bytes(self.buckets.weights)
         masters = _bytes(self.buckets.masters)
         self._weight_bytes = whole_weights + _bytes(sharded.shards)
         self._gradient_bytes = bucket_bytes - whole_weights - masters + _bytes(sharded.reducer.owned)
-        self._optimizer_bytes = self._resident_bytes - bucket_bytes + masters + self._most_owned_state()
+        state_bytes = self._resident_bytes - bucket_bytes + masters + self._most_owned_state()
+        self._optimizer_bytes = 0 if is_offloaded else state_bytes
         self._forward_sent = 0.0
         """The bytes of a forward that finds nothing gathered."""
         self._peak = _Peak(buffers=0, activations=0)
@@ -190,12 +200,21 @@ class Replay:
                 optimizer.step_matrices(whole, dict.fromkeys(first, Rule()), Update(1, 0.0, 1.0, first))
                 sent = whole.elements_sent() * optimizer.iteration_dtype(whole.tensors).itemsize
             elif isinstance(optimizer, torch_optimizer.TorchOptimizer):
-                torch_optimizer.route(whole, first, 1.0, lambda _, weights, gradients: weights)
+                torch_optimizer.route(whole, first, 1.0, self._borrow_state)
                 sent = whole.elements_sent(reads=2) * 4
             else:
                 return 0
+            self._link.wait()
         self._note_peak(self._memory.take_peak(), 0)
         return sent / self._mesh.size(*DATA)
+
+    def _borrow_state(self, tensors: Sequence[TensorSpec], weights: Tensor, gradients: Tensor) -> Tensor:
+        """Stands in for the steps of a `torch.optim` class, each of which has its offloaded state on the device."""
+        if isinstance(self._link, HostLink):
+            for tensor in tensors:
+                state = torch.empty(whole_state_bytes(self._optimizer, [tensor]), dtype=torch.uint8, device="meta")
+                self._link.store([state], [state])
+        return weights
 
     def _update(self, micro_batches: int) -> list[float]:
         """The bytes sent in each micro-batch. The last also has those of the update's end."""

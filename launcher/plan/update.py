@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ class Update:
     def predict(self, layouts: Sequence[EngineLayout]) -> Stage:
         """The figures for one ZeRO stage, given its layout of each pipeline stage."""
         memories = []
+        offloaded = 0
         wire = 0.0
         for pipeline_rank, layout in enumerate(layouts):
             setup = self.pipeline.stages[pipeline_rank]
@@ -46,10 +47,11 @@ class Update:
             replay = Replay(setup, self.mesh, layout, trace, self.optimizer, self._in_flight(pipeline_rank))
             memory, sent = replay.run(self.batching.micro_batches, self._untrained_of(pipeline_rank))
             memories.append(memory)
+            offloaded = max(offloaded, replay.offloaded)
             wire += sent * self.mesh.size(*DATA)
         wire += self._statistics_traffic(replay.buckets.group)
         wire += self._pipeline_traffic(replay.buckets.group)
-        return self._of_fullest(memories, layouts, wire)
+        return replace(self._of_fullest(memories, layouts, wire), offloaded=offloaded)
 
     @property
     def _gradient_itemsize(self) -> int:

@@ -32,7 +32,7 @@ class Zero:
 
     def build(self, setup: Setup) -> Engine:
         layout = self.lay_out(setup)
-        source = ModelWeights(setup.root.model, layout.all_buckets, setup.mesh)
+        source = ModelWeights(setup.root.model, layout.all_buckets, setup.mesh, setup.config.offload.optimizer)
         engine = self.allocate(setup, layout)
         fill_engine(engine, setup.root.model, source)
         engine.publish()

@@ -58,11 +58,11 @@ class Step:
 
         applied = totals.terms > 0 and not totals.overflow
         if applied:
-            with phase("optimizer"):
+            with phase("optimizer"), state.shard.updating() as shard:
                 update = Update(state.progress.inherited_steps + done + 1, lr, clipping / scale, totals.used)
-                state.optimizer.step(state.shard, update)
+                state.optimizer.step(shard, update)
                 if not getattr(state.optimizer, "writes_weights", False):
-                    state.shard.write_weights()
+                    shard.write_weights()
             with phase("gather"):
                 state.engine.publish()
             if state.ema is not None:

@@ -1,0 +1,36 @@
+"""Large, long-lived host tensors that a GPU can copy to and from while the host works.
+
+torch's pinned allocator rounds each size up to a power of two and never gives it back, so 33 GB of moments could take
+64. These are mapped at their exact size and then registered with CUDA. The mapping is shared, so that a loader's forked
+workers do not end up with a copy of each page that an update writes.
+"""
+
+import ctypes
+import mmap
+from functools import partial
+
+import torch
+from torch import Tensor
+
+
+class _PinnedPages(mmap.mmap):
+    def pin(self) -> None:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self))
+        runtime = torch.cuda.cudart()
+        self._unpin = partial(runtime.cudaHostUnregister, address)
+        torch.cuda.check_error(runtime.cudaHostRegister(address, len(self), 0))
+
+    def __del__(self) -> None:
+        self._unpin()
+
+
+def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A vector in the host memory of `device`. Only a GPU pins it, and the meta device has no memory for it."""
+    if device.type == "meta":
+        return torch.empty(numel, dtype=dtype, device=device)
+    size = max(numel, 1) * dtype.itemsize
+    if device.type == "cuda":
+        pages = _PinnedPages(-1, size)
+        pages.pin()
+        return torch.frombuffer(pages, dtype=dtype)[:numel]
+    return torch.frombuffer(mmap.mmap(-1, size), dtype=dtype)[:numel]
