@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from gacc.ops import direct, dropout, fused
+from gacc.ops import direct, dropout, fused, nf4
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer, make_shard
 from gacc.ops.reference import TorchPasses
@@ -171,10 +171,17 @@ def _try_dropout(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> 
     return [*outputs, *torch.autograd.grad(outputs, inputs, list(slopes))]
 
 
+def _try_nf4(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    values = torch.randn(67, 96, generator=torch.Generator().manual_seed(0)).to(device)
+    codes, scales = nf4.quantise(values.view(-1))
+    with fused.using(mode):
+        return [fused.dequantised(nf4.Weight(codes, scales, tuple(values.shape), dtype))]
+
+
 def check_layers(dtype: torch.dtype, device: torch.device) -> None:
     """Checks the kernels of the fused layers against their references, on scratch data."""
     tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
-    for attempt in (_try_layers, _try_log_probs, _try_llama_layers, _try_dropout):
+    for attempt in (_try_layers, _try_log_probs, _try_llama_layers, _try_dropout, _try_nf4):
         from_kernels = attempt("kernels", dtype, device)
         from_references = attempt("reference", dtype, device)
         for actual, expected in zip(from_kernels, from_references, strict=True):

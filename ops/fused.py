@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gacc.ops import cross_entropy as _cross_entropy
-from gacc.ops import direct, host_copies, projected_loss, token_rows
+from gacc.ops import direct, host_copies, nf4, nf4_product, nf4_reads, projected_loss, token_rows
 from gacc.ops import dropout as _dropout
 from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
@@ -41,6 +41,7 @@ class References:
     rotary: _rotary.Turn = _rotary.REFERENCE
     swiglu: _swiglu.Passes = _swiglu.REFERENCE
     cross_entropy: _cross_entropy.Passes = _cross_entropy.REFERENCE
+    dequantise: nf4.Pass = nf4.dequantise
     add_norm: Callable[[Tensor, Tensor | None, nn.LayerNorm, Mask | None], tuple[Tensor, Tensor]] | None = None
     """Runs in place of the whole of `add_norm`."""
     device_type: str | None = None
@@ -263,10 +264,45 @@ def linear_gelu(x: Tensor, layer: nn.Linear, approximate: str = "none") -> Tenso
     return out
 
 
+def dequantised(weight: nf4.Weight) -> Tensor:
+    """A quantised weight's values, for code that computes with them itself."""
+    if torch.compiler.is_compiling():
+        return weight.values(nf4.dequantise_plainly)
+    return nf4_reads.read(weight, _dequantise_pass(weight))
+
+
+def _dequantise_pass(weight: nf4.Weight) -> nf4.Pass:
+    if _mode == "kernels" and weight.dtype != torch.float64:
+        return nf4_product.kernel()
+    return _references.dequantise
+
+
+@unwatched
+def frozen_linear(x: Tensor, weight: Tensor | nf4.Weight, bias: Tensor | None) -> Tensor:
+    """`F.linear`. A quantised weight is dequantised for forward and again for backward, and kept by neither."""
+    if isinstance(weight, Tensor):
+        return F.linear(x, weight, bias)
+    if not direct.is_dense(x) or in_func_transform():
+        return F.linear(x, dequantised(weight), bias)
+    dtype = direct.compute_dtype(x)
+    rows = x.reshape(-1, x.shape[-1]).to(dtype)
+    out: Tensor
+    if torch.compiler.is_compiling():
+        out = nf4_product.compiled_product(
+            rows, weight.codes, weight.scales, list(weight.shape), weight.is_transposed, _uses_kernels(rows)
+        )
+    else:
+        weight = weight.to(dtype)
+        out = nf4_product.Product.apply(rows, weight, _dequantise_pass(weight))
+    if bias is not None:
+        out = out + bias.to(dtype)
+    return out.view(*x.shape[:-1], out.shape[-1])
+
+
 @unwatched
 def adapted_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | nf4.Weight,
     bias: Tensor | None,
     down: nn.Linear,
     up: nn.Linear,
@@ -280,26 +316,32 @@ def adapted_linear(
     down_weight, up_weight = down.weight, up.weight
     if not _fuses_adapter(x, weight, bias, down_weight, up_weight):
         # Not `torch.add(alpha=)`: Inductor, in torch 2.14, drops that factor from the sum of two products.
-        base = F.linear(x, weight, bias)
+        base = frozen_linear(x, weight, bias)
         change: Tensor = up(down(x if mask is None else dropout(x, mask)) * scale)
         return base + change
     rows = x.reshape(-1, x.shape[-1]).to(down_weight.dtype)
     if mask is not None:
         mask = Mask(mask.rows.flatten(), mask.columns, mask.rate)
-    adapter = Adapter(scale, mask, _dropout_pass(rows))
+    dequantise = None
+    if isinstance(weight, nf4.Weight):
+        dequantise = partial(weight.values, _dequantise_pass(weight))
+        weight = weight.codes
+    adapter = Adapter(scale, mask, _dropout_pass(rows), dequantise)
     sinks = None, None, direct.sink_of(down, down_weight), None, direct.sink_of(up, up_weight), None
     out: Tensor = Linears.apply(rows, sinks, adapter, None, weight, bias, down_weight, None, up_weight, None)[0]
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
-def _fuses_adapter(x: Tensor, weight: Tensor, bias: Tensor | None, down_weight: Tensor, up_weight: Tensor) -> bool:
+def _fuses_adapter(
+    x: Tensor, weight: Tensor | nf4.Weight, bias: Tensor | None, down_weight: Tensor, up_weight: Tensor
+) -> bool:
     """Whether the layer is frozen, and all its tensors and the adapter's have the dtype of the product."""
     if not direct.is_dense(x) or not _fuses(x) or in_func_transform():
         return False
     dtype = direct.compute_dtype(x)
     if down_weight.dtype != dtype or up_weight.dtype != dtype:
         return False
-    if weight.dtype != dtype or weight.requires_grad:
+    if weight.dtype != dtype or (isinstance(weight, Tensor) and weight.requires_grad):
         return False
     return bias is None or (bias.dtype == dtype and not bias.requires_grad)
 

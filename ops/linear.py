@@ -4,7 +4,7 @@ Autograd would make a temporary as large as the weight and then add it. This fun
 instead. The weight's post-accumulate hook still fires, once, after its last use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,11 @@ class Adapter(NamedTuple):
     scale: float
     mask: Mask | None
     drop: Pass
+    dequantise: Callable[[], Tensor] | None = None
+    """Makes the frozen layer's weight, if that is quantised. Its place among the parameters then has the codes."""
+
+    def frozen(self, held: Tensor) -> Tensor:
+        return held if self.dequantise is None else self.dequantise()
 
 
 class Linears(torch.autograd.Function):
@@ -73,7 +78,7 @@ class Linears(torch.autograd.Function):
             dropped = x if adapter.mask is None else adapter.drop(x, adapter.mask, None)
             low_rank = _scaled_product(dropped, down.t(), adapter.scale)
             del dropped  # Backward drops `x` again, so neither a mask nor a dropped copy waits for it.
-            output = project(x, weight, bias, x.new_empty(x.shape[0], weight.shape[0]))
+            output = project(x, adapter.frozen(weight), bias, x.new_empty(x.shape[0], up.shape[0]))
             outputs = [output.addmm_(low_rank, up.t())]
             activations = [low_rank]
 
@@ -143,9 +148,9 @@ def _adapted_backward(
 ) -> tuple[Tensor | None, ...]:
     weight, down, up = weights
     _, _, down_sink, _, up_sink, _ = ctx.sinks
-    scale, mask, drop = ctx.adapter
+    scale, mask, drop, _ = ctx.adapter
     grad_low_rank = _scaled_product(grad, up, scale)
-    grad_x = grad.mm(weight) if ctx.needs_input_grad[0] else None
+    grad_x = grad.mm(ctx.adapter.frozen(weight)) if ctx.needs_input_grad[0] else None
     if mask is not None:
         x = Dropout.apply(x, mask, None, drop)
         if grad_x is not None:

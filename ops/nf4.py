@@ -67,12 +67,23 @@ def _level_pairs_on(device: torch.device) -> Tensor:
 def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The reference `Pass`. A value is its level times its scale in fp32, rounded once."""
     out = codes.new_empty(len(codes), BLOCK, dtype=dtype)
-    pairs = level_pairs(codes.device).view(torch.int64).view(-1)  # One lookup then moves both levels.
     for start in range(0, len(codes), CHUNK_BLOCKS):
         chunk = slice(start, start + CHUNK_BLOCKS)
-        levels = pairs.index_select(0, codes[chunk].view(-1).int()).view(torch.float32)
-        torch.mul(levels.view(-1, BLOCK), scales[chunk], out=out[chunk])
+        dequantise_chunk(codes[chunk], scales[chunk], out[chunk])
     return out
+
+
+def dequantise_chunk(codes: Tensor, scales: Tensor, out: Tensor) -> None:
+    pairs = level_pairs(codes.device).view(torch.int64).view(-1)  # One lookup then moves both levels.
+    levels = pairs.index_select(0, codes.view(-1).int()).view(torch.float32)
+    torch.mul(levels.view(-1, BLOCK), scales, out=out)
+
+
+def dequantise_plainly(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """A `Pass` with no chunks, for the compiler to fuse."""
+    levels = codes.new_tensor(LEVELS, dtype=torch.float32)
+    halves = torch.stack([codes >> 4, codes & 15], -1).flatten(1)
+    return (levels[halves.int()] * scales).to(dtype)
 
 
 @torch.no_grad()
@@ -92,8 +103,17 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     """The dtype that it is computed with."""
+    is_transposed: bool = False
+    """Whether its values are the transpose of the matrix of `shape` that the codes hold."""
+
+    def t(self) -> "Weight":
+        return Weight(self.codes, self.scales, self.shape, self.dtype, not self.is_transposed)
+
+    def to(self, dtype: torch.dtype) -> "Weight":
+        return Weight(self.codes, self.scales, self.shape, dtype, self.is_transposed)
 
     def values(self, run: Pass) -> Tensor:
         """A new tensor, which the caller should drop as soon as it is used."""
         flat = run(self.codes, self.scales, self.dtype).view(-1)
-        return flat[: math.prod(self.shape)].view(self.shape)
+        values = flat[: math.prod(self.shape)].view(self.shape)
+        return values.t() if self.is_transposed else values

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gacc.ops import cross_entropy, dropout, fused, rms_norm, swiglu
+from gacc.ops import cross_entropy, dropout, fused, nf4, rms_norm, swiglu
 
 _AUTOCAST_TO_FP32 = {F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax}
 """CUDA's autocast runs these in fp32, and the CPU's does not."""
@@ -66,11 +66,12 @@ def fused_layers(device: str, is_fused: bool, uses_triton: bool) -> AbstractCont
             rotary=_turn,
             swiglu=swiglu.Passes(_swiglu_forward, _swiglu_backward),
             cross_entropy=loss_passes,
+            dequantise=_dequantise,
             add_norm=_add_norm,
             device_type=device,
         )
     else:
-        references = fused.References(cross_entropy=loss_passes, device_type=device)
+        references = fused.References(cross_entropy=loss_passes, dequantise=_dequantise_one_chunk, device_type=device)
     return fused.using("reference" if is_fused else "plain", references)
 
 
@@ -115,6 +116,17 @@ def _swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
 
 def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     return torch.empty_like(gate), torch.empty_like(up)
+
+
+def _dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty(len(codes), nf4.BLOCK, dtype=dtype)
+
+
+def _dequantise_one_chunk(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The reference's result, and the temporaries of its first chunk, since all chunks take the same memory."""
+    out = _dequantise(codes, scales, dtype)
+    nf4.dequantise_chunk(codes[: nf4.CHUNK_BLOCKS], scales[: nf4.CHUNK_BLOCKS], out[: nf4.CHUNK_BLOCKS])
+    return out
 
 
 def _cross_entropy(device_type: str) -> cross_entropy.Passes:

@@ -140,12 +140,17 @@ is_forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 """Whether forward-mode derivatives are on. They are off in the `forward` of every `autograd.Function`."""
 
 
+def innermost_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The pack and unpack hooks that a tensor which is saved now would go through."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def open_unpack_hooks() -> list[Callable[..., Any]]:
     """The unpack hook of every open `saved_tensors_hooks`, innermost first."""
     # Torch shows only the innermost, so each is left in turn and then entered again.
     contexts = []
     while True:
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        hooks = innermost_saved_tensors_hooks()
         if hooks is None:
             break
         contexts.append(torch.autograd.graph.saved_tensors_hooks(*hooks))

@@ -14,10 +14,11 @@ from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
-from gacc.launcher.model import borrowed, lora, meta, modes
+from gacc.launcher.model import blocks, borrowed, lora, meta, modes, quantised_choice
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.task import Task, has_method, takes
+from gacc.ops import nf4
 
 _NEEDS = {
     "task": ("model", "dataset", "collate", "count"),
@@ -174,7 +175,13 @@ def make_model(
     rows: TokenRows | None = None,
     example: teachers.Example | None = None,
 ) -> nn.Module:
-    """The task's whole model, with its first weights."""
+    """The task's whole model, with its first weights. Under `lora.quantize` those are floats with NF4's values."""
+    adapters = adapters or Lora()
     model = describe_model(task, seed, example)
-    lora.adapt(task, model, adapters or Lora(), seed, rows)
-    return meta.materialise(model, first_weights(task, model, seed))
+    lora.adapt(task, model, adapters, seed, rows)
+    meta.materialise(model, first_weights(task, model, seed))
+    if adapters.quantize:
+        named = dict(model.named_parameters())
+        for name in quantised_choice.choose(model, blocks.find(task, model)):
+            nf4.round_(named[name])
+    return model

@@ -34,7 +34,7 @@ from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.model import batch_norm, meta
 from gacc.launcher.model.first_weights import FirstWeights, WeightSource
 from gacc.launcher.model.modes import evaluating
-from gacc.launcher.model.parameters import DTYPES, choose_precision, warn_of_idle
+from gacc.launcher.model.parameters import choose_precision, warn_of_idle
 from gacc.launcher.model.root import Root
 from gacc.launcher.model.weights import ModelWeights
 from gacc.launcher.strategies.clipping import Clip
@@ -135,7 +135,7 @@ def _read_data(config: Config, task: Task) -> _Data:
 class _Model:
     described: phases.Described
     precision: str
-    first: FirstWeights
+    first: WeightSource
     adapter: Adapter | None
     lora_lines: dict[str, str]
     flops_per_token: float | None
@@ -170,9 +170,10 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     flops_per_token = None
     if supports(task, CountsFlops):
         flops_per_token = lora.flops_in_training(config.lora, task.flops_per_token(model))
-    adapter = lora.describe_adapter(config.lora, model, first, start.base, world)
-    lora.round_base(config.lora, model, DTYPES[precision])
-    return _Model(described, precision, first, adapter, lora_lines, flops_per_token)
+    quantised = lora.to_quantise(described.whole, start.saved if start.blank else None)
+    adapter = lora.describe_adapter(described.whole, first, start.base, quantised)
+    lora_lines |= lora.hold_base(described.whole, quantised)
+    return _Model(described, precision, lora.quantising(first, model), adapter, lora_lines, flops_per_token)
 
 
 def _add_adapters(config: Config, world: World, task: Task, model: nn.Module, start: _Start) -> dict[str, str]:
@@ -343,7 +344,6 @@ def _assemble(
         offloaded_bytes=storage.offloaded_bytes,
     )
     holders = layout.pipeline.split.holders if layout.pipeline.split else {}
-    base_names = model.adapter.base if model.adapter else ()
     return Job(
         config=config,
         world=mesh.world,
@@ -351,7 +351,7 @@ def _assemble(
         tensors=model.whole.tensors,
         holders=holders,
         state=state,
-        changes=WeightChanges(engine, root.model, mesh, holders, base_names),
+        changes=WeightChanges(engine, root.model, mesh, holders, lora.held_base(model.adapter)),
         runner=storage.runner,
         clip=allocate.clipping(config.clip, engine, mesh.size(*DATA), optimizer_state.backend.device),
         rate=partial(checked_rate, updates.schedule, config.optimizer.lr, steps=updates.length.steps),

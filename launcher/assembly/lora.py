@@ -1,6 +1,7 @@
 """A LoRA job: adding its adapters, and reading and identifying its base model."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from functools import cached_property
 
 import torch
@@ -12,11 +13,13 @@ from gacc.launcher.checkpoint import base as bases
 from gacc.launcher.checkpoint.manifest import Adapter
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.config import schema
-from gacc.launcher.distributed.world import World
-from gacc.launcher.engine.interface import local_part
-from gacc.launcher.model import frozen, lora, token_rows
+from gacc.launcher.engine.interface import Setup, local_part
+from gacc.launcher.errors import InputError
+from gacc.launcher.model import frozen, lora, quantised, quantised_choice, token_rows
 from gacc.launcher.model.chosen_rows import TokenRows
-from gacc.launcher.model.first_weights import WeightSource
+from gacc.launcher.model.first_weights import FirstWeights, WeightSource
+from gacc.launcher.model.linear_layers import is_transposed
+from gacc.launcher.model.quantising import Quantising
 from gacc.launcher.task import Task, Vocabulary
 from gacc.launcher.task.abilities import HasVocabulary, supports
 
@@ -66,29 +69,69 @@ def flops_in_training(settings: schema.Lora, flops: float) -> float:
     return flops * lora.work(settings)
 
 
-def round_base(settings: schema.Lora, model: nn.Module, dtype: torch.dtype) -> None:
-    """Under LoRA, gives the frozen weights the run's precision."""
-    if settings.rank is not None:
-        frozen.hold_in(model, dtype)
+def to_quantise(whole: Setup, resumed: Adapter | None = None) -> list[str]:
+    """The weights that `lora.quantize` takes. A run that goes on keeps those that it began with."""
+    if whole.config.lora.quantize is None:
+        return []
+    model = whole.root.model
+    if resumed is not None and resumed.quantised:
+        base = frozen.parameters_of(model)
+        return [name for name in resumed.quantised if name in base]
+    names = quantised_choice.choose(model, whole.blocks)
+    if not names:
+        raise InputError(
+            f"lora.quantize={whole.config.lora.quantize} has nothing to quantise: the model's blocks hold no frozen "
+            "linear layer and no stacked experts. Set lora.quantize=null, or take some out of lora.also_train."
+        )
+    return names
+
+
+def hold_base(whole: Setup, quantised_names: Collection[str]) -> dict[str, str]:
+    """Under LoRA, quantises those frozen weights and gives the others the run's precision. Returns summary lines."""
+    if whole.config.lora.rank is None:
+        return {}
+    model = whole.root.model
+    frozen.hold_in(model, whole.root.dtype, quantised_names)
+    if not quantised_names:
+        return {}
+    forms = quantised.forms(model)
+    count = sum(math.prod(forms[name].shape) for name in quantised_names)
+    mib = sum(model.get_parameter(name).nbytes for name in quantised.part_names(quantised_names)) / 2**20
+    return {"QLoRA": f"NF4 for {count:,} frozen weights, in {len(quantised_names):,} tensors and {mib:,.1f} MiB"}
+
+
+def quantising(first: FirstWeights, model: nn.Module) -> WeightSource:
+    """The source of the meta parameters, once some of them have given way to codes and scales."""
+    return Quantising(first, {name: first.shapes[name] for name in quantised.forms(model) if name in first.shapes})
+
+
+def held_base(adapter: Adapter | None) -> list[str]:
+    """The names that a parameter of the base may have in the run's model."""
+    if adapter is None:
+        return []
+    return [*adapter.base, *sorted(quantised.part_names(adapter.quantised))]
 
 
 def describe_adapter(
-    settings: schema.Lora, model: nn.Module, first: WeightSource, base: bases.Base | None, world: World
+    whole: Setup, first: WeightSource, base: bases.Base | None, quantised_names: list[str]
 ) -> Adapter | None:
     """What a checkpoint is to say of LoRA. It reads the whole base, so call it before that is rounded or split."""
+    settings = whole.config.lora
+    model = whole.root.model
     if settings.rank is None:
         return None
     source = bases.Overlaid(base, frozen.BuiltWeights(model, first))
-    transposed = [name for name, layer in lora.adapted_layers(model).items() if lora.is_transposed(layer)]
+    transposed = [name for name, layer in lora.adapted_layers(model).items() if is_transposed(layer)]
     return Adapter(
         rank=settings.rank,
         alpha=lora.alpha(settings),
         dropout=settings.dropout,
         transposed=[f"{name}.{lora.DOWN}".lstrip(".") for name in transposed],
         also_trained=list(_also_trained(model)),
-        base=frozen.digests(frozen.parameters_of(model), source, world),
+        base=frozen.digests(frozen.parameters_of(model), source, whole.mesh.world),
         base_is_kept=base is not None,
         token_rows=token_rows.of(model),
+        quantised=quantised_names,
     )
 
 
@@ -97,9 +140,11 @@ def _also_trained(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 @torch.no_grad()
-def fill_frozen(model: nn.Module, base: WeightSource) -> None:
+def fill_frozen(model: nn.Module, base: bases.Base) -> None:
+    shapes = {name: form.shape for name, form in quantised.forms(model).items() if name in base}
+    source = Quantising(base, shapes)
     for name, parameter in frozen.parameters_of(model).items():
-        base.fill(name, *local_part(parameter))
+        source.fill(name, *local_part(parameter))
 
 
 class ExportedBase:

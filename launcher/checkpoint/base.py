@@ -145,6 +145,12 @@ def require_same(own: Adapter | None, reader: Reader, exact: bool) -> None:
     for key, before, now in (("rank", saved.rank, own.rank), ("alpha", saved.alpha, own.alpha)):
         if before != now:
             raise InputError(f"The adapter in {where} is for lora.{key}={before:g}, not {now:g}. Change it back.")
+    if exact and bool(saved.quantised) != bool(own.quantised):
+        setting = "nf4" if saved.quantised else "null"
+        raise InputError(
+            f"The adapter in {where} was trained with lora.quantize={setting}, and would give other results now. "
+            "Change it back, or start a new run from it with checkpoint.init_from and another run.dir."
+        )
     if odd := set(saved.also_trained) ^ set(own.also_trained):
         raise InputError(f"lora.also_train is not that of {where}: only one of them trains {min(odd)}. Change it back.")
     if others := [name for name, digest in saved.base.items() if own.base.get(name, digest) != digest]:

@@ -20,6 +20,7 @@ from gacc.launcher.model import frozen
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.task.abilities import Exports, ExportsAdapter, supports, traits
+from gacc.ops import nf4
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,11 @@ def export_adapter(reader: Reader, out: Destination, task: object, dtype: str | 
             task.export_adapter(found, folder)
         else:
             found.save(folder)
+    if found.settings.quantised:
+        log.warning(
+            "This adapter was trained on NF4 weights. Load its base with BitsAndBytesConfig(load_in_4bit=True, "
+            "bnb_4bit_quant_type='nf4'), as docs/lora.md shows, or export without --adapter."
+        )
 
 
 def _tensors(reader: Reader, dtype: str | None, base: WeightSource | None = None) -> dict[str, LazyTensor]:
@@ -100,10 +106,12 @@ def _tensors(reader: Reader, dtype: str | None, base: WeightSource | None = None
 
 
 def _read_frozen(reader: Reader, base: WeightSource, name: str, digest: str) -> Tensor:
+    """A tensor of the base as the adapter was trained on it, which for a quantised one is dequantised."""
     values = torch.zeros(reader.manifest.tensors[name].shape, device="cpu")
     if frozen.digest(base, name, values.numel(), values.view(-1)) != digest:
         raise bases.changed(reader, [name])
-    return values
+    assert reader.manifest.lora is not None
+    return nf4.round_(values) if name in reader.manifest.lora.quantised else values
 
 
 def _in_dtype(tensors: Mapping[str, LazyTensor], dtype: str | None) -> dict[str, LazyTensor]:

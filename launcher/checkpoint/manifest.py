@@ -11,8 +11,8 @@ from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.chosen_rows import TokenRows
 
-FORMAT = 3
-"""The newest format. 2 added `lora`, and 3 its `token_rows`."""
+FORMAT = 4
+"""The newest format. 2 added `lora`, 3 its `token_rows`, and 4 its `quantised`."""
 FILE = "manifest.json"
 WEIGHTS = "weights"
 AVERAGE = "weights_ema"
@@ -64,6 +64,8 @@ class Adapter(BaseModel):
     token_rows: TokenRows | None = None
     peft_faults: dict[str, str] | None = None
     """The layers that `peft` would get wrong, each with the reason. None if the run could not tell, or did not look."""
+    quantised: list[str] = []
+    """The frozen weights that were held in NF4. Their digests are those of the values that were quantised."""
 
 
 class Manifest(BaseModel):
@@ -102,6 +104,8 @@ class Manifest(BaseModel):
         """The lowest format that can hold this checkpoint, so that older releases read what they can."""
         if self.lora is None:
             return 1
+        if self.lora.quantised:
+            return 4
         return 2 if self.lora.token_rows is None else 3
 
     def stored_name(self, name: str) -> str:

@@ -1,8 +1,9 @@
 """A model's `state_dict()` as a checkpoint names it, and its comparison with a saved one."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from gacc.launcher.checkpoint.tensor_file import can_store
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import local_part
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import quantised
 from gacc.launcher.model.lora import is_adapter
 from gacc.launcher.model.token_rows import is_rows
 
@@ -36,7 +38,8 @@ class Contents:
 def contents(model: nn.Module, trainable: Collection[str]) -> Contents:
     found = Contents({}, {}, {})
     names = {id(p): name for name, p in model.named_parameters()}
-    for name, value in model.state_dict(keep_vars=True).items():
+    forms = quantised.forms(model)
+    for name, value in _state(model, forms).items():
         if name.endswith(EXTRA):
             tensor = objects.to_bytes(value)
             own = name
@@ -50,9 +53,24 @@ def contents(model: nn.Module, trainable: Collection[str]) -> Contents:
         trained = own in trainable
         dtype = torch.float32 if trained else tensor.dtype
         found.tensors[own] = Stored(shape=tuple(tensor.shape), dtype=str(dtype).removeprefix("torch."))
-        if not trained:
+        if not trained and name not in forms:
             found.untrained[own] = tensor
     return found
+
+
+def _state(model: nn.Module, forms: Mapping[str, quantised.Form]) -> dict[str, Any]:
+    """The `state_dict()`, with a meta tensor in the place of each quantised weight's codes and scales."""
+    parts = quantised.part_names(forms)
+    stand_ins: dict[int, Tensor] = {}
+    state = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if name not in parts:
+            state[name] = value
+        elif name.endswith(quantised.CODES):
+            weight = name.removesuffix(quantised.CODES)
+            like = torch.empty(forms[weight].shape, dtype=forms[weight].dtype, device="meta")
+            state[weight] = stand_ins.setdefault(id(value), like)
+    return state
 
 
 def compare(world: World, own: Contents, reader: Reader, exact: bool) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from gacc.launcher.engine import probe
 from gacc.launcher.engine.interface import Setup
+from gacc.launcher.model import quantised
 from gacc.launcher.model.parameters import DTYPES, renormalised
 from gacc.ops import token_rows
 from gacc.ops.layout import Bucket, TensorSpec, lay_out, matches
@@ -101,6 +102,7 @@ def _shardable(setup: Setup, keep_whole: Collection[str]) -> dict[int, TensorSpe
     patterns = setup.config.sharding.keep_whole
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     changed_by_lookups = set(map(id, renormalised(model)))
+    packed = quantised.part_names(quantised.forms(model))
     found = {}
     for name, p in model.named_parameters():
         if name in keep_whole or any(matches(name, pattern) for pattern in patterns) or not p.numel():
@@ -109,7 +111,7 @@ def _shardable(setup: Setup, keep_whole: Collection[str]) -> dict[int, TensorSpe
             continue
         if name in trained:
             found[id(p)] = trained[name]
-        elif not p.requires_grad and p.dtype in DTYPES.values() and name not in setup.elsewhere:
+        elif not p.requires_grad and (p.dtype in DTYPES.values() or name in packed) and name not in setup.elsewhere:
             found[id(p)] = TensorSpec(name, tuple(p.shape), p.dtype, tied=owners[id(p)] > 1)
     return found
 

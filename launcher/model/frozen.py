@@ -1,13 +1,14 @@
 """The base model of a LoRA run: its frozen parameters, which no checkpoint holds."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 
 from gacc.launcher.distributed.world import World
+from gacc.launcher.model import quantised
 from gacc.launcher.model.first_weights import BLOCK, WeightSource
 from gacc.launcher.model.meta import replace_data
 from gacc.launcher.model.parameters import DTYPES, working_dtypes
@@ -16,18 +17,29 @@ _THREADS = 8
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The frozen parameters that make up the base. Others, such as sparse or integer ones, are left as they are."""
-    return {name: p for name, p in model.named_parameters() if not p.requires_grad and _is_plain(p)}
+    """The frozen parameters that make up the base. Others, such as sparse or integer ones, are left as they are.
+
+    Once a weight is quantised, its codes and scales take its place.
+    """
+    parts = quantised.part_names(quantised.forms(model))
+    return {name: p for name, p in model.named_parameters() if name in parts or _is_plain_and_frozen(p)}
 
 
-def _is_plain(parameter: nn.Parameter) -> bool:
-    return parameter.dtype in DTYPES.values() and parameter.layout == torch.strided and parameter.is_contiguous()
+def _is_plain_and_frozen(parameter: nn.Parameter) -> bool:
+    if parameter.requires_grad or parameter.dtype not in DTYPES.values():
+        return False
+    return parameter.layout == torch.strided and parameter.is_contiguous()
 
 
-def hold_in(model: nn.Module, dtype: torch.dtype) -> None:
-    """Gives the frozen parameters the dtypes that they would train in, so that no forward has to cast them."""
+def hold_in(model: nn.Module, dtype: torch.dtype, to_quantise: Collection[str] = ()) -> None:
+    """Gives the frozen parameters the dtypes that they would train in, so that no forward has to cast them.
+
+    Those in `to_quantise` are quantised instead, from their unrounded values, so the precision changes no code.
+    """
+    dtypes = working_dtypes(model, parameters_of(model), dtype)
+    quantised.convert(model, {name: dtypes.pop(name) for name in to_quantise})
     parameters = parameters_of(model)
-    for name, working in working_dtypes(model, parameters, dtype).items():
+    for name, working in dtypes.items():
         replace_data(parameters[name], parameters[name].data.to(working))
 
 

@@ -14,13 +14,14 @@ from torch.distributions import Uniform
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import aliases, blocks, dropout, meta, token_rows
+from gacc.launcher.model import aliases, blocks, dropout, meta, quantised, token_rows
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
+from gacc.launcher.model.linear_layers import is_linear, is_plain, is_transposed
 from gacc.launcher.model.parameters import without_numbers
 from gacc.launcher.task import Task
 from gacc.launcher.task.abilities import HasUntrained, supports
-from gacc.ops import fused
+from gacc.ops import fused, nf4
 from gacc.ops.layout import matches
 from gacc.ops.torch_private import own_parameters
 
@@ -43,13 +44,19 @@ class Adapted(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The merged weight, so that code which reads it and never calls the layer does not skip the adapter."""
-        frozen = own_parameters(self)["weight"]
+        held = _frozen_weight(self)
+        frozen = fused.dequantised(held) if isinstance(held, nf4.Weight) else held
         _note(self, "read")
         weight = merged(frozen, self.lora_A.weight, self.lora_B.weight, self.lora_scale, is_transposed(self))
-        aliases.track_stand_in(frozen, weight)
+        aliases.track_stand_in(held.codes if isinstance(held, nf4.Weight) else held, weight)
         if not torch.compiler.is_compiling() and weight.requires_grad:
             weight.register_hook(lambda _: self.lora_uses.add("differentiated"))
         return weight
+
+
+def _frozen_weight(layer: Adapted) -> Tensor | nf4.Weight:
+    weight = quantised.weight_of(layer)
+    return own_parameters(layer)["weight"] if weight is None else weight
 
 
 def _note(layer: Adapted, use: str) -> None:
@@ -59,7 +66,7 @@ def _note(layer: Adapted, use: str) -> None:
 
 def _forward(self: Any, input: Tensor) -> Tensor:
     _note(self, "called")
-    weight = own_parameters(self)["weight"]
+    weight = _frozen_weight(self)
     if is_transposed(self):
         weight = weight.t()
     mask = dropout.mask(input, self.lora_dropout) if input.dim() > 1 else None
@@ -68,30 +75,20 @@ def _forward(self: Any, input: Tensor) -> Tensor:
         return fused.adapted_linear(input, weight, self.bias, self.lora_A, self.lora_B, self.lora_scale, mask)
     # The dropout is left to torch, whose mask the fused call cannot take.
     change: Tensor = self.lora_B(self.lora_A(self.lora_dropout(input)) * self.lora_scale)
-    return nn.functional.linear(input, weight, self.bias) + change
+    return fused.frozen_linear(input, weight, self.bias) + change
 
 
 @functools.cache
 def _adapted_class(kind: type[nn.Module]) -> type[Adapted]:
     """A subclass of Linear with a `forward` of its own keeps that, and so computes with the merged weight."""
-    methods = {"forward": _forward} if _is_plain(kind) else {}
+    methods = {"forward": _forward} if is_plain(kind) else {}
     return type(kind.__name__, (Adapted, kind), methods)
-
-
-def _is_plain(kind: type[nn.Module]) -> bool:
-    """Whether a class of layer computes only the product and the bias, as `nn.Linear` and GPT-2's `Conv1D` do."""
-    return kind.forward is nn.Linear.forward or not issubclass(kind, nn.Linear)
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
     if transposed:
         return weight + down.t() @ (scale * up.t())
     return weight + (scale * up) @ down
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    """Whether a layer is the `Conv1D` of GPT-2 in `transformers`: a linear layer, stored as [inputs, outputs]."""
-    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
 def alpha(settings: schema.Lora) -> float:
@@ -184,7 +181,7 @@ def _require_adaptable(layers: Sequence[nn.Module], settings: schema.Lora) -> No
     if not layers:
         raise InputError("LoRA has no layer left to adapt. Name linear layers in lora.targets, not in lora.also_train.")
     for layer in layers:
-        if settings.dropout and not _is_plain(type(layer)):
+        if settings.dropout and not is_plain(type(layer)):
             raise InputError(
                 f"lora.dropout cannot act on a {type(layer).__name__}, which has a `forward` of its own. Set it to 0."
             )
@@ -232,15 +229,9 @@ def _examples(names: Sequence[str]) -> str:
     return ", ".join(distinct)
 
 
-def _is_linear_layer(module: nn.Module) -> bool:
-    """Whether a module can take an adapter. A parametrised layer cannot, since it has no weight of its own."""
-    is_linear = isinstance(module, nn.Linear) or is_transposed(module)
-    return is_linear and own_parameters(module).get("weight") is not None
-
-
 def _targets(task: Task, model: nn.Module, patterns: Collection[str] | None) -> list[Any]:
     """The layers that `lora.targets` names, or by default the linear layers in the blocks."""
-    linear = {name: module for name, module in model.named_modules() if _is_linear_layer(module)}
+    linear = {name: module for name, module in model.named_modules() if is_linear(module)}
     if patterns is not None:
         return [linear[name] for name in _matching("lora.targets", patterns, list(linear), "linear layer")]
     targets = list(linear.values())
@@ -250,7 +241,7 @@ def _targets(task: Task, model: nn.Module, patterns: Collection[str] | None) -> 
         targets = [layer for layer in targets if layer in in_blocks]
     # Two kinds are left out, unless there are no others: subclasses with a `forward` of their own, such as routers,
     # and layers that the task froze, such as a teacher's.
-    plain = [layer for layer in targets if _is_plain(type(layer))]
+    plain = [layer for layer in targets if is_plain(type(layer))]
     if plain:
         targets = plain
     trainable = [layer for layer in targets if layer.weight.requires_grad]

@@ -26,7 +26,6 @@ from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
 from gacc.launcher.engine.spans import describe_keeping
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import batch_norm, frozen, meta
-from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.plan import duration, notes, outline, trace, workload
 from gacc.launcher.plan.hardware import Hardware
 from gacc.launcher.plan.host import HostModel
@@ -133,7 +132,8 @@ def _describe(
     example = partial(fakes.fake_batch, outlined.work.batch or {})
     cpu = torch.device("cpu")  # Where the fake tensors will be.
     described = phases.describe(config, mesh, plugins, model, hardware.precision, example, cpu, hardware.device)
-    lora.round_base(config.lora, model, DTYPES[hardware.precision])
+    resumed = data.resumed.lora if data.resumed else None
+    outlined.lora_lines.update(lora.hold_base(described.whole, lora.to_quantise(described.whole, resumed)))
 
     trained = {tensor.name for tensor in described.whole.tensors}
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())

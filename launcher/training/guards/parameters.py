@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.assembly.job import Job
+from gacc.launcher.assembly.lora import held_base
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.optional import FindsStrangers, WatchesWeights, has_part
 from gacc.launcher.engine.watch import fingerprint
@@ -84,9 +85,8 @@ class ParameterGuard:
         self._finder = engine if has_part(engine, FindsStrangers) else None
 
         named = dict(self._model.named_parameters())
-        base_names = () if job.state.lora is None else job.state.lora.base
         self._trained = {name: named[name] for name in job.state.shard.rules if name in named}
-        self._base = {name: named[name] for name in base_names if name in named}
+        self._base = {name: named[name] for name in held_base(job.state.lora) if name in named}
         self._index()
         for parameter in self._untrained.values():
             parameter.grad = None

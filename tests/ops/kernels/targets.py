@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gacc.ops import direct, dropout, fused
+from gacc.ops import direct, dropout, fused, nf4
 from gacc.ops.optimizers import AdamW, Lamb, Sgd
 from gacc.ops.shard import Update
 from tests.ops.scratch import shard
@@ -55,6 +55,7 @@ def call_every_kernel():
         x = torch.zeros(32, width, dtype=dtype, requires_grad=True)
         query, key = (torch.zeros(2, 16, n, size, dtype=dtype, requires_grad=True) for n in (heads, kv_heads))
         with fused.using("kernels"):
+            fused.dequantised(nf4.Weight(*nf4.quantise(torch.zeros(width * 16)), (16, width), dtype))
             fused.swiglu(*fused.add_rms_norm(x, x, torch.nn.RMSNorm(width))).sum().backward()
             normed = fused.rms_norm(query, torch.nn.RMSNorm(size))
             fused.rotary(normed, key, *torch.zeros(2, 16, size // 2))[0].sum().backward()

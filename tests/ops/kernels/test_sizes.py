@@ -12,7 +12,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from gacc.ops import kernels
 from gacc.ops.dropout import Mask
-from gacc.ops.kernels import add_norm, bias_gelu, cross_entropy, dropout, rms_norm, rotary, swiglu, update
+from gacc.ops.kernels import add_norm, bias_gelu, cross_entropy, dropout, nf4, rms_norm, rotary, swiglu, update
 from gacc.ops.kernels.passes import BLOCK, TOTAL_BLOCK
 from gacc.ops.optimizers import AdamW, Sgd
 from gacc.ops.shard import Update
@@ -34,6 +34,8 @@ def launch_layers(rows, width):
     rms_norm.backward(out, total, total, weight, scales)
     add_norm.AddNorm.apply(x.clone().requires_grad_(), x, weight, weight, 1e-5, mask)[1].backward(x)
     dropout.run(x, mask, x)
+    blocks = rows * width // 64
+    nf4.dequantise(empty(blocks, 32, dtype=torch.uint8), empty(blocks, 1, dtype=torch.float32), x.dtype)
     heads, angles = x.view(1, rows, -1, 64), empty(rows, 32)
     rotary.turn(heads, heads, angles, angles, 1)
 

@@ -24,6 +24,7 @@ KINDS = {
     "qwen3": _GROUPED | _WINDOWS | {"use_sliding_window": True, "attention_bias": True, "tie_word_embeddings": True},
     "gemma3_text": _GROUPED | _WINDOWS | {"final_logit_softcapping": 5.0},
     "gpt2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+    "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
     "mamba": {"state_size": 4},
 }
 

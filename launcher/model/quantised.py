@@ -1,0 +1,141 @@
+"""QLoRA (Dettmers et al., 2023): modules that hold frozen matrices in NF4.
+
+A parameter such as `weight` gives way to two frozen ones, `weight_codes` and `weight_scales`, which the engine moves
+and shards like any other. The module keeps its place and its `weight`, which is now dequantised as it is read.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gacc.launcher.model import aliases, linear_layers
+from gacc.ops import fused, nf4, nf4_reads
+from gacc.ops.torch_private import in_func_transform, own_parameters
+
+CODES = "_codes"
+SCALES = "_scales"
+_FORMS = "quantised_forms"
+"""The attribute in which a module has the `Form` of each of its quantised weights, by name."""
+
+
+class Form(NamedTuple):
+    """What a quantised weight was, and is when it is read."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def forms(model: nn.Module) -> dict[str, Form]:
+    """The quantised weights, under each name that they had in `state_dict()`."""
+    found = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, form in vars(module).get(_FORMS, {}).items():
+            if own_parameters(module)[name + CODES] is not None:  # Else another pipeline stage has it.
+                found[f"{path}.{name}".lstrip(".")] = form
+    return found
+
+
+def part_names(names: Iterable[str]) -> set[str]:
+    """The names of the codes and the scales of those weights."""
+    return {name + suffix for name in names for suffix in (CODES, SCALES)}
+
+
+def weight_of(module: nn.Module, name: str = "weight") -> nf4.Weight | None:
+    """One of a module's weights, if it is quantised."""
+    form = getattr(module, _FORMS, {}).get(name)
+    if form is None:
+        return None
+    parameters = own_parameters(module)
+    return nf4.Weight(parameters[name + CODES], parameters[name + SCALES], form.shape, form.dtype)
+
+
+def convert(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
+    """Quantises the parameters that `dtypes` names, which are then read in those dtypes. A meta one stays meta."""
+    linear = {module for module in model.modules() if linear_layers.is_linear(module)}
+    places: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, parameter in own_parameters(module).items():
+            places.setdefault(id(parameter), []).append((module, name))
+
+    named = dict(model.named_parameters())
+    for full_name, dtype in dtypes.items():
+        parameter = named.pop(full_name)  # Its memory is free before the next is quantised.
+        codes, scales = _parts(parameter)
+        for module, name in places[id(parameter)]:
+            _replace_parameter(module, name, codes, scales)
+            vars(module).setdefault(_FORMS, {})[name] = Form(tuple(parameter.shape), dtype)
+
+    for module in model.modules():
+        names = tuple(vars(module).get(_FORMS, ()))
+        kind = module.__class__
+        # The `weight` of a layer with an adapter is a property already, which dequantises.
+        if names and not isinstance(getattr(kind, names[0], None), property):
+            module.__class__ = _quantised_class(kind, names, module in linear and linear_layers.is_plain(kind))
+
+
+@torch.no_grad()
+def _parts(parameter: Tensor) -> tuple[nn.Parameter, nn.Parameter]:
+    blocks = nf4.block_count(parameter.numel())
+    codes = torch.empty(blocks, nf4.BLOCK_BYTES, dtype=torch.uint8, device=parameter.device)
+    scales = torch.empty(blocks, 1, dtype=torch.float32, device=parameter.device)
+    if not parameter.is_meta:
+        for number, values in enumerate(parameter.view(-1).split(nf4.CHUNK_BLOCKS * nf4.BLOCK)):
+            chunk = slice(number * nf4.CHUNK_BLOCKS, (number + 1) * nf4.CHUNK_BLOCKS)
+            codes[chunk], scales[chunk] = nf4.quantise(values)
+    return nn.Parameter(codes, requires_grad=False), nn.Parameter(scales, requires_grad=False)
+
+
+def _replace_parameter(module: nn.Module, name: str, codes: nn.Parameter, scales: nn.Parameter) -> None:
+    """Puts the two in the parameter's place, since the order of a `state_dict()` becomes that of an export."""
+    table = own_parameters(module)
+    before = dict(table)
+    table.clear()
+    for other, parameter in before.items():
+        if other == name:
+            table[name + CODES] = codes
+            table[name + SCALES] = scales
+        else:
+            table[other] = parameter
+
+
+@functools.cache
+def _quantised_class(kind: type[nn.Module], names: tuple[str, ...], is_plain_linear: bool) -> type[nn.Module]:
+    members: dict[str, Any] = {name: _reader(name) for name in names}
+    members["forward"] = _linear_forward if is_plain_linear else _keeping_no_weight(kind.forward)
+    return type(kind.__name__, (kind,), members)
+
+
+def _reader(name: str) -> property:
+    def read(module: nn.Module) -> Tensor:
+        weight = weight_of(module, name)
+        assert weight is not None
+        values = fused.dequantised(weight)
+        aliases.track_stand_in(weight.codes, values)
+        return values
+
+    return property(read)
+
+
+def _linear_forward(self: Any, input: Tensor) -> Tensor:
+    weight = weight_of(self)
+    assert weight is not None
+    if linear_layers.is_transposed(self):
+        weight = weight.t()
+    return fused.frozen_linear(input, weight, self.bias)
+
+
+def _keeping_no_weight(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A module's own `forward`, after which autograd holds none of the weights that it has read."""
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if in_func_transform():  # It takes no hooks on saved tensors.
+            return forward(*args, **kwargs)
+        with nf4_reads.keeping_none():
+            return forward(*args, **kwargs)
+
+    uncompiled: Callable[..., Any] = torch.compiler.disable(run)  # A compiled graph would keep the weights.
+    return uncompiled

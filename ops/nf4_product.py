@@ -1,0 +1,62 @@
+"""Products with an NF4 matrix. Forward and backward each dequantise it, and neither keeps the result."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gacc.ops import nf4
+
+
+class Product(torch.autograd.Function):
+    """`F.linear` of rows and a frozen weight of their dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: nf4.Weight, run: nf4.Pass) -> Tensor:
+        ctx.weight = weight
+        ctx.run = run
+        return rows.mm(weight.values(run).t())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return Product.apply(grad, ctx.weight.t(), ctx.run), None, None
+
+
+# In a compiled block the product is one op. Given the dequantising apart, the compiler would merge that of backward
+# with that of forward, and keep every weight of the model in floats.
+
+
+@torch.library.custom_op("gacc::nf4_product", mutates_args=())
+def compiled_product(
+    rows: Tensor, codes: Tensor, scales: Tensor, shape: list[int], is_transposed: bool, uses_kernel: bool
+) -> Tensor:
+    weight = nf4.Weight(codes, scales, tuple(shape), rows.dtype, is_transposed)
+    return rows.mm(weight.values(kernel() if uses_kernel else nf4.dequantise).t())
+
+
+@compiled_product.register_fake
+def _shape_of_product(
+    rows: Tensor, codes: Tensor, scales: Tensor, shape: list[int], is_transposed: bool, uses_kernel: bool
+) -> Tensor:
+    return rows.new_empty(rows.shape[0], shape[1] if is_transposed else shape[0])
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, *ctx.settings = inputs
+    ctx.save_for_backward(codes, scales)
+
+
+def _compiled_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    codes, scales = ctx.saved_tensors
+    shape, is_transposed, uses_kernel = ctx.settings
+    return compiled_product(grad, codes, scales, shape, not is_transposed, uses_kernel), None, None, None, None, None
+
+
+compiled_product.register_autograd(_compiled_backward, setup_context=_keep_for_backward)
+
+
+def kernel() -> nf4.Pass:
+    """The Triton kernel. Its module is imported at its first use, since that imports Triton."""
+    from gacc.ops.kernels.nf4 import dequantise
+
+    return dequantise
