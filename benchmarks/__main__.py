@@ -23,6 +23,7 @@ BENCHMARKS = (
     "kernels",
     "plan",
     "big_model",
+    "qlora",
     "nanogpt",
     "muon_loss",
     "dropout",

@@ -132,7 +132,7 @@ def _write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _write_texts(folder: Path) -> None:
+def write_texts(folder: Path) -> None:
     draw = random.Random(0)
     for split, count in {"train": 64, "eval": 8}.items():
         lines = [" ".join(draw.choices(WORDS[3:], k=SEQ_LEN)) for _ in range(count)]
@@ -221,7 +221,7 @@ def main(options: argparse.Namespace) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _write_texts(folder)
+        write_texts(folder)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             for tying in tyings:
                 pool.submit(model.write, folder / f"big-{tying}", tying == "tied").result()

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import tables
-from gacc.ops import backends
+from gacc.ops import backends, nf4
 from gacc.ops.dropout import Mask, keys
 from gacc.ops.kernels import bias_gelu, cross_entropy, dropout, rms_norm, rotary, swiglu
+from gacc.ops.kernels import nf4 as nf4_kernel
 from gacc.ops.kernels.add_norm import AddNorm
 from gacc.ops.layout import round_up
 from gacc.ops.optimizers import Lamb
@@ -245,6 +246,14 @@ def swiglu_passes(device: torch.device, tiny: bool) -> list[Case]:
     ]
 
 
+def nf4_passes(device: torch.device, tiny: bool) -> list[Case]:
+    """A feed-forward matrix of Llama 3 8B, beside the reference in torch's ops."""
+    codes, scales = nf4.quantise(_randn(device, 128 if tiny else 14336 * 4096))
+    moved = codes.nbytes + scales.nbytes + 2 * len(codes) * nf4.BLOCK
+    arguments = codes, scales, torch.bfloat16
+    return [Case("NF4 to bf16", moved, lambda: nf4_kernel.dequantise(*arguments), lambda: nf4.dequantise(*arguments))]
+
+
 def gelu_passes(device: torch.device, tiny: bool, approximate: str = "none") -> list[Case]:
     """Torch's forward has no bias, which its matrix product would add. Its backward sums the bias's gradient."""
     shape = (2, 48) if tiny else (32768, 4096)
@@ -274,6 +283,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], list[Case]]] = {
     "RMSNorm": rms_norm_passes,
     "rotary": rotary_passes,
     "SwiGLU": swiglu_passes,
+    "NF4": nf4_passes,
     "dropout": dropout_passes,
     "dropout, add and norm": functools.partial(norm_passes, drops=True),
     "add and norm": norm_passes,

@@ -1,4 +1,4 @@
-"""`+recipe=sft` beside TRL's `SFTTrainer`, whole and with LoRA, on one rank of two threads.
+"""`+recipe=sft` beside TRL's `SFTTrainer`, whole, with LoRA and with QLoRA, on one rank of two threads.
 
 Both get the same weights, the same conversations in each update, the same loss terms, optimizer and allocator settings.
 """
@@ -38,6 +38,7 @@ TEMPLATE_TOKENS = 10
 """Tokens that the template adds to a question and its reply."""
 TEMPLATE = "{% for x in messages %}<|im_start|>{{ x.role + '\n' + x.content }}<|im_end|>{{ '\n' }}{% endfor %}"
 TEMPLATE += "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+METHODS = {"whole": [], "lora": ["lora.rank=16"], "qlora": ["lora.rank=16", "lora.quantize=nf4"]}
 PEERS = {
     "TRL padding-free": {"padding_free": True, "micro_batch": BATCH_SIZE},
     "TRL padded": {"padding_free": False, "micro_batch": BATCH_SIZE},
@@ -132,8 +133,12 @@ def trl(tree: dict[str, Any], world: World, *, padding_free: bool, micro_batch: 
         disable_tqdm=True,
     )
     folder = config.model.pretrained
+    loading_options = {"attn_implementation": "sdpa"}
+    if config.lora.quantize:
+        nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        loading_options["quantization_config"] = nf4
     trainer = SFTTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa"),
+        transformers.AutoModelForCausalLM.from_pretrained(folder, **loading_options),
         arguments,
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=transformers.AutoTokenizer.from_pretrained(folder),
@@ -156,8 +161,8 @@ def _copy_first_adapters(task: Any, config: Any, theirs: torch.nn.Module) -> Non
 
 
 def main(options: argparse.Namespace) -> None:
-    if not all(map(find_spec, ("trl", "peft"))):
-        print("sft needs trl and peft: pip install -e '.[bench]'")
+    if not all(map(find_spec, ("trl", "peft", "bitsandbytes"))):
+        print("sft needs trl, peft and bitsandbytes: pip install -e '.[bench]'")
         return
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -172,7 +177,7 @@ def main(options: argparse.Namespace) -> None:
             "schedule=constant",
             "schedule.warmup_steps=0",
         ]
-        for method, more in {"whole": [], "lora": ["lora.rank=16"]}.items():
+        for method, more in METHODS.items():
             if is_chosen(method, options):
                 _compare_with_peers(method, composed(*keys, *more), options)
 

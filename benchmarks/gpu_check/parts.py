@@ -27,7 +27,7 @@ KERNEL_CHECK = [
 ]
 PATHS = _files("launcher/training", "paths_on_gpu")
 KERNEL_TESTS = [
-    *_files("ops", "bias_gelu", "llama_layers", "dropout", "fused", "backends", "direct"),
+    *_files("ops", "bias_gelu", "llama_layers", "dropout", "fused", "backends", "direct", "nf4"),
     *_files("ops/kernels", "passes"),
 ]
 TRAINING_TESTS = [
@@ -56,6 +56,7 @@ TESTED_BY = {
     ("rms_norm",): "test_llama_layers.py::test_rms_norm",
     ("rotary",): "test_llama_layers.py::test_rotary",
     ("swiglu",): "test_llama_layers.py::test_swiglu",
+    ("nf4_dequantise",): "test_nf4.py::test_the_kernel_and_both_references_give_the_same_bits",
     ("dropout",): "test_dropout.py::test_every_mode_drops_the_same_elements_in_both_directions",
     ("bias_gelu",): "test_bias_gelu.py::test_bias_and_gelu_equal_float64_in_both_directions",
 }

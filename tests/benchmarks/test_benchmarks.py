@@ -34,8 +34,12 @@ def test_the_pretraining_benchmarks_run():
 
 
 def test_the_comparison_with_trl_runs_and_its_trainers_agree():
-    out = run(sys.executable, "-m", "benchmarks", "sft", "--tiny", "--turns", 1, "--only", "lora")
+    out = run(sys.executable, "-m", "benchmarks", "sft", "--tiny", "--turns", 1, "--only", "qlora")
     assert "| TRL padding-free | " in out
+
+
+def test_the_benchmark_of_a_quantised_base_runs():
+    assert "| llama | nf4 | 1 | " in run(sys.executable, "-m", "benchmarks", "qlora", "--tiny")
 
 
 def test_the_big_model_benchmark_starts_resumes_and_exports():

@@ -23,6 +23,8 @@ ON_A_CPU = {"device": "cpu", "ops.backend": "torch"}
 SPEED_KEYS = ("compile", "cuda_graphs", "sharding.", "pipeline.")
 MODEL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0.0}
 MUON = {"optimizer": "muon", "optimizer.lr": 0.005}
+QLORA = {"lora.rank": 2, "lora.quantize": "nf4"}
+MIXTURE = "tests.launcher.model.quantised_toys.DeferredMixed"
 
 
 class Streamed(Awkward):
@@ -84,6 +86,14 @@ PATHS = {
     "keyed dropout": (1, text("bert.BertTask", {"dropout": 0.2}), {"deterministic": True}),
     "stage 3": (2, LLAMA, {"sharding.stage": 3}),
     "lora and prompts": (1, chats, {"lora.rank": 2, "lora.dropout": 0.2, "eval.prompts": ["red fox"]}),
+    "qlora": (1, chats, QLORA),
+    "qlora, compiled": (1, LLAMA, QLORA | {"compile": True}),
+    "qlora in cuda graphs": (1, LLAMA, QLORA | {"cuda_graphs": True, "train.steps": 6}),
+    "qlora of stacked experts at stage 3": (
+        2,
+        toy(MIXTURE),
+        QLORA | {"sharding.stage": 3, "activation_checkpointing": True},
+    ),
     "muon": (1, LLAMA, MUON),
     "muon over nccl": (2, LLAMA, MUON),
     "masked documents": (1, text("gpt.GptTask", mask_documents=True), {}),
