@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gacc.ops.dropout import Dropout, Mask, Pass
 from gacc.ops.sinks import product_gradient, sum_gradient
+from gacc.ops.torch_private import FakeTensor
 
 STRIP = 1024
 """Output columns of a wide projection that a CPU takes at once."""
@@ -21,7 +22,7 @@ _WIDE = 4 * STRIP
 
 def project(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """Computes `F.linear` into `out`. On a CPU a wide one goes by strips, which takes 10 to 30% less time."""
-    if rows.is_cpu and weight.shape[0] > _WIDE:
+    if rows.is_cpu and weight.shape[0] > _WIDE and not isinstance(rows, FakeTensor):  # A plan would trace each strip.
         for start in range(0, len(weight), STRIP):
             strip = slice(start, start + STRIP)
             project(rows, weight[strip], None if bias is None else bias[strip], out[:, strip])

@@ -6,6 +6,7 @@ Unlike meta tensors they follow autocast and pick the kernels of a real device, 
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,10 +52,12 @@ def fake_model(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
     }
     fakes: dict[Tensor, Tensor] = {}
     for module in model.modules():
-        attributes = {**vars(module), **own_buffers(module), **own_parameters(module)}
-        for name, tensor in attributes.items():
-            if not isinstance(tensor, Tensor):
-                continue
-            if tensor not in fakes:
-                fakes[tensor] = fake_like(tensor, new_dtypes.get(tensor))
-            setattr(module, name, fakes[tensor])
+        # Not by `setattr`, which reads the attribute first. An adapted layer's `weight` is then worked out whole.
+        tables: list[Any] = [vars(module), own_buffers(module), own_parameters(module)]
+        for table in tables:
+            for name, tensor in list(table.items()):
+                if not isinstance(tensor, Tensor):
+                    continue
+                if tensor not in fakes:
+                    fakes[tensor] = fake_like(tensor, new_dtypes.get(tensor))
+                table[name] = fakes[tensor]
