@@ -27,6 +27,7 @@ from gacc.launcher.engine.spans import describe_keeping
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import batch_norm, frozen, meta
 from gacc.launcher.plan import duration, notes, outline, trace, workload
+from gacc.launcher.plan.events import Trace
 from gacc.launcher.plan.hardware import Hardware
 from gacc.launcher.plan.host import HostModel
 from gacc.launcher.plan.records import Duration, Plan
@@ -150,7 +151,7 @@ class _Traced:
     """By ZeRO stage, the layout of each pipeline stage."""
     refused: dict[int, str]
     """Why the other ZeRO stages do not go with the config."""
-    traces: list[trace.Trace]
+    traces: list[Trace]
     why_guessed: str | None
     """Why the traces have no activations, if they have none."""
 

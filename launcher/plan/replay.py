@@ -16,10 +16,10 @@ from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.engine.shard_layout import ShardLayout
 from gacc.launcher.engine.spans import Keep, Span, Spans
 from gacc.launcher.engine.storage import BucketStorage, ShardedStorage, prefetches
+from gacc.launcher.plan.events import Event, Trace
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import uses_triton
 from gacc.launcher.plan.records import Memory
-from gacc.launcher.plan.trace import Event, Trace
 from gacc.launcher.plan.traffic import DryMesh
 from gacc.launcher.task import has_batch_loss
 from gacc.ops import reference, torch_optimizer

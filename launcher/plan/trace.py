@@ -3,8 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,45 +21,13 @@ from gacc.launcher.model.dropout import keyed
 from gacc.launcher.model.metadata import reads_values
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.root import as_loss
+from gacc.launcher.plan.events import Event, Kind, Trace
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import brief, fused_layers
+from gacc.launcher.plan.repeats import Repeats
 from gacc.launcher.strategies import batch_loss
 from gacc.launcher.task import Batch, forward_name, has_batch_loss, packed_lengths, takes
 from gacc.ops import stand_ins
-
-Kind = Literal["enter", "leave", "read", "forward_end", "backward_start", "rewind", "write", "done", "backward_end"]
-"""What an event marks.
-
-- `enter`, `leave`: the call of a block or an embedding starts or ends.
-- `read`: forward reads a parameter that is in no block.
-- `rewind`: backward comes back to an earlier event.
-- `write`, `done`: a parameter's gradient is written, or is complete.
-- The others mark the ends of forward and backward.
-"""
-
-
-class Event(NamedTuple):
-    kind: Kind
-    subject: nn.Module | str | int | None = None
-    """A module, a parameter's name, or the index of an event."""
-    peak: int = 0
-    """The most bytes of activations since the event before."""
-    live: int = 0
-
-
-@dataclass
-class Trace:
-    events: list[Event] = field(default_factory=list)
-    reached: Collection[str] | None = None
-    """The parameters that backward reaches, if that is known before it runs."""
-    kept: int = 0
-    """Bytes that wait for backward."""
-    parked: int = 0
-    """Bytes that wait for backward in host memory, under `offload.activations`. They are not among the `kept`."""
-    output: int = 0
-    """Bytes that go on to the next pipeline stage."""
-    rows: int = 0
-    """Under `batch_loss`, the bytes of a whole update's rows."""
 
 
 class _Hidden(NamedTuple):
@@ -130,6 +97,7 @@ class Tracer:
         inside = {parameter for block in setup.blocks for parameter in block.parameters()}
         self._outside_blocks = {id(p): name for name, p in model.named_parameters() if p not in inside}
         blocks.wrap(model, setup.blocks, False, config.activation_checkpointing)
+        self._repeats = Repeats(model, setup.blocks)
 
         self._gradients = {}
         for tensor in setup.tensors:
@@ -147,12 +115,19 @@ class Tracer:
         hidden = None
         with fused_layers(self._setup.config.ops, self._device):
             for pipeline_rank, forward in enumerate(forwards):
-                self._memory = MemoryTracker()
-                self._trace = Trace()
-                with self._memory:
-                    hidden = self._pass(forward, hidden, batch, is_last=pipeline_rank == len(forwards) - 1)
-                traces.append(self._trace)
+                part = stage_modules[pipeline_rank] if stage_modules else self._setup.root.model
+                run = functools.partial(self._record, forward, hidden, batch, pipeline_rank == len(forwards) - 1)
+                trace, hidden = self._repeats.trace(run, part)
+                traces.append(trace)
         return traces
+
+    def _record(
+        self, forward: Callable[..., Tensor], received: _Hidden | None, batch: Batch, is_last: bool
+    ) -> tuple[Trace, _Hidden]:
+        self._memory = MemoryTracker()
+        self._trace = Trace()
+        with self._memory:
+            return self._trace, self._pass(forward, received, batch, is_last)
 
     def _forwards(self, stage_modules: Sequence[Any]) -> list[Callable[..., Any]]:
         """For each pipeline stage, a function of the hidden states and the batch."""

@@ -14,9 +14,9 @@ from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.model.parameters import DTYPES
+from gacc.launcher.plan.events import Trace
 from gacc.launcher.plan.records import Memory, Stage
 from gacc.launcher.plan.replay import Replay
-from gacc.launcher.plan.trace import Trace
 from gacc.launcher.plan.traffic import DryMesh
 from gacc.launcher.task import has_batch_loss
 from gacc.launcher.training import statistics
