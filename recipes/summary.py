@@ -14,6 +14,8 @@ def of_run(objective: Objective, context: Context, spec: ModelSpec) -> dict[str,
         lines["pretrained"] = backbone.source.name
         if backbone.keys.init == "random":
             lines["pretrained"] += ", only its shape and tokenizer"
+        if backbone.source.quantisation is not None:
+            lines["pretrained"] += f", dequantised from {backbone.source.quantisation.method}"
     return lines | context.corpus.describe() | backbone.describe(spec) | _packing(objective, context)
 
 

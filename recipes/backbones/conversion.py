@@ -13,9 +13,10 @@ from gacc.launcher.model import lora
 from gacc.recipes.backbones.layers import ACTIVATIONS
 from gacc.recipes.backbones.shape import LayerNormShape, require_agreement
 from gacc.recipes.hub import weights
+from gacc.recipes.hub.headers import read_headers
 from gacc.recipes.hub.original import Spelling
 from gacc.recipes.hub.source import Pretrained
-from gacc.recipes.hub.stored import Joined, StoredTensor, grown, read_headers
+from gacc.recipes.hub.stored import Joined, StoredTensor, grown
 from gacc.recipes.settings import Model
 
 _HEADS = re.compile(r"(cls|lm_head|classifier|score|qa_outputs|multiple_choice_head)\.")

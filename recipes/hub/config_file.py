@@ -9,7 +9,13 @@ import torch
 
 from gacc.launcher.io.files import write_atomically
 
-_STORAGE_KEYS = ("quantization_config", "quantization", "compression_config", "transformers_weights")
+_STORAGE_KEYS = (
+    "quantization_config",
+    "quantization",
+    "compression_config",
+    "expert_dtype",
+    "transformers_weights",
+)
 """These describe how the source stored its weights, and are not true of an export."""
 _HEAD_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
 _DTYPE_KEYS = ("torch_dtype", "dtype")

@@ -20,8 +20,9 @@ from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
 from gacc.launcher.checkpoint.rounding import rounded_lazily
 from gacc.launcher.io import run_files, staging
 from gacc.recipes.hub import companions, locations, weights
+from gacc.recipes.hub.headers import read_headers
 from gacc.recipes.hub.source import COPY, Pretrained
-from gacc.recipes.hub.stored import StoredTensor, headers_in, read_headers
+from gacc.recipes.hub.stored import StoredTensor, headers_in
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, run_folder
 from gacc.recipes.hub import companions, hub
+from gacc.recipes.hub.quantisation import Quantisation, Unreadable, declared, refusal
 from gacc.recipes.settings import MAX_LAYERS, MAX_WIDTH
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ _SIZE_LIMITS = {
 }
 COPY = "pretrained"
 """The folder in a run that holds its copy of the settings."""
+_GGUF = ".gguf"
 _NAMES_FILE = "source.txt"
 _VOCAB_SIZE_FILE = "vocab_size.json"
 
@@ -61,9 +63,11 @@ class Pretrained:
         """The folder that holds `config.json`."""
         if self._copy is not None and self.resumes and self.name.encode() in self._kept_names():
             return self._copy
+        if self.name.endswith(_GGUF) and not hub.local(self.name, KEY, self.run_dir).is_dir():
+            raise self.error(refusal("GGUF"))
         folder = self._fetch_settings()
         if not (folder / "config.json").is_file():
-            self._refuse_a_run(folder)
+            self._refuse_other_folders(folder)
             raise self.error("there is no config.json. Name a Hugging Face model, or a folder from `gacc export`.")
         return folder
 
@@ -84,7 +88,21 @@ class Pretrained:
         text_config = config.get("text_config")
         if isinstance(text_config, dict):
             self._require_sizes_within_limits(text_config)
+        self._quantisation_in(config)  # So `gacc plan`, which reads no weights, refuses what a run would.
         return config
+
+    @cached_property
+    def quantisation(self) -> Quantisation | None:
+        """How the weights are quantised. None if they are not, or if the run does not read them."""
+        return self._quantisation_in(self.config)
+
+    def _quantisation_in(self, config: dict[str, Any]) -> Quantisation | None:
+        if not self.with_weights:
+            return None
+        try:
+            return declared(config)
+        except Unreadable as problem:
+            raise self.error(str(problem)) from None
 
     def _require_sizes_within_limits(self, config: dict[str, Any]) -> None:
         for key, limit in _SIZE_LIMITS.items():
@@ -188,9 +206,10 @@ class Pretrained:
             return None
 
     def _fetch_weights(self) -> Path:
+        self._quantisation_in(self.config)  # The weights of a format that is refused are not worth fetching.
         folder = hub.fetch(self.name, [WHOLE, INDEX], KEY, self.run_dir)
         if not (folder / WHOLE).is_file() and not (folder / INDEX).is_file():
-            self._refuse_a_run(folder)
+            self._refuse_other_folders(folder)
             raise self.error(
                 f"there is no {WHOLE}. gacc reads no pickled weights; `save_pretrained` in transformers "
                 "writes them as safetensors."
@@ -217,10 +236,13 @@ class Pretrained:
     def reading(self, path: Path) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise self.error(f"cannot read {path}: {error}. Fetch or copy it again.") from None
 
-    def _refuse_a_run(self, folder: Path) -> None:
+    def _refuse_other_folders(self, folder: Path) -> None:
+        """Says what a folder is, if it has no model that gacc reads. Of one on the hub, only the name can tell."""
+        if any(folder.glob(f"*{_GGUF}")) or self.name.upper().endswith("-GGUF"):
+            raise self.error(refusal("GGUF"))
         if run_folder.checkpoints(folder):
             raise self.error("this is a run folder. Use checkpoint.init_from, or name what `gacc export` makes of it.")
 

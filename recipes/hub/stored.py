@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import safe_open
@@ -38,15 +39,23 @@ class StoredTensor:
         return self.stored_shape[::-1] if self.transposed else self.stored_shape
 
     @property
+    def is_float(self) -> bool:
+        """Whether its values need no scale. Those of fp8 do."""
+        return self.dtype in _UNQUANTISED
+
+    @property
     def _row_size(self) -> int:
         return max(math.prod(self.shape[1:]), 1)
 
-    def t(self) -> "StoredTensor":
+    def t(self) -> Self:
         return replace(self, transposed=not self.transposed) if len(self.shape) == 2 else self
 
     def require_unquantised(self) -> None:
-        if self.dtype not in _UNQUANTISED:
-            raise self.source.error(f"{self.key} is quantised, as {self.dtype}. Name the unquantised model.")
+        if not self.is_float:
+            raise self.source.error(
+                f"{self.key} is quantised, as {self.dtype}, and its config.json does not say how. Restore the "
+                "quantization_config that the weights were saved with, or name the unquantised model."
+            )
 
     def load(self) -> Tensor:
         """The whole tensor, in its stored dtype."""
@@ -64,15 +73,18 @@ class StoredTensor:
         if not self.shape:
             yield self.load()[None]
             return
-        if end is None:
-            end = self.shape[0]
-        rows_per_chunk = max(CHUNK // self._row_size, 1)
-        for start in range(first, end, rows_per_chunk):
-            rows = slice(start, min(start + rows_per_chunk, end))
+        for rows in self._chunks(first, end):
             with self.source.reading(self.path), safe_open(self.path, "pt") as file:
                 stored = file.get_slice(self.key)
                 chunk = stored[:, rows].t() if self.transposed else stored[rows]
             yield chunk
+
+    def _chunks(self, first: int, end: int | None) -> Iterator[slice]:
+        if end is None:
+            end = self.shape[0]
+        rows_per_chunk = max(CHUNK // self._row_size, 1)
+        for start in range(first, end, rows_per_chunk):
+            yield slice(start, min(start + rows_per_chunk, end))
 
     def equals(self, other: "StoredTensor") -> bool:
         return self.shape == other.shape and all(map(torch.equal, self.rows(), other.rows()))
@@ -131,26 +143,6 @@ def grown(stored: StoredTensor, rows: int) -> StoredTensor | Joined:
     if added <= 0:
         return stored
     return Joined((stored, MeanRows(stored, added)))
-
-
-def read_headers(source: Pretrained) -> dict[str, StoredTensor] | None:
-    """Each stored tensor by its unwrapped name, or None if there are no weights to read.
-
-    Every file is opened, so every rank finds a missing or truncated one, whichever slices it needs.
-    """
-    folder = source.weights_folder()
-    if folder is None:
-        return None
-    quantisation = source.config.get("quantization_config")
-    if quantisation:
-        how = ""
-        if isinstance(quantisation, dict) and "quant_method" in quantisation:
-            how = f" with {quantisation['quant_method']}"
-        raise source.error(f"it is quantised{how}, as its quantization_config says. Name the unquantised model.")
-    tensors: dict[str, StoredTensor] = {}
-    for file in source.files(folder):
-        tensors |= headers_in(source, folder / file)
-    return tensors
 
 
 def headers_in(source: Pretrained, path: Path) -> dict[str, StoredTensor]:

@@ -13,8 +13,8 @@ from gacc.launcher.assembly.job import build_job
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.model import unlearnt
 from gacc.launcher.training.evaluation import score
+from gacc.recipes.hub.headers import read_headers
 from gacc.recipes.hub.source import Pretrained
-from gacc.recipes.hub.stored import read_headers
 from tests.cli import gacc_forked, gacc_here, metrics
 from tests.launcher.checkpoint.runs import ALONE, go, go_each
 from tests.launcher.model.test_peft_limits import rewrite_faults

@@ -34,7 +34,7 @@ _DTYPES = {
 def trace(skeleton: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str) -> Any:
     """What `loading.load` gives, with only its buffers read. Parameters are `Traced`, or meta if they start anew."""
     config = skeleton.config
-    if _needs_other_files(config, source):
+    if loading.needs_other_files(config, source):
         raise Untraceable("transformers reads more files for it")
     state = {name: Traced(_like(tensor), tensor) for name, tensor in stored.items()}
     with (
@@ -48,14 +48,6 @@ def trace(skeleton: Any, source: Pretrained, stored: Mapping[str, StoredTensor],
             _require_unquantised(parameter)
     loading.enforce(model, found, source, style)
     return model
-
-
-def _needs_other_files(config: Any, source: Pretrained) -> bool:
-    """Whether `from_pretrained` would read weights from files other than `model.safetensors` or its shards."""
-    folder = source.weights_folder()
-    if folder is not None and (folder / "adapter_config.json").exists():
-        return True
-    return bool(getattr(type(config), "extra_files", None) or getattr(config, "transformers_weights", None))
 
 
 def _require_unquantised(parameter: Traced) -> None:

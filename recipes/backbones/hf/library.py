@@ -19,8 +19,9 @@ from gacc.recipes.backbones.hf import deferred, loading
 from gacc.recipes.backbones.hf.traced import Untraceable
 from gacc.recipes.backbones.shape import require_agreement, require_room
 from gacc.recipes.data.corpus import Style
+from gacc.recipes.hub.headers import read_headers
 from gacc.recipes.hub.source import Pretrained
-from gacc.recipes.hub.stored import StoredTensor, read_headers
+from gacc.recipes.hub.stored import StoredTensor
 from gacc.recipes.settings import Model
 
 INSTALL_HINT = "Run `pip install '.[hf]'` in gacc's folder."
@@ -82,7 +83,7 @@ class Library:
                     f"its config refuses model.dropout={self.keys.dropout} ({first_line(error)}). Use 0 or null."
                 ) from None
         config.dtype = torch.float32
-        for each in config, text:  # Quantised weights are refused, and a random start has none.
+        for each in config, text:  # gacc gives `transformers` floats.
             vars(each).pop("quantization_config", None)
         return config
 
@@ -147,8 +148,10 @@ class Library:
         with self._explained(), meta.deferring(False):
             if stored is None:
                 model = self.blank(style, config)
-            else:
+            elif self.source.quantisation is None:
                 model = loading.load(_auto(style), config, self.source, stored, style)
+            else:
+                model = loading.load_dequantised(self.skeleton(style, config), self.source, stored, style)
             return self._completed(model, vocab_size)
 
     def defer(self, style: Style, config: Any, vocab_size: int) -> tuple[nn.Module, dict[str, Start]]:
@@ -184,7 +187,8 @@ class Library:
             return None
         # Checked first, since quantised weights have other shapes or names, and the error would blame those.
         for name, tensor in stored.items():
-            if name.endswith("weight"):
+            is_stack_of_bytes = len(tensor.shape) == 3 and tensor.dtype.startswith(("F8", "I8", "U8"))
+            if name.endswith("weight") or is_stack_of_bytes:  # The names of stacked experts end otherwise.
                 tensor.require_unquantised()
         return stored
 

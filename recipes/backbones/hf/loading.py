@@ -51,6 +51,31 @@ def load(auto: Any, config: Any, source: Pretrained, stored: Mapping[str, Stored
     return model
 
 
+def load_dequantised(skeleton: Any, source: Pretrained, stored: Mapping[str, StoredTensor], style: str) -> Any:
+    """Like `load`, for quantised files. `transformers` would keep those quantised, or need more packages."""
+    if needs_other_files(skeleton.config, source):
+        raise source.error(
+            "it is quantised, and has an adapter or other weights beside its own, which gacc reads only for an "
+            "unquantised model. Move them out of the folder, or name the unquantised model."
+        )
+    state = {}
+    for name, tensor in stored.items():
+        values = tensor.load()
+        state[name] = values.float() if tensor.is_float else values  # The model then holds these, and no copies.
+    with without_the_report():
+        model, found = type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=state, **OPTIONS)
+    enforce(model, found, source, style)
+    return model
+
+
+def needs_other_files(config: Any, source: Pretrained) -> bool:
+    """Whether `from_pretrained` would read weights from files other than `model.safetensors` or its shards."""
+    folder = source.weights_folder()
+    if folder is not None and (folder / "adapter_config.json").exists():
+        return True
+    return bool(getattr(type(config), "extra_files", None) or getattr(config, "transformers_weights", None))
+
+
 def enforce(model: Any, found: Mapping[str, Any], source: Pretrained, style: str) -> None:
     """Refuses or warns of what `from_pretrained` found missing, misshapen or unused."""
     head = _head_names(model)

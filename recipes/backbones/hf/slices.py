@@ -7,9 +7,11 @@ from itertools import chain
 from torch import Tensor
 
 from gacc.launcher.model.first_weights import WeightSource
-from gacc.recipes.backbones.hf.traced import Call, Traced, aten, compute, source_of
+from gacc.recipes.backbones.hf.traced import Call, Traced, aten, compute, original_of, source_of
 from gacc.recipes.hub.stored import Joined, StoredTensor, grown
 from gacc.recipes.hub.weights import with_mean_rows
+
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
 @dataclass(frozen=True)
@@ -22,17 +24,41 @@ class Computed:
         out.copy_(self.make().reshape(-1)[offset : offset + len(out)])
 
 
+@dataclass(frozen=True)
+class Rows:
+    """A `WeightSource` for consecutive rows of a stored tensor, which start at its element `start`."""
+
+    stored: StoredTensor
+    start: int
+
+    def fill(self, name: str, offset: int, out: Tensor) -> None:
+        self.stored.fill(name, self.start + offset, out)
+
+
 def weight_source(tensor: Traced, shape: Sequence[int]) -> WeightSource:
     """The source of a parameter of this shape, which has more rows than `tensor` if tokens were added."""
     if tensor.shape == shape:
         parts = _stored_parts(tensor)
         if parts is not None:
             return Joined(tuple(parts))
-        return Computed(lambda: compute(tensor))
+        return _split_off(tensor) or Computed(lambda: compute(tensor))
     origin = source_of(tensor)
     if isinstance(origin, StoredTensor):
         return grown(origin, shape[0])
     return Computed(lambda: with_mean_rows(compute(tensor), shape[0]))
+
+
+def _split_off(tensor: Traced) -> Rows | None:
+    """The rows of a stored tensor that `tensor` is, as a query is of a fused matrix. None if it is anything else."""
+    part = original_of(tensor)
+    call = part.origin
+    if not isinstance(call, Call) or call.op not in _SPLITS:
+        return None
+    whole = call.args[0]
+    stored = source_of(whole)
+    if not isinstance(stored, StoredTensor) or not part.like.is_contiguous():
+        return None
+    return Rows(stored, int(part.like.storage_offset()))
 
 
 def _stored_parts(tensor: Traced) -> list[StoredTensor] | None:

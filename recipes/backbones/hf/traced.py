@@ -108,13 +108,18 @@ def _values(tensor: Tensor) -> Tensor:
 
 def source_of(tensor: Traced) -> Origin:
     """A tensor's origin, looking past the calls that only copy it or cast it to fp32."""
+    return original_of(tensor).origin
+
+
+def original_of(tensor: Traced) -> Traced:
+    """The tensor that this one is a copy or an fp32 cast of. If it is neither, itself."""
     origin = tensor.origin
     if not isinstance(origin, Call):
-        return origin
+        return tensor
     casts_to_fp32 = origin.op is TO_COPY and tensor.dtype == torch.float32
     if origin.op in _COPIES or casts_to_fp32:
-        return source_of(origin.args[0])
-    return origin
+        return original_of(origin.args[0])
+    return tensor
 
 
 def ancestry(tensor: Traced) -> Iterator[Origin]:

@@ -19,7 +19,7 @@ SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 _ROPES_OF_TRANSFORMERS = ("dynamic", "longrope", "proportional")
 _QUANTISATION = "quantization_config"
-"""This key does not change the model's shape. It is refused later, when the weights are read."""
+"""This key does not change the model's shape. It says only how the weights are stored."""
 _MAX_SHOWN_CHARACTERS = 60
 
 

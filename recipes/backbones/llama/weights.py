@@ -6,9 +6,10 @@ import torch
 
 from gacc.recipes.backbones.llama.model import Llama
 from gacc.recipes.backbones.llama.shape import LlamaShape
+from gacc.recipes.hub.headers import read_headers
 from gacc.recipes.hub.original import Spelling
 from gacc.recipes.hub.source import Pretrained
-from gacc.recipes.hub.stored import StoredTensor, read_headers
+from gacc.recipes.hub.stored import StoredTensor
 from gacc.recipes.hub.weights import LoadReport
 
 EMBEDDING = "model.embed_tokens.weight"

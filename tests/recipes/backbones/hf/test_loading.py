@@ -38,7 +38,6 @@ def deferred(task):
         pytest.param("gpt2", renamed(EMBEDDING, HEAD), id="a tie stored as the head"),
         pytest.param("bert", renamed("LayerNorm.weight", "LayerNorm.gamma"), id="legacy names"),
         pytest.param("mixtral", dict, id="fused experts"),
-        pytest.param("nomic_bert", dict, id="a split matrix"),
         pytest.param("deepseek_v3", dict, id="saved buffers"),
     ],
 )
@@ -61,6 +60,13 @@ def test_a_slice_of_fused_experts_reads_only_its_own_expert(tmp_path, monkeypatc
     shape = deferred(task).get_parameter(name).shape
     task.initialise(name, shape).fill(name, 2 * shape[1:].numel(), torch.empty(shape[1:].numel()))
     assert read == [f"model.layers.1.block_sparse_moe.experts.2.{matrix}.weight" for matrix in ("w1", "w3")]
+
+
+def test_the_parts_of_a_fused_matrix_are_read_by_slices(tmp_path, monkeypatch):
+    write(tmp_path, "nomic_bert")
+    monkeypatch.delattr(StoredTensor, "load")
+    theirs = auto_of("nomic_bert").from_pretrained(tmp_path)
+    assert not unequal(tensors_of(filled_by_slices(task_of(tmp_path))), tensors_of(theirs))
 
 
 def test_added_tokens_grow_a_head_that_is_stored_untied(tmp_path):
@@ -124,7 +130,7 @@ def stored_as(dtype, part):
         (lambda folder: cut_a_shard(folder, keep=False), r"names model-\d+-of-\d+.safetensors, which is not there"),
         (lambda folder: cut_a_shard(folder, keep=True), r"cannot read .*model-\d+-of"),
         (configured(intermediate_size=1 << 20), r"down_proj has the shape \(4, 32, 64\), and its config.json calls"),
-        (configured(quantization_config={"quant_method": "gptq"}), "it is quantised with gptq"),
+        (configured(quantization_config={"quant_method": "gptq"}), "it is quantised with GPTQ"),
         (stored_as(torch.float8_e4m3fn, "experts.1.w2"), "experts.1.w2.weight is quantised, as F8_E4M3"),
         (configured(rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}), "the rotary type 'spiral'"),
         (lambda folder: edit_weights(folder, renamed("experts.1.w3", "other")), "cannot load this mixtral.*conversion"),

@@ -48,7 +48,7 @@ def test_each_form_of_a_tied_models_file_loads(form, tmp_path, caplog):
         ({"vocab_size": 99}, dict, "lm_head.weight has the shape"),
         ({"attention_bias": True}, dict, "lack model.layers.0.self_attn.k_proj.bias"),
         ({"tie_word_embeddings": True}, dict, "two that differ"),
-        ({"quantization_config": {"quant_method": "awq"}}, dict, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "awq"}}, dict, "quantised with AWQ"),
         ({}, lambda w: w | {UP: w[UP].to(torch.int8)}, f"{UP} is quantised"),
         ({}, lambda w: without(w, HEAD), f"lack {HEAD}"),
     ],

@@ -1,0 +1,54 @@
+"""The list of a model's stored tensors, in which a quantised one and its scales appear as one tensor of floats."""
+
+from gacc.recipes.hub import quantisation
+from gacc.recipes.hub.quantised import bnb, fp8, mxfp4
+from gacc.recipes.hub.quantised.parts import Parts
+from gacc.recipes.hub.source import Pretrained
+from gacc.recipes.hub.stored import StoredTensor, headers_in
+
+_FINDERS = {
+    "fp8": fp8.find,
+    "compressed-tensors fp8": fp8.find,
+    "mxfp4": mxfp4.find,
+    "bitsandbytes 4-bit": bnb.find,
+}
+_SIGNS = {
+    **dict.fromkeys(bnb.STATES, "bitsandbytes 4-bit"),
+    **dict.fromkeys(("_proj_blocks", "_proj_scales"), "mxfp4"),
+}
+"""Endings of names that only these methods give."""
+_SIGNS_OF_OTHERS = {".qweight": "GPTQ or AWQ", ".SCB": "bitsandbytes 8-bit", ".weight_packed": "packed integers"}
+
+
+def read_headers(source: Pretrained) -> dict[str, StoredTensor] | None:
+    """Each stored tensor by its unwrapped name, or None if there are no weights to read.
+
+    Every file is opened, so every rank finds a missing or truncated one, whichever slices it needs.
+    """
+    folder = source.weights_folder()
+    if folder is None:
+        return None
+    tensors: dict[str, StoredTensor] = {}
+    for file in source.files(folder):
+        tensors |= headers_in(source, folder / file)
+    if source.quantisation is not None:
+        parts = Parts(source, tensors)
+        dequantised = _FINDERS[source.quantisation.method](parts)
+        tensors = parts.plain() | dequantised
+    _refuse_undeclared(source, tensors)
+    return tensors
+
+
+def _refuse_undeclared(source: Pretrained, tensors: dict[str, StoredTensor]) -> None:
+    """Names the method. The backbones would blame the names or shapes that it gave to the weights."""
+    for name in tensors:
+        if not name.endswith((*_SIGNS, *_SIGNS_OF_OTHERS)):
+            continue
+        for ending, method in _SIGNS_OF_OTHERS.items():
+            if name.endswith(ending):
+                raise source.error(f"{name} shows that {quantisation.refusal(method)}")
+        method = next(method for ending, method in _SIGNS.items() if name.endswith(ending))
+        raise source.error(
+            f"{name} shows that it is quantised with {method}, and its config.json does not say so. Restore the "
+            "quantization_config that the weights were saved with."
+        )

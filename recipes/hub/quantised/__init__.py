@@ -1,0 +1,1 @@
+"""Reading quantised weights as floats, by slices. Each format gives the values that its own library gives."""
