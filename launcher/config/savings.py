@@ -18,8 +18,8 @@ Setting = dict[str, bool | int | float | str]
 
 FEWEST_TOKENS = 32
 """The lowest `accumulation.micro_tokens` that is tried."""
-KEEPS = ("none", "backward", "update")
-"""The values of `sharding.keep_gathered`, from the least memory to the most."""
+PARKING_SHARE = 0.05
+"""The time that `offload.activations` is taken to add, as a share of forward and backward."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Circumstances:
     """The dotted keys that the user set, which are never changed."""
     split_matters: bool = False
     """Whether the micro-batches change this task's result, as with BatchNorm or dropout that is not keyed."""
-    has_stages: bool = False
-    """Whether the task can be split into a pipeline."""
+    most_stages: int = 1
+    """The most pipeline stages to try. It is 1 unless the task is known to have stages."""
     sample_tokens: float = 4096
     """A sample's usual length. If it is not known, samples count as long, so small micro-batches count as cheap."""
     fewest_tokens: int = FEWEST_TOKENS
@@ -47,7 +47,7 @@ def overrides(setting: Setting) -> list[str]:
     return [f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in setting.items()]
 
 
-def is_shipped(section: Slot) -> bool:
+def has_known_class(section: Slot) -> bool:
     """Whether a section names gacc's own class. What the keys mean to a user's class is not known."""
     return section.target == default_target(type(section))
 
@@ -75,11 +75,11 @@ def _smaller_micro_batch(config: Config, job: Circumstances) -> Setting | None:
     accumulation = config.accumulation
     samples = _rank_samples(config, job)
     size = math.ceil(samples / _micro_batches(config, job))
-    if job.split_matters or not is_shipped(accumulation):
+    if job.split_matters or not has_known_class(accumulation):
         return None
     if accumulation.micro_tokens:
         tokens = max(accumulation.micro_tokens // 2, job.fewest_tokens)
-        return {"accumulation.micro_tokens": tokens} if tokens < accumulation.micro_tokens else None
+        return {"accumulation.micro_tokens": tokens} if tokens < 0.95 * accumulation.micro_tokens else None
     if size == 1:
         return None
     if config.batch.size == "auto":  # It is the product of these two, which must stay.
@@ -91,7 +91,7 @@ def _smaller_micro_batch(config: Config, job: Circumstances) -> Setting | None:
 
 
 def _higher_zero_stage(config: Config, job: Circumstances) -> Setting | None:
-    if config.sharding.stage == 3 or not is_shipped(config.sharding):
+    if config.sharding.stage == 3 or not has_known_class(config.sharding):
         return None
     if config.group_size(job.ranks, job.on_node) == 1:
         return None
@@ -101,7 +101,7 @@ def _higher_zero_stage(config: Config, job: Circumstances) -> Setting | None:
 def _larger_group(config: Config, job: Circumstances) -> Setting | None:
     size = config.group_size(job.ranks, job.on_node)
     data_ranks = _data_ranks(config, job)
-    if size == data_ranks or not is_shipped(config.sharding):
+    if size == data_ranks or not has_known_class(config.sharding):
         return None
     if config.sharding.stage == 0 and size > 1:  # A higher stage comes first.
         return None
@@ -110,7 +110,7 @@ def _larger_group(config: Config, job: Circumstances) -> Setting | None:
 
 
 def _keeping_less(config: Config, job: Circumstances) -> Setting | None:
-    if config.sharding.stage < 3 or config.sharding.keep_gathered == "none" or not is_shipped(config.sharding):
+    if config.sharding.stage < 3 or config.sharding.keep_gathered == "none" or not has_known_class(config.sharding):
         return None
     return {"sharding.keep_gathered": "none"}  # `backward` has the peak of `update`, or nearly.
 
@@ -133,17 +133,23 @@ def _offloading_activations(config: Config, job: Circumstances) -> Setting | Non
 
 
 def _offloading_optimizer(config: Config, job: Circumstances) -> Setting | None:
-    if job.device == "cpu" or config.offload.optimizer or not is_shipped(config.optimizer):
+    """A user's own optimizer or engine may not work on the host."""
+    is_known = has_known_class(config.optimizer) or config.optimizer.target.startswith("torch.optim.")
+    if job.device == "cpu" or config.offload.optimizer or not is_known or not has_known_class(config.sharding):
         return None
     return {"offload.optimizer": True}
 
 
 def _longer_pipeline(config: Config, job: Circumstances) -> Setting | None:
-    """A pipeline takes data-parallel ranks, so it would move `batch.size=auto`, and deal the samples otherwise."""
-    if not job.has_stages or job.split_matters or config.batch.size == "auto" or _data_ranks(config, job) == 1:
+    """Stage 3 splits the weights as finely and leaves no rank idle, so this is only for a lower stage that is set."""
+    if config.sharding.stage == 3 or "sharding.stage" not in job.pinned:
         return None
-    stages = next(each for each in range(config.pipeline.stages + 1, job.ranks + 1) if job.ranks % each == 0)
-    return {"pipeline.stages": stages}
+    if job.split_matters or config.batch.size == "auto":  # Fewer data-parallel ranks would change the result.
+        return None
+    for stages in range(config.pipeline.stages + 1, job.most_stages + 1):
+        if job.ranks % stages == 0:
+            return {"pipeline.stages": stages}
+    return None
 
 
 Saving = Callable[[Config, Circumstances], Setting | None]
@@ -175,6 +181,14 @@ def step(saving: Saving, config: Config, job: Circumstances) -> Setting | None:
     return setting
 
 
+def climb(saving: Saving, config: Config, job: Circumstances) -> Iterator[Setting]:
+    """The steps of one kind, one after another. Each includes those before it."""
+    setting: Setting = {}
+    while following := step(saving, config.override(setting), job):
+        setting = setting | following
+        yield setting
+
+
 def steps(config: Config, job: Circumstances) -> list[Setting]:
     """Each single step that would save memory, the cheapest in time first."""
     found = filter(None, (step(saving, config, job) for saving in SAVINGS.values()))
@@ -189,6 +203,12 @@ def ladder(config: Config, job: Circumstances) -> Iterator[Setting]:
         yield setting
 
 
+def micro_batch_tokens(config: Config, job: Circumstances) -> float:
+    """The tokens in a usual micro-batch."""
+    tokens = _rank_samples(config, job) * job.sample_tokens / _micro_batches(config, job)
+    return min(tokens, config.accumulation.micro_tokens or tokens)
+
+
 def slowdown(config: Config, job: Circumstances) -> float:
     """A rough time of an update, as a multiple of its arithmetic alone. It only ranks one job's layouts.
 
@@ -196,15 +216,14 @@ def slowdown(config: Config, job: Circumstances) -> float:
     arithmetic takes as long. So it counts for less in a larger micro-batch.
     """
     update_tokens = _rank_samples(config, job) * job.sample_tokens
-    tokens = update_tokens / _micro_batches(config, job)
-    tokens = min(tokens, config.accumulation.micro_tokens or tokens)
+    tokens = micro_batch_tokens(config, job)
     trained_share = 0.01 if config.lora.rank else 1.0
     group_size = config.group_size(job.ranks, job.on_node)
     zero_stage = config.sharding.stage
 
     time = 1 + 256 / tokens + recomputed_share(config)
     if config.offload.activations:
-        time += 0.05
+        time += PARKING_SHARE
     if config.offload.optimizer:
         time += 0.1 + 32_768 * trained_share / (update_tokens * (group_size if zero_stage else 1))
     traffic = 0.0
@@ -223,7 +242,7 @@ def slowdown(config: Config, job: Circumstances) -> float:
 def recomputed_share(config: Config) -> float:
     """The work that recomputing adds, as a share of forward and backward."""
     if config.activation_checkpointing == "selective":
-        return 0.08  # No product is repeated, but the rest of forward is bound by memory.
+        return 0.05  # No product is repeated, but the rest of forward is bound by memory.
     if not config.activation_checkpointing and not config.offload.activations:
         return 0.0
     return 1 / 2 if config.lora.rank else 1 / 3  # A backward costs two forwards, or one if the weights are frozen.

@@ -60,7 +60,7 @@ def test_offloading_activations_does_not_undo_the_users_choice_not_to_recompute(
 
 
 def test_the_samples_stay_together_where_their_split_changes_the_result():
-    job = replace(EIGHT_GPUS, has_stages=True)
+    job = replace(EIGHT_GPUS, most_stages=8, pinned={"sharding.stage"})
     assert {MICRO, "pipeline.stages"} <= set(last(job))
     assert not {MICRO, "pipeline.stages"} & set(last(replace(job, split_matters=True)))
 
@@ -68,7 +68,7 @@ def test_the_samples_stay_together_where_their_split_changes_the_result():
 @pytest.mark.parametrize("keys", [{}, {MICRO: 15}, {MICRO: 6, "accumulation.steps": 3}])
 def test_an_automatic_batch_size_never_moves(keys):
     config = configure({"batch.size": "auto"} | keys)
-    settings = list(ladder(config, replace(EIGHT_GPUS, has_stages=True)))
+    settings = list(ladder(config, replace(EIGHT_GPUS, most_stages=8, pinned={"sharding.stage"})))
     changed = [config.override(setting) for setting in settings]
     assert {each.batch_size(8 // each.pipeline.stages) for each in changed} == {config.batch_size(8)}
     assert settings[-1][MICRO] == 1
