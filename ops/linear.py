@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gacc.ops import products
 from gacc.ops.dropout import Dropout, Mask, Pass
 from gacc.ops.sinks import product_gradient, sum_gradient
 from gacc.ops.torch_private import FakeTensor
@@ -71,16 +72,14 @@ class Linears(torch.autograd.Function):
 
         weights = parameters[::2]
         if adapter is None:
-            outputs = [_linear(x, weight, bias) for weight, bias in zip(weights, parameters[1::2], strict=True)]
+            layers = zip(weights, parameters[1::2], strict=True)
+            outputs = products.keep(x, lambda: [_linear(x, weight, bias) for weight, bias in layers])
             activations = []
             ctx.set_materialize_grads(False)
         else:
             weight, bias, down, _, up, _ = parameters
-            dropped = x if adapter.mask is None else adapter.drop(x, adapter.mask, None)
-            low_rank = _scaled_product(dropped, down.t(), adapter.scale)
-            del dropped  # Backward drops `x` again, so neither a mask nor a dropped copy waits for it.
-            output = project(x, adapter.frozen(weight), bias, x.new_empty(x.shape[0], up.shape[0]))
-            outputs = [output.addmm_(low_rank, up.t())]
+            output, low_rank = products.keep(x, lambda: _adapted(x, weight, bias, down, up, adapter))
+            outputs = [output]
             activations = [low_rank]
 
         # Detached, so that backward reads the memory that forward read, even if `.data` is assigned between them.
@@ -113,6 +112,17 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         project(x.reshape(-1, x.shape[-1]), weight, bias, out.view(-1, len(weight)))
         return out
     return F.linear(x, weight, bias).detach()
+
+
+def _adapted(
+    x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, adapter: Adapter
+) -> tuple[Tensor, Tensor]:
+    """An adapted layer's output, and the input of its `up`."""
+    dropped = x if adapter.mask is None else adapter.drop(x, adapter.mask, None)
+    low_rank = _scaled_product(dropped, down.t(), adapter.scale)
+    del dropped  # Backward drops `x` again, so neither a mask nor a dropped copy waits for it.
+    output = project(x, adapter.frozen(weight), bias, x.new_empty(x.shape[0], up.shape[0]))
+    return output.addmm_(low_rank, up.t()), low_rank
 
 
 def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:

@@ -57,6 +57,9 @@ class Arrival(Protocol):
     def synchronize(self) -> None:
         """Makes the host wait until the copies are complete."""
 
+    def wait(self) -> None:
+        """Makes the current stream wait until then."""
+
 
 class Lane:
     """A side stream for copies in one direction. On a CPU torch's streams do nothing, and a copy is made at once."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gacc.ops import nf4
+from gacc.ops import nf4, products
 
 
 class Product(torch.autograd.Function):
@@ -15,7 +15,7 @@ class Product(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: nf4.Weight, run: nf4.Pass) -> Tensor:
         ctx.weight = weight
         ctx.run = run
-        return rows.mm(weight.values(run).t())
+        return products.keep(rows, lambda: rows.mm(weight.values(run).t()))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -194,6 +194,22 @@ def mutates_arguments(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def op_name(op: Any) -> str:
+    """An op's name without its overload, such as `aten::mm`."""
+    return str(op.name()).partition(".")[0]
+
+
+PRODUCT_OPS = frozenset(
+    {
+        *(f"aten::{name}" for name in ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "convolution")),
+        *("aten::_grouped_mm", "aten::_scaled_mm", "aten::_flash_attention_forward", "torch_attn::_varlen_attn"),
+        *(f"aten::_scaled_dot_product_{name}_attention" for name in ("flash", "efficient", "cudnn")),
+        *("aten::_scaled_dot_product_flash_attention_for_cpu", "aten::_efficient_attention_forward"),
+    }
+)
+"""The names of the ops that matrix products and fused attention come down to."""
+
+
 # Ops. A `foreach` op takes lists of tensors, and is one launch on a GPU.
 
 foreach_copy_ = torch._foreach_copy_

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.first_weights import Start
-from gacc.launcher.task import Batch, Split, Vocabulary, abilities, has_method
+from gacc.launcher.task import Batch, Split, TokenWise, Vocabulary, abilities, has_method
 from gacc.launcher.task.inheritance import overrides, still_holds, trait
 from gacc.recipes import generation, summary, vocabulary
 from gacc.recipes.backbones.backbone import Backbone, State
@@ -135,6 +135,9 @@ class TextTask:
 
     def blocks(self, model: Any) -> list[nn.Module]:
         return self.backbone.blocks(model)
+
+    def token_wise(self, model: Any) -> list[TokenWise]:
+        return self.backbone.token_wise(model, self.data.seq_len)
 
     def stages(self, model: Any, count: int) -> list[nn.Module]:
         *early, last = self.backbone.stages(model, count, self.objective.workload(self._context))

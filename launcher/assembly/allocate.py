@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from gacc.launcher.assembly import offload
+from gacc.launcher.assembly import activations, offload
 from gacc.launcher.assembly.layout import PipelineLayout
 from gacc.launcher.assembly.optimizer import Backends, state_bytes
 from gacc.launcher.config import schema
@@ -17,7 +17,7 @@ from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.model import batch_norm, blocks
+from gacc.launcher.model import batch_norm
 from gacc.launcher.model.root import Root
 from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.split import keep_only
@@ -91,8 +91,7 @@ def engine_and_runner(
     """With a `layout`, `sharding` is a `Zero`, and the engine's weights are yet to be filled."""
     config = setup.config
     root = setup.root
-    compiled = blocks.wrap(root.model, setup.blocks, config.compile, config.activation_checkpointing)
-    setup = replace(setup, compiled=compiled)
+    setup = replace(setup, compiled=activations.wrap_for_training(setup))
     engine = sharding.build(setup) if layout is None else sharding.allocate(setup, layout)
     if config.offload.optimizer:
         offload.require_host_masters(setup, engine)

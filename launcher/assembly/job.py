@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gacc.launcher.assembly import allocate, lora, offload, phases, sizes, summary, token_rows, trial
+from gacc.launcher.assembly import activations, allocate, lora, offload, phases, sizes, summary, token_rows, trial
 from gacc.launcher.assembly.instantiate import describe_model, first_weights, instantiate, make_task
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline, lay_out_stage
 from gacc.launcher.assembly.loaders import example_batch, make_loader
@@ -377,6 +377,7 @@ def _summary(
         "ranks": f"{world.size} on {world.device.type}, {model.precision}",
         **summary.of_batch(task, updates.division, is_dealt=updates.loader.by_length is not None),
         **model.described.dropout_lines,
+        **activations.describe(layout.setup),
         **summary.of_updates(updates.length),
         **describe_schedule(updates.length.config),
         **summary.of_runner(storage.runner),

@@ -159,7 +159,8 @@ def _check_cuda_graphs(config: Config) -> None:
     clashes = {
         f"sharding.stage={config.sharding.stage}, which reduces inside backward": config.sharding.stage > 1,
         f"pipeline.stages={config.pipeline.stages}, whose stages wait for each other": config.pipeline.stages > 1,
-        "activation_checkpointing=true, which rewinds the random generator": config.activation_checkpointing,
+        "activation_checkpointing, which rewinds the random generator": bool(config.activation_checkpointing),
+        "offload.activations=true, which recomputes the blocks": config.offload.activations,
     }
     for clash, is_set in clashes.items():
         if is_set:

@@ -4,21 +4,25 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import dropout
+from gacc.launcher.model import dropout, recomputing
+from gacc.launcher.model.parking import Parking
 from gacc.launcher.task import Task
 from gacc.launcher.task.abilities import HasBlocks, supports
 from gacc.ops.compiled import CompiledForward
-from gacc.ops.torch_private import own_buffers, version
+from gacc.ops.products import Products
+from gacc.ops.torch_private import own_buffers, tree_leaves, version
 
 log = logging.getLogger(__name__)
 
+Forward = Callable[..., Any]
+Recomputing = bool | Literal["selective"]
+"""Whether backward runs each block again. `selective` does, except for its matrix products and attention."""
 _Place = tuple[nn.Module, str]
 """A buffer's module and name."""
 
@@ -56,11 +60,6 @@ def find(task: Task, model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def _versions(args: Sequence[object], kwargs: Mapping[str, object]) -> list[int]:
-    """The version counters of a call's tensor arguments, which move when it changes one in place."""
-    return [version(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not x.is_inference()]
-
-
 def _running_statistics(block: nn.Module) -> list[_Place]:
     """The buffers that a forward may change, such as running means. Matrices, such as masks, are taken as fixed."""
     places = []
@@ -89,42 +88,94 @@ def undisturbed(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     return _with_copies_of({(module, name): module.get_buffer(name) for module, name in _running_statistics(model)})
 
 
-def _recompute(
-    name: str, forward: Callable[..., Any], statistics: Sequence[_Place], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Runs a block under checkpointing. Its second run has the first one's statistics and masks, and changes none."""
-    if not torch.is_grad_enabled():
+class _Recomputed:
+    """A block's `forward` under checkpointing. Its second run has the first one's statistics and masks."""
+
+    def __init__(self, name: str, block: nn.Module, is_selective: bool, parking: Parking | None) -> None:
+        self._name = name
+        self._forward = block.forward
+        self._statistics = _running_statistics(block)
+        self._is_selective = is_selective
+        self._parking = parking
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the block keeps its inputs on the device, since streams and pinned pages cannot be copied."""
+        return vars(self) | {"_parking": None}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._forward(*args, **kwargs)
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and not leaf.is_inference()]
+        versions_before = list(map(version, inputs))
+        first, second = self._runs()
+        if self._parking is None:
+            output = _checkpoint(first, second, args, kwargs)
+        else:
+            output = _checkpoint_parked(first, second, args, kwargs, self._parking)
+        if list(map(version, inputs)) != versions_before:
+            raise InputError(
+                f"activation_checkpointing and offload.activations cannot run {self._name or 'the model'} again: it "
+                "changes its input in place. Take out the in-place operation, such as inplace=True, or leave it out "
+                "of the task's `blocks`."
+            )
+        return output
+
+    def _runs(self) -> tuple[Forward, Forward]:
+        """The forward for the first run of one call, and that for its second, which changes no statistics."""
+        first_statistics = {(module, key): module.get_buffer(key).clone() for module, key in self._statistics}
+        repeat = dropout.repeatable(self._forward)
+        products = Products() if self._is_selective else None
+
+        def first(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.nullcontext() if products is None else products.first_run():
+                return self._forward(*args, **kwargs)
+
+        def second(*args: Any, **kwargs: Any) -> Any:
+            reusing = contextlib.nullcontext() if products is None else products.second_run()
+            with _with_copies_of(first_statistics), reusing:
+                return repeat(*args, **kwargs)
+
+        return first, second
+
+
+def _checkpoint(first: Forward, second: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    unused = [first]
+
+    def run(*args: Any) -> Any:
+        forward = unused.pop() if unused else second
         return forward(*args, **kwargs)
-    first_statistics = {(module, key): module.get_buffer(key).clone() for module, key in statistics}
-    repeat = dropout.repeatable(forward)
-    has_run = False
 
-    def run(_: Tensor, *args: Any) -> Any:
-        nonlocal has_run
-        if not has_run:
-            has_run = True
-            return forward(*args, **kwargs)
-        with _with_copies_of(first_statistics):
-            return repeat(*args, **kwargs)
+    return recomputing.checkpointed(run, *args)
 
-    versions_before = _versions(args, kwargs)
-    # `checkpoint` rewinds a GPU's generator only if a positional argument is on that GPU, and the block may have none.
-    on_device = torch.empty(0, device="cuda" if torch.cuda.is_initialized() else "cpu")
-    output = checkpoint(run, on_device, *args, use_reentrant=False)
-    if _versions(args, kwargs) != versions_before:
-        raise InputError(
-            f"activation_checkpointing=true cannot run {name or 'the model'} again: it changes its input in place. "
-            "Take out the in-place operation, such as inplace=True, or leave it out of the task's `blocks`."
-        )
-    return output
+
+def _checkpoint_parked(
+    first: Forward, second: Forward, args: Sequence[Any], kwargs: Mapping[str, Any], parking: Parking
+) -> Any:
+    """The checkpoint gets no arguments, and `run` lets go of them, so nothing holds the inputs on the device."""
+    unused = [functools.partial(first, *args, **kwargs)]
+
+    def run() -> Any:
+        if unused:
+            return unused.pop()()
+        fetched_args, fetched_kwargs = inputs.fetch()
+        return second(*fetched_args, **fetched_kwargs)
+
+    with parking.parking((args, kwargs)) as inputs:
+        return recomputing.checkpointed(run)
 
 
 def _has_script(block: nn.Module) -> bool:
     return any(isinstance(module, torch.jit.ScriptModule) for module in block.modules())
 
 
-def wrap(model: nn.Module, blocks: Sequence[nn.Module], compiled: bool, recomputed: bool) -> list[nn.Module]:
-    """Compiles or recomputes each block, and returns the compiled ones.
+def wrap(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    compiled: bool,
+    recomputed: Recomputing,
+    parking: Parking | None = None,
+) -> list[nn.Module]:
+    """Compiles or recomputes each block, and returns the compiled ones. Recomputed ones use any `parking`.
 
     It replaces the block's `forward`. A wrapping module would change the parameters' names, which checkpoints store.
     """
@@ -142,5 +193,5 @@ def wrap(model: nn.Module, blocks: Sequence[nn.Module], compiled: bool, recomput
         if compiled:
             block.forward = CompiledForward(block)
         if recomputed:
-            block.forward = functools.partial(_recompute, names[block], block.forward, _running_statistics(block))
+            block.forward = _Recomputed(names[block], block, recomputed == "selective", parking)
     return eager_blocks if compiled else []

@@ -15,7 +15,7 @@ import functools
 import hashlib
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -193,6 +193,8 @@ class Forward:
     """How often each anchor has been entered."""
     picked: tuple[tuple[int, ...], Tensor] | None = None
     """The shape of the tokens, and the places among all of them that the model goes on with."""
+    tile: tuple[tuple[int, ...], slice] | None = None
+    """The shape of the tokens, and the part of its last dimension that a feed-forward is running on."""
     known_rows: dict[object, Tensor | None] = field(default_factory=dict)
     """The row keys that earlier sites have worked out, by shape."""
     in_compiled_checkpoint: bool = False
@@ -212,9 +214,7 @@ class Forward:
         elif in_func_transform():
             return None
         else:
-            if (leading, of_attention) not in self.known_rows:
-                self.known_rows[leading, of_attention] = self._rows(leading, of_attention)
-            rows = self.known_rows[leading, of_attention]
+            rows = self._cached_rows(leading, of_attention)
             cached_width = 1 << (width - 1).bit_length()  # A power of two, so that many widths share an entry.
             columns = self.sites.columns(self.anchor + self.drawn, cached_width)[:width]
         if rows is None:
@@ -242,6 +242,17 @@ class Forward:
         if self.sites.is_watched and not self.in_compiled_checkpoint:
             self.seeds = _follow_at_run_time(self.seeds, draws)
         return True
+
+    def _cached_rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
+        """`_rows`. Those of a tile are its part of the rows of all the tokens."""
+        if self.tile is not None:
+            shape = self.tile[0]
+        if (shape, of_attention) not in self.known_rows:
+            self.known_rows[shape, of_attention] = self._rows(shape, of_attention)
+        rows = self.known_rows[shape, of_attention]
+        if self.tile is None or rows is None:
+            return rows
+        return rows[..., self.tile[1]].contiguous()
 
     def _rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
         """The keys of the rows of a tensor whose leading dimensions are `shape`. None if they match no samples."""
@@ -392,6 +403,21 @@ def unpick() -> None:
     if current is not None:
         current.picked = None
         current.known_rows = {}
+
+
+def tiles(tokens: Sequence[int], parts: Iterable[slice]) -> Iterator[slice]:
+    """Yields parts of the last dimension of the tokens. The code that runs on each draws its part of the same masks."""
+    forward = current
+    if forward is None:
+        yield from parts
+        return
+    forward.follow_checkpoints()
+    drawn = forward.drawn
+    for part in parts:
+        forward.drawn = drawn
+        forward.tile = (tuple(tokens), part)
+        yield part
+    forward.tile = None
 
 
 def alone(row: int) -> Keys:

@@ -127,6 +127,11 @@ def _linear_forward(self: Any, input: Tensor) -> Tensor:
     return fused.frozen_linear(input, weight, self.bias)
 
 
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether a layer is a quantised one that computes only the product and the bias."""
+    return type(layer).forward is _linear_forward
+
+
 def _keeping_no_weight(forward: Callable[..., Any]) -> Callable[..., Any]:
     """A module's own `forward`, after which autograd holds none of the weights that it has read."""
 

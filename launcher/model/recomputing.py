@@ -1,4 +1,4 @@
-"""Finding the activation checkpoints that a model's own code has opened.
+"""Opening activation checkpoints, and finding those that a model's own code has opened.
 
 A checkpoint runs its function again in backward. Torch rewinds its generators for that, and gacc must rewind its
 dropout sites too, or the second run would draw other masks than the first and give wrong gradients. Torch has no hook
@@ -21,6 +21,13 @@ Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
 
 _REENTRANT_FORWARD = torch.utils.checkpoint.CheckpointFunction.forward.__code__
+
+
+def checkpointed(function: Function, *args: Any) -> Any:
+    """Calls a function, keeps none of the tensors that it saves, and calls it again when backward needs them."""
+    # `checkpoint` rewinds a GPU's generator only if a positional argument is on that GPU, and there may be none.
+    on_device = torch.empty(0, device="cuda" if torch.cuda.is_initialized() else "cpu")
+    return torch.utils.checkpoint.checkpoint(lambda _, *args: function(*args), on_device, *args, use_reentrant=False)
 
 
 def follow(wrap: Wrap) -> bool:

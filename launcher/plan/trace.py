@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.assembly import fakes
+from gacc.launcher.assembly import activations, fakes
 from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
@@ -16,7 +16,7 @@ from gacc.launcher.engine.markers import Markers
 from gacc.launcher.engine.observing import Observing
 from gacc.launcher.engine.reduction import Reducer
 from gacc.launcher.errors import GaccError
-from gacc.launcher.model import blocks, rows
+from gacc.launcher.model import host_pages, rows
 from gacc.launcher.model.dropout import keyed
 from gacc.launcher.model.metadata import reads_values
 from gacc.launcher.model.parameters import DTYPES
@@ -96,7 +96,11 @@ class Tracer:
             module.register_forward_hook(lambda module, *_: self._boundary("leave", module))
         inside = {parameter for block in setup.blocks for parameter in block.parameters()}
         self._outside_blocks = {id(p): name for name, p in model.named_parameters() if p not in inside}
-        blocks.wrap(model, setup.blocks, False, config.activation_checkpointing)
+        self._host = host_pages.Counter()
+        tiled = activations.wrap(setup, self._host, compiled=False).tiled
+        for layer in nn.ModuleList(tiled).modules():
+            if isinstance(layer, nn.Dropout):  # A tile's second run is outside its block's.
+                layer.forward = self._on_device(layer.forward)  # type: ignore[method-assign]
         self._repeats = Repeats(model, setup.blocks)
 
         self._gradients = {}
@@ -126,6 +130,7 @@ class Tracer:
     ) -> tuple[Trace, _Hidden]:
         self._memory = MemoryTracker()
         self._trace = Trace()
+        self._host.taken = 0
         with self._memory:
             return self._trace, self._pass(forward, received, batch, is_last)
 
@@ -160,6 +165,7 @@ class Tracer:
 
         self._note("backward_start")
         self._trace.kept = self._memory.live
+        self._trace.parked = self._host.taken
         self._trace.output = 0 if is_last else output.nbytes
         self._backward.run(output, torch.empty_like(output), last=True)
         self._note("backward_end")
@@ -200,7 +206,7 @@ class Tracer:
                     self._note("read", self._outside_blocks[id(argument)])
 
     def _note(self, kind: Kind, subject: nn.Module | str | int | None = None) -> None:
-        self._trace.events.append(Event(kind, subject, self._memory.take_peak(), self._memory.live))
+        self._trace.events.append(Event(kind, subject, self._memory.take_peak(), self._memory.live, self._host.taken))
 
     def _boundary(self, kind: Kind, module: nn.Module | None = None) -> None:
         """Notes a point of forward at which stage 3 may end a span, and has backward note when it comes back there."""

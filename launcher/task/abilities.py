@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeGuard, TypeVar
 from torch import Tensor, nn
 
 from gacc.launcher.task.calls import has_method
-from gacc.launcher.task.protocol import Batch, Vocabulary
+from gacc.launcher.task.protocol import Batch, TokenWise, Vocabulary
 
 AbilityT = TypeVar("AbilityT")
 
@@ -43,6 +43,11 @@ class Verifies(Protocol):
 class HasBlocks(Protocol):
     def blocks(self, model: Any) -> Sequence[nn.Module]:
         """The modules to shard, compile or recompute."""
+
+
+class HasTokenWise(Protocol):
+    def token_wise(self, model: Any) -> Sequence[TokenWise]:
+        """The feed-forwards that may run in tiles of tokens at long lengths."""
 
 
 class HasStages(Protocol):
@@ -182,6 +187,7 @@ ABILITIES: tuple[type, ...] = (
     Initialises,
     Verifies,
     HasBlocks,
+    HasTokenWise,
     HasStages,
     HasUntrained,
     HasVocabulary,

@@ -28,6 +28,18 @@ class Vocabulary(NamedTuple):
     name: Callable[[int], str | None] = str
 
 
+class TokenWise(NamedTuple):
+    """A module, such as a feed-forward, that maps [..., tokens, width] to the same with no token affecting another."""
+
+    module: nn.Module
+    inner: int
+    """The width of its widest inner tensor."""
+    longest: int
+    """The most tokens of one sequence. Short ones that are packed into a long row are not tiled."""
+    ends_block: bool
+    """Whether the rest of its block, such as a residual add, saves no tensor for backward."""
+
+
 class Task(Protocol):
     """A model, its data and its loss. No base class is needed.
 

@@ -11,7 +11,8 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks
 from gacc.launcher.model.first_weights import Initialise, Start
-from gacc.launcher.task import Batch
+from gacc.launcher.task import Batch, TokenWise
+from gacc.recipes.backbones import feed_forwards
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stack import Stage
@@ -106,6 +107,10 @@ class Backbone(ABC):
 
     def blocks(self, model: Any) -> list[nn.Module]:
         return blocks.listed(model)
+
+    def token_wise(self, model: Any, longest: int) -> list[TokenWise]:
+        """The feed-forwards that may run in tiles, in a model whose sequences have up to `longest` tokens."""
+        return list(feed_forwards.find(blocks.listed(model), longest))
 
     def stages(self, model: Any, count: int, workload: Workload) -> Sequence[Stage]:
         """The model in `count` parts of about equal work."""

@@ -100,6 +100,9 @@ class CausalAttention(SelfAttention):
 
 
 class FeedForward(nn.Module):
+    is_token_wise = True
+    """So it may run in tiles: see `feed_forwards.py`."""
+
     def __init__(self, shape: LayerNormShape) -> None:
         super().__init__()
         self.up = nn.Linear(shape.hidden, shape.ffn, shape.bias)

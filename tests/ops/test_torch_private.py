@@ -374,6 +374,18 @@ def test_allow_side_effects():
     assert run(torch.zeros(1, requires_grad=True)) == 0 and calls == [1]
 
 
+def test_op_name():
+    assert {private.op_name(op) for op in (torch.ops.aten.mm.default, torch.ops.aten.mm.out)} == {"aten::mm"}
+
+
+def test_PRODUCT_OPS():
+    import torch.nn.attention.varlen
+
+    for name in private.PRODUCT_OPS:
+        library, op = name.split("::")
+        assert private.op_name(getattr(getattr(torch.ops, library), op).default) == name
+
+
 def test_is_profiling():
     assert not private.is_profiling()
     with torch.autograd.profiler.profile():

@@ -33,6 +33,9 @@ class Embeddings(nn.Module):
 
 
 class Block(nn.Module):
+    ends_in_feed_forward = False
+    """A norm follows, so tiles cost a recomputed block a third run of the feed-forward."""
+
     def __init__(self, shape: LayerNormShape) -> None:
         super().__init__()
         self.attention = layers.EncoderAttention(shape)

@@ -61,6 +61,9 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
+    is_token_wise = True
+    """So it may run in tiles: see `feed_forwards.py`."""
+
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.hidden, shape.ffn, shape.mlp_bias)

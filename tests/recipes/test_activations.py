@@ -1,0 +1,217 @@
+"""What the shipped models keep for backward and compute again, under `selective` and in tiles."""
+
+import pytest
+import torch
+from torch import nn
+
+from gacc.launcher.assembly.job import build_job
+from gacc.launcher.model import blocks, tiles
+from gacc.launcher.plan.memory_tracker import MemoryTracker
+from gacc.launcher.task import TokenWise
+from gacc.recipes.backbones import feed_forwards
+from tests import ranks
+from tests.activations import SMALL_TILES, Products, use_small_tiles
+from tests.recipes import tiny
+from tests.recipes.samples import reviews, write_model, write_rows, write_tokenizer
+from tests.reference import assert_same_run
+
+transformers = pytest.importorskip("transformers")
+
+RUN = {"optimizer": "sgd", "optimizer.lr": 0.05, "train.steps": 2, "batch.size": 5, "bucket.size_mb": 0.02}
+RUN |= {"deterministic": True}
+INNER = 56
+SELECTIVE = {"activation_checkpointing": "selective"}
+WHOLE = {"activation_checkpointing": True}
+PARKED = {"offload.activations": True}
+LORA = {"lora.rank": 2, "lora.dropout": 0.3}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """From a name to a function of the dropout rate that gives the keys."""
+    folder = tmp_path_factory.mktemp("models")
+    write_tokenizer(folder / "words", "[CLS]", "[SEP]")
+    write_model(folder / "gpt2", "gpt2", n_inner=INNER)
+    write_model(folder / "llama", "llama", intermediate_size=INNER)
+    data = {"path": write_rows(folder / "rows.jsonl", reviews(60, 0)), "seq_len": 16}
+
+    def keys(target, kind=None, **more):
+        model = {"pretrained": str(folder / kind)} if kind else {"layers": 2, "hidden": 16, "heads": 2, "ffn": INNER}
+        words = {} if kind else {"tokenizer": str(folder / "words")}
+        own = RUN | {"task._target_": f"gacc.recipes.{target}", "task.data": data | words | more}
+        return lambda dropout=0.0: own | {"task.model": model | {"dropout": dropout}}
+
+    return {
+        "llama": keys("llama.causal_lm"),
+        "packed llama": keys("llama.causal_lm", mask_documents=True),
+        "gpt": keys("gpt.GptTask"),
+        "bert": keys("bert.BertTask"),
+        "hf gpt2": keys("hf.HfTask", "gpt2"),
+        "hf llama": keys("hf.HfTask", "llama"),
+    }
+
+
+def one_pass(config, world):
+    """The bytes that a forward leaves for backward, and the products of both directions."""
+    job = build_job(config, world)
+    (micro_batch,) = next(job.state.train.stream())
+    job.state.engine.wait()
+    with Products() as products, MemoryTracker() as memory:
+        loss = job.root(micro_batch.batch, seeds=micro_batch.seeds)
+        kept = memory.live
+        job.state.engine.backward(loss, None, True)
+    return kept, products.calls
+
+
+def passes(_, world, configs, tiled):
+    if tiled:
+        use_small_tiles()
+    return [one_pass(config, world) for config in configs]
+
+
+def measure(runs, tiled=False):
+    return ranks.on_ranks(1, passes, runs[0], [ranks.configure(keys) for keys in runs], tiled)[0]
+
+
+def trainings(_, world, configs):
+    """The first runs whole, and the others in tiles."""
+    plain = ranks._train(configs[0], world, None)
+    before = {name: getattr(tiles, name) for name in SMALL_TILES}
+    use_small_tiles()
+    results = [ranks._train(config, world, None) for config in configs[1:]]
+    vars(tiles).update(before)
+    return plain, results
+
+
+def all_trainings(_, world, groups):
+    return [trainings(_, world, configs) for configs in groups]
+
+
+def assert_tiles_change_nothing(size, groups):
+    configs = [[ranks.configure(keys | each) for each in ({}, *layouts)] for keys, layouts in groups]
+    outcomes = ranks.on_ranks(size, all_trainings, groups[0][0], configs)[0]
+    for (keys, layouts), (plain, results) in zip(groups, outcomes, strict=True):
+        assert "feed-forward" not in plain.summary
+        for layout, result in zip(layouts, results, strict=True):
+            print(keys, layout)
+            assert result.error is None and "feed-forward" in result.summary
+            assert_same_run(result, plain, 1e-5)
+            assert not [warning for warning in result.warnings if "dropout" in warning]
+
+
+@pytest.mark.slow
+def test_selective_keeps_less_and_repeats_no_product(models):
+    cases = [keys() for keys in models.values()]
+    cases += [models["llama"]() | LORA, models["hf llama"]() | LORA, models["gpt"](0.2), models["hf gpt2"](0.2)]
+    cases += [models["llama"]() | {"ops.backend": "triton"}, models["gpt"]() | {"bucket.direct": False}]
+    cases += [models["llama"]() | LORA | {"lora.quantize": "nf4", "lora.targets": ["q_proj", "up_proj", "down_proj"]}]
+    found = measure([keys | setting for keys in cases for setting in ({}, SELECTIVE, WHOLE)])
+    for index, keys in enumerate(cases):
+        (plain, once), (selective, calls), (whole, twice) = found[3 * index : 3 * index + 3]
+        assert whole < selective < plain, keys
+        assert calls == once, keys
+        assert twice.total() > once.total()
+
+
+def tokens_through_the_feed_forward(calls):
+    """The rows that are multiplied by a matrix from the model's width to the inner one, in either direction."""
+    return sum(shapes[-2][0] * count for (_, *shapes), count in calls.items() if shapes[-1] == (16, INNER))
+
+
+@pytest.mark.slow
+def test_tiles_keep_less_and_add_no_run_to_a_recomputed_block(models):
+    cases = [models[name]() for name in ("llama", "gpt", "hf llama", "hf gpt2")]
+    runs = [keys | setting for keys in cases for setting in ({}, WHOLE, SELECTIVE)]
+    untiled, tiled = measure(runs), measure(runs, tiled=True)
+    for index in range(0, len(runs), 3):
+        assert tiled[index + 2][0] < tiled[index][0] < untiled[index][0]
+        twice = tokens_through_the_feed_forward(untiled[index + 1][1])
+        assert twice > tokens_through_the_feed_forward(untiled[index][1])
+        assert [tokens_through_the_feed_forward(calls) for _, calls in tiled[index : index + 3]] == [twice] * 3
+
+
+@pytest.mark.slow
+def test_tiles_change_no_result(models):
+    layouts = [{}, WHOLE | {"sharding.stage": 3}, SELECTIVE | PARKED | {"accumulation.steps": 2}]
+    groups = [(keys(0.2), layouts) for keys in models.values()]
+    groups += [(models[name](0.2) | LORA, layouts) for name in ("packed llama", "bert", "hf gpt2")]
+    groups += [(models["llama"]() | LORA | {"lora.targets": ["up_proj"], "lora.quantize": "nf4"}, layouts)]
+    groups += [(models["gpt"](0.2), [PARKED | {"pipeline.stages": 2, "accumulation.steps": 3}])]
+    assert_tiles_change_nothing(2, groups)
+
+
+@pytest.mark.slow
+def test_compiled_blocks(models):
+    keys = models["llama"]() | {"train.steps": 3}
+    compiled = {"compile": True}
+    assert_tiles_change_nothing(1, [(keys, [compiled | PARKED])])
+    (_, once), (_, calls) = measure([keys | compiled, keys | compiled | SELECTIVE])
+    assert calls == once
+    assert_same_run(*ranks.train_each(1, [keys | compiled | SELECTIVE | PARKED, keys]), 1e-5)
+
+
+def found_in(kind):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(tiny.config_of(kind, "causal"))
+    names = {module: name for name, module in model.named_modules()}
+    found = feed_forwards.find(blocks.listed(model), tiles.LONG)
+    return {(names[each.module].rpartition(".")[2], each.inner, each.ends_block) for each in found}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("qwen3", {("mlp", 64, True)}),
+        ("phi3", {("mlp", 128, True)}),
+        ("gpt_neox", {("mlp", 64, True)}),
+        ("gemma3_text", {("mlp", 64, False)}),
+        ("mixtral", set()),
+    ],
+)
+def test_the_feed_forwards_of_transformers_are_found(kind, expected):
+    assert found_in(kind) == expected
+
+
+class Own(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.up, self.down, self.middle = nn.Linear(4, 8), nn.Linear(8, 4), middle
+
+    def forward(self, x):
+        return self.down(self.middle(self, self.up(x)))
+
+
+def stores(module, x):
+    module.last = x
+    return x
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda _, x: x - x.mean(1, keepdim=True),
+        lambda _, x: x.chunk(2, dim=1)[0],
+        lambda _, x: x[:, :1],
+        lambda _, x: x * x.shape[1],
+        lambda _, x: x if x.sum() > 0 else -x,
+        lambda _, x: x + torch.rand_like(x),
+        stores,
+    ],
+)
+def test_one_that_may_mix_tokens_runs_whole(middle):
+    sound, doubtful = Own(lambda _, x: x.tanh() * 2), Own(middle)
+    assert list(feed_forwards.find([nn.Sequential(sound, doubtful)], tiles.LONG)) == [(sound, 8, tiles.LONG, True)]
+    assert not hasattr(doubtful, "last")
+
+
+@pytest.mark.parametrize(
+    ("longest", "length", "is_recomputed", "calls"),
+    [(4095, 40_000, True, 1), (40_000, 4095, True, 1), (8192, 8192, False, 1), (8192, 8192, True, 4)],
+)
+def test_only_long_sequences_are_tiled(longest, length, is_recomputed, calls):
+    seen = []
+    module = Own(lambda _, x: seen.append(x.size(1)) or x)
+    tiles.install([TokenWise(module, 1 << 16, longest, True)], is_recomputed)
+    module(torch.zeros(1, length, 4))
+    assert seen == [length // calls] * calls
