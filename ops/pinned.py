@@ -7,6 +7,7 @@ workers do not end up with a copy of each page that an update writes.
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,14 +15,23 @@ from torch import Tensor
 
 
 class _PinnedPages(mmap.mmap):
+    _unpin: Callable[[], object] | None = None
+
     def pin(self) -> None:
         address = ctypes.addressof(ctypes.c_char.from_buffer(self))
         runtime = torch.cuda.cudart()
+        try:
+            torch.cuda.check_error(runtime.cudaHostRegister(address, len(self), 0))
+        except torch.cuda.CudaError as error:
+            raise RuntimeError(
+                f"CUDA cannot pin {len(self):,} more bytes of host memory. Other programs may be using it, or the "
+                "system may limit pinned memory, as WSL does."
+            ) from error
         self._unpin = partial(runtime.cudaHostUnregister, address)
-        torch.cuda.check_error(runtime.cudaHostRegister(address, len(self), 0))
 
     def __del__(self) -> None:
-        self._unpin()
+        if self._unpin is not None:
+            self._unpin()
 
 
 def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -49,21 +49,19 @@ class _Chunk(NamedTuple):
 
 def _cut(piece: Piece) -> Iterator[Piece]:
     """Cuts at multiples of a chunk from the piece's start. Pipeline stages that share a tensor then round it alike."""
-    assert piece.weight is not None
     for start in range(0, len(piece.master), CHUNK):
         place = slice(start, start + CHUNK)
         moments = {kind: moment[place] for kind, moment in piece.moments.items()}
-        offset = piece.offset + start
-        yield Piece(
-            piece.name, offset, piece.grad[place], piece.master[place], piece.weight[place], moments, piece.spec
-        )
+        tensors = piece.grad[place], piece.master[place], _weight_of(piece)[place]
+        yield Piece(piece.name, piece.offset + start, *tensors, moments, piece.spec)
 
 
 def _pack(pieces: Iterable[Piece]) -> list[list[tuple[slice, Piece]]]:
     """For each chunk, its slices of the pieces and their places in a slot."""
     chunks: list[list[tuple[slice, Piece]]] = []
     filled = CHUNK
-    for piece in pieces:
+    # The longest first: a compiled pass decides by its first tensor whether threads are worth starting.
+    for piece in sorted(pieces, key=lambda piece: -len(piece.master)):
         for part in _cut(piece):
             length = len(part.master)
             if filled + length > CHUNK:

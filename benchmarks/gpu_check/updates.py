@@ -16,6 +16,7 @@ from benchmarks.gpu_check.report import Result
 from benchmarks.gpu_check.workloads import WORKLOADS, Workload, peer
 from benchmarks.ours import Gacc
 from benchmarks.teams import compare
+from gacc.launcher.cluster.machine import usable_cores
 
 EAGER = "transformers"
 COMPILED = "transformers, compiled"
@@ -47,6 +48,15 @@ def _on_one_rank(has_eager_peer: bool, tiny: bool) -> dict[str, Setting]:
     if has_eager_peer:
         settings[EAGER] = Setting(None)
     return settings
+
+
+def _with_offload() -> dict[str, Setting]:
+    resident = "on the device"
+    return {
+        resident: Setting({}),
+        "offload.optimizer=true": Setting({"offload": {"optimizer": True}}, (resident,)),
+        "both offloads": Setting({"offload": {"optimizer": True, "activations": True}}, (resident,)),
+    }
 
 
 def _on_all_ranks() -> dict[str, Setting]:
@@ -93,12 +103,14 @@ def _ranks(part: str, tiny: bool) -> int:
     return 2 if tiny else torch.cuda.device_count()
 
 
-def _timing_options(work: Workload, ranks: int, tiny: bool) -> dict[str, Any]:
+def _timing_options(part: str, work: Workload, ranks: int, tiny: bool) -> dict[str, Any]:
     """Arguments for `compare`."""
     if tiny:
         return {"turns": 2, "steps": 1}
     cores_of_a_rank = (os.cpu_count() or 1) // ranks
     threads = max(min(cores_of_a_rank, 4), 1)
+    if part == "offload":  # The host makes the update.
+        threads = usable_cores()
     return {"turns": 5, "steps": max(8 // work.steps, 3), "warm_up": 6, "device": "cuda", "threads": threads}
 
 
@@ -113,7 +125,7 @@ def measure(part: str, name: str, setting: Setting, tiny: bool, earlier: dict[st
             trainer = functools.partial(peer, work, tree, name == COMPILED)
         else:
             trainer = Gacc(tree | setting.keys)
-        timed = compare({name: trainer}, ranks, **_timing_options(work, ranks, tiny))[name]
+        timed = compare({name: trainer}, ranks, **_timing_options(part, work, ranks, tiny))[name]
     tokens = ranks * work.steps * work.micro_batch * work.length
     figures = {
         "ms": timed.seconds * 1e3,
@@ -135,5 +147,10 @@ def measure(part: str, name: str, setting: Setting, tiny: bool, earlier: dict[st
 
 
 def measurements(part: str, tiny: bool) -> dict[str, Any]:
-    settings = _on_all_ranks() if part == "groups" else _on_one_rank(part == "bert_large", tiny)
+    if part == "groups":
+        settings = _on_all_ranks()
+    elif part == "offload":
+        settings = _with_offload()
+    else:
+        settings = _on_one_rank(part == "bert_large", tiny)
     return {name: functools.partial(measure, part, name, setting, tiny) for name, setting in settings.items()}

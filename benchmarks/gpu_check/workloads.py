@@ -111,6 +111,7 @@ WORKLOADS = {
     "groups": Workload("bert.BertTask", _BERT, length=128, micro_batch=32, optimizer="Lamb", lr=1e-4),
     "gpt2": Workload("gpt.GptTask", _GPT2, length=1024, micro_batch=32, steps=2, target="470,000 tokens/s"),
     "qwen": Workload("llama.causal_lm", _QWEN, length=2048, micro_batch=4, steps=4, target="50,000 tokens/s"),
+    "offload": Workload("llama.causal_lm", _QWEN, length=2048, micro_batch=4, steps=4),
 }
 
 

@@ -64,7 +64,7 @@ def prepare_host(setup: Setup, optimizer: Optimizer) -> int:
     if not setup.config.offload.optimizer:
         return 0
     offloaded = offload.optimizer_bytes(setup, optimizer, setup.config.sharding.stage)
-    offload.require_host_memory(setup.mesh.world, offloaded, "offload.optimizer=true")
+    offload.require_room_for_optimizer(setup, offloaded)
     offload.take_threads(setup.mesh.world)
     return offloaded
 

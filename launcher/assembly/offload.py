@@ -35,13 +35,25 @@ def optimizer_bytes(setup: Setup, optimizer: Optimizer, zero_stage: int) -> int:
     return in_pieces // shards + with_owners // setup.mesh.size(*DATA) + staging
 
 
-def require_host_memory(world: World, offloaded: int, keys: str) -> None:
-    """Refuses a job if any node lacks the memory for what its ranks hold already, and `offloaded` bytes for each.
+def require_room_for_optimizer(setup: Setup, offloaded: int) -> None:
+    """Checks the larger of two peaks: that of training, and that of moving a model that was built whole."""
+    built = {name: p for name, p in setup.root.model.named_parameters() if p.is_cpu}
+    built_bytes = sum(parameter.nbytes for parameter in built.values())
+    shards = setup.mesh.size("shard") if setup.config.sharding.stage else 1
+    set_aside = 4 * sum(tensor.numel for tensor in setup.tensors if tensor.name in built) // shards
+    at_start = built_bytes + 2 * set_aside  # The masters exist before their first values are let go.
+    require_host_memory(setup.mesh.world, max(offloaded, at_start), "offload.optimizer=true", released=built_bytes)
+
+
+def require_host_memory(world: World, offloaded: int, keys: str, released: int = 0) -> None:
+    """Refuses a job if any node lacks the memory for what its ranks hold now and what they are to offload.
 
     Pinned memory cannot be swapped out, so the system would kill a rank without a word. Every rank must call this.
+    `released` is the part of what this rank holds now that it frees first.
     """
     node = socket.gethostname()
-    figures = world.gather((node, offloaded, psutil.Process().memory_full_info().uss))
+    own = max(psutil.Process().memory_full_info().uss - released, 0)
+    figures = world.gather((node, offloaded, own))
     _, offloads, holdings = zip(*(each for each in figures if each[0] == node), strict=True)
     # By the mean rank, since containers on several machines may have one name.
     needed = world.local_size * sum(offloads) // len(offloads)

@@ -158,7 +158,7 @@ def test_trouble_costs_one_test_and_later_calls_do_the_unknown_first(tmp_path, m
 def test_every_part_runs_on_the_cpu_across_a_cut_off(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # Compiling takes minutes, and has its own tests.
     out = tmp_path / "report.json"
-    some = "start_up [llama] nccl gacc transformers groups RMSNorm optimizers misaligned a_time[5]"
+    some = "start_up [llama] nccl gacc transformers groups offload.optimizer RMSNorm optimizers misaligned a_time[5]"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--tiny --out {out} --match {some}"]
 
     def results(part):

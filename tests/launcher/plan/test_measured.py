@@ -71,6 +71,18 @@ def test_precisions_pipelines_and_recomputing():
 
 
 @pytest.mark.slow
+def test_an_offloaded_optimizer():
+    """The profiler does not see the host's state, which is mapped apart from torch's allocator."""
+    cases = [
+        {"sharding.stage": 1, "ema.decay": 0.9},
+        {"sharding.stage": 3, "precision": "bf16"},
+        {"sharding.stage": 2, "optimizer": "muon"},
+        {"sharding.stage": 0, "optimizer._target_": "torch.optim.NAdam"},
+    ]
+    compare("Gpt", 2, [case | {"offload.optimizer": True} for case in cases])
+
+
+@pytest.mark.slow
 def test_kept_weights():
     compare("Gpt", 2, [keeping("backward"), keeping("update") | {"precision": "bf16", "lora.rank": 4}])
     compare("Gpt", 4, [keeping("backward") | {"pipeline.stages": 2}])

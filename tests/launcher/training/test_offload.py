@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from collections import deque
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -17,9 +18,10 @@ from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.errors import InputError
 from gacc.ops import link, reference, streamed, whole
 from gacc.ops.optimizers import Lamb, Muon
-from tests import ranks
+from tests import ranks, trouble
 from tests import reference as plain
-from tests.launcher.checkpoint.runs import go_each
+from tests.cli import gacc_forked
+from tests.launcher.checkpoint.runs import go_each, rows, saved
 from tests.launcher.training import changing, test_changed_weights, test_muon, test_torch_optimizer
 
 slow = pytest.mark.slow
@@ -142,6 +144,27 @@ def test_torch_classes_and_the_average_match_a_plain_loop_while_resumes_flip_the
         go_each(size, [(tmp_path / rule, test_torch_optimizer.keys_of(rule) | more) for rule in rules], in_many_chunks)
     for rule in rules:
         assert test_torch_optimizer.gap(tmp_path / rule, test_torch_optimizer.reference(rule)) < 1e-5, rule
+
+
+@slow
+@pytest.mark.parametrize("is_offloaded_first", [True, False])
+def test_a_killed_run_goes_on_with_the_setting_flipped_on_another_layout(tmp_path, is_offloaded_first):
+    line = ["train", *trouble.recipe(tmp_path), "checkpoint.every=1", "ema.decay=0.5", "optimizer.lr=0.02"]
+    line += ["task.does=SIGKILL", "launch.refit=false"]
+    first = ["run.dir=run", "launch.nproc=2", "sharding.stage=3", f"offload.optimizer={is_offloaded_first}"]
+    second = ["run.dir=run", "launch.nproc=1", "sharding.stage=0", f"offload.optimizer={not is_offloaded_first}"]
+    assert "SIGKILL" in gacc_forked(*line, *first, cwd=tmp_path).err
+    assert "resumed" in gacc_forked(*line, *second, cwd=tmp_path).out
+    assert gacc_forked(*line, "run.dir=whole", "launch.nproc=1", cwd=tmp_path).status == 0
+
+    broken, unbroken = (rows(tmp_path / name) for name in ("run", "whole"))
+    for name in ("loss", "grad_norm", "eval_ema_loss"):
+        expected = [row[name] for row in unbroken if name in row]
+        assert expected and [row[name] for row in broken if name in row] == pytest.approx(expected, rel=1e-5)
+    torch.testing.assert_close(saved(tmp_path / "run"), saved(tmp_path / "whole"), rtol=1e-5, atol=1e-5)
+
+    scores = json.loads(gacc_forked("eval", "run.dir=run", "offload.optimizer=true", "--json", cwd=tmp_path).out)
+    assert scores["eval_ema_loss"] == pytest.approx(unbroken[-1]["eval_ema_loss"], rel=1e-5)
 
 
 class Normalised:

@@ -20,7 +20,7 @@ pytestmark = [] if os.environ.get("GACC_TEST_REHEARSE") else pytest.mark.gpu
 RUN = {"optimizer": "sgd", "optimizer.lr": 0.05, "train.steps": 3, "batch.size": 6, "accumulation.steps": 2}
 RUN |= {"bucket.size_mb": 0.02}
 ON_A_CPU = {"device": "cpu", "ops.backend": "torch"}
-SPEED_KEYS = ("compile", "cuda_graphs", "sharding.", "pipeline.")
+SPEED_KEYS = ("compile", "cuda_graphs", "sharding.", "pipeline.", "offload.")
 MODEL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0.0}
 MUON = {"optimizer": "muon", "optimizer.lr": 0.005}
 QLORA = {"lora.rank": 2, "lora.quantize": "nf4"}
@@ -95,6 +95,8 @@ PATHS = {
         QLORA | {"sharding.stage": 3, "activation_checkpointing": True},
     ),
     "muon": (1, LLAMA, MUON),
+    "offloaded optimizer": (1, LLAMA, {"offload.optimizer": True, "optimizer.momentum": 0.9}),
+    "offloaded muon at stage 3": (2, LLAMA, MUON | {"offload.optimizer": True, "sharding.stage": 3}),
     "muon over nccl": (2, LLAMA, MUON),
     "masked documents": (1, text("gpt.GptTask", mask_documents=True), {}),
     "batch_loss": (1, toy("tests.launcher.strategies.test_batch_loss.Pairs"), {"optimizer.lr": 0.01}),
