@@ -58,6 +58,20 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
+def move_memory(source: Tensor, target: Tensor) -> None:
+    """Gives the memory of `source` to `target` and all its views, and leaves `source` empty. Values may be lost."""
+    giver = source.untyped_storage()
+    taker: Any = target.untyped_storage()
+    taker.resize_(0)
+    if hasattr(taker, "_swap_data_ptr_"):
+        taker._swap_data_ptr_(giver)
+        return
+    # torch 2.11 can move memory only by way of its allocator.
+    size = giver.nbytes()
+    giver.resize_(0)
+    taker.resize_(size)
+
+
 def gradient_hooks(tensor: Tensor) -> Hooks:
     """The hooks from `register_hook`."""
     return tensor._backward_hooks or {}

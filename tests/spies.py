@@ -14,12 +14,12 @@ def collectives(job, delay=0.0):
     dice = random.Random(0)
 
     def spy(operation, original):
-        def call(group, tensor):
+        def call(group, tensor, *more):
             if group.size > 1:
                 if job.world.rank == 1:
                     time.sleep(dice.random() * delay)
                 calls.append((group.process_group.group_name, operation, tensor.numel(), str(tensor.dtype)))
-            return original(group, tensor)
+            return original(group, tensor, *more)
 
         return call
 

@@ -46,7 +46,7 @@ TRAINING_TESTS = [
     *_files("launcher/strategies", "batch_loss", "scaler"),
     *_files("launcher/commands", "on_gpu"),
     *_files("launcher/training", "parity", "precision"),
-    *_files("launcher/engine", "sharded", "keep_gathered", "stages", "all_gather"),
+    *_files("launcher/engine", "sharded", "pool", "keep_gathered", "stages", "all_gather"),
     *_files("launcher/pipeline", "pipeline"),
 ]
 

@@ -1,6 +1,7 @@
 """Setting glibc's allocator up for a loop that frees and takes the same memory in every update."""
 
 import ctypes
+import mmap
 import os
 import sys
 
@@ -8,7 +9,8 @@ from gacc.launcher.cluster import guest
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_LARGEST_MMAP_THRESHOLD = 32 << 20
+LARGEST_MMAP_THRESHOLD = 32 << 20
+"""From this many bytes on, glibc maps new pages for a block, and leaves the free pages of its heap unused."""
 
 
 def configure(on_cpu: bool) -> None:
@@ -26,4 +28,14 @@ def configure(on_cpu: bool) -> None:
     glibc.malloc_trim(0)
     if on_cpu and not guest.is_guest() and not any(name.startswith("MALLOC_") for name in os.environ):
         glibc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        glibc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        glibc.mallopt(_M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
+
+
+def return_pages(address: int, size: int) -> None:
+    """Gives the system the whole pages of a block that is about to be freed. Their values are lost."""
+    if sys.platform != "linux":
+        return
+    skipped = -address % mmap.PAGESIZE
+    length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

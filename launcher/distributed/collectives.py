@@ -16,12 +16,16 @@ The rules of torch and NCCL that this relies on:
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 # torch 2.14 renames these two and deprecates the old names.
 _reduce_scatter: Callable[..., Any] = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+Allocate = Callable[[int, torch.dtype], Tensor]
+"""Makes a flat tensor of that many elements, with no values."""
 
 
 class Pending:
@@ -87,15 +91,15 @@ class Group:
             return Pending()
         return Pending([dist.all_to_all_single(received, sent, received_sizes, sent_sizes, **self._options)])
 
-    def reduce_scatter(self, flat: Tensor) -> Pending:
-        """Leaves the sum over ranks in this rank's slice of `flat`."""
+    def reduce_scatter(self, flat: Tensor, allocate: Allocate | None = None) -> Pending:
+        """Leaves the sum over ranks in this rank's slice of `flat`. On gloo, `allocate` makes the receive buffer."""
         if self.size == 1:
             return Pending()
         own = self.part(flat)
         if flat.device.type != "cpu":
             return Pending([_reduce_scatter(own, flat, **self._options)], flat)
         parts = flat.view(self.size, -1)
-        received = self._receive_buffer(flat)
+        received = self._receive_buffer(flat, allocate)
 
         def add_up() -> None:
             for part in received:
@@ -113,8 +117,14 @@ class Group:
         parts = flat.view(self.size, -1)
         return self._exchange([own] * (self.size - 1), [parts[peer] for peer in self._peers()])
 
-    def _receive_buffer(self, flat: Tensor) -> Tensor:
-        return flat.new_empty(self.size - 1, flat.numel() // self.size)
+    def receive_numel(self, numel: int) -> int:
+        """The elements that gloo receives in a reduce-scatter of `numel`."""
+        return numel // self.size * (self.size - 1)
+
+    def _receive_buffer(self, flat: Tensor, allocate: Allocate | None) -> Tensor:
+        numel = self.receive_numel(flat.numel())
+        received = flat.new_empty(numel) if allocate is None else allocate(numel, flat.dtype)
+        return received.view(self.size - 1, flat.numel() // self.size)
 
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.rank]

@@ -7,14 +7,17 @@ from torch import Tensor
 
 from gacc.launcher.distributed.collectives import Pending
 from gacc.launcher.engine.interface import Setup
+from gacc.launcher.engine.pool import BufferPool
 from gacc.launcher.engine.shard_layout import ShardLayout
+from gacc.ops.torch_private import move_memory
 
 
 class GatheredBuckets:
     """Gathers and frees the buckets.
 
-    A whole bucket keeps one storage, which shrinks to nothing, so that the weights which autograd saved are valid again
-    after the next gather.
+    A whole bucket keeps one storage, into which each gather moves the memory of a buffer from the pool. So the weights
+    that autograd saved are valid again after the next gather, wherever that puts them. In between, the storage is
+    empty, so that a view of a freed bucket cannot show the values of the next bucket to use the buffer.
     """
 
     def __init__(
@@ -22,6 +25,7 @@ class GatheredBuckets:
         setup: Setup,
         layout: ShardLayout,
         shards: Sequence[Tensor],
+        pool: BufferPool,
         set_in_use: Callable[[int, bool], None],
         was_changed: Callable[[int], bool] = lambda index: False,
     ) -> None:
@@ -32,13 +36,17 @@ class GatheredBuckets:
         communicators = range(setup.config.groups.broadcast)
         self._buckets = layout.buckets
         self._shards = shards
+        self._pool = pool
         self._set_in_use = set_in_use
         self._was_changed = was_changed
         self._groups = [setup.mesh.group("shard", communicator=index) for index in communicators]
         self.wholes: list[Tensor] = []
-        for index, bucket in enumerate(self._buckets):
-            self.wholes.append(torch.empty(bucket.numel, dtype=bucket.dtype, device=setup.mesh.world.device))
-            self._resize(index, 0)
+        for bucket in self._buckets:
+            whole = torch.empty(bucket.numel, dtype=bucket.dtype, device=setup.mesh.world.device)
+            whole.untyped_storage().resize_(0)
+            self.wholes.append(whole)
+        self._borrowed: dict[int, Tensor] = {}
+        """For each bucket that has memory, the pool's buffer that it came from, which is empty meanwhile."""
         self._gathers: dict[int, Pending] = {}
         """The gather of each bucket that has memory. It may still be under way."""
         self._in_use: set[int] = set()
@@ -48,12 +56,13 @@ class GatheredBuckets:
 
     def views(self, index: int) -> dict[str, Tensor]:
         """The places of a bucket's tensors. They have memory, with no values, until `free`."""
-        self._resize(index, self.wholes[index].nbytes)
-        return self._buckets[index].views(self.wholes[index])
+        whole = self.wholes[index]
+        whole.untyped_storage().resize_(whole.nbytes)
+        return self._buckets[index].views(whole)
 
     def free(self, index: int) -> None:
         self._set_in_use(index, False)
-        self._resize(index, 0)
+        self.wholes[index].untyped_storage().resize_(0)
 
     def gather(self, needed: Sequence[int], prefetch: Sequence[int] = ()) -> None:
         for index in (*needed, *prefetch):
@@ -72,7 +81,7 @@ class GatheredBuckets:
             self._gathers.pop(index).wait()
             if self._was_changed(index):
                 self._changed[index] = self._groups[0].part(self.wholes[index]).clone()
-            self._resize(index, 0)
+            self._give_back(index)
 
     def take_changes(self) -> dict[int, Tensor]:
         """This rank's slice of each bucket that has been changed. The shards must get them before the next gather."""
@@ -83,11 +92,17 @@ class GatheredBuckets:
     def _start_gather(self, index: int) -> None:
         whole = self.wholes[index]
         group = self._groups[index % len(self._groups)]
-        self._resize(index, whole.nbytes)
+        if index not in self._borrowed:
+            self._borrowed[index] = self._pool.take(whole.numel(), whole.dtype)
+            move_memory(self._borrowed[index], whole)
         group.part(whole).copy_(self._changed.get(index, self._shards[index]))
         self._gathers[index] = group.all_gather(whole)
 
-    def _resize(self, index: int, size: int) -> None:
-        storage = self.wholes[index].untyped_storage()
-        if storage.resizable():  # On a CPU, `.numpy()` fixes its size for good. That bucket then keeps its memory.
-            storage.resize_(size)
+    def _give_back(self, index: int) -> None:
+        whole = self.wholes[index]
+        storage = whole.untyped_storage()
+        if not storage.resizable() or (whole.is_cpu and storage.is_shared()):
+            return  # A NumPy array or another process has the address, so the bucket keeps this memory for good.
+        buffer = self._borrowed.pop(index)
+        move_memory(whole, buffer)
+        self._pool.give(buffer)

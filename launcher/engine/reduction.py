@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.engine.buffers import Buffer, Buffers, usual_size
-from gacc.launcher.engine.routes import Routes, Window
+from gacc.launcher.engine.pool import BufferPool
+from gacc.launcher.engine.routes import Routes, Transfers, Window
 from gacc.launcher.errors import GaccError
 from gacc.ops.layout import Bucket
 
@@ -133,7 +134,10 @@ class SpanReducer:
         self._buckets = buckets
         self._routes = routes
         self._window = window
+        self._dtype = dtype
         self._usual_size = usual_size(buckets)
+        self.pool = BufferPool(device)
+        """The gathered weights take their memory from it too."""
         self.bucket_of = _bucket_of(buckets)
         self.owned = [torch.zeros(bucket.shard_numel, dtype=dtype, device=device) for bucket in buckets]
         """For each bucket, this rank's slice of the sum."""
@@ -161,6 +165,14 @@ class SpanReducer:
             if self._is_trained(index):
                 self._reduce_bucket(index)
 
+    def buffer_sizes(self, indices: Iterable[int]) -> list[int]:
+        """The bytes of the gradient buffer and of the receive buffer that each of these buckets will take."""
+        sizes = []
+        for index in filter(self._is_trained, indices):
+            numel = self._buckets[index].numel
+            sizes += [numel * self._dtype.itemsize, self._routes.receive_bytes(numel)]
+        return sizes
+
     def is_oversized(self, index: int) -> bool:
         return self._is_trained(index) and self._buckets[index].numel > self._usual_size
 
@@ -172,6 +184,7 @@ class SpanReducer:
                 "gathered it. Name it in sharding.keep_whole, or use sharding.stage=2."
             )
         self._window.drain()
+        self.pool.release()
         for index, owned in enumerate(self.owned):
             if index not in self._reduced:
                 owned.zero_()
@@ -186,12 +199,12 @@ class SpanReducer:
         return index < len(self._buckets)
 
     def _buffer(self, index: int) -> Buffer:
-        """A bucket's gradient buffer, which is allocated at its first use."""
+        """A bucket's gradient buffer, which is taken from the pool at its first use."""
         if index not in self._buffers:
             if self.is_oversized(index):
                 self._window.drain()
             bucket = self._buckets[index]
-            flat = self.owned[index].new_empty(bucket.numel)
+            flat = self.pool.take(bucket.numel, self._dtype)
             self._buffers[index] = Buffer(flat, bucket.views(flat))
         return self._buffers[index]
 
@@ -200,12 +213,22 @@ class SpanReducer:
         _zero_unwritten(buffer.views, self._written)
         self._written -= buffer.views.keys()
         self._window.make_room()
-        is_first_reduction = index not in self._reduced
-        self._window.add(self._routes.reduce_into(index, buffer.flat, self.owned[index], is_first_reduction))
+        self._window.add(self._reduce_and_return(index, buffer.flat, first=index not in self._reduced))
         self._reduced.add(index)
         del self._buffers[index]
         if self.is_oversized(index):
             self._window.drain()
+
+    def _reduce_and_return(self, index: int, flat: Tensor, first: bool) -> Transfers:
+        taken = [flat]
+
+        def take(numel: int, dtype: torch.dtype) -> Tensor:
+            taken.append(self.pool.take(numel, dtype))
+            return taken[-1]
+
+        yield from self._routes.reduce_into(index, flat, self.owned[index], first, take)
+        for buffer in taken:
+            self.pool.give(buffer)
 
 
 def _bucket_of(buckets: Sequence[Bucket]) -> dict[str, int]:

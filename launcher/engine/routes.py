@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gacc.launcher.distributed.collectives import Group, Pending
+from gacc.launcher.distributed.collectives import Allocate, Group, Pending
 from gacc.launcher.distributed.mesh import DATA, Mesh
 
 Transfers = Iterator[Pending]
@@ -55,15 +55,27 @@ class Routes:
         elif wire is not flat:
             shard.part(flat).copy_(shard.part(wire))
 
-    def reduce_into(self, index: int, flat: Tensor, owned: Tensor, first: bool) -> Transfers:
-        """Adds the shard group's sum of a bucket to this rank's own slice, at stages 2 and 3."""
+    def reduce_into(
+        self, index: int, flat: Tensor, owned: Tensor, first: bool, allocate: Allocate | None = None
+    ) -> Transfers:
+        """Adds the shard group's sum of a bucket to this rank's own slice, at stages 2 and 3.
+
+        `allocate` makes the scratch memory, which is in use until the transfers end.
+        """
         shard = _group_for(index, self._shard_groups)
-        wire = flat.to(self._dtype)
-        yield shard.reduce_scatter(wire)
+        if allocate is None or flat.dtype == self._dtype:
+            wire = flat.to(self._dtype)
+        else:
+            wire = allocate(flat.numel(), self._dtype).copy_(flat)
+        yield shard.reduce_scatter(wire, allocate)
         if first:
             owned.copy_(shard.part(wire))
         else:
             owned.add_(shard.part(wire))
+
+    def receive_bytes(self, numel: int) -> int:
+        """The size of gloo's receive buffer in `reduce_into`, for a bucket of `numel` elements."""
+        return self._shard_groups[0].receive_numel(numel) * self._dtype.itemsize
 
     def reduce_replicas(self, index: int, owned: Tensor) -> Transfers:
         """Sums this rank's slice of a bucket over the replicas, once an update."""

@@ -45,7 +45,9 @@ class ShardedEngine(FlatEngine):
             log.warning(warning)
 
         storage = ShardedStorage(setup, shards)
-        gathered = GatheredBuckets(setup, shards, storage.shards, self._set_in_use, self._was_changed)
+        gathered = GatheredBuckets(
+            setup, shards, storage.shards, storage.reducer.pool, self._set_in_use, self._was_changed
+        )
         self._storage = storage
         self._gathered = gathered
         self._guards: list[Guard] = []

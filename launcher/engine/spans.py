@@ -16,6 +16,8 @@ a rank used. With blocks A and B, and prefetching:
 
 A bucket that `sharding.keep_gathered` keeps is treated like a prefetched one: it has its values, but its next read is
 intercepted. So the spans, and with them the reductions, are the same whatever is kept.
+
+What one span frees waits in the pool for the next. The rest is released before the model computes again.
 """
 
 from collections import Counter
@@ -74,6 +76,7 @@ class Spans:
         self._layout = layout
         self._weights = weights
         self._reducer = reducer
+        self._pool = reducer.pool
         self._prefetch = prefetch
         self._keep = keep
         self._mark = mark
@@ -85,6 +88,7 @@ class Spans:
         """In forward, the spans that have ended. In backward, those that it has yet to reach."""
         self._current = Span()
         self._pinned: list[int] = []
+        self._blocks_to_come: set[nn.Module] = set()
         self._backward_follows = False
         self._forward_keeps = False
 
@@ -112,6 +116,7 @@ class Spans:
         self._spans = []
         self._current = Span()
         self._pinned = []
+        self._blocks_to_come = set(self._layout.blocks)
         self.in_forward = True
 
     def enter(self, module: nn.Module) -> None:
@@ -132,6 +137,7 @@ class Spans:
             prefetch = self._buckets_to_prefetch(len(self._spans) + 1)
             self._free_except(self._current.buckets + self._pinned, prefetch + self._buckets_used_again())
             self._weights.gather(self._current.buckets, prefetch)
+            self._pool.release()
 
     def pin(self, buckets: Iterable[int]) -> None:
         """Keeps gathered buckets for the rest of this forward, since the model holds views of them."""
@@ -147,12 +153,16 @@ class Spans:
         self._end_span()
         prefetch = self._buckets_to_prefetch(len(self._spans))
         self._free_except(self._pinned, prefetch + self._buckets_used_again())
+        self._blocks_to_come.discard(module)
+        if not self._blocks_to_come:  # The loss comes next, and often the peak with it.
+            self._pool.release()
 
     def end_forward(self) -> list[Span]:
         """Returns the forward's spans. The last one's weights stay if backward is to start with them."""
         needed = self._current.buckets + self._pinned if self._backward_follows else []
         self._end_span()
         self._free_except(needed)
+        self._pool.release()
         self.in_forward = False
         self._previous_spans = self._spans
         self._last_use = {}
@@ -207,11 +217,13 @@ class Spans:
         self._reducer.reduce(self._current.buckets)
         self._current = Span(list(span.buckets) if span.has_gradients else [])
         self._weights.gather(needed, prefetch)
+        self._pool.release(keep=self._reducer.buffer_sizes(self._current.buckets))
 
     def end_backward(self) -> None:
         self._kept = self._kept_after_backward
         self._free_except()
         self._reducer.reduce(self._current.buckets)
+        self._pool.release()
         self.in_backward = False
 
     def _buckets_to_prefetch_in_backward(self, needed: Sequence[int]) -> list[int]:
@@ -233,6 +245,7 @@ class Spans:
         """Frees every bucket. Call it before the shards change, whether or not the update is applied."""
         self._kept = Counter()
         self._free_except()
+        self._pool.release()
 
     def lend(self, buckets: Sequence[int]) -> None:
         """Gathers buckets for the callbacks, until `end_loans`."""
@@ -242,6 +255,7 @@ class Spans:
     def end_loans(self) -> None:
         self._lent = []
         self._free_except()
+        self._pool.release()
 
     def _free_except(self, needed: Sequence[int] = (), idle: Sequence[int] = ()) -> None:
         self._weights.free_except({*needed, *self._lent}, {*idle, *self._kept})

@@ -32,24 +32,13 @@ from gacc.ops.shard import Rule, Update, allocate_moments
 from gacc.ops.whole import Ranks, WholeTensors
 
 
-class _CountedBuckets(GatheredBuckets):
-    """Makes a tensor for each gathered bucket, since a `MemoryTracker` does not see a storage change its size."""
-
-    def __init__(self, setup: Setup, layout: ShardLayout, shards: list[Tensor]) -> None:
-        self._gathered: dict[int, Tensor] = {}
-        super().__init__(setup, layout, shards, lambda *_: None)
-
-    def _resize(self, index: int, size: int) -> None:
-        self._gathered[index] = torch.empty(size, dtype=torch.uint8, device="meta")
-
-
 class _Shards:
     """Makes the calls that stage 3's hooks and markers would."""
 
     def __init__(self, setup: Setup, layout: ShardLayout, keep: Keep) -> None:
         self._layout = layout
         self.storage = ShardedStorage(setup, layout)
-        gathered = _CountedBuckets(setup, layout, self.storage.shards)
+        gathered = GatheredBuckets(setup, layout, self.storage.shards, self.storage.reducer.pool, lambda *_: None)
         self._spans = Spans(layout, gathered, self.storage.reducer, prefetches(setup.config), keep, self._mark)
         self.bucket_of = {x.name: index for index, bucket in enumerate(layout.buckets) for x in bucket.tensors}
         self._event = 0

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gacc.launcher.distributed.collectives import Group, Pending
+from gacc.launcher.distributed.collectives import Allocate, Group, Pending
 from gacc.launcher.distributed.mesh import Axis, Mesh, Partition
 from gacc.launcher.distributed.world import World
 
@@ -47,10 +47,11 @@ class _DryGroup(Group):
     def broadcast(self, tensor: Tensor, source: int = 0) -> Pending:
         return Pending()
 
-    def reduce_scatter(self, flat: Tensor) -> Pending:
+    def reduce_scatter(self, flat: Tensor, allocate: Allocate | None = None) -> Pending:
         self._send(flat.nbytes)
         # gloo's receives into a buffer of its own; NCCL's is in place.
-        return Pending(holds=self._receive_buffer(flat) if self._mesh.device == "cpu" else None)
+        receives = self._mesh.device == "cpu" and self.size > 1
+        return Pending(holds=self._receive_buffer(flat, allocate) if receives else None)
 
 
 class DryMesh(Mesh):

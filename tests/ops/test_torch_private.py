@@ -103,6 +103,21 @@ def test_storage_users():
     assert private.storage_users(tensor) == before
 
 
+def test_move_memory():
+    source = torch.empty(24, dtype=torch.uint8)
+    address = source.data_ptr()
+    target = torch.empty(6)
+    storage = target.untyped_storage()
+    transposed = target.view(2, 3).t()
+    storage.resize_(0)
+    private.move_memory(source, target)
+    assert (source.untyped_storage().nbytes(), storage.nbytes()) == (0, 24)
+    target.copy_(torch.arange(6))
+    assert transposed.tolist() == [[0, 3], [1, 4], [2, 5]]
+    if torch.__version__ >= "2.12":
+        assert transposed.data_ptr() == address
+
+
 def test_gradient_hooks():
     parameter = nn.Parameter(torch.zeros(1))
     assert not private.gradient_hooks(parameter)

@@ -1,0 +1,69 @@
+"""The memory that stage 3 passes from block to block: gathered weights, whole gradients and a reduction's scratch."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gacc.launcher.cluster import allocator
+
+
+class _Idle(NamedTuple):
+    memory: Tensor
+    stream: object
+    """The CUDA stream whose queued work may still use the memory."""
+
+
+class BufferPool:
+    """Hands a buffer that has been given back to the next taker of as many bytes.
+
+    Idle buffers must not add to the peak. So the pool never grows while one is idle, and its users `release` those
+    that they are not about to take. It is empty between passes, and so in the optimizer's step and in a save.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._idle: list[_Idle] = []
+        self._largest = 0
+        """The bytes of the largest buffer that has been taken."""
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A flat tensor with no values, which has its storage to itself."""
+        size = numel * dtype.itemsize
+        stream = self._current_stream()
+        for place, idle in enumerate(self._idle):
+            if idle.memory.nbytes == size and idle.stream == stream:
+                return self._idle.pop(place).memory.view(dtype)
+        self._largest = max(self._largest, size)
+        self.release()
+        with torch.inference_mode(False):  # Its next taker may write to it outside that mode.
+            return torch.empty(numel, dtype=dtype, device=self._device)
+
+    def give(self, buffer: Tensor) -> None:
+        """Takes back a buffer whose collectives have been waited for.
+
+        On CUDA that wait only orders the current stream after them, so no other stream gets the buffer.
+        """
+        self._idle.append(_Idle(buffer.view(torch.uint8), self._current_stream()))
+
+    def release(self, keep: Iterable[int] = ()) -> None:
+        """Frees the idle buffers, except one for each size in `keep`, in bytes."""
+        wanted = Counter(keep)
+        kept = []
+        for idle in self._idle:
+            if wanted[idle.memory.nbytes] > 0:
+                wanted[idle.memory.nbytes] -= 1
+                kept.append(idle)
+            else:
+                self._return_pages(idle.memory.untyped_storage())
+        self._idle = kept
+
+    def _return_pages(self, storage: torch.UntypedStorage) -> None:
+        """Keeps the pages of the blocks' buffers from adding to a vocabulary's, which is too large to reuse them."""
+        if storage.device.type == "cpu" and storage.nbytes() < allocator.LARGEST_MMAP_THRESHOLD <= self._largest:
+            allocator.return_pages(storage.data_ptr(), storage.nbytes())
+
+    def _current_stream(self) -> object:
+        return torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
