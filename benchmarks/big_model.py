@@ -1,6 +1,7 @@
 """The peak host memory of the `gacc` command as it starts, resumes and exports a Llama of about 250M parameters.
 
-`--only` takes any of llama, hf, sgd, adamw, tied and untied.
+`--only` takes any of wide, deep, llama, hf, sgd, adamw, tied and untied. The deep model has many blocks that are small
+enough for the C heap, which fragments unless their buffers are reused. Unless it is named, it has only the first row.
 """
 
 import argparse
@@ -140,6 +141,8 @@ def write_texts(folder: Path) -> None:
 
 
 BIG = Llama(layers=20, hidden=1024, heads=16, kv_heads=4, ffn=2560, vocabulary=32_000)
+DEEP = Llama(layers=36, hidden=768, heads=12, kv_heads=12, ffn=2048, vocabulary=32_000)
+SHAPES = {"wide": BIG, "deep": DEEP}
 SMALL = Llama(layers=2, hidden=256, heads=4, kv_heads=2, ffn=640, vocabulary=4_000)
 TINY = Llama(layers=2, hidden=16, heads=2, kv_heads=1, ffn=32, vocabulary=len(WORDS))
 
@@ -181,9 +184,9 @@ def peaks(folder: Path, line: list[str]) -> list[Tensor]:
     return found
 
 
-def measure(folder: Path, model: Llama, ranks: int, recipe: str, optimizer: str, tying: str) -> list[str]:
+def measure(folder: Path, shape: str, model: Llama, ranks: int, recipe: str, optimizer: str, tying: str) -> list[str]:
     """One row of the table."""
-    line = keys(f"big-{tying}", recipe, optimizer, ranks)
+    line = keys(f"{shape}-{tying}", recipe, optimizer, ranks)
     empty = peaks(folder, keys(f"tiny-{tying}", recipe, optimizer, ranks))
     full = peaks(folder, line)
     start, resume, export = (peak - base for peak, base in zip(full, empty, strict=True))
@@ -199,7 +202,7 @@ def measure(folder: Path, model: Llama, ranks: int, recipe: str, optimizer: str,
         unit = 4 * model_bytes / ranks  # The weights, the gradients and two moments.
     shares = start / unit, resume / unit, export / model_bytes
     return [
-        f"{recipe}, {tying}, {optimizer} on {ranks} ranks",
+        f"{shape}, {recipe}, {tying}, {optimizer} on {ranks} ranks",
         f"{unit_name}, {tables.megabytes(unit)} MB",
         f"{planned / unit:.2f}",
         *(f"{largest:.2f} ({working:.2f})" for largest, working in shares),
@@ -212,25 +215,31 @@ def _chosen(names: tuple[str, ...], only: Sequence[str]) -> Sequence[str]:
     return named if named else names
 
 
+def _cases(only: Sequence[str]) -> list[tuple[str, str, str, str]]:
+    """The shape, recipe, optimizer and tying of each row."""
+    choices = tuple(SHAPES), ("llama", "hf"), ("sgd", "adamw"), ("tied", "untied")
+    cases = []
+    for shape, recipe, optimizer, tying in itertools.product(*(_chosen(names, only) for names in choices)):
+        if (optimizer, tying) == ("adamw", "untied") and "untied" not in only:
+            continue
+        if shape == "deep" and "deep" not in only and (recipe, optimizer, tying) != ("llama", "sgd", "tied"):
+            continue
+        cases.append((shape, recipe, optimizer, tying))
+    return cases
+
+
 def main(options: argparse.Namespace) -> None:
-    model = SMALL if options.tiny else BIG
-    only = options.only or ()
-    recipes = _chosen(("llama", "hf"), only)
-    optimizers = _chosen(("sgd", "adamw"), only)
-    tyings = _chosen(("tied", "untied"), only)
     rows = []
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         folder = Path(name)
         write_texts(folder)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for tying in tyings:
-                pool.submit(model.write, folder / f"big-{tying}", tying == "tied").result()
-                pool.submit(TINY.write, folder / f"tiny-{tying}", tying == "tied").result()
-        for recipe, optimizer, tying in itertools.product(recipes, optimizers, tyings):
-            if (optimizer, tying) == ("adamw", "untied") and "untied" not in only:
-                continue
+        for shape, recipe, optimizer, tying in _cases(options.only or ()):
+            model = SMALL if options.tiny else SHAPES[shape]
+            for path, each in {folder / f"{shape}-{tying}": model, folder / f"tiny-{tying}": TINY}.items():
+                if not path.exists():
+                    pool.submit(each.write, path, tying == "tied").result()
             ranks = 2 if options.tiny else RANKS[optimizer]
-            rows.append(measure(folder, model, ranks, recipe, optimizer, tying))
+            rows.append(measure(folder, shape, model, ranks, recipe, optimizer, tying))
     header = ("run", "as a share of", "gacc plan", "first start", "resume", "export, of the fp32 model")
     title = "Peak resident memory at stage 3, above a tiny model's: of the largest process (of the working ones alone)"
     tables.table(title, header, rows)

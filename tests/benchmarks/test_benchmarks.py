@@ -44,4 +44,4 @@ def test_the_benchmark_of_a_quantised_base_runs():
 
 def test_the_big_model_benchmark_starts_resumes_and_exports():
     out = run(sys.executable, "-m", "benchmarks", "big_model", "--tiny", "--only", "llama", "adamw")
-    assert out.count("| llama, tied, adamw on 2 ranks | a rank's share, 19 MB | ") == 1
+    assert out.count("| wide, llama, tied, adamw on 2 ranks | a rank's share, 19 MB | ") == 1
