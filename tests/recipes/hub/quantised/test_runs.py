@@ -142,6 +142,17 @@ def test_a_run_is_the_run_on_the_librarys_floats(sources, size, layout):
 
 
 @slow
+def test_qlora_keeps_every_code_of_an_nf4_file(sources):
+    folder, _ = sources["llama in nf4"]
+    stored = {name: x for name, x in weights_in(folder).items() if name.endswith("_proj.weight")}
+    keys = keys_of(folder) | SGD | LORA | {"lora.quantize": "nf4", "train.steps": 1}
+    runs = [keys | {"sharding.stage": 3}, keys | {"task._target_": "gacc.recipes.hf.HfTask"}]
+    for result in ranks.train_each(3, runs):
+        codes = {name.removesuffix("_codes"): x.view(-1, 1) for name, x in result.working.items() if "_codes" in name}
+        torch.testing.assert_close(codes, stored, rtol=0, atol=0)
+
+
+@slow
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["whole", "lora"])
 def test_resuming_scoring_and_exporting(sources, tmp_path, lora):
     peft = pytest.importorskip("peft")
