@@ -18,6 +18,7 @@ _SIGNS = {
 }
 """Endings of names that only these methods give."""
 _SIGNS_OF_OTHERS = {".qweight": "GPTQ or AWQ", ".SCB": "bitsandbytes 8-bit", ".weight_packed": "packed integers"}
+"""Endings of names that show a method which gacc cannot read."""
 
 
 def read_headers(source: Pretrained) -> dict[str, StoredTensor] | None:
@@ -41,14 +42,14 @@ def read_headers(source: Pretrained) -> dict[str, StoredTensor] | None:
 
 def _refuse_undeclared(source: Pretrained, tensors: dict[str, StoredTensor]) -> None:
     """Names the method. The backbones would blame the names or shapes that it gave to the weights."""
-    for name in tensors:
-        if not name.endswith((*_SIGNS, *_SIGNS_OF_OTHERS)):
-            continue
-        for ending, method in _SIGNS_OF_OTHERS.items():
+    for ending, method in _SIGNS_OF_OTHERS.items():
+        for name in tensors:
             if name.endswith(ending):
                 raise source.error(f"{name} shows that {quantisation.refusal(method)}")
-        method = next(method for ending, method in _SIGNS.items() if name.endswith(ending))
-        raise source.error(
-            f"{name} shows that it is quantised with {method}, and its config.json does not say so. Restore the "
-            "quantization_config that the weights were saved with."
-        )
+    for ending, method in _SIGNS.items():
+        for name in tensors:
+            if name.endswith(ending):
+                raise source.error(
+                    f"{name} shows that it is quantised with {method}, and its config.json does not say so. Restore "
+                    "the quantization_config that the weights were saved with."
+                )

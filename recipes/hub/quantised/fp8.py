@@ -17,8 +17,8 @@ _PACKED = "I8"
 """DeepSeek-V4 has its experts in 4-bit floats, two to a byte."""
 _EXPONENTS = ("F8_E8M0", "U8")
 _WEIGHT_SCALE = re.compile(r"(_scale_inv|\.weight_scale|\.qscale_weight)$")
-_OTHER_SCALE = re.compile(r"(activation_scale|\.(input|output|q|k|v|kv|prob)_scale|\.qscale_act)$")
-"""The scales of activations and of the key-value cache. Float weights have no use for them."""
+_UNNEEDED = re.compile(r"(activation_scale|\.(input|output|q|k|v|kv|prob)_scale|\.qscale_act|_zero_point)$")
+"""The scales of activations and of the KV cache, and the zero points that older files hold for symmetric weights."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,14 @@ def find(parts: Parts) -> dict[str, Dequantised]:
     assert quantisation is not None
     found = {}
     for name, stored in list(parts.left.items()):
-        if stored.dtype in _FP8 or (stored.dtype == _PACKED and name.endswith(".weight")):
+        is_quantised = stored.dtype in _FP8 or (stored.dtype == _PACKED and name.endswith(".weight"))
+        if _UNNEEDED.search(name):
+            del parts.left[name]
+        elif is_quantised and not _WEIGHT_SCALE.search(name):
             found[name] = _weight(parts, name, quantisation)
-    for name in list(parts.left):
+    for name in parts.left:
         if _WEIGHT_SCALE.search(name):
             raise parts.error(f"{name} is the scale of a weight that is missing, or is not in fp8")
-        if _OTHER_SCALE.search(name):
-            del parts.left[name]
     return found
 
 

@@ -97,7 +97,9 @@ def test_compressed_tensors_multiplies_in_the_dtype_of_its_scales(tmp_path, stra
     codes, scales = torch.randn(12, 16).to(torch.float8_e4m3fn), torch.rand(grid).to(dtype)
     scheme = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy, "block_structure": [4, 8]}
     settings = {"format": "float-quantized", "config_groups": {"group_0": {"weights": scheme}}}
-    found = read(tmp_path, {NAME: codes, f"{NAME}_scale": scales}, quant_method="compressed-tensors", **settings)
+    weights = {NAME: codes, f"{NAME}_scale": scales, f"{NAME}_zero_point": torch.zeros(grid).to(codes.dtype)}
+    found = read(tmp_path, weights, quant_method="compressed-tensors", **settings)
+    assert list(found) == [NAME]
     assert_gives(found[NAME], their_floats(codes, scales, dtype))
 
 
