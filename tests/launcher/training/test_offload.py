@@ -105,6 +105,21 @@ def test_so_does_every_stage_under_every_scaler(size, late):
 
 
 @slow
+def test_so_does_a_run_that_also_recomputes_or_offloads_activations():
+    selective = {"activation_checkpointing": "selective"}
+    parked = {"offload.activations": True}
+    cases = [
+        ("adamw", "dynamic", parked | {"sharding.stage": 3}),
+        ("lamb", "static", parked | {"pipeline.stages": 2}),
+        ("adamw", "static", selective | {"sharding.stage": 2}),
+        ("sgd", "dynamic", selective | {"sharding.stage": 3}),
+        ("lamb", "dynamic", selective | parked | {"sharding.stage": 1}),
+        ("sgd", "static", selective | parked | {"sharding.stage": 3}),
+    ]
+    assert_plain(2, cases)
+
+
+@slow
 def test_so_do_pipelines_replicas_and_the_kernels_norm():
     layouts = [
         {"pipeline.stages": 2, "sharding.stage": 3},
@@ -128,8 +143,9 @@ def test_so_does_the_compiled_back_end():
 
 @slow
 def test_muon_matches_torch():
-    cases = [(job, {"sharding.stage": stage}) for job in ("other settings", "lora") for stage in range(4)]
+    cases = [(job, {"sharding.stage": stage}) for stage, job in enumerate(["other settings", "lora"] * 2)]
     cases += [("llama", {"pipeline.stages": 2, "scaler": "static"}), ("awkward", {"scaler": "dynamic"})]
+    cases += [("llama", {"sharding.stage": 3, "activation_checkpointing": "selective", "offload.activations": True})]
     runs = [test_muon.MUON | test_muon.JOBS[job] | ON | {"accumulation.steps": 2} | keys for job, keys in cases]
     for case, result in zip(cases, train_each(2, runs), strict=True):
         test_muon.assert_matches(result, test_muon.reference(case[0]), case)

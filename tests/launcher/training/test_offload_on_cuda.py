@@ -158,7 +158,7 @@ def llama_8b(folder):
 @pytest.mark.parametrize(
     ("ranks", "more", "on_device", "on_host"),
     [
-        (1, {"optimizer": "adamw", "activation_checkpointing": True}, 6, 12),
+        (1, {"optimizer": "adamw"}, 6, 12),
         (8, {"optimizer": "lamb", "sharding.stage": 3, "ema.decay": 0.9}, 6, 16),
     ],
     ids=["one GPU", "stage 3"],
