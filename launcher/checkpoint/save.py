@@ -1,6 +1,7 @@
 """Saving in the background. Training pauses to copy this rank's share, and to write what the copy has no room for."""
 
 import contextlib
+import functools
 import logging
 import threading
 from dataclasses import replace
@@ -8,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from gacc.launcher.checkpoint import directory, parts, staging, user_state
@@ -36,15 +38,22 @@ class Saver:
         world = state.mesh.world
         group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if world.size > 1 else None
         self._world = replace(world, host=group)
-        self._limit = staging.limit(settings, world.device.type, self._spare_host_memory)
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
         self._crash: Exception | None = None
         state.contents()  # A model that cannot be saved is refused now, not at the end of the run.
 
+    @functools.cached_property
+    def _limit(self) -> int:
+        """The most bytes that a save copies. It is fixed at the first save, whose copy then stays pinned."""
+        return staging.limit(self._settings, self._world.device.type, self._spare_host_memory)
+
     def _spare_host_memory(self) -> float:
         """This rank's part of the node's memory, less what it has offloaded."""
-        return max(machine.usable_memory() / self._world.local_size - self._state.offloaded_bytes, 0)
+        offloaded = self._state.offloaded_bytes
+        if self._state.config["offload"]["activations"]:  # Only the updates so far show how much those take.
+            offloaded = max(offloaded, psutil.Process().memory_info().rss)
+        return max(machine.usable_memory() / self._world.local_size - offloaded, 0)
 
     def start(self) -> None:
         """Starts a save, and returns once the state may change again. Every rank calls this at the same point."""

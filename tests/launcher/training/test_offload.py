@@ -13,7 +13,10 @@ import torch
 
 from gacc.launcher.assembly import offload
 from gacc.launcher.assembly.job import build_job
+from gacc.launcher.checkpoint.save import Saver
 from gacc.launcher.cluster import machine
+from gacc.launcher.config.load import to_dict
+from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.errors import InputError
 from gacc.ops import link, reference, streamed, whole
@@ -309,6 +312,17 @@ def test_every_rank_refuses_when_a_node_lacks_the_memory_for_all_its_ranks():
 def built_on_a_large_machine(config, world, runs, memory):
     with mock.patch("psutil.virtual_memory", lambda: mock.Mock(total=1 << 40)):
         return built(config, world, runs, memory)
+
+
+@pytest.mark.parametrize(("parks", "expected"), [(False, 16), (True, 6)])
+def test_a_save_copies_into_half_of_what_offloading_leaves(tmp_path, parks, expected):
+    config = ranks.configure(ON | {"offload.activations": parks})
+    state = mock.Mock(offloaded_bytes=96, config=to_dict(config), mesh=mock.Mock(world=World(torch.device("cuda"))))
+    with (
+        mock.patch.object(machine, "usable_memory", lambda: 128),
+        mock.patch("psutil.Process.memory_info", lambda _: mock.Mock(rss=116)),
+    ):
+        assert Saver(state, tmp_path, config.checkpoint, config.eval)._limit == expected
 
 
 @pytest.mark.parametrize(("device", "threads", "expected"), [("cuda", 1, [8]), ("cuda", 3, []), ("cpu", 1, [])])
