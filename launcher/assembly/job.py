@@ -71,6 +71,8 @@ class Job:
     summary: dict[str, str]
     is_resumed: bool = False
     """Whether the run folder has a checkpoint of the state that the job starts from."""
+    blocks: Sequence[nn.Module] = ()
+    """Those of this rank's pipeline stage."""
 
 
 def build_job(
@@ -359,6 +361,7 @@ def _assemble(
         flops_per_token=model.flops_per_token,
         summary=_summary(plugins, model, updates, layout, storage, optimizer_state.backend),
         is_resumed=resumed is not None,
+        blocks=layout.setup.blocks,
     )
 
 
