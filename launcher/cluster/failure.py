@@ -5,12 +5,13 @@ import os
 import signal
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gacc.launcher.cluster import slurm
 from gacc.launcher.cluster.placement import is_inherited
+from gacc.launcher.cluster.setback import Setback, attached
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.io.streams import echo_stderr
 
@@ -22,15 +23,25 @@ class Failure:
     """What to tell the user; empty if it has been shown already."""
     restartable: bool = False
     """Whether a restart could get past it: a crash or a stall, as against bad input or divergence."""
+    setback: Setback | None = None
+    """Set if another layout could get past it."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int | None = None) -> "Failure":
+        setback = attached(error)
         if isinstance(error, RankFailed):
-            return error.failure
+            return replace(error.failure, setback=setback or error.failure.setback)
         if isinstance(error, GaccError):
-            return cls(error.status, str(error))
+            return cls(error.status, str(error), setback=setback)
         who = "the run" if rank is None else f"rank {rank}"
-        return cls(1, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", restartable=True)
+        message = f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+        return cls(1, message, restartable=True, setback=setback)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Failure":
+        """The inverse of `dataclasses.asdict`."""
+        setback = None if fields["setback"] is None else Setback(**fields["setback"])
+        return replace(cls(**fields), setback=setback)
 
 
 class RankFailed(GaccError):

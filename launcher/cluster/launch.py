@@ -4,7 +4,7 @@ torch is imported only after every check that can do without it.
 """
 
 import contextlib
-import itertools
+import gc
 import signal
 from collections.abc import Callable, Set
 from functools import partial
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from gacc.launcher.cluster import folder, guest, machine, rank_count, signals, slurm
 from gacc.launcher.cluster.failure import Failure, RankFailed, end_now
 from gacc.launcher.cluster.launchers import Launchers
+from gacc.launcher.cluster.layouts import Layouts, noting_next_layout
 from gacc.launcher.cluster.placement import Placement, inherited_placement
 from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.schema import Config
@@ -79,39 +80,62 @@ def _run_launcher(
 ) -> T:
     """Runs this launcher's ranks. The first launcher holds the folder's lock through every restart."""
     with contextlib.ExitStack() as stack:
-
-        def prepare_folder() -> str | None:
-            if not launchers.is_first:
-                return None
-            return stack.enter_context(folder.prepare(config)).run.dir
-
         if writes:
-            paths = launchers.gather(prepare_folder)
-            config = config.in_folder(Path(str(paths[0])))
+            path = launchers.from_first(lambda: stack.enter_context(folder.prepare(config)).run.dir)
+            config = config.in_folder(Path(str(path)))
+        layouts = Layouts(launchers, config, placements[0], refits=writes and config.launch.refit)
         if len(placements) == 1 and not isolate and not config.launch.max_restarts:
-            return _run_here(config, work, placements[0])
-        return _supervise(launchers, config, work, placements)
+            return _run_alone(layouts, work, placements[0])
+        return _supervise(launchers, layouts, work, placements)
 
 
-def _supervise(launchers: Launchers, config: Config, work: Work[T], placements: list[Placement]) -> T:
+def _supervise(launchers: Launchers, layouts: Layouts, work: Work[T], placements: list[Placement]) -> T:
     from gacc.launcher.cluster.processes import run_ranks
 
+    settings = layouts.config.launch
     # Neither the CUDA driver, which counting GPUs may start, nor the threads of the launchers' store survive a fork.
     # Nor does OpenMP's pool, which a user's process may have.
-    fork = launchers.is_alone and not guest.is_guest() and rank_count.gpus(config.device) == 0
-    body = partial(_run_rank, config, work)
-    allowed = config.launch.max_restarts
-    for restart in itertools.count(1):
+    fork = launchers.is_alone and not guest.is_guest() and rank_count.gpus(layouts.config.device) == 0
+    restarts = 0
+    while True:
+        body = partial(_run_rank, layouts.config, work)
         places = [launchers.for_attempt(placement) for placement in placements]
         try:
-            return run_ranks(body, places, fork, config.launch.timeout_s, launchers.failure_elsewhere)
+            return run_ranks(
+                body, places, fork, settings.timeout_s, launchers.failure_elsewhere, launchers.first_failure
+            )
         except RankFailed as error:
-            failure = launchers.first_failure(error.failure)
-        if not (failure.restartable and restart <= allowed and launchers.restart()):
-            break
+            failure = error.failure
+        may_restart = failure.restartable and restarts < settings.max_restarts
+        if layouts.go_on(failure, may_restart):
+            continue
+        if not (may_restart and launchers.restart()):
+            raise RankFailed(failure)
+        restarts += 1
         if launchers.is_first:
-            echo_stderr(f"gacc: {failure.message}\ngacc: restart {restart} of {allowed}")
-    raise RankFailed(failure)
+            echo_stderr(f"gacc: {failure.message}\ngacc: restart {restarts} of {settings.max_restarts}")
+
+
+def _run_alone(layouts: Layouts, work: Work[T], placement: Placement) -> T:
+    """Runs a lone rank in this process. So does a refit: a new process would need a second CUDA context."""
+    while True:
+        try:
+            return _run_here(layouts.config, work, placement)
+        except Exception as error:
+            if not layouts.go_on(Failure.of(error)):
+                raise
+        _free_memory(layouts.config)  # Only now has the error gone, whose frames hold the job.
+
+
+def _free_memory(config: Config) -> None:
+    import torch
+
+    if config.compile:  # Compiled code holds the modules that it was made for.
+        torch.compiler.reset()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def _run_here(config: Config, work: Work[T], placement: Placement) -> T:
@@ -146,7 +170,8 @@ def _under_torchrun(work: Work[T], then: Callable[[T], None], config: Config, wo
         result = world.broadcast_object(result)
         if isinstance(result, InputError):
             raise result
-        outcome = work(result, world)
+        with noting_next_layout(result, world) as fitted:
+            outcome = work(fitted, world)
     if world.rank == 0:
         then(outcome)
     return outcome

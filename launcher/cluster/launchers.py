@@ -1,7 +1,7 @@
 """The launchers of one job. Each starts its own ranks, and together they decide what happens next."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from gacc.launcher.cluster import signals
 from gacc.launcher.cluster.failure import Failure
@@ -35,6 +35,10 @@ class Launchers:
         """The failure that the whole job reports for this attempt."""
         return failure
 
-    def restart(self) -> bool:
-        """Begins another attempt, if every launcher is there and none was asked to stop."""
-        return not signals.stop_requested()
+    def restart(self, heeds_stop: bool = True) -> bool:
+        """Begins another attempt, if every launcher is there and, with `heeds_stop`, none was asked to stop."""
+        return not (heeds_stop and signals.stop_requested())
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the first launcher, and gives all of them its result or its failure."""
+        return cast(T, self.gather(lambda: work() if self.is_first else None)[0])

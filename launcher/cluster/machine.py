@@ -83,6 +83,12 @@ def usable_memory(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/pro
     return int(min(limits))
 
 
+def oom_kills(counters: Path = Path("/proc/vmstat")) -> int:
+    """How many processes Linux has killed for lack of memory, the machine's or a cgroup's. 0 on other systems."""
+    lines = counters.read_text().splitlines() if counters.exists() else []
+    return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)
+
+
 def threads_for_rank(local_size: int) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     if chosen.isdecimal() and int(chosen) > 0:

@@ -19,9 +19,10 @@ from typing import NoReturn, TypeVar, cast
 import psutil
 import torch
 
-from gacc.launcher.cluster import guest, signals
+from gacc.launcher.cluster import guest, machine, signals
 from gacc.launcher.cluster.failure import Failure, RankFailed, Stopped, show_cursor
 from gacc.launcher.cluster.placement import Placement
+from gacc.launcher.cluster.setback import Setback
 from gacc.launcher.io.files import atomic_path
 
 T = TypeVar("T")
@@ -42,10 +43,12 @@ def run_ranks(
     fork: bool,
     limit_s: float,
     elsewhere: Callable[[], Failure | None] = lambda: None,
+    first: Callable[[Failure], Failure] = lambda failure: failure,
 ) -> T:
     """Runs `body` on a new process for each placement. Returns the first one's result, or raises the first failure.
 
-    `limit_s` is how long a rank may stay suspended, and `elsewhere` tells of a failure on another machine.
+    `limit_s` is how long a rank may stay suspended, and `elsewhere` tells of a failure on another machine. `first`
+    gives the failure of the whole job. It is asked before the ranks are killed, which other machines would report too.
     """
     fork = fork and sys.platform == "linux" and not torch.cuda.is_initialized()
     ranks: dict[int, BaseProcess] = {}
@@ -60,7 +63,7 @@ def run_ranks(
                     ranks[placement.rank] = _start(body, placement, scratch, fork)
             failure = _watch(ranks, scratch, limit_s, elsewhere)
             if failure is not None:
-                raise RankFailed(failure)
+                raise RankFailed(first(failure))
             for done in ranks.values():
                 done.join(_EXIT_S)
             return cast(T, pickle.loads((scratch / f"result.{placements[0].rank}").read_bytes()))
@@ -86,6 +89,7 @@ def _watch(
 ) -> Failure | None:
     suspended_s = dict.fromkeys(ranks, 0.0)
     passed_on = False
+    oom_kills = machine.oom_kills()
     while True:
         codes = {rank: process.exitcode for rank, process in ranks.items()}
         busy = [rank for rank in ranks if not (scratch / f"result.{rank}").exists()]
@@ -94,6 +98,9 @@ def _watch(
         # A rank that died outright is the cause: what the others report is only their lost connection.
         for rank in busy:
             code = codes[rank]
+            if code == -signal.SIGKILL and machine.oom_kills() > oom_kills:
+                message = f"rank {rank} was killed by the system for lack of memory"
+                return Failure(1, f"{message}.", restartable=True, setback=Setback(message, "host"))
             if code is not None:
                 return _death(rank, code)
         if (scratch / "failure").exists():

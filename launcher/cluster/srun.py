@@ -5,7 +5,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, replace
+from dataclasses import asdict, replace
 from datetime import timedelta
 from typing import TypeVar
 
@@ -73,7 +73,7 @@ class SrunLaunchers(Launchers):
         try:
             own = {"result": work(), "failure": None}
         except Exception as error:
-            own = {"failure": astuple(Failure.of(error))}
+            own = {"failure": asdict(Failure.of(error))}
         self._round += 1
         keys = [f"gather/{self._round}/{task}" for task in range(self._step.tasks)]
         try:
@@ -86,7 +86,7 @@ class SrunLaunchers(Launchers):
             raise RankFailed(_LOST) from None
         for answer in answers:
             if answer["failure"]:
-                raise RankFailed(Failure(*answer["failure"]))
+                raise RankFailed(Failure.from_dict(answer["failure"]))
         return [answer["result"] for answer in answers]
 
     def place(self, count: Callable[[], int]) -> list[Placement]:
@@ -111,21 +111,22 @@ class SrunLaunchers(Launchers):
     def failure_elsewhere(self) -> Failure | None:
         key = f"failure/{self._attempt}"
         try:
-            return Failure(*json.loads(self._store.get(key))) if self._store.check([key]) else None
+            return Failure.from_dict(json.loads(self._store.get(key))) if self._store.check([key]) else None
         except dist.DistError:
             return _LOST
 
     def first_failure(self, failure: Failure) -> Failure:
         """Posts this task's failure, and returns the first that any task posted."""
         with contextlib.suppress(dist.DistError):
-            first = self._store.compare_set(f"failure/{self._attempt}", "", json.dumps(astuple(failure)))
-            return Failure(*json.loads(first))
+            first = self._store.compare_set(f"failure/{self._attempt}", "", json.dumps(asdict(failure)))
+            return Failure.from_dict(json.loads(first))
         return failure
 
-    def restart(self) -> bool:
+    def restart(self, heeds_stop: bool = True) -> bool:
         self._attempt += 1
         try:
-            return not any(self.gather(signals.stop_requested, _REGROUP_S))
+            is_stopping = any(self.gather(signals.stop_requested, _REGROUP_S))
+            return not (heeds_stop and is_stopping)
         except GaccError:
             return False
 

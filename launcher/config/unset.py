@@ -25,6 +25,7 @@ RECORDED = (
     "offload.optimizer",
     "offload.activations",
     "pipeline.stages",
+    "checkpoint.staging_mb",
 )
 """The keys that gacc may choose. Any other counts as set."""
 

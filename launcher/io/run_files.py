@@ -46,6 +46,7 @@ _IN_A_RUN: dict[str, Callable[[Path], bool]] = {
     r"modules\.json": formats.is_list_of_texts,
     r"config\.yaml|modules\.json": formats.is_empty,  # As a machine's crash may leave them.
     r"branch\.json": formats.is_branch,
+    r"refit\.json": formats.is_refit,
     r"metrics\.jsonl|logs/dropped\.jsonl": formats.is_metrics,
     r"samples\.jsonl": formats.is_samples,
     r"logs/rank-\d+\.log": formats.is_log,

@@ -14,6 +14,7 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 BASE = "base"
 BRANCH = "branch.json"
+REFIT = "refit.json"
 RUNS = "runs"
 """The folder in the working directory that new runs are made in."""
 

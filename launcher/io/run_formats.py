@@ -87,6 +87,11 @@ def is_branch(path: Path) -> bool:
     return isinstance(found, dict) and found.keys() == {"branch_from", "checkpoint", "step"}
 
 
+def is_refit(path: Path) -> bool:
+    found = _json(path)
+    return isinstance(found, dict) and found.keys() >= {"changes", "before", "refused", "barred"}
+
+
 def is_tokenizer_settings(path: Path) -> bool:
     found = _json(path)
     return isinstance(found, dict) and found.keys() >= {"pretrained", "path", "tokenizer", "vocab_size"}

@@ -130,13 +130,15 @@ def _saved_decay(saved: Manifest, target: str) -> range | None:
     return _decay(schedule["warmup_steps"], schedule["decay_steps"], steps)
 
 
-def rewind_logs(config: schema.Config, folder: Path, progress: Progress) -> None:
-    """Writes the run's config, and drops the rows and samples that were logged after `progress`."""
+def rewind_logs(config: schema.Config, folder: Path, job: Job) -> None:
+    """Writes the run's config, and drops the rows and samples that were logged after the state that `job` has."""
+    progress = job.state.progress
     try:
         load.write(config, folder / run_folder.CONFIG)
         if run_folder.origin(folder).get("step") == progress.step:  # A branch has no rows of its own up to its start.
             progress = Progress()
-        jsonl.rewind(folder, progress.attempt, progress.evaluated)
+        last_attempt = progress.attempt if job.is_resumed else -1  # `on_start` logs in attempt 0.
+        jsonl.rewind(folder, last_attempt, progress.evaluated)
         samples.rewind(folder, progress.evaluated)
     except OSError as error:
         raise InputError(f"Cannot write in {folder}: {error.strerror}. Make room, or move the run.") from None

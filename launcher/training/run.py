@@ -7,7 +7,7 @@ from pathlib import Path
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.assembly.loggers import build_loggers
 from gacc.launcher.checkpoint.save import Saver
-from gacc.launcher.cluster import signals, watchdog
+from gacc.launcher.cluster import setback, signals, watchdog
 from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.config.schema import Config
 from gacc.launcher.data import order
@@ -26,6 +26,7 @@ from gacc.launcher.training.callbacks import CallbackFailed, Callbacks
 from gacc.launcher.training.evaluation import evaluate
 from gacc.launcher.training.guards.dropout import DropoutGuard
 from gacc.launcher.training.guards.start import StartGuards
+from gacc.launcher.training.refitting import Refitting
 from gacc.launcher.training.restore import restore, rewind_logs
 from gacc.launcher.training.saving import Saves
 from gacc.launcher.training.statistics import Requests
@@ -36,20 +37,25 @@ def train(config: Config, world: World) -> Outcome:
     """One rank of `gacc train`."""
     assert config.run.dir is not None
     folder = Path(config.run.dir)
-    with reporting(folder, world.rank, config.log.every, build_loggers(config, world.rank)) as logger:
-        job = restore(config, world, folder)
-        saver = Saver(job.state, folder, config.checkpoint, config.eval)
+    refitting = Refitting.of_run(config, world)
+    loggers = build_loggers(config, world.rank)
+    with refitting.reporting(), reporting(folder, world.rank, config.log.every, loggers) as logger:
+        with setback.during("building"):
+            job = restore(config, world, folder)
+            saver = Saver(job.state, folder, config.checkpoint, config.eval)
+        refitting.adopt(job)
         if world.rank == 0:
-            rewind_logs(config, folder, job.state.progress)
+            rewind_logs(refitting.kept_config(), folder, job)
         logger.open(Plan(folder, job.steps, job.state.progress.step, job.summary))
-        outcome = Run(job, logger, saver).run()
+        outcome = Run(job, logger, saver, refitting).run()
         logger.close(outcome)
         return outcome
 
 
 class Run:
-    def __init__(self, job: Job, logger: Logger, saver: Saver | None) -> None:
+    def __init__(self, job: Job, logger: Logger, saver: Saver | None, refitting: Refitting | None = None) -> None:
         self._job = job
+        self._refitting = Refitting(job.config, job.world) if refitting is None else refitting
         self._logger = logger
         self._progress = job.state.progress
         self._step = Step(job)
@@ -72,8 +78,9 @@ class Run:
             if isinstance(error, Ended):
                 raise ending.stream_too_short(self._job, error) from None
             raise
-        except CallbackFailed:
-            self._saves.wait()
+        except Exception as error:
+            if isinstance(error, CallbackFailed) or setback.memory_of(error):  # The job may go on from this save.
+                self._saves.wait()
             raise
 
     def _train(self) -> Outcome:
@@ -86,6 +93,7 @@ class Run:
         while not self._is_over():
             with dropout_guard.watching(), self._profiler.attempt():
                 requests = self.attempt(stream)
+            self._refitting.keep()
             if self._is_over() or requests.stop:  # A signal leaves out the evaluation, to save sooner.
                 break
             self._evaluate_if_due()
@@ -103,7 +111,11 @@ class Run:
         sampling.check(job)
         if not self._is_over():
             best.check(job, callbacks_may_log=self._callbacks.has("on_eval"))
-        self._write_row("log", "on_start")
+        if self._refitting.repeats_start and job.is_resumed:
+            self._row("log", "on_start")
+        else:
+            self._write_row("log", "on_start")
+        self._refitting.try_out(job)
         ending.check_patience(job)
         if not self._is_over():
             self._evaluate_if_due()
@@ -126,6 +138,7 @@ class Run:
         # Draws that no sample keys depend on the attempt alone, so evaluating or resuming does not disturb them.
         seed = order.seed_of(job.config.seed, progress.attempt, job.world.rank)
         seed_generators(seed, job.world.device)
+        self._refitting.micro_batches = micro_batches
         attempt = self._step.run(micro_batches, progress.step, requests)
         seconds = time.perf_counter() - started
         self._guards.after_step(micro_batches, attempt.applied, attempt.totals.used)
@@ -152,14 +165,17 @@ class Run:
         if not is_due or not has_work or progress.evaluated == progress.step:
             return
         if job.state.eval is not None:
-            row = self._row("eval", "on_eval", **evaluate(job, guarded=not progress.evaluated))
+            with setback.during("evaluating"):
+                fields = evaluate(job, guarded=not progress.evaluated)
+            row = self._row("eval", "on_eval", **fields)
             scores = {name: value for name, value in row.items() if name not in KEY_FIELDS}
             is_best = best.record(progress, settings, scores)
             self._logger.write(row)
             if is_best and job.config.checkpoint.keep_best:
                 self._saves.is_wanted = True
             ending.check_patience(job)
-        continuations = sampling.sample(job)
+        with setback.during("evaluating"):
+            continuations = sampling.sample(job)
         progress.evaluated = progress.step
         if job.world.rank == 0:
             folder = Path(job.config.run.dir) if job.config.run.dir else None
@@ -182,6 +198,7 @@ class Run:
         self._callbacks.run.stop_reason = reason
         outcome = ending.outcome(job, reason, self._callbacks.run.folder)
         self._write_row("log", "on_end")
+        self._refitting.keep()
         return outcome
 
     def _is_over(self) -> bool:

@@ -4,6 +4,7 @@ import time
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.checkpoint.save import Saver
+from gacc.launcher.cluster import setback
 
 
 class Saves:
@@ -24,6 +25,7 @@ class Saves:
             return False
         return time.monotonic() - self._saved_at >= 60 * minutes
 
+    @setback.during("saving")
     def start(self, again: bool = False) -> None:
         """Starts a save, once for a step unless `again`: a resume repeats any attempts that were skipped after it."""
         step = self._job.state.progress.step
@@ -34,21 +36,25 @@ class Saves:
             self._saved_step = step
             self._saved_at = time.monotonic()
 
+    @setback.during("saving")
     def ensure(self) -> None:
         """Returns when this step is saved. An earlier save of it that failed is made again."""
         self.start(again=self._saver is not None and self._saver.failed())
         self.wait()
 
+    @setback.during("saving")
     def wait(self) -> None:
         """Lets a save that is under way complete."""
         if self._saver is not None:
             self._saver.wait()
 
+    @setback.during("saving")
     def amend(self) -> None:
         """Writes the present progress into this step's checkpoint."""
         if self._saver is not None:
             self._saver.amend()
 
+    @setback.during("saving")
     def finish(self) -> None:
         if self._saver is not None:
             self._saver.finish()

@@ -7,26 +7,23 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.data import order
-from gacc.launcher.data.fetching import copied, fetch, seed_generators
+from gacc.launcher.data.fetching import copied, seed_generators
 from gacc.launcher.data.loader import BatchLoader, MicroBatch
 from gacc.launcher.engine.watch import fingerprint
 from gacc.launcher.strategies.batch_loss import BatchLoss
-from gacc.launcher.task import Batch, Task
+from gacc.launcher.task import Batch
 from gacc.launcher.training.guards import findings, trial
 from gacc.launcher.training.guards.parameters import outside_the_model
 from gacc.launcher.training.guards.randomness import COUPLED
 
 LossOfCopies = Callable[[int], float]
 """From a number of copies of some samples to their loss. It is NaN if it cannot be taken."""
-Sample = tuple[Any, int]
-"""A sample and its seed."""
 
 _MOST_GROWTH = 1.75
 """When the samples double, a sum doubles. A mean stays, or with in-batch negatives grows 1.5 times at most."""
@@ -53,18 +50,6 @@ def _looks_like_a_mean(method: str, harm: str = "") -> str:
     )
 
 
-def _collate(task: Task, samples: Sequence[Sample]) -> Batch:
-    seeds = [seed for _, seed in samples]
-    seed_generators(seeds[0])
-    return task.collate([copied(sample) for sample, _ in samples], seeds)
-
-
-def _first_samples(loader: BatchLoader, count: int) -> list[Sample]:
-    indices, seeds = loader.draw(0, count)
-    fetched = fetch(loader.samples, indices[:count], seeds[:count])  # Samples with parts give more than `count`.
-    return list(zip(fetched, seeds[:count], strict=True))
-
-
 class LossGuard:
     """Every rank makes one before a run's first update, and calls `check` right after that update's step.
 
@@ -79,14 +64,14 @@ class LossGuard:
         job.changes.synchronize()  # What a callback has changed so far is not the loss's doing.
         self._outside_weights = self._fingerprint_outside_weights()
 
-    def _sample_with_terms(self) -> Sample | None:
+    def _sample_with_terms(self) -> trial.Sample | None:
         """One of the first update's samples. It is taken now, since a stream forgets the samples that it has given."""
         loader = self._job.state.train
         with contextlib.suppress(Exception):  # The update reports a sample that cannot be read.
-            candidates = _first_samples(loader, min(loader.batch_size, trial.MOST_SAMPLES))
+            candidates = trial.samples(loader, min(loader.batch_size, trial.MOST_SAMPLES))
             with trial.running(self._job):
                 for sample, seed in candidates:
-                    if loader.task.count(_collate(loader.task, [(sample, seed)])):
+                    if loader.task.count(trial.collate(loader.task, [(sample, seed)])):
                         return copied(sample), seed
         return None
 
@@ -111,7 +96,7 @@ class LossGuard:
         changed_model = job.changes.synchronize()
         changed_outside = any(job.world.gather(self._fingerprint_outside_weights() != self._outside_weights))
         has_several_terms = any(job.world.gather(any(each.terms > 1 for each in micro_batches)))
-        return has_several_terms and not changed_model and not changed_outside
+        return has_several_terms and trial.has_room_for_two(job) and not changed_model and not changed_outside
 
     def _loss_is_mean(self) -> bool:
         once = self._loss_of(1)
@@ -137,8 +122,8 @@ class LossGuard:
             return None
         task = self._job.root.task
         with contextlib.suppress(Exception):
-            batch = _collate(task, [self._sample] * copies)
-            if task.count(batch) == copies * task.count(_collate(task, [self._sample])):
+            batch = trial.collate(task, [self._sample] * copies)
+            if task.count(batch) == copies * task.count(trial.collate(task, [self._sample])):
                 return batch
         return None
 
@@ -153,11 +138,13 @@ class LossGuard:
 
 def check_metrics(job: Job, loader: BatchLoader) -> None:
     """Warns of a metric that is the same for a few samples and for each of them twice."""
-    samples = _first_samples(loader, trial.size(job, loader))
+    if not trial.has_room_for_two(job):
+        return
+    samples = trial.samples(loader, trial.size(job, loader))
 
     def scores_of(copies: int) -> dict[str, float]:
         with trial.running(job):
-            sums = job.runner.evaluate(MicroBatch(_collate(loader.task, samples * copies)))
+            sums = job.runner.evaluate(MicroBatch(trial.collate(loader.task, samples * copies)))
         return {name: total.item() for name, total in sums.items()}
 
     once = scores_of(1)

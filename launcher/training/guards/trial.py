@@ -4,17 +4,41 @@ The global generators need no restoring: the run seeds them before each thing th
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from gacc.launcher.assembly.job import Job
+from gacc.launcher.config import unset
+from gacc.launcher.data.fetching import copied, fetch, seed_generators
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.model import task_state
 from gacc.launcher.model.modes import evaluating
+from gacc.launcher.task import Batch, Task
 from gacc.ops.torch_private import is_compiler_loaded
 
+Sample = tuple[Any, int]
+"""A sample and its seed."""
+
 MOST_SAMPLES = 4
+
+
+def samples(loader: BatchLoader, count: int, position: int = 0) -> list[Sample]:
+    indices, seeds = loader.draw(position, count)
+    fetched = fetch(loader.samples, indices[:count], seeds[:count])  # Samples with parts give more than `count`.
+    return list(zip(fetched, seeds[:count], strict=True))
+
+
+def collate(task: Task, chosen: Sequence[Sample]) -> Batch:
+    seeds = [seed for _, seed in chosen]
+    seed_generators(seeds[0])
+    return task.collate([copied(sample) for sample, _ in chosen], seeds)
+
+
+def has_room_for_two(job: Job) -> bool:
+    """False if `launch.refit` has cut the micro-batch to one sample, since two did not fit."""
+    return job.config.accumulation.micro_batch != 1 or unset.is_set(job.config, "accumulation.micro_batch")
 
 
 def size(job: Job, loader: BatchLoader) -> int:
@@ -26,12 +50,16 @@ def size(job: Job, loader: BatchLoader) -> int:
 
 
 @contextlib.contextmanager
-def running(job: Job) -> Iterator[None]:
-    """Encloses a trial: in eval mode, with no gradients, and with the task's and the modules' state put back after."""
+def running(job: Job, training: bool = False) -> Iterator[None]:
+    """Encloses a trial: with no gradients, and with the task's and the modules' state put back after.
+
+    The model is in eval mode, unless `training`.
+    """
     job.state.engine.wait()  # An attribute may be a view of a weight, which must not be copied while it travels.
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(evaluating(job.root))
+        if not training:
+            stack.enter_context(evaluating(job.root))
         if is_compiler_loaded():  # A trial's shapes are not worth a compilation, and would make the run's own dynamic.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(task_state.restoring(job.root.task, job.root.model, job.root.stage))

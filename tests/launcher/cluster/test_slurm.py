@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import hungry
 from tests.cli import COMMAND, gacc, gacc_forked, metrics, read_config
 from tests.trouble import checkpoints, is_gone, rank_pids, recipe, steps, until, weights
 
@@ -132,6 +133,17 @@ def test_the_pretraining_script_trains_a_trunk_cools_a_branch_and_exports(tmp_pa
     assert ended(job) == (0, 0), log(job)
     assert [row["lr"] for row in metrics(Path("out/cooled-at-2")) if "lr" in row] == [0.003, 0.0015]
     assert Path("out/cooled-at-2/export/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("options", "overrides"), [("-N2 -n3", ["checkpoint.every=2"]), ("-N2", [])])
+def test_a_rank_on_another_node_runs_out_of_memory(tmp_path, options, overrides):
+    line = ["train", *hungry.recipe(tmp_path)]
+    command = shlex.join([*COMMAND, *line, "task.where=loss", "run.dir=run", *overrides])
+    job = run("sbatch", "--parsable", "-c1", *options.split(), f"--wrap=srun {command}")
+    assert ended(job) == (0, 0), log(job)
+    assert log(job).count("with accumulation.micro_batch=") == 1
+    assert gacc_forked(*line, "run.dir=calm", cwd=tmp_path).status == 0
+    hungry.assert_same_curve(tmp_path / "run", tmp_path / "calm")
 
 
 def test_two_jobs_on_one_node_with_their_port_taken(tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 """Whole commands on a GPU, where the other tests give them `device=cpu`."""
 
 import pytest
+import torch
 
 transformers = pytest.importorskip("transformers")
 
+from tests import hungry  # noqa: E402
 from tests.cli import gacc, metrics  # noqa: E402
 from tests.ranks import DEVICE  # noqa: E402
 from tests.recipes import tiny  # noqa: E402
@@ -50,3 +52,12 @@ def test_check(tmp_path):
 def test_tune(tmp_path):
     done = gacc("tune", "recipe=gpt", f"device={DEVICE}", "launch.nproc=1", "--budget", 100, cwd=tmp_path)
     assert done.status == 0 and "accumulation.micro_batch" in done.out, done.out + done.err
+
+
+def test_a_job_that_fills_the_gpu_goes_on_with_smaller_micro_batches(tmp_path):
+    line = ["train", *hungry.recipe(tmp_path), f"device={DEVICE}", "launch.nproc=1", "precision=fp32"]
+    third = torch.cuda.get_device_properties(0).total_memory // 3
+    done = gacc(*line, f"task.ballast={third}", "run.dir=run", cwd=tmp_path)
+    assert done.status == 0 and "with accumulation.micro_batch=2" in done.err, done.err
+    assert gacc(*line, "run.dir=calm", cwd=tmp_path).status == 0
+    hungry.assert_same_curve(tmp_path / "run", tmp_path / "calm")
