@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--no-plan", action="store_true", help="leave out the summary of `gacc plan`")
     add_gpu_flags(parser)
     args, composer = parser.read(argv)
-    for name in ("gpu", "mfu", "tflops"):
+    for name in ("gpu", "ram", "mfu", "tflops"):
         if args.no_plan and getattr(args, name):
             raise InputError(f"--{name} is for the plan, which --no-plan leaves out. Give only one of the two.")
 
@@ -56,7 +56,8 @@ def main(argv: list[str]) -> int:
     flags.print_task_notes(configs, "submit")
     if not args.no_plan:
         title = f"The first of {len(configs)} trials:\n" if is_array else ""
-        summary = subprocess.summary(configs[0], hardware.assume(configs[0], args.gpu, 0, args.mfu, args.tflops))
+        assumed = hardware.assume(configs[0], args.gpu, 0, args.mfu, args.tflops, args.ram)
+        summary = subprocess.summary(configs[0], assumed)
         echo_stderr(f"{title}{summary}\n")
     if args.dry_run:
         print(preview, end="")

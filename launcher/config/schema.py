@@ -289,12 +289,16 @@ class Slurm(Node):
     extra: dict[str, str | int | bool] | list[str] = key({}, "More sbatch options, as in `slurm.extra.mem=64G`")
 
     @property
+    def options(self) -> list[str]:
+        """`extra` as a list, whichever way it was given."""
+        if isinstance(self.extra, dict):
+            return [f"{name}={value}" for name, value in self.extra.items()]
+        return self.extra
+
+    @property
     def gres_gpus(self) -> int | None:
         """The GPUs for each node that `extra` asks for with `--gres`."""
-        options = self.extra
-        if isinstance(options, dict):
-            options = [f"{name}={value}" for name, value in options.items()]
-        for option in options:
+        for option in self.options:
             if match := _GRES_GPUS.match(option):
                 return int(match["count"] or 1)
         return None

@@ -9,7 +9,7 @@ from gacc.launcher.assembly import lora
 from gacc.launcher.assembly.instantiate import instantiate
 from gacc.launcher.assembly.sizes import Batching, total_steps
 from gacc.launcher.checkpoint.progress import Progress
-from gacc.launcher.config import checks
+from gacc.launcher.config import checks, savings
 from gacc.launcher.config.schema import Config
 from gacc.launcher.plan.hardware import Hardware
 from gacc.launcher.plan.outline import brief
@@ -21,6 +21,19 @@ from gacc.launcher.task.abilities import CountsFlops, CountsTokens, supports
 
 UTILISATION = 0.4
 """The share of its peak that a GPU is taken to reach while it has work."""
+HOST_PARAMETERS_PER_S = 2e9
+"""The parameters that a node's processors are taken to update in a second, with the copies to and from its GPUs."""
+DEQUANTISING_TOKENS = 100
+"""Dequantising a weight for a product is taken to last as long as that product on this many tokens."""
+
+
+class Model(NamedTuple):
+    """What the duration needs to know of the model."""
+
+    flops_per_token: float | str | None
+    """What `flops_per_token` returned."""
+    parameters: int
+    """The trainable ones."""
 
 
 class _Cost(NamedTuple):
@@ -28,16 +41,23 @@ class _Cost(NamedTuple):
     flops_per_token: float
 
 
-def estimate(
-    config: Config, hardware: Hardware, load: Workload, task: object, model: nn.Module, samples: Any
-) -> Duration | str:
-    """The whole run's duration, or what is needed to tell it. `samples` is None if the data is not read.
+def flops_per_token(task: object, model: nn.Module) -> float | str | None:
+    """The task's figure, or how asking for it failed. Call it before the model is quantised or made fake."""
+    if not supports(task, CountsFlops):
+        return None
+    try:
+        return float(task.flops_per_token(model))
+    except Exception as error:
+        return brief(error)
 
-    Call it before the model is split or traced.
-    """
+
+def estimate(
+    config: Config, hardware: Hardware, load: Workload, task: object, model: Model, samples: Any
+) -> Duration | str:
+    """The whole run's duration, or what is needed to tell it. `samples` is None if the data is not read."""
     if hardware.device == "cpu":
         return "it needs a GPU, such as --gpu h100"
-    cost = _cost(task, model, load.batch, has_data=samples is not None)
+    cost = _cost(task, model.flops_per_token, load.batch, has_data=samples is not None)
     needs = []
     if hardware.tflops is None and hardware.precision == "fp32":
         needs.append("the speed in fp32, from --tflops")
@@ -58,16 +78,24 @@ def estimate(
     if not tokens_per_sample:
         tokens_per_sample = cost.batch_tokens / batching.largest_micro_batch
     tokens = round(updates * batching.size * tokens_per_sample)
-    flops_per_token = lora.flops_in_training(config.lora, cost.flops_per_token)
-    mfu, mfu_basis = (hardware.mfu, "--mfu") if hardware.mfu else _assumed_mfu(config, task, batching)
-    gpu_seconds = tokens * flops_per_token / (mfu * hardware.tflops * 1e12)
+    flops = lora.flops_in_training(config.lora, cost.flops_per_token)
+    peak_gpu_seconds = tokens * flops / (hardware.tflops * 1e12)
+    if hardware.mfu:
+        mfu, mfu_basis = hardware.mfu, "--mfu"
+    else:
+        useful = _useful_shares(config, task, batching, tokens_per_sample)
+        busy_seconds = peak_gpu_seconds / hardware.ranks / math.prod(useful.values(), start=UTILISATION)
+        host_seconds = updates * _host_seconds(config, hardware, model.parameters)
+        useful["the update on the host"] = busy_seconds / (busy_seconds + host_seconds)
+        mfu, mfu_basis = _assumed_mfu(useful)
+    gpu_seconds = peak_gpu_seconds / mfu
     limit = checks.limit_seconds(config.slurm.time)
     return Duration(
         seconds=gpu_seconds / hardware.ranks,
         gpu_hours=gpu_seconds / 3600,
         updates=updates,
         tokens=tokens,
-        flops_per_token=flops_per_token,
+        flops_per_token=flops,
         peak_tflops=hardware.tflops,
         mfu=mfu,
         mfu_basis=mfu_basis,
@@ -75,20 +103,17 @@ def estimate(
     )
 
 
-def _cost(task: object, model: nn.Module, batch: Batch | None, has_data: bool) -> _Cost | str:
+def _cost(task: object, flops: float | str | None, batch: Batch | None, has_data: bool) -> _Cost | str:
     """The tokens in the batch and the FLOPs of one, or what is needed to tell them."""
     count_tokens = task.tokens if supports(task, CountsTokens) else None
-    count_flops = task.flops_per_token if supports(task, CountsFlops) else None
-    if count_tokens is None or count_flops is None:
-        methods = {"tokens(batch)": count_tokens, "flops_per_token(model)": count_flops}
+    if count_tokens is None or flops is None:
+        methods = {"tokens(batch)": count_tokens, "flops_per_token(model)": flops}
         missing = [call for call, method in methods.items() if method is None]
         return f"the task's {' and '.join(missing)}"
     if batch is None:
         return "a batch, from the task's outline(samples) or --read-data"
-    try:
-        flops = float(count_flops(model))
-    except Exception as error:
-        return f"a flops_per_token(model) that works on the meta device ({brief(error)})"
+    if isinstance(flops, str):
+        return f"a flops_per_token(model) that works on the meta device ({flops})"
     try:
         tokens = int(count_tokens(batch))
     except Exception as error:
@@ -98,11 +123,14 @@ def _cost(task: object, model: nn.Module, batch: Batch | None, has_data: bool) -
     return "tokens and flops_per_token above 0"
 
 
-def _assumed_mfu(config: Config, task: object, batching: Batching) -> tuple[float, str]:
-    """The MFU that a run would report, which counts neither repeated work nor waiting, and how it comes about."""
-    useful: dict[str, float] = {}  # For each cause of lost time, the share that it leaves.
-    if config.activation_checkpointing:
-        useful["recomputing"] = 3 / 4  # A backward costs two forwards.
+def _useful_shares(config: Config, task: object, batching: Batching, tokens_per_sample: float) -> dict[str, float]:
+    """For each cause of lost time on the GPUs, the share that it leaves."""
+    useful = {"recomputing": 1 / (1 + savings.recomputed_share(config))}
+    if config.offload.activations:
+        useful["offloading activations"] = 1 / (1 + savings.PARKING_SHARE)
+    if config.lora.quantize:
+        tokens = batching.size * tokens_per_sample / (batching.data_ranks * batching.micro_batches)
+        useful["dequantising"] = tokens / (tokens + DEQUANTISING_TOKENS)
     if has_batch_loss(task):
         useful["encoding twice"] = 3 / (4 - 1 / batching.micro_batches)
     if config.pipeline.stages > 1:
@@ -110,6 +138,19 @@ def _assumed_mfu(config: Config, task: object, batching: Batching) -> tuple[floa
         useful["the pipeline's idle time"] = 1 - idle_share(schedule, config.pipeline.stages, batching.micro_batches)
     busiest = math.ceil(batching.size / batching.data_ranks)
     useful["ranks with fewer samples"] = batching.size / (busiest * batching.data_ranks)
+    return useful
+
+
+def _host_seconds(config: Config, hardware: Hardware, parameters: int) -> float:
+    """How long the GPUs wait in each update for `offload.optimizer`. A node's ranks share its processors."""
+    if not config.offload.optimizer:
+        return 0.0
+    shards = config.group_size(hardware.ranks, hardware.per_node) if config.sharding.stage else 1
+    return hardware.per_node * parameters / (shards * config.pipeline.stages) / HOST_PARAMETERS_PER_S
+
+
+def _assumed_mfu(useful: dict[str, float]) -> tuple[float, str]:
+    """The MFU that a run would report, which counts neither repeated work nor waiting, and how it comes about."""
     mfu = math.prod(useful.values(), start=UTILISATION)
     causes = [cause for cause, share in useful.items() if share < 1]
     if not causes:

@@ -4,12 +4,16 @@ import math
 import re
 from dataclasses import dataclass
 
+from gacc.launcher.cluster import machine
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
 from gacc.launcher.report.gpus import GPUS, peak_tflops
 
 USABLE = 0.9
-"""The share of a GPU that tensors may take. The rest is for the CUDA context, NCCL and fragmentation."""
+"""The share of a GPU that tensors may take. The rest is for the CUDA context, NCCL and fragmentation.
+
+A node's RAM is judged alike. The rest of that is for Python, torch and the data.
+"""
 _UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
 
 
@@ -17,9 +21,6 @@ _UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
 class Gpu:
     name: str
     memory: int
-
-    def holds(self, tensors: int) -> bool:
-        return tensors <= USABLE * self.memory
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,30 @@ class Hardware:
     """One GPU's peak in this precision, if it is known."""
     mfu: float | None
     """The value of `--mfu`."""
+    ram: int | None = None
+    """The host memory of a node, if it is known."""
 
     @property
     def ranks(self) -> int:
         return self.nodes * self.per_node
+
+    @property
+    def host_limit(self) -> float:
+        """The most host memory that a node's ranks may take."""
+        return math.inf if self.ram is None else USABLE * self.ram
+
+    @property
+    def limit(self) -> float | None:
+        """The most that a rank's tensors may take on its device, if that is known."""
+        if self.gpu is not None:
+            return USABLE * self.gpu.memory
+        if self.device == "cpu" and self.ram is not None:
+            return self.host_limit / self.per_node
+        return None
+
+    def holds(self, on_device: int, on_node: int) -> bool:
+        """Whether there is room for a rank's bytes on its device and a node's in host memory, as far as is known."""
+        return (self.limit is None or on_device <= self.limit) and on_node <= self.host_limit
 
 
 def read_gpu(text: str) -> Gpu:
@@ -46,11 +67,26 @@ def read_gpu(text: str) -> Gpu:
     name = text.lower()
     if name in GPUS:
         return Gpu(name, GPUS[name].gib << 30)
-    size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:([mgt])(?:i?b)?)?", name, re.ASCII)
-    if size is None or not float(size[1]):
+    memory = _bytes(name, "g")
+    if memory is None:
         raise InputError(f"--gpu cannot be {text!r}. Valid: a size such as 80GB, or {', '.join(GPUS)}.")
-    number, unit = size.groups(default="g")
-    return Gpu(text, int(float(number) * _UNITS[unit]))
+    return Gpu(text, memory)
+
+
+def read_ram(text: str) -> int:
+    memory = _bytes(text, "g")
+    if memory is None:
+        raise InputError(f"--ram cannot be {text!r}. Valid: the host memory of a node, such as 512GB.")
+    return memory
+
+
+def _bytes(text: str, usual_unit: str) -> int | None:
+    """A size above 0, or None for any other text."""
+    size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:([mgt])(?:i?b)?)?", text.lower(), re.ASCII)
+    if size is None:
+        return None
+    number, unit = size.groups(default=usual_unit)
+    return int(float(number) * _UNITS[unit]) or None
 
 
 def read_mfu(text: str) -> float:
@@ -73,7 +109,12 @@ def _number(text: str) -> float:
 
 
 def assume(
-    config: Config, gpu: Gpu | None = None, gpus_here: int = 0, mfu: float | None = None, tflops: float | None = None
+    config: Config,
+    gpu: Gpu | None = None,
+    gpus_here: int = 0,
+    mfu: float | None = None,
+    tflops: float | None = None,
+    ram: int | None = None,
 ) -> Hardware:
     device, reason = _device(config.device, config.slurm.gpus, gpu, gpus_here)
     if device == "cpu" and (mfu or tflops):
@@ -82,7 +123,25 @@ def assume(
     precision = _precision(config.precision, device, gpu)
     if tflops is None and precision != "fp32":
         tflops = _known_tflops(config, gpu)
-    return Hardware(config.slurm.nodes, per_node, device, precision, reason, gpu, tflops, mfu)
+    if ram is None:
+        ram = _known_ram(config, device, per_node, gpus_here)
+    return Hardware(config.slurm.nodes, per_node, device, precision, reason, gpu, tflops, mfu, ram)
+
+
+def is_for_here(config: Config) -> bool:
+    """Whether nothing says that the job is for other machines."""
+    return config.slurm.nodes == 1 and config.slurm.gpus is None
+
+
+def _known_ram(config: Config, device: str, per_node: int, gpus_here: int) -> int | None:
+    """What `slurm.extra` asks for, or else this machine's memory if it has the job's GPUs."""
+    for option in config.slurm.options:
+        if asked := re.fullmatch(r"(?:--)?mem(?P<for_each>-per-gpu)?[= ](?P<size>.*)", option):
+            memory = _bytes(asked["size"], "m")  # SLURM's 0 asks for all, however much that is.
+            return memory * per_node if memory and asked["for_each"] else memory
+    if device == "cuda" and is_for_here(config) and gpus_here >= per_node:
+        return machine.usable_memory()
+    return None
 
 
 def _ranks_per_node(config: Config, device: str, gpus_here: int) -> int:
@@ -112,8 +171,12 @@ def _known_tflops(config: Config, gpu: Gpu | None) -> float | None:
     named = peak_tflops(gpu.name) if gpu else None
     if named:
         return named
-    slurm_type = str(config.slurm.gpus_per_node).rpartition(":")[0]
-    return peak_tflops(slurm_type)
+    return peak_tflops(slurm_type(config))
+
+
+def slurm_type(config: Config) -> str:
+    """The type in `slurm.gpus_per_node`, or an empty text."""
+    return str(config.slurm.gpus_per_node).rpartition(":")[0]
 
 
 def _device(device: str, gpus_per_node: int | None, gpu: Gpu | None, gpus_here: int) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from gacc.launcher.checkpoint import staging
 from gacc.launcher.config.schema import Checkpoint
 from gacc.launcher.model import meta
 from gacc.launcher.plan.hardware import Hardware
-from gacc.launcher.plan.records import Host, Memory
+from gacc.launcher.plan.records import Host, Stage
 from gacc.launcher.plan.render import size
 from gacc.launcher.task import Task
 
@@ -19,7 +19,6 @@ FILL_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class HostModel:
-    hardware: Hardware
     settings: Checkpoint
     defers: bool
     """Whether the task has a meta build."""
@@ -27,37 +26,41 @@ class HostModel:
     """The bytes that `model()` leaves in host memory."""
 
     @classmethod
-    def of(cls, hardware: Hardware, settings: Checkpoint, task: Task, model: nn.Module) -> "HostModel":
+    def of(cls, settings: Checkpoint, task: Task, model: nn.Module) -> "HostModel":
         """Call it before the model's tensors take the working precision."""
         defers = meta.defers(task)
         built = sum(buffer.nbytes for buffer in model.buffers())
         if not defers:
             built += sum(parameter.nbytes for parameter in model.parameters())
-        return cls(hardware, settings, defers, built)
+        return cls(settings, defers, built)
 
-    def node(self, memory: Memory, share: int) -> Host:
-        """A node's needs, if each rank has `memory` on its device and writes `share` bytes of a checkpoint."""
-        start = self.built + FILL_BYTES if self.defers else self.built
-        save = self._copy(share) + staging.CHUNK_BYTES
-        if self.hardware.device == "cpu":  # A CPU rank keeps the pages that an update frees.
-            start += memory.weights + memory.gradients + memory.optimizer
-            save += memory.total
-        return Host(start * self.hardware.per_node, save * self.hardware.per_node)
+    def node(self, hardware: Hardware, stage: Stage, share: int) -> Host:
+        """A node's needs, if each rank writes `share` bytes of a checkpoint."""
+        start = stage.offloaded + self.built
+        if self.defers:
+            start += FILL_BYTES
+        save = stage.offloaded + self._copy(hardware, share) + staging.CHUNK_BYTES
+        needed = start
+        if hardware.device == "cpu":  # A CPU rank keeps the pages that an update frees.
+            start += stage.memory.resident
+            save += stage.memory.total
+            needed = max(start, save)
+        return Host(*(each * hardware.per_node for each in (start, save, stage.offloaded, needed)))
 
-    def notes(self, share: int) -> Iterator[str]:
+    def notes(self, hardware: Hardware, stage: Stage, share: int) -> Iterator[str]:
         if not self.defers and self.built > FILL_BYTES:
             yield (
                 f"Every rank builds the whole model, {size(self.built)}, in host memory first. If the task has "
                 "`initialise(name, shape)`, a rank fills only its share (docs/tasks.md)."
             )
-        uncopied = share - self._copy(share)
+        uncopied = share - self._copy(hardware, share)
         if uncopied > 0:
             yield f"In a save, training waits while each rank writes {size(uncopied)}. Raise checkpoint.staging_mb."
-        elif self.hardware.device == "cuda" and self.settings.staging_mb == "auto" and share > 1 << 30:
-            enough = size(share * self.hardware.per_node / staging.NODE_SHARE)
+        elif hardware.device == "cuda" and self.settings.staging_mb == "auto" and share > 1 << 30:
+            enough = size((stage.offloaded + share / staging.NODE_SHARE) * hardware.per_node)
             yield f"On a node with under {enough} of host memory, a save copies less and training waits for the rest."
 
-    def _copy(self, share: int) -> int:
+    def _copy(self, hardware: Hardware, share: int) -> int:
         """The bytes that a save copies, on a node with memory to spare."""
-        limit = staging.limit(self.settings, self.hardware.device, lambda: share / staging.NODE_SHARE)
+        limit = staging.limit(self.settings, hardware.device, lambda: share / staging.NODE_SHARE)
         return min(share, limit)

@@ -22,6 +22,11 @@ class Memory:
     def total(self) -> int:
         return sum(astuple(self))
 
+    @property
+    def resident(self) -> int:
+        """What stays between updates."""
+        return self.weights + self.gradients + self.optimizer
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -45,6 +50,10 @@ class Host:
 
     start: int
     save: int
+    offloaded: int
+    """What the offloads take. It is a part of each of the others."""
+    needed: int
+    """The least that the job runs in. On GPUs that is `start`, since a save with less room only takes longer."""
 
 
 @dataclass(frozen=True)
@@ -85,4 +94,32 @@ class Plan:
     """Why the other stages do not combine with this config."""
     counts_activations: bool
     lines: dict[str, str]
+    advice: list[str]
+    """Why the job does not fit, and what to try. Empty if it fits, or if there is nothing to fit it in."""
     notes: list[str]
+
+    def fits(self, zero_stage: int) -> bool | None:
+        """None if the device's memory is not known, unless the host's is too small anyway."""
+        holds = self.hardware.holds(self.stages[zero_stage].memory.total, self.hosts[zero_stage].needed)
+        return None if holds and self.hardware.limit is None else holds
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A change beyond the speed settings that gacc may choose, with which a layout fits."""
+
+    text: str
+    overrides: list[str]
+    """Empty if the change is no override."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The answer of `gacc plan --fit`."""
+
+    fits: bool
+    overrides: list[str]
+    """Those of the fastest layout that fits, or else of the one that needs the least memory."""
+    plan: Plan
+    remedies: list[Remedy]
+    """What would fit, if no layout does."""

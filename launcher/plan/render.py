@@ -1,14 +1,13 @@
 """A plan as text and as JSON."""
 
 import math
-from collections.abc import Callable
+import shlex
 from dataclasses import asdict
 from typing import Any
 
 from gacc.launcher.io.columns import columns
 from gacc.launcher.io.text import printable
-from gacc.launcher.plan.hardware import USABLE, Gpu
-from gacc.launcher.plan.records import Duration, Plan, Stage
+from gacc.launcher.plan.records import Duration, Fit, Plan, Remedy, Stage
 
 
 def size(count: float) -> str:
@@ -29,13 +28,15 @@ def as_json(plan: Plan) -> dict[str, Any]:
         str(number): {
             "memory_bytes_per_rank": stage.memory.total,
             "memory_bytes": asdict(stage.memory),
-            "host_bytes_per_node": asdict(plan.hosts[number]),
+            "host_bytes_per_node": {"start": plan.hosts[number].start, "save": plan.hosts[number].save},
+            "offloaded_bytes_per_rank": stage.offloaded,
+            "offloaded_bytes_per_node": plan.hosts[number].offloaded,
             "wire_bytes_per_step": stage.wire,
             "buckets": stage.buckets,
             "largest_bucket_bytes": stage.largest_bucket,
             "sharded_blocks": stage.sharded_blocks,
             "fullest_pipeline_stage": stage.pipeline_rank,
-            "fits": gpu.holds(stage.memory.total) if gpu else None,
+            "fits": plan.fits(number),
         }
         for number, stage in plan.stages.items()
     }
@@ -49,6 +50,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "device": hardware.device,
         "precision": hardware.precision,
         "gpu_bytes": gpu.memory if gpu else None,
+        "ram_bytes": hardware.ram,
         "parameters": plan.parameters,
         "batch": asdict(plan.batch),
         "checkpoint_bytes": plan.checkpoint,
@@ -58,59 +60,98 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "stages": stages,
         "refused_stages": {str(number): why for number, why in plan.refused.items()},
         "lines": plan.lines,
+        "advice": plan.advice,
         "notes": plan.notes,
     }
+
+
+def fit_as_json(fit: Fit) -> dict[str, Any]:
+    answer = {
+        "fits": fit.fits,
+        "overrides": fit.overrides if fit.fits else None,
+        "least_memory_overrides": None if fit.fits else fit.overrides,
+        "remedies": [asdict(remedy) for remedy in fit.remedies],
+    }
+    return as_json(fit.plan) | {"fit": answer}
+
+
+def fit_as_text(fit: Fit) -> str:
+    words = shlex.join(fit.overrides)
+    verb = "fits" if fit.plan.counts_activations else "fits, without counting activations"
+    if not fit.fits:
+        layout = f"the one that needs the least memory: {words}" if words else "the config as it is."
+        lines = [f"No layout fits. This plan is for {layout}", *map(_remedy, fit.remedies)]
+    elif words:
+        lines = [f"This plan is for the fastest layout that {verb}. Add these overrides:", words]
+    else:
+        lines = [f"The config as it is {verb}. It needs no overrides."]
+    return "\n".join([as_text(fit.plan), "", *map(printable, lines)])
+
+
+def _remedy(remedy: Remedy) -> str:
+    if not remedy.overrides:
+        return f"- {remedy.text}"
+    return f"- {remedy.text} --fit finds a layout with: {shlex.join(remedy.overrides)}"
 
 
 def as_text(plan: Plan) -> str:
     hardware = plan.hardware
     nodes = f" = {hardware.nodes:,} nodes x {hardware.per_node}" if hardware.nodes > 1 else ""
+    ram = f"; {size(hardware.ram)} of RAM in a node" if hardware.ram else ""
     facts = {
         "ranks": f"{hardware.ranks:,}{nodes}",
-        "assumed": f"{hardware.device}, {hardware.precision} ({hardware.reason})",
+        "assumed": f"{hardware.device}, {hardware.precision} ({hardware.reason}){ram}",
         **plan.lines,
         "checkpoint": size(plan.checkpoint),
         **_duration(plan.duration),
     }
-    refusals = [f"No stage {number}: {why}." for number, why in plan.refused.items()]
-    notes = [*refusals, *_verdict(plan), *plan.notes, *_overrun(plan.duration)]
+    refusals = [f"No stage {number}: {why}." for number, why in plan.refused.items() if plan.batch.data_ranks > 1]
+    notes = [*refusals, *plan.advice, *plan.notes, *_overrun(plan.duration)]
     blocks = [columns(facts.items()), _table(plan), "\n".join(notes)]
     return printable("\n\n".join(filter(None, blocks)))
 
 
 def _table(plan: Plan) -> str:
-    rows: dict[str, Callable[[Stage], object]] = {
-        "weights": lambda stage: size(stage.memory.weights),
-        "gradients": lambda stage: size(stage.memory.gradients),
-        "optimizer state": lambda stage: size(stage.memory.optimizer),
-        "buffers": lambda stage: size(stage.memory.buffers),
-        "activations": lambda stage: size(stage.memory.activations) if plan.counts_activations else "not counted",
-        "peak memory of a rank": lambda stage: size(stage.memory.total),
-    }
-    if plan.batch.data_ranks < plan.hardware.ranks:
-        rows["  in pipeline stage"] = lambda stage: stage.pipeline_rank
-    gpu = plan.hardware.gpu
-    if gpu is not None:
-        rows[f"fits {gpu.name}"] = lambda stage: _fits(gpu, stage, plan.counts_activations)
-    rows |= {
-        "traffic of an update": lambda stage: size(stage.wire),
-        "  for each rank": lambda stage: size(stage.wire / plan.hardware.ranks),
-        "buckets": _buckets,
-        "  the largest": lambda stage: size(stage.largest_bucket),
-    }
-    headings = [f"* {number}" if number == plan.zero_stage else str(number) for number in plan.stages]
-    table = [["sharding.stage", *headings]]
-    for name, cell in rows.items():
-        table.append([name, *(str(cell(stage)) for stage in plan.stages.values())])
-    table.append(["a node's RAM to start", *(size(host.start) for host in plan.hosts.values())])
-    table.append(["  to save", *(size(host.save) for host in plan.hosts.values())])
-    return columns(table, numeric=True)
+    # One data-parallel rank has nobody to shard with, so its stages are all alike.
+    shown = list(plan.stages) if plan.batch.data_ranks > 1 else [plan.zero_stage]
+    cells = [_column(plan, zero_stage) for zero_stage in shown]
+    return columns([[name, *(column[name] for column in cells)] for name in cells[0]], numeric=True)
 
 
-def _fits(gpu: Gpu, stage: Stage, counts_activations: bool) -> str:
-    if not gpu.holds(stage.memory.total):
+def _column(plan: Plan, zero_stage: int) -> dict[str, str]:
+    """One ZeRO stage's cells, by the name of their row."""
+    hardware = plan.hardware
+    stage = plan.stages[zero_stage]
+    host = plan.hosts[zero_stage]
+    cells = {
+        "sharding.stage": f"* {zero_stage}" if zero_stage == plan.zero_stage else str(zero_stage),
+        "weights": size(stage.memory.weights),
+        "gradients": size(stage.memory.gradients),
+        "optimizer state": size(stage.memory.optimizer),
+        "buffers": size(stage.memory.buffers),
+        "activations": size(stage.memory.activations) if plan.counts_activations else "not counted",
+        "peak memory of a rank": size(stage.memory.total),
+    }
+    if plan.batch.data_ranks < hardware.ranks:
+        cells["  in pipeline stage"] = str(stage.pipeline_rank)
+    if hardware.limit is not None:
+        cells[f"fits {hardware.gpu.name if hardware.gpu else 'the RAM'}"] = _fits(plan, zero_stage)
+    if hardware.ranks > 1:
+        cells["traffic of an update"] = size(stage.wire)
+        cells["  for each rank"] = size(stage.wire / hardware.ranks)
+    cells["buckets"] = _buckets(stage)
+    cells["  the largest"] = size(stage.largest_bucket)
+    cells["a node's RAM to start"] = size(host.start)
+    cells["  to save"] = size(host.save)
+    if any(each.offloaded for each in plan.hosts.values()):
+        cells["  offloaded, in both"] = size(host.offloaded)
+    return cells
+
+
+def _fits(plan: Plan, zero_stage: int) -> str:
+    if not plan.fits(zero_stage):
         return "no"
-    return "yes" if counts_activations else "perhaps"
+    return "yes" if plan.counts_activations else "perhaps"
 
 
 def _buckets(stage: Stage) -> str:
@@ -146,19 +187,3 @@ def _overrun(run: Duration | str) -> list[str]:
         return []
     jobs = math.ceil(run.seconds / run.limit_seconds)
     return [f"The run is longer than slurm.time, so it would save and requeue: about {jobs:,} jobs in all."]
-
-
-def _verdict(plan: Plan) -> list[str]:
-    gpu = plan.hardware.gpu
-    if gpu is None or gpu.holds(plan.stages[plan.zero_stage].memory.total):
-        return []
-    fitting = [number for number, stage in plan.stages.items() if gpu.holds(stage.memory.total)]
-    if fitting:
-        fix = f"Use sharding.stage={fitting[0]}."
-    else:
-        frees = "sharding.keep_gathered=none at stage 3, " if plan.keep_gathered != "none" else ""
-        fix = (
-            f"Try {frees}a lower accumulation.micro_batch or micro_tokens, activation_checkpointing=true, more ranks "
-            "or pipeline.stages."
-        )
-    return [f"Stage {plan.zero_stage} does not fit in {USABLE:.0%} of {size(gpu.memory)}. {fix}"]

@@ -67,7 +67,7 @@ class Deep:
     def loss(self, model, batch):
         return self.forward(model, batch["x"]).sum()
 
-    def dataset(self, split):
+    def dataset(self, *_):
         raise AssertionError("the data was read")
 
     collate = count = dataset
