@@ -35,9 +35,12 @@ class Launchers:
         """The failure that the whole job reports for this attempt."""
         return failure
 
-    def restart(self, heeds_stop: bool = True) -> bool:
-        """Begins another attempt, if every launcher is there and, with `heeds_stop`, none was asked to stop."""
-        return not (heeds_stop and signals.stop_requested())
+    def restart(self) -> bool:
+        """Begins another attempt, if every launcher is there and none was asked to stop."""
+        return not signals.stop_requested()
+
+    def next_attempt(self) -> None:
+        """Begins another attempt, and asks no other launcher."""
 
     def from_first(self, work: Callable[[], T]) -> T:
         """Runs `work` on the first launcher, and gives all of them its result or its failure."""

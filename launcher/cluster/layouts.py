@@ -40,8 +40,9 @@ class Layouts:
 
         A request to stop does not end it here: the new ranks get that, and save, so the job can be requeued.
         """
-        if not self._refits or failure.setback is None or not self._launchers.restart(heeds_stop=False):
+        if not self._refits or failure.setback is None:
             return False
+        self._launchers.next_attempt()
         values = self._launchers.from_first(lambda: self._refitter.go_on(failure, may_restart))
         if values is None:
             return False

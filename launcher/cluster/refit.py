@@ -11,7 +11,7 @@ from typing import Any
 
 from gacc.launcher.cluster import rank_count
 from gacc.launcher.cluster.failure import Failure, RankFailed
-from gacc.launcher.cluster.refit_record import Change, Record, Refusal, effect_of, merged
+from gacc.launcher.cluster.refit_record import Change, Record, Refusal, effect_of, is_allowed, merged
 from gacc.launcher.cluster.setback import Memory, Phase, Setback
 from gacc.launcher.config import savings, unset
 from gacc.launcher.config.savings import Circumstances, Setting
@@ -170,12 +170,9 @@ class Refitter:
             barred["split"] = "clip.after_reduce=false clips each rank's own samples, which would be dealt otherwise"
         return barred
 
-    def _pinned(self, setting: Setting) -> list[str]:
-        return [key for key in setting if unset.is_set(self._given, key)]
-
     def _next(self, memory: Memory, phase: Phase) -> Setting | None:
         for setting in self._useful(memory, phase):
-            if effect_of(setting) not in self._barred() and not self._pinned(setting):
+            if effect_of(setting) not in self._barred() and is_allowed(setting, self._config(), self._ranks):
                 return setting
         return None
 
@@ -192,7 +189,7 @@ class Refitter:
             if effect in self._barred():
                 lines.append(f"{_BARRED[effect]} could change this task's result: {self._barred()[effect]}.")
             else:
-                pinned |= {key: attrgetter(key)(self._given) for key in self._pinned(setting)}
+                pinned |= {key: attrgetter(key)(self._given) for key in setting if unset.is_set(self._given, key)}
         if pinned:
             lines.append(f"It left {spelled(pinned)} as you set, or as the run's own config.yaml has it.")
         lines.append("`gacc plan --fit`, with this job's keys, finds a layout that fits or says what the job needs.")

@@ -101,7 +101,7 @@ class Record(_Model):
         """The changes that go with `config`. A resume may set their keys, or others that exclude them."""
         config = unset.choose(config, {key: old for key, old in self.before.items() if not unset.is_set(config, key)})
         for change in self.changes:
-            if _is_allowed(change.setting, config, ranks):
+            if is_allowed(change.setting, config, ranks):
                 config = unset.choose(config, change.setting)
                 yield change
 
@@ -110,7 +110,8 @@ def merged(changes: Iterable[Change]) -> Setting:
     return {key: value for change in changes for key, value in change.setting.items()}
 
 
-def _is_allowed(setting: Setting, config: Config, ranks: int) -> bool:
+def is_allowed(setting: Setting, config: Config, ranks: int) -> bool:
+    """Whether a setting goes with the user's keys, and gives a valid config."""
     if any(unset.is_set(config, key) for key in setting):
         return False
     forbids_recomputing = unset.is_set(config, "activation_checkpointing") and not config.activation_checkpointing

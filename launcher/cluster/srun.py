@@ -122,11 +122,13 @@ class SrunLaunchers(Launchers):
             return Failure.from_dict(json.loads(first))
         return failure
 
-    def restart(self, heeds_stop: bool = True) -> bool:
+    def next_attempt(self) -> None:
         self._attempt += 1
+
+    def restart(self) -> bool:
+        self.next_attempt()
         try:
-            is_stopping = any(self.gather(signals.stop_requested, _REGROUP_S))
-            return not (heeds_stop and is_stopping)
+            return not any(self.gather(signals.stop_requested, _REGROUP_S))
         except GaccError:
             return False
 

@@ -146,6 +146,13 @@ def test_a_rank_on_another_node_runs_out_of_memory(tmp_path, options, overrides)
     hungry.assert_same_curve(tmp_path / "run", tmp_path / "calm")
 
 
+def test_all_tasks_end_when_no_layout_is_left(tmp_path):
+    line = [*COMMAND, "train", *hungry.recipe(tmp_path), "task.where=model", "sharding.stage=1"]
+    job = run("sbatch", "--parsable", "-c1", "-N2", f"--wrap=srun {shlex.join(line)}")
+    assert ended(job) == (1, 0), log(job)
+    assert log(job).count("It left sharding.stage=1 as you set") == 1
+
+
 def test_two_jobs_on_one_node_with_their_port_taken(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setenv("MASTER_PORT", str(taken.getsockname()[1]))
