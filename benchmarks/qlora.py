@@ -30,9 +30,9 @@ def _peak_bytes(folder: Path, name: str, recipe: str, ranks: int, quantize: str)
     """Over a start, two updates, a save and an evaluation. The adapters and activations are as small as can be."""
     keys = big_model.keys(name, recipe, "sgd", ranks)
     lora = ["lora.rank=1", f"lora.quantize={quantize}", "activation_checkpointing=true"]
-    _, (_, working) = big_model.gacc(folder, "train", *keys, *lora, "run.dir=run")
+    _, (largest, of_ranks) = big_model.gacc(folder, "train", *keys, *lora, "run.dir=run")
     shutil.rmtree(folder / "run")
-    return int(working)
+    return int(largest if ranks == 1 else of_ranks)  # A lone rank is the launcher itself.
 
 
 def main(options: argparse.Namespace) -> None:

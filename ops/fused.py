@@ -6,7 +6,7 @@ use, since that imports Triton.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -42,6 +42,7 @@ class References:
     swiglu: _swiglu.Passes = _swiglu.REFERENCE
     cross_entropy: _cross_entropy.Passes = _cross_entropy.REFERENCE
     dequantise: nf4.Pass = nf4.dequantise
+    dequantise_for_product: nf4.Pass = field(default_factory=nf4_product.Reusing)
     add_norm: Callable[[Tensor, Tensor | None, nn.LayerNorm, Mask | None], tuple[Tensor, Tensor]] | None = None
     """Runs in place of the whole of `add_norm`."""
     device_type: str | None = None
@@ -268,12 +269,14 @@ def dequantised(weight: nf4.Weight) -> Tensor:
     """A quantised weight's values, for code that computes with them itself."""
     if torch.compiler.is_compiling():
         return weight.values(nf4.dequantise_plainly)
-    return nf4_reads.read(weight, _dequantise_pass(weight))
+    return nf4_reads.read(weight, _dequantise_pass(weight, for_product=False))
 
 
-def _dequantise_pass(weight: nf4.Weight) -> nf4.Pass:
+def _dequantise_pass(weight: nf4.Weight, for_product: bool = True) -> nf4.Pass:
     if _mode == "kernels" and weight.dtype != torch.float64:
         return nf4_product.kernel()
+    if for_product and _mode != "plain":
+        return _references.dequantise_for_product
     return _references.dequantise
 
 

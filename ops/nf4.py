@@ -28,8 +28,9 @@ LEVELS = (
 )  # fmt: skip
 """The value of each code, in units of its block's scale."""
 
-CHUNK_BLOCKS = 1 << 15
-"""The blocks that are worked on at once, which bounds the temporaries."""
+CPU_TILE = 1 << 11
+GPU_TILE = 1 << 16
+"""The blocks that torch's ops take at once, which bounds their temporaries. A CPU's fit in its cache."""
 
 _SMALLEST_SCALE = 1e-38
 _LEVELS = torch.tensor(LEVELS, dtype=torch.float32, device="cpu")
@@ -44,13 +45,28 @@ def block_count(numel: int) -> int:
     return ceil_div(numel, BLOCK)
 
 
+def tiles(blocks: int, device: torch.device) -> list[slice]:
+    size = CPU_TILE if device.type == "cpu" else GPU_TILE
+    return [slice(start, start + size) for start in range(0, blocks, size)]
+
+
 def quantise(values: Tensor) -> tuple[Tensor, Tensor]:
     """The uint8 codes [blocks, 32] and fp32 scales [blocks, 1] of a flat tensor. Zeros fill the last block."""
+    blocks = block_count(len(values))
+    codes = values.new_empty(blocks, BLOCK_BYTES, dtype=torch.uint8)
+    scales = values.new_empty(blocks, 1, dtype=torch.float32)
+    if not values.is_meta:
+        for tile in tiles(blocks, values.device):
+            codes[tile], scales[tile] = _quantise_tile(values[tile.start * BLOCK : tile.stop * BLOCK])
+    return codes, scales
+
+
+def _quantise_tile(values: Tensor) -> tuple[Tensor, Tensor]:
     blocks = F.pad(values.float(), (0, -len(values) % BLOCK)).view(-1, BLOCK)
     scales = blocks.abs().amax(1, keepdim=True)
     # A product with the reciprocal rounds otherwise than a quotient, and is what `bitsandbytes` takes.
-    blocks *= scales.clamp(min=_SMALLEST_SCALE).reciprocal()
-    codes = torch.bucketize(blocks, _MIDPOINTS.to(blocks.device), out_int32=True).to(torch.uint8)
+    scaled = blocks * scales.clamp(min=_SMALLEST_SCALE).reciprocal()
+    codes = torch.bucketize(scaled, _MIDPOINTS.to(scaled.device), out_int32=True).to(torch.uint8)
     return codes[:, 0::2] << 4 | codes[:, 1::2], scales
 
 
@@ -66,21 +82,19 @@ def _level_pairs_on(device: torch.device) -> Tensor:
 
 def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The reference `Pass`. A value is its level times its scale in fp32, rounded once."""
-    out = codes.new_empty(len(codes), BLOCK, dtype=dtype)
-    for start in range(0, len(codes), CHUNK_BLOCKS):
-        chunk = slice(start, start + CHUNK_BLOCKS)
-        dequantise_chunk(codes[chunk], scales[chunk], out[chunk])
+    return dequantise_into(codes, scales, codes.new_empty(len(codes), BLOCK, dtype=dtype))
+
+
+def dequantise_into(codes: Tensor, scales: Tensor, out: Tensor) -> Tensor:
+    pairs = level_pairs(codes.device).view(torch.int64).view(-1)  # One lookup then moves both levels.
+    for tile in tiles(len(codes), codes.device):
+        levels = pairs.index_select(0, codes[tile].view(-1).int()).view(torch.float32)
+        torch.mul(levels.view(-1, BLOCK), scales[tile], out=out[tile])
     return out
 
 
-def dequantise_chunk(codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    pairs = level_pairs(codes.device).view(torch.int64).view(-1)  # One lookup then moves both levels.
-    levels = pairs.index_select(0, codes.view(-1).int()).view(torch.float32)
-    torch.mul(levels.view(-1, BLOCK), scales, out=out)
-
-
 def dequantise_plainly(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """A `Pass` with no chunks, for the compiler to fuse."""
+    """A `Pass` with no tiles, for the compiler to fuse."""
     levels = codes.new_tensor(LEVELS, dtype=torch.float32)
     halves = torch.stack([codes >> 4, codes & 15], -1).flatten(1)
     return (levels[halves.int()] * scales).to(dtype)
@@ -89,9 +103,10 @@ def dequantise_plainly(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Ten
 @torch.no_grad()
 def round_(weight: Tensor) -> Tensor:
     """Gives a contiguous tensor, in place, the values that it has once quantised."""
-    for chunk in weight.view(-1).split(CHUNK_BLOCKS * BLOCK):
-        codes, scales = quantise(chunk)
-        chunk.copy_(dequantise(codes, scales, torch.float32).view(-1)[: len(chunk)])
+    for tile in tiles(block_count(weight.numel()), weight.device):
+        values = weight.view(-1)[tile.start * BLOCK : tile.stop * BLOCK]
+        codes, scales = _quantise_tile(values)
+        values.copy_(dequantise(codes, scales, torch.float32).view(-1)[: len(values)])
     return weight
 
 
@@ -113,7 +128,7 @@ class Weight(NamedTuple):
         return Weight(self.codes, self.scales, self.shape, dtype, self.is_transposed)
 
     def values(self, run: Pass) -> Tensor:
-        """A new tensor, which the caller should drop as soon as it is used."""
+        """The tensor in floats, which the caller should drop as soon as it is used."""
         flat = run(self.codes, self.scales, self.dtype).view(-1)
         values = flat[: math.prod(self.shape)].view(self.shape)
         return values.t() if self.is_transposed else values

@@ -1,5 +1,7 @@
 """Products with an NF4 matrix. Forward and backward each dequantise it, and neither keeps the result."""
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +22,28 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return Product.apply(grad, ctx.weight.t(), ctx.run), None, None
+
+
+class Reusing(threading.local):
+    """A reference `Pass` for products, whose result is good only until its next call.
+
+    A GPU's allocator hands each product the memory of the one before. A CPU's heap would leave a gap for nearly every
+    matrix, and so grow by more than NF4 saves. There the products share one buffer.
+    """
+
+    def __init__(self, fill: Callable[[Tensor, Tensor, Tensor], Tensor] = nf4.dequantise_into) -> None:
+        self._fill = fill
+        self._buffer: Tensor | None = None
+
+    def __call__(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        if not codes.is_cpu or torch.is_grad_enabled():  # The graph of a second derivative keeps the result.
+            return self._fill(codes, scales, codes.new_empty(len(codes), nf4.BLOCK, dtype=dtype))
+        size = len(codes) * nf4.BLOCK * dtype.itemsize
+        if self._buffer is None or len(self._buffer) < size:
+            self._buffer = None
+            with torch.inference_mode(False):  # A later product may write to it outside that mode.
+                self._buffer = torch.empty(size, dtype=torch.uint8, device=codes.device)
+        return self._fill(codes, scales, self._buffer[:size].view(dtype).view(-1, nf4.BLOCK))
 
 
 # In a compiled block the product is one op. Given the dequantising apart, the compiler would merge that of backward

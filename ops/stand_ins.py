@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gacc.ops import cross_entropy, dropout, fused, nf4, rms_norm, swiglu
+from gacc.ops import cross_entropy, dropout, fused, nf4, nf4_product, rms_norm, swiglu
 
 _AUTOCAST_TO_FP32 = {F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax}
 """CUDA's autocast runs these in fp32, and the CPU's does not."""
@@ -67,11 +67,17 @@ def fused_layers(device: str, is_fused: bool, uses_triton: bool) -> AbstractCont
             swiglu=swiglu.Passes(_swiglu_forward, _swiglu_backward),
             cross_entropy=loss_passes,
             dequantise=_dequantise,
+            dequantise_for_product=_dequantise,
             add_norm=_add_norm,
             device_type=device,
         )
     else:
-        references = fused.References(cross_entropy=loss_passes, dequantise=_dequantise_one_chunk, device_type=device)
+        references = fused.References(
+            cross_entropy=loss_passes,
+            dequantise=_dequantise,
+            dequantise_for_product=nf4_product.Reusing(_dequantise_one_tile) if device == "cpu" else _dequantise,
+            device_type=device,
+        )
     return fused.using("reference" if is_fused else "plain", references)
 
 
@@ -122,10 +128,10 @@ def _dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return codes.new_empty(len(codes), nf4.BLOCK, dtype=dtype)
 
 
-def _dequantise_one_chunk(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """The reference's result, and the temporaries of its first chunk, since all chunks take the same memory."""
-    out = _dequantise(codes, scales, dtype)
-    nf4.dequantise_chunk(codes[: nf4.CHUNK_BLOCKS], scales[: nf4.CHUNK_BLOCKS], out[: nf4.CHUNK_BLOCKS])
+def _dequantise_one_tile(codes: Tensor, scales: Tensor, out: Tensor) -> Tensor:
+    """The reference's temporaries, which are the same for each tile."""
+    tile = slice(nf4.CPU_TILE)
+    nf4.dequantise_into(codes[tile], scales[tile], out[tile])
     return out
 
 

@@ -63,7 +63,7 @@ def convert(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
     named = dict(model.named_parameters())
     for full_name, dtype in dtypes.items():
         parameter = named.pop(full_name)  # Its memory is free before the next is quantised.
-        codes, scales = _parts(parameter)
+        codes, scales = (nn.Parameter(part, requires_grad=False) for part in nf4.quantise(parameter.data.view(-1)))
         for module, name in places[id(parameter)]:
             _replace_parameter(module, name, codes, scales)
             vars(module).setdefault(_FORMS, {})[name] = Form(tuple(parameter.shape), dtype)
@@ -74,18 +74,6 @@ def convert(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
         # The `weight` of a layer with an adapter is a property already, which dequantises.
         if names and not isinstance(getattr(kind, names[0], None), property):
             module.__class__ = _quantised_class(kind, names, module in linear and linear_layers.is_plain(kind))
-
-
-@torch.no_grad()
-def _parts(parameter: Tensor) -> tuple[nn.Parameter, nn.Parameter]:
-    blocks = nf4.block_count(parameter.numel())
-    codes = torch.empty(blocks, nf4.BLOCK_BYTES, dtype=torch.uint8, device=parameter.device)
-    scales = torch.empty(blocks, 1, dtype=torch.float32, device=parameter.device)
-    if not parameter.is_meta:
-        for number, values in enumerate(parameter.view(-1).split(nf4.CHUNK_BLOCKS * nf4.BLOCK)):
-            chunk = slice(number * nf4.CHUNK_BLOCKS, (number + 1) * nf4.CHUNK_BLOCKS)
-            codes[chunk], scales[chunk] = nf4.quantise(values)
-    return nn.Parameter(codes, requires_grad=False), nn.Parameter(scales, requires_grad=False)
 
 
 def _replace_parameter(module: nn.Module, name: str, codes: nn.Parameter, scales: nn.Parameter) -> None:

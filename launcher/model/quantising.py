@@ -6,9 +6,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from gacc.launcher.model.first_weights import WeightSource
+from gacc.launcher.model.first_weights import BLOCK, WeightSource
 from gacc.launcher.model.quantised import CODES, SCALES
 from gacc.ops import nf4
+
+CHUNK_BLOCKS = BLOCK // nf4.BLOCK
+"""The blocks that are read at once."""
 
 
 class Quantising:
@@ -58,10 +61,11 @@ class Quantising:
 
     def _chunks(self, name: str, blocks: range, device: torch.device) -> Iterator[tuple[int, Tensor, Tensor]]:
         """The first block, the codes and the scales of each chunk. They are worked out on `device`."""
-        for first in blocks[:: nf4.CHUNK_BLOCKS]:
+        buffer = torch.empty(min(len(blocks), CHUNK_BLOCKS) * nf4.BLOCK, dtype=torch.float32, device="cpu")
+        for first in blocks[::CHUNK_BLOCKS]:
             start = first * nf4.BLOCK
-            stop = min(min(first + nf4.CHUNK_BLOCKS, blocks.stop) * nf4.BLOCK, self._sizes[name])
-            values = torch.empty(stop - start, dtype=torch.float32, device="cpu")
+            stop = min(min(first + CHUNK_BLOCKS, blocks.stop) * nf4.BLOCK, self._sizes[name])
+            values = buffer[: stop - start]
             self._source.fill(name, start, values)
             codes, scales = nf4.quantise(values.to(device))
             yield first, codes.view(-1), scales.view(-1)

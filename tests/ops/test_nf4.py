@@ -19,9 +19,10 @@ each_mode = pytest.mark.parametrize("mode", ["plain", "reference", "kernels"])
 
 
 @pytest.fixture(autouse=True)
-def _several_chunks_and_programs(monkeypatch):
-    monkeypatch.setattr(nf4, "CHUNK_BLOCKS", 5)
-    monkeypatch.setattr(kernel, "ROWS", 16)
+def _several_tiles_and_programs(monkeypatch):
+    monkeypatch.setattr(nf4, "CPU_TILE", 5)
+    monkeypatch.setattr(nf4, "GPU_TILE", 5)
+    monkeypatch.setattr(kernel, "WORDS", 128)
 
 
 def awkward(count):
@@ -118,7 +119,7 @@ class Counting:
 def test_a_layer_dequantises_once_in_each_direction_and_keeps_neither():
     weight, run = weight_of(randn(16, 16).float()), Counting()
     down, up = nn.Linear(16, 2, bias=False, device=DEVICE), nn.Linear(2, 16, bias=False, device=DEVICE)
-    with fused.using("reference", fused.References(dequantise=run)):
+    with fused.using("reference", fused.References(dequantise_for_product=run)):
         hidden = fused.adapted_linear(randn(3, 16).float(), weight, None, down, up, 1.0)
         hidden = fused.adapted_linear(hidden, weight, None, down, up, 1.0)
         loss = fused.frozen_linear(hidden, weight, None).sum()

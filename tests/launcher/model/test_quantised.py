@@ -14,7 +14,7 @@ from gacc.launcher.assembly.instantiate import make_model
 from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.schema import Lora
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks, quantised_choice
+from gacc.launcher.model import blocks, quantised_choice, quantising
 from gacc.launcher.model.quantising import Quantising
 from gacc.ops import nf4
 from tests import ranks
@@ -102,7 +102,7 @@ class Counted:
 
 
 def test_any_slices_equal_the_whole_and_are_read_once_in_chunks(monkeypatch):
-    monkeypatch.setattr(nf4, "CHUNK_BLOCKS", 3)
+    monkeypatch.setattr(quantising, "CHUNK_BLOCKS", 3)
     values, draw = torch.randn(64 * 20 + 5), random.Random(0)
     whole = dict(zip(("w_codes", "w_scales"), nf4.quantise(values), strict=True))
     for _ in range(30):

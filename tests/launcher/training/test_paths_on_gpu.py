@@ -89,7 +89,7 @@ PATHS = {
     "qlora": (1, chats, QLORA),
     "qlora, compiled": (1, LLAMA, QLORA | {"compile": True}),
     "qlora in cuda graphs": (1, LLAMA, QLORA | {"cuda_graphs": True, "train.steps": 6}),
-    "qlora of stacked experts at stage 3": (
+    "qlora of experts": (
         2,
         toy(MIXTURE),
         QLORA | {"sharding.stage": 3, "activation_checkpointing": True},
