@@ -14,11 +14,10 @@ from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
-from gacc.launcher.model import blocks, borrowed, lora, meta, modes, quantised_choice
+from gacc.launcher.model import blocks, borrowed, lora, meta, modes, quantised, quantised_choice
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.task import Task, has_method, takes
-from gacc.ops import nf4
 
 _NEEDS = {
     "task": ("model", "dataset", "collate", "count"),
@@ -182,6 +181,7 @@ def make_model(
     meta.materialise(model, first_weights(task, model, seed))
     if adapters.quantize:
         named = dict(model.named_parameters())
+        transposes = quantised.transposed(model)
         for name in quantised_choice.choose(model, blocks.find(task, model)):
-            nf4.round_(named[name])
+            quantised.round_(named[name].data, name in transposes)
     return model

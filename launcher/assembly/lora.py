@@ -102,7 +102,7 @@ def hold_base(whole: Setup, quantised_names: Collection[str]) -> dict[str, str]:
 
 def quantising(first: FirstWeights, model: nn.Module) -> WeightSource:
     """The source of the meta parameters, once some of them have given way to codes and scales."""
-    return Quantising(first, {name: first.shapes[name] for name in quantised.forms(model) if name in first.shapes})
+    return Quantising(first, {name: form for name, form in quantised.forms(model).items() if name in first.shapes})
 
 
 def held_base(adapter: Adapter | None) -> list[str]:
@@ -132,6 +132,7 @@ def describe_adapter(
         base_is_kept=base is not None,
         token_rows=token_rows.of(model),
         quantised=quantised_names,
+        quantised_transposes=sorted(quantised.transposed(model).intersection(quantised_names)),
     )
 
 
@@ -141,8 +142,7 @@ def _also_trained(model: nn.Module) -> dict[str, nn.Parameter]:
 
 @torch.no_grad()
 def fill_frozen(model: nn.Module, base: bases.Base) -> None:
-    shapes = {name: form.shape for name, form in quantised.forms(model).items() if name in base}
-    source = Quantising(base, shapes)
+    source = Quantising(base, {name: form for name, form in quantised.forms(model).items() if name in base})
     for name, parameter in frozen.parameters_of(model).items():
         source.fill(name, *local_part(parameter))
 

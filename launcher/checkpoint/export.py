@@ -16,11 +16,10 @@ from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.rounding import RoundingLoss, rounded, rounded_lazily
 from gacc.launcher.checkpoint.tensors import EXTRA
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import frozen
+from gacc.launcher.model import frozen, quantised
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.task.abilities import Exports, ExportsAdapter, supports, traits
-from gacc.ops import nf4
 
 log = logging.getLogger(__name__)
 
@@ -110,8 +109,11 @@ def _read_frozen(reader: Reader, base: WeightSource, name: str, digest: str) -> 
     values = torch.zeros(reader.manifest.tensors[name].shape, device="cpu")
     if frozen.digest(base, name, values.numel(), values.view(-1)) != digest:
         raise bases.changed(reader, [name])
-    assert reader.manifest.lora is not None
-    return nf4.round_(values) if name in reader.manifest.lora.quantised else values
+    settings = reader.manifest.lora
+    assert settings is not None
+    if name in settings.quantised:
+        quantised.round_(values, name in settings.quantised_transposes)
+    return values
 
 
 def _in_dtype(tensors: Mapping[str, LazyTensor], dtype: str | None) -> dict[str, LazyTensor]:

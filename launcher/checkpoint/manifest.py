@@ -66,6 +66,8 @@ class Adapter(BaseModel):
     """The layers that `peft` would get wrong, each with the reason. None if the run could not tell, or did not look."""
     quantised: list[str] = []
     """The frozen weights that were held in NF4. Their digests are those of the values that were quantised."""
+    quantised_transposes: list[str] = []
+    """Those of them whose blocks of 64 run through their transposes."""
 
 
 class Manifest(BaseModel):

@@ -26,6 +26,21 @@ class Form(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_transposed: bool = False
+    """Whether the codes hold its transpose. `transformers` gives `bitsandbytes` that of a `Conv1D`'s weight."""
+
+
+def transposed(model: nn.Module) -> set[str]:
+    """The weights that are quantised as their transposes, if they are quantised."""
+    layers = model.named_modules(remove_duplicate=False)
+    return {f"{path}.weight".lstrip(".") for path, layer in layers if linear_layers.is_transposed(layer)}
+
+
+def round_(weight: Tensor, is_transposed: bool) -> Tensor:
+    """Gives a float weight, in place, the values that it has once quantised."""
+    if is_transposed:
+        return weight.copy_(nf4.round_(weight.t().contiguous()).t())
+    return nf4.round_(weight)
 
 
 def forms(model: nn.Module) -> dict[str, Form]:
@@ -49,7 +64,8 @@ def weight_of(module: nn.Module, name: str = "weight") -> nf4.Weight | None:
     if form is None:
         return None
     parameters = own_parameters(module)
-    return nf4.Weight(parameters[name + CODES], parameters[name + SCALES], form.shape, form.dtype)
+    shape = form.shape[::-1] if form.is_transposed else form.shape
+    return nf4.Weight(parameters[name + CODES], parameters[name + SCALES], shape, form.dtype, form.is_transposed)
 
 
 def convert(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
@@ -60,13 +76,16 @@ def convert(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
         for name, parameter in own_parameters(module).items():
             places.setdefault(id(parameter), []).append((module, name))
 
+    transposes = transposed(model)
     named = dict(model.named_parameters())
     for full_name, dtype in dtypes.items():
         parameter = named.pop(full_name)  # Its memory is free before the next is quantised.
-        codes, scales = (nn.Parameter(part, requires_grad=False) for part in nf4.quantise(parameter.data.view(-1)))
+        form = Form(tuple(parameter.shape), dtype, full_name in transposes)
+        values = parameter.data.t() if form.is_transposed else parameter.data
+        codes, scales = (nn.Parameter(part, requires_grad=False) for part in nf4.quantise(values.flatten()))
         for module, name in places[id(parameter)]:
             _replace_parameter(module, name, codes, scales)
-            vars(module).setdefault(_FORMS, {})[name] = Form(tuple(parameter.shape), dtype)
+            vars(module).setdefault(_FORMS, {})[name] = form
 
     for module in model.modules():
         names = tuple(vars(module).get(_FORMS, ()))

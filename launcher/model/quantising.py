@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.model.first_weights import BLOCK, WeightSource
-from gacc.launcher.model.quantised import CODES, SCALES
+from gacc.launcher.model.quantised import CODES, SCALES, Form
 from gacc.ops import nf4
 
 CHUNK_BLOCKS = BLOCK // nf4.BLOCK
@@ -20,17 +20,17 @@ class Quantising:
     A slice may start and end anywhere. The blocks that it touches are read whole, so the layout changes no bit.
     """
 
-    def __init__(self, source: WeightSource, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """`shapes` has the weights to quantise, all of which `source` must have."""
+    def __init__(self, source: WeightSource, forms: Mapping[str, Form]) -> None:
+        """`forms` has the weights to quantise, all of which `source` must have."""
         self._source = source
-        self._sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+        self._forms = forms
         self._known_scales: tuple[str, range, Tensor] | None = None
         """The weight whose codes were filled last, their blocks and their scales. They spare a second reading."""
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        if name.endswith(CODES) and name.removesuffix(CODES) in self._sizes:
+        if name.endswith(CODES) and name.removesuffix(CODES) in self._forms:
             self._fill_codes(name.removesuffix(CODES), offset, out)
-        elif name.endswith(SCALES) and name.removesuffix(SCALES) in self._sizes:
+        elif name.endswith(SCALES) and name.removesuffix(SCALES) in self._forms:
             self._fill_scales(name.removesuffix(SCALES), offset, out)
         else:
             self._source.fill(name, offset, out)
@@ -61,14 +61,28 @@ class Quantising:
 
     def _chunks(self, name: str, blocks: range, device: torch.device) -> Iterator[tuple[int, Tensor, Tensor]]:
         """The first block, the codes and the scales of each chunk. They are worked out on `device`."""
+        if not blocks:
+            return
+        form = self._forms[name]
+        size = math.prod(form.shape)
+        if form.is_transposed:  # Any slice of the transpose has a part of every stored row.
+            whole = torch.empty(form.shape, dtype=torch.float32, device="cpu")
+            self._source.fill(name, 0, whole.view(-1))
+            values = whole.t().flatten()[blocks.start * nf4.BLOCK : blocks.stop * nf4.BLOCK]
+            yield _quantised(blocks.start, values.to(device))
+            return
         buffer = torch.empty(min(len(blocks), CHUNK_BLOCKS) * nf4.BLOCK, dtype=torch.float32, device="cpu")
         for first in blocks[::CHUNK_BLOCKS]:
             start = first * nf4.BLOCK
-            stop = min(min(first + CHUNK_BLOCKS, blocks.stop) * nf4.BLOCK, self._sizes[name])
+            stop = min(min(first + CHUNK_BLOCKS, blocks.stop) * nf4.BLOCK, size)
             values = buffer[: stop - start]
             self._source.fill(name, start, values)
-            codes, scales = nf4.quantise(values.to(device))
-            yield first, codes.view(-1), scales.view(-1)
+            yield _quantised(first, values.to(device))
+
+
+def _quantised(first: int, values: Tensor) -> tuple[int, Tensor, Tensor]:
+    codes, scales = nf4.quantise(values)
+    return first, codes.view(-1), scales.view(-1)
 
 
 def _copy_overlap(out: Tensor, out_start: int, values: Tensor, values_start: int) -> None:

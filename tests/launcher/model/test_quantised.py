@@ -14,7 +14,7 @@ from gacc.launcher.assembly.instantiate import make_model
 from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.schema import Lora
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks, quantised_choice, quantising
+from gacc.launcher.model import blocks, quantised, quantised_choice, quantising
 from gacc.launcher.model.quantising import Quantising
 from gacc.ops import nf4
 from tests import ranks
@@ -105,13 +105,14 @@ def test_any_slices_equal_the_whole_and_are_read_once_in_chunks(monkeypatch):
     monkeypatch.setattr(quantising, "CHUNK_BLOCKS", 3)
     values, draw = torch.randn(64 * 20 + 5), random.Random(0)
     whole = dict(zip(("w_codes", "w_scales"), nf4.quantise(values), strict=True))
+    forms = {"w": quantised.Form((len(values),), torch.float32)}
     for _ in range(30):
-        source = Quantising(Counted(values), {"w": (len(values),)})
+        source = Quantising(Counted(values), forms)
         for name, expected in whole.items():
             start, stop = sorted(draw.choices(range(expected.numel() + 1), k=2))
             source.fill(name, start, out := expected.new_empty(stop - start))
             assert out.equal(expected.flatten()[start:stop])
-    source = Quantising(counted := Counted(values), {"w": (len(values),)})
+    source = Quantising(counted := Counted(values), forms)
     for name, expected in whole.items():
         source.fill(name, 0, expected.new_empty(expected.numel()))
     assert sum(counted.reads) == len(values) and max(counted.reads) == 3 * 64

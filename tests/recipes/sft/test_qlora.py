@@ -20,7 +20,6 @@ transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 QLORA = LORA | {"lora.quantize": "nf4"}
-MATRIX = re.compile(r"_proj$|_proj\.weight|c_\w+\.weight")
 IDS = torch.arange(6, 18).view(2, 6)
 
 
@@ -33,7 +32,9 @@ def prepared(tmp_path_factory):
         rounded = shutil.copytree(folder, tmp_path_factory.mktemp(kind) / "rounded")
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         for name, parameter in model.named_parameters():
-            if MATRIX.search(name):
+            if re.search(r"c_\w+\.weight", name):  # `transformers` transposes a Conv1D for `bitsandbytes`.
+                parameter.data = by_bitsandbytes(parameter.data.t()).t().contiguous()
+            elif re.search(r"_proj$|_proj\.weight", name):
                 parameter.data = by_bitsandbytes(parameter.data.flatten(0, -2)).view_as(parameter)
         model.save_pretrained(rounded)
         options = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} if "moe" in kind else {}
@@ -78,12 +79,13 @@ def test_a_killed_run_resumes_on_another_layout(prepared, tmp_path):
     go(2, tmp_path, keys | PIPELINE | RECOMPUTED)
     assert_as_expected(tmp_path, wanted)
     assert_exports_as_expected(tmp_path, rounded, wanted)
-    assert (done := gacc_here("eval", f"run.dir={tmp_path}")).status == 0, done.err
+    assert (done := gacc_here("eval", f"run.dir={tmp_path}", "pipeline.stages=1")).status == 0, done.err
     assert f"{wanted.score:.3f}"[:-1] in done.out
 
 
-def test_an_adapter_over_the_4_bit_model_of_transformers_is_the_trained_one(prepared, tmp_path):
-    folder, _, wanted = prepared("qwen3")
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2"])
+def test_an_adapter_over_the_4_bit_model_of_transformers_is_the_trained_one(kind, prepared, tmp_path):
+    folder, _, wanted = prepared(kind)
     go(1, tmp_path, keys_of(folder) | QLORA)
     assert gacc_here("export", tmp_path, tmp_path / "adapter", "--adapter").status == 0
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
