@@ -58,14 +58,21 @@ def drop_other_stages(setup: Setup, pipeline: PipelineLayout) -> None:
     setup.root.stage = split.stages[pipeline_rank]
 
 
-def prepare_host(setup: Setup, optimizer: Optimizer) -> int:
-    """Refuses a rank that its host has no room for. Returns the bytes that `offload.optimizer` will keep there."""
+def prepare_host(setup: Setup, optimizer: Optimizer, parked: int) -> int:
+    """Refuses a rank that its host has no room for. Returns the bytes that `offload.optimizer` will keep there.
+
+    `parked` is the bytes that `offload.activations` will keep there.
+    """
     _require_memory(setup, optimizer)
-    if not setup.config.offload.optimizer:
-        return 0
+    settings = setup.config.offload
     offloaded = offload.optimizer_bytes(setup, optimizer, setup.config.sharding.stage)
-    offload.require_room_for_optimizer(setup, offloaded)
-    offload.take_threads(setup.mesh.world)
+    if settings.optimizer:
+        offload.require_room_for_optimizer(setup, offloaded)
+        offload.take_threads(setup.mesh.world)
+    if settings.activations:
+        keys = "offload.activations=true with offload.optimizer=true" if offloaded else "offload.activations=true"
+        built = sum(parameter.nbytes for parameter in setup.root.model.parameters() if parameter.is_cpu)
+        offload.require_host_memory(setup.mesh.world, offloaded + parked, keys, released=built)
     return offloaded
 
 

@@ -9,7 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from gacc.launcher.assembly import activations, allocate, lora, offload, phases, sizes, summary, token_rows, trial
+from gacc.launcher.assembly import (
+    activations,
+    allocate,
+    lora,
+    offload,
+    parked,
+    phases,
+    sizes,
+    summary,
+    token_rows,
+    trial,
+)
 from gacc.launcher.assembly.instantiate import describe_model, first_weights, instantiate, make_task
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline, lay_out_stage
 from gacc.launcher.assembly.loaders import example_batch, make_loader
@@ -96,7 +107,7 @@ def build_job(
     model = _describe(config, world, plugins, data, start)
     updates = _size_updates(config, data, model, resumed)
     layout = _lay_out(config, model, updates)
-    storage = _allocate(plugins.optimizer, model, layout)
+    storage = _allocate(plugins.optimizer, model, updates, layout)
     _fill(model, storage, base)
     optimizer_state = _allocate_optimizer_state(config, plugins.optimizer, model, layout, storage.engine)
     _verify(model, layout)
@@ -243,12 +254,14 @@ class _Storage:
     sources: Sequence[WeightSource]
     """What the engine is to be filled from. Empty if it has filled itself."""
     offloaded_bytes: int
+    parked_bytes: int
 
 
-def _allocate(optimizer: Optimizer, model: _Model, layout: _Layout) -> _Storage:
+def _allocate(optimizer: Optimizer, model: _Model, updates: _Updates, layout: _Layout) -> _Storage:
     """Allocates this rank's share of the weights and gradients, on its device."""
     mesh = model.whole.mesh
-    offloaded_bytes = allocate.prepare_host(layout.setup, optimizer)
+    parked_bytes = parked.foreseen_bytes(model.whole, layout.pipeline, updates.division.batching, updates.loader)
+    offloaded_bytes = allocate.prepare_host(layout.setup, optimizer, parked_bytes)
     allocate.share_statistics(model.whole)
     allocate.drop_other_stages(layout.setup, layout.pipeline)
     if layout.buckets is None:
@@ -260,7 +273,7 @@ def _allocate(optimizer: Optimizer, model: _Model, layout: _Layout) -> _Storage:
         built = ModelWeights(model.module, layout.buckets.all_buckets, mesh, layout.setup.config.offload.optimizer)
         sources = [built, model.first]
     engine, runner = allocate.engine_and_runner(layout.setup, layout.sharding, layout.buckets, layout.pipeline)
-    return _Storage(engine, runner, sources, offloaded_bytes)
+    return _Storage(engine, runner, sources, offloaded_bytes, parked_bytes)
 
 
 def _fill(model: _Model, storage: _Storage, base: Base | None) -> None:
@@ -343,7 +356,7 @@ def _assemble(
         lora=model.adapter,
         ema=optimizer_state.ema,
         callbacks=plugins.callbacks,
-        offloaded_bytes=storage.offloaded_bytes,
+        offloaded_bytes=storage.offloaded_bytes + storage.parked_bytes,
     )
     holders = layout.pipeline.split.holders if layout.pipeline.split else {}
     return Job(

@@ -1,5 +1,6 @@
 """Deciding which pipeline stage, bucket and rank holds each tensor. Nothing is allocated or changed."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 from gacc.launcher.assembly.instantiate import instantiate
@@ -21,6 +22,13 @@ class PipelineLayout:
     summary: dict[str, str]
     split: Split | None = None
     schedule: Pipeline | None = None
+
+    def in_flight(self, pipeline_rank: int, micro_batches: int) -> int:
+        """The most micro-batches that wait for their backward at once."""
+        if self.schedule is None:
+            return 1
+        order = self.schedule.order(pipeline_rank, len(self.stages), micro_batches)
+        return max(itertools.accumulate(1 if kind == "forward" else -1 for kind, _ in order), default=1)
 
 
 def lay_out_pipeline(whole: Setup, batching: Batching) -> PipelineLayout:

@@ -68,7 +68,7 @@ def restrict_sharding(whole: Setup, batch: Batch | None = None) -> Setup:
 
 def _try(setup: Setup) -> tuple[list[str], bool]:
     """The parameters to keep whole, and whether the loss does the same whatever the data."""
-    with _rolled_back(setup.root.task), fakes.without_error_logs(), setup.root.autocast(), _ValueReads() as reads:
+    with rolled_back(setup.root.task), fakes.without_error_logs(), setup.root.autocast(), _ValueReads() as reads:
         found = probe.observe(setup)
         is_steady = _runs_without_draws(setup) and not reads.seen
     names = set(found.keep_whole)
@@ -135,7 +135,7 @@ def _zeros_like(fake: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _rolled_back(task: object) -> Iterator[None]:
+def rolled_back(task: object) -> Iterator[None]:
     """Restores the task's attributes, and every list or dict inside it that has come to hold a fake tensor."""
     attributes = getattr(task, "__dict__", {})
     containers = (value for value in _inside(task, _DEPTH) if isinstance(value, dict | list | deque))

@@ -95,6 +95,7 @@ class _Recomputed:
         self._name = name
         self._forward = block.forward
         self._statistics = _running_statistics(block)
+        self._is_trained = any(parameter.requires_grad for parameter in block.parameters())
         self._is_selective = is_selective
         self._parking = parking
 
@@ -108,7 +109,8 @@ class _Recomputed:
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and not leaf.is_inference()]
         versions_before = list(map(version, inputs))
         first, second = self._runs()
-        if self._parking is None:
+        has_backward = self._is_trained or any(tensor.requires_grad for tensor in inputs)
+        if self._parking is None or not has_backward:
             output = _checkpoint(first, second, args, kwargs)
         else:
             output = _checkpoint_parked(first, second, args, kwargs, self._parking)

@@ -245,14 +245,14 @@ class Forward:
 
     def _cached_rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
         """`_rows`. Those of a tile are its part of the rows of all the tokens."""
-        if self.tile is not None:
-            shape = self.tile[0]
-        if (shape, of_attention) not in self.known_rows:
-            self.known_rows[shape, of_attention] = self._rows(shape, of_attention)
-        rows = self.known_rows[shape, of_attention]
+        whole = shape if self.tile is None else self.tile[0]
+        if (whole, of_attention) not in self.known_rows:
+            self.known_rows[whole, of_attention] = self._rows(whole, of_attention)
+        rows = self.known_rows[whole, of_attention]
         if self.tile is None or rows is None:
             return rows
-        return rows[..., self.tile[1]].contiguous()
+        rows = rows[..., self.tile[1]]
+        return rows.contiguous() if rows.shape == shape else None
 
     def _rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
         """The keys of the rows of a tensor whose leading dimensions are `shape`. None if they match no samples."""

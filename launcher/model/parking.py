@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.model.host_pages import Pages
+from gacc.ops.direct import is_dense
 from gacc.ops.link import Arrival, Lane
 from gacc.ops.torch_private import FakeTensor, tree_leaves, tree_map, tree_map_only, version, view_base
 
@@ -139,11 +140,11 @@ class Parking:
         return trained if trained else floats[:1]
 
     def _is_activation(self, value: Any) -> bool:
-        if type(value) not in (Tensor, FakeTensor) or value.layout != torch.strided or value.is_nested:
+        if type(value) not in (Tensor, FakeTensor) or not is_dense(value):
             return False
         if isinstance(value, nn.Parameter) or isinstance(view_base(value), nn.Parameter) or value.is_inference():
             return False
-        return value.is_floating_point() and value.numel() > 0 and value.device == self._device
+        return bool(value.is_floating_point() and value.device == self._device)
 
     def _park(self, tensor: Tensor) -> _Parked:
         parked = self._by_id.get(id(tensor))

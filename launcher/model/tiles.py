@@ -43,7 +43,7 @@ def install(found: Iterable[TokenWise], is_recomputed: bool) -> list[nn.Module]:
     for module, inner, longest, ends_block in found:
         shortest = LONG_IF_FREE if is_recomputed and ends_block else LONG
         if longest >= shortest:
-            vars(module)["tiling"] = (shortest, inner)
+            vars(module)["token_tiles"] = (shortest, inner)
             # A method. The compiler would tell blocks apart by any other object that they call.
             vars(module)["forward"] = types.MethodType(forward, module)
             tiled.append(module)
@@ -52,12 +52,13 @@ def install(found: Iterable[TokenWise], is_recomputed: bool) -> list[nn.Module]:
 
 def shortest_row(model: nn.Module) -> int | None:
     """The length from which some module of the model is tiled, if any is."""
-    return min((vars(module)["tiling"][0] for module in model.modules() if "tiling" in vars(module)), default=None)
+    settings = [vars(module)["token_tiles"] for module in model.modules() if "token_tiles" in vars(module)]
+    return min((shortest for shortest, _ in settings), default=None)
 
 
 def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A tiled module's method. Under this name it pickles as the ordinary one."""
-    shortest, inner = module.tiling
+    shortest, inner = module.token_tiles
     x = args[0] if len(args) == 1 and not kwargs else None
     if x is None or x.dim() < 2 or x.size(-2) < shortest or math.prod(x.shape[:-1]) * inner <= ELEMENTS:
         return type(module).forward(module, *args, **kwargs)

@@ -1,6 +1,5 @@
 """A whole job's update at one ZeRO stage: each pipeline stage's replay, and the traffic that no replay sees."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -44,7 +43,8 @@ class Update:
         for pipeline_rank, layout in enumerate(layouts):
             setup = self.pipeline.stages[pipeline_rank]
             trace = self.traces[pipeline_rank]
-            replay = Replay(setup, self.mesh, layout, trace, self.optimizer, self._in_flight(pipeline_rank))
+            in_flight = self.pipeline.in_flight(pipeline_rank, self.batching.micro_batches)
+            replay = Replay(setup, self.mesh, layout, trace, self.optimizer, in_flight)
             memory, sent = replay.run(self.batching.micro_batches, self._untrained_of(pipeline_rank))
             memories.append(memory)
             offloaded = max(offloaded, replay.offloaded)
@@ -56,13 +56,6 @@ class Update:
     @property
     def _gradient_itemsize(self) -> int:
         return DTYPES[self.whole.config.accumulation.dtype].itemsize
-
-    def _in_flight(self, pipeline_rank: int) -> int:
-        """The most micro-batches that wait for their backward at once."""
-        if self.pipeline.schedule is None:
-            return 1
-        order = self.pipeline.schedule.order(pipeline_rank, len(self.pipeline.stages), self.batching.micro_batches)
-        return max(itertools.accumulate(1 if kind == "forward" else -1 for kind, _ in order), default=1)
 
     def _untrained_of(self, pipeline_rank: int) -> dict[str, Tensor]:
         split = self.pipeline.split

@@ -50,7 +50,7 @@ def _is_plain_linear(layer: nn.Module) -> bool:
 
 def _inner_width(module: nn.Module) -> int:
     layers = filter(_is_plain_linear, module.children())
-    return max(getattr(layer, "nf" if is_transposed(layer) else "out_features") for layer in layers)
+    return max(int(getattr(layer, "nf" if is_transposed(layer) else "out_features")) for layer in layers)
 
 
 class _Tracer(fx.Tracer):

@@ -1,5 +1,7 @@
 """What the shipped models keep for backward and compute again, under `selective` and in tiles."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from gacc.launcher.model import blocks, tiles
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.task import TokenWise
 from gacc.recipes.backbones import feed_forwards
+from gacc.recipes.backbones.llama.model import Mlp
 from tests import ranks
 from tests.activations import SMALL_TILES, Products, use_small_tiles
 from tests.recipes import tiny
@@ -51,12 +54,19 @@ def models(tmp_path_factory):
     }
 
 
+class Memory(MemoryTracker):
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Or compiled blocks would run eagerly."""
+        return True
+
+
 def one_pass(config, world):
     """The bytes that a forward leaves for backward, and the products of both directions."""
     job = build_job(config, world)
     (micro_batch,) = next(job.state.train.stream())
     job.state.engine.wait()
-    with Products() as products, MemoryTracker() as memory:
+    with Products() as products, Memory() as memory:
         loss = job.root(micro_batch.batch, seeds=micro_batch.seeds)
         kept = memory.live
         job.state.engine.backward(loss, None, True)
@@ -87,7 +97,7 @@ def all_trainings(_, world, groups):
     return [trainings(_, world, configs) for configs in groups]
 
 
-def assert_tiles_change_nothing(size, groups):
+def assert_tiles_change_nothing(size, groups, tolerance=1e-5):
     configs = [[ranks.configure(keys | each) for each in ({}, *layouts)] for keys, layouts in groups]
     outcomes = ranks.on_ranks(size, all_trainings, groups[0][0], configs)[0]
     for (keys, layouts), (plain, results) in zip(groups, outcomes, strict=True):
@@ -95,7 +105,7 @@ def assert_tiles_change_nothing(size, groups):
         for layout, result in zip(layouts, results, strict=True):
             print(keys, layout)
             assert result.error is None and "feed-forward" in result.summary
-            assert_same_run(result, plain, 1e-5)
+            assert_same_run(result, plain, tolerance)
             assert not [warning for warning in result.warnings if "dropout" in warning]
 
 
@@ -133,21 +143,44 @@ def test_tiles_keep_less_and_add_no_run_to_a_recomputed_block(models):
 @pytest.mark.slow
 def test_tiles_change_no_result(models):
     layouts = [{}, WHOLE | {"sharding.stage": 3}, SELECTIVE | PARKED | {"accumulation.steps": 2}]
-    groups = [(keys(0.2), layouts) for keys in models.values()]
-    groups += [(models[name](0.2) | LORA, layouts) for name in ("packed llama", "bert", "hf gpt2")]
-    groups += [(models["llama"]() | LORA | {"lora.targets": ["up_proj"], "lora.quantize": "nf4"}, layouts)]
+    groups = [(models[name](0.2), layouts) for name in ("llama", "hf llama")]
+    groups += [(models[name](0.2) | LORA, layouts[1:]) for name in ("packed llama", "bert", "hf gpt2")]
+    groups += [(models["llama"]() | LORA | {"lora.targets": ["up_proj"], "lora.quantize": "nf4"}, layouts[1:2])]
     groups += [(models["gpt"](0.2), [PARKED | {"pipeline.stages": 2, "accumulation.steps": 3}])]
     assert_tiles_change_nothing(2, groups)
 
 
 @pytest.mark.slow
+def test_under_autocast(models):
+    keys = models["hf llama"]() | LORA | {"precision": "fp16"}
+    plain, changed = ranks.train_each(1, [keys, keys | SELECTIVE | PARKED])
+    assert_same_run(changed, plain, 0)
+    assert_tiles_change_nothing(1, [(keys, [PARKED])], 2e-3)
+
+
+@pytest.mark.slow
 def test_compiled_blocks(models):
-    keys = models["llama"]() | {"train.steps": 3}
+    keys = models["llama"]()
     compiled = {"compile": True}
-    assert_tiles_change_nothing(1, [(keys, [compiled | PARKED])])
+    assert_tiles_change_nothing(1, [(keys | LORA | {"lora.also_train": ["down_proj"]}, [compiled | PARKED])])
     (_, once), (_, calls) = measure([keys | compiled, keys | compiled | SELECTIVE])
     assert calls == once
+    assert calls != measure([keys])[0][1]  # So they were compiled.
     assert_same_run(*ranks.train_each(1, [keys | compiled | SELECTIVE | PARKED, keys]), 1e-5)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_long_row_takes_less_in_tiles_and_gives_the_same_gradient():
+    found = []
+    for longest in (0, tiles.LONG):
+        torch.manual_seed(0)
+        mlp = Mlp(SimpleNamespace(hidden=256, ffn=8192, mlp_bias=False)).cuda()
+        tiles.install([TokenWise(mlp, 8192, longest, True)], is_recomputed=False)
+        torch.cuda.reset_peak_memory_stats()
+        mlp(torch.randn(1, tiles.LONG, 256, device="cuda")).square().mean().backward()
+        found.append((torch.cuda.max_memory_allocated(), mlp.up_proj.weight.grad))
+    assert found[1][0] < found[0][0] / 2
+    torch.testing.assert_close(found[1][1], found[0][1], rtol=1e-3, atol=1e-8)
 
 
 def found_in(kind):

@@ -11,6 +11,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.model.first_weights import Initialise
 from gacc.launcher.task import Batch
 from gacc.ops import direct, fused
+from gacc.ops.torch_private import FakeTensor
 from gacc.recipes.backbones.hf import head, packing, trials
 from gacc.recipes.backbones.hf.base import SeesLabels, TransformersBackbone
 from gacc.recipes.backbones.hf.traced import Untraceable
@@ -104,10 +105,12 @@ class HfBackbone(TransformersBackbone):
 
     def outputs(self, model: nn.Module, batch: Batch) -> Outputs:
         plain_head = None if self._has_plain_head is False else head.plain_head(model)
-        if plain_head is None:
-            result, outputs = self._run_whole(model, batch)
-        else:
-            result, outputs = self._run_up_to(plain_head, model, batch)
+        is_planned = self.style == "causal" and isinstance(batch["tokens"], FakeTensor)
+        with packing.without_causal_mask(model) if is_planned else contextlib.nullcontext():
+            if plain_head is None:
+                result, outputs = self._run_whole(model, batch)
+            else:
+                result, outputs = self._run_up_to(plain_head, model, batch)
         balancing_loss = getattr(result, "aux_loss", None)
         if model.training and self._balancing_weight and isinstance(balancing_loss, Tensor):
             outputs.auxiliary_loss = AuxiliaryLoss(self._balancing_weight, balancing_loss)

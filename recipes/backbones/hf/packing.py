@@ -1,6 +1,8 @@
 """Keeping packed sequences apart in a `transformers` model, through its interface for attention functions."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from gacc.recipes.backbones.attention import Packing, Visibility, attend
 from gacc.recipes.backbones.hf import trials
 
 NAME = "gacc_packed"
+_UNMASKED = "gacc_unmasked"
 _LAYERS = {"full_attention", "sliding_attention", "attention", "global"}
 _UNSUPPORTED_OPTIONS = {
     "softcap": "capped scores",
@@ -71,6 +74,27 @@ def enable(model: Any) -> str:
 
 def disable(model: Any, before: str) -> None:
     model.config._attn_implementation = before
+
+
+@contextlib.contextmanager
+def without_causal_mask(model: Any) -> Iterator[None]:
+    """Makes a forward on fake tensors leave the causal mask to torch's attention, as one on real tensors does.
+
+    With no values, `transformers` cannot see that a row is one sequence, and makes a mask of the length squared. It
+    makes none for an attention function under a name that it does not know. A window needs its mask in any case.
+    """
+    config = model.config.get_text_config()
+    is_full = set(getattr(config, "layer_types", None) or ()) <= {"full_attention"} and not _has_sliding_layers(config)
+    if model.config._attn_implementation != "sdpa" or not (is_full and model.is_backend_compatible()):
+        yield
+        return
+    interface = importlib.import_module("transformers").AttentionInterface
+    interface.register(_UNMASKED, interface()["sdpa"])
+    model.config._attn_implementation = _UNMASKED
+    try:
+        yield
+    finally:
+        disable(model, "sdpa")
 
 
 def verify(model: Any, logits: trials.Logits, rows: Tensor, before: str, dtype: torch.dtype) -> None:

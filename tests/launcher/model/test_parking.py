@@ -129,6 +129,14 @@ def test_micro_batches_in_flight_and_of_other_lengths_reuse_the_pages():
     assert_same_gradients(parked, plain)
 
 
+def test_a_frozen_block_at_the_bottom_parks_nothing():
+    model = nn.ModuleList([Block().requires_grad_(False), Block()])
+    pool = Watched()
+    blocks.wrap(model, list(model), False, True, parking.Parking(CPU, pool))
+    chain(model, torch.ones(2, 8)).backward()
+    assert pool.taken == 1
+
+
 def test_pages():
     assert host_pages.page_sizes(2 * LARGE + SMALL + 1) == [LARGE, LARGE, SMALL, SMALL]
 

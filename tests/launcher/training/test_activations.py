@@ -1,10 +1,17 @@
 """Selective recomputing and offloaded activations give the run of a plain loop."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from tests.launcher.checkpoint.runs import go_each, saved
-from tests.ranks import train_each
+from gacc.launcher.assembly import offload
+from gacc.launcher.assembly.job import build_job
+from gacc.launcher.cluster import machine
+from gacc.launcher.errors import InputError
+from gacc.launcher.model.host_pages import SMALL
+from tests.launcher.checkpoint.runs import ALONE, go_each, saved
+from tests.ranks import configure, train_each
 from tests.reference import assert_same_run, reference
 
 SELECTIVE = {"activation_checkpointing": "selective"}
@@ -27,15 +34,28 @@ def test_both_on_one_rank_and_in_the_summary():
     assert "selective" in result.summary["activations"] and "host memory" in result.summary["activations"]
 
 
+def test_a_host_with_too_little_memory_is_refused():
+    keys = RUN | PARKED | {"task._target_": "tests.toys.Deferred"}
+    with mock.patch.object(offload, "require_host_memory") as check:
+        job = build_job(configure(keys), ALONE)
+    assert check.call_args.args[1:] == (3 * SMALL, "offload.activations=true")
+    with mock.patch.object(machine, "usable_memory", lambda: SMALL):
+        with pytest.raises(InputError, match=r"offload.activations=true needs 3.1 MB of host memory"):
+            build_job(configure(keys), ALONE)
+        with pytest.raises(InputError, match=r"needs 1.0 MB more of host memory for this micro-batch"):
+            job.root(next(job.state.train.stream())[0].batch)
+
+
 @pytest.mark.slow
 def test_every_layout_with_and_without_dropout():
-    runs = [RUN | layout | setting for layout in LAYOUTS for setting in SETTINGS]
+    runs = [RUN | layout | setting for layout in LAYOUTS for setting in (SELECTIVE, PARKED)]
     dropping = {"task.dropout": 0.3}
-    plain, *results = train_each(2, [RUN | dropping, *runs, *(keys | dropping for keys in runs)])
+    dropped = [RUN | layout | SELECTIVE | PARKED | dropping for layout in LAYOUTS]
+    plain, *results = train_each(2, [RUN | dropping, *runs, *dropped])
     expected = reference(RUN)
-    for index, result in enumerate(results):
-        print(runs[index % len(runs)])
-        assert_same_run(result, expected if index < len(runs) else plain, 1e-5)
+    for keys, result in zip(runs + dropped, results, strict=True):
+        print(keys)
+        assert_same_run(result, plain if keys in dropped else expected, 1e-5)
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ pytestmark = [] if os.environ.get("GACC_TEST_REHEARSE") else pytest.mark.gpu
 RUN = {"optimizer": "sgd", "optimizer.lr": 0.05, "train.steps": 3, "batch.size": 6, "accumulation.steps": 2}
 RUN |= {"bucket.size_mb": 0.02}
 ON_A_CPU = {"device": "cpu", "ops.backend": "torch"}
-SPEED_KEYS = ("compile", "cuda_graphs", "sharding.", "pipeline.", "offload.")
+SPEED_KEYS = ("compile", "cuda_graphs", "sharding.", "pipeline.", "offload.", "activation_")
 MODEL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0.0}
 MUON = {"optimizer": "muon", "optimizer.lr": 0.005}
 QLORA = {"lora.rank": 2, "lora.quantize": "nf4"}
@@ -97,6 +97,9 @@ PATHS = {
     "muon": (1, LLAMA, MUON),
     "offloaded optimizer": (1, LLAMA, {"offload.optimizer": True, "optimizer.momentum": 0.9}),
     "offloaded muon at stage 3": (2, LLAMA, MUON | {"offload.optimizer": True, "sharding.stage": 3}),
+    "selective, packed": (1, chats, {"activation_checkpointing": "selective", "lora.rank": 2}),
+    "selective, compiled": (1, LLAMA, {"activation_checkpointing": "selective", "compile": True}),
+    "offloaded activations in a pipeline": (2, LLAMA, {"offload.activations": True, "pipeline.stages": 2}),
     "muon over nccl": (2, LLAMA, MUON),
     "masked documents": (1, text("gpt.GptTask", mask_documents=True), {}),
     "batch_loss": (1, toy("tests.launcher.strategies.test_batch_loss.Pairs"), {"optimizer.lr": 0.01}),
