@@ -190,6 +190,12 @@ class Comparison:
             averaged.add(self._reference.backward(part, weight))
         if _total_distance(against(averaged, averaged)) < 0.25 * _total_distance(gaps):
             hint = "It is the average of the micro-batches' means: accumulation must weigh every loss term alike."
+        elif self._config.activation_checkpointing or self._config.offload.activations:
+            hint = (
+                "Backward runs each block again, and it must compute the same then: look for state that a block's "
+                "forward changes. If the check also fails with activation_checkpointing=false and "
+                "offload.activations=false, look at the reduction of the buckets."
+            )
         elif len(wrong) < len(gaps) / 2 or any(not seen.gradients[gap.name].any() for gap in wrong):
             hint = f"Look at the bucket that holds {_names(wrong)}: it may be dropped, or not reduced."
         else:
@@ -248,6 +254,8 @@ class Comparison:
         if not wrong or self.faults:  # An earlier fault explains it.
             return
         hint = "The gradients agree, so look at the optimizer."
+        if self._config.offload.optimizer:
+            hint += " Under offload.optimizer=true it runs on the host."
         if wrong[0].name not in used:
             hint = "It has no gradient, so it must not change."
         elif all(gap.name in seen.state.cut for gap in wrong):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gacc.launcher.assembly import instantiate
 from gacc.launcher.check.rank import check
 from gacc.launcher.check.shrink import shrink
 from gacc.launcher.engine.flat import FlatEngine
@@ -64,6 +65,10 @@ def tied_twice(init=StepStatistics.__init__):
 
 def dropped_bucket(reduce=Routes.reduce):
     return mock.patch.object(Routes, "reduce", lambda self, i, flat: iter(()) if i == 1 else reduce(self, i, flat))
+
+
+def unquantised_reference():
+    return mock.patch.object(instantiate, "nf4", mock.Mock())
 
 
 def no_gathers():
@@ -191,6 +196,15 @@ class Dropping(Awkward):
     def logits(self, model, batch):
         x = F.dropout(model(batch["ids"]), 0.5)
         return model.attention(x, x, x)[0]
+
+
+class Switching(Awkward):
+    """Its loss changes a block only for the forward, so a block that backward runs again computes something else."""
+
+    def loss(self, model, batch):
+        norm = model.blocks[0].norm
+        with mock.patch.object(norm, "eps", 10.0):
+            return super().loss(model, batch)
 
 
 class Sorted(Awkward):

@@ -110,6 +110,33 @@ def test_each_fault_is_found_and_named():
     assert {name: said[name] for name, (_, words) in FAULTY.items() if not re.search(words, said[name])} == {}
 
 
+@pytest.mark.slow
+def test_the_settings_that_save_memory():
+    offloads = {"offload.optimizer": True, "offload.activations": True}
+    qlora = {"lora.rank": 2, "lora.quantize": "nf4"}
+    switching = {"task._target_": f"{MODULE}.Switching"}
+    sound = {
+        "selective": {"activation_checkpointing": "selective", "task.dropout": 0.3},
+        "offloads": offloads | {"sharding.stage": 3, "precision": "bf16"},
+        "offloads in a pipeline": offloads | LAMB | {"pipeline.stages": 2},
+        "own optimizer": {"optimizer._target_": f"{MODULE}.SoundLamb", "offload.optimizer": True},
+        "qlora": qlora,
+        "qlora at stage 3": qlora | offloads | {"sharding.stage": 3, "precision": "bf16"},
+        "a changed block that runs once": switching,
+    }
+    faulty = {
+        "a changed block, selective": (switching | {"activation_checkpointing": "selective"}, "each block again"),
+        "a changed block, offloaded": (switching | {"offload.activations": True}, "each block again"),
+        "wrong decay on the host": (offloads | {"fault": planted.decay_everywhere}, "on the host"),
+        "a base in floats": (qlora | {"fault": planted.unquantised_reference}, "the loss is"),
+    }
+    verdicts = planted.check_each(2, sound | {name: keys for name, (keys, _) in faulty.items()})
+    said = {name: " ".join(verdict.faults) for name, verdict in verdicts.items()}
+    assert {name: said[name] for name in sound if said[name]} == {}
+    assert {name: said[name] for name, (_, words) in faulty.items() if words not in said[name]} == {}
+    assert {"QLoRA", "offloaded", "activations"} <= set(verdicts["qlora at stage 3"].lines)
+
+
 def test_one_rank_accumulates_uneven_micro_batches():
     verdict = planted.check_each(1, {"": {}})[""]
     assert (verdict.faults, verdict.lines["batch"]) == ([], "5 samples = 1 ranks x 3 micro-batches x at most 2")
