@@ -9,13 +9,14 @@ from gacc.launcher.cluster import rank_count
 from gacc.launcher.commands import flags
 from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.overrides import key_of
+from gacc.launcher.config.savings import Setting, overrides
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.columns import columns
 from gacc.launcher.io.streams import echo
 from gacc.launcher.tune.search import Advice, Search, TrialFailure
-from gacc.launcher.tune.space import Setting, Space, Timing, overrides
+from gacc.launcher.tune.space import Space, Timing
 
-_DESCRIPTION = """Time micro-batch sizes, stages, bucket sizes and group counts here, with batch.size fixed.
+_DESCRIPTION = """Time the speed settings here, such as micro-batch sizes, stages and offloads, with batch.size fixed.
 
   gacc tune +recipe=bert launch.nproc=2
   gacc tune +recipe=gpt2_124m --budget 900
@@ -64,7 +65,8 @@ def main(argv: list[str]) -> int:
     echo(f"Tuning {ranks} rank(s) at batch.size={size}, for at most {args.budget:g} seconds.")
     if job_ranks != ranks:
         echo(f"The job has {job_ranks} ranks. These times hold only for this machine's {ranks}.")
-    space = Space(composer.validate(composer.compose(words({}))), ranks)
+    device = "cuda" if rank_count.gpus(config.device) else "cpu"
+    space = Space(composer.validate(composer.compose(words({}))), ranks, device)
     search = Search(space, measure, lambda: started + args.budget - _EXIT_S - time.monotonic())
     _show(search, space, search.run(), fixed)
     return 0

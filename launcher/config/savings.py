@@ -62,7 +62,7 @@ def _rank_samples(config: Config, job: Circumstances) -> int:
     return math.ceil(config.batch_size(data_ranks) / data_ranks)
 
 
-def _micro_batches(config: Config, job: Circumstances) -> int:
+def micro_batches(config: Config, job: Circumstances) -> int:
     """A rank's micro-batches in an update, apart from any limit on their tokens."""
     samples = _rank_samples(config, job)
     if config.accumulation.steps == "auto":
@@ -74,7 +74,7 @@ def _smaller_micro_batch(config: Config, job: Circumstances) -> Setting | None:
     """About half the micro-batch, by whichever key limits it."""
     accumulation = config.accumulation
     samples = _rank_samples(config, job)
-    size = math.ceil(samples / _micro_batches(config, job))
+    size = math.ceil(samples / micro_batches(config, job))
     if job.split_matters or not has_known_class(accumulation):
         return None
     if accumulation.micro_tokens:
@@ -205,7 +205,7 @@ def ladder(config: Config, job: Circumstances) -> Iterator[Setting]:
 
 def micro_batch_tokens(config: Config, job: Circumstances) -> float:
     """The tokens in a usual micro-batch."""
-    tokens = _rank_samples(config, job) * job.sample_tokens / _micro_batches(config, job)
+    tokens = _rank_samples(config, job) * job.sample_tokens / micro_batches(config, job)
     return min(tokens, config.accumulation.micro_tokens or tokens)
 
 

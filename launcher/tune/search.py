@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gacc.launcher.config.savings import Setting
 from gacc.launcher.errors import GaccError
-from gacc.launcher.tune.space import Ladder, Setting, Space, Timing
+from gacc.launcher.tune.space import Ladder, Space, Timing
 
 LEAST_NOISE = 0.02
 """A gain below this share of the time never counts."""
@@ -75,9 +76,14 @@ class Search:
 
     def _baseline(self) -> Trial:
         """The config as given, or the first with less memory that fits."""
-        for setting in ({}, *self._space.smaller()):
-            trial = Trial(setting)
+        waiting = [{}, *self._space.smaller()]
+        while waiting:
+            trial = Trial(waiting.pop(0))
             result = self._run(trial, self._left())
+            if isinstance(result, Timing) and self._space.rules_out(trial.setting, result):
+                self.trials.remove(trial)
+                waiting = list(self._space.smaller())
+                continue
             if isinstance(result, Timing):
                 return trial
             if result.kind == "timed out":
@@ -87,7 +93,7 @@ class Search:
             if result.kind == "failed":
                 raise GaccError(result.message)
         raise GaccError(
-            "Every setting ran out of memory. Try activation_checkpointing=true, a lower precision or more ranks."
+            "Every speed setting ran out of memory. `gacc plan --fit` says how many GPUs or what else would be enough."
         )
 
     def _reserve(self, base: Trial, best: Trial) -> float:
@@ -97,12 +103,15 @@ class Search:
     def _climb(self, key: str, ladder: Ladder, start: Trial, base: Trial, best: Trial) -> Trial:
         """Tries each rung on top of `start`, until one fails or is slower. Returns the best trial so far."""
         for rung in ladder:
+            setting = self._space.changes(start.setting | rung)
+            if any(trial.setting == setting and not trial.timings for trial in self.trials):
+                break  # It has run out of memory already.
             room = self._left() - self._reserve(base, best)
             if room < 1.2 * best.cost:
                 if key not in self.unfinished:
                     self.unfinished.append(key)
                 break
-            trial = Trial(start.setting | rung)
+            trial = Trial(setting)
             result = self._run(trial, min(room, _HUNG * max(self._first_cost, base.cost)))
             if isinstance(result, TrialFailure) or result.seconds > best.seconds * (1 + self.noise):
                 break

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
-from gacc.launcher.config.keys import default_target
+from gacc.launcher.config import savings
 from gacc.launcher.config.nodes import Slot
+from gacc.launcher.config.savings import Circumstances, Setting
 from gacc.launcher.config.schema import Config
 
-FEWEST_TOKENS = 32
-"""The lowest `accumulation.micro_tokens` that is tried."""
 _KEEP = "sharding.keep_gathered"
 _KEEPS = ("none", "backward", "update")
 
-Setting = dict[str, int | float | str]
-"""Overrides, by key. The empty one is the config as it was given."""
 Ladder = list[Setting]
 """Ever larger steps in one direction. A rung is measured only if the one before it did well."""
 
@@ -37,11 +35,7 @@ Axis = Callable[[Setting, Timing], list[Ladder]]
 """Gives one key's ladders, from the best setting so far and its timing."""
 
 
-def overrides(setting: Setting) -> list[str]:
-    return [f"{key}={value}" for key, value in setting.items()]
-
-
-def _ladder(key: str, values: Iterable[int | float | str]) -> Ladder:
+def _ladder(key: str, values: Iterable[bool | int | float | str]) -> Ladder:
     return [{key: value} for value in values]
 
 
@@ -50,12 +44,18 @@ def _rounded(size: float) -> float:
 
 
 class Space:
-    def __init__(self, config: Config, ranks: int) -> None:
+    def __init__(self, config: Config, ranks: int, device: str) -> None:
         assert config.batch.size != "auto"
         self._config = config
+        self._job = Circumstances(ranks, ranks, device)
         self._data_ranks = ranks // config.pipeline.stages
         self._rank_samples = math.ceil(config.batch.size / self._data_ranks)
-        self.axes: dict[str, Axis] = {}
+        # Undoing a saving comes first, the dearest first, since that gains more than any other key.
+        self.axes: dict[str, Axis] = {
+            "offload.optimizer": self._optimizer_offload,
+            "offload.activations": self._activation_offload,
+            "activation_checkpointing": self._recomputing,
+        }
         self.left_out: dict[str, str] = {}
         """Why a key is not measured."""
 
@@ -80,25 +80,21 @@ class Space:
         if name != "accumulation" and self._data_ranks == 1:
             return "there is one data-parallel rank"
         section = getattr(self._config, name)
-        if isinstance(section, Slot) and section.target != default_target(type(section)):
+        if isinstance(section, Slot) and not savings.has_known_class(section):
             return "a class of your own decides it"
         return None
 
-    def _steps(self) -> int:
-        """The config's micro-batches for a rank in an update."""
-        accumulation = self._config.accumulation
-        if accumulation.steps == "auto":
-            return math.ceil(self._rank_samples / accumulation.samples)
-        return min(accumulation.steps, self._rank_samples)
+    def _steps(self, config: Config) -> int:
+        """A rank's micro-batches in an update."""
+        return savings.micro_batches(config, self._job)
 
-    def _sizes(self, factor: float) -> Ladder:
-        """Micro-batch sizes, each with `factor` times as many accumulation steps as the one before."""
-        tokens = self._config.accumulation.micro_tokens
+    def _larger_sizes(self, config: Config) -> Ladder:
+        """Micro-batch sizes, each about twice the one before."""
+        tokens = config.accumulation.micro_tokens
         if tokens:
-            limits = (round(tokens / factor**power) for power in range(1, 6))
-            return [{self._size_key: limit} for limit in limits if limit >= FEWEST_TOKENS]
-        by_size: Setting = {} if self._config.accumulation.steps == "auto" else {"accumulation.steps": "auto"}
-        steps = (max(1, round(self._steps() * factor**power)) for power in range(self._rank_samples.bit_length() + 1))
+            return _ladder(self._size_key, (tokens << power for power in range(1, 6)))
+        by_size: Setting = {} if config.accumulation.steps == "auto" else {"accumulation.steps": "auto"}
+        steps = (max(1, round(self._steps(config) / 2**power)) for power in range(self._rank_samples.bit_length() + 1))
         sizes = list(dict.fromkeys(math.ceil(self._rank_samples / count) for count in steps))
         return [by_size | {"accumulation.micro_batch": size} for size in sizes[1:]]
 
@@ -111,35 +107,52 @@ class Space:
 
     def smaller(self) -> Iterator[Setting]:
         """Settings that need ever less memory, for a config that does not fit as it is."""
-        sizes = self._sizes(2) if self._size_key in self.axes else []
-        lean = self._keeping_nothing()
-        if lean and self._config.sharding.stage == 3:
-            yield lean
-        yield from (lean | size for size in sizes)
-        if "sharding.stage" not in self.axes:
-            return
-        smallest = sizes[-1] if sizes else {}
-        for zero_stage in self._zero_stages():
-            if zero_stage > self._config.sharding.stage:
-                yield lean | smallest | {"sharding.stage": zero_stage}
+        return savings.ladder(self._config, self._job)
+
+    def rules_out(self, setting: Setting, timing: Timing) -> bool:
+        """Whether a setting of `smaller` has turned out to change the result. `smaller` then has no more such."""
+        if timing.has_batch_norm and any(key.startswith("accumulation.") for key in setting):
+            self._job = replace(self._job, split_matters=True)
+            return True
+        return False
+
+    def changes(self, setting: Setting) -> Setting:
+        """The setting without the values that the config has anyway."""
+        return {key: value for key, value in setting.items() if value != attrgetter(key)(self._config)}
+
+    def _optimizer_offload(self, best: Setting, timing: Timing) -> list[Ladder]:
+        return [[{"offload.optimizer": False}]] if self._config.override(best).offload.optimizer else []
+
+    def _activation_offload(self, best: Setting, timing: Timing) -> list[Ladder]:
+        config = self._config.override(best)
+        if not config.offload.activations:
+            return []
+        recomputing = config.activation_checkpointing or True  # The offload alone recomputes too.
+        return [[{"offload.activations": False, "activation_checkpointing": recomputing}]]
+
+    def _recomputing(self, best: Setting, timing: Timing) -> list[Ladder]:
+        config = self._config.override(best)
+        less: list[bool | str] = []
+        if config.activation_checkpointing is True:
+            less.append("selective")
+        if config.activation_checkpointing and not config.offload.activations:
+            less.append(False)
+        return [_ladder("activation_checkpointing", less)]
 
     def _micro_batch(self, best: Setting, timing: Timing) -> list[Ladder]:
-        if self._size_key in best:  # The larger ones did not fit.
-            return []
         if timing.has_batch_norm:
             self.left_out[self._size_key] = "the model has BatchNorm, whose result it changes"
             return []
-        larger = self._sizes(0.5)
-        smaller = self._sizes(2)
+        config = self._config.override(best)
+        larger = self._larger_sizes(config)
+        smaller = list(savings.climb(savings.SAVINGS["micro-batch"], config, self._job))
         if self._config.accumulation.micro_tokens and timing.tokens:  # A limit that no micro-batch meets is idle.
             larger = [each for each in larger if int(each[self._size_key]) < 2 * timing.tokens]
             smaller = [each for each in smaller if int(each[self._size_key]) < timing.tokens]
         return [larger, smaller]
 
     def _zero_stage(self, best: Setting, timing: Timing) -> list[Ladder]:
-        if "sharding.stage" in best:
-            return []
-        now = self._config.sharding.stage
+        now = self._config.override(best).sharding.stage
         zero_stages = self._zero_stages()
         lean = self._keeping_nothing() if now == 3 else {}  # Or the run that is advised would warn of an idle key.
         lower = [{"sharding.stage": zero_stage} | lean for zero_stage in reversed(zero_stages[:now])]
@@ -150,8 +163,7 @@ class Space:
         sharding = self._config.sharding
         if best.get("sharding.stage", sharding.stage) != 3 or sharding.group_size == 1:
             return []
-        size = best.get("accumulation.micro_batch")
-        steps = math.ceil(self._rank_samples / int(size)) if size else self._steps()
+        steps = self._steps(self._config.override(best))
         has_one_backward = steps == 1 and not self._config.accumulation.micro_tokens
         keeps = _KEEPS[:2] if has_one_backward else _KEEPS  # With one backward, `update` is the same as `backward`.
         now = min(_KEEPS.index(str(best.get(_KEEP, sharding.keep_gathered))), len(keeps) - 1)

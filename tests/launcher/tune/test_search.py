@@ -10,14 +10,16 @@ from gacc.launcher.tune.space import Space, Timing
 from tests.ranks import configure
 
 MICRO, STAGE, KEEP = "accumulation.micro_batch", "sharding.stage", "sharding.keep_gathered"
+RECOMPUTE = "activation_checkpointing"
 
 
 class Machine:
     """`speed(setting)` gives an update's seconds, or a mishap. A trial takes 5 seconds, unless it hangs."""
 
-    def __init__(self, speed, budget=1000, ranks=2, keys=None):
+    def __init__(self, speed, budget=1000, ranks=2, keys=None, device="cpu", has_batch_norm=False):
         self.speed, self.left, self.asked = speed, budget, []
-        self.space = Space(configure({"batch.size": 128, "bucket.size_mb": 25} | (keys or {})), ranks)
+        self.has_batch_norm = has_batch_norm
+        self.space = Space(configure({"batch.size": 128, "bucket.size_mb": 25} | (keys or {})), ranks, device)
         self.search = Search(self.space, self.measure, lambda: self.left)
 
     def measure(self, setting, limit):
@@ -30,7 +32,7 @@ class Machine:
         return (
             TrialFailure(result, "why")
             if isinstance(result, str)
-            else Timing(seconds=result, buckets=4, gradient_mb=90)
+            else Timing(seconds=result, buckets=4, gradient_mb=90, has_batch_norm=self.has_batch_norm)
         )
 
     def best(self):
@@ -73,7 +75,39 @@ def test_it_survives_a_trial_and_goes_no_further_that_way(mishap):
 
 def test_a_config_that_does_not_fit_is_made_to():
     assert Machine(lambda s: 1.0 if s.get(MICRO, 16) <= 4 else "out of memory").best() == {MICRO: 4}
-    assert Machine(lambda s: 1.0 if s.get(STAGE) == 3 else "out of memory").best() == {MICRO: 1, STAGE: 3}
+    assert Machine(lambda s: 1.0 if s.get(STAGE) == 3 else "out of memory").best()[STAGE] == 3
+
+
+def cost_of_savings(setting):
+    recomputing = {False: 0, "selective": 0.1, True: 0.3}[setting.get(RECOMPUTE, False)]
+    return bigger_is_faster(setting) * (1 + recomputing + 0.2 * setting.get("offload.activations", False))
+
+
+def test_savings_that_were_not_the_way_out_are_given_back():
+    def speed(setting):
+        fits = setting.get("offload.optimizer") and setting.get(MICRO, 16) <= 4
+        return cost_of_savings(setting) if fits else "out of memory"
+
+    machine = Machine(speed, ranks=1, device="cuda", keys={"batch.size": 16})
+    assert machine.best() == {"offload.optimizer": True, MICRO: 4}
+    failed = [setting for setting in machine.asked if speed(setting) == "out of memory"]
+    assert all(failed.count(setting) == 1 for setting in failed)
+
+
+def test_savings_of_the_config_are_undone_as_far_as_memory_allows():
+    keys = {RECOMPUTE: True, "offload.activations": True, "offload.optimizer": True, MICRO: 128}
+
+    def speed(setting):
+        whole = keys | setting
+        return cost_of_savings(whole) + whole["offload.optimizer"] if whole[RECOMPUTE] else "out of memory"
+
+    best = Machine(speed, ranks=1, device="cuda", keys=keys).best()
+    assert best == {"offload.optimizer": False, "offload.activations": False, RECOMPUTE: "selective"}
+
+
+def test_the_way_out_of_memory_keeps_the_micro_batch_of_batch_norm():
+    machine = Machine(lambda s: 1.0 if s else "out of memory", ranks=1, has_batch_norm=True)
+    assert machine.best() == {RECOMPUTE: "selective"}
 
 
 @pytest.mark.parametrize(
