@@ -58,18 +58,14 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
-def move_memory(source: Tensor, target: Tensor) -> None:
-    """Gives the memory of `source` to `target` and all its views, and leaves `source` empty. Values may be lost."""
-    giver = source.untyped_storage()
-    taker: Any = target.untyped_storage()
-    taker.resize_(0)
-    if hasattr(taker, "_swap_data_ptr_"):
-        taker._swap_data_ptr_(giver)
-        return
-    # torch 2.11 can move memory only by way of its allocator.
-    size = giver.nbytes()
-    giver.resize_(0)
-    taker.resize_(size)
+can_swap_memory: bool = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+"""Whether `swap_memory` works. It does from torch 2.12 on."""
+
+
+def swap_memory(tensor: Tensor, other: Tensor) -> None:
+    """Exchanges the memory under two storages, one of which is empty. Every view of either follows its storage."""
+    storage: Any = tensor.untyped_storage()
+    storage._swap_data_ptr_(other.untyped_storage())
 
 
 def gradient_hooks(tensor: Tensor) -> Hooks:

@@ -1,4 +1,4 @@
-"""Setting glibc's allocator up for a loop that frees and takes the same memory in every update."""
+"""The host's memory: glibc's allocator, and the pages behind its large blocks."""
 
 import ctypes
 import mmap
@@ -9,6 +9,7 @@ from gacc.launcher.cluster import guest
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_MADV_HUGEPAGE = 14
 LARGEST_MMAP_THRESHOLD = 32 << 20
 """From this many bytes on, glibc maps new pages for a block, and leaves the free pages of its heap unused."""
 
@@ -33,9 +34,19 @@ def configure(on_cpu: bool) -> None:
 
 def return_pages(address: int, size: int) -> None:
     """Gives the system the whole pages of a block that is about to be freed. Their values are lost."""
-    if sys.platform != "linux":
-        return
+    if sys.platform == "linux":
+        _advise(address, size, mmap.MADV_DONTNEED)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Asks that a new block be filled in with one page fault for every 2 MiB, instead of every 4 KiB."""
+    if sys.platform == "linux":
+        _advise(address, size, _MADV_HUGEPAGE)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    """Calls `madvise` on the pages that lie wholly inside a block."""
     skipped = -address % mmap.PAGESIZE
     length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), advice)

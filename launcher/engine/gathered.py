@@ -9,7 +9,7 @@ from gacc.launcher.distributed.collectives import Pending
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.pool import BufferPool
 from gacc.launcher.engine.shard_layout import ShardLayout
-from gacc.ops.torch_private import move_memory
+from gacc.ops.torch_private import can_swap_memory, swap_memory
 
 
 class GatheredBuckets:
@@ -18,6 +18,8 @@ class GatheredBuckets:
     A whole bucket keeps one storage, into which each gather moves the memory of a buffer from the pool. So the weights
     that autograd saved are valid again after the next gather, wherever that puts them. In between, the storage is
     empty, so that a view of a freed bucket cannot show the values of the next bucket to use the buffer.
+
+    torch 2.11 cannot move memory between storages, so there each gather asks the allocator.
     """
 
     def __init__(
@@ -93,10 +95,20 @@ class GatheredBuckets:
         whole = self.wholes[index]
         group = self._groups[index % len(self._groups)]
         if index not in self._borrowed:
-            self._borrowed[index] = self._pool.take(whole.numel(), whole.dtype)
-            move_memory(self._borrowed[index], whole)
+            self._borrow(index)
         group.part(whole).copy_(self._changed.get(index, self._shards[index]))
         self._gathers[index] = group.all_gather(whole)
+
+    def _borrow(self, index: int) -> None:
+        whole = self.wholes[index]
+        storage = whole.untyped_storage()
+        if can_swap_memory:
+            storage.resize_(0)  # Some ops on a stale view, such as `set_`, give a storage memory of their own.
+            self._borrowed[index] = self._pool.take(whole.numel(), whole.dtype)
+            swap_memory(whole, self._borrowed[index])
+        else:
+            self._borrowed[index] = torch.empty_like(whole, device="meta")  # `gacc plan` counts only tensors.
+            storage.resize_(whole.nbytes)
 
     def _give_back(self, index: int) -> None:
         whole = self.wholes[index]
@@ -104,5 +116,8 @@ class GatheredBuckets:
         if not storage.resizable() or (whole.is_cpu and storage.is_shared()):
             return  # A NumPy array or another process has the address, so the bucket keeps this memory for good.
         buffer = self._borrowed.pop(index)
-        move_memory(whole, buffer)
-        self._pool.give(buffer)
+        if can_swap_memory:
+            swap_memory(whole, buffer)
+            self._pool.give(buffer)
+        else:
+            storage.resize_(0)

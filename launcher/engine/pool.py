@@ -39,7 +39,10 @@ class BufferPool:
         self._largest = max(self._largest, size)
         self.release()
         with torch.inference_mode(False):  # Its next taker may write to it outside that mode.
-            return torch.empty(numel, dtype=dtype, device=self._device)
+            buffer = torch.empty(numel, dtype=dtype, device=self._device)
+        if self._returns_pages(buffer):
+            allocator.prefer_huge_pages(buffer.data_ptr(), size)
+        return buffer
 
     def give(self, buffer: Tensor) -> None:
         """Takes back a buffer whose collectives have been waited for.
@@ -56,14 +59,18 @@ class BufferPool:
             if wanted[idle.memory.nbytes] > 0:
                 wanted[idle.memory.nbytes] -= 1
                 kept.append(idle)
-            else:
-                self._return_pages(idle.memory.untyped_storage())
+            elif self._returns_pages(idle.memory):
+                allocator.return_pages(idle.memory.data_ptr(), idle.memory.nbytes)
         self._idle = kept
 
-    def _return_pages(self, storage: torch.UntypedStorage) -> None:
-        """Keeps the pages of the blocks' buffers from adding to a vocabulary's, which is too large to reuse them."""
-        if storage.device.type == "cpu" and storage.nbytes() < allocator.LARGEST_MMAP_THRESHOLD <= self._largest:
-            allocator.return_pages(storage.data_ptr(), storage.nbytes())
+    def _returns_pages(self, buffer: Tensor) -> bool:
+        """Whether a buffer's pages go back to the system when it is released, and so come new when it is made.
+
+        The C heap would keep them. That is faster, but adds to the peak if some buffer, such as a vocabulary's, is too
+        large to come from the heap.
+        """
+        is_on_host = buffer.untyped_storage().device.type == "cpu"
+        return is_on_host and self._largest >= allocator.LARGEST_MMAP_THRESHOLD
 
     def _current_stream(self) -> object:
         return torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None

@@ -103,19 +103,23 @@ def test_storage_users():
     assert private.storage_users(tensor) == before
 
 
-def test_move_memory():
+def test_can_swap_memory():
+    assert private.can_swap_memory == (torch.__version__ >= "2.12")
+
+
+@pytest.mark.skipif(not private.can_swap_memory, reason="torch 2.11 cannot")
+def test_swap_memory():
     source = torch.empty(24, dtype=torch.uint8)
     address = source.data_ptr()
     target = torch.empty(6)
     storage = target.untyped_storage()
     transposed = target.view(2, 3).t()
     storage.resize_(0)
-    private.move_memory(source, target)
+    private.swap_memory(source, target)
     assert (source.untyped_storage().nbytes(), storage.nbytes()) == (0, 24)
     target.copy_(torch.arange(6))
     assert transposed.tolist() == [[0, 3], [1, 4], [2, 5]]
-    if torch.__version__ >= "2.12":
-        assert transposed.data_ptr() == address
+    assert transposed.data_ptr() == address
 
 
 def test_gradient_hooks():
