@@ -28,9 +28,8 @@ def on_fitting(
     if is_too_large and hardware.gpu is not None:
         problem = f"{subject} does not fit in {USABLE:.0%} of {size(hardware.gpu.memory)}."
     else:
-        problem = (
-            f"{subject} needs {size(hosts[own].needed)} of a node's RAM, and may take {size(hardware.host_limit)}."
-        )
+        needed = size(hosts[own].needed)
+        problem = f"{subject} needs {needed} of a node's RAM, and may take {size(hardware.host_limit)}."
     if fitting:
         yield f"{problem} Use sharding.stage={fitting[0]}."
     elif is_too_large:

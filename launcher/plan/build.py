@@ -129,7 +129,7 @@ class Build:
         (setup,) = self._under(config, hardware, [self.described.whole])
         split = self.pipeline(config, hardware, work.batching).split
         dropout.add_sites(setup, hardware.device)  # New ones, since the keys that they cache count as activations.
-        draws = Draws()
+        draws = Draws()  # type: ignore[no-untyped-call]
         watching = contextlib.nullcontext() if traits(setup.root.task).loss_draws_nothing else draws
         with self._faking, _restoring(setup.root.model), watching:
             traces = trace.record(setup, hardware.device, work.batching, work.batch, split.stages if split else ())

@@ -108,11 +108,16 @@ class Planner:
         division = replace(self._divide(config, hardware), batching=self.workload(config, hardware).batching)
         return summary.of_batch(self.task, division, deals_by_length(config, self.task, division.accumulation))
 
+    @property
+    def why_split_matters(self) -> str | None:
+        """Why other micro-batches would give another result. Dropout that is not keyed shows only after a trace."""
+        return next(filter(None, (build.why_split_matters for build in self._builds.values())), None)
+
     def circumstances(self, config: Config, hardware: Hardware, pinned: Set[str]) -> Circumstances:
-        """What decides which speed settings may change. Dropout that is not keyed shows only after a trace."""
+        """What decides which speed settings may change, and what they cost."""
         build = self.build(config, hardware)
         work = self.workload(config, hardware)
-        job = Circumstances(hardware.ranks, hardware.per_node, hardware.device, pinned, bool(build.why_split_matters))
+        job = Circumstances(hardware.ranks, hardware.per_node, hardware.device, pinned, bool(self.why_split_matters))
         if supports(self.task, HasStages):
             job = replace(job, most_stages=min(len(build.described.whole.blocks), MOST_STAGES))
         if sample_tokens := workload.sample_tokens(self.task, work):

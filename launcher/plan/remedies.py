@@ -87,7 +87,7 @@ class Shortfall:
         yield Remedy(f"Only what you set for {' and '.join(needed)} is in the way.", savings.overrides(needed))
 
     def _splitting_anyway(self) -> Iterator[Remedy]:
-        reason = self._planner.build(self._config, self._hardware).why_split_matters
+        reason = self._planner.why_split_matters
         layout = self._layout(self._config, self._hardware, self._pinned, any_split=True) if reason else None
         if layout is not None:
             split = {key: value for key, value in layout.items() if key.startswith("accumulation.")}
@@ -100,9 +100,9 @@ class Shortfall:
         needed = self._planner.host(thriftiest, hardware).needed
         larger = []
         if hardware.gpu is not None and not hardware.holds(peak, 0):
-            larger.append(f"GPUs of {size(peak / USABLE)}")
+            larger.append(f"GPUs of {_room_for(peak)}")
         if not hardware.holds(0, needed):
-            larger.append(f"nodes with {size(needed / USABLE)} of RAM")
+            larger.append(f"nodes with {_room_for(needed)} of RAM")
         if larger:
             yield Remedy(f"A layout fits on {' and '.join(larger)}, or more.", [])
 
@@ -133,6 +133,11 @@ class Shortfall:
         what = f"{least.ranks:,} GPUs" if least.device == "cuda" else f"{least.nodes:,} nodes"
         also = " with QLoRA, which changes the result" if setting else ""
         yield Remedy(f"{what} are enough{also}.", words)
+
+
+def _room_for(needed: int) -> str:
+    """The memory whose usable share is that many bytes. The factor keeps three digits from rounding it down."""
+    return size(1.005 * needed / USABLE)
 
 
 def _larger(hardware: Hardware) -> Iterator[Hardware]:

@@ -9,7 +9,7 @@ import functools
 import re
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ _NUMBERING = re.compile(r"idx|index|layer_(id|num)")
 """The usual names of a block's own number, in which alike blocks differ."""
 
 
-def _outward(value: object) -> Hashable:
+def _outward(value: object) -> object:
     """What of an argument or an attribute could decide a block's memory."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.requires_grad
@@ -38,7 +38,7 @@ def _outward(value: object) -> Hashable:
     return value if isinstance(value, int | str) else type(value)
 
 
-def _structure(block: nn.Module) -> Hashable:
+def _structure(block: nn.Module) -> object:
     parts = []
     for name, module in block.named_modules():
         attributes = {**vars(module), **own_parameters(module), **own_buffers(module)}
@@ -53,9 +53,9 @@ class _Sweep:
 
     last: Sequence[nn.Module]
     calls: Counter[nn.Module] = field(default_factory=Counter)
-    examples: dict[Hashable, list[nn.Module]] = field(default_factory=lambda: defaultdict(list))
+    examples: dict[object, list[nn.Module]] = field(default_factory=lambda: defaultdict(list))
     """By kind of call, the blocks that ran."""
-    outputs: dict[nn.Module, list[Hashable]] = field(default_factory=dict)
+    outputs: dict[nn.Module, list[object]] = field(default_factory=dict)
     """What each block returned, or would have."""
     passed_over: dict[nn.Module, list[nn.Module]] = field(default_factory=dict)
     """Each with its examples."""
@@ -72,7 +72,7 @@ class Repeats:
         self._sweep: _Sweep | None = None
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-        kinds: dict[Hashable, int] = {}
+        kinds: dict[object, int] = {}
         self._kinds = {}
         for block in blocks:
             has_tied_weights = any(uses[parameter] > 1 for parameter in block.parameters())
@@ -139,7 +139,7 @@ class Repeats:
         return replace(trace, events=events, reached=reached, kept=kept, parked=parked)
 
 
-def _described(output: object) -> list[Hashable]:
+def _described(output: object) -> list[object]:
     return [type(output), *map(_outward, tree_leaves(output))]
 
 

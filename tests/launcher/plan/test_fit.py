@@ -10,7 +10,7 @@ from gacc.launcher.plan import hardware
 from gacc.launcher.plan.planner import Planner
 from gacc.launcher.plan.predict import predict
 from gacc.launcher.plan.search import Search, by_time
-from tests.cli import gacc_here
+from tests.cli import gacc_forked, gacc_here
 from tests.ranks import configure
 
 MICRO = "accumulation.micro_batch"
@@ -148,6 +148,16 @@ def test_attention_dropout_on_a_gpu_keeps_the_micro_batch_unless_it_is_keyed():
     line = ["+recipe=gpt", "model.layers=1", "model.dropout=0.1", "data.seq_len=512", "--gpu", "24MB"]
     assert any("deterministic=true" in text for text in remedies(*line))
     assert MICRO in fitted(*line, "deterministic=true")
+
+
+@pytest.mark.slow
+def test_a_run_that_goes_on_keeps_the_keys_that_it_was_started_with(tmp_path):
+    start = ["+recipe=llama", "model.layers=1", "train.steps=1", "run.dir=run", f"{MICRO}=12"]
+    assert gacc_forked("train", *start, cwd=tmp_path).status == 0
+    line = ["run.dir=run", "device=cuda"]
+    peak = plan(*line, "--gpu", "80GB")["memory_bytes_per_rank"]
+    found = fitted(*line, "--gpu", f"{peak / 2**20:.2f}MB")
+    assert found and MICRO not in found
 
 
 @pytest.mark.slow
