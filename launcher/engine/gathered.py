@@ -120,4 +120,5 @@ class GatheredBuckets:
             swap_memory(whole, buffer)
             self._pool.give(buffer)
         else:
+            self._pool.discard(whole)
             storage.resize_(0)

@@ -51,6 +51,11 @@ class BufferPool:
         """
         self._idle.append(_Idle(buffer.view(torch.uint8), self._current_stream()))
 
+    def discard(self, buffer: Tensor) -> None:
+        """Call it before freeing memory that cannot be pooled, so that the gap which it leaves takes no pages."""
+        if buffer.untyped_storage().device.type == "cpu":
+            allocator.return_pages(buffer.data_ptr(), buffer.nbytes)
+
     def release(self, keep: Iterable[int] = ()) -> None:
         """Frees the idle buffers, except one for each size in `keep`, in bytes."""
         wanted = Counter(keep)
