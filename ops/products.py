@@ -9,8 +9,10 @@ graph that reuses its memory, and cannot see a kernel do that. So what is kept h
 
 import contextlib
 import functools
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -30,7 +32,7 @@ T = TypeVar("T")
 
 class _Kept(NamedTuple):
     call: object
-    """What was computed, and from tensors of which shapes."""
+    """What was computed, by which lines of the model, and from tensors of which shapes."""
     result: Any
     generator: Tensor | None
     """The state of the GPU's generator after an op that draws, such as attention with dropout."""
@@ -65,6 +67,7 @@ class _Run(TorchDispatchMode):
         self._kept = kept
         self._is_first = is_first
         self._backward_id = current_backward_id()
+        self._outer_lines = len(_calling_lines())
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -88,12 +91,17 @@ class _Run(TorchDispatchMode):
         if not mutates_arguments(func):
             return result
         target = kwargs.get("out", args[0])
-        return target if target is result else target.copy_(result)
+        if target is result:
+            return target
+        if target.shape != result.shape:  # Torch gives an empty `out` its size.
+            target.resize_(result.shape)
+        return target.copy_(result)
 
     def result(self, kind: object, operands: Sequence[Tensor], compute: Callable[[], T], draws: bool = False) -> T:
         if self.is_paused or current_backward_id() != self._backward_id:
             return compute()
-        call = kind, [(operand.shape, operand.dtype, operand.storage_offset()) for operand in operands]
+        shapes = [(operand.shape, operand.dtype, operand.storage_offset()) for operand in operands]
+        call = kind, _calling_lines()[self._outer_lines :], shapes
         device = operands[0].device
         if self._is_first:
             with _pausing(self):
@@ -109,6 +117,20 @@ class _Run(TorchDispatchMode):
             torch.cuda.set_rng_state(kept.generator, device)
         taken: T = kept.result
         return taken
+
+
+def _calling_lines() -> list[tuple[CodeType, int]]:
+    """The lines outside torch and gacc that are running, the outermost first.
+
+    Shapes alone do not identify a product: the second run skips one that filled a cache, and the next may look alike.
+    """
+    lines = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "gacc.", "contextlib")):
+            lines.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return lines[::-1]
 
 
 @functools.cache

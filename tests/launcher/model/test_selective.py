@@ -58,6 +58,18 @@ def cached_at_first(block, x):
     return plain(block, x) + block.cache[0]
 
 
+def scaled_by_its_first_batch(block, x):
+    """The product that the second run skips has the shapes of the next."""
+    if block.cache is None:
+        with torch.no_grad():
+            block.cache = block.b(x).std()
+    return plain(block, x) / block.cache
+
+
+def into_empty_memory(block, x):
+    return block.a(x) * torch.mm(torch.eye(8), torch.ones(8, 8), out=torch.empty(0))[0]
+
+
 def gradients(block, times=1):
     x = torch.linspace(-1, 1, 80).view(2, 5, 8).requires_grad_()
     with Products() as counted:
@@ -74,14 +86,16 @@ def twins(body):
     return block, selective
 
 
-@pytest.mark.parametrize("body", [plain, in_place, unseen_by_torch, into_given_memory, attention])
+@pytest.mark.parametrize("body", [plain, in_place, unseen_by_torch, into_given_memory, into_empty_memory, attention])
 def test_no_product_runs_again(body):
     (expected, once), (actual, calls) = map(gradients, twins(body))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert calls == once
 
 
-@pytest.mark.parametrize(("body", "times"), [(plain, 2), (inner_gradient, 1), (cached_at_first, 1)])
+@pytest.mark.parametrize(
+    ("body", "times"), [(plain, 2), (inner_gradient, 1), (cached_at_first, 1), (scaled_by_its_first_batch, 1)]
+)
 def test_a_run_that_the_kept_results_do_not_fit_computes_its_own(body, times):
     expected, actual = (gradients(block, times)[0] for block in twins(body))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
