@@ -11,10 +11,10 @@ from gacc.launcher.cluster import machine
 from gacc.launcher.config.schema import Config
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks, tiles
+from gacc.launcher.model import blocks, dropout, tiles
 from gacc.launcher.model.host_pages import Pages, Pool
 from gacc.launcher.model.parking import Parking
-from gacc.launcher.task.abilities import HasTokenWise, supports
+from gacc.launcher.task.abilities import HasTokenWise, supports, traits
 
 
 class Wrapped(NamedTuple):
@@ -36,7 +36,10 @@ def wrap(setup: Setup, pages: Pages, compiled: bool) -> Wrapped:
     tiled = []
     # A CUDA graph cannot rewind a generator, as a tile's second run does.
     if config.ops.fused and not config.cuda_graphs and supports(root.task, HasTokenWise):
-        tiled = tiles.install(root.task.token_wise(root.model), recomputing(config) is True)
+        found = list(root.task.token_wise(root.model))
+        if not traits(root.task).keyed_dropout:  # Torch would draw other masks for tiles than for the whole.
+            found = [each for each in found if not dropout.has_rates(each.module)]
+        tiled = tiles.install(found, recomputing(config) is True)
     parking = Parking(root.device, pages) if config.offload.activations else None
     return Wrapped(blocks.wrap(root.model, setup.blocks, compiled, recomputing(config), parking), tiled)
 

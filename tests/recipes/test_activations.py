@@ -14,6 +14,7 @@ from gacc.recipes.backbones import feed_forwards
 from gacc.recipes.backbones.llama.model import Mlp
 from tests import ranks
 from tests.activations import SMALL_TILES, Products, use_small_tiles
+from tests.launcher.checkpoint.runs import ALONE
 from tests.recipes import tiny
 from tests.recipes.samples import reviews, write_model, write_rows, write_tokenizer
 from tests.reference import assert_same_run
@@ -248,3 +249,11 @@ def test_only_long_sequences_are_tiled(longest, length, is_recomputed, calls):
     tiles.install([TokenWise(module, 1 << 16, longest, True)], is_recomputed)
     module(torch.zeros(1, length, 4))
     assert seen == [length // calls] * calls
+
+
+@pytest.mark.slow
+def test_a_feed_forward_whose_masks_torch_draws_is_not_tiled(models, monkeypatch):
+    monkeypatch.setattr(tiles, "LONG_IF_FREE", 5)
+    monkeypatch.setattr("gacc.recipes.hf.HfTask.keyed_dropout", False, raising=False)
+    summaries = [build_job(ranks.configure(models["hf gpt2"](rate) | WHOLE), ALONE).summary for rate in (0.0, 0.2)]
+    assert ["feed-forward" in summary for summary in summaries] == [True, False]
