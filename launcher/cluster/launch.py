@@ -6,12 +6,13 @@ torch is imported only after every check that can do without it.
 import contextlib
 import gc
 import signal
+import sys
 from collections.abc import Callable, Set
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from gacc.launcher.cluster import folder, guest, machine, rank_count, signals, slurm
+from gacc.launcher.cluster import folder, guest, machine, own_modules, rank_count, signals, slurm
 from gacc.launcher.cluster.failure import Failure, RankFailed, end_now
 from gacc.launcher.cluster.launchers import Launchers
 from gacc.launcher.cluster.layouts import Layouts, noting_next_layout
@@ -118,12 +119,15 @@ def _supervise(launchers: Launchers, layouts: Layouts, work: Work[T], placements
 
 def _run_alone(layouts: Layouts, work: Work[T], placement: Placement) -> T:
     """Runs a lone rank in this process. So does a refit: a new process would need a second CUDA context."""
+    imported_before = set(sys.modules)
     while True:
         try:
             return _run_here(layouts.config, work, placement)
         except Exception as error:
             if not layouts.go_on(Failure.of(error)):
                 raise
+        if not guest.is_guest():  # A caller of `train` holds objects of those modules, which `borrowed` restores.
+            own_modules.forget_used(imported_before)
         _free_memory(layouts.config)  # Only now has the error gone, whose frames hold the job.
 
 

@@ -72,6 +72,28 @@ def test_the_micro_batch_shrinks_until_it_fits_and_later_starts_keep_it(tmp_path
     assert saved(tmp_path).accumulation.micro_batch == 2
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "MODEL = nn.Linear(1, 1)\nmodel = lambda: MODEL",
+        "RANDOM = random.Random(0)\nHungry.dataset = lambda *_: [RANDOM.random() for _ in range(24)]",
+    ],
+    ids=["model", "generator"],
+)
+def test_a_lone_rank_starts_again_with_unused_globals(tmp_path, lines):
+    line = recipe(tmp_path)
+    with (tmp_path / "mine/hungry_task.py").open("a") as file:
+        file.write(f"torch.manual_seed(0)\nmodel = lambda: nn.Linear(1, 1)\n{lines}\n")
+        file.write(
+            "Hungry.blocks = lambda *_: []\nHungry.model = lambda self: setattr(Clock, 'task', self) or model()\n"
+        )
+    for more in (["run.dir=calm"], ["run.dir=run", "task.where=loss"]):
+        result = gacc_forked("train", *line, *more, cwd=tmp_path)
+        assert result.status == 0, result.err
+    assert times_run_out(tmp_path) == 1
+    assert_same_curve(tmp_path / "run", tmp_path / "calm")
+
+
 def test_a_real_limit_on_memory(tmp_path, calm):
     for ranks in (1, 2):
         result = train(tmp_path, f"launch.nproc={ranks}", f"task.ballast={2**30}", f"run.dir={ranks}")
