@@ -166,8 +166,8 @@ class Refitter:
 
     def _barred(self) -> dict[str, str]:
         barred = {str(effect): why for effect, why in self._record.barred.items()}
-        if not self._given.clip.after_reduce:
-            barred["split"] = "clip.after_reduce=false clips each rank's own samples, which would be dealt otherwise"
+        if why := savings.why_config_needs_its_split(self._given):
+            barred["split"] = why
         return barred
 
     def _next(self, memory: Memory, phase: Phase) -> Setting | None:

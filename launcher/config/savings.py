@@ -52,6 +52,13 @@ def has_known_class(section: Slot) -> bool:
     return section.target == default_target(type(section))
 
 
+def why_config_needs_its_split(config: Config) -> str | None:
+    """Why other micro-batches would give another result for any task, or None."""
+    if config.clip.after_reduce:
+        return None
+    return "clip.after_reduce=false clips each rank's own samples, which would be dealt otherwise"
+
+
 def _data_ranks(config: Config, job: Circumstances) -> int:
     return job.ranks // config.pipeline.stages
 

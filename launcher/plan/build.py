@@ -12,6 +12,7 @@ from gacc.launcher.assembly import dropout, fakes, lora, phases, token_rows, tri
 from gacc.launcher.assembly.coupling import why_split_matters
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.assembly.sizes import Batching, mesh_axes
+from gacc.launcher.config import savings
 from gacc.launcher.config.schema import Config
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
@@ -97,7 +98,7 @@ class Build:
             "sharding.keep_whole": restricted.keep_whole,
             "sharding.embeddings": restricted.embeddings,
         }
-        self.why_split_matters = why_split_matters(whole.root)
+        self.why_split_matters = savings.why_config_needs_its_split(config) or why_split_matters(whole.root)
         """Why other micro-batches would give another result, as far as the traces so far show."""
         self._faking = fakes.faking()
         with self._faking:
@@ -129,7 +130,7 @@ class Build:
         (setup,) = self._under(config, hardware, [self.described.whole])
         split = self.pipeline(config, hardware, work.batching).split
         dropout.add_sites(setup, hardware.device)  # New ones, since the keys that they cache count as activations.
-        draws = Draws()  # type: ignore[no-untyped-call]
+        draws = Draws(setup.root.model)
         watching = contextlib.nullcontext() if traits(setup.root.task).loss_draws_nothing else draws
         with self._faking, _restoring(setup.root.model), watching:
             traces = trace.record(setup, hardware.device, work.batching, work.batch, split.stages if split else ())

@@ -33,6 +33,7 @@ class Deep:
             "norm": lambda: nn.BatchNorm1d(512),
             "dropout": lambda: nn.Dropout(0.1),
             "unkeyed": lambda: nn.Dropout(0.1),
+            "spectral": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(1024, 1024)),
             "alpha": lambda: nn.AlphaDropout(0.1),
         }.get(self.extra, nn.Identity)
         first = (lambda: nn.ReLU(inplace=True)) if self.extra == "in_place" else nn.Identity
@@ -136,11 +137,17 @@ def test_keys_on_the_command_line_or_in_a_recipe_of_ones_own_stay(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("extra", "stays"), [("dropout", False), ("norm", True), ("unkeyed", True), ("alpha", True), ("noise", True)]
+    ("extra", "stays"),
+    [("dropout", False), ("norm", True), ("unkeyed", True), ("alpha", True), ("noise", True), ("spectral", True)],
 )
 def test_the_micro_batch_stays_where_it_changes_the_result(extra, stays):
     found = plan(*DEEP, f"task.extra={extra}", "--gpu", "900MB", "--fit")
     assert (found["batch"]["largest_micro_batch"] == 16) == stays
+
+
+@pytest.mark.slow
+def test_the_micro_batch_stays_if_each_rank_clips_its_own_gradient():
+    assert MICRO not in fitted(*DEEP, "clip.max_norm=1", "clip.after_reduce=false", "--gpu", "900MB")
 
 
 @pytest.mark.slow
