@@ -14,6 +14,7 @@ from torch import nn
 from gacc.launcher.checkpoint import tensor_file
 
 models = weakref.WeakSet()
+memories = weakref.WeakSet()
 
 
 def is_last_rank():
@@ -36,6 +37,7 @@ class Block(nn.Module):
         self.register_buffer("seen", torch.zeros(1, 8))
 
     def forward(self, x):
+        memories.update(tensor.untyped_storage() for tensor in (x, self.linear.weight))
         if self.quirk == "in_place":
             x = x.relu_()
         if self.quirk == "buffer" and self.training:
@@ -64,6 +66,7 @@ class Hungry:
 
     def model(self):
         assert not models, "an earlier start's model is still held"
+        assert not memories, "an earlier start's weights or activations are still held"
         Clock.task = self
         self.strike("model")
         model = nn.Sequential(nn.Linear(1, 8), Block(self.quirk), Block(self.quirk), nn.Linear(8, 1))

@@ -1,5 +1,6 @@
 """Running autograd's backward, with hooks that send each gradient to the reducer."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,6 +48,13 @@ class _BucketSink:
             self.reducer.complete(self.name)
 
 
+def _notify(sink: "weakref.ref[_BucketSink]", parameter: Tensor) -> None:
+    """A parameter's hook. The garbage collector cannot follow such a hook, so a strong one would never free a job."""
+    alive = sink()
+    if alive is not None:
+        alive.on_accumulated(parameter)
+
+
 class Backward:
     def __init__(self, parameters: Mapping[str, nn.Parameter], reducer: Reducer) -> None:
         self.reducer = reducer
@@ -68,7 +76,7 @@ class Backward:
         for name, parameter in parameters.items():
             sink = _BucketSink(self, reducer, name, parameter)
             self.sinks[id(parameter)] = sink
-            handle = parameter.register_post_accumulate_grad_hook(sink.on_accumulated)
+            handle = parameter.register_post_accumulate_grad_hook(functools.partial(_notify, weakref.ref(sink)))
             self._hooks.append((accumulation_hooks(parameter), handle.id))
 
     def begin_update(self, loss_scale: float) -> None:
