@@ -68,6 +68,11 @@ def swap_memory(tensor: Tensor, other: Tensor) -> None:
     storage._swap_data_ptr_(other.untyped_storage())
 
 
+def empty_host_cache() -> None:
+    """Frees the pinned memory that torch keeps for reuse. Torch 2.11 has no `torch.accelerator.empty_host_cache`."""
+    torch._C._host_emptyCache()
+
+
 def gradient_hooks(tensor: Tensor) -> Hooks:
     """The hooks from `register_hook`."""
     return tensor._backward_hooks or {}

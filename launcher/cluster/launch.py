@@ -31,6 +31,7 @@ Work = Callable[[Config, "World"], T]
 
 _SLACK_S = 60
 """The back ends wait this much longer than the watchdog, whose message names the rank at fault."""
+_MOST_COLLECTIONS = 8
 
 
 def launch(
@@ -126,19 +127,35 @@ def _run_alone(layouts: Layouts, work: Work[T], placement: Placement) -> T:
         except Exception as error:
             if not layouts.go_on(Failure.of(error)):
                 raise
+            _wait_for_gpu()
         if not guest.is_guest():  # A caller of `train` holds objects of those modules, which `borrowed` restores.
             own_modules.forget_used(imported_before)
         _free_memory(layouts.config)  # Only now has the error gone, whose frames hold the job.
 
 
+def _wait_for_gpu() -> None:
+    """Lets the copies that a failed job has queued end, before its pinned memory is unmapped."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def _free_memory(config: Config) -> None:
     import torch
 
+    from gacc.ops.torch_private import empty_host_cache
+
     if config.compile:  # Compiled code holds the modules that it was made for.
         torch.compiler.reset()
-    gc.collect()
+    # A backward that fails leaves its ready nodes, and so their graph, in this thread's queue until the next one.
+    torch.zeros((), device="cpu", requires_grad=True).backward()
+    for _ in range(_MOST_COLLECTIONS):  # After `compile`, one collection is not enough to free the weights.
+        if not gc.collect():
+            break
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+        empty_host_cache()
         torch.cuda.reset_peak_memory_stats()
 
 

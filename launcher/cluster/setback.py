@@ -16,9 +16,16 @@ Effect = Literal["split", "recomputing", "storage"]
 
 _ON_HOST = re.compile(r"DefaultCPUAllocator|can(no|')t allocate memory|bad_alloc|HOST_ALLOCATION_FAILED", re.IGNORECASE)
 _ON_DEVICE = re.compile(
-    r"out.?of.?memory|ALLOC(ATION)?_FAILED|ErrorMemoryAllocation|Failed to CUDA c?alloc", re.IGNORECASE
+    r"out.?of.?memory|ALLOC(ATION)?_FAILED|ErrorMemoryAllocation|Failed to CUDA c?alloc"
+    r"|NOT_INITIALIZED when calling `cublasCreate",
+    re.IGNORECASE,
 )
-"""CUDA, HIP, cuBLAS, cuDNN, NCCL and Triton raise a `RuntimeError` with one of these texts."""
+"""CUDA, HIP, cuBLAS, cuDNN, NCCL and Triton raise a `RuntimeError` with one of these texts.
+
+Backward's thread makes a cuBLAS handle of its own, which may be at the peak, and outside torch's allocator.
+"""
+_ON_CHIP = "out of resource"
+"""A kernel needs more shared memory than the GPU has, which no layout changes. Inductor calls it `OutOfMemoryError`."""
 _PHASE = "gacc_phase"
 _SETBACK = "gacc_setback"
 
@@ -64,6 +71,8 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
 
 
 def _own_memory(error: BaseException) -> Memory | None:
+    if isinstance(error, RuntimeError) and _ON_CHIP in str(error):
+        return None
     if any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__):
         return "host" if _ON_HOST.search(str(error)) else "device"
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):

@@ -122,6 +122,14 @@ def test_swap_memory():
     assert transposed.data_ptr() == address
 
 
+@pytest.mark.gpu
+def test_empty_host_cache():
+    torch.empty(1 << 20, pin_memory=True)
+    freed = torch.cuda.host_memory_stats()["num_host_free"]
+    private.empty_host_cache()
+    assert torch.cuda.host_memory_stats()["num_host_free"] > freed
+
+
 def test_gradient_hooks():
     parameter = nn.Parameter(torch.zeros(1))
     assert not private.gradient_hooks(parameter)
@@ -244,6 +252,12 @@ def test_is_forward_ad_enabled():
     with torch.no_grad():
         assert private.is_forward_ad_enabled()
     assert Asks.apply(torch.zeros(())) == 0
+
+
+def test_innermost_saved_tensors_hooks():
+    with saved_tensors_hooks(ignore, repr), saved_tensors_hooks(ignore, str):
+        assert private.innermost_saved_tensors_hooks() == (ignore, str)
+    assert private.innermost_saved_tensors_hooks() is None
 
 
 def test_open_unpack_hooks():

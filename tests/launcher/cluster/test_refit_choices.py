@@ -1,14 +1,17 @@
 """Which errors are a lack of memory, and which layout comes next. No rank runs here."""
 
+import contextlib
 import errno
+import gc
 import json
 import signal
+import weakref
 from dataclasses import asdict
 
 import pytest
 import torch
 
-from gacc.launcher.cluster import machine, rank_count
+from gacc.launcher.cluster import launch, machine, rank_count
 from gacc.launcher.cluster.failure import Failure, RankFailed
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.cluster.processes import run_ranks
@@ -33,6 +36,7 @@ def wrapped(error, kind=ValueError):
         (torch.OutOfMemoryError("planted"), "device"),
         (RuntimeError("CUDA error: out of memory"), "device"),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), "device"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"), "device"),
         (RuntimeError("NCCL error: unhandled cuda error\nFailed to CUDA calloc 6291456 bytes"), "device"),
         (RuntimeError("Triton Error [CUDA]: out of memory"), "device"),
         (RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"), "host"),
@@ -42,12 +46,33 @@ def wrapped(error, kind=ValueError):
         (ExceptionGroup("several", [KeyError(), MemoryError()]), "host"),
         (wrapped(MemoryError(), InputError), None),
         (RuntimeError("out of resource: shared memory, Required: 294912"), None),
+        (RuntimeError("No valid triton configs. OutOfMemoryError: out of resource: triton_mm Required: 294912"), None),
+        (torch.OutOfMemoryError("out of resource: triton_mm Required: 294912 Hardware limit:232448"), None),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
         (KeyError("out of memory"), None),
     ],
 )
 def test_which_memory_ran_out(error, memory):
     assert memory_of(error) == memory
+
+
+def test_a_lone_rank_frees_the_graph_of_a_backward_that_failed():
+    def run_out(_):
+        raise MemoryError
+
+    weight = torch.ones(4, requires_grad=True)
+    saved = weight.exp()
+    waiting = saved.square()
+    failing = weight.sin()
+    failing.register_hook(run_out)
+    memory = weakref.ref(saved.untyped_storage())
+    with contextlib.suppress(MemoryError):
+        (waiting + failing).sum().backward()
+    del saved, waiting, failing
+    gc.collect()
+    assert memory() is not None
+    launch._free_memory(from_dict({"task": {"_target_": "mine.Task"}}))
+    assert memory() is None
 
 
 def test_the_count_of_the_kernels_kills(tmp_path):
