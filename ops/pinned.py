@@ -1,10 +1,14 @@
-"""Large, long-lived host tensors that a GPU can copy to and from while the host works.
+"""Host tensors that a GPU can copy to and from while the host works.
 
 torch's pinned allocator rounds each size up to a power of two and never gives it back, so 33 GB of moments could take
-64. These are mapped at their exact size and then registered with CUDA. The mapping is shared, so that a loader's forked
-workers do not end up with a copy of each page that an update writes.
+64. Such state is mapped at its exact size and then registered with CUDA. The mapping is shared, so that a loader's
+forked workers do not end up with a copy of each page that an update writes.
+
+When CUDA cannot pin, it says "out of memory", as it does of the GPU. Here that is a `MemoryError`, which tells
+`launch.refit` that more offloading would not help.
 """
 
+import contextlib
 import ctypes
 import mmap
 from collections.abc import Callable
@@ -14,19 +18,26 @@ import torch
 from torch import Tensor
 
 
+def _cannot_pin(size: int) -> MemoryError:
+    return MemoryError(
+        f"CUDA cannot pin {size:,} more bytes of host memory. Other programs may be using it, or the system may limit "
+        "pinned memory, as WSL does."
+    )
+
+
 class _PinnedPages(mmap.mmap):
     _unpin: Callable[[], object] | None = None
 
-    def pin(self) -> None:
+    def pin(self, device: torch.device) -> None:
         address = ctypes.addressof(ctypes.c_char.from_buffer(self))
         runtime = torch.cuda.cudart()
         try:
             torch.cuda.check_error(runtime.cudaHostRegister(address, len(self), 0))
         except torch.cuda.CudaError as error:
-            raise RuntimeError(
-                f"CUDA cannot pin {len(self):,} more bytes of host memory. Other programs may be using it, or the "
-                "system may limit pinned memory, as WSL does."
-            ) from error
+            # CUDA keeps the error until the next kernel reports it as its own, and torch has no other way to clear it.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=device)
+            raise _cannot_pin(len(self)) from error
         self._unpin = partial(runtime.cudaHostUnregister, address)
 
     def __del__(self) -> None:
@@ -41,6 +52,16 @@ def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     size = max(numel, 1) * dtype.itemsize
     if device.type == "cuda":
         pages = _PinnedPages(-1, size)
-        pages.pin()
+        pages.pin(device)
         return torch.frombuffer(pages, dtype=dtype)[:numel]
     return torch.frombuffer(mmap.mmap(-1, size), dtype=dtype)[:numel]
+
+
+def host_bytes(size: int, pin: bool) -> Tensor:
+    """Bytes with no values, from torch's allocator. It holds pinned ones until their copies have ended."""
+    try:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pin)
+    except RuntimeError as error:
+        if pin and "out of memory" in str(error):
+            raise _cannot_pin(size) from error
+        raise

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.config.schema import Checkpoint
+from gacc.ops.pinned import host_bytes
 
 SLAB_BYTES = 1 << 24
 """torch rounds each pinned allocation up to a power of two, and keeps it. A copy of each tensor could so take twice
@@ -40,7 +41,7 @@ class Snapshot:
         pinned = device.type == "cuda"
         self._live, rest = _split(tensors, sum(tensor.nbytes for tensor in tensors) - limit)
         self._copies = _copy_to_host(rest, pinned)
-        self._buffer = torch.empty(CHUNK_BYTES if self._live else 0, dtype=torch.uint8, pin_memory=pinned)
+        self._buffer = host_bytes(CHUNK_BYTES if self._live else 0, pinned)
         self._ready = torch.cuda.current_stream().record_event() if pinned else None
         self._released = threading.Event()
         if not self._live:
@@ -90,7 +91,7 @@ def _copy_to_host(tensors: Sequence[Tensor], pinned: bool) -> list[Tensor]:
     for rest in tensors:
         while len(rest):
             if len(free) < _ALIGN:
-                free = torch.empty(min(SLAB_BYTES, _aligned(unallocated)), dtype=torch.uint8, pin_memory=pinned)
+                free = host_bytes(min(SLAB_BYTES, _aligned(unallocated)), pinned)
                 unallocated -= len(free)
             chunk = free.view(rest.dtype)[: len(rest)]
             copies.append(chunk.copy_(rest[: len(chunk)], non_blocking=True))

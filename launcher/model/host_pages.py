@@ -7,8 +7,9 @@ only when more is parked at once than ever before. Their sizes are powers of two
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor
+
+from gacc.ops.pinned import host_bytes
 
 LARGE = 32 << 20
 """The bytes of a page for the bulk of a tensor, so that it takes few copies."""
@@ -42,7 +43,7 @@ class Pool:
         if missing:
             self._require_room(sum(missing))
         for page in missing:
-            self._free[page].append(torch.empty(page, dtype=torch.uint8, device="cpu", pin_memory=self._pinned))
+            self._free[page].append(host_bytes(page, self._pinned))
         return [self._free[page].pop() for page in sizes]
 
     def give_back(self, pages: Sequence[Tensor]) -> None:

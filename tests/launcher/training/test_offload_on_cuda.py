@@ -17,9 +17,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from gacc import conf
 from gacc.launcher.assembly import optimizer, torch_optimizer
 from gacc.launcher.assembly.job import build_job
-from gacc.launcher.cluster import machine
+from gacc.launcher.cluster import machine, setback
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.distributed.collectives import Group
+from gacc.launcher.model import host_pages
 from gacc.launcher.plan.hardware import assume
 from gacc.launcher.plan.predict import predict
 from gacc.launcher.training import statistics
@@ -189,6 +190,35 @@ def test_memory_is_pinned_at_its_exact_size_for_as_long_as_any_view_lives():
     runtime.cudaHostUnregister.assert_not_called()
     del view
     runtime.cudaHostUnregister.assert_called_once_with(address)
+
+
+def test_host_memory_that_cannot_be_registered_is_no_shortage_on_the_gpu():
+    runtime = mock.Mock(**{"cudaHostRegister.return_value": 2})  # CUDA's "out of memory".
+    with (
+        mock.patch.object(torch.cuda, "cudart", lambda: runtime),
+        mock.patch.object(torch, "ones", side_effect=RuntimeError("CUDA error: out of memory")) as kernel,
+        pytest.raises(MemoryError, match="cannot pin 20,000 more bytes") as error,
+    ):
+        pinned.zeros(5000, torch.float32, CUDA)
+    assert setback.memory_of(error.value) == "host"
+    kernel.assert_called_once_with(1, device=CUDA)
+
+
+@pytest.mark.parametrize(("text", "memory"), [("out of memory", "host"), ("an illegal memory access", None)])
+def test_host_memory_that_torch_cannot_pin_is_no_shortage_on_the_gpu(text, memory):
+    failing = mock.patch.object(torch, "empty", side_effect=RuntimeError(f"CUDA error: {text}"))
+    with failing, pytest.raises((MemoryError, RuntimeError)) as error:
+        host_pages.Pool(pinned=True, require_room=lambda size: None).take(1)
+    assert setback.memory_of(error.value) == memory
+
+
+@pytest.mark.gpu
+def test_a_gpu_works_on_after_memory_could_not_be_pinned():
+    pages = pinned._PinnedPages(-1, 4096)
+    pages.pin(CUDA)
+    with pytest.raises(MemoryError):
+        pages.pin(CUDA)  # CUDA refuses to register it twice.
+    assert torch.ones(3, device=CUDA).sum().item() == 3
 
 
 def after_updates(config, world):
