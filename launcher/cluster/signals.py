@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -89,6 +90,7 @@ def set_up_rank(launcher: int) -> None:
 
 def set_up_worker(rank_pid: int, _worker: int) -> None:
     """Makes a loader worker, started under `held`, heed only its rank's SIGTERM, which is how torch ends it."""
+    gc.freeze()  # The rank's garbage may hold pinned tensors. Freeing one calls CUDA, which aborts a forked process.
     if sys.platform != "linux":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         return

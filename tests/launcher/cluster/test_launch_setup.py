@@ -1,14 +1,17 @@
 """What is decided before a rank trains."""
 
+import functools
+import gc
 import os
 import sys
 import tempfile
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 
-from gacc.launcher.cluster import folder, machine, naming
+from gacc.launcher.cluster import folder, machine, naming, signals
 from gacc.launcher.cluster.placement import Placement, inherited_placement
 from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.config.load import from_dict
@@ -123,3 +126,23 @@ if __name__ == "__main__":
     (tmp_path / "script.py").write_text(script)
     result = gacc(cwd=tmp_path, command=[sys.executable, "script.py"])
     assert result.out == "[(0, False, '1'), (1, False, '1')]\n", result.err
+
+
+def test_a_loader_worker_leaves_its_ranks_garbage_alone():
+    def survives_a_collection(_):
+        gc.collect()
+        return garbage() is not None
+
+    set_up = functools.partial(signals.set_up_worker, os.getpid())
+    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=survives_a_collection, worker_init_fn=set_up)
+    gc.disable()
+    try:
+        cycle = torch.zeros(1)
+        cycle.itself = cycle
+        garbage = weakref.ref(cycle)
+        del cycle
+        with signals.held():
+            batches = iter(loader)
+        assert list(batches) == [True]
+    finally:
+        gc.enable()
