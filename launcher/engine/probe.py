@@ -113,6 +113,8 @@ def _run_trial(setup: Setup, blocks: Iterable[nn.Module], trial: _Trial) -> None
             stack.callback(_restore_attributes, attributes, dict(attributes))
         stack.callback(trial.undo_changes)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if setup.config.lora.rank and setup.root.dtype != torch.float32:  # The frozen weights are in 16 bits already.
+            stack.enter_context(torch.autocast("cpu", setup.root.dtype, cache_enabled=False))
         with (
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
