@@ -17,6 +17,7 @@ class Product(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: nf4.Weight, run: nf4.Pass) -> Tensor:
         ctx.weight = weight
         ctx.run = run
+        ctx.calls_no_backward = True  # The engine takes any other node that keeps a function for a checkpoint.
         return products.keep(rows, lambda: rows.mm(weight.values(run).t()))
 
     @staticmethod
