@@ -12,6 +12,7 @@ from gacc.launcher.checkpoint import adapter, signature
 from gacc.launcher.checkpoint import base as bases
 from gacc.launcher.checkpoint.destination import Destination, Form
 from gacc.launcher.checkpoint.lazy_state import SHARD_BYTES, LazyState, LazyTensor
+from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.rounding import RoundingLoss, rounded, rounded_lazily
 from gacc.launcher.checkpoint.tensors import EXTRA
@@ -81,10 +82,23 @@ def export_adapter(reader: Reader, out: Destination, task: object, dtype: str | 
         else:
             found.save(folder)
     if found.settings.quantised:
-        log.warning(
-            "This adapter was trained on NF4 weights. Load its base with BitsAndBytesConfig(load_in_4bit=True, "
-            "bnb_4bit_quant_type='nf4'), as docs/lora.md shows, or export without --adapter."
-        )
+        log.warning("This adapter was trained on NF4 weights. %s", _advice_on_base(reader.manifest))
+
+
+def _advice_on_base(manifest: Manifest) -> str:
+    """How to get the base that a QLoRA adapter fits. `bitsandbytes` quantises only linear layers, and all of those."""
+    assert manifest.lora is not None
+    for name in manifest.lora.quantised:
+        if len(manifest.tensors[name].shape) != 2 or name.rpartition(".")[2] != "weight":
+            return (
+                f"bitsandbytes leaves some of them in floats, such as {name}, so over its base the adapter gives other "
+                "results. For the model that was trained, export without --adapter."
+            )
+    return (
+        "Load its base with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4'), as docs/lora.md shows, "
+        "or export without --adapter. If the model has linear layers outside its blocks besides the head, such as "
+        "BERT's pooler, or some in lora.also_train, name those and the head in llm_int8_skip_modules."
+    )
 
 
 def _tensors(reader: Reader, dtype: str | None, base: WeightSource | None = None) -> dict[str, LazyTensor]:

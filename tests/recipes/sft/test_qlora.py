@@ -11,7 +11,7 @@ from gacc.launcher.model import blocks, quantised_choice
 from tests.cli import gacc_here
 from tests.launcher.checkpoint.runs import go, go_each, names
 from tests.launcher.model.test_quantised import by_bitsandbytes
-from tests.recipes.samples import load_export
+from tests.recipes.samples import load_export, write_model, write_text
 from tests.recipes.sft.jobs import LORA, keys_of, reference, write
 from tests.recipes.sft.test_training import PIPELINE, RECOMPUTED, assert_as_expected, die_after_two_checkpoints
 
@@ -91,6 +91,21 @@ def test_an_adapter_over_the_4_bit_model_of_transformers_is_the_trained_one(kind
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", quantization_config=nf4)
     torch.testing.assert_close(model(input_ids=IDS).logits, wanted.model(input_ids=IDS).logits, rtol=0, atol=1e-4)
+
+
+def test_an_adapter_of_bert_fits_the_4_bit_model_that_the_export_advises(tmp_path, caplog):
+    write_model(folder := tmp_path / "model", "bert")
+    keys = ["+recipe=bert", f"model.pretrained={folder}", f"data.path={write_text(tmp_path / 'text.txt')}"]
+    keys += ["data.seq_len=16", "lora.rank=2", "lora.quantize=nf4", "train.steps=2", "batch.size=4", "device=cpu"]
+    assert gacc_here("train", *keys, "ops.backend=torch", f"run.dir={tmp_path}/run").status == 0
+    assert gacc_here("export", tmp_path / "run", tmp_path / "merged").status == 0
+    done = gacc_here("export", tmp_path / "run", tmp_path / "adapter", "--adapter")
+    assert "llm_int8_skip_modules" in done.err + caplog.text
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["cls"])
+    base = transformers.AutoModelForMaskedLM.from_pretrained(folder, quantization_config=nf4)
+    merged, _ = load_export(tmp_path / "merged", "AutoModelForMaskedLM")
+    logits = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(input_ids=IDS).logits
+    torch.testing.assert_close(logits, merged(IDS).logits, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
