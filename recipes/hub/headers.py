@@ -33,11 +33,22 @@ def read_headers(source: Pretrained) -> dict[str, StoredTensor] | None:
     for file in source.files(folder):
         tensors |= headers_in(source, folder / file)
     if source.quantisation is not None:
+        _refuse_unstacked(source, tensors)
         parts = Parts(source, tensors)
         dequantised = _FINDERS[source.quantisation.method](parts)
         tensors = parts.plain() | dequantised
     _refuse_undeclared(source, tensors)
     return tensors
+
+
+def _refuse_unstacked(source: Pretrained, tensors: dict[str, StoredTensor]) -> None:
+    """Quantisers split Llama 4's stacked experts into linear layers, which `transformers` cannot stack again."""
+    is_llama4 = source.config.get("model_type") in ("llama4", "llama4_text")
+    if is_llama4 and any(".experts.0." in name for name in tensors):
+        raise source.error(
+            "it is a quantised Llama 4 that stores its experts one by one, which gacc cannot read. Name the "
+            "unquantised model. For QLoRA, lora.quantize=nf4 quantises that."
+        )
 
 
 def _refuse_undeclared(source: Pretrained, tensors: dict[str, StoredTensor]) -> None:

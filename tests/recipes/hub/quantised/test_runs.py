@@ -19,7 +19,7 @@ from gacc.recipes.llama import LlamaTask  # noqa: E402
 from tests import ranks  # noqa: E402
 from tests.cli import gacc_here, metrics  # noqa: E402
 from tests.launcher.checkpoint.runs import ALONE, assert_identical, go_each  # noqa: E402
-from tests.recipes import hub_models  # noqa: E402
+from tests.recipes import hub_models, tiny  # noqa: E402
 from tests.recipes.backbones.hf import models  # noqa: E402
 from tests.recipes.backbones.llama.folders import keys_of  # noqa: E402
 from tests.recipes.hub.quantised.folders import CAUSAL, dequantised, store, to_bnb, to_fp8, to_mxfp4  # noqa: E402
@@ -139,6 +139,33 @@ def test_a_run_is_the_run_on_the_librarys_floats(sources, size, layout):
     for ours, theirs in zip(results[::2], results[1::2], strict=True):
         assert ours.column("loss") == theirs.column("loss")
         torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=0)
+
+
+@slow
+def test_qlora_keeps_the_codes_of_gpt2s_transposed_matrices(tmp_path):
+    write_model(tmp_path, "gpt2")
+    write_tokenizer(tmp_path / "words")
+    write_text(tmp_path / "text.txt")
+    stored = [x for name, x in sorted(weights_in(to_bnb(tmp_path)).items()) if x.dtype == torch.uint8 and x.dim() == 2]
+    keys = keys_of(tmp_path) | SGD | LORA | {"lora.quantize": "nf4", "task._target_": "gacc.recipes.hf.HfTask"}
+    held = ranks.train(1, keys | {"train.steps": 1}).working
+    codes = [x.view(-1, 1) for name, x in sorted(held.items()) if name.endswith("_codes")]
+    assert codes
+    torch.testing.assert_close(codes, stored, rtol=0, atol=0)
+
+
+@slow
+def test_llama_4_gets_the_scales_of_stacked_experts_and_refuses_separate_ones(tmp_path):
+    tiny.write(tmp_path, "llama4_text", CAUSAL, "causal")
+    name = "model.layers.0.feed_forward.experts.down_proj"
+    exact = weights_in(tmp_path)[name].clone()
+    stored = {key: x.clone() for key, x in weights_in(to_fp8(tmp_path)).items()}
+    found = filled_by_slices(models.task_of(tmp_path)).get_parameter(name)
+    torch.testing.assert_close(found, exact, rtol=2**-4, atol=1e-4)
+    separate = {key.replace("experts.down_proj", "experts.0.down_proj.weight"): x for key, x in stored.items()}
+    store(tmp_path, separate, {"quant_method": "fp8", "weight_block_size": [4, 8]})
+    with pytest.raises(InputError, match="Llama 4 that stores its experts one by one"):
+        models.task_of(tmp_path).model()
 
 
 @slow
