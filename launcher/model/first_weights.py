@@ -3,8 +3,9 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,30 @@ class WeightSource(Protocol):
 Start = Distribution | float | Tensor | WeightSource
 """A tensor's first values: the distribution of each element, a constant, the values, or where to read them."""
 Initialise = Callable[[str, tuple[int, ...]], Start]
+T = TypeVar("T")
+
+_made: ContextVar[dict[Hashable, Any] | None] = ContextVar("made", default=None)
+
+
+@contextlib.contextmanager
+def in_chunks() -> Iterator[None]:
+    """Encloses the reading of one tensor, chunk by chunk. A source that has to make it whole then does so once."""
+    token = _made.set({})
+    try:
+        yield
+    finally:
+        _made.reset(token)
+
+
+def made_once(key: Hashable, make: Callable[[], T]) -> T:
+    """What `make` returns. Within `in_chunks`, it is kept under `key`."""
+    made = _made.get()
+    if made is None:
+        return make()
+    if key not in made:
+        made[key] = make()
+    found: T = made[key]
+    return found
 
 
 class FirstWeights:
@@ -60,17 +85,21 @@ class FirstWeights:
     def fill(self, name: str, offset: int, out: Tensor) -> None:
         if name not in self.shapes:
             return
-        start = self.start(name)
+        start = made_once((self, name), lambda: self._flat_start(name))
         if isinstance(start, Distribution):
             self._draw(start, name, offset, out)
         elif isinstance(start, Tensor):
-            out.copy_(start.detach().reshape(-1)[offset : offset + len(out)])
+            out.copy_(start[offset : offset + len(out)])
         elif isinstance(start, WeightSource):
             start.fill(name, offset, out)
         else:
             out.fill_(start)
         if self._dtypes[name].itemsize < out.itemsize:  # A master starts where the model's 16-bit parameter would.
             out.copy_(out.to(self._dtypes[name]))
+
+    def _flat_start(self, name: str) -> Start:
+        start = self.start(name)
+        return start.detach().reshape(-1) if isinstance(start, Tensor) else start
 
     def _draw(self, distribution: Distribution, name: str, offset: int, out: Tensor) -> None:
         """Draws on the CPU, so that the run's device does not change the numbers."""

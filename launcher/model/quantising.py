@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from gacc.launcher.model.first_weights import BLOCK, WeightSource
+from gacc.launcher.model.first_weights import BLOCK, WeightSource, in_chunks
 from gacc.launcher.model.quantised import CODES, SCALES, Form
 from gacc.ops import nf4
 
@@ -35,6 +35,7 @@ class Quantising:
         else:
             self._source.fill(name, offset, out)
 
+    @in_chunks()
     def _fill_codes(self, name: str, offset: int, out: Tensor) -> None:
         if not len(out):
             return
@@ -45,6 +46,7 @@ class Quantising:
             _copy_overlap(all_scales, blocks.start, scales, first)
         self._known_scales = name, blocks, all_scales
 
+    @in_chunks()
     def _fill_scales(self, name: str, offset: int, out: Tensor) -> None:
         wanted = range(offset, offset + len(out))
         missing = [wanted]

@@ -6,7 +6,7 @@ from itertools import chain
 
 from torch import Tensor
 
-from gacc.launcher.model.first_weights import WeightSource
+from gacc.launcher.model.first_weights import WeightSource, made_once
 from gacc.recipes.backbones.hf.traced import Call, Traced, aten, compute, original_of, source_of
 from gacc.recipes.hub.stored import Joined, StoredTensor, grown
 from gacc.recipes.hub.weights import with_mean_rows
@@ -16,12 +16,13 @@ _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 @dataclass(frozen=True)
 class Computed:
-    """A `WeightSource` that makes its whole tensor for each slice, and keeps nothing."""
+    """A `WeightSource` that makes its whole tensor for each slice, or once for the chunks of one, and keeps nothing."""
 
     make: Callable[[], Tensor]
 
     def fill(self, name: str, offset: int, out: Tensor) -> None:
-        out.copy_(self.make().reshape(-1)[offset : offset + len(out)])
+        values = made_once(self, lambda: self.make().reshape(-1))
+        out.copy_(values[offset : offset + len(out)])
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ transformers = pytest.importorskip("transformers")
 from gacc.launcher.checkpoint.lazy_state import LazyTensor  # noqa: E402
 from gacc.launcher.errors import InputError  # noqa: E402
 from gacc.launcher.model import meta  # noqa: E402
-from gacc.recipes.backbones.hf.slices import weight_source  # noqa: E402
+from gacc.launcher.model.first_weights import in_chunks  # noqa: E402
+from gacc.recipes.backbones.hf.slices import Computed, weight_source  # noqa: E402
 from gacc.recipes.backbones.hf.traced import Traced  # noqa: E402
 from gacc.recipes.hf import HfTask  # noqa: E402
 from gacc.recipes.hub.stored import StoredTensor  # noqa: E402
@@ -142,3 +143,14 @@ def test_bad_files_are_named_before_any_weight_is_read(tmp_path, monkeypatch, sp
     monkeypatch.delattr("gacc.recipes.backbones.hf.loading.load")
     with pytest.raises(InputError, match=message):
         deferred(task_of(tmp_path))
+
+
+def test_a_converted_tensor_is_made_once_for_the_chunks_of_a_slice():
+    values, made, out = torch.randn(3, 4), [], torch.empty(12)
+    source = Computed(lambda: made.append(1) or values.t())
+    with in_chunks():
+        for start in range(0, 12, 4):
+            source.fill("weight", start, out[start : start + 4])
+    assert out.equal(values.t().flatten()) and len(made) == 1
+    source.fill("weight", 0, out)
+    assert len(made) == 2
