@@ -6,7 +6,7 @@ each view that it saves, and backward dequantises that part again.
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,20 @@ class _View(NamedTuple):
         return values.as_strided(self.shape, self.strides, self.offset % nf4.BLOCK)
 
 
+class _DerivedView(NamedTuple):
+    """What stands for a saved view of a tensor that was made of a dequantised weight."""
+
+    make: Callable[[], Tensor]
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @torch.no_grad()
+    def values(self) -> Tensor:
+        return self.make().to(self.dtype).as_strided(self.shape, self.strides, self.offset)
+
+
 class _Kept(NamedTuple):
     """Any other saved tensor. It is detached, since a saved output would else hold the node that holds it."""
 
@@ -52,6 +66,7 @@ class _Reads:
         self._values: dict[int, Tensor] = {}
         """By the `id` of a weight's codes."""
         self._origins: dict[torch.UntypedStorage, tuple[nf4.Weight, nf4.Pass]] = {}
+        self._derived: dict[torch.UntypedStorage, tuple[Callable[[], Tensor], torch.dtype]] = {}
         # Only the innermost hooks run. Activation checkpointing has its own, which must get all the other tensors.
         self._outer = innermost_saved_tensors_hooks()
 
@@ -63,21 +78,37 @@ class _Reads:
             self._origins[values.untyped_storage()] = weight, run
         return self._values[key]
 
+    def note_derived(self, tensor: Tensor, make: Callable[[], Tensor]) -> None:
+        self._derived[tensor.untyped_storage()] = make, tensor.dtype
+
     def clear(self) -> None:
         self._values.clear()
         self._origins.clear()
+        self._derived.clear()
 
     def pack(self, tensor: Tensor) -> Any:
-        is_dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
-        origin = self._origins.get(tensor.untyped_storage()) if is_dense else None
-        if origin is not None and tensor.dtype == origin[0].dtype:
-            return _View(*origin, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        view = self._view(tensor)
+        if view is not None:
+            return view
         if self._outer is None:
             return _Kept(Tensor.detach(tensor), version(tensor))
         return self._outer[0](tensor)
 
+    def _view(self, tensor: Tensor) -> _View | _DerivedView | None:
+        """What can stand for a tensor, if backward can make it again."""
+        if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+            return None
+        offset = int(tensor.storage_offset())
+        origin = self._origins.get(tensor.untyped_storage())
+        if origin is not None and tensor.dtype == origin[0].dtype:
+            return _View(*origin, tensor.shape, tensor.stride(), offset)
+        derived = self._derived.get(tensor.untyped_storage())
+        if derived is not None and tensor.dtype == derived[1]:
+            return _DerivedView(*derived, tensor.shape, tensor.stride(), offset)
+        return None
+
     def unpack(self, packed: Any) -> Tensor:
-        if self._outer is None or isinstance(packed, _View):
+        if self._outer is None or isinstance(packed, _View | _DerivedView):
             tensor: Tensor = packed.values()
             return tensor
         return self._outer[1](packed)
@@ -111,3 +142,11 @@ def read(weight: nf4.Weight, run: nf4.Pass) -> Tensor:
     if _calls.innermost is None:
         return weight.values(run)
     return _calls.innermost.read(weight, run)
+
+
+def derived(make: Callable[[], Tensor]) -> Tensor:
+    """The new tensor that `make` returns, such as a weight plus its adapter. In `keeping_none`, backward remakes it."""
+    tensor = make()
+    if not torch.compiler.is_compiling() and _calls.innermost is not None:
+        _calls.innermost.note_derived(tensor, make)
+    return tensor

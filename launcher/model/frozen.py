@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.distributed.world import World
-from gacc.launcher.model import quantised
-from gacc.launcher.model.first_weights import BLOCK, WeightSource
+from gacc.launcher.model import lora, quantised
+from gacc.launcher.model.first_weights import BLOCK, WeightSource, in_chunks
 from gacc.launcher.model.meta import replace_data
 from gacc.launcher.model.parameters import DTYPES, working_dtypes
 
@@ -38,6 +38,9 @@ def hold_in(model: nn.Module, dtype: torch.dtype, to_quantise: Collection[str] =
     """
     dtypes = working_dtypes(model, parameters_of(model), dtype)
     quantised.convert(model, {name: dtypes.pop(name) for name in to_quantise})
+    for layer in lora.adapted_layers(model).values():
+        if lora.has_own_forward(layer) and quantised.weight_of(layer) is not None:  # It reads the merged weight.
+            quantised.keep_no_weight(layer)
     parameters = parameters_of(model)
     for name, working in dtypes.items():
         replace_data(parameters[name], parameters[name].data.to(working))
@@ -61,7 +64,7 @@ def digest(source: WeightSource, name: str, numel: int, out: Tensor | None = Non
     """A SHA-256 of a tensor's values in fp32, so no layout or precision changes it. `out` gets those values."""
     total = hashlib.sha256()
     step = _THREADS * BLOCK
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool, in_chunks():
         for first in range(0, numel, step):
             length = min(step, numel - first)
             values = torch.empty(length, device="cpu") if out is None else out[first : first + step]

@@ -21,7 +21,7 @@ from gacc.launcher.model.linear_layers import is_linear, is_plain, is_transposed
 from gacc.launcher.model.parameters import without_numbers
 from gacc.launcher.task import Task
 from gacc.launcher.task.abilities import HasUntrained, supports
-from gacc.ops import fused, nf4
+from gacc.ops import fused, nf4, nf4_reads
 from gacc.ops.layout import matches
 from gacc.ops.torch_private import own_parameters
 
@@ -45,10 +45,13 @@ class Adapted(nn.Module):
     def weight(self) -> Tensor:
         """The merged weight, so that code which reads it and never calls the layer does not skip the adapter."""
         held = _frozen_weight(self)
-        frozen = fused.dequantised(held) if isinstance(held, nf4.Weight) else held
         _note(self, "read")
-        weight = merged(frozen, self.lora_A.weight, self.lora_B.weight, self.lora_scale, is_transposed(self))
-        aliases.track_stand_in(held.codes if isinstance(held, nf4.Weight) else held, weight)
+        if isinstance(held, nf4.Weight):
+            weight = nf4_reads.derived(lambda: _with_adapter(self, fused.dequantised(held)))
+            aliases.track_stand_in(held.codes, weight)
+        else:
+            weight = _with_adapter(self, held)
+            aliases.track_stand_in(held, weight)
         if not torch.compiler.is_compiling() and weight.requires_grad:
             weight.register_hook(lambda _: self.lora_uses.add("differentiated"))
         return weight
@@ -57,6 +60,10 @@ class Adapted(nn.Module):
 def _frozen_weight(layer: Adapted) -> Tensor | nf4.Weight:
     weight = quantised.weight_of(layer)
     return own_parameters(layer)["weight"] if weight is None else weight
+
+
+def _with_adapter(layer: Adapted, frozen: Tensor) -> Tensor:
+    return merged(frozen, layer.lora_A.weight, layer.lora_B.weight, layer.lora_scale, is_transposed(layer))
 
 
 def _note(layer: Adapted, use: str) -> None:
@@ -107,7 +114,7 @@ def has_own_forward(layer: Adapted) -> bool:
 
 
 def unadapted_class(layer: Adapted) -> type[nn.Module]:
-    return type(layer).__bases__[1]
+    return next(kind for kind in type(layer).__mro__ if Adapted in kind.__bases__).__bases__[1]
 
 
 def read_directly(model: nn.Module) -> list[str]:

@@ -5,7 +5,8 @@ and shards like any other. The module keeps its place and its `weight`, which is
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ CODES = "_codes"
 SCALES = "_scales"
 _FORMS = "quantised_forms"
 """The attribute in which a module has the `Form` of each of its quantised weights, by name."""
+_EXPERTS = re.compile("expert", re.IGNORECASE)
 
 
 class Form(NamedTuple):
@@ -87,12 +89,42 @@ def convert(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
             _replace_parameter(module, name, codes, scales)
             vars(module).setdefault(_FORMS, {})[name] = form
 
+    readers = _readers_of_others(model, linear)
     for module in model.modules():
         names = tuple(vars(module).get(_FORMS, ()))
-        kind = module.__class__
-        # The `weight` of a layer with an adapter is a property already, which dequantises.
-        if names and not isinstance(getattr(kind, names[0], None), property):
+        kind: type = type(module)
+        if names and isinstance(getattr(kind, names[0], None), property):
+            continue  # The `weight` of a layer with an adapter dequantises already.
+        if names or module in readers:
             module.__class__ = _quantised_class(kind, names, module in linear and linear_layers.is_plain(kind))
+
+
+def keep_no_weight(module: nn.Module) -> None:
+    """Has backward dequantise again whatever a module's `forward` reads."""
+    kind: type = type(module)
+    module.__class__ = _quantised_class(kind, (), False)
+
+
+def _readers_of_others(model: nn.Module, linear: Collection[nn.Module]) -> set[nn.Module]:
+    """The modules that compute with the quantised weights of a module inside them.
+
+    They lie around one with no `forward`, such as a `ParameterList`, or are experts, as in DBRX.
+    """
+    readers = set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        if _FORMS not in vars(module) or module in linear:
+            continue
+        parent = path.rpartition(".")[0]
+        if _EXPERTS.search(parent.rpartition(".")[2]) and _has_forward(model.get_submodule(parent)):
+            path = parent
+        while path and not _has_forward(model.get_submodule(path)):
+            path = path.rpartition(".")[0]
+        readers.add(model.get_submodule(path))
+    return readers
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
 
 
 def _replace_parameter(module: nn.Module, name: str, codes: nn.Parameter, scales: nn.Parameter) -> None:

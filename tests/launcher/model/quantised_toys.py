@@ -1,9 +1,11 @@
 """Tasks for the tests of QLoRA. Ranks import this file, which is quick without `peft`."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
 
-from gacc.launcher.model import quantised
+from gacc.launcher.model import quantised, quantised_choice
 from gacc.ops import nf4
 from tests import ranks
 from tests.toys import WIDTH, Awkward, AwkwardModel, Deferring
@@ -53,3 +55,55 @@ def dequantised_weights(job):
         codes, scales = (ranks.gathered(job, state[name + part]) for part in (quantised.CODES, quantised.SCALES))
         found[name] = nf4.Weight(codes, scales, form.shape, torch.float32).values(nf4.dequantise)
     return found, {name: ranks.is_sharded(tensor) for name, tensor in state.items()}
+
+
+class OwnLinear(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Parameter(torch.randn(3 * WIDTH, WIDTH) / 3)
+
+    def forward(self, x, matrix):
+        return (x @ matrix).tanh()
+
+
+class Experts(nn.Module):
+    """It reads the weights of its child, as DBRX does."""
+
+    def __init__(self):
+        super().__init__()
+        self.holder = Holder()
+
+    def forward(self, x):
+        return sum(self.holder(x, self.holder.rows.view(3, WIDTH, WIDTH)[e]) for e in range(3))
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ParameterList(torch.randn(WIDTH, WIDTH) / 3 for _ in range(2))
+
+    def forward(self, x):
+        return sum((x @ matrix).tanh() for matrix in self.experts)
+
+
+class Reading(Mixed):
+    """Its last block has each kind of module that computes with a weight which is not simply its own."""
+
+    def model(self):
+        model = super().model()
+        more = {"own": OwnLinear(WIDTH, WIDTH), "experts": Experts(), "listed": Listed(), "mixture": model.blocks[2]}
+        model.blocks[2] = nn.Sequential(OrderedDict(more))
+        return model
+
+
+class RoundedReading(Reading):
+    def model(self):
+        model = super().model().requires_grad_(False)
+        for name in quantised_choice.choose(model, list(model.blocks)):
+            nf4.round_(model.get_parameter(name))
+        return model

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,12 @@ from torch import nn
 from gacc.launcher.assembly.instantiate import make_model
 from gacc.launcher.assembly.job import build_job
 from gacc.launcher.config.schema import Lora
+from gacc.launcher.engine import backward
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks, quantised, quantised_choice, quantising
+from gacc.launcher.model import blocks, frozen, lora, quantised, quantised_choice, quantising
+from gacc.launcher.model.first_weights import FirstWeights
 from gacc.launcher.model.quantising import Quantising
-from gacc.ops import nf4
+from gacc.ops import fused, nf4, nf4_product
 from tests import ranks
 from tests.cli import gacc_here
 from tests.launcher.checkpoint.runs import ALONE, go_each, rows, saved
@@ -74,7 +77,7 @@ def test_any_task_trains_and_exports_as_peft_does_on_the_weights_of_bitsandbytes
         assert losses_of(run) == pytest.approx(losses, abs=1e-5), keys
         assert gacc_here("export", run, run / "merged").status == 0
         assert gacc_here("export", run, run / "adapter", "--adapter").status == 0
-        assert "trained on NF4 weights" in caplog.messages[-1]
+        assert "trained on NF4 weights. bitsandbytes leaves some of them in floats" in caplog.messages[-1]
         merged = make_model(Mixed(), 0)
         merged.load_state_dict(load_file(run / "merged/model.safetensors"))
         for model in merged, peft.PeftModel.from_pretrained(make_model(Rounded(), 0), run / "adapter"):
@@ -116,6 +119,72 @@ def test_any_slices_equal_the_whole_and_are_read_once_in_chunks(monkeypatch):
     for name, expected in whole.items():
         source.fill(name, 0, expected.new_empty(expected.numel()))
     assert sum(counted.reads) == len(values) and max(counted.reads) == 3 * 64
+
+
+def test_a_tensor_that_is_made_whole_is_made_once_for_all_its_chunks(monkeypatch):
+    monkeypatch.setattr(quantising, "CHUNK_BLOCKS", 1)
+    monkeypatch.setattr(frozen, "BLOCK", 8)
+    values, made = torch.randn(16, 16), []
+    first = FirstWeights(lambda name, _: made.append(name) or values, nn.Linear(16, 16, device="meta"), 0)
+    source = Quantising(first, {"weight": quantised.Form((16, 16), torch.float32)})
+    source.fill("weight_codes", 0, codes := torch.empty(128, dtype=torch.uint8))
+    frozen.digest(first, "weight", 256, read := torch.empty(256))
+    assert codes.equal(nf4.quantise(values.flatten())[0].flatten()) and read.equal(values.flatten())
+    assert made == ["weight"] * 2
+
+
+def test_no_float_weight_waits_for_backward_whichever_module_reads_it(monkeypatch):
+    storages = []
+
+    def noting(make):
+        def noted(*args):
+            storages.append(weakref.ref((weight := make(*args)).untyped_storage()))
+            return weight
+
+        return noted
+
+    def gradients(task, keys):
+        keys = keys | {"task._target_": f"{TOYS}.{task}", "lora.targets": ["up", "own", "out_proj"]}
+        root = build_job(ranks.configure(keys), ALONE).root
+        adapters = [p for p in root.model.parameters() if p.requires_grad]
+        for parameter in adapters:
+            parameter.data.copy_(torch.arange(parameter.numel()).sin().view_as(parameter))
+        storages.clear()
+        loss = root.task.loss(root.model, whole_batch(root.task))
+        kept = [storage for storage in storages if storage() is not None]
+        return kept, len(storages), torch.autograd.grad(loss, adapters)
+
+    monkeypatch.setattr(fused, "dequantised", noting(fused.dequantised))
+    monkeypatch.setattr(lora, "merged", noting(lora.merged))
+    kept, reads, found = gradients("Reading", RUN | {"ops.fused": False, "bucket.direct": False})
+    assert reads > 0 and kept == []
+    *_, expected = gradients("RoundedReading", LORA | {"ops.fused": False, "bucket.direct": False})
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_modules_that_read_weights_train_as_on_the_rounded_ones_at_stage_3():
+    keys = {"lora.targets": ["up", "own", "out_proj"], "sharding.stage": 3}
+    runs = []
+    for layout in keys, keys | {"activation_checkpointing": True}:
+        runs += [RUN | layout | {"task._target_": f"{TOYS}.Reading"}]
+        runs += [LORA | layout | {"task._target_": f"{TOYS}.RoundedReading"}]
+    first, *others = ranks.train_each(2, runs)
+    for other in others:
+        assert other.column("loss") == pytest.approx(first.column("loss"), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_stage_3_tries_a_model_whose_base_is_in_16_bits():
+    keys = {"task._target_": "tests.toys.Branches", "sharding.stage": 3, "train.steps": 1}
+    exact, *rounded = ranks.train_each(2, [LORA | keys, *(run | keys | {"precision": "bf16"} for run in (LORA, RUN))])
+    assert [result.warnings for result in rounded] == [exact.warnings] * 2
+
+
+def test_a_quantised_layer_is_not_taken_for_a_checkpoint():
+    weight = nf4.Weight(*nf4.quantise(torch.randn(64)), (8, 8), torch.float32)
+    node = nf4_product.Product.apply(torch.randn(2, 8, requires_grad=True), weight, nf4.dequantise).grad_fn
+    assert not backward._may_call_backward(node)
 
 
 def chosen(model):
