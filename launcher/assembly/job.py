@@ -54,7 +54,7 @@ from gacc.launcher.strategies.scaler import Scaler
 from gacc.launcher.strategies.schedule import Schedule, checked_rate
 from gacc.launcher.strategies.sharding import Sharding
 from gacc.launcher.task import Task
-from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, pads, supports
+from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, pads, supports, traits
 from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer
@@ -97,8 +97,9 @@ def build_job(
     """Builds the job with the task's first weights. `resumed` gives its progress, and what `batch.size=auto` came to.
 
     With `blank` a checkpoint is to give all the weights, so those on the meta device start as zeros and nothing is
-    read or drawn for them. Under LoRA a checkpoint gives only those that train, and the frozen ones come from `base`,
-    or else from the task. `saved` is the adapter of the checkpoint that is to be loaded.
+    read or drawn for them, unless the task `verifies_first_weights`. Under LoRA a checkpoint gives only those that
+    train, and the frozen ones come from `base`, or else from the task. `saved` is the adapter of the checkpoint that
+    is to be loaded.
     """
     start = _Start(resumed, blank, base, saved)
     _prepare_rank(config, world)
@@ -171,7 +172,7 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     mesh = _make_mesh(config, world)
     example = partial(example_batch, task, data.train, 1)
     described = phases.describe(config, mesh, plugins, model, precision, example, world.device, world.device.type)
-    if start.blank and config.lora.rank is None:
+    if start.blank and config.lora.rank is None and not traits(task).verifies_first_weights:
         first = FirstWeights(lambda name, shape: 0.0, model, 0)
     else:
         first = first_weights(task, model, config.seed)
