@@ -36,7 +36,6 @@ from gacc.launcher.data import order
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import FirstWeights
 from gacc.recipes.backbones.hf import towers
-from gacc.recipes.hf import HfTask
 from tests import chat_sweep
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny
@@ -170,7 +169,8 @@ def examine(style, kind, folder):
     reported = [row.get("loss", row.get("eval_loss")) for row in metrics(run)]
     task = make_task(read_config(run / "config.yaml"))
     theirs = auto.from_pretrained(source, dtype=torch.float32)
-    if isinstance(task, HfTask) and (names := unequal(tensors_of(filled_by_slices(task)), text_tensors_of(theirs))):
+    is_sliced = meta.defers(task) and not task.backbone.is_native
+    if is_sliced and (names := unequal(tensors_of(filled_by_slices(task)), text_tensors_of(theirs))):
         return "DIFFERS", f"its first {', '.join(names[:5])}"
     expected = plain_losses(theirs, task)
     notes = [note for note, words in NOTES.items() if style != "classifier" and words in " ".join(done.out.split())]

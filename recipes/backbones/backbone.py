@@ -36,8 +36,8 @@ class Backbone(ABC):
 
     styles: ClassVar[tuple[Style, ...]]
     """The kinds of head that its models can have."""
-    builds_on_meta: ClassVar[bool] = True
-    """Whether `initialise` describes every parameter, so that no rank need build the whole model."""
+    verifies_first_weights: ClassVar[bool] = False
+    """Whether `verify` would decide wrongly on the zeros that a model holds before a checkpoint loads."""
     is_native: ClassVar[bool] = False
     """Whether its models are made of gacc's layers, which key their own dropout and decide nothing on the host."""
 
@@ -86,6 +86,11 @@ class Backbone(ABC):
         return 0
 
     # Building.
+
+    @property
+    def builds_on_meta(self) -> bool:
+        """Whether `initialise` describes every parameter, so that no rank need build the whole model."""
+        return True
 
     @abstractmethod
     def build(self, spec: ModelSpec, initialise: Initialise) -> nn.Module:

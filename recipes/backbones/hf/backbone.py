@@ -14,7 +14,6 @@ from gacc.ops import direct, fused
 from gacc.ops.torch_private import FakeTensor
 from gacc.recipes.backbones.hf import head, packing, trials
 from gacc.recipes.backbones.hf.base import SeesLabels, TransformersBackbone
-from gacc.recipes.backbones.hf.traced import Untraceable
 from gacc.recipes.backbones.outputs import AuxiliaryLoss, HiddenStates, Outputs, WholeLogits
 from gacc.recipes.backbones.rows import pick
 from gacc.recipes.backbones.spec import ModelSpec
@@ -46,10 +45,7 @@ class HfBackbone(TransformersBackbone):
         return super().build(spec, initialise)
 
     def make(self, spec: ModelSpec) -> nn.Module:
-        try:
-            model, self._starts = self.library(spec.seq_len).defer(spec.style, self.model_config(spec), spec.vocab_size)
-        except Untraceable as reason:
-            model = self.load_whole(spec, str(reason))
+        model = self.defer(spec)
         self._enable_packing(spec, model)
         return model
 

@@ -19,6 +19,7 @@ from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.recipes.backbones.backbone import Backbone, State
 from gacc.recipes.backbones.hf import names, saving, towers, trials
 from gacc.recipes.backbones.hf.library import Library
+from gacc.recipes.backbones.hf.traced import Untraceable
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.hub.original import Original
 from gacc.recipes.hub.source import Pretrained
@@ -90,6 +91,14 @@ class TransformersBackbone(Backbone):
         if not any(parameter.is_meta for parameter in model.parameters()):
             self._try_on_the_cpu(spec, model)
         self.source.save_settings(spec.vocab_size)
+        return model
+
+    def defer(self, spec: ModelSpec) -> nn.Module:
+        """The model with its first weights described in `_starts`, unless `transformers` needs them to build it."""
+        try:
+            model, self._starts = self.library(spec.seq_len).defer(spec.style, self.model_config(spec), spec.vocab_size)
+        except Untraceable as reason:
+            return self.load_whole(spec, str(reason))
         return model
 
     def load_whole(self, spec: ModelSpec, reason: str) -> nn.Module:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.engine.interface import is_sharded
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import dropout
 from gacc.launcher.task import Batch
+from gacc.ops import direct
 from gacc.recipes.backbones.hf import trials
 from gacc.recipes.backbones.hf.base import TransformersBackbone
 from gacc.recipes.backbones.outputs import WholeLogits
@@ -16,11 +18,13 @@ from gacc.recipes.backbones.spec import Classes, ModelSpec
 
 _COMPARE_TYPES = ("funnel", "xlnet")
 """Models that ask only whether two tokens have the same type, and take a third for [CLS]."""
+_NO_DECODERS = ("xlnet",)
+"""Models that `transformers` lists as causal, but whose classifiers read padding."""
 
 
 class HfClassifierBackbone(TransformersBackbone):
     styles = ("labelled",)
-    builds_on_meta = False
+    verifies_first_weights = True
 
     _reads_padding = False
     """Whether the trial forward found that padding moves the logits. Each row then runs alone."""
@@ -34,6 +38,21 @@ class HfClassifierBackbone(TransformersBackbone):
         if config.model_type in _COMPARE_TYPES:
             return 3
         return getattr(config, "type_vocab_size", None) or 0
+
+    @property
+    def builds_on_meta(self) -> bool:
+        return self._why_not_deferred is None
+
+    @cached_property
+    def _why_not_deferred(self) -> str | None:
+        """None for a pretrained decoder. Rows are padded on the right, where causal attention does not look."""
+        library = self.library()
+        config = library.stored_config()
+        if not library.is_decoder_only(config) or config.model_type in _NO_DECODERS:
+            return "a trial with its weights decides how rows are padded"
+        if self.keys.init == "random":  # Stored LoRA runs rest on those draws, and a meta build would make others.
+            return "transformers draws its random weights"
+        return None
 
     def model_config(self, spec: ModelSpec) -> Any:
         config = super().model_config(spec)
@@ -55,7 +74,9 @@ class HfClassifierBackbone(TransformersBackbone):
 
     def make(self, spec: ModelSpec) -> nn.Module:
         _classes(spec).are_stored_in(self.source)  # For its warning: `transformers` keeps any head of the right size.
-        return self.load_whole(spec, "a trial with its weights decides how rows are padded")
+        if self._why_not_deferred is None:
+            return self.defer(spec)
+        return self.load_whole(spec, self._why_not_deferred)
 
     def blank(self, spec: ModelSpec) -> nn.Module:
         config = self.model_config(spec)
@@ -69,7 +90,13 @@ class HfClassifierBackbone(TransformersBackbone):
         if closing_ids:  # BART and T5 read the end token, and want one in each row.
             rows[:, trials.unpadded(rows) - 1] = closing_ids[-1]
         pad_id = _classes(spec).pad_id or 0
-        self._reads_padding = trials.reads_padding(partial(self._logits_together, model), rows, pad_id)
+        dtype = direct.compute_dtype(rows.float())
+        self._reads_padding = trials.reads_padding(partial(self._logits_together, model), rows, pad_id, dtype)
+        if self._reads_padding and any(map(is_sharded, model.parameters())):
+            raise self.source.error(
+                "padding changes this model's logits, so each row must run alone, and sharding.stage=3 needs every "
+                "rank to run the model equally often. Use sharding.stage=2."
+            )
         with trials.statistics_restored(model):  # Reformer takes rows of any length only in eval mode.
             self.outputs(model.train(), {"tokens": rows, "mask": torch.ones_like(rows, dtype=torch.bool)})
 

@@ -126,6 +126,10 @@ class Library:
     def is_encoder(self, config: Any) -> bool:
         return type(config) in _transformers().MODEL_FOR_MASKED_LM_MAPPING
 
+    def is_decoder_only(self, config: Any) -> bool:
+        is_causal = type(config) in _transformers().MODEL_FOR_CAUSAL_LM_MAPPING
+        return is_causal and not self.is_encoder(config) and not getattr(config, "is_encoder_decoder", False)
+
     def classifier_takes(self, config: Any, argument: str) -> bool:
         """Whether the forward of this type's classifier names an argument."""
         model_class = _transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)

@@ -83,11 +83,16 @@ def unpadded(rows: Tensor) -> int:
     return rows.size(1) // 2 + 1
 
 
-def reads_padding(logits: Logits, rows: Tensor, pad_id: int) -> bool:
+def reads_padding(logits: Logits, rows: Tensor, pad_id: int, dtype: torch.dtype) -> bool:
     """Whether padding moves a classifier's logits by a noticeable share of what other text does."""
     length = unpadded(rows)
+    if dtype != torch.float32:  # Rounding is judged by the logits' size, and two logits may both be near 0 by chance.
+        rows = torch.cat([rows.roll(shift, 1) for shift in range(4)])
     mask = torch.arange(rows.size(1)).expand_as(rows) < length
     padded = logits({"tokens": rows.masked_fill(~mask, pad_id), "mask": mask})
-    alone = torch.cat([logits({"tokens": rows[[row], :length], "mask": mask[[row], :length]}) for row in (0, 1)])
+    cut = [{"tokens": rows[[row], :length], "mask": mask[[row], :length]} for row in range(len(rows))]
+    alone = torch.cat([logits(batch) for batch in cut])
+    if dtype != torch.float32:
+        return differ(padded.float(), alone.float(), dtype)
     noise = 2e-6 * alone.abs().max() + 1e-3 * (alone[0] - alone[1]).abs().max()
     return bool((padded - alone).abs().max() > noise)

@@ -5,12 +5,10 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from gacc.launcher.model import meta  # noqa: E402
-from gacc.recipes.classify import classifier  # noqa: E402
 from gacc.recipes.hf import HfTask  # noqa: E402
 from tests import ranks, sweep  # noqa: E402
 from tests.recipes import tiny  # noqa: E402
-from tests.recipes.samples import edit_json, first_batch, reviews, write_rows, write_text  # noqa: E402
+from tests.recipes.samples import edit_json, first_batch, write_text  # noqa: E402
 
 slow = pytest.mark.slow
 SHORT = {"seq_len": 16}
@@ -70,13 +68,6 @@ def test_layerdrop_at_stage_3_is_named(tmp_path):
     keys |= {"task.data": {"path": write_text(tmp_path / "a.txt"), "seq_len": 16}, "sharding.stage": 3}
     result = ranks.train(2, keys | {"train.steps": 100}, fails=True)
     assert "The ranks ran different blocks" in result.error
-
-
-def test_a_classifier_is_built_and_planned_whole(tmp_path):
-    tiny.write(tmp_path, "llama", transformers.AutoModelForSequenceClassification, "classifier")
-    task = classifier({"pretrained": str(tmp_path)}, {"path": write_rows(tmp_path / "a.jsonl", reviews(8, 0))} | SHORT)
-    assert not meta.defers(task) and not any(parameter.is_meta for parameter in task.model().parameters())
-    assert "builds the whole model" in task.describe()["first weights"]
 
 
 @slow

@@ -107,7 +107,7 @@ def test_gpt_and_bert_from_bitsandbytes(tmp_path, make, kind):
 
 
 @slow
-def test_a_classifier_that_is_built_whole(tmp_path):
+def test_a_classifier_starts_from_the_dequantised_weights(tmp_path):
     write(tmp_path, "mixtral in fp8")
     data = {"path": write_rows(tmp_path / "rows.jsonl", reviews(40, 0)), "seq_len": 16}
     model = classifier({"pretrained": str(tmp_path)}, data).model()
