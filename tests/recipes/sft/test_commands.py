@@ -161,7 +161,7 @@ def test_check_passes_and_tune_measures_token_limits(folder):
     keys = keys_of(folder) | LORA | {"accumulation.micro_tokens": 128, "sharding.stage": 3}
     assert on_ranks(2, _checked, keys) == [[], []]
     timing = time_updates(config := configure(keys), ALONE, 0.0)
-    larger, smaller = Space(config, 1).axes["accumulation.micro_tokens"]({}, timing)
+    larger, smaller = Space(config, 1, "cpu").axes["accumulation.micro_tokens"]({}, timing)
     assert [[next(iter(each.values())) for each in ladder] for ladder in (larger, smaller)] == [[256, 512], [64, 32]]
 
 
