@@ -98,10 +98,6 @@ class TextTask:
         return overrides(self, "loss", "metrics") or not is_steady
 
     @trait
-    def verifies_first_weights(self) -> bool:
-        return self.backbone.verifies_first_weights
-
-    @trait
     def exports_model_folder(self) -> bool:
         return not overrides(self, "export")
 

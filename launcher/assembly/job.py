@@ -29,6 +29,7 @@ from gacc.launcher.assembly.samples import data_facts, eval_samples, training_sa
 from gacc.launcher.assembly.schedule import describe_schedule
 from gacc.launcher.checkpoint.base import Base
 from gacc.launcher.checkpoint.manifest import Adapter, Manifest
+from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.checkpoint.state import TrainState
 from gacc.launcher.cluster import allocator
@@ -43,7 +44,7 @@ from gacc.launcher.engine.changes import WeightChanges
 from gacc.launcher.engine.interface import Engine, Setup, fill_engine
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.model import batch_norm, meta
-from gacc.launcher.model.first_weights import FirstWeights, WeightSource
+from gacc.launcher.model.first_weights import FirstWeights, Start, WeightSource
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.parameters import choose_precision, warn_of_idle
 from gacc.launcher.model.root import Root
@@ -54,7 +55,7 @@ from gacc.launcher.strategies.scaler import Scaler
 from gacc.launcher.strategies.schedule import Schedule, checked_rate
 from gacc.launcher.strategies.sharding import Sharding
 from gacc.launcher.task import Task
-from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, pads, supports, traits
+from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, pads, supports
 from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer
@@ -93,15 +94,16 @@ def build_job(
     blank: bool = False,
     base: Base | None = None,
     saved: Adapter | None = None,
+    checkpoint: Reader | None = None,
 ) -> Job:
     """Builds the job with the task's first weights. `resumed` gives its progress, and what `batch.size=auto` came to.
 
     With `blank` a checkpoint is to give all the weights, so those on the meta device start as zeros and nothing is
-    read or drawn for them, unless the task `verifies_first_weights`. Under LoRA a checkpoint gives only those that
-    train, and the frozen ones come from `base`, or else from the task. `saved` is the adapter of the checkpoint that
-    is to be loaded.
+    read or drawn for them. A task's `verify` would learn nothing from zeros, so it gets those of `checkpoint`. Under
+    LoRA a checkpoint gives only those that train, and the frozen ones come from `base`, or else from the task. `saved`
+    is the adapter of the checkpoint that is to be loaded.
     """
-    start = _Start(resumed, blank, base, saved)
+    start = _Start(resumed, blank, base, saved, checkpoint)
     _prepare_rank(config, world)
     plugins = phases.make_plugins(config, make_task, warns=world.rank == 0)
     data = _read_data(config, plugins.task)
@@ -123,6 +125,7 @@ class _Start:
     blank: bool
     base: Base | None
     saved: Adapter | None
+    checkpoint: Reader | None
 
 
 def _prepare_rank(config: Config, world: World) -> None:
@@ -172,8 +175,8 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     mesh = _make_mesh(config, world)
     example = partial(example_batch, task, data.train, 1)
     described = phases.describe(config, mesh, plugins, model, precision, example, world.device, world.device.type)
-    if start.blank and config.lora.rank is None and not traits(task).verifies_first_weights:
-        first = FirstWeights(lambda name, shape: 0.0, model, 0)
+    if start.blank and config.lora.rank is None:
+        first = _before_loading(model, start.checkpoint if supports(task, Verifies) else None)
     else:
         first = first_weights(task, model, config.seed)
 
@@ -188,6 +191,17 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     adapter = lora.describe_adapter(described.whole, first, start.base, quantised)
     lora_lines |= lora.hold_base(described.whole, quantised)
     return _Model(described, precision, lora.quantising(first, model), adapter, lora_lines, flops_per_token)
+
+
+def _before_loading(model: nn.Module, checkpoint: Reader | None) -> FirstWeights:
+    """The checkpoint's weights, or else zeros. Loading it later names any tensor that does not fit."""
+
+    def start(name: str, shape: tuple[int, ...]) -> Start:
+        if checkpoint is not None and checkpoint.shape(name) == shape:
+            return checkpoint
+        return 0.0
+
+    return FirstWeights(start, model, 0)
 
 
 def _add_adapters(config: Config, world: World, task: Task, model: nn.Module, start: _Start) -> dict[str, str]:

@@ -251,8 +251,6 @@ class Traits:
     """BatchNorm takes its statistics over all the data-parallel ranks. If false, each rank takes its own."""
     needs_trial: bool = False
     """The loss or the metrics were not written for a meta build, so stage 3 first tries them for what it can shard."""
-    verifies_first_weights: bool = False
-    """`verify` decides how the model runs, so it gets the first weights even if a checkpoint is about to load."""
     loss_draws_nothing: bool = False
     """Only the model's dropout, at the rates that its modules show, draws random numbers in a training forward."""
     keys_own_dropout: bool = False

@@ -232,4 +232,4 @@ def _job_for_scoring(config: Config, world: World, reader: Reader | None) -> Job
     if reader is None:
         return build_job(config, world)
     config = config.in_folder(run_folder.run_of(reader.folder))  # The task finds the assets that the run kept.
-    return build_job(config, world, blank=True, base=base.of(reader), saved=reader.manifest.lora)
+    return build_job(config, world, blank=True, base=base.of(reader), saved=reader.manifest.lora, checkpoint=reader)

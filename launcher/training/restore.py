@@ -80,7 +80,8 @@ def _prepare_new_folder(job: Job, folder: Path, frozen: Base | None) -> None:
 def _continue(config: schema.Config, world: World, folder: Path, reader: Reader) -> Job:
     """Builds a run that resumes or branches from a checkpoint."""
     saved = reader.manifest
-    job = build_job(config, world, saved, blank=True, base=_frozen_base(config, reader), saved=saved.lora)
+    frozen = _frozen_base(config, reader)
+    job = build_job(config, world, saved, blank=True, base=frozen, saved=saved.lora, checkpoint=reader)
     origin = world.broadcast_object(run_folder.origin(folder))
     if origin:
         job.summary["branch of"] = f"{origin['checkpoint']}, from update {origin['step']:,}"

@@ -36,8 +36,6 @@ class Backbone(ABC):
 
     styles: ClassVar[tuple[Style, ...]]
     """The kinds of head that its models can have."""
-    verifies_first_weights: ClassVar[bool] = False
-    """Whether `verify` would decide wrongly on the zeros that a model holds before a checkpoint loads."""
     is_native: ClassVar[bool] = False
     """Whether its models are made of gacc's layers, which key their own dropout and decide nothing on the host."""
 

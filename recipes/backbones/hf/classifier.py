@@ -24,7 +24,6 @@ _NO_DECODERS = ("xlnet",)
 
 class HfClassifierBackbone(TransformersBackbone):
     styles = ("labelled",)
-    verifies_first_weights = True
 
     _reads_padding = False
     """Whether the trial forward found that padding moves the logits. Each row then runs alone."""

@@ -7,8 +7,10 @@ transformers = pytest.importorskip("transformers")
 
 from gacc.recipes.hf import HfTask  # noqa: E402
 from tests import ranks, sweep  # noqa: E402
+from tests.launcher.checkpoint.runs import go_each, saved  # noqa: E402
 from tests.recipes import tiny  # noqa: E402
-from tests.recipes.samples import edit_json, first_batch, write_text  # noqa: E402
+from tests.recipes.samples import edit_json, first_batch, randomised, write_text  # noqa: E402
+from tests.recipes.sft import jobs  # noqa: E402
 
 slow = pytest.mark.slow
 SHORT = {"seq_len": 16}
@@ -58,6 +60,20 @@ def test_the_balancing_loss_is_that_of_transformers_if_the_config_asks_for_it(tm
         torch.testing.assert_close(losses[-1], expected)
         assert line in task.describe()["balancing loss"]
     assert losses[1] > losses[0] + 0.4
+
+
+@slow
+def test_a_type_that_only_its_weights_show_to_be_unpackable_is_not_packed_on_a_resume(tmp_path):
+    sizes = {"intermediate_size": 24, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    folder = jobs.write(tmp_path / "model", "gpt2")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    sizes |= {"vocab_size": config.vocab_size, "hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = transformers.RobertaForCausalLM(transformers.RobertaConfig(is_decoder=True, **sizes))
+    randomised(model).save_pretrained(folder)
+    keys = jobs.keys_of(folder) | {"eval.prompts": []}
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    go_each(1, [(whole, keys), (parts, keys | {"train.steps": 1}), (parts, keys)])
+    torch.testing.assert_close(saved(parts), saved(whole))
 
 
 @slow
