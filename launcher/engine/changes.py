@@ -170,6 +170,8 @@ class WeightChanges:
 
 def _local_fingerprint(parameter: Tensor) -> Tensor:
     _, values = local_part(parameter)
+    if values.dtype == torch.uint8:  # The codes of a quantised weight. In floats they would take four times as much.
+        return values.view(torch.int64).sum()
     return fingerprint(values)
 
 
