@@ -39,8 +39,8 @@ def _on_alias(collective: Callable[..., Pending]) -> Callable[..., Pending]:
     return call
 
 
-def _peak_bytes(profiler: profile) -> int:
-    """The most tensor bytes that were alive at once, from the start of the range `measured` on."""
+def peak_bytes(profiler: profile) -> int:
+    """The most tensor bytes that were alive at once, from the start of any range `measured` on."""
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     live = 0
     peak = 0
@@ -68,7 +68,7 @@ def _measure(config: Config, world: World) -> tuple[int, int]:
             job.state.engine.wait()
         world.gather(None)
         sent = bytes_written() - before
-    return max(world.gather(_peak_bytes(profiler))), sum(world.gather(sent))
+    return max(world.gather(peak_bytes(profiler))), sum(world.gather(sent))
 
 
 def measure(_: Config, world: World, configs: Sequence[Config]) -> list[tuple[int, int]]:
