@@ -46,7 +46,7 @@ TRAINING_TESTS = [
     *_files("launcher/checkpoint", "staging", "resume"),
     *_files("launcher/strategies", "batch_loss", "scaler"),
     *_files("launcher/commands", "on_gpu"),
-    "tests/ops/test_torch_private.py::test_empty_host_cache",
+    *_files("ops", "torch_private"),
     *_files("launcher/training", "parity", "precision"),
     *_files("launcher/engine", "sharded", "pool", "keep_gathered", "stages", "all_gather"),
     *_files("launcher/pipeline", "pipeline"),

@@ -87,6 +87,7 @@ FAULTY = {
 }
 
 
+@pytest.mark.slow
 def test_sound_configs_pass():
     sound = planted.check_each(2, SOUND)
     assert {name: verdict.faults for name, verdict in sound.items() if verdict.faults} == {}

@@ -93,6 +93,7 @@ def test_bad_branches_are_named(trunk, tmp_path):
     assert names(own) == names(trunk)
 
 
+@pytest.mark.slow
 def test_the_command_takes_the_trunks_config_and_leaves_nothing_after_bad_input(tmp_path):
     trunk = tmp_path / "trunk"
     assert gacc_forked(*line_recipe(tmp_path), "run.dir=trunk", "optimizer.lr=0.3", cwd=tmp_path).status == 0

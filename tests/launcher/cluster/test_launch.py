@@ -93,6 +93,7 @@ def torchrun(tmp_path, *overrides):
     return gacc(*line_recipe(tmp_path), *overrides, cwd=tmp_path, command=command)
 
 
+@pytest.mark.slow
 def test_ranks_of_torchrun_that_start_apart_share_one_folder(tmp_path, monkeypatch):
     late = "import os, time\nif os.environ.get('RANK') == '1':\n    time.sleep(2)\n"
     (tmp_path / "sitecustomize.py").write_text(late)

@@ -104,6 +104,7 @@ def test_an_unfinished_run_has_status_75():
     }
 
 
+@pytest.mark.slow
 def test_spawned_ranks_join_without_hydra(tmp_path):
     """Ranks are spawned on a machine with GPUs."""
     script = """

@@ -57,7 +57,7 @@ def test_compiling_backward_on_another_thread_is_excused():
 @pytest.mark.parametrize(
     ("overrides", "rank"),
     [
-        ("task.does=pause", 1),
+        pytest.param("task.does=pause", 1, marks=slow),
         pytest.param("task.does=SIGSTOP launch.nproc=3", 2, marks=slow),
         pytest.param("task.does=pause task.during=eval", 1, marks=slow),
         pytest.param("task.does=stall_save", 1, marks=slow),

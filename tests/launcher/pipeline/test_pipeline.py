@@ -50,7 +50,7 @@ class Ragged(Awkward):
         return batch | {name: batch[name][:, :length] for name in ("ids", "labels")}
 
 
-@pytest.mark.parametrize(("ranks", "stages"), [(2, 2), (4, 4), (4, 2)])
+@pytest.mark.parametrize(("ranks", "stages"), [(2, 2), (4, 4), pytest.param(4, 2, marks=pytest.mark.slow)])
 def test_a_pipeline_equals_the_reference(ranks, stages):
     base = {"task._target_": f"{__name__}.Ragged", "pipeline.stages": stages, "train.steps": 3}
     runs = [
