@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gacc.launcher.assembly import instantiate
 from gacc.launcher.check.rank import check
 from gacc.launcher.check.shrink import shrink
 from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.routes import Routes
-from gacc.launcher.model import parameters
+from gacc.launcher.model import parameters, quantised
 from gacc.launcher.model.root import Root
 from gacc.launcher.strategies import batch_loss
 from gacc.launcher.strategies.clipping import GlobalClip
@@ -68,7 +67,7 @@ def dropped_bucket(reduce=Routes.reduce):
 
 
 def unquantised_reference():
-    return mock.patch.object(instantiate, "nf4", mock.Mock())
+    return mock.patch.object(quantised, "round_")
 
 
 def no_gathers():

@@ -111,7 +111,7 @@ def test_a_config_that_fits_needs_no_overrides():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mib", [230, 500])
+@pytest.mark.parametrize("mib", [240, 500])
 def test_the_pruned_search_finds_what_planning_every_layout_would(mib):
     config = configure({"task._target_": "deep_task.Deep", "batch.size": 8, "launch.nproc": 2, "device": "cuda"})
     assumed = hardware.assume(config.override({"precision": "bf16"}), hardware.Gpu("small", mib << 20))

@@ -11,6 +11,7 @@ from gacc.launcher.model import blocks, quantised_choice
 from tests.cli import gacc_here
 from tests.launcher.checkpoint.runs import go, go_each, names
 from tests.launcher.model.test_quantised import by_bitsandbytes
+from tests.recipes.hub.quantised.folders import without_repacking
 from tests.recipes.samples import load_export, write_model, write_text
 from tests.recipes.sft.jobs import LORA, keys_of, reference, write
 from tests.recipes.sft.test_training import PIPELINE, RECOMPUTED, assert_as_expected, die_after_two_checkpoints
@@ -90,7 +91,8 @@ def test_an_adapter_over_the_4_bit_model_of_transformers_is_the_trained_one(kind
     assert gacc_here("export", tmp_path, tmp_path / "adapter", "--adapter").status == 0
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", quantization_config=nf4)
-    torch.testing.assert_close(model(input_ids=IDS).logits, wanted.model(input_ids=IDS).logits, rtol=0, atol=1e-4)
+    logits = without_repacking(model)(input_ids=IDS).logits
+    torch.testing.assert_close(logits, wanted.model(input_ids=IDS).logits, rtol=0, atol=1e-4)
 
 
 def test_an_adapter_of_bert_fits_the_4_bit_model_that_the_export_advises(tmp_path, caplog):
@@ -102,7 +104,7 @@ def test_an_adapter_of_bert_fits_the_4_bit_model_that_the_export_advises(tmp_pat
     done = gacc_here("export", tmp_path / "run", tmp_path / "adapter", "--adapter")
     assert "llm_int8_skip_modules" in done.err + caplog.text
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["cls"])
-    base = transformers.AutoModelForMaskedLM.from_pretrained(folder, quantization_config=nf4)
+    base = without_repacking(transformers.AutoModelForMaskedLM.from_pretrained(folder, quantization_config=nf4))
     merged, _ = load_export(tmp_path / "merged", "AutoModelForMaskedLM")
     logits = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(input_ids=IDS).logits
     torch.testing.assert_close(logits, merged(IDS).logits, rtol=0, atol=1e-4)

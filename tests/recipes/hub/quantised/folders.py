@@ -71,6 +71,13 @@ def to_bnb(folder, auto=CAUSAL, dtype=torch.bfloat16, kind="nf4", double=True, *
     return store(folder, weights_in(folder / "quantised"), settings)
 
 
+def without_repacking(model):
+    """On a CPU with AVX-512 bf16, `bitsandbytes` would serve a model in bf16, and refuse its tiny layers."""
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    return model
+
+
 def dequantised(folder, auto=CAUSAL):
     """The fp32 model that `transformers` makes of a quantised folder."""
     method = json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]

@@ -22,7 +22,15 @@ from tests.launcher.checkpoint.runs import ALONE, assert_identical, go_each  # n
 from tests.recipes import hub_models, tiny  # noqa: E402
 from tests.recipes.backbones.hf import models  # noqa: E402
 from tests.recipes.backbones.llama.folders import keys_of  # noqa: E402
-from tests.recipes.hub.quantised.folders import CAUSAL, dequantised, store, to_bnb, to_fp8, to_mxfp4  # noqa: E402
+from tests.recipes.hub.quantised.folders import (  # noqa: E402
+    CAUSAL,
+    dequantised,
+    store,
+    to_bnb,
+    to_fp8,
+    to_mxfp4,
+    without_repacking,
+)
 from tests.recipes.hub_models import weights_in  # noqa: E402
 from tests.recipes.samples import load_export, reviews, write_model, write_rows, write_text, write_tokenizer  # noqa: E402
 from tests.sweep import filled_by_slices, tensors_of, unequal  # noqa: E402
@@ -217,7 +225,7 @@ def test_an_adapter_loads_over_a_base_that_stays_in_4_bits(tmp_path, recipe, kin
     assert gacc_here("train", *keys, "device=cpu", "ops.backend=torch", f"run.dir={tmp_path}/run").status == 0
     for name, *flags in ("merged",), ("adapter", "--adapter"):
         assert gacc_here("export", tmp_path / "run", tmp_path / name, *flags).status == 0
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", device_map="cpu")
+    adapted = without_repacking(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", device_map="cpu"))
     assert adapted.is_loaded_in_4bit
     merged, _ = load_export(tmp_path / "merged", "AutoModelForCausalLM")
     with torch.compiler.set_stance("force_eager"):
