@@ -2,7 +2,8 @@
 
 import ctypes
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -39,15 +40,19 @@ def _on_alias(collective: Callable[..., Pending]) -> Callable[..., Pending]:
     return call
 
 
-def peak_bytes(profiler: profile) -> int:
-    """The most tensor bytes that were alive at once, from the start of any range `measured` on."""
+def peak_bytes(profiler: profile, mapped: Iterable[Path] = ()) -> int:
+    """The most tensor bytes that were alive at once, from the start of any range `measured` on.
+
+    The profiler counts a mapped file as a tensor of its size, however little is read. Those in `mapped` are left out.
+    """
+    file_sizes = {path.stat().st_size for path in mapped}
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     live = 0
     peak = 0
     for event in events:
         if event.name() == "measured":
             peak = live
-        elif event.name() == "[memory]":
+        elif event.name() == "[memory]" and abs(event.nbytes()) not in file_sizes:
             live += event.nbytes()
             peak = max(peak, live)
     return peak

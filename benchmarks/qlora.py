@@ -56,7 +56,7 @@ def _tensor_bytes(folder: Path, keys: list[str]) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         job = build_job(config, World(torch.device("cpu")))
         Step(job).run(next(job.state.train.stream()), 0)
-    return footprint.peak_bytes(profiler)
+    return footprint.peak_bytes(profiler, mapped=folder.glob("*/*.safetensors"))
 
 
 def _cells(peaks: Sequence[int], ranks: int, added_weights: int) -> tuple[str, str]:

@@ -64,10 +64,10 @@ def digest(source: WeightSource, name: str, numel: int, out: Tensor | None = Non
     """A SHA-256 of a tensor's values in fp32, so no layout or precision changes it. `out` gets those values."""
     total = hashlib.sha256()
     step = _THREADS * BLOCK
+    buffer = torch.empty(min(step, numel) if out is None else 0, device="cpu")
     with ThreadPoolExecutor(_THREADS) as pool, in_chunks():
         for first in range(0, numel, step):
-            length = min(step, numel - first)
-            values = torch.empty(length, device="cpu") if out is None else out[first : first + step]
+            values = buffer[: numel - first] if out is None else out[first : first + step]
             source.fill(name, first, values)
             for block_digest in pool.map(_digest_of_block, values.split(BLOCK)):
                 total.update(block_digest)
