@@ -32,10 +32,9 @@ class BufferPool:
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A flat tensor with no values, which has its storage to itself."""
         size = numel * dtype.itemsize
-        stream = self._current_stream()
-        for place, idle in enumerate(self._idle):
-            if idle.memory.nbytes == size and idle.stream == stream:
-                return self._idle.pop(place).memory.view(dtype)
+        place = self._find(size)
+        if place is not None:
+            return self._idle.pop(place).memory.view(dtype)
         self._largest = max(self._largest, size)
         self.release()
         with torch.inference_mode(False):  # Its next taker may write to it outside that mode.
@@ -67,6 +66,14 @@ class BufferPool:
             elif self._returns_pages(idle.memory):
                 allocator.return_pages(idle.memory.data_ptr(), idle.memory.nbytes)
         self._idle = kept
+
+    def _find(self, size: int) -> int | None:
+        """The place of an idle buffer of `size` bytes that the current stream may use."""
+        stream = self._current_stream()
+        for place, idle in enumerate(self._idle):
+            if idle.memory.nbytes == size and idle.stream == stream:
+                return place
+        return None
 
     def _returns_pages(self, buffer: Tensor) -> bool:
         """Whether a buffer's pages go back to the system when it is released, and so come new when it is made.

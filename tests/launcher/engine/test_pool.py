@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gacc.launcher.cluster import allocator
 from gacc.launcher.engine.pool import BufferPool
+from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.training.step import Step
 from tests.launcher.training.test_parity import OPTIMIZERS
 from tests.ranks import DEVICE, _train, configure, on_ranks
@@ -42,6 +43,14 @@ def test_the_pool_frees_what_is_idle_before_it_grows():
     assert idle_sizes(pool) == [8, 24]
     pool.take(16, torch.uint8)
     assert idle_sizes(pool) == []
+
+
+def test_an_idle_buffer_is_never_alive_beside_the_new_one():
+    pool = BufferPool(torch.device("meta"))
+    with MemoryTracker() as memory:
+        pool.give(pool.take(4096, torch.uint8))
+        pool.take(3072, torch.uint8)
+    assert memory.take_peak() == 4096
 
 
 def test_a_buffer_stays_on_the_stream_that_last_used_it():
