@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from gacc.ops import direct, dropout, fused, nf4
+from gacc.ops.cross_entropy import Scaling
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer, make_shard
 from gacc.ops.reference import TorchPasses
@@ -130,14 +131,16 @@ def _try_layers(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> l
 
 
 def _try_log_probs(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
-    """With a factor for each row's gradient, the cross-entropy's backward is another compiled kernel."""
+    """With a factor for each row's gradient, the cross-entropy's backward is another compiled kernel. So is a cap."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         decoder = torch.nn.Linear(96, 4099).to(device, dtype)
         hidden = torch.randn(3, 96).to(device, dtype).requires_grad_()
         slopes = torch.randn(3).to(device)
+    labels = torch.arange(3, device=device) * 2049
     with fused.using(mode):
-        log_probs = fused.linear_log_probs(hidden, decoder, torch.arange(3, device=device) * 2049)
+        log_probs = fused.linear_log_probs(hidden, decoder, labels)
+        log_probs = log_probs + fused.linear_log_probs(hidden, decoder, labels, Scaling(3.0, 2.0))
     return [log_probs, *torch.autograd.grad(log_probs, [hidden, *decoder.parameters()], slopes)]
 
 

@@ -10,12 +10,27 @@ _TILE = {"cpu": 1 << 18, "cuda": 1 << 26}
 """The number of logits that are widened to fp32 at once, by device type."""
 
 
-class Passes(NamedTuple):
-    """The two directions."""
+class Scaling(NamedTuple):
+    """What a model does to its head's output: a positive factor, and then a soft cap, `cap * tanh(x / cap)`."""
 
-    score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    factor: float = 1.0
+    cap: float | None = None
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(logits * (self.factor / self.cap)) * self.cap
+        return logits if self.factor == 1 else logits * self.factor
+
+
+UNSCALED = Scaling()
+
+
+class Passes(NamedTuple):
+    """The two directions. Each takes the head's own output as its logits, and their `Scaling` last."""
+
+    score: Callable[[Tensor, Tensor, Scaling], tuple[Tensor, Tensor]]
     """Takes logits and labels, and returns each row's log-sum-exp and its loss."""
-    differentiate: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    differentiate: Callable[[Tensor, Tensor, Tensor, Tensor, Scaling], None]
     """Takes logits, labels, the log-sum-exps and a scale, and overwrites the logits with the scaled gradient.
 
     The scale is one number, or a vector with one for each row.
@@ -26,21 +41,29 @@ def tile_rows(classes: int, device_type: str) -> int:
     return max(_TILE.get(device_type, _TILE["cuda"]) // classes, 1)
 
 
-def _score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _score(logits: Tensor, labels: Tensor, scaling: Scaling = UNSCALED) -> tuple[Tensor, Tensor]:
     tiles = logits.split(tile_rows(logits.shape[1], logits.device.type))
-    log_sums = torch.cat([tile.float().logsumexp(1) for tile in tiles])
-    label_logits = logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    log_sums = torch.cat([scaling.apply(tile.float()).logsumexp(1) for tile in tiles])
+    label_logits = scaling.apply(logits.gather(1, labels.clamp(min=0)[:, None])[:, 0].float())
     return log_sums, torch.where(labels >= 0, log_sums - label_logits, 0.0)
 
 
-def _differentiate(logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tensor) -> None:
+def _differentiate(
+    logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tensor, scaling: Scaling = UNSCALED
+) -> None:
     rows = tile_rows(logits.shape[1], logits.device.type)
     label_tiles = labels.clamp(min=0)[:, None].split(rows)
     log_sum_tiles = log_sums[:, None].split(rows)
-    factor_tiles = (scale * (labels >= 0))[:, None].split(rows)
+    factors = scale * (labels >= 0)
+    if scaling.factor != 1:
+        factors *= scaling.factor
+    factor_tiles = factors[:, None].split(rows)
     for tile, label, log_sum, factor in zip(logits.split(rows), label_tiles, log_sum_tiles, factor_tiles, strict=True):
+        scaled = scaling.apply(tile.float())
+        cap_slope = None if scaling.cap is None else (scaled / scaling.cap).square_().neg_().add_(1)
         # The gradient is factor x (softmax - one-hot label).
-        tile.copy_(tile.float().sub_(log_sum).exp_().mul_(factor).scatter_add_(1, label, -factor))
+        grad = scaled.sub_(log_sum).exp_().mul_(factor).scatter_add_(1, label, -factor)
+        tile.copy_(grad if cap_slope is None else grad.mul_(cap_slope))
 
 
 REFERENCE = Passes(_score, _differentiate)

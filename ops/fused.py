@@ -20,6 +20,7 @@ from gacc.ops import dropout as _dropout
 from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
 from gacc.ops import swiglu as _swiglu
+from gacc.ops.cross_entropy import UNSCALED, Scaling
 from gacc.ops.dropout import Mask
 from gacc.ops.linear import Adapter, Linears
 from gacc.ops.torch_private import count_hooks, in_func_transform, safe_softmax
@@ -371,21 +372,21 @@ def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
     return torch.cat([project(chunk).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
 
 
-def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:
-    """The summed cross-entropy of `decoder(hidden)`, in fp32. A label of -100 is ignored.
+def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor, scaling: Scaling = UNSCALED) -> Tensor:
+    """The summed cross-entropy of `decoder(hidden)` under `scaling`, in fp32. A label of -100 is ignored.
 
     Ignored rows are not projected if the host knows the labels: they are a tensor of the batch, a view of one, or on
     the CPU. The host never waits for the device to find out.
     """
     rows, flat_labels = _as_rows(hidden, labels)
     if not _fuses_head(hidden, decoder, labels):
-        return F.cross_entropy(decoder(rows).float(), flat_labels, reduction="sum")
+        return F.cross_entropy(scaling.apply(decoder(rows).float()), flat_labels, reduction="sum")
     rows, flat_labels, _ = _skip_ignored(rows, flat_labels, host_copies.on_host(labels), decoder.out_features)
-    rows, head = _as_head(rows, decoder)
+    rows, head = _as_head(rows, decoder, scaling)
     return projected_loss.loss(rows, head, flat_labels.contiguous(), _cross_entropy_passes(), _chunking_device(rows))
 
 
-def linear_log_probs(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tensor:
+def linear_log_probs(hidden: Tensor, decoder: nn.Linear, labels: Tensor, scaling: Scaling = UNSCALED) -> Tensor:
     """Each label's log-probability under `decoder(hidden)`, in fp32 and in the shape of `labels`. It is 0 for -100.
 
     Only a chunk of the logits exists at once, and backward computes them again. So a plain sum is cheaper with
@@ -393,9 +394,10 @@ def linear_log_probs(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> Tens
     """
     rows, flat_labels = _as_rows(hidden, labels)
     if not _fuses_head(hidden, decoder, labels):
-        return -F.cross_entropy(decoder(rows).float(), flat_labels, reduction="none").view(labels.shape)
+        logits = scaling.apply(decoder(rows).float())
+        return -F.cross_entropy(logits, flat_labels, reduction="none").view(labels.shape)
     rows, flat_labels, index = _skip_ignored(rows, flat_labels, host_copies.on_host(labels), decoder.out_features)
-    rows, head = _as_head(rows, decoder)
+    rows, head = _as_head(rows, decoder, scaling)
     passes = _cross_entropy_passes()
     log_probs = -projected_loss.row_losses(rows, head, flat_labels.contiguous(), passes, _chunking_device(rows))
     if index is not None:
@@ -426,7 +428,7 @@ def _skip_ignored(
     return rows, labels, index
 
 
-def _as_head(rows: Tensor, decoder: nn.Linear) -> tuple[Tensor, projected_loss.Head]:
+def _as_head(rows: Tensor, decoder: nn.Linear, scaling: Scaling) -> tuple[Tensor, projected_loss.Head]:
     """The rows and the decoder's tensors, in the dtype of their product."""
     dtype = direct.compute_dtype(rows)
     if isinstance(decoder, token_rows.Head):
@@ -436,8 +438,8 @@ def _as_head(rows: Tensor, decoder: nn.Linear) -> tuple[Tensor, projected_loss.H
         weight = decoder.weight.to(dtype)
         shift = None
     bias = None if decoder.bias is None else decoder.bias.to(dtype)
-    head = projected_loss.Head(weight, bias, direct.sink_of(decoder, weight), direct.sink_of(decoder, bias), shift)
-    return rows.to(dtype), head
+    sinks = direct.sink_of(decoder, weight), direct.sink_of(decoder, bias)
+    return rows.to(dtype), projected_loss.Head(weight, bias, *sinks, shift, scaling)
 
 
 def _cross_entropy_passes() -> _cross_entropy.Passes:

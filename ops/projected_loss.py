@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gacc.ops.cross_entropy import Passes
+from gacc.ops.cross_entropy import UNSCALED, Passes, Scaling
 from gacc.ops.layout import ALIGN, round_up
 from gacc.ops.linear import project
 from gacc.ops.sinks import Sink, add_product, scaled_gradient, write_column_sums
@@ -45,6 +45,7 @@ class Head(NamedTuple):
     bias_sink: Sink | None
     shift: Shift | None
     """What trained token rows add to the logits of the hidden states at hand."""
+    scaling: Scaling = UNSCALED
 
 
 def loss(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type: str) -> Tensor:
@@ -146,7 +147,7 @@ def _score_chunks(
     log_sums = []
     losses = []
     for chunk in chunks:
-        chunk_log_sums, chunk_losses = passes.score(_project(hidden[chunk], head, chunk), labels[chunk])
+        chunk_log_sums, chunk_losses = passes.score(_project(hidden[chunk], head, chunk), labels[chunk], head.scaling)
         log_sums.append(chunk_log_sums)
         losses.append(chunk_losses)
     return log_sums, torch.cat(losses)
@@ -235,6 +236,7 @@ def _save(ctx: Any, hidden: Tensor, head: Head, labels: Tensor, log_sums: Tensor
     # Detached, so that backward reads the memory that forward read, even if `.data` is assigned between them.
     ctx.save_for_backward(hidden, Tensor.detach(head.weight), head.bias, shift_values, shift_ids, labels, log_sums)
     ctx.sinks = head.weight_sink, head.bias_sink
+    ctx.scaling = head.scaling
     ctx.set_materialize_grads(False)
 
 
@@ -243,7 +245,7 @@ def _saved(ctx: Any) -> tuple[Tensor, Head, Tensor, Tensor]:
     hidden, weight, bias, shift_values, shift_ids, labels, log_sums = ctx.saved_tensors
     weight_sink, bias_sink = ctx.sinks
     shift = None if shift_ids is None else Shift(shift_ids, shift_values)
-    return hidden, Head(weight, bias, weight_sink, bias_sink, shift), labels, log_sums
+    return hidden, Head(weight, bias, weight_sink, bias_sink, shift, ctx.scaling), labels, log_sums
 
 
 class _KeptLogits(torch.autograd.Function):
@@ -260,7 +262,7 @@ class _KeptLogits(torch.autograd.Function):
     ) -> Tensor:
         ctx.passes = passes
         ctx.logits = _project(hidden, head)
-        log_sums, losses = passes.score(ctx.logits, labels)
+        log_sums, losses = passes.score(ctx.logits, labels, head.scaling)
         _save(ctx, hidden, head, labels, log_sums)
         return losses.sum()
 
@@ -274,7 +276,7 @@ class _KeptLogits(torch.autograd.Function):
         ctx.logits = None
         if logits is None:  # A second backward through the same graph finds the logits used up.
             logits = _project(hidden, head)
-        ctx.passes.differentiate(logits, labels, log_sums, scale)
+        ctx.passes.differentiate(logits, labels, log_sums, scale, head.scaling)
         gradients = _Gradients(hidden, head, ctx.needs_input_grad, use_sinks=True)
         gradients.add(logits)
         return *gradients.for_autograd(), None, None, None
@@ -299,9 +301,9 @@ class _EarlyGradients(torch.autograd.Function):
         losses = []
         for chunk in chunks:
             logits = _project(hidden[chunk], head, chunk)
-            log_sums, chunk_losses = passes.score(logits, labels[chunk])
+            log_sums, chunk_losses = passes.score(logits, labels[chunk], head.scaling)
             losses.append(chunk_losses)
-            passes.differentiate(logits, labels[chunk], log_sums, scale)
+            passes.differentiate(logits, labels[chunk], log_sums, scale, head.scaling)
             gradients.add(logits, chunk)
             del logits  # Before the next chunk's are made.
         ctx.save_for_backward(*gradients.for_autograd())
@@ -359,7 +361,7 @@ class _RecomputedLogits(torch.autograd.Function):
         gradients = _Gradients(hidden, head, ctx.needs_input_grad, use_sinks=True)
         for chunk in ctx.chunks:
             logits = _project(hidden[chunk], head, chunk)
-            ctx.passes.differentiate(logits, labels[chunk], log_sums[chunk], scales[chunk])
+            ctx.passes.differentiate(logits, labels[chunk], log_sums[chunk], scales[chunk], head.scaling)
             gradients.add(logits, chunk)
             del logits  # Before the next chunk's are made.
         return *gradients.for_autograd(), None, None, None, None

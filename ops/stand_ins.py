@@ -138,10 +138,10 @@ def _dequantise_one_tile(codes: Tensor, scales: Tensor, out: Tensor) -> Tensor:
 def _cross_entropy(device_type: str) -> cross_entropy.Passes:
     """Passes that work on only one tile of the logits, since all tiles take the same memory."""
 
-    def one_tile(logits: Tensor, *_: Tensor) -> None:
+    def one_tile(logits: Tensor, *_: object) -> None:
         logits[: cross_entropy.tile_rows(logits.shape[1], device_type)].float().exp()
 
-    def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def score(logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
         one_tile(logits)
         return logits.new_empty(len(logits), dtype=torch.float32), logits.new_empty(len(logits), dtype=torch.float32)
 

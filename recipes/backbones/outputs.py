@@ -9,6 +9,12 @@ from torch.nn import functional as F
 
 from gacc.launcher.errors import InputError
 from gacc.ops import fused
+from gacc.ops.cross_entropy import UNSCALED, Scaling
+
+_NO_HEAD = (
+    "task.objective reads `outputs.head`, but this model gives none: it is a classifier, or its head has a "
+    "soft cap, a scale or an adapter. Use `logits()` or `log_probs(labels)`."
+)
 
 
 class AuxiliaryLoss(NamedTuple):
@@ -53,9 +59,10 @@ class Outputs(ABC):
 class HiddenStates(Outputs):
     """The outputs of a model that stopped before its head, which is then applied a chunk at a time."""
 
-    def __init__(self, hidden: Tensor, head: nn.Linear) -> None:
+    def __init__(self, hidden: Tensor, head: nn.Linear, scaling: Scaling = UNSCALED) -> None:
         self._hidden = hidden
         self._head = head
+        self._scaling = scaling
 
     @property
     def hidden(self) -> Tensor:
@@ -63,24 +70,25 @@ class HiddenStates(Outputs):
 
     @property
     def head(self) -> nn.Linear:
+        if self._scaling != UNSCALED:
+            raise InputError(_NO_HEAD)
         return self._head
 
     def logits(self) -> Tensor:
-        logits: Tensor = self._head(self._hidden)
-        return logits
+        return self._scaling.apply(self._head(self._hidden))
 
     def cross_entropy(self, labels: Tensor) -> Tensor:
-        return fused.linear_cross_entropy(self._hidden, self._head, labels)
+        return fused.linear_cross_entropy(self._hidden, self._head, labels, self._scaling)
 
     def log_probs(self, labels: Tensor) -> Tensor:
-        return fused.linear_log_probs(self._hidden, self._head, labels)
+        return fused.linear_log_probs(self._hidden, self._head, labels, self._scaling)
 
     def argmax(self) -> Tensor:
         return fused.linear_argmax(self._hidden, self._head)
 
 
 class WholeLogits(Outputs):
-    """The outputs of a `transformers` model whose logits are more than one linear layer's output."""
+    """The outputs of a `transformers` model whose logits are more than a linear layer's output, scaled or capped."""
 
     def __init__(self, logits: Tensor, hidden: Callable[[], Tensor] | None = None) -> None:
         self._logits = logits
@@ -94,10 +102,7 @@ class WholeLogits(Outputs):
 
     @property
     def head(self) -> nn.Linear:
-        raise InputError(
-            "task.objective reads `outputs.head`, but this model gives none: it is a classifier, or its head has a "
-            "soft cap, a scale or an adapter. Use `logits()` or `log_probs(labels)`."
-        )
+        raise InputError(_NO_HEAD)
 
     def logits(self) -> Tensor:
         return self._logits

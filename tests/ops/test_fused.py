@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from gacc.ops import backends, direct, fused, host_copies, projected_loss, token_rows
+from gacc.ops.cross_entropy import Scaling
 from gacc.ops.kernels import add_norm, cross_entropy
 from tests.ops.scratch import DEVICE
 from tests.ops.test_direct import Sink
@@ -193,3 +194,25 @@ def test_the_start_up_check_stops_a_kernel_that_gives_all_rows_one_scale(monkeyp
     monkeypatch.setattr(cross_entropy, "differentiate", lambda *each: differentiate(*each[:3], each[3].flatten()[0]))
     with pytest.raises(backends.BackendError, match="fused layers"):
         backends.check_layers(torch.float32, DEVICE)
+
+
+@pytest.mark.parametrize("mode", ["plain", "reference", "kernels"])
+@pytest.mark.parametrize("scaling", [Scaling(0.25), Scaling(1.0, 2.0), Scaling(3.0, 5.0)])
+def test_a_scale_and_a_cap_on_the_logits_equal_float64(monkeypatch, mode, scaling):
+    monkeypatch.setattr(projected_loss, "CHUNK", {"cpu": 4 * 37, "cuda": 4 * 37})
+    torch.manual_seed(0)
+    decoder = torch.nn.Linear(4, 37).to(DEVICE)
+    for rows in 3, 14:  # The logits of few rows are kept.
+        hidden = (4 * torch.randn(rows, 4)).to(DEVICE).requires_grad_()
+        labels = torch.randint(37, (rows,)).index_fill(0, torch.tensor(1), -100).to(DEVICE)
+        slopes = torch.randn(rows).to(DEVICE)
+        logits = decoder(hidden).double() * scaling.factor
+        if scaling.cap:
+            logits = scaling.cap * torch.tanh(logits / scaling.cap)
+        losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+        expected = (losses.sum() - losses @ slopes.double()).float()
+        with fused.using(mode):
+            loss = fused.linear_cross_entropy(hidden, decoder, labels, scaling)
+            loss = loss + fused.linear_log_probs(hidden, decoder, labels, scaling) @ slopes
+        results = [(each, *torch.autograd.grad(each, [hidden, *decoder.parameters()])) for each in (loss, expected)]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

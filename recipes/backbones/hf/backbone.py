@@ -119,7 +119,8 @@ class HfBackbone(TransformersBackbone):
         logits = result.logits
         if isinstance(logits, head.PendingLogits):
             if logits.computed is None and logits.hidden.shape[:-1] == batch["tokens"].shape:
-                return result, HiddenStates(pick(logits.hidden, batch.get("predict_indices")), logits.head)
+                hidden = pick(logits.hidden, batch.get("predict_indices"))
+                return result, HiddenStates(hidden, logits.head, logits.scaling)
             logits = logits.compute()
         return result, self._whole_logits(self._picked(logits, batch), recorded, batch)
 

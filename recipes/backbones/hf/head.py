@@ -1,10 +1,11 @@
 """Running a language model short of its vocabulary projection, so that a loss can take that in chunks.
 
-The head returns a stand-in for its logits. If the model returns that unused, nothing came after the head. Any use of
-it, such as a soft cap, a scale or a slice, gets the real logits instead, so the model's result is always its own.
+The head returns a stand-in for its logits, which notes a scale and a soft cap that the model applies to it. Any other
+use, such as a slice, gets the real logits instead, so the model's result is always its own.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,22 +14,31 @@ import torch
 from torch import Tensor, nn
 
 from gacc.ops import fused, torch_private
+from gacc.ops.cross_entropy import UNSCALED, Scaling
 from gacc.recipes.backbones.rows import pick
+
+_PRODUCTS = (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul)
+_QUOTIENTS = (Tensor.div, Tensor.__truediv__, torch.div)
+_TANHS = (Tensor.tanh, torch.tanh)
 
 
 class PendingLogits(Tensor):
-    """A stand-in for `head(hidden)`, which is computed only if something uses it."""
+    """A stand-in for `head(hidden)` under `scaling`, which is computed only if something uses it."""
 
     head: nn.Linear
     hidden: Tensor
+    scaling: Scaling
     computed: Tensor | None
     _project: Callable[[], Tensor]
 
     @staticmethod
-    def __new__(cls, head: nn.Linear, hidden: Tensor, project: Callable[[], Tensor]) -> "PendingLogits":
+    def __new__(
+        cls, head: nn.Linear, hidden: Tensor, project: Callable[[], Tensor], scaling: Scaling = UNSCALED
+    ) -> "PendingLogits":
         self = torch_private.make_wrapper(cls, (*hidden.shape[:-1], head.out_features), device=hidden.device)
         self.head = head
         self.hidden = hidden
+        self.scaling = scaling
         self.computed = None
         self._project = project
         return self
@@ -48,10 +58,29 @@ class PendingLogits(Tensor):
             project = pending._project
             pending._project = lambda: func(project())
             return pending
+        if args and isinstance(args[0], cls) and args[0].computed is None and not kwargs:
+            pending, *others = args
+            scaling = _followed_by(pending.scaling, func, others)
+            if scaling is not None:
+                project = pending._project
+                return cls(pending.head, pending.hidden, lambda: func(project(), *others), scaling)
         args, kwargs = torch_private.tree_map_only(cls, cls.compute, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def _followed_by(scaling: Scaling, func: Any, arguments: Sequence[Any]) -> Scaling | None:
+    """The scaling that also takes one more step. None if no scaling can."""
+    factor, cap = scaling
+    if func in _TANHS and cap is None:
+        return Scaling(factor, 1.0)
+    if len(arguments) != 1 or type(arguments[0]) not in (int, float) or not 0 < arguments[0] < math.inf:
+        return None
+    if func not in (*_PRODUCTS, *_QUOTIENTS):
+        return None
+    step = arguments[0] if func in _PRODUCTS else 1 / arguments[0]
+    return Scaling(factor * step, None if cap is None else cap * step)
 
 
 def plain_head(model: Any) -> nn.Linear | None:

@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gacc.ops import direct, dropout, fused, nf4
+from gacc.ops.cross_entropy import Scaling
 from gacc.ops.optimizers import AdamW, Lamb, Sgd
 from gacc.ops.shard import Update
 from tests.ops.scratch import shard
@@ -50,6 +51,8 @@ def call_every_kernel():
             hidden = normed if width == 1024 else normed + total
             fused.linear_cross_entropy(hidden[:, :8], decoder, torch.tensor([0, 1])).backward()
             fused.linear_log_probs(x[:, :8], decoder, torch.tensor([0, 1])).sum().backward()
+            if width == 1024:
+                fused.linear_cross_entropy(x[:, :8], decoder, torch.tensor([0, 1]), Scaling(0.5, 30.0)).backward()
     # SmolLM2 and Llama 3 70B.
     for dtype, width, heads, kv_heads, size in ((FP32, 576, 9, 3, 64), (BF16, 8192, 64, 8, 128)):
         x = torch.zeros(32, width, dtype=dtype, requires_grad=True)

@@ -1,4 +1,4 @@
-"""The loss goes by chunks exactly where the logits are a linear layer's output."""
+"""The loss goes by chunks exactly where the logits are a linear layer's output, scaled or capped."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ pytest.importorskip("transformers")
 from gacc.launcher.model import blocks
 from gacc.ops import fused, projected_loss
 from tests.recipes.backbones.hf.models import task_of, write
-from tests.recipes.samples import WORDS, first_batch, their_loss
+from tests.recipes.samples import WORDS, edit_json, first_batch, their_loss
 
 
 @pytest.fixture
@@ -33,10 +33,13 @@ def assert_is_the_models_own(task, model):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_plain"), [("llama", True), ("mamba", True), ("bert", True), ("gemma2", False), ("esm", False)]
+    ("kind", "is_plain"),
+    [("llama", True), ("mamba", True), ("bert", True), ("gemma2", True), ("cohere", True), ("esm", False)],
 )
-def test_the_loss_is_chunked_only_if_nothing_follows_the_head(tmp_path, chunks, kind, is_plain):
+def test_the_loss_is_chunked_only_if_at_most_a_scale_and_a_cap_follow_the_head(tmp_path, chunks, kind, is_plain):
     write(tmp_path, kind)
+    if kind == "gemma2":
+        edit_json(tmp_path / "config.json", final_logit_softcapping=0.7)
     task = task_of(tmp_path)
     model, batch = task.model(), first_batch(task)
     assert task.describe()["loss"].startswith("in chunks" if is_plain else "on whole logits")
