@@ -274,3 +274,28 @@ def count_collectives() -> int:
         with contextlib.suppress(RuntimeError):  # Not every back end counts.
             total += group._get_sequence_number_for_group()
     return total
+
+
+# Attention.
+
+
+def varlen_attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    bounds: Tensor,
+    longest: int,
+    scale: float,
+    window_size: tuple[int, int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `varlen_attn`'s query, key and value, from an output and a log-sum-exp that the caller gives."""
+    no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device)
+    is_causal = window_size == (-1, 0)
+    sizes = bounds, bounds, longest, longest
+    grads: tuple[Tensor, Tensor, Tensor] = torch.ops.torch_attn._varlen_attn_backward(
+        grad, query, key, value, out, log_sums, *sizes, is_causal, no_dropout, scale, list(window_size)
+    )
+    return grads

@@ -16,9 +16,11 @@ from torch.nn import functional as F
 
 from gacc.launcher.model.dropout import attention_mask
 from gacc.launcher.task import Batch
-from gacc.ops import fused
+from gacc.ops import fused, tiled_attention
 from gacc.ops.direct import compute_dtype
 from gacc.ops.dropout import Mask
+from gacc.ops.dropout import keys as dropout_keys
+from gacc.ops.torch_private import varlen_attention_backward
 
 Drop = Mask | float
 """The keyed mask of the attention weights, or the rate at which torch's attention is to drop them."""
@@ -38,6 +40,12 @@ class Packing:
     def of(cls, batch: Batch) -> "Packing | None":
         lengths = cast(Sequence[int] | None, batch.get("lengths"))
         return None if lengths is None else cls(lengths, batch["cu_seqlens"], batch["position_ids"])
+
+    @classmethod
+    def even(cls, count: int, length: int, device: torch.device) -> "Packing":
+        """That many sequences of one length."""
+        bounds = torch.arange(count + 1, dtype=torch.int32, device=device) * length
+        return cls([length] * count, bounds, torch.arange(length, device=device).repeat(1, count))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,14 +89,132 @@ def _part(drop: Drop, queries: slice, keys: slice) -> Drop:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, visible: Visibility, dropout: float, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Visibility,
+    dropout: float,
+    scale: float | None = None,
+    *,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attention over tensors [batch, length, heads, head_dim], where keys and values may have fewer heads."""
+    """Attention over tensors [batch, length, heads, head_dim].
+
+    Keys and values may have fewer heads, and values another width. With `cap`, a score is `cap * tanh(score / cap)`.
+    `sinks` holds one more score for each head, which takes a share of the softmax and has no value.
+    """
+    if cap is not None or sinks is not None:
+        return _uncompiled(_capped_or_with_sinks)(query, key, value, visible, dropout, scale, cap, sinks)
+    if value.size(-1) != key.size(-1):
+        mixed = attend(*_equally_wide(query, key, value), visible, dropout, _scale(query, scale))
+        return mixed[..., : value.size(-1)]
     if visible.packing is not None:
-        # Compiled, it would start anew for each set of lengths. As a decorator, `disable` would slow every import.
-        packed: Any = torch.compiler.disable(_packed) if torch.compiler.is_compiling() else _packed
-        return cast(Tensor, packed(query, key, value, visible, dropout, scale))
+        return _uncompiled(_packed)(query, key, value, visible, dropout, scale)
     return _rows(query, key, value, visible.band, _drop(query, key.size(1), dropout), scale)
+
+
+def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compiled, it would start anew for each set of lengths. As a decorator, `disable` would slow every import."""
+    return cast(Callable[..., Tensor], torch.compiler.disable(function)) if torch.compiler.is_compiling() else function
+
+
+def _scale(query: Tensor, scale: float | None) -> float:
+    return query.size(-1) ** -0.5 if scale is None else scale
+
+
+def _equally_wide(*tensors: Tensor) -> list[Tensor]:
+    """Pads heads with zeros, since flash attention takes one width, and torch's unfused path keeps every score."""
+    width = max(x.size(-1) for x in tensors)
+    return [x if x.size(-1) == width else F.pad(x, (0, width - x.size(-1))) for x in tensors]
+
+
+def _capped_or_with_sinks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Visibility,
+    dropout: float,
+    scale: float | None,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """One call of flash attention where that applies, and else tiles. Torch's flash attention takes no cap."""
+    rows, length = query.shape[:2]
+    packing = visible.packing or Packing.even(rows, length, query.device)
+    scale = _scale(query, scale)
+    query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
+    if cap is None and not dropout:
+        wide = _equally_wide(query, key, value)
+        if _has_varlen_kernel(*wide) and torch.version.hip is None:  # ROCm lays the log-sum-exp out in another way.
+            flat = [x.flatten(0, 1) for x in wide]
+            mixed: Tensor = _FlashWithSinks.apply(*flat, sinks, packing, scale, _window_size(visible))
+            return mixed.view(rows, length, *mixed.shape[1:])[..., : value.size(-1)]
+    lengths = packing.lengths if rows == 1 else [length]
+    mask = _mask(query, max(lengths), dropout)
+    scores = tiled_attention.Scores(lengths, packing.positions[0, :length], visible.window, scale, cap, mask)
+    return tiled_attention.attention(query, key, value, sinks, scores)
+
+
+def _mask(query: Tensor, keys: int, rate: float) -> Mask | None:
+    """The keyed mask of the attention weights, or else one that torch's generator seeds."""
+    drop = _drop(query, keys, rate)
+    if isinstance(drop, Mask):
+        return drop
+    if not rate:
+        return None
+    row_seed, column_seed = torch.randint(2**62, (2,), device=query.device)
+    row_keys = dropout_keys(row_seed, query.size(0), query.size(2), query.size(1))
+    return Mask(row_keys, dropout_keys(column_seed, keys), rate)
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """Flash attention on [tokens, heads, head_dim], with its output scaled down by the share that the sinks take.
+
+    The kernel's log-sum-exp has no gradient, so autograd cannot do this. But its backward computes the weights from the
+    log-sum-exp that it is given, and so is exact when that and the output include the sinks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor,
+        packing: Packing,
+        scale: float,
+        window_size: tuple[int, int],
+    ) -> Tensor:
+        from torch.nn.attention.varlen import AuxRequest
+
+        longest = max(packing.lengths)
+        sizes = packing.bounds, packing.bounds, longest, longest
+        out: Tensor
+        out, log_sums = _varlen_kernel()(
+            query, key, value, *sizes, scale=scale, window_size=window_size, return_aux=AuxRequest(lse=True)
+        )
+        with_sinks = torch.logaddexp(log_sums, sinks[:, None].float())
+        out.mul_((log_sums - with_sinks).exp().t()[..., None])
+        ctx.options = packing.bounds, longest, scale, window_size
+        ctx.save_for_backward(query, key, value, sinks, out, with_sinks)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, out, log_sums = ctx.saved_tensors
+        grads = varlen_attention_backward(grad.contiguous(), query, key, value, out, log_sums, *ctx.options)
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            expected = (grad.float() * out).sum(-1).t()
+            grad_sinks = tiled_attention.sink_gradient(sinks, log_sums, expected)
+        return *grads, grad_sinks, None, None, None
+
+
+def _window_size(visible: Visibility) -> tuple[int, int]:
+    """The keys that flash attention sees before and after a query's own, where -1 is all."""
+    return -1 if visible.window is None else visible.window - 1, 0
 
 
 def _packed(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, dropout: float, scale: float | None) -> Any:
@@ -99,9 +225,9 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, drop
     longest = max(lengths)
     query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
     if not dropout and _has_varlen_kernel(query, key, value):
-        keys_behind = -1 if visible.window is None else visible.window - 1
+        window_size = _window_size(visible)
         flat = [x.squeeze(0) for x in (query, key, value)]  # Indexing would copy in backward.
-        mixed = _varlen_kernel()(*flat, bounds, bounds, longest, longest, scale=scale, window_size=(keys_behind, 0))
+        mixed = _varlen_kernel()(*flat, bounds, bounds, longest, longest, scale=scale, window_size=window_size)
         return mixed.unsqueeze(0)
     drop = _drop(query, longest, dropout)
     queries, keys, values = (x.split(list(lengths), 1) for x in (query, key, value))

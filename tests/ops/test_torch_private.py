@@ -435,3 +435,16 @@ def test_count_collectives():
         assert private.count_collectives() == before + 2
     finally:
         dist.destroy_process_group()
+
+
+def test_varlen_attention_backward():
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn
+
+    with private.FakeTensorMode():
+        x = torch.empty(9, 2, 16, dtype=torch.bfloat16, device="cuda")
+        bounds = torch.empty(3, dtype=torch.int32, device="cuda")
+        out, log_sums = varlen_attn(x, x, x, bounds, bounds, 5, 5, return_aux=AuxRequest(lse=True))
+        grads = private.varlen_attention_backward(out, x, x, x, out, log_sums, bounds, 5, 0.3, (2, 0))
+    assert log_sums.shape == (2, 9) and [grad.shape for grad in grads] == [x.shape] * 3
+    names = [argument.name for argument in torch.ops.torch_attn._varlen_attn_backward.default._schema.arguments]
+    assert names[4:6] == ["out", "lse"] and names[10:14] == ["is_causal", "rng_state", "scale", "window_size"]

@@ -16,8 +16,6 @@ NAME = "gacc_packed"
 _UNMASKED = "gacc_unmasked"
 _LAYERS = {"full_attention", "sliding_attention", "attention", "global"}
 _UNSUPPORTED_OPTIONS = {
-    "softcap": "capped scores",
-    "s_aux": "sinks",
     "position_bias": "a bias",
     "alibi_slopes": "a bias",
 }
@@ -41,7 +39,9 @@ def _attention(
     if "windows" in options:  # `verify` asks which windows the layers pass.
         options["windows"].append(window)
     visible = Visibility.of(query, options.get("packing"), window)
-    mixed = attend(query, key, value, visible, options.get("dropout") or 0.0, options.get("scaling"))
+    rate = options.get("dropout") or 0.0
+    cap = options.get("softcap")
+    mixed = attend(query, key, value, visible, rate, options.get("scaling"), cap=cap, sinks=options.get("s_aux"))
     return mixed.contiguous(), None
 
 
@@ -62,10 +62,8 @@ def enable(model: Any) -> str:
             raise Unpackable(f"it has {kind} layers")
     if getattr(model, "_is_stateful", False):
         raise Unpackable("it carries a state from token to token")
-    if not (model.is_backend_compatible() and model._supports_flash_attn):
+    if not model.is_backend_compatible():
         raise Unpackable("its attention cannot be replaced")
-    if getattr(config, "attn_logit_softcapping", None) or any(hasattr(module, "sinks") for module in model.modules()):
-        raise Unpackable("its attention has capped scores or sinks")
     importlib.import_module("transformers").AttentionInterface.register(NAME, _attention)
     before = str(model.config._attn_implementation)
     model.config._attn_implementation = NAME

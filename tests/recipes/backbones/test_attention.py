@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from gacc.launcher.model import dropout
+from gacc.ops import tiled_attention
 from gacc.recipes.backbones import attention
 from gacc.recipes.backbones.attention import Packing, Visibility, attend
 from tests.ranks import DEVICE
@@ -75,3 +77,131 @@ def test_torch_takes_that_call_on_a_fake_gpu_with_no_host_sync(monkeypatch):
     monkeypatch.setattr(attention, "_rows", None)
     with FakeTensorMode(), torch.no_grad():
         assert packed(tensors := inputs(torch.bfloat16, "cuda"), 5).shape == tensors[0].shape
+
+
+# Capped scores, sinks, and values of another width.
+
+
+def plain(query, key, value, sinks, window, cap, factors=1.0):
+    """One sequence, with all its scores."""
+    query, key, value = (x.float().repeat_interleave(6 // x.size(2), 2).transpose(1, 2) for x in (query, key, value))
+    scores = query @ key.mT * query.size(-1) ** -0.5
+    if cap:
+        scores = cap * torch.tanh(scores / cap)
+    seen = torch.ones_like(scores, dtype=torch.bool).tril().triu(1 - (window or 99))
+    last = torch.full((6,), -torch.inf, device=query.device) if sinks is None else sinks
+    scores = torch.cat([scores.masked_fill(~seen, -torch.inf), last[:, None, None].expand_as(scores[..., :1])], -1)
+    return ((scores.softmax(-1)[..., :-1] * factors) @ value).transpose(1, 2)
+
+
+def packing_on(device):
+    bounds = torch.tensor([0, *itertools.accumulate(LENGTHS)], dtype=torch.int32, device=device)
+    return Packing(LENGTHS, bounds, torch.cat([torch.arange(length, device=device) for length in LENGTHS])[None])
+
+
+def assert_same_with_gradients(out, expected, leaves, tolerance=1e-5):
+    weights = torch.randn_like(expected)
+    ours, theirs = ([x.float(), *torch.autograd.grad((x * weights).sum(), leaves)] for x in (out, expected))
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def assert_as_plain(window, cap, has_sinks, width, is_packed, dtype=torch.float32, tolerance=1e-5):
+    shapes = (6, 16), (2, 16), (2, width)
+    rows = (1, 32) if is_packed else (2, 16)
+    tensors = [torch.randn(*rows, *shape, dtype=dtype, device=DEVICE, requires_grad=True) for shape in shapes]
+    sinks = torch.randn(6, device=DEVICE, requires_grad=True) if has_sinks else None
+    visible = Visibility.of(tensors[0], packing_on(DEVICE) if is_packed else None, window)
+    out = attend(*tensors, visible, 0.0, cap=cap, sinks=sinks)
+    sequences = zip(*(x.split(LENGTHS if is_packed else 16, 1) for x in tensors), strict=True)
+    expected = torch.cat([plain(*sequence, sinks, window, cap) for sequence in sequences], 1)
+    assert_same_with_gradients(out, expected, [*tensors, sinks] if has_sinks else tensors, tolerance)
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.parametrize("window", [None, 1, 5])
+@pytest.mark.parametrize(
+    ("cap", "has_sinks", "width"),
+    [(0.7, False, 16), (None, True, 16), (0.7, True, 8), (None, False, 8), (None, False, 24)],
+)
+def test_caps_sinks_and_widths(window, cap, has_sinks, width, is_packed, monkeypatch):
+    monkeypatch.setattr(tiled_attention, "TILE", 6)
+    assert_as_plain(window, cap, has_sinks, width, is_packed)
+
+
+def test_tiles_in_bf16():
+    assert_as_plain(5, 0.7, True, 16, True, torch.bfloat16, 5e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.parametrize(("window", "has_sinks", "width"), [(None, True, 16), (5, True, 8), (None, False, 8)])
+def test_the_kernel_with_sinks_or_narrow_values(window, has_sinks, width, is_packed):
+    assert_as_plain(window, None, has_sinks, width, is_packed, torch.bfloat16, 5e-2)
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.parametrize("window", [None, 5])
+def test_sinks_around_a_kernel_that_follows_the_flash_attention_paper(window, is_packed, monkeypatch):
+    def scores_of(query, key, bounds, scale, window_size):
+        places = torch.arange(len(query), device=query.device)
+        owner, back = torch.bucketize(places, bounds, right=True), places[:, None] - places
+        seen = (owner[:, None] == owner) & (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
+        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(3, 1)) * scale
+        return scores.masked_fill(~seen, -torch.inf)
+
+    def forward(query, key, value, bounds, *_, scale, window_size, return_aux):
+        scores = scores_of(query, key, bounds, scale, window_size)
+        return masked(query, key, value, bounds, window_size[0], scale).contiguous(), scores.logsumexp(-1)
+
+    def backward(grad, query, key, value, out, log_sums, bounds, longest, scale, window_size):
+        weights = (scores_of(query, key, bounds, scale, window_size) - log_sums[..., None]).exp()
+        grad_weights = torch.einsum("qhd,khd->hqk", grad, value.repeat_interleave(3, 1))
+        grad_scores = scale * weights * (grad_weights - (grad * out).sum(-1).t()[..., None])
+        grad_query = torch.einsum("hqk,khd->qhd", grad_scores, key.repeat_interleave(3, 1))
+        of_keys = (torch.einsum("hqk,qhd->khd", *pair) for pair in ((grad_scores, query), (weights, grad)))
+        return grad_query, *(x.unflatten(1, (2, 3)).sum(2) for x in of_keys)
+
+    monkeypatch.setattr(attention, "_has_varlen_kernel", lambda *_: True)
+    monkeypatch.setattr(attention, "_varlen_kernel", lambda: forward)
+    monkeypatch.setattr(attention, "varlen_attention_backward", backward)
+    monkeypatch.setattr(tiled_attention, "attention", None)
+    assert_as_plain(window, None, True, 8, is_packed)
+
+
+def test_torch_takes_the_call_with_sinks_on_a_fake_gpu(monkeypatch):
+    monkeypatch.setattr(attention, "_has_grouped_kernel", lambda *_: True)
+    monkeypatch.setattr(tiled_attention, "attention", None)
+    with FakeTensorMode(), torch.no_grad():
+        tensors = inputs(torch.bfloat16, "cuda")
+        visible = Visibility.of(tensors[0], packing_on("cuda"), 5)
+        assert attend(*tensors, visible, 0.0, sinks=torch.zeros(6, device="cuda")).shape == tensors[0].shape
+
+
+def test_tiles_drop_what_each_sequence_drops_alone(monkeypatch):
+    monkeypatch.setattr(tiled_attention, "TILE", 6)
+    tensors = inputs()
+    sinks = torch.randn(6, device=DEVICE, requires_grad=True)
+    sites = dropout.Sites(torch.nn.Identity(), [], torch.device(DEVICE), fused_attention=False)
+    with sites.forward(range(4), LENGTHS):
+        out = attend(*tensors, Visibility(packing_on(DEVICE)), 0.3, cap=0.7, sinks=sinks)
+    expected = []
+    for seed, length in enumerate(LENGTHS):
+        with sites.forward([seed], None):
+            factors = dropout.attention_mask((1, 6, length, length), 0.3).factors()
+        expected.append(plain(*(x.split(LENGTHS, 1)[seed] for x in tensors), sinks, None, 0.7, factors))
+    assert_same_with_gradients(out, torch.cat(expected, 1), [*tensors, sinks])
+
+
+def test_tiles_drop_by_the_generator_where_dropout_is_not_keyed():
+    query = torch.zeros(50, 1, 20, 8, device=DEVICE)
+    first, second = (attend(query, query, query + 1, Visibility(), 0.25, cap=1.0) for _ in range(2))
+    assert 0.18 < (first == 0).float().mean() < 0.32 and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("options", [{"cap": 1.0}, {"sinks": torch.zeros(1, device=DEVICE)}, {}])
+def test_no_scores_are_kept_for_backward(options):
+    query, key, value = (torch.randn(1, 600, 1, width, device=DEVICE, requires_grad=True) for width in (16, 16, 8))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda x: x):
+        attend(query, key, value, Visibility(), 0.0, **options)
+    assert max(kept) == query.numel()
