@@ -19,6 +19,14 @@ def train(*overrides: str) -> list[dict[str, Any]]:
         return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+def first_adapter(folder: Path, *overrides: str) -> None:
+    """Writes the adapter with which a LoRA run starts, for `peft`."""
+    with tempfile.TemporaryDirectory() as run:
+        standstill = "train.steps=1", "optimizer.lr=0", f"run.dir={run}"
+        subprocess.run([*_GACC, "train", *overrides, *standstill], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*_GACC, "export", run, folder, "--adapter"], check=True, stdout=subprocess.DEVNULL)
+
+
 def seconds_and_peak_bytes(*words: str) -> tuple[float, int]:
     started = time.perf_counter()
     with subprocess.Popen([*_GACC, *words], stdout=subprocess.DEVNULL) as process:

@@ -9,6 +9,7 @@ import json
 import math
 import random
 import tempfile
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -46,10 +47,9 @@ PEERS = {
 }
 
 
-def _write_model(folder: Path, vocab_size: int, tiny: bool) -> None:
+def _llama(vocab_size: int, tiny: bool) -> Any:
     import transformers
 
-    torch.manual_seed(0)
     layers = 1 if tiny else 24
     width = 48 if tiny else 384
     config = transformers.LlamaConfig(
@@ -62,7 +62,7 @@ def _write_model(folder: Path, vocab_size: int, tiny: bool) -> None:
         tie_word_embeddings=True,
         max_position_embeddings=2048,
     )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return transformers.LlamaForCausalLM(config)
 
 
 def _write_chats(path: Path, vocabulary: dict[str, int]) -> None:
@@ -82,12 +82,24 @@ def _write_chats(path: Path, vocabulary: dict[str, int]) -> None:
             print(json.dumps({"prompt": prompt, "completion": completion}), file=file)
 
 
-def write_workload(folder: Path, tiny: bool) -> None:
+def write_workload(folder: Path, make_model: Callable[[int], Any]) -> list[str]:
+    """Writes the conversations, and a model for the vocabulary's size. Returns the overrides that train on them."""
     tokenizer = loading.load(TOKENIZER, "data.tokenizer")
     tokenizer.set_chat_templates({"default": TEMPLATE})
     tokenizer.save(folder)
-    _write_model(folder, tokenizer.size, tiny)
+    torch.manual_seed(0)
+    make_model(tokenizer.size).save_pretrained(folder)
     _write_chats(folder / "chats.jsonl", tokenizer.backend.get_vocab())
+    return [
+        "+recipe=sft",
+        f"model.pretrained={folder}",
+        f"data.path={folder}/chats.jsonl",
+        f"data.cache_dir={folder}/cache",
+        "data.shuffle=false",
+        f"batch.size={BATCH_SIZE}",
+        "schedule=constant",
+        "schedule.warmup_steps=0",
+    ]
 
 
 def _trl_row(chat: Any) -> dict[str, list[int]]:
@@ -96,27 +108,18 @@ def _trl_row(chat: Any) -> dict[str, list[int]]:
     return {"input_ids": ids, "labels": labels}
 
 
-def trl(tree: dict[str, Any], world: World, *, padding_free: bool, micro_batch: int) -> Step:
-    """`SFTTrainer` on gacc's token ids and labels."""
+def trl_trainer(config: Any, model: Any, micro_batch: int, peft_config: Any = None, **settings: Any) -> Any:
+    """`SFTTrainer` on gacc's token ids and labels, in their order. `settings` are more of `SFTConfig`'s."""
     import datasets
-    import peft
     import transformers
     from trl import SFTConfig, SFTTrainer
 
     datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
-    config = from_dict(tree)
-    task = make_task(config)
-    rows = [_trl_row(chat) for chat in task.dataset("train")]
-    rank = config.lora.rank
-    peft_config = None
-    if rank:
-        peft_config = peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    rows = [_trl_row(chat) for chat in make_task(config).dataset("train")]
     arguments = SFTConfig(
         tempfile.gettempdir(),
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=BATCH_SIZE // micro_batch,
-        padding_free=padding_free,
         max_length=None,
         activation_checkpointing=False,
         bf16=False,
@@ -131,21 +134,35 @@ def trl(tree: dict[str, Any], world: World, *, padding_free: bool, micro_batch: 
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
+        **settings,
     )
-    folder = config.model.pretrained
+    return SFTTrainer(
+        model,
+        arguments,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=transformers.AutoTokenizer.from_pretrained(config.model.pretrained),
+        peft_config=peft_config,
+    )
+
+
+def trl(tree: dict[str, Any], world: World, *, padding_free: bool, micro_batch: int) -> Step:
+    import peft
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    config = from_dict(tree)
+    rank = config.lora.rank
+    peft_config = None
+    if rank:
+        peft_config = peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     loading_options = {"attn_implementation": "sdpa"}
     if config.lora.quantize:
         nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         loading_options["quantization_config"] = nf4
-    trainer = SFTTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(folder, **loading_options),
-        arguments,
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=transformers.AutoTokenizer.from_pretrained(folder),
-        peft_config=peft_config,
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(config.model.pretrained, **loading_options)
+    trainer = trl_trainer(config, model, micro_batch, peft_config, padding_free=padding_free)
     if rank:
-        _copy_first_adapters(task, config, trainer.model)
+        _copy_first_adapters(make_task(config), config, trainer.model)
     return GatedTrainer(trainer)
 
 
@@ -165,18 +182,7 @@ def main(options: argparse.Namespace) -> None:
         print("sft needs trl, peft and bitsandbytes: pip install -e '.[bench]'")
         return
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_workload(folder, options.tiny)
-        keys = [
-            "+recipe=sft",
-            f"model.pretrained={folder}",
-            f"data.path={folder}/chats.jsonl",
-            f"data.cache_dir={folder}/cache",
-            "data.shuffle=false",
-            f"batch.size={BATCH_SIZE}",
-            "schedule=constant",
-            "schedule.warmup_steps=0",
-        ]
+        keys = write_workload(Path(name), functools.partial(_llama, tiny=options.tiny))
         for method, more in METHODS.items():
             if is_chosen(method, options):
                 _compare_with_peers(method, composed(*keys, *more), options)
