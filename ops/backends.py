@@ -8,10 +8,11 @@ import shutil
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
-from gacc.ops import direct, dropout, fused, nf4
+from gacc.ops import direct, dropout, fused, grouped, nf4
 from gacc.ops.cross_entropy import Scaling
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer, make_shard
@@ -181,10 +182,28 @@ def _try_nf4(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list
         return [fused.dequantised(nf4.Weight(codes, scales, tuple(values.shape), dtype))]
 
 
-def check_layers(dtype: torch.dtype, device: torch.device) -> None:
+def _try_experts(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """Three experts, of which one has several tiles of rows and one has none. The first projection has adapters."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (140, 48), (280,), (3, 96, 48), (3, 48, 48), (3, 8, 48), (3, 96, 8), (140, 48)
+    *leaves, slopes = (torch.randn(shape, generator=generator).div(4).to(device, dtype) for shape in shapes)
+    x, weights, gate_up, down, lora_a, lora_b = (leaf.requires_grad_() for leaf in leaves)
+    routing = grouped.Routing.of(torch.arange(280, device=device).view(140, 2) % 2 * 2, 3)
+    factors = {"lora_A": SimpleNamespace(weight=lora_a), "lora_B": SimpleNamespace(weight=lora_b)}
+    first = fused.GroupedLayer(torch.nn.Module(), gate_up, adapters=SimpleNamespace(**factors, lora_scale=2.0))
+    with fused.using(mode):
+        inner = fused.weighted_swiglu(fused.grouped_linear(x, first, routing, takes_tokens=True), weights)
+        out = fused.grouped_linear(inner, fused.GroupedLayer(first.module, down), routing, sums=True)
+    return [out, *torch.autograd.grad(out, leaves, slopes)]
+
+
+def check_layers(dtype: torch.dtype, device: torch.device, with_experts: bool = False) -> None:
     """Checks the kernels of the fused layers against their references, on scratch data."""
     tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
-    for attempt in (_try_layers, _try_log_probs, _try_llama_layers, _try_dropout, _try_nf4):
+    attempts = [_try_layers, _try_log_probs, _try_llama_layers, _try_dropout, _try_nf4]
+    if with_experts:  # Their kernels take seconds to compile.
+        attempts.append(_try_experts)
+    for attempt in attempts:
         from_kernels = attempt("kernels", dtype, device)
         from_references = attempt("reference", dtype, device)
         for actual, expected in zip(from_kernels, from_references, strict=True):

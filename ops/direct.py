@@ -22,6 +22,11 @@ def install(module: nn.Module, sinks: Mapping[int, Sink]) -> None:
         vars(module)["forward"] = _DirectEmbedding(module, sinks)
 
 
+def install_for_experts(module: nn.Module, sinks: Mapping[int, Sink]) -> None:
+    """Lets `sink_of` find the sinks of stacked experts and of their adapters. The module keeps its `forward`."""
+    vars(module)["direct_writes"] = DirectForward(module, sinks)
+
+
 def has_forward_of(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a module is a `kind`, and neither its class nor anyone else has replaced that one's `forward`."""
     return isinstance(module, kind) and type(module).forward is kind.forward and "forward" not in vars(module)
@@ -131,7 +136,7 @@ def linears(x: Tensor, layers: Sequence[nn.Linear]) -> Sequence[Tensor]:
 
 def sink_of(module: nn.Module, parameter: Tensor | None) -> Sink | None:
     """The sink for a parameter of `module`, if that writes its gradients directly."""
-    forward = vars(module).get("forward")
+    forward = vars(module).get("direct_writes") or vars(module).get("forward")
     return forward.sink(parameter) if isinstance(forward, DirectForward) else None
 
 

@@ -8,18 +8,20 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gacc.ops import cross_entropy as _cross_entropy
-from gacc.ops import direct, host_copies, nf4, nf4_product, nf4_reads, projected_loss, token_rows
+from gacc.ops import direct, grouped, host_copies, nf4, nf4_product, nf4_reads, projected_loss, token_rows
 from gacc.ops import dropout as _dropout
+from gacc.ops import grouped_linear as _grouped_linear
 from gacc.ops import rms_norm as _rms_norm
 from gacc.ops import rotary as _rotary
 from gacc.ops import swiglu as _swiglu
+from gacc.ops import weighted_swiglu as _weighted_swiglu
 from gacc.ops.cross_entropy import UNSCALED, Scaling
 from gacc.ops.dropout import Mask
 from gacc.ops.linear import Adapter, Linears
@@ -41,6 +43,8 @@ class References:
     rms_norm: _rms_norm.Passes = _rms_norm.REFERENCE
     rotary: _rotary.Turn = _rotary.REFERENCE
     swiglu: _swiglu.Passes = _swiglu.REFERENCE
+    weighted_swiglu: _weighted_swiglu.Passes = _weighted_swiglu.REFERENCE
+    grouped_products: grouped.Passes = grouped.REFERENCE
     cross_entropy: _cross_entropy.Passes = _cross_entropy.REFERENCE
     dequantise: nf4.Pass = nf4.dequantise
     dequantise_for_product: nf4.Pass = field(default_factory=nf4_product.Reusing)
@@ -348,6 +352,90 @@ def _fuses_adapter(
     if weight.dtype != dtype or (isinstance(weight, Tensor) and weight.requires_grad):
         return False
     return bias is None or (bias.dtype == dtype and not bias.requires_grad)
+
+
+# Experts.
+
+
+class GroupedLayer(NamedTuple):
+    """One projection of stacked experts."""
+
+    module: nn.Module
+    """The module that holds it."""
+    weight: Tensor | nf4.Weight
+    """[experts, outputs, inputs]."""
+    bias: Tensor | None = None
+    is_transposed: bool = False
+    """Whether the weight is [experts, inputs, outputs] instead."""
+    adapters: Any = None
+    """Any module with `lora_scale`, and with stacks as the weights of its `lora_A` and `lora_B`."""
+
+
+def grouped_linear(
+    x: Tensor,
+    layer: GroupedLayer,
+    routing: grouped.Routing,
+    mask: Mask | None = None,
+    takes_tokens: bool = False,
+    sums: bool = False,
+) -> Tensor:
+    """Each assignment's output from its expert's linear layer, or with `sums` each token's sum of those.
+
+    `x` has a row for each assignment, or with `takes_tokens` for each token. `mask` drops the adapters' input. A
+    quantised weight is dequantised for forward and again for backward, and kept by neither.
+    """
+    if sums and layer.bias is not None:
+        raise ValueError("A grouped layer whose outputs are summed takes no bias.")
+    dtype = direct.compute_dtype(x)
+    x = x.to(dtype).contiguous()
+    weight = layer.weight.to(dtype)
+    adapters = layer.adapters
+    factors = (None, None) if adapters is None else (adapters.lora_A.weight, adapters.lora_B.weight)
+    bias, down, up = (None if each is None else each.to(dtype).contiguous() for each in (layer.bias, *factors))
+    scale = 1.0 if adapters is None else adapters.lora_scale
+
+    if in_func_transform() or (isinstance(weight, Tensor) and not _fuses(x)):
+        values = weight if isinstance(weight, Tensor) else dequantised(weight)
+        rows = grouped.Rows(x, takes_tokens).gathered(routing)
+        out = grouped.plain(rows, values if layer.is_transposed else values.mT, routing)
+        if bias is not None:
+            out = out + bias[routing.experts]
+        if down is not None and up is not None:
+            if mask is not None:
+                rows = grouped.Rows(_dropout.plain(x, mask), takes_tokens).gathered(routing)
+            out = out + grouped.plain(grouped.plain(rows, down.mT, routing) * scale, up.mT, routing)
+        return routing.summed(out) if sums else out
+
+    dequantise = None
+    if isinstance(weight, nf4.Weight):
+        dequantise = partial(weight.values, _dequantise_pass(weight))
+        weight = weight.codes
+    tensors = _grouped_linear.Tensors(weight.contiguous(), bias, down, up)
+    sinks = tuple(direct.sink_of(layer.module, each) for each in tensors)
+    passes = _references.grouped_products
+    if _uses_kernels(x):
+        from gacc.ops.kernels.grouped import PASSES
+
+        passes = PASSES
+    call = _grouped_linear.Call(
+        routing, takes_tokens, sums, layer.is_transposed, scale, mask, sinks, passes, _dropout_pass(x), dequantise
+    )
+    result: Tensor = _grouped_linear.GroupedLinear.apply(x, call, *tensors)
+    return result
+
+
+def weighted_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
+    """`silu(gate) * up` on the two halves of each row of a matrix, times the row's weight, in the matrix's dtype."""
+    if not _fuses(gate_up) or in_func_transform():
+        gate, up = gate_up.chunk(2, 1)
+        return (F.silu(gate) * up * weights[:, None]).to(gate_up.dtype)
+    passes = _references.weighted_swiglu
+    if _uses_kernels(gate_up):
+        from gacc.ops.kernels.weighted_swiglu import PASSES
+
+        passes = PASSES
+    out: Tensor = _weighted_swiglu.WeightedSwiGlu.apply(gate_up.contiguous(), weights.contiguous(), passes)
+    return out
 
 
 # The output layer.

@@ -37,6 +37,8 @@ class TensorSpec:
     """Whether only the model's blocks hold it, and not as an embedding. Muon takes such matrices."""
     lr_scale: float = 1.0
     """A factor on its learning rate, beside the user's. Only the token rows of a LoRA run have one."""
+    stacked: bool = False
+    """Whether its first dimension counts experts. Muon takes each one's matrix by itself."""
 
     @property
     def numel(self) -> int:

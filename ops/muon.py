@@ -17,16 +17,18 @@ _SMALLEST_NORM = 1e-7
 
 
 def cost(shape: Sequence[int]) -> int:
-    """The multiplications in one iteration on a matrix."""
-    short, long = sorted(shape)
-    return short * short * (2 * long + short)
+    """The multiplications in one iteration on a matrix, or on a stack of them."""
+    short, long = sorted(shape[-2:])
+    return math.prod(shape[:-2]) * short * short * (2 * long + short)
 
 
 def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
-    """Newton-Schulz iterations on [count, rows, columns], which take each matrix's singular values to about 1.
+    """Newton-Schulz iterations on [..., rows, columns], which take each matrix's singular values to about 1.
 
     It overwrites its input. A tall matrix is multiplied from the right, which spares transposing it there and back.
     """
+    shape = matrices.shape
+    matrices = matrices.flatten(0, -3)
     # By rows first, since one fp32 sum over millions of elements is off by 0.1%.
     norms = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=2, dtype=torch.float32), dim=1)
     x = matrices.div_(norms.clamp_(min=_SMALLEST_NORM)[:, None, None])
@@ -35,7 +37,7 @@ def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
         gram = x.mT @ x if is_tall else x @ x.mT
         factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
         x = torch.baddbmm(x, x, factor, beta=_A) if is_tall else torch.baddbmm(x, factor, x, beta=_A)
-    return x
+    return x.view(shape)
 
 
 def advance(link: Link, grad_scale: float, momentum: float, pieces: Sequence[Piece], out: Tensor) -> None:
@@ -59,7 +61,7 @@ def descend(
         rule = rules[piece.name]
         rate = lr * rule.lr_multiplier
         decay_factors.append(1 - rate * decay if rule.decays else 1.0)
-        step_sizes.append(rate * 0.2 * math.sqrt(max(piece.spec.shape)))
+        step_sizes.append(rate * 0.2 * math.sqrt(max(piece.spec.shape[-2:])))
     steps = _split(directions.float(), pieces)
     foreach_mul_(steps, step_sizes)
     with link.lending([piece.master for piece in pieces]) as masters:

@@ -138,7 +138,7 @@ class Lamb(AdamW):
 
 @dataclass
 class Muon(AdamW):
-    """Muon for the matrices in the blocks, and AdamW for all else.
+    """Muon for the matrices in the blocks, each expert's among them, and AdamW for all else.
 
     The momentum stays in pieces. Only the direction is made whole, on one owner, to be orthogonalised.
     """
@@ -153,7 +153,7 @@ class Muon(AdamW):
     moments = (*AdamW.moments, muon.MOMENTUM)
 
     def whole_cost(self, tensor: TensorSpec) -> int | None:
-        if not tensor.in_block or len(tensor.shape) != 2:
+        if not tensor.in_block or len(tensor.shape) != (3 if tensor.stacked else 2):
             return None
         if any(matches(tensor.name, pattern) for pattern in self.adamw):
             return None

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gacc.ops import cross_entropy, dropout, fused, nf4, nf4_product, rms_norm, swiglu
+from gacc.ops import cross_entropy, dropout, fused, grouped, nf4, nf4_product, rms_norm, swiglu, weighted_swiglu
 
 _AUTOCAST_TO_FP32 = {F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax}
 """CUDA's autocast runs these in fp32, and the CPU's does not."""
@@ -65,6 +65,8 @@ def fused_layers(device: str, is_fused: bool, uses_triton: bool) -> AbstractCont
             rms_norm=rms_norm.Passes(_rms_norm_forward, _rms_norm_backward),
             rotary=_turn,
             swiglu=swiglu.Passes(_swiglu_forward, _swiglu_backward),
+            weighted_swiglu=weighted_swiglu.Passes(_weighted_swiglu_forward, _weighted_swiglu_backward),
+            grouped_products=grouped.Passes(_grouped_product, lambda *_: None),
             cross_entropy=loss_passes,
             dequantise=_dequantise,
             dequantise_for_product=_dequantise,
@@ -122,6 +124,20 @@ def _swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
 
 def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     return torch.empty_like(gate), torch.empty_like(up)
+
+
+def _weighted_swiglu_forward(gate_up: Tensor, weights: Tensor) -> Tensor:
+    return gate_up.new_empty(len(gate_up), gate_up.size(1) // 2)
+
+
+def _weighted_swiglu_backward(grad: Tensor, gate_up: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(gate_up), torch.empty_like(weights)
+
+
+def _grouped_product(terms: Sequence[grouped.Term], routing: grouped.Routing, sums: bool) -> Tensor:
+    stack = terms[0].stack
+    out = stack.new_empty(len(routing.order), stack.size(2))
+    return out.new_empty(routing.token_count, stack.size(2)) if sums else out
 
 
 def _dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

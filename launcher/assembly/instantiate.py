@@ -14,7 +14,7 @@ from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
-from gacc.launcher.model import blocks, borrowed, lora, meta, modes, quantised, quantised_choice
+from gacc.launcher.model import blocks, borrowed, experts, lora, meta, modes, quantised, quantised_choice
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.task import Task, has_method, takes
@@ -100,6 +100,7 @@ def describe_model(task: Task, seed: int, example: teachers.Example | None = Non
     if found.changed_weights:
         del model  # First, so that two are never held.
         model = _build_model(task, seed)
+    experts.route_in_fp32(model)
     modes.set_training_modes(model, [model.get_submodule(name) for name in found.teachers])
     return model
 
@@ -134,7 +135,7 @@ def first_weights(task: Task, model: nn.Module, seed: int) -> FirstWeights:
         return FirstWeights(lambda name, shape: 0.0, model, 0)  # No parameter is left for it to fill.
     _require_no_meta_module_beside(model, task)
     initialise = task.initialise
-    has_adapters = bool(lora.adapted_layers(model))
+    has_adapters = lora.has_adapters(model)
 
     def start(name: str, shape: tuple[int, ...]) -> Start:
         if has_adapters and lora.is_adapter(name):
@@ -173,11 +174,12 @@ def make_model(
     adapters: Lora | None = None,
     rows: TokenRows | None = None,
     example: teachers.Example | None = None,
+    with_experts: bool = True,
 ) -> nn.Module:
     """The task's whole model, with its first weights. Under `lora.quantize` those are floats with NF4's values."""
     adapters = adapters or Lora()
     model = describe_model(task, seed, example)
-    lora.adapt(task, model, adapters, seed, rows)
+    lora.adapt(task, model, adapters, seed, rows, with_experts)
     meta.materialise(model, first_weights(task, model, seed))
     if adapters.quantize:
         named = dict(model.named_parameters())

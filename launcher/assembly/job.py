@@ -101,7 +101,7 @@ def build_job(
     With `blank` a checkpoint is to give all the weights, so those on the meta device start as zeros and nothing is
     read or drawn for them. A task's `verify` would learn nothing from zeros, so it gets those of `checkpoint`. Under
     LoRA a checkpoint gives only those that train, and the frozen ones come from `base`, or else from the task. `saved`
-    is the adapter of the checkpoint that is to be loaded.
+    is the adapter of the checkpoint that is to be loaded. Without `blank`, a `checkpoint` is to give moments.
     """
     start = _Start(resumed, blank, base, saved, checkpoint)
     _prepare_rank(config, world)
@@ -126,6 +126,10 @@ class _Start:
     base: Base | None
     saved: Adapter | None
     checkpoint: Reader | None
+
+    @property
+    def moments_from(self) -> Manifest | None:
+        return None if self.checkpoint is None else self.checkpoint.manifest
 
 
 def _prepare_rank(config: Config, world: World) -> None:
@@ -174,7 +178,9 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     lora_lines = _add_adapters(config, world, task, model, start)
     mesh = _make_mesh(config, world)
     example = partial(example_batch, task, data.train, 1)
-    described = phases.describe(config, mesh, plugins, model, precision, example, world.device, world.device.type)
+    described = phases.describe(
+        config, mesh, plugins, model, precision, example, world.device, world.device.type, start.moments_from
+    )
     if start.blank and config.lora.rank is None:
         first = _before_loading(model, start.checkpoint if supports(task, Verifies) else None)
     else:
@@ -188,7 +194,7 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     if supports(task, CountsFlops):
         flops_per_token = lora.flops_in_training(config.lora, task.flops_per_token(model))
     quantised = lora.to_quantise(described.whole, start.saved if start.blank else None)
-    adapter = lora.describe_adapter(described.whole, first, start.base, quantised)
+    adapter = lora.describe_adapter(described.whole, first, start.base, quantised, start.saved)
     lora_lines |= lora.hold_base(described.whole, quantised)
     return _Model(described, precision, lora.quantising(first, model), adapter, lora_lines, flops_per_token)
 
@@ -205,11 +211,10 @@ def _before_loading(model: nn.Module, checkpoint: Reader | None) -> FirstWeights
 
 
 def _add_adapters(config: Config, world: World, task: Task, model: nn.Module, start: _Start) -> dict[str, str]:
-    stored_rows = start.saved.token_rows if start.saved else None
     if start.blank:
-        return lora.add_adapters(config, task, model, stored_rows)
+        return lora.add_adapters(config, task, model, start.saved)
     choose = partial(token_rows.choose, task, model, config.seed, start.base, start.saved, world)
-    return lora.add_adapters(config, task, model, stored_rows, choose)
+    return lora.add_adapters(config, task, model, start.saved, choose)
 
 
 def _make_mesh(config: Config, world: World) -> Mesh:

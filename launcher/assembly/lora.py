@@ -15,7 +15,7 @@ from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.config import schema
 from gacc.launcher.engine.interface import Setup, local_part
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import frozen, lora, quantised, quantised_choice, token_rows
+from gacc.launcher.model import expert_adapters, experts, frozen, lora, quantised, quantised_choice, token_rows
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, WeightSource
 from gacc.launcher.model.linear_layers import is_transposed
@@ -31,37 +31,49 @@ def add_adapters(
     config: schema.Config,
     task: Task,
     model: nn.Module,
-    stored_rows: TokenRows | None,
+    saved: Adapter | None,
     choose_rows: Callable[[Vocabulary | None], TokenRows | None] | None = None,
     is_decided: bool = True,
 ) -> dict[str, str]:
     """Freezes the model and adds the adapters, if LoRA is on. Returns the summary's lines on them.
 
-    The token rows that train are those that `choose_rows` returns, or without it `stored_rows`. In a plan they are not
-    `is_decided`, since only the base's weights can tell.
+    `saved` is the adapter of a checkpoint that is to be loaded. The token rows that train are those that `choose_rows`
+    returns, or without it the saved ones. In a plan they are not `is_decided`, since only the base's weights can tell.
     """
     if config.lora.rank is None:
         return {}
+    stored_rows = saved.token_rows if saved else None
     vocabulary = None
     if (choose_rows or stored_rows) and supports(task, HasVocabulary):
         vocabulary = task.vocabulary(model)
     rows = stored_rows if choose_rows is None else choose_rows(vocabulary)
-    lora.adapt(task, model, config.lora, config.seed, rows)
-    return _summary(config.lora, model) | row_choice.summary(vocabulary, model, is_decided)
+    lora.adapt(task, model, config.lora, config.seed, rows, _with_experts(saved))
+    return _summary(config.lora, model, saved) | row_choice.summary(vocabulary, model, is_decided)
 
 
-def _summary(settings: schema.Lora, model: nn.Module) -> dict[str, str]:
+def _with_experts(saved: Adapter | None) -> bool:
+    return saved is None or saved.with_experts
+
+
+def _summary(settings: schema.Lora, model: nn.Module, saved: Adapter | None) -> dict[str, str]:
     layers = lora.adapted_layers(model)
-    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+    stacks = expert_adapters.adapted(model)
+    places = [f"{len(layers)} layers ({_kinds(layers)})"] if layers else []
+    if stacks:
+        places.append(f"{len(stacks)} stacks of experts ({_kinds(stacks)})")
     frozen_count = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-    line = (
-        f"rank {settings.rank}, alpha {lora.alpha(settings):g}, "
-        f"on {len(layers)} layers ({', '.join(kinds[:_SHOWN])}); {frozen_count:,} frozen"
-    )
+    line = f"rank {settings.rank}, alpha {lora.alpha(settings):g}, on {' and '.join(places)}; {frozen_count:,} frozen"
     whole_count = sum(p.numel() for p in _also_trained(model).values())
     if whole_count:
         line += f", and {whole_count:,} that train whole"
+    if not _with_experts(saved) and experts.find(model):
+        line += "; none on the experts, since the run began before they could have any"
     return {"LoRA": line}
+
+
+def _kinds(names: Collection[str]) -> str:
+    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    return ", ".join(kinds[:_SHOWN])
 
 
 def flops_in_training(settings: schema.Lora, flops: float) -> float:
@@ -113,7 +125,7 @@ def held_base(adapter: Adapter | None) -> list[str]:
 
 
 def describe_adapter(
-    whole: Setup, first: WeightSource, base: bases.Base | None, quantised_names: list[str]
+    whole: Setup, first: WeightSource, base: bases.Base | None, quantised_names: list[str], saved: Adapter | None
 ) -> Adapter | None:
     """What a checkpoint is to say of LoRA. It reads the whole base, so call it before that is rounded or split."""
     settings = whole.config.lora
@@ -122,6 +134,8 @@ def describe_adapter(
         return None
     source = bases.Overlaid(base, frozen.BuiltWeights(model, first))
     transposed = [name for name, layer in lora.adapted_layers(model).items() if is_transposed(layer)]
+    stacks = expert_adapters.adapted(model)
+    transposed += [name + experts.ADAPTERS for name, adapters in stacks.items() if adapters.is_transposed]
     return Adapter(
         rank=settings.rank,
         alpha=lora.alpha(settings),
@@ -133,6 +147,7 @@ def describe_adapter(
         token_rows=token_rows.of(model),
         quantised=quantised_names,
         quantised_transposes=sorted(quantised.transposed(model).intersection(quantised_names)),
+        stacks=list(stacks) if _with_experts(saved) else None,
     )
 
 

@@ -3,18 +3,20 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from gacc.launcher.assembly import torch_optimizer
 from gacc.launcher.assembly.instantiate import instantiate
+from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.config import plugins, schema
 from gacc.launcher.distributed.mesh import DATA, Axis, Mesh
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.model import parameters
-from gacc.ops import backends
-from gacc.ops.layout import TensorSpec
+from gacc.ops import backends, muon
+from gacc.ops.layout import TensorSpec, matches
 from gacc.ops.offloaded import OffloadedShard
 from gacc.ops.optimizers import Muon, Optimizer, make_shard, moments_of, whole_costs
 from gacc.ops.owners import Slice
@@ -42,6 +44,24 @@ def make_optimizer(config: schema.Config) -> Optimizer:
         return torch_optimizer.adapt(kind, config.optimizer, config.seed)
     optimizer: Optimizer = instantiate(config.optimizer, "optimizer")
     return optimizer
+
+
+def as_begun(tensors: Sequence[TensorSpec], saved: Manifest | None) -> Sequence[TensorSpec]:
+    """The tensors of a run that takes its moments from a checkpoint.
+
+    Muon once took no account of experts: it left their matrices to AdamW, and took a stack of biases for one matrix.
+    A run that began so shows it in its moments, and goes on so.
+    """
+    if saved is None or sorted(saved.moments) != sorted(Muon.moments):
+        return tensors
+    with_momentum = {entry.name for part in saved.parts for entry in part.entries if entry.kind == muon.MOMENTUM}
+    left_to_adamw = saved.config["optimizer"].get("adamw") or ()
+
+    def is_as_today(tensor: TensorSpec) -> bool:
+        is_taken = len(tensor.shape) == 3 and not any(matches(tensor.name, pattern) for pattern in left_to_adamw)
+        return tensor.name not in saved.tensors or is_taken == (tensor.name in with_momentum)
+
+    return [replace(each, stacked=False) if each.stacked and not is_as_today(each) else each for each in tensors]
 
 
 def whole_state_bytes(optimizer: Optimizer, tensors: Iterable[TensorSpec]) -> int:

@@ -82,16 +82,17 @@ class Formulas:
 
     def _is_for_muon(self, name: str, options: schema.Muon) -> bool:
         spec = self._specs[name]
-        return spec.in_block and len(spec.shape) == 2 and not any(_matches(name, each) for each in options.adamw)
+        is_matrix = len(spec.shape[1:] if spec.stacked else spec.shape) == 2
+        return spec.in_block and is_matrix and not any(_matches(name, each) for each in options.adamw)
 
     def _orthogonal(self, name: str, options: schema.Muon, g: Tensor, lr: float) -> Tensor:
         spec = self._specs[name]
         keep = options.momentum
         momentum = self._average(name, 1, keep, (1 - keep) * g)
-        matrix = ((1 - keep) * g + keep * momentum).view(spec.shape)  # Nesterov's form.
+        matrices = ((1 - keep) * g + keep * momentum).view(-1, *spec.shape[-2:])  # Nesterov's form.
         dtype = torch.bfloat16 if options.ns_dtype == "bf16" else torch.float32
-        exact = _newton_schulz(matrix, options.ns_steps)
-        rounded = _newton_schulz(matrix.to(dtype), options.ns_steps)
-        size = 0.2 * math.sqrt(max(spec.shape))
+        exact = torch.stack([_newton_schulz(matrix, options.ns_steps) for matrix in matrices])
+        rounded = torch.stack([_newton_schulz(matrix.to(dtype), options.ns_steps) for matrix in matrices])
+        size = 0.2 * math.sqrt(max(spec.shape[-2:]))
         self.noise[name] = lr * size * float((rounded - exact).norm())
         return size * exact.flatten()

@@ -11,8 +11,8 @@ from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.chosen_rows import TokenRows
 
-FORMAT = 4
-"""The newest format. 2 added `lora`, 3 its `token_rows`, and 4 its `quantised`."""
+FORMAT = 5
+"""The newest format. 2 added `lora`, 3 its `token_rows`, 4 its `quantised`, and 5 its `stacks`."""
 FILE = "manifest.json"
 WEIGHTS = "weights"
 AVERAGE = "weights_ema"
@@ -55,7 +55,7 @@ class Adapter(BaseModel):
     alpha: float
     dropout: float
     transposed: list[str]
-    """The `lora_A` of each layer whose weight is stored as [inputs, outputs]."""
+    """The `lora_A` of each layer or stack whose weight is stored as [inputs, outputs]."""
     also_trained: list[str]
     base: dict[str, str]
     """The digest of each frozen parameter."""
@@ -68,6 +68,13 @@ class Adapter(BaseModel):
     """The frozen weights that were held in NF4. Their digests are those of the values that were quantised."""
     quantised_transposes: list[str] = []
     """Those of them whose blocks of 64 run through their transposes."""
+    stacks: list[str] | None = None
+    """The projections of stacked experts that have adapters. None for a run from before experts could have any."""
+
+    @property
+    def with_experts(self) -> bool:
+        """Whether `lora.targets`, and its default, take in stacked experts. A run keeps that for good."""
+        return self.stacks is not None
 
 
 class Manifest(BaseModel):
@@ -106,6 +113,8 @@ class Manifest(BaseModel):
         """The lowest format that can hold this checkpoint, so that older releases read what they can."""
         if self.lora is None:
             return 1
+        if self.lora.stacks:
+            return 5
         if self.lora.quantised:
             return 4
         return 2 if self.lora.token_rows is None else 3

@@ -42,13 +42,13 @@ def _faults_in_a_trial(make_task: Callable[[], Task], config: Config, adapter: A
         task = make_task()
         has_outline = supports(task, Outlines)
         if has_outline:
-            model, batch = outline.build(task, config, 1, adapter.token_rows)
+            model, batch = outline.build(task, config, 1, adapter.token_rows, adapter.with_experts)
             faults = peft_limits.faults(model)
             with fakes.faking():
                 fakes.fake_model(model, {})
                 _forward_and_backward(task, model, fakes.fake_batch(batch or {}))
         else:
-            model = make_model(task, config.seed, config.lora, adapter.token_rows)
+            model = make_model(task, config.seed, config.lora, adapter.token_rows, with_experts=adapter.with_experts)
             faults = peft_limits.faults(model)
             _forward_and_backward(task, model, example_batch(task, training_samples(task, config), 1))
         faults = peft_limits.faults(model)

@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.reduction import Reducer, SpanReducer
+from gacc.launcher.model import experts
 from gacc.ops import compiled, direct
 from gacc.ops.sinks import Sink, write
 from gacc.ops.torch_private import (
@@ -135,9 +136,11 @@ class Backward:
 
 
 def install_direct_writes(setup: Setup, sinks: Mapping[int, Sink]) -> None:
-    """Makes each trained Linear and Embedding write its gradient straight into its sink."""
+    """Makes each trained Linear, Embedding and stack of experts write its gradient straight into its sink."""
     in_compiled_block = {module for block in setup.compiled for module in block.modules()}
     for module in setup.root.model.modules():
+        if experts.is_stacked(module):
+            direct.install_for_experts(module, sinks)
         if not isinstance(module, nn.Linear | nn.Embedding):
             continue
         if id(own_parameters(module).get("weight")) not in sinks:

@@ -272,6 +272,8 @@ class Forward:
                 return keys(seeds[None], heads, places)
             if not of_attention and shape[:2] == seeds.shape:
                 return keys(seeds, places, *shape[2:])
+            if not of_attention and shape == seeds.shape[1:]:  # A mixture of experts takes the row as a matrix.
+                return keys(seeds[0], places[0])
         if shape[:1] == self.seeds.shape:
             return keys(self.seeds, *shape[1:])
         return None
@@ -366,6 +368,24 @@ def mask(x: Tensor, layer: nn.Module) -> Mask | None:
     if found is None:
         current.leave_to_torch(layer)
     return found
+
+
+def token_mask(tokens: int, like: Tensor, layer: nn.Dropout) -> Mask | None:
+    """The mask of a matrix as wide as `like`, whose rows are all the batch's tokens in order. None if nothing drops.
+
+    Where it cannot be keyed by the samples, its keys come from torch's generator.
+    """
+    if not (layer.training and layer.p > 0):
+        return None
+    width = like.size(-1)
+    if current is not None:
+        rows = len(current.seeds) if current.tokens is None else 1
+        found = None if tokens % rows else current.mask((rows, tokens // rows, width), layer.p)
+        if found is not None:
+            return found._replace(rows=found.rows.flatten())
+        current.leave_to_torch(layer)
+    seeds = torch.randint(2**62, (2,), device=like.device)
+    return Mask(keys(seeds[0], tokens), keys(seeds[1], width), layer.p)
 
 
 def apply(x: Tensor, layer: nn.Module, residual: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""LoRA (Hu et al., 2021): freezing a model, and giving its linear layers low-rank adapters.
+"""LoRA (Hu et al., 2021): freezing a model, and giving its linear layers and its experts low-rank adapters.
 
 A layer keeps its place and its parameters' names. It gains `lora_A` and `lora_B`, which are named as `peft` saves them.
 """
@@ -14,8 +14,9 @@ from torch.distributions import Uniform
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import aliases, blocks, dropout, meta, quantised, token_rows
+from gacc.launcher.model import aliases, blocks, dropout, expert_adapters, meta, quantised, token_rows
 from gacc.launcher.model.chosen_rows import TokenRows
+from gacc.launcher.model.expert_adapters import Stack
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.model.linear_layers import is_linear, is_plain, is_transposed
 from gacc.launcher.model.parameters import without_numbers
@@ -93,8 +94,9 @@ def _adapted_class(kind: type[nn.Module]) -> type[Adapted]:
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
+    """A matrix plus its adapter, or a stack of those."""
     if transposed:
-        return weight + down.t() @ (scale * up.t())
+        return weight + down.mT @ (scale * up.mT)
     return weight + (scale * up) @ down
 
 
@@ -107,6 +109,10 @@ def alpha(settings: schema.Lora) -> float:
 
 def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return bool(adapted_layers(model) or expert_adapters.adapted(model))
 
 
 def has_own_forward(layer: Adapted) -> bool:
@@ -141,32 +147,46 @@ def start(name: str, shape: tuple[int, ...]) -> Start:
     """A is drawn as `nn.Linear` draws, and B and token rows are zero, so that the first loss is the base model's."""
     if not name.endswith(DOWN):
         return 0.0
-    bound = shape[1] ** -0.5
+    bound = shape[-1] ** -0.5
     return Uniform(-bound, bound, validate_args=False)
 
 
-def adapt(task: Task, model: nn.Module, settings: schema.Lora, seed: int, rows: TokenRows | None = None) -> None:
+def adapt(
+    task: Task,
+    model: nn.Module,
+    settings: schema.Lora,
+    seed: int,
+    rows: TokenRows | None = None,
+    with_experts: bool = True,
+) -> None:
     """Freezes the model and adds the adapters, if LoRA is on. Those of meta layers are on the meta device too.
 
     The tables that `rows` names get token rows, even those that the task calls `untrained`. A table that the user
-    targets or names in `lora.also_train` gets none.
+    targets or names in `lora.also_train` gets none. Stacked experts are targets only `with_experts`.
     """
     if settings.rank is None:
         return
     named = dict(model.named_parameters(remove_duplicate=False))
     _require_no_adapter(named)
     also_train = {named[name] for name in _matching("lora.also_train", settings.also_train, list(named), "parameter")}
-    targets = _targets(task, model, settings.targets)
+    all_stacks = expert_adapters.stacks(model) if with_experts else {}
+    targets, stacks = _targets(task, model, settings.targets, all_stacks)
     tables = _tables_with_rows(model, named, rows, taken=also_train | {layer.weight for layer in targets})
     trained_whole = also_train | _untrained(task, model, named, tables)
     layers = [layer for layer in targets if layer.weight not in trained_whole]
-    _require_adaptable(layers, settings)
+    stacks = [stack for stack in stacks if stack.weight not in trained_whole]
+    _require_adaptable(layers, stacks, settings)
 
     for parameter in named.values():
         parameter.requires_grad_(parameter in trained_whole)
     built = {layer for layer in layers if not layer.weight.is_meta}
+    scale = alpha(settings) / settings.rank
     for layer in layers:
-        _add_adapter(layer, settings.rank, alpha(settings) / settings.rank, settings.dropout)
+        _add_adapter(layer, settings.rank, scale, settings.dropout)
+    for stack in stacks:
+        adapters = expert_adapters.add(stack, settings.rank, scale, settings.dropout)
+        if not stack.weight.is_meta:
+            built.add(adapters)
     source = FirstWeights(start, model, seed % 2**32)
     for name, layer in model.named_modules():
         if layer in built:
@@ -184,8 +204,8 @@ def _require_no_adapter(names: Iterable[str]) -> None:
             )
 
 
-def _require_adaptable(layers: Sequence[nn.Module], settings: schema.Lora) -> None:
-    if not layers:
+def _require_adaptable(layers: Sequence[nn.Module], stacks: Sequence[Stack], settings: schema.Lora) -> None:
+    if not layers and not stacks:
         raise InputError("LoRA has no layer left to adapt. Name linear layers in lora.targets, not in lora.also_train.")
     for layer in layers:
         if settings.dropout and not is_plain(type(layer)):
@@ -236,23 +256,33 @@ def _examples(names: Sequence[str]) -> str:
     return ", ".join(distinct)
 
 
-def _targets(task: Task, model: nn.Module, patterns: Collection[str] | None) -> list[Any]:
-    """The layers that `lora.targets` names, or by default the linear layers in the blocks."""
+def _targets(
+    task: Task, model: nn.Module, patterns: Collection[str] | None, stacks: Mapping[str, Stack]
+) -> tuple[list[Any], list[Stack]]:
+    """The linear layers and the stacks that `lora.targets` names, or by default those in the blocks."""
     linear = {name: module for name, module in model.named_modules() if is_linear(module)}
     if patterns is not None:
-        return [linear[name] for name in _matching("lora.targets", patterns, list(linear), "linear layer")]
+        halves = [half for name in stacks for half in expert_adapters.halves(name)]
+        kind = "linear layer or projection of experts" if stacks else "linear layer"
+        named = _matching("lora.targets", patterns, [*linear, *stacks, *halves], kind)
+        return [linear[name] for name in named if name in linear], expert_adapters.matching(patterns, stacks)
     targets = list(linear.values())
+    target_stacks = list(stacks.values())
     model_blocks = blocks.find(task, model)
     if model_blocks:
         in_blocks = set(nn.ModuleList(model_blocks).modules())
         targets = [layer for layer in targets if layer in in_blocks]
+        target_stacks = [stack for stack in target_stacks if stack.module in in_blocks]
     # Two kinds are left out, unless there are no others: subclasses with a `forward` of their own, such as routers,
     # and layers that the task froze, such as a teacher's.
     plain = [layer for layer in targets if is_plain(type(layer))]
     if plain:
         targets = plain
     trainable = [layer for layer in targets if layer.weight.requires_grad]
-    return trainable if trainable else targets
+    trainable_stacks = [stack for stack in target_stacks if stack.weight.requires_grad]
+    if trainable or trainable_stacks:
+        return trainable, trainable_stacks
+    return targets, target_stacks
 
 
 def _add_adapter(layer: Any, rank: int, scale: float, rate: float) -> None:

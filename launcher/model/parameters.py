@@ -10,7 +10,7 @@ from torch import nn
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import token_rows
+from gacc.launcher.model import experts, token_rows
 from gacc.ops.layout import TensorSpec, matches
 from gacc.ops.shard import Rule
 from gacc.ops.torch_private import accumulation_hooks, gradient_hooks, own_parameters
@@ -76,6 +76,7 @@ def describe(model: nn.Module, dtype: torch.dtype, blocks: Sequence[nn.Module] =
     holders = _held_by(model.modules())
     in_blocks = {module for module in nn.ModuleList(blocks).modules() if not _is_embedding(module)}
     outside_blocks = _held_by(module for module in model.modules() if module not in in_blocks)
+    stacked = {id(p) for module in experts.find(model).values() for p in experts.stacked_parameters(module)}
     lr_scales = {id(layer.lora_rows): layer.token_lr_scale for layer in token_rows.layers(model).values()}
     return [
         TensorSpec(
@@ -85,6 +86,7 @@ def describe(model: nn.Module, dtype: torch.dtype, blocks: Sequence[nn.Module] =
             tied=holders[id(parameter)] > 1,
             in_block=id(parameter) not in outside_blocks,
             lr_scale=lr_scales.get(id(parameter), 1.0),
+            stacked=id(parameter) in stacked,
         )
         for name, parameter in reversed(parameters.items())
     ]
@@ -96,17 +98,18 @@ def working_dtypes(
     """The dtypes that some of a model's parameters are held in, in a run of precision `dtype`.
 
     In fp32 every parameter keeps the dtype that the model gave it. In low precision they become `dtype`,
-    except that norms, and the fp32 parameters of a model that mixes precisions itself, stay as they are.
+    except that norms, routers, and the fp32 parameters of a model that mixes precisions itself, stay as they are.
     """
     if dtype == torch.float32:
         return {name: parameter.dtype for name, parameter in parameters.items()}
     is_mixed = len({parameter.dtype for parameter in parameters.values()}) > 1
-    in_norms = _held_by(module for module in model.modules() if _stays_fp32(module))
+    in_fp32 = _held_by(module for module in model.modules() if _stays_fp32(module))
+    in_fp32 += _held_by(nn.ModuleList(experts.routers(model)).modules())
 
     def working_dtype(parameter: nn.Parameter) -> torch.dtype:
         # A gradient hook may not change its gradient's dtype, as one with an fp32 mask would.
         is_hooked = bool(gradient_hooks(parameter) or accumulation_hooks(parameter))
-        if parameter.dtype == torch.float32 and (is_mixed or id(parameter) in in_norms or is_hooked):
+        if parameter.dtype == torch.float32 and (is_mixed or id(parameter) in in_fp32 or is_hooked):
             return torch.float32
         return dtype
 

@@ -51,8 +51,7 @@ def _restoring(model: nn.Module) -> Iterator[None]:
 
 def _add_adapters(config: Config, task: Task, model: nn.Module, data: Data) -> dict[str, str]:
     if data.resumed is not None:
-        adapter = data.resumed.lora
-        return lora.add_adapters(config, task, model, adapter.token_rows if adapter else None)
+        return lora.add_adapters(config, task, model, data.resumed.lora)
     choose = None if data.samples is None else partial(token_rows.at_most, task, model)
     return lora.add_adapters(config, task, model, None, choose, is_decided=False)
 
@@ -79,7 +78,7 @@ class Build:
         cpu = torch.device("cpu")  # Where the fake tensors will be.
         mesh = DryMesh({"pipeline": 1, "replica": 1, "shard": hardware.ranks}, hardware.device)
         self.described = phases.describe(
-            config, mesh, plugins, model, hardware.precision, example, cpu, hardware.device
+            config, mesh, plugins, model, hardware.precision, example, cpu, hardware.device, data.resumed
         )
         whole = self.described.whole
         resumed = data.resumed.lora if data.resumed else None

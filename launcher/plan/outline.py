@@ -10,7 +10,7 @@ from torch import nn
 from gacc.launcher.assembly.instantiate import describe_model
 from gacc.launcher.config.schema import Config, Ops
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.model import lora
+from gacc.launcher.model import experts, lora
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.task import Batch, Task
 from gacc.launcher.task.abilities import Outlines, supports
@@ -23,10 +23,12 @@ def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def build(task: Task, config: Config, samples: int, rows: TokenRows | None = None) -> tuple[nn.Module, Batch | None]:
+def build(
+    task: Task, config: Config, samples: int, rows: TokenRows | None = None, with_experts: bool = True
+) -> tuple[nn.Module, Batch | None]:
     """Like `without_adapters`, with the config's LoRA adapters and these token rows."""
     model, batch = without_adapters(task, config, samples)
-    lora.adapt(task, model, config.lora, config.seed, rows)
+    lora.adapt(task, model, config.lora, config.seed, rows, with_experts)
     return model, batch
 
 
@@ -48,6 +50,7 @@ def without_adapters(task: Task, config: Config, samples: int) -> tuple[nn.Modul
         ) from None
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise InputError(f"The task's outline returned {type(made).__name__}. Return the model and a batch.")
+    experts.route_in_fp32(made[0])
     return made[0], made[1]
 
 

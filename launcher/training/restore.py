@@ -54,7 +54,8 @@ def _start(config: schema.Config, world: World, folder: Path) -> Job:
     if config.checkpoint.init_from:
         reader = directory.open_path(Path(config.checkpoint.init_from), "checkpoint.init_from=", world)
         frozen = _frozen_base(config, reader)
-        job = build_job(config, world, base=frozen, saved=reader.manifest.lora)
+        moments_from = reader if config.checkpoint.init_moments else None
+        job = build_job(config, world, base=frozen, saved=reader.manifest.lora, checkpoint=moments_from)
         resume.init_from(job.state, reader, config.checkpoint)
         job.summary["starts from"] = str(reader.folder)
     else:

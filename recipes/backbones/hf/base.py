@@ -15,9 +15,10 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import meta
+from gacc.launcher.model.experts import stacked_parameters
 from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.recipes.backbones.backbone import Backbone, State
-from gacc.recipes.backbones.hf import names, saving, towers, trials
+from gacc.recipes.backbones.hf import experts, names, saving, towers, trials
 from gacc.recipes.backbones.hf.library import Library
 from gacc.recipes.backbones.hf.traced import Untraceable
 from gacc.recipes.backbones.spec import ModelSpec, Workload
@@ -26,6 +27,23 @@ from gacc.recipes.hub.source import Pretrained
 
 _STRIDE = 7919
 """A prime, by which the trial's rows step through the vocabulary."""
+_TOP_K = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k")
+"""The names under which configs have the number of experts that a token goes to."""
+
+
+def _active_experts(config: Any) -> int | None:
+    values = (getattr(config, name, None) for name in _TOP_K)
+    return next((value for value in values if isinstance(value, int)), None)
+
+
+def _attention_width(config: Any) -> float:
+    """The mean of the widths of all the queries and of all the values, which need not be that of the hidden states."""
+    settings = vars(config)
+    heads = settings.get("num_attention_heads")
+    query = settings.get("qk_head_dim") or settings.get("head_dim")
+    if not (isinstance(heads, int) and isinstance(query, int)):
+        return float(getattr(config, "hidden_size", 0))
+    return float(heads * (query + (settings.get("v_head_dim") or query)) / 2)
 
 
 class SeesLabels(InputError):
@@ -58,7 +76,7 @@ class TransformersBackbone(Backbone):
 
     def model_config(self, spec: ModelSpec) -> Any:
         """A new copy of the config that the model is built from."""
-        return self.library(spec.seq_len).config()
+        return experts.enable(self.library(spec.seq_len).config())
 
     def adapt_config(self, spec: ModelSpec, config: Any) -> None:
         """Makes the changes to a built model's config that the data calls for."""
@@ -162,20 +180,21 @@ class TransformersBackbone(Backbone):
     def flops_per_token(self, model: Any, workload: Workload) -> float:
         """Every matrix outside the embeddings once, a token's share of stacked experts, and full attention."""
         config = self.text_config
-        active_experts = getattr(config, "num_experts_per_tok", None)
+        active_experts = _active_experts(config)
+        stacked = {p for module in experts.modules(model) for p in stacked_parameters(module)}
         head = model.get_output_embeddings()
         weights = 0.0
-        for module in model.modules():
+        for name, module in model.named_modules():
             if isinstance(module, nn.Embedding):
                 continue
             for parameter in module.parameters(recurse=False):
-                if parameter.dim() == 3 and active_experts:
-                    weights += parameter.numel() * active_experts / parameter.size(0)
-                elif parameter.dim() > 1:
+                if parameter.dim() == 3 and (parameter in stacked or "expert" in name):
+                    weights += parameter.shape[1:].numel() * (active_experts or len(parameter))
+                elif parameter.dim() > 1 and parameter not in stacked:
                     weights += parameter.numel() * (workload.predicted if module is head else 1)
         if not hasattr(config, "num_attention_heads"):
             return 6 * weights
-        width = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
+        width = getattr(config, "num_hidden_layers", 0) * _attention_width(config)
         return 6 * weights + 12 * width * self.keys_seen(workload.length)
 
     def keys_seen(self, length: int) -> float:

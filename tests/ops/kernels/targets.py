@@ -16,8 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gacc.ops import direct, dropout, fused, nf4
+from gacc.ops import direct, dropout, fused, grouped, nf4
 from gacc.ops.cross_entropy import Scaling
+from gacc.ops.kernels import grouped as grouped_kernels
 from gacc.ops.optimizers import AdamW, Lamb, Sgd
 from gacc.ops.shard import Update
 from tests.ops.scratch import shard
@@ -62,6 +63,27 @@ def call_every_kernel():
             fused.swiglu(*fused.add_rms_norm(x, x, torch.nn.RMSNorm(width))).sum().backward()
             normed = fused.rms_norm(query, torch.nn.RMSNorm(size))
             fused.rotary(normed, key, *torch.zeros(2, 16, size // 2))[0].sum().backward()
+    call_the_experts_kernels()
+
+
+def call_the_experts_kernels():
+    """At the widths of Qwen3-30B-A3B: in bf16 with adapters and fp32 buckets, and in fp32."""
+    routing = grouped.Routing.of(torch.tensor([[0, 1]] * 8), 2)
+    x = torch.zeros(8, 2048, dtype=BF16)
+    stack = torch.zeros(2, 1536, 2048, dtype=BF16)
+    tokens = grouped.Rows(x, by_token=True)
+    adapter = grouped.Term(grouped.Rows(x.new_zeros(16, 16)), x.new_zeros(2, 1536, 16).mT)
+    inner = grouped_kernels.multiply([grouped.Term(tokens, stack.mT), adapter], routing, False)
+    grouped_kernels.multiply([grouped.Term(grouped.Rows(inner), stack)], routing, True)
+    grouped_kernels.multiply([grouped.Term(tokens, stack[:, :16].contiguous().mT)], routing, False)
+    grouped_kernels.multiply([grouped.Term(grouped.Rows(inner.float()), stack.float())], routing, True)
+    grouped_kernels.add_gradient(stack.float(), False, grouped.Rows(inner), tokens, routing)
+    grouped_kernels.add_gradient(torch.zeros(2, 16, 2048), True, adapter.rows, tokens, routing)
+    grouped_kernels.add_gradient(
+        stack.float(), True, grouped.Rows(inner.float()), grouped.Rows(x.float(), True), routing
+    )
+    with fused.using("kernels"):
+        fused.weighted_swiglu(inner.requires_grad_(), torch.zeros(16)).sum().backward()
 
 
 def compile_for(target):

@@ -12,7 +12,20 @@ from triton.runtime.jit import create_function_from_signature
 
 from gacc.ops import kernels
 from gacc.ops.dropout import Mask
-from gacc.ops.kernels import add_norm, bias_gelu, cross_entropy, dropout, nf4, rms_norm, rotary, swiglu, update
+from gacc.ops.grouped import Routing, Rows, Term
+from gacc.ops.kernels import (
+    add_norm,
+    bias_gelu,
+    cross_entropy,
+    dropout,
+    grouped,
+    nf4,
+    rms_norm,
+    rotary,
+    swiglu,
+    update,
+    weighted_swiglu,
+)
 from gacc.ops.kernels.passes import BLOCK, TOTAL_BLOCK
 from gacc.ops.optimizers import AdamW, Sgd
 from gacc.ops.shard import Update
@@ -38,6 +51,11 @@ def launch_layers(rows, width):
     nf4.dequantise(empty(blocks, 32, dtype=torch.uint8), empty(blocks, 1, dtype=torch.float32), x.dtype)
     heads, angles = x.view(1, rows, -1, 64), empty(rows, 32)
     rotary.turn(heads, heads, angles, angles, 1)
+    weighted_swiglu.backward(weighted_swiglu.forward(x, empty(rows)), x, empty(rows))
+    indices = empty(rows, dtype=torch.int64)
+    routing = Routing(indices, indices, indices, empty(256, dtype=torch.int32), 1)
+    grouped.multiply([Term(Rows(x, by_token=True), empty(256, width, width))], routing, True)
+    grouped.add_gradient(empty(256, width, width), True, Rows(x), Rows(x), routing)
 
 
 def launch_the_rest():
