@@ -124,9 +124,9 @@ MODELS = {"moe": qwen3_moe, "qwen3_5": qwen3_5}
 METHODS = {"whole": [], "lora": ["lora.rank=16"]}
 SWEEP = {
     "moe": [Setting(**layout, experts=experts) for experts in ("grouped_mm", "eager") for layout in LAYOUTS],
-    "qwen3_5": [Setting(**layout) for layout in LAYOUTS],
+    "qwen3_5": [Setting(**layout) for layout in LAYOUTS if "padding_free" not in layout],
 }
-"""`batched_mm` experts are left out: they copy an expert's weights for each of its tokens."""
+"""`batched_mm` experts would copy an expert's weights for each token. A CPU refuses a padding-free Qwen3.5."""
 BEST = {
     "moe": [Setting(padding_free=True, experts="grouped_mm"), Setting(4, padding_free=True, experts="grouped_mm")],
     "qwen3_5": [Setting(2, by_length=True), Setting(1)],

@@ -3,9 +3,11 @@
 A layer keeps its class and its parameters, and gets another `forward`. `verify` compares that with the library's.
 """
 
+import contextlib
 import functools
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -101,12 +103,28 @@ def verify(model: nn.Module, logits: trials.Logits, rows: Tensor, dtype: torch.d
     forwards = [vars(layer).pop("forward") for layer in layers]
     is_same = True
     try:
-        is_same = not trials.differ(ours, logits({"tokens": rows}).float(), dtype)
+        with _without_advice():
+            is_same = not trials.differ(ours, logits({"tokens": rows}).float(), dtype)
     finally:
         if is_same:  # Also after an error, since a trial that fails on the CPU is repeated on the GPU.
             for layer, forward in zip(layers, forwards, strict=True):
                 vars(layer)["forward"] = forward
     return is_same
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """Hides the library's warning that its own convolution and delta rule are slow, since training uses neither."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "falling back to its reference" not in record.getMessage()
+
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def _forward(layer: Any, form: str, /, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
@@ -115,6 +133,8 @@ def _forward(layer: Any, form: str, /, hidden_states: Tensor, *args: Any, **opti
         if packing is not None:
             raise RuntimeError("A gated delta-rule layer cannot take packed sequences with a cache or a mask.")
         return type(layer).forward(layer, hidden_states, *args, **options)
+    if packing is None and not fused.is_on():
+        return type(layer).forward(layer, hidden_states, **options)
 
     projected = _FORMS[form].project(layer, hidden_states)
     wide = torch.promote_types(projected.decay.dtype, torch.float32)
