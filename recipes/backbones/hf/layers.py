@@ -6,7 +6,7 @@ under `ops.fused=false` and under the compiler, and in a model that was pickled.
 """
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -38,10 +38,11 @@ class _Scaling(NamedTuple):
 
 def install(model: nn.Module) -> None:
     """Gives the fused layers to each module that is shown to compute one."""
+    tried: dict[Hashable, _Norm | None] = {}
     for module in model.modules():
         if "forward" in vars(module) or not type(module).__module__.startswith("transformers."):
             continue
-        norm = _recognise(module)
+        norm = _recognise(module, tried)
         if norm is not None:
             vars(module)["fused_norm"] = norm
             vars(module)["forward"] = types.MethodType(forward, module)
@@ -70,18 +71,21 @@ def _takes(module: Any, args: tuple[Any, ...]) -> bool:
     return x.shape[-1:] == weight.shape and weight.dtype in (x.dtype, direct.compute_dtype(x))
 
 
-def _recognise(module: nn.Module) -> _Norm | None:
-    """What a module computes, if it is an RMSNorm over the last dimension."""
-    parameters = dict(module.named_parameters())
-    if list(parameters) != ["weight"] or parameters["weight"].dim() != 1 or list(module.buffers()):
-        return None
+def _recognise(module: nn.Module, tried: dict[Hashable, _Norm | None]) -> _Norm | None:
+    """What a module computes, if it is an RMSNorm over the last dimension. Like modules share a trial in `tried`."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not isinstance(eps, float) or list(module.children()):
+    if not isinstance(eps, float) or list(module.children()) or list(module.buffers()):
         return None
-    for norm in (_Norm(eps, 0.0, False), _Norm(eps, 1.0, False), _Norm(eps, 0.0, True)):
-        if _passes_trial(module, norm, len(parameters["weight"])):
-            return norm
-    return None
+    parameters = dict(module.named_parameters())
+    if list(parameters) != ["weight"] or parameters["weight"].dim() != 1:
+        return None
+    width = len(parameters["weight"])
+    settings = {name: value for name, value in vars(module).items() if not isinstance(value, dict)}
+    kind = type(module), width, repr(settings)
+    if kind not in tried:
+        candidates = _Norm(eps, 0.0, False), _Norm(eps, 1.0, False), _Norm(eps, 0.0, True)
+        tried[kind] = next((norm for norm in candidates if _passes_trial(module, norm, width)), None)
+    return tried[kind]
 
 
 def _passes_trial(module: nn.Module, norm: _Norm, width: int) -> bool:

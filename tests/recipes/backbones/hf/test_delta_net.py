@@ -6,11 +6,10 @@ from itertools import accumulate
 
 import pytest
 import torch
+import transformers
 
 from gacc.recipes.backbones.attention import Packing
 from gacc.recipes.backbones.hf import delta_net
-
-transformers = pytest.importorskip("transformers")
 
 LENGTHS = [2, 150, 1, 64, 70, 3]
 SIZES = {
@@ -29,7 +28,7 @@ SIZES = {
     "pad_token_id": 0,
     "eos_token_id": 1,
 }
-EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 TYPES = {"qwen3_5_text": {}, "qwen3_5_moe_text": EXPERTS, "qwen3_next": EXPERTS, "olmo_hybrid": {}}
 
 
