@@ -12,7 +12,7 @@ from gacc.launcher.model.first_weights import Initialise
 from gacc.launcher.task import Batch
 from gacc.ops import direct, fused
 from gacc.ops.torch_private import FakeTensor
-from gacc.recipes.backbones.hf import delta_net, head, packing, trials
+from gacc.recipes.backbones.hf import delta_net, head, layers, packing, trials
 from gacc.recipes.backbones.hf.base import SeesLabels, TransformersBackbone
 from gacc.recipes.backbones.outputs import AuxiliaryLoss, HiddenStates, Outputs, WholeLogits
 from gacc.recipes.backbones.rows import pick
@@ -47,12 +47,14 @@ class HfBackbone(TransformersBackbone):
     def make(self, spec: ModelSpec) -> nn.Module:
         model = self.defer(spec)
         delta_net.install(model)
+        layers.install(model)
         self._enable_packing(spec, model)
         return model
 
     def blank(self, spec: ModelSpec) -> nn.Module:
         model = self.library(spec.seq_len).blank(spec.style, self.model_config(spec))
         delta_net.install(model)
+        layers.install(model)
         self._enable_packing(spec, model)
         return self.without_towers(spec, model)
 
