@@ -109,9 +109,9 @@ def _passes_trial(module: nn.Module, norm: _Norm, width: int) -> bool:
         grad = draw(*x.shape)
         try:
             found = _value_and_gradients(theirs, inputs, grad)
-        except Exception:  # It takes other arguments or another shape, or gives something else than a tensor.
-            return False
-        if not all(map(_rows_agree, found, _value_and_gradients(ours, inputs, grad))):
+            if not all(map(_rows_agree, found, _value_and_gradients(ours, inputs, grad))):
+                return False
+        except Exception:  # It takes other arguments or gives no tensor, or the tensors are fake and show nothing.
             return False
     return True
 
@@ -124,6 +124,5 @@ def _value_and_gradients(function: Callable[..., Tensor], inputs: list[Tensor], 
 
 
 def _rows_agree(found: Tensor, expected: Tensor) -> bool:
-    return found.dtype == expected.dtype and bool(
-        ((found - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all()
-    )
+    is_near = (found - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
+    return found.dtype == expected.dtype and bool(is_near.all())
