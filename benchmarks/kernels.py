@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import tables
-from gacc.ops import backends, nf4
+from gacc.ops import backends, grouped, nf4
 from gacc.ops.dropout import Mask, keys
-from gacc.ops.kernels import bias_gelu, cross_entropy, dropout, rms_norm, rotary, swiglu
+from gacc.ops.kernels import bias_gelu, cross_entropy, dropout, rms_norm, rotary, swiglu, weighted_swiglu
+from gacc.ops.kernels import grouped as grouped_kernels
 from gacc.ops.kernels import nf4 as nf4_kernel
 from gacc.ops.kernels.add_norm import AddNorm
 from gacc.ops.layout import round_up
@@ -246,6 +247,68 @@ def swiglu_passes(device: torch.device, tiny: bool) -> list[Case]:
     ]
 
 
+def weighted_swiglu_passes(device: torch.device, tiny: bool) -> list[Case]:
+    rows, width = (2, 16) if tiny else (131072, 768)
+    gate_up = _randn(device, rows, 2 * width)
+    grad_out = _randn(device, rows, width)
+    weights = torch.rand(rows, device=device)
+    leaves = [tensor.detach().requires_grad_() for tensor in (gate_up, weights)]
+
+    def theirs(gate_up: Tensor, weights: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, 1)
+        return (F.silu(gate) * up * weights[:, None]).to(gate_up.dtype)
+
+    return [
+        Case(
+            "weighted SwiGLU, forward",
+            6 * grad_out.numel(),
+            lambda: weighted_swiglu.forward(gate_up, weights),
+            lambda: theirs(gate_up, weights),
+        ),
+        Case(
+            "weighted SwiGLU, backward",
+            10 * grad_out.numel(),
+            lambda: weighted_swiglu.backward(grad_out, gate_up, weights),
+            _backward_of(theirs(*leaves), leaves, grad_out),
+        ),
+    ]
+
+
+def grouped_passes(device: torch.device, tiny: bool) -> list[Case]:
+    """The first projection of Qwen3-30B-A3B's experts, beside the reference, which has `F.grouped_mm` where it can.
+
+    Their FLOPs limit these kernels, not their bytes, so only the time beside torch's tells.
+    """
+    tokens, width, outputs, experts, top_k = (2, 16, 16, 2, 1) if tiny else (16384, 2048, 1536, 128, 8)
+    routing = grouped.Routing.of(torch.rand(tokens, experts, device=device).topk(top_k).indices, experts)
+    x = grouped.Rows(_randn(device, tokens, width), by_token=True)
+    grad = grouped.Rows(_randn(device, tokens * top_k, outputs))
+    stack = _randn(device, experts, outputs, width)
+    bucket = torch.zeros_like(stack, dtype=torch.float32)
+    rows_moved = x.values.nbytes + grad.values.nbytes
+
+    def case(name: str, moved: int, call: Callable[[grouped.Passes], object]) -> Case:
+        return Case(name, moved, lambda: call(grouped_kernels.PASSES), lambda: call(grouped.REFERENCE))
+
+    return [
+        case(
+            "grouped product, gathering",
+            rows_moved + stack.nbytes,
+            lambda passes: passes.multiply([grouped.Term(x, stack.mT)], routing, False),
+        ),
+        case(
+            "grouped product, summed",
+            rows_moved + stack.nbytes,
+            lambda passes: passes.multiply([grouped.Term(grad, stack)], routing, True),
+        ),
+        case(
+            "grouped gradient, into fp32",
+            rows_moved + 2 * bucket.nbytes,
+            lambda passes: passes.add_gradient(bucket, False, grad, x, routing),
+        ),
+    ]
+
+
 def nf4_passes(device: torch.device, tiny: bool) -> list[Case]:
     """A feed-forward matrix of Llama 3 8B, beside the reference in torch's ops."""
     codes, scales = nf4.quantise(_randn(device, 128 if tiny else 14336 * 4096))
@@ -283,6 +346,8 @@ FAMILIES: dict[str, Callable[[torch.device, bool], list[Case]]] = {
     "RMSNorm": rms_norm_passes,
     "rotary": rotary_passes,
     "SwiGLU": swiglu_passes,
+    "weighted SwiGLU": weighted_swiglu_passes,
+    "grouped products": grouped_passes,
     "NF4": nf4_passes,
     "dropout": dropout_passes,
     "dropout, add and norm": functools.partial(norm_passes, drops=True),

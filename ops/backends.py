@@ -6,7 +6,7 @@ import importlib.util
 import os
 import shutil
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -197,19 +197,25 @@ def _try_experts(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> 
     return [out, *torch.autograd.grad(out, leaves, slopes)]
 
 
-def check_layers(dtype: torch.dtype, device: torch.device, with_experts: bool = False) -> None:
+def check_layers(dtype: torch.dtype, device: torch.device) -> None:
     """Checks the kernels of the fused layers against their references, on scratch data."""
+    for attempt in (_try_layers, _try_log_probs, _try_llama_layers, _try_dropout, _try_nf4):
+        _compare(attempt, dtype, device, "fused layers")
+
+
+def check_experts(dtype: torch.dtype, device: torch.device) -> None:
+    """Checks the kernels of stacked experts against their references, on scratch data."""
+    _compare(_try_experts, dtype, device, "grouped products")
+
+
+def _compare(attempt: Callable[..., list[torch.Tensor]], dtype: torch.dtype, device: torch.device, what: str) -> None:
     tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
-    attempts = [_try_layers, _try_log_probs, _try_llama_layers, _try_dropout, _try_nf4]
-    if with_experts:  # Their kernels take seconds to compile.
-        attempts.append(_try_experts)
-    for attempt in attempts:
-        from_kernels = attempt("kernels", dtype, device)
-        from_references = attempt("reference", dtype, device)
-        for actual, expected in zip(from_kernels, from_references, strict=True):
-            # Written with `not`, so that NaN fails.
-            if not (actual - expected).float().norm() <= tolerance * expected.float().norm():
-                raise _mismatch(device, f"fused layers, in {dtype}")
+    from_kernels = attempt("kernels", dtype, device)
+    from_references = attempt("reference", dtype, device)
+    for actual, expected in zip(from_kernels, from_references, strict=True):
+        # Written with `not`, so that NaN fails.
+        if not (actual - expected).float().norm() <= tolerance * expected.float().norm():
+            raise _mismatch(device, f"{what}, in {dtype}")
 
 
 def _mismatch(device: torch.device, what: str) -> BackendError:

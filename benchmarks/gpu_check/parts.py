@@ -24,10 +24,11 @@ def _files(folder: str, *names: str) -> list[str]:
 KERNEL_CHECK = [
     "tests/ops/test_backends.py::test_the_start_up_check_passes_sound_kernels_and_stops_a_wrong_one",
     "tests/ops/test_fused.py::test_the_start_up_check_covers_the_layers",
+    "tests/ops/test_experts.py::test_the_start_up_check_finds_a_wrong_kernel",
 ]
 PATHS = _files("launcher/training", "paths_on_gpu")
 KERNEL_TESTS = [
-    *_files("ops", "bias_gelu", "llama_layers", "dropout", "fused", "backends", "direct", "nf4"),
+    *_files("ops", "bias_gelu", "llama_layers", "dropout", "fused", "backends", "direct", "nf4", "experts"),
     *_files("ops/kernels", "passes"),
 ]
 TRAINING_TESTS = [
@@ -41,7 +42,7 @@ TRAINING_TESTS = [
     *_files("recipes", "dropout", "activations"),
     *_files("launcher/training", "cuda", "muon", "torch_optimizer", "callbacks"),
     *_files("launcher/training", "offload_on_cuda", "offload"),
-    *_files("launcher/model", "dropout", "meta", "weights", "recomputing", "selective", "parking"),
+    *_files("launcher/model", "dropout", "meta", "weights", "recomputing", "selective", "parking", "experts"),
     *_files("launcher/training", "activations"),
     *_files("launcher/checkpoint", "staging", "resume"),
     *_files("launcher/strategies", "batch_loss", "scaler"),
@@ -59,6 +60,8 @@ TESTED_BY = {
     ("rms_norm",): "test_llama_layers.py::test_rms_norm",
     ("rotary",): "test_llama_layers.py::test_rotary",
     ("swiglu",): "test_llama_layers.py::test_swiglu",
+    ("grouped_product", "grouped_gradient"): "test_experts.py::test_grouped_linear",
+    ("weighted_swiglu",): "test_experts.py::test_weighted_swiglu",
     ("nf4_dequantise",): "test_nf4.py::test_the_kernel_and_both_references_give_the_same_bits",
     ("dropout",): "test_dropout.py::test_every_mode_drops_the_same_elements_in_both_directions",
     ("bias_gelu",): "test_bias_gelu.py::test_bias_and_gelu_equal_float64_in_both_directions",

@@ -24,7 +24,14 @@ from gacc.launcher.assembly import (
 from gacc.launcher.assembly.instantiate import describe_model, first_weights, instantiate, make_task
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline, lay_out_stage
 from gacc.launcher.assembly.loaders import example_batch, make_loader
-from gacc.launcher.assembly.optimizer import Backends, allocate_shard, describe_optimizer, describe_rules
+from gacc.launcher.assembly.optimizer import (
+    Backends,
+    allocate_shard,
+    as_begun,
+    check_expert_kernels,
+    describe_optimizer,
+    describe_rules,
+)
 from gacc.launcher.assembly.samples import data_facts, eval_samples, training_samples
 from gacc.launcher.assembly.schedule import describe_schedule
 from gacc.launcher.checkpoint.base import Base
@@ -178,9 +185,8 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     lora_lines = _add_adapters(config, world, task, model, start)
     mesh = _make_mesh(config, world)
     example = partial(example_batch, task, data.train, 1)
-    described = phases.describe(
-        config, mesh, plugins, model, precision, example, world.device, world.device.type, start.moments_from
-    )
+    described = phases.describe(config, mesh, plugins, model, precision, example, world.device, world.device.type)
+    described = replace(described, whole=as_begun(described.whole, start.moments_from))
     if start.blank and config.lora.rank is None:
         first = _before_loading(model, start.checkpoint if supports(task, Verifies) else None)
     else:
@@ -328,6 +334,7 @@ def _allocate_optimizer_state(
     allocator.configure(on_cpu=root.device.type == "cpu")
     parameters = model.described.parameters
     backend = allocate.choose_backend(config, engine, optimizer, parameters, root.dtype, root.device)
+    check_expert_kernels(model.whole, backend)
     shard = allocate_shard(model.whole, layout.setup, engine, optimizer, backend)
     ema = None if config.ema.decay is None else MovingAverage(shard.pieces, config.ema.decay, shard.link)
     return _OptimizerState(backend, shard, ema)

@@ -14,7 +14,8 @@ from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.config import plugins, schema
 from gacc.launcher.distributed.mesh import DATA, Axis, Mesh
 from gacc.launcher.engine.interface import Engine, Setup
-from gacc.launcher.model import parameters
+from gacc.launcher.errors import GaccError
+from gacc.launcher.model import experts, parameters
 from gacc.ops import backends, muon
 from gacc.ops.layout import TensorSpec, matches
 from gacc.ops.offloaded import OffloadedShard
@@ -38,6 +39,18 @@ class Backends(NamedTuple):
     """None unless the optimizer is offloaded. The device's then takes only the gradient's norm."""
 
 
+def check_expert_kernels(whole: Setup, backend: Backends) -> None:
+    """Checks the kernels of stacked experts, if the run is to launch them. They take seconds to compile."""
+    root = whole.root
+    uses_kernels = backend.device == "triton" and root.device.type == "cuda" and whole.config.ops.fused
+    if not uses_kernels or not experts.find(root.model):
+        return
+    try:
+        backends.check_experts(root.dtype, root.device)
+    except backends.BackendError as error:
+        raise GaccError(str(error)) from None
+
+
 def make_optimizer(config: schema.Config) -> Optimizer:
     kind = plugins.locate(config.optimizer.target, "optimizer")
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer):
@@ -46,14 +59,14 @@ def make_optimizer(config: schema.Config) -> Optimizer:
     return optimizer
 
 
-def as_begun(tensors: Sequence[TensorSpec], saved: Manifest | None) -> Sequence[TensorSpec]:
-    """The tensors of a run that takes its moments from a checkpoint.
+def as_begun(whole: Setup, saved: Manifest | None) -> Setup:
+    """The model of a run that takes its moments from a checkpoint.
 
     Muon once took no account of experts: it left their matrices to AdamW, and took a stack of biases for one matrix.
     A run that began so shows it in its moments, and goes on so.
     """
     if saved is None or sorted(saved.moments) != sorted(Muon.moments):
-        return tensors
+        return whole
     with_momentum = {entry.name for part in saved.parts for entry in part.entries if entry.kind == muon.MOMENTUM}
     left_to_adamw = saved.config["optimizer"].get("adamw") or ()
 
@@ -61,7 +74,8 @@ def as_begun(tensors: Sequence[TensorSpec], saved: Manifest | None) -> Sequence[
         is_taken = len(tensor.shape) == 3 and not any(matches(tensor.name, pattern) for pattern in left_to_adamw)
         return tensor.name not in saved.tensors or is_taken == (tensor.name in with_momentum)
 
-    return [replace(each, stacked=False) if each.stacked and not is_as_today(each) else each for each in tensors]
+    tensors = [replace(t, stacked=False) if t.stacked and not is_as_today(t) else t for t in whole.tensors]
+    return replace(whole, tensors=tensors)
 
 
 def whole_state_bytes(optimizer: Optimizer, tensors: Iterable[TensorSpec]) -> int:

@@ -11,7 +11,7 @@ from torch import nn
 from gacc.launcher.assembly import dropout, sizes, torch_optimizer
 from gacc.launcher.assembly.callbacks import build_callbacks
 from gacc.launcher.assembly.instantiate import instantiate
-from gacc.launcher.assembly.optimizer import as_begun, make_optimizer
+from gacc.launcher.assembly.optimizer import make_optimizer
 from gacc.launcher.assembly.samples import place_samples, size_of
 from gacc.launcher.assembly.schedule import fit_schedule
 from gacc.launcher.checkpoint.manifest import Manifest
@@ -70,19 +70,16 @@ def describe(
     example: Callable[[], Batch],
     device: torch.device,
     run_device: str,
-    moments_from: Manifest | None = None,
 ) -> Described:
     """Lists the model's trainable tensors, its blocks and its dropout sites, and tries the optimizer on their like.
 
     `device` is where this process puts tensors, and `run_device` is the type of the run's. They differ in a plan.
-    `moments_from` is the checkpoint that is to give the optimizer's state.
     """
     dtype = parameters.DTYPES[precision]
     root = Root(plugins.task, model, device, dtype)
     found = blocks.find(plugins.task, model)
     bucketing = instantiate(config.bucket, "bucket")
-    tensors = as_begun(parameters.describe(model, dtype, found), moments_from)
-    whole = Setup(config, mesh, root, tensors, found, (), bucketing, example)
+    whole = Setup(config, mesh, root, parameters.describe(model, dtype, found), found, (), bucketing, example)
     dropout_lines = dropout.add_sites(whole, run_device)
     torch_optimizer.try_out(plugins.optimizer, whole.tensors, device)
     return Described(whole, dropout_lines)

@@ -11,6 +11,7 @@ from torch import nn
 from gacc.launcher.assembly import dropout, fakes, lora, phases, token_rows, trial
 from gacc.launcher.assembly.coupling import why_split_matters
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline
+from gacc.launcher.assembly.optimizer import as_begun
 from gacc.launcher.assembly.sizes import Batching, mesh_axes
 from gacc.launcher.config import savings
 from gacc.launcher.config.schema import Config
@@ -77,9 +78,8 @@ class Build:
         example = partial(fakes.fake_batch, batch or {})
         cpu = torch.device("cpu")  # Where the fake tensors will be.
         mesh = DryMesh({"pipeline": 1, "replica": 1, "shard": hardware.ranks}, hardware.device)
-        self.described = phases.describe(
-            config, mesh, plugins, model, hardware.precision, example, cpu, hardware.device, data.resumed
-        )
+        described = phases.describe(config, mesh, plugins, model, hardware.precision, example, cpu, hardware.device)
+        self.described = replace(described, whole=as_begun(described.whole, data.resumed))
         whole = self.described.whole
         resumed = data.resumed.lora if data.resumed else None
         self.lora_lines |= lora.hold_base(whole, lora.to_quantise(whole, resumed))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gacc.ops import direct, dropout, fused, nf4
+from gacc.ops import backends, direct, dropout, fused, nf4
 from gacc.ops.grouped import Routing
 from gacc.ops.kernels import grouped, weighted_swiglu
 from tests.ops.scratch import DEVICE
@@ -150,3 +150,11 @@ def test_weighted_swiglu(mode, dtype, width):
     for actual, expected in zip(results, [wanted, *torch.autograd.grad(wanted, exact, slopes.double())], strict=True):
         assert (actual - expected).norm() <= 2 * max(torch.finfo(dtype).eps, 1e-6) * expected.norm()
     assert out.dtype == dtype
+
+
+def test_the_start_up_check_finds_a_wrong_kernel(monkeypatch):
+    monkeypatch.undo()
+    backends.check_experts(FP32, DEVICE)
+    monkeypatch.setattr(grouped, "PASSES", grouped.PASSES._replace(add_gradient=lambda out, *_: out.zero_()))
+    with pytest.raises(backends.BackendError, match="grouped products"):
+        backends.check_experts(FP32, DEVICE)

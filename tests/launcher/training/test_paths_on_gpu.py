@@ -25,6 +25,7 @@ MODEL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0.0}
 MUON = {"optimizer": "muon", "optimizer.lr": 0.005}
 QLORA = {"lora.rank": 2, "lora.quantize": "nf4"}
 MIXTURE = "tests.launcher.model.quantised_toys.DeferredMixed"
+GROUPED = "tests.launcher.model.expert_toys.Grouped"
 
 
 class Streamed(Awkward):
@@ -94,6 +95,8 @@ PATHS = {
         toy(MIXTURE),
         QLORA | {"sharding.stage": 3, "activation_checkpointing": True},
     ),
+    "grouped experts": (2, toy(GROUPED), {"sharding.stage": 3}),
+    "adapters on quantised experts": (1, toy(GROUPED), QLORA | {"lora.targets": ["experts"], "lora.dropout": 0.2}),
     "muon": (1, LLAMA, MUON),
     "offloaded optimizer": (1, LLAMA, {"offload.optimizer": True, "optimizer.momentum": 0.9}),
     "offloaded muon at stage 3": (2, LLAMA, MUON | {"offload.optimizer": True, "sharding.stage": 3}),

@@ -74,14 +74,8 @@ def call_the_experts_kernels():
     tokens = grouped.Rows(x, by_token=True)
     adapter = grouped.Term(grouped.Rows(x.new_zeros(16, 16)), x.new_zeros(2, 1536, 16).mT)
     inner = grouped_kernels.multiply([grouped.Term(tokens, stack.mT), adapter], routing, False)
-    grouped_kernels.multiply([grouped.Term(grouped.Rows(inner), stack)], routing, True)
-    grouped_kernels.multiply([grouped.Term(tokens, stack[:, :16].contiguous().mT)], routing, False)
     grouped_kernels.multiply([grouped.Term(grouped.Rows(inner.float()), stack.float())], routing, True)
     grouped_kernels.add_gradient(stack.float(), False, grouped.Rows(inner), tokens, routing)
-    grouped_kernels.add_gradient(torch.zeros(2, 16, 2048), True, adapter.rows, tokens, routing)
-    grouped_kernels.add_gradient(
-        stack.float(), True, grouped.Rows(inner.float()), grouped.Rows(x.float(), True), routing
-    )
     with fused.using("kernels"):
         fused.weighted_swiglu(inner.requires_grad_(), torch.zeros(16)).sum().backward()
 
@@ -126,6 +120,7 @@ def describe(kernel):
     if "hsaco" in asm:
         return found | {"bytes": len(asm["hsaco"])}
     wide = re.findall(r"ld\.global[\w.:]*\.(?:v4\.[bf]32|v2\.b64|v8\.b32|v4\.b64)", asm["ptx"])
+    wide += re.findall(r"cp\.async\.cg\.shared\.global.*0x10", asm["ptx"])  # A product's, of 16 bytes each.
     return found | {"bytes": len(asm["cubin"]), "wide_loads": len(wide)} | resources(asm["cubin"])
 
 

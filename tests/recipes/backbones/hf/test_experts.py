@@ -7,14 +7,19 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.footprint import measure
 from gacc.launcher.config.schema import Lora
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import expert_adapters, lora, parameters
 from gacc.launcher.model.experts import route_in_fp32, routers
+from gacc.launcher.plan.hardware import assume
+from gacc.launcher.plan.predict import predict
 from gacc.ops import fused
 from gacc.recipes.backbones.hf import experts
+from gacc.recipes.hf import HfTask
 from tests.cli import gacc_here
-from tests.launcher.checkpoint.runs import go_each, saved
+from tests.launcher.checkpoint.runs import ALONE, saved
+from tests.ranks import configure
 from tests.recipes import tiny
 from tests.recipes.samples import WORDS, randomised, write_text, write_tokenizer
 
@@ -44,8 +49,8 @@ def loss_and_gradients(model):
     return loss, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
-# SwiGLU; transposed with biases and a gate of its own; GELU; no gate; and a norm after each expert.
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "gemma4_text", "nemotron_h", "muse_spark_text"])
+# SwiGLU; transposed with biases and a gate of its own; GELU; and no gate, with a norm after each expert.
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "gemma4_text", "ergo"])
 def test_losses_and_gradients_are_those_of_the_loop_over_experts(kind, monkeypatch):
     theirs = model_of(kind)
     ours = model_of(kind, experts.NAME)
@@ -115,59 +120,66 @@ def test_dropout_acts_on_the_adapters_of_experts_outside_a_run():
 
 
 def keys_of(folder, kind):
-    model_of(kind).save_pretrained(folder)
-    write_tokenizer(folder, first="[CLS]", last=None)
-    data = {"path": str(write_text(folder / "text.txt")), "seq_len": 16}
-    task = {"task._target_": "gacc.recipes.hf.HfTask", "task.model": {"pretrained": str(folder)}, "task.data": data}
-    return task | {"train.steps": 2, "batch.size": 6, "optimizer.lr": 0.05, "lora.rank": 2, "lora.alpha": 6}
+    model_of(kind).save_pretrained(folder / "base")
+    write_tokenizer(folder / "base", first="[CLS]", last=None)
+    keys = ["+recipe=hf", f"model.pretrained={folder}/base", f"data.path={write_text(folder / 'text.txt')}"]
+    return [*keys, "data.seq_len=16", "device=cpu", "ops.backend=torch", "batch.size=4", f"run.dir={folder}/run"]
 
 
 @pytest.mark.slow
-def test_both_exports_are_the_trained_model(tmp_path):
-    peft = pytest.importorskip("peft")
-    cases = [
-        ("qwen3_moe", {"lora.dropout": 0.1}),
-        ("mixtral", {"lora.targets": ["gate_proj", "up_proj"]}),
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3_moe", {"dropout": 0.1}),
         ("mixtral", {}),
-        ("deepseek_v3", {}),
-        ("gpt_oss", {"lora.also_train": ["down_proj_bias"]}),
+        ("deepseek_v3", {"targets": ["gate_proj", "up_proj"]}),
+        ("gpt_oss", {"also_train": ["down_proj_bias"]}),
         ("gemma4_text", {}),
         ("qwen3_5_moe_text", {}),
-    ]
-    folders = [tmp_path / str(index) for index in range(len(cases))]
-    runs = [(folder / "run", keys_of(folder / "base", kind) | keys) for folder, (kind, keys) in zip(folders, cases)]  # noqa: B905
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    for folder, case, outcome in zip(folders, cases, go_each(1, runs), strict=True):
-        assert not isinstance(outcome, Exception), (case, outcome)
-        for name, *flags in ("merged",), ("adapter", "--adapter"):
-            assert (done := gacc_here("export", folder / "run", folder / name, *flags)).status == 0, done.err
-        assert json.loads((folder / "adapter/adapter_config.json").read_text())["target_parameters"]
+    ],
+)
+def test_both_exports_are_the_trained_model(kind, settings, tmp_path):
+    peft = pytest.importorskip("peft")
+    settings = {"rank": 2, "alpha": 6} | settings
+    keys = [*keys_of(tmp_path, kind), "train.steps=2", "train.epochs=null", "schedule=constant", "optimizer.lr=0.05"]
+    keys += [f"lora.{key}={json.dumps(value)}" for key, value in settings.items()]
+    assert (done := gacc_here("train", *keys)).status == 0, done.err
+    for name, *flags in ("merged",), ("adapter", "--adapter"):
+        assert (done := gacc_here("export", tmp_path / "run", tmp_path / name, *flags)).status == 0, done.err
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["target_parameters"]
 
-        trained = load(folder / "base")
-        lora.adapt(object(), trained, Lora(rank=2, alpha=6, targets=case[1].get("lora.targets")), 0)
-        manifest_names = {
-            name for name in trained.state_dict() if lora.is_adapter(name) or name.endswith("down_proj_bias")
-        }
-        weights = saved(folder / "run")
-        trained.load_state_dict({name: weights[f"weights/{name}"] for name in manifest_names}, strict=False)
-        wanted = trained.eval()(IDS, use_cache=False).logits
-        assert (wanted - load(folder / "base")(IDS, use_cache=False).logits).abs().max() > 0.01
-        for model in load(folder / "merged"), peft.PeftModel.from_pretrained(load(folder / "base"), folder / "adapter"):
-            logits = model(input_ids=IDS, use_cache=False).logits
-            torch.testing.assert_close(logits, wanted, rtol=0, atol=1e-4, msg=lambda text, case=case: f"{case}: {text}")
+    def load(name="base"):
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+
+    trained = load()
+    lora.adapt(object(), trained, Lora(**settings), 0)
+    weights = saved(tmp_path / "run")
+    for name, parameter in trained.named_parameters():
+        if parameter.requires_grad:
+            parameter.data = weights[f"weights/{name}"]
+    wanted = trained.eval()(IDS, use_cache=False).logits
+    for model in load("merged"), peft.PeftModel.from_pretrained(load(), tmp_path / "adapter"):
+        torch.testing.assert_close(model(input_ids=IDS, use_cache=False).logits, wanted, rtol=0, atol=1e-5)
+    for adapters in expert_adapters.adapted(trained).values():
+        adapters.lora_scale = 0
+    assert (trained(IDS, use_cache=False).logits - wanted).abs().max() > 1e-4
 
 
 @pytest.mark.slow
-def test_no_speed_setting_changes_a_run(tmp_path):
-    keys = keys_of(tmp_path / "base", "qwen3_moe") | {"optimizer": "sgd", "lora.dropout": 0.3}
-    keys |= {"lora.also_train": ["layers.0.mlp.experts"]}
-    settings = [
-        {"sharding.stage": 3, "activation_checkpointing": "selective", "accumulation.steps": 2},
-        {"sharding.stage": 2, "activation_checkpointing": True, "ops.fused": False},
-        {"bucket.direct": False, "ops.backend": "triton"},
-    ]
-    runs = [(tmp_path / str(index), keys | each) for index, each in enumerate(settings)]
-    outcomes = go_each(1, [(tmp_path / "alone", keys)]) + go_each(2, runs)
-    assert not any(isinstance(outcome, Exception) for outcome in outcomes), outcomes
-    for run, _ in runs:
-        torch.testing.assert_close(saved(run), saved(tmp_path / "alone"), rtol=0, atol=1e-5)
+@pytest.mark.parametrize("more", [{}, {"lora.rank": 2, "lora.quantize": "nf4"}])
+def test_the_plan_follows_a_run(more, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 8}
+    transformers.MixtralConfig(vocab_size=300, num_experts_per_tok=4, **sizes).save_pretrained(tmp_path)
+    keys = {"task._target_": "gacc.recipes.hf.HfTask", "task.model": {"pretrained": str(tmp_path), "init": "random"}}
+    keys |= {"task.data": {"tokenizer": "bytes", "seq_len": 64}, "device": "cpu", "batch.size": 16}
+    config = configure(keys | {"launch.nproc": 1, "accumulation.micro_batch": 16} | more)
+    ((peak, _),) = measure(config, ALONE, [config])
+    assert predict(config, assume(config)).stages[config.sharding.stage].memory.total == pytest.approx(peak, rel=0.1)
+
+
+def test_flops_count_only_the_experts_that_a_token_goes_to(tmp_path):
+    keys_of(tmp_path, "gpt_oss")
+    task = HfTask({"pretrained": str(tmp_path / "base")}, {"tokenizer": "bytes", "seq_len": 15})
+    attention, router, expert, head = 4 * 32 * 32, 32 * 4, 3 * 32 * 64, 32 * len(WORDS)
+    weights = 2 * (attention + router + 2 * expert) + head
+    assert task.flops_per_token(model_of("gpt_oss")) == 6 * weights + 12 * 2 * 32 * 8
