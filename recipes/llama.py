@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.backbones.hf.library import INSTALL_HINT
 from gacc.recipes.backbones.llama import config
 from gacc.recipes.backbones.llama.backbone import LlamaBackbone
 from gacc.recipes.hf import HfTask
+from gacc.recipes.hub.library_config import INSTALL_HINT
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.objectives import Causal
 from gacc.recipes.objectives.choice import Choice, chosen

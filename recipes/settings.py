@@ -33,6 +33,12 @@ class Model(Node):
     pretrained: PathText | None = key(
         None, "The model to start from: a hub name or a folder. It gives the tokenizer too"
     )
+    revision: Annotated[str, Field(min_length=1)] | None = key(
+        None, "The branch, tag or commit of `pretrained` on the hub; null: its main branch"
+    )
+    config: dict[str, JsonValue] = key(
+        {}, "Keys that override the model's `config.json`, as in `model.config.max_position_embeddings=32768`"
+    )
     init: Literal["pretrained", "random"] = key(
         "pretrained", "`random` keeps the architecture and tokenizer of `pretrained`, with random weights"
     )
@@ -147,7 +153,17 @@ def named_paths(data: Data) -> list[str]:
 def _check(config: Any) -> None:
     check_mix(config.data)
     if config.model is not None:
+        check_revision(config.model)
         _check_sizes(config.model)
+
+
+def check_revision(model: Model) -> None:
+    if model.revision is None:
+        return
+    if model.pretrained is None:
+        raise InputError(f"model.revision={model.revision} is set, and model.pretrained is not. Name a hub model.")
+    if "@" in model.pretrained:
+        raise InputError(f"model.pretrained={model.pretrained} and model.revision both name a revision. Keep one.")
 
 
 def _check_sizes(model: Model) -> None:
@@ -208,7 +224,7 @@ SETTINGS = TaskSettings(
         "data.chat_template",
     ),
     speed_keys=("data.packing",),
-    start_keys=("model.pretrained", "model.init"),
+    start_keys=("model.pretrained", "model.revision", "model.init"),
     eval_keys=("data.eval_path",),
     asset_keys=("data.tokenizer",),
     assets=("tokenizer", "labels.json", "pretrained", "revisions"),

@@ -17,9 +17,13 @@ from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stack import Stage
 from gacc.recipes.data.corpus import Style
+from gacc.recipes.hub import hub, library_config
+from gacc.recipes.hub.dropped_overrides import warn_of_dropped
+from gacc.recipes.hub.model_config import ModelConfig
 from gacc.recipes.hub.original import Original
+from gacc.recipes.hub.overrides import parsed, renamed
 from gacc.recipes.hub.source import Pretrained
-from gacc.recipes.settings import Model
+from gacc.recipes.settings import Model, check_revision
 from gacc.recipes.validation import validated
 
 State = Mapping[str, Tensor]
@@ -38,6 +42,8 @@ class Backbone(ABC):
     """The kinds of head that its models can have."""
     is_native: ClassVar[bool] = False
     """Whether its models are made of gacc's layers, which key their own dropout and decide nothing on the host."""
+    config_aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names that `model.config` may use for keys of the family's `config.json`."""
 
     why_unpackable: str | None = None
     """Why the model cannot keep packed sequences apart, once a build has found that it cannot."""
@@ -47,9 +53,21 @@ class Backbone(ABC):
         self.keys = validated(Model, model, "model")
         self.run_dir = run_dir
         self.init_run = init_run
+        check_revision(self.keys)
+        if self.keys.pretrained and self.keys.revision:  # The corpus fetches the tokenizer by this name too.
+            name = hub.at_revision(self.keys.pretrained, self.keys.revision, run_dir)
+            self.keys = self.keys.model_copy(update={"pretrained": name})
+        self.overrides = renamed(parsed(self.keys.config, self.keys.dropout), self.config_aliases)
+        warn_of_dropped(self.overrides, init_run, run_dir)
         self.source: Pretrained | None = None
         if self.keys.pretrained:
-            self.source = Pretrained(self.keys.pretrained, run_dir, with_weights=self.keys.init == "pretrained")
+            with_weights = self.keys.init == "pretrained"
+            self.source = Pretrained(self.keys.pretrained, run_dir, with_weights, self.overrides, self.overridden)
+
+    @classmethod
+    def overridden(cls, source: ModelConfig) -> dict[str, Any]:
+        """The stored keys with those of `model.config`. Refuses one that this family would not act on."""
+        return library_config.overridden(source)
 
     def text_settings(self) -> dict[str, Any]:
         """The keys of the text model in the `config.json` of `model.pretrained`, if that is set."""

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from types import NoneType
+from typing import Annotated, Any
 
+from pydantic import Field
 from torch import Tensor, nn
 
 from gacc.launcher.checkpoint.lazy_state import LazyState, LazyTensor
@@ -14,7 +16,9 @@ from gacc.recipes.backbones.layers import ACTIVATIONS
 from gacc.recipes.backbones.shape import LayerNormShape, require_agreement
 from gacc.recipes.hub import weights
 from gacc.recipes.hub.headers import read_headers
+from gacc.recipes.hub.model_config import ModelConfig
 from gacc.recipes.hub.original import Spelling
+from gacc.recipes.hub.overrides import FOR_GENERATION, applied, like, named_in
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import Joined, StoredTensor, grown
 from gacc.recipes.settings import Model
@@ -27,6 +31,9 @@ _MODULE_END = re.compile(r"\.(?=(?:lora_[AB]\.)?\w+$)")
 _EMBEDDING = "embeddings.tokens.weight"
 _DECODER = "head.decoder.weight"
 _ONE_ROW_PER_TOKEN = (_EMBEDDING, "head.decoder.bias")
+_Size = Annotated[int, Field(ge=1)]
+_KINDS: dict[type, Any] = {str: str, float: Annotated[float, Field(ge=0, lt=1)], int: _Size, NoneType: _Size | None}
+"""The valid values of a setting, by the type of its default."""
 _USE_HF = "Train it with +recipe=hf."
 
 
@@ -68,7 +75,7 @@ class Format:
             return f"its activation is {activation}"
         return None
 
-    def shape(self, source: Pretrained, keys: Model) -> LayerNormShape:
+    def shape(self, source: ModelConfig, keys: Model) -> LayerNormShape:
         """The shape that the source's `config.json` describes, checked against the run's `model` keys."""
         config = source.config
         model_type = config.get("model_type", self.model_type)
@@ -76,7 +83,8 @@ class Format:
             raise source.error(f"it is a {model_type} model, and this recipe loads {self.model_type} models. {_USE_HF}")
         lacking = self.lacks(config)
         if lacking:
-            raise source.error(f"{lacking}, which gacc's own model lacks. {_USE_HF}")
+            cause = f"with {named_in(lacking, source.overrides)}, " if source.overrides else ""
+            raise source.error(f"{cause}{lacking}, which gacc's own model lacks. {_USE_HF}")
 
         values = self._shape_fields(source)
         require_agreement(keys, values["layers"], values["hidden"], values["heads"], values["heads"], values["ffn"])
@@ -86,9 +94,29 @@ class Format:
             for field, key in self.other_dropouts.items():
                 if _is_valid(config.get(key), default=0.0):
                     values[field] = config[key]
+        if source.overrides and values["hidden"] % values["heads"]:
+            heads_key, _ = self.settings["heads"]
+            raise source.config_error(f"{heads_key}={values['heads']}, which does not divide {values['hidden']}")
         return LayerNormShape.of(**values)
 
-    def _shape_fields(self, source: Pretrained) -> dict[str, Any]:
+    def overridden(self, source: ModelConfig) -> dict[str, Any]:
+        """The stored keys with the overrides. Those of a type that `transformers` must build are left to it."""
+        stored = source.stored_config
+        if stored.get("model_type", self.model_type) != self.model_type:
+            return stored
+        defaults = dict(self.settings.values()) | dict.fromkeys(self.other_dropouts.values(), 0.0)
+        defaults["initializer_range"] = 0.02
+        kinds = {key: _KINDS[type(default)] for key, default in defaults.items()}
+        kinds |= {key: type(only) for key, only in self.fixed.items()} | FOR_GENERATION
+        checked = []
+        for override in source.overrides:
+            if override.name not in kinds:
+                raise override.unknown(f"gacc's own {self.model_type}", kinds, " +recipe=hf takes all the type's keys.")
+            checked.append(like(override, defaults.get(override.name)))
+            checked[-1].checked(kinds[override.name])
+        return applied(stored, checked)
+
+    def _shape_fields(self, source: ModelConfig) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for field, (key, default) in self.settings.items():
             value = source.config.get(key)
@@ -128,8 +156,13 @@ class Format:
             if parts:
                 matched[name] = Joined(tuple(parts))
         report.unused = [name for name in stored if not _IGNORED.search(name)]
-        report.enforce(source, head)
+        report.enforce(source, head, self._tensor_sizes)
         return matched
+
+    def _tensor_sizes(self, source: ModelConfig) -> dict[str, Any]:
+        """The settings that give the tensors their shapes."""
+        values = self._shape_fields(source)
+        return {field: values.get(field) for field in ("layers", "hidden", "ffn", "vocab_size", "positions", "types")}
 
     def _take_parts(
         self,

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,8 +18,10 @@ from gacc.recipes.backbones.shape import LayerNormShape
 from gacc.recipes.backbones.spec import ModelSpec
 from gacc.recipes.backbones.stack import Stack
 from gacc.recipes.hub import config_file
+from gacc.recipes.hub.model_config import ModelConfig, NewConfig
 from gacc.recipes.hub.original import Original, Spelling
 from gacc.recipes.hub.source import Pretrained
+from gacc.recipes.settings import SIZES
 
 
 class ConvertedBackbone(NativeBackbone[LayerNormShape]):
@@ -29,6 +32,22 @@ class ConvertedBackbone(NativeBackbone[LayerNormShape]):
     @abstractmethod
     def export_settings(self, spec: ModelSpec) -> dict[str, Any]:
         """The keys of `config.json` beyond the shape, with `architectures` among them."""
+
+    @classmethod
+    def overridden(cls, source: ModelConfig) -> dict[str, Any]:
+        return cls.format.overridden(source)
+
+    def overridden_shape(self, shape: LayerNormShape) -> LayerNormShape:
+        return replace(self.format.shape(self._new_config(shape), self.keys), bias=shape.bias)
+
+    def _new_config(self, shape: LayerNormShape) -> NewConfig:
+        sizes = {key: field for field, (key, _) in self.format.settings.items() if field in SIZES}
+        return self.new_config(self.format.config(shape), sizes)
+
+    def signature(self, spec: ModelSpec) -> dict[str, str]:
+        """A learnt table has no rows for more positions, so another run cannot lengthen it."""
+        key, _ = self.format.settings["positions"]
+        return super().signature(spec) | {f"model.config.{key}": str(self.shape(spec).positions)}
 
     def read_shape(self, source: Pretrained) -> LayerNormShape:
         return self.format.shape(source, self.keys)
@@ -47,6 +66,7 @@ class ConvertedBackbone(NativeBackbone[LayerNormShape]):
             settings["tie_word_embeddings"] = False
         if self.source is None:
             weights.without(tied).save(folder)
+            settings = self._new_config(self.new_shape(spec)).config | settings
         else:
             original = Original(self.source)
             stored = self.format.shape(self.source, self.keys.model_copy(update={"dropout": None}))

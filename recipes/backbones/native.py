@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
 from torch.distributions import Normal
 
+from gacc.launcher.errors import InputError
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.launcher.task import Batch
@@ -20,6 +21,8 @@ from gacc.recipes.backbones.outputs import HiddenStates
 from gacc.recipes.backbones.shape import Shape, require_room
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stack import Costs, Stack, Stage
+from gacc.recipes.hub.model_config import NewConfig
+from gacc.recipes.hub.overrides import listed, value_of
 from gacc.recipes.hub.source import Pretrained
 
 ShapeT = TypeVar("ShapeT", bound=Shape)
@@ -42,6 +45,19 @@ class NativeBackbone(Backbone, Generic[ShapeT]):
     def read_shape(self, source: Pretrained) -> ShapeT:
         """The shape in the files of `model.pretrained`, checked against the `model` keys."""
 
+    def overridden_shape(self, shape: ShapeT) -> ShapeT:
+        """A shape from `new_shape`, with the keys of `model.config`."""
+        raise self.overrides[0].error("this model has no config.json. Leave the key out.")
+
+    def new_config(self, keys: dict[str, Any], sizes: Mapping[str, str]) -> NewConfig:
+        """The config of a model with no `model.pretrained`. `sizes` maps its keys to those of `model` that set them."""
+        for override in self.overrides:
+            if override.name in sizes:
+                raise override.error(f"with no model.pretrained, model.{sizes[override.name]} sets that.")
+            if override.name in ("vocab_size", "bos_token_id", "eos_token_id"):
+                raise override.error("with no model.pretrained, the tokenizer gives that. Leave it out.")
+        return NewConfig(keys, self.overrides, self.overridden)
+
     @abstractmethod
     def make(self, shape: ShapeT, spec: ModelSpec) -> Stack: ...
 
@@ -53,16 +69,29 @@ class NativeBackbone(Backbone, Generic[ShapeT]):
     def costs(self, model: Stack, workload: Workload) -> Costs: ...
 
     def random_start(self, name: str, shape: tuple[int, ...]) -> Start:
-        return usual_start(name, shape, INIT_STD)
+        return usual_start(name, shape, self.init_std)
+
+    @property
+    def init_std(self) -> float:
+        return float(value_of(self.overrides, "initializer_range", INIT_STD))
 
     @cached_property
     def stored_shape(self) -> ShapeT | None:
         return None if self.source is None else self.read_shape(self.source)
 
     def shape(self, spec: ModelSpec) -> ShapeT:
-        if self.stored_shape is None:
-            return self.new_shape(spec)
-        return replace(self.stored_shape, vocab_size=spec.vocab_size)
+        if self.stored_shape is not None:
+            return replace(self.stored_shape, vocab_size=spec.vocab_size)
+        shape = self.new_shape(spec)
+        if not self.overrides:
+            return shape
+        shape = self.overridden_shape(shape)
+        if spec.seq_len > shape.longest_sequence:
+            raise InputError(
+                f"data.seq_len={spec.seq_len}, but with {listed(self.overrides)} the model has "
+                f"{shape.longest_sequence} positions. Change one of them."
+            )
+        return shape
 
     def fitted_length(self, seq_len: int) -> int:
         if self.stored_shape is None:

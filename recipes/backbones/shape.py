@@ -108,4 +108,5 @@ def require_room(seq_len: int, positions: int, name: str | None) -> None:
     if seq_len > positions:
         raise InputError(
             f"data.seq_len={seq_len}, but model.pretrained={name} has {positions} positions. Use {positions} or less."
+            " A model with rotary positions takes more with model.config.max_position_embeddings."
         )

@@ -14,10 +14,9 @@ from gacc.launcher.io.files import expanded, write_atomically
 from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.export.export_tokenizer import write_tokenizer
 from gacc.recipes.hub.original import Original
+from gacc.recipes.hub.overrides import TOKEN_IDS
 from gacc.recipes.hub.source import GENERATION, PROCESSORS, Pretrained
 from gacc.recipes.settings import named_paths
-
-_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @dataclass(frozen=True)
@@ -91,11 +90,16 @@ class Export:
         start = opening[0] if opening else end
         return {"bos_token_id": start, "eos_token_id": end}
 
+    def _overridden_ids(self) -> dict[str, Any]:
+        """The special ids that `model.config` sets, which come before the source's and the tokenizer's."""
+        overrides = self.source.overrides if self.source else ()
+        return {override.path[-1]: override.value for override in overrides if override.path[-1] in TOKEN_IDS}
+
     def _with_trained_ids(self, config: dict[str, Any]) -> dict[str, Any]:
         """`config` with the special ids of the run's tokenizer."""
         if not self._has_other_tokenizer:
             return config
-        ids = self._document_ids()
+        ids = self._document_ids() | self._overridden_ids()
         if not config.get("text_config"):
             return config | ids
         repeated_outside = {key: id for key, id in ids.items() if key in config}
@@ -105,10 +109,11 @@ class Export:
         """The settings for generation, which stops at the token that ended each document or turn in training."""
         generation = self.source.settings(GENERATION) if self.source else None
         if not generation:
-            generation = {key: _setting(config, key) for key in _ID_KEYS}
+            generation = {key: _setting(config, key) for key in TOKEN_IDS}
         if self._has_other_tokenizer:
             generation |= self._document_ids()
             generation["pad_token_id"] = self.corpus.tokenizer.pad_id
+        generation |= self._overridden_ids()
 
         ends = _listed(generation.get("eos_token_id"))
         new_ends = [id for id in self.corpus.stop_ids() if id not in ends]

@@ -2,6 +2,7 @@
 
 Two kinds of small file make a fetch repeatable without a network. A *pin* holds the commit that a name resolved to.
 A *receipt* lists the files that one fetch gave, since the hub's own cache cannot tell whether a snapshot is complete.
+A name may end in `@REVISION`. It is then a name of its own, with its own pins and receipts.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from gacc.launcher.io.files import file_lock, write_atomically
 from gacc.launcher.io.text import first_line
 from gacc.recipes.hub import locations
 
-_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
 _PARAMETER = re.compile(r";\s*(\w+)\s*=\s*(\d+)")
 _TIMEOUT_SECONDS = 20
 _RETRY_STATUSES = (429, 500, 502, 503, 504)
@@ -44,14 +45,32 @@ def local(name: str, key: str, run_dir: Path | None = None) -> Path:
     return path
 
 
+def at_revision(name: str, revision: str, run_dir: Path | None) -> str:
+    """The name under which `fetch` gives the files of a branch, tag or commit of `model.pretrained`."""
+    named = f"{name}@{revision}"
+    was_fetched = run_dir is not None and locations.pin(named, run_dir).exists()
+    if not was_fetched and local(name, "model.pretrained", run_dir).is_dir():
+        raise InputError(
+            f"model.revision={revision} is for a model on the hub, and model.pretrained={name} is a local folder. "
+            "Set model.revision=null."
+        )
+    return named
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    """A hub name's repository, and the revision that it asks for."""
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
 def origin(name: str, run_dir: Path | None) -> tuple[str, str | None]:
     """How to name a run's model from anywhere: an absolute folder, or a hub name and the commit that the run took."""
     folder = locations.find(name, run_dir)
     if folder.is_absolute() or folder.is_dir():
         return str(folder.absolute()), None
-    if run_dir is None:
-        return name, None
-    return name, _pinned_revision([locations.pin(name, run_dir)])
+    repository, revision = _split(name)
+    commit = None if run_dir is None else _pinned_revision([locations.pin(name, run_dir)])
+    return repository, commit or revision
 
 
 def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None, optional: bool = False) -> Path:
@@ -130,19 +149,20 @@ def _locked(pins: list[Path], name: str) -> Iterator[None]:
 
 
 def _fetch_locked(name: str, patterns: list[str], records: Path, pins: list[Path]) -> Path:
-    revision = _pinned_revision(pins)
+    repository, asked = _split(name)
+    revision = _pinned_revision(pins) or asked
     receipt = _receipt(records, revision, patterns)
     folder = _fetched_before(receipt)
     if folder is None:
         refusal = receipt.with_suffix(".refused")
         try:
             if _is_recent(refusal):  # The ranks that waited for the lock do not each try again.
-                cached = _cached(name, revision, patterns)
+                cached = _cached(repository, revision, patterns)
                 if cached is not None:
                     return cached
-            folder = _download(name, revision, patterns)
+            folder = _download(repository, revision, patterns)
         except Exception:
-            cached = _cached(name, revision, patterns)
+            cached = _cached(repository, revision, patterns)
             if cached is None:
                 raise
             with contextlib.suppress(OSError):
@@ -256,6 +276,8 @@ def why_not(error: Exception) -> str:
     """Why a request to the hub failed, as part of a sentence."""
     response = getattr(error, "response", None)
     status = getattr(response, "status_code", None)
+    if response is not None and response.headers.get("X-Error-Code") == "RevisionNotFound":
+        return "the hub has no such branch, tag or commit of it (see model.revision)"
     if status in (401, 403, 404):
         return f"the hub does not have it, or wants a login (HTTP {status}; HF_TOKEN sets one)"
     return f"it could not be fetched from the hub ({type(error).__name__}: {first_line(error)})"

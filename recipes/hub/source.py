@@ -16,9 +16,10 @@ from gacc.launcher.checkpoint import base
 from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, run_folder
-from gacc.recipes.hub import companions, hub
+from gacc.recipes.hub import companions, hub, library_config
+from gacc.recipes.hub.model_config import Apply, ModelConfig
+from gacc.recipes.hub.overrides import Overrides
 from gacc.recipes.hub.quantisation import Quantisation, Unreadable, declared, refusal
-from gacc.recipes.settings import MAX_LAYERS, MAX_WIDTH
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,6 @@ PROCESSORS = (
     "chat_template.json",
 )
 SETTINGS = ("config.json", GENERATION, *PROCESSORS)
-_SIZE_LIMITS = {
-    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), MAX_LAYERS),
-    **dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), MAX_WIDTH),
-}
 COPY = "pretrained"
 """The folder in a run that holds its copy of the settings."""
 _GGUF = ".gguf"
@@ -42,13 +39,21 @@ _NAMES_FILE = "source.txt"
 _VOCAB_SIZE_FILE = "vocab_size.json"
 
 
-class Pretrained:
+class Pretrained(ModelConfig):
     """The settings and weights of `model.pretrained`, read only when asked for.
 
     A run that has a checkpoint goes on even if the files are gone, unless they are the base of its LoRA adapter.
     """
 
-    def __init__(self, name: str, run_dir: Path | None, with_weights: bool = True) -> None:
+    def __init__(
+        self,
+        name: str,
+        run_dir: Path | None,
+        with_weights: bool = True,
+        overrides: Overrides = (),
+        apply: Apply = library_config.overridden,
+    ) -> None:
+        super().__init__(overrides, apply)
         self.name = name
         self.with_weights = with_weights
         self.run_dir = run_dir
@@ -82,12 +87,8 @@ class Pretrained:
         return path.read_bytes().split(b"\n") if path.is_file() else []
 
     @cached_property
-    def config(self) -> dict[str, Any]:
+    def stored_config(self) -> dict[str, Any]:
         config = self.read_json(self.settings_folder / "config.json")
-        self._require_sizes_within_limits(config)
-        text_config = config.get("text_config")
-        if isinstance(text_config, dict):
-            self._require_sizes_within_limits(text_config)
         self._quantisation_in(config)  # So `gacc plan`, which reads no weights, refuses what a run would.
         return config
 
@@ -103,12 +104,6 @@ class Pretrained:
             return declared(config)
         except Unreadable as problem:
             raise self.error(str(problem)) from None
-
-    def _require_sizes_within_limits(self, config: dict[str, Any]) -> None:
-        for key, limit in _SIZE_LIMITS.items():
-            size = config.get(key)
-            if isinstance(size, int) and size > limit:
-                raise self.error(f"its config.json has {key}={size}, and the limit is {limit:,}. Mend that file.")
 
     def settings(self, name: str) -> dict[str, Any] | None:
         """The content of one of `SETTINGS`, if the model has that file."""

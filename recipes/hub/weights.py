@@ -2,12 +2,13 @@
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from gacc.launcher.errors import InputError
 from gacc.recipes.hub.source import Pretrained
 
 log = logging.getLogger(__name__)
@@ -45,17 +46,21 @@ class LoadReport:
     unused: list[str] = field(default_factory=list)
     """Stored tensors that the model has no place for, apart from other tasks' heads."""
 
-    def enforce(self, source: Pretrained, head: Collection[str]) -> None:
-        """Refuses weights that do not fill the model. Only a whole layer among those in `head` may start anew."""
+    def enforce(self, source: Pretrained, head: Collection[str], shapes_of: Callable[[Pretrained], object]) -> None:
+        """Refuses weights that do not fill the model. Only a whole layer among those in `head` may start anew.
+
+        `shapes_of` gives the tensors that a config calls for, by which an override is found to be the cause.
+        """
+        stored_layers = {_layer_of(name) for name in head if name not in self.missing}
+        lacking = [name for name in self.missing if name not in head or _layer_of(name) in stored_layers]
+        if source.overrides and (self.misshapen or lacking or self.unused):
+            self._refuse_overrides(source, source.reshaping_overrides(shapes_of), lacking)
         if self.misshapen:
-            # A matrix tells more about the mistake than a vector does.
-            name, stored, wanted = min(self.misshapen, key=lambda each: (-len(each[1]), each[0]))
+            name, stored, wanted = self._most_telling()
             raise source.error(
                 f"{name} has the shape {tuple(stored)}, and its config.json calls for {tuple(wanted)}. Restore the "
                 "config.json that the weights were saved with; gacc itself grows the vocabulary for added tokens."
             )
-        stored_layers = {_layer_of(name) for name in head if name not in self.missing}
-        lacking = [name for name in self.missing if name not in head or _layer_of(name) in stored_layers]
         if lacking:
             unused = f", and have {_listed(self.unused)}, which it does not" if self.unused else ""
             raise source.error(
@@ -72,6 +77,36 @@ class LoadReport:
                 source.name,
                 _listed(self.unused),
             )
+
+    def _most_telling(self) -> tuple[str, Sequence[int], Sequence[int]]:
+        """A matrix tells more about the mistake than a vector does."""
+        return min(self.misshapen, key=lambda each: (-len(each[1]), each[0]))
+
+    def _refuse_overrides(self, source: Pretrained, overrides: str, lacking: Collection[str]) -> None:
+        if not overrides:
+            return
+        if self.misshapen:
+            name, stored, wanted = self._most_telling()
+            problem = f"{name} is stored as {tuple(stored)}, and would be {tuple(wanted)}"
+        elif lacking:
+            problem = f"they lack {_listed(lacking)}"
+        else:
+            problem = f"the model would have no place for {_listed(self.unused)}"
+        raise _disagreement(source, overrides, problem)
+
+
+def refuse_tying(source: Pretrained) -> None:
+    """Refuses an override that ties the head, for weights whose head differs from their embedding."""
+    for override in source.overrides:
+        if override.path[-1] == "tie_word_embeddings" and override.value:
+            raise _disagreement(source, str(override), "their head differs from their embedding")
+
+
+def _disagreement(source: Pretrained, overrides: str, problem: str) -> InputError:
+    return InputError(
+        f"{overrides} disagrees with the weights of model.pretrained={source.name}: {problem}. "
+        "Leave it out, or train that architecture from random weights with model.init=random."
+    )
 
 
 def _layer_of(name: str) -> str:

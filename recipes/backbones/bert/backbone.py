@@ -20,7 +20,9 @@ class BertBackbone(ConvertedBackbone):
 
     @property
     def token_types(self) -> int:
-        return LayerNormShape.types if self.stored_shape is None else self.stored_shape.types
+        if self.stored_shape is not None:
+            return self.stored_shape.types
+        return int(self.new_config({}, {}).config.get("type_vocab_size", LayerNormShape.types))
 
     def new_shape(self, spec: ModelSpec) -> LayerNormShape:
         positions = max(POSITIONS, spec.seq_len)

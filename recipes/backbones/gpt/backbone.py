@@ -13,9 +13,9 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.model.first_weights import Start
 from gacc.recipes.backbones.backbone import State
 from gacc.recipes.backbones.converted import ConvertedBackbone
-from gacc.recipes.backbones.gpt.format import GPT2
+from gacc.recipes.backbones.gpt.format import ALIASES, GPT2
 from gacc.recipes.backbones.gpt.model import Gpt
-from gacc.recipes.backbones.native import INIT_STD, usual_start
+from gacc.recipes.backbones.native import usual_start
 from gacc.recipes.backbones.shape import LAYERS, LayerNormShape
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stack import Costs, Stack
@@ -27,6 +27,7 @@ POSITIONS = 1024
 class GptBackbone(ConvertedBackbone):
     styles = ("causal",)
     format = GPT2
+    config_aliases = ALIASES
 
     def __init__(
         self,
@@ -55,12 +56,12 @@ class GptBackbone(ConvertedBackbone):
 
     def random_start(self, name: str, shape: tuple[int, ...]) -> Start:
         if not name.endswith((".out.weight", ".down.weight")):
-            return usual_start(name, shape, INIT_STD)
+            return usual_start(name, shape, self.init_std)
         # These write to the residual stream, which is to start at one size at any depth.
         layers = self.keys.layers or LAYERS
         if self.stored_shape is not None:
             layers = self.stored_shape.layers
-        return usual_start(name, shape, INIT_STD / math.sqrt(2 * layers))
+        return usual_start(name, shape, self.init_std / math.sqrt(2 * layers))
 
     def costs(self, model: Stack, workload: Workload) -> Costs:
         shape = model.shape

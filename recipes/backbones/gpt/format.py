@@ -4,6 +4,13 @@ from gacc.recipes.backbones.conversion import Format
 
 _LAYER = "transformer.h.{}"
 
+ALIASES = {
+    "max_position_embeddings": "n_positions",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
 GPT2 = Format(
     model_type="gpt2",
     prefix="transformer.",

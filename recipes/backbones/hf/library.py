@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib
 import inspect
 import re
 from collections.abc import Iterator, Mapping
@@ -20,12 +19,11 @@ from gacc.recipes.backbones.hf.traced import Untraceable
 from gacc.recipes.backbones.shape import require_agreement, require_room
 from gacc.recipes.data.corpus import Style
 from gacc.recipes.hub.headers import read_headers
+from gacc.recipes.hub.library_config import transformers
+from gacc.recipes.hub.overrides import named_in
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor
 from gacc.recipes.settings import Model
-
-INSTALL_HINT = "Run `pip install '.[hf]'` in gacc's folder."
-"""The extra picks a version of `transformers` that gacc works with."""
 
 _CLASSES = {
     "masked": "AutoModelForMaskedLM",
@@ -38,15 +36,6 @@ _POSITIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
-def _transformers() -> Any:
-    try:
-        library: Any = importlib.import_module("transformers")
-    except ImportError:
-        raise InputError(f"This model needs the transformers package. {INSTALL_HINT}") from None
-    library.logging.disable_progress_bar()
-    return library
-
-
 class Library:
     def __init__(self, source: Pretrained, keys: Model, seq_len: int) -> None:
         self.source = source
@@ -54,18 +43,8 @@ class Library:
         self.seq_len = seq_len
 
     def stored_config(self) -> Any:
-        """A new copy of the model's `transformers` config, as its files have it."""
-        library = _transformers()
-        model_type = str(self.source.config.get("model_type"))
-        if model_type not in library.CONFIG_MAPPING:
-            raise self.source.error(
-                f"transformers {library.__version__} has no model type {model_type!r}, and gacc runs no code from "
-                "a model's own files. Upgrade transformers, or write a task for the model."
-            )
-        try:
-            return library.AutoConfig.from_pretrained(self.source.settings_folder, trust_remote_code=False)
-        except Exception as error:  # Each model's class validates in its own way.
-            raise self.source.error(f"transformers refuses its config.json: {error}") from None
+        """A new copy of the model's `transformers` config, as its files and `model.config` have it."""
+        return loading.stored_config(self.source)
 
     def config(self) -> Any:
         """A new copy of the model's `transformers` config, checked against the run's keys and with its dropout."""
@@ -102,7 +81,7 @@ class Library:
 
     def style(self) -> Style:
         """Whether the model is a causal or a masked language model."""
-        library = _transformers()
+        library = transformers()
         config = self.config()
         masked = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING
         causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -118,28 +97,35 @@ class Library:
         """The class that `config.json` names, if it is built from the whole config, towers included. Else None."""
         config_class = type(self.stored_config())
         for name in self.source.config.get("architectures") or ():
-            model_class: Any = getattr(_transformers(), str(name), None)
+            model_class: Any = getattr(transformers(), str(name), None)
             if getattr(model_class, "config_class", None) is config_class:
                 return model_class
         return None
 
     def is_encoder(self, config: Any) -> bool:
-        return type(config) in _transformers().MODEL_FOR_MASKED_LM_MAPPING
+        return type(config) in transformers().MODEL_FOR_MASKED_LM_MAPPING
 
     def is_decoder_only(self, config: Any) -> bool:
-        is_causal = type(config) in _transformers().MODEL_FOR_CAUSAL_LM_MAPPING
+        is_causal = type(config) in transformers().MODEL_FOR_CAUSAL_LM_MAPPING
         return is_causal and not self.is_encoder(config) and not getattr(config, "is_encoder_decoder", False)
 
     def classifier_takes(self, config: Any, argument: str) -> bool:
         """Whether the forward of this type's classifier names an argument."""
-        model_class = _transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+        model_class = transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
         return model_class is not None and argument in inspect.signature(model_class.forward).parameters
 
     def blank(self, style: Style, config: Any) -> nn.Module:
         """The model with random weights."""
+        if style == "labelled" and not self.is_encoder(config):
+            self._refuse_pad_override()
         with self._explained():
             model = _auto(style).from_config(config, dtype=torch.float32, trust_remote_code=False)
         return self._for_training(model)
+
+    def _refuse_pad_override(self) -> None:
+        for override in self.source.overrides:
+            if override.path[-1] == "pad_token_id":
+                raise override.error("a decoder's classifier takes the tokenizer's pad token. Leave it out.")
 
     def skeleton(self, style: Style, config: Any, vocab_size: int = 0) -> nn.Module:
         """The model with no values at all, not even in its buffers."""
@@ -223,10 +209,11 @@ class Library:
         if isinstance(error, KeyError) and error.args and error.args[0] in _rotary_types(self.source.config):
             return self.source.error(
                 f"its config.json has the rotary type {error.args[0]!r}, which transformers "
-                f"{_transformers().__version__} does not know. Upgrade transformers, or mend that file."
+                f"{transformers().__version__} does not know. Upgrade transformers, or mend that file."
             )
         model_type = self.source.config.get("model_type")
-        return self.source.error(f"transformers cannot load this {model_type} model: {first_line(error)}.")
+        cause = f" with {named_in(first_line(error), self.source.overrides)}" if self.source.overrides else ""
+        return self.source.error(f"transformers cannot load this {model_type} model{cause}: {first_line(error)}.")
 
 
 def _declared_positions(config: Any) -> int | None:
@@ -250,7 +237,7 @@ def _table_positions(model: nn.Module) -> Iterator[int]:
 
 
 def _auto(style: Style) -> Any:
-    return getattr(_transformers(), _CLASSES[style])
+    return getattr(transformers(), _CLASSES[style])
 
 
 def _rotary_types(settings: Mapping[str, Any], is_rotary: bool = False) -> Iterator[object]:

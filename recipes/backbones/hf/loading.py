@@ -4,12 +4,13 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from gacc.recipes.backbones.hf import towers
-from gacc.recipes.hub import weights
+from gacc.recipes.hub import library_config, weights
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor
 
@@ -20,6 +21,14 @@ OPTIONS = {
     "output_loading_info": True,
     "use_kernels": False,  # Else it fetches kernels from the hub, for a device that is not the run's.
 }
+
+
+def stored_config(source: Pretrained) -> Any:
+    """A new copy of the model's `transformers` config, as its files and `model.config` have it."""
+    keys = source.config
+    if source.overrides:
+        return library_config.from_keys(source, keys)
+    return library_config.read(source, source.settings_folder)
 
 
 @contextlib.contextmanager
@@ -84,7 +93,26 @@ def enforce(model: Any, found: Mapping[str, Any], source: Pretrained, style: str
         misshapen = [(name, stored, wanted) for name, stored, wanted in misshapen if name not in head]
     unused = [name for name in found["unexpected_keys"] if _is_surplus(name, model)]
     report = weights.LoadReport(missing=list(found["missing_keys"]), misshapen=misshapen, unused=unused)
-    report.enforce(source, () if style == "causal" else head)
+    report.enforce(source, () if style == "causal" else head, partial(_shapes, model))
+    if source.overrides and _has_own_head(model):  # `transformers` ties nothing whose two stored copies differ.
+        weights.refuse_tying(source)
+
+
+def _shapes(model: Any, source: Pretrained) -> dict[str, torch.Size]:
+    """The parameters of a model of this class, under the config of `source`."""
+    config = stored_config(source)
+    if type(config) is not type(model.config):
+        config = config.get_text_config()
+    try:
+        with torch.device("meta"):
+            return {name: parameter.shape for name, parameter in type(model)(config).named_parameters()}
+    except Exception as error:  # Each model's class fails in its own way.
+        raise source.error(f"transformers cannot build it: {error}") from None
+
+
+def _has_own_head(model: Any) -> bool:
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return head is not None and head is not model.get_input_embeddings().weight
 
 
 def _head_names(model: Any) -> set[str]:
@@ -113,8 +141,7 @@ def _is_surplus(name: str, model: Any) -> bool:
 def grow_vocabulary(model: Any, size: int) -> None:
     """Grows every table that has a row for each token to `size` rows."""
     before = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
-    head = getattr(model.get_output_embeddings(), "weight", None)
-    if head is not None and head is not model.get_input_embeddings().weight:  # Resizing would tie it by the config.
+    if _has_own_head(model):  # Resizing would tie it by the config.
         model.config.tie_word_embeddings = False
     model.resize_token_embeddings(size, mean_resizing=False)
     for name, parameter in model.named_parameters():

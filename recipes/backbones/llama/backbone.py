@@ -13,15 +13,16 @@ from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.first_weights import Start
 from gacc.recipes.backbones.backbone import State
-from gacc.recipes.backbones.llama import config
+from gacc.recipes.backbones.llama import config, overrides
 from gacc.recipes.backbones.llama.model import Llama
 from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.backbones.llama.weights import EMBEDDING, HEAD, spelling, stored_tensors
-from gacc.recipes.backbones.native import NativeBackbone, usual_start
+from gacc.recipes.backbones.native import NativeBackbone
 from gacc.recipes.backbones.shape import require_agreement
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stack import Costs, Stack
 from gacc.recipes.hub import config_file
+from gacc.recipes.hub.model_config import ModelConfig, NewConfig
 from gacc.recipes.hub.original import Original, Spelling
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import grown
@@ -51,6 +52,16 @@ class LlamaBackbone(NativeBackbone[LlamaShape]):
         self.tie_embeddings = tie_embeddings
         self.rope_theta = rope_theta
 
+    @classmethod
+    def overridden(cls, source: ModelConfig) -> dict[str, Any]:
+        return overrides.overridden(source)
+
+    def overridden_shape(self, shape: LlamaShape) -> LlamaShape:
+        return config.read(self._new_config(shape))
+
+    def _new_config(self, shape: LlamaShape) -> NewConfig:
+        return self.new_config(config.written(shape, None), overrides.SIZES)
+
     def new_shape(self, spec: ModelSpec) -> LlamaShape:
         return LlamaShape.from_keys(self.keys, spec.vocab_size, spec.seq_len, self.tie_embeddings, self.rope_theta)
 
@@ -70,9 +81,9 @@ class LlamaBackbone(NativeBackbone[LlamaShape]):
             stored[name] = grown(tensor, spec.vocab_size) if name in (EMBEDDING, HEAD) else tensor
         return stored
 
-    def random_start(self, name: str, shape: tuple[int, ...]) -> Start:
-        std = LlamaShape.init_std if self.stored_shape is None else self.stored_shape.init_std
-        return usual_start(name, shape, std)
+    @property
+    def init_std(self) -> float:
+        return super().init_std if self.stored_shape is None else self.stored_shape.init_std
 
     def token_layers(self, model: Llama) -> Sequence[nn.Module]:
         return model.model.embed_tokens, model.lm_head
@@ -100,11 +111,15 @@ class LlamaBackbone(NativeBackbone[LlamaShape]):
         return {"attention": line}
 
     def signature(self, spec: ModelSpec) -> dict[str, str]:
+        """Leaves out what `model.config` sets, so that a run can lengthen the context of another's weights."""
         rope = self.shape(spec).rope
-        return super().signature(spec) | {
-            "task.rope_theta": f"{rope.rope_theta:.12g}",
-            "rope_scaling": json.dumps(rope.scaling(), sort_keys=True),
-        }
+        sets_theta, sets_scaling = overrides.changes_rope(self.overrides)
+        signature = super().signature(spec)
+        if not sets_theta:
+            signature["task.rope_theta"] = f"{rope.rope_theta:.12g}"
+        if not sets_scaling:
+            signature["rope_scaling"] = json.dumps(rope.scaling(), sort_keys=True)
+        return signature
 
     def export(self, spec: ModelSpec, state: State, folder: Path) -> None:
         shape = self.shape(spec)
@@ -112,13 +127,16 @@ class LlamaBackbone(NativeBackbone[LlamaShape]):
         if shape.tied and not lazy.ties(HEAD, EMBEDDING):  # A merged adapter on the head unties it.
             shape = replace(shape, tied=False)
         tied = [HEAD] if shape.tied else []
+        source: ModelConfig | None = self.source
         if self.source is None:
+            if self.overrides:
+                source = self._new_config(self.new_shape(spec))
             lazy.without(tied).save(folder)
         else:
             original = Original(self.source)
             vocab_sizes = self.read_shape(self.source).vocab_size, shape.vocab_size
             original.completed(lazy, tied, self._spelling(original), vocab_sizes).save(folder)
-        config_file.write(folder, config.written(shape, self.source), lazy.tensors[EMBEDDING].like.dtype)
+        config_file.write(folder, config.written(shape, source), lazy.tensors[EMBEDDING].like.dtype)
 
     def unused_tensors(self, spec: ModelSpec, original: Original) -> Collection[str]:
         return self._spelling(original).unused

@@ -11,7 +11,8 @@ from gacc.recipes.backbones.llama import rope
 from gacc.recipes.backbones.llama.harmless import is_harmless
 from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.hub import config_file
-from gacc.recipes.hub.source import Pretrained
+from gacc.recipes.hub.model_config import ModelConfig, NewConfig
+from gacc.recipes.hub.overrides import require_window_in_use
 from gacc.recipes.settings import Layers, Tokens, Width
 
 Length = Annotated[int, Field(ge=1)]
@@ -26,9 +27,10 @@ _MAX_SHOWN_CHARACTERS = 60
 class Unsupported(InputError):
     """Raised for a setting that the native model does not compute, and `transformers` may."""
 
-    def __init__(self, source: Pretrained, key: str, value: object) -> None:
-        self.problem = str(source.error(f"its config.json has {_shown(key, value)}, which gacc's own Llama lacks"))
-        super().__init__(f"{self.problem}. Train it with +recipe=hf.")
+    def __init__(self, source: ModelConfig, key: str, value: object) -> None:
+        self.problem = str(source.error(source.config_has(f"{_shown(key, value)}, which gacc's own Llama lacks")))
+        fix = "a model.pretrained and +recipe=hf" if isinstance(source, NewConfig) else "+recipe=hf"
+        super().__init__(f"{self.problem}. Train it with {fix}.")
 
 
 class _Config(BaseModel):
@@ -118,7 +120,7 @@ class _Qwen3(_Qwen2):
 TYPES: dict[str, type[_Config]] = {"llama": _Llama, "mistral": _Mistral, "qwen2": _Qwen2, "qwen3": _Qwen3}
 
 
-def read(source: Pretrained) -> LlamaShape:
+def read(source: ModelConfig) -> LlamaShape:
     """The shape that a model's `config.json` describes. Raises `Unsupported` unless every key is accounted for."""
     model_type = source.config.get("model_type")
     if not isinstance(model_type, str):
@@ -131,11 +133,13 @@ def read(source: Pretrained) -> LlamaShape:
     shape = _shape(config, rotary)
     problem = _contradiction(config, shape)
     if problem:
-        raise source.error(f"its config.json has {problem}. Mend that file.")
+        raise source.config_error(problem)
+    layer_types = ["sliding_attention" if slides else "full_attention" for slides in shape.sliding]
+    require_window_in_use(source.overrides, source.config, layer_types)
     return shape
 
 
-def _require_known_keys(config: _Config, source: Pretrained) -> None:
+def _require_known_keys(config: _Config, source: ModelConfig) -> None:
     for key, value in source.config.items():
         is_read = key in type(config).model_fields
         if not (is_read or key == _QUANTISATION or is_harmless(key, value)):
@@ -166,7 +170,7 @@ def _shape(config: _Config, rotary: rope.Rope) -> LlamaShape:
     )
 
 
-def _rope(config: _Config, source: Pretrained) -> rope.Rope:
+def _rope(config: _Config, source: ModelConfig) -> rope.Rope:
     """The rotary settings in either spelling. Where a file has both, the older wins, as it does in `transformers`."""
     section = "rope_scaling" if config.rope_scaling else "rope_parameters"
     given = dict(getattr(config, section) or {})
@@ -188,7 +192,7 @@ def _rope(config: _Config, source: Pretrained) -> rope.Rope:
     return _validated(rope_class, given, source, section)
 
 
-def _rope_class(rope_type: object, key: str, source: Pretrained) -> type[rope.Rope]:
+def _rope_class(rope_type: object, key: str, source: ModelConfig) -> type[rope.Rope]:
     if rope_type in _ROPES_OF_TRANSFORMERS:
         raise Unsupported(source, key, rope_type)
     if not isinstance(rope_type, str) or rope_type not in rope.TYPES:
@@ -199,7 +203,7 @@ def _rope_class(rope_type: object, key: str, source: Pretrained) -> type[rope.Ro
     return rope.TYPES[rope_type]
 
 
-def _validated(kind: type[SettingsT], values: Mapping[str, Any], source: Pretrained, section: str = "") -> SettingsT:
+def _validated(kind: type[SettingsT], values: Mapping[str, Any], source: ModelConfig, section: str = "") -> SettingsT:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -207,7 +211,7 @@ def _validated(kind: type[SettingsT], values: Mapping[str, Any], source: Pretrai
         path = [section, *first["loc"][:1]]
         key = ".".join(str(part) for part in path if part)
         found = f"no {key}" if first["type"] == "missing" else _shown(key, first["input"])
-        raise source.error(f"its config.json has {found}: {first['msg']}. Mend that file.") from None
+        raise source.config_error(f"{found}: {first['msg']}") from None
 
 
 def _contradiction(config: _Config, shape: LlamaShape) -> str | None:
@@ -232,11 +236,11 @@ def _shown(key: str, value: object) -> str:
     return f"{key}={text}"
 
 
-def architecture(source: Pretrained) -> str:
+def architecture(source: ModelConfig) -> str:
     return TYPES[source.config["model_type"]].architecture
 
 
-def written(shape: LlamaShape, source: Pretrained | None) -> dict[str, Any]:
+def written(shape: LlamaShape, source: ModelConfig | None) -> dict[str, Any]:
     """The `config.json` of an export: that of `source`, with what training changed."""
     if source is None:
         dtypes = dict.fromkeys(("dtype", "torch_dtype"))  # Writing the file fills them in.

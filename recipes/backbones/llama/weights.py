@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 import torch
 
+from gacc.recipes.backbones.llama import config
 from gacc.recipes.backbones.llama.model import Llama
 from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.hub.headers import read_headers
 from gacc.recipes.hub.original import Spelling
 from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.hub.stored import StoredTensor
-from gacc.recipes.hub.weights import LoadReport
+from gacc.recipes.hub.weights import LoadReport, refuse_tying
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -40,7 +41,7 @@ def stored_tensors(source: Pretrained, shape: LlamaShape) -> dict[str, StoredTen
         stored[name].require_unquantised()
         if stored[name].shape != size:
             report.misshapen.append((name, stored[name].shape, size))
-    report.enforce(source, head=())
+    report.enforce(source, head=(), shapes_of=lambda other: _shapes(config.read(other)))
     return {name: stored[name] for name in wanted}
 
 
@@ -52,6 +53,7 @@ def _merge_tie(stored: dict[str, StoredTensor], source: Pretrained) -> None:
     if EMBEDDING not in stored:
         stored[EMBEDDING] = head
     elif not stored[EMBEDDING].equals(head):
+        refuse_tying(source)
         raise source.error(
             f"its config.json ties {HEAD} to {EMBEDDING}, and its weights hold two that differ. "
             "Set tie_word_embeddings to false in that file."

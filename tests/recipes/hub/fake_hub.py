@@ -16,6 +16,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if hub.refusals:
             hub.refusals -= 1
             return self.answer(429, b"", hub.refusal_headers)
+        for name, commit in hub.refs.items():
+            path = re.sub(rf"/(revision|tree|resolve)/{re.escape(name)}(?=/|$)", rf"/\1/{commit}", path)
+        if re.search(r"/revision/(?!main$|[0-9a-f]{40}$)", path):
+            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         commit = next((each for each in hub.commits if each in path), list(hub.commits)[-1])
         files = hub.commits[commit]
         if "/tree/" in path and not re.search(r"/tree/\w+/?$", path):
@@ -48,10 +52,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(files):
-    """The last entry of `commits` is the main branch. The next `refusals` requests get HTTP 429."""
+    """The last entry of `commits` is the main branch, and `refs` names others. The next `refusals` requests get HTTP 429."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.commits, hub.requests, hub.refusals = {"a" * 40: files}, [], 0
         hub.refusal_headers = {"Retry-After": "0"}
+        hub.refs = {}
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         try:
             yield hub
