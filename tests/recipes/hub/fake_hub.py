@@ -52,7 +52,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(files):
-    """The last entry of `commits` is the main branch, and `refs` names others. The next `refusals` requests get HTTP 429."""
+    """The last of `commits` is the main branch, and `refs` names others. The next `refusals` requests get 429."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.commits, hub.requests, hub.refusals = {"a" * 40: files}, [], 0
         hub.refusal_headers = {"Retry-After": "0"}

@@ -83,7 +83,7 @@ def test_an_adapter_on_a_revision_with_overrides_trains_offline_after_prepare(tm
     base = write(tmp_path / "base")
     files = files_of(base)
     other = files_of(write(tmp_path / "other", intermediate_size=16))
-    other["tokenizer.json"] = other["tokenizer.json"].replace(b'"fox"', b'"cat"')
+    other["tokenizer.json"] += b"\n"
     data = [f"data.path={base}/train.jsonl", f"data.eval_path={base}/eval.jsonl"]
     model = ["+recipe=sft", "model.pretrained=some/model", *data, *SHORT, "lora.rank=2", "optimizer.lr=0.05"]
     tagged = [*model, "model.revision=refs/pr/1", "model.config.rope_parameters={rope_type:linear,factor:4}"]
