@@ -88,6 +88,8 @@ def _bytes_moved(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], wr
 
 def _flops(name: str, args: tuple[Any, ...], written: list[Tensor]) -> int:
     """Only matrix products count."""
+    if name == "_grouped_mm":  # Each element of the left factor meets one row of a right factor.
+        return 2 * args[0].numel() * args[1].shape[-1]
     left_factor = _PRODUCTS.get(name.removesuffix("_"))
     if left_factor is None:
         return 0

@@ -17,6 +17,7 @@ from triton.runtime.jit import KernelInterface
 
 from benchmarks.work import attention, launches
 from benchmarks.work.counter import META, Counter
+from gacc.ops.torch_private import swap_contents
 from gacc.recipes.backbones import attention as gacc_attention
 
 CUDA = torch.device("cuda", 0)
@@ -63,6 +64,8 @@ class _AsCuda(TorchFunctionMode):
             if func in _SHOWN and args[0].is_meta:
                 return _SHOWN[func]
             return func(*args)
+        if func == Tensor.data.__set__ and args[0].is_meta != args[1].is_meta:  # A buffer moves to the device.
+            return swap_contents(*args)
         if kwargs is None:
             kwargs = {}
         if func is torch.device:
@@ -105,6 +108,7 @@ def counting() -> Iterator[Counter]:
         (torch.autograd, "_engine_run_backward", _under(as_cuda, torch.autograd._engine_run_backward)),
         (torch.backends.cuda, "can_use_flash_attention", lambda call: call.attn_mask is None),
         (torch.cuda, "device", lambda _: contextlib.nullcontext()),
+        (torch.cuda, "get_device_capability", lambda *_: (9, 0)),
         (torch.cuda, "is_bf16_supported", lambda *_, **__: True),
         (torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
         (torch.nn.utils.clip_grad, "_has_foreach_support", lambda *_: True),

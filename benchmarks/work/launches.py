@@ -13,6 +13,20 @@ from benchmarks.work.ledger import Work
 from gacc.ops.kernels.update import LENGTH
 
 
+def _grouped_product_flops(given: Mapping[str, Any]) -> int:
+    inputs = given["INPUTS"] + (0 if given["low_rank"] is None else given["RANK"])
+    return 2 * given["out"].numel() * inputs
+
+
+def _grouped_gradient_flops(given: Mapping[str, Any]) -> int:
+    assignments = len(given["a"] if given["a_tokens"] is None else given["a_tokens"])
+    return 2 * assignments * given["A_WIDTH"] * given["B_WIDTH"]
+
+
+_PRODUCTS = {"grouped_product_kernel": _grouped_product_flops, "grouped_gradient_kernel": _grouped_gradient_flops}
+"""The kernels that multiply matrices, with their FLOPs. Rows that only fill a tile do not count, as in any product."""
+
+
 def _bases(address: ast.expr, bases_by_name: Mapping[str, set[str]]) -> set[str]:
     """The kernel's arguments to which an address adds its offsets."""
     if isinstance(address, ast.BinOp):
@@ -41,7 +55,7 @@ def _bases_by_name(function: Callable[..., Any], nodes: list[ast.AST]) -> dict[s
 def in_place(function: Callable[..., Any]) -> set[str]:
     """The arguments that a kernel's own body both loads from and stores to."""
     source = textwrap.dedent(inspect.getsource(function))
-    if "tl.dot(" in source:
+    if "dot(" in source and function.__name__ not in _PRODUCTS:
         raise NotImplementedError(f"{function.__name__} has a matrix product, whose FLOPs would go uncounted")
     nodes = list(ast.walk(ast.parse(source)))
     bases_by_name = _bases_by_name(function, nodes)
@@ -80,9 +94,10 @@ def launch(counter: Counter, kernel: Any, *args: Any, **kwargs: Any) -> None:
     while hasattr(function, "fn"):
         function = function.fn
     given = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
-    changed = [given.get(name) for name in in_place(function)]
+    changed = [given.get(name) for name in in_place(function) if not given.get("FRESH")]
     moved = size(*given.values()) + size(*changed)
     if "pieces" in given and "GRAD" in given:
         lengths = counter.value(given["pieces"])[:, LENGTH.value]
         moved += _bytes_for_each_element(given) * int(lengths.sum())
-    counter.ledger.add(function.__name__, Work(bytes=moved, launches=1))
+    flops = _PRODUCTS[function.__name__](given) if function.__name__ in _PRODUCTS else 0
+    counter.ledger.add(function.__name__, Work(flops, moved, launches=1))

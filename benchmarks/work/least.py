@@ -2,6 +2,7 @@
 
 FLOPs: there is no padding and no recomputing. The head runs only on the predicted rows, and so does the last block,
 except for its keys and values. A frozen weight gets no gradient, nor does an input with no trained weight before it.
+A token goes through the router and its own experts only.
 
 Bytes: the operands and results of those matrix products and of attention, each moved once in bf16, with the projections
 of one input as one product; weight gradients summed in fp32; and the norm and AdamW on this rank's share. Every other
@@ -34,6 +35,8 @@ class Product(NamedTuple):
 
     inputs: int
     outputs: list[int]
+    is_of_experts: bool = False
+    """Whether each expert has these layers."""
 
 
 class Layer(NamedTuple):
@@ -62,22 +65,32 @@ def samples(model: Model, batch: Batch) -> list[Sample]:
     return [Sample(length, places) for length, places in zip(lengths, batch["predict_indices"].tolist(), strict=True)]
 
 
+def _query_width(model: Model) -> int:
+    return model.heads * model.head_dim if model.head_dim else model.hidden
+
+
 def _key_width(model: Model) -> int:
-    return model.hidden // model.heads * model.kv_heads
+    return _query_width(model) // model.heads * model.kv_heads
 
 
 def _after_attention(model: Model) -> list[Product]:
     """A block's products, other than the one that makes its queries, keys and values."""
+    attention_out = Product(_query_width(model), [model.hidden])
+    if model.experts:
+        router = Product(model.hidden, [model.experts])
+        gate_up = Product(model.hidden, [2 * model.ffn], is_of_experts=True)
+        return [attention_out, router, gate_up, Product(model.ffn, [model.hidden], is_of_experts=True)]
     ups = [model.ffn, model.ffn] if model.family == "llama" else [model.ffn]
-    return [Product(model.hidden, [model.hidden]), Product(model.hidden, ups), Product(model.ffn, [model.hidden])]
+    return [attention_out, Product(model.hidden, ups), Product(model.ffn, [model.hidden])]
 
 
 def _block_matrices(model: Model) -> list[tuple[int, int]]:
     """The inputs and outputs of each linear layer in a block."""
     keys = _key_width(model)
     matrices = []
-    for product in (Product(model.hidden, [model.hidden, keys, keys]), *_after_attention(model)):
-        matrices += [(product.inputs, outputs) for outputs in product.outputs]
+    for product in (Product(model.hidden, [_query_width(model), keys, keys]), *_after_attention(model)):
+        copies = model.experts if product.is_of_experts else 1
+        matrices += [(product.inputs, outputs) for outputs in product.outputs] * copies
     return matrices
 
 
@@ -96,6 +109,9 @@ def trained_parameters(model: Model) -> int:
         return model.layers * model.lora * sum(inputs + outputs for inputs, outputs in matrices)
     weights = sum(inputs * outputs for inputs, outputs in matrices)
     embedding = model.vocabulary * hidden
+    if model.family == "qwen3_moe":
+        norms = 2 * hidden + 2 * _query_width(model) // model.heads
+        return 2 * embedding + model.layers * (weights + norms) + hidden
     if model.family == "llama":
         rms_norm = hidden
         return embedding + model.layers * (weights + 2 * rms_norm) + rms_norm
@@ -131,6 +147,17 @@ def _product(inputs: int, layers: list[Layer], lora_rank: int | None, input_grad
     return work + Work(flops, 2 * activations + gradient_bytes * trained)
 
 
+def _experts_product(model: Model, product: Product, tokens: int, accumulates: bool) -> Work:
+    """For experts that train whole. The input is gathered, or its output summed, at no cost."""
+    (outputs,) = product.outputs
+    assignments = tokens * model.top_k
+    weights = product.inputs * outputs
+    inner_width = outputs if product.inputs == model.hidden else product.inputs
+    activations = tokens * model.hidden + assignments * inner_width
+    gradient_bytes = 8 if accumulates else 4
+    return Work(6 * assignments * weights, 6 * activations + (4 + gradient_bytes) * model.experts * weights)
+
+
 def _attended_pairs(model: Model, sample: Sample, is_last: bool) -> int:
     queries = sample.predicted if is_last else range(sample.length)
     if model.family == "bert":
@@ -143,19 +170,23 @@ def _micro_batch(model: Model, batch: Batch, accumulates: bool) -> Work:
     tokens = sum(sample.length for sample in batch_samples)
     predicted = sum(len(sample.predicted) for sample in batch_samples)
     hidden = model.hidden
+    queries = _query_width(model)
     keys = _key_width(model)
     work = Work()
     for block in range(model.layers):
         is_last = block == model.layers - 1
         rows = predicted if is_last else tokens
         input_grad = block > 0 or not model.lora
-        projections = [Layer(rows, hidden), Layer(tokens, keys), Layer(tokens, keys)]
+        projections = [Layer(rows, queries), Layer(tokens, keys), Layer(tokens, keys)]
         work += _product(hidden, projections, model.lora, input_grad, accumulates)
 
         pairs = sum(_attended_pairs(model, sample, is_last) for sample in batch_samples)
-        work += Work(12 * pairs * hidden, 2 * 6 * (rows * hidden + tokens * keys))
+        work += Work(12 * pairs * queries, 2 * 6 * (rows * queries + tokens * keys))
 
         for product in _after_attention(model):
+            if product.is_of_experts:
+                work += _experts_product(model, product, rows, accumulates)
+                continue
             layers = [Layer(rows, outputs) for outputs in product.outputs]
             work += _product(product.inputs, layers, model.lora, True, accumulates)
     head_rank = 0 if model.lora else None

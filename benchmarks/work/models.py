@@ -22,12 +22,13 @@ _TASKS = {
     ("gpt2", "causal"): "gacc.recipes.gpt.GptTask",
     ("llama", "causal"): "gacc.recipes.llama.causal_lm",
     ("llama", "chat"): "gacc.recipes.sft.sft",
+    ("qwen3_moe", "chat"): "gacc.recipes.sft.sft",
 }
 
 
 @dataclass(frozen=True)
 class Model:
-    family: Literal["bert", "gpt2", "llama"]
+    family: Literal["bert", "gpt2", "llama", "qwen3_moe"]
     objective: Literal["masked", "causal", "chat", "classify"]
     layers: int
     hidden: int
@@ -40,6 +41,11 @@ class Model:
     mean_length: int | None = None
     """If set, lengths vary, and `length` is the most."""
     lora: int | None = None
+    head_dim: int | None = None
+    """If the heads together are not as wide as the hidden states."""
+    experts: int = 0
+    """With any, `ffn` is the width of each, and a token goes to `top_k` of them."""
+    top_k: int = 1
 
     def tiny(self) -> "Model":
         """The same with two layers. Counting takes as long at any width."""
@@ -54,8 +60,11 @@ class Model:
             return common | sizes | rates | {"activation_function": "gelu_pytorch_tanh"}
         sizes = {"num_hidden_layers": self.layers, "hidden_size": self.hidden, "num_attention_heads": self.heads}
         sizes |= {"intermediate_size": self.ffn, "max_position_embeddings": max(self.length, 512)}
-        if self.family == "llama":
+        if self.family != "bert":
             sizes["num_key_value_heads"] = self.kv_heads
+        if self.family == "qwen3_moe":
+            sizes |= {"num_experts": self.experts, "num_experts_per_tok": self.top_k, "moe_intermediate_size": self.ffn}
+            common |= {"head_dim": self.head_dim, "norm_topk_prob": True, "tie_word_embeddings": False}
         return common | sizes
 
     def _row(self, index: int, draw: random.Random) -> dict[str, Any]:
@@ -110,6 +119,7 @@ def _write_chat_files(folder: Path) -> dict[str, str]:
 
 _LLAMA_1B = Model("llama", "causal", 16, 2048, 32, 8, 8192, 128256, length=2048, micro_batch=4)
 _SFT = replace(_LLAMA_1B, objective="chat", micro_batch=8, mean_length=512)
+_QWEN3_30B = Model("qwen3_moe", "chat", 48, 2048, 32, 4, 768, 151936, length=2048, micro_batch=8, mean_length=512)
 _CLASSIFIER = Model("bert", "classify", 12, 768, 12, 12, 3072, 30522, length=128, micro_batch=16)
 MODELS = {
     "bert_large": Model("bert", "masked", 24, 1024, 16, 16, 4096, 30522, length=128, micro_batch=64),
@@ -117,6 +127,7 @@ MODELS = {
     "llama_1b": _LLAMA_1B,
     "sft": _SFT,
     "sft_lora": replace(_SFT, lora=16),
+    "qwen3_30b_a3b": replace(_QWEN3_30B, head_dim=128, experts=128, top_k=8),
     "classify": _CLASSIFIER,
     "classify_padded": replace(_CLASSIFIER, mean_length=48),
 }

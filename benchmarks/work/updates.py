@@ -21,8 +21,16 @@ from gacc.launcher.plan.traffic import DryMesh
 from gacc.launcher.task import Batch
 from gacc.launcher.training.step import Step
 from gacc.ops import backends, fused
+from gacc.recipes.backbones.hf.base import TransformersBackbone
 
-_NEED_VALUES = (FirstWeights, "fill"), (frozen, "digests"), (backends, "check_kernels"), (backends, "check_layers")
+_NEED_VALUES = (
+    (FirstWeights, "fill"),
+    (frozen, "digests"),
+    (backends, "check_kernels"),
+    (backends, "check_layers"),
+    (backends, "check_experts"),
+    (TransformersBackbone, "verify"),
+)
 _PEERS = {"masked": "AutoModelForMaskedLM", "classify": "AutoModelForSequenceClassification"}
 
 
@@ -82,6 +90,8 @@ def _peer_model(model: Model) -> Any:
     config = transformers.AutoConfig.for_model(**model.settings(), use_cache=False)
     kind = getattr(transformers, _PEERS.get(model.objective, "AutoModelForCausalLM"))
     with torch.device("meta"):
+        if model.experts:  # Autocast does not cover `grouped_mm`, whose one launch needs weights in bf16.
+            return kind.from_config(config, experts_implementation="grouped_mm", dtype=torch.bfloat16)
         if not model.lora:
             return kind.from_config(config, attn_implementation="sdpa")
         import peft

@@ -39,11 +39,18 @@ def test_every_layout_gives_the_run_of_a_plain_loop():
         assert_same_run(result, wanted)
 
 
+def train_with_a_quick_compiler(config, world):
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        return ranks._train(config, world, None)
+
+
 @pytest.mark.slow
 def test_compiled_blocks_give_it_too():
-    assert_same_run(ranks.train(1, GROUPED | SGD | {"compile": True}), reference(ROUTED | SGD))
+    (result,) = ranks.on_ranks(1, train_with_a_quick_compiler, GROUPED | SGD | {"compile": True})
+    assert_same_run(result, reference(ROUTED | SGD))
 
 
+@pytest.mark.slow
 def test_no_layout_changes_the_dropout_of_quantised_experts_adapters():
     keys = ROUTED | LORA | {"lora.targets": ["experts"], "lora.quantize": "nf4", "lora.dropout": 0.3}
     wanted, undropped = ranks.train_each(1, [keys, keys | {"lora.dropout": 0.0}])

@@ -96,7 +96,7 @@ def reference(folder, lora=None, **options):
         model = peft.get_peft_model(model, peft.LoraConfig(**settings | options))
         for name, parameter in model.named_parameters():
             if "lora_A" in name:
-                parameter.data.copy_(first[_ours(name)])
+                parameter.data.copy_(first[_ours(name)].flatten(0, -2))
     rows, held_out = ([*map(json.loads, (folder / name).open())] for name in ("train.jsonl", "eval.jsonl"))
     trained = {_ours(name): p for name, p in model.named_parameters() if p.requires_grad}
     optimizer, losses = torch.optim.SGD(trained.values(), LR, MOMENTUM), []
@@ -108,9 +108,20 @@ def reference(folder, lora=None, **options):
     with torch.no_grad():
         score = their_loss(model.eval(), tokenizer, held_out).item()
         samples = their_samples(model, tokenizer, eos_token_id=[1, 3])
-    weights = {name: p.detach() for name, p in trained.items()}
+    weights = {name: _stacked(name, p.detach(), model.config) for name, p in trained.items()}
     return SimpleNamespace(losses=losses, score=score, samples=samples, weights=weights, model=model, held_out=held_out)
 
 
+def _stacked(name, factor, config):
+    """`peft` has the adapters of all the experts in one matrix."""
+    if "_lora.lora_A" in name:
+        return factor.unflatten(0, (config.num_experts, -1))
+    if "_lora.lora_B" in name:
+        return factor.unflatten(1, (-1, config.num_experts)).permute(2, 0, 1)
+    return factor
+
+
 def _ours(name):
+    name = name.replace("experts.base_layer.lora", "experts.gate_up_proj_lora.lora")
+    name = name.replace("experts.lora", "experts.down_proj_lora.lora")
     return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")

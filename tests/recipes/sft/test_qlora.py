@@ -38,7 +38,10 @@ def prepared(tmp_path_factory):
             elif re.search(r"_proj$|_proj\.weight", name):
                 parameter.data = by_bitsandbytes(parameter.data.flatten(0, -2)).view_as(parameter)
         model.save_pretrained(rounded)
-        options = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} if "moe" in kind else {}
+        options = {}
+        if "moe" in kind:
+            options["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
+            options["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
         return folder, rounded, reference(rounded, LORA, **options)
 
     return functools.cache(prepare)
