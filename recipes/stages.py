@@ -5,7 +5,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from gacc.launcher.task import Batch
-from gacc.recipes.backbones.stack import Stage
+from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.objectives.objective import HasMetrics, Objective, Scores
 
 
@@ -22,6 +22,9 @@ class LastStage(nn.Module):
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         return self.objective.loss(self.stage.outputs(hidden, batch), batch)
+
+    def run_routers(self, hidden: Tensor | None, batch: Batch) -> None:
+        self.stage.outputs(hidden, batch)
 
     def metrics(self, hidden: Tensor | None, batch: Batch) -> dict[str, Tensor]:
         return cast(HasMetrics, self.objective).metrics(self.stage.outputs(hidden, batch), batch)

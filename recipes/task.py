@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import routing
 from gacc.launcher.model.first_weights import Start
-from gacc.launcher.task import Batch, Split, TokenWise, Vocabulary, abilities, has_method
+from gacc.launcher.task import Batch, Gather, Mixture, Split, TokenWise, Vocabulary, abilities, has_method
 from gacc.launcher.task.inheritance import overrides, still_holds, trait
 from gacc.recipes import generation, summary, vocabulary
 from gacc.recipes.backbones.backbone import Backbone, State
 from gacc.recipes.backbones.spec import ModelSpec
+from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.export.adapter import write_adapter
@@ -56,8 +58,8 @@ class TextTask:
             return self.backbone.builds_on_meta and still_holds(self, "initialise", "model")
         if overrides(self, method):
             return True
-        if method == "verify":
-            return overrides(self.backbone, "verify")
+        if method in ("verify", "verify_stage"):
+            return overrides(self.backbone, method)
         if method == "metrics":
             return still_holds(self.objective, "metrics", "count")
         if method in ("predict", "score", "length"):
@@ -133,6 +135,11 @@ class TextTask:
     def verify(self, model: Any) -> None:
         self.backbone.verify(self.model_spec(), model)
 
+    def verify_stage(self, stage: nn.Module, gather: Gather) -> None:
+        own = stage.stage if isinstance(stage, LastStage) else stage
+        if all(gather(isinstance(own, Stage))):  # A subclass may have stages of its own.
+            self.backbone.verify_stage(self.model_spec(), cast(Stage, own), gather)
+
     def blocks(self, model: Any) -> list[nn.Module]:
         return self.backbone.blocks(model)
 
@@ -202,12 +209,23 @@ class TextTask:
     # Training and evaluating.
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
-        outputs = self.backbone.outputs(model, batch)
-        loss = self.objective.loss(outputs, batch)
-        if outputs.auxiliary_loss is None:
-            return loss
-        weight, mean = outputs.auxiliary_loss
-        return loss + weight * self.count(batch) * mean.float()
+        """The launcher adds any balancing loss, over the whole update. Outside it, the batch is the whole update."""
+        mixture = self.expert_mixture()
+        if mixture is None or routing.is_recording() or not model.training:
+            return self.objective.loss(self.backbone.outputs(model, batch), batch)
+        with routing.recording() as recorded:
+            loss = self.objective.loss(self.backbone.outputs(model, batch), batch)
+        balance = routing.balance_of(recorded)
+        return loss if balance is None else loss + mixture.balancing_weight * self.count(batch) * balance.loss()
+
+    def expert_mixture(self) -> Mixture | None:
+        return self.backbone.mixture
+
+    def run_routers(self, model: Any, batch: Batch) -> None:
+        if overrides(self, "loss"):  # It may run the model on other tokens, or several times.
+            self.loss(model, batch)
+        else:
+            self.backbone.outputs(model, batch)
 
     def metrics(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         if not still_holds(self.objective, "metrics", "count"):

@@ -1,6 +1,7 @@
-"""The `chat` style of `python -m tests.sweep`: one model through `+recipe=sft` with LoRA, and its two exports."""
+"""The `chat` style of `python -m tests.sweep`: a model through `+recipe=sft` with LoRA, its exports and stages."""
 
 import json
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from gacc.launcher.assembly.instantiate import make_task
 from gacc.launcher.check.dropout import switch_off
+from gacc.launcher.errors import InputError
+from gacc.launcher.model import routing
+from gacc.recipes.backbones.hf import experts
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny
 from tests.recipes.samples import WORDS, edit_json, reviews, write_rows
@@ -16,6 +20,54 @@ from tests.recipes.samples import WORDS, edit_json, reviews, write_rows
 TEMPLATE = "{% for x in messages %}{{ '[CLS] ' if x.role == 'user' else '[SEP] ' }}{{ x.content }} [END] {% endfor %}"
 TEMPLATE += "{{ '[SEP] ' if add_generation_prompt }}"
 TABLES = ("embed", "wte", "lm_head")
+
+
+@dataclass
+class Findings:
+    """What a type gets. Each `why` is empty if it gets that."""
+
+    why_padded: str
+    chunks: bool
+    has_token_rows: bool
+    groups_experts: bool
+    why_unsplit: str
+    why_only_merged: str
+
+    def __str__(self):
+        notes = [self.why_padded or "packed", "chunked loss" * self.chunks, "with token rows" * self.has_token_rows]
+        notes += ["grouped experts" * self.groups_experts, "pipeline" * (not self.why_unsplit)]
+        notes += [f"only merged, since {self.why_only_merged}" * bool(self.why_only_merged)]
+        return "; ".join(filter(None, notes))
+
+    def __contains__(self, words):
+        return words in str(self)
+
+
+def why_unsplit(task):
+    """Empty if two pipeline stages pass their trials, and give the loss and the gradients of the whole model."""
+    model = task.model()
+    try:
+        first, last = task.stages(model, 2)
+    except InputError as error:
+        return str(error).partition("since ")[2].partition(". Use")[0] or str(error)
+    packs = not task.pads
+    task.backbone._is_examined = False
+    with torch.no_grad():
+        for stage in first, last:
+            task.verify_stage(stage, lambda found: [found])
+    assert packs != task.pads, f"as a pipeline stage it is not packed: {task.backbone.why_unpackable}"
+    switch_off(model.train())
+    batch = task.collate(list(task.dataset("train")), list(range(6)))
+    hidden = first(None, batch)
+    received = hidden.detach().requires_grad_()
+    (split_loss := last(received.clone(), batch)).backward()
+    hidden.backward(received.grad)
+    split = [split_loss, *(torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())]
+    with routing.recording():
+        loss = task.loss(model, batch)
+    whole = [loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
+    torch.testing.assert_close(split, whole, rtol=1e-4, atol=1e-4)
+    return ""
 
 
 @torch.no_grad()
@@ -64,22 +116,26 @@ def examine(source, folder):
     if done.status:
         named = done.status == 2 and f"model.pretrained={source}" in done.err
         return "refused" if named else "FAILED", done.err.strip().replace(str(source), "DIR")[-500:]
-    note = "packed" if "is one row" in done.out else " ".join(done.out.partition("apart:")[2].split("\n")[0].split())
-    note += "; with token rows" if "token rows" in done.out else ""
+    summary = " ".join(done.out.split())
     if (done := gacc_here("export", folder / "run", folder / "merged")).status:
         return "FAILED", done.err[-700:]
     done = gacc_here("export", folder / "run", folder / "adapter", "--adapter")
     refusal = done.err.partition("--adapter: ")[2].partition(" Leave the flag out")[0]
     if done.status and not refusal:
         return "FAILED", done.err[-700:]
-    chats, rows = make_task(read_config(folder / "run/config.yaml")).dataset("eval"), metrics(folder / "run")
+    task = make_task(read_config(folder / "run/config.yaml"))
+    chats, rows = task.dataset("eval"), metrics(folder / "run")
+    unsplit = why_unsplit(task)
+    why_padded = "" if "is one row" in summary else task.backbone.why_unpackable
+    has_experts = bool(experts.modules(task.blank_model()))
+    note = Findings(why_padded, "whole logits" not in summary, "token rows" in summary, has_experts, unsplit, refusal)
     base, merged = (
         transformers.AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32) for x in (source, folder / "merged")
     )
     switch_off(base.train())
     theirs = [mean_loss(base, chats), mean_loss(merged, chats)]
     if refusal:
-        note, theirs = f"{note}; only merged, since {refusal}", [*theirs, theirs[-1]]
+        theirs.append(theirs[-1])
     else:
         peft.PeftModel.from_pretrained(base, folder / "adapter")  # It changes `base` itself.
         theirs.append(mean_loss(base.eval(), chats))

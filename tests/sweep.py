@@ -1,11 +1,11 @@
 """Every causal, masked and classifier type of `transformers`, built tiny, through `gacc train` and `gacc export`.
 
-    python -m tests.sweep [TYPE ...] [--style causal] [--jobs 2]
+    python -m tests.sweep [TYPE ...] [--style causal] [--jobs 2] [--page docs/families.md]
 
 Each must start from the tensors of `from_pretrained`, train to the losses of a plain loop over `transformers`, one row
 at a time, and export, under the source's names and keys, what gives the score that gacc reported; or it must be refused
 by name. The status is 1 if any does neither.
-The style `chat` takes each causal type through `+recipe=sft` with LoRA, beside `peft`.
+The style `chat` takes each causal type through `+recipe=sft` with LoRA, beside `peft`. `--page` writes its table.
 """
 
 import argparse
@@ -36,7 +36,7 @@ from gacc.launcher.data import order
 from gacc.launcher.model import meta
 from gacc.launcher.model.first_weights import FirstWeights
 from gacc.recipes.backbones.hf import towers
-from tests import chat_sweep
+from tests import chat_sweep, families_page
 from tests.cli import gacc_here, metrics, read_config
 from tests.recipes import tiny
 from tests.recipes.samples import reviews, write_rows
@@ -231,7 +231,10 @@ def main():
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--style", choices=STYLES)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--page", type=Path, metavar="FILE", help="write the page of model families there")
     args = parser.parse_args()
+    if args.page and (args.types or args.style not in (None, "chat")):
+        parser.error("--page needs every type of the style chat")
     chosen = [
         (style, kind) for style, kind in cases() if args.style in (None, style) and kind in (args.types or [kind])
     ]
@@ -244,8 +247,15 @@ def main():
         results = list(pool.map(lambda case: isolated(context, case), chosen))
     verdicts = collections.Counter(verdict for verdict, _ in results)
     print(f"transformers {transformers.__version__}:", ", ".join(f"{count} {name}" for name, count in verdicts.items()))
-    print(", ".join(f"{sum(note in detail for _, detail in results)} {note}" for note in (*NOTES, *DROPOUT)))
-    return int(not verdicts or bool(verdicts.keys() - SOUND))
+    notes = [str(detail).split("; ") for _, detail in results]
+    counted = (*NOTES, "grouped experts", "pipeline", *DROPOUT)
+    print(", ".join(f"{sum(note in own for own in notes)} {note}" for note in counted))
+    if not verdicts or verdicts.keys() - SOUND:
+        return 1
+    if args.page:
+        of_chats = {kind: result for (style, kind), result in zip(chosen, results, strict=True) if style == "chat"}
+        args.page.write_text(families_page.page(of_chats))
+    return 0
 
 
 if __name__ == "__main__":

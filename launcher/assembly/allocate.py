@@ -23,11 +23,12 @@ from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.split import keep_only
 from gacc.launcher.pipeline.ties import TiedAcrossStages
 from gacc.launcher.strategies import cuda_graphs
+from gacc.launcher.strategies.balancing import Balancing
 from gacc.launcher.strategies.batch_loss import BatchLoss
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.runner import Runner, Sequential
 from gacc.launcher.task import has_batch_loss
-from gacc.launcher.task.abilities import traits
+from gacc.launcher.task.abilities import HasExperts, supports, traits
 from gacc.ops import backends, fused
 from gacc.ops.optimizers import Optimizer
 
@@ -109,6 +110,8 @@ def engine_and_runner(
         engine = tied
     if has_batch_loss(root.task):
         return engine, BatchLoss(root, runner, setup.mesh)
+    if supports(root.task, HasExperts) and root.task.expert_mixture() is not None:
+        return engine, Balancing(root, runner, setup.mesh, root.task.expert_mixture)
     return engine, runner
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from gacc.launcher.model import batch_norm, dropout
 from gacc.launcher.model.root import Root
-from gacc.launcher.task.abilities import traits
+from gacc.launcher.task.abilities import HasExperts, supports, traits
+from gacc.launcher.task.inheritance import overrides
 
 
 def why_split_matters(root: Root) -> str | None:
@@ -13,8 +14,9 @@ def why_split_matters(root: Root) -> str | None:
     if batch_norm.in_use(root.model):
         return "the model has BatchNorm"
     configs = [vars(module).get("config") for module in root.model.modules()]
-    if any(getattr(config, "output_router_logits", None) is True for config in configs):
-        return "the experts' balancing loss is taken over each micro-batch"
+    may_balance = any(getattr(config, "output_router_logits", None) is True for config in configs)
+    if may_balance and (not supports(root.task, HasExperts) or overrides(root.task, "loss")):
+        return "the task's own loss may take the experts' balancing loss over each micro-batch"
     seq_len = getattr(getattr(root.task, "data", None), "seq_len", None)
     if any(_stretches_positions(config, seq_len if isinstance(seq_len, int) else math.inf) for config in configs):
         return "transformers scales the rotary positions by each micro-batch's longest sequence"

@@ -62,7 +62,7 @@ from gacc.launcher.strategies.scaler import Scaler
 from gacc.launcher.strategies.schedule import Schedule, checked_rate
 from gacc.launcher.strategies.sharding import Sharding
 from gacc.launcher.task import Task
-from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, pads, supports
+from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, VerifiesStages, pads, supports
 from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer
@@ -120,7 +120,7 @@ def build_job(
     storage = _allocate(plugins.optimizer, model, updates, layout)
     _fill(model, storage, base)
     optimizer_state = _allocate_optimizer_state(config, plugins.optimizer, model, layout, storage.engine)
-    _verify(model, layout)
+    _verify(model)
     return _assemble(plugins, data, model, updates, layout, storage, optimizer_state, resumed)
 
 
@@ -340,15 +340,22 @@ def _allocate_optimizer_state(
     return _OptimizerState(backend, shard, ema)
 
 
-def _verify(model: _Model, layout: _Layout) -> None:
-    """Lets the task check a model from a meta build, now that it has weights. No rank of a pipeline can run it."""
+def _verify(model: _Model) -> None:
+    """Lets the task check a model from a meta build, now that it has weights. In a pipeline a rank has one stage."""
     root = model.whole.root
     task = root.task
-    if layout.pipeline.split is not None or not meta.defers(task) or not supports(task, Verifies):
+    world = model.whole.mesh.world
+    stage_module = root.stage
+    if not meta.defers(task):
         return
     with torch.no_grad(), evaluating(root.model):
-        root({}, task.verify)
-    require_same(model.whole.mesh.world, {"whether the task pads": pads(task)})
+        if stage_module is None and supports(task, Verifies):
+            root({}, task.verify)
+        elif stage_module is not None and supports(task, VerifiesStages):
+            root({}, lambda _: task.verify_stage(stage_module, world.gather))
+        else:
+            return
+    require_same(world, {"whether the task pads": pads(task)})
 
 
 def _assemble(

@@ -14,6 +14,7 @@ from gacc.launcher.assembly.job import Job, build_job
 from gacc.launcher.assembly.loaders import example_batch
 from gacc.launcher.assembly.samples import training_samples
 from gacc.launcher.check import contract, dropout, formulas
+from gacc.launcher.check.balanced import BalancedReference
 from gacc.launcher.check.compare import Comparison
 from gacc.launcher.check.observe import Observer
 from gacc.launcher.check.reference import BatchReference, Draws, Reference
@@ -25,7 +26,7 @@ from gacc.launcher.model import batch_norm, blocks, meta
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.modes import evaluating, restoring
 from gacc.launcher.task import has_batch_loss
-from gacc.launcher.task.abilities import Verifies, supports
+from gacc.launcher.task.abilities import HasExperts, Verifies, supports
 from gacc.ops import fused
 
 LOWEST_PEAK = 1e-3
@@ -40,10 +41,16 @@ def _reference(config: Config, device: torch.device, dtype: torch.dtype, rows: T
     samples = training_samples(task, config)
     model = make_model(task, config.seed, config.lora, rows, partial(example_batch, task, samples))
     _verify(task, model.to(device))
-    kind = BatchReference if has_batch_loss(task) else Reference
-    reference = kind(task, model, samples, device, dtype)
+    reference = _kind_of_reference(task)(task, model, samples, device, dtype)
     reference.sites = make_sites(task, model, blocks.find(task, model), device, fused_attention=False)
     return reference
+
+
+def _kind_of_reference(task: object) -> type[Reference]:
+    if has_batch_loss(task):
+        return BatchReference
+    mixture = task.expert_mixture() if supports(task, HasExperts) else None
+    return BalancedReference if mixture is not None and mixture.balancing_weight else Reference
 
 
 def _verify(task: object, model: nn.Module) -> None:

@@ -41,7 +41,11 @@ class Pipelined:
         self._links = Links(mesh.world, pipe)
 
     def train(
-        self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor], forward: Forward | None = None
+        self,
+        micro_batches: Sequence[MicroBatch],
+        weight: Callable[[], Tensor],
+        forward: Forward | None = None,
+        after_first_forward: Callable[[], None] | None = None,
     ) -> dict[int, Tensor]:
         def no_weight() -> Tensor:
             return torch.zeros_like(weight())
@@ -58,6 +62,9 @@ class Pipelined:
                 awaiting_backward[turn] = self._forward(micro_batch, forward)
                 if self._is_last and not micro_batch.filler:
                     losses[index] = awaiting_backward[turn].output.detach()
+                if turn == 0 and after_first_forward is not None:
+                    self._links.flush()
+                    after_first_forward()
             else:
                 self._root.note_filler(micro_batch.filler)  # For the blocks that run again.
                 own_weight = no_weight if micro_batch.filler else weight

@@ -7,7 +7,7 @@ the others after a second forward with the same masks.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,23 +22,13 @@ from gacc.launcher.io.trace import phase
 from gacc.launcher.model import blocks, rows
 from gacc.launcher.model.root import Root
 from gacc.launcher.model.stage_abilities import StageEncodes
-from gacc.launcher.strategies.runner import Forward, Runner, call_root
+from gacc.launcher.strategies.runner import Inner, call_root
 from gacc.launcher.task import has_batch_loss, takes
 from gacc.launcher.task.abilities import supports
 from gacc.ops.shard import upload
 from gacc.ops.torch_private import tree_map_only
 
 Columns = dict[str, Tensor]
-
-
-class Inner(Runner, Protocol):
-    """The runner that `BatchLoss` encloses."""
-
-    def train(
-        self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor], forward: Forward | None = None
-    ) -> dict[int, Tensor]: ...
-
-    def metrics(self, micro_batch: MicroBatch) -> dict[str, Tensor]: ...
 
 
 class _Encoded(NamedTuple):

@@ -30,6 +30,21 @@ class Runner(Protocol):
         """What `method` of the task, or of the last pipeline stage, returns. None on the other stages."""
 
 
+class Inner(Runner, Protocol):
+    """A runner that another may enclose."""
+
+    def train(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        weight: Callable[[], Tensor],
+        forward: Forward | None = None,
+        after_first_forward: Callable[[], None] | None = None,
+    ) -> dict[int, Tensor]:
+        """`after_first_forward` may wait for all the ranks: none has begun a backward, and each stage has its input."""
+
+    def metrics(self, micro_batch: MicroBatch) -> dict[str, Tensor]: ...
+
+
 def loss_of(root: Root) -> Forward:
     return lambda micro_batch, hidden: call_root(root, micro_batch, "loss", hidden)
 
@@ -44,6 +59,15 @@ def call_root(root: Root, micro_batch: MicroBatch, method: str, hidden: Tensor |
     return result
 
 
+def _followed_by(forward: Forward, then: Callable[[], None]) -> Forward:
+    def both(micro_batch: MicroBatch, hidden: Tensor | None) -> Any:
+        output = forward(micro_batch, hidden)
+        then()
+        return output
+
+    return both
+
+
 class Sequential:
     """Runs forward then backward for each micro-batch in turn, so only one's activations are ever held."""
 
@@ -52,7 +76,11 @@ class Sequential:
         self._engine = engine
 
     def train(
-        self, micro_batches: Sequence[MicroBatch], weight: Callable[[], Tensor], forward: Forward | None = None
+        self,
+        micro_batches: Sequence[MicroBatch],
+        weight: Callable[[], Tensor],
+        forward: Forward | None = None,
+        after_first_forward: Callable[[], None] | None = None,
     ) -> dict[int, Tensor]:
         if forward is None:
             forward = loss_of(self._root)
@@ -62,7 +90,10 @@ class Sequential:
             if micro_batch.batch is None:
                 self._engine.backward(None, None, last)
                 continue
-            loss = self.differentiate(micro_batch, forward, weight, last)
+            own_forward = (
+                forward if index or after_first_forward is None else _followed_by(forward, after_first_forward)
+            )
+            loss = self.differentiate(micro_batch, own_forward, weight, last)
             if not micro_batch.filler:
                 losses[index] = loss
         return losses

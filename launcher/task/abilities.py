@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeGuard, TypeVar
 from torch import Tensor, nn
 
 from gacc.launcher.task.calls import has_method
-from gacc.launcher.task.protocol import Batch, TokenWise, Vocabulary
+from gacc.launcher.task.protocol import Batch, Gather, Mixture, TokenWise, Vocabulary
 
 AbilityT = TypeVar("AbilityT")
 
@@ -27,6 +27,16 @@ class HasBatchLoss(Protocol):
         """The sum of the loss terms, from the rows of the whole update, in order."""
 
 
+class HasExperts(Protocol):
+    """Beside `loss`, for a model whose forwards tell `launcher/model/routing.py` what they route."""
+
+    def expert_mixture(self) -> Mixture | None:
+        """The shape of the model's mixture of experts, if it is one."""
+
+    def run_routers(self, model: Any, batch: Batch) -> None:
+        """Routes the batch as `loss` would. It may leave out the head."""
+
+
 # Building the model.
 
 
@@ -38,6 +48,11 @@ class Initialises(Protocol):
 class Verifies(Protocol):
     def verify(self, model: Any) -> None:
         """Checks a model from a meta build once it has its weights."""
+
+
+class VerifiesStages(Protocol):
+    def verify_stage(self, stage: nn.Module, gather: Gather) -> None:
+        """In a pipeline, checks this rank's stage of a meta build once it has its weights."""
 
 
 class HasBlocks(Protocol):
@@ -184,8 +199,10 @@ class Composed(Protocol):
 
 ABILITIES: tuple[type, ...] = (
     HasBatchLoss,
+    HasExperts,
     Initialises,
     Verifies,
+    VerifiesStages,
     HasBlocks,
     HasTokenWise,
     HasStages,

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from torch import Tensor, nn
 
 Batch = dict[str, Tensor]
+Gather = Callable[[Any], list[Any]]
+"""Takes an object of each rank, and returns those of all the ranks, in their order."""
 Split = Literal["train", "eval"]
 
 NO_GRADIENT = (
@@ -38,6 +40,16 @@ class TokenWise(NamedTuple):
     """The most tokens of one sequence. Short ones that are packed into a long row are not tiled."""
     ends_block: bool
     """Whether the rest of its block, such as a residual add, saves no tensor for backward."""
+
+
+class Mixture(NamedTuple):
+    """The shape of a mixture of experts."""
+
+    layers: int
+    """The layers whose experts' loads are counted."""
+    experts: int
+    balancing_weight: float
+    """The factor on the balancing loss. With 0 there is none."""
 
 
 class Task(Protocol):

@@ -213,6 +213,7 @@ class Run:
             "train",
             "on_update" if attempt.applied else None,
             loss=attempt.totals.loss,
+            **attempt.expert_fields,
             grad_norm=attempt.grad_norm,
             lr=attempt.lr,
             loss_scale=attempt.loss_scale,

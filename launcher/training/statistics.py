@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -41,6 +41,8 @@ class Totals:
     """The sums of what `WeightChanges.imbalance` returned."""
     mismatched: bool = False
     """Whether the ranks ran different BatchNorm layers."""
+    more: Sequence[float] = ()
+    """The sums of the further figures that `total` was given."""
 
     @property
     def overflow(self) -> bool:
@@ -96,6 +98,7 @@ class StepStatistics:
         requests: Requests,
         imbalance: Tensor | None = None,
         mismatch: Tensor | None = None,
+        more: Tensor | None = None,
     ) -> Totals:
         """Takes the gradient norm and sums the update's figures over the ranks, with its only host sync."""
         squares = self._shard.passes.grad_norms(1 / scale) * self._shares
@@ -103,8 +106,12 @@ class StepStatistics:
         paths = [0] * self._pipeline.size
         paths[self._pipeline.rank] = self._engine.path
         vector = pack(squares, used_flags, requests, paths, losses, local, imbalance, mismatch)
+        if more is not None:
+            vector = torch.cat([more, vector])
         self._everyone.all_reduce(vector).wait()
-        return self._unpack(read(torch.cat([vector, count.get()])), count.fault)
+        numbers = read(torch.cat([vector, count.get()]))
+        start = 0 if more is None else len(more)
+        return replace(self._unpack(numbers[start:], count.fault), more=numbers[:start])
 
     def _unpack(self, numbers: list[float], own_fault: str | None) -> Totals:
         """Reads the sums of what `pack` made, followed by those of `TermCount`."""

@@ -1,7 +1,7 @@
 """The step: one attempted update, from its micro-batches to the new weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from gacc.launcher.assembly.job import Job
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.engine.optional import BeginsUpdates, has_part
 from gacc.launcher.io.trace import phase
+from gacc.launcher.strategies.balancing import Balancing
 from gacc.launcher.strategies.scaler import checked_scale
 from gacc.launcher.training.guards.parameters import ParameterGuard
 from gacc.launcher.training.statistics import Requests, StepStatistics, TermCount, Totals
@@ -28,6 +29,7 @@ class Attempt:
     applied: bool
     losses: dict[int, Tensor]
     """This rank's summed losses, by micro-batch."""
+    expert_fields: dict[str, float] = field(default_factory=dict)
 
 
 class Step:
@@ -53,7 +55,7 @@ class Step:
             used = state.engine.finish()
         self.guard.check_gradients(scale)
         job.changes.absorb()
-        totals = self._total(count, losses, used, scale, local, requests)
+        totals, expert_fields = self._total(count, losses, used, scale, local, requests)
         grad_norm, clipping = job.clip.after_reduce(totals.norm, totals.local)
 
         applied = totals.terms > 0 and not totals.overflow
@@ -69,7 +71,7 @@ class Step:
                 state.ema.update()
         if totals.terms > 0:
             state.scaler.update(totals.overflow)
-        return Attempt(totals, grad_norm, lr, scale, applied, losses)
+        return Attempt(totals, grad_norm, lr, scale, applied, losses, expert_fields)
 
     def _total(
         self,
@@ -79,15 +81,22 @@ class Step:
         scale: float,
         local: Tensor | None,
         requests: Requests,
-    ) -> Totals:
+    ) -> tuple[Totals, dict[str, float]]:
         """Sums the update's figures. Raises if the ranks ran other BatchNorm layers, or changed weights differently."""
         changes = self._job.changes
         batch_norm = self._job.root.statistics
         imbalance = changes.imbalance()
         mismatch = batch_norm.mismatch if batch_norm else None
+        balancing = self._job.runner if isinstance(self._job.runner, Balancing) else None
+        routing = None if balancing is None else balancing.to_sum()
         with phase("norm"):
-            totals = self._statistics.total(count, losses.values(), used, scale, local, requests, imbalance, mismatch)
+            totals = self._statistics.total(
+                count, losses.values(), used, scale, local, requests, imbalance, mismatch, routing
+            )
         if batch_norm and totals.mismatched:
             raise batch_norm.explain_mismatch()
         changes.require_balance(*totals.imbalance)
-        return totals
+        if balancing is None:
+            return totals, {}
+        figures = balancing.figures(totals.more)
+        return replace(totals, loss=totals.loss + figures.added_loss), figures.fields

@@ -11,11 +11,11 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks
 from gacc.launcher.model.first_weights import Initialise, Start
-from gacc.launcher.task import Batch, TokenWise
+from gacc.launcher.task import Batch, Gather, Mixture, TokenWise
 from gacc.recipes.backbones import feed_forwards
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.spec import ModelSpec, Workload
-from gacc.recipes.backbones.stack import Stage
+from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.data.corpus import Style
 from gacc.recipes.hub import hub, library_config
 from gacc.recipes.hub.dropped_overrides import warn_of_dropped
@@ -101,6 +101,11 @@ class Backbone(ABC):
         """How many token types the model tells apart."""
         return 0
 
+    @property
+    def mixture(self) -> Mixture | None:
+        """The shape of the built model's mixture of experts, if it is one."""
+        return None
+
     # Building.
 
     @property
@@ -123,6 +128,9 @@ class Backbone(ABC):
     def verify(self, spec: ModelSpec, model: Any) -> None:  # noqa: B027
         """Checks a model from a meta build once it has its weights."""
 
+    def verify_stage(self, spec: ModelSpec, stage: Stage, gather: Gather) -> None:  # noqa: B027
+        """`verify`, for a rank that has only one of `stages`."""
+
     def try_packing(self, spec: ModelSpec) -> None:  # noqa: B027
         """Sets `why_unpackable` as far as that can be told without weights."""
 
@@ -136,7 +144,7 @@ class Backbone(ABC):
     def stages(self, model: Any, count: int, workload: Workload) -> Sequence[Stage]:
         """The model in `count` parts of about equal work."""
         raise InputError(
-            f"pipeline.stages={count}, but a model from transformers cannot be split into stages. "
+            f"pipeline.stages={count}, but a classifier from transformers cannot be split into stages. "
             "Use pipeline.stages=1 with sharding.stage=3."
         )
 

@@ -20,7 +20,8 @@ from gacc.recipes.backbones.backbone import Backbone
 from gacc.recipes.backbones.outputs import HiddenStates
 from gacc.recipes.backbones.shape import Shape, require_room
 from gacc.recipes.backbones.spec import ModelSpec, Workload
-from gacc.recipes.backbones.stack import Costs, Stack, Stage
+from gacc.recipes.backbones.stack import Costs, Stack
+from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.hub.model_config import NewConfig
 from gacc.recipes.hub.overrides import listed, value_of
 from gacc.recipes.hub.source import Pretrained

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -17,17 +16,8 @@ _NO_HEAD = (
 )
 
 
-class AuxiliaryLoss(NamedTuple):
-    """A term of the model's own, such as the experts' balancing loss. The task adds it to the objective's."""
-
-    weight: float
-    mean: Tensor
-
-
 class Outputs(ABC):
     """A model's outputs, with one row for each of the batch's `labels`."""
-
-    auxiliary_loss: AuxiliaryLoss | None = None
 
     @property
     @abstractmethod

@@ -15,6 +15,7 @@ from gacc.launcher.task import Batch
 from gacc.recipes.backbones.outputs import HiddenStates
 from gacc.recipes.backbones.rows import padded, pick
 from gacc.recipes.backbones.shape import Shape
+from gacc.recipes.backbones.stage import Stage
 
 FIELDS = ("predict_indices", "mask", "types", "non_pad_indices", "lengths", "position_ids", "cu_seqlens", "replies")
 """The fields that a shipped objective's batch may have, beside `tokens` and `labels`."""
@@ -87,11 +88,8 @@ class Stack(nn.Module, ABC):
         return hidden
 
 
-class Stage(nn.Module):
-    """Blocks `start` to `stop` of a model, with its embeddings or its head at either end.
-
-    Its children are the model's own modules, and they tell the launcher which parameters this stage holds.
-    """
+class StackStage(Stage):
+    """Blocks `start` to `stop` of a model, with its embeddings or its head at either end."""
 
     def __init__(self, model: Stack, start: int, stop: int) -> None:
         super().__init__()
@@ -106,11 +104,9 @@ class Stage(nn.Module):
         self._output_layer = model.output_layer
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        """The next stage's input."""
         return self._run(hidden, batch, predict_indices=None)
 
     def outputs(self, hidden: Tensor | None, batch: Batch) -> HiddenStates:
-        """The model's outputs, from its last stage."""
         hidden = self._run(hidden, batch, batch.get("predict_indices"))
         return HiddenStates(self._finish(hidden), self._output_layer())
 
@@ -147,4 +143,4 @@ def balance(layers: int, count: int, costs: Costs) -> list[int]:
 
 def split(model: Stack, count: int, costs: Costs) -> list[Stage]:
     sizes = balance(len(model.layers().blocks), count, costs)
-    return [Stage(model, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+    return [StackStage(model, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]

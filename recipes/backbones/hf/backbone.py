@@ -1,22 +1,26 @@
 """The backbone of a masked or causal language model from `transformers`."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.first_weights import Initialise
-from gacc.launcher.task import Batch
+from gacc.launcher.task import Batch, Gather, Mixture
 from gacc.ops import direct, fused
 from gacc.ops.torch_private import FakeTensor
-from gacc.recipes.backbones.hf import delta_net, head, layers, packing, trials
+from gacc.recipes.backbones.hf import dataflow, delta_net, layers, packing, routers, stages, trials
 from gacc.recipes.backbones.hf.base import SeesLabels, TransformersBackbone
-from gacc.recipes.backbones.outputs import AuxiliaryLoss, HiddenStates, Outputs, WholeLogits
-from gacc.recipes.backbones.rows import pick
-from gacc.recipes.backbones.spec import ModelSpec
+from gacc.recipes.backbones.hf.forward import Forward
+from gacc.recipes.backbones.hf.routers import Routers
+from gacc.recipes.backbones.outputs import HiddenStates, Outputs
+from gacc.recipes.backbones.spec import ModelSpec, Workload
+from gacc.recipes.backbones.stack import Costs
+from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.data.corpus import Style
 
 
@@ -27,6 +31,8 @@ class HfBackbone(TransformersBackbone):
     """The name of the model's attention function, while it has gacc's for packed sequences."""
     _has_plain_head: bool | None = None
     """What the trial forward found. Until then each forward finds out for itself."""
+    _routers: Routers | None = None
+    """Those of the model that was built last."""
 
     @cached_property
     def style(self) -> Style:
@@ -49,6 +55,7 @@ class HfBackbone(TransformersBackbone):
         delta_net.install(model)
         layers.install(model)
         self._enable_packing(spec, model)
+        self._routers = Routers(model)
         return model
 
     def blank(self, spec: ModelSpec) -> nn.Module:
@@ -56,6 +63,7 @@ class HfBackbone(TransformersBackbone):
         delta_net.install(model)
         layers.install(model)
         self._enable_packing(spec, model)
+        self._routers = Routers(model)
         return self.without_towers(spec, model)
 
     def try_packing(self, spec: ModelSpec) -> None:
@@ -78,6 +86,15 @@ class HfBackbone(TransformersBackbone):
 
     def examine(self, spec: ModelSpec, model: nn.Module, rows: Tensor) -> None:
         dtype = direct.compute_dtype(rows.float())
+        with routers.taking_logits(model):
+            self._examine_rows(spec, model, rows, dtype)
+        if self._routers is not None and not self._routers.verify(model, partial(self.call, model, input_ids=rows)):
+            raise self.source.error(
+                "its balancing loss has a formula that gacc cannot take over a whole update. "
+                "Set model.config.output_router_logits=false."
+            )
+
+    def _examine_rows(self, spec: ModelSpec, model: nn.Module, rows: Tensor, dtype: torch.dtype) -> None:
         logits = partial(self.logits, model)
         delta_net.verify(model, logits, rows, dtype)
         if spec.packed and self.why_unpackable is None:
@@ -102,74 +119,73 @@ class HfBackbone(TransformersBackbone):
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         """The logits as the model's own forward gives them, at the predicted tokens."""
-        return self._picked(self.call(model, **packing.inputs(batch)).logits, batch)
+        return self._forward(model).logits(batch)
 
     def outputs(self, model: nn.Module, batch: Batch) -> Outputs:
-        plain_head = None if self._has_plain_head is False else head.plain_head(model)
+        with self._running(model, batch):
+            return self._forward(model).outputs(batch, may_skip_head=self._has_plain_head is not False)
+
+    def _run_layers(self, model: nn.Module, batch: Batch) -> None:
+        """Runs a pipeline stage that has no head."""
+        with self._running(model, batch):
+            self.call(model, **packing.inputs(batch))
+
+    def _forward(self, model: nn.Module) -> Forward:
+        return Forward(model, partial(self.call, model), self.style, self.library().refused)
+
+    @contextlib.contextmanager
+    def _running(self, model: nn.Module, batch: Batch) -> Iterator[None]:
+        """Encloses a forward, and tells the launcher what it has routed."""
         is_planned = self.style == "causal" and isinstance(batch["tokens"], FakeTensor)
-        with packing.without_causal_mask(model) if is_planned else contextlib.nullcontext():
-            if plain_head is None:
-                result, outputs = self._run_whole(model, batch)
-            else:
-                result, outputs = self._run_up_to(plain_head, model, batch)
-        balancing_loss = getattr(result, "aux_loss", None)
-        if model.training and self._balancing_weight and isinstance(balancing_loss, Tensor):
-            outputs.auxiliary_loss = AuxiliaryLoss(self._balancing_weight, balancing_loss)
-        return outputs
-
-    def _run_up_to(self, plain_head: nn.Linear, model: nn.Module, batch: Batch) -> tuple[Any, Outputs]:
-        """Runs the model short of its head, unless it does more with its logits than return them."""
-        with head.postponed(plain_head), head.recording_hidden(model) as recorded:
-            result = self.call(model, **packing.inputs(batch))
-        logits = result.logits
-        if isinstance(logits, head.PendingLogits):
-            if logits.computed is None and logits.hidden.shape[:-1] == batch["tokens"].shape:
-                hidden = pick(logits.hidden, batch.get("predict_indices"))
-                return result, HiddenStates(hidden, logits.head, logits.scaling)
-            logits = logits.compute()
-        return result, self._whole_logits(self._picked(logits, batch), recorded, batch)
-
-    def _run_whole(self, model: nn.Module, batch: Batch) -> tuple[Any, Outputs]:
-        """Runs the whole model. Where it can, it gives the head only the tokens that are predicted."""
-        indices = batch.get("predict_indices")
         with contextlib.ExitStack() as stack:
-            recorded = stack.enter_context(head.recording_hidden(model))
-            narrowing = None
-            if indices is not None and indices.dim() == 1:
-                narrowing = stack.enter_context(head.narrowed(model, batch["tokens"].shape, indices))
-            result = self.call(model, **packing.inputs(batch))
-        if narrowing is not None and narrowing.happened:
-            logits = result.logits.flatten(0, -2)
-        else:
-            logits = self._picked(result.logits, batch)
-        return result, self._whole_logits(logits, recorded, batch)
+            if is_planned:
+                stack.enter_context(packing.without_causal_mask(model))
+            if self._routers is not None and self.mixture is not None:
+                stack.enter_context(self._routers.watching(model, batch.get("mask")))
+            yield
 
-    def _whole_logits(self, logits: Tensor, recorded: list[Tensor], batch: Batch) -> WholeLogits:
-        if len(recorded) != 1 or recorded[0].shape[:-1] != batch["tokens"].shape:
-            return WholeLogits(logits)
-        return WholeLogits(logits, hidden=partial(pick, recorded[0], batch.get("predict_indices")))
+    @property
+    def mixture(self) -> Mixture | None:
+        return None if self._routers is None else self._routers.mixture
 
-    def _picked(self, logits: Tensor, batch: Batch) -> Tensor:
-        length = batch["tokens"].size(1)
-        if self.style == "masked" and logits.size(1) > length:  # Perceiver fills all its positions.
-            logits = logits[:, :length]
-        if logits.shape[:-1] != batch["tokens"].shape:
-            raise self.library().refused("does not give one row of logits for each token")
-        return pick(logits, batch.get("predict_indices"))
+    # Pipelines.
 
-    @cached_property
-    def _balancing_weight(self) -> float | None:
-        """The weight of the experts' balancing loss: 0 if the config does not ask for it, and None with no experts."""
-        config = self.text_config
-        spellings = (
-            getattr(config, "router_aux_loss_coef", None),
-            getattr(config, "aux_loss_coef", None),
-            getattr(getattr(config, "ffn_config", None), "moe_loss_weight", None),
+    def stages(self, model: Any, count: int, workload: Workload) -> Sequence[Stage]:
+        try:
+            plan = dataflow.plan_of(model)
+            flow = dataflow.trace(self.library().skeleton(self.style, self.library().config()), plan, self.call)
+            head_flops = 6.0 * self.text_config.vocab_size * self.text_config.hidden_size * workload.predicted
+            layer_flops = (self.flops_per_token(model, workload) - head_flops) / len(flow.outputs)
+            costs = Costs(layer_flops, layer_flops, head_flops)
+            return stages.split(model, plan, flow, count, costs, stages.Runs(self._run_layers, self.outputs))
+        except dataflow.Unsplittable as reason:
+            raise self.source.error(
+                f"pipeline.stages={count} cannot split this {self.source.config['model_type']} model, since {reason}. "
+                "Use sharding.stage=3 instead."
+            ) from None
+
+    def verify_stage(self, spec: ModelSpec, stage: Stage, gather: Gather) -> None:
+        """Tries each stage as a model of its own. What one of them finds holds for all."""
+        assert isinstance(stage, stages.HfStage)
+        failure = None
+        with stage.alone() as model:
+            try:
+                self.verify(spec, model)
+            except InputError as error:
+                failure = str(error)
+        failures, reasons, plain_heads, mixtures = zip(
+            *gather((failure, self.why_unpackable, self._has_plain_head, self.mixture)), strict=True
         )
-        weight: float | None = next(filter(None, spellings), None)
-        if weight is None or getattr(config, "output_router_logits", False):
-            return weight
-        return 0.0
+        if any(failures):
+            raise InputError(next(filter(None, failures)))
+        self._has_plain_head = plain_heads[-1]
+        if self._routers is not None and len(set(mixtures)) > 1:
+            self._routers.drop_balancing()
+        if any(reasons) and not all(reasons):
+            if self.why_unpackable is None:
+                self.why_unpackable = next(filter(None, reasons))
+                packing.disable(stage.model, self._own_attention)
+            self.verify_stage(spec, stage, gather)  # Now with padded rows.
 
     # Describing.
 
@@ -185,11 +201,4 @@ class HfBackbone(TransformersBackbone):
             lines["loss"] = "on whole logits, since they are not just a linear layer's output"
         elif self._has_plain_head:
             lines["loss"] = "in chunks of logits" if fused.is_on() else "on whole logits, since ops.fused=false"
-        weight = self._balancing_weight
-        if weight:
-            lines["balancing loss"] = (
-                f"{weight:g} x that of each micro-batch, so the micro-batch size changes the answer"
-            )
-        elif weight is not None:
-            lines["balancing loss"] = "off, since config.json does not set output_router_logits"
-        return lines
+        return lines | routers.describe(self.mixture, self.text_config)

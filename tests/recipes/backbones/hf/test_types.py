@@ -51,7 +51,7 @@ def test_a_type_trains_as_in_transformers_or_is_refused_by_name(tmp_path, style,
 def test_the_balancing_loss_is_that_of_transformers_if_the_config_asks_for_it(tmp_path):
     tiny.write(tmp_path, "mixtral", transformers.AutoModelForCausalLM, "causal")
     losses = []
-    for asks, line in (False, "off, since"), (True, "changes the answer"):
+    for asks, line in (False, "off; "), (True, "the whole update"):
         edit_json(tmp_path / "config.json", output_router_logits=asks, router_aux_loss_coef=0.5)
         task = HfTask({"pretrained": str(tmp_path)}, {"path": write_text(tmp_path / "a.txt"), "seq_len": 16})
         batch, theirs = first_batch(task), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
