@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from gacc.ops.dropout import Mask
 from gacc.ops.dropout import keys as dropout_keys
 from gacc.ops.torch_private import varlen_attention_backward
 
+T = TypeVar("T")
 Drop = Mask | float
 """The keyed mask of the attention weights, or the rate at which torch's attention is to drop them."""
 
@@ -42,10 +43,10 @@ class Packing:
         return None if lengths is None else cls(lengths, batch["cu_seqlens"], batch["position_ids"])
 
     @classmethod
-    def even(cls, count: int, length: int, device: torch.device) -> "Packing":
-        """That many sequences of one length."""
-        bounds = torch.arange(count + 1, dtype=torch.int32, device=device) * length
-        return cls([length] * count, bounds, torch.arange(length, device=device).repeat(1, count))
+    def with_lengths(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
+        bounds = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
+        positions = torch.cat([torch.arange(length, device="cpu") for length in lengths])[None]
+        return cls(lengths, bounds.to(device, non_blocking=True), positions.to(device, non_blocking=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,20 @@ class Visibility:
         seen = like.new_ones(window, 2 * window, dtype=torch.bool).triu_(1).tril_(window)
         band = torch.full_like(seen, -torch.inf, dtype=compute_dtype(like)).masked_fill_(seen, 0)
         return cls(packing, window, band)
+
+    @classmethod
+    def in_chunks(cls, like: Tensor, packing: Packing | None, chunk: int) -> "Visibility":
+        """Where a query sees only its own chunk of its sequence. Each chunk counts as a sequence, in every row."""
+        lengths = [like.size(1)] if packing is None else packing.lengths
+        return cls(uncompiled(_chunked)(lengths, chunk, like.device) or packing)
+
+
+def _chunked(lengths: Sequence[int], chunk: int, device: torch.device) -> Packing | None:
+    """None if no sequence outgrows a chunk."""
+    if max(lengths) <= chunk:
+        return None
+    chunks = [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
+    return Packing.with_lengths(chunks, device)
 
 
 def attention(
@@ -105,18 +120,18 @@ def attend(
     `sinks` holds one more score for each head, which takes a share of the softmax and has no value.
     """
     if cap is not None or sinks is not None:
-        return _uncompiled(_capped_or_with_sinks)(query, key, value, visible, dropout, scale, cap, sinks)
+        return uncompiled(_capped_or_with_sinks)(query, key, value, visible, dropout, scale, cap, sinks)
     if value.size(-1) != key.size(-1):
         mixed = attend(*_equally_wide(query, key, value), visible, dropout, _scale(query, scale))
         return mixed[..., : value.size(-1)]
     if visible.packing is not None:
-        return _uncompiled(_packed)(query, key, value, visible, dropout, scale)
+        return uncompiled(_packed)(query, key, value, visible, dropout, scale)
     return _rows(query, key, value, visible.band, _drop(query, key.size(1), dropout), scale)
 
 
-def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
     """Compiled, it would start anew for each set of lengths. As a decorator, `disable` would slow every import."""
-    return cast(Callable[..., Tensor], torch.compiler.disable(function)) if torch.compiler.is_compiling() else function
+    return cast(Callable[..., T], torch.compiler.disable(function)) if torch.compiler.is_compiling() else function
 
 
 def _scale(query: Tensor, scale: float | None) -> float:
@@ -141,16 +156,16 @@ def _capped_or_with_sinks(
 ) -> Tensor:
     """One call of flash attention where that applies, and else tiles. Torch's flash attention takes no cap."""
     rows, length = query.shape[:2]
-    packing = visible.packing or Packing.even(rows, length, query.device)
+    packing = visible.packing or Packing.with_lengths([length] * rows, query.device)
     scale = _scale(query, scale)
     query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
-    if cap is None and not dropout:
+    lengths = [length] if visible.packing is None else packing.lengths
+    if cap is None and not dropout and sum(packing.lengths) == rows * length:
         wide = _equally_wide(query, key, value)
         if _has_varlen_kernel(*wide) and torch.version.hip is None:  # ROCm lays the log-sum-exp out in another way.
             flat = [x.flatten(0, 1) for x in wide]
             mixed: Tensor = _FlashWithSinks.apply(*flat, sinks, packing, scale, _window_size(visible))
             return mixed.view(rows, length, *mixed.shape[1:])[..., : value.size(-1)]
-    lengths = packing.lengths if rows == 1 else [length]
     mask = _mask(query, max(lengths), dropout)
     scores = tiled_attention.Scores(lengths, packing.positions[0, :length], visible.window, scale, cap, mask)
     return tiled_attention.attention(query, key, value, sinks, scores)
@@ -224,7 +239,7 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, drop
     bounds = visible.packing.bounds
     longest = max(lengths)
     query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
-    if not dropout and _has_varlen_kernel(query, key, value):
+    if not dropout and len(query) == 1 and _has_varlen_kernel(query, key, value):
         window_size = _window_size(visible)
         flat = [x.squeeze(0) for x in (query, key, value)]  # Indexing would copy in backward.
         mixed = _varlen_kernel()(*flat, bounds, bounds, longest, longest, scale=scale, window_size=window_size)

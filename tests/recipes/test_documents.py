@@ -95,9 +95,9 @@ def test_what_cannot_keep_documents_apart_is_refused(tmp_path, caplog):
         corpus(None, mask_documents=True).document_marks()
     with pytest.raises(InputError, match="for a causal model on packed text"):
         corpus(None, "masked", mask_documents=True)
-    mamba = jobs.write(tmp_path, "mamba")
+    bloom = jobs.write(tmp_path, "bloom")
     with pytest.raises(InputError, match="mask_documents cannot keep documents apart in it, since it"):
-        HfTask({"pretrained": str(mamba)}, {"mask_documents": True}).blank_model()
+        HfTask({"pretrained": str(bloom)}, {"mask_documents": True}).blank_model()
     write_tokenizer(tmp_path / "words")
     unmarked, keys = nanogpt(tmp_path / "a", [7] * 99), {"tokenizer": str(tmp_path / "words"), "mask_documents": True}
     with pytest.raises(InputError, match=r"a\.bin shows no \[END\], so data\.mask_documents cannot keep"):

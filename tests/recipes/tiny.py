@@ -57,12 +57,13 @@ _AXIAL = {"axial_pos_embds_dim": [16, 16], "axial_pos_shape": [4, 4], "attn_laye
 _AXIAL |= {"local_attn_chunk_length": 16, "local_num_chunks_before": 0}
 SPECIAL = {
     **dict.fromkeys(("bamba", "falcon_h1", "granitemoehybrid"), _MAMBA),
-    **dict.fromkeys(("axk1", "deepseek_v3", "longcat_flash", "youtu"), _LATENT),
+    **dict.fromkeys(("axk1", "longcat_flash", "youtu"), _LATENT),
     **{kind: {"unpadded_vocab_size": len(WORDS)} for kind in ("inkling2_text", "inkling2_loop_text")},
     "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts": 16},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "big_bird": {"attention_probs_dropout_prob": 0.0},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v3": _LATENT | {"v_head_dim": 8},  # Narrower than its keys.
     "dory": {
         "num_hidden_layers": 6,
         "layer_types": ["sliding_attention", "mlp"] * 3,
@@ -70,6 +71,7 @@ SPECIAL = {
         "n_recurrent_layers": 2,
         "n_output_layers": 2,
     },
+    "gemma2": {"attn_logit_softcapping": 0.1},  # Low enough to change such small scores.
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "kimi_linear": {"num_experts_per_token": 2},
     "kolibri1_1": {"index_layers": [1], "index_num_heads": 1},
@@ -113,13 +115,13 @@ def shrunk(settings):
     return small
 
 
-def config_of(kind, style):
+def config_of(kind, style, **changes):
     make = transformers.CONFIG_MAPPING[kind]
     try:
         settings = shrunk(make().to_dict())
     except Exception:
         settings = {}
-    settings |= SPECIAL.get(kind, {})
+    settings |= SPECIAL.get(kind, {}) | changes
     if style == "causal" and "is_decoder" in settings:
         settings["is_decoder"] = True
     if style == "classifier":

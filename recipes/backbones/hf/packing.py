@@ -2,23 +2,26 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.model import blocks
 from gacc.launcher.task import Batch
 from gacc.recipes.backbones.attention import Packing, Visibility, attend
-from gacc.recipes.backbones.hf import trials
+from gacc.recipes.backbones.hf import delta_net, mixers, reach, relay, towers, trials
 
 NAME = "gacc_packed"
 _UNMASKED = "gacc_unmasked"
-_LAYERS = {"full_attention", "sliding_attention", "attention", "global"}
-_UNSUPPORTED_OPTIONS = {
-    "position_bias": "a bias",
-    "alibi_slopes": "a bias",
-}
+_PROBE = "gacc_probe"
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "global", "mlp", "moe"}
+_MIXER_LAYERS = {"linear_attention", "mamba", "recurrent", "conv", "hybrid", "hybrid_sliding", "indexed_attention"}
+"""A model with any other kind of layer is not packed: it may mix tokens further apart than the trial's."""
+_BIASES = ("position_bias", "alibi_slopes")
 
 
 class Unpackable(Exception):
@@ -27,22 +30,33 @@ class Unpackable(Exception):
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
+) -> Any:
     """Takes tensors [batch, heads, length, head_dim]. `transformers` makes no mask for a function that it lacks."""
-    for option, meaning in _UNSUPPORTED_OPTIONS.items():
-        if options.get(option) is not None:
-            raise Unpackable(f"its attention has {meaning}")
+    if mixers.is_indexed(module):
+        return _indexed_attention(module, query, key, value, attention_mask, **options)
+    if any(options.get(name) is not None for name in _BIASES):
+        raise Unpackable("its attention has a bias")
     if attention_mask is not None or query.size(2) != key.size(2):
         raise Unpackable("its attention has a mask of its own")
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    window = options.get("sliding_window")
-    if "windows" in options:  # `verify` asks which windows the layers pass.
-        options["windows"].append(window)
-    visible = Visibility.of(query, options.get("packing"), window)
+    window, chunk = reach.of(module, options)
+    packing = options.get("packing") or relay.current
+    visible = Visibility.of(query, packing, window) if chunk is None else Visibility.in_chunks(query, packing, chunk)
     rate = options.get("dropout") or 0.0
     cap = options.get("softcap")
     mixed = attend(query, key, value, visible, rate, options.get("scaling"), cap=cap, sinks=options.get("s_aux"))
     return mixed.contiguous(), None
+
+
+def _indexed_attention(module: nn.Module, *tensors: Tensor | None, **options: Any) -> Any:
+    """The library's own attention, under the mask of the keys that were picked. It gets one sequence at a time."""
+    if options.get("s_aux") is None and options.get("softcap") is None:
+        return _transformers().AttentionInterface()["sdpa"](module, *tensors, **options)
+    return vars(inspect.getmodule(module))["eager_attention_forward"](module, *tensors, **options)
+
+
+def _transformers() -> Any:
+    return importlib.import_module("transformers")
 
 
 def inputs(batch: Batch) -> dict[str, Any]:
@@ -53,24 +67,90 @@ def inputs(batch: Batch) -> dict[str, Any]:
     return {"input_ids": batch["tokens"], "position_ids": packing.positions, "packing": packing}
 
 
+def has_cap_or_sinks(model: Any) -> bool:
+    """Whether the model is to have gacc's attention even on rows that are not packed.
+
+    Its own would keep every score, or in some versions of `transformers` leave the cap out.
+    """
+    return _has_cap(model) or any(getattr(layer, "sinks", None) is not None for layer in _attention_layers(model))
+
+
+def _has_cap(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "attn_logit_softcapping", None))
+
+
 def enable(model: Any) -> str:
-    """Gives the model the attention that knows packed sequences. Returns the name of the one that it had."""
-    config = model.config.get_text_config()
-    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    for kind in layers:
-        if kind not in _LAYERS:
-            raise Unpackable(f"it has {kind} layers")
-    if getattr(model, "_is_stateful", False):
-        raise Unpackable("it carries a state from token to token")
-    if not model.is_backend_compatible():
-        raise Unpackable("its attention cannot be replaced")
-    importlib.import_module("transformers").AttentionInterface.register(NAME, _attention)
+    """Makes the model keep packed sequences apart. Returns the name of the attention function that it had."""
+    if _has_cap(model):
+        model.config._attn_implementation = "eager"  # Torch's fused attention takes no cap.
+    layers = _attention_layers(model)
+    own_mixers = list(mixers.find(model))
+    _require_packable(model, layers, own_mixers)
+    for layer in layers:
+        reach.note(layer)
+    taken_apart = [mixer for mixer in own_mixers if not delta_net.is_gated_delta_net(mixer)]
+    for mixer in taken_apart:
+        mixers.install(mixer)
+    mixing = {*layers, *own_mixers}
+    mixing_blocks = [block for block in blocks.listed(model) if not mixing.isdisjoint(block.modules())]
+    if taken_apart or not all(map(_passes_keywords_on, set(map(type, mixing_blocks)))):
+        relay.install([model, *mixing_blocks])
+    for module in model.modules():
+        if hasattr(module, "create_position_ids_from_input_ids") and hasattr(module, "word_embeddings"):
+            relay.install([model])
+            module.register_forward_pre_hook(_count_from_padding_id, with_kwargs=True)
+    _transformers().AttentionInterface.register(NAME, _attention)
     before = str(model.config._attn_implementation)
     model.config._attn_implementation = NAME
     return before
 
 
+def _require_packable(model: Any, layers: Sequence[nn.Module], own_mixers: Sequence[nn.Module]) -> None:
+    """Raises for what can be told without weights."""
+    config = model.config.get_text_config()
+    for kind in getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ():
+        if kind not in _PLAIN_LAYERS and not (kind in _MIXER_LAYERS and own_mixers):
+            raise Unpackable(f"it has {kind} layers")
+    if not layers and not own_mixers:
+        raise Unpackable("its attention cannot be replaced")
+    if any(getattr(mixer, "store_full_length_kv", False) for mixer in own_mixers):
+        raise Unpackable("its indexed attention shares keys between layers")
+    if layers and not model.is_backend_compatible() and "position_ids" not in _code(model).co_varnames:
+        raise Unpackable("it takes no position ids")
+    for layer in layers:
+        if getattr(config, "alibi", False) or not set(_BIASES).isdisjoint(_code(layer).co_varnames):
+            raise Unpackable("its attention has a bias")
+        if hasattr(layer, "prepare_dynamic_mask"):
+            raise Unpackable("its attention has a mask of its own")
+
+
+def _code(module: nn.Module) -> CodeType:
+    code: CodeType = inspect.unwrap(type(module).forward).__code__
+    return code
+
+
+def _attention_layers(model: nn.Module) -> list[nn.Module]:
+    """The modules of the language model that take their attention function from the library's interface."""
+    modules = [module for name, module in model.named_modules() if not towers.is_in_one(name)]
+    return [module for module in modules if "ALL_ATTENTION_FUNCTIONS" in _code(module).co_names]
+
+
+def _passes_keywords_on(block: type[nn.Module]) -> bool:
+    """Whether a block's forward takes any keywords, and gives them to a layer."""
+    return inspect.getsource(block.forward).count("**kwargs") > 1
+
+
+def _count_from_padding_id(embeddings: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """RoBERTa and its kin number their positions from the padding id, and skip the tokens that have that id."""
+    if relay.current is None:
+        return None
+    sequences = options["input_ids"].split(list(relay.current.lengths), 1)
+    positions = [embeddings.create_position_ids_from_input_ids(ids, embeddings.padding_idx) for ids in sequences]
+    return args, options | {"position_ids": torch.cat(positions, 1)}
+
+
 def disable(model: Any, before: str) -> None:
+    """Gives the model its own attention back. The rest of what `enable` does acts only on a packed row."""
     model.config._attn_implementation = before
 
 
@@ -86,7 +166,7 @@ def without_causal_mask(model: Any) -> Iterator[None]:
     if model.config._attn_implementation != "sdpa" or not (is_full and model.is_backend_compatible()):
         yield
         return
-    interface = importlib.import_module("transformers").AttentionInterface
+    interface = _transformers().AttentionInterface
     interface.register(_UNMASKED, interface()["sdpa"])
     model.config._attn_implementation = _UNMASKED
     try:
@@ -96,33 +176,52 @@ def without_causal_mask(model: Any) -> Iterator[None]:
 
 
 def verify(model: Any, logits: trials.Logits, rows: Tensor, before: str, dtype: torch.dtype) -> None:
-    """Raises unless two rows of ids give, packed, what the model's own attention gives for each alone."""
-    length = rows.size(1)
-    positions = torch.arange(length, device=rows.device).repeat(1, 2)
-    bounds = torch.arange(3, device=rows.device) * length
-    packing: Any = {"lengths": [length] * 2, "position_ids": positions, "cu_seqlens": bounds.int()}
+    """Raises unless two sequences give, packed, what the model's own attention gives for each alone."""
+    cut = (rows.size(1) + 2) // 2  # Unequal lengths show a layer that takes one sequence's tensors for another's.
+    packing = Packing.with_lengths([cut, rows.size(1)], rows.device)
+    fields: Any = {"lengths": packing.lengths, "position_ids": packing.positions, "cu_seqlens": packing.bounds}
 
     def packed_after(first: Tensor) -> Tensor:
-        """The logits of `first` and of the second row, packed in that order."""
-        tokens = torch.cat([first, rows[1]])[None]
-        return logits({"tokens": tokens, **packing}).float().view_as(alone)
+        """The logits of the start of `first` and of the second row, packed in that order."""
+        tokens = torch.cat([first[:cut], rows[1]])[None]
+        return logits({"tokens": tokens, **fields})[0].float()
 
     disable(model, before)
     alone = logits({"tokens": rows}).float()
-    enable(model)
-    packed = packed_after(rows[0])
-    other = packed_after(rows[1])
-    # The second row follows other tokens in `other`, which only experts' rounding may notice.
-    tolerance = max(1e-5, trials.rounding(model, dtype))
-    if (packed[1] - other[1]).norm() > tolerance * (packed[0] - other[0]).norm():
+    model.config._attn_implementation = NAME
+    try:
+        packed = packed_after(rows[0])
+    except LookupError:
+        raise Unpackable("it fails on a packed row") from None
+    change = packed - packed_after(rows[1])
+    # The second row has followed other tokens, which only experts' rounding may notice.
+    if change[cut:].norm() > max(1e-5, trials.rounding(model, dtype)) * change[:cut].norm():
         raise Unpackable("a packed sequence would see the one before it")
-    if trials.differ(packed, alone, dtype):
+    if trials.differ(packed, torch.cat([alone[0, :cut], alone[1]]), dtype):
         raise Unpackable("it gives other logits when packed")
-    if _has_sliding_layers(model.config.get_text_config()):
-        windows: list[int | None] = []  # A trial is too short to show a window.
-        model(input_ids=rows, windows=windows, use_cache=False)
-        if not any(windows):
-            raise Unpackable("its sliding window is only in its mask")
+    _verify_reach(model, logits, rows)
+
+
+def _verify_reach(model: Any, logits: trials.Logits, rows: Tensor) -> None:
+    """A trial is too short to show a window or a chunk. This one lets the model make its masks, and reads them."""
+    masks = reach.Masks()
+
+    def probe(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+        if mixers.is_indexed(module):
+            return _attention(module, query, key, value, attention_mask, **options)
+        if masks.reach(attention_mask) is None:
+            raise Unpackable("its attention has a mask of its own")
+        if masks.reach(attention_mask) != reach.of(module, options):
+            raise Unpackable("its masks have other windows than its layers")
+        return _attention(module, query, key, value, None, **options)
+
+    _transformers().AttentionInterface.register(_PROBE, probe)
+    _transformers().AttentionMaskInterface.register(_PROBE, masks)
+    model.config._attn_implementation = _PROBE
+    try:
+        logits({"tokens": rows})
+    finally:
+        model.config._attn_implementation = NAME
 
 
 def _has_sliding_layers(config: Any) -> bool:

@@ -26,6 +26,7 @@ KINDS = {
     "gpt2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
     "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
     "mamba": {"state_size": 4},
+    "bloom": {},
 }
 
 

@@ -169,7 +169,7 @@ def test_check_passes_and_tune_measures_token_limits(folder):
     ("kind", "line"),
     [
         ("gemma3_text", "a micro-batch is one row"),
-        ("mamba", "padded, since this model cannot keep them apart: it "),
+        ("bloom", "padded, since this model cannot keep them apart: its "),
         ("gpt2", "a micro-batch is one row"),
     ],
 )

@@ -5,6 +5,7 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+from gacc.recipes.backbones.hf import packing  # noqa: E402
 from gacc.recipes.hf import HfTask  # noqa: E402
 from tests import ranks, sweep  # noqa: E402
 from tests.launcher.checkpoint.runs import go_each, saved  # noqa: E402
@@ -31,8 +32,8 @@ SHORT = {"seq_len": 16}
         pytest.param("chat", "camembert", "trains", "with token rows", marks=slow),
         pytest.param("chat", "git", "trains", "by the end of its name", marks=slow),
         pytest.param("chat", "gemma3n_text", "trains", "packed", marks=slow),
-        pytest.param("chat", "moshi", "trains", "window is only in its mask", marks=slow),
-        pytest.param("chat", "roberta", "trains", "other logits when packed", marks=slow),
+        pytest.param("chat", "bloom", "trains", "cannot be replaced", marks=slow),
+        pytest.param("chat", "mamba2", "trains", "packed", marks=slow),
         pytest.param("chat", "prophetnet", "refused", "when a row is padded", marks=slow),
         pytest.param("masked", "bart", "refused", "a bart model", marks=slow),
         pytest.param("masked", "modernbert", "trains", "one curve with dropout", marks=slow),
@@ -62,6 +63,10 @@ def test_the_balancing_loss_is_that_of_transformers_if_the_config_asks_for_it(tm
     assert losses[1] > losses[0] + 0.4
 
 
+def forget_how_roberta_counts(_):
+    packing._count_from_padding_id = lambda *_: None
+
+
 @slow
 def test_a_type_that_only_its_weights_show_to_be_unpackable_is_not_packed_on_a_resume(tmp_path):
     sizes = {"intermediate_size": 24, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -72,7 +77,7 @@ def test_a_type_that_only_its_weights_show_to_be_unpackable_is_not_packed_on_a_r
     randomised(model).save_pretrained(folder)
     keys = jobs.keys_of(folder) | {"eval.prompts": []}
     whole, parts = tmp_path / "whole", tmp_path / "parts"
-    go_each(1, [(whole, keys), (parts, keys | {"train.steps": 1}), (parts, keys)])
+    go_each(1, [(whole, keys), (parts, keys | {"train.steps": 1}), (parts, keys)], forget_how_roberta_counts)
     torch.testing.assert_close(saved(parts), saved(whole))
 
 
