@@ -28,7 +28,7 @@ class HfBackbone(TransformersBackbone):
     styles = ("causal", "masked")
 
     _own_attention = ""
-    """The name of the model's attention function, while it has gacc's for packed sequences."""
+    """The name of the model's attention function, while it has gacc's."""
     _has_plain_head: bool | None = None
     """What the trial forward found. Until then each forward finds out for itself."""
     _routers: Routers | None = None
@@ -70,9 +70,10 @@ class HfBackbone(TransformersBackbone):
         self._enable_packing(spec, self.skeleton(spec))
 
     def _enable_packing(self, spec: ModelSpec, model: nn.Module) -> None:
-        """Gives the model the attention that keeps packed sequences apart, if the batches have those."""
+        """Gives the model gacc's attention, if the batches are packed or its own would be wasteful or wrong."""
         self.why_unpackable = None
-        if not spec.packed:
+        self._own_attention = ""
+        if not (spec.packed or packing.has_cap_or_sinks(model)):
             return
         try:
             self._own_attention = packing.enable(model)
@@ -80,7 +81,7 @@ class HfBackbone(TransformersBackbone):
             self._give_up_packing(spec, str(reason))
 
     def _give_up_packing(self, spec: ModelSpec, reason: str) -> None:
-        if not spec.ragged:
+        if spec.packed and not spec.ragged:
             raise self.source.error(f"data.mask_documents cannot keep documents apart in it, since {reason}.")
         self.why_unpackable = reason
 
@@ -97,7 +98,7 @@ class HfBackbone(TransformersBackbone):
     def _examine_rows(self, spec: ModelSpec, model: nn.Module, rows: Tensor, dtype: torch.dtype) -> None:
         logits = partial(self.logits, model)
         delta_net.verify(model, logits, rows, dtype)
-        if spec.packed and self.why_unpackable is None:
+        if self._own_attention and self.why_unpackable is None:
             try:
                 packing.verify(model, logits, rows, self._own_attention, dtype)
             except (packing.Unpackable, InputError, RuntimeError) as error:
