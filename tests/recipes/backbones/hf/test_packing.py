@@ -15,7 +15,8 @@ from gacc.launcher.model.torch_dropout import KeyedDropout  # noqa: E402
 from gacc.recipes.backbones.hf import delta_net, packing, reach  # noqa: E402
 from gacc.recipes.objectives import batches  # noqa: E402
 from tests.recipes import tiny  # noqa: E402
-from tests.recipes.samples import WORDS  # noqa: E402
+from tests.recipes.backbones.hf.models import task_of, write  # noqa: E402
+from tests.recipes.samples import WORDS, first_batch  # noqa: E402
 
 LENGTHS = [3, 1, 23, 2, 12]
 WINDOW = {"sliding_window": 9}
@@ -182,3 +183,15 @@ def test_the_trial_finds_a_mixer_that_packing_would_miss():
     model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, out: out.cumsum(1))
     with pytest.raises(packing.Unpackable, match="would see the one before it"):
         for_packing(model)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_unpacked_rows_get_the_cap_or_the_sinks_from_gaccs_attention(tmp_path, kind):
+    write(tmp_path, kind)
+    task = task_of(tmp_path)
+    model, batch = task.model(), first_batch(task)
+    task.verify(model)
+    assert model.config._attn_implementation == packing.NAME
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    expected = theirs(batch["tokens"], labels=batch["labels"], shift_labels=batch["labels"]).loss
+    torch.testing.assert_close(task.loss(model, batch) / task.count(batch), expected)
