@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -438,6 +439,27 @@ def tiles(tokens: Sequence[int], parts: Iterable[slice]) -> Iterator[slice]:
         forward.tile = (tuple(tokens), part)
         yield part
     forward.tile = None
+
+
+def sequences(lengths: Sequence[int]) -> Iterator[object]:
+    """Yields for each sequence of a packed row. The code that runs on each draws its part of the same masks."""
+    forward = current
+    if forward is None or forward.tokens is None or len(forward.seeds) != len(lengths):
+        parts = [slice(start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
+        yield from tiles((1, sum(lengths)), parts)
+        return
+    # Each sequence is a sample. As a batch of its own it has keys for tensors of any shape, such as attention weights.
+    forward.follow_checkpoints()
+    row = replace(forward)
+    forward.tokens = None
+    for seed in row.seeds.split(1):
+        forward.seeds = seed
+        forward.drawn = row.drawn
+        forward.known_rows = {}
+        yield seed
+    forward.seeds = row.seeds
+    forward.tokens = row.tokens
+    forward.known_rows = row.known_rows
 
 
 def alone(row: int) -> Keys:

@@ -7,7 +7,6 @@ counts its tokens. The rest of each block runs on the whole row.
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -67,10 +66,9 @@ def _one_at_a_time(mixer: nn.Module, lengths: Sequence[int], args: tuple[Any, ..
     if is_indexed(mixer):  # Its mask counts the tokens before each place, from 0 to all.
         for (_, own_options), length in zip(calls, lengths, strict=True):
             own_options["attention_mask"] = options["attention_mask"][:, : length + 1]
-    parts = [slice(start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
     outputs = []
     with relay.holding(None):
-        for _, (own_args, own_options) in zip(dropout.tiles((1, tokens), parts), calls, strict=True):
+        for _, (own_args, own_options) in zip(dropout.sequences(lengths), calls, strict=True):
             outputs.append(type(mixer).forward(mixer, *own_args, **own_options))
     return _joined(outputs, lengths)
 
@@ -87,7 +85,7 @@ def _split(value: Any, lengths: Sequence[int]) -> Sequence[Any]:
     if isinstance(value, _Apart):
         return value.values
     if isinstance(value, Tensor) and value.shape[:2] == (1, sum(lengths)):
-        return value.split(list(lengths), 1)
+        return torch.split(value, list(lengths), 1)
     if type(value) not in (tuple, dict):
         return [value] * len(lengths)
     entries = [_split(entry, lengths) for entry in (value.values() if isinstance(value, dict) else value)]

@@ -131,9 +131,9 @@ def test_compiled_blocks(kind):
 
 
 def test_dropout_inside_a_mixer_is_keyed_by_the_sample():
-    model = for_packing(make("mamba"))
+    model = for_packing(make("llama4_text", attention_dropout=0.3)).train()
     for block in blocks.listed(model):
-        block.mixer.in_proj.register_forward_pre_hook(lambda _, inputs: nn.functional.dropout(inputs[0], 0.5))
+        block.self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: nn.functional.dropout(inputs[0], 0.5))
     sites = dropout.Sites(model, blocks.listed(model), torch.device("cpu"), False, KeyedDropout)
     tokens = some_tokens()
     with sites.forward(range(len(LENGTHS)), LENGTHS):
