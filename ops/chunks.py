@@ -39,7 +39,7 @@ class Chunks:
 
     def gather(self, x: Tensor) -> Tensor:
         """[tokens, heads, ...] as [chunks, heads, size, ...], with the strides of a transpose."""
-        return x.index_select(0, self.tokens).unflatten(0, (-1, self.size)).transpose(1, 2)
+        return torch.unflatten(x.index_select(0, self.tokens), 0, (-1, self.size)).transpose(1, 2)
 
     def scatter(self, x: Tensor) -> Tensor:
         """[chunks, heads, size, ...] as [tokens, heads, ...]."""

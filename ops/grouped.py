@@ -150,8 +150,8 @@ def _is_one_launch(rows: Tensor, other: Tensor) -> bool:
     """Whether `F.grouped_mm` has a kernel for a matrix of rows, and a stack or another such matrix."""
     if not (rows.is_cuda and rows.dtype == other.dtype == torch.bfloat16 and _has_grouped_kernel(rows.device)):
         return False
-    is_aligned = rows.storage_offset() % 8 == 0 and other.storage_offset() % 8 == 0
-    return is_aligned and all(size % 8 == 0 for size in (*rows.shape[1:], *other.shape[1:]))
+    sizes = rows.storage_offset(), other.storage_offset(), *rows.shape[1:], *other.shape[1:]
+    return all(size % 8 == 0 for size in sizes)
 
 
 @functools.cache

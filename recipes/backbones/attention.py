@@ -122,10 +122,12 @@ def attend(
     if cap is not None or sinks is not None:
         return uncompiled(_capped_or_with_sinks)(query, key, value, visible, dropout, scale, cap, sinks)
     if value.size(-1) != key.size(-1):
-        mixed = attend(*_equally_wide(query, key, value), visible, dropout, _scale(query, scale))
+        wide_query, wide_key, wide_value = _equally_wide(query, key, value)
+        mixed = attend(wide_query, wide_key, wide_value, visible, dropout, _scale(query, scale))
         return mixed[..., : value.size(-1)]
     if visible.packing is not None:
-        return uncompiled(_packed)(query, key, value, visible, dropout, scale)
+        packed: Tensor = uncompiled(_packed)(query, key, value, visible, dropout, scale)
+        return packed
     return _rows(query, key, value, visible.band, _drop(query, key.size(1), dropout), scale)
 
 

@@ -6,7 +6,7 @@ under `ops.fused=false` and under the compiler, and in a model that was pickled.
 """
 
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -38,7 +38,7 @@ class _Scaling(NamedTuple):
 
 def install(model: nn.Module) -> None:
     """Gives the fused layers to each module that is shown to compute one."""
-    tried: dict[Hashable, _Norm | None] = {}
+    tried: dict[object, _Norm | None] = {}
     for module in model.modules():
         if "forward" in vars(module) or not type(module).__module__.startswith("transformers."):
             continue
@@ -71,10 +71,10 @@ def _takes(module: Any, args: tuple[Any, ...]) -> bool:
     return x.shape[-1:] == weight.shape and weight.dtype in (x.dtype, direct.compute_dtype(x))
 
 
-def _recognise(module: nn.Module, tried: dict[Hashable, _Norm | None]) -> _Norm | None:
+def _recognise(module: nn.Module, tried: dict[object, _Norm | None]) -> _Norm | None:
     """What a module computes, if it is an RMSNorm over the last dimension. Like modules share a trial in `tried`."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not isinstance(eps, float) or list(module.children()) or list(module.buffers()):
+    if not isinstance(eps, float) or [*module.children(), *module.buffers()]:
         return None
     parameters = dict(module.named_parameters())
     if list(parameters) != ["weight"] or parameters["weight"].dim() != 1:
