@@ -8,20 +8,15 @@ A chunk of tokens gets all its updates u from one triangular system, so only the
 Backward keeps the queries, keys, updates and the systems' inverses, and works the states out again.
 """
 
-import functools
-import importlib
-import importlib.util
-import inspect
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gacc.ops import products
+from gacc.ops import delta_kernel, products
 from gacc.ops.chunks import Chunks
-from gacc.ops.torch_private import FakeTensor
 
 CHUNK = 64
 EPSILON = 1e-6
@@ -36,57 +31,22 @@ def gated_delta_rule(
     """The outputs for tokens that are sequences of `lengths`, in the shape and dtype of `value`.
 
     `query`, `key` and `value` are [tokens, heads, width], and the others [tokens, heads]. Neighbouring heads may share
-    a query and a key. In torch ops it computes in fp32. For 16-bit values on a GPU it calls `flash-linear-attention`,
-    if that is installed.
+    a query and a key. In torch ops it computes in fp32.
     """
-    kernel = _kernel() if _suits_kernel(value) else None
+    rule = delta_kernel.run if delta_kernel.applies(key, value, _in_torch_ops) else _in_torch_ops
     # The products' results are several times the size of the output, so selective recomputing keeps none.
     with torch.autocast(value.device.type, enabled=False), products.keeping_none():
-        if kernel is not None:
-            return _call(kernel, query, key, value, log_decay, log_beta, lengths)
-        chunks = Chunks.of(lengths, CHUNK, value.device)
-        out: Tensor = _DeltaRule.apply(query, key, value, log_decay, log_beta, chunks)
-        return out
+        return rule(query, key, value, log_decay, log_beta, lengths)
 
 
-# flash-linear-attention.
-
-
-def _suits_kernel(value: Tensor) -> bool:
-    return value.is_cuda and value.element_size() == 2 and not isinstance(value, FakeTensor)
-
-
-@functools.cache
-def _kernel() -> Callable[..., Any] | None:
-    if importlib.util.find_spec("fla") is None:
-        return None
-    kernel: Callable[..., Any] = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
-    return kernel
-
-
-def _call(
-    kernel: Callable[..., Any],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    log_decay: Tensor,
-    log_beta: Tensor,
-    lengths: Sequence[int],
+def _in_torch_ops(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, log_beta: Tensor, lengths: Sequence[int]
 ) -> Tensor:
-    group = value.size(1) // key.size(1)
-    if group > 1:  # Only its later releases take fewer key heads.
-        query = query.repeat_interleave(group, 1)
-        key = key.repeat_interleave(group, 1)
-    bounds = torch.tensor([0, *accumulate(lengths)])
-    options = {"cu_seqlens": bounds.to(value.device, non_blocking=True), "use_qk_l2norm_in_kernel": True}
-    if "cu_seqlens_cpu" in inspect.signature(kernel).parameters:  # Without it, it reads the bounds from the device.
-        options["cu_seqlens_cpu"] = bounds
-    beta = log_beta.exp().to(value.dtype)
-    out: Tensor = kernel(query[None], key[None], value[None], g=log_decay[None], beta=beta[None], **options)[0]
-    return out.squeeze(0)
+    out: Tensor = _DeltaRule.apply(query, key, value, log_decay, log_beta, Chunks.of(lengths, CHUNK, value.device))
+    return out
 
 
-# Torch ops. A matrix is one head of one chunk, and `reads` has its queries and then its keys as rows.
+# A matrix is one head of one chunk, and `reads` has its queries and then its keys as rows.
 
 
 class _Decays(NamedTuple):

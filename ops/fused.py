@@ -83,6 +83,11 @@ def is_on() -> bool:
     return _mode != "plain"
 
 
+def has_kernels() -> bool:
+    """Whether the fused layers run as Triton kernels in this process."""
+    return _mode == "kernels"
+
+
 def _fuses(x: Tensor) -> bool:
     return _mode != "plain" and not torch.compiler.is_compiling() and x.numel() > 0
 

@@ -4,8 +4,9 @@ An assignment is one of a token's choices of an expert. The assignments are sort
 range of rows, of any length. No token is dropped, and so a token's result does not depend on the other tokens.
 
 `F.grouped_mm` has one launch and no host sync only in bf16, on compute capability 9 and 10, for rows of a multiple of
-16 bytes. Elsewhere it is a loop over the experts. It cannot add to a tensor, nor give fp32 from bf16. So the reference
-calls it only where it is one launch, and else has a loop of its own, which gathers and sums one expert at a time.
+16 bytes and fewer than 1024 experts. Elsewhere it is a loop over the experts. It cannot add to a tensor, nor give fp32
+from bf16. So the reference calls it only where it is one launch, and else has a loop of its own, which gathers and sums
+one expert at a time.
 """
 
 import functools
@@ -45,6 +46,10 @@ class Routing(NamedTuple):
     @property
     def token_count(self) -> int:
         return len(self.order) // self.top_k
+
+    def is_idle(self) -> Tensor:
+        """Whether each expert has no assignment."""
+        return self.ends.diff(prepend=self.ends.new_zeros(1)) == 0
 
     def ranges(self) -> Iterator[tuple[int, slice]]:
         """Each expert with its assignments, which the host waits for.
@@ -92,7 +97,7 @@ class Passes(NamedTuple):
 
 
 def _multiply(terms: Sequence[Term], routing: Routing, sums: bool) -> Tensor:
-    if all(_is_one_launch(rows.values, stack) for rows, stack in terms):
+    if all(_is_one_launch(rows.values, stack, routing) for rows, stack in terms):
         products = (F.grouped_mm(rows.gathered(routing), stack, offs=routing.ends) for rows, stack in terms)
         total = functools.reduce(Tensor.add_, products)
         return routing.summed(total) if sums else total
@@ -117,10 +122,9 @@ def _multiply_for(expert: int, part: slice, terms: Sequence[Term], routing: Rout
 
 
 def _add_gradient(out: Tensor, fresh: bool, a: Rows, b: Rows, routing: Routing) -> None:
-    if _is_one_launch(a.values, b.values):
+    if _is_one_launch(a.values, b.values, routing):
         gradient = F.grouped_mm(a.gathered(routing).t(), b.gathered(routing), offs=routing.ends)
-        is_idle = routing.ends.diff(prepend=routing.ends.new_zeros(1)) == 0
-        gradient.masked_fill_(is_idle[:, None, None], 0)  # Not every kernel of torch's writes an empty group.
+        gradient.masked_fill_(routing.is_idle()[:, None, None], 0)  # Not every kernel of torch's writes an empty group.
         if fresh:
             out.copy_(gradient)
         else:
@@ -138,7 +142,9 @@ REFERENCE = Passes(_multiply, _add_gradient)
 
 def plain(rows: Tensor, stack: Tensor, routing: Routing) -> Tensor:
     """The product of each assignment's row with its expert's matrix, in ops that autograd differentiates."""
-    if _is_one_launch(rows, stack):
+    if _is_one_launch(rows, stack, routing):
+        if stack.requires_grad:  # Not every kernel of torch's writes the gradient of an empty group.
+            stack = torch.where(routing.is_idle()[:, None, None], 0, stack)
         return F.grouped_mm(rows, stack, offs=routing.ends)
     if isinstance(rows, FakeTensor):
         return rows @ stack[0]
@@ -146,12 +152,12 @@ def plain(rows: Tensor, stack: Tensor, routing: Routing) -> Tensor:
     return torch.cat([part @ matrix for part, matrix in zip(parts, stack.unbind(), strict=True)])
 
 
-def _is_one_launch(rows: Tensor, other: Tensor) -> bool:
+def _is_one_launch(rows: Tensor, other: Tensor, routing: Routing) -> bool:
     """Whether `F.grouped_mm` has a kernel for a matrix of rows, and a stack or another such matrix."""
     if not (rows.is_cuda and rows.dtype == other.dtype == torch.bfloat16 and _has_grouped_kernel(rows.device)):
         return False
     sizes = rows.storage_offset(), other.storage_offset(), *rows.shape[1:], *other.shape[1:]
-    return all(size % 8 == 0 for size in sizes)
+    return len(routing.ends) < 1024 and all(size % 8 == 0 for size in sizes)
 
 
 @functools.cache

@@ -17,6 +17,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gacc.ops.torch_private import FakeTensor
+
 
 def _cannot_pin(size: int) -> MemoryError:
     return MemoryError(
@@ -55,6 +57,13 @@ def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         pages.pin(device)
         return torch.frombuffer(pages, dtype=dtype)[:numel]
     return torch.frombuffer(mmap.mmap(-1, size), dtype=dtype)[:numel]
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor on `device`. From pageable memory, a copy of over 64 KB could make the host wait for the GPU."""
+    if device.type == "cuda" and not isinstance(tensor, FakeTensor):
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def host_bytes(size: int, pin: bool) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gacc.ops.pinned import upload
+
 
 def short_conv(x: Tensor, weight: Tensor, lengths: Sequence[int]) -> Tensor:
     """The SiLU of a depthwise convolution over `x` [tokens, channels], computed in fp32 and in the dtype of `x`.
@@ -19,7 +21,7 @@ def short_conv(x: Tensor, weight: Tensor, lengths: Sequence[int]) -> Tensor:
     """
     gap = weight.size(1) - 1
     sequences = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths), output_size=len(x))
-    places = (torch.arange(len(x)) + gap * sequences).to(x.device, non_blocking=True)
+    places = upload(torch.arange(len(x)) + gap * sequences, x.device)
     taps = weight.t().to(torch.promote_types(x.dtype, torch.float32)).contiguous()
     out: Tensor = _ShortConv.apply(x, taps, places, len(x) + gap * (len(lengths) - 1))
     return out

@@ -29,6 +29,7 @@ KERNEL_CHECK = [
 PATHS = _files("launcher/training", "paths_on_gpu")
 KERNEL_TESTS = [
     *_files("ops", "bias_gelu", "llama_layers", "dropout", "fused", "backends", "direct", "nf4", "experts"),
+    *_files("ops", "delta_rule"),
     *_files("ops/kernels", "passes"),
 ]
 TRAINING_TESTS = [
@@ -38,6 +39,7 @@ TRAINING_TESTS = [
     *_files("launcher/training", "changed_weights"),
     *_files("launcher/engine", "own_gradients"),
     *_files("recipes/backbones", "attention"),
+    *_files("recipes/backbones/hf", "on_gpu"),
     *_files("recipes/sft", "precision"),
     *_files("recipes", "dropout", "activations"),
     *_files("launcher/training", "cuda", "muon", "torch_optimizer", "callbacks"),

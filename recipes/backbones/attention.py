@@ -20,6 +20,7 @@ from gacc.ops import fused, tiled_attention
 from gacc.ops.direct import compute_dtype
 from gacc.ops.dropout import Mask
 from gacc.ops.dropout import keys as dropout_keys
+from gacc.ops.pinned import upload
 from gacc.ops.torch_private import varlen_attention_backward
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class Packing:
     def with_lengths(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
         bounds = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
         positions = torch.cat([torch.arange(length, device="cpu") for length in lengths])[None]
-        return cls(lengths, bounds.to(device, non_blocking=True), positions.to(device, non_blocking=True))
+        return cls(lengths, upload(bounds, device), upload(positions, device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,10 +208,10 @@ class _FlashWithSinks(torch.autograd.Function):
 
         longest = max(packing.lengths)
         sizes = packing.bounds, packing.bounds, longest, longest
-        out: Tensor
-        out, log_sums = _varlen_kernel()(
+        results: tuple[Tensor, Tensor] = _varlen_kernel()(
             query, key, value, *sizes, scale=scale, window_size=window_size, return_aux=AuxRequest(lse=True)
         )
+        out, log_sums = results
         with_sinks = torch.logaddexp(log_sums, sinks[:, None].float())
         out.mul_((log_sums - with_sinks).exp().t()[..., None])
         ctx.options = packing.bounds, longest, scale, window_size

@@ -122,6 +122,31 @@ def test_gradients_add_up_in_their_sinks(mode):
         assert (gradient - wanted.grad).norm() <= tolerance * wanted.grad.norm()
 
 
+@pytest.mark.gpu
+@each_mode
+@pytest.mark.parametrize("first", [True, False])
+def test_the_tiles_of_a_real_size(monkeypatch, mode, first):
+    monkeypatch.undo()
+    routing = Routing.of(choices().repeat(40, 1), EXPERTS)
+    x = randn(routing.token_count if first else len(routing.order), 2048).to(BF16).requires_grad_()
+    weight = (randn(EXPERTS, 1536, 2048) / 45).to(BF16).requires_grad_()
+    exact_x, exact_weight = (each.detach().double().requires_grad_() for each in (x, weight))
+    module = nn.Module()
+    sink = Bucket(weight)
+    direct.install_for_experts(module, {id(weight): sink})
+    with fused.using(mode):
+        out = fused.grouped_linear(x, fused.GroupedLayer(module, weight), routing, takes_tokens=first, sums=not first)
+    rows = exact_x[routing.tokens] if first else exact_x
+    wanted = torch.cat([rows[part] @ exact_weight[expert].T for expert, part in routing.ranges()])
+    wanted = wanted if first else routing.summed(wanted)
+    slopes = randn(*out.shape).to(BF16)
+    out.backward(slopes)
+    wanted.backward(slopes.double())
+    found = out, x.grad, sink.values if sink.writes else weight.grad
+    for actual, expected in zip(found, (wanted, exact_x.grad, exact_weight.grad), strict=True):
+        assert (actual - expected).norm() <= 0.01 * expected.norm()
+
+
 @each_mode
 def test_a_quantised_stack_is_not_kept(mode):
     routing = Routing.of(choices(), EXPERTS)

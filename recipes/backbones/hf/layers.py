@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gacc.ops import direct, fused
+from gacc.ops import fused
 from gacc.recipes.backbones import feed_forwards
 
 _TRIAL_SIZES = (1e-4, 1e-2, 1.0, 1e2, 1e4)
@@ -68,7 +68,7 @@ def _takes(module: Any, args: tuple[Any, ...]) -> bool:
         return False
     x = args[0]
     weight = module.weight
-    return x.shape[-1:] == weight.shape and weight.dtype in (x.dtype, direct.compute_dtype(x))
+    return x.shape[-1:] == weight.shape and (weight.dtype == x.dtype or torch.is_autocast_enabled(x.device.type))
 
 
 def _recognise(module: nn.Module, tried: dict[object, _Norm | None]) -> _Norm | None:

@@ -230,6 +230,12 @@ def test_bert_on_a_gpu_syncs_once_for_each_update(ranks, stage, rule):
 
 
 @pytest.mark.gpu
+def test_so_do_grouped_experts():
+    keys = {"task._target_": "tests.launcher.model.expert_toys.Grouped", "accumulation.steps": 2, "precision": "bf16"}
+    assert on_ranks(1, count_syncs, keys)[0] == [statistics.__file__] * 3
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_so_does_a_batch_loss_with_a_users_dropout(ranks):
     keys = {"task._target_": "tests.launcher.strategies.test_batch_loss.Pairs", "accumulation.steps": 2}

@@ -142,7 +142,10 @@ def test_a_path_trains_as_on_a_cpu(tmp_path, name):
     ranks, task, more = PATHS[name]
     if "cuda_graphs" in more and DEVICE == "cpu":
         pytest.skip("needs a GPU")
-    keys = RUN | task(tmp_path) | more
+    assert_trains_as_on_a_cpu(tmp_path, ranks, RUN | task(tmp_path) | more)
+
+
+def assert_trains_as_on_a_cpu(tmp_path, ranks, keys):
     plain = {key: value for key, value in keys.items() if not key.startswith(SPEED_KEYS)}
     exact, rounded = finished(ranks, [(tmp_path / kind, keys | {"precision": kind}) for kind in ("fp32", "bf16")])
     (expected,) = finished(1, [(tmp_path / "cpu", plain | ON_A_CPU)])

@@ -105,6 +105,16 @@ def test_the_library_runs_when_the_fused_layers_are_off_and_in_a_pickled_model()
         assert not any(is_fused(model))
 
 
+def test_a_norm_with_fp32_weights_is_fused_under_autocast():
+    norm = LlamaRMSNorm(8)
+    layers.install(norm)
+    x = torch.randn(2, 8).bfloat16()
+    with fused.using("reference"):
+        assert norm(x).dtype == torch.float32
+        with torch.autocast("cpu", torch.bfloat16):
+            assert norm(x).grad_fn.name() == "RmsNormBackward"
+
+
 def test_a_fused_feed_forward_may_still_run_in_tiles():
     block = torch.nn.ModuleDict({"mlp": mlp_of()})
     layers.install(block)
