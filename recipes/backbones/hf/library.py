@@ -169,7 +169,10 @@ class Library:
         return self.source.error(f"this {self.source.config.get('model_type')} model {problem}. Write a task for it.")
 
     def failed(self, error: Exception) -> InputError:
-        return self.refused(f"fails on rows of token ids alone ({type(error).__name__}: {first_line(error)})")
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        if self.source.overrides:
+            return self.source.error(f"with {named_in(cause, self.source.overrides)}, the model fails ({cause}).")
+        return self.refused(f"fails on rows of token ids alone ({cause})")
 
     def _stored(self) -> dict[str, StoredTensor] | None:
         stored = read_headers(self.source)
