@@ -5,6 +5,7 @@ rank's first is routed with no graph. The first runs with one, the ranks sum the
 the update goes on as usual. With no balancing loss there is neither a second forward nor that all-reduce.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from gacc.launcher.model.root import Root
 from gacc.launcher.model.routing import Balance, Routed
 from gacc.launcher.strategies.runner import Inner, call_root
 from gacc.launcher.task import Mixture, has_method
+
+log = logging.getLogger(__name__)
 
 
 class ExpertFigures(NamedTuple):
@@ -88,6 +91,7 @@ class Balancing:
         self._everyone = mesh.group(*mesh.axes)
         self._counts_terms = mesh.group("pipeline").rank == 0
         self._tally = _Tally(self.mixture, root.device)
+        self._has_warned = False
 
     @property
     def mixture(self) -> Mixture:
@@ -156,12 +160,18 @@ class Balancing:
     def to_sum(self) -> Tensor:
         """This rank's part of the vector that `figures` takes, for the last update."""
         balance = self._tally.balance
-        own = torch.stack([balance.loss().double(), balance.rows]) / self._everyone.size
+        own = torch.stack([balance.loss().double(), balance.rows, self._tally.terms]) / self._everyone.size
         return torch.cat([own, self._tally.loads.view(-1)])
 
     def figures(self, sums: Sequence[float]) -> ExpertFigures:
         mixture = self.mixture
-        loss, rows, *loads = sums
+        loss, rows, terms, *loads = sums
+        if terms and not rows and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "gacc adds no balancing loss, since the task's `loss` calls the model itself. "
+                "For that of the whole update, call `self.backbone.outputs(model, batch)`."
+            )
         fields = {"balancing_loss": loss} if rows else {}
         layers = [loads[start : start + mixture.experts] for start in range(0, len(loads), mixture.experts)]
         fullest = [max(layer) * len(layer) / sum(layer) for layer in layers if any(layer)]

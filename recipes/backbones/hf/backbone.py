@@ -94,6 +94,7 @@ class HfBackbone(TransformersBackbone):
                 "its balancing loss has a formula that gacc cannot take over a whole update. "
                 "Set model.config.output_router_logits=false."
             )
+        routers.require_effect(self.source.overrides, self.mixture, routers.why_none(self.text_config))
 
     def _examine_rows(self, spec: ModelSpec, model: nn.Module, rows: Tensor, dtype: torch.dtype) -> None:
         logits = partial(self.logits, model)

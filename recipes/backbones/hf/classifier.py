@@ -11,7 +11,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.model import dropout
 from gacc.launcher.task import Batch
 from gacc.ops import direct
-from gacc.recipes.backbones.hf import trials
+from gacc.recipes.backbones.hf import routers, trials
 from gacc.recipes.backbones.hf.base import TransformersBackbone
 from gacc.recipes.backbones.outputs import WholeLogits
 from gacc.recipes.backbones.spec import Classes, ModelSpec
@@ -20,6 +20,7 @@ _COMPARE_TYPES = ("funnel", "xlnet")
 """Models that ask only whether two tokens have the same type, and take a third for [CLS]."""
 _NO_DECODERS = ("xlnet",)
 """Models that `transformers` lists as causal, but whose classifiers read padding."""
+_NO_BALANCING = "none, since transformers has none for a classifier"
 
 
 class HfClassifierBackbone(TransformersBackbone):
@@ -72,6 +73,7 @@ class HfClassifierBackbone(TransformersBackbone):
             each.pad_token_id = pad_id
 
     def make(self, spec: ModelSpec) -> nn.Module:
+        routers.require_effect(self.source.overrides, None, _NO_BALANCING)
         _classes(spec).are_stored_in(self.source)  # For its warning: `transformers` keeps any head of the right size.
         if self._why_not_deferred is None:
             return self.defer(spec)
@@ -133,6 +135,8 @@ class HfClassifierBackbone(TransformersBackbone):
         lines = super().describe(spec)
         if self._reads_padding:
             lines["padding"] = "this model cannot ignore it, so each row runs alone, which is slow"
+        if routers.declared_weight(self.text_config) is not None:
+            lines["balancing loss"] = _NO_BALANCING
         return lines
 
 

@@ -12,7 +12,9 @@ from gacc.launcher.model import routing
 from gacc.launcher.model.routing import Balance, Routed
 from gacc.launcher.task import Mixture
 from gacc.recipes.backbones.hf import experts
+from gacc.recipes.hub.overrides import Overrides
 
+_SWITCH = "output_router_logits"
 _WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 """The names that configs have for the weight of the balancing loss."""
 
@@ -24,6 +26,16 @@ def declared_weight(config: Any) -> float | None:
             if getattr(section, name, None) is not None:
                 return float(getattr(section, name))
     return None
+
+
+def require_effect(overrides: Overrides, mixture: Mixture | None, state: str) -> None:
+    """Refuses overrides that ask for a balancing loss which the run will not have, unless another turns it off."""
+    own = [each for each in overrides if each.path[-1] in (_SWITCH, *_WEIGHTS)]
+    for override in own:
+        if override.value is not None and override.value < 0:
+            raise override.error("a negative weight would reward uneven loads.")
+    if own and all(each.value for each in own) and (mixture is None or not mixture.balancing_weight):
+        raise own[0].error(f"it has no effect. The balancing loss is {state}.")
 
 
 def _setting(model: Any, name: str) -> int:
@@ -68,7 +80,7 @@ class Routers:
             stack.chosen_experts = None
             stack.register_forward_pre_hook(_note_choice, with_kwargs=True)
 
-        weight = declared_weight(config) if getattr(config, "output_router_logits", False) else None
+        weight = declared_weight(config) if getattr(config, _SWITCH, False) else None
         count = max((stack.num_experts for stack in stacks), default=0)
         if weight:
             count = _setting(model, "num_experts") or count
@@ -149,9 +161,16 @@ def describe(mixture: Mixture | None, config: Any) -> dict[str, str]:
     if mixture is not None and mixture.balancing_weight:
         line = f"{mixture.balancing_weight:g} x that of the whole update"
         return {"balancing loss": f"{line}; each micro-batch but a rank's first runs forward twice"}
+    if mixture is None and declared_weight(config) is None:
+        return {}
+    return {"balancing loss": why_none(config)}
+
+
+def why_none(config: Any) -> str:
+    """Why a language model with that text config has no balancing loss."""
     weight = declared_weight(config)
     if weight is None:
-        return {} if mixture is None else {"balancing loss": "none, since transformers has none for this type"}
-    if not getattr(config, "output_router_logits", False):
-        return {"balancing loss": "off; model.config.output_router_logits=true turns it on"}
-    return {"balancing loss": "none, since transformers computes none" if weight else "off, since its weight is 0"}
+        return "none, since transformers has none for this type"
+    if not getattr(config, _SWITCH, False):
+        return "off; model.config.output_router_logits=true turns it on"
+    return "none, since transformers computes none" if weight else "off, since its weight is 0"

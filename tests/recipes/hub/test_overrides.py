@@ -214,6 +214,8 @@ def test_the_native_llama_names_bad_input_without_transformers(models, monkeypat
         (HfTask, "qwen3_moe", {"tie_word_embeddings": True}, "their head differs from their embedding"),
         (HfTask, "qwen3_moe", {"num_experts": 2}, "model.config.num_experts=2 disagrees with the weights"),
         (HfTask, "qwen3_moe", {"num_experts_per_tok": 80}, "with model.config.num_experts_per_tok=80, the model fails"),
+        (HfTask, "qwen3_moe", {"router_aux_loss_coef": 0.5}, "no effect. The balancing loss is off; model.config."),
+        (HfTask, "qwen3_moe", {"output_router_logits": True, "router_aux_loss_coef": -1}, "a negative weight"),
         (HfTask, "qwen3_5", {"text_config": {"hiden_size": 2}}, "Did you mean hidden_size"),
         (HfTask, "qwen3_5", {"rms_norm_eps": 1, "text_config": {"rms_norm_eps": 2}}, "set the same value"),
         (HfTask, "qwen3_5", {"full_attention_interval": 1}, "full_attention_interval"),

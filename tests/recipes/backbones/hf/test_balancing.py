@@ -7,6 +7,7 @@ import torch.nn.functional as F
 pytest.importorskip("transformers")
 
 from gacc.launcher.assembly.instantiate import make_task
+from gacc.recipes.hf import HfTask
 from tests import families, ranks
 from tests.cli import gacc_here
 from tests.recipes.sft import jobs
@@ -98,6 +99,18 @@ def test_only_a_ranks_later_micro_batches_run_twice_and_only_for_a_balancing_los
     assert counts == (STEPS, 5 * STEPS, 3 * STEPS)
     assert "balancing_loss" not in rows[2] and rows[2]["expert_load"] == rows[0]["expert_load"] > 1
     assert rows[0]["loss"] - rows[2]["loss"] == pytest.approx(WEIGHT * rows[0]["balancing_loss"], abs=1e-5)
+
+
+class CallsTheModel(HfTask):
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch["tokens"]).logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum")
+
+
+def test_a_loss_that_calls_the_model_itself_is_told_that_it_has_none(source, tmp_path):
+    data = [f"data.path={source / 'train.jsonl'}", "data.format=text", "data.seq_len=16", "batch.size=2"]
+    keys = [f"task._target_={__name__}.CallsTheModel", "train.steps=2", f"run.dir={tmp_path}", "device=cpu"]
+    done = gacc_here("train", "+recipe=hf", f"model.pretrained={source}", *data, *keys)
+    assert done.status == 0 and done.out.count("gacc adds no balancing loss") == 1, done.out + done.err
 
 
 @pytest.mark.slow
