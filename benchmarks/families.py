@@ -128,10 +128,18 @@ SWEEP = {
 }
 """`batched_mm` experts would copy an expert's weights for each token. A CPU refuses a padding-free Qwen3.5."""
 BEST = {
-    "moe": [Setting(padding_free=True, experts="grouped_mm"), Setting(4, padding_free=True, experts="grouped_mm")],
-    "qwen3_5": [Setting(2, by_length=True), Setting(1)],
+    ("moe", "whole"): [
+        Setting(4, padding_free=True, experts="grouped_mm"),
+        Setting(2, by_length=True, experts="grouped_mm"),
+    ],
+    ("moe", "lora"): [
+        Setting(padding_free=True, experts="grouped_mm"),
+        Setting(2, by_length=True, experts="grouped_mm"),
+    ],
+    ("qwen3_5", "whole"): [Setting(2, by_length=True)],
+    ("qwen3_5", "lora"): [Setting(2, by_length=True)],
 }
-"""The fastest settings in `--sweep`, and the one that takes the least memory."""
+"""The fastest setting in `--sweep`, and the fastest of those within 6% of its least memory."""
 
 
 def trl(tree: dict[str, Any], adapter: Path | None, setting: Setting, world: World) -> Step:
@@ -178,9 +186,9 @@ def _run_case(family: str, method: str, keys: list[str], folder: Path, options: 
         adapter = folder / "first-adapter"
         command.first_adapter(adapter, *keys)
     # A sweep meets one setting at a time, since all of them together would fill the machine's memory.
-    rounds = [[setting] for setting in SWEEP[family]] if options.sweep else [BEST[family]]
+    rounds = [[setting] for setting in SWEEP[family]] if options.sweep else [BEST[family, method]]
     if options.tiny:
-        rounds = [BEST[family][:1]]
+        rounds = [BEST[family, method][:1]]
     tree = composed(*keys)
     for settings in rounds:
         peers = {str(each): KeepingPages(functools.partial(trl, tree, adapter, each)) for each in settings}
