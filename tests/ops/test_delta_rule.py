@@ -133,7 +133,8 @@ def checkpointed_rule(*inputs):
 
 def takes_fla():
     leaves = [each.requires_grad_() for each in inputs_of(torch.float32)]
-    return delta_rule.gated_delta_rule(*leaves, LENGTHS).grad_fn.name() != "_DeltaRuleBackward"
+    out = delta_rule.gated_delta_rule(*leaves, LENGTHS)
+    return out.grad_fn.name() != "_DeltaRuleBackward"
 
 
 @pytest.mark.parametrize("kernel", [older, newer])

@@ -112,7 +112,8 @@ def test_a_norm_with_fp32_weights_is_fused_under_autocast():
     with fused.using("reference"):
         assert norm(x).dtype == torch.float32
         with torch.autocast("cpu", torch.bfloat16):
-            assert norm(x).grad_fn.name() == "RmsNormBackward"
+            out = norm(x)
+    assert out.grad_fn.name() == "RmsNormBackward"
 
 
 def test_a_fused_feed_forward_may_still_run_in_tiles():
