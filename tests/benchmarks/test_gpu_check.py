@@ -169,12 +169,12 @@ def test_every_part_runs_on_the_cpu_across_a_cut_off(tmp_path, monkeypatch):
 
     with subprocess.Popen(command, cwd=ROOT, start_new_session=True) as first:
         try:
-            wait_until(lambda: first.poll() is not None or outcomes("kernel_check") == ["passed", "started"])
+            wait_until(lambda: first.poll() is not None or outcomes("kernel_check")[:2] == ["passed", "started"])
             started = psutil.Process(first.pid).children(recursive=True)
         finally:
             os.killpg(first.pid, signal.SIGKILL)
     wait_until(lambda: all(is_gone(process.pid) for process in started))
-    kept, cut_off = results("kernel_check")
+    kept, cut_off, *_ = results("kernel_check")
 
     second = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert second.returncode == 0, second.stdout[-3000:] + second.stderr[-3000:]
