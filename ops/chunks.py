@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gacc.ops.pinned import upload
+from gacc.ops.pinned import to_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Chunks:
         is_real = tokens == wanted.flatten()
         slots = torch.empty(sum(lengths), dtype=torch.int64)
         slots.scatter_reduce_(0, tokens, torch.arange(len(tokens)), "amin", include_self=False)
-        return cls(size, counts, *(upload(each, device) for each in (tokens, is_real, slots)))
+        return cls(size, counts, *(to_device(each, device) for each in (tokens, is_real, slots)))
 
     def gather(self, x: Tensor) -> Tensor:
         """[tokens, heads, ...] as [chunks, heads, size, ...], with the strides of a transpose."""

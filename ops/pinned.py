@@ -59,7 +59,7 @@ def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, size), dtype=dtype)[:numel]
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A host tensor on `device`. From pageable memory, a copy of over 64 KB could make the host wait for the GPU."""
     if device.type == "cuda" and not isinstance(tensor, FakeTensor):
         tensor = tensor.pin_memory()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gacc.ops.pinned import upload
+from gacc.ops.pinned import to_device
 
 
 def short_conv(x: Tensor, weight: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -21,7 +21,7 @@ def short_conv(x: Tensor, weight: Tensor, lengths: Sequence[int]) -> Tensor:
     """
     gap = weight.size(1) - 1
     sequences = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths), output_size=len(x))
-    places = upload(torch.arange(len(x)) + gap * sequences, x.device)
+    places = to_device(torch.arange(len(x)) + gap * sequences, x.device)
     taps = weight.t().to(torch.promote_types(x.dtype, torch.float32)).contiguous()
     out: Tensor = _ShortConv.apply(x, taps, places, len(x) + gap * (len(lengths) - 1))
     return out

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import psutil
-import torch
 
 from gacc.launcher.assembly import activations, offload
 from gacc.launcher.assembly.layout import PipelineLayout
@@ -17,7 +16,7 @@ from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.model import batch_norm
+from gacc.launcher.model import batch_norm, experts
 from gacc.launcher.model.root import Root
 from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.split import keep_only
@@ -128,11 +127,10 @@ def _graphed(root: Root, engine: Engine) -> Sequential:
     return cuda_graphs.Graphed(root, engine)
 
 
-def choose_backend(
-    config: schema.Config, engine: Engine, optimizer: Optimizer, size: int, dtype: torch.dtype, device: torch.device
-) -> Backends:
+def choose_backend(config: schema.Config, engine: Engine, optimizer: Optimizer, size: int, root: Root) -> Backends:
     """Picks what runs the optimizer and the fused layers for a model of `size` parameters, and tries it on a GPU."""
     settings = config.ops
+    device = root.device
     if not optimizer.moments:  # Compiling would then save too little for its memory.
         size = 0
     on_host = None
@@ -146,7 +144,9 @@ def choose_backend(
         try:
             backends.check_kernels(backends.load(name), optimizer, engine.pieces, device)
             if settings.fused:
-                backends.check_layers(dtype, device)
+                backends.check_layers(root.dtype, device)
+            if settings.fused and experts.find(root.model):  # Their kernels take seconds to compile.
+                backends.check_experts(root.dtype, device)
         except backends.BackendError as error:
             raise GaccError(str(error)) from None
     if settings.fused:

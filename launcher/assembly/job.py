@@ -24,14 +24,7 @@ from gacc.launcher.assembly import (
 from gacc.launcher.assembly.instantiate import describe_model, first_weights, instantiate, make_task
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline, lay_out_stage
 from gacc.launcher.assembly.loaders import example_batch, make_loader
-from gacc.launcher.assembly.optimizer import (
-    Backends,
-    allocate_shard,
-    as_begun,
-    check_expert_kernels,
-    describe_optimizer,
-    describe_rules,
-)
+from gacc.launcher.assembly.optimizer import Backends, allocate_shard, as_begun, describe_optimizer, describe_rules
 from gacc.launcher.assembly.samples import data_facts, eval_samples, training_samples
 from gacc.launcher.assembly.schedule import describe_schedule
 from gacc.launcher.checkpoint.base import Base
@@ -333,8 +326,7 @@ def _allocate_optimizer_state(
     root = model.whole.root
     allocator.configure(on_cpu=root.device.type == "cpu")
     parameters = model.described.parameters
-    backend = allocate.choose_backend(config, engine, optimizer, parameters, root.dtype, root.device)
-    check_expert_kernels(model.whole, backend)
+    backend = allocate.choose_backend(config, engine, optimizer, parameters, root)
     shard = allocate_shard(model.whole, layout.setup, engine, optimizer, backend)
     ema = None if config.ema.decay is None else MovingAverage(shard.pieces, config.ema.decay, shard.link)
     return _OptimizerState(backend, shard, ema)

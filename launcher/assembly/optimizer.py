@@ -14,8 +14,7 @@ from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.config import plugins, schema
 from gacc.launcher.distributed.mesh import DATA, Axis, Mesh
 from gacc.launcher.engine.interface import Engine, Setup
-from gacc.launcher.errors import GaccError
-from gacc.launcher.model import experts, parameters
+from gacc.launcher.model import parameters
 from gacc.ops import backends, muon
 from gacc.ops.layout import TensorSpec, matches
 from gacc.ops.offloaded import OffloadedShard
@@ -37,18 +36,6 @@ class Backends(NamedTuple):
     device: str
     host: str | None = None
     """None unless the optimizer is offloaded. The device's then takes only the gradient's norm."""
-
-
-def check_expert_kernels(whole: Setup, backend: Backends) -> None:
-    """Checks the kernels of stacked experts, if the run is to launch them. They take seconds to compile."""
-    root = whole.root
-    uses_kernels = backend.device == "triton" and root.device.type == "cuda" and whole.config.ops.fused
-    if not uses_kernels or not experts.find(root.model):
-        return
-    try:
-        backends.check_experts(root.dtype, root.device)
-    except backends.BackendError as error:
-        raise GaccError(str(error)) from None
 
 
 def make_optimizer(config: schema.Config) -> Optimizer:

@@ -17,6 +17,7 @@ from gacc.ops import fused
 from gacc.ops.dropout import Mask, keys
 from gacc.ops.grouped import Routing
 from gacc.ops.torch_private import in_func_transform, own_modules, own_parameters, tree_map_only
+from gacc.ops.uncompiled import uncompiled
 from gacc.ops.unwatched import unwatched
 
 GATE_UP = "gate_up_proj"
@@ -89,9 +90,8 @@ def forward(router: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def run(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Each token's weighted sum of its experts' outputs, from grouped products."""
-    # A compiled graph could not write gradients to their sinks. As a decorator, `disable` would slow every import.
-    eager: Callable[..., Tensor] = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
-    return eager(module, hidden_states, top_k_index, top_k_weights)
+    # A compiled graph could not write gradients to their sinks.
+    return uncompiled(_run)(module, hidden_states, top_k_index, top_k_weights)
 
 
 @unwatched

@@ -21,6 +21,7 @@ from gacc.launcher.model import dropout, recomputing
 from gacc.launcher.task import TokenWise
 from gacc.ops import products
 from gacc.ops.torch_private import count_hooks, in_func_transform
+from gacc.ops.uncompiled import uncompiled
 
 ELEMENTS = 1 << 26
 """The usual number of elements in a tile's widest tensor."""
@@ -62,9 +63,7 @@ def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if len(args) == 1 and not kwargs else None
     if x is None or x.dim() < 2 or x.size(-2) < shortest or math.prod(x.shape[:-1]) * inner <= ELEMENTS:
         return type(module).forward(module, *args, **kwargs)
-    # A graph would hold every tile's ops. As a decorator, `disable` would slow every import.
-    in_tiles: Any = torch.compiler.disable(_in_tiles) if torch.compiler.is_compiling() else _in_tiles
-    return in_tiles(module, x, inner)
+    return uncompiled(_in_tiles)(module, x, inner)  # A graph would hold every tile's ops.
 
 
 def _in_tiles(module: nn.Module, x: Tensor, inner: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Causal grouped-query attention, on rows of one sequence each or on one row of packed sequences.
 
-It never copies a key or a value for each of its queries' heads.
+It never copies a key or a value for each of its queries' heads. What reads the sequences' lengths runs uncompiled,
+since the compiler would start anew for each set of them.
 """
 
 import functools
@@ -8,7 +9,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,10 +21,10 @@ from gacc.ops import fused, tiled_attention
 from gacc.ops.direct import compute_dtype
 from gacc.ops.dropout import Mask
 from gacc.ops.dropout import keys as dropout_keys
-from gacc.ops.pinned import upload
+from gacc.ops.pinned import to_device
 from gacc.ops.torch_private import varlen_attention_backward
+from gacc.ops.uncompiled import uncompiled
 
-T = TypeVar("T")
 Drop = Mask | float
 """The keyed mask of the attention weights, or the rate at which torch's attention is to drop them."""
 
@@ -47,7 +48,7 @@ class Packing:
     def with_lengths(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
         bounds = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
         positions = torch.cat([torch.arange(length, device="cpu") for length in lengths])[None]
-        return cls(lengths, upload(bounds, device), upload(positions, device))
+        return cls(lengths, to_device(bounds, device), to_device(positions, device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,11 +131,6 @@ def attend(
         packed: Tensor = uncompiled(_packed)(query, key, value, visible, dropout, scale)
         return packed
     return _rows(query, key, value, visible.band, _drop(query, key.size(1), dropout), scale)
-
-
-def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
-    """Compiled, it would start anew for each set of lengths. As a decorator, `disable` would slow every import."""
-    return cast(Callable[..., T], torch.compiler.disable(function)) if torch.compiler.is_compiling() else function
 
 
 def _scale(query: Tensor, scale: float | None) -> float:

@@ -52,19 +52,20 @@ class HfBackbone(TransformersBackbone):
 
     def make(self, spec: ModelSpec) -> nn.Module:
         model = self.defer(spec)
-        delta_net.install(model)
-        layers.install(model)
-        self._enable_packing(spec, model)
-        self._routers = Routers(model)
+        self._install(spec, model)
         return model
 
     def blank(self, spec: ModelSpec) -> nn.Module:
         model = self.library(spec.seq_len).blank(spec.style, self.model_config(spec))
+        self._install(spec, model)
+        return self.without_towers(spec, model)
+
+    def _install(self, spec: ModelSpec, model: nn.Module) -> None:
+        """Gives a new model gacc's operations."""
         delta_net.install(model)
         layers.install(model)
         self._enable_packing(spec, model)
         self._routers = Routers(model)
-        return self.without_towers(spec, model)
 
     def try_packing(self, spec: ModelSpec) -> None:
         self._enable_packing(spec, self.skeleton(spec))

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from gacc.ops import fused
 from gacc.ops.delta_rule import gated_delta_rule
 from gacc.ops.short_conv import short_conv
+from gacc.ops.uncompiled import uncompiled
 from gacc.recipes.backbones.attention import Packing
 from gacc.recipes.backbones.hf import trials
 
@@ -143,9 +144,8 @@ def _forward(layer: Any, form: str, /, hidden_states: Tensor, *args: Any, **opti
     if getattr(layer, "allow_neg_eigval", False):
         log_beta = log_beta + math.log(2)
 
-    # Compiled, it would start anew for each set of lengths. As a decorator, `disable` would slow every import.
-    mix: Any = torch.compiler.disable(_mix) if torch.compiler.is_compiling() else _mix
-    mixed = mix(layer, projected.query_key_value, log_decay, log_beta, packing)
+    # Compiled, it would start anew for each set of lengths.
+    mixed = uncompiled(_mix)(layer, projected.query_key_value, log_decay, log_beta, packing)
     normed = getattr(layer, _FORMS[form].norm)(mixed, projected.gate.reshape(mixed.shape))
     return getattr(layer, _FORMS[form].output)(normed.view(*hidden_states.shape[:-1], -1))
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.model import dropout
-from gacc.recipes.backbones.attention import Packing, uncompiled
+from gacc.ops.uncompiled import uncompiled
+from gacc.recipes.backbones.attention import Packing
 from gacc.recipes.backbones.hf import relay, towers
 
 _ALONG_TOKENS = (nn.Conv1d, nn.ZeroPad2d)
