@@ -26,7 +26,7 @@ from gacc.launcher.model import batch_norm, blocks, meta
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.modes import evaluating, restoring
 from gacc.launcher.task import has_batch_loss
-from gacc.launcher.task.abilities import HasExperts, Verifies, supports
+from gacc.launcher.task.abilities import Verifies, has_balancing_loss, supports
 from gacc.ops import fused
 
 LOWEST_PEAK = 1e-3
@@ -49,8 +49,7 @@ def _reference(config: Config, device: torch.device, dtype: torch.dtype, rows: T
 def _kind_of_reference(task: object) -> type[Reference]:
     if has_batch_loss(task):
         return BatchReference
-    mixture = task.expert_mixture() if supports(task, HasExperts) else None
-    return BalancedReference if mixture is not None and mixture.balancing_weight else Reference
+    return BalancedReference if has_balancing_loss(task) else Reference
 
 
 def _verify(task: object, model: nn.Module) -> None:

@@ -17,7 +17,7 @@ from gacc.launcher.plan.records import Duration
 from gacc.launcher.plan.workload import Workload
 from gacc.launcher.strategies.pipeline import idle_share
 from gacc.launcher.task import Batch, has_batch_loss
-from gacc.launcher.task.abilities import CountsFlops, CountsTokens, supports
+from gacc.launcher.task.abilities import CountsFlops, CountsTokens, runs_forward_twice, supports
 
 UTILISATION = 0.4
 """The share of its peak that a GPU is taken to reach while it has work."""
@@ -131,8 +131,9 @@ def _useful_shares(config: Config, task: object, batching: Batching, tokens_per_
     if config.lora.quantize:
         tokens = batching.size * tokens_per_sample / (batching.data_ranks * batching.micro_batches)
         useful["dequantising"] = tokens / (tokens + DEQUANTISING_TOKENS)
-    if has_batch_loss(task):
-        useful["encoding twice"] = 3 / (4 - 1 / batching.micro_batches)
+    if runs_forward_twice(task):
+        cause = "encoding twice" if has_batch_loss(task) else "the balancing loss's second forward"
+        useful[cause] = 3 / (4 - 1 / batching.micro_batches)
     if config.pipeline.stages > 1:
         schedule = instantiate(config.pipeline, "pipeline")
         useful["the pipeline's idle time"] = 1 - idle_share(schedule, config.pipeline.stages, batching.micro_batches)

@@ -21,7 +21,7 @@ from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import uses_triton
 from gacc.launcher.plan.records import Memory
 from gacc.launcher.plan.traffic import DryMesh
-from gacc.launcher.task import has_batch_loss
+from gacc.launcher.task.abilities import runs_forward_twice
 from gacc.ops import reference, torch_optimizer
 from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
@@ -161,15 +161,15 @@ class Replay:
             longest = max((len(piece.master) for piece in self._pieces), default=0)
             self._note_peak(self._memory.live + reference.scratch_bytes(device, longest), 0)
         sent += self._step_whole()
-        sent += self._batch_loss_sent(micro_batches)
+        sent += self._second_forwards_sent(micro_batches)
 
         unsharded = [tensor for name, tensor in untrained.items() if name not in self._shards.bucket_of]
         weights = self._weight_bytes + _bytes(unsharded)
         return Memory(weights, self._gradient_bytes, self._optimizer_bytes, *self._peak), sent
 
-    def _batch_loss_sent(self, micro_batches: int) -> float:
-        """The bytes that `batch_loss` adds: the rows, and at stage 3 the weights of the forwards with no graph."""
-        if not has_batch_loss(self._setup.root.task):
+    def _second_forwards_sent(self, micro_batches: int) -> float:
+        """The bytes that forwards with no graph add: any rows of `batch_loss`, and at stage 3 the weights."""
+        if not runs_forward_twice(self._setup.root.task):
             return 0
         self._mesh.group(*DATA).all_reduce(torch.empty(self._trace.rows, dtype=torch.uint8, device="meta"))
         gathers = 0 if self._setup.config.sharding.keep_gathered == "update" else micro_batches - 1

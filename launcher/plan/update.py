@@ -17,7 +17,7 @@ from gacc.launcher.plan.events import Trace
 from gacc.launcher.plan.records import Memory, Stage
 from gacc.launcher.plan.replay import Replay
 from gacc.launcher.plan.traffic import DryMesh
-from gacc.launcher.task import has_batch_loss
+from gacc.launcher.task.abilities import runs_forward_twice
 from gacc.launcher.training import statistics
 from gacc.ops.optimizers import Lamb, Optimizer
 
@@ -85,10 +85,10 @@ class Update:
         tied_elements = sum(tensor.numel * (len(split.holders[tensor.name]) - 1) for tensor in self.whole.tensors)
         tied = tied_elements * self._gradient_itemsize * self.mesh.size(*DATA) // shard_group.size
         both_ways = 2 * (activations + tied)
-        if not has_batch_loss(self.whole.root.task):
+        if not runs_forward_twice(self.whole.root.task):
             return both_ways
-        encoded_twice = batching.micro_batches - 1
-        return both_ways + activations * encoded_twice / batching.micro_batches
+        run_twice = batching.micro_batches - 1
+        return both_ways + activations * run_twice / batching.micro_batches
 
     def _of_fullest(self, memories: Sequence[Memory], layouts: Sequence[EngineLayout], wire: float) -> Stage:
         fullest = max(range(len(memories)), key=lambda pipeline_rank: memories[pipeline_rank].total)

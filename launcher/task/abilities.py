@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeGuard, TypeVar
 
 from torch import Tensor, nn
 
-from gacc.launcher.task.calls import has_method
+from gacc.launcher.task.calls import has_batch_loss, has_method
 from gacc.launcher.task.protocol import Batch, Gather, Mixture, TokenWise, Vocabulary
 
 AbilityT = TypeVar("AbilityT")
@@ -244,6 +244,17 @@ def supports(task: object, ability: type[AbilityT]) -> TypeGuard[AbilityT]:
 def methods_of(ability: type) -> tuple[str, ...]:
     """The names of the public methods that a protocol declares."""
     return tuple(name for name, value in vars(ability).items() if callable(value) and not name.startswith("_"))
+
+
+def has_balancing_loss(task: object) -> bool:
+    """Whether the launcher adds the balancing loss of a mixture of experts to the task's own."""
+    mixture = task.expert_mixture() if supports(task, HasExperts) else None
+    return mixture is not None and mixture.balancing_weight != 0
+
+
+def runs_forward_twice(task: object) -> bool:
+    """Whether each micro-batch but a rank's first also has a forward with no graph."""
+    return has_batch_loss(task) or has_balancing_loss(task)
 
 
 def packed_lengths(task: object, batch: Batch) -> list[int] | None:

@@ -1,12 +1,19 @@
 """The balancing loss is that of `transformers` on the whole batch in one process, whatever the layout."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 pytest.importorskip("transformers")
 
+import transformers
+
+from benchmarks.footprint import measure
 from gacc.launcher.assembly.instantiate import make_task
+from gacc.launcher.plan.hardware import assume
+from gacc.launcher.plan.predict import predict
 from gacc.recipes.hf import HfTask
 from tests import families, ranks
 from tests.cli import gacc_here
@@ -111,6 +118,19 @@ def test_a_loss_that_calls_the_model_itself_is_told_that_it_has_none(source, tmp
     keys = [f"task._target_={__name__}.CallsTheModel", "train.steps=2", f"run.dir={tmp_path}", "device=cpu"]
     done = gacc_here("train", "+recipe=hf", f"model.pretrained={source}", *data, *keys)
     assert done.status == 0 and done.out.count("gacc adds no balancing loss") == 1, done.out + done.err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="counts bytes in /proc/self/io")
+def test_the_plan_counts_what_the_second_forwards_send(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 8}
+    transformers.MixtralConfig(vocab_size=300, output_router_logits=True, **sizes).save_pretrained(tmp_path)
+    keys = {"task._target_": "gacc.recipes.hf.HfTask", "task.model": {"pretrained": str(tmp_path), "init": "random"}}
+    keys |= {"task.data": {"tokenizer": "bytes", "seq_len": 64}, "device": "cpu", "launch.nproc": 2}
+    keys |= {"batch.size": 32, "accumulation.micro_batch": 4}
+    configs = [ranks.configure(keys | layout) for layout in ({"sharding.stage": 3}, {"pipeline.stages": 2})]
+    for config, (_, sent) in zip(configs, ranks.on_ranks(2, measure, keys, configs)[0], strict=True):
+        assert predict(config, assume(config)).stages[config.sharding.stage].wire == pytest.approx(sent, rel=0.02)
 
 
 @pytest.mark.slow
