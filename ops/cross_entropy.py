@@ -33,7 +33,7 @@ class Passes(NamedTuple):
     differentiate: Callable[[Tensor, Tensor, Tensor, Tensor, Scaling], None]
     """Takes logits, labels, the log-sum-exps and a scale, and overwrites the logits with the scaled gradient.
 
-    The scale is one number, or a vector with one for each row.
+    The scale is one number, or a vector with one for each row. A label past the last class is another rank's.
     """
 
 
@@ -52,7 +52,8 @@ def _differentiate(
     logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tensor, scaling: Scaling = UNSCALED
 ) -> None:
     rows = tile_rows(logits.shape[1], logits.device.type)
-    label_tiles = labels.clamp(min=0)[:, None].split(rows)
+    classes = logits.shape[1]
+    label_tiles = labels[:, None].split(rows)
     log_sum_tiles = log_sums[:, None].split(rows)
     factors = scale * (labels >= 0)
     if scaling.factor != 1:
@@ -62,7 +63,8 @@ def _differentiate(
         scaled = scaling.apply(tile.float())
         cap_slope = None if scaling.cap is None else (scaled / scaling.cap).square_().neg_().add_(1)
         # The gradient is factor x (softmax - one-hot label).
-        grad = scaled.sub_(log_sum).exp_().mul_(factor).scatter_add_(1, label, -factor)
+        grad = scaled.sub_(log_sum).exp_().mul_(factor)
+        grad.scatter_add_(1, label.clamp(0, classes - 1), torch.where(label < classes, -factor, 0.0))
         tile.copy_(grad if cap_slope is None else grad.mul_(cap_slope))
 
 

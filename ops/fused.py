@@ -25,6 +25,7 @@ from gacc.ops import weighted_swiglu as _weighted_swiglu
 from gacc.ops.cross_entropy import UNSCALED, Scaling
 from gacc.ops.dropout import Mask
 from gacc.ops.linear import Adapter, Linears
+from gacc.ops.split_vocabulary import Share
 from gacc.ops.torch_private import count_hooks, in_func_transform, safe_softmax
 from gacc.ops.unwatched import unwatched
 
@@ -457,41 +458,50 @@ def is_plain_linear(layer: nn.Module) -> bool:
     return replacement is None or isinstance(replacement, direct.DirectForward) or "compiled_linear" in vars(layer)
 
 
-def linear_argmax(hidden: Tensor, decoder: nn.Linear) -> Tensor:
+def linear_argmax(hidden: Tensor, decoder: nn.Linear, share: Share | None = None) -> Tensor:
     """`decoder(hidden).argmax(-1)`, with only a chunk of the logits at once."""
-    size = projected_loss.chunk_rows(decoder.out_features, _chunking_device(hidden))
+    size = projected_loss.chunk_rows(decoder.out_features if share is None else share.widest, _chunking_device(hidden))
     chunks = hidden.reshape(-1, hidden.shape[-1]).split(size)
     project = partial(type(decoder).forward, decoder) if is_plain_linear(decoder) else decoder
-    return torch.cat([project(chunk).argmax(-1) for chunk in chunks]).view(hidden.shape[:-1])
+    argmax = partial(torch.argmax, dim=-1) if share is None else share.argmax
+    return torch.cat([argmax(project(chunk)) for chunk in chunks]).view(hidden.shape[:-1])
 
 
-def linear_cross_entropy(hidden: Tensor, decoder: nn.Linear, labels: Tensor, scaling: Scaling = UNSCALED) -> Tensor:
+def linear_cross_entropy(
+    hidden: Tensor, decoder: nn.Linear, labels: Tensor, scaling: Scaling = UNSCALED, share: Share | None = None
+) -> Tensor:
     """The summed cross-entropy of `decoder(hidden)` under `scaling`, in fp32. A label of -100 is ignored.
 
     Ignored rows are not projected if the host knows the labels: they are a tensor of the batch, a view of one, or on
     the CPU. The host never waits for the device to find out.
+
+    `share` is for tensor parallelism, where `decoder` has only some of the classes. It needs `fuses_head`.
     """
     rows, flat_labels = _as_rows(hidden, labels)
-    if not _fuses_head(hidden, decoder, labels):
+    if not fuses_head(hidden, decoder, labels):
         return F.cross_entropy(scaling.apply(decoder(rows).float()), flat_labels, reduction="sum")
-    rows, flat_labels, _ = _skip_ignored(rows, flat_labels, host_copies.on_host(labels), decoder.out_features)
-    rows, head = _as_head(rows, decoder, scaling)
-    return projected_loss.loss(rows, head, flat_labels.contiguous(), _cross_entropy_passes(), _chunking_device(rows))
+    rows, flat_labels, _ = _skip_ignored(rows, flat_labels, host_copies.on_host(labels), _classes(decoder, share))
+    rows, head = _as_head(rows, decoder, scaling, share)
+    return projected_loss.loss(
+        rows, head, flat_labels.contiguous(), _cross_entropy_passes(share), _chunking_device(rows)
+    )
 
 
-def linear_log_probs(hidden: Tensor, decoder: nn.Linear, labels: Tensor, scaling: Scaling = UNSCALED) -> Tensor:
+def linear_log_probs(
+    hidden: Tensor, decoder: nn.Linear, labels: Tensor, scaling: Scaling = UNSCALED, share: Share | None = None
+) -> Tensor:
     """Each label's log-probability under `decoder(hidden)`, in fp32 and in the shape of `labels`. It is 0 for -100.
 
     Only a chunk of the logits exists at once, and backward computes them again. So a plain sum is cheaper with
     `linear_cross_entropy`. Ignored rows are skipped as they are there.
     """
     rows, flat_labels = _as_rows(hidden, labels)
-    if not _fuses_head(hidden, decoder, labels):
+    if not fuses_head(hidden, decoder, labels):
         logits = scaling.apply(decoder(rows).float())
         return -F.cross_entropy(logits, flat_labels, reduction="none").view(labels.shape)
-    rows, flat_labels, index = _skip_ignored(rows, flat_labels, host_copies.on_host(labels), decoder.out_features)
-    rows, head = _as_head(rows, decoder, scaling)
-    passes = _cross_entropy_passes()
+    rows, flat_labels, index = _skip_ignored(rows, flat_labels, host_copies.on_host(labels), _classes(decoder, share))
+    rows, head = _as_head(rows, decoder, scaling, share)
+    passes = _cross_entropy_passes(share)
     log_probs = -projected_loss.row_losses(rows, head, flat_labels.contiguous(), passes, _chunking_device(rows))
     if index is not None:
         log_probs = log_probs.new_zeros(labels.numel()).index_copy(0, index, log_probs)
@@ -505,7 +515,8 @@ def _as_rows(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).to(hidden.device, non_blocking=True)
 
 
-def _fuses_head(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> bool:
+def fuses_head(hidden: Tensor, decoder: nn.Linear, labels: Tensor) -> bool:
+    """Whether the loss takes the head in chunks."""
     return _fuses(labels) and hidden.dtype != torch.float64 and is_plain_linear(decoder)
 
 
@@ -521,7 +532,9 @@ def _skip_ignored(
     return rows, labels, index
 
 
-def _as_head(rows: Tensor, decoder: nn.Linear, scaling: Scaling) -> tuple[Tensor, projected_loss.Head]:
+def _as_head(
+    rows: Tensor, decoder: nn.Linear, scaling: Scaling, share: Share | None
+) -> tuple[Tensor, projected_loss.Head]:
     """The rows and the decoder's tensors, in the dtype of their product."""
     dtype = direct.compute_dtype(rows)
     if isinstance(decoder, token_rows.Head):
@@ -532,15 +545,20 @@ def _as_head(rows: Tensor, decoder: nn.Linear, scaling: Scaling) -> tuple[Tensor
         shift = None
     bias = None if decoder.bias is None else decoder.bias.to(dtype)
     sinks = direct.sink_of(decoder, weight), direct.sink_of(decoder, bias)
-    return rows.to(dtype), projected_loss.Head(weight, bias, *sinks, shift, scaling)
+    return rows.to(dtype), projected_loss.Head(weight, bias, *sinks, shift, scaling, share)
 
 
-def _cross_entropy_passes() -> _cross_entropy.Passes:
+def _classes(decoder: nn.Linear, share: Share | None) -> int:
+    return decoder.out_features if share is None else share.classes
+
+
+def _cross_entropy_passes(share: Share | None) -> _cross_entropy.Passes:
+    passes = _references.cross_entropy
     if _mode == "kernels":
         from gacc.ops.kernels import cross_entropy
 
-        return _cross_entropy.Passes(cross_entropy.score, cross_entropy.differentiate)
-    return _references.cross_entropy
+        passes = _cross_entropy.Passes(cross_entropy.score, cross_entropy.differentiate)
+    return passes if share is None else share.passes(passes)
 
 
 def _chunking_device(x: Tensor) -> str:

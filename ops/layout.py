@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import torch
+
+from gacc.ops.placement import Placement, SplitAxis
 
 ALIGN = 64
 """Tensors and shards start at multiples of this many elements, which allows 16-byte loads."""
@@ -29,6 +31,7 @@ def matches(name: str, pattern: str) -> bool:
 class TensorSpec:
     name: str
     shape: tuple[int, ...]
+    """That of the whole tensor, even if this rank has only a part."""
     dtype: torch.dtype
     """The dtype of the working weights."""
     tied: bool = False
@@ -39,10 +42,30 @@ class TensorSpec:
     """A factor on its learning rate, beside the user's. Only the token rows of a LoRA run have one."""
     stacked: bool = False
     """Whether its first dimension counts experts. Muon takes each one's matrix by itself."""
+    placement: Placement | None = None
+    """This rank's part, if ranks split the tensor. Its gradient is summed over the ranks that have the same part."""
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def split(self) -> SplitAxis | None:
+        return None if self.placement is None else self.placement.axis
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return self.shape if self.placement is None else self.placement.local_shape
+
+    @property
+    def local_numel(self) -> int:
+        return math.prod(self.local_shape)
+
+    def whole_index(self, local_index: int) -> int:
+        return local_index if self.placement is None else self.placement.runs.whole_index(local_index)
+
+    def local_index(self, whole_index: int) -> int:
+        return whole_index if self.placement is None else self.placement.runs.local_index(whole_index)
 
 
 @dataclass(frozen=True)
@@ -51,13 +74,14 @@ class Segment:
 
     name: str
     tensor_offset: int
+    """In this rank's part of the tensor."""
     shard_offset: int
     length: int
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """Tensors of one dtype that lie in one flat buffer, which divides into `ranks` equal shards."""
+    """Tensors of one dtype and one `split` that lie in one flat buffer, which divides into `ranks` equal shards."""
 
     tensors: tuple[TensorSpec, ...]
     offsets: tuple[int, ...]
@@ -73,6 +97,11 @@ class Bucket:
         return self.tensors[0].dtype
 
     @property
+    def split(self) -> SplitAxis | None:
+        """It decides which ranks share the bucket and sum its gradients."""
+        return self.tensors[0].split
+
+    @property
     def tied(self) -> bool:
         return any(tensor.tied for tensor in self.tensors)
 
@@ -82,7 +111,7 @@ class Bucket:
         found = []
         for tensor, offset in zip(self.tensors, self.offsets, strict=True):
             start = max(offset, shard_start)
-            end = min(offset + tensor.numel, shard_start + self.shard_numel)
+            end = min(offset + tensor.local_numel, shard_start + self.shard_numel)
             if start < end:
                 found.append(Segment(tensor.name, start - offset, start - shard_start, end - start))
         return found
@@ -90,7 +119,7 @@ class Bucket:
     def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
         """Each tensor's place in a buffer that holds this bucket."""
         return {
-            tensor.name: flat[offset : offset + tensor.numel].view(tensor.shape)
+            tensor.name: flat[offset : offset + tensor.local_numel].view(tensor.local_shape)
             for tensor, offset in zip(self.tensors, self.offsets, strict=True)
         }
 
@@ -104,7 +133,7 @@ def group_by_size(tensors: Sequence[TensorSpec], limit: int) -> list[list[Tensor
     groups: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
-        size = round_up(tensor.numel)
+        size = round_up(tensor.local_numel)
         if tensor.tied or size > limit:
             groups.append([index])
             continue
@@ -119,8 +148,10 @@ def group_by_size(tensors: Sequence[TensorSpec], limit: int) -> list[list[Tensor
     return [[tensors[index] for index in group] for group in groups]
 
 
-def lay_out(tensors: Sequence[TensorSpec], groups: Sequence[Sequence[TensorSpec]], ranks: int) -> list[Bucket]:
-    """One bucket for each group, padded so that it divides into `ranks` equal, aligned shards."""
+def lay_out(
+    tensors: Sequence[TensorSpec], groups: Sequence[Sequence[TensorSpec]], ranks: int | Mapping[SplitAxis | None, int]
+) -> list[Bucket]:
+    """One bucket for each group, padded so that it divides into `ranks` equal, aligned shards. That may go by split."""
     placed = Counter(tensor.name for group in groups for tensor in group)
     for tensor in tensors:
         if placed[tensor.name] != 1:
@@ -135,7 +166,8 @@ def lay_out(tensors: Sequence[TensorSpec], groups: Sequence[Sequence[TensorSpec]
         end = 0
         for tensor in group:
             offsets.append(end)
-            end += round_up(tensor.numel)
-        padded = round_up(max(end, 1), ALIGN * ranks)
-        buckets.append(Bucket(tuple(group), tuple(offsets), padded // ranks, ranks))
+            end += round_up(tensor.local_numel)
+        shards = ranks if isinstance(ranks, int) else ranks[group[0].split]
+        padded = round_up(max(end, 1), ALIGN * shards)
+        buckets.append(Bucket(tuple(group), tuple(offsets), padded // shards, shards))
     return buckets

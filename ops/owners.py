@@ -3,7 +3,8 @@
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gacc.ops.layout import Bucket, TensorSpec
@@ -14,6 +15,7 @@ class Slice(NamedTuple):
 
     rank: int
     offset: int
+    """In a split tensor, it counts through the parts, one after another."""
     length: int
 
 
@@ -30,13 +32,33 @@ Round = dict[Owner, list[TensorSpec]]
 """The tensors that each owner works on at the same time."""
 
 
-def slices_in(buckets: Iterable[Bucket]) -> Slices:
+def slice_of(tensor: TensorSpec, rank: int, local_offset: int, length: int) -> Slice:
+    """The slice that starts at `local_offset` in the part that `tensor` describes."""
+    placement = tensor.placement
+    in_earlier_parts = 0 if placement is None else placement.runs.start * placement.run_count
+    return Slice(rank, in_earlier_parts + local_offset, length)
+
+
+def slices_in(buckets: Iterable[Bucket], rank_of: Callable[[Bucket, int, int], int] | None = None) -> Slices:
+    """The slices of the buckets' tensors. For split ones, `rank_of(bucket, part, shard)` names the holder of each."""
     slices = defaultdict(list)
     for bucket in buckets:
-        for rank in range(bucket.ranks):
-            for segment in bucket.segments(rank):
-                slices[segment.name].append(Slice(rank, segment.tensor_offset, segment.length))
+        tensors = {tensor.name: tensor for tensor in bucket.tensors}
+        for shard in range(bucket.ranks):
+            for segment in bucket.segments(shard):
+                for part, tensor in enumerate(_parts(tensors[segment.name])):
+                    rank = shard if rank_of is None else rank_of(bucket, part, shard)
+                    length = min(segment.length, tensor.local_numel - segment.tensor_offset)
+                    if length > 0:
+                        slices[segment.name].append(slice_of(tensor, rank, segment.tensor_offset, length))
     return slices
+
+
+def _parts(tensor: TensorSpec) -> list[TensorSpec]:
+    placement = tensor.placement
+    if placement is None:
+        return [tensor]
+    return [replace(tensor, placement=replace(placement, index=index)) for index in range(placement.parts)]
 
 
 def assign(costs: Mapping[TensorSpec, float], slices: Slices, ranks: int, replicas: int) -> dict[TensorSpec, Owner]:

@@ -14,7 +14,10 @@ class Piece:
 
     name: str
     offset: int
-    """The index of the piece's first element in the whole, flattened parameter."""
+    """The index of the piece's first element in the whole, flattened parameter.
+
+    The others follow it, unless `spec.placement` cuts the parameter by columns. They then lie in that one's `runs`.
+    """
     grad: Tensor
     master: Tensor
     """The master weights, in fp32."""
@@ -23,6 +26,11 @@ class Piece:
     moments: dict[str, Tensor] = field(default_factory=dict)
     spec: TensorSpec | None = None
     """The whole parameter's shape and dtype. Every piece that gacc hands to an optimizer has it."""
+
+    @property
+    def local_offset(self) -> int:
+        """The index of the first element in this rank's part of the parameter."""
+        return self.offset if self.spec is None else self.spec.local_index(self.offset)
 
     @property
     def dtypes(self) -> tuple[torch.dtype, torch.dtype]:

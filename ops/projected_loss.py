@@ -21,6 +21,7 @@ from gacc.ops.cross_entropy import UNSCALED, Passes, Scaling
 from gacc.ops.layout import ALIGN, round_up
 from gacc.ops.linear import project
 from gacc.ops.sinks import Sink, add_product, scaled_gradient, write_column_sums
+from gacc.ops.split_vocabulary import Share
 from gacc.ops.token_rows import Shift
 from gacc.ops.torch_private import assert_async
 
@@ -46,11 +47,13 @@ class Head(NamedTuple):
     shift: Shift | None
     """What trained token rows add to the logits of the hidden states at hand."""
     scaling: Scaling = UNSCALED
+    share: Share | None = None
+    """The classes that `weight` has, if ranks split the vocabulary."""
 
 
 def loss(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type: str) -> Tensor:
     """The summed cross-entropy of the head's logits. `device_type` decides the size of a chunk."""
-    size = _chunk_size(head.weight, device_type)
+    size = _chunk_size(head, device_type)
     chunks = _chunks(len(hidden), size)
     inputs = _differentiable_inputs(hidden, head)
     if not _needs_gradients(inputs):
@@ -65,7 +68,7 @@ def loss(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type
 
 def row_losses(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type: str) -> Tensor:
     """The cross-entropy of each row, in fp32. That of an ignored row is 0."""
-    chunks = _chunks(len(hidden), _chunk_size(head.weight, device_type))
+    chunks = _chunks(len(hidden), _chunk_size(head, device_type))
     losses: Tensor = _RecomputedLogits.apply(*_differentiable_inputs(hidden, head), head, labels, passes, chunks)
     return losses
 
@@ -102,9 +105,10 @@ def chunk_rows(classes: int, device_type: str) -> int:
     return rows - rows % _PRODUCT_ROWS
 
 
-def _chunk_size(weight: Tensor, device_type: str) -> int:
+def _chunk_size(head: Head, device_type: str) -> int:
     """The rows in a chunk. Each chunk reads and writes the weight's whole gradient, so it must not be too short."""
-    rows = chunk_rows(len(weight), device_type)
+    weight = head.weight
+    rows = chunk_rows(len(weight) if head.share is None else head.share.widest, device_type)
     if torch.is_grad_enabled() and weight.requires_grad:
         return max(rows, weight.shape[1])
     return rows

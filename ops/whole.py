@@ -232,8 +232,8 @@ class WholeTensors:
             indices = share.order[start : start + count]
             start += count
             inputs = [[split[index] for index in indices] for split in splits]
-            stacked = (torch.cat(parts).view(len(batch), *batch[0].shape) for parts in inputs)
-            results = work(batch, *stacked).reshape(-1)
+            stacked = (_joined(torch.cat(parts), batch[0]) for parts in inputs)
+            results = _in_parts(work(batch, *stacked), batch[0])
             foreach_copy_(inputs[0], results.split([share.lengths[index] for index in indices]))
         own = values[self._ranks.replicas.rank]
         transfer = self._ranks.shards.all_to_all(own, slices, share.sent, share.received)
@@ -251,4 +251,31 @@ class WholeTensors:
 def _batch_key(tensor: TensorSpec) -> object:
     """Neighbours with the same key are worked on as one batch."""
     # The pipeline stages that share a tied tensor must get the same bits for it, so it is batched with no other.
-    return tensor.name if tensor.tied else tensor.shape
+    if tensor.tied:
+        return tensor.name
+    return tensor.shape, _interleaving(tensor)
+
+
+def _interleaving(tensor: TensorSpec) -> tuple[int, int] | None:
+    """The number of a tensor's parts and of the runs in each, unless the parts lie one after another."""
+    placement = tensor.placement
+    if placement is None or placement.run_count == 1:
+        return None
+    return placement.parts, placement.run_count
+
+
+def _joined(values: Tensor, like: TensorSpec) -> Tensor:
+    """A vector that has tensors part by part, as [count, *shape]."""
+    count = len(values) // like.numel
+    interleaving = _interleaving(like)
+    if interleaving is not None:
+        values = values.view(count, *interleaving, -1).transpose(1, 2)
+    return values.reshape(count, *like.shape)
+
+
+def _in_parts(tensors: Tensor, like: TensorSpec) -> Tensor:
+    """The inverse of `_joined`."""
+    interleaving = _interleaving(like)
+    if interleaving is not None:
+        tensors = tensors.reshape(len(tensors), *reversed(interleaving), -1).transpose(1, 2)
+    return tensors.reshape(-1)

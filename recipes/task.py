@@ -12,7 +12,8 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import routing
 from gacc.launcher.model.first_weights import Start
-from gacc.launcher.task import Batch, Gather, Mixture, Split, TokenWise, Vocabulary, abilities, has_method
+from gacc.launcher.parallel.groups import Groups
+from gacc.launcher.task import Batch, Divisible, Gather, Mixture, Split, TokenWise, Vocabulary, abilities, has_method
 from gacc.launcher.task.inheritance import overrides, still_holds, trait
 from gacc.recipes import generation, summary, vocabulary
 from gacc.recipes.backbones.backbone import Backbone, State
@@ -58,6 +59,8 @@ class TextTask:
             return self.backbone.builds_on_meta and still_holds(self, "initialise", "model")
         if overrides(self, method):
             return True
+        if method in ("divisible", "parallelise"):  # Another model or loss may need whole rows and whole weights.
+            return not overrides(self, "model", "loss", "metrics", "predict", "next_tokens", "stages")
         if method in ("verify", "verify_stage"):
             return overrides(self.backbone, method)
         if method == "metrics":
@@ -149,6 +152,12 @@ class TextTask:
     def stages(self, model: Any, count: int) -> list[nn.Module]:
         *early, last = self.backbone.stages(model, count, self.objective.workload(self._context))
         return [*early, LastStage(last, self.objective)]
+
+    def divisible(self, model: Any) -> Divisible:
+        return self.backbone.divisible(model)
+
+    def parallelise(self, model: Any, groups: Groups) -> list[str]:
+        return self.backbone.parallelise(model, groups)
 
     def untrained(self, model: Any) -> list[str]:
         return vocabulary.grown_parameters(self.backbone, self.corpus, model) + self.backbone.new_parameters(model)

@@ -35,7 +35,9 @@ def wrap(setup: Setup, pages: Pages, compiled: bool) -> Wrapped:
     root = setup.root
     tiled = []
     # A CUDA graph cannot rewind a generator, as a tile's second run does.
-    if config.ops.fused and not config.cuda_graphs and supports(root.task, HasTokenWise):
+    # Under tensor parallelism a feed-forward ends in an exchange, which needs all its tokens at once.
+    may_tile = config.ops.fused and not config.cuda_graphs and config.parallel.tensor == 1
+    if may_tile and supports(root.task, HasTokenWise):
         found = list(root.task.token_wise(root.model))
         if not traits(root.task).keyed_dropout:  # Torch would draw other masks for tiles than for the whole.
             found = [each for each in found if not dropout.has_rates(each.module)]

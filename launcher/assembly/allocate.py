@@ -8,7 +8,7 @@ import psutil
 
 from gacc.launcher.assembly import activations, offload
 from gacc.launcher.assembly.layout import PipelineLayout
-from gacc.launcher.assembly.optimizer import Backends, state_bytes
+from gacc.launcher.assembly.optimizer import Backends, shard_count, state_bytes
 from gacc.launcher.config import schema
 from gacc.launcher.distributed.agreement import broadcast_tensors
 from gacc.launcher.distributed.mesh import DATA
@@ -16,7 +16,7 @@ from gacc.launcher.engine.flat import FlatEngine
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.model import batch_norm, experts
+from gacc.launcher.model import batch_norm, experts, placements
 from gacc.launcher.model.root import Root
 from gacc.launcher.pipeline.runner import Pipelined
 from gacc.launcher.pipeline.split import keep_only
@@ -52,7 +52,9 @@ def drop_other_stages(setup: Setup, pipeline: PipelineLayout) -> None:
         return
     model = setup.root.model
     pipeline_rank = setup.mesh.group("pipeline").rank
-    shared = [p for name, p in model.named_parameters() if len(split.holders[name]) > 1 and not p.is_meta]
+    placed = placements.of(model)
+    unsplit = [(name, p) for name, p in model.named_parameters() if name not in placed]
+    shared = [p for name, p in unsplit if len(split.holders[name]) > 1 and not p.is_meta]
     broadcast_tensors(setup.mesh.host(), shared)
     keep_only(model, split, pipeline_rank)
     setup.root.stage = split.stages[pipeline_rank]
@@ -82,7 +84,7 @@ def _require_memory(setup: Setup, optimizer: Optimizer) -> None:
         return
     count = sum(tensor.numel for tensor in setup.tensors)
     gradient_bytes = 4 * count
-    shards = setup.mesh.size("shard") if setup.config.sharding.stage else 1
+    shards = shard_count(setup, setup.config.sharding.stage)
     needed = (gradient_bytes + state_bytes(optimizer, setup.tensors, setup.config.ema)) // shards
     memory = psutil.virtual_memory().total
     if needed > memory:

@@ -14,6 +14,7 @@ from gacc.launcher.assembly import (
     allocate,
     lora,
     offload,
+    parallel,
     parked,
     phases,
     sizes,
@@ -43,7 +44,7 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.changes import WeightChanges
 from gacc.launcher.engine.interface import Engine, Setup, fill_engine
 from gacc.launcher.engine.layout import EngineLayout
-from gacc.launcher.model import batch_norm, meta
+from gacc.launcher.model import batch_norm, meta, placements
 from gacc.launcher.model.first_weights import FirstWeights, Start, WeightSource
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.parameters import choose_precision, warn_of_idle
@@ -109,8 +110,10 @@ def build_job(
     data = _read_data(config, plugins.task)
     model = _describe(config, world, plugins, data, start)
     updates = _size_updates(config, data, model, resumed)
-    layout = _lay_out(config, model, updates)
-    storage = _allocate(plugins.optimizer, model, updates, layout)
+    pipeline = _lay_out_pipeline(config, model, updates)
+    parked_bytes = parked.foreseen_bytes(model.whole, pipeline, updates.division.batching, updates.loader)
+    layout = _split_and_lay_out(config, model, pipeline)
+    storage = _allocate(plugins.optimizer, model, layout, parked_bytes)
     _fill(model, storage, base)
     optimizer_state = _allocate_optimizer_state(config, plugins.optimizer, model, layout, storage.engine)
     _verify(model)
@@ -175,6 +178,8 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     task = plugins.task
     model = describe_model(task, config.seed, partial(example_batch, task, data.train))
     precision = choose_precision(config.precision, world.device)
+    if config.parallel.in_use:
+        parallel.require_divisible(config.parallel, parallel.divisible(task, model))
     lora_lines = _add_adapters(config, world, task, model, start)
     mesh = _make_mesh(config, world)
     example = partial(example_batch, task, data.train, 1)
@@ -255,15 +260,21 @@ class _Layout:
     sharding: Sharding
     buckets: EngineLayout | None
     """None for a user's own `Sharding.build`, which lays out, allocates and fills by itself."""
+    parallel_lines: dict[str, str]
 
 
-def _lay_out(config: Config, model: _Model, updates: _Updates) -> _Layout:
-    """Decides which pipeline stage, bucket and rank holds each tensor."""
-    sharding = instantiate(config.sharding, "sharding")
+def _lay_out_pipeline(config: Config, model: _Model, updates: _Updates) -> PipelineLayout:
+    """Decides which pipeline stage holds each tensor."""
     whole = trial.restrict_sharding(model.whole) if config.sharding.stage == 3 else model.whole
-    pipeline = lay_out_pipeline(whole, updates.division.batching)
-    setup = pipeline.stages[whole.mesh.group("pipeline").rank]
-    return _Layout(pipeline, setup, sharding, lay_out_stage(sharding, setup))
+    return lay_out_pipeline(whole, updates.division.batching)
+
+
+def _split_and_lay_out(config: Config, model: _Model, pipeline: PipelineLayout) -> _Layout:
+    """Cuts the tensors that ranks split, and decides which bucket and rank holds each of this stage's."""
+    sharding = instantiate(config.sharding, "sharding")
+    parallel_lines = parallel.split(model.whole)
+    setup = parallel.placed(pipeline.stages[model.whole.mesh.index("pipeline")])
+    return _Layout(pipeline, setup, sharding, lay_out_stage(sharding, setup), parallel_lines)
 
 
 @dataclass(frozen=True)
@@ -276,10 +287,9 @@ class _Storage:
     parked_bytes: int
 
 
-def _allocate(optimizer: Optimizer, model: _Model, updates: _Updates, layout: _Layout) -> _Storage:
+def _allocate(optimizer: Optimizer, model: _Model, layout: _Layout, parked_bytes: int) -> _Storage:
     """Allocates this rank's share of the weights and gradients, on its device."""
     mesh = model.whole.mesh
-    parked_bytes = parked.foreseen_bytes(model.whole, layout.pipeline, updates.division.batching, updates.loader)
     offloaded_bytes = allocate.prepare_host(layout.setup, optimizer, parked_bytes)
     allocate.share_statistics(model.whole)
     allocate.drop_other_stages(layout.setup, layout.pipeline)
@@ -290,7 +300,7 @@ def _allocate(optimizer: Optimizer, model: _Model, updates: _Updates, layout: _L
     if layout.buckets is not None:
         # The weights that the task built are set aside first, since the parameters move into the engine's memory.
         built = ModelWeights(model.module, layout.buckets.all_buckets, mesh, layout.setup.config.offload.optimizer)
-        sources = [built, model.first]
+        sources = [built, placements.Parts(model.first, placements.of(model.module))]
     engine, runner = allocate.engine_and_runner(layout.setup, layout.sharding, layout.buckets, layout.pipeline)
     return _Storage(engine, runner, sources, offloaded_bytes, parked_bytes)
 
@@ -364,7 +374,7 @@ def _assemble(
     mesh = model.whole.mesh
     root = model.whole.root
     engine = storage.engine
-    needs_fillers = engine.lockstep or root.statistics is not None
+    needs_fillers = engine.lockstep or root.statistics is not None or mesh.size("expert") > 1
     train = replace(updates.loader, fill=needs_fillers, pin=root.device.type == "cuda")
     evaluation = None if data.held_out is None else replace(train, samples=data.held_out, shuffle=False)
     progress = Progress() if resumed is None else replace(resumed.progress)
@@ -423,6 +433,7 @@ def _summary(
         **summary.of_updates(updates.length),
         **describe_schedule(updates.length.config),
         **summary.of_runner(storage.runner),
+        **layout.parallel_lines,
         **storage.engine.summary,
         **layout.pipeline.summary,
         "optimizer": describe_optimizer(plugins.optimizer, backend),

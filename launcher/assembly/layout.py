@@ -58,4 +58,9 @@ def lay_out_stage(sharding: Sharding, setup: Setup) -> EngineLayout | None:
     """One pipeline stage's buckets. None for a user's own `build`, which lays out, allocates and fills by itself."""
     if isinstance(sharding, Zero) and type(sharding).build is Zero.build:
         return sharding.lay_out(setup)
+    if axes := setup.config.parallel.in_use:
+        raise InputError(
+            f"sharding._target_={setup.config.sharding.target} builds an engine of its own, which does not know of "
+            f"{axes[0]}. Use gacc's own sharding, or leave that key out."
+        )
     return None

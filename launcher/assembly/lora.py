@@ -15,7 +15,16 @@ from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.config import schema
 from gacc.launcher.engine.interface import Setup, local_part
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import expert_adapters, experts, frozen, lora, quantised, quantised_choice, token_rows
+from gacc.launcher.model import (
+    expert_adapters,
+    experts,
+    frozen,
+    lora,
+    placements,
+    quantised,
+    quantised_choice,
+    token_rows,
+)
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, WeightSource
 from gacc.launcher.model.linear_layers import is_transposed
@@ -157,7 +166,8 @@ def _also_trained(model: nn.Module) -> dict[str, nn.Parameter]:
 
 @torch.no_grad()
 def fill_frozen(model: nn.Module, base: bases.Base) -> None:
-    source = Quantising(base, {name: form for name, form in quantised.forms(model).items() if name in base})
+    wholes = Quantising(base, {name: form for name, form in quantised.whole_forms(model).items() if name in base})
+    source = placements.Parts(wholes, placements.of(model))
     for name, parameter in frozen.parameters_of(model).items():
         source.fill(name, *local_part(parameter))
 

@@ -7,9 +7,9 @@ import psutil
 import torch
 from rich.filesize import decimal
 
-from gacc.launcher.assembly.optimizer import state_bytes, whole_state_bytes
+from gacc.launcher.assembly.optimizer import shard_count, state_bytes, whole_state_bytes
 from gacc.launcher.cluster import machine
-from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.distributed.mesh import STAGE
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.errors import InputError
@@ -24,7 +24,7 @@ def optimizer_bytes(setup: Setup, optimizer: Optimizer, zero_stage: int) -> int:
     config = setup.config
     if not config.offload.optimizer:
         return 0
-    shards = setup.mesh.size("shard") if zero_stage else 1
+    shards = shard_count(setup, zero_stage)
     with_owners = whole_state_bytes(optimizer, setup.tensors)
     in_pieces = state_bytes(optimizer, setup.tensors, config.ema) - with_owners
     whole: Counter[torch.dtype] = Counter()
@@ -32,14 +32,14 @@ def optimizer_bytes(setup: Setup, optimizer: Optimizer, zero_stage: int) -> int:
         whole[tensor.dtype] += tensor.numel
     owned = {dtype: ceil_div(count, shards) for dtype, count in whole.items()}
     staging = staging_bytes(optimizer, owned, DTYPES[config.accumulation.dtype])
-    return in_pieces // shards + with_owners // setup.mesh.size(*DATA) + staging
+    return in_pieces // shards + with_owners // setup.mesh.size(*STAGE) + staging
 
 
 def require_room_for_optimizer(setup: Setup, offloaded: int) -> None:
     """Checks the larger of two peaks: that of training, and that of moving a model that was built whole."""
     built = {name: p for name, p in setup.root.model.named_parameters() if p.is_cpu}
     built_bytes = sum(parameter.nbytes for parameter in built.values())
-    shards = setup.mesh.size("shard") if setup.config.sharding.stage else 1
+    shards = shard_count(setup, setup.config.sharding.stage)
     set_aside = 4 * sum(tensor.numel for tensor in setup.tensors if tensor.name in built) // shards
     at_start = built_bytes + 2 * set_aside  # The masters exist before their first values are let go.
     require_host_memory(setup.mesh.world, max(offloaded, at_start), "offload.optimizer=true", released=built_bytes)

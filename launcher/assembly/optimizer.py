@@ -12,14 +12,14 @@ from gacc.launcher.assembly import torch_optimizer
 from gacc.launcher.assembly.instantiate import instantiate
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.config import plugins, schema
-from gacc.launcher.distributed.mesh import DATA, Axis, Mesh
+from gacc.launcher.distributed.mesh import SHARDS, STAGE, Axis, Mesh
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.model import parameters
 from gacc.ops import backends, muon
 from gacc.ops.layout import TensorSpec, matches
 from gacc.ops.offloaded import OffloadedShard
 from gacc.ops.optimizers import Muon, Optimizer, make_shard, moments_of, whole_costs
-from gacc.ops.owners import Slice
+from gacc.ops.owners import slice_of
 from gacc.ops.shard import Shard
 from gacc.ops.torch_optimizer import TorchOptimizer
 from gacc.ops.whole import Ranks
@@ -77,11 +77,17 @@ def state_bytes(optimizer: Optimizer, tensors: Sequence[TensorSpec], ema: schema
     return in_pieces + whole_state_bytes(optimizer, tensors)
 
 
+def shard_count(setup: Setup, zero_stage: int) -> int:
+    """The number of ranks that hold one copy of the state between them."""
+    is_sharded = zero_stage > 0 or setup.config.parallel.splits_weights
+    return setup.mesh.size(*SHARDS[None]) if is_sharded else 1
+
+
 def replica_axes(mesh: Mesh, shards: int) -> tuple[Axis, ...]:
     """The axes along which ranks hold the same pieces, when `shards` of them make one copy of the state."""
     if shards == 1:
-        return DATA
-    if shards == mesh.size("shard"):
+        return STAGE
+    if shards == mesh.size(*SHARDS[None]):
         return ("replica",)
     return ()
 
@@ -113,13 +119,15 @@ def _ranks(mesh: Mesh, engine: Engine) -> Ranks:
     replicas = mesh.group(*axes)
     own = []
     if replicas.rank == 0:
-        own = [(piece.name, piece.offset, len(piece.master)) for piece in engine.pieces]
+        for piece in engine.pieces:
+            assert piece.spec is not None
+            own.append((piece.name, slice_of(piece.spec, engine.group.rank, piece.local_offset, len(piece.master))))
     pieces_of_rank = mesh.world.gather(own)
     first_replica = {rank: ranks[0] for ranks in mesh.partition(*axes) for rank in ranks}
     slices = defaultdict(list)
-    for place, rank in enumerate(engine.group.ranks):
-        for name, offset, length in pieces_of_rank[first_replica[rank]]:
-            slices[name].append(Slice(place, offset, length))
+    for rank in engine.group.ranks:
+        for name, held in pieces_of_rank[first_replica[rank]]:
+            slices[name].append(held)
     return Ranks(dict(slices), engine.group, replicas)
 
 

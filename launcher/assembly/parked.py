@@ -11,6 +11,7 @@ from gacc.launcher.assembly.layout import PipelineLayout
 from gacc.launcher.assembly.loaders import example_batch
 from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.data.loader import BatchLoader
+from gacc.launcher.distributed.mesh import TOKENS
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.model import blocks, host_pages, meta
 from gacc.launcher.model.parking import Parking
@@ -22,7 +23,8 @@ from gacc.ops import fused
 def foreseen_bytes(whole: Setup, pipeline: PipelineLayout, batching: Batching, loader: BatchLoader) -> int:
     """What this rank parks at once, or at least that where samples are dealt by length. 0 if it cannot be known.
 
-    Only a task with a meta build is tried, since its model can be copied at no cost.
+    Only a task with a meta build is tried, since its model can be copied at no cost. Call it before
+    the ranks split that.
     """
     if not (whole.config.offload.activations and whole.blocks and meta.defers(whole.root.task)):
         return 0
@@ -30,7 +32,8 @@ def foreseen_bytes(whole: Setup, pipeline: PipelineLayout, batching: Batching, l
     of_all_blocks = _of_one_forward(whole, example_batch(loader.task, loader.samples, samples))
     pipeline_rank = whole.mesh.group("pipeline").rank
     of_own_blocks = of_all_blocks * len(pipeline.stages[pipeline_rank].blocks) // len(whole.blocks)
-    return of_own_blocks * pipeline.in_flight(pipeline_rank, batching.micro_batches)
+    of_own_tokens = of_own_blocks // whole.mesh.size(*TOKENS)
+    return of_own_tokens * pipeline.in_flight(pipeline_rank, batching.micro_batches)
 
 
 def _of_one_forward(whole: Setup, batch: Batch) -> int:

@@ -13,10 +13,17 @@ if TYPE_CHECKING:
 
 
 def mesh_axes(config: schema.Config, ranks: int, on_node: int) -> "dict[Axis, int]":
-    """The size of each axis of the mesh, outermost first."""
-    data = ranks // config.pipeline.stages
+    """The sizes that a `Mesh` takes."""
     shard = config.group_size(ranks, on_node)
-    return {"pipeline": config.pipeline.stages, "replica": data // shard, "shard": shard}
+    parallel = config.parallel
+    return {
+        "pipeline": config.pipeline.stages,
+        "replica": config.sharding_ranks(ranks) // shard,
+        "shard": shard,
+        "tensor": parallel.tensor,
+        "context": parallel.context,
+        "expert": parallel.expert,
+    }
 
 
 def resolve_split(accumulation: schema.Accumulation, size: int, has_batch_norm: bool) -> schema.Accumulation:

@@ -27,6 +27,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gacc.launcher.assembly import fakes
+from gacc.launcher.distributed.mesh import SHARDS
 from gacc.launcher.engine import probe
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.model import meta
@@ -54,7 +55,7 @@ def restrict_sharding(whole: Setup, batch: Batch | None = None) -> Setup:
     The trial is on `batch`, which may be on the meta device, or else on the first training sample.
     """
     task = whole.root.task
-    if not (traits(task).needs_trial and meta.defers(task)) or whole.mesh.size("shard") == 1:
+    if not (traits(task).needs_trial and meta.defers(task)) or whole.mesh.size(*SHARDS[None]) == 1:
         return whole
     setup = _with_fake_weights(whole, whole.example() if batch is None else batch)
     # Every rank makes the trial, as the loss may hold a collective, and all go by the first one's result.

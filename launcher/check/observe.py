@@ -11,17 +11,27 @@ from torch import Tensor
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.check.reference import Tensors
 from gacc.launcher.data.loader import MicroBatch
-from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.distributed.mesh import STAGE
 from gacc.launcher.engine.interface import local_part
+from gacc.launcher.model import placements
 from gacc.launcher.training.step import Attempt, Step
 from gacc.ops.optimizers import Optimizer
-from gacc.ops.shard import Shard, Update
+from gacc.ops.placement import Placement
+from gacc.ops.shard import Piece, Shard, Update
 
 
 class Slice(NamedTuple):
     name: str
     offset: int
+    """In the rank's part of the tensor."""
     values: Tensor
+    placement: Placement | None
+
+    def pairs(self, whole: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+        """Views of the same elements here and in the whole, flattened tensor."""
+        if self.placement is None:
+            return [(self.values, whole[self.offset : self.offset + len(self.values)])]
+        return self.placement.runs.pairs(self.values, self.offset, whole, 0)
 
 
 @dataclass(frozen=True)
@@ -43,8 +53,13 @@ class Observed:
     state: State
 
 
-def _copy(name: str, offset: int, values: Tensor) -> Slice:
-    return Slice(name, offset, values.detach().to("cpu", copy=True))
+def _copy(name: str, offset: int, values: Tensor, placement: Placement | None) -> Slice:
+    return Slice(name, offset, values.detach().to("cpu", copy=True), placement)
+
+
+def _of_piece(piece: Piece, values: Tensor) -> Slice:
+    assert piece.spec is not None
+    return _copy(piece.name, piece.local_offset, values, piece.spec.placement)
 
 
 class _RecordingOptimizer:
@@ -61,7 +76,7 @@ class _RecordingOptimizer:
 
     def step(self, shard: Shard, update: Update) -> None:
         self.update = update
-        self.gradients = [_copy(piece.name, piece.offset, piece.grad) for piece in shard.pieces]
+        self.gradients = [_of_piece(piece, piece.grad) for piece in shard.pieces]
         self._optimizer.step(shard, update)
 
 
@@ -74,7 +89,7 @@ class Observer:
         self._step = Step(job)
         self._recorder = _RecordingOptimizer(job.state.optimizer)
         job.state.optimizer = self._recorder
-        self._in_first_copy = job.state.mesh.group(*DATA).rank < job.state.engine.group.size
+        self._in_first_copy = job.state.mesh.group(*STAGE).rank < job.state.engine.group.size
 
     def _collect(self, own: list[Slice]) -> Iterator[tuple[int, Slice]]:
         """Receives the parts on rank 0, one rank at a time, so that it never holds all the copies."""
@@ -93,22 +108,24 @@ class Observer:
         if self._world.rank == 0:
             whole = {spec.name: torch.full((spec.numel,), torch.nan) for spec in reversed(self._job.tensors)}
         cut = set()
-        for _, (name, offset, values) in self._collect(list(own) if self._in_first_copy else []):
-            whole[name][offset : offset + len(values)] = values
-            if offset:
-                cut.add(name)
+        for _, part in self._collect(list(own) if self._in_first_copy else []):
+            for values, in_whole in part.pairs(whole[part.name]):
+                in_whole.copy_(values)
+            if part.offset or part.placement:
+                cut.add(part.name)
         return whole, cut
 
     def state(self) -> State:
         shard = self._job.state.shard
         self._job.state.engine.wait()
-        weights, cut = self._join(_copy(piece.name, piece.offset, piece.master) for piece in shard.pieces)
+        weights, cut = self._join(_of_piece(piece, piece.master) for piece in shard.pieces)
         named = self._job.root.model.named_parameters()
-        working = [_copy(name, *local_part(p)) for name, p in named if name in shard.rules]
+        placed = placements.of(self._job.root.model)
+        working = [_copy(name, *local_part(p), placed.get(name)) for name, p in named if name in shard.rules]
         stale = []
-        for rank, (name, offset, values) in self._collect(working):
-            if not _is_rounded_from(values, weights[name][offset : offset + len(values)]):
-                stale.append(f"{name} on rank {rank}")
+        for rank, part in self._collect(working):
+            if not all(_is_rounded_from(*pair) for pair in part.pairs(weights[part.name])):
+                stale.append(f"{part.name} on rank {rank}")
         return State(weights, cut, stale[0] if stale else None)
 
     def attempt(self, micro_batches: Sequence[MicroBatch], done: int) -> Observed:

@@ -5,14 +5,15 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_serializer
 
 from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.chosen_rows import TokenRows
+from gacc.ops.placement import Runs
 
-FORMAT = 5
-"""The newest format. 2 added `lora`, 3 its `token_rows`, 4 its `quantised`, and 5 its `stacks`."""
+FORMAT = 6
+"""The newest format. 2 added `lora`, 3 its `token_rows`, 4 its `quantised`, 5 its `stacks`, and 6 an entry's `runs`."""
 FILE = "manifest.json"
 WEIGHTS = "weights"
 AVERAGE = "weights_ema"
@@ -29,7 +30,10 @@ class Entry(NamedTuple):
     """`weights`, `weights_ema`, or the name of a moment or of other optimizer state."""
     name: str
     offset: int
+    """The index of its first element in the whole tensor."""
     length: int
+    runs: Runs | None = None
+    """Where its elements lie, if not one after another. That is so in a matrix that ranks split by columns."""
 
     @property
     def key(self) -> str:
@@ -41,6 +45,10 @@ class Part(BaseModel):
     bytes: int
     sha256: str
     entries: list[Entry]
+
+    @field_serializer("entries")
+    def _without_empty_runs(self, entries: list[Entry]) -> list[tuple[Any, ...]]:
+        return [entry[:-1] if entry.runs is None else entry[:] for entry in entries]
 
 
 class Stored(BaseModel):
@@ -111,6 +119,8 @@ class Manifest(BaseModel):
     @property
     def version(self) -> int:
         """The lowest format that can hold this checkpoint, so that older releases read what they can."""
+        if any(entry.runs for part in self.parts for entry in part.entries):
+            return 6
         if self.lora is None:
             return 1
         if self.lora.stacks:

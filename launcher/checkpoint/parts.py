@@ -19,6 +19,8 @@ from gacc.launcher.checkpoint.manifest import AVERAGE, WEIGHTS, Damaged, Entry, 
 from gacc.launcher.checkpoint.staging import Snapshot
 from gacc.launcher.cluster import watchdog
 from gacc.launcher.errors import InputError
+from gacc.launcher.model.first_weights import WeightSource
+from gacc.ops.placement import Runs
 
 _SYNC_BYTES = 1 << 32
 """The most bytes that wait for one sync, during which the watchdog sees no progress."""
@@ -124,11 +126,30 @@ class Reader:
     def fill(self, name: str, offset: int, out: Tensor, kind: str = WEIGHTS) -> None:
         """Copies a slice of a tensor into `out`. A moment that was never saved stays as it is."""
         for entry, file in self._index[kind, self.stored_name(name)]:
+            if entry.runs is not None:
+                self._fill_from_runs(entry, entry.runs, file, offset, out)
+                continue
             start = max(entry.offset, offset)
             end = min(entry.offset + entry.length, offset + len(out))
             if start < end:
                 with self._explained():
                     self._open(file).fill(entry.key, start - entry.offset, out[start - offset : end - offset])
+
+    def _fill_from_runs(self, entry: Entry, runs: Runs, file: str, offset: int, out: Tensor) -> None:
+        first = runs.local_index(entry.offset)
+        start = max(first, runs.local_index(offset))
+        end = min(first + entry.length, runs.local_index(offset + len(out)))
+        if start >= end:
+            return
+        values = out.new_empty(end - start)
+        with self._explained():
+            self._open(file).fill(entry.key, start - first, values)
+        for in_part, in_whole in runs.pairs(values, start, out, offset):
+            in_whole.copy_(in_part)
+
+    def of_kind(self, kind: str) -> WeightSource:
+        """The source of a moment, or of the moving average."""
+        return _OfKind(self, kind)
 
     def stored_bytes(self, name: str, kind: str) -> Tensor:
         """An entry of bytes, which is empty if there is none."""
@@ -148,3 +169,12 @@ class Reader:
         flat = torch.zeros(math.prod(stored.shape), dtype=getattr(torch, stored.dtype), device="cpu")
         self.fill(name, 0, flat, kind)
         return flat.view(stored.shape)
+
+
+@dataclass(frozen=True)
+class _OfKind:
+    reader: Reader
+    kind: str
+
+    def fill(self, name: str, offset: int, out: Tensor) -> None:
+        self.reader.fill(name, offset, out, self.kind)

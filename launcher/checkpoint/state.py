@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -17,14 +17,16 @@ from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.data.stream import Stream
 from gacc.launcher.distributed.agreement import broadcast_tensors
-from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.distributed.mesh import HOLDERS, STAGE, Mesh
 from gacc.launcher.engine.interface import Engine, is_sharded, local_part
 from gacc.launcher.errors import SavesFirst
+from gacc.launcher.model import placements
 from gacc.launcher.model.weights import fill
 from gacc.launcher.strategies.scaler import DynamicScaler, Scaler, StaticScaler
 from gacc.launcher.task.abilities import Exports, HasEvalFingerprint, HasFingerprint, supports
 from gacc.ops.average import MovingAverage
 from gacc.ops.optimizers import Optimizer
+from gacc.ops.placement import Placement
 from gacc.ops.shard import Shard
 from gacc.ops.torch_optimizer import TorchOptimizer
 
@@ -78,12 +80,12 @@ class TrainState:
     def synchronize(self) -> None:
         """Waits for the weights, and gives every rank the first rank's buffers, such as BatchNorm's means."""
         self.engine.wait()
-        data = self.mesh.group(*DATA)
+        peers = self.mesh.group(*STAGE)
         buffers = dict(self.model.named_buffers())
         forms = self.mesh.world.gather({name: (tuple(x.shape), str(x.dtype)) for name, x in buffers.items()})
         # A cache that each rank has grown to fit its own batches stays that rank's own.
-        alike = [name for name in sorted(buffers) if len({forms[rank].get(name) for rank in data.ranks}) == 1]
-        broadcast_tensors(data, [buffers[name] for name in alike])
+        alike = [name for name in sorted(buffers) if len({forms[rank].get(name) for rank in peers.ranks}) == 1]
+        broadcast_tensors(peers, [buffers[name] for name in alike])
 
     def contents(self) -> tensors.Contents:
         """This rank's `state_dict()`. Raises if it cannot be saved."""
@@ -126,25 +128,28 @@ class TrainState:
 
     def values(self, own: tensors.Contents) -> Iterator[tuple[Entry, Tensor]]:
         """The slices of tensors that this rank writes. Ranks that hold the same ones take them in turn."""
-        data = self.mesh.group(*DATA)
-        replica = data.rank // self.engine.group.size
-        replicas = data.size // self.engine.group.size
+        replica = self.mesh.index(*STAGE) // self.engine.group.size
+        replicas = self.mesh.size(*STAGE) // self.engine.group.size
+        placed = placements.of(self.model)
+        holder_index = {split: self.mesh.index(*axes) for split, axes in HOLDERS.items()}
         for place in range(replica, len(self.shard.pieces), replicas):
             piece = self.shard.pieces[place]
             by_kind = {WEIGHTS: piece.master, **piece.moments}
             if self.ema is not None:
                 by_kind[AVERAGE] = self.ema.values[place]
             for kind, tensor in by_kind.items():
-                yield Entry(kind, piece.name, piece.offset, len(tensor)), tensor
+                yield _entry(kind, piece.name, piece.local_offset, len(tensor), placed.get(piece.name)), tensor
         if isinstance(self.optimizer, TorchOptimizer):
             yield from torch_state.values(self.optimizer)
         for index, (name, tensor) in enumerate(own.untrained.items()):
             if self.lora and name in self.lora.base:
                 continue
             offset, part = local_part(tensor)
-            writer = 0 if name.endswith(tensors.EXTRA) else index % data.size
-            if len(part) and (replica == 0 if is_sharded(tensor) else data.rank == writer):
-                yield Entry(WEIGHTS, name, offset, len(part)), part
+            placement = placed.get(name)
+            split = None if placement is None else placement.axis
+            writer = 0 if name.endswith(tensors.EXTRA) else index % self.mesh.size(*HOLDERS[split])
+            if len(part) and (replica == 0 if is_sharded(tensor) else holder_index[split] == writer):
+                yield _entry(WEIGHTS, name, offset, len(part), placement), part
 
     def load(self, reader: Reader, moments: bool, exact: bool) -> None:
         """Fills the tensors from a checkpoint. Unless `exact`, those that only one side has are left alone.
@@ -155,23 +160,25 @@ class TrainState:
         base.require_same(self.lora, reader, exact)
         own = self.contents()
         tensors.compare(self.mesh.world, own, reader, exact)
-        fill(self.shard.pieces, reader)
+        placed = placements.of(self.model)
+        fill(self.shard.pieces, placements.Parts(reader, placed))
         if moments:
-            self._load_moments(reader)
+            self._load_moments(reader, placed)
         if self.ema is not None:
             self.ema.copy_weights()
             if exact and "ema" in reader.manifest.states:
                 self.ema.updates = reader.manifest.states["ema"]["updates"]
+                averages = placements.Parts(reader.of_kind(AVERAGE), placed)
                 for piece, average in zip(self.shard.pieces, self.ema.values, strict=True):
-                    reader.fill(piece.name, piece.offset, average, AVERAGE)
+                    averages.fill(piece.name, piece.local_offset, average)
         tensors.load_untrained(self.model, own, reader)
         self.mesh.world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
         self.engine.publish()
 
-    def _load_moments(self, reader: Reader) -> None:
+    def _load_moments(self, reader: Reader, placed: Mapping[str, Placement]) -> None:
         for piece in self.shard.pieces:
             for kind, moment in piece.moments.items():
-                reader.fill(piece.name, piece.offset, moment, kind)
+                placements.Parts(reader.of_kind(kind), placed).fill(piece.name, piece.local_offset, moment)
         if isinstance(self.optimizer, TorchOptimizer):
             torch_state.load(self.optimizer, self.shard, reader, self.mesh.world)
 
@@ -203,6 +210,14 @@ class TrainState:
         if supports(task, HasEvalFingerprint):
             identity["fingerprint"] = str(task.eval_fingerprint())
         return identity
+
+
+def _entry(kind: str, name: str, local_offset: int, length: int, placement: Placement | None) -> Entry:
+    """The entry of a slice of this rank's part of a tensor."""
+    if placement is None:
+        return Entry(kind, name, local_offset, length)
+    runs = placement.runs
+    return Entry(kind, name, runs.whole_index(local_offset), length, runs if placement.run_count > 1 else None)
 
 
 def _identity(loader: BatchLoader) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from gacc.launcher.checkpoint.tensor_file import can_store
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import local_part
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import quantised
+from gacc.launcher.model import placements, quantised
 from gacc.launcher.model.lora import is_adapter
 from gacc.launcher.model.token_rows import is_rows
 
@@ -39,6 +39,7 @@ def contents(model: nn.Module, trainable: Collection[str]) -> Contents:
     found = Contents({}, {}, {})
     names = {id(p): name for name, p in model.named_parameters()}
     forms = quantised.forms(model)
+    placed = placements.of(model)
     for name, value in _state(model, forms).items():
         if name.endswith(EXTRA):
             tensor = objects.to_bytes(value)
@@ -52,7 +53,8 @@ def contents(model: nn.Module, trainable: Collection[str]) -> Contents:
             found.aliases[name] = own
         trained = own in trainable
         dtype = torch.float32 if trained else tensor.dtype
-        found.tensors[own] = Stored(shape=tuple(tensor.shape), dtype=str(dtype).removeprefix("torch."))
+        shape = placed[name].shape if name in placed else tuple(tensor.shape)
+        found.tensors[own] = Stored(shape=shape, dtype=str(dtype).removeprefix("torch."))
         if not trained and name not in forms:
             found.untrained[own] = tensor
     return found
@@ -115,12 +117,13 @@ def _first_few(names: list[str]) -> str:
 @torch.no_grad()
 def load_untrained(model: nn.Module, own: Contents, reader: Reader) -> None:
     """Loads the frozen parameters, buffers and extra state that the checkpoint has."""
+    parts = placements.Parts(reader, placements.of(model))
     for name, tensor in own.untrained.items():
         if reader.shape(name) is None:
             continue
         if name.endswith(EXTRA):
             model.get_submodule(name.rpartition(".")[0]).set_extra_state(objects.from_bytes(reader.whole(name)))
         elif tensor.is_contiguous():
-            reader.fill(name, *local_part(tensor))
+            parts.fill(name, *local_part(tensor))
         else:
             tensor.copy_(reader.whole(name))

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
 
     from gacc.launcher.tune import trial
 
-    size = config.batch_size(job_ranks // config.pipeline.stages)
+    size = config.batch_size(config.data_ranks(job_ranks))
     fixed: Setting = {"batch.size": size} if config.batch.size == "auto" else {}
 
     def words(setting: Setting) -> list[str]:

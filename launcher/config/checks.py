@@ -45,6 +45,8 @@ def check(config: Config) -> None:
         raise InputError("eval.patience counts evaluations, and without eval.every the only one is the last. Set that.")
     if config.pipeline.stages > 1:
         _check_pipeline(config)
+    if config.parallel.in_use:
+        _check_parallel(config)
     if config.cuda_graphs:
         _check_cuda_graphs(config)
     _check_slurm(config.slurm)
@@ -155,8 +157,14 @@ def _check_pipeline(config: Config) -> None:
         raise InputError(f"clip.after_reduce=false needs a rank's whole gradient, which {stages} splits. Set it true.")
 
 
+def _check_parallel(config: Config) -> None:
+    axis = config.parallel.in_use[0]
+    if not config.clip.after_reduce:
+        raise InputError(f"clip.after_reduce=false needs a rank's whole gradient, which {axis} splits. Set it true.")
+
+
 def _check_cuda_graphs(config: Config) -> None:
-    clashes = {
+    clashes = {f"{axis}, whose ranks exchange activations": True for axis in config.parallel.in_use} | {
         f"sharding.stage={config.sharding.stage}, which reduces inside backward": config.sharding.stage > 1,
         f"pipeline.stages={config.pipeline.stages}, whose stages wait for each other": config.pipeline.stages > 1,
         "activation_checkpointing, which rewinds the random generator": bool(config.activation_checkpointing),
@@ -194,20 +202,10 @@ def limit_seconds(time: int | str | None) -> int:
 
 def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> None:
     """Checks the rules that depend on the number of ranks. `given` holds the keys on the command line."""
-    stages = config.pipeline.stages
-    if ranks % stages:
-        raise InputError(
-            f"pipeline.stages={stages} does not divide the number of ranks, {ranks}. Start a multiple of {stages} "
-            f"ranks, as with launch.nproc={stages}, or use one of: {divisors(ranks)}."
-        )
-    ranks //= stages
+    _check_axes(config, ranks)
+    _check_groups(config, config.sharding_ranks(ranks))
+    ranks = config.data_ranks(ranks)
     _check_batch(config.batch.size, config.accumulation, ranks)
-    group_size = config.sharding.group_size
-    if group_size != "auto" and ranks % group_size:
-        raise InputError(
-            f"sharding.group_size={group_size} does not divide the number of data-parallel ranks, {ranks}. "
-            f"Valid: auto, {divisors(ranks)}."
-        )
     size = config.batch.size
     steps = config.accumulation.steps
     micro_batch = config.accumulation.samples
@@ -219,6 +217,55 @@ def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> No
             f"accumulation.steps={steps} x accumulation.micro_batch={micro_batch} x {ranks} rank(s) = {room} "
             f"samples, fewer than batch.size={size}. Give only one of the two, raise one, "
             "or set batch.size=auto."
+        )
+
+
+def _check_axes(config: Config, ranks: int) -> None:
+    """Each axis must divide the ranks that those before it leave."""
+    sizes = {
+        "pipeline.stages": config.pipeline.stages,
+        "parallel.tensor": config.parallel.tensor,
+        "parallel.context": config.parallel.context,
+    }
+    least = config.fewest_ranks
+    left = ranks
+    taken: list[str] = []
+    for key, size in sizes.items():
+        if left % size:
+            what = f"the {left} that {' and '.join(taken)} leaves of " if taken else ""
+            raise InputError(
+                f"{key}={size} does not divide {what}the number of ranks, {ranks}. Start a multiple of {least} "
+                f"ranks, as with launch.nproc={least}, or use one of: {divisors(left)}."
+            )
+        left //= size
+        if size > 1:
+            taken.append(f"{key}={size}")
+    expert = config.parallel.expert
+    available = config.sharding_ranks(ranks)
+    if available % expert:
+        raise InputError(
+            f"parallel.expert={expert} does not divide the number of {_sharding_ranks_name(config)}, {available}. "
+            f"Start a multiple of {least} ranks, as with launch.nproc={least}, or use one of: {divisors(available)}."
+        )
+
+
+def _sharding_ranks_name(config: Config) -> str:
+    return "data-parallel ranks" if config.parallel.context == 1 else "data- and context-parallel ranks"
+
+
+def _check_groups(config: Config, ranks: int) -> None:
+    group_size = config.sharding.group_size
+    expert = config.parallel.expert
+    if group_size == "auto":
+        return
+    valid = f"Valid: auto, {divisors(ranks, multiples_of=expert)}."
+    if ranks % group_size:
+        name = _sharding_ranks_name(config)
+        raise InputError(f"sharding.group_size={group_size} does not divide the number of {name}, {ranks}. {valid}")
+    if group_size % expert:
+        raise InputError(
+            f"sharding.group_size={group_size} is no multiple of parallel.expert={expert}, and a sharding group holds "
+            f"all the experts. {valid}"
         )
 
 

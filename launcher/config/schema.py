@@ -22,6 +22,7 @@ Rate = Annotated[float, Field(ge=0, le=1e30)]
 """A rate or a factor, which must fit in fp32."""
 Epsilon = Annotated[float, Field(gt=0, le=1e30)]
 Scale = Annotated[float, Field(gt=0, le=3e38)]
+ParallelRanks = Annotated[int, Field(ge=1, le=10_000)]
 Communicators = Annotated[int, Field(ge=1, le=256)]
 Gpus = Annotated[int, Field(ge=0, le=1024)]
 TypedGpus = Annotated[str, Field(pattern=r"^[\w.+-]+:\d{1,3}$", description="a type and a count, as in a100:8")]
@@ -252,6 +253,21 @@ class Pipeline(Slot):
     schedule: Literal["1f1b", "gpipe"] = key("1f1b", "Pipeline schedule of forward and backward passes")
 
 
+class Parallel(Node):
+    context: ParallelRanks = key(1, "Context parallelism: ranks that split each row's tokens")
+    tensor: ParallelRanks = key(1, "Tensor parallelism: ranks that split each block's matrices and the vocabulary")
+    expert: ParallelRanks = key(1, "Expert parallelism: data-parallel ranks that split each block's experts")
+
+    @property
+    def in_use(self) -> list[str]:
+        """The keys that are above 1, as they are typed."""
+        return [f"parallel.{axis}={ranks}" for axis, ranks in self if ranks > 1]
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.tensor > 1 or self.expert > 1
+
+
 class Groups(Node):
     broadcast: Communicators = key(1, "Communicators that take turns to send updated weights")
     reduce: Communicators = key(1, "Communicators that take turns to reduce gradients")
@@ -397,6 +413,7 @@ class Config(Node):
     offload: Offload = Offload()
     groups: Groups = Groups()
     pipeline: Pipeline = Pipeline()
+    parallel: Parallel = Parallel()
     ops: Ops = Ops()
     launch: Launch = Launch()
     slurm: Slurm = Slurm()
@@ -432,12 +449,36 @@ class Config(Node):
         micro_batches = 1 if self.accumulation.steps == "auto" else self.accumulation.steps
         return self.accumulation.samples * micro_batches * data_ranks
 
+    @property
+    def ranks_per_sample(self) -> int:
+        """The ranks that work on the same samples."""
+        return self.pipeline.stages * self.parallel.context * self.parallel.tensor
+
+    @property
+    def fewest_ranks(self) -> int:
+        """The number that a job's ranks must be a multiple of."""
+        parallel = self.parallel
+        return self.pipeline.stages * parallel.tensor * math.lcm(parallel.context, parallel.expert)
+
+    def data_ranks(self, ranks: int) -> int:
+        """How many of a job's ranks have different samples."""
+        return ranks // self.ranks_per_sample
+
+    def sharding_ranks(self, ranks: int) -> int:
+        """The data-parallel ranks times the context-parallel ones. Sharding groups and experts divide these."""
+        return self.data_ranks(ranks) * self.parallel.context
+
     def group_size(self, ranks: int, on_node: int) -> int:
-        """`sharding.group_size` as a number."""
+        """`sharding.group_size` as a number. A group has all the experts, and at stage 0 no more ranks than that."""
+        parallel = self.parallel
+        if self.sharding.stage == 0 and parallel.splits_weights and not self.groups.hierarchical:
+            return parallel.expert
         if self.sharding.group_size != "auto":
             return self.sharding.group_size
-        data_ranks = ranks // self.pipeline.stages
-        return math.gcd(on_node, data_ranks) if self.groups.hierarchical else data_ranks
+        if not self.groups.hierarchical:
+            return self.sharding_ranks(ranks)
+        in_node = math.gcd(max(on_node // parallel.tensor, 1), self.sharding_ranks(ranks))
+        return math.lcm(in_node, parallel.expert)
 
     def task_takes_text(self) -> bool:
         """Whether the task gets the sections `model` and `data`, and so keeps a tokenizer in the run folder."""

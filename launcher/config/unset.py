@@ -25,6 +25,9 @@ RECORDED = (
     "offload.optimizer",
     "offload.activations",
     "pipeline.stages",
+    "parallel.context",
+    "parallel.tensor",
+    "parallel.expert",
     "checkpoint.staging_mb",
 )
 """The keys that gacc may choose. Any other counts as set."""

@@ -85,11 +85,11 @@ class Group:
         return Pending([dist.broadcast(tensor, self.ranks[source], **self._options)], tensor)
 
     def all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> Pending:
-        """Sends each rank its slice of `sent`, and fills `received` with one from each. Keep both until it is done."""
+        """Sends each rank its slice of `sent`, and fills `received` with one from each. Sizes count rows."""
         if self.size == 1:
             received.copy_(sent)
             return Pending()
-        return Pending([dist.all_to_all_single(received, sent, received_sizes, sent_sizes, **self._options)])
+        return Pending([dist.all_to_all_single(received, sent, received_sizes, sent_sizes, **self._options)], sent)
 
     def reduce_scatter(self, flat: Tensor, allocate: Allocate | None = None) -> Pending:
         """Leaves the sum over ranks in this rank's slice of `flat`. On gloo, `allocate` makes the receive buffer."""
@@ -106,6 +106,19 @@ class Group:
                 own.add_(part)
 
         return self._exchange([parts[peer] for peer in self._peers()], list(received), add_up)
+
+    def reduce_scatter_into(self, own: Tensor, flat: Tensor) -> Pending:
+        """Fills `own` with the sum over ranks of this rank's slice of `flat`, which stays as it is."""
+        if flat.device.type != "cpu":
+            return Pending([_reduce_scatter(own, flat, **self._options)], flat)
+        parts = flat.view(self.size, -1)
+        received = [own, *flat.new_empty(self.size - 2, len(own))]
+
+        def add_up() -> None:
+            for part in (parts[self.rank], *received[1:]):
+                own.add_(part)
+
+        return self._exchange([parts[peer] for peer in self._peers()], received, add_up)
 
     def all_gather(self, flat: Tensor) -> Pending:
         """Fills `flat` with every rank's slice."""

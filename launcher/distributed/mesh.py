@@ -10,37 +10,76 @@ import torch.distributed as dist
 
 from gacc.launcher.distributed.collectives import Group
 from gacc.launcher.distributed.world import World
+from gacc.ops.placement import SplitAxis
 
-Axis = Literal["pipeline", "replica", "shard"]
-"""The axes of the mesh.
+Axis = Literal["pipeline", "replica", "shard", "tensor", "data", "context", "expert_shard", "expert"]
+"""The axes of the mesh. The first four make up the grid, outermost first.
 
 - Ranks along `pipeline` run the stages of one model.
 - Ranks along `replica` hold the same slice of different copies of the state.
-- Ranks along `shard` hold one copy of the state between them.
+- Ranks along `shard`, with those along `tensor`, hold one copy of the state between them.
+- Ranks along `tensor` hold different parts of a block's matrices, and of a row's tokens.
+
+The others number the same ranks in two more ways.
+
+- `replica` x `shard` is also `data` x `context`. Ranks along `data` have different samples, and those along `context`
+  have different tokens of the same samples.
+- `shard` is also `expert_shard` x `expert`. Ranks along `expert` hold different experts, and those along `expert_shard`
+  share the state of the same ones.
 """
-DATA: tuple[Axis, ...] = ("replica", "shard")
-"""The data-parallel axes: along them ranks have the same parameters and different samples."""
+DATA: tuple[Axis, ...] = ("data",)
+"""Along it, ranks have different samples."""
+TOKENS: tuple[Axis, ...] = ("context", "tensor")
+"""Along these, ranks have the same samples, and each has a slice of their tokens."""
+STAGE: tuple[Axis, ...] = ("replica", "shard", "tensor")
+"""All the ranks of a pipeline stage. Each has tokens of its own."""
+SHARDS: Mapping[SplitAxis | None, tuple[Axis, ...]] = {
+    None: ("shard", "tensor"),
+    "tensor": ("shard",),
+    "expert": ("expert_shard", "tensor"),
+}
+"""By the axis that splits a tensor, those along which ranks share one copy of a part's state."""
+HOLDERS: Mapping[SplitAxis | None, tuple[Axis, ...]] = {split: ("replica", *axes) for split, axes in SHARDS.items()}
+"""By the axis that splits a tensor, those along which ranks have the same part, and sum its gradient."""
 
 Partition = list[list[int]]
 """All the ranks, divided into groups."""
+
+_GRIDS: Sequence[Sequence[Axis]] = (
+    ("pipeline", "replica", "shard", "tensor"),
+    ("pipeline", "data", "context", "tensor"),
+    ("pipeline", "replica", "expert_shard", "expert", "tensor"),
+)
 
 
 class Mesh:
     """A grid of ranks. Every rank must ask for the same groups in the same order, since making one is a collective."""
 
-    def __init__(self, world: World, axes: Mapping[Axis, int], in_order: bool = False) -> None:
-        """Takes the axes' sizes, outermost first: ranks along the last are neighbours, and should exchange the most.
+    def __init__(self, world: World, sizes: Mapping[Axis, int], in_order: bool = False) -> None:
+        """Takes the sizes of the grid's axes, and of `context` and `expert`. One that is left out is 1.
 
+        Ranks along `tensor` are neighbours, since they exchange the most. Those along `context` and `expert` come next.
         With `in_order`, collectives run on the compute stream.
         """
         self.world = world
-        self.axes = dict(axes)
-        self._ranks = np.arange(world.size).reshape(list(axes.values()))
+        self.axes: dict[Axis, int] = {axis: sizes.get(axis, 1) for axis in _GRIDS[0]}
+        self._sizes: dict[Axis, int] = {"context": 1, "expert": 1, **self.axes, **sizes}
+        self._sizes["data"] = self.size("replica", "shard") // self.size("context")
+        self._sizes["expert_shard"] = self.size("shard") // self.size("expert")
         self._in_order = in_order
         self._groups: dict[object, Group] = {}
 
+    @property
+    def splits(self) -> list[SplitAxis | None]:
+        """The ways in which a tensor may be split on this mesh."""
+        return [split for split in SHARDS if split is None or self.size(split) > 1]
+
     def size(self, *axes: Axis) -> int:
-        return math.prod(self.axes[axis] for axis in axes)
+        return math.prod(self._sizes[axis] for axis in axes)
+
+    def index(self, *axes: Axis) -> int:
+        """This rank's place among those along `axes`. Unlike `group`, it is no collective."""
+        return next(ranks.index(self.world.rank) for ranks in self.partition(*axes) if self.world.rank in ranks)
 
     def group(self, *axes: Axis, communicator: int = 0) -> Group:
         """The ranks that differ from this one only along `axes`. Each `communicator` index is a separate channel."""
@@ -70,8 +109,10 @@ class Mesh:
 
     def partition(self, *axes: Axis) -> Partition:
         """The ranks of every group along `axes`."""
-        chosen = [place for place, axis in enumerate(self.axes) if axis in axes]
-        grid = np.moveaxis(self._ranks, chosen, range(-len(chosen), 0))
+        names = next(names for names in _GRIDS if set(axes) <= set(names))
+        grid = np.arange(self.world.size).reshape([self._sizes[axis] for axis in names])
+        chosen = [place for place, axis in enumerate(names) if axis in axes]
+        grid = np.moveaxis(grid, chosen, range(-len(chosen), 0))
         partition: Partition = grid.reshape(-1, self.size(*axes)).tolist()
         return partition
 
@@ -88,3 +129,17 @@ class Mesh:
             own = next(ranks for ranks in partition if self.world.rank in ranks)
             self._groups[key] = Group(own, self.world.rank, process_group, self._in_order)
         return self._groups[key]
+
+
+class GroupsBySplit:
+    """For each way of splitting a tensor, `count` communicators over some of its ranks. They take turns."""
+
+    def __init__(self, mesh: Mesh, axes: Mapping[SplitAxis | None, Sequence[Axis]], count: int = 1) -> None:
+        """It makes all that the mesh can need, since another pipeline stage may hold other kinds of tensors."""
+        self._groups = {
+            split: [mesh.group(*axes[split], communicator=index) for index in range(count)] for split in mesh.splits
+        }
+
+    def of(self, split: SplitAxis | None, turn: int = 0) -> Group:
+        groups = self._groups[split]
+        return groups[turn % len(groups)]

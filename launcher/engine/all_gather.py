@@ -10,16 +10,19 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.distributed.collectives import Group, Pending
+from gacc.launcher.distributed.collectives import Pending
+from gacc.launcher.distributed.mesh import GroupsBySplit
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.guarded import Guard
+from gacc.ops.layout import Bucket
 
 
 class AllGathers:
     def __init__(
         self,
         world: World,
-        groups: Sequence[Group],
+        groups: GroupsBySplit,
+        buckets: Sequence[Bucket],
         flats: Sequence[Tensor],
         parameters: Sequence[Sequence[nn.Parameter]],
         overlap: bool,
@@ -27,6 +30,7 @@ class AllGathers:
         """`flats` and `parameters` have an entry for each bucket. The gathers take turns on `groups`."""
         self._world = world
         self._groups = groups
+        self._buckets = buckets
         self._flats = flats
         self._overlap = overlap
         self._guards: list[Guard] = []
@@ -56,7 +60,7 @@ class AllGathers:
         if not self._is_order_known:
             self._learn_order()
         for turn, index in enumerate(self._order):
-            group = self._groups[turn % len(self._groups)]
+            group = self._groups.of(self._buckets[index].split, turn)
             self._pending[index] = group.all_gather(self._flats[index])
             if self._overlap:
                 self._guards[index].engage()
@@ -74,7 +78,7 @@ class AllGathers:
     def _learn_order(self) -> None:
         """Takes the order in which the group's first rank has read the buckets. Those that it has not read go last."""
         orders = self._world.gather(list(self._read_order))
-        first_rank = self._groups[0].ranks[0]
+        first_rank = self._groups.of(None).ranks[0]
         self._order = list(dict.fromkeys([*orders[first_rank], *self._order]))
         self._is_order_known = any(orders)
 

@@ -49,16 +49,16 @@ class Resident:
     def __init__(
         self,
         buckets: Sequence[Bucket],
-        group: Group,
+        groups: Sequence[Group],
         routes: Routes | None,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """`routes` is None if there is no other data-parallel rank."""
+        """`groups` share each bucket's state. `routes` is None if the pipeline stage has no other rank."""
         self._routes = routes
         self._flats = [torch.zeros(bucket.numel, dtype=dtype, device=device) for bucket in buckets]
         self._views = [bucket.views(flat) for bucket, flat in zip(buckets, self._flats, strict=True)]
-        self.owned = [group.part(flat) for flat in self._flats]
+        self.owned = [group.part(flat) for group, flat in zip(groups, self._flats, strict=True)]
 
     def view(self, index: int, name: str) -> Tensor:
         return self._views[index][name]

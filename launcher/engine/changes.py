@@ -11,11 +11,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.distributed.mesh import DATA, HOLDERS, GroupsBySplit, Mesh
 from gacc.launcher.engine.interface import Engine, is_sharded, local_part
 from gacc.launcher.engine.optional import KeepsChanges, WatchesWeights, has_part
 from gacc.launcher.engine.watch import WeightWatch, fingerprint, keep_changes
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import placements
 from gacc.launcher.model.aliases import stand_in_key
 from gacc.launcher.model.parameters import renormalised
 
@@ -42,6 +43,8 @@ class WeightChanges:
         self._base = {name: named[name] for name in base if name in named}
         self._base_fingerprints: dict[str, Tensor] = {}
         self._renormalised = renormalised(model) if mesh.size(*DATA) > 1 and named else []
+        self._placements = placements.of(model)
+        self._holding_ranks = GroupsBySplit(mesh, HOLDERS)
         self._has_changed = False
 
     @contextlib.contextmanager
@@ -108,14 +111,15 @@ class WeightChanges:
         """This rank's factor on a fingerprint. Over the ranks that hold the parameter, the factors add up to 0."""
         if name in self._base:  # Even a change that all ranks make needs a closer look.
             return 1
-        data = self._mesh.group(*DATA)
+        placement = self._placements.get(name)
+        ranks = self._holding_ranks.of(None if placement is None else placement.axis)
         pipeline_rank = self._mesh.group("pipeline").rank
         pipeline_ranks = sorted({pipeline_rank, *self._holders.get(name, ())})
-        place = pipeline_ranks.index(pipeline_rank) * data.size + data.rank
+        place = pipeline_ranks.index(pipeline_rank) * ranks.size + ranks.rank
         if place > 0:
             return place
         # The other holders have the factors 1, 2, 3 and so on, and the first has minus their sum.
-        return -sum(range(len(pipeline_ranks) * data.size))
+        return -sum(range(len(pipeline_ranks) * ranks.size))
 
     def require_balance(self, difference: float, scale: float) -> None:
         if abs(difference) > 1e-12 * scale:
@@ -144,18 +148,23 @@ class WeightChanges:
             found.pop(name, None)
         self._absorb_whole(whole)
         held = [name for name in names if name in self._watch]
-        own = {name: found[name].item() if name in found else _UNCHANGED for name in held}
+        own = {(name, self._part(name)): found[name].item() if name in found else _UNCHANGED for name in held}
         values = world.gather(own)
-        for name in names:
-            holders = [rank for rank in range(world.size) if name in values[rank]]
+        for key in sorted(set().union(*values)):
+            name, _ = key
+            holders = [rank for rank in range(world.size) if key in values[rank]]
             for rank in holders[1:]:
-                if not _agree(values[rank][name], values[holders[0]][name]):
+                if not _agree(values[rank][key], values[holders[0]][key]):
                     raise InputError(
                         f"The task or a callback changed {name}, and rank {rank} now has other values than rank "
                         f"{holders[0]}. Make the same change on every rank, as a callback's hook does, from nothing "
                         "that depends on the rank's own samples. At sharding.stage=3 that holds even for a change "
                         "that the loss undoes later, unless sharding.keep_whole names the weight."
                     )
+
+    def _part(self, name: str) -> int:
+        """Which part of a parameter this rank has."""
+        return self._placements[name].index if name in self._placements else 0
 
     def _require_same_base(self, names: Sequence[str]) -> None:
         changed = []

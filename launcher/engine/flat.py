@@ -1,20 +1,21 @@
 """Sharding stages 0 to 2: weights and gradients in flat buckets that divide equally among the ranks."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
 
 from gacc.launcher.distributed.agreement import broadcast_tensors
-from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.distributed.mesh import HOLDERS, SHARDS, GroupsBySplit, Mesh
 from gacc.launcher.engine.all_gather import AllGathers
 from gacc.launcher.engine.backward import Backward, install_direct_writes
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_buckets
 from gacc.launcher.engine.storage import BucketStorage, communicator_count, prefetches
 from gacc.launcher.engine.watch import WeightWatch
+from gacc.launcher.model import placements
 from gacc.launcher.model.meta import replace_data
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.model.weights import ModelWeights, fill
@@ -64,7 +65,7 @@ class FlatEngine:
             for name, view in bucket.views(flat).items():
                 self._take_over(name, named[name], view)
         frozen = {name: p for name, p in named.items() if not p.requires_grad and id(p) not in foreign}
-        _move_untrained(frozen.values(), model, setup.mesh)
+        _move_untrained(frozen, model, setup.mesh)
         for name, parameter in frozen.items():
             self.watch.add(name, parameter, None)
 
@@ -92,9 +93,9 @@ class FlatEngine:
             log.warning("sharding.overlap is off: reads by TorchScript or of Parameter subclasses cannot be watched")
             overlap = False
         count = communicator_count(setup, "groups.broadcast", setup.config.groups.broadcast, len(self.buckets))
-        groups = [setup.mesh.group("shard", communicator=index) for index in range(count)]
+        groups = GroupsBySplit(setup.mesh, SHARDS, count)
         members = [[self._trained[tensor.name] for tensor in bucket.tensors] for bucket in self.buckets]
-        gathers = AllGathers(setup.mesh.world, groups, self._weights, members, overlap)
+        gathers = AllGathers(setup.mesh.world, groups, self.buckets, self._weights, members, overlap)
         if not overlap:
             return gathers
         for module in setup.root.model.modules():
@@ -143,13 +144,15 @@ class FlatEngine:
             self._gathers.wait()
 
 
-def _move_untrained(frozen: Collection[nn.Parameter], model: nn.Module, mesh: Mesh) -> None:
+def _move_untrained(frozen: Mapping[str, nn.Parameter], model: nn.Module, mesh: Mesh) -> None:
     """Moves frozen parameters and buffers to the device. `model.to` would pull an RNN's weights from its bucket."""
     device = mesh.world.device
-    with_values = [tensor for tensor in (*frozen, *model.buffers()) if not tensor.is_meta]
-    for tensor in with_values:
-        tensor.data = tensor.data.to(device)
-    broadcast_tensors(mesh.group(*DATA), with_values)
-    for parameter in frozen:
+    holders = GroupsBySplit(mesh, HOLDERS)
+    splits = {name: placement.axis for name, placement in placements.of(model).items()}
+    for name, tensor in (*frozen.items(), *model.named_buffers()):
+        if not tensor.is_meta:
+            tensor.data = tensor.data.to(device)
+            broadcast_tensors(holders.of(splits.get(name)), [tensor])
+    for parameter in frozen.values():
         if parameter.is_meta:
             replace_data(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=device))

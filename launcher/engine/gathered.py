@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.distributed.collectives import Pending
+from gacc.launcher.distributed.mesh import SHARDS, GroupsBySplit
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.pool import BufferPool
 from gacc.launcher.engine.shard_layout import ShardLayout
@@ -35,13 +36,13 @@ class GatheredBuckets:
 
         `set_in_use` is told when a bucket's use starts and ends. `was_changed` is asked before one is freed.
         """
-        communicators = range(setup.config.groups.broadcast)
+        groups = GroupsBySplit(setup.mesh, SHARDS, setup.config.groups.broadcast)
         self._buckets = layout.buckets
         self._shards = shards
         self._pool = pool
         self._set_in_use = set_in_use
         self._was_changed = was_changed
-        self._groups = [setup.mesh.group("shard", communicator=index) for index in communicators]
+        self._groups = [groups.of(bucket.split, index) for index, bucket in enumerate(self._buckets)]
         self.wholes: list[Tensor] = []
         for bucket in self._buckets:
             whole = torch.empty(bucket.numel, dtype=bucket.dtype, device=setup.mesh.world.device)
@@ -82,7 +83,7 @@ class GatheredBuckets:
         for index in self._gathers.keys() - needed - set(idle):
             self._gathers.pop(index).wait()
             if self._was_changed(index):
-                self._changed[index] = self._groups[0].part(self.wholes[index]).clone()
+                self._changed[index] = self._groups[index].part(self.wholes[index]).clone()
             self._give_back(index)
 
     def take_changes(self) -> dict[int, Tensor]:
@@ -93,7 +94,7 @@ class GatheredBuckets:
 
     def _start_gather(self, index: int) -> None:
         whole = self.wholes[index]
-        group = self._groups[index % len(self._groups)]
+        group = self._groups[index]
         if index not in self._borrowed:
             self._borrow(index)
         group.part(whole).copy_(self._changed.get(index, self._shards[index]))

@@ -80,7 +80,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local_part(tensor: Tensor) -> tuple[int, Tensor]:
-    """The offset of this rank's first element of a tensor, and its elements, flattened."""
+    """The offset of this rank's first element of one of its model's tensors, and its elements, flattened."""
     if isinstance(tensor, GuardedParameter) and tensor.guard.shards is not None:
         return tensor.guard.shards[id(tensor)]
     return 0, tensor.detach().reshape(-1)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.distributed.mesh import SHARDS, STAGE
 from gacc.launcher.engine import probe
 from gacc.launcher.engine.interface import Setup
-from gacc.launcher.engine.shard_layout import ShardLayout, lay_out_shards
+from gacc.launcher.engine.shard_layout import ShardLayout, lay_out_shards, shard_counts
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.parameters import DTYPES
-from gacc.ops.layout import Bucket, lay_out
+from gacc.ops.layout import Bucket, TensorSpec, lay_out
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,20 @@ class EngineLayout:
 
 def lay_out_engine(setup: Setup, zero_stage: int, on_meta: bool | None = None, trial: bool = True) -> EngineLayout:
     """Lays out the buckets. Stage 3 shards all it can of a model `on_meta`, and else what a `trial` finds safe."""
-    if zero_stage < 3 or setup.mesh.size("shard") == 1:
+    if setup.config.parallel.splits_weights:
+        # The ranks that split some tensors shard the state of the others. One group then has each element just once.
+        zero_stage = max(zero_stage, 1)
+    if zero_stage < 3 or setup.mesh.size(*SHARDS[None]) == 1:
         flat_stage = min(zero_stage, 2)
         return EngineLayout(lay_out_buckets(setup, flat_stage), flat_stage)
     if on_meta is None:
         on_meta = any(parameter.is_meta for parameter in setup.root.model.parameters())
 
     # Every rank runs the trial, since the loss may hold a collective. All then take the first rank's findings.
-    own_findings = probe.observe(setup) if trial and not on_meta else probe.unchecked(setup)
-    first_rank = setup.mesh.group(*DATA).ranks[0]
+    # A model that the ranks split cannot run on the host, and its task has vouched for its loss.
+    is_tried = trial and not on_meta and not setup.config.parallel.in_use
+    own_findings = probe.observe(setup) if is_tried else probe.unchecked(setup)
+    first_rank = setup.mesh.group(*STAGE).ranks[0]
     findings = setup.mesh.world.gather(own_findings)[first_rank]
 
     embeddings = setup.config.sharding.embeddings
@@ -57,13 +62,27 @@ def lay_out_engine(setup: Setup, zero_stage: int, on_meta: bool | None = None, t
 def lay_out_buckets(setup: Setup, zero_stage: int) -> list[Bucket]:
     """The buckets of stages 0 to 2."""
     is_scattered = zero_stage > 0 or setup.config.groups.hierarchical
-    ranks = setup.mesh.size("shard") if is_scattered else 1
-    groups = setup.bucketing.group(setup.tensors, DTYPES[setup.config.accumulation.dtype].itemsize)
+    ranks = shard_counts(setup.mesh) if is_scattered else 1
     try:
-        buckets = lay_out(setup.tensors, groups, ranks)
+        buckets = lay_out(setup.tensors, _group(setup), ranks)
     except ValueError as error:
         raise InputError(f"bucket._target_={setup.config.bucket.target}: {error}.") from None
     if zero_stage > 0:
         return buckets
     # They are padded for a hierarchical reduction, but at stage 0 every rank owns the whole of each.
     return [replace(bucket, shard_numel=bucket.numel, ranks=1) for bucket in buckets]
+
+
+def _group(setup: Setup) -> list[list[TensorSpec]]:
+    """The tensors of each bucket. Those that are split in different ways never share one."""
+    itemsize = DTYPES[setup.config.accumulation.dtype].itemsize
+    kinds: dict[object, list[TensorSpec]] = {}
+    for tensor in setup.tensors:
+        # One whose parts differ in size stands alone, so that all the ranks make the same groups.
+        is_uneven = tensor.placement is not None and tensor.local_numel * tensor.placement.parts != tensor.numel
+        kinds.setdefault(tensor.name if is_uneven else (tensor.split,), []).append(tensor)
+    groups = [group for tensors in kinds.values() for group in setup.bucketing.group(tensors, itemsize) if group]
+    if len(kinds) > 1:
+        places = {tensor.name: place for place, tensor in enumerate(setup.tensors)}
+        groups.sort(key=lambda group: max(places[tensor.name] for tensor in group))
+    return groups

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gacc.launcher.distributed.mesh import Mesh
+from gacc.launcher.distributed.mesh import SHARDS, Mesh
 from gacc.launcher.engine.gathered import GatheredBuckets
 from gacc.launcher.engine.shard_layout import ShardLayout
 from gacc.launcher.engine.spans import Spans
@@ -35,7 +35,7 @@ class Loans:
         self, mesh: Mesh, layout: ShardLayout, gathered: GatheredBuckets, spans: Spans, watch: WeightWatch
     ) -> None:
         self._world = mesh.world
-        self._ranks = mesh.group("shard").ranks
+        self._ranks = mesh.group(*SHARDS[None]).ranks
         self._layout = layout
         self._gathered = gathered
         self._spans = spans

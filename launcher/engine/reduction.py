@@ -170,7 +170,7 @@ class SpanReducer:
         sizes = []
         for index in filter(self._is_trained, indices):
             numel = self._buckets[index].numel
-            sizes += [numel * self._dtype.itemsize, self._routes.receive_bytes(numel)]
+            sizes += [numel * self._dtype.itemsize, self._routes.receive_bytes(index, numel)]
         return sizes
 
     def is_oversized(self, index: int) -> bool:

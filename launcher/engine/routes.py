@@ -5,6 +5,8 @@
 | 0 | all-reduce; if hierarchical: as at stage 1, then all-gather along `shard` |
 | 1 | reduce-scatter along `shard`, all-reduce along `replica`; one all-reduce if there are replicas and no hierarchy |
 | 2, 3 | reduce-scatter along `shard` for each micro-batch; all-reduce along `replica` once for each update |
+
+Here `shard` stands for the axes that `SHARDS` gives for the bucket's split.
 """
 
 from collections import deque
@@ -14,38 +16,44 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.distributed.collectives import Allocate, Group, Pending
-from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.distributed.mesh import HOLDERS, SHARDS, GroupsBySplit, Mesh
+from gacc.ops.layout import Bucket
 
 Transfers = Iterator[Pending]
 """Starts a transfer each time it is advanced. The last one must have been waited for by then."""
 
 
 class Routes:
-    def __init__(self, mesh: Mesh, zero_stage: int, hierarchical: bool, communicators: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        buckets: Sequence[Bucket],
+        zero_stage: int,
+        hierarchical: bool,
+        communicators: int,
+        dtype: torch.dtype,
+    ) -> None:
         """The buckets take turns on the communicators, and travel in `dtype`."""
         self._dtype = dtype
         self._every_rank_needs_sum = zero_stage == 0
         has_replicas = mesh.size("replica") > 1
-        scatters = hierarchical or zero_stage == 2 or (zero_stage == 1 and not has_replicas)
-        self._all_reduce_groups: list[Group] = []
-        self._shard_groups: list[Group] = []
+        self._scatters = hierarchical or zero_stage == 2 or (zero_stage == 1 and not has_replicas)
+        groups = GroupsBySplit(mesh, SHARDS if self._scatters else HOLDERS, communicators)
+        self._groups = [groups.of(bucket.split, index) for index, bucket in enumerate(buckets)]
+        """For each bucket, the ranks that its first transfer is among."""
         self._replica_groups: list[Group] = []
-        for communicator in range(communicators):
-            if scatters:
-                self._shard_groups.append(mesh.group("shard", communicator=communicator))
-                self._replica_groups.append(mesh.group("replica", communicator=communicator))
-            else:
-                self._all_reduce_groups.append(mesh.group(*DATA, communicator=communicator))
+        if self._scatters:
+            self._replica_groups = [mesh.group("replica", communicator=index) for index in range(communicators)]
 
     def reduce(self, index: int, flat: Tensor) -> Transfers:
         """Sums a bucket in place, at stages 0 and 1. The sum lands in the part of `flat` that this rank updates."""
         wire = flat.to(self._dtype)
-        if self._all_reduce_groups:
-            yield _group_for(index, self._all_reduce_groups).all_reduce(wire)
+        if not self._scatters:
+            yield self._groups[index].all_reduce(wire)
             flat.copy_(wire)
             return
-        shard = _group_for(index, self._shard_groups)
-        replica = _group_for(index, self._replica_groups)
+        shard = self._groups[index]
+        replica = self._replicas(index)
         yield shard.reduce_scatter(wire)
         if replica.size > 1:
             yield replica.all_reduce(shard.part(wire))
@@ -62,7 +70,7 @@ class Routes:
 
         `allocate` makes the scratch memory, which is in use until the transfers end.
         """
-        shard = _group_for(index, self._shard_groups)
+        shard = self._groups[index]
         if allocate is None or flat.dtype == self._dtype:
             wire = flat.to(self._dtype)
         else:
@@ -73,21 +81,20 @@ class Routes:
         else:
             owned.add_(shard.part(wire))
 
-    def receive_bytes(self, numel: int) -> int:
+    def receive_bytes(self, index: int, numel: int) -> int:
         """The size of gloo's receive buffer in `reduce_into`, for a bucket of `numel` elements."""
-        return self._shard_groups[0].receive_numel(numel) * self._dtype.itemsize
+        return self._groups[index].receive_numel(numel) * self._dtype.itemsize
 
     def reduce_replicas(self, index: int, owned: Tensor) -> Transfers:
         """Sums this rank's slice of a bucket over the replicas, once an update."""
-        replica = _group_for(index, self._replica_groups)
+        replica = self._replicas(index)
         if replica.size > 1:
             wire = owned.to(self._dtype)
             yield replica.all_reduce(wire)
             owned.copy_(wire)
 
-
-def _group_for(bucket: int, groups: Sequence[Group]) -> Group:
-    return groups[bucket % len(groups)]
+    def _replicas(self, index: int) -> Group:
+        return self._replica_groups[index % len(self._replica_groups)]
 
 
 class Window:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from gacc.launcher.distributed.mesh import SHARDS, Mesh
 from gacc.launcher.engine import probe
 from gacc.launcher.engine.interface import Setup
-from gacc.launcher.model import quantised
+from gacc.launcher.model import placements, quantised
 from gacc.launcher.model.parameters import DTYPES, renormalised
 from gacc.ops import token_rows
 from gacc.ops.layout import Bucket, TensorSpec, lay_out, matches
+from gacc.ops.placement import SplitAxis
 from gacc.ops.torch_private import own_parameters
 
 LARGE = 1 / 16
@@ -54,6 +56,11 @@ class ShardLayout:
         )
 
 
+def shard_counts(mesh: Mesh) -> dict[SplitAxis | None, int]:
+    """The number of ranks that share a bucket, by its split."""
+    return {split: mesh.size(*axes) for split, axes in SHARDS.items()}
+
+
 def lay_out_shards(setup: Setup, findings: probe.Findings, embeddings: bool) -> ShardLayout:
     """Gives a bucket to each block's weights of one dtype, and with `embeddings` to each large matrix outside them."""
     specs = _shardable(setup, findings.keep_whole)
@@ -85,7 +92,7 @@ def lay_out_shards(setup: Setup, findings: probe.Findings, embeddings: bool) -> 
     lookups = {module: tensor for module, tensor in matrices.items() if type(module).forward in _LOOKUPS}
     for module, tensor in lookups.items():
         modules[module] = [bucket_of[tensor.name]]
-    ranks = setup.mesh.size("shard")
+    ranks = shard_counts(setup.mesh)
     return ShardLayout(
         trained=lay_out((), trained, ranks),
         frozen=lay_out((), frozen, ranks),
@@ -103,6 +110,7 @@ def _shardable(setup: Setup, keep_whole: Collection[str]) -> dict[int, TensorSpe
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     changed_by_lookups = set(map(id, renormalised(model)))
     packed = quantised.part_names(quantised.forms(model))
+    placed = placements.of(model)
     found = {}
     for name, p in model.named_parameters():
         if name in keep_whole or any(matches(name, pattern) for pattern in patterns) or not p.numel():
@@ -112,18 +120,20 @@ def _shardable(setup: Setup, keep_whole: Collection[str]) -> dict[int, TensorSpe
         if name in trained:
             found[id(p)] = trained[name]
         elif not p.requires_grad and (p.dtype in DTYPES.values() or name in packed) and name not in setup.elsewhere:
-            found[id(p)] = TensorSpec(name, tuple(p.shape), p.dtype, tied=owners[id(p)] > 1)
+            placement = placed.get(name)
+            shape = tuple(p.shape) if placement is None else placement.shape
+            found[id(p)] = TensorSpec(name, shape, p.dtype, tied=owners[id(p)] > 1, placement=placement)
     return found
 
 
 def _block_groups(tensors: Iterable[TensorSpec], trained: Collection[str]) -> Groups:
-    """A block's tensors by dtype, with the trained apart from the frozen.
+    """A block's tensors by dtype and split, with the trained apart from the frozen.
 
     A group with only vectors, such as fp32 norms, is not worth a gather. It stays whole, unless the block has no other.
     """
     groups: dict[object, list[TensorSpec]] = {}
     for tensor in tensors:
-        groups.setdefault((tensor.dtype, tensor.name in trained), []).append(tensor)
+        groups.setdefault((tensor.dtype, tensor.split, tensor.name in trained), []).append(tensor)
     with_matrices = [group for group in groups.values() if any(len(tensor.shape) > 1 for tensor in group)]
     if with_matrices:
         return with_matrices

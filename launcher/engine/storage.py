@@ -1,14 +1,14 @@
 """Allocating a rank's weights, masters and gradients. No model is touched, so `gacc plan` runs it on meta tensors."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.collectives import Group
-from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.distributed.mesh import SHARDS, STAGE, GroupsBySplit
 from gacc.launcher.engine.buffers import Buffers, Pooled, Resident
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
@@ -29,20 +29,24 @@ class BucketStorage:
 
     def __init__(self, setup: Setup, layout: EngineLayout) -> None:
         mesh = setup.mesh
-        self.group = mesh.group("shard") if layout.zero_stage > 0 else mesh.group()
-        self.reducer, gradients = _make_reducer(setup, layout, self.group)
+        by_split = GroupsBySplit(mesh, SHARDS if layout.zero_stage > 0 else dict.fromkeys(SHARDS, ()))
+        self.group = by_split.of(None)
+        """The ranks whose pieces together make one copy of the state."""
+        self.groups = [by_split.of(bucket.split) for bucket in layout.buckets]
+        """For each bucket, those of them that share it."""
+        self.reducer, gradients = _make_reducer(setup, layout, self.groups)
         self.weights = [torch.empty(b.numel, dtype=b.dtype, device=mesh.world.device) for b in layout.buckets]
         self.masters: list[Tensor] = []
         """This rank's fp32 slice of each bucket. Unless they are offloaded, an fp32 bucket is its own master."""
         self.pieces: list[Piece] = []
-        for bucket, weights, grads in zip(layout.buckets, self.weights, gradients, strict=True):
-            own_weights = self.group.part(weights)
+        for bucket, group, weights, grads in zip(layout.buckets, self.groups, self.weights, gradients, strict=True):
+            own_weights = group.part(weights)
             if bucket.dtype == torch.float32 and not setup.config.offload.optimizer:
-                self.pieces += _pieces(bucket, self.group.rank, grads, own_weights, None)
+                self.pieces += _pieces(bucket, group.rank, grads, own_weights, None)
             else:
                 masters = _allocate_masters(setup, len(own_weights))
                 self.masters.append(masters)
-                self.pieces += _pieces(bucket, self.group.rank, grads, masters, own_weights)
+                self.pieces += _pieces(bucket, group.rank, grads, masters, own_weights)
 
 
 class ShardedStorage:
@@ -54,7 +58,7 @@ class ShardedStorage:
     def __init__(self, setup: Setup, layout: ShardLayout) -> None:
         device = setup.mesh.world.device
         self._buckets = layout.buckets
-        self._rank = setup.mesh.group("shard").rank
+        self._groups = GroupsBySplit(setup.mesh, SHARDS)
         self.reducer = _make_span_reducer(setup, layout)
 
         self.shards: list[Tensor] = []
@@ -67,7 +71,7 @@ class ShardedStorage:
                 weights = torch.empty(bucket.shard_numel, dtype=bucket.dtype, device=device)
                 self._host_masters[index] = masters
             self.shards.append(masters if weights is None else weights)
-            self.pieces += _pieces(bucket, self._rank, grads, masters, weights)
+            self.pieces += _pieces(bucket, self._groups.of(bucket.split).rank, grads, masters, weights)
         self.shards += [torch.empty(b.shard_numel, dtype=b.dtype, device=device) for b in layout.frozen]
 
     def slices(self, index: int) -> list[tuple[int, Tensor]]:
@@ -75,7 +79,7 @@ class ShardedStorage:
         bucket = self._buckets[index]
         shard = self.shards[index]
         found = {tensor.name: (0, shard[:0]) for tensor in bucket.tensors}
-        for segment in bucket.segments(self._rank):
+        for segment in bucket.segments(self._groups.of(bucket.split).rank):
             found[segment.name] = segment.tensor_offset, shard.narrow(0, segment.shard_offset, segment.length)
         return list(found.values())
 
@@ -114,10 +118,11 @@ def _pieces(bucket: Bucket, rank: int, grads: Tensor, masters: Tensor, weights: 
     specs = {tensor.name: tensor for tensor in bucket.tensors}
     pieces = []
     for segment in bucket.segments(rank):
-        name = segment.name
+        spec = specs[segment.name]
+        offset = spec.whole_index(segment.tensor_offset)
         place = slice(segment.shard_offset, segment.shard_offset + segment.length)
         working = None if weights is None else weights[place]
-        pieces.append(Piece(name, segment.tensor_offset, grads[place], masters[place], working, spec=specs[name]))
+        pieces.append(Piece(spec.name, offset, grads[place], masters[place], working, spec=spec))
     return pieces
 
 
@@ -128,25 +133,26 @@ def _wire_dtype(config: Config) -> torch.dtype:
     return DTYPES[config.bucket.reduce_dtype]
 
 
-def _make_reducer(setup: Setup, layout: EngineLayout, group: Group) -> tuple[Reducer, list[Tensor]]:
+def _make_reducer(setup: Setup, layout: EngineLayout, groups: Sequence[Group]) -> tuple[Reducer, list[Tensor]]:
     """The reducer of stages 0 to 2, and this rank's slice of each bucket's summed gradient."""
     config = setup.config
     buckets = layout.buckets
     dtype = DTYPES[config.accumulation.dtype]
     device = setup.mesh.world.device
     communicators = communicator_count(setup, "groups.reduce", config.groups.reduce, len(buckets))
-    routes = Routes(setup.mesh, layout.zero_stage, config.groups.hierarchical, communicators, _wire_dtype(config))
+    wire_dtype = _wire_dtype(config)
+    routes = Routes(setup.mesh, buckets, layout.zero_stage, config.groups.hierarchical, communicators, wire_dtype)
 
     may_overlap = layout.overlap and config.bucket.overlap and config.clip.after_reduce
     overlap = may_overlap and not config.groups.compute_stream
     buffers: Buffers
-    if layout.zero_stage == 2 and group.size > 1:
+    if layout.zero_stage == 2 and setup.mesh.size(*SHARDS[None]) > 1:
         buffers = Pooled(buckets, routes, dtype, device)
         eager = True  # Even without overlap, since a buffer goes back to the pool only once it is reduced.
         is_serial = not overlap
     else:
-        has_peers = setup.mesh.size(*DATA) > 1
-        buffers = Resident(buckets, group, routes if has_peers else None, dtype, device)
+        has_peers = setup.mesh.size(*STAGE) > 1
+        buffers = Resident(buckets, groups, routes if has_peers else None, dtype, device)
         eager = overlap and has_peers
         is_serial = config.groups.compute_stream
     window = Window(0 if is_serial else max(2, communicators))
@@ -156,7 +162,7 @@ def _make_reducer(setup: Setup, layout: EngineLayout, group: Group) -> tuple[Red
 def _make_span_reducer(setup: Setup, layout: ShardLayout) -> SpanReducer:
     config = setup.config
     # Stage 3's gradients take the route of stage 2.
-    routes = Routes(setup.mesh, 2, False, config.groups.reduce, _wire_dtype(config))
+    routes = Routes(setup.mesh, layout.trained, 2, False, config.groups.reduce, _wire_dtype(config))
     overlap = config.bucket.overlap and not config.groups.compute_stream
     window = Window(config.groups.reduce if overlap else 0)
     return SpanReducer(layout.trained, routes, window, DTYPES[config.accumulation.dtype], setup.mesh.world.device)

@@ -44,6 +44,6 @@ def scores(values: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
-def divisors(number: int) -> str:
+def divisors(number: int, multiples_of: int = 1) -> str:
     """The divisors of a number, for a message."""
-    return ", ".join(str(n) for n in range(1, min(number, 65536) + 1) if number % n == 0)
+    return ", ".join(str(n) for n in range(multiples_of, min(number, 65536) + 1, multiples_of) if number % n == 0)

@@ -15,7 +15,7 @@ import functools
 import hashlib
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
@@ -196,16 +196,23 @@ class Forward:
     """The shape of the tokens, and the places among all of them that the model goes on with."""
     tile: tuple[tuple[int, ...], slice] | None = None
     """The shape of the tokens, and the part of its last dimension that a feed-forward is running on."""
+    slice_starts: Mapping[int, int] = field(default_factory=dict)
+    """Where ranks split the rows' tokens: by the length of a slice that this rank may have, its first token."""
+    first_head: int = 0
+    """The number of the first head that attention is running on."""
     known_rows: dict[object, Tensor | None] = field(default_factory=dict)
     """The row keys that earlier sites have worked out, by shape."""
     in_compiled_checkpoint: bool = False
     compiled_unkeyed: bool = False
     """Whether compiled code has left a site to torch since the last anchor that was entered eagerly."""
 
-    def mask(self, shape: Sequence[int], rate: float, of_attention: bool = False) -> Mask | None:
-        """The next site's mask for a tensor of that shape. None if its rows cannot be matched to the samples."""
+    def mask(self, shape: Sequence[int], rate: float, of_attention: bool = False, first_column: int = 0) -> Mask | None:
+        """The next site's mask for a tensor of that shape. None if its rows cannot be matched to the samples.
+
+        The tensor may be the columns of a wider one from `first_column` on.
+        """
         leading = tuple(shape[:-1])
-        width = shape[-1]
+        width = first_column + shape[-1]
         if not self.follow_checkpoints(draws=True):
             return None
         if torch.compiler.is_compiling():
@@ -223,7 +230,7 @@ class Forward:
         if of_attention and self.tokens is not None and width == self.tokens.size(1):
             columns = columns[self.tokens[1]]  # The keys of a whole packed row, too, count from their sample's start.
         self.drawn += 1
-        return Mask(rows, columns, rate)
+        return Mask(rows, columns[first_column:] if first_column else columns, rate)
 
     def uniform(self, shape: Sequence[int]) -> Tensor | None:
         """The next site's number in [0, 1) for each sample. None unless `shape` has one element for each."""
@@ -247,9 +254,10 @@ class Forward:
     def _cached_rows(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
         """`_rows`. Those of a tile are its part of the rows of all the tokens."""
         whole = shape if self.tile is None else self.tile[0]
-        if (whole, of_attention) not in self.known_rows:
-            self.known_rows[whole, of_attention] = self._rows(whole, of_attention)
-        rows = self.known_rows[whole, of_attention]
+        kind = whole, of_attention, self.first_head
+        if kind not in self.known_rows:
+            self.known_rows[kind] = self._rows(whole, of_attention)
+        rows = self.known_rows[kind]
         if self.tile is None or rows is None:
             return rows
         rows = rows[..., self.tile[1]]
@@ -266,18 +274,29 @@ class Forward:
 
     def _matched(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
         if self.tokens is not None:
-            seeds = self.tokens[:1]
-            places = self.tokens[1:]
+            tokens = self.tokens
+            length = shape[min(1, len(shape) - 1)] if shape else 0
+            if not of_attention and length in self.slice_starts:
+                tokens = tokens.narrow(1, self.slice_starts[length], length)
+            seeds = tokens[:1]
+            places = tokens[1:]
             if of_attention and len(shape) == 3 and (shape[0], shape[2]) == seeds.shape:
-                heads = torch.arange(shape[1], device=seeds.device)[:, None]
-                return keys(seeds[None], heads, places)
+                return keys(seeds[None], self._counted(self.first_head, shape[1])[:, None], places)
             if not of_attention and shape[:2] == seeds.shape:
                 return keys(seeds, places, *shape[2:])
             if not of_attention and shape == seeds.shape[1:]:  # A mixture of experts takes the row as a matrix.
                 return keys(seeds[0], places[0])
-        if shape[:1] == self.seeds.shape:
-            return keys(self.seeds, *shape[1:])
-        return None
+        if shape[:1] != self.seeds.shape:
+            return None
+        start = 0
+        if len(shape) > 1:
+            start = self.first_head if of_attention else self.slice_starts.get(shape[1], 0)
+        if start:
+            return keys(self.seeds[:, None], self._counted(start, shape[1]), *shape[2:])
+        return keys(self.seeds, *shape[1:])
+
+    def _counted(self, start: int, count: int) -> Tensor:
+        return torch.arange(start, start + count, device=self.seeds.device)
 
     def leave_to_torch(self, module: nn.Module | None = None) -> None:
         """Notes a site that cannot be keyed, for the warning."""
@@ -365,7 +384,7 @@ def mask(x: Tensor, layer: nn.Module) -> Mask | None:
         return None
     if not (layer.training and 0 < layer.p < 1 and x.numel()):
         return None
-    found = current.mask(x.shape, layer.p)
+    found = current.mask(x.shape, layer.p, first_column=getattr(layer, "first_column", 0))
     if found is None:
         current.leave_to_torch(layer)
     return found
@@ -439,6 +458,41 @@ def tiles(tokens: Sequence[int], parts: Iterable[slice]) -> Iterator[slice]:
         forward.tile = (tuple(tokens), part)
         yield part
     forward.tile = None
+
+
+@contextlib.contextmanager
+def slices(length: int, starts: Mapping[int, int]) -> Iterator[None]:
+    """Encloses a forward on slices of rows that are padded to `length`. `starts` has the first token of each length."""
+    forward = current
+    if forward is None:
+        yield
+        return
+    before = replace(forward)
+    if forward.tokens is not None:
+        forward.tokens = nn.functional.pad(forward.tokens, (0, length - forward.tokens.size(1)))
+    forward.slice_starts = starts
+    forward.known_rows = {}
+    try:
+        yield
+    finally:
+        forward.tokens = before.tokens
+        forward.slice_starts = before.slice_starts
+        forward.known_rows = before.known_rows
+
+
+def heads(starts: Sequence[int]) -> Iterator[int]:
+    """Counts through some parts of a layer's heads. The attention on each draws its part of the same mask."""
+    forward = current
+    if forward is None:
+        yield from range(len(starts))
+        return
+    forward.follow_checkpoints()
+    drawn = forward.drawn
+    for index, start in enumerate(starts):
+        forward.drawn = drawn
+        forward.first_head = start
+        yield index
+    forward.first_head = 0
 
 
 def sequences(lengths: Sequence[int]) -> Iterator[object]:

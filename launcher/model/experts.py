@@ -6,7 +6,7 @@ tokens [tokens, width], and with each token's experts and their weights, both [t
 
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -42,15 +42,29 @@ def projections(module: Any) -> tuple[str, str]:
     return GATE_UP if module.has_gate else "up_proj", DOWN
 
 
-def stacked_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """Those of a module's parameters whose first dimension counts its experts: matrices, biases and adapters."""
-    found = []
+def stacked_places(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The holder and name of each tensor whose first dimension counts the experts: matrices, biases and adapters."""
+    found: list[tuple[nn.Module, str]] = []
     for name in projections(module):
-        found += [own_parameters(module).get(name), own_parameters(module).get(f"{name}_bias")]
+        if own_parameters(module).get(name) is not None or quantised.weight_of(module, name) is not None:
+            found.append((module, name))
+        if own_parameters(module).get(f"{name}_bias") is not None:
+            found.append((module, f"{name}_bias"))
         adapters = own_modules(module).get(name + ADAPTERS)
         if adapters is not None:
-            found += adapters.parameters()
+            found += [(adapters.get_submodule(factor), "weight") for factor in ("lora_A", "lora_B")]
+    return found
+
+
+def stacked_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """The parameters among `stacked_places`."""
+    found = [own_parameters(holder).get(name) for holder, name in stacked_places(module)]
     return [parameter for parameter in found if parameter is not None]
+
+
+def count(module: nn.Module) -> int:
+    """The number of experts that a module holds."""
+    return _layer(module, DOWN).weight.shape[0]
 
 
 # Routers.
@@ -94,25 +108,49 @@ def run(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     return uncompiled(_run)(module, hidden_states, top_k_index, top_k_weights)
 
 
+class Masks(NamedTuple):
+    """The dropout of the inputs of the two projections' adapters, with a row for each token."""
+
+    first: Mask | None
+    second: Mask | None
+
+
+def token_masks(module: nn.Module, x: Tensor) -> Masks:
+    masks = []
+    for name in projections(module):
+        adapters: Any = own_modules(module).get(name + ADAPTERS)
+        like = None if adapters is None else adapters.lora_A.weight
+        masks.append(None if like is None else dropout.token_mask(len(x), like, adapters.lora_dropout))
+    return Masks(*masks)
+
+
 @unwatched
 def _run(module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
     if not x.numel():
         return x.clone()
+    return compute(module, x, choices, weights, token_masks(module, x))
+
+
+def compute(module: Any, x: Tensor, choices: Tensor, weights: Tensor, masks: Masks, first_expert: int = 0) -> Tensor:
+    """`run`, on some tokens. `choices` count from `first_expert`, which is the number of the first that is here."""
     first = _layer(module, projections(module)[0])
     second = _layer(module, DOWN)
     routing = Routing.of(choices, first.weight.shape[0])
     sorted_weights = weights.flatten().index_select(0, routing.order)
+    chosen = routing.experts + first_expert if first_expert else routing.experts
+    mask = masks.second
+    if mask is not None:  # This input has a row for each assignment.
+        mask = mask._replace(rows=keys(mask.rows[routing.tokens].long(), chosen))
 
-    inner = fused.grouped_linear(x, first, routing, _mask(first, x), takes_tokens=True)
+    inner = fused.grouped_linear(x, first, routing, masks.first, takes_tokens=True)
     if getattr(module, "has_post_expert_norm", False):
         inner = _activation(module)(inner)
-        outputs = fused.grouped_linear(inner, second, routing, _mask(second, inner, routing))
-        normed = module._apply_post_expert_norm(outputs, routing.experts)
+        outputs = fused.grouped_linear(inner, second, routing, mask)
+        normed = module._apply_post_expert_norm(outputs, chosen)
         return routing.summed(normed * sorted_weights[:, None]).to(x.dtype)
 
     # The second projection is linear, so the weights can go on its narrower input.
     inner = _weighted_activation(module, inner, sorted_weights)
-    mask = _mask(second, inner, routing)
     out = fused.grouped_linear(inner, second._replace(bias=None), routing, mask, sums=True)
     if second.bias is not None:
         by_expert = weights.new_zeros(len(x), len(second.bias)).scatter_add(1, choices, weights)
@@ -156,14 +194,3 @@ def _is_swiglu(module: Any) -> bool:
     if not module.has_gate or getattr(module._apply_gate, "__name__", None) != "_default_apply_gate":
         return False
     return type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
-
-
-def _mask(layer: fused.GroupedLayer, x: Tensor, routing: Routing | None = None) -> Mask | None:
-    """The dropout of the adapters' input. That has a row for each token, or with `routing` for each assignment."""
-    if layer.adapters is None:
-        return None
-    token_count = len(x) if routing is None else routing.token_count
-    mask = dropout.token_mask(token_count, x, layer.adapters.lora_dropout)
-    if mask is None or routing is None:
-        return mask
-    return mask._replace(rows=keys(mask.rows[routing.tokens].long(), routing.experts))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.model import aliases, linear_layers
+from gacc.launcher.model import aliases, linear_layers, placements
 from gacc.ops import fused, nf4, nf4_reads
 from gacc.ops.torch_private import in_func_transform, own_parameters
 
@@ -53,6 +53,18 @@ def forms(model: nn.Module) -> dict[str, Form]:
             if own_parameters(module)[name + CODES] is not None:  # Else another pipeline stage has it.
                 found[f"{path}.{name}".lstrip(".")] = form
     return found
+
+
+def whole_forms(model: nn.Module) -> dict[str, Form]:
+    """`forms`, with the shapes that split weights had."""
+    placed = placements.of(model)
+    return {name: f._replace(shape=placed[name].shape) if name in placed else f for name, f in forms(model).items()}
+
+
+def reshape(module: nn.Module, name: str, shape: tuple[int, ...]) -> None:
+    """Says that a weight's codes and scales now hold a tensor of that shape."""
+    own = vars(module)[_FORMS]
+    own[name] = own[name]._replace(shape=shape)
 
 
 def part_names(names: Iterable[str]) -> set[str]:

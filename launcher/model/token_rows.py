@@ -27,7 +27,8 @@ class WithRows(token_rows.Table):
     @property
     def weight(self) -> Tensor:
         """The merged weight, so that code which reads it and never calls the layer does not skip the rows."""
-        weight = token_rows.merged(self.frozen_weight, self.lora_rows, self.token_ids)
+        ids, rows = self.own_rows()
+        weight = token_rows.merged(self.frozen_weight, rows, ids)
         aliases.track_stand_in(self.frozen_weight, weight)
         return weight
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.distributed.collectives import Group
+from gacc.launcher.distributed.mesh import HOLDERS, SHARDS, GroupsBySplit, Mesh
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.ops.layout import Bucket
 from gacc.ops.shard import Piece
@@ -25,17 +26,18 @@ class ModelWeights:
         built = {name: p for name, p in model.named_parameters() if not p.is_meta}
         self._slices: dict[str, tuple[int, Tensor]] = {}
         """By a parameter's name, the offset of this rank's slice, and its values."""
+        holders = GroupsBySplit(mesh, HOLDERS)
         for bucket in buckets:
             if any(tensor.name in built for tensor in bucket.tensors):
-                self._set_aside(bucket, built, mesh)
+                self._set_aside(bucket, built, mesh, holders.of(bucket.split))
 
-    def _set_aside(self, bucket: Bucket, built: Mapping[str, Tensor], mesh: Mesh) -> None:
+    def _set_aside(self, bucket: Bucket, built: Mapping[str, Tensor], mesh: Mesh, holders: Group) -> None:
         flat = torch.zeros(bucket.numel, dtype=torch.float32, device=mesh.world.device)
         views = {name: view for name, view in bucket.views(flat).items() if name in built}
         for name, view in views.items():
             view.copy_(built[name])
-        mesh.group(*DATA).broadcast(flat).wait()
-        shard_rank = mesh.group("shard").rank if bucket.ranks > 1 else 0
+        holders.broadcast(flat).wait()
+        shard_rank = mesh.index(*SHARDS[bucket.split]) if bucket.ranks > 1 else 0
         for segment in bucket.segments(shard_rank):
             if segment.name in views:
                 values = views[segment.name].view(-1).narrow(0, segment.tensor_offset, segment.length)
@@ -49,8 +51,11 @@ class ModelWeights:
 
 @torch.no_grad()
 def fill(pieces: Iterable[Piece], source: WeightSource) -> None:
-    """Sets this rank's masters and working weights. `Engine.publish` then sends them to the other ranks."""
+    """Sets this rank's masters and working weights. `Engine.publish` then sends them to the other ranks.
+
+    `source` counts the elements of this rank's part of a split tensor, as `placements.Parts` does.
+    """
     for piece in pieces:
-        source.fill(piece.name, piece.offset, piece.master)
+        source.fill(piece.name, piece.local_offset, piece.master)
         if piece.weight is not None:
             piece.weight.copy_(piece.master)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gacc.launcher.assembly import offload
 from gacc.launcher.assembly.optimizer import replica_axes, whole_state_bytes
-from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.distributed.mesh import DATA, STAGE
 from gacc.launcher.engine.gathered import GatheredBuckets
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
@@ -195,7 +195,7 @@ class Replay:
                 return 0
             self._link.wait()
         self._note_peak(self._memory.take_peak(), 0)
-        return sent / self._mesh.size(*DATA)
+        return sent / self._mesh.size(*STAGE)
 
     def _borrow_state(self, tensors: Sequence[TensorSpec], weights: Tensor, gradients: Tensor) -> Tensor:
         """Stands in for the steps of a `torch.optim` class, each of which has its offloaded state on the device."""
@@ -214,8 +214,8 @@ class Replay:
         self._shards.finish()
         self.buckets.reducer.finish()
         self._note_peak(self._memory.take_peak(), self._trace.events[-1].live)
-        for flat in self.buckets.weights:
-            self.buckets.group.all_gather(flat)
+        for group, flat in zip(self.buckets.groups, self.buckets.weights, strict=True):
+            group.all_gather(flat)
         return [*sent, last + self._mesh.take_sent()]
 
     def _micro_batch(self, waiting: int, last: bool) -> float:

@@ -107,8 +107,9 @@ class Tracer:
         for tensor in setup.tensors:
             # A CPU widens the factors of an fp32 sum first. A GPU makes no such copies.
             dtype = DTYPES[config.accumulation.dtype] if device == "cpu" else tensor.dtype
-            self._gradients[tensor.name] = torch.empty(tensor.shape, dtype=dtype)
-        self._backward = Backward({name: model.get_parameter(name) for name in self._gradients}, cast(Reducer, self))
+            self._gradients[tensor.name] = torch.empty(tensor.local_shape, dtype=dtype)
+        named = dict(model.named_parameters())
+        self._backward = Backward({name: named[name] for name in self._gradients}, cast(Reducer, self))
         if config.bucket.direct:
             install_direct_writes(setup, self._backward.sinks)
 

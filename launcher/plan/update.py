@@ -9,7 +9,7 @@ from torch import Tensor
 from gacc.launcher.assembly.layout import PipelineLayout
 from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.distributed.collectives import Group
-from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.distributed.mesh import STAGE
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.model.parameters import DTYPES
@@ -48,7 +48,7 @@ class Update:
             memory, sent = replay.run(self.batching.micro_batches, self._untrained_of(pipeline_rank))
             memories.append(memory)
             offloaded = max(offloaded, replay.offloaded)
-            wire += sent * self.mesh.size(*DATA)
+            wire += sent * self.mesh.size(*STAGE)
         wire += self._statistics_traffic(replay.buckets.group)
         wire += self._pipeline_traffic(replay.buckets.group)
         return replace(self._of_fullest(memories, layouts, wire), offloaded=offloaded)
@@ -83,7 +83,7 @@ class Update:
         batching = self.batching
         activations = sum(trace.output for trace in self.traces) * batching.size / batching.largest_micro_batch
         tied_elements = sum(tensor.numel * (len(split.holders[tensor.name]) - 1) for tensor in self.whole.tensors)
-        tied = tied_elements * self._gradient_itemsize * self.mesh.size(*DATA) // shard_group.size
+        tied = tied_elements * self._gradient_itemsize * self.mesh.size(*STAGE) // shard_group.size
         both_ways = 2 * (activations + tied)
         if not runs_forward_twice(self.whole.root.task):
             return both_ways

@@ -15,7 +15,7 @@ from torch import Tensor
 from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.data.loader import MicroBatch
-from gacc.launcher.distributed.mesh import Mesh
+from gacc.launcher.distributed.mesh import TOKENS, Mesh
 from gacc.launcher.io.trace import phase
 from gacc.launcher.model import blocks, routing
 from gacc.launcher.model.root import Root
@@ -89,7 +89,7 @@ class Balancing:
         self._inner = inner
         self._mixture = mixture
         self._everyone = mesh.group(*mesh.axes)
-        self._counts_terms = mesh.group("pipeline").rank == 0
+        self._counts_terms = mesh.index("pipeline", *TOKENS) == 0
         self._tally = _Tally(self.mixture, root.device)
         self._has_warned = False
 

@@ -2,11 +2,22 @@
 
 from gacc.launcher.task.abilities import packed_lengths, pads
 from gacc.launcher.task.calls import as_number, forward_name, has_batch_loss, has_method, takes
-from gacc.launcher.task.protocol import NO_GRADIENT, Batch, Gather, Mixture, Split, Task, TokenWise, Vocabulary
+from gacc.launcher.task.protocol import (
+    NO_GRADIENT,
+    Batch,
+    Divisible,
+    Gather,
+    Mixture,
+    Split,
+    Task,
+    TokenWise,
+    Vocabulary,
+)
 
 __all__ = [
     "NO_GRADIENT",
     "Batch",
+    "Divisible",
     "Gather",
     "Mixture",
     "Split",

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeGuard, TypeVar
 from torch import Tensor, nn
 
 from gacc.launcher.task.calls import has_batch_loss, has_method
-from gacc.launcher.task.protocol import Batch, Gather, Mixture, TokenWise, Vocabulary
+from gacc.launcher.task.protocol import Batch, Divisible, Gather, Mixture, TokenWise, Vocabulary
 
 AbilityT = TypeVar("AbilityT")
 
@@ -68,6 +68,16 @@ class HasTokenWise(Protocol):
 class HasStages(Protocol):
     def stages(self, model: Any, count: int) -> Sequence[nn.Module]:
         """The model in `count` parts, for a pipeline."""
+
+
+class Parallelises(Protocol):
+    """For the `parallel` keys. Its loss is that of the whole micro-batch, on each of the ranks that split one."""
+
+    def divisible(self, model: Any) -> Divisible:
+        """What the ranks along each axis could share."""
+
+    def parallelise(self, model: Any, groups: Any) -> Sequence[str]:
+        """Splits the model among the ranks, with `launcher/parallel/`. Returns notes for the summary."""
 
 
 class HasUntrained(Protocol):
@@ -206,6 +216,7 @@ ABILITIES: tuple[type, ...] = (
     HasBlocks,
     HasTokenWise,
     HasStages,
+    Parallelises,
     HasUntrained,
     HasVocabulary,
     HasLengths,

@@ -1,6 +1,6 @@
 """What gacc needs to know about the thing that it trains."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -50,6 +50,19 @@ class Mixture(NamedTuple):
     experts: int
     balancing_weight: float
     """The factor on the balancing loss. With 0 there is none."""
+
+
+class Divisible(NamedTuple):
+    """For each `parallel` axis, the counts of what its ranks would share, by name. A text says why they cannot."""
+
+    context: Mapping[str, int] | str
+    """The ranks along `tensor` share these too."""
+    tensor: Mapping[str, int] | str
+    expert: Mapping[str, int] | str
+
+    @classmethod
+    def by_none(cls, reason: str) -> "Divisible":
+        return cls(reason, reason, reason)
 
 
 class Task(Protocol):

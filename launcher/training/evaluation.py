@@ -19,6 +19,7 @@ from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.data.loader import BatchLoader, MicroBatch, raise_fault
 from gacc.launcher.data.mix import Mix
+from gacc.launcher.distributed.mesh import TOKENS
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import BadSample, InputError, SavesFirst
 from gacc.launcher.io import run_folder
@@ -63,6 +64,8 @@ class _Evaluation:
         self._loader = job.state.eval
         self._most = most
         self._predicts = predictions.are_scored(job.root.task)
+        self._counts = job.state.mesh.index(*TOKENS) == 0
+        """Whether this rank's results count. The ranks that share samples all have the same."""
         self._rows: list[predictions.Rows] = []
         if self._predicts and job.root.stage is not None:
             _require_predicting_stage(job)
@@ -105,7 +108,7 @@ class _Evaluation:
             for micro_batch in micro_batches:
                 scores = self._score(micro_batch, first)
                 _add(sums, scores)
-                if scores:  # A filler and an earlier pipeline stage have none.
+                if scores:  # A filler, an earlier pipeline stage and a rank that does not count have none.
                     terms += micro_batch.terms
                 if fault is None:
                     fault = micro_batch.fault
@@ -126,6 +129,8 @@ class _Evaluation:
         watchdog.beat()
         seed_generators(order.seed_of(job.config.seed, *micro_batch.indices[:1]), job.world.device)
         scores = job.runner.evaluate(micro_batch)
+        if not self._counts:
+            scores = {}
         if self._predicts and micro_batch.batch is not None:
             outputs = job.runner.call(micro_batch, "predict")
             if scores and isinstance(outputs, Mapping):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.data.loader import MicroBatch, raise_fault
-from gacc.launcher.distributed.mesh import DATA, Mesh
+from gacc.launcher.distributed.mesh import DATA, STAGE, TOKENS, Mesh
 from gacc.launcher.engine.interface import Engine
 from gacc.launcher.engine.lockstep import DIFFERENT_BLOCKS
 from gacc.launcher.errors import GaccError
@@ -77,11 +77,12 @@ class TermCount:
 class StepStatistics:
     def __init__(self, mesh: Mesh, engine: Engine, shard: Shard, holders: Mapping[str, Sequence[int]]) -> None:
         """`holders` has the pipeline ranks that hold each parameter. In the norm, all its copies count as one."""
-        copies = mesh.size(*DATA) // engine.group.size
+        copies = mesh.size(*STAGE) // engine.group.size
         self._everyone = mesh.group(*mesh.axes)
         self._world = mesh.world
         self._engine = engine
         self._pipeline = mesh.group("pipeline")
+        self._counts_losses = mesh.index(*TOKENS) == 0  # The ranks that share samples all have their whole loss.
         self._shard = shard
         self._names = list(shard.rules)
         stages_holding = [len(holders[name]) if name in holders else 1 for name in self._names]
@@ -105,7 +106,8 @@ class StepStatistics:
         used_flags = [name in used for name in self._names]
         paths = [0] * self._pipeline.size
         paths[self._pipeline.rank] = self._engine.path
-        vector = pack(squares, used_flags, requests, paths, losses, local, imbalance, mismatch)
+        own_losses = losses if self._counts_losses else []
+        vector = pack(squares, used_flags, requests, paths, own_losses, local, imbalance, mismatch)
         if more is not None:
             vector = torch.cat([more, vector])
         self._everyone.all_reduce(vector).wait()

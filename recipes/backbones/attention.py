@@ -50,6 +50,18 @@ class Packing:
         positions = torch.cat([torch.arange(length, device="cpu") for length in lengths])[None]
         return cls(lengths, to_device(bounds, device), to_device(positions, device))
 
+    def followed_by(self, length: int) -> "Packing":
+        """With one more sequence, unless that is empty."""
+        if not length:
+            return self
+        bounds = torch.cat([self.bounds, self.bounds[-1:] + length])
+        positions = torch.cat([self.positions, torch.arange(length, device=self.positions.device)[None]], 1)
+        return Packing([*self.lengths, length], bounds, positions)
+
+    def fields(self) -> dict[str, Any]:
+        """The inverse of `of`."""
+        return {"lengths": self.lengths, "cu_seqlens": self.bounds, "position_ids": self.positions}
+
 
 @dataclass(frozen=True, eq=False)
 class Visibility:
@@ -61,11 +73,11 @@ class Visibility:
     """The additive mask [window, 2 x window] from a chunk of queries to its own keys and the chunk before."""
 
     @classmethod
-    def of(cls, like: Tensor, packing: Packing | None, window: int | None) -> "Visibility":
-        """For tensors `like` this one, [batch, length, ...]. A window that no sequence outgrows is left out."""
+    def of(cls, like: Tensor, packing: Packing | None, window: int | None, slices: int = 1) -> "Visibility":
+        """For rows of `slices` tensors `like` [batch, length, ...]. A window that no sequence outgrows is left out."""
         if window is None:
             return cls(packing)
-        longest = like.size(1) if packing is None else max(packing.lengths)
+        longest = slices * like.size(1) if packing is None else max(packing.lengths)
         if window >= longest:
             return cls(packing)
         seen = like.new_ones(window, 2 * window, dtype=torch.bool).triu_(1).tril_(window)

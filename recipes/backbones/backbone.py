@@ -11,7 +11,8 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import blocks
 from gacc.launcher.model.first_weights import Initialise, Start
-from gacc.launcher.task import Batch, Gather, Mixture, TokenWise
+from gacc.launcher.parallel.groups import Groups
+from gacc.launcher.task import Batch, Divisible, Gather, Mixture, TokenWise
 from gacc.recipes.backbones import feed_forwards
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.spec import ModelSpec, Workload
@@ -147,6 +148,14 @@ class Backbone(ABC):
             f"pipeline.stages={count}, but a classifier from transformers cannot be split into stages. "
             "Use pipeline.stages=1 with sharding.stage=3."
         )
+
+    def divisible(self, model: Any) -> Divisible:
+        """What the ranks along each `parallel` axis could share."""
+        return Divisible.by_none("only the models of +recipe=llama, sft and hf can be split. Leave the key out")
+
+    def parallelise(self, model: Any, groups: Groups) -> list[str]:
+        """Splits the model along the axes that `divisible` allows. Returns notes for the summary."""
+        raise NotImplementedError
 
     def token_layers(self, model: Any) -> Sequence[nn.Module | None]:
         """The embedding and the head, if LoRA can train single rows of them."""

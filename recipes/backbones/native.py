@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributions import Normal
 
 from gacc.launcher.errors import InputError
@@ -17,7 +17,7 @@ from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.launcher.task import Batch
 from gacc.recipes.backbones import stack
 from gacc.recipes.backbones.backbone import Backbone
-from gacc.recipes.backbones.outputs import HiddenStates
+from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.shape import Shape, require_room
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stack import Costs, Stack
@@ -133,9 +133,13 @@ class NativeBackbone(Backbone, Generic[ShapeT]):
     def stages(self, model: Stack, count: int, workload: Workload) -> Sequence[Stage]:
         return stack.split(model, count, self.costs(model, workload))
 
-    def outputs(self, model: Stack, batch: Batch) -> HiddenStates:
-        fields = {name: batch[name] for name in stack.FIELDS if name in batch}
-        return HiddenStates(model(batch["tokens"], project=False, **fields), model.output_layer())
+    def outputs(self, model: Stack, batch: Batch) -> Outputs:
+        def final_hidden(own: Batch) -> Tensor:
+            fields = {name: own[name] for name in stack.FIELDS if name in own}
+            hidden: Tensor = model(own["tokens"], project=False, **fields)
+            return hidden
+
+        return model.outputs(final_hidden, batch)
 
     def flops_per_token(self, model: Stack, workload: Workload) -> float:
         costs = self.costs(model, workload)

@@ -51,8 +51,8 @@ class HiddenStates(Outputs):
 
     def __init__(self, hidden: Tensor, head: nn.Linear, scaling: Scaling = UNSCALED) -> None:
         self._hidden = hidden
-        self._head = head
-        self._scaling = scaling
+        self.layer = head
+        self.scaling = scaling
 
     @property
     def hidden(self) -> Tensor:
@@ -60,21 +60,21 @@ class HiddenStates(Outputs):
 
     @property
     def head(self) -> nn.Linear:
-        if self._scaling != UNSCALED:
+        if self.scaling != UNSCALED:
             raise InputError(_NO_HEAD)
-        return self._head
+        return self.layer
 
     def logits(self) -> Tensor:
-        return self._scaling.apply(self._head(self._hidden))
+        return self.scaling.apply(self.layer(self._hidden))
 
     def cross_entropy(self, labels: Tensor) -> Tensor:
-        return fused.linear_cross_entropy(self._hidden, self._head, labels, self._scaling)
+        return fused.linear_cross_entropy(self._hidden, self.layer, labels, self.scaling)
 
     def log_probs(self, labels: Tensor) -> Tensor:
-        return fused.linear_log_probs(self._hidden, self._head, labels, self._scaling)
+        return fused.linear_log_probs(self._hidden, self.layer, labels, self.scaling)
 
     def argmax(self) -> Tensor:
-        return fused.linear_argmax(self._hidden, self._head)
+        return fused.linear_argmax(self._hidden, self.layer)
 
 
 class WholeLogits(Outputs):

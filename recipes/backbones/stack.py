@@ -4,6 +4,8 @@ docs/objectives.md lists the fields of a batch.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -11,8 +13,10 @@ from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import dropout
+from gacc.launcher.parallel.groups import slicing_tokens_of
 from gacc.launcher.task import Batch
-from gacc.recipes.backbones.outputs import HiddenStates
+from gacc.recipes.backbones import sliced
+from gacc.recipes.backbones.outputs import HiddenStates, Outputs
 from gacc.recipes.backbones.rows import padded, pick
 from gacc.recipes.backbones.shape import Shape
 from gacc.recipes.backbones.stage import Stage
@@ -69,6 +73,20 @@ class Stack(nn.Module, ABC):
         outputs = HiddenStates(hidden, self.output_layer())
         return outputs.logits() if labels is None else outputs.cross_entropy(labels)
 
+    def own_batch(self, batch: Batch) -> AbstractContextManager[Batch]:
+        """Encloses a forward, and gives this rank's part of the batch. That is all, unless ranks split the rows."""
+        groups = slicing_tokens_of(self)
+        return nullcontext(batch) if groups is None else sliced.running(groups, batch)
+
+    def outputs(self, final_hidden: Callable[[Batch], Tensor], batch: Batch) -> Outputs:
+        """The outputs for a batch, given the way from this rank's part of it to the input of the output layer."""
+        with self.own_batch(batch) as own:
+            hidden = final_hidden(own)
+        groups = slicing_tokens_of(self)
+        if groups is None:
+            return HiddenStates(hidden, self.output_layer())
+        return sliced.outputs(groups, batch, hidden, self.output_layer())
+
     def run_blocks(
         self, blocks: list[nn.Module], hidden: Tensor, batch: Batch, predict_indices: Tensor | None
     ) -> Tensor:
@@ -101,14 +119,15 @@ class StackStage(Stage):
         self._embed = model.embed
         self._run_blocks = model.run_blocks
         self._finish = model.finish
-        self._output_layer = model.output_layer
+        self._own_batch = model.own_batch
+        self._outputs = model.outputs
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        return self._run(hidden, batch, predict_indices=None)
+        with self._own_batch(batch) as own:
+            return self._run(hidden, own, predict_indices=None)
 
-    def outputs(self, hidden: Tensor | None, batch: Batch) -> HiddenStates:
-        hidden = self._run(hidden, batch, batch.get("predict_indices"))
-        return HiddenStates(self._finish(hidden), self._output_layer())
+    def outputs(self, hidden: Tensor | None, batch: Batch) -> Outputs:
+        return self._outputs(lambda own: self._finish(self._run(hidden, own, own.get("predict_indices"))), batch)
 
     def _run(self, hidden: Tensor | None, batch: Batch, predict_indices: Tensor | None) -> Tensor:
         if hidden is None:

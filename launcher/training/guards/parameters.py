@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.assembly.lora import held_base
-from gacc.launcher.distributed.mesh import DATA
+from gacc.launcher.distributed.mesh import STAGE
 from gacc.launcher.engine.optional import FindsStrangers, WatchesWeights, has_part
 from gacc.launcher.engine.watch import fingerprint
 from gacc.launcher.errors import InputError
@@ -80,7 +80,7 @@ class ParameterGuard:
         self._model = job.root.model
         self._statistics = job.root.statistics
         self._changes = job.changes
-        self._data_ranks = job.state.mesh.size(*DATA)
+        self._stage_ranks = job.state.mesh.size(*STAGE)
         self._is_on = has_part(engine, WatchesWeights)  # An engine of a user's own may replace parameters itself.
         self._finder = engine if has_part(engine, FindsStrangers) else None
 
@@ -142,7 +142,7 @@ class ParameterGuard:
                 "built. Leave it trainable in the task's model(), or under LoRA name it in lora.also_train. A callback "
                 "may then freeze it with requires_grad_(False), from on_start, and unfreeze it later."
             )
-        self._check_outsiders(is_exact=self._data_ranks == 1 and loss_scale == 1)
+        self._check_outsiders(is_exact=self._stage_ranks == 1 and loss_scale == 1)
 
     def _check_outsiders(self, is_exact: bool) -> None:
         """With `is_exact`, their gradients are a plain loop's, so the user's own code may update them."""

@@ -1,6 +1,7 @@
 """The backbone of a masked or causal language model from `transformers`."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -9,11 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.text import first_line
+from gacc.launcher.model.experts import count as count_experts
 from gacc.launcher.model.first_weights import Initialise
-from gacc.launcher.task import Batch, Gather, Mixture
+from gacc.launcher.parallel import expert
+from gacc.launcher.parallel.groups import Groups, slicing_tokens_of
+from gacc.launcher.parallel.tensor import vocabulary
+from gacc.launcher.task import Batch, Divisible, Gather, Mixture
 from gacc.ops import direct, fused
 from gacc.ops.torch_private import FakeTensor
-from gacc.recipes.backbones.hf import dataflow, delta_net, layers, packing, routers, stages, trials
+from gacc.recipes.backbones import sliced
+from gacc.recipes.backbones.attention import Packing
+from gacc.recipes.backbones.hf import dataflow, delta_net, experts, layers, packing, parallel, routers, stages, trials
 from gacc.recipes.backbones.hf.base import SeesLabels, TransformersBackbone
 from gacc.recipes.backbones.hf.forward import Forward
 from gacc.recipes.backbones.hf.routers import Routers
@@ -105,15 +113,40 @@ class HfBackbone(TransformersBackbone):
                 packing.verify(model, logits, rows, self._own_attention, dtype)
             except (packing.Unpackable, InputError, RuntimeError) as error:
                 reason = str(error) if isinstance(error, packing.Unpackable) else "it fails on a packed row"
+                if slicing_tokens_of(model):
+                    raise self._cannot_slice(reason) from None
                 self._give_up_packing(spec, reason)
                 packing.disable(model, self._own_attention)
-        self._has_plain_head = isinstance(self.outputs(model, {"tokens": rows}), HiddenStates)
+        if slicing_tokens_of(model):
+            self._examine_slices(model, rows, dtype)
+        else:
+            self._has_plain_head = isinstance(self.outputs(model, {"tokens": rows}), HiddenStates)
         if self.style == "causal" and trials.sees_later_tokens(logits, rows, trials.rounding(model, dtype)):
             refusal = self.library().refused("lets a token see later ones, so it would read its own labels")
             raise SeesLabels(str(refusal))
         pads = spec.ragged and (not spec.packed or self.why_unpackable is not None)
         if pads and trials.sees_length(logits, rows, dtype):
             raise self.library().refused("gives other logits when a row is padded, so the layout would change the run")
+
+    def _examine_slices(self, model: nn.Module, rows: Tensor, dtype: torch.dtype) -> None:
+        """Refuses a model that gives other logits on slices of the rows than on whole ones."""
+        packed = Packing.with_lengths([rows.size(1)] * 2, rows.device).fields() | {"tokens": rows.view(1, -1)}
+        for batch in {"tokens": rows}, packed:
+            expected = self.logits(model, batch).float()
+            try:
+                found = self.outputs(model, batch).logits().float()
+            except (InputError, RuntimeError) as error:
+                if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+                    raise
+                raise self._cannot_slice(f"it fails on a slice of a row ({first_line(error)})") from None
+            if trials.differ(found, expected, dtype):
+                raise self._cannot_slice("it gives other logits on a slice of a row")
+
+    def _cannot_slice(self, reason: str) -> InputError:
+        return self.source.error(
+            f"parallel.context and parallel.tensor cannot split this {self.source.config['model_type']} model, since "
+            f"{reason}. Set both to 1, and use sharding.stage=3."
+        )
 
     def token_layers(self, model: Any) -> Sequence[nn.Module | None]:
         return model.get_input_embeddings(), model.get_output_embeddings()
@@ -125,31 +158,84 @@ class HfBackbone(TransformersBackbone):
         return self._forward(model).logits(batch)
 
     def outputs(self, model: nn.Module, batch: Batch) -> Outputs:
+        groups = slicing_tokens_of(model)
+        if groups is not None:
+            return self._sliced_outputs(model, batch, groups)
         with self._running(model, batch):
             return self._forward(model).outputs(batch, may_skip_head=self._has_plain_head is not False)
 
+    def _sliced_outputs(self, model: Any, batch: Batch, groups: Groups) -> Outputs:
+        head = model.get_output_embeddings()
+        may_skip_head = self._has_plain_head is not False
+        is_share = may_skip_head and vocabulary.is_split(head)
+        with contextlib.ExitStack() as stack:
+            if is_share:
+                stack.enter_context(vocabulary.own_logits_only(head, groups))
+            own = self._forward(model).outputs(stack.enter_context(self._running(model, batch)), may_skip_head)
+        if isinstance(own, HiddenStates):
+            self._has_plain_head = True
+            return sliced.outputs(groups, batch, own.hidden, own.layer, own.scaling)
+        if isinstance(head, nn.Linear):  # An early pipeline stage has none.
+            self._has_plain_head = False
+        if is_share:  # The trial forward has found that the model needs all its logits.
+            return self._sliced_outputs(model, batch, groups)
+        return sliced.outputs_of_logits(groups, batch, own)
+
     def _run_layers(self, model: nn.Module, batch: Batch) -> None:
         """Runs a pipeline stage that has no head."""
-        with self._running(model, batch):
-            self.call(model, **packing.inputs(batch))
+        with self._running(model, batch) as own:
+            self.call(model, **packing.inputs(own))
 
     def _forward(self, model: nn.Module) -> Forward:
         return Forward(model, partial(self.call, model), self.style, self.library().refused)
 
     @contextlib.contextmanager
-    def _running(self, model: nn.Module, batch: Batch) -> Iterator[None]:
-        """Encloses a forward, and tells the launcher what it has routed."""
+    def _running(self, model: nn.Module, batch: Batch) -> Iterator[Batch]:
+        """Encloses a forward, and tells the launcher what it has routed. It gives this rank's part of the batch."""
+        groups = slicing_tokens_of(model)
         is_planned = self.style == "causal" and isinstance(batch["tokens"], FakeTensor)
         with contextlib.ExitStack() as stack:
             if is_planned:
                 stack.enter_context(packing.without_causal_mask(model))
+            if groups is not None:
+                own = stack.enter_context(sliced.running(groups, batch))
+                batch = stack.enter_context(parallel.with_positions(model, groups, batch, own))
             if self._routers is not None and self.mixture is not None:
                 stack.enter_context(self._routers.watching(model, batch.get("mask")))
-            yield
+            yield batch
 
     @property
     def mixture(self) -> Mixture | None:
         return None if self._routers is None else self._routers.mixture
+
+    # Splitting among ranks.
+
+    def divisible(self, model: Any) -> Divisible:
+        kind = f"this {self.source.config['model_type']} model"
+        counts = [count_experts(module) for module in experts.modules(model)]
+        by_expert = {"experts": math.gcd(*counts)} if counts else {}
+        no_experts = f"{kind} has no experts in the stacked form of transformers. Leave the key out"
+        try:
+            if self.style != "causal":
+                raise packing.Unpackable("it is no causal language model")
+            packing.require_packable(model)
+        except packing.Unpackable as reason:
+            why = f"gacc cannot give {kind} its own attention, since {reason}. Leave the key out"
+            return Divisible(why, why, by_expert or no_experts)
+        no_plan = f"transformers has no base_model_tp_plan for {kind}. Use parallel.context"
+        return Divisible(parallel.heads(model), parallel.widths(model) or no_plan, by_expert or no_experts)
+
+    def parallelise(self, model: Any, groups: Groups) -> list[str]:
+        if groups.expert.size > 1:
+            expert.split(model, groups)
+        if groups.tokens.size == 1:
+            return []
+        if self.why_unpackable is not None:
+            raise self._cannot_slice(self.why_unpackable)
+        if model.config._attn_implementation != packing.NAME:
+            self._own_attention = packing.enable(model)
+        self._is_examined = False
+        return parallel.install(model, groups)
 
     # Pipelines.
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.model import meta
+from gacc.launcher.model import meta, placements
 from gacc.launcher.model.experts import stacked_parameters
 from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.recipes.backbones.backbone import Backbone, State
@@ -187,11 +187,13 @@ class TransformersBackbone(Backbone):
         for name, module in model.named_modules():
             if isinstance(module, nn.Embedding):
                 continue
-            for parameter in module.parameters(recurse=False):
-                if parameter.dim() == 3 and (parameter in stacked or "expert" in name):
-                    weights += parameter.shape[1:].numel() * (active_experts or len(parameter))
-                elif parameter.dim() > 1 and parameter not in stacked:
-                    weights += parameter.numel() * (workload.predicted if module is head else 1)
+            for own_name, parameter in module.named_parameters(recurse=False):
+                placement = placements.own(module).get(own_name)
+                shape = parameter.shape if placement is None else torch.Size(placement.shape)
+                if len(shape) == 3 and (parameter in stacked or "expert" in name):
+                    weights += shape[1:].numel() * (active_experts or shape[0])
+                elif len(shape) > 1 and parameter not in stacked:
+                    weights += shape.numel() * (workload.predicted if module is head else 1)
         if not hasattr(config, "num_attention_heads"):
             return 6 * weights
         width = getattr(config, "num_hidden_layers", 0) * _attention_width(config)

@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gacc.launcher.parallel import exchanges
+from gacc.launcher.parallel.groups import Groups
 from gacc.ops import fused
 from gacc.ops.delta_rule import gated_delta_rule
 from gacc.ops.short_conv import short_conv
@@ -134,7 +136,8 @@ def _forward(layer: Any, form: str, /, hidden_states: Tensor, *args: Any, **opti
         if packing is not None:
             raise RuntimeError("A gated delta-rule layer cannot take packed sequences with a cache or a mask.")
         return type(layer).forward(layer, hidden_states, *args, **options)
-    if packing is None and not fused.is_on():
+    groups: Groups | None = getattr(layer, "token_ranks", None)
+    if packing is None and groups is None and not fused.is_on():
         return type(layer).forward(layer, hidden_states, **options)
 
     projected = _FORMS[form].project(layer, hidden_states)
@@ -145,18 +148,57 @@ def _forward(layer: Any, form: str, /, hidden_states: Tensor, *args: Any, **opti
         log_beta = log_beta + math.log(2)
 
     # Compiled, it would start anew for each set of lengths.
-    mixed = uncompiled(_mix)(layer, projected.query_key_value, log_decay, log_beta, packing)
+    mix = _mix if groups is None else functools.partial(_mix_own_heads, groups)
+    mixed = uncompiled(mix)(layer, projected.query_key_value, layer.conv1d.weight, log_decay, log_beta, packing)
     normed = getattr(layer, _FORMS[form].norm)(mixed, projected.gate.reshape(mixed.shape))
     return getattr(layer, _FORMS[form].output)(normed.view(*hidden_states.shape[:-1], -1))
 
 
-def _mix(layer: Any, query_key_value: Tensor, log_decay: Tensor, log_beta: Tensor, packing: Packing | None) -> Tensor:
-    """The part of the layer that mixes tokens. It returns [tokens x heads, head_dim]."""
-    rows, length, _ = query_key_value.shape
+def _mix(
+    layer: Any, query_key_value: Tensor, taps: Tensor, log_decay: Tensor, log_beta: Tensor, packing: Packing | None
+) -> Tensor:
+    """The part of the layer that mixes tokens, on all its heads or a share. It returns [tokens x heads, head_dim]."""
+    rows, length, width = query_key_value.shape
     lengths: Sequence[int] = [length] * rows if packing is None else packing.lengths
-    convolved = short_conv(query_key_value.flatten(0, 1), layer.conv1d.weight.squeeze(1), lengths)
-    query, key, value = convolved.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+    convolved = short_conv(query_key_value.flatten(0, 1), taps.squeeze(1), lengths)
+    widths = _widths(layer)
+    query, key, value = convolved.split([each * width // sum(widths) for each in widths], -1)
     query = query.unflatten(-1, (-1, layer.head_k_dim))
     key = key.unflatten(-1, (-1, layer.head_k_dim))
     value = value.unflatten(-1, (-1, layer.head_v_dim))
     return gated_delta_rule(query, key, value, log_decay.flatten(0, 1), log_beta.flatten(0, 1), lengths).flatten(0, 1)
+
+
+def _widths(layer: Any) -> list[int]:
+    """Those of the queries, the keys and the values."""
+    return [layer.key_dim, layer.key_dim, layer.value_dim]
+
+
+def key_heads(layer: Any) -> int:
+    return int(layer.key_dim // layer.head_k_dim)
+
+
+def _mix_own_heads(
+    groups: Groups,
+    layer: Any,
+    query_key_value: Tensor,
+    taps: Tensor,
+    log_decay: Tensor,
+    log_beta: Tensor,
+    packing: Packing | None,
+) -> Tensor:
+    """`_mix` where ranks split the rows. As around attention, they trade their tokens for a share of the heads."""
+    if not groups.is_sliced:
+        return _mix(layer, query_key_value, taps, log_decay, log_beta, packing)
+    group = groups.tokens
+
+    def by_rank(x: Tensor, dim: int) -> Tensor:
+        """Puts each rank's queries, keys and values side by side."""
+        parts = [torch.unflatten(part, dim, (group.size, -1)) for part in torch.split(x, _widths(layer), dim)]
+        return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
+
+    query_key_value, log_decay, log_beta = (
+        exchanges.trade(group, x, scattered=2, gathered=1) for x in (by_rank(query_key_value, 2), log_decay, log_beta)
+    )
+    mixed = _mix(layer, query_key_value, exchanges.own_part(group, 0, by_rank(taps, 0)), log_decay, log_beta, packing)
+    return exchanges.trade(group, mixed.reshape(*log_decay.shape, -1), scattered=1, gathered=2).flatten(0, 2)

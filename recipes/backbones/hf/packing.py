@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
@@ -41,10 +41,19 @@ def _attention(
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     window, chunk = reach.of(module, options)
     packing = options.get("packing") or relay.current
-    visible = Visibility.of(query, packing, window) if chunk is None else Visibility.in_chunks(query, packing, chunk)
     rate = options.get("dropout") or 0.0
     cap = options.get("softcap")
-    mixed = attend(query, key, value, visible, rate, options.get("scaling"), cap=cap, sinks=options.get("s_aux"))
+    sinks = options.get("s_aux")
+
+    def on_whole_rows(query: Tensor, key: Tensor, value: Tensor, heads: slice | None = None) -> Tensor:
+        visible = (
+            Visibility.of(query, packing, window) if chunk is None else Visibility.in_chunks(query, packing, chunk)
+        )
+        own_sinks = sinks if sinks is None or heads is None else sinks[heads]
+        return attend(query, key, value, visible, rate, options.get("scaling"), cap=cap, sinks=own_sinks)
+
+    ulysses = getattr(module, "ulysses", None)
+    mixed = on_whole_rows(query, key, value) if ulysses is None else ulysses(query, key, value, on_whole_rows)
     return mixed.contiguous(), None
 
 
@@ -61,10 +70,13 @@ def _transformers() -> Any:
 
 def inputs(batch: Batch) -> dict[str, Any]:
     """The arguments of a language model's forward."""
+    arguments: dict[str, Any] = {"input_ids": batch["tokens"]}
     packing = Packing.of(batch)
-    if packing is None:
-        return {"input_ids": batch["tokens"]}
-    return {"input_ids": batch["tokens"], "position_ids": packing.positions, "packing": packing}
+    if packing is not None:
+        arguments |= {"position_ids": packing.positions, "packing": packing}
+    if "own_position_ids" in batch:  # Ranks split the row.
+        arguments["position_ids"] = batch["own_position_ids"]
+    return arguments
 
 
 def has_cap_or_sinks(model: Any) -> bool:
@@ -72,7 +84,7 @@ def has_cap_or_sinks(model: Any) -> bool:
 
     Its own would keep every score, or in some versions of `transformers` leave the cap out.
     """
-    return _has_cap(model) or any(getattr(layer, "sinks", None) is not None for layer in _attention_layers(model))
+    return _has_cap(model) or any(getattr(layer, "sinks", None) is not None for layer in attention_layers(model))
 
 
 def _has_cap(model: Any) -> bool:
@@ -83,9 +95,9 @@ def enable(model: Any) -> str:
     """Makes the model keep packed sequences apart. Returns the name of the attention function that it had."""
     if _has_cap(model):
         model.config._attn_implementation = "eager"  # Torch's fused attention takes no cap.
-    layers = _attention_layers(model)
+    layers = attention_layers(model)
     own_mixers = list(mixers.find(model))
-    _require_packable(model, layers, own_mixers)
+    require_packable(model)
     for layer in layers:
         reach.note(layer)
     taken_apart = [mixer for mixer in own_mixers if not delta_net.is_gated_delta_net(mixer)]
@@ -105,8 +117,10 @@ def enable(model: Any) -> str:
     return before
 
 
-def _require_packable(model: Any, layers: Sequence[nn.Module], own_mixers: Sequence[nn.Module]) -> None:
+def require_packable(model: Any) -> None:
     """Raises for what can be told without weights."""
+    layers = attention_layers(model)
+    own_mixers = list(mixers.find(model))
     config = model.config.get_text_config()
     for kind in getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ():
         if kind not in _PLAIN_LAYERS and not (kind in _MIXER_LAYERS and own_mixers):
@@ -129,7 +143,7 @@ def _code(module: nn.Module) -> CodeType:
     return code
 
 
-def _attention_layers(model: nn.Module) -> list[nn.Module]:
+def attention_layers(model: nn.Module) -> list[nn.Module]:
     """The modules of the language model that take their attention function from the library's interface."""
     modules = [module for name, module in model.named_modules() if not towers.is_in_one(name)]
     return [module for module in modules if "ALL_ATTENTION_FUNCTIONS" in _code(module).co_names]
@@ -179,12 +193,11 @@ def verify(model: Any, logits: trials.Logits, rows: Tensor, before: str, dtype: 
     """Raises unless two sequences give, packed, what the model's own attention gives for each alone."""
     cut = (rows.size(1) + 2) // 2  # Unequal lengths show a layer that takes one sequence's tensors for another's.
     packing = Packing.with_lengths([cut, rows.size(1)], rows.device)
-    fields: Any = {"lengths": packing.lengths, "position_ids": packing.positions, "cu_seqlens": packing.bounds}
 
     def packed_after(first: Tensor) -> Tensor:
         """The logits of the start of `first` and of the second row, packed in that order."""
         tokens = torch.cat([first[:cut], rows[1]])[None]
-        return logits({"tokens": tokens, **fields})[0].float()
+        return logits({"tokens": tokens, **packing.fields()})[0].float()
 
     disable(model, before)
     alone = logits({"tokens": rows}).float()

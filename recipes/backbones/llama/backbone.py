@@ -12,8 +12,10 @@ from torch import nn
 from gacc.launcher.checkpoint.lazy_state import LazyState
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.first_weights import Start
+from gacc.launcher.parallel.groups import Groups
+from gacc.launcher.task import Divisible
 from gacc.recipes.backbones.backbone import State
-from gacc.recipes.backbones.llama import config, overrides
+from gacc.recipes.backbones.llama import config, overrides, parallel
 from gacc.recipes.backbones.llama.model import Llama
 from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.backbones.llama.weights import EMBEDDING, HEAD, spelling, stored_tensors
@@ -84,6 +86,12 @@ class LlamaBackbone(NativeBackbone[LlamaShape]):
     @property
     def init_std(self) -> float:
         return super().init_std if self.stored_shape is None else self.stored_shape.init_std
+
+    def divisible(self, model: Llama) -> Divisible:
+        return parallel.divisible(model)
+
+    def parallelise(self, model: Llama, groups: Groups) -> list[str]:
+        return parallel.install(model, groups)
 
     def token_layers(self, model: Llama) -> Sequence[nn.Module]:
         return model.model.embed_tokens, model.lm_head

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.parallel import exchanges
+from gacc.launcher.parallel.context import Ulysses
 from gacc.launcher.task import Batch
 from gacc.ops import fused
 from gacc.recipes.backbones.attention import Packing, Visibility, attend
@@ -25,16 +27,28 @@ class Context(NamedTuple):
     sliding: Visibility
 
     @classmethod
-    def of(cls, hidden: Tensor, shape: LlamaShape, packing: Packing | None = None) -> "Context":
-        """The context of `hidden` [batch, length, width]. With no `packing`, each row is one sequence."""
-        positions = torch.arange(hidden.size(1), device=hidden.device) if packing is None else packing.positions[0]
+    def of(
+        cls, hidden: Tensor, shape: LlamaShape, packing: Packing | None = None, ulysses: Ulysses | None = None
+    ) -> "Context":
+        """The context of `hidden` [batch, length, width]. With no `packing`, each row is one sequence.
+
+        With `ulysses`, `hidden` is this rank's slice of the rows.
+        """
+        slices = 1 if ulysses is None else ulysses.groups.tokens.size
+        positions = (
+            torch.arange(slices * hidden.size(1), device=hidden.device) if packing is None else packing.positions[0]
+        )
+        if ulysses is not None:
+            positions = exchanges.own_part(ulysses.group, 0, positions)
         window = shape.window if any(shape.sliding) else None
-        sliding = Visibility.of(hidden, packing, window)
+        sliding = Visibility.of(hidden, packing, window, slices)
         cos, sin = shape.rope.table(positions, shape.head_dim)
         return cls(cos, sin, Visibility(packing), sliding)
 
 
 class Attention(nn.Module):
+    ulysses: Ulysses | None = None
+
     def __init__(self, shape: LlamaShape, slides: bool) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
@@ -55,7 +69,13 @@ class Attention(nn.Module):
             key = fused.rms_norm(key, self.k_norm)
         query, key = fused.rotary(query, key, context.cos, context.sin)
         visible = context.sliding if self.slides else context.full
-        mixed = attend(query, key, value, visible, self.dropout if self.training else 0.0)
+        rate = self.dropout if self.training else 0.0
+        if self.ulysses is None:
+            mixed = attend(query, key, value, visible, rate)
+        else:
+            mixed = self.ulysses(
+                query, key, value, lambda query, key, value, _: attend(query, key, value, visible, rate)
+            )
         out: Tensor = self.o_proj(pick(mixed.flatten(2), predict_indices))
         return out
 
@@ -106,6 +126,7 @@ class Body(nn.Module):
 
 class Llama(Stack):
     shape: LlamaShape
+    ulysses: Ulysses | None = None
 
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
@@ -123,7 +144,8 @@ class Llama(Stack):
         return hidden
 
     def context(self, hidden: Tensor, batch: Batch) -> Context:
-        return Context.of(hidden, self.shape, Packing.of(batch))
+        is_sliced = self.ulysses is not None and self.ulysses.groups.is_sliced
+        return Context.of(hidden, self.shape, Packing.of(batch), self.ulysses if is_sliced else None)
 
     def finish(self, hidden: Tensor) -> Tensor:
         return fused.rms_norm(hidden, self.model.norm)

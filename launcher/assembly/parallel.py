@@ -1,0 +1,77 @@
+"""Applying `parallel.context`, `parallel.tensor` and `parallel.expert` to a task's model."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import nn
+
+from gacc.launcher.config.schema import Parallel
+from gacc.launcher.engine.interface import Setup
+from gacc.launcher.errors import InputError
+from gacc.launcher.io.text import divisors
+from gacc.launcher.model import placements
+from gacc.launcher.parallel.groups import Groups
+from gacc.launcher.task import Divisible, has_batch_loss
+from gacc.launcher.task.abilities import Parallelises, supports
+
+_SPLITS = {"context": "each row's tokens", "tensor": "the matrices and the vocabulary", "expert": "the experts"}
+
+
+def divisible(task: object, model: nn.Module) -> Divisible:
+    """What the ranks along each axis could share. Call it before the model is split."""
+    if supports(task, Parallelises) and not has_batch_loss(task):
+        return task.divisible(model)
+    return Divisible.by_none(
+        f"{type(task).__name__} has a loss of its own, which may need whole rows and whole weights. Write it as an "
+        "objective of a shipped task (docs/objectives.md)"
+    )
+
+
+def largest_sizes(found: Divisible) -> dict[str, int]:
+    """For each axis, the number that its size must divide. That of `context` is for its product with `tensor`."""
+    return {axis: 1 if isinstance(own, str) else math.gcd(*own.values()) for axis, own in found._asdict().items()}
+
+
+def require_divisible(settings: Parallel, found: Divisible) -> None:
+    """Refuses sizes that the model cannot be split by, and names those that it can."""
+    for axis, size in settings:
+        counts = getattr(found, axis)
+        if size > 1 and isinstance(counts, str):
+            raise InputError(f"parallel.{axis}={size} cannot split this run: {counts}, or use sharding.stage=3.")
+    largest = largest_sizes(found)
+    _require("tensor", settings.tensor, found.tensor, math.gcd(largest["tensor"], largest["context"]))
+    _require("expert", settings.expert, found.expert, largest["expert"])
+    if settings.context > 1 and settings.tensor > 1 and not isinstance(found.context, str):
+        shared = f"that parallel.tensor={settings.tensor} leaves on a rank"
+        left = {f"{name} {shared}": count // settings.tensor for name, count in found.context.items()}
+        _require("context", settings.context, left, largest["context"] // settings.tensor)
+    _require("context", settings.context, found.context, largest["context"])
+
+
+def _require(axis: str, size: int, counts: Mapping[str, int] | str, largest: int) -> None:
+    for name, count in {} if isinstance(counts, str) else counts.items():
+        if count % size:
+            raise InputError(
+                f"parallel.{axis}={size} does not divide the {count:,} {name}. Use one of: {divisors(largest)}."
+            )
+
+
+def split(whole: Setup) -> dict[str, str]:
+    """Leaves the model with this rank's parts, and with their exchanges. Returns the summary's line."""
+    settings = whole.config.parallel
+    task = whole.root.task
+    if not settings.in_use:
+        return {}
+    assert supports(task, Parallelises)
+    groups = Groups(whole.mesh)
+    groups.attach(whole.root.model)
+    notes = task.parallelise(whole.root.model, groups)
+    parts = [f"{size} ranks split {_SPLITS[axis]}" for axis, size in settings if size > 1]
+    return {"parallel": "; ".join([*parts, *notes])}
+
+
+def placed(setup: Setup) -> Setup:
+    """The setup of a model that has been split, with each tensor's placement."""
+    found = placements.of(setup.root.model)
+    return replace(setup, tensors=[replace(tensor, placement=found.get(tensor.name)) for tensor in setup.tensors])
