@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -86,6 +86,8 @@ class Job:
     """Whether the run folder has a checkpoint of the state that the job starts from."""
     blocks: Sequence[nn.Module] = ()
     """Those of this rank's pipeline stage."""
+    largest_sizes: Mapping[str, int] = field(default_factory=dict)
+    """For each `parallel` axis, the number that its size must divide."""
 
 
 def build_job(
@@ -163,6 +165,7 @@ class _Model:
     adapter: Adapter | None
     lora_lines: dict[str, str]
     flops_per_token: float | None
+    largest_sizes: dict[str, int]
 
     @property
     def whole(self) -> Setup:
@@ -178,8 +181,7 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     task = plugins.task
     model = describe_model(task, config.seed, partial(example_batch, task, data.train))
     precision = choose_precision(config.precision, world.device)
-    if config.parallel.in_use:
-        parallel.require_divisible(config.parallel, parallel.divisible(task, model))
+    largest_sizes = parallel.checked_sizes(config.parallel, task, model)
     lora_lines = _add_adapters(config, world, task, model, start)
     mesh = _make_mesh(config, world)
     example = partial(example_batch, task, data.train, 1)
@@ -200,7 +202,8 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     quantised = lora.to_quantise(described.whole, start.saved if start.blank else None)
     adapter = lora.describe_adapter(described.whole, first, start.base, quantised, start.saved)
     lora_lines |= lora.hold_base(described.whole, quantised)
-    return _Model(described, precision, lora.quantising(first, model), adapter, lora_lines, flops_per_token)
+    source = lora.quantising(first, model)
+    return _Model(described, precision, source, adapter, lora_lines, flops_per_token, largest_sizes)
 
 
 def _before_loading(model: nn.Module, checkpoint: Reader | None) -> FirstWeights:
@@ -411,6 +414,7 @@ def _assemble(
         summary=_summary(plugins, model, updates, layout, storage, optimizer_state.backend),
         is_resumed=resumed is not None,
         blocks=layout.setup.blocks,
+        largest_sizes=model.largest_sizes,
     )
 
 

@@ -16,7 +16,7 @@ from gacc.launcher.distributed.mesh import SHARDS, STAGE, Axis, Mesh
 from gacc.launcher.engine.interface import Engine, Setup
 from gacc.launcher.model import parameters
 from gacc.ops import backends, muon
-from gacc.ops.layout import TensorSpec, matches
+from gacc.ops.layout import Bucket, TensorSpec, matches
 from gacc.ops.offloaded import OffloadedShard
 from gacc.ops.optimizers import Muon, Optimizer, make_shard, moments_of, whole_costs
 from gacc.ops.owners import slice_of
@@ -90,6 +90,17 @@ def replica_axes(mesh: Mesh, shards: int) -> tuple[Axis, ...]:
     if shards == mesh.size(*SHARDS[None]):
         return ("replica",)
     return ()
+
+
+def holder_in_group(mesh: Mesh, bucket: Bucket, part: int, shard: int) -> int:
+    """The place in a sharding group of the rank that has one shard of one part of a bucket."""
+    tensor_ranks = mesh.size("tensor")
+    if bucket.split == "tensor":
+        return shard * tensor_ranks + part
+    if bucket.split == "expert":
+        expert_shard, tensor_rank = divmod(shard, tensor_ranks)
+        return (expert_shard * mesh.size("expert") + part) * tensor_ranks + tensor_rank
+    return shard
 
 
 def allocate_shard(whole: Setup, stage: Setup, engine: Engine, optimizer: Optimizer, backend: Backends) -> Shard:

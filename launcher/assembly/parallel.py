@@ -18,35 +18,34 @@ from gacc.launcher.task.abilities import Parallelises, supports
 _SPLITS = {"context": "each row's tokens", "tensor": "the matrices and the vocabulary", "expert": "the experts"}
 
 
-def divisible(task: object, model: nn.Module) -> Divisible:
-    """What the ranks along each axis could share. Call it before the model is split."""
+def checked_sizes(settings: Parallel, task: object, model: nn.Module) -> dict[str, int]:
+    """Refuses sizes that the model cannot be split by, and names those that it can. Call it before the split.
+
+    It returns, for each axis, the number that its size must divide. That of `context` is for its product with `tensor`.
+    """
+    found = _divisible(task, model)
+    largest = {axis: 1 if isinstance(own, str) else math.gcd(*own.values()) for axis, own in found._asdict().items()}
+    for axis, size in settings:
+        counts = getattr(found, axis)
+        if size > 1 and isinstance(counts, str):
+            raise InputError(f"parallel.{axis}={size} cannot split this run: {counts}, or use sharding.stage=3.")
+    _require("tensor", settings.tensor, found.tensor, largest["tensor"])
+    _require("expert", settings.expert, found.expert, largest["expert"])
+    heads = found.context
+    if settings.tensor > 1 and not isinstance(heads, str):
+        left = f"that parallel.tensor={settings.tensor} leaves on a rank"
+        heads = {f"{name} {left}": count // settings.tensor for name, count in heads.items()}
+    _require("context", settings.context, heads, largest["context"] // settings.tensor)
+    return largest
+
+
+def _divisible(task: object, model: nn.Module) -> Divisible:
     if supports(task, Parallelises) and not has_batch_loss(task):
         return task.divisible(model)
     return Divisible.by_none(
         f"{type(task).__name__} has a loss of its own, which may need whole rows and whole weights. Write it as an "
         "objective of a shipped task (docs/objectives.md)"
     )
-
-
-def largest_sizes(found: Divisible) -> dict[str, int]:
-    """For each axis, the number that its size must divide. That of `context` is for its product with `tensor`."""
-    return {axis: 1 if isinstance(own, str) else math.gcd(*own.values()) for axis, own in found._asdict().items()}
-
-
-def require_divisible(settings: Parallel, found: Divisible) -> None:
-    """Refuses sizes that the model cannot be split by, and names those that it can."""
-    for axis, size in settings:
-        counts = getattr(found, axis)
-        if size > 1 and isinstance(counts, str):
-            raise InputError(f"parallel.{axis}={size} cannot split this run: {counts}, or use sharding.stage=3.")
-    largest = largest_sizes(found)
-    _require("tensor", settings.tensor, found.tensor, math.gcd(largest["tensor"], largest["context"]))
-    _require("expert", settings.expert, found.expert, largest["expert"])
-    if settings.context > 1 and settings.tensor > 1 and not isinstance(found.context, str):
-        shared = f"that parallel.tensor={settings.tensor} leaves on a rank"
-        left = {f"{name} {shared}": count // settings.tensor for name, count in found.context.items()}
-        _require("context", settings.context, left, largest["context"] // settings.tensor)
-    _require("context", settings.context, found.context, largest["context"])
 
 
 def _require(axis: str, size: int, counts: Mapping[str, int] | str, largest: int) -> None:

@@ -17,10 +17,11 @@ class Shrunk(NamedTuple):
 
 
 class _Ranks(NamedTuple):
+    """The data- and context-parallel ranks, in multiples of the fewest that the `parallel` keys allow."""
+
     data: int
-    """The data-parallel ranks."""
     group: int
-    """How many of them share one copy of the state."""
+    """How many of them share one copy of the state. A group that is smaller than one multiple counts as one."""
 
 
 def _fewer(real: _Ranks, room: int) -> _Ranks:
@@ -31,6 +32,15 @@ def _fewer(real: _Ranks, room: int) -> _Ranks:
         data = max(room, 2)
         return _Ranks(data, min(real.group, data))
     return _Ranks(max(room // 2 * 2, 4), 2)
+
+
+def _narrower(config: Config, room: int) -> Config:
+    """The config with `parallel` sizes that fit in about `room` ranks. Each axis that is in use stays so."""
+    for axis, size in config.parallel:
+        if size > 1 and config.fewest_ranks > room:
+            least = next(factor for factor in range(2, size + 1) if size % factor == 0)
+            config = config.override({f"parallel.{axis}": least})
+    return config
 
 
 def _batch(config: Config, data_ranks: int) -> tuple[int, int]:
@@ -44,14 +54,16 @@ def _batch(config: Config, data_ranks: int) -> tuple[int, int]:
 
 
 def _real_ranks(config: Config, asked: int | None) -> _Ranks:
-    """The ranks of the real job. If only its machine could tell, there are two groups, or two ranks."""
-    stages = config.pipeline.stages
+    """The ranks of the real job. If only its machine could tell, there are two groups, or two multiples."""
+    unit = config.sharding_ranks(config.fewest_ranks)
     ranks = asked
     if ranks is None:
         group_size = 1 if config.sharding.group_size == "auto" else config.sharding.group_size
-        ranks = stages * 2 * group_size
+        groups = 1 if config.fewest_ranks > CPU_RANKS // 2 and config.parallel.in_use else 2
+        ranks = config.fewest_ranks * groups * math.lcm(group_size, unit) // unit
     check_ranks(config, ranks)
-    return _Ranks(ranks // stages, mesh_axes(config, ranks, ranks // config.slurm.nodes)["shard"])
+    group = mesh_axes(config, ranks, ranks // config.slurm.nodes)["shard"]
+    return _Ranks(ranks // config.fewest_ranks, math.lcm(group, unit) // unit)
 
 
 def _is_for_gpus(config: Config, gpus: int) -> bool:
@@ -62,23 +74,25 @@ def _is_for_gpus(config: Config, gpus: int) -> bool:
 
 def shrink(config: Config, gpus: int, most_ranks: int | None = None) -> Shrunk:
     """The config for a machine with that many GPUs, and a line for each change that a user should know of."""
-    stages = config.pipeline.stages
     asked = asked_ranks(config.launch, config.slurm, gpus)
     real = _real_ranks(config, asked)
-    ranks = _fewer(real, (most_ranks if most_ranks else gpus) // stages)
-    on_gpus = ranks.data * stages <= gpus
+    narrow = _narrower(config, most_ranks or gpus)
+    ranks = _fewer(real, (most_ranks or gpus) // narrow.fewest_ranks)
+    on_gpus = ranks.data * narrow.fewest_ranks <= gpus
     if not on_gpus:
-        ranks = _fewer(real, (most_ranks if most_ranks else CPU_RANKS) // stages)
-    nproc = ranks.data * stages
-    batch_size, steps = _batch(config, ranks.data)
+        narrow = _narrower(config, most_ranks or CPU_RANKS)
+        ranks = _fewer(real, (most_ranks or CPU_RANKS) // narrow.fewest_ranks)
+    nproc = ranks.data * narrow.fewest_ranks
+    batch_size, steps = _batch(config, narrow.data_ranks(nproc))
     is_one_automatic_group = config.sharding.group_size == "auto" and ranks.group == ranks.data
+    group_size = ranks.group * narrow.sharding_ranks(narrow.fewest_ranks)
     overrides = {
         "device": "cuda" if on_gpus else "cpu",
         "ops.backend": config.ops.backend,
         "batch.size": batch_size,
         "accumulation.steps": steps,
         "accumulation.micro_batch": 2,
-        "sharding.group_size": "auto" if is_one_automatic_group else ranks.group,
+        "sharding.group_size": "auto" if is_one_automatic_group else group_size,
         "launch.nproc": nproc,
         "launch.max_restarts": 0,
         "data.workers": 0,
@@ -93,7 +107,11 @@ def shrink(config: Config, gpus: int, most_ranks: int | None = None) -> Shrunk:
     if nproc != asked:
         changes.append(f"ranks {'auto' if asked is None else asked} -> {nproc}")
     if real.group not in (ranks.group, real.data):
-        changes.append(f"sharding.group_size {real.group} -> {ranks.group}")
+        before = real.group * config.sharding_ranks(config.fewest_ranks)
+        changes.append(f"sharding.group_size {before} -> {group_size}")
+    for (axis, size), (_, smaller) in zip(config.parallel, narrow.parallel, strict=True):
+        if smaller != size:
+            changes.append(f"parallel.{axis} {size} -> {smaller}")
     if not on_gpus and _is_for_gpus(config, gpus):
         changes.append("GPUs -> CPU")
         if config.precision == "auto":
@@ -106,4 +124,4 @@ def shrink(config: Config, gpus: int, most_ranks: int | None = None) -> Shrunk:
     if isinstance(config.optimizer, Muon) and config.optimizer.ns_dtype == "auto":  # bf16's noise would hide faults.
         overrides["optimizer.ns_dtype"] = "fp32"
         changes.append("optimizer.ns_dtype auto -> fp32 (name bf16 to check that)")
-    return Shrunk(config.override(overrides), changes)
+    return Shrunk(narrow.override(overrides), changes)

@@ -135,7 +135,12 @@ class Refitter:
 
     def _circumstances(self, config: Config) -> Circumstances:
         device = "cuda" if rank_count.gpus(config.device) else "cpu"
-        return Circumstances(self._ranks, self._on_node, device)
+        job = Circumstances(self._ranks, self._on_node, device, largest_sizes=self._shortage.largest_sizes)
+        if self._shortage.is_one_sample and job.largest_sizes.get("context", 1) > 1:
+            # No lower limit on a micro-batch's tokens would help, and the ranks may share that sample.
+            tokens = self._shortage.most_tokens
+            return replace(job, sample_tokens=tokens, fewest_tokens=max(tokens, config.accumulation.micro_tokens or 0))
+        return job
 
     def _useful(self, memory: Memory, phase: Phase) -> Iterator[Setting]:
         """The steps that could mend a shortage, the cheapest first, whoever set their keys."""

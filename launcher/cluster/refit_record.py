@@ -18,7 +18,7 @@ from gacc.launcher.io.files import write_atomically
 
 
 def effect_of(setting: Setting) -> Effect:
-    if any(key.startswith("accumulation.") for key in setting):
+    if any(key.startswith(("accumulation.", "parallel.context", "parallel.tensor")) for key in setting):
         return "split"
     if "activation_checkpointing" in setting or "offload.activations" in setting:
         return "recomputing"

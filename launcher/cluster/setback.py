@@ -47,6 +47,8 @@ class Setback:
     """The tokens of the rank's largest micro-batch in the update that failed. 0 if that is not known."""
     is_one_sample: bool = False
     """Whether that micro-batch had a single sample."""
+    largest_sizes: dict[str, int] = field(default_factory=dict)
+    """For each `parallel` axis, the number that its size must divide. Empty if the model was not built."""
 
 
 def memory_of(error: BaseException) -> Memory | None:

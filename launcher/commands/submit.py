@@ -20,6 +20,7 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.io.streams import echo, echo_stderr
 from gacc.launcher.plan import hardware, subprocess
+from gacc.launcher.training import preflight
 
 _DESCRIPTION = """Submit a run to SLURM. The job saves and requeues itself before its time limit.
 
@@ -54,6 +55,8 @@ def main(argv: list[str]) -> int:
     if not args.dry_run and shutil.which("sbatch") is None:
         raise InputError("There is no sbatch on this machine. Submit from a login node, or use --dry-run.")
     flags.print_task_notes(configs, "submit")
+    for config in {(str(each.parallel), str(each.task)): each for each in configs}.values():
+        preflight.require_divisible(config)
     if not args.no_plan:
         title = f"The first of {len(configs)} trials:\n" if is_array else ""
         assumed = hardware.assume(configs[0], args.gpu, 0, args.mfu, args.tflops, args.ram)

@@ -4,8 +4,8 @@
 """
 
 import math
-from collections.abc import Callable, Iterator, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
 
 from gacc.launcher.config import checks
 from gacc.launcher.config.keys import default_target
@@ -18,6 +18,8 @@ Setting = dict[str, bool | int | float | str]
 
 FEWEST_TOKENS = 32
 """The lowest `accumulation.micro_tokens` that is tried."""
+FEWEST_SLICE = 512
+"""The fewest tokens of a sample that `parallel.context` is made to leave on a rank."""
 PARKING_SHARE = 0.05
 """The time that `offload.activations` is taken to add, as a share of forward and backward."""
 
@@ -40,6 +42,10 @@ class Circumstances:
     """A sample's usual length. If it is not known, samples count as long, so small micro-batches count as cheap."""
     fewest_tokens: int = FEWEST_TOKENS
     """An `accumulation.micro_tokens` below this saves nothing. It is the longest sample's length, if that is known."""
+    largest_sizes: Mapping[str, int] = field(default_factory=dict)
+    """For each `parallel` axis that the model is known to have, the number that its size must divide."""
+    experts_per_active: float = 0.0
+    """The weights of all the experts, as a multiple of the weights that one token meets."""
 
 
 def overrides(setting: Setting) -> list[str]:
@@ -59,13 +65,9 @@ def why_config_needs_its_split(config: Config) -> str | None:
     return "clip.after_reduce=false clips each rank's own samples, which would be dealt otherwise"
 
 
-def _data_ranks(config: Config, job: Circumstances) -> int:
-    return job.ranks // config.pipeline.stages
-
-
 def _rank_samples(config: Config, job: Circumstances) -> int:
     """The most samples that a rank has in an update."""
-    data_ranks = _data_ranks(config, job)
+    data_ranks = config.data_ranks(job.ranks)
     return math.ceil(config.batch_size(data_ranks) / data_ranks)
 
 
@@ -100,19 +102,18 @@ def _smaller_micro_batch(config: Config, job: Circumstances) -> Setting | None:
 def _higher_zero_stage(config: Config, job: Circumstances) -> Setting | None:
     if config.sharding.stage == 3 or not has_known_class(config.sharding):
         return None
-    if config.group_size(job.ranks, job.on_node) == 1:
-        return None
-    return {"sharding.stage": config.sharding.stage + 1}
+    higher: Setting = {"sharding.stage": config.sharding.stage + 1}
+    return None if config.override(higher).group_size(job.ranks, job.on_node) == 1 else higher
 
 
 def _larger_group(config: Config, job: Circumstances) -> Setting | None:
     size = config.group_size(job.ranks, job.on_node)
-    data_ranks = _data_ranks(config, job)
-    if size == data_ranks or not has_known_class(config.sharding):
+    ranks = config.sharding_ranks(job.ranks)
+    if size == ranks or not has_known_class(config.sharding):
         return None
-    if config.sharding.stage == 0 and size > 1:  # A higher stage comes first.
+    if config.sharding.stage == 0 and (size > 1 or config.parallel.splits_weights):  # A higher stage comes first.
         return None
-    larger = next(each for each in range(2 * size, data_ranks + 1, size) if data_ranks % each == 0)
+    larger = next(each for each in range(2 * size, ranks + 1, size) if ranks % each == 0)
     return {"sharding.group_size": larger}
 
 
@@ -159,6 +160,46 @@ def _longer_pipeline(config: Config, job: Circumstances) -> Setting | None:
     return None
 
 
+def _next_size(size: int, *counts: int) -> int | None:
+    """The least multiple of `size` that is larger and divides all the counts."""
+    common = math.gcd(*counts)
+    return next((each for each in range(2 * size, common + 1, size) if common % each == 0), None)
+
+
+def _sharing_samples(config: Config, job: Circumstances, axis: str, size: int | None) -> Setting | None:
+    """Lets more ranks share each sample, once the micro-batch cannot shrink. It then stays as it is."""
+    if size is None or job.split_matters or config.batch.size == "auto" or not has_known_class(config.sharding):
+        return None
+    if step(_smaller_micro_batch, config, job) is not None:
+        return None
+    setting: Setting = {f"parallel.{axis}": size}
+    if config.accumulation.steps != "auto":
+        setting["accumulation.steps"] = micro_batches(config, job) * size // getattr(config.parallel, axis)
+    return setting
+
+
+def _more_context(config: Config, job: Circumstances) -> Setting | None:
+    heads = job.largest_sizes.get("context", 1) // config.parallel.tensor
+    size = _next_size(config.parallel.context, heads, config.sharding_ranks(job.ranks))
+    if size is None or job.sample_tokens < FEWEST_SLICE * size * config.parallel.tensor:
+        return None
+    return _sharing_samples(config, job, "context", size)
+
+
+def _more_tensor(config: Config, job: Circumstances) -> Setting | None:
+    """It is for weights that sharding leaves too large: one block's at stage 3, or all at a lower stage that is set."""
+    if config.sharding.stage < 3 and "sharding.stage" not in job.pinned:
+        return None
+    heads = job.largest_sizes.get("context", 1) // config.parallel.context
+    size = _next_size(config.parallel.tensor, job.largest_sizes.get("tensor", 1), heads, job.on_node)
+    return _sharing_samples(config, job, "tensor", size)
+
+
+def _more_experts(config: Config, job: Circumstances) -> Setting | None:
+    size = _next_size(config.parallel.expert, job.largest_sizes.get("expert", 1), config.sharding_ranks(job.ranks))
+    return None if size is None or not has_known_class(config.sharding) else {"parallel.expert": size}
+
+
 Saving = Callable[[Config, Circumstances], Setting | None]
 """Gives the next step of one kind, or None if there is none that would save memory."""
 
@@ -171,6 +212,9 @@ SAVINGS: dict[str, Saving] = {
     "group size": _larger_group,
     "keeping": _keeping_less,
     "offloading the optimizer": _offloading_optimizer,
+    "context": _more_context,
+    "tensor": _more_tensor,
+    "experts": _more_experts,
 }
 
 
@@ -222,13 +266,16 @@ def slowdown(config: Config, job: Circumstances) -> float:
     Work that is done for each weight, such as reading, sending or updating it, is given as the number of tokens whose
     arithmetic takes as long. So it counts for less in a larger micro-batch.
     """
-    update_tokens = _rank_samples(config, job) * job.sample_tokens
-    tokens = micro_batch_tokens(config, job)
+    parallel = config.parallel
+    # A rank's tokens, for each weight that it has. Tensor parallelism divides both.
+    weights = 1 + job.experts_per_active * parallel.tensor / parallel.expert
+    update_tokens = _rank_samples(config, job) * job.sample_tokens / (parallel.context * weights)
+    tokens = micro_batch_tokens(config, job) / (parallel.context * weights)
     trained_share = 0.01 if config.lora.rank else 1.0
     group_size = config.group_size(job.ranks, job.on_node)
     zero_stage = config.sharding.stage
 
-    time = 1 + 256 / tokens + recomputed_share(config)
+    time = 1 + 256 / tokens + recomputed_share(config) + exchange_share(config, job.on_node)
     if config.offload.activations:
         time += PARKING_SHARE
     if config.offload.optimizer:
@@ -239,11 +286,25 @@ def slowdown(config: Config, job: Circumstances) -> float:
     if zero_stage == 3:
         gathers = {"none": 2, "backward": 1, "update": tokens / update_tokens}[config.sharding.keep_gathered]
         traffic += 0.03 + 64 * gathers / tokens
-    nodes = math.ceil(group_size / job.on_node)
+    nodes = math.ceil(group_size * parallel.tensor / job.on_node)
     time += traffic if nodes == 1 else 2 * traffic + 0.01 * math.log2(nodes)
     if config.pipeline.stages > 1:  # Stages are never quite even, and wait while the pipeline fills.
         time *= 1.25 + (config.pipeline.stages - 1) * tokens / update_tokens
-    return time
+    data_ranks = config.data_ranks(job.ranks)
+    return time * _rank_samples(config, job) * data_ranks / config.batch_size(data_ranks)  # Some ranks may wait.
+
+
+def exchange_share(config: Config, on_node: int) -> float:
+    """The time that the `parallel` keys' exchanges are taken to add, as a share of forward and backward."""
+    parallel = config.parallel
+    share = 0.0
+    for size, cost, span in (
+        (parallel.tensor, 0.3, parallel.tensor),
+        (parallel.context, 0.1, parallel.tensor * parallel.context),
+        (parallel.expert, 0.15, parallel.tensor * parallel.expert),
+    ):
+        share += cost * (1 - 1 / size) * (1 if span <= on_node else 4)
+    return share
 
 
 def recomputed_share(config: Config) -> float:

@@ -45,8 +45,9 @@ HOLDERS: Mapping[SplitAxis | None, tuple[Axis, ...]] = {split: ("replica", *axes
 Partition = list[list[int]]
 """All the ranks, divided into groups."""
 
+GRID: tuple[Axis, ...] = ("pipeline", *STAGE)
 _GRIDS: Sequence[Sequence[Axis]] = (
-    ("pipeline", "replica", "shard", "tensor"),
+    GRID,
     ("pipeline", "data", "context", "tensor"),
     ("pipeline", "replica", "expert_shard", "expert", "tensor"),
 )
@@ -62,7 +63,7 @@ class Mesh:
         With `in_order`, collectives run on the compute stream.
         """
         self.world = world
-        self.axes: dict[Axis, int] = {axis: sizes.get(axis, 1) for axis in _GRIDS[0]}
+        self.axes: dict[Axis, int] = {axis: sizes.get(axis, 1) for axis in GRID}
         self._sizes: dict[Axis, int] = {"context": 1, "expert": 1, **self.axes, **sizes}
         self._sizes["data"] = self.size("replica", "shard") // self.size("context")
         self._sizes["expert_shard"] = self.size("shard") // self.size("expert")

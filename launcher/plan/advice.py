@@ -51,6 +51,8 @@ def _what_to_try(config: Config, hardware: Hardware, job: Circumstances, zero_st
         "group size": memory.resident,
         "keeping": memory.buffers,
         "micro-batch": memory.activations,
+        "context": memory.activations,
+        "experts": memory.weights + memory.gradients + memory.buffers,
         "recomputing": memory.activations,
         "offloading activations": memory.activations,
         "offloading the optimizer": memory.optimizer,

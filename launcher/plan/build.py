@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from gacc.launcher.assembly import dropout, fakes, lora, phases, token_rows, trial
+from gacc.launcher.assembly import dropout, fakes, lora, parallel, phases, token_rows, trial
 from gacc.launcher.assembly.coupling import why_split_matters
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.assembly.optimizer import as_begun
@@ -17,7 +17,7 @@ from gacc.launcher.config import savings
 from gacc.launcher.config.schema import Config
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
-from gacc.launcher.model import frozen, meta
+from gacc.launcher.model import experts, frozen, meta
 from gacc.launcher.plan import duration, outline, trace
 from gacc.launcher.plan.data import Data
 from gacc.launcher.plan.draws import Draws
@@ -68,16 +68,26 @@ class Build:
         batch: Batch | None,
     ) -> None:
         """Takes the task's model on the meta device, and any batch that it can run."""
+        self.largest_sizes = parallel.checked_sizes(config.parallel, plugins.task, model)
         self.lora_lines = _add_adapters(config, plugins.task, model, data)
         self._pipelines: dict[tuple[int, int], PipelineLayout] = {}
         self._optimizer = plugins.optimizer
         self._has_batch = batch is not None
         self.host = HostModel.of(config.checkpoint, plugins.task, model)
+        self.expert_parameters = sum(p.numel() for each in experts.find(model).values() for p in each.parameters())
         self.flops_per_token = duration.flops_per_token(plugins.task, model)
 
         example = partial(fakes.fake_batch, batch or {})
         cpu = torch.device("cpu")  # Where the fake tensors will be.
-        mesh = DryMesh({"pipeline": 1, "replica": 1, "shard": hardware.ranks}, hardware.device)
+        unsplit = {
+            "pipeline.stages": 1,
+            "sharding.stage": 3,
+            "sharding.group_size": "auto",
+            "groups.hierarchical": False,
+        }
+        mesh = DryMesh(mesh_axes(config.override(unsplit), hardware.ranks, hardware.per_node), hardware.device)
+        self._mesh = mesh
+        """The model's exchanges run on it, whatever the layout of its state."""
         described = phases.describe(config, mesh, plugins, model, hardware.precision, example, cpu, hardware.device)
         self.described = replace(described, whole=as_begun(described.whole, data.resumed))
         whole = self.described.whole
@@ -99,6 +109,8 @@ class Build:
         }
         self.why_split_matters = savings.why_config_needs_its_split(config) or why_split_matters(whole.root)
         """Why other micro-batches would give another result, as far as the traces so far show."""
+        self.parallel_lines = parallel.split(whole)
+        self.described = replace(self.described, whole=parallel.placed(whole))
         self._faking = fakes.faking()
         with self._faking:
             fakes.fake_model(model, {tensor.name: tensor.dtype for tensor in whole.tensors})
@@ -132,7 +144,7 @@ class Build:
         draws = Draws(setup.root.model)
         watching = contextlib.nullcontext() if traits(setup.root.task).loss_draws_nothing else draws
         with self._faking, _restoring(setup.root.model), watching:
-            traces = trace.record(setup, hardware.device, work.batching, work.batch, split.stages if split else ())
+            traces = trace.record(setup, self._mesh, work.batching, work.batch, split.stages if split else ())
         if self.why_split_matters is None:
             self.why_split_matters = why_split_matters(setup.root) or draws.reason
         return traces

@@ -83,7 +83,7 @@ def estimate(
     if hardware.mfu:
         mfu, mfu_basis = hardware.mfu, "--mfu"
     else:
-        useful = _useful_shares(config, task, batching, tokens_per_sample)
+        useful = _useful_shares(config, hardware, task, batching, tokens_per_sample)
         busy_seconds = peak_gpu_seconds / hardware.ranks / math.prod(useful.values(), start=UTILISATION)
         host_seconds = updates * _host_seconds(config, hardware, model.parameters)
         useful["the update on the host"] = busy_seconds / (busy_seconds + host_seconds)
@@ -123,14 +123,20 @@ def _cost(task: object, flops: float | str | None, batch: Batch | None, has_data
     return "tokens and flops_per_token above 0"
 
 
-def _useful_shares(config: Config, task: object, batching: Batching, tokens_per_sample: float) -> dict[str, float]:
+def _useful_shares(
+    config: Config, hardware: Hardware, task: object, batching: Batching, tokens_per_sample: float
+) -> dict[str, float]:
     """For each cause of lost time on the GPUs, the share that it leaves."""
     useful = {"recomputing": 1 / (1 + savings.recomputed_share(config))}
     if config.offload.activations:
         useful["offloading activations"] = 1 / (1 + savings.PARKING_SHARE)
     if config.lora.quantize:
-        tokens = batching.size * tokens_per_sample / (batching.data_ranks * batching.micro_batches)
+        tokens = (
+            batching.size * tokens_per_sample / (batching.data_ranks * batching.micro_batches * config.parallel.context)
+        )
         useful["dequantising"] = tokens / (tokens + DEQUANTISING_TOKENS)
+    exchanging = savings.exchange_share(config, hardware.per_node)
+    useful["exchanging activations"] = 1 / (1 + exchanging)
     if runs_forward_twice(task):
         cause = "encoding twice" if has_batch_loss(task) else "the balancing loss's second forward"
         useful[cause] = 3 / (4 - 1 / batching.micro_batches)
@@ -146,7 +152,8 @@ def _host_seconds(config: Config, hardware: Hardware, parameters: int) -> float:
     """How long the GPUs wait in each update for `offload.optimizer`. A node's ranks share its processors."""
     if not config.offload.optimizer:
         return 0.0
-    shards = config.group_size(hardware.ranks, hardware.per_node) if config.sharding.stage else 1
+    is_sharded = config.sharding.stage > 0 or config.parallel.splits_weights
+    shards = config.group_size(hardware.ranks, hardware.per_node) * config.parallel.tensor if is_sharded else 1
     return hardware.per_node * parameters / (shards * config.pipeline.stages) / HOST_PARAMETERS_PER_S
 
 

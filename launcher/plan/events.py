@@ -26,6 +26,8 @@ class Event(NamedTuple):
     live: int = 0
     parked: int = 0
     """The bytes that have gone to host memory so far, under `offload.activations`."""
+    sent: int = 0
+    """The bytes of activations and gradients that have gone to other ranks so far, under the `parallel` keys."""
 
 
 @dataclass
@@ -41,3 +43,7 @@ class Trace:
     """Bytes that go on to the next pipeline stage."""
     rows: int = 0
     """Under `batch_loss`, the bytes of a whole update's rows."""
+
+    def sent_by(self, kind: Kind) -> int:
+        """The bytes sent up to the end of forward, or of backward."""
+        return next(event.sent for event in self.events if event.kind == kind)

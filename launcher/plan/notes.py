@@ -28,6 +28,8 @@ def on_figures(setup: Setup, layout: EngineLayout, batching: Batching, why_guess
     config = setup.config
     if why_guessed:
         also = ", nor is their traffic between pipeline stages" if config.pipeline.stages > 1 else ""
+        if config.parallel.in_use:
+            also = ", nor is their traffic between ranks"
         yield f"Activations are not counted{also}: {why_guessed}."
     if batching.size < batching.data_ranks:
         idle = batching.data_ranks - batching.size

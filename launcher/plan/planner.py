@@ -28,13 +28,9 @@ MOST_STAGES = 8
 """The longest pipeline that is tried. Each of its stages is traced on its own."""
 
 
-def _data_ranks(config: Config, hardware: Hardware) -> int:
-    return hardware.ranks // config.pipeline.stages
-
-
 def _build_key(config: Config, hardware: Hardware) -> Hashable:
     """On one rank, a build leaves out the trial of what stage 3 may shard."""
-    return config.lora.rank, config.lora.quantize, hardware.ranks > 1
+    return config.lora.rank, config.lora.quantize, hardware.ranks > 1, *config.parallel.in_use
 
 
 def _layout_key(config: Config, hardware: Hardware) -> Hashable:
@@ -49,7 +45,7 @@ class Planner:
     def __init__(self, config: Config, hardware: Hardware, read_data: bool) -> None:
         self.plugins = phases.make_plugins(config, make_task_read_only)
         self.task = self.plugins.task
-        self.data = data.read(config, self.task, config.batch_size(_data_ranks(config, hardware)), read_data)
+        self.data = data.read(config, self.task, config.batch_size(config.data_ranks(hardware.ranks)), read_data)
         self._has_batch_norm = False
         self._batches: dict[tuple[int, int | None], Batch | None] = {}
         self._builds: dict[Hashable, Build] = {}
@@ -85,7 +81,7 @@ class Planner:
         return self._batches[key]
 
     def _divide(self, config: Config, hardware: Hardware) -> phases.Division:
-        data_ranks = _data_ranks(config, hardware)
+        data_ranks = config.data_ranks(hardware.ranks)
         return phases.divide_batch(config, config.batch_size(data_ranks), data_ranks, self._has_batch_norm)
 
     def workload(self, config: Config, hardware: Hardware) -> Workload:
@@ -120,6 +116,9 @@ class Planner:
         job = Circumstances(hardware.ranks, hardware.per_node, hardware.device, pinned, bool(self.why_split_matters))
         if supports(self.task, HasStages):
             job = replace(job, most_stages=min(len(build.described.whole.blocks), MOST_STAGES))
+        job = replace(job, largest_sizes=build.largest_sizes)
+        if isinstance(build.flops_per_token, float) and build.flops_per_token > 0:
+            job = replace(job, experts_per_active=6 * build.expert_parameters / build.flops_per_token)
         if sample_tokens := workload.sample_tokens(self.task, work):
             job = replace(job, sample_tokens=sample_tokens)
         return replace(job, fewest_tokens=max(job.fewest_tokens, work.longest))
@@ -175,7 +174,7 @@ class Planner:
         build = self.build(config, hardware)
         stages = build.pipeline(config, hardware, self._divide(config, hardware).batching).stages
         fullest = max(state_bytes(self.plugins.optimizer, setup.tensors, config.ema) for setup in stages)
-        return fullest // _data_ranks(config, hardware) + build.untrained_saved // hardware.ranks
+        return fullest * config.pipeline.stages // hardware.ranks + build.untrained_saved // hardware.ranks
 
     def host(self, config: Config, hardware: Hardware) -> Host:
         model = self.build(config, hardware).host

@@ -48,12 +48,13 @@ def assemble(planner: Planner, config: Config, hardware: Hardware) -> Plan:
     traces = planner.traces(config, hardware)
     why_guessed = traces if isinstance(traces, str) else None
     kept = describe_keeping(config.sharding.keep_gathered) if layout.shards else ""
-    group_size = config.group_size(hardware.ranks, hardware.per_node)
+    group_size = config.group_size(hardware.ranks, hardware.per_node) * config.parallel.tensor
     job = planner.circumstances(config, hardware, frozenset())
     cost = duration.Model(build.flops_per_token, build.described.parameters)
     return Plan(
         hardware=hardware,
         batch=work.batching,
+        pipeline_stages=config.pipeline.stages,
         parameters=build.described.parameters,
         checkpoint=state_bytes(optimizer, tensors, config.ema) + build.untrained_saved,
         zero_stage=config.sharding.stage,
@@ -70,6 +71,7 @@ def assemble(planner: Planner, config: Config, hardware: Hardware) -> Plan:
             **build.lora_lines,
             **planner.batch_lines(config, hardware),
             **build.described.dropout_lines,
+            **build.parallel_lines,
             "sharding": f"stage {config.sharding.stage}, in groups of {group_size}{kept}",
             **pipeline.summary,
             **describe_rules(optimizer, tensors),

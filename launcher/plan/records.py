@@ -76,6 +76,7 @@ class Duration:
 class Plan:
     hardware: Hardware
     batch: Batching
+    pipeline_stages: int
     parameters: int
     checkpoint: int
     zero_stage: int
@@ -97,6 +98,11 @@ class Plan:
     advice: list[str]
     """Why the job does not fit, and what to try. Empty if it fits, or if there is nothing to fit it in."""
     notes: list[str]
+
+    @property
+    def can_shard(self) -> bool:
+        """A rank that is alone in its pipeline stage has nobody to shard with, so its ZeRO stages are all alike."""
+        return self.hardware.ranks > self.pipeline_stages
 
     def fits(self, zero_stage: int) -> bool | None:
         """None if the device's memory is not known, unless the host's is too small anyway."""

@@ -105,15 +105,14 @@ def as_text(plan: Plan) -> str:
         "checkpoint": size(plan.checkpoint),
         **_duration(plan.duration),
     }
-    refusals = [f"No stage {number}: {why}." for number, why in plan.refused.items() if plan.batch.data_ranks > 1]
+    refusals = [f"No stage {number}: {why}." for number, why in plan.refused.items() if plan.can_shard]
     notes = [*refusals, *plan.advice, *plan.notes, *_overrun(plan.duration)]
     blocks = [columns(facts.items()), _table(plan), "\n".join(notes)]
     return printable("\n\n".join(filter(None, blocks)))
 
 
 def _table(plan: Plan) -> str:
-    # One data-parallel rank has nobody to shard with, so its stages are all alike.
-    shown = list(plan.stages) if plan.batch.data_ranks > 1 else [plan.zero_stage]
+    shown = list(plan.stages) if plan.can_shard else [plan.zero_stage]
     cells = [_column(plan, zero_stage) for zero_stage in shown]
     return columns([[name, *(column[name] for column in cells)] for name in cells[0]], numeric=True)
 
@@ -132,7 +131,7 @@ def _column(plan: Plan, zero_stage: int) -> dict[str, str]:
         "activations": size(stage.memory.activations) if plan.counts_activations else "not counted",
         "peak memory of a rank": size(stage.memory.total),
     }
-    if plan.batch.data_ranks < hardware.ranks:
+    if plan.pipeline_stages > 1:
         cells["  in pipeline stage"] = str(stage.pipeline_rank)
     if hardware.limit is not None:
         cells[f"fits {hardware.gpu.name if hardware.gpu else 'the RAM'}"] = _fits(plan, zero_stage)

@@ -27,6 +27,8 @@ _LAST = 2
 """The last blocks always run, since backward starts there."""
 _NUMBERING = re.compile(r"idx|index|layer_(id|num)")
 """The usual names of a block's own number, in which alike blocks differ."""
+_NOTHING = Event("enter")
+"""An event with no bytes."""
 
 
 def _outward(value: object) -> object:
@@ -154,8 +156,12 @@ class _Unlike(Exception):
     """The events of the blocks that ran do not tell those of the others."""
 
 
-def _shifted(event: Event, live: int, parked: int) -> Event:
-    return event._replace(peak=event.peak + live, live=event.live + live, parked=event.parked + parked)
+def _shifted(event: Event, start: Event, new_start: Event) -> Event:
+    """An event whose bytes count from those of `new_start`, where they did from those of `start`."""
+    live = new_start.live - start.live
+    parked = event.parked + new_start.parked - start.parked
+    sent = event.sent + new_start.sent - start.sent
+    return event._replace(peak=event.peak + live, live=event.live + live, parked=parked, sent=sent)
 
 
 class _Spans:
@@ -191,7 +197,7 @@ class _Spans:
                 subject = twins.get(event.subject) if isinstance(event.subject, str) else own_subjects.get(event.kind)
                 if subject is None:
                     raise _Unlike
-                events.append(_shifted(event._replace(subject=subject), -before.live, -before.parked))
+                events.append(_shifted(event._replace(subject=subject), before, _NOTHING))
             profile.append(events)
         return profile
 
@@ -211,9 +217,9 @@ def _spliced(events: Sequence[Event], copies: dict[int, tuple[int, list[Event]]]
         before = spliced[-1]
         if index in copies:
             index, relative = copies[index]
-            spliced += [_shifted(event, before.live, before.parked) for event in relative]
+            spliced += [_shifted(event, _NOTHING, before) for event in relative]
         else:
             traced = events[index]
             index += 1
-            spliced.append(_shifted(events[index], before.live - traced.live, before.parked - traced.parked))
+            spliced.append(_shifted(events[index], traced, before))
     return spliced

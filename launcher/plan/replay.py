@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gacc.launcher.assembly import offload
-from gacc.launcher.assembly.optimizer import replica_axes, whole_state_bytes
+from gacc.launcher.assembly.optimizer import holder_in_group, replica_axes, whole_state_bytes
 from gacc.launcher.distributed.mesh import DATA, STAGE
 from gacc.launcher.engine.gathered import GatheredBuckets
 from gacc.launcher.engine.interface import Setup
@@ -120,7 +121,11 @@ class Replay:
             decay = setup.config.ema.decay
             self._average = None if decay is None else MovingAverage(self._pieces, decay, self._link)
         group = self.buckets.group
-        ranks = Ranks(slices_in(layout.all_buckets), group, mesh.group(*replica_axes(mesh, group.size)))
+        ranks = Ranks(
+            slices_in(layout.all_buckets, partial(holder_in_group, mesh)),
+            group,
+            mesh.group(*replica_axes(mesh, group.size)),
+        )
         costs = whole_costs(optimizer, setup.tensors)
         self._whole = WholeTensors(costs, self._pieces, ranks, mesh.world.device, self._link)
 
@@ -194,6 +199,7 @@ class Replay:
             else:
                 return 0
             self._link.wait()
+        self._mesh.take_sent()  # The ranks send unequal amounts, and only the first rounds have run.
         self._note_peak(self._memory.take_peak(), 0)
         return sent / self._mesh.size(*STAGE)
 

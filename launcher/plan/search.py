@@ -75,6 +75,8 @@ class Search:
 
     def _fits(self, config: Config, job: Circumstances) -> bool:
         planner = self._planner
+        if config.parallel != self._config.parallel and self._least_resident(config) > self._limit:
+            return False  # This spares building the model again.
         room = self._limit - planner.resident_bytes(config, self._hardware)
         if room < 0 or not self._may_have_room(config, job, room):
             return False
@@ -82,6 +84,12 @@ class Search:
             return False  # It only seems to fit, since its activations are not counted.
         needed = planner.host(config, self._hardware).needed
         return self._hardware.holds(planner.stage(config, self._hardware).memory.total, needed)
+
+    def _least_resident(self, config: Config) -> int:
+        """The state of a rank at stage 3 over all the ranks. No `parallel` key leaves less."""
+        sharded = {"sharding.stage": 3, "sharding.group_size": "auto", "groups.hierarchical": False}
+        offload = {"offload.optimizer": config.offload.optimizer}
+        return self._planner.resident_bytes(self._config.override(sharded | offload), self._hardware)
 
     def _is_traced(self, config: Config) -> bool:
         return not isinstance(self._planner.traces(config, self._hardware), str)

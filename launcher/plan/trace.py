@@ -25,6 +25,7 @@ from gacc.launcher.plan.events import Event, Kind, Trace
 from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import brief, fused_layers
 from gacc.launcher.plan.repeats import Repeats
+from gacc.launcher.plan.traffic import DryMesh
 from gacc.launcher.strategies import batch_loss
 from gacc.launcher.task import Batch, forward_name, has_batch_loss, packed_lengths, takes
 from gacc.ops import stand_ins
@@ -76,10 +77,13 @@ class Tracer:
     Use it under the fake-tensor mode of `setup`'s model, which it changes as an engine would.
     """
 
-    def __init__(self, setup: Setup, device: str, batching: Batching) -> None:
+    def __init__(self, setup: Setup, mesh: DryMesh, batching: Batching) -> None:
+        """`mesh` is the one that the model was split on."""
+        device = mesh.device
         config = setup.config
         model = setup.root.model
         self._setup = setup
+        self._mesh = mesh
         self._device = device
         self._batching = batching
         self._memory = MemoryTracker()
@@ -132,6 +136,7 @@ class Tracer:
         self._memory = MemoryTracker()
         self._trace = Trace()
         self._host.taken = 0
+        self._mesh.take_sent()
         with self._memory:
             return self._trace, self._pass(forward, received, batch, is_last)
 
@@ -207,7 +212,10 @@ class Tracer:
                     self._note("read", self._outside_blocks[id(argument)])
 
     def _note(self, kind: Kind, subject: nn.Module | str | int | None = None) -> None:
-        self._trace.events.append(Event(kind, subject, self._memory.take_peak(), self._memory.live, self._host.taken))
+        peak = self._memory.take_peak()
+        self._trace.events.append(
+            Event(kind, subject, peak, self._memory.live, self._host.taken, round(self._mesh.sent))
+        )
 
     def _boundary(self, kind: Kind, module: nn.Module | None = None) -> None:
         """Notes a point of forward at which stage 3 may end a span, and has backward note when it comes back there."""
@@ -217,14 +225,14 @@ class Tracer:
 
 
 def record(
-    setup: Setup, device: str, batching: Batching, batch: Batch | None, stage_modules: Sequence[nn.Module]
+    setup: Setup, mesh: DryMesh, batching: Batching, batch: Batch | None, stage_modules: Sequence[nn.Module]
 ) -> list[Trace] | str:
     """A trace for each pipeline stage, or the reason why there is none."""
     if batch is None:
         return "the task has no batch to show. Give it an `outline(samples)` (docs/plan.md), or add --read-data"
     try:
         with fakes.without_error_logs():
-            return Tracer(setup, device, batching).run(batch, stage_modules)
+            return Tracer(setup, mesh, batching).run(batch, stage_modules)
     except GaccError:
         raise
     except Exception as error:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.distributed.collectives import Allocate, Group, Pending
-from gacc.launcher.distributed.mesh import Axis, Mesh, Partition
+from gacc.launcher.distributed.mesh import GRID, Axis, Mesh, Partition
 from gacc.launcher.distributed.world import World
 
 T = TypeVar("T")
@@ -41,11 +41,18 @@ class _DryGroup(Group):
         return self._send(flat.nbytes)
 
     def all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> Pending:
-        """Counts nothing, like `broadcast`. Ranks send unequal amounts, which `WholeTensors` adds up itself."""
-        return Pending()
+        rows = sum(sent_sizes)
+        if rows:
+            self._mesh.sent += sent.nbytes // rows * (rows - sent_sizes[self.rank])
+        return Pending(holds=sent)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Pending:
         return Pending()
+
+    def reduce_scatter_into(self, own: Tensor, flat: Tensor) -> Pending:
+        self._send(flat.nbytes)
+        receives = self._mesh.device == "cpu"
+        return Pending(holds=flat.new_empty(self.size - 2, len(own)) if receives else None)
 
     def reduce_scatter(self, flat: Tensor, allocate: Allocate | None = None) -> Pending:
         self._send(flat.nbytes)
@@ -58,7 +65,7 @@ class DryMesh(Mesh):
     """The mesh as its first rank sees it. Every rank of a pipeline stage sends as much, and none holds more."""
 
     def __init__(self, axes: Mapping[Axis, int], device: str) -> None:
-        super().__init__(_DryWorld(torch.device("meta"), size=math.prod(axes.values())), axes)
+        super().__init__(_DryWorld(torch.device("meta"), size=math.prod(axes.get(axis, 1) for axis in GRID)), axes)
         self.device = device
         self.sent = 0.0
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from gacc.launcher.assembly.layout import PipelineLayout
 from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.distributed.collectives import Group
-from gacc.launcher.distributed.mesh import STAGE
+from gacc.launcher.distributed.mesh import STAGE, TOKENS
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.model.parameters import DTYPES
@@ -51,6 +51,8 @@ class Update:
             wire += sent * self.mesh.size(*STAGE)
         wire += self._statistics_traffic(replay.buckets.group)
         wire += self._pipeline_traffic(replay.buckets.group)
+        wire += self._of_all_ranks(sum(trace.sent_by("backward_end") for trace in self.traces))
+        wire += self._of_second_forwards(sum(trace.sent_by("forward_end") for trace in self.traces))
         return replace(self._of_fullest(memories, layouts, wire), offloaded=offloaded)
 
     @property
@@ -80,15 +82,20 @@ class Update:
         split = self.pipeline.split
         if split is None:
             return 0
-        batching = self.batching
-        activations = sum(trace.output for trace in self.traces) * batching.size / batching.largest_micro_batch
+        activations = sum(trace.output for trace in self.traces)
         tied_elements = sum(tensor.numel * (len(split.holders[tensor.name]) - 1) for tensor in self.whole.tensors)
         tied = tied_elements * self._gradient_itemsize * self.mesh.size(*STAGE) // shard_group.size
-        both_ways = 2 * (activations + tied)
+        return 2 * (self._of_all_ranks(activations) + tied) + self._of_second_forwards(activations)
+
+    def _of_all_ranks(self, sent: int) -> float:
+        """From the bytes that one rank sends for the largest micro-batch, to those of all for a whole update."""
+        return sent * self.mesh.size(*TOKENS) * self.batching.size / self.batching.largest_micro_batch
+
+    def _of_second_forwards(self, sent: int) -> float:
+        """The same for the forwards with no graph, given the bytes of one forward."""
         if not runs_forward_twice(self.whole.root.task):
-            return both_ways
-        run_twice = batching.micro_batches - 1
-        return both_ways + activations * run_twice / batching.micro_batches
+            return 0
+        return self._of_all_ranks(sent) * (1 - 1 / self.batching.micro_batches)
 
     def _of_fullest(self, memories: Sequence[Memory], layouts: Sequence[EngineLayout], wire: float) -> Stage:
         fullest = max(range(len(memories)), key=lambda pipeline_rank: memories[pipeline_rank].total)

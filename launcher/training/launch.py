@@ -7,6 +7,7 @@ from gacc.launcher.cluster import slurm
 from gacc.launcher.cluster.launch import Work, launch
 from gacc.launcher.config.schema import Config
 from gacc.launcher.report.records import Outcome
+from gacc.launcher.training import preflight
 
 if TYPE_CHECKING:
     from gacc.launcher.distributed.world import World
@@ -21,7 +22,15 @@ def _train(config: Config, world: "World") -> Outcome:
 def launch_training(
     config: Config, given: Set[str] = frozenset(), isolate: bool = False, work: Work[Outcome] = _train
 ) -> Outcome:
-    return launch(config, work, given=given, isolate=isolate, writes=True, then=_requeue_if_unfinished)
+    return launch(
+        config,
+        work,
+        given=given,
+        isolate=isolate,
+        writes=True,
+        first=preflight.require_divisible,
+        then=_requeue_if_unfinished,
+    )
 
 
 def _requeue_if_unfinished(outcome: Outcome) -> None:

@@ -104,6 +104,7 @@ class Refitting:
             is_tested=self._is_tested or (memory is not None and phase == "trying two samples"),
             most_tokens=largest.tokens,
             is_one_sample=largest.tokens > 0 and len(largest.indices) == 1,
+            largest_sizes={} if self._job is None else dict(self._job.largest_sizes),
         )
 
     def _barred(self, error: Exception) -> dict[Effect, str]:

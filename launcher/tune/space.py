@@ -48,7 +48,8 @@ class Space:
         assert config.batch.size != "auto"
         self._config = config
         self._job = Circumstances(ranks, ranks, device)
-        self._data_ranks = ranks // config.pipeline.stages
+        self._data_ranks = config.data_ranks(ranks)
+        self._has_peers = ranks > config.pipeline.stages
         self._rank_samples = math.ceil(config.batch.size / self._data_ranks)
         # Undoing a saving comes first, the dearest first, since that gains more than any other key.
         self.axes: dict[str, Axis] = {
@@ -77,7 +78,7 @@ class Space:
 
     def _why_left_out(self, key: str) -> str | None:
         name = key.partition(".")[0]
-        if name != "accumulation" and self._data_ranks == 1:
+        if name != "accumulation" and not self._has_peers:
             return "there is one data-parallel rank"
         section = getattr(self._config, name)
         if isinstance(section, Slot) and not savings.has_known_class(section):
