@@ -19,6 +19,7 @@ BENCHMARKS = (
     "curve",
     "save",
     "pipeline",
+    "parallel",
     "prepare",
     "token_files",
     "kernels",

@@ -24,7 +24,7 @@ def _alias(value: Any) -> Any:
     if not isinstance(value, Tensor) or value.numel() == 0:
         return value
     memory = (ctypes.c_byte * value.nbytes).from_address(value.data_ptr())
-    return torch.frombuffer(memory, dtype=value.dtype)
+    return torch.frombuffer(memory, dtype=value.dtype).view(value.shape)
 
 
 def _on_alias(collective: Callable[..., Pending]) -> Callable[..., Pending]:
@@ -35,13 +35,15 @@ def _on_alias(collective: Callable[..., Pending]) -> Callable[..., Pending]:
 
     def call(group: Group, tensor: Tensor, *more: object) -> Pending:
         arguments = map(_alias, (tensor, *more))
-        return Pending([collective(group, *arguments)], tensor)
+        return Pending([collective(group, *arguments)], then=lambda: (tensor, more))  # That keeps them until the wait.
 
     return call
 
 
-def peak_bytes(profiler: profile, mapped: Iterable[Path] = ()) -> int:
+def peak_bytes(profiler: profile, mapped: Iterable[Path] = (), added: bool = False) -> int:
     """The most tensor bytes that were alive at once, from the start of any range `measured` on.
+
+    With `added`, those that were alive at that start are left out.
 
     The profiler counts a mapped file as a tensor of its size, however little is read. Those in `mapped` are left out.
     """
@@ -51,14 +53,14 @@ def peak_bytes(profiler: profile, mapped: Iterable[Path] = ()) -> int:
     peak = 0
     for event in events:
         if event.name() == "measured":
-            peak = live
+            live = peak = 0 if added else live
         elif event.name() == "[memory]" and abs(event.nbytes()) not in file_sizes:
             live += event.nbytes()
             peak = max(peak, live)
     return peak
 
 
-def _measure(config: Config, world: World) -> tuple[int, int]:
+def _measure(config: Config, world: World, added: bool) -> tuple[int, int]:
     gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         job = build_job(config, world)
@@ -73,11 +75,21 @@ def _measure(config: Config, world: World) -> tuple[int, int]:
             job.state.engine.wait()
         world.gather(None)
         sent = bytes_written() - before
-    return max(world.gather(peak_bytes(profiler))), sum(world.gather(sent))
+    return max(world.gather(peak_bytes(profiler, added=added))), sum(world.gather(sent))
 
 
-def measure(_: Config, world: World, configs: Sequence[Config]) -> list[tuple[int, int]]:
+def measure(_: Config, world: World, configs: Sequence[Config], added: bool = False) -> list[tuple[int, int]]:
     """For each config's second update: the most tensor bytes on any rank, and the bytes that all the ranks sent."""
     aliased = {name: _on_alias(getattr(Group, name)) for name in ("all_reduce", "broadcast", "all_to_all")}
     with mock.patch.multiple(Group, **aliased):
-        return [_measure(config, world) for config in configs]
+        return [_measure(config, world, added) for config in configs]
+
+
+def activations(config: Config, world: World) -> int:
+    """The most that an update adds to a rank's tensors. Gradients are reduced after backward, with no buffers beside it."""
+    after_backward = config.override({"bucket.overlap": False, "bucket.size_mb": 1.0})
+    return measure(config, world, [after_backward], added=True)[0][0]
+
+
+def traffic(config: Config, world: World) -> int:
+    return measure(config, world, [config])[0][1]

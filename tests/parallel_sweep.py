@@ -42,12 +42,12 @@ def gap(run, other):
     return max(gaps)
 
 
-def examine(kind, folder):
+def examine(kind, folder, dropout=0.1):
     """For each axis, the verdict and what goes with it. None for a type that does not train on one rank."""
     try:
         keys = jobs.keys_of(families.write(folder / "model", kind))
         keys |= {"train.steps": 2, "eval.prompts": [], "eval.max_new_tokens": 64, "clip.max_norm": 1.0}
-        keys["task.model"]["dropout"] = 0.1
+        keys["task.model"]["dropout"] = dropout
         (alone,) = go_each(1, [(folder / "one", keys)], be_quiet)
     except Exception:
         return None
@@ -64,11 +64,14 @@ def examine(kind, folder):
         else:
             found = gap(folder / axis, folder / "one")
             verdicts[axis] = "agrees" if found <= TOLERANCE else "DIFFERS", f"{found:.0e}"
+    if dropout and any(verdict == "DIFFERS" for verdict, _ in verdicts.values()):
+        go_each(2, [(folder / "data", keys)], be_quiet)
+        if gap(folder / "data", folder / "one") > TOLERANCE:  # Its dropout is not keyed, so it changes with any layout.
+            return examine(kind, folder / "again", dropout=0.0)
     return verdicts
 
 
 def main():
-    os.environ.setdefault("GACC_TEST_DEVICE", "cpu")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     preload.start_server()

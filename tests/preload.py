@@ -19,7 +19,9 @@ _TRANSFORMERS = [
 def start_server():
     """Starts it in the repository's root, the only place where it finds `tests`, and before a test sets a variable."""
     modules = [*multiprocessing.forkserver._forkserver._preload_modules, *_HELPERS]
-    if os.environ["GACC_TEST_DEVICE"] == "cpu":  # Importing `transformers` may start CUDA, which survives no fork.
+    if (
+        os.environ.get("GACC_TEST_DEVICE", "cpu") == "cpu"
+    ):  # Importing `transformers` may start CUDA, which survives no fork.
         modules += ["tests.interpreter"]
         modules += _TRANSFORMERS if "transformers" in sys.modules else []
         modules += ["peft"] if "peft" in sys.modules else []

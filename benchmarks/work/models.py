@@ -22,6 +22,7 @@ _TASKS = {
     ("gpt2", "causal"): "gacc.recipes.gpt.GptTask",
     ("llama", "causal"): "gacc.recipes.llama.causal_lm",
     ("llama", "chat"): "gacc.recipes.sft.sft",
+    ("qwen3_moe", "causal"): "gacc.recipes.hf.HfTask",
     ("qwen3_moe", "chat"): "gacc.recipes.sft.sft",
 }
 

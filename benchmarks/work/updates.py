@@ -23,7 +23,7 @@ from gacc.launcher.training.step import Step
 from gacc.ops import backends, fused
 from gacc.recipes.backbones.hf.base import TransformersBackbone
 
-_NEED_VALUES = (
+NEED_VALUES = (
     (FirstWeights, "fill"),
     (frozen, "digests"),
     (backends, "check_kernels"),
@@ -42,7 +42,7 @@ class _FirstRank(World):
         return value
 
 
-def _dry_mesh(world: World, axes: Any, in_order: bool) -> DryMesh:
+def dry_mesh(world: World, axes: Any, in_order: bool) -> DryMesh:
     mesh = DryMesh(axes, "cuda")
     mesh.world = world
     return mesh
@@ -52,9 +52,9 @@ def of_gacc(model: Model, folder: Path, warm_up: int = 1) -> tuple[Ledger, list[
     """The first rank's work under gacc's default settings, and its micro-batches. A `warm_up` goes uncounted."""
     config = from_dict(model.write(folder))
     with contextlib.ExitStack() as stack:
-        for owner, name in _NEED_VALUES:
+        for owner, name in NEED_VALUES:
             stack.enter_context(mock.patch.object(owner, name, lambda *_: {}))
-        stack.enter_context(mock.patch.object(jobs, "Mesh", _dry_mesh))
+        stack.enter_context(mock.patch.object(jobs, "Mesh", dry_mesh))
         stack.enter_context(fused.using("kernels"))  # This undoes the job's choice, which is for the whole process.
         counter = stack.enter_context(counting())
         job = jobs.build_job(config, _FirstRank(CUDA, size=RANKS, local_size=RANKS))

@@ -47,8 +47,10 @@ class Ulysses:
 
     def _run(self, query: Tensor, key: Tensor, value: Tensor, attend: Attend) -> Tensor:
         heads = query.size(2)
+        if not self.groups.is_sliced:
+            return attend(query, key, value, slice(heads))
         in_earlier_parts = self.groups.tensor.rank * heads if self.has_split_heads else 0
-        if self.group.size > 1 and self.groups.is_sliced:
+        if self.group.size > 1:
             return self._in_rounds(query, key, value, attend, in_earlier_parts)
         (mixed,) = (attend(query, key, value, slice(heads)) for _ in dropout.heads([in_earlier_parts]))
         return mixed

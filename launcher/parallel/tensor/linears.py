@@ -3,8 +3,12 @@
 A region is a module, such as attention or a feed-forward, whose first layers are split by output and whose last is
 split by input. It gathers its tokens as it starts, and its last layer's partial sums are reduce-scattered. Between
 regions a rank has only its slice of the tokens. A layer may also be split alone, and then takes and gives that slice.
+
+In a forward that is not sliced, every layer takes and gives whole tensors, so the model's code sees what it would on
+one rank. A trial can then show whether that code bears being split.
 """
 
+import contextlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
@@ -34,11 +38,14 @@ def can_split(layer: nn.Linear, side: Side, groups: Groups) -> bool:
     return parameters.keeps_blocks(layer, "weight", _placement(layer, side, groups))
 
 
-def split_region(module: nn.Module, first: Sequence[nn.Linear], last: nn.Linear, groups: Groups) -> None:
+def split_region(
+    module: nn.Module, first: Sequence[nn.Linear], last: nn.Linear, groups: Groups, vectors: Sequence[str] = ()
+) -> None:
+    """`vectors` names the module's own parameters that have an entry for each head. It sees its share of those."""
     for layer in first:
         split_outputs(layer, groups)
     _split_inputs(last, groups)
-    region = _Region(groups)
+    region = _Region(groups, first, last, vectors)
     region.hook_start(module)
     last.register_forward_hook(torch.compiler.disable(region.sum_outputs))
 
@@ -49,25 +56,18 @@ def split_alone(layer: nn.Linear, side: Side, groups: Groups) -> None:
         join_outputs(layer, groups)
         return
     _split_inputs(layer, groups)
-    region = _Region(groups)
-    layer.register_forward_pre_hook(torch.compiler.disable(region.take_own_inputs))
-    layer.register_forward_hook(torch.compiler.disable(region.sum_outputs))
+    layer.register_forward_pre_hook(torch.compiler.disable(partial(_take_own_inputs, groups)))
+    layer.register_forward_hook(torch.compiler.disable(_Region(groups).sum_outputs))
 
 
 def join_outputs(layer: nn.Linear, groups: Groups) -> list[RemovableHandle]:
     """Makes a layer that is split by output give all the outputs, for the tokens that it is given."""
-    region = _Region(groups)
-    join = partial(region.join_outputs, placements.own(layer)["weight"])
-    return [*region.hook_start(layer), layer.register_forward_hook(torch.compiler.disable(join))]
+    join = torch.compiler.disable(partial(_join_outputs, groups))
+    return [*_Region(groups).hook_start(layer), layer.register_forward_hook(join)]
 
 
 def _placement(layer: nn.Module, side: Side, groups: Groups) -> Placement:
     return parameters.placement_of(layer, "weight", 0 if side == "outputs" else 1, "tensor", groups.tensor)
-
-
-def split_vector(module: nn.Module, name: str, groups: Groups) -> None:
-    """Cuts a parameter that has an entry for each output or each head."""
-    parameters.split(module, name, parameters.placement_of(module, name, 0, "tensor", groups.tensor))
 
 
 def split_outputs(layer: nn.Linear, groups: Groups, placement: Placement | None = None) -> None:
@@ -77,7 +77,7 @@ def split_outputs(layer: nn.Linear, groups: Groups, placement: Placement | None 
     parameters.split(layer, "weight", placement)
     layer.out_features = len(placement.entries)
     if layer.bias is not None:
-        split_vector(layer, "bias", groups)
+        parameters.split(layer, "bias", parameters.placement_of(layer, "bias", 0, "tensor", groups.tensor))
     if isinstance(layer, Adapted):
         split_outputs(layer.lora_B, groups)
 
@@ -99,64 +99,90 @@ def no_backward(_: Tensor) -> Tensor:
     )
 
 
-class _Region:
-    """The hooks of one region. In a forward that is not sliced, every rank has all the tokens throughout."""
+def _take_own_inputs(groups: Groups, _: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+    (x,) = args
+    if not groups.is_sliced:
+        return (exchanges.own_part(groups.tensor, -1, x),)
+    return (exchanges.trade(groups.tensor, x.to(compute_dtype(x)), scattered=-1, gathered=TOKENS),)
 
-    def __init__(self, groups: Groups) -> None:
+
+def _join_outputs(groups: Groups, layer: nn.Module, _: object, own: Tensor) -> Tensor:
+    placement = placements.own(layer)["weight"]
+    if own.size(-1) < placement.widest:  # The last part of a vocabulary.
+        own = F.pad(own, (0, placement.widest - own.size(-1)))
+    if groups.is_sliced:
+        outputs = exchanges.trade(groups.tensor, own, scattered=TOKENS, gathered=-1)
+    else:
+        outputs = exchanges.linear(own, partial(exchanges.joined, groups.tensor, -1), no_backward)
+    return outputs[..., : placement.shape[0]].contiguous()
+
+
+class _Region:
+    """The hooks of one region."""
+
+    def __init__(
+        self,
+        groups: Groups,
+        first: Sequence[nn.Linear] = (),
+        last: nn.Linear | None = None,
+        vectors: Sequence[str] = (),
+    ) -> None:
         self._groups = groups
+        self._first = first
+        self._last = last
+        self._vectors = vectors
         self._input: Regathering | None = None
         """That of the running call, if backward is to gather it again."""
+        self._undo = contextlib.ExitStack()
+        """What ends with the running call."""
 
     def hook_start(self, module: nn.Module) -> list[RemovableHandle]:
         return [
-            module.register_forward_pre_hook(torch.compiler.disable(self._gather), with_kwargs=True),
+            module.register_forward_pre_hook(torch.compiler.disable(self._start), with_kwargs=True),
             module.register_forward_hook(torch.compiler.disable(self._end), always_call=True),
         ]
 
-    def _gather(self, _: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _start(self, module: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if not self._groups.is_sliced:
+            self._run_layers_alone()
             return None
+        group = self._groups.tensor
+        for vector in self._vectors:
+            vars(module)[vector] = exchanges.own_part(group, 0, own_parameters(module)[vector])
+            self._undo.callback(vars(module).pop, vector)
         name = None if args else next(name for name, value in options.items() if isinstance(value, Tensor))
         own = args[0] if name is None else options[name]
         own = own.to(compute_dtype(own))
-        whole = exchanges.gather(self._groups.tensor, own, TOKENS)
-        self._input = Regathering.begin(self._groups.tensor, own, whole, TOKENS)
+        whole = exchanges.gather(group, own, TOKENS)
+        self._input = Regathering.begin(group, own, whole, TOKENS)
+        if self._input is not None:
+            self._undo.callback(self._input.end)
         return ((whole, *args[1:]), options) if name is None else (args, options | {name: whole})
 
-    def _end(self, *_: object) -> None:
-        if self._input is not None:
-            self._input.end()
-        self._input = None
+    def _run_layers_alone(self) -> None:
+        """These hooks are only for one call, since layers with hooks cannot be fused."""
+        for layer in self._first:
+            self._undo.enter_context(layer.register_forward_hook(partial(_join_outputs, self._groups)))
+        if self._last is not None:
+            self._undo.enter_context(self._last.register_forward_pre_hook(partial(_take_own_inputs, self._groups)))
 
-    def take_own_inputs(self, _: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        (x,) = args
-        group = self._groups.tensor
-        if not self._groups.is_sliced:
-            return (exchanges.own_part(group, -1, x),)
-        return (exchanges.trade(group, x.to(compute_dtype(x)), scattered=-1, gathered=TOKENS),)
+    def _end(self, *_: object) -> None:
+        self._undo.close()
+        self._input = None
 
     def sum_outputs(self, layer: nn.Module, _: object, partial_sums: Tensor) -> Tensor:
         group = self._groups.tensor
+        prefetch = None if self._input is None else self._input.prefetcher()
+
+        def backward(grad: Tensor) -> Tensor:
+            whole = exchanges.joined(group, TOKENS, grad)
+            if prefetch is not None:
+                prefetch()  # The region's input then travels during all its backward but the first layers'.
+            return whole
+
         if self._groups.is_sliced:
-            prefetch = None if self._input is None else self._input.prefetcher()
-
-            def backward(grad: Tensor) -> Tensor:
-                whole = exchanges.joined(group, TOKENS, grad)
-                if prefetch is not None:
-                    prefetch()  # The region's input then travels during all its backward but the first layers'.
-                return whole
-
             sums = exchanges.linear(partial_sums, partial(exchanges.summed_part, group, TOKENS), backward)
         else:
             sums = exchanges.linear(partial_sums, partial(exchanges.summed, group), no_backward)
         bias = own_parameters(layer).get("bias")
         return sums if bias is None else sums + bias.to(sums.dtype)
-
-    def join_outputs(self, placement: Placement, _: nn.Module, args: object, own: Tensor) -> Tensor:
-        group = self._groups.tensor
-        own = F.pad(own, (0, placement.widest - own.size(-1)))  # The last part of a vocabulary may be shorter.
-        if self._groups.is_sliced:
-            outputs = exchanges.trade(group, own, scattered=TOKENS, gathered=-1)
-        else:
-            outputs = exchanges.linear(own, partial(exchanges.joined, group, -1), no_backward)
-        return outputs[..., : placement.shape[0]].contiguous()

@@ -114,7 +114,7 @@ class HfBackbone(TransformersBackbone):
             except (packing.Unpackable, InputError, RuntimeError) as error:
                 reason = str(error) if isinstance(error, packing.Unpackable) else "it fails on a packed row"
                 if slicing_tokens_of(model):
-                    raise self._cannot_slice(reason) from None
+                    raise self._cannot_slice(model, reason) from None
                 self._give_up_packing(spec, reason)
                 packing.disable(model, self._own_attention)
         if slicing_tokens_of(model):
@@ -129,7 +129,7 @@ class HfBackbone(TransformersBackbone):
             raise self.library().refused("gives other logits when a row is padded, so the layout would change the run")
 
     def _examine_slices(self, model: nn.Module, rows: Tensor, dtype: torch.dtype) -> None:
-        """Refuses a model that gives other logits on slices of the rows than on whole ones."""
+        """Refuses a model that gives other logits once each rank has only its share of the tokens and the features."""
         packed = Packing.with_lengths([rows.size(1)] * 2, rows.device).fields() | {"tokens": rows.view(1, -1)}
         for batch in {"tokens": rows}, packed:
             expected = self.logits(model, batch).float()
@@ -138,14 +138,17 @@ class HfBackbone(TransformersBackbone):
             except (InputError, RuntimeError) as error:
                 if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                     raise
-                raise self._cannot_slice(f"it fails on a slice of a row ({first_line(error)})") from None
+                raise self._cannot_slice(model, f"it fails when split ({first_line(error)})") from None
             if trials.differ(found, expected, dtype):
-                raise self._cannot_slice("it gives other logits on a slice of a row")
+                raise self._cannot_slice(model, "it gives other logits when split")
 
-    def _cannot_slice(self, reason: str) -> InputError:
+    def _cannot_slice(self, model: nn.Module, reason: str) -> InputError:
+        groups = slicing_tokens_of(model)
+        assert groups is not None
+        axis = "tensor" if groups.tensor.size > 1 else "context"
         return self.source.error(
-            f"parallel.context and parallel.tensor cannot split this {self.source.config['model_type']} model, since "
-            f"{reason}. Set both to 1, and use sharding.stage=3."
+            f"parallel.{axis} cannot split this {self.source.config['model_type']} model, since {reason}. "
+            "Leave the key out, or use sharding.stage=3."
         )
 
     def token_layers(self, model: Any) -> Sequence[nn.Module | None]:
@@ -231,7 +234,7 @@ class HfBackbone(TransformersBackbone):
         if groups.tokens.size == 1:
             return []
         if self.why_unpackable is not None:
-            raise self._cannot_slice(self.why_unpackable)
+            raise self._cannot_slice(model, self.why_unpackable)
         if model.config._attn_implementation != packing.NAME:
             self._own_attention = packing.enable(model)
         self._is_examined = False

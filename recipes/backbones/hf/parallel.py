@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,6 +80,8 @@ def install(model: Any, groups: Groups) -> list[str]:
         vars(mixer)["token_ranks"] = groups
     for mixer in on_whole_rows:
         context.run_on_whole_rows(mixer, groups)
+        if mixers.is_indexed(mixer):
+            mixer.register_forward_pre_hook(partial(_count_whole_row, groups), with_kwargs=True)
     if on_whole_rows:
         notes.append(
             f"each of them runs the {len(on_whole_rows)} {type(on_whole_rows[0]).__name__} layers on whole rows"
@@ -86,14 +89,23 @@ def install(model: Any, groups: Groups) -> list[str]:
     return notes
 
 
+def _count_whole_row(groups: Groups, _: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The mask of indexed attention counts the tokens before each place, and the model has counted only its slice."""
+    if not groups.is_sliced:
+        return None
+    own = options["attention_mask"]
+    counts = torch.arange((own.size(-1) - 1) * groups.tokens.size + 1, dtype=own.dtype, device=own.device)
+    return args, options | {"attention_mask": counts.expand(*own.shape[:-1], -1)}
+
+
 def _split_layers(plan: Sequence[Planned], attention: Sequence[nn.Module], groups: Groups) -> bool:
     """Returns whether attention's heads are split. All its layers get the same positions, so that is all or none."""
     has_split_heads = bool(attention) and {each.module for each in plan if each.is_region}.issuperset(attention)
     for planned in plan:
         if planned.is_region and (has_split_heads or planned.module not in attention):
-            linears.split_region(planned.module, planned.on("outputs"), planned.on("inputs")[0], groups)
-            for name in planned.vectors:
-                linears.split_vector(planned.module, name, groups)
+            linears.split_region(
+                planned.module, planned.on("outputs"), planned.on("inputs")[0], groups, planned.vectors
+            )
         else:
             for layer, side in planned.layers.values():
                 linears.split_alone(layer, side, groups)
