@@ -86,7 +86,7 @@ def measure(_: Config, world: World, configs: Sequence[Config], added: bool = Fa
 
 
 def activations(config: Config, world: World) -> int:
-    """The most that an update adds to a rank's tensors. Gradients are reduced after backward, with no buffers beside it."""
+    """The most that an update adds to a rank's tensors. Gradients are reduced after backward, in small buckets."""
     after_backward = config.override({"bucket.overlap": False, "bucket.size_mb": 1.0})
     return measure(config, world, [after_backward], added=True)[0][0]
 

@@ -29,7 +29,7 @@ KERNEL_CHECK = [
 PATHS = _files("launcher/training", "paths_on_gpu")
 KERNEL_TESTS = [
     *_files("ops", "bias_gelu", "llama_layers", "dropout", "fused", "backends", "direct", "nf4", "experts"),
-    *_files("ops", "delta_rule"),
+    *_files("ops", "delta_rule", "split_vocabulary"),
     *_files("ops/kernels", "passes"),
 ]
 TRAINING_TESTS = [
@@ -53,6 +53,7 @@ TRAINING_TESTS = [
     *_files("launcher/training", "parity", "precision"),
     *_files("launcher/engine", "sharded", "pool", "keep_gathered", "stages", "all_gather"),
     *_files("launcher/pipeline", "pipeline"),
+    *_files("launcher/parallel", "axes"),
 ]
 
 TESTED_BY = {

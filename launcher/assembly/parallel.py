@@ -43,7 +43,7 @@ def _divisible(task: object, model: nn.Module) -> Divisible:
     if supports(task, Parallelises) and not has_batch_loss(task):
         return task.divisible(model)
     return Divisible.by_none(
-        f"{type(task).__name__} has a loss of its own, which may need whole rows and whole weights. Write it as an "
+        f"{type(task).__name__} has a model or a loss of its own, which may need whole rows and weights. Write an "
         "objective of a shipped task (docs/objectives.md)"
     )
 

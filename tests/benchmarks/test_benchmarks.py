@@ -38,6 +38,11 @@ def test_the_comparison_with_trl_runs_and_its_trainers_agree():
     assert "| TRL padding-free | " in out
 
 
+def test_the_comparison_with_the_parallelism_of_transformers_runs_and_its_trainers_agree():
+    out = run(sys.executable, "-m", "benchmarks", "parallel", "--tiny", "--turns", 1, "--only", "traffic", "expert")
+    assert "| transformers, " in out and "| parallel.tensor=2 | " in out
+
+
 def test_the_benchmark_of_a_quantised_base_runs():
     assert "| llama | nf4 | 1 | " in run(sys.executable, "-m", "benchmarks", "qlora", "--tiny")
 

@@ -39,3 +39,13 @@ def test_it_says_what_it_changed():
 def test_a_layout_that_the_real_job_refuses_is_refused():
     with pytest.raises(InputError, match="does not divide"):
         shrink(configure(CLUSTER | {"sharding.group_size": 3}), 0)
+
+
+@pytest.mark.parametrize(
+    ("asked", "kept", "ranks"),
+    [((8, 1, 1), (2, 1, 1), 4), ((4, 8, 1), (2, 2, 1), 8), ((1, 1, 16), (1, 1, 2), 4), ((1, 4, 1), (1, 4, 1), 8)],
+)
+def test_each_parallel_axis_survives(asked, kept, ranks):
+    keys = {f"parallel.{axis}": size for axis, size in zip(("context", "tensor", "expert"), asked, strict=True)}
+    small = shrink(configure(CLUSTER | keys), 0).config
+    assert (tuple(size for _, size in small.parallel), small.launch.nproc) == (kept, ranks)

@@ -199,3 +199,9 @@ def test_a_users_file_of_the_records_name_is_left_alone(start, tmp_path):
     with pytest.raises(InputError, match="not a file that gacc wrote"):
         start().go_on(ran_out())
     assert (tmp_path / "refit.json").read_text() == "{}"
+
+
+def test_ranks_share_a_sample_that_is_too_long_for_one_and_split_experts(start):
+    sizes = {"context": 4, "tensor": 1, "expert": 8}
+    layout, _ = to_the_end(start(), ran_out(most_tokens=8192, is_one_sample=True, largest_sizes=sizes))
+    assert {"parallel.context=2", "parallel.expert=2"} <= layout

@@ -83,3 +83,19 @@ def test_the_key_that_limits_the_micro_batch_is_the_one_that_changes():
 def test_no_step_is_one_that_the_config_would_refuse():
     assert "sharding.stage" not in last(EIGHT_GPUS, {"clip.after_reduce": False, "clip.max_norm": 1.0})
     assert not {"sharding.stage", RECOMPUTE} & set(last(EIGHT_GPUS, {"cuda_graphs": True}))
+
+
+def test_a_long_sample_is_split_once_it_runs_alone_and_only_by_sizes_that_divide_the_heads():
+    job = replace(EIGHT_GPUS, sample_tokens=2**17, largest_sizes={"context": 12, "tensor": 1, "expert": 1})
+    split = [rung for rung in rungs(job) if "parallel.context" in rung]
+    assert {rung["parallel.context"] for rung in split} == {2, 4}
+    assert all(rung[MICRO] == 1 for rung in split)
+    assert "parallel.context" not in last(replace(job, sample_tokens=512))
+    assert "parallel.context" not in last(replace(job, split_matters=True))
+    assert "parallel.context" not in last(replace(job, pinned={"parallel.context"}))
+
+
+def test_matrices_are_split_within_a_node_and_experts_among_all_the_ranks():
+    job = Circumstances(32, 4, "cuda", largest_sizes={"context": 8, "tensor": 8, "expert": 1}, sample_tokens=512)
+    assert last(job)["parallel.tensor"] == 4
+    assert last(replace(job, largest_sizes={"expert": 48}))["parallel.expert"] == 16

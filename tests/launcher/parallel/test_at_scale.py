@@ -113,7 +113,8 @@ def whole_update(_, __, config, ranks):
         ledger = counter.restart()
         is_applied = Step(job).run(micro_batches, 0).applied
     tokens = sum(each.tokens for each in micro_batches)
-    return is_applied, ledger.total().syncs, ledger.total().flops, tokens * job.flops_per_token
+    syncs = sum(work.syncs for line, work in ledger.by(lambda _, line: line).items() if "transformers/" not in line)
+    return is_applied, syncs, ledger.total().flops, tokens * job.flops_per_token
 
 
 @pytest.mark.parametrize("case", [llama_70b, qwen3_30b_a3b])

@@ -269,3 +269,20 @@ def test_large_llamas_fit_one_gpu(line, needs):
     llama = "+recipe=llama data.tokenizer=null data.vocab_size=128256 data.seq_len=4096"
     found = plan(*llama.split(), *line.split(), "--fit")
     assert found["fits"] and needs in found["fit"]["overrides"]
+
+
+@pytest.mark.slow
+def test_the_whole_8b_fits_a_node_at_a_million_tokens(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 2**20}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "tie_word_embeddings": False, **sizes}))
+    job = [
+        "+recipe=llama",
+        f"model.pretrained={tmp_path}",
+        "model.init=random",
+        f"data.seq_len={2**20}",
+        "batch.size=1",
+    ]
+    found = plan(*job, "slurm.gpus_per_node=8", "--gpu", "h100", "--fit")
+    assert found["fits"] and found["parameters"] > 8e9
+    assert "parallel.context=8" in found["fit"]["overrides"]

@@ -27,12 +27,12 @@ def keys(task, ranks, more):
     } | more
 
 
-def compare(task, ranks, cases):
+def compare(task, ranks, cases, tolerance=0.02):
     configs = [configure(keys(task, ranks, case)) for case in cases]
     figures = on_ranks(ranks, measure, keys(task, ranks, {}), configs)[0]
     for case, config, (peak, sent) in zip(cases, configs, figures, strict=True):
         planned = predict(config, assume(config)).stages[config.sharding.stage]
-        assert planned.wire == pytest.approx(sent, rel=0.02), case
+        assert planned.wire == pytest.approx(sent, rel=tolerance), case
         assert planned.memory.total == pytest.approx(peak, rel=0.15), case
 
 
@@ -106,3 +106,14 @@ def test_groups():
         {"sharding.stage": 2, "pipeline.stages": 2},
     ]
     compare("Gpt", 4, cases)
+
+
+@pytest.mark.slow
+def test_context_and_tensor_parallelism():
+    llama = {"task.model": {"layers": 5, "hidden": 128, "heads": 4, "kv_heads": 2}, "batch.size": 4}
+    llama |= {"task.data": {"tokenizer": "bytes", "seq_len": 255}}
+    cases = [
+        {"parallel.context": 2, "sharding.stage": 3, "activation_checkpointing": True},
+        {"parallel.tensor": 2, "optimizer": "muon"},
+    ]
+    compare("Llama", 2, [llama | case for case in cases], tolerance=0.01)

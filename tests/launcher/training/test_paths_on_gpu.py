@@ -1,7 +1,7 @@
 """One short training of each path on a GPU, in fp32 and in bf16, against torch's own ops on one CPU rank.
 
 `make gpu-check` runs these first. With `--tiny` it sets GACC_TEST_REHEARSE, and the CPU stands in for the GPU.
-Only `train()` needs Hydra, and none needs `transformers`.
+Only `train()` needs Hydra, and only expert parallelism needs `transformers`.
 """
 
 import json
@@ -20,7 +20,7 @@ pytestmark = [] if os.environ.get("GACC_TEST_REHEARSE") else pytest.mark.gpu
 RUN = {"optimizer": "sgd", "optimizer.lr": 0.05, "train.steps": 3, "batch.size": 6, "accumulation.steps": 2}
 RUN |= {"bucket.size_mb": 0.02}
 ON_A_CPU = {"device": "cpu", "ops.backend": "torch"}
-SPEED_KEYS = ("compile", "cuda_graphs", "sharding.", "pipeline.", "offload.", "activation_")
+SPEED_KEYS = ("compile", "cuda_graphs", "sharding.", "pipeline.", "parallel.", "offload.", "activation_")
 MODEL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0.0}
 MUON = {"optimizer": "muon", "optimizer.lr": 0.005}
 QLORA = {"lora.rank": 2, "lora.quantize": "nf4"}
@@ -55,15 +55,21 @@ def text(target, model=(), row=lambda row: row, task=(), **data):
     return keys
 
 
-def chats(folder):
+def chats(folder, **more):
     """A Qwen3 with grouped heads, and a window in one layer."""
     settings = {"model_type": "qwen3", "vocab_size": styles.write_tokenizer(folder, styles.CHATML), "hidden_size": 32}
     settings |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     settings |= {"intermediate_size": 48, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
-    (folder / "config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps(settings | more))
     data = {"path": write_rows(folder / "chats.jsonl", styles.conversations(40)), "seq_len": 256}
     model = {"pretrained": str(folder), "init": "random"}
     return {"task._target_": "gacc.recipes.sft.sft", "task.model": model, "task.data": data}
+
+
+def chats_for_experts(folder):
+    pytest.importorskip("transformers")
+    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 16}  # Rounding then picks no other.
+    return chats(folder, model_type="qwen3_moe", output_router_logits=True, **sizes)
 
 
 def toy(target, **task):
@@ -86,6 +92,9 @@ PATHS = {
     "log-probabilities": (1, chats, {"task.objective": "examples.own_objective.equal_replies.EqualReplies"}),
     "keyed dropout": (1, text("bert.BertTask", {"dropout": 0.2}), {"deterministic": True}),
     "stage 3": (2, LLAMA, {"sharding.stage": 3}),
+    "context parallelism": (2, chats, {"parallel.context": 2, "eval.prompts": ["red fox"]}),
+    "tensor parallelism": (2, chats, {"parallel.tensor": 2, "eval.prompts": ["red fox"]}),
+    "expert parallelism": (2, chats_for_experts, {"parallel.expert": 2, "activation_checkpointing": True}),
     "lora and prompts": (1, chats, {"lora.rank": 2, "lora.dropout": 0.2, "eval.prompts": ["red fox"]}),
     "qlora": (1, chats, QLORA),
     "qlora, compiled": (1, LLAMA, QLORA | {"compile": True}),
@@ -112,6 +121,8 @@ PATHS = {
     "regression": (1, classify("regression", lambda row: len(row["text"]) / 20), {}),
     "several labels": (1, classify("multi_label", lambda row: [row["label"], row["text"][0]]), {}),
     "stage 3, kept gathered": (2, text("gpt.GptTask"), {"sharding.stage": 3, "sharding.keep_gathered": "update"}),
+    "tensor parallelism, compiled": (2, text("llama.causal_lm"), {"parallel.tensor": 2, "compile": True}),
+    "context and tensor at stage 3": (4, chats, {"parallel.context": 2, "parallel.tensor": 2, "sharding.stage": 3}),
     "stage 3 in a pipeline": (4, text("gpt.GptTask"), {"sharding.stage": 3, "pipeline.stages": 2}),
 }
 
