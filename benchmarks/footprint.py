@@ -89,7 +89,3 @@ def activations(config: Config, world: World) -> int:
     """The most that an update adds to a rank's tensors. Gradients are reduced after backward, in small buckets."""
     after_backward = config.override({"bucket.overlap": False, "bucket.size_mb": 1.0})
     return measure(config, world, [after_backward], added=True)[0][0]
-
-
-def traffic(config: Config, world: World) -> int:
-    return measure(config, world, [config])[0][1]

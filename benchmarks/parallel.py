@@ -32,6 +32,9 @@ from gacc.launcher.plan.predict import predict
 
 LR = 1e-4
 DECAY = 0.01
+ROUTED_UPDATES = 32
+"""The routing decides what one update sends under `parallel.expert`, so its traffic is the mean of this many."""
+_NOT_COMPILED = {"ops": {"backend": "torch"}}
 
 
 class Shape(NamedTuple):
@@ -170,22 +173,21 @@ def _speed(axis: str, files: Files, options: argparse.Namespace) -> None:
     tables.trainers(f"parallel.{axis}=2 on {files.shape}", figures)
 
 
-def _measuring(tree: dict[str, Any], figure: Callable[[Any, World], float], world: World) -> Step:
-    """In place of a loss, each step gives a figure."""
-    return lambda: figure(from_dict(tree), world)
+def _measuring(tree: dict[str, Any], world: World) -> Step:
+    """In place of a loss, each step gives the bytes of the activations."""
+    return lambda: footprint.activations(from_dict(tree | _NOT_COMPILED), world)
 
 
-def _figure(tree: dict[str, Any], ranks: int, figure: Callable[[Any, World], float]) -> float:
-    trainer = functools.partial(_measuring, tree, figure)
-    return compare({"": trainer}, ranks, turns=0, steps=0, warm_up=1)[""].losses[0]
+def _activation_bytes(tree: dict[str, Any], ranks: int) -> float:
+    return compare({"": functools.partial(_measuring, tree)}, ranks, turns=0, steps=0, warm_up=1)[""].losses[0]
 
 
 def _activations(files: Files) -> list[tuple[object, ...]]:
     """Stage 1 keeps all the rest between updates, so what an update adds is its activations."""
-    alone = _figure(files.tree(), 1, footprint.activations)
+    alone = _activation_bytes(files.tree(), 1)
     rows: list[tuple[object, ...]] = [(files.shape, "one rank", tables.megabytes(alone, 1), "")]
     for axis in ("context", "tensor"):
-        split = _figure(files.tree(**{axis: 4}), 4, footprint.activations)
+        split = _activation_bytes(files.tree(**{axis: 4}), 4)
         rows.append(("", f"parallel.{axis}=4", tables.megabytes(split, 1), f"{split / alone:.3f}"))
     return rows
 
@@ -207,13 +209,14 @@ def least_traffic(shape: Shape, axis: str, ranks: int) -> float:
     return 4 * (ranks - 1) * (exchanged / ranks + 2 * (matrices + shape.layers * shape.experts * shape.hidden))
 
 
-def _traffic(files: Files, axis: str, ranks: int) -> tuple[object, ...]:
-    tree = files.tree(**{axis: ranks}) | {"launch": {"nproc": ranks}}
+def _traffic(files: Files, axis: str, ranks: int, tiny: bool) -> tuple[object, ...]:
+    tree = files.tree(**{axis: ranks}) | _NOT_COMPILED | {"launch": {"nproc": ranks}}
     if axis == "expert":
         files = files._replace(shape=files.shape._replace(rows=2 * ranks))
         tree["batch"] = {"size": files.shape.rows}
     config = from_dict(tree)
-    measured = _figure(tree, ranks, footprint.traffic)
+    updates = ROUTED_UPDATES if axis == "expert" and not tiny else 1
+    measured = compare({"": Gacc(tree)}, ranks, turns=1, steps=updates, warm_up=1)[""].sent
     planned = predict(config, assume(config)).stages[1].wire
     least = least_traffic(files.shape, axis, ranks)
     sizes = (tables.megabytes(each, 2) for each in (measured, planned, least))
@@ -237,7 +240,7 @@ def main(options: argparse.Namespace) -> None:
         if is_chosen("traffic", options):
             cases = [*itertools.product(long, ("context", "tensor")), *itertools.product(mixtures, ("expert",))]
             sizes = (2,) if options.tiny else (2, 4)
-            rows = [_traffic(files(shape), axis, ranks) for shape, axis in cases for ranks in sizes]
+            rows = [_traffic(files(shape), axis, ranks, options.tiny) for shape, axis in cases for ranks in sizes]
             header = ("model", "layout", "MB sent", "by the plan", "by the formula", "sent over planned")
             tables.table("Traffic of an update", header, rows)
         for axis, shapes in ("tensor", dense), ("expert", mixtures):
