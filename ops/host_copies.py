@@ -15,9 +15,14 @@ _copies: Any = WeakTensorKeyDictionary()
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`. The host's values stay known for as long as the result is not changed."""
     sent = tensor.to(device, non_blocking=True)
-    if sent is not tensor and _is_on_host(tensor) and tensor.dtype == torch.int64 and not sent.is_inference():
-        _copies[sent] = tensor, version(sent)
+    remember(sent, tensor)
     return sent
+
+
+def remember(on_device: Tensor, host: Tensor) -> None:
+    """Notes that a tensor which is no view has the values of `host`."""
+    if not _is_on_host(on_device) and _is_on_host(host) and host.dtype == torch.int64 and not on_device.is_inference():
+        _copies[on_device] = host, version(on_device)
 
 
 def on_host(tensor: Tensor) -> Tensor | None:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -60,6 +60,12 @@ class TensorSpec:
     @property
     def local_numel(self) -> int:
         return math.prod(self.local_shape)
+
+    @property
+    def room(self) -> int:
+        """The elements that it takes in a bucket: those of its largest part, so that all ranks have alike buckets."""
+        largest = self.shape if self.placement is None else replace(self.placement, index=0).local_shape
+        return round_up(math.prod(largest))
 
     def whole_index(self, local_index: int) -> int:
         return local_index if self.placement is None else self.placement.runs.whole_index(local_index)
@@ -133,7 +139,7 @@ def group_by_size(tensors: Sequence[TensorSpec], limit: int) -> list[list[Tensor
     groups: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
-        size = round_up(tensor.local_numel)
+        size = tensor.room
         if tensor.tied or size > limit:
             groups.append([index])
             continue
@@ -166,7 +172,7 @@ def lay_out(
         end = 0
         for tensor in group:
             offsets.append(end)
-            end += round_up(tensor.local_numel)
+            end += tensor.room
         shards = ranks if isinstance(ranks, int) else ranks[group[0].split]
         padded = round_up(max(end, 1), ALIGN * shards)
         buckets.append(Bucket(tuple(group), tuple(offsets), padded // shards, shards))

@@ -42,23 +42,24 @@ def slice_of(tensor: TensorSpec, rank: int, local_offset: int, length: int) -> S
 def slices_in(buckets: Iterable[Bucket], rank_of: Callable[[Bucket, int, int], int] | None = None) -> Slices:
     """The slices of the buckets' tensors. For split ones, `rank_of(bucket, part, shard)` names the holder of each."""
     slices = defaultdict(list)
-    for bucket in buckets:
-        tensors = {tensor.name: tensor for tensor in bucket.tensors}
-        for shard in range(bucket.ranks):
-            for segment in bucket.segments(shard):
-                for part, tensor in enumerate(_parts(tensors[segment.name])):
-                    rank = shard if rank_of is None else rank_of(bucket, part, shard)
-                    length = min(segment.length, tensor.local_numel - segment.tensor_offset)
-                    if length > 0:
-                        slices[segment.name].append(slice_of(tensor, rank, segment.tensor_offset, length))
+    for own in buckets:
+        for part, bucket in enumerate(_of_each_part(own)):
+            tensors = {tensor.name: tensor for tensor in bucket.tensors}
+            for shard in range(bucket.ranks):
+                rank = shard if rank_of is None else rank_of(bucket, part, shard)
+                for each in bucket.segments(shard):
+                    slices[each.name].append(slice_of(tensors[each.name], rank, each.tensor_offset, each.length))
     return slices
 
 
-def _parts(tensor: TensorSpec) -> list[TensorSpec]:
-    placement = tensor.placement
-    if placement is None:
-        return [tensor]
-    return [replace(tensor, placement=replace(placement, index=index)) for index in range(placement.parts)]
+def _of_each_part(bucket: Bucket) -> list[Bucket]:
+    """The bucket as each rank along its split has it."""
+    parts = 1 if bucket.tensors[0].placement is None else bucket.tensors[0].placement.parts
+    return [replace(bucket, tensors=tuple(_part(tensor, index) for tensor in bucket.tensors)) for index in range(parts)]
+
+
+def _part(tensor: TensorSpec, index: int) -> TensorSpec:
+    return tensor if tensor.placement is None else replace(tensor, placement=replace(tensor.placement, index=index))
 
 
 def assign(costs: Mapping[TensorSpec, float], slices: Slices, ranks: int, replicas: int) -> dict[TensorSpec, Owner]:

@@ -33,7 +33,8 @@ class Share(NamedTuple):
             label_logits = torch.where(is_here, log_sums - losses, 0.0)
             all_log_sums, all_label_logits = self.stack(torch.stack([log_sums, label_logits])).unbind(1)
             log_sums = all_log_sums.logsumexp(0)
-            return log_sums, torch.where(labels >= 0, log_sums - all_label_logits.sum(0), 0.0)
+            losses = torch.where(labels >= 0, log_sums - all_label_logits.sum(0), 0.0)
+            return log_sums, losses.masked_fill_(labels >= self.classes, torch.nan)  # As the kernel gives on one rank.
 
         def differentiate(logits: Tensor, labels: Tensor, log_sums: Tensor, scale: Tensor, scaling: Scaling) -> None:
             local = torch.where(labels < self.start, self.widest, labels - self.start)  # Past the end, if elsewhere.

@@ -14,7 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from gacc.launcher.cluster import machine, network
 from gacc.launcher.cluster.placement import Address, Placement
-from gacc.launcher.config.schema import Config, Groups
+from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import InputError
 
@@ -40,7 +40,7 @@ def join(placement: Placement, config: Config, slack_s: float = 0) -> World:
         os.environ["TRITON_INTERPRET"] = "1"
 
     if device.type == "cuda":
-        _set_up_nccl(config.groups, placement)
+        _set_up_nccl(config, placement)
 
     timeout = torch_timeout(config.launch.timeout_s + slack_s)
     if placement.size == 1:
@@ -87,8 +87,8 @@ def _set_threads(local_size: int) -> None:
     torch.set_num_threads(threads)
 
 
-def _set_up_nccl(groups: Groups, placement: Placement) -> None:
-    if max(groups.broadcast, groups.reduce) > 1:
+def _set_up_nccl(config: Config, placement: Placement) -> None:
+    if max(config.groups.broadcast, config.groups.reduce) > 1 or config.parallel.in_use:
         # NCCL's guide asks for this when several communicators are busy at once.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if placement.rank == 0 and placement.local_size != 1 and os.environ.get("SLURM_GPUS_PER_TASK") == "1":

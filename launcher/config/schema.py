@@ -228,7 +228,8 @@ class Sharding(Slot):
         1, "ZeRO stage: shard nothing (0), optimizer state (1), also gradients (2), also weights (3)"
     )
     group_size: Count | Auto = key(
-        "auto", "Data- and context-parallel ranks in a sharding group; `auto`: a node with `groups.hierarchical`, else all"
+        "auto",
+        "Data- and context-parallel ranks in a sharding group; `auto`: a node with `groups.hierarchical`, else all",
     )
     overlap: bool = key(True, "Overlap the weights' all-gather with the next forward")
     embeddings: bool | Auto = key(

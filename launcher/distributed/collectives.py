@@ -109,6 +109,9 @@ class Group:
 
     def reduce_scatter_into(self, own: Tensor, flat: Tensor) -> Pending:
         """Fills `own` with the sum over ranks of this rank's slice of `flat`, which stays as it is."""
+        if self.size == 1:
+            own.copy_(flat)
+            return Pending()
         if flat.device.type != "cpu":
             return Pending([_reduce_scatter(own, flat, **self._options)], flat)
         parts = flat.view(self.size, -1)

@@ -9,6 +9,7 @@ from gacc.launcher.engine.shard_layout import ShardLayout, lay_out_shards, shard
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.parameters import DTYPES
 from gacc.ops.layout import Bucket, TensorSpec, lay_out
+from gacc.ops.placement import SplitAxis
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,9 @@ def lay_out_buckets(setup: Setup, zero_stage: int) -> list[Bucket]:
 def _group(setup: Setup) -> list[list[TensorSpec]]:
     """The tensors of each bucket. Those that are split in different ways never share one."""
     itemsize = DTYPES[setup.config.accumulation.dtype].itemsize
-    kinds: dict[object, list[TensorSpec]] = {}
+    kinds: dict[SplitAxis | None, list[TensorSpec]] = {}
     for tensor in setup.tensors:
-        # One whose parts differ in size stands alone, so that all the ranks make the same groups.
-        is_uneven = tensor.placement is not None and tensor.local_numel * tensor.placement.parts != tensor.numel
-        kinds.setdefault(tensor.name if is_uneven else (tensor.split,), []).append(tensor)
+        kinds.setdefault(tensor.split, []).append(tensor)
     groups = [group for tensors in kinds.values() for group in setup.bucketing.group(tensors, itemsize) if group]
     if len(kinds) > 1:
         places = {tensor.name: place for place, tensor in enumerate(setup.tensors)}

@@ -52,7 +52,8 @@ class Ulysses:
         in_earlier_parts = self.groups.tensor.rank * heads if self.has_split_heads else 0
         if self.group.size > 1:
             return self._in_rounds(query, key, value, attend, in_earlier_parts)
-        (mixed,) = (attend(query, key, value, slice(heads)) for _ in dropout.heads([in_earlier_parts]))
+        for _ in dropout.heads([in_earlier_parts]):
+            mixed = attend(query, key, value, slice(heads))
         return mixed
 
     def _in_rounds(self, query: Tensor, key: Tensor, value: Tensor, attend: Attend, in_earlier_parts: int) -> Tensor:
@@ -79,14 +80,13 @@ class Ulysses:
         with exchanges.Sending(self.group) as sending:
             arriving = []
             for index in range(rounds):
-                own = [queries[index], *keys[index : index + 1], *values[index : index + 1]]
+                own = [queries[index], keys[index], values[index]] if index < key_rounds else [queries[index]]
                 arriving.append([sending.begin(x, one_each, one_each) for x in own])
             leaving = []
-            whole_rows: list[Tensor] = []
             for index in dropout.heads([in_earlier_parts + start for start in starts]):
-                arrived = [exchanges.unstacked(wait(), 1) for wait in arriving[index]]
-                whole_rows[: len(arrived)] = arrived  # A round with no keys of its own has those of the first.
-                query, key, value = whole_rows
+                query, *others = (exchanges.unstacked(wait(), 1) for wait in arriving[index])
+                if others:  # A round with no keys of its own has those of the first.
+                    key, value = others
                 mixed = attend(query, key, value, slice(starts[index], starts[index] + width))
                 leaving.append(sending.begin(exchanges.in_parts(mixed, ranks, 1), one_each, one_each))
             by_round = [wait().movedim(0, 2) for wait in leaving]

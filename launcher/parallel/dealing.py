@@ -6,7 +6,7 @@ Each rank gets the same number of slots, and some may be empty. The deal is work
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from gacc.launcher.distributed.collectives import Group
@@ -48,7 +48,8 @@ class Deal:
         slot_of = np.empty_like(order)
         slot_of[order] = takers * self.slots + np.arange(len(order)) - gets[takers]
         self._slot_of = self._upload(slot_of)
-        self.token_indices = self.by_slot(self._upload(indices), 0)
+        self._slot_of_on_host = slot_of
+        self.token_indices = self._upload(self._by_slot_on_host(indices, 0))
         """The token in each slot."""
 
     def _upload(self, values: Indices) -> Tensor:
@@ -63,9 +64,18 @@ class Deal:
         return rows if len(rows) == self.slots else F.pad(rows, (0, 0, 0, self.slots - len(rows)))
 
     def by_slot(self, values: Tensor, empty: int) -> Tensor:
-        """From a value for each predicted token to one for each slot of all the ranks."""
-        filled = values.new_full((self._group.size * self.slots,), empty)
-        return filled.index_copy_(0, self._slot_of, values.flatten())
+        """From a label for each predicted token to one for each slot of all the ranks. The host still knows them."""
+        filled = values.new_full((self._group.size * self.slots,), empty, device=self._device)
+        filled.index_copy_(0, self._slot_of, values.flatten().to(self._device))
+        known = host_copies.on_host(values)
+        if known is not None and not filled.is_cpu:
+            host_copies.remember(filled, torch.from_numpy(self._by_slot_on_host(known.flatten().tolist(), empty)))
+        return filled
+
+    def _by_slot_on_host(self, values: ArrayLike, empty: int) -> Indices:
+        filled = np.full(self._group.size * self.slots, empty, np.int64)
+        filled[self._slot_of_on_host] = values
+        return filled
 
     def by_token(self, values: Tensor) -> Tensor:
         """From a row for each slot of all the ranks to one for each predicted token, in the shape of the labels."""

@@ -5,13 +5,14 @@ host sync. Many tokens go in two rounds, and one round travels while the other i
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gacc.launcher.distributed.collectives import Group
@@ -87,26 +88,25 @@ def _plan_rounds(group: Group, choices: Tensor, own_experts: int) -> list[_Round
         own.scatter_add_(0, chosen, torch.ones_like(chosen))
     loads = exchanges.stacked(group, counts).view(group.size, 2, group.size, own_experts)
 
-    # By sender, half and receiver.
-    sizes: list[list[list[int]]]
-    if isinstance(loads, FakeTensor):  # With no values, the routing is taken to be even.
-        sizes = [[_even(choices[half].numel(), group) for half in halves]] * group.size
-    else:
-        sizes = loads.sum(3).tolist()
-    all_rows = sum(itertools.chain.from_iterable(itertools.chain.from_iterable(sizes)))
+    sizes = _sizes(loads, [choices[half].numel() for half in halves])
 
     def round_of(tokens: slice, chosen: slice) -> _Round:
-        rows = [[sum(column) for column in zip(*of_sender[chosen], strict=True)] for of_sender in sizes]
-        received = rows[group.rank] if isinstance(loads, FakeTensor) else [sent[group.rank] for sent in rows]
-        return _Round(tokens, rows[group.rank], received, loads[:, chosen, group.rank].sum(1))
+        rows = sizes[:, chosen].sum(1)
+        own_loads = loads[:, chosen, group.rank].sum(1)
+        return _Round(tokens, rows[group.rank].tolist(), rows[:, group.rank].tolist(), own_loads)
 
-    if all_rows < 2 * FEWEST_ROWS * own_experts * group.size:
+    if sizes.sum() < 2 * FEWEST_ROWS * own_experts * group.size:
         return [round_of(slice(None), slice(None))]
     return [round_of(half, slice(index, index + 1)) for index, half in enumerate(halves)]
 
 
-def _even(rows: int, group: Group) -> list[int]:
-    return [(rows + rank) // group.size for rank in range(group.size)]
+def _sizes(loads: Tensor, own_rows: list[int]) -> NDArray[np.int64]:
+    """The numbers of rows on the host, as [senders, halves, receivers]. With no values, the routing counts as even."""
+    if not isinstance(loads, FakeTensor):
+        return np.array(loads.sum(3).tolist())
+    ranks = np.arange(len(loads))
+    turns = np.add.outer(ranks, ranks) % len(loads)
+    return np.stack([(rows + turns) // len(loads) for rows in own_rows], 1)
 
 
 @dataclass
@@ -151,6 +151,10 @@ def _with_rows(mask: Mask | None, wait: Callable[[], Tensor] | None) -> Mask | N
     return None if mask is None or wait is None else mask._replace(rows=wait())
 
 
+def _with_one_more_row(mask: Mask | None) -> Mask | None:
+    return None if mask is None else mask._replace(rows=F.pad(mask.rows, (0, 1)))
+
+
 def _compute(module: Any, group: Group, round: _Round, rows: Tensor, weights: Tensor, masks: experts.Masks) -> Tensor:
     """The weighted output for each row that has come."""
     count = len(rows)
@@ -162,6 +166,6 @@ def _compute(module: Any, group: Group, round: _Round, rows: Tensor, weights: Te
         choices = torch.zeros(1, dtype=torch.int64, device=rows.device)
         rows = F.pad(rows, (0, 0, 0, 1))
         weights = F.pad(weights, (0, 1))
-        masks = experts.Masks(*(mask and mask._replace(rows=F.pad(mask.rows, (0, 1))) for mask in masks))
+        masks = experts.Masks(*map(_with_one_more_row, masks))
     outputs = experts.compute(module, rows, choices[:, None], weights[:, None], masks, group.rank * own_experts)
     return outputs if count else outputs[:0]

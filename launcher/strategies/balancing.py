@@ -89,6 +89,7 @@ class Balancing:
         self._inner = inner
         self._mixture = mixture
         self._everyone = mesh.group(*mesh.axes)
+        self._token_rank = mesh.index(*TOKENS)
         self._counts_terms = mesh.index("pipeline", *TOKENS) == 0
         self._tally = _Tally(self.mixture, root.device)
         self._has_warned = False
@@ -155,7 +156,7 @@ class Balancing:
 
     def _seed(self, micro_batch: MicroBatch) -> None:
         """Makes both forwards of a micro-batch draw the same numbers, where those are not keyed."""
-        seed_generators(order.seed_of(*micro_batch.seeds[:1], 1), self._root.device)
+        seed_generators(order.seed_of(*micro_batch.seeds[:1], 1 + self._token_rank), self._root.device)
 
     def to_sum(self) -> Tensor:
         """This rank's part of the vector that `figures` takes, for the last update."""

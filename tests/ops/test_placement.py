@@ -3,6 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gacc.ops.layout import TensorSpec, lay_out
+from gacc.ops.owners import slices_in
 from gacc.ops.placement import Placement
 
 
@@ -38,3 +40,19 @@ def test_groups_are_cut_one_by_one(index):
     blocks = torch.arange(24).view(12, 2)
     placement = Placement("tensor", (12, 2), 0, 2, index, groups=3)
     assert torch.equal(placement.part_of(blocks), blocks.view(3, 2, 2, 2)[:, index].flatten(0, 1))
+
+
+def test_ranks_with_uneven_parts_have_alike_buckets_and_agree_on_the_slices():
+    def buckets(index):
+        shapes = {"table": (257, 64), "matrix": (64, 64)}
+        tensors = [
+            TensorSpec(name, shape, torch.float32, placement=Placement("tensor", shape, 0, 4, index))
+            for name, shape in shapes.items()
+        ]
+        return lay_out(tensors, [tensors], 2)
+
+    (first,), (last,) = buckets(0), buckets(3)
+    assert (first.numel, first.offsets) == (last.numel, last.offsets)
+    slices = slices_in([first])
+    assert slices == slices_in([last])
+    assert sum(each.length for each in slices["table"]) == 257 * 64

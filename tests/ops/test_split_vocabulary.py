@@ -45,3 +45,10 @@ def test_the_shares_give_the_loss_and_the_gradient_of_the_whole_vocabulary(own, 
 def test_the_argmax_is_the_first_of_the_largest():
     logits = torch.tensor([[0.0, 1, 5, 5, 5], [2, 0, 0, 0, 3], [1, 1, 1, 1, 1]], device=DEVICE)
     assert [each.tolist() for each in on_each_share(Share.argmax, logits, 2)] == [[2, 4, 0]] * 3
+
+
+def test_a_label_past_the_vocabulary_gives_no_finite_loss():
+    def run(share, part):
+        return share.passes(cross_entropy.REFERENCE).score(part, torch.tensor([7, 8]), Scaling())[1]
+
+    assert [losses.isnan().tolist() for losses in on_each_share(run, torch.zeros(2, 8), 4)] == [[False, True]] * 2

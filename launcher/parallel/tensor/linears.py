@@ -30,7 +30,7 @@ from gacc.ops.torch_private import own_parameters
 
 Side = Literal["outputs", "inputs"]
 
-TOKENS = -2
+TOKEN_DIM = -2
 """The dimension of an activation that counts its tokens."""
 
 
@@ -103,7 +103,7 @@ def _take_own_inputs(groups: Groups, _: nn.Module, args: tuple[Tensor]) -> tuple
     (x,) = args
     if not groups.is_sliced:
         return (exchanges.own_part(groups.tensor, -1, x),)
-    return (exchanges.trade(groups.tensor, x.to(compute_dtype(x)), scattered=-1, gathered=TOKENS),)
+    return (exchanges.trade(groups.tensor, x.to(compute_dtype(x)), scattered=-1, gathered=TOKEN_DIM),)
 
 
 def _join_outputs(groups: Groups, layer: nn.Module, _: object, own: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def _join_outputs(groups: Groups, layer: nn.Module, _: object, own: Tensor) -> T
     if own.size(-1) < placement.widest:  # The last part of a vocabulary.
         own = F.pad(own, (0, placement.widest - own.size(-1)))
     if groups.is_sliced:
-        outputs = exchanges.trade(groups.tensor, own, scattered=TOKENS, gathered=-1)
+        outputs = exchanges.trade(groups.tensor, own, scattered=TOKEN_DIM, gathered=-1)
     else:
         outputs = exchanges.linear(own, partial(exchanges.joined, groups.tensor, -1), no_backward)
     return outputs[..., : placement.shape[0]].contiguous()
@@ -153,8 +153,8 @@ class _Region:
         name = None if args else next(name for name, value in options.items() if isinstance(value, Tensor))
         own = args[0] if name is None else options[name]
         own = own.to(compute_dtype(own))
-        whole = exchanges.gather(group, own, TOKENS)
-        self._input = Regathering.begin(group, own, whole, TOKENS)
+        whole = exchanges.gather(group, own, TOKEN_DIM)
+        self._input = Regathering.begin(group, own, whole, TOKEN_DIM)
         if self._input is not None:
             self._undo.callback(self._input.end)
         return ((whole, *args[1:]), options) if name is None else (args, options | {name: whole})
@@ -175,13 +175,13 @@ class _Region:
         prefetch = None if self._input is None else self._input.prefetcher()
 
         def backward(grad: Tensor) -> Tensor:
-            whole = exchanges.joined(group, TOKENS, grad)
+            whole = exchanges.joined(group, TOKEN_DIM, grad)
             if prefetch is not None:
                 prefetch()  # The region's input then travels during all its backward but the first layers'.
             return whole
 
         if self._groups.is_sliced:
-            sums = exchanges.linear(partial_sums, partial(exchanges.summed_part, group, TOKENS), backward)
+            sums = exchanges.linear(partial_sums, partial(exchanges.summed_part, group, TOKEN_DIM), backward)
         else:
             sums = exchanges.linear(partial_sums, partial(exchanges.summed, group), no_backward)
         bias = own_parameters(layer).get("bias")

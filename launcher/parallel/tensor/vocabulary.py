@@ -31,7 +31,7 @@ def split(embedding: nn.Embedding, head: nn.Linear, groups: Groups) -> None:
     embedding.num_embeddings = len(ids)
     padding_id = embedding.padding_idx
     embedding.padding_idx = padding_id - ids.start if padding_id is not None and padding_id in ids else None
-    lookup = _Lookup(groups, ids)
+    lookup = _SplitLookup(groups, ids)
     embedding.register_forward_pre_hook(lookup.take_own_ids)
     embedding.register_forward_hook(lookup.sum_rows)
     vars(head)[_HOOKS] = linears.join_outputs(head, groups)
@@ -55,7 +55,7 @@ def own_logits_only(head: nn.Linear, groups: Groups) -> Iterator[Share]:
         vars(head)[_HOOKS][:] = linears.join_outputs(head, groups)
 
 
-class _Lookup:
+class _SplitLookup:
     """Each rank looks up the ids that it has rows for, and gives zeros for the others."""
 
     def __init__(self, groups: Groups, ids: range) -> None:
@@ -68,11 +68,11 @@ class _Lookup:
         if self._groups.is_sliced:
             ids = exchanges.joined(self._groups.tensor, -1, ids)
         self._is_elsewhere = (ids < self._ids.start) | (ids >= self._ids.stop)
-        return ((ids - self._ids.start).masked_fill_(self._is_elsewhere, 0),)
+        return ((ids - self._ids.start) % len(self._ids),)  # Spread out, since backward adds their zeros atomically.
 
     def sum_rows(self, _: nn.Module, args: object, rows: Tensor) -> Tensor:
         group = self._groups.tensor
         rows = rows.masked_fill(self._is_elsewhere[..., None], 0)
         if self._groups.is_sliced:
-            return exchanges.reduce_scatter(group, rows, linears.TOKENS)
+            return exchanges.reduce_scatter(group, rows, linears.TOKEN_DIM)
         return exchanges.linear(rows, partial(exchanges.summed, group), linears.no_backward)

@@ -180,8 +180,9 @@ class HfBackbone(TransformersBackbone):
             return sliced.outputs(groups, batch, own.hidden, own.layer, own.scaling)
         if isinstance(head, nn.Linear):  # An early pipeline stage has none.
             self._has_plain_head = False
-        if is_share:  # The trial forward has found that the model needs all its logits.
-            return self._sliced_outputs(model, batch, groups)
+        if is_share:  # The model has made logits after all, and needs those of the whole vocabulary.
+            with self._running(model, batch) as own_batch:
+                own = self._forward(model).outputs(own_batch, may_skip_head=False)
         return sliced.outputs_of_logits(groups, batch, own)
 
     def _run_layers(self, model: nn.Module, batch: Batch) -> None:
