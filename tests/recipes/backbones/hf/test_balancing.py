@@ -1,6 +1,7 @@
 """The balancing loss is that of `transformers` on the whole batch in one process, whatever the layout."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from benchmarks.footprint import measure
 from gacc.launcher.assembly.instantiate import make_task
 from gacc.launcher.plan.hardware import assume
 from gacc.launcher.plan.predict import predict
+from gacc.launcher.strategies.balancing import Balancing
 from gacc.recipes.hf import HfTask
 from tests import families, ranks
 from tests.cli import gacc_here
@@ -138,3 +140,15 @@ def test_gacc_check_agrees(source):
     keys = [f"model.pretrained={source}", f"data.path={source / 'train.jsonl'}", f"data.tokenizer={source / 'words'}"]
     done = gacc_here("check", "+recipe=sft", *keys, "batch.size=6", "accumulation.steps=2", "device=cpu")
     assert done.status == 0 and "add up" in done.out, done.out + done.err
+
+
+def test_ranks_that_share_a_sample_draw_different_numbers():
+    """A GPU's attention draws its own dropout masks, for this rank's heads."""
+
+    def first_draw(token_rank):
+        mesh = mock.Mock(axes={}, **{"index.return_value": token_rank})
+        runner = Balancing(mock.Mock(device=torch.device("cpu")), None, mesh, lambda: mock.Mock(layers=1, experts=2))
+        runner._seed(mock.Mock(seeds=[5]))
+        return torch.rand(()).item()
+
+    assert first_draw(0) == first_draw(0) != first_draw(1)
