@@ -181,7 +181,7 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     task = plugins.task
     model = describe_model(task, config.seed, partial(example_batch, task, data.train))
     precision = choose_precision(config.precision, world.device)
-    largest_sizes = parallel.checked_sizes(config.parallel, task, model)
+    largest_sizes = parallel.checked_sizes(config, world.size, task, model)
     lora_lines = _add_adapters(config, world, task, model, start)
     mesh = _make_mesh(config, world)
     example = partial(example_batch, task, data.train, 1)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from torch import nn
 
-from gacc.launcher.config.schema import Parallel
+from gacc.launcher.config.schema import Config
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.text import divisors
+from gacc.launcher.io.text import divisors, set_to_divisor
 from gacc.launcher.model import placements
 from gacc.launcher.parallel.groups import Groups
 from gacc.launcher.task import Divisible, has_batch_loss
@@ -18,24 +18,25 @@ from gacc.launcher.task.abilities import Parallelises, supports
 _SPLITS = {"context": "each row's tokens", "tensor": "the matrices and the vocabulary", "expert": "the experts"}
 
 
-def checked_sizes(settings: Parallel, task: object, model: nn.Module) -> dict[str, int]:
+def checked_sizes(config: Config, ranks: int | None, task: object, model: nn.Module) -> dict[str, int]:
     """Refuses sizes that the model cannot be split by, and names those that it can. Call it before the split.
 
     It returns, for each axis, the number that its size must divide. That of `context` is for its product with `tensor`.
     """
+    settings = config.parallel
     found = _divisible(task, model)
     largest = {axis: 1 if isinstance(own, str) else math.gcd(*own.values()) for axis, own in found._asdict().items()}
     for axis, size in settings:
         counts = getattr(found, axis)
         if size > 1 and isinstance(counts, str):
             raise InputError(f"parallel.{axis}={size} cannot split this run: {counts}, or use sharding.stage=3.")
-    _require("tensor", settings.tensor, found.tensor, largest["tensor"])
-    _require("expert", settings.expert, found.expert, largest["expert"])
+    _require(config, ranks, "tensor", found.tensor)
+    _require(config, ranks, "expert", found.expert)
     heads = found.context
     if settings.tensor > 1 and not isinstance(heads, str):
         left = f"that parallel.tensor={settings.tensor} leaves on a rank"
         heads = {f"{name} {left}": count // settings.tensor for name, count in heads.items()}
-    _require("context", settings.context, heads, largest["context"] // settings.tensor)
+    _require(config, ranks, "context", heads)
     return largest
 
 
@@ -48,12 +49,26 @@ def _divisible(task: object, model: nn.Module) -> Divisible:
     )
 
 
-def _require(axis: str, size: int, counts: Mapping[str, int] | str, largest: int) -> None:
-    for name, count in {} if isinstance(counts, str) else counts.items():
+def _require(config: Config, ranks: int | None, axis: str, counts: Mapping[str, int] | str) -> None:
+    if isinstance(counts, str):
+        return
+    key = f"parallel.{axis}"
+    size = getattr(config.parallel, axis)
+    for name, count in counts.items():
         if count % size:
-            raise InputError(
-                f"parallel.{axis}={size} does not divide the {count:,} {name}. Use one of: {divisors(largest)}."
-            )
+            largest = math.gcd(*counts.values())
+            advice = f"The model allows {divisors(largest)}"
+            if ranks is not None:
+                usable = math.gcd(largest, _room(config, ranks, axis))
+                advice += f". With {ranks} ranks, {set_to_divisor(key, usable)}"
+            raise InputError(f"{key}={size} does not divide the {count:,} {name}. {advice}.")
+
+
+def _room(config: Config, ranks: int, axis: str) -> int:
+    """The number that an axis's size must divide for the ranks to suffice, beside the other axes."""
+    if axis == "tensor":
+        return ranks * config.parallel.tensor // config.fewest_ranks
+    return config.sharding_ranks(ranks)
 
 
 def split(whole: Setup) -> dict[str, str]:

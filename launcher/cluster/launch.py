@@ -41,14 +41,14 @@ def launch(
     given: Set[str] = frozenset(),
     isolate: bool = False,
     writes: bool = False,
-    first: Callable[[Config], None] = lambda _: None,
+    first: Callable[[Config, int], None] = lambda *_: None,
     then: Callable[[T], None] = lambda _: None,
 ) -> T:
     """Runs `work` on every rank, and returns the result of the first one here.
 
     `given` holds the keys on the command line. With `isolate`, even a lone rank is a new process. With `writes`, a run
-    folder is made and locked. `first` may refuse the job before gacc starts its ranks. `then` gets the result once for
-    the whole job, when that lock has been released.
+    folder is made and locked. `first` gets the number of ranks, and may refuse the job before gacc starts them. `then`
+    gets the result once for the whole job, when that lock has been released.
     """
     machine.raise_file_limit()
     placement = inherited_placement()
@@ -73,7 +73,7 @@ def launch(
             launchers = Launchers()
             placements = launchers.place(partial(rank_count.for_machine, config.device, config.launch.nproc))
         check_ranks(config, placements[0].size, given)
-        launchers.from_first(partial(first, config))
+        launchers.from_first(partial(first, config, placements[0].size))
         result = _run_launcher(launchers, config, work, placements, isolate or step is not None, writes)
         if launchers.is_first:
             then(result)

@@ -56,7 +56,7 @@ def main(argv: list[str]) -> int:
         raise InputError("There is no sbatch on this machine. Submit from a login node, or use --dry-run.")
     flags.print_task_notes(configs, "submit")
     for config in {(str(each.parallel), str(each.task)): each for each in configs}.values():
-        preflight.require_divisible(config)
+        preflight.require_divisible(config, _known_ranks(config))
     if not args.no_plan:
         title = f"The first of {len(configs)} trials:\n" if is_array else ""
         assumed = hardware.assume(configs[0], args.gpu, 0, args.mfu, args.tflops, args.ram)
@@ -73,12 +73,16 @@ def _checked(composer: Composer, cfg: DictConfig, overrides: list[str]) -> Confi
     config = composer.validate(cfg)
     flags.print_notes(composer)
     folder.refuse_the_trunk(config.run.dir, config.checkpoint.branch_from)
+    if ranks := _known_ranks(config):
+        check_ranks(config, ranks, set(map(key_of, overrides)))
+    return config
+
+
+def _known_ranks(config: Config) -> int | None:
     ranks = hardware.assume(config).ranks
     has_a_rank_for_each_gpu = bool(config.slurm.gpus) and config.device != "cpu"
     are_ranks_known = config.launch.nproc != "auto" or has_a_rank_for_each_gpu
-    if are_ranks_known and "ntasks" not in str(config.slurm.extra):
-        check_ranks(config, ranks, set(map(key_of, overrides)))
-    return config
+    return ranks if are_ranks_known and "ntasks" not in str(config.slurm.extra) else None
 
 
 def _trials(composer: Composer, cfg: DictConfig) -> list[Config]:

@@ -24,7 +24,7 @@ from gacc.launcher.config.schema import (
     Wsd,
 )
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.text import divisors
+from gacc.launcher.io.text import divisors, set_to_divisor
 
 log = logging.getLogger(__name__)
 
@@ -221,32 +221,22 @@ def check_ranks(config: Config, ranks: int, given: Set[str] = frozenset()) -> No
 
 
 def _check_axes(config: Config, ranks: int) -> None:
-    """Each axis must divide the ranks that those before it leave."""
-    sizes = {
-        "pipeline.stages": config.pipeline.stages,
-        "parallel.tensor": config.parallel.tensor,
-        "parallel.context": config.parallel.context,
-    }
-    least = config.fewest_ranks
-    left = ranks
-    taken: list[str] = []
-    for key, size in sizes.items():
-        if left % size:
-            what = f"the {left} that {' and '.join(taken)} leaves of " if taken else ""
-            raise InputError(
-                f"{key}={size} does not divide {what}the number of ranks, {ranks}. Start a multiple of {least} "
-                f"ranks, as with launch.nproc={least}, or use one of: {divisors(left)}."
-            )
-        left //= size
-        if size > 1:
-            taken.append(f"{key}={size}")
-    expert = config.parallel.expert
-    available = config.sharding_ranks(ranks)
-    if available % expert:
-        raise InputError(
-            f"parallel.expert={expert} does not divide the number of {_sharding_ranks_name(config)}, {available}. "
-            f"Start a multiple of {least} ranks, as with launch.nproc={least}, or use one of: {divisors(available)}."
-        )
+    """The ranks along `context` may be those along `expert` too, so each of the two must fit beside the rest."""
+    parallel = config.parallel
+    outer = {"pipeline.stages": config.pipeline.stages, "parallel.tensor": parallel.tensor}
+    for inner in {"parallel.context": parallel.context}, {"parallel.expert": parallel.expert}:
+        left = ranks
+        taken = []
+        for key, size in (outer | inner).items():
+            if size > 1:
+                taken.append(f"{key}={size}")
+            if left % size:
+                proviso = " that the model allows" if key.startswith("parallel") else ""
+                raise InputError(
+                    f"{' x '.join(taken)} does not divide the number of ranks, {ranks}. Start a multiple of "
+                    f"{config.fewest_ranks} ranks, or {set_to_divisor(key, left, proviso)}."
+                )
+            left //= size
 
 
 def _sharding_ranks_name(config: Config) -> str:

@@ -47,3 +47,8 @@ def scores(values: Mapping[str, float | None]) -> str:
 def divisors(number: int, multiples_of: int = 1) -> str:
     """The divisors of a number, for a message."""
     return ", ".join(str(n) for n in range(multiples_of, min(number, 65536) + 1, multiples_of) if number % n == 0)
+
+
+def set_to_divisor(key: str, number: int, proviso: str = "") -> str:
+    """The advice to give `key` a value that divides `number`."""
+    return f"set {key}=1" if number == 1 else f"set {key} to one of {divisors(number)}{proviso}"

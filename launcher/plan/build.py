@@ -68,7 +68,7 @@ class Build:
         batch: Batch | None,
     ) -> None:
         """Takes the task's model on the meta device, and any batch that it can run."""
-        self.largest_sizes = parallel.checked_sizes(config.parallel, plugins.task, model)
+        self.largest_sizes = parallel.checked_sizes(config, hardware.ranks, plugins.task, model)
         self.lora_lines = _add_adapters(config, plugins.task, model, data)
         self._pipelines: dict[tuple[int, int], PipelineLayout] = {}
         self._optimizer = plugins.optimizer

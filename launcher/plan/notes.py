@@ -23,6 +23,15 @@ def on_branch(config: schema.Config, start: Manifest | None) -> Iterator[str]:
     yield f"The branch goes on after update {step:,}{left}."
 
 
+def on_nodes(config: schema.Config, ranks: int, on_node: int) -> Iterator[str]:
+    tensor = config.parallel.tensor
+    if ranks > on_node and on_node % tensor:
+        yield (
+            f"parallel.tensor={tensor} does not divide a node's {on_node} ranks, so every block's exchanges cross the "
+            "network. That is usually slow."
+        )
+
+
 def on_figures(setup: Setup, layout: EngineLayout, batching: Batching, why_guessed: str | None) -> Iterator[str]:
     """What the figures leave out, and settings that waste ranks or have no effect."""
     config = setup.config

@@ -48,7 +48,7 @@ def assemble(planner: Planner, config: Config, hardware: Hardware) -> Plan:
     traces = planner.traces(config, hardware)
     why_guessed = traces if isinstance(traces, str) else None
     kept = describe_keeping(config.sharding.keep_gathered) if layout.shards else ""
-    group_size = config.group_size(hardware.ranks, hardware.per_node) * config.parallel.tensor
+    group_size = config.group_size(hardware.ranks, hardware.per_node)
     job = planner.circumstances(config, hardware, frozenset())
     cost = duration.Model(build.flops_per_token, build.described.parameters)
     return Plan(
@@ -80,6 +80,7 @@ def assemble(planner: Planner, config: Config, hardware: Hardware) -> Plan:
         notes=[
             *planner.data.notes,
             *notes.on_branch(config, planner.data.resumed),
+            *notes.on_nodes(config, hardware.ranks, hardware.per_node),
             *notes.on_figures(pipeline.stages[0], layout, work.batching, why_guessed),
             *build.host.notes(hardware, stages[config.sharding.stage], planner.saved_bytes(config, hardware)),
         ],

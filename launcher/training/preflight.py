@@ -9,16 +9,16 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
 
 
-def require_divisible(config: Config) -> None:
+def require_divisible(config: Config, ranks: int | None) -> None:
     """What cannot be told from the model's shapes alone, and every other fault, is left for the ranks to report."""
     if not config.parallel.in_use or guest.is_guest():  # A user's own process may not survive a fork.
         return
     with contextlib.suppress(aside.NoAnswer):
-        if refusal := aside.answer(partial(_refusal, config)):
+        if refusal := aside.answer(partial(_refusal, config, ranks)):
             raise InputError(refusal)
 
 
-def _refusal(config: Config) -> str:
+def _refusal(config: Config, ranks: int | None) -> str:
     import torch
 
     from gacc.launcher.assembly import parallel
@@ -34,7 +34,7 @@ def _refusal(config: Config) -> str:
         with torch.device("meta"):
             model, _ = task.outline(1)
     try:
-        parallel.checked_sizes(config.parallel, task, model)
+        parallel.checked_sizes(config, ranks, task, model)
     except InputError as error:
         return str(error)
     return ""

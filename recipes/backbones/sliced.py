@@ -4,7 +4,8 @@ Its `Outputs` are those of the whole batch, and the same on all those ranks. So 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -160,6 +161,7 @@ class _SplitVocabulary(Outputs):
             return fused.linear_argmax(self._rows, self._head, share)
 
 
-def kept_whole(modules: int) -> list[str]:
-    """The summary's note on the modules that tensor parallelism could not split."""
-    return [f"{modules} modules stay whole, since their NF4 blocks do not divide"] if modules else []
+def kept_whole(modules: Iterable[nn.Module]) -> list[str]:
+    """The summary's notes on the modules that tensor parallelism could not split."""
+    counts = Counter(type(module).__name__ for module in modules)
+    return [f"{count} {kind} modules stay whole, as their NF4 blocks do not divide" for kind, count in counts.items()]

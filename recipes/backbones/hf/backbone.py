@@ -218,7 +218,7 @@ class HfBackbone(TransformersBackbone):
         kind = f"this {self.source.config['model_type']} model"
         counts = [count_experts(module) for module in experts.modules(model)]
         by_expert = {"experts": math.gcd(*counts)} if counts else {}
-        no_experts = f"{kind} has no experts in the stacked form of transformers. Leave the key out"
+        no_experts = f"{kind} has no experts, or none in the stacked form of transformers. Leave the key out"
         try:
             if self.style != "causal":
                 raise packing.Unpackable("it is no causal language model")

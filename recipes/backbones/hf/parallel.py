@@ -69,7 +69,7 @@ def install(model: Any, groups: Groups) -> list[str]:
     if groups.tensor.size > 1:
         plan = _plan(model)
         possible = [each for each in plan if all(linears.can_split(*pair, groups) for pair in each.layers.values())]
-        notes += kept_whole(len(plan) - len(possible))
+        notes += kept_whole(each.module for each in plan if each not in possible)
         has_split_heads = _split_layers(possible, attention, groups)
         _split_vocabulary(model, groups)
 

@@ -21,14 +21,14 @@ def install(model: Llama, groups: Groups) -> list[str]:
     """Returns notes for the summary."""
     attention = [module for module in model.modules() if isinstance(module, Attention)]
     feed_forwards = [module for module in model.modules() if isinstance(module, Mlp)]
-    unsplit = 0
+    unsplit: list[nn.Module] = []
     has_split_heads = False
     if groups.tensor.size > 1:
         has_split_heads = _split([(x, [x.q_proj, x.k_proj, x.v_proj], x.o_proj) for x in attention], groups)
         if not has_split_heads:
-            unsplit += len(attention)
+            unsplit += attention
         if not _split([(x, [x.gate_proj, x.up_proj], x.down_proj) for x in feed_forwards], groups):
-            unsplit += len(feed_forwards)
+            unsplit += feed_forwards
         vocabulary.split(model.model.embed_tokens, model.lm_head, groups)
     model.ulysses = Ulysses(groups, has_split_heads)
     for module in attention:

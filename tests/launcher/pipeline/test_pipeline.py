@@ -185,7 +185,7 @@ def test_the_shipped_models_split_themselves(tmp_path, task, ranks, stages):
 def test_what_cannot_be_split_is_refused_with_the_fix():
     unsplittable = {"task._target_": "tests.toys.Given", "task.weights": [0.0], "task.samples": [[1, 0.0, [0.0]]]}
     assert "Give it a `stages(model, count)`" in train(2, unsplittable | {"pipeline.stages": 2}, fails=True).error
-    assert "launch.nproc=2, or use one of: 1, 3" in train(3, {"pipeline.stages": 2}, fails=True).error
+    assert "2 ranks, or set pipeline.stages to one of 1, 3" in train(3, {"pipeline.stages": 2}, fails=True).error
     with pytest.raises(InputError, match="clip"):
         configure({"clip.after_reduce": False, "pipeline.stages": 2})
 
