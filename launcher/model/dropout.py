@@ -15,11 +15,11 @@ import functools
 import hashlib
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -176,6 +176,22 @@ def keyed(sites: Sites | None, task: Any, batch: Batch, seeds: Seeds) -> Keys:
     return sites.forward(seeds, packed_lengths(task, batch))
 
 
+class Slices(NamedTuple):
+    """The slices of the rows' tokens that this rank may have. Compiled code would be tied to a length in an int."""
+
+    places: Tensor
+    """Those of a whole row."""
+    parts: Sequence[tuple[int, int]]
+    """For each way of cutting a row, the number of parts and this rank's."""
+
+    def start(self, length: int) -> int | None:
+        """The first token of the slice that has that length."""
+        for count, index in self.parts:
+            if count * length == len(self.places):
+                return index * length
+        return None
+
+
 @dataclass
 class Forward:
     """Where one forward is among its sites, and which samples its rows are."""
@@ -196,8 +212,7 @@ class Forward:
     """The shape of the tokens, and the places among all of them that the model goes on with."""
     tile: tuple[tuple[int, ...], slice] | None = None
     """The shape of the tokens, and the part of its last dimension that a feed-forward is running on."""
-    slice_starts: Mapping[int, int] = field(default_factory=dict)
-    """Where ranks split the rows' tokens: by the length of a slice that this rank may have, its first token."""
+    slices: Slices | None = None
     first_head: int = 0
     """The number of the first head that attention is running on."""
     known_rows: dict[object, Tensor | None] = field(default_factory=dict)
@@ -273,11 +288,10 @@ class Forward:
         return self._matched(shape, of_attention)
 
     def _matched(self, shape: tuple[int, ...], of_attention: bool) -> Tensor | None:
+        length = shape[min(1, len(shape) - 1)] if shape else 0
+        start = None if self.slices is None or of_attention else self.slices.start(length)
         if self.tokens is not None:
-            tokens = self.tokens
-            length = shape[min(1, len(shape) - 1)] if shape else 0
-            if not of_attention and length in self.slice_starts:
-                tokens = tokens.narrow(1, self.slice_starts[length], length)
+            tokens = self.tokens if start is None else self.tokens.narrow(1, start, length)
             seeds = tokens[:1]
             places = tokens[1:]
             if of_attention and len(shape) == 3 and (shape[0], shape[2]) == seeds.shape:
@@ -288,10 +302,9 @@ class Forward:
                 return keys(seeds[0], places[0])
         if shape[:1] != self.seeds.shape:
             return None
-        start = 0
-        if len(shape) > 1:
-            start = self.first_head if of_attention else self.slice_starts.get(shape[1], 0)
-        if start:
+        if of_attention:
+            start = self.first_head
+        if start and len(shape) > 1:
             return keys(self.seeds[:, None], self._counted(start, shape[1]), *shape[2:])
         return keys(self.seeds, *shape[1:])
 
@@ -461,8 +474,8 @@ def tiles(tokens: Sequence[int], parts: Iterable[slice]) -> Iterator[slice]:
 
 
 @contextlib.contextmanager
-def slices(length: int, starts: Mapping[int, int]) -> Iterator[None]:
-    """Encloses a forward on slices of rows that are padded to `length`. `starts` has the first token of each length."""
+def slices(length: int, parts: Sequence[tuple[int, int]]) -> Iterator[None]:
+    """Encloses a forward on slices of rows that are padded to `length`. `Slices` explains `parts`."""
     forward = current
     if forward is None:
         yield
@@ -470,13 +483,13 @@ def slices(length: int, starts: Mapping[int, int]) -> Iterator[None]:
     before = replace(forward)
     if forward.tokens is not None:
         forward.tokens = nn.functional.pad(forward.tokens, (0, length - forward.tokens.size(1)))
-    forward.slice_starts = starts
+    forward.slices = Slices(torch.arange(length, device=forward.seeds.device), parts)
     forward.known_rows = {}
     try:
         yield
     finally:
         forward.tokens = before.tokens
-        forward.slice_starts = before.slice_starts
+        forward.slices = before.slices
         forward.known_rows = before.known_rows
 
 

@@ -48,9 +48,8 @@ def running(groups: Groups, batch: Batch) -> Iterator[Batch]:
     if packing is not None:
         own_batch |= packing.followed_by(padding).fields()
 
-    length = tokens.size(1) + padding
-    starts = {length // group.size: group.rank * length // group.size for group in (groups.context, groups.tokens)}
-    with groups.slicing(), dropout.slices(length, starts):
+    parts = [(group.size, group.rank) for group in (groups.context, groups.tokens)]
+    with groups.slicing(), dropout.slices(tokens.size(1) + padding, parts):
         yield own_batch
 
 

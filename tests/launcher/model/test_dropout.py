@@ -1,5 +1,6 @@
 """Dropout in a user's own model, which calls torch's functions."""
 
+import contextlib
 import pickle
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from gacc.launcher.assembly.dropout import make_sites
 from gacc.launcher.assembly.job import build_job
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import blocks
+from gacc.launcher.model import blocks, dropout
 from gacc.launcher.model.dropout import keyed
 from gacc.launcher.model.torch_dropout import KeyedDropout
 from gacc.launcher.training.step import Step
@@ -201,6 +202,23 @@ def run_keyed(model, *inputs, seeds=(1, 2, 3), lengths=None):
     with keyed(sites, Task(), {}, seeds):
         out = model(*inputs)
     return out, list(sites.unkeyed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parts", [1, 2])
+def test_compiled_masks_of_a_packed_row_or_its_slice_take_any_length(parts):
+    graphs = []
+    layer = nn.Dropout()
+    drop = torch.compile(
+        lambda x: x * dropout.mask(x, layer).rows[..., None], backend=lambda g, _: graphs.append(g) or g
+    )
+    sites = make_sites(object(), layer, [], torch.device("cpu"), fused_attention=False)
+    torch.compiler.reset()
+    for length in 6, 8, 10, 12:
+        sliced = dropout.slices(parts * length, [(parts, 1)]) if parts > 1 else contextlib.nullcontext()
+        with sites.forward([1, 2], [3, parts * length - 3]), sliced:
+            drop(torch.ones(1, length, 4))
+    assert len(graphs) == 2
 
 
 def test_a_mask_follows_its_sample_through_order_padding_and_packing():
