@@ -1,11 +1,14 @@
-"""Where one rank's part of a split tensor lies in the whole tensor. Nothing is allocated here."""
+"""Where one rank's part of a split tensor lies in the whole tensor. Reading a manifest needs this, and no torch."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SplitAxis = Literal["tensor", "expert"]
 """The axes of the mesh along which ranks hold different parts of a tensor."""
