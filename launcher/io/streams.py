@@ -56,9 +56,10 @@ class BestEffortStream:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            if not self._failed and not isinstance(error, BrokenPipeError):  # A reader such as `head` has had enough.
+            is_first = not self._failed
+            self._failed = True  # Before the warning, which a live display sends back to this stream.
+            if is_first and not isinstance(error, BrokenPipeError):  # A reader such as `head` has had enough.
                 echo_stderr(f"gacc: warning: the output cannot be written ({error.strerror}). Training goes on.")
-            self._failed = True
         return len(text)
 
     def flush(self) -> None:

@@ -1,3 +1,4 @@
+import errno
 import io
 import re
 import tracemalloc
@@ -107,3 +108,19 @@ def test_the_curve_keeps_the_means_of_equal_spans():
 def test_drawing():
     assert draw([3.0, 2.0, 1.0], height=2, ascii_only=False) == ["█▁", "██▁"]
     assert draw([1.0, 1.0], height=2, ascii_only=True) == ["", ".."]
+
+
+def test_a_terminal_that_drops_under_the_live_bar_raises_nothing():
+    stream = Stream(terminal=True)
+    display = Display(stream, every=10)
+    display.open(Plan(Path(), 1, 0, {}))
+    attempts = []
+
+    def hung_up(text):
+        attempts.append(text)
+        raise OSError(errno.EIO, "Input/output error")
+
+    stream.write = hung_up
+    display.write(row(1))
+    display.close(None)
+    assert any("the output cannot be written" in text for text in attempts)
