@@ -65,12 +65,25 @@ IN_THE_LOSS = [way for way in WAYS if way is not changing.swapped_for_an_update]
 
 
 @slow
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
-@pytest.mark.parametrize("task", ["Regression", "MetaRegression"])
-def test_a_tasks_changes_match_a_plain_loop(tmp_path, ranks, layout, task):
+@pytest.mark.parametrize(
+    ("task", "ranks", "stage", "precision"),
+    [
+        ("Regression", 1, 0, "bf16"),
+        ("MetaRegression", 1, 0, "fp32"),
+        ("Regression", 2, 0, "fp32"),
+        ("MetaRegression", 2, 0, "bf16"),
+        ("Regression", 2, 1, "bf16"),
+        ("MetaRegression", 2, 1, "fp32"),
+        ("Regression", 2, 2, "fp32"),
+        ("MetaRegression", 2, 2, "bf16"),
+        ("Regression", 2, 3, "bf16"),
+        ("MetaRegression", 2, 3, "fp32"),
+    ],
+)
+def test_a_tasks_changes_match_a_plain_loop(tmp_path, task, ranks, stage, precision):
     keys = KEYS | {"task._target_": f"{changing.__name__}.{task}"}
     runs = {way.__name__: keys | {"task.way": way.__name__} for way in IN_THE_LOSS}
-    assert_plain_through_a_resume(tmp_path, ranks, layout, runs)
+    assert_plain_through_a_resume(tmp_path, ranks, {"sharding.stage": stage, "precision": precision}, runs)
 
 
 @slow
