@@ -98,6 +98,9 @@ class Hungry:
             if x.is_cpu:
                 room = psutil.Process().memory_info().vms + 2.5 * self.ballast
                 resource.setrlimit(resource.RLIMIT_AS, (int(room), -1))
+            else:  # Other tests share the GPU.
+                whole = torch.cuda.get_device_properties(x.device).total_memory
+                torch.cuda.set_per_process_memory_fraction(2.5 * self.ballast / whole)
             x.new_empty(len(x), self.ballast, dtype=torch.uint8)
         if self.quirk == "in_batch":
             output = output - output.mean()

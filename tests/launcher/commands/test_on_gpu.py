@@ -1,7 +1,6 @@
 """Whole commands on a GPU, where the other tests give them `device=cpu`."""
 
 import pytest
-import torch
 
 transformers = pytest.importorskip("transformers")
 
@@ -56,8 +55,7 @@ def test_tune(tmp_path):
 
 def test_a_job_that_fills_the_gpu_goes_on_with_smaller_micro_batches(tmp_path):
     line = ["train", *hungry.recipe(tmp_path), f"device={DEVICE}", "launch.nproc=1", "precision=fp32"]
-    third = torch.cuda.get_device_properties(0).total_memory // 3
-    done = gacc(*line, f"task.ballast={third}", "run.dir=run", cwd=tmp_path)
+    done = gacc(*line, f"task.ballast={2**30}", "run.dir=run", cwd=tmp_path)
     assert done.status == 0 and "with accumulation.micro_batch=2" in done.err, done.err
     assert gacc(*line, "run.dir=calm", cwd=tmp_path).status == 0
     hungry.assert_same_curve(tmp_path / "run", tmp_path / "calm")
