@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from gacc.ops import cross_entropy as _cross_entropy
 from gacc.ops import direct, grouped, host_copies, nf4, nf4_product, nf4_reads, projected_loss, token_rows
+from gacc.ops import divergence as _divergence
 from gacc.ops import dropout as _dropout
 from gacc.ops import grouped_linear as _grouped_linear
 from gacc.ops import rms_norm as _rms_norm
@@ -23,6 +24,7 @@ from gacc.ops import rotary as _rotary
 from gacc.ops import swiglu as _swiglu
 from gacc.ops import weighted_swiglu as _weighted_swiglu
 from gacc.ops.cross_entropy import UNSCALED, Scaling
+from gacc.ops.divergence import Divergence
 from gacc.ops.dropout import Mask
 from gacc.ops.linear import Adapter, Linears
 from gacc.ops.split_vocabulary import Share
@@ -47,6 +49,7 @@ class References:
     weighted_swiglu: _weighted_swiglu.Passes = _weighted_swiglu.REFERENCE
     grouped_products: grouped.Passes = grouped.REFERENCE
     cross_entropy: _cross_entropy.Passes = _cross_entropy.REFERENCE
+    divergence: _divergence.Pass = _divergence.in_tiles
     dequantise: nf4.Pass = nf4.dequantise
     dequantise_for_product: nf4.Pass = field(default_factory=nf4_product.Reusing)
     add_norm: Callable[[Tensor, Tensor | None, nn.LayerNorm, Mask | None], tuple[Tensor, Tensor]] | None = None
@@ -506,6 +509,36 @@ def linear_log_probs(
     if index is not None:
         log_probs = log_probs.new_zeros(labels.numel()).index_copy(0, index, log_probs)
     return log_probs.view(labels.shape)
+
+
+class Projection(NamedTuple):
+    """Logits that are yet to be computed: `decoder(hidden)` under `scaling`."""
+
+    hidden: Tensor
+    decoder: nn.Linear
+    scaling: Scaling = UNSCALED
+
+
+def linear_divergence(student: Projection, teacher: Projection, labels: Tensor, settings: Divergence) -> Tensor:
+    """The summed loss of distillation, in fp32, with only a chunk of either model's logits at once.
+
+    `ops/divergence.py` has the formula. The teacher gets no gradient, and a row whose label is -100 is ignored.
+    """
+    rows, flat_labels = _as_rows(student.hidden, labels)
+    teacher_rows, _ = _as_rows(teacher.hidden.detach(), labels)
+    if not (fuses_head(rows, student.decoder, labels) and fuses_head(teacher_rows, teacher.decoder, labels)):
+        with torch.no_grad():
+            theirs = teacher.scaling.apply(teacher.decoder(teacher_rows).float())
+        own = student.scaling.apply(student.decoder(rows).float())
+        return _divergence.plain(own, theirs, flat_labels, settings).sum()
+    run = _references.divergence
+    if _mode == "kernels":
+        from gacc.ops.kernels.divergence import run
+    heads = (
+        _as_head(rows, student.decoder, student.scaling, None),
+        _as_head(teacher_rows, teacher.decoder, teacher.scaling, None),
+    )
+    return projected_loss.divergence(*heads, flat_labels.contiguous(), settings, run, _chunking_device(rows))
 
 
 def _as_rows(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

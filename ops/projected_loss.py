@@ -4,13 +4,14 @@
 |---|---|---|
 | `loss`, few rows | keeps the logits | turns them into their gradient, in place |
 | `loss`, many rows | goes by chunks, and takes each chunk's gradients too | only scales those gradients |
+| `divergence` | goes by chunks of two heads, and takes each chunk's gradients too | only scales those gradients |
 | `row_losses` | goes by chunks, and keeps each row's log-sum-exp | projects each chunk again |
 
 `loss` computes each logit once. It takes the way that needs less memory: all the logits, or a chunk of them and an fp32
 gradient of the weight. `row_losses` cannot take gradients early, since each row's has a factor of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from gacc.ops.cross_entropy import UNSCALED, Passes, Scaling
+from gacc.ops.divergence import Divergence, Logits, Pass
 from gacc.ops.layout import ALIGN, round_up
 from gacc.ops.linear import project
 from gacc.ops.sinks import Sink, add_product, scaled_gradient, write_column_sums
@@ -63,7 +65,38 @@ def loss(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type
     gradient_rows = 4 * head.weight.shape[1] // hidden.element_size() if head.weight.requires_grad else 0
     if len(hidden) <= size + gradient_rows:
         return cast(Tensor, _KeptLogits.apply(*inputs, head, labels, passes))
-    return cast(Tensor, _EarlyGradients.apply(*inputs, head, labels, passes, chunks))
+    scale = hidden.new_full((), EARLY_SCALE, dtype=torch.float32)
+
+    def differentiate(logits: Tensor, chunk: slice) -> Tensor:
+        log_sums, losses = passes.score(logits, labels[chunk], head.scaling)
+        passes.differentiate(logits, labels[chunk], log_sums, scale, head.scaling)
+        return losses
+
+    return cast(Tensor, _EarlyGradients.apply(*inputs, head, differentiate, chunks))
+
+
+def divergence(
+    student: tuple[Tensor, Head],
+    teacher: tuple[Tensor, Head],
+    labels: Tensor,
+    settings: Divergence,
+    run: Pass,
+    device_type: str,
+) -> Tensor:
+    """The summed loss of distillation, from each model's hidden states and head. Backward reads neither head."""
+    hidden, head = student
+    teacher_hidden, teacher_head = teacher
+    chunks = _chunks(len(hidden), _chunk_size(head, device_type))
+    inputs = _differentiable_inputs(hidden, head)
+    scale = EARLY_SCALE if _needs_gradients(inputs) else None
+
+    def of_chunk(logits: Tensor, chunk: slice) -> Tensor:
+        theirs = Logits(_project(teacher_hidden[chunk], teacher_head), teacher_head.scaling)
+        return run(Logits(logits, head.scaling), theirs, labels[chunk], settings, scale)
+
+    if scale is None:
+        return torch.cat([of_chunk(_project(hidden[chunk], head, chunk), chunk) for chunk in chunks]).sum()
+    return cast(Tensor, _EarlyGradients.apply(*inputs, head, of_chunk, chunks))
 
 
 def row_losses(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type: str) -> Tensor:
@@ -106,10 +139,13 @@ def chunk_rows(classes: int, device_type: str) -> int:
 
 
 def _chunk_size(head: Head, device_type: str) -> int:
-    """The rows in a chunk. Each chunk reads and writes the weight's whole gradient, so it must not be too short."""
+    """The rows in a chunk. Each chunk reads and writes the weight's whole gradient, so it must not be too short.
+
+    It is the same with no graph, so that the products round alike.
+    """
     weight = head.weight
     rows = chunk_rows(len(weight) if head.share is None else head.share.widest, device_type)
-    if torch.is_grad_enabled() and weight.requires_grad:
+    if weight.requires_grad:
         return max(rows, weight.shape[1])
     return rows
 
@@ -295,19 +331,16 @@ class _EarlyGradients(torch.autograd.Function):
         bias: Tensor | None,
         shift_values: Tensor | None,
         head: Head,
-        labels: Tensor,
-        passes: Passes,
+        differentiate: Callable[[Tensor, slice], Tensor],
         chunks: list[slice],
     ) -> Tensor:
+        """`differentiate` returns a chunk's losses, and turns its logits into their gradient times `EARLY_SCALE`."""
         needed = [each is not None and each.requires_grad for each in (hidden, weight, bias)]
         gradients = _Gradients(hidden, head, needed, use_sinks=False)
-        scale = hidden.new_full((), EARLY_SCALE, dtype=torch.float32)
         losses = []
         for chunk in chunks:
             logits = _project(hidden[chunk], head, chunk)
-            log_sums, chunk_losses = passes.score(logits, labels[chunk], head.scaling)
-            losses.append(chunk_losses)
-            passes.differentiate(logits, labels[chunk], log_sums, scale, head.scaling)
+            losses.append(differentiate(logits, chunk))
             gradients.add(logits, chunk)
             del logits  # Before the next chunk's are made.
         ctx.save_for_backward(*gradients.for_autograd())
@@ -319,7 +352,7 @@ class _EarlyGradients(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
         if scale is None:
-            return (None,) * 8
+            return (None,) * 7
         # With a dimension, so that it is not first rounded to the precision of what it multiplies.
         factor = (scale / EARLY_SCALE).view(1)
         grad_hidden, grad_weight, grad_bias, grad_shift = ctx.saved_tensors
@@ -332,7 +365,7 @@ class _EarlyGradients(torch.autograd.Function):
             grad_weight = scaled_gradient(weight_sink, grad_weight, factor)
         if grad_bias is not None:
             grad_bias = scaled_gradient(bias_sink, grad_bias, factor)
-        return grad_hidden, grad_weight, grad_bias, grad_shift, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, grad_shift, None, None, None
 
 
 class _RecomputedLogits(torch.autograd.Function):

@@ -14,7 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gacc.ops import cross_entropy, dropout, fused, grouped, nf4, nf4_product, rms_norm, swiglu, weighted_swiglu
+from gacc.ops import (
+    cross_entropy,
+    divergence,
+    dropout,
+    fused,
+    grouped,
+    nf4,
+    nf4_product,
+    rms_norm,
+    swiglu,
+    weighted_swiglu,
+)
 
 _AUTOCAST_TO_FP32 = {F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax}
 """CUDA's autocast runs these in fp32, and the CPU's does not."""
@@ -68,6 +79,7 @@ def fused_layers(device: str, is_fused: bool, uses_triton: bool) -> AbstractCont
             weighted_swiglu=weighted_swiglu.Passes(_weighted_swiglu_forward, _weighted_swiglu_backward),
             grouped_products=grouped.Passes(_grouped_product, lambda *_: None),
             cross_entropy=loss_passes,
+            divergence=_divergence,
             dequantise=_dequantise,
             dequantise_for_product=_dequantise,
             add_norm=_add_norm,
@@ -76,6 +88,7 @@ def fused_layers(device: str, is_fused: bool, uses_triton: bool) -> AbstractCont
     else:
         references = fused.References(
             cross_entropy=loss_passes,
+            divergence=functools.partial(_divergence_of_one_tile, device),
             dequantise=_dequantise,
             dequantise_for_product=nf4_product.Reusing(_dequantise_one_tile) if device == "cpu" else _dequantise,
             device_type=device,
@@ -149,6 +162,20 @@ def _dequantise_one_tile(codes: Tensor, scales: Tensor, out: Tensor) -> Tensor:
     tile = slice(nf4.CPU_TILE)
     nf4.dequantise_into(codes[tile], scales[tile], out[tile])
     return out
+
+
+def _divergence(student: divergence.Logits, *_: object) -> Tensor:
+    return student.values.new_empty(len(student.values), dtype=torch.float32)
+
+
+def _divergence_of_one_tile(
+    device_type: str, student: divergence.Logits, teacher: divergence.Logits, labels: Tensor, *settings: Any
+) -> Tensor:
+    """The reference's temporaries, which are the same for each tile."""
+    tile = slice(cross_entropy.tile_rows(student.values.size(1), device_type))
+    own, theirs = (each._replace(values=each.values[tile]) for each in (student, teacher))
+    divergence.of_tile(own, theirs, labels[tile], *settings)
+    return _divergence(student)
 
 
 def _cross_entropy(device_type: str) -> cross_entropy.Passes:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from gacc.launcher.task import Batch
 from gacc.recipes.backbones.stage import Stage
-from gacc.recipes.objectives.objective import HasMetrics, Objective, Scores
+from gacc.recipes.objectives.objective import HasMetrics, Objective, Scores, ScoresReplies
 
 
 class LastStage(nn.Module):
@@ -31,6 +31,9 @@ class LastStage(nn.Module):
 
     def predict(self, hidden: Tensor | None, batch: Batch) -> dict[str, Tensor]:
         return cast(Scores, self.objective).predict(self.stage.outputs(hidden, batch), batch)
+
+    def log_probs(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        return cast(ScoresReplies, self.objective).log_probs(self.stage.outputs(hidden, batch), batch)
 
     def next_tokens(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         return self.stage.outputs(hidden, batch).argmax()

@@ -16,7 +16,8 @@ def of_run(objective: Objective, context: Context, spec: ModelSpec) -> dict[str,
             lines["pretrained"] += ", only its shape and tokenizer"
         if backbone.source.quantisation is not None:
             lines["pretrained"] += f", dequantised from {backbone.source.quantisation.method}"
-    return lines | context.corpus.describe() | backbone.describe(spec) | _packing(objective, context)
+    lines |= context.corpus.describe() | backbone.describe(spec) | _packing(objective, context)
+    return lines | objective.summary_lines(context)
 
 
 def of_plan(objective: Objective, context: Context, read_data: bool) -> tuple[dict[str, str], list[str]]:

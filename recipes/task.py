@@ -1,6 +1,6 @@
 """The task that every shipped recipe is: a backbone, an objective and a corpus, as the launcher wants them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import routing
+from gacc.launcher.model import frozen_teacher, routing
 from gacc.launcher.model.first_weights import Start
 from gacc.launcher.parallel.groups import Groups
 from gacc.launcher.task import Batch, Divisible, Gather, Mixture, Split, TokenWise, Vocabulary, abilities, has_method
 from gacc.launcher.task.inheritance import overrides, still_holds, trait
 from gacc.recipes import generation, summary, vocabulary
 from gacc.recipes.backbones.backbone import Backbone, State
+from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.spec import ModelSpec
 from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.data.corpus import Corpus
@@ -24,11 +25,22 @@ from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.export.adapter import write_adapter
 from gacc.recipes.export.files import Export
 from gacc.recipes.objectives import checks, choice
-from gacc.recipes.objectives.objective import Context, HasLengths, HasMetrics, Objective, Scores
+from gacc.recipes.objectives.objective import (
+    Context,
+    HasLengths,
+    HasLengthsInContext,
+    HasMetrics,
+    Objective,
+    Scores,
+    ScoresReplies,
+)
 from gacc.recipes.stages import LastStage
+from gacc.recipes.teacher import TaughtStage, Teacher
 
 PLAN_READS_BYTES = 32 << 20
 """`gacc plan` reads conversations, or a mix, with up to this much text without being asked."""
+_IN_THE_LOSS = ("loss", "log_probs", "rewards", "losses")
+"""The methods that a shipped objective's loss runs."""
 
 
 class TextTask:
@@ -37,7 +49,9 @@ class TextTask:
     A subclass has all its parent's abilities. It loses only the short cuts that rest on a method which it overrides.
     """
 
-    def __init__(self, backbone: Backbone, objective: Objective, corpus: Corpus) -> None:
+    def __init__(
+        self, backbone: Backbone, objective: Objective, corpus: Corpus, taught_by: Teacher | None = None
+    ) -> None:
         backbone.require_style(objective.style)
         if corpus.style != objective.style:
             raise InputError(f"The objective needs a {objective.style} corpus. Take it from `objective.corpus`.")
@@ -45,6 +59,7 @@ class TextTask:
         self.objective = objective
         self.corpus = corpus
         self.data = corpus.data
+        self._teacher = taught_by
         self._context = Context(corpus, backbone)
         checks.check_methods(objective)
         self._objective_identity = choice.identity(objective)  # Now, before training can change an attribute.
@@ -62,11 +77,17 @@ class TextTask:
         if method in ("divisible", "parallelise"):  # Another model or loss may need whole rows and whole weights.
             return not overrides(self, "model", "loss", "metrics", "predict", "next_tokens", "stages")
         if method in ("verify", "verify_stage"):
-            return overrides(self.backbone, method)
+            return overrides(self.backbone, method) or self._teacher is not None
         if method == "metrics":
             return still_holds(self.objective, "metrics", "count")
-        if method in ("predict", "score", "length"):
+        if method == "length":
+            return has_method(self.objective, "length") or has_method(self.objective, "length_in")
+        if method in ("predict", "score", "update_sum", "summed_names", "figures"):
             return has_method(self.objective, method)
+        if method in ("log_probs", "scored_batches"):
+            return self.objective.has_reference
+        if method in ("teacher_model", "teacher_flops"):
+            return self._teacher is not None
         return True
 
     @trait
@@ -82,8 +103,20 @@ class TextTask:
         return self.objective.ragged
 
     @trait
+    def takes_previous(self) -> bool:
+        return self.objective.takes_previous
+
+    @trait
+    def runs_for_update_mean(self) -> bool:
+        return self.objective.takes_previous
+
+    @trait
+    def trains_in_eval_mode(self) -> bool:
+        return not self.objective.has_dropout
+
+    @trait
     def loss_draws_nothing(self) -> bool:
-        is_vouched_for = self.objective.replayable and still_holds(self.objective, "replayable", "loss")
+        is_vouched_for = self.objective.replayable and still_holds(self.objective, "replayable", *_IN_THE_LOSS)
         return is_vouched_for and not overrides(self, "model", "loss")
 
     @trait
@@ -92,14 +125,15 @@ class TextTask:
 
     @trait
     def replayable(self) -> bool:
-        return self.keys_own_dropout
+        # A replay would have the fields that the launcher gave to the batch that was recorded.
+        return self.keys_own_dropout and self._teacher is None and not has_method(self.objective, "figures")
 
     @trait
     def needs_trial(self) -> bool:
         if overrides(self, "initialise"):
             return False
         # An objective that branches on the batch may leave the head out on some ranks.
-        is_steady = self.objective.replayable and still_holds(self.objective, "replayable", "loss", "metrics")
+        is_steady = self.objective.replayable and still_holds(self.objective, "replayable", "metrics", *_IN_THE_LOSS)
         return overrides(self, "loss", "metrics") or not is_steady
 
     @trait
@@ -122,6 +156,7 @@ class TextTask:
             classes=self.objective.classes(self._context, read_data),
             packed=self.objective.wants_packing(self.data),
             ragged=self.objective.ragged,
+            shares_prefixes=self.objective.shares_prefixes and self.data.packing,
             keeps_towers=overrides(self, "model", "loss"),  # A loss of the user's own may give the model images.
         )
 
@@ -133,31 +168,69 @@ class TextTask:
         return self.backbone.blank(self.model_spec(read_data=False))
 
     def initialise(self, name: str, shape: tuple[int, ...]) -> Start:
+        if self._teacher is not None and frozen_teacher.owns(name):
+            return self._teacher.backbone.initialise(name.removeprefix(frozen_teacher.PREFIX), shape)
         return self.backbone.initialise(name, shape)
 
+    def teacher_model(self, is_blank: bool) -> nn.Module:
+        assert self._teacher is not None
+        teacher = self._teacher.build(self.model_spec(read_data=not is_blank), is_blank)
+        self._pad_for_teacher()
+        return teacher
+
+    def teacher_flops(self, teacher: nn.Module) -> float:
+        assert self._teacher is not None
+        return self._teacher.backbone.flops_per_token(teacher, self.objective.workload(self._context)) / 3
+
+    def _pad_for_teacher(self) -> None:
+        """Both models take the same batches, so those are padded if either needs that."""
+        if self._teacher is not None and self.backbone.why_unpackable is None:
+            reason = self._teacher.backbone.why_unpackable
+            self.backbone.why_unpackable = None if reason is None else f"in its teacher, {reason}"
+
     def verify(self, model: Any) -> None:
-        self.backbone.verify(self.model_spec(), model)
+        if self._teacher is not None:
+            self._teacher.verify(self.model_spec(), model)
+        with frozen_teacher.left_out(model):
+            self.backbone.verify(self.model_spec(), model)
+        self._pad_for_teacher()
 
     def verify_stage(self, stage: nn.Module, gather: Gather) -> None:
         own = stage.stage if isinstance(stage, LastStage) else stage
-        if all(gather(isinstance(own, Stage))):  # A subclass may have stages of its own.
-            self.backbone.verify_stage(self.model_spec(), cast(Stage, own), gather)
+        if not all(gather(isinstance(own, Stage))):  # A subclass may have stages of its own.
+            return
+        if self._teacher is not None and isinstance(own, TaughtStage):
+            self._teacher.verify_stage(self.model_spec(), own, gather)
+            own = own.student
+        self.backbone.verify_stage(self.model_spec(), cast(Stage, own), gather)
+        self._pad_for_teacher()
 
     def blocks(self, model: Any) -> list[nn.Module]:
-        return self.backbone.blocks(model)
+        teacher = frozen_teacher.of(model)
+        with frozen_teacher.left_out(model):
+            own = self.backbone.blocks(model)
+        return own if self._teacher is None or teacher is None else own + self._teacher.backbone.blocks(teacher)
 
     def token_wise(self, model: Any) -> list[TokenWise]:
-        return self.backbone.token_wise(model, self.data.seq_len)
+        with frozen_teacher.left_out(model):
+            return self.backbone.token_wise(model, self.data.seq_len)
 
     def stages(self, model: Any, count: int) -> list[nn.Module]:
-        *early, last = self.backbone.stages(model, count, self.objective.workload(self._context))
+        workload = self.objective.workload(self._context)
+        with frozen_teacher.left_out(model):
+            stages = self.backbone.stages(model, count, workload)
+        *early, last = stages if self._teacher is None else self._teacher.stages(model, stages, workload)
         return [*early, LastStage(last, self.objective)]
 
     def divisible(self, model: Any) -> Divisible:
-        return self.backbone.divisible(model)
+        with frozen_teacher.left_out(model):
+            own = self.backbone.divisible(model)
+        return own if self._teacher is None else self._teacher.divisible(model, own)
 
     def parallelise(self, model: Any, groups: Groups) -> list[str]:
-        return self.backbone.parallelise(model, groups)
+        with frozen_teacher.left_out(model):
+            notes = self.backbone.parallelise(model, groups, splits_vocabulary=self._teacher is None)
+        return notes if self._teacher is None else notes + self._teacher.parallelise(model, groups)
 
     def untrained(self, model: Any) -> list[str]:
         return vocabulary.grown_parameters(self.backbone, self.corpus, model) + self.backbone.new_parameters(model)
@@ -168,7 +241,8 @@ class TextTask:
         return vocabulary.for_lora(self.backbone, self.corpus, model)
 
     def flops_per_token(self, model: Any) -> float:
-        return self.backbone.flops_per_token(model, self.objective.workload(self._context))
+        with frozen_teacher.left_out(model):
+            return self.backbone.flops_per_token(model, self.objective.workload(self._context))
 
     # The data.
 
@@ -178,10 +252,14 @@ class TextTask:
         if self.data.mask_documents:
             self.corpus.document_marks()  # Refuses a tokenizer that has none.
         self.corpus.require_ids_below(size)
+        if self._teacher is not None and split == "train":
+            self._teacher.require_same_ids(self.corpus, self.model_spec())
         return self.corpus.dataset(split)
 
     def length(self, sample: Any) -> int:
-        return cast(HasLengths, self.objective).length(sample)
+        if has_method(self.objective, "length"):
+            return cast(HasLengths, self.objective).length(sample)
+        return cast(HasLengthsInContext, self.objective).length_in(sample, self._context)
 
     def collate(self, samples: list[Any], seeds: list[int]) -> Batch:
         batch = self.objective.collate(samples, seeds, self._context)
@@ -205,13 +283,16 @@ class TextTask:
 
     def eval_fingerprint(self) -> str:
         """Another objective gives other scores, which must not be compared with the best so far."""
-        return self.corpus.eval_fingerprint() + self._objective_identity
+        teacher = "" if self._teacher is None else f" from {self._teacher.name}"
+        return self.corpus.eval_fingerprint() + self._objective_identity + teacher
 
     def prepare(self) -> None:
         source = self.backbone.source
         if source is not None:
             source.weights_folder()
             source.files_folder()
+        if self._teacher is not None:
+            self._teacher.fetch()
         self.dataset("train")
         self.dataset("eval")
 
@@ -221,11 +302,33 @@ class TextTask:
         """The launcher adds any balancing loss, over the whole update. Outside it, the batch is the whole update."""
         mixture = self.expert_mixture()
         if mixture is None or routing.is_recording() or not model.training:
-            return self.objective.loss(self.backbone.outputs(model, batch), batch)
+            return self.objective.loss(self._taught_outputs(model, batch), batch)
         with routing.recording() as recorded:
-            loss = self.objective.loss(self.backbone.outputs(model, batch), batch)
+            loss = self.objective.loss(self._taught_outputs(model, batch), batch)
         balance = routing.balance_of(recorded)
         return loss if balance is None else loss + mixture.balancing_weight * self.count(batch) * balance.loss()
+
+    def _taught_outputs(self, model: Any, batch: Batch) -> Outputs:
+        """The teacher runs first, so that its activations are gone before the student keeps any."""
+        of_teacher = None if self._teacher is None else self._teacher.outputs(model, batch)
+        outputs = self.backbone.outputs(model, batch)
+        outputs.teacher = of_teacher
+        return outputs
+
+    def log_probs(self, model: Any, batch: Batch) -> Tensor:
+        return cast(ScoresReplies, self.objective).log_probs(self.backbone.outputs(model, batch), batch)
+
+    def scored_batches(self, batch: Batch) -> Sequence[Batch]:
+        return cast(ScoresReplies, self.objective).scored_batches(batch)
+
+    def update_sum(self, batch: Batch, log_probs: Callable[[Batch], Tensor | None]) -> Tensor | float | None:
+        return cast(abilities.NeedsUpdateMean, self.objective).update_sum(batch, log_probs)
+
+    def summed_names(self) -> Sequence[str]:
+        return cast(abilities.HasFigures, self.objective).summed_names()
+
+    def figures(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        return cast(abilities.HasFigures, self.objective).figures(means)
 
     def expert_mixture(self) -> Mixture | None:
         return self.backbone.mixture
@@ -259,7 +362,8 @@ class TextTask:
     # Describing and exporting.
 
     def describe(self) -> dict[str, str]:
-        return summary.of_run(self.objective, self._context, self.model_spec())
+        lines = summary.of_run(self.objective, self._context, self.model_spec())
+        return lines if self._teacher is None else lines | self._teacher.describe(self.model_spec())
 
     def signature(self) -> dict[str, str]:
         return {"data.tokenizer": self.corpus.tokenizer.vocabulary_digest} | self.backbone.signature(self.model_spec())
@@ -269,12 +373,22 @@ class TextTask:
         return is_worth_reading and is_quick_to_read(self.data, PLAN_READS_BYTES)
 
     def describe_plan(self, read_data: bool) -> tuple[dict[str, str], list[str]]:
+        spec = self.model_spec(read_data=False)
         if self.objective.ragged:
-            self.backbone.try_packing(self.model_spec(read_data=False))
-        return summary.of_plan(self.objective, self._context, read_data)
+            self.backbone.try_packing(spec)
+            self._try_packing_teacher()
+        lines, notes = summary.of_plan(self.objective, self._context, read_data)
+        lines |= self.objective.summary_lines(self._context)
+        return lines if self._teacher is None else lines | self._teacher.describe(spec), notes
+
+    def _try_packing_teacher(self) -> None:
+        if self._teacher is not None:
+            self._teacher.try_packing(self.model_spec(read_data=False))
+            self._pad_for_teacher()
 
     def outline(self, samples: int, tokens: int | None = None) -> tuple[nn.Module, Batch]:
         model = self.blank_model()  # First, since it finds out whether the batch can be packed.
+        self._try_packing_teacher()
         with torch.device("cpu"):  # `gacc plan` is on the meta device here, and `extra_fields` may read values.
             batch = self.objective.outline(samples, tokens, self._context)
             return model, checks.with_extra_fields(self.objective, batch)

@@ -7,9 +7,14 @@ import torch
 from torch import nn
 
 from gacc.launcher.engine.interface import Setup
-from gacc.launcher.model import dropout
+from gacc.launcher.model import dropout, frozen_teacher
 from gacc.launcher.model.torch_dropout import KeyedDropout
 from gacc.launcher.task.abilities import traits
+
+
+def _has_rates(model: nn.Module) -> bool:
+    with frozen_teacher.left_out(model):
+        return dropout.has_rates(model)
 
 
 def make_sites(
@@ -17,9 +22,9 @@ def make_sites(
 ) -> dropout.Sites | None:
     """The model's dropout sites. None if the task wants torch's masks, or if nothing in it can draw one."""
     task_traits = traits(task)
-    if not task_traits.keyed_dropout:
+    if task_traits.trains_in_eval_mode or not task_traits.keyed_dropout:
         return None
-    if task_traits.loss_draws_nothing and not dropout.has_rates(model):
+    if task_traits.loss_draws_nothing and not _has_rates(model):
         return None
     watch = contextlib.nullcontext if task_traits.keys_own_dropout else KeyedDropout
     return dropout.Sites(model, blocks, device, fused_attention, watch)
@@ -30,8 +35,10 @@ def add_sites(whole: Setup, device: str) -> dict[str, str]:
     root = whole.root
     fused_attention = device == "cuda" and not whole.config.deterministic
     root.sites = make_sites(root.task, root.model, whole.blocks, root.device, fused_attention)
-    if not dropout.has_rates(root.model):
+    if not _has_rates(root.model):
         return {}
+    if traits(root.task).trains_in_eval_mode:
+        return {"dropout": "off"}
     if root.sites is None:
         return {"dropout": "torch's, which changes with the layout, since the task has keyed_dropout = False"}
     line = "masks keyed by the sample"

@@ -14,10 +14,21 @@ from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
-from gacc.launcher.model import blocks, borrowed, experts, lora, meta, modes, quantised, quantised_choice
+from gacc.launcher.model import (
+    blocks,
+    borrowed,
+    experts,
+    frozen_teacher,
+    lora,
+    meta,
+    modes,
+    quantised,
+    quantised_choice,
+)
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.task import Task, has_method, takes
+from gacc.launcher.task.abilities import HasTeacher, supports, traits
 
 _NEEDS = {
     "task": ("model", "dataset", "collate", "count"),
@@ -102,7 +113,18 @@ def describe_model(task: Task, seed: int, example: teachers.Example | None = Non
         model = _build_model(task, seed)
     experts.route_in_fp32(model)
     modes.set_training_modes(model, [model.get_submodule(name) for name in found.teachers])
+    if traits(task).trains_in_eval_mode:
+        model.eval()
     return model
+
+
+def add_teacher(task: Task, model: nn.Module, is_blank: bool = False) -> None:
+    """Makes the task's teacher, if it has one, a frozen part of the model."""
+    if supports(task, HasTeacher):
+        with meta.deferring(meta.defers(task) and not is_blank):
+            teacher = task.teacher_model(is_blank)
+        experts.route_in_fp32(teacher)
+        frozen_teacher.attach(model, teacher)
 
 
 def _build_model(task: Task, seed: int) -> nn.Module:
@@ -180,6 +202,7 @@ def make_model(
     adapters = adapters or Lora()
     model = describe_model(task, seed, example)
     lora.adapt(task, model, adapters, seed, rows, with_experts)
+    add_teacher(task, model)
     meta.materialise(model, first_weights(task, model, seed))
     if adapters.quantize:
         named = dict(model.named_parameters())

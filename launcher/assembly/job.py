@@ -22,7 +22,7 @@ from gacc.launcher.assembly import (
     token_rows,
     trial,
 )
-from gacc.launcher.assembly.instantiate import describe_model, first_weights, instantiate, make_task
+from gacc.launcher.assembly.instantiate import add_teacher, describe_model, first_weights, instantiate, make_task
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline, lay_out_stage
 from gacc.launcher.assembly.loaders import example_batch, make_loader
 from gacc.launcher.assembly.optimizer import Backends, allocate_shard, as_begun, describe_optimizer, describe_rules
@@ -32,6 +32,7 @@ from gacc.launcher.checkpoint.base import Base
 from gacc.launcher.checkpoint.manifest import Adapter, Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.progress import Progress
+from gacc.launcher.checkpoint.references import References
 from gacc.launcher.checkpoint.state import TrainState
 from gacc.launcher.cluster import allocator
 from gacc.launcher.config import checks
@@ -44,7 +45,7 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.changes import WeightChanges
 from gacc.launcher.engine.interface import Engine, Setup, fill_engine
 from gacc.launcher.engine.layout import EngineLayout
-from gacc.launcher.model import batch_norm, meta, placements
+from gacc.launcher.model import batch_norm, frozen_teacher, meta, placements
 from gacc.launcher.model.first_weights import FirstWeights, Start, WeightSource
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.parameters import choose_precision, warn_of_idle
@@ -56,7 +57,7 @@ from gacc.launcher.strategies.scaler import Scaler
 from gacc.launcher.strategies.schedule import Schedule, checked_rate
 from gacc.launcher.strategies.sharding import Sharding
 from gacc.launcher.task import Task
-from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, VerifiesStages, pads, supports
+from gacc.launcher.task.abilities import CountsFlops, Describes, HasReference, Verifies, VerifiesStages, pads, supports
 from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer
@@ -180,6 +181,7 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     """Builds the model, on the meta device if the task has `initialise`, and lists its tensors."""
     task = plugins.task
     model = describe_model(task, config.seed, partial(example_batch, task, data.train))
+    add_teacher(task, model)
     precision = choose_precision(config.precision, world.device)
     largest_sizes = parallel.checked_sizes(config, world.size, task, model)
     lora_lines = _add_adapters(config, world, task, model, start)
@@ -188,7 +190,7 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     described = phases.describe(config, mesh, plugins, model, precision, example, world.device, world.device.type)
     described = replace(described, whole=as_begun(described.whole, start.moments_from))
     if start.blank and config.lora.rank is None:
-        first = _before_loading(model, start.checkpoint if supports(task, Verifies) else None)
+        first = _before_loading(task, model, start.checkpoint if supports(task, Verifies) else None)
     else:
         first = first_weights(task, model, config.seed)
 
@@ -199,6 +201,7 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     flops_per_token = None
     if supports(task, CountsFlops):
         flops_per_token = lora.flops_in_training(config.lora, task.flops_per_token(model))
+        flops_per_token += lora.teacher_flops(task, model)
     quantised = lora.to_quantise(described.whole, start.saved if start.blank else None)
     adapter = lora.describe_adapter(described.whole, first, start.base, quantised, start.saved)
     lora_lines |= lora.hold_base(described.whole, quantised)
@@ -206,10 +209,16 @@ def _describe(config: Config, world: World, plugins: phases.Plugins, data: _Data
     return _Model(described, precision, source, adapter, lora_lines, flops_per_token, largest_sizes)
 
 
-def _before_loading(model: nn.Module, checkpoint: Reader | None) -> FirstWeights:
-    """The checkpoint's weights, or else zeros. Loading it later names any tensor that does not fit."""
+def _before_loading(task: Task, model: nn.Module, checkpoint: Reader | None) -> FirstWeights:
+    """The checkpoint's weights, or else zeros. Loading it later names any tensor that does not fit.
+
+    It has none of a teacher's, so those are the task's.
+    """
 
     def start(name: str, shape: tuple[int, ...]) -> Start:
+        if frozen_teacher.owns(name) and meta.defers(task):
+            values: Start = task.initialise(name, shape)
+            return values
         if checkpoint is not None and checkpoint.shape(name) == shape:
             return checkpoint
         return 0.0
@@ -396,6 +405,7 @@ def _assemble(
         ema=optimizer_state.ema,
         callbacks=plugins.callbacks,
         offloaded_bytes=storage.offloaded_bytes + storage.parked_bytes,
+        references=References() if supports(root.task, HasReference) else None,
     )
     holders = layout.pipeline.split.holders if layout.pipeline.split else {}
     return Job(

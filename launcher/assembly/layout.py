@@ -8,6 +8,7 @@ from gacc.launcher.assembly.sizes import Batching
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout
 from gacc.launcher.errors import InputError
+from gacc.launcher.model import frozen_teacher
 from gacc.launcher.pipeline.split import Split, split
 from gacc.launcher.strategies.pipeline import Pipeline, idle_share
 from gacc.launcher.strategies.sharding import Sharding, Zero
@@ -42,6 +43,8 @@ def lay_out_pipeline(whole: Setup, batching: Batching) -> PipelineLayout:
         raise InputError(f"pipeline._target_={settings.target}: {error}.") from None
     parts = split(whole.root.task, whole.root.model, settings.stages)
     summary = {"pipeline": f"{settings.stages} stages, idle {idle:.0%} of an update; more micro-batches lower that"}
+    teacher = frozen_teacher.of(whole.root.model)
+    of_teacher = set() if teacher is None else set(teacher.modules())
     stages = []
     for pipeline_rank, stage_module in enumerate(parts.stages):
         modules = set(stage_module.modules())
@@ -49,7 +52,8 @@ def lay_out_pipeline(whole: Setup, batching: Batching) -> PipelineLayout:
         tensors = parts.tensors(whole.tensors, pipeline_rank)
         elsewhere = parts.elsewhere(pipeline_rank)
         stages.append(replace(whole, tensors=tensors, blocks=list(blocks.values()), elsewhere=elsewhere))
-        layers = f"layers {min(blocks)} to {max(blocks)}, " if blocks else ""
+        numbers = [number for number, block in blocks.items() if block not in of_teacher]
+        layers = f"layers {min(numbers)} to {max(numbers)}, " if numbers else ""
         summary[f"stage {pipeline_rank}"] = f"{layers}{sum(tensor.numel for tensor in tensors):,} parameters"
     return PipelineLayout(stages, summary, parts, schedule)
 

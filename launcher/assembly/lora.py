@@ -19,6 +19,7 @@ from gacc.launcher.model import (
     expert_adapters,
     experts,
     frozen,
+    frozen_teacher,
     lora,
     placements,
     quantised,
@@ -30,7 +31,7 @@ from gacc.launcher.model.first_weights import FirstWeights, WeightSource
 from gacc.launcher.model.linear_layers import is_transposed
 from gacc.launcher.model.quantising import Quantising
 from gacc.launcher.task import Task, Vocabulary
-from gacc.launcher.task.abilities import HasVocabulary, supports
+from gacc.launcher.task.abilities import HasTeacher, HasVocabulary, supports, traits
 
 _SHOWN = 12
 """The most kinds of layer that the summary names."""
@@ -51,13 +52,16 @@ def add_adapters(
     """
     if config.lora.rank is None:
         return {}
+    if config.lora.dropout and traits(task).trains_in_eval_mode:
+        raise InputError(f"lora.dropout={config.lora.dropout:g} is set, and this task has dropout off. Leave it out.")
     stored_rows = saved.token_rows if saved else None
     vocabulary = None
-    if (choose_rows or stored_rows) and supports(task, HasVocabulary):
-        vocabulary = task.vocabulary(model)
-    rows = stored_rows if choose_rows is None else choose_rows(vocabulary)
-    lora.adapt(task, model, config.lora, config.seed, rows, _with_experts(saved))
-    return _summary(config.lora, model, saved) | row_choice.summary(vocabulary, model, is_decided)
+    with frozen_teacher.left_out(model):
+        if (choose_rows or stored_rows) and supports(task, HasVocabulary):
+            vocabulary = task.vocabulary(model)
+        rows = stored_rows if choose_rows is None else choose_rows(vocabulary)
+        lora.adapt(task, model, config.lora, config.seed, rows, _with_experts(saved))
+        return _summary(config.lora, model, saved) | row_choice.summary(vocabulary, model, is_decided)
 
 
 def _with_experts(saved: Adapter | None) -> bool:
@@ -90,15 +94,24 @@ def flops_in_training(settings: schema.Lora, flops: float) -> float:
     return flops * lora.work(settings)
 
 
+def teacher_flops(task: object, model: nn.Module) -> float:
+    """What a teacher adds to the FLOPs of a token."""
+    teacher = frozen_teacher.of(model)
+    return task.teacher_flops(teacher) if teacher is not None and supports(task, HasTeacher) else 0.0
+
+
 def to_quantise(whole: Setup, resumed: Adapter | None = None) -> list[str]:
     """The weights that `lora.quantize` takes. A run that goes on keeps those that it began with."""
     if whole.config.lora.quantize is None:
         return []
     model = whole.root.model
+    names = quantised_choice.choose(model, whole.blocks)
+    of_teacher = [name for name in names if frozen_teacher.owns(name)]
     if resumed is not None and resumed.quantised:
         base = frozen.parameters_of(model)
-        return [name for name in resumed.quantised if name in base]
-    names = quantised_choice.choose(model, whole.blocks)
+        return [name for name in resumed.quantised if name in base] + of_teacher
+    if whole.config.lora.rank is None:
+        names = of_teacher
     if not names:
         raise InputError(
             f"lora.quantize={whole.config.lora.quantize} has nothing to quantise: the model's blocks hold no frozen "
@@ -108,17 +121,25 @@ def to_quantise(whole: Setup, resumed: Adapter | None = None) -> list[str]:
 
 
 def hold_base(whole: Setup, quantised_names: Collection[str]) -> dict[str, str]:
-    """Under LoRA, quantises those frozen weights and gives the others the run's precision. Returns summary lines."""
-    if whole.config.lora.rank is None:
-        return {}
+    """Quantises those weights of a LoRA base or a teacher, and gives their others the run's precision.
+
+    It returns the summary's lines.
+    """
     model = whole.root.model
-    frozen.hold_in(model, whole.root.dtype, quantised_names)
+    teacher = frozen_teacher.of(model)
+    if whole.config.lora.rank is not None:
+        frozen.hold_in(model, whole.root.dtype, quantised_names)
+    elif teacher is not None:
+        frozen.hold_in(
+            teacher, whole.root.dtype, [name.removeprefix(frozen_teacher.PREFIX) for name in quantised_names]
+        )
     if not quantised_names:
         return {}
     forms = quantised.forms(model)
     count = sum(math.prod(forms[name].shape) for name in quantised_names)
     mib = sum(model.get_parameter(name).nbytes for name in quantised.part_names(quantised_names)) / 2**20
-    return {"QLoRA": f"NF4 for {count:,} frozen weights, in {len(quantised_names):,} tensors and {mib:,.1f} MiB"}
+    title = "teacher's weights" if whole.config.lora.rank is None else "QLoRA"
+    return {title: f"NF4 for {count:,} frozen weights, in {len(quantised_names):,} tensors and {mib:,.1f} MiB"}
 
 
 def quantising(first: FirstWeights, model: nn.Module) -> WeightSource:
@@ -141,6 +162,8 @@ def describe_adapter(
     model = whole.root.model
     if settings.rank is None:
         return None
+    quantised_names = [name for name in quantised_names if not frozen_teacher.owns(name)]
+    own_base = {name: p for name, p in frozen.parameters_of(model).items() if not frozen_teacher.owns(name)}
     source = bases.Overlaid(base, frozen.BuiltWeights(model, first))
     transposed = [name for name, layer in lora.adapted_layers(model).items() if is_transposed(layer)]
     stacks = expert_adapters.adapted(model)
@@ -151,7 +174,7 @@ def describe_adapter(
         dropout=settings.dropout,
         transposed=[f"{name}.{lora.DOWN}".lstrip(".") for name in transposed],
         also_trained=list(_also_trained(model)),
-        base=frozen.digests(frozen.parameters_of(model), source, whole.mesh.world),
+        base=frozen.digests(own_base, source, whole.mesh.world),
         base_is_kept=base is not None,
         token_rows=token_rows.of(model),
         quantised=quantised_names,

@@ -14,6 +14,7 @@ class BalancedReference(Reference):
     """A part of an update has its share of the balancing loss, given the assignments of all the update's samples."""
 
     def begin(self, draws: Draws) -> None:
+        super().begin(draws)
         self._whole = list(draws)
         self._slopes: dict[bool, Tensor] = {}
 

@@ -27,6 +27,7 @@ from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.modes import evaluating, restoring
 from gacc.launcher.task import has_batch_loss
 from gacc.launcher.task.abilities import Verifies, has_balancing_loss, supports
+from gacc.launcher.training.reference_pass import ReferencePass
 from gacc.ops import fused
 
 LOWEST_PEAK = 1e-3
@@ -130,6 +131,7 @@ def _compare_updates(job: Job, observer: Observer, comparison: Comparison | None
     loader = job.state.train
     has_fault = finds_fault(partial(Comparison.start, state=observer.state()))
     stream = loader.stream()
+    reference_pass = ReferencePass(job)
     attempts = 0
     applied = 0
     while not has_fault and applied < updates and attempts - applied < SKIPS:
@@ -137,6 +139,8 @@ def _compare_updates(job: Job, observer: Observer, comparison: Comparison | None
         draws = _draws(loader, attempts * loader.batch_size, loader.batch_size)
         if is_whole:
             micro_batches = [[draws]]
+        if not reference_pass.cover(attempts * loader.batch_size, updates - applied, not applied, with_eval=False):
+            raise KeyboardInterrupt
         seen = observer.attempt(next(stream), applied)
         has_fault = finds_fault(partial(Comparison.attempt, seen=seen, draws=draws, micro_batches=micro_batches))
         attempts += 1

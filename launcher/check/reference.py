@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from gacc.launcher.check.fields import PlainFields
 from gacc.launcher.data.fetching import copied, fetch
 from gacc.launcher.errors import InputError
 from gacc.launcher.model.dropout import Sites, keyed
@@ -78,9 +80,11 @@ class Reference:
         self.sites: Sites | None = None
         self._device = device
         self._precision = precision
+        self._fields = PlainFields(task, model, self._call)
 
     def begin(self, draws: Draws) -> None:
         """Names the samples of the update whose parts are to be run."""
+        self._fields.begin(partial(self.collate, draws))
 
     def weights(self) -> Tensors:
         return {name: flat(p) for name, p in self.parameters.items()}
@@ -100,11 +104,15 @@ class Reference:
     def forward(self, draws: Draws, rounded: bool = False) -> Any:
         """What `loss` or `encode` returns: in fp32, unless `rounded` or the weights need the run's precision."""
         batch = self.collate(draws)
-        keys = keyed(self.sites, self.task, batch, [seed for _, seed in draws])
+        self._fields.add_to(batch, rounded)
+        with keyed(self.sites, self.task, batch, [seed for _, seed in draws]):
+            return self._call(forward_name(self.task), batch, rounded)
+
+    def _call(self, method: str, batch: Batch, rounded: bool) -> Any:
         batch = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), batch)
         low = self._precision != torch.float32 and (rounded or self.dtypes != {torch.float32})
-        with torch.autocast(self._device.type, self._precision if low else None, enabled=low), keys:
-            return getattr(self.task, forward_name(self.task))(self.model, batch)
+        with torch.autocast(self._device.type, self._precision if low else None, enabled=low):
+            return getattr(self.task, method)(self.model, batch)
 
     def loss(self, draws: Draws, rounded: bool = False) -> Tensor:
         return _one_number(self.forward(draws, rounded), "loss")

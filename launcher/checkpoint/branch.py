@@ -72,6 +72,8 @@ def _copy_assets(reader: Reader, run: Path) -> None:
     """Copies what the trunk keeps beside its checkpoints, in place of the copies from a start that was cut off."""
     trunk = run_folder.run_of(reader.folder)
     names = list(TASK_SETTINGS.assets)
+    if "reference" in reader.manifest.states:
+        names.append(run_folder.REFERENCE)
     lora = reader.manifest.lora
     if lora is not None and lora.base_is_kept:
         names.append(run_folder.BASE)

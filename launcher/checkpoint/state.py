@@ -12,6 +12,7 @@ from gacc.launcher.checkpoint import base, signature, tensors, torch_state, user
 from gacc.launcher.checkpoint.manifest import AVERAGE, WEIGHTS, Adapter, Entry, Manifest
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.progress import Progress
+from gacc.launcher.checkpoint.references import Origin, References
 from gacc.launcher.checkpoint.user_state import LoadsState, SavesState
 from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.data.mix import Mix
@@ -50,6 +51,7 @@ class TrainState:
     callbacks: dict[str, Any] = field(default_factory=dict)
     offloaded_bytes: int = 0
     """The host memory that this rank keeps its state in, which a save must leave alone."""
+    references: References | None = None
 
     @property
     def moments(self) -> list[str]:
@@ -122,6 +124,8 @@ class TrainState:
             states["stream"] = user_state.of_stream(samples, self.progress.position)
         if self.ema is not None:
             states["ema"] = {"updates": self.ema.updates}
+        if self.references is not None and self.references.origin is not None:
+            states["reference"] = self.references.origin._asdict()
         if self.callbacks:
             states["callbacks"] = user_state.of_callbacks(self.callbacks)
         return states
@@ -171,6 +175,10 @@ class TrainState:
                 averages = placements.Parts(reader.of_kind(AVERAGE), placed)
                 for piece, average in zip(self.shard.pieces, self.ema.values, strict=True):
                     averages.fill(piece.name, piece.local_offset, average)
+        if self.references is not None and not exact:
+            self.references.checkpoint = str(reader.folder.resolve())
+        elif self.references is not None and "reference" in reader.manifest.states:
+            self.references.origin = Origin(**reader.manifest.states["reference"])
         tensors.load_untrained(self.model, own, reader)
         self.mesh.world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
         self.engine.publish()

@@ -15,7 +15,7 @@ from gacc.launcher.checkpoint.tensor_file import can_store
 from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.interface import local_part
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import placements, quantised
+from gacc.launcher.model import frozen_teacher, placements, quantised
 from gacc.launcher.model.lora import is_adapter
 from gacc.launcher.model.token_rows import is_rows
 
@@ -61,11 +61,16 @@ def contents(model: nn.Module, trainable: Collection[str]) -> Contents:
 
 
 def _state(model: nn.Module, forms: Mapping[str, quantised.Form]) -> dict[str, Any]:
-    """The `state_dict()`, with a meta tensor in the place of each quantised weight's codes and scales."""
+    """The `state_dict()`, with a meta tensor in the place of each quantised weight's codes and scales.
+
+    A teacher is no part of it.
+    """
     parts = quantised.part_names(forms)
     stand_ins: dict[int, Tensor] = {}
     state = {}
-    for name, value in model.state_dict(keep_vars=True).items():
+    with frozen_teacher.left_out(model):
+        own = model.state_dict(keep_vars=True)
+    for name, value in own.items():
         if name not in parts:
             state[name] = value
         elif name.endswith(quantised.CODES):

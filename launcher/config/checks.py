@@ -28,8 +28,8 @@ from gacc.launcher.io.text import divisors, set_to_divisor
 
 log = logging.getLogger(__name__)
 
-_HIGHER_IS_BETTER = r"(^|_)(accuracy|acc|auc|f1|matthews|pearson|spearman|exact_match)$"
-_LOWER_IS_BETTER = r"(^|_)(loss|perplexity|mae|mse|rmse)$"
+_HIGHER_IS_BETTER = r"(^|_)(accuracy|acc|auc|f1|matthews|pearson|spearman|exact_match|reward_margin|reward_chosen)$"
+_LOWER_IS_BETTER = r"(^|_)(loss|perplexity|mae|mse|rmse|reward_rejected)$"
 
 
 def check(config: Config) -> None:
@@ -40,7 +40,7 @@ def check(config: Config) -> None:
     _check_scaler(config.scaler)
     _check_schedule(config)
     _check_clip(config)
-    _check_lora(config.lora)
+    _check_lora(config.lora, has_teacher="teacher" in (config.task.model_extra or {}))
     if config.eval.patience and not config.eval.every:
         raise InputError("eval.patience counts evaluations, and without eval.every the only one is the last. Set that.")
     if config.pipeline.stages > 1:
@@ -89,8 +89,9 @@ def _check_clip(config: Config) -> None:
         )
 
 
-def _check_lora(lora: Lora) -> None:
-    set_keys = [name for name, value in lora if value]
+def _check_lora(lora: Lora, has_teacher: bool) -> None:
+    """A teacher may be quantised beside a student that trains whole."""
+    set_keys = [name for name, value in lora if value and not (has_teacher and name == "quantize")]
     if lora.rank is None and set_keys:
         raise InputError(f"lora.{set_keys[0]} is set, and LoRA is off. Turn it on with a rank, as in lora.rank=16.")
 

@@ -358,7 +358,7 @@ class Eval(Node):
     )
     mode: Literal["min", "max"] = key(
         "min",
-        "Whether the lowest or the highest `metric` is best; unless set, `max` for accuracy, F1, AUC or a correlation",
+        "Whether the lowest or the highest `metric` is best; unless set, `max` for accuracy, F1, AUC and the like",
     )
     patience: Count | None = key(None, "Early stopping: end after this many evaluations without a new best")
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=256)] = key(

@@ -10,6 +10,7 @@ import torch
 
 from gacc.launcher.data.chained import Chained
 from gacc.launcher.data.parts import picked
+from gacc.launcher.data.previous import LinkedIndex, WithPrevious
 from gacc.ops.torch_private import tree_map
 
 _FETCHING = 1 << 31
@@ -32,12 +33,18 @@ def seed_for_fetching(seed: int) -> None:
 def fetch(samples: Any, indices: Iterable[int], seeds: Iterable[int]) -> list[Any]:
     """The samples with those indices. The global generators are seeded before each, unless the data draws nothing."""
     if draws_nothing(samples):
-        return [picked(samples[index], index) for index in indices]
+        return [_sample(samples, index) for index in indices]
     fetched = []
     for index, seed in zip(indices, seeds, strict=True):
         seed_for_fetching(seed)
-        fetched.append(picked(samples[index], index))
+        fetched.append(_sample(samples, index))
     return fetched
+
+
+def _sample(samples: Any, index: int) -> Any:
+    if type(index) is LinkedIndex:
+        return WithPrevious(samples[int(index)], samples[index.previous])
+    return picked(samples[index], index)
 
 
 def copied(sample: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset
 
 from gacc.launcher.cluster import signals
-from gacc.launcher.data import dealing, order, parts
+from gacc.launcher.data import dealing, order, parts, previous
 from gacc.launcher.data.fetching import fetch, seed_generators
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.data.stream import Stream, Window
@@ -143,8 +143,10 @@ class BatchLoader(Dataset[list[MicroBatch]]):
         sizes = self.split(count)
         first = sum(sum(earlier) for earlier in sizes[:rank])
         selections = []
+        whole = self.draw(start, count) if self._traits.takes_previous else None
         for size in sizes[rank]:
-            indices, seeds = self.draw(start + first, size)
+            own = slice(first, first + size)
+            indices, seeds = self.draw(start + first, size) if whole is None else (whole[0][own], whole[1][own])
             selections.append(Selection(indices, seeds, range(first, first + size)))
             first += size
         return selections
@@ -168,8 +170,10 @@ class BatchLoader(Dataset[list[MicroBatch]]):
 
     def _draw_samples(self, start: int, count: int) -> order.Draws:
         if isinstance(self.samples, Mix | Window):
-            return self.samples.draw(self.seed, self.shuffle, start, count)
-        return order.draw(self.seed, len(self.samples), self.shuffle, start, count)
+            indices, seeds = self.samples.draw(self.seed, self.shuffle, start, count)
+        else:
+            indices, seeds = order.draw(self.seed, len(self.samples), self.shuffle, start, count)
+        return previous.linked(indices) if self._traits.takes_previous else indices, seeds
 
     def _collate(self, indices: list[int], seeds: list[int], places: Sequence[int] = ()) -> MicroBatch:
         task = self.task

@@ -61,10 +61,11 @@ _OF_TRACKERS = (
     r"|wandb/(?:(?:offline-)?run-\d{8}_\d{6}-.+|latest-run(?:/.+)?|debug(?:-internal|-cli\.[^/]+)?\.log)"
 )
 """The trackers only add files, under new names, and point `WANDB_LINKS` to the newest."""
-_WITH_A_RECEIPT = r"labels\.json|(?:tokenizer|pretrained|base)/.+"
+_WITH_A_RECEIPT = r"labels\.json|(?:tokenizer|pretrained|base|reference)/.+"
 _ANY = "|".join([*_UNMISTAKABLE, *_IN_A_RUN, _OF_TRACKERS, _WITH_A_RECEIPT])
 _IN_A_PATH = re.compile(rf"(?<=/)(?=(?:{_ANY})$)")
-_FOLDERS = {RECEIPTS, "checkpoints", "logs", "profile", "revisions", "tensorboard", "tokenizer", "pretrained", "base"}
+_FOLDERS = {RECEIPTS, "checkpoints", "logs", "profile", "revisions", "tensorboard"}
+_FOLDERS |= {"tokenizer", "pretrained", "base", "reference"}
 
 _TOKENIZER_FILES = ("settings.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _MODEL_FILES = ("source.txt", "vocab_size.json", "config.json", "generation_config.json", "chat_template.json")

@@ -356,6 +356,18 @@ def _running(forward: Forward) -> Iterator[None]:
     forward.name_compiled()
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Encloses the forward of a model that has no dropout, so that it moves no site of the one around it."""
+    global current
+    before = current
+    current = None
+    try:
+        yield
+    finally:
+        current = before
+
+
 def _enter(anchor: int, anchor_tensor: Tensor, *_: object) -> None:
     """The hook that runs before an anchor's forward."""
     forward = current

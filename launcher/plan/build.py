@@ -10,6 +10,7 @@ from torch import nn
 
 from gacc.launcher.assembly import dropout, fakes, lora, parallel, phases, token_rows, trial
 from gacc.launcher.assembly.coupling import why_split_matters
+from gacc.launcher.assembly.instantiate import add_teacher
 from gacc.launcher.assembly.layout import PipelineLayout, lay_out_pipeline
 from gacc.launcher.assembly.optimizer import as_begun
 from gacc.launcher.assembly.sizes import Batching, mesh_axes
@@ -17,7 +18,7 @@ from gacc.launcher.config import savings
 from gacc.launcher.config.schema import Config
 from gacc.launcher.engine.interface import Setup
 from gacc.launcher.engine.layout import EngineLayout, lay_out_engine
-from gacc.launcher.model import experts, frozen, meta
+from gacc.launcher.model import experts, frozen, frozen_teacher, meta
 from gacc.launcher.plan import duration, outline, trace
 from gacc.launcher.plan.data import Data
 from gacc.launcher.plan.draws import Draws
@@ -68,6 +69,8 @@ class Build:
         batch: Batch | None,
     ) -> None:
         """Takes the task's model on the meta device, and any batch that it can run."""
+        with torch.device("meta"):
+            add_teacher(plugins.task, model, is_blank=True)
         self.largest_sizes = parallel.checked_sizes(config, hardware.ranks, plugins.task, model)
         self.lora_lines = _add_adapters(config, plugins.task, model, data)
         self._pipelines: dict[tuple[int, int], PipelineLayout] = {}
@@ -76,6 +79,7 @@ class Build:
         self.host = HostModel.of(config.checkpoint, plugins.task, model)
         self.expert_parameters = sum(p.numel() for each in experts.find(model).values() for p in each.parameters())
         self.flops_per_token = duration.flops_per_token(plugins.task, model)
+        self.teacher_flops = lora.teacher_flops(plugins.task, model)
 
         example = partial(fakes.fake_batch, batch or {})
         cpu = torch.device("cpu")  # Where the fake tensors will be.
@@ -98,7 +102,8 @@ class Build:
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         self._untrained = {name: tensor for name, tensor in tensors.items() if name not in trained}
         base = frozen.parameters_of(model) if config.lora.rank else {}
-        saved = [name for name in model.state_dict(keep_vars=True) if name in self._untrained and name not in base]
+        with frozen_teacher.left_out(model):
+            saved = [name for name in model.state_dict(keep_vars=True) if name in self._untrained and name not in base]
         self.untrained_saved = sum(self._untrained[name].nbytes for name in saved)
         """The bytes of the frozen parameters and buffers that a checkpoint holds. It leaves out a LoRA run's base."""
 

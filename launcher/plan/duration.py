@@ -17,7 +17,7 @@ from gacc.launcher.plan.records import Duration
 from gacc.launcher.plan.workload import Workload
 from gacc.launcher.strategies.pipeline import idle_share
 from gacc.launcher.task import Batch, has_batch_loss
-from gacc.launcher.task.abilities import CountsFlops, CountsTokens, runs_forward_twice, supports
+from gacc.launcher.task.abilities import CountsFlops, CountsTokens, HasReference, runs_forward_twice, supports, traits
 
 UTILISATION = 0.4
 """The share of its peak that a GPU is taken to reach while it has work."""
@@ -34,6 +34,7 @@ class Model(NamedTuple):
     """What `flops_per_token` returned."""
     parameters: int
     """The trainable ones."""
+    teacher_flops: float = 0.0
 
 
 class _Cost(NamedTuple):
@@ -78,12 +79,14 @@ def estimate(
     if not tokens_per_sample:
         tokens_per_sample = cost.batch_tokens / batching.largest_micro_batch
     tokens = round(updates * batching.size * tokens_per_sample)
-    flops = lora.flops_in_training(config.lora, cost.flops_per_token)
+    flops = lora.flops_in_training(config.lora, cost.flops_per_token) + model.teacher_flops
     peak_gpu_seconds = tokens * flops / (hardware.tflops * 1e12)
     if hardware.mfu:
         mfu, mfu_basis = hardware.mfu, "--mfu"
     else:
         useful = _useful_shares(config, hardware, task, batching, tokens_per_sample)
+        epochs = 1.0 if samples is None or not supports(task, HasReference) else updates * batching.size / len(samples)
+        useful |= _scoring_shares(config, task, epochs)
         busy_seconds = peak_gpu_seconds / hardware.ranks / math.prod(useful.values(), start=UTILISATION)
         host_seconds = updates * _host_seconds(config, hardware, model.parameters)
         useful["the update on the host"] = busy_seconds / (busy_seconds + host_seconds)
@@ -146,6 +149,17 @@ def _useful_shares(
     busiest = math.ceil(batching.size / batching.data_ranks)
     useful["ranks with fewer samples"] = batching.size / (busiest * batching.data_ranks)
     return useful
+
+
+def _scoring_shares(config: Config, task: object, epochs: float) -> dict[str, float]:
+    """The same for the forwards that only score replies. The reference runs once on each, or on each new pairing."""
+    in_training = lora.flops_in_training(config.lora, 3)
+    in_update = int(traits(task).runs_for_update_mean)
+    for_reference = 1 / max(epochs, 1) + in_update if supports(task, HasReference) else 0
+    return {
+        "the mismatched replies": in_training / (in_training + in_update),
+        "the reference's pass": (in_training + in_update) / (in_training + in_update + for_reference),
+    }
 
 
 def _host_seconds(config: Config, hardware: Hardware, parameters: int) -> float:

@@ -13,7 +13,7 @@ from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.model import experts, lora
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.task import Batch, Task
-from gacc.launcher.task.abilities import Outlines, supports
+from gacc.launcher.task.abilities import Outlines, supports, traits
 from gacc.ops import stand_ins
 
 
@@ -51,6 +51,8 @@ def without_adapters(task: Task, config: Config, samples: int) -> tuple[nn.Modul
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise InputError(f"The task's outline returned {type(made).__name__}. Return the model and a batch.")
     experts.route_in_fp32(made[0])
+    if traits(task).trains_in_eval_mode:
+        made[0].eval()
     return made[0], made[1]
 
 

@@ -50,7 +50,7 @@ def assemble(planner: Planner, config: Config, hardware: Hardware) -> Plan:
     kept = describe_keeping(config.sharding.keep_gathered) if layout.shards else ""
     group_size = config.group_size(hardware.ranks, hardware.per_node)
     job = planner.circumstances(config, hardware, frozenset())
-    cost = duration.Model(build.flops_per_token, build.described.parameters)
+    cost = duration.Model(build.flops_per_token, build.described.parameters, build.teacher_flops)
     return Plan(
         hardware=hardware,
         batch=work.batching,

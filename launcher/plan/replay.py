@@ -22,7 +22,7 @@ from gacc.launcher.plan.memory_tracker import MemoryTracker
 from gacc.launcher.plan.outline import uses_triton
 from gacc.launcher.plan.records import Memory
 from gacc.launcher.plan.traffic import DryMesh
-from gacc.launcher.task.abilities import runs_forward_twice
+from gacc.launcher.task.abilities import forwards_without_graph, runs_forward_twice
 from gacc.ops import reference, torch_optimizer
 from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
@@ -174,10 +174,11 @@ class Replay:
 
     def _second_forwards_sent(self, micro_batches: int) -> float:
         """The bytes that forwards with no graph add: any rows of `batch_loss`, and at stage 3 the weights."""
-        if not runs_forward_twice(self._setup.root.task):
-            return 0
-        self._mesh.group(*DATA).all_reduce(torch.empty(self._trace.rows, dtype=torch.uint8, device="meta"))
-        gathers = 0 if self._setup.config.sharding.keep_gathered == "update" else micro_batches - 1
+        task = self._setup.root.task
+        if runs_forward_twice(task):
+            self._mesh.group(*DATA).all_reduce(torch.empty(self._trace.rows, dtype=torch.uint8, device="meta"))
+        forwards = forwards_without_graph(task, micro_batches)
+        gathers = 0 if self._setup.config.sharding.keep_gathered == "update" else forwards
         return self._mesh.take_sent() + self._forward_sent * gathers
 
     def _step_whole(self) -> float:

@@ -17,7 +17,7 @@ from gacc.launcher.plan.events import Trace
 from gacc.launcher.plan.records import Memory, Stage
 from gacc.launcher.plan.replay import Replay
 from gacc.launcher.plan.traffic import DryMesh
-from gacc.launcher.task.abilities import runs_forward_twice
+from gacc.launcher.task.abilities import forwards_without_graph
 from gacc.launcher.training import statistics
 from gacc.ops.optimizers import Lamb, Optimizer
 
@@ -93,9 +93,8 @@ class Update:
 
     def _of_second_forwards(self, sent: int) -> float:
         """The same for the forwards with no graph, given the bytes of one forward."""
-        if not runs_forward_twice(self.whole.root.task):
-            return 0
-        return self._of_all_ranks(sent) * (1 - 1 / self.batching.micro_batches)
+        micro_batches = self.batching.micro_batches
+        return self._of_all_ranks(sent) * forwards_without_graph(self.whole.root.task, micro_batches) / micro_batches
 
     def _of_fullest(self, memories: Sequence[Memory], layouts: Sequence[EngineLayout], wire: float) -> Stage:
         fullest = max(range(len(memories)), key=lambda pipeline_rank: memories[pipeline_rank].total)

@@ -21,6 +21,7 @@ from gacc.launcher.report.totals import RunningTotals
 _REDRAW_SECONDS = 0.25
 _CURVE_WIDTH = 60
 _CURVE_HEIGHT = 5
+_IN_A_LINE = ("loss", "reward_margin", "reward_accuracy", "grad_norm")
 
 
 class Display:
@@ -103,7 +104,7 @@ class Display:
         step = row["step"]
         is_first_or_last = step in (self._summary.first_step + 1, self._summary.steps)
         if step % self._every == 0 or is_first_or_last:
-            values = text.scores({name: row[name] for name in ("loss", "grad_norm")})
+            values = text.scores({name: row[name] for name in _IN_A_LINE if name in row})
             parts = [f"step {self._position(step)}", values, f"lr {row['lr']:.2e}", *self._pace()]
             self._line("  ".join(parts))
 

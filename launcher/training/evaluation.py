@@ -14,6 +14,7 @@ from gacc.launcher.assembly.job import Job, build_job
 from gacc.launcher.checkpoint import base, branch, directory
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.cluster import watchdog
+from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.config.schema import Config, Constant, Sgd
 from gacc.launcher.data import order
 from gacc.launcher.data.fetching import seed_generators
@@ -30,6 +31,8 @@ from gacc.launcher.task import takes
 from gacc.launcher.task.abilities import HasMetrics, supports, traits
 from gacc.launcher.training import predictions, sampling
 from gacc.launcher.training.guards import averaging
+from gacc.launcher.training.reference_pass import ReferencePass
+from gacc.launcher.training.update_fields import UpdateFields
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,8 @@ Scores = dict[str, float | None]
 
 _LARGEST_EXPONENT = 700
 """`math.exp` raises a little above this."""
+_SUMMED = "summed/"
+"""Sets the sums for a task's figures apart from its metrics."""
 
 
 def evaluate(job: Job, guarded: bool = False, most: int | None = None) -> Scores:
@@ -67,6 +72,7 @@ class _Evaluation:
         self._counts = job.state.mesh.index(*TOKENS) == 0
         """Whether this rank's results count. The ranks that share samples all have the same."""
         self._rows: list[predictions.Rows] = []
+        self._fields = UpdateFields(job)
         if self._predicts and job.root.stage is not None:
             _require_predicting_stage(job)
 
@@ -83,6 +89,7 @@ class _Evaluation:
                 "The task takes a gradient during evaluation, which runs under torch.no_grad(). "
                 "Put that part of `loss` or `metrics` under `with torch.enable_grad():`."
             ) from None
+        means = self._with_figures(means)
         if guarded and supports(task, HasMetrics):
             averaging.check_metrics(self._job, self._loader)
         loss = means.get("eval_loss")
@@ -91,6 +98,12 @@ class _Evaluation:
         if self._predicts:
             means |= self._task_scores(means)
         return means
+
+    def _with_figures(self, means: Scores) -> Scores:
+        """Puts the task's figures in the place of the means that they come from."""
+        found = [means.pop(_SUMMED + name, None) for name in self._fields.summed_names]
+        known = [mean for mean in found if mean is not None]
+        return means | dict(self._fields.figures(known, 1 if known else 0))
 
     def _means(self) -> Scores:
         if isinstance(self._loader.samples, Mix):
@@ -105,6 +118,7 @@ class _Evaluation:
         terms = 0
         fault = None
         for micro_batches in loader.once(self._most):
+            self._fields.add_to(micro_batches)
             for micro_batch in micro_batches:
                 scores = self._score(micro_batch, first)
                 _add(sums, scores)
@@ -113,6 +127,8 @@ class _Evaluation:
                 if fault is None:
                     fault = micro_batch.fault
             _add(sums, job.runner.evaluate_together(micro_batches))
+            if (summed := self._fields.sums()) is not None:
+                _add(sums, {_SUMMED + name: x for name, x in zip(self._fields.summed_names, summed, strict=True)})
 
         totals: Counter[str] = Counter()
         total_terms = 0
@@ -213,6 +229,9 @@ def score(config: Config, world: World) -> Outcome:
         step = reader.manifest.progress.step
     watchdog.start_clock(world)
     with job.changes.following():
+        run = None if reader is None else run_folder.run_of(reader.folder)
+        if not ReferencePass(job, run).cover(0, 0, is_at_start=reader is None):
+            return Outcome(step, finished=False, stop_reason=StopReason.SIGNAL)
         scores = {} if job.state.eval is None else evaluate(job)
         return Outcome(step, scores=scores, samples=sampling.sample(job))
 

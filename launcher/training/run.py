@@ -26,6 +26,7 @@ from gacc.launcher.training.callbacks import CallbackFailed, Callbacks
 from gacc.launcher.training.evaluation import evaluate
 from gacc.launcher.training.guards.dropout import DropoutGuard
 from gacc.launcher.training.guards.start import StartGuards
+from gacc.launcher.training.reference_pass import ReferencePass
 from gacc.launcher.training.refitting import Refitting
 from gacc.launcher.training.restore import restore, rewind_logs
 from gacc.launcher.training.saving import Saves
@@ -62,6 +63,7 @@ class Run:
         self._callbacks = Callbacks(job)
         self._saves = Saves(job, saver)
         self._guards = StartGuards(job)
+        self._reference = ReferencePass(job, None if saver is None else self._callbacks.run.folder, writes=True)
         trace = self._callbacks.run.folder / "profile" / f"rank-{job.world.rank}.json"
         steps_left = job.steps - self._progress.step
         self._profiler = Profiler(job.config.profile, steps_left, trace, job.world.device, job.state.engine.wait)
@@ -88,9 +90,11 @@ class Run:
         stream = job.state.train.stream(self._progress.position)
         dropout_guard = DropoutGuard(job)
         job.world.gather(None)  # Rank 0 may be slow to open its loggers.
+        if not self._has_references():
+            return ending.outcome(job, StopReason.SIGNAL, self._callbacks.run.folder)
         self._start()
         watchdog.start_clock(job.world)
-        while not self._is_over():
+        while not self._is_over() and self._has_references():
             with dropout_guard.watching(), self._profiler.attempt():
                 requests = self.attempt(stream)
             self._refitting.keep()
@@ -102,6 +106,14 @@ class Run:
                 self._saves.start()
         reason = ending.reason(job)
         return self._finish(StopReason.SIGNAL if reason is None else reason)
+
+    def _has_references(self) -> bool:
+        """Computes those that the rest of the run lacks. False if a signal cuts that short."""
+        progress = self._progress
+        if self._is_over() and progress.evaluated == progress.step:
+            return True
+        updates = 0 if self._is_over() else self._job.steps - progress.step
+        return self._reference.cover(progress.position, updates, is_at_start=progress.step == 0)
 
     def _start(self) -> None:
         """Refuses what would fail later, calls `on_start`, and makes an evaluation that a stop left out."""
@@ -213,7 +225,7 @@ class Run:
             "train",
             "on_update" if attempt.applied else None,
             loss=attempt.totals.loss,
-            **attempt.expert_fields,
+            **attempt.fields,
             grad_norm=attempt.grad_norm,
             lr=attempt.lr,
             loss_scale=attempt.loss_scale,

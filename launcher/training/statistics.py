@@ -99,7 +99,7 @@ class StepStatistics:
         requests: Requests,
         imbalance: Tensor | None = None,
         mismatch: Tensor | None = None,
-        more: Tensor | None = None,
+        more: Sequence[Tensor] = (),
     ) -> Totals:
         """Takes the gradient norm and sums the update's figures over the ranks, with its only host sync."""
         squares = self._shard.passes.grad_norms(1 / scale) * self._shares
@@ -108,11 +108,11 @@ class StepStatistics:
         paths[self._pipeline.rank] = self._engine.path
         own_losses = losses if self._counts_losses else []
         vector = pack(squares, used_flags, requests, paths, own_losses, local, imbalance, mismatch)
-        if more is not None:
-            vector = torch.cat([more, vector])
+        if more:
+            vector = torch.cat([*more, vector])
         self._everyone.all_reduce(vector).wait()
         numbers = read(torch.cat([vector, count.get()]))
-        start = 0 if more is None else len(more)
+        start = sum(map(len, more))
         return replace(self._unpack(numbers[start:], count.fault), more=numbers[:start])
 
     def _unpack(self, numbers: list[float], own_fault: str | None) -> Totals:

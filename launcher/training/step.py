@@ -13,6 +13,7 @@ from gacc.launcher.strategies.balancing import Balancing
 from gacc.launcher.strategies.scaler import checked_scale
 from gacc.launcher.training.guards.parameters import ParameterGuard
 from gacc.launcher.training.statistics import Requests, StepStatistics, TermCount, Totals
+from gacc.launcher.training.update_fields import UpdateFields
 from gacc.ops.shard import Update
 
 NO_REQUESTS = Requests()
@@ -29,7 +30,8 @@ class Attempt:
     applied: bool
     losses: dict[int, Tensor]
     """This rank's summed losses, by micro-batch."""
-    expert_fields: dict[str, float] = field(default_factory=dict)
+    fields: dict[str, float] = field(default_factory=dict)
+    """More for the update's row, from the task and from its experts."""
 
 
 class Step:
@@ -37,6 +39,7 @@ class Step:
         self._job = job
         self._statistics = StepStatistics(job.state.mesh, job.state.engine, job.state.shard, job.holders)
         self._begins_updates = job.state.engine if has_part(job.state.engine, BeginsUpdates) else None
+        self._fields = UpdateFields(job)
         self.guard = ParameterGuard(job)
 
     def run(self, micro_batches: Sequence[MicroBatch], done: int, requests: Requests = NO_REQUESTS) -> Attempt:
@@ -49,13 +52,14 @@ class Step:
         if self._begins_updates is not None:
             self._begins_updates.begin_update(scale)
         count = TermCount(state.mesh, micro_batches)
+        self._fields.add_to(micro_batches)
         losses = job.runner.train(micro_batches, count.weight(scale))
         with phase("reduce"):
             local = job.clip.before_reduce(scale)
             used = state.engine.finish()
         self.guard.check_gradients(scale)
         job.changes.absorb()
-        totals, expert_fields = self._total(count, losses, used, scale, local, requests)
+        totals, fields = self._total(count, losses, used, scale, local, requests)
         grad_norm, clipping = job.clip.after_reduce(totals.norm, totals.local)
 
         applied = totals.terms > 0 and not totals.overflow
@@ -71,7 +75,7 @@ class Step:
                 state.ema.update()
         if totals.terms > 0:
             state.scaler.update(totals.overflow)
-        return Attempt(totals, grad_norm, lr, scale, applied, losses, expert_fields)
+        return Attempt(totals, grad_norm, lr, scale, applied, losses, fields)
 
     def _total(
         self,
@@ -88,15 +92,18 @@ class Step:
         imbalance = changes.imbalance()
         mismatch = batch_norm.mismatch if batch_norm else None
         balancing = self._job.runner if isinstance(self._job.runner, Balancing) else None
-        routing = None if balancing is None else balancing.to_sum()
+        vectors = self._fields.sums(), None if balancing is None else balancing.to_sum()
+        more = [vector for vector in vectors if vector is not None]
         with phase("norm"):
             totals = self._statistics.total(
-                count, losses.values(), used, scale, local, requests, imbalance, mismatch, routing
+                count, losses.values(), used, scale, local, requests, imbalance, mismatch, more
             )
         if batch_norm and totals.mismatched:
             raise batch_norm.explain_mismatch()
         changes.require_balance(*totals.imbalance)
+        of_task = len(self._fields.summed_names)
+        fields = dict(self._fields.figures(totals.more[:of_task], totals.terms))
         if balancing is None:
-            return totals, {}
-        figures = balancing.figures(totals.more)
-        return replace(totals, loss=totals.loss + figures.added_loss), figures.fields
+            return totals, fields
+        figures = balancing.figures(totals.more[of_task:])
+        return replace(totals, loss=totals.loss + figures.added_loss), fields | figures.fields

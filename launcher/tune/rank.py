@@ -28,6 +28,7 @@ def time_updates(config: Config, world: World, window_s: float) -> Timing:
     """Times updates for about `window_s`. A skipped one leaves out the optimizer, so it is not timed."""
     logging.getLogger("gacc").setLevel(logging.ERROR)  # Every trial would repeat the config's warnings.
     job = build_job(config, world)
+    job.state.references = None  # Zeros take their place, which time alike.
     times, tokens = _run_updates(job, window_s)
     timed = times[WARM_UP:]
     if job.state.train.by_length and all(tokens):

@@ -7,60 +7,25 @@ since the compiler would start anew for each set of them.
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from gacc.launcher.model.dropout import attention_mask
-from gacc.launcher.task import Batch
 from gacc.ops import fused, tiled_attention
 from gacc.ops.direct import compute_dtype
 from gacc.ops.dropout import Mask
 from gacc.ops.dropout import keys as dropout_keys
-from gacc.ops.pinned import to_device
 from gacc.ops.torch_private import varlen_attention_backward
 from gacc.ops.uncompiled import uncompiled
+from gacc.recipes.backbones.packing import Packing
 
 Drop = Mask | float
 """The keyed mask of the attention weights, or the rate at which torch's attention is to drop them."""
-
-
-@dataclass(frozen=True, eq=False)
-class Packing:
-    """The sequences that lie one after another in a batch's only row."""
-
-    lengths: Sequence[int]
-    bounds: Tensor
-    """Where each starts, and where the last ends, as int32."""
-    positions: Tensor
-    """Each token's place in its own sequence, [1, tokens]."""
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Packing | None":
-        lengths = cast(Sequence[int] | None, batch.get("lengths"))
-        return None if lengths is None else cls(lengths, batch["cu_seqlens"], batch["position_ids"])
-
-    @classmethod
-    def with_lengths(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
-        bounds = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
-        positions = torch.cat([torch.arange(length, device="cpu") for length in lengths])[None]
-        return cls(lengths, to_device(bounds, device), to_device(positions, device))
-
-    def followed_by(self, length: int) -> "Packing":
-        """With one more sequence, unless that is empty."""
-        if not length:
-            return self
-        bounds = torch.cat([self.bounds, self.bounds[-1:] + length])
-        positions = torch.cat([self.positions, torch.arange(length, device=self.positions.device)[None]], 1)
-        return Packing([*self.lengths, length], bounds, positions)
-
-    def fields(self) -> dict[str, Any]:
-        """The inverse of `of`."""
-        return {"lengths": self.lengths, "cu_seqlens": self.bounds, "position_ids": self.positions}
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +42,7 @@ class Visibility:
         """For rows of `slices` tensors `like` [batch, length, ...]. A window that no sequence outgrows is left out."""
         if window is None:
             return cls(packing)
-        longest = slices * like.size(1) if packing is None else max(packing.lengths)
+        longest = slices * like.size(1) if packing is None else max(packing.whole_lengths())
         if window >= longest:
             return cls(packing)
         seen = like.new_ones(window, 2 * window, dtype=torch.bool).triu_(1).tril_(window)
@@ -133,6 +98,8 @@ def attend(
     Keys and values may have fewer heads, and values another width. With `cap`, a score is `cap * tanh(score / cap)`.
     `sinks` holds one more score for each head, which takes a share of the softmax and has no value.
     """
+    if visible.packing is not None and visible.packing.shared is not None:
+        return uncompiled(_sharing_prefixes)(query, key, value, visible, dropout, scale, cap, sinks)
     if cap is not None or sinks is not None:
         return uncompiled(_capped_or_with_sinks)(query, key, value, visible, dropout, scale, cap, sinks)
     if value.size(-1) != key.size(-1):
@@ -153,6 +120,41 @@ def _equally_wide(*tensors: Tensor) -> list[Tensor]:
     """Pads heads with zeros, since flash attention takes one width, and torch's unfused path keeps every score."""
     width = max(x.size(-1) for x in tensors)
     return [x if x.size(-1) == width else F.pad(x, (0, width - x.size(-1))) for x in tensors]
+
+
+def _sharing_prefixes(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Visibility,
+    dropout: float,
+    scale: float | None,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Gives each sequence a copy of the keys and values that it shares, so that no mask is needed.
+
+    Flash attention takes fewer queries than keys, and lines the last ones up. The other paths get copies of the shared
+    queries too.
+    """
+    own = visible.packing
+    assert own is not None
+    whole = own.unshared
+    query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
+    key = key.index_select(1, whole.tokens)
+    value = value.index_select(1, whole.tokens)
+    if cap is None and sinks is None and not dropout:
+        wide = _equally_wide(query, key, value)
+        if _has_varlen_kernel(wide[0], wide[1][:, : query.size(1)], wide[2][:, : query.size(1)]):
+            sizes = own.bounds, whole.packing.bounds, max(own.lengths), max(whole.packing.lengths)
+            flat = [x.squeeze(0) for x in wide]
+            mixed: Tensor = _varlen_kernel()(
+                *flat, *sizes, scale=_scale(query, scale), window_size=_window_size(visible)
+            )
+            return mixed.unsqueeze(0)[..., : value.size(-1)]
+    query = query.index_select(1, whole.tokens)
+    mixed = attend(query, key, value, replace(visible, packing=whole.packing), dropout, scale, cap=cap, sinks=sinks)
+    return mixed.index_select(1, whole.own)
 
 
 def _capped_or_with_sinks(

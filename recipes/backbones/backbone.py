@@ -48,6 +48,8 @@ class Backbone(ABC):
 
     why_unpackable: str | None = None
     """Why the model cannot keep packed sequences apart, once a build has found that it cannot."""
+    why_unshared: str | None = None
+    """Why its packed sequences cannot share their first tokens, once a build has found that they cannot."""
 
     def __init__(self, model: Mapping[str, Any], run_dir: Path | None = None, *, init_run: Path | None = None) -> None:
         """Takes the `model` keys. `init_run` is the run folder of `checkpoint.init_from`."""
@@ -149,11 +151,15 @@ class Backbone(ABC):
             "Use pipeline.stages=1 with sharding.stage=3."
         )
 
+    def width(self, model: Any) -> int:
+        """That of the hidden states between two stages."""
+        raise NotImplementedError
+
     def divisible(self, model: Any) -> Divisible:
         """What the ranks along each `parallel` axis could share."""
         return Divisible.by_none("only the models of +recipe=llama, sft and hf can be split. Leave the key out")
 
-    def parallelise(self, model: Any, groups: Groups) -> list[str]:
+    def parallelise(self, model: Any, groups: Groups, splits_vocabulary: bool = True) -> list[str]:
         """Splits the model along the axes that `divisible` allows. Returns notes for the summary."""
         raise NotImplementedError
 

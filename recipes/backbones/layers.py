@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 from gacc.launcher.model import dropout
 from gacc.ops import fused
-from gacc.recipes.backbones.attention import Packing, Visibility, attend, attention
+from gacc.recipes.backbones.attention import Visibility, attend, attention
+from gacc.recipes.backbones.packing import Packing
 from gacc.recipes.backbones.rows import padded, pick
 from gacc.recipes.backbones.shape import LayerNormShape
 

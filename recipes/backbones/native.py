@@ -133,6 +133,9 @@ class NativeBackbone(Backbone, Generic[ShapeT]):
     def stages(self, model: Stack, count: int, workload: Workload) -> Sequence[Stage]:
         return stack.split(model, count, self.costs(model, workload))
 
+    def width(self, model: Stack) -> int:
+        return model.shape.hidden
+
     def outputs(self, model: Stack, batch: Batch) -> Outputs:
         def final_hidden(own: Batch) -> Tensor:
             fields = {name: own[name] for name in stack.FIELDS if name in own}

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gacc.launcher.errors import InputError
-from gacc.ops import fused
+from gacc.ops import divergence, fused
 from gacc.ops.cross_entropy import UNSCALED, Scaling
+from gacc.ops.divergence import Divergence
 
 _NO_HEAD = (
     "task.objective reads `outputs.head`, but this model gives none: it is a classifier, or its head has a "
@@ -18,6 +19,9 @@ _NO_HEAD = (
 
 class Outputs(ABC):
     """A model's outputs, with one row for each of the batch's `labels`."""
+
+    teacher: "Outputs | None" = None
+    """Under distillation, the teacher's outputs for the same batch. They have no graph."""
 
     @property
     @abstractmethod
@@ -31,7 +35,7 @@ class Outputs(ABC):
 
     @abstractmethod
     def logits(self) -> Tensor:
-        """All the logits, [..., classes]. The three methods below need far less memory."""
+        """All the logits, [..., classes]. The methods below need far less memory."""
 
     @abstractmethod
     def cross_entropy(self, labels: Tensor) -> Tensor:
@@ -44,6 +48,11 @@ class Outputs(ABC):
     @abstractmethod
     def argmax(self) -> Tensor:
         """The likeliest token or class of each row."""
+
+    def divergence(self, teacher: "Outputs", labels: Tensor, settings: Divergence) -> Tensor:
+        """The summed loss of distillation, in fp32. A label of -100 is ignored."""
+        own, theirs = (each.logits().flatten(0, -2) for each in (self, teacher))
+        return divergence.plain(own, theirs, labels.flatten(), settings).sum()
 
 
 class HiddenStates(Outputs):
@@ -75,6 +84,12 @@ class HiddenStates(Outputs):
 
     def argmax(self) -> Tensor:
         return fused.linear_argmax(self._hidden, self.layer)
+
+    def divergence(self, teacher: Outputs, labels: Tensor, settings: Divergence) -> Tensor:
+        if not isinstance(teacher, HiddenStates):
+            return super().divergence(teacher, labels, settings)
+        own, theirs = (fused.Projection(each.hidden, each.layer, each.scaling) for each in (self, teacher))
+        return fused.linear_divergence(own, theirs, labels, settings)
 
 
 class WholeLogits(Outputs):

@@ -24,9 +24,10 @@ from gacc.launcher.task import Batch
 from gacc.ops import fused
 from gacc.ops.cross_entropy import UNSCALED, Scaling
 from gacc.ops.direct import compute_dtype
+from gacc.ops.divergence import Divergence
 from gacc.ops.projected_loss import IGNORED
-from gacc.recipes.backbones.attention import Packing
 from gacc.recipes.backbones.outputs import HiddenStates, Outputs, WholeLogits
+from gacc.recipes.backbones.packing import Packing
 
 
 @contextlib.contextmanager
@@ -114,6 +115,11 @@ class _Dealt(Outputs):
 
     def argmax(self) -> Tensor:
         return self._joined(self._own.argmax())
+
+    def divergence(self, teacher: Outputs, labels: Tensor, settings: Divergence) -> Tensor:
+        if not isinstance(teacher, _Dealt) or type(teacher._own) is not type(self._own):  # Its slots are others.
+            return super().divergence(teacher, labels, settings)
+        return exchanges.total(self._group, self._own.divergence(teacher._own, self._own_labels(labels), settings))
 
 
 class _SplitVocabulary(Outputs):

@@ -76,5 +76,7 @@ class ModelSpec:
     """Whether a batch is to be one row of sequences that do not see each other."""
     ragged: bool = False
     """Whether sequences have any lengths. If the model cannot take them packed, they are padded."""
+    shares_prefixes: bool = False
+    """Whether packed sequences are to share their first tokens. If the model cannot, each has its own."""
     keeps_towers: bool = False
     """Whether the parts that read images or sound stay in the model."""

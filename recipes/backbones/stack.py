@@ -21,7 +21,10 @@ from gacc.recipes.backbones.rows import padded, pick
 from gacc.recipes.backbones.shape import Shape
 from gacc.recipes.backbones.stage import Stage
 
-FIELDS = ("predict_indices", "mask", "types", "non_pad_indices", "lengths", "position_ids", "cu_seqlens", "replies")
+FIELDS = (
+    *("predict_indices", "mask", "types", "non_pad_indices", "replies"),
+    *("lengths", "shared_lengths", "position_ids", "cu_seqlens"),
+)
 """The fields that a shipped objective's batch may have, beside `tokens` and `labels`."""
 
 

@@ -19,6 +19,12 @@ def check_text_keys(data: Data, style: Style, pretrained: str | None) -> None:
     _refuse_label_keys(data)
 
 
+def check_preference_keys(data: Data, pretrained: str | None, has_labels: bool) -> None:
+    if data.train_on == "all":
+        raise InputError("data.train_on=all would score the prompt, and a preference is about replies. Leave it out.")
+    check_chat_keys(data.model_copy(update={"label_field": Data().label_field}) if has_labels else data, pretrained)
+
+
 def check_chat_keys(data: Data, pretrained: str | None) -> None:
     check_mix(data)
     _refuse_mask_documents(data)

@@ -10,6 +10,8 @@ from gacc.recipes.data.corpus import Corpus, Style
 from gacc.recipes.data.labelled.corpus import LabelledCorpus
 from gacc.recipes.data.labelled.labels.kinds import SINGLE_LABEL, LabelKind
 from gacc.recipes.data.mix import MixedCorpus
+from gacc.recipes.data.preferences.corpus import PairCorpus, VerdictCorpus
+from gacc.recipes.data.preferences.forms import PairFields, VerdictFields
 from gacc.recipes.data.preprocessor import Preprocessor
 from gacc.recipes.data.single import SingleCorpus
 from gacc.recipes.data.text.corpus import TextCorpus
@@ -27,6 +29,18 @@ def chat_corpus(data: Data, run_dir: Path | None, source: Pretrained) -> Corpus:
     """Conversations for the model in `source`."""
     checks.check_chat_keys(data, source.name)
     return _single_or_mixed(ChatCorpus, ChatPreprocessor(data, run_dir, source))
+
+
+def pair_corpus(data: Data, run_dir: Path | None, source: Pretrained) -> Corpus:
+    """Pairs of a chosen and a rejected reply."""
+    checks.check_preference_keys(data, source.name, has_labels=False)
+    return _single_or_mixed(PairCorpus, ChatPreprocessor(data, run_dir, source, PairFields))
+
+
+def verdict_corpus(data: Data, run_dir: Path | None, source: Pretrained) -> Corpus:
+    """Single replies, each desirable or not."""
+    checks.check_preference_keys(data, source.name, has_labels=True)
+    return _single_or_mixed(VerdictCorpus, ChatPreprocessor(data, run_dir, source, VerdictFields))
 
 
 def labelled_corpus(

@@ -50,8 +50,12 @@ class Corpus(ABC):
         """A split's samples, or None if it has none. For training, it saves the tokenizer in the run folder."""
         samples = self.samples(split)
         if split == "train":
+            self.check()
             self.preprocessor.save()
         return samples or None
+
+    def check(self) -> None:  # noqa: B027
+        """Refuses training samples that are each sound, and of no use as a whole."""
 
     def workload(self) -> tuple[int, float] | None:
         """The length of the sequence that the mean token is in, and the share of tokens that are trained.
@@ -70,6 +74,11 @@ class Corpus(ABC):
         for counts in self.id_counts("train"):
             ids.update(np.flatnonzero(counts).tolist())
         return ids
+
+    def used_ids(self) -> set[int]:
+        """The ids that a batch of either split may hold."""
+        held_out = [np.flatnonzero(counts).tolist() for counts in self.id_counts("eval")]
+        return self.trained_ids().union(self.framing_ids(), *held_out)
 
     def uses_ids_from(self, vocab_size: int) -> bool:
         """Whether a batch may hold an id of `vocab_size` or more."""

@@ -32,6 +32,9 @@ class MixedCorpus(Corpus):
             self._held_out_by_key = selection.joined(corpus.held_out for corpus in self.corpora.values())
         return self._held_out_by_key
 
+    def check(self) -> None:
+        self._overall.check_together([self.corpora[name] for name in self._weights])
+
     def samples(self, split: Split) -> Sequence[Any]:
         return self._training_samples() if split == "train" else self._eval_samples()
 

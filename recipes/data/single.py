@@ -75,6 +75,18 @@ class SingleCorpus(Corpus):
         source = self._section.source(split)
         return source if isinstance(source, TokenFiles) else self._store(split)
 
+    @property
+    def name(self) -> str:
+        """What messages call the training source."""
+        return self._section.source("train").name
+
+    def check(self) -> None:
+        self.check_together([self])
+
+    @classmethod
+    def check_together(cls, corpora: Sequence["SingleCorpus"]) -> None:
+        """Refuses sources whose samples, taken together, cannot be trained on."""
+
     def is_read(self) -> bool:
         return "train" in self._stores
 
@@ -121,8 +133,11 @@ class SingleCorpus(Corpus):
         tokens = self._tokens("train")
         if isinstance(tokens, TokenFiles):
             return copies.of_token_files(tokens, self.rules)
-        starts, separator = self._boundaries(tokens)
-        return copies.of_store(tokens, starts, separator, cache.folder(self.data.cache_dir))
+        return self._documents(tokens)
+
+    def _documents(self, found: Store) -> copies.Documents:
+        starts, separator = self._boundaries(found)
+        return copies.of_store(found, starts, separator, cache.folder(self.data.cache_dir))
 
     def _rows(self, split: Split, count: int) -> ChainedRanges:
         """A split's part of a store's `count` rows, where a row is a sample."""
@@ -140,7 +155,7 @@ class SingleCorpus(Corpus):
         if not training:
             section = "data" if self._section.name is None else "each source of data.mix"
             raise InputError(
-                f"{self._section.source('train').name} has nothing left to train on, once the copies of what is held "
+                f"{self.name} has nothing left to train on, once the copies of what is held "
                 f"out are left out. Give it more, or give {section} an eval_path."
             )
 

@@ -249,3 +249,15 @@ class Pretrained(ModelConfig):
         if not isinstance(found, dict):
             raise self.error(f"{path} does not hold a JSON object.")
         return found
+
+
+class Borrowed(Pretrained):
+    """A second model, of which the run keeps only the commit. So every start needs its files."""
+
+    def __init__(self, name: str, run_dir: Path | None) -> None:
+        super().__init__(name, run_dir)
+        self._copy = None
+        self.resumes = False
+
+    def save_settings(self, vocab_size: int) -> None:
+        pass

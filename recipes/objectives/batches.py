@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from gacc.launcher.task import Batch
+from gacc.recipes.backbones.packing import places_in_row
 
 Ids = NDArray[np.integer]
 
@@ -16,16 +17,18 @@ def as_tensor(ids: Ids) -> torch.Tensor:
     return torch.from_numpy(ids.astype(np.int64))
 
 
-def packed(tokens: Ids, lengths: list[int]) -> Batch:
-    """One row of `tokens`, which holds sequences of those lengths."""
+def packed(tokens: Ids, lengths: list[int], shared: list[int] | None = None) -> Batch:
+    """One row of `tokens`, which holds sequences of those lengths. `Packing` explains `shared`."""
     starts = np.cumsum([0, *lengths], dtype=np.int32)
-    positions = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
+    positions = np.arange(starts[-1]) - np.repeat(starts[:-1] - np.array(shared or 0), lengths)
     batch: dict[str, Any] = {
         "tokens": as_tensor(tokens[None]),
         "position_ids": torch.from_numpy(positions[None]),
         "cu_seqlens": torch.from_numpy(starts),
         "lengths": lengths,  # They stay on the host, which then need not wait for a device to read them.
     }
+    if shared is not None:
+        batch["shared_lengths"] = shared
     return batch
 
 
@@ -52,3 +55,17 @@ def ragged(rows: Sequence[Ids], predicted: Sequence[Ids], pack: bool) -> Batch:
         starts = np.arange(len(rows)) * max(lengths)
     indices = np.concatenate([own + start for own, start in zip(predicted, starts, strict=True)])
     return batch | {"predict_indices": as_tensor(indices)}
+
+
+def sharing(rows: Sequence[Ids], predicted: Sequence[Ids], shared: list[int]) -> Batch:
+    """Like `ragged` with `pack`, but the first `shared` tokens of each row are those of an earlier one."""
+    own = [row[count:] for row, count in zip(rows, shared, strict=True)]
+    lengths = [len(row) for row in own]
+    places = places_in_row(lengths, shared)
+    indices = np.concatenate([in_row[wanted] for in_row, wanted in zip(places, predicted, strict=True)])
+    return packed(np.concatenate(own), lengths, shared) | {"predict_indices": as_tensor(indices)}
+
+
+def fitting(samples: int, tokens: int | None, each: int) -> int:
+    """How many samples of `each` tokens a micro-batch holds, of that many. It takes one however long that is."""
+    return samples if tokens is None else min(samples, max(tokens // each, 1))

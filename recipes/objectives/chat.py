@@ -9,11 +9,11 @@ from gacc.launcher.data.parts import flattened
 from gacc.launcher.errors import InputError
 from gacc.launcher.task import Batch
 from gacc.recipes.backbones.backbone import Backbone
-from gacc.recipes.backbones.spec import Workload
 from gacc.recipes.data.chat import tokens as chat_tokens
 from gacc.recipes.data.chat.store import Sample
 from gacc.recipes.data.corpora import chat_corpus
 from gacc.recipes.data.corpus import Corpus
+from gacc.recipes.hub.source import Pretrained
 from gacc.recipes.objectives import batches
 from gacc.recipes.objectives.objective import Context
 from gacc.recipes.objectives.tokens import TokenObjective
@@ -27,20 +27,15 @@ class Chat(TokenObjective):
     ragged = True
 
     def open_corpus(self, data: Data, backbone: Backbone) -> Corpus:
-        if backbone.source is None:
-            raise InputError(
-                "model.pretrained is not set. Name a hub model or a folder, as in "
-                "model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct."
-            )
-        return chat_corpus(data, backbone.run_dir, backbone.source)
+        return chat_corpus(data, backbone.run_dir, pretrained_of(backbone))
 
     def length(self, sample: Sample) -> int:
-        return sum(map(_input_length, flattened([sample])))
+        return sum(len(chat.inputs()) for chat in flattened([sample]))
 
     def collate(self, samples: list[Sample], seeds: list[int], context: Context) -> Batch:
         chats = flattened(samples)
-        rows = [chat.ids[: _input_length(chat)] for chat in chats]
-        predicted = [np.flatnonzero(chat.trained) - 1 for chat in chats]
+        rows = [chat.inputs() for chat in chats]
+        predicted = [chat.predicting() for chat in chats]
         labels = np.concatenate([chat.trained_labels() for chat in chats])
         # A reply opens wherever a token that is not trained predicts one that is.
         follows_trained = [chat.trained[indices] for chat, indices in zip(chats, predicted, strict=True)]
@@ -63,12 +58,12 @@ class Chat(TokenObjective):
     def packed_lengths(self, batch: Batch, context: Context) -> Sequence[int] | None:
         return cast(Sequence[int] | None, batch.get("lengths"))
 
-    def workload(self, context: Context) -> Workload:
-        measured = context.corpus.workload()
-        return super().workload(context) if measured is None else Workload(*measured)
 
-
-def _input_length(chat: chat_tokens.Chat) -> int:
-    """The tokens that the model reads: those before the last trained one."""
-    untrained_tail = int(chat.trained[::-1].argmax())
-    return len(chat.trained) - untrained_tail - 1
+def pretrained_of(backbone: Backbone) -> Pretrained:
+    """The model whose tokenizer renders conversations."""
+    if backbone.source is None:
+        raise InputError(
+            "model.pretrained is not set. Name a hub model or a folder, as in "
+            "model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    return backbone.source

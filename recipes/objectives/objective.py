@@ -34,6 +34,13 @@ class Objective(ABC):
     """Whether the mean loss is the logarithm of a perplexity. Overriding `loss` or `count` turns it off."""
     replayable: bool = False
     """Whether `loss` draws no random numbers and reads no tensor's value on the host. Overriding it turns this off."""
+    has_dropout: ClassVar[bool] = True
+    shares_prefixes: ClassVar[bool] = False
+    """Whether the sequences of a packed sample share their first tokens, where the model can."""
+    has_reference: ClassVar[bool] = False
+    """Whether it compares the model with the one that the run started from. It must then be a `ScoresReplies`."""
+    takes_previous: ClassVar[bool] = False
+    """Whether it also scores each sample's prompt with the reply of the one before it in the update."""
 
     @abstractmethod
     def collate(self, samples: list[Any], seeds: list[int], context: Context) -> Batch: ...
@@ -87,7 +94,12 @@ class Objective(ABC):
         return False
 
     def workload(self, context: Context) -> Workload:
-        return Workload(context.corpus.data.seq_len, predicted=1.0)
+        measured = context.corpus.workload()
+        return Workload(context.corpus.data.seq_len, predicted=1.0) if measured is None else Workload(*measured)
+
+    def summary_lines(self, context: Context) -> dict[str, str]:
+        """More lines for the summary that a run opens with."""
+        return {}
 
 
 class HasMetrics(Protocol):
@@ -103,6 +115,19 @@ class Scores(Protocol):
         """Numbers from all the rows of an evaluation."""
 
 
+class ScoresReplies(Protocol):
+    """`HasReference` in launcher/task/abilities.py explains these."""
+
+    def log_probs(self, outputs: Outputs, batch: Batch) -> Tensor: ...
+
+    def scored_batches(self, batch: Batch) -> Sequence[Batch]: ...
+
+
 class HasLengths(Protocol):
     def length(self, sample: Any) -> int:
         """The sample's tokens, so that ranks and micro-batches get equal work."""
+
+
+class HasLengthsInContext(Protocol):
+    def length_in(self, sample: Any, context: Context) -> int:
+        """In place of `length`, where that depends on how the model takes a batch."""

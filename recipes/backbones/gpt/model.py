@@ -7,7 +7,7 @@ from gacc.launcher.model import dropout
 from gacc.launcher.task import Batch
 from gacc.ops import fused
 from gacc.recipes.backbones import layers
-from gacc.recipes.backbones.attention import Packing
+from gacc.recipes.backbones.packing import Packing
 from gacc.recipes.backbones.rows import pick
 from gacc.recipes.backbones.shape import LayerNormShape
 from gacc.recipes.backbones.stack import Layers, Stack

@@ -13,23 +13,35 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io.text import first_line
 from gacc.launcher.model.experts import count as count_experts
 from gacc.launcher.model.first_weights import Initialise
-from gacc.launcher.parallel import expert
+from gacc.launcher.parallel import exchanges, expert
 from gacc.launcher.parallel.groups import Groups, slicing_tokens_of
 from gacc.launcher.parallel.tensor import vocabulary
 from gacc.launcher.task import Batch, Divisible, Gather, Mixture
 from gacc.ops import direct, fused
 from gacc.ops.torch_private import FakeTensor
 from gacc.recipes.backbones import sliced
-from gacc.recipes.backbones.attention import Packing
 from gacc.recipes.backbones.hf import dataflow, delta_net, experts, layers, packing, parallel, routers, stages, trials
 from gacc.recipes.backbones.hf.base import SeesLabels, TransformersBackbone
 from gacc.recipes.backbones.hf.forward import Forward
 from gacc.recipes.backbones.hf.routers import Routers
 from gacc.recipes.backbones.outputs import HiddenStates, Outputs
+from gacc.recipes.backbones.packing import Packing
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stack import Costs
 from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.data.corpus import Style
+
+
+def _token_counts(batch: Batch, groups: Groups | None) -> Tensor | None:
+    """How many sequences each of this rank's tokens is a part of. None if each is a part of one."""
+    mask = batch.get("mask")
+    packed = Packing.of(batch)
+    if packed is None or packed.shared is None:
+        return mask
+    counts = packed.unshared.copies[None]
+    if groups is not None:
+        counts = exchanges.own_part(groups.tokens, 1, counts)
+    return counts if mask is None else counts * mask
 
 
 class HfBackbone(TransformersBackbone):
@@ -81,6 +93,7 @@ class HfBackbone(TransformersBackbone):
     def _enable_packing(self, spec: ModelSpec, model: nn.Module) -> None:
         """Gives the model gacc's attention, if the batches are packed or its own would be wasteful or wrong."""
         self.why_unpackable = None
+        self.why_unshared = packing.why_unshared(model) if spec.shares_prefixes else None
         self._own_attention = ""
         if not (spec.packed or packing.has_cap_or_sinks(model)):
             return
@@ -117,6 +130,8 @@ class HfBackbone(TransformersBackbone):
                     raise self._cannot_slice(model, reason) from None
                 self._give_up_packing(spec, reason)
                 packing.disable(model, self._own_attention)
+        if spec.shares_prefixes and self.why_unpackable is None and self.why_unshared is None:
+            self.why_unshared = packing.try_sharing(logits, rows, dtype)
         if slicing_tokens_of(model):
             self._examine_slices(model, rows, dtype)
         else:
@@ -205,7 +220,7 @@ class HfBackbone(TransformersBackbone):
                 own = stack.enter_context(sliced.running(groups, batch))
                 batch = stack.enter_context(parallel.with_positions(model, groups, batch, own))
             if self._routers is not None and self.mixture is not None:
-                stack.enter_context(self._routers.watching(model, batch.get("mask")))
+                stack.enter_context(self._routers.watching(model, _token_counts(batch, groups)))
             yield batch
 
     @property
@@ -229,7 +244,7 @@ class HfBackbone(TransformersBackbone):
         no_plan = f"transformers has no base_model_tp_plan for {kind}. Use parallel.context"
         return Divisible(parallel.heads(model), parallel.widths(model) or no_plan, by_expert or no_experts)
 
-    def parallelise(self, model: Any, groups: Groups) -> list[str]:
+    def parallelise(self, model: Any, groups: Groups, splits_vocabulary: bool = True) -> list[str]:
         if groups.expert.size > 1:
             expert.split(model, groups)
         if groups.tokens.size == 1:
@@ -239,7 +254,7 @@ class HfBackbone(TransformersBackbone):
         if model.config._attn_implementation != packing.NAME:
             self._own_attention = packing.enable(model)
         self._is_examined = False
-        return parallel.install(model, groups)
+        return parallel.install(model, groups, splits_vocabulary)
 
     # Pipelines.
 
@@ -257,6 +272,9 @@ class HfBackbone(TransformersBackbone):
                 "Use sharding.stage=3 instead."
             ) from None
 
+    def width(self, model: Any) -> int:
+        return int(self.text_config.hidden_size)
+
     def verify_stage(self, spec: ModelSpec, stage: Stage, gather: Gather) -> None:
         """Tries each stage as a model of its own. What one of them finds holds for all."""
         assert isinstance(stage, stages.HfStage)
@@ -266,11 +284,12 @@ class HfBackbone(TransformersBackbone):
                 self.verify(spec, model)
             except InputError as error:
                 failure = str(error)
-        failures, reasons, plain_heads, mixtures = zip(
-            *gather((failure, self.why_unpackable, self._has_plain_head, self.mixture)), strict=True
+        failures, reasons, unshared, plain_heads, mixtures = zip(
+            *gather((failure, self.why_unpackable, self.why_unshared, self._has_plain_head, self.mixture)), strict=True
         )
         if any(failures):
             raise InputError(next(filter(None, failures)))
+        self.why_unshared = next(filter(None, unshared), None)
         self._has_plain_head = plain_heads[-1]
         if self._routers is not None and len(set(mixtures)) > 1:
             self._routers.drop_balancing()

@@ -20,8 +20,8 @@ from gacc.ops import fused
 from gacc.ops.delta_rule import gated_delta_rule
 from gacc.ops.short_conv import short_conv
 from gacc.ops.uncompiled import uncompiled
-from gacc.recipes.backbones.attention import Packing
 from gacc.recipes.backbones.hf import trials
+from gacc.recipes.backbones.packing import Packing
 
 _CACHES_AND_MASKS = ("cache", "cache_params", "attention_mask")
 _SIZES = ("key_dim", "value_dim", "head_k_dim", "head_v_dim")

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from gacc.launcher.model import dropout
 from gacc.ops.uncompiled import uncompiled
-from gacc.recipes.backbones.attention import Packing
 from gacc.recipes.backbones.hf import relay, towers
+from gacc.recipes.backbones.packing import Packing
 
 _ALONG_TOKENS = (nn.Conv1d, nn.ZeroPad2d)
 """The layers that mark their parent as a mixer. RWKV shifts its tokens by padding."""

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from gacc.launcher.model import blocks
 from gacc.launcher.task import Batch
-from gacc.recipes.backbones.attention import Packing, Visibility, attend
+from gacc.recipes.backbones.attention import Visibility, attend
 from gacc.recipes.backbones.hf import delta_net, mixers, reach, relay, towers, trials
+from gacc.recipes.backbones.packing import Packing
 
 NAME = "gacc_packed"
 _UNMASKED = "gacc_unmasked"
@@ -213,6 +214,32 @@ def verify(model: Any, logits: trials.Logits, rows: Tensor, before: str, dtype: 
     if trials.differ(packed, torch.cat([alone[0, :cut], alone[1]]), dtype):
         raise Unpackable("it gives other logits when packed")
     _verify_reach(model, logits, rows)
+
+
+def why_unshared(model: Any) -> str | None:
+    """Why packed sequences cannot share their first tokens, as far as that can be told without weights."""
+    for mixer in mixers.find(model):
+        return f"its {type(mixer).__name__} layers take each sequence whole"
+    if "chunked_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        return "its attention goes by chunks"
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+        return "it numbers its positions itself"
+    return None
+
+
+def try_sharing(logits: trials.Logits, rows: Tensor, dtype: torch.dtype) -> str | None:
+    """Why a second sequence cannot go on from the first half of another. None if it then has the same logits."""
+    length = rows.size(1)
+    half = length // 2
+
+    def last_logits(second: Tensor, shared: list[int] | None) -> Tensor:
+        packing = Packing.with_lengths([length, len(second)], rows.device, shared)
+        return logits({"tokens": torch.cat([rows[0], second])[None], **packing.fields()})[0, half - length :].float()
+
+    expected = last_logits(torch.cat([rows[0, :half], rows[1, half:]]), None)
+    if trials.differ(last_logits(rows[1, half:], [0, half]), expected, dtype):
+        return "it gives other logits after a shared prompt"
+    return None
 
 
 def _verify_reach(model: Any, logits: trials.Logits, rows: Tensor) -> None:

@@ -59,7 +59,7 @@ def _plan(model: nn.Module) -> list[Planned]:
     return [planned for planned in tensor_plan.read(model) if planned.module not in unsplit]
 
 
-def install(model: Any, groups: Groups) -> list[str]:
+def install(model: Any, groups: Groups, splits_vocabulary: bool) -> list[str]:
     """Splits a model that has gacc's attention. Returns notes for the summary."""
     notes = []
     on_whole_rows = _on_whole_rows(model)
@@ -71,7 +71,8 @@ def install(model: Any, groups: Groups) -> list[str]:
         possible = [each for each in plan if all(linears.can_split(*pair, groups) for pair in each.layers.values())]
         notes += kept_whole(each.module for each in plan if each not in possible)
         has_split_heads = _split_layers(possible, attention, groups)
-        _split_vocabulary(model, groups)
+        if splits_vocabulary:
+            _split_vocabulary(model, groups)
 
     vars(model)[_SPLIT_HEADS] = has_split_heads
     for layer in attention:

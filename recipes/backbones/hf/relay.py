@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from gacc.recipes.backbones.attention import Packing
+from gacc.recipes.backbones.packing import Packing
 
 current: Packing | None = None
 """The packing of the row that the running model or block was given."""

@@ -111,8 +111,8 @@ class Routers:
         return torch.allclose(self.balance(logits, None).loss(), theirs.float(), rtol=tolerance)
 
     @contextlib.contextmanager
-    def watching(self, model: nn.Module, mask: Tensor | None) -> Iterator[None]:
-        """Records the routing of the forward that it encloses. `mask` is false at padding."""
+    def watching(self, model: nn.Module, counts: Tensor | None) -> Iterator[None]:
+        """Records the routing of the forward that it encloses. `counts` says how often each token counts."""
         assert self.mixture is not None
         stacks = self._stacks_in(model)
         for stack in stacks.values():  # A block's second run has left its choice too.
@@ -124,9 +124,9 @@ class Routers:
         loads = {}
         for layer, stack in stacks.items():
             if stack.chosen_experts is not None:
-                loads[layer] = _count(stack.chosen_experts, self.mixture.experts, mask)
+                loads[layer] = _count(stack.chosen_experts, self.mixture.experts, counts)
         logits = seen.router_logits if self.mixture.balancing_weight else None
-        routing.record(Routed(loads, self.balance(logits, mask) if logits else None))
+        routing.record(Routed(loads, self.balance(logits, counts) if logits else None))
 
     def _stacks_in(self, model: nn.Module) -> dict[int, Any]:
         """The experts of each layer that a model has, which in a pipeline are those of one stage."""
@@ -136,24 +136,24 @@ class Routers:
                 stacks[layer] = model.get_submodule(name)
         return stacks
 
-    def balance(self, logits: Sequence[Tensor], mask: Tensor | None) -> Balance:
-        return Balance.total(self._balance_of_layer(layer, mask) for layer in logits)
+    def balance(self, logits: Sequence[Tensor], counts: Tensor | None) -> Balance:
+        return Balance.total(self._balance_of_layer(layer, counts) for layer in logits)
 
-    def _balance_of_layer(self, logits: Tensor, mask: Tensor | None) -> Balance:
+    def _balance_of_layer(self, logits: Tensor, counts: Tensor | None) -> Balance:
         probabilities = logits.flatten(0, -2).softmax(-1, dtype=torch.float32)
-        assignments = _count(probabilities.topk(self._top_k).indices, probabilities.size(1), mask)
-        if mask is None:
+        assignments = _count(probabilities.topk(self._top_k).indices, probabilities.size(1), counts)
+        if counts is None:
             return Balance(assignments, probabilities.sum(0), assignments.new_full((), len(probabilities)))
-        return Balance(assignments, (probabilities * mask.reshape(-1, 1)).sum(0), mask.sum())
+        return Balance(assignments, (probabilities * counts.reshape(-1, 1)).sum(0), counts.sum())
 
 
-def _count(chosen: Tensor, experts: int, mask: Tensor | None) -> Tensor:
+def _count(chosen: Tensor, experts: int, counts: Tensor | None) -> Tensor:
     """How often each expert is among `chosen`, [tokens, k]. `bincount` would make the host wait for the device."""
-    is_counted = chosen < experts  # A higher index stands for no expert.
-    if mask is not None:
-        is_counted &= mask.reshape(-1, 1)
-    counts = torch.zeros(experts, dtype=torch.int64, device=chosen.device)
-    return counts.scatter_add_(0, chosen.clamp(max=experts - 1).flatten().long(), is_counted.flatten().long())
+    weights = (chosen < experts).long()  # A higher index stands for no expert.
+    if counts is not None:
+        weights *= counts.reshape(-1, 1)
+    totals = torch.zeros(experts, dtype=torch.int64, device=chosen.device)
+    return totals.scatter_add_(0, chosen.clamp(max=experts - 1).flatten().long(), weights.flatten())
 
 
 def describe(mixture: Mixture | None, config: Any) -> dict[str, str]:

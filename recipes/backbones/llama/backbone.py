@@ -90,8 +90,8 @@ class LlamaBackbone(NativeBackbone[LlamaShape]):
     def divisible(self, model: Llama) -> Divisible:
         return parallel.divisible(model)
 
-    def parallelise(self, model: Llama, groups: Groups) -> list[str]:
-        return parallel.install(model, groups)
+    def parallelise(self, model: Llama, groups: Groups, splits_vocabulary: bool = True) -> list[str]:
+        return [] if groups.tokens.size == 1 else parallel.install(model, groups, splits_vocabulary)
 
     def token_layers(self, model: Llama) -> Sequence[nn.Module]:
         return model.model.embed_tokens, model.lm_head

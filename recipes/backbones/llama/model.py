@@ -12,8 +12,9 @@ from gacc.launcher.parallel import exchanges
 from gacc.launcher.parallel.context import Ulysses
 from gacc.launcher.task import Batch
 from gacc.ops import fused
-from gacc.recipes.backbones.attention import Packing, Visibility, attend
+from gacc.recipes.backbones.attention import Visibility, attend
 from gacc.recipes.backbones.llama.shape import LlamaShape
+from gacc.recipes.backbones.packing import Packing
 from gacc.recipes.backbones.rows import pick
 from gacc.recipes.backbones.stack import Layers, Stack
 

@@ -17,7 +17,7 @@ def divisible(model: Llama) -> Divisible:
     return Divisible(heads, widths, "the model has no experts. Leave the key out")
 
 
-def install(model: Llama, groups: Groups) -> list[str]:
+def install(model: Llama, groups: Groups, splits_vocabulary: bool) -> list[str]:
     """Returns notes for the summary."""
     attention = [module for module in model.modules() if isinstance(module, Attention)]
     feed_forwards = [module for module in model.modules() if isinstance(module, Mlp)]
@@ -29,7 +29,8 @@ def install(model: Llama, groups: Groups) -> list[str]:
             unsplit += attention
         if not _split([(x, [x.gate_proj, x.up_proj], x.down_proj) for x in feed_forwards], groups):
             unsplit += feed_forwards
-        vocabulary.split(model.model.embed_tokens, model.lm_head, groups)
+        if splits_vocabulary:
+            vocabulary.split(model.model.embed_tokens, model.lm_head, groups)
     model.ulysses = Ulysses(groups, has_split_heads)
     for module in attention:
         module.ulysses = model.ulysses

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from gacc.launcher.data.parts import flattened
 from gacc.recipes.data import cache
 from gacc.recipes.data.chat import store, summary
 from gacc.recipes.data.chat.preprocessor import ChatPreprocessor
@@ -16,12 +18,14 @@ from gacc.recipes.data.tokenised.store import Store
 
 class ChatCorpus(SingleCorpus):
     preprocessor: ChatPreprocessor
+    noun = "conversations"
+    """What the summary calls the samples."""
 
     def _cache_name(self, source: Source) -> str:
         return f"chats/{cache.digest(source.digest, source.name, *self.preprocessor.cache_key())}"
 
     def _tokenise(self, source: Source, folder: Path) -> None:
-        store.prepare(source, self.preprocessor.encoder, self.data, self.tokenizer.size, folder)
+        store.prepare(source, self.preprocessor.encoder, store.Writer(folder, self.data, self.tokenizer.size))
 
     def _boundaries(self, store: Store) -> tuple[copies.Places, Sequence[int]]:
         return store.rows[:, 0], ()
@@ -29,7 +33,10 @@ class ChatCorpus(SingleCorpus):
     def _select(self, documents: copies.Documents) -> selection.HeldOut:
         return selection.select_rows(documents)
 
-    def samples(self, split: Split) -> Chats:
+    def samples(self, split: Split) -> Sequence[Any]:
+        return self._chats(split)
+
+    def _chats(self, split: Split) -> Chats:
         found = self._store(split)
         return Chats(found, self._rows(split, found.documents))
 
@@ -47,7 +54,7 @@ class ChatCorpus(SingleCorpus):
         count = len(self.samples("train"))
         held_out = self._describe_held_out() + self.preprocessor.edition.note()
         return {
-            "conversations": f"{count:,} from {self.data.path}, and {held_out}",
+            self.noun: f"{count:,} from {self.data.path}, and {held_out}",
             **self.preprocessor.inputs.describe(),
             **summary.noted(self._store("train").facts),
             "tokens": f"{self.totals().tokens:,}, {self._trained_share()} (data.train_on={self.data.train_on})",
@@ -59,7 +66,7 @@ class ChatCorpus(SingleCorpus):
 
     def describe_in_mix(self) -> str:
         parts = [
-            f"{len(self.samples('train')):,} conversations, and {self._describe_held_out()}",
+            f"{len(self.samples('train')):,} {self.noun}, and {self._describe_held_out()}",
             f"{self.totals().tokens:,} tokens, {self._trained_share()}",
             self._overlong("train"),
             *summary.noted(self._store("train").facts).values(),
@@ -74,7 +81,7 @@ class ChatCorpus(SingleCorpus):
 
     def describe_example(self) -> dict[str, str]:
         first = Chats(self._store("train"), ChainedRanges([range(1)]))[0]
-        example = summary.example(first, self.preprocessor.decode)
+        example = summary.example(flattened([first]), self.preprocessor.decode)
         return {"example": f"the first conversation, with its trained tokens in [[ ]]:\n{example}"}
 
     def _trained_share(self) -> str:

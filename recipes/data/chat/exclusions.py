@@ -36,6 +36,12 @@ def is_learnt(fields: Mapping[str, Any], owner: str) -> bool:
     return learnt
 
 
+def verdict(value: Any) -> bool | None:
+    """Whether a value says yes or no. None if it says neither."""
+    text = str(value).strip().lower()
+    return text in _YES if text in _YES or text in _NO else None
+
+
 def _truth(name: str, value: Any, owner: str) -> bool | None:
     """What a value says. None if it says nothing, as an empty cell or a label such as `maths` does."""
     text = str(value).strip().lower()
@@ -44,8 +50,8 @@ def _truth(name: str, value: Any, owner: str) -> bool | None:
             f"{owner} has the label {short(value)}, which may be a class or may mean that it is not to be learnt",
             f"To leave it out, write `label: false` or `weight: 0`. {ignoring(name)}",
         )
-    if text in _YES or text in _NO:
-        return text in _YES
+    if verdict(text) is not None:
+        return verdict(text)
     is_number = text.lstrip("-").replace(".", "", 1).isdigit()
     if text == "" or (name == "label" and not is_number):
         return None

@@ -15,7 +15,6 @@ from gacc.recipes.data.chat.released.fields import ReleasedFields
 from gacc.recipes.data.chat.serving import RESERVED
 from gacc.recipes.data.chat.store import Encodes
 from gacc.recipes.data.chat.template import Template
-from gacc.recipes.data.formats.rows import folded
 from gacc.recipes.data.preprocessor import Preprocessor
 from gacc.recipes.data.tokenizers.tokenizer import Tokenizer
 from gacc.recipes.hub import hub
@@ -26,13 +25,22 @@ from gacc.recipes.settings import Data, sections
 class ChatPreprocessor(Preprocessor):
     """The run keeps the template with its tokenizer. Once it has weights, it goes on with that template."""
 
-    def __init__(self, data: Data, run_dir: Path | None, model: Pretrained) -> None:
+    def __init__(
+        self, data: Data, run_dir: Path | None, model: Pretrained, rows: type[ChatFields] = ChatFields
+    ) -> None:
+        """`rows` says what a row holds."""
         super().__init__(data, "causal", run_dir, model.name, {"chat_template": data.chat_template})
         self._model = model
+        self._rows = rows
         self._trained_assets = None
         """The run's assets, if it had weights at the start."""
         if self.assets is not None and self.assets.has_weights():
             self._trained_assets = self.assets
+        if rows is not ChatFields and not self.edition.trains_as_served:
+            raise InputError(
+                f"{run_dir} goes on by the rules that it began with, which have no preferences. "
+                "Start a new run from it with checkpoint.init_from."
+            )
         ignores_fields = any(section.ignore_fields for section in sections(data).values())
         if not self.edition.trains_as_served and (data.template_args or ignores_fields):
             raise InputError(
@@ -46,9 +54,9 @@ class ChatPreprocessor(Preprocessor):
 
     def _fields_of(self, data: Data) -> ChatFields:
         if data.path is None and data.mix is None:
-            raise InputError("data.path is not set. Name a file of conversations, as in data.path=chats.jsonl.")
-        kind = ChatFields if self.edition.trains_as_served else ReleasedFields
-        return kind(data.text_field, encoding=data.encoding, ignored=tuple(map(folded, data.ignore_fields)))
+            raise InputError(f"data.path is not set. Name a file of {self._rows.example}.")
+        kind = self._rows if self.edition.trains_as_served else ReleasedFields
+        return kind.from_keys(data)
 
     def _load_tokenizer(self) -> Tokenizer:
         tokenizer = super()._load_tokenizer()

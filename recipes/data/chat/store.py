@@ -1,9 +1,10 @@
 """Conversations in the cache: a `Store` whose rows are conversations, with a file of what each token is for."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +15,13 @@ from numpy.typing import NDArray
 
 from gacc.launcher.data.parts import Parts
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.progress import progress
 from gacc.recipes.data.chat.forms import Conversation
 from gacc.recipes.data.chat.refusal import Refused
 from gacc.recipes.data.chat.template import Runaway
 from gacc.recipes.data.chat.tokens import MARGIN, Chat
 from gacc.recipes.data.formats import rows
 from gacc.recipes.data.holdout.ranges import ChainedRanges
-from gacc.recipes.data.sources.progress import progress
 from gacc.recipes.data.sources.source import Source
 from gacc.recipes.data.tokenised import store
 from gacc.recipes.data.tokenised.tokenising import BATCH_CHARACTERS, on_threads
@@ -33,8 +34,8 @@ _CONTEXT, _TRAINED, _STARTS, _STOPS = range(4)
 
 Sample = Chat | Parts
 """A conversation, as one sequence or as several."""
-_Batch = tuple[list[str], list[Sequence[Any]]]
-"""Each conversation's file and line, and its rendered sequences."""
+_Batch = tuple[list[rows.Document], list[Sequence[Any]]]
+"""Some rows, and the rendered sequences of each conversation in them."""
 
 
 class Encodes(Protocol):
@@ -48,25 +49,23 @@ class Encodes(Protocol):
     def encode(self, conversations: Sequence[Sequence[Any]]) -> list[list[Chat]]: ...
 
 
-def prepare(source: Source, encoder: Encodes, data: Data, vocab_size: int, folder: Path) -> None:
-    """Streams a source's conversations into `folder`."""
+def prepare(source: Source, encoder: Encodes, writer: "Writer") -> None:
+    """Streams a source's rows to `writer`."""
 
-    def encode(batch: _Batch) -> tuple[list[str], list[list[Chat]]]:
-        places, conversations = batch
-        return places, encoder.encode(conversations)
+    def encode(batch: _Batch) -> tuple[list[rows.Document], list[list[Chat]]]:
+        documents, conversations = batch
+        return documents, encoder.encode(conversations)
 
-    with ExitStack() as stack:
-        advance = stack.enter_context(progress(f"Tokenising {source.name}", source.size))
-        writer = _Writer(folder, data, vocab_size, stack)
-        batches = _batches(source.documents(advance), encoder, writer)
-        for places, conversations in on_threads(encode, batches):
-            for where, chats in zip(places, conversations, strict=True):
-                writer.add(chats, where)
+    with progress(f"Tokenising {source.name}", source.size) as advance, closing(writer):
+        for documents, conversations in on_threads(encode, _batches(source.documents(advance), encoder, writer)):
+            encoded = iter(conversations)
+            for document in documents:
+                writer.add(document, [next(encoded) for _ in writer.conversations_of(document)])
     writer.finish(source.name)
 
 
-def _batches(documents: Iterable[rows.Document], encoder: Encodes, writer: "_Writer") -> Iterator[_Batch]:
-    places: list[str] = []
+def _batches(documents: Iterable[rows.Document], encoder: Encodes, writer: "Writer") -> Iterator[_Batch]:
+    kept: list[rows.Document] = []
     conversations: list[Sequence[Any]] = []
     characters = 0
     for document in documents:
@@ -76,31 +75,34 @@ def _batches(documents: Iterable[rows.Document], encoder: Encodes, writer: "_Wri
                 "such as .jsonl, or set data.format. To train on text as it stands, use +recipe=llama or +recipe=hf."
             )
         try:
-            sequences = encoder.render(document.record)
+            rendered = [encoder.render(each) for each in writer.conversations_of(document)]
         except (Refused, Runaway) as problem:
             raise InputError(f"{document.where}: {problem}") from None
-        if sequences is None:
+        learnt = [sequences for sequences in rendered if sequences is not None]
+        if len(learnt) < len(rendered):
             writer.note("marked", document.where)
             continue
-        for sequence in sequences:
+        for sequence in itertools.chain.from_iterable(learnt):
             rows.require_whole_characters(sequence.text, document.where)
             characters += len(sequence.text)
-        places.append(document.where)
-        conversations.append(sequences)
+        kept.append(document)
+        conversations += learnt
         if characters >= BATCH_CHARACTERS:
-            yield places, conversations
-            places = []
+            yield kept, conversations
+            kept = []
             conversations = []
             characters = 0
-    yield places, conversations
+    yield kept, conversations
 
 
-class _Writer:
-    def __init__(self, folder: Path, data: Data, vocab_size: int, stack: ExitStack) -> None:
+class Writer:
+    """Writes a store in which a row is one conversation."""
+
+    def __init__(self, folder: Path, data: Data, vocab_size: int) -> None:
         self._folder = folder
         self._data = data
         self._dtype = store.id_type(vocab_size)
-        self._files = [stack.enter_context((folder / name).open("wb")) for name in (store.TOKENS, USES, store.ROWS)]
+        self._files = [(folder / name).open("wb") for name in (store.TOKENS, USES, store.ROWS)]
         self._hash = hashlib.sha256()
         self._counts = np.zeros(vocab_size, np.int64)
         self._sums = dict.fromkeys(("documents", "sequences", "tokens", "trained", "squares"), 0)
@@ -108,28 +110,37 @@ class _Writer:
         self._noted: dict[str, tuple[int, str]] = {}
         """By what became of them, a number of conversations and the place of the first."""
 
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def conversations_of(self, document: rows.Document) -> Sequence[Conversation]:
+        return [document.record]
+
     def note(self, fate: str, where: str) -> None:
         count, first = self._noted.get(fate, (0, where))
         self._noted[fate] = count + 1, first
 
-    def add(self, chats: list[Chat], where: str) -> None:
-        if any(len(chat.ids) > self._data.seq_len for chat in chats):
-            chats = self._within_limit(chats, where)
-        else:
-            chats = [chat for chat in chats if chat.trained.any()]
-            if not chats:
-                raise InputError(
-                    f"{where}: there is nothing to learn, since the template writes no reply. Mend the row."
-                )
-        if len(chats) > 1:
-            self.note("split", where)
-        if chats:
+    def add(self, document: rows.Document, encoded: list[list[Chat]]) -> None:
+        """Takes the sequences of each of `conversations_of(document)`."""
+        for chats in self._fitted(encoded, document.where):
+            if len(chats) > 1:
+                self.note("split", document.where)
             self._write(chats)
 
-    def _within_limit(self, chats: list[Chat], where: str) -> list[Chat]:
+    def _fitted(self, encoded: list[list[Chat]], where: str) -> list[list[Chat]]:
+        """A row's conversations within `seq_len`, without the sequences that train nothing. Empty if it is dropped."""
+        length = max((len(chat.ids) for chats in encoded for chat in chats), default=0)
+        if length > self._data.seq_len:
+            return self._within_limit(encoded, length, where)
+        kept = [[chat for chat in chats if chat.trained.any()] for chats in encoded]
+        if not all(kept):
+            raise InputError(f"{where}: there is nothing to learn, since the template writes no reply. Mend the row.")
+        return kept
+
+    def _within_limit(self, encoded: list[list[Chat]], length: int, where: str) -> list[list[Chat]]:
         limit = self._data.seq_len
         if self._data.overlong == "error":
-            length = max(len(chat.ids) for chat in chats)
             at_least = "at least " if length > limit + MARGIN else ""  # The rest may not have been tokenised.
             raise InputError(
                 f"{where}: the conversation has {at_least}{length:,} tokens, and data.seq_len={limit}. Raise that, "
@@ -138,9 +149,9 @@ class _Writer:
         if self._data.overlong == "drop":
             self.note("dropped", where)
             return []
-        kept = [chat.first(limit) for chat in chats if chat.trained[:limit].any()]
-        self.note("cut" if kept else "emptied", where)
-        return kept
+        kept = [[chat.first(limit) for chat in chats if chat.trained[:limit].any()] for chats in encoded]
+        self.note("cut" if all(kept) else "emptied", where)
+        return kept if all(kept) else []
 
     def _write(self, chats: list[Chat]) -> None:
         if len(chats) == 1 and chats[0].labels is None:

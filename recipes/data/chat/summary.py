@@ -1,11 +1,9 @@
 """The opening summary's lines on conversations."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gacc.launcher.data.parts import flattened
-from gacc.recipes.data.chat.store import Sample
 from gacc.recipes.data.chat.tokens import Chat
 
 Decode = Callable[[list[int]], str]
@@ -29,6 +27,10 @@ def noted(facts: Mapping[str, Any]) -> dict[str, str]:
     if "marked" in facts["noted"]:
         count, where = facts["noted"]["marked"]
         lines["not learnt"] = f"{_conversations_are(count)} marked as not to be learnt (first: {where})"
+    equal = [(fate, *facts["noted"][fate]) for fate in ("equal", "equal once cut") if fate in facts["noted"]]
+    if equal:
+        counts = [f"{count:,} whose replies are {fate} (first: {where})" for fate, count, where in equal]
+        lines["pairs left out"] = "; ".join(counts)
     if "split" in facts["noted"]:
         count, where = facts["noted"]["split"]
         sequences = facts["sequences"] - facts["documents"] + count
@@ -41,10 +43,10 @@ def _conversations_are(count: int) -> str:
     return "1 conversation is" if count == 1 else f"{count:,} conversations are"
 
 
-def example(sample: Sample, decode: Decode) -> str:
+def example(chats: Sequence[Chat], decode: Decode) -> str:
     """One line for each stretch of tokens. Line breaks are spelt out, so that it shows which are trained."""
     lines: list[str] = []
-    for number, chat in enumerate(flattened([sample]), start=1):
+    for number, chat in enumerate(chats, start=1):
         if lines:
             lines.append(f"(sequence {number})")
         lines += _stretches(chat, decode)

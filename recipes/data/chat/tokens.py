@@ -37,6 +37,24 @@ class Chat(NamedTuple):
     def trained_labels(self) -> Ids:
         return (self.ids if self.labels is None else self.labels)[self.trained]
 
+    def inputs(self) -> Ids:
+        """The ids that the model reads: those before the last trained one."""
+        untrained_tail = int(self.trained[::-1].argmax())
+        return self.ids[: len(self.ids) - untrained_tail - 1]
+
+    def predicting(self) -> NDArray[np.int64]:
+        """The places that predict the trained tokens."""
+        return np.flatnonzero(self.trained) - 1
+
+    def prompt_length(self) -> int:
+        """The tokens before the first trained one."""
+        return int(self.trained.argmax())
+
+    def content(self) -> bytes:
+        """All that the log-probability of its trained tokens depends on."""
+        inputs = self.inputs()
+        return np.concatenate([[len(inputs)], inputs, self.predicting(), self.trained_labels()]).astype("<u4").tobytes()
+
 
 def plain_backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     """A copy with no post-processor, which may trim the offsets. The template writes the first token itself."""

@@ -85,6 +85,11 @@ def of_store(store: Store, starts: Places, separator: Sequence[int], cache_folde
     return Documents(starts, len(store.tokens), mapped(folder / _KEYS, "uint64"), mapped(folder / _REPEATS, "int64"))
 
 
+def of_keys(starts: Places, tokens: int, keys: NDArray[np.uint64]) -> Documents:
+    """Documents that are known by other hashes than those of all their ids."""
+    return Documents(starts, tokens, keys, _repeats(keys))
+
+
 def of_token_files(files: TokenFiles, rules: Rules) -> Documents | None:
     """The documents of token files, by the tokens that open or close one. None if the files are too large to read."""
     if not files.is_surveyed_whole:
@@ -99,7 +104,7 @@ def of_token_files(files: TokenFiles, rules: Rules) -> Documents | None:
         later_starts = np.empty(0, np.int64)
     starts = np.concatenate([[0], later_starts])
     keys = _keys(lambda start, stop: ids[start:stop], starts, files.size, rules.separator)
-    return Documents(starts, files.size, keys, _repeats(keys))
+    return of_keys(starts, files.size, keys)
 
 
 def _keys(read: _Read, starts: Places, tokens: int, separator: Sequence[int]) -> NDArray[np.uint64]:

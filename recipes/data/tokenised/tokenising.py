@@ -15,9 +15,9 @@ import numpy as np
 
 from gacc.launcher.cluster.machine import usable_cores
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.progress import progress
 from gacc.launcher.io.text import first_line
 from gacc.recipes.data.formats.rows import Document, Label
-from gacc.recipes.data.sources.progress import progress
 from gacc.recipes.data.sources.source import Source
 from gacc.recipes.data.tokenised import store
 from gacc.recipes.data.tokenised.rules import Rules

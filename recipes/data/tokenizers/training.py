@@ -7,8 +7,8 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.progress import progress
 from gacc.recipes.data.formats.rows import Advance
-from gacc.recipes.data.sources.progress import progress
 from gacc.recipes.data.sources.source import Source
 from gacc.recipes.data.tokenizers import backends, passages
 from gacc.recipes.data.tokenizers.tokenizer import Tokenizer

@@ -10,7 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from gacc.launcher.model import dropout
 from gacc.ops import tiled_attention
 from gacc.recipes.backbones import attention
-from gacc.recipes.backbones.attention import Packing, Visibility, attend
+from gacc.recipes.backbones.attention import Visibility, attend
+from gacc.recipes.backbones.packing import Packing
 from tests.ranks import DEVICE
 
 LENGTHS = [7, 1, 19, 5]

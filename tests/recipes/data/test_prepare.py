@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gacc.recipes.data.sources import progress
+from gacc.launcher.io import progress
 from tests.cli import gacc, gacc_forked, gacc_here, metrics
 from tests.recipes.data.corpora import TEXT, saved
 

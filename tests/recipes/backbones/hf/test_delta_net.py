@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from gacc.recipes.backbones.attention import Packing
 from gacc.recipes.backbones.hf import delta_net
+from gacc.recipes.backbones.packing import Packing
 
 LENGTHS = [2, 150, 1, 64, 70, 3]
 SIZES = {

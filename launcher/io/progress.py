@@ -1,16 +1,17 @@
-"""Progress through a source: a bar on a terminal, elsewhere a line now and then. Quick work shows nothing."""
+"""Progress through some work: a bar on a terminal, elsewhere a line now and then. Quick work shows nothing."""
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from rich.console import Console
+from rich.control import Control
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.segment import ControlType
 
 from gacc.launcher.io.streams import echo_stderr
 from gacc.launcher.io.text import printable
-from gacc.recipes.data.formats.rows import Advance
 
 REDRAW_SECONDS = 0.25
 LINE_SECONDS = 10.0
@@ -37,6 +38,8 @@ class _Meter:
             return
         self._shown = now
         if self._is_live:
+            if not self._bar.live.is_started:  # The run's own bar may be on this line.
+                self._bar.console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
             self._bar.start()
             self._bar.console.show_cursor(True)  # A rank that is killed could not bring it back.
             self._bar.update(self._task, completed=self._done, refresh=True)
@@ -49,6 +52,6 @@ class _Meter:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Advance]:
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     with closing(_Meter(title, total)) as meter:
         yield meter.advance

@@ -1,0 +1,221 @@
+"""Computing the reference's log-probabilities with the model itself, before the updates that need them.
+
+The pass takes the very micro-batches that training will, so the two round alike and the first rewards are 0. It covers
+the rest of the run and the evaluation data. Values are missing later only if the run is lengthened, gets other data or
+skips updates. The model then borrows its starting weights.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from gacc.launcher.assembly.job import Job
+from gacc.launcher.checkpoint import references as stored
+from gacc.launcher.checkpoint.references import Origin
+from gacc.launcher.cluster import setback, signals, watchdog
+from gacc.launcher.config.schema import TASK_SETTINGS
+from gacc.launcher.data.loader import BatchLoader, MicroBatch
+from gacc.launcher.data.mix import Mix
+from gacc.launcher.distributed.mesh import TOKENS
+from gacc.launcher.errors import InputError, SavesFirst
+from gacc.launcher.io import text
+from gacc.launcher.io.progress import progress
+from gacc.launcher.model.modes import evaluating
+from gacc.launcher.task import Batch
+from gacc.launcher.task.abilities import HasReference, traits
+from gacc.launcher.training import starting_weights
+
+log = logging.getLogger(__name__)
+
+KEEP_SECONDS = 30.0
+"""The most work that a kill loses."""
+_SHAPING = ("model", "lora", "precision")
+"""The config's keys that decide what the starting weights compute."""
+
+
+class ReferenceIsGone(InputError, SavesFirst):
+    """Values are missing, and the weights that the run started from are no longer to be had."""
+
+
+class ReferencePass:
+    """Every rank makes the same calls. They do nothing for a task that has no reference."""
+
+    def __init__(self, job: Job, folder: Path | None = None, writes: bool = False) -> None:
+        """`folder` is the run whose stored values it takes, and with `writes` adds to."""
+        self._job = job
+        self._task = cast(HasReference, job.root.task)
+        self._folder = folder
+        self._writes = writes and folder is not None and job.world.rank == 0
+        self._covered: float = math.inf if job.state.references is None else 0
+        """The position in the training data up to which nothing is missing."""
+        self._has_read = False
+
+    def cover(self, position: int, updates: int, is_at_start: bool, with_eval: bool = True) -> bool:
+        """Makes sure of the values for the update at `position`. If it has to look, it covers that many updates.
+
+        `is_at_start` says that the model has the weights that the run started from. False if a signal cut it short.
+        """
+        state = self._job.state
+        size = state.train.batch_size
+        if position + size <= self._covered:
+            return True
+        if not self._has_read:
+            self._open(is_at_start)
+        count = int(min(updates, _updates_with_all_samples(state.train, position)))
+        loaders = _by_source(state.eval) if with_eval and state.eval is not None and not self._covered else []
+        total = count + sum(math.ceil(len(loader.samples) / size) for loader in loaders)
+        training = itertools.islice(state.train.stream(position), count) if count else ()
+        held_out = itertools.chain.from_iterable(loader.once() for loader in loaders)
+        with setback.during("evaluating"):
+            is_whole = self._run(itertools.chain(training, held_out), total, is_at_start)
+        self._covered = math.inf if count < updates else position + count * size
+        return is_whole
+
+    def _open(self, is_at_start: bool) -> None:
+        references = self._job.state.references
+        assert references is not None
+        if is_at_start:
+            earlier = references.origin
+            references.origin = self._identify(references.checkpoint if earlier is None else earlier.checkpoint)
+        self._has_read = True
+        if self._folder is not None and references.origin is not None:
+            entries = stored.read(self._folder, references.origin) if self._job.world.rank == 0 else stored.NONE
+            references.extend(self._job.world.broadcast_object(entries))
+
+    def _identify(self, checkpoint: str | None) -> Origin:
+        """The origin of a reference whose weights the model has now."""
+        state = self._job.state
+        checksum = starting_weights.checksum(self._job)
+        settings = [state.config[key] for key in _SHAPING]
+        about = json.dumps([checksum, settings, None if state.lora is None else state.lora.base], sort_keys=True)
+        return Origin(hashlib.sha256(about.encode()).hexdigest()[:16], checksum, checkpoint)
+
+    @torch.no_grad()
+    def _run(self, updates: Iterable[Sequence[MicroBatch]], total: int, is_at_start: bool) -> bool:
+        job = self._job
+        references = job.state.references
+        assert references is not None
+        started = time.monotonic()
+        kept_at = started
+        computed = 0
+        has_weights = is_at_start
+        is_stopped = False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(evaluating(job.root))
+            bar = stack.enter_context(progress("Computing the reference's log-probabilities", total))
+            for micro_batches in updates:
+                watchdog.beat()
+                wants = job.world.gather((self._missing(micro_batches), signals.stop_requested()))
+                is_stopped = any(stop for _, stop in wants)
+                if is_stopped:
+                    break
+                missing = set().union(*(numbers for numbers, _ in wants))
+                if missing and not has_weights:
+                    stack.enter_context(self._starting_weights())
+                    has_weights = True
+                if missing:
+                    for values in job.world.gather(self._compute(micro_batches, sorted(missing))):
+                        references.add(values)
+                if time.monotonic() - kept_at >= KEEP_SECONDS:
+                    computed += self._keep()
+                    kept_at = time.monotonic()
+                if job.world.rank == 0:
+                    bar(1)
+            computed += self._keep()
+        job.world.gather(None)  # Rank 0 may be slow to write.
+        if computed:
+            seconds = text.duration(time.monotonic() - started)
+            log.info("Computed the reference's log-probabilities of %s replies in %s", f"{computed:,}", seconds)
+        return not is_stopped
+
+    def _scored(self, micro_batch: MicroBatch) -> Sequence[Batch]:
+        return () if micro_batch.batch is None else self._task.scored_batches(micro_batch.batch)
+
+    def _missing(self, micro_batches: Sequence[MicroBatch]) -> set[int]:
+        """Which of a micro-batch's scored batches lack a value, in any of this rank's."""
+        references = self._job.state.references
+        assert references is not None
+        missing = set()
+        for micro_batch in micro_batches:
+            for number, batch in enumerate(self._scored(micro_batch)):
+                if not micro_batch.filler and not references.has_all(keys_of(batch)):
+                    missing.add(number)
+        return missing
+
+    def _compute(self, micro_batches: Sequence[MicroBatch], numbers: Sequence[int]) -> dict[int, float]:
+        """This rank's values. All the ranks run the same number of forwards, as they must at stage 3."""
+        job = self._job
+        found = []
+        for micro_batch, number in itertools.product(micro_batches, numbers):
+            if micro_batch.batch is None:
+                continue
+            batch = self._scored(micro_batch)[number]
+            values = job.runner.call(micro_batch._replace(batch=batch), "log_probs")
+            if values is not None and not micro_batch.filler and job.state.mesh.index(*TOKENS) == 0:
+                found.append((keys_of(batch), values))
+        return {key: value for keys, values in found for key, value in zip(keys, values.tolist(), strict=True)}
+
+    def _keep(self) -> int:
+        """Writes the new values. Returns how many there were."""
+        references = self._job.state.references
+        assert references is not None
+        entries = references.settle()
+        if len(entries) and self._writes:
+            assert self._folder is not None and references.origin is not None
+            stored.write(self._folder, references.origin, entries)
+        return len(entries)
+
+    @contextlib.contextmanager
+    def _starting_weights(self) -> Iterator[None]:
+        job = self._job
+        references = job.state.references
+        assert references is not None
+        origin = references.origin
+        checkpoint = job.config.checkpoint.init_from if origin is None else origin.checkpoint
+        with starting_weights.restored(job, checkpoint):
+            now = self._identify(checkpoint)
+            if origin is None:  # The run has trained with another objective so far.
+                if checkpoint is not None and not job.world.broadcast_object(Path(checkpoint).is_dir()):
+                    raise _gone(checkpoint)
+                references.origin = now
+            elif now.checksum != origin.checksum:
+                raise _gone(checkpoint)
+            yield
+
+
+def _gone(checkpoint: str | None) -> ReferenceIsGone:
+    source = f"the files of {TASK_SETTINGS.start_keys[0]}" if checkpoint is None else checkpoint
+    return ReferenceIsGone(
+        "Some samples have no log-probability under the reference yet, and the weights that this run started from have "
+        f"changed or are gone. Restore {source}, or start a new run from this one with checkpoint.init_from."
+    )
+
+
+def keys_of(batch: Batch) -> Sequence[int]:
+    return cast(Sequence[int], batch["reference_keys"])
+
+
+def _updates_with_all_samples(loader: BatchLoader, position: int) -> float:
+    """The updates from `position` on after which no later one has anything new."""
+    if isinstance(loader.samples, Mix) or traits(loader.task).takes_previous:
+        return math.inf
+    epoch = len(loader.samples)
+    end_of_a_whole_epoch = (math.ceil(position / epoch) + 1) * epoch
+    return math.ceil((end_of_a_whole_epoch - position) / loader.batch_size)
+
+
+def _by_source(loader: BatchLoader) -> list[BatchLoader]:
+    """An evaluation takes the sources of a mix one after another."""
+    if not isinstance(loader.samples, Mix):
+        return [loader]
+    return [replace(loader, samples=source.samples) for source in loader.samples.sources.values()]
