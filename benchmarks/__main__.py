@@ -11,6 +11,8 @@ BENCHMARKS = (
     "torch_optim",
     "recipes",
     "sft",
+    "dpo",
+    "distill",
     "families",
     "scaling",
     "traffic",
@@ -41,8 +43,10 @@ def main() -> None:
         "--only", nargs="+", metavar="CASE", help="some of a benchmark's comparisons, such as stage1 or gpt"
     )
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the code runs")
-    parser.add_argument("--large", action="store_true", help="for families: models of twice the width")
-    parser.add_argument("--sweep", action="store_true", help="for families: all of TRL's settings, not only its best")
+    parser.add_argument("--large", action="store_true", help="for families and dpo: models of twice the width")
+    parser.add_argument(
+        "--sweep", action="store_true", help="for families and dpo: all of TRL's settings, not only its best"
+    )
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the charts there; needs matplotlib")
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="Tiny Shakespeare, for nanogpt, muon_loss and dropout"

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from benchmarks import tables
 from gacc.ops import backends, grouped, nf4
+from gacc.ops.cross_entropy import UNSCALED
+from gacc.ops.divergence import Divergence, Logits
+from gacc.ops.divergence import plain as plain_divergence
 from gacc.ops.dropout import Mask, keys
-from gacc.ops.kernels import bias_gelu, cross_entropy, dropout, rms_norm, rotary, swiglu, weighted_swiglu
+from gacc.ops.kernels import bias_gelu, cross_entropy, divergence, dropout, rms_norm, rotary, swiglu, weighted_swiglu
 from gacc.ops.kernels import grouped as grouped_kernels
 from gacc.ops.kernels import nf4 as nf4_kernel
 from gacc.ops.kernels.add_norm import AddNorm
@@ -167,6 +170,21 @@ def dropout_passes(device: torch.device, tiny: bool) -> list[Case]:
     mask = _mask(device, *x.shape)
     return [
         Case("dropout, either direction", 4 * x.numel(), lambda: dropout.run(x, mask, None), lambda: F.dropout(x, 0.1))
+    ]
+
+
+def divergence_pass(device: torch.device, tiny: bool) -> list[Case]:
+    rows, vocabulary = (1, 48) if tiny else (1024, 128256)
+    student, teacher = (Logits(_randn(device, rows, vocabulary), UNSCALED) for _ in range(2))
+    labels = torch.randint(vocabulary, (rows,), device=device)
+    leaf = student.values.clone().requires_grad_()
+    return [
+        Case(
+            "distillation, both directions",
+            10 * leaf.numel(),
+            lambda: divergence.run(student, teacher, labels, Divergence(), 1.0),
+            lambda: torch.autograd.grad(plain_divergence(leaf, teacher.values, labels, Divergence()).sum(), leaf),
+        )
     ]
 
 
@@ -353,6 +371,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], list[Case]]] = {
     "dropout, add and norm": functools.partial(norm_passes, drops=True),
     "add and norm": norm_passes,
     "cross-entropy": cross_entropy_passes,
+    "distillation": divergence_pass,
     "optimizers": optimizer_passes,
 }
 """The passes that share their tensors. Those of the layers are in bf16."""

@@ -47,11 +47,12 @@ PEERS = {
 }
 
 
-def _llama(vocab_size: int, tiny: bool) -> Any:
+def llama(vocab_size: int, tiny: bool, large: bool = False) -> Any:
     import transformers
 
-    layers = 1 if tiny else 24
-    width = 48 if tiny else 384
+    layers, width = (8, 768) if large else (24, 384)
+    if tiny:
+        layers, width = 1, 48
     config = transformers.LlamaConfig(
         vocab_size=vocab_size,
         num_hidden_layers=layers,
@@ -108,6 +109,28 @@ def _trl_row(chat: Any) -> dict[str, list[int]]:
     return {"input_ids": ids, "labels": labels}
 
 
+def trl_settings(config: Any, micro_batch: int) -> dict[str, Any]:
+    """The arguments that make any of TRL's trainers train as gacc does under `config`."""
+    return {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": config.batch.size // micro_batch,
+        "max_length": None,
+        "activation_checkpointing": False,
+        "bf16": False,
+        "use_cpu": True,
+        "learning_rate": config.optimizer.lr,
+        "weight_decay": 0.0,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "train_sampling_strategy": "sequential",
+        "max_steps": 10**6,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
 def trl_trainer(config: Any, model: Any, micro_batch: int, peft_config: Any = None, **settings: Any) -> Any:
     """`SFTTrainer` on gacc's token ids and labels, in their order. `settings` are more of `SFTConfig`'s."""
     import datasets
@@ -116,26 +139,7 @@ def trl_trainer(config: Any, model: Any, micro_batch: int, peft_config: Any = No
 
     datasets.disable_progress_bars()
     rows = [_trl_row(chat) for chat in make_task(config).dataset("train")]
-    arguments = SFTConfig(
-        tempfile.gettempdir(),
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=BATCH_SIZE // micro_batch,
-        max_length=None,
-        activation_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        learning_rate=config.optimizer.lr,
-        weight_decay=0.0,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
-        train_sampling_strategy="sequential",
-        max_steps=10**6,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        **settings,
-    )
+    arguments = SFTConfig(tempfile.gettempdir(), **trl_settings(config, micro_batch), **settings)
     return SFTTrainer(
         model,
         arguments,
@@ -162,11 +166,11 @@ def trl(tree: dict[str, Any], world: World, *, padding_free: bool, micro_batch: 
     model = transformers.AutoModelForCausalLM.from_pretrained(config.model.pretrained, **loading_options)
     trainer = trl_trainer(config, model, micro_batch, peft_config, padding_free=padding_free)
     if rank:
-        _copy_first_adapters(make_task(config), config, trainer.model)
+        copy_first_adapters(make_task(config), config, trainer.model)
     return GatedTrainer(trainer)
 
 
-def _copy_first_adapters(task: Any, config: Any, theirs: torch.nn.Module) -> None:
+def copy_first_adapters(task: Any, config: Any, theirs: torch.nn.Module) -> None:
     """Gives `peft` the matrices that gacc draws, so that the later losses agree too."""
     model = describe_model(task, config.seed)
     lora.adapt(task, model, config.lora, config.seed)
@@ -182,7 +186,7 @@ def main(options: argparse.Namespace) -> None:
         print("sft needs trl, peft and bitsandbytes: pip install -e '.[bench]'")
         return
     with tempfile.TemporaryDirectory() as name:
-        keys = write_workload(Path(name), functools.partial(_llama, tiny=options.tiny))
+        keys = write_workload(Path(name), functools.partial(llama, tiny=options.tiny))
         for method, more in METHODS.items():
             if is_chosen(method, options):
                 _compare_with_peers(method, composed(*keys, *more), options)

@@ -15,7 +15,7 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def trainers(title: str, figures: Mapping[str, Figures]) -> None:
+def trainers(title: str, figures: Mapping[str, Figures], timed: str = "an update") -> None:
     """The first trainer is gacc, whose speed is given over each of the others."""
     ours = next(iter(figures))
     rows = []
@@ -23,7 +23,7 @@ def trainers(title: str, figures: Mapping[str, Figures]) -> None:
         speed = "" if name == ours else figures[ours].speed_over(each)
         last_loss = f"{each.losses[-1]:.4f}"
         rows.append((name, each.timing(), megabytes(each.sent, 1), megabytes(each.peak), last_loss, speed))
-    table(title, ("trainer", "ms for an update", "MB sent", "peak MB", "last loss", f"speed of {ours}"), rows)
+    table(title, ("trainer", f"ms for {timed}", "MB sent", "peak MB", "last loss", f"speed of {ours}"), rows)
 
 
 def optimizers(title: str, figures: Mapping[str, Figures]) -> None:

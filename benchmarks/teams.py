@@ -39,6 +39,13 @@ class Synchronizes(Protocol):
 
 
 @runtime_checkable
+class Resets(Protocol):
+    """A step that must be set up anew for each turn, which is not timed."""
+
+    def reset(self) -> None: ...
+
+
+@runtime_checkable
 class OwnsLoop(Protocol):
     """A step whose updates run inside a loop of its own, on another thread than its calls."""
 
@@ -62,6 +69,8 @@ def _peak_bytes(world: World) -> int:
 
 def _take_turn(step: Step, world: World, steps: int) -> _Turn:
     synchronizes = isinstance(step, Synchronizes)
+    if isinstance(step, Resets):
+        step.reset()
     world.gather(None)
     started = time.perf_counter()
     written_before = bytes_written()

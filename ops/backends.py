@@ -7,6 +7,7 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import torch
 
 from gacc.ops import direct, dropout, fused, grouped, nf4
 from gacc.ops.cross_entropy import Scaling
+from gacc.ops.divergence import Divergence
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer, make_shard
 from gacc.ops.reference import TorchPasses
@@ -197,6 +199,21 @@ def _try_experts(mode: fused.Mode, dtype: torch.dtype, device: torch.device) -> 
     return [out, *torch.autograd.grad(out, leaves, slopes)]
 
 
+def _try_divergence(
+    mode: fused.Mode, dtype: torch.dtype, device: torch.device, settings: Divergence
+) -> list[torch.Tensor]:
+    """The teacher has fewer classes, and a cap."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        decoders = [torch.nn.Linear(96, classes).to(device, dtype) for classes in (4099, 4000)]
+        hidden = torch.randn(2, 3, 96).mul(4).to(device, dtype).requires_grad_()
+    student = fused.Projection(hidden[0], decoders[0])
+    teacher = fused.Projection(hidden[1], decoders[1], Scaling(3.0, 5.0))
+    with fused.using(mode):
+        loss = fused.linear_divergence(student, teacher, torch.arange(3, device=device) * 2049, settings)
+    return [loss, *torch.autograd.grad(loss, [hidden, *decoders[0].parameters()])]
+
+
 def check_layers(dtype: torch.dtype, device: torch.device) -> None:
     """Checks the kernels of the fused layers against their references, on scratch data."""
     for attempt in (_try_layers, _try_log_probs, _try_llama_layers, _try_dropout, _try_nf4):
@@ -206,6 +223,12 @@ def check_layers(dtype: torch.dtype, device: torch.device) -> None:
 def check_experts(dtype: torch.dtype, device: torch.device) -> None:
     """Checks the kernels of stacked experts against their references, on scratch data."""
     _compare(_try_experts, dtype, device, "grouped products")
+
+
+def check_divergence(dtype: torch.dtype, device: torch.device) -> None:
+    """Checks the kernel of distillation against its reference, on scratch data."""
+    for settings in Divergence(), Divergence(2.0, reverse=True, hard_weight=0.5):
+        _compare(partial(_try_divergence, settings=settings), dtype, device, "loss of distillation")
 
 
 def _compare(attempt: Callable[..., list[torch.Tensor]], dtype: torch.dtype, device: torch.device, what: str) -> None:

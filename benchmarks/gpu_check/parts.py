@@ -25,11 +25,12 @@ KERNEL_CHECK = [
     "tests/ops/test_backends.py::test_the_start_up_check_passes_sound_kernels_and_stops_a_wrong_one",
     "tests/ops/test_fused.py::test_the_start_up_check_covers_the_layers",
     "tests/ops/test_experts.py::test_the_start_up_check_finds_a_wrong_kernel",
+    "tests/ops/test_divergence.py::test_the_start_up_check_finds_a_wrong_kernel",
 ]
 PATHS = _files("launcher/training", "paths_on_gpu")
 KERNEL_TESTS = [
     *_files("ops", "bias_gelu", "llama_layers", "dropout", "fused", "backends", "direct", "nf4", "experts"),
-    *_files("ops", "delta_rule", "split_vocabulary"),
+    *_files("ops", "delta_rule", "split_vocabulary", "divergence"),
     *_files("ops/kernels", "passes"),
 ]
 TRAINING_TESTS = [
@@ -38,7 +39,8 @@ TRAINING_TESTS = [
     *_files("launcher/model", "heads", "batch_norm"),
     *_files("launcher/training", "changed_weights"),
     *_files("launcher/engine", "own_gradients"),
-    *_files("recipes/backbones", "attention"),
+    *_files("recipes/backbones", "attention", "shared_prefixes"),
+    *_files("recipes/preferences", "reference"),
     *_files("recipes/backbones/hf", "on_gpu"),
     *_files("recipes/sft", "precision"),
     *_files("recipes", "dropout", "activations"),
@@ -60,6 +62,7 @@ TESTED_BY = {
     ("norm", "total", "adam", "sgd"): "test_backends.py::test_each_kernel_matches_its_reference",
     ("add_norm",): "test_fused.py::test_add_norm_equals_float64_in_both_directions",
     ("cross_entropy",): "test_fused.py::test_the_projected_loss_equals_float64_in_both_directions",
+    ("divergence",): "test_divergence.py::test_the_loss_equals_float64_in_both_directions",
     ("rms_norm",): "test_llama_layers.py::test_rms_norm",
     ("rotary",): "test_llama_layers.py::test_rotary",
     ("swiglu",): "test_llama_layers.py::test_swiglu",

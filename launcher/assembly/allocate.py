@@ -27,7 +27,7 @@ from gacc.launcher.strategies.batch_loss import BatchLoss
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.runner import Runner, Sequential
 from gacc.launcher.task import has_batch_loss
-from gacc.launcher.task.abilities import HasExperts, supports, traits
+from gacc.launcher.task.abilities import HasExperts, HasTeacher, supports, traits
 from gacc.ops import backends, fused
 from gacc.ops.optimizers import Optimizer
 
@@ -149,6 +149,8 @@ def choose_backend(config: schema.Config, engine: Engine, optimizer: Optimizer, 
                 backends.check_layers(root.dtype, device)
             if settings.fused and experts.find(root.model):  # Their kernels take seconds to compile.
                 backends.check_experts(root.dtype, device)
+            if settings.fused and supports(root.task, HasTeacher):
+                backends.check_divergence(root.dtype, device)
         except backends.BackendError as error:
             raise GaccError(str(error)) from None
     if settings.fused:

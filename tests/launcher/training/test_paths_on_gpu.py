@@ -8,7 +8,10 @@ import json
 import os
 
 import pytest
+from safetensors.torch import save_file
 
+from gacc.recipes.backbones.llama.backbone import LlamaBackbone
+from gacc.recipes.backbones.spec import ModelSpec
 from tests.launcher.checkpoint.runs import go_each, rows, saved
 from tests.ranks import DEVICE
 from tests.recipes.data.chat import styles
@@ -72,6 +75,32 @@ def chats_for_experts(folder):
     return chats(folder, model_type="qwen3_moe", output_router_logits=True, **sizes)
 
 
+def preferences(target, **task):
+    def keys(folder):
+        rows = [row["messages"] for row in styles.conversations(40)]
+        made = [
+            {"prompt": turns[:-1], "chosen": turns[-1:], "rejected": [styles.assistant("no " * (1 + index % 9))]}
+            if target == "dpo"
+            else {"messages": turns, "label": index % 3 > 0}
+            for index, turns in enumerate(rows)
+        ]
+        own = chats(folder) | {"task._target_": f"gacc.recipes.preferences.{target}"}
+        own["task.data"]["path"] = write_rows(folder / "preferences.jsonl", made)
+        return own | {f"task.{key}": value for key, value in task.items()}
+
+    return keys
+
+
+def taught(folder):
+    """The teacher is a wider model with random weights."""
+    chats(teacher := folder / "teacher", hidden_size=64)
+    backbone = LlamaBackbone({"pretrained": str(teacher), "init": "random"})
+    model = backbone.blank(ModelSpec("causal", 256, backbone.stored_vocab_size(256), None))
+    save_file(model.state_dict(), teacher / "model.safetensors")
+    keys = {"task._target_": "gacc.recipes.distill.distill", "task.teacher": str(teacher), "task.hard_weight": 0.5}
+    return chats(folder) | keys
+
+
 def toy(target, **task):
     return lambda _: {"task._target_": target} | {f"task.{key}": value for key, value in task.items()}
 
@@ -90,6 +119,11 @@ PATHS = {
     "cuda graphs": (1, LLAMA, {"cuda_graphs": True, "train.steps": 6}),
     "packed conversations": (1, chats, {}),
     "log-probabilities": (1, chats, {"task.objective": "examples.own_objective.equal_replies.EqualReplies"}),
+    "dpo": (1, preferences("dpo"), {}),
+    "distillation": (1, taught, {}),
+    "kto at stage 3": (2, preferences("kto"), {"sharding.stage": 3}),
+    "orpo, compiled": (1, preferences("dpo", objective="orpo"), {"compile": True}),
+    "a quantised teacher at stage 3": (2, taught, {"lora.quantize": "nf4", "sharding.stage": 3}),
     "keyed dropout": (1, text("bert.BertTask", {"dropout": 0.2}), {"deterministic": True}),
     "stage 3": (2, LLAMA, {"sharding.stage": 3}),
     "context parallelism": (2, chats, {"parallel.context": 2, "eval.prompts": ["red fox"]}),

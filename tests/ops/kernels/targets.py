@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from gacc.ops import direct, dropout, fused, grouped, nf4
 from gacc.ops.cross_entropy import Scaling
+from gacc.ops.divergence import Divergence
 from gacc.ops.kernels import grouped as grouped_kernels
 from gacc.ops.optimizers import AdamW, Lamb, Sgd
 from gacc.ops.shard import Update
@@ -52,6 +53,11 @@ def call_every_kernel():
             hidden = normed if width == 1024 else normed + total
             fused.linear_cross_entropy(hidden[:, :8], decoder, torch.tensor([0, 1])).backward()
             fused.linear_log_probs(x[:, :8], decoder, torch.tensor([0, 1])).sum().backward()
+            student = fused.Projection(x[:, :8], decoder)
+            teacher = fused.Projection(x[:, :8], decoder, Scaling(0.5, 30.0 if dtype == FP16 else None))
+            settings = Divergence(2.0, dtype == FP32, 0.5 if width == 1024 else 0.0)
+            with torch.set_grad_enabled(width < 8192):
+                fused.linear_divergence(student, teacher, torch.tensor([0, 1]), settings)
             if width == 1024:
                 fused.linear_cross_entropy(x[:, :8], decoder, torch.tensor([0, 1]), Scaling(0.5, 30.0)).backward()
     # SmolLM2 and Llama 3 70B.

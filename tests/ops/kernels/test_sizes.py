@@ -11,12 +11,15 @@ from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from gacc.ops import kernels
+from gacc.ops.cross_entropy import UNSCALED
+from gacc.ops.divergence import Divergence, Logits
 from gacc.ops.dropout import Mask
 from gacc.ops.grouped import Routing, Rows, Term
 from gacc.ops.kernels import (
     add_norm,
     bias_gelu,
     cross_entropy,
+    divergence,
     dropout,
     grouped,
     nf4,
@@ -61,6 +64,7 @@ def launch_layers(rows, width):
 def launch_the_rest():
     logits, labels = empty(2**16, 128256), empty(2**16, dtype=torch.int64)
     cross_entropy.differentiate(logits, labels, cross_entropy.score(logits, labels)[0], empty())
+    divergence.run(*[Logits(logits, UNSCALED)] * 2, labels, Divergence(), 1.0)
     dropout.run(empty(1, 2**32), Mask(empty(1, dtype=torch.int32), empty(2**32, dtype=torch.int32), 1e-12), None)
     # The update kernels read their lengths from a table of int64, so no size changes their arguments.
     for optimizer in AdamW(), Sgd(0.9):
