@@ -13,7 +13,7 @@ import os
 import random
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from gacc.launcher.report.jsonl import JsonLines
 from gacc.launcher.report.records import Plan
 from gacc.launcher.training.run import Run
 
-UPDATES = 6
+UPDATES = 3
 METHODS = {"whole": [], "lora": ["lora.rank=16"]}
 MICRO_TOKENS = (4096, 512)
 """The recipe's own, which takes an update at once, and about three pairs."""
@@ -181,16 +181,21 @@ def _name(peer: Trl) -> str:
     return f"TRL, micro-batches of {peer.micro_batch}{', precomputed' if peer.precomputes else ''}"
 
 
+def _fastest(tree: dict[str, Any]) -> Trl:
+    """It tries one setting at a time, since all of them together would fill the machine's memory."""
+    by_seconds = {}
+    for peer in Trl(tree), Trl(tree, precomputes=False), Trl(tree, micro_batch=2), Trl(tree, micro_batch=4):
+        (figures,) = _timed({"": KeepingPages(peer)}, turns=1, warm_up=0).values()
+        print(f"{_name(peer)}: {figures.seconds:.1f} s, {tables.megabytes(figures.peak)} MB", flush=True)
+        by_seconds[figures.seconds] = peer
+    return by_seconds[min(by_seconds)]
+
+
 def _compare(method: str, tree: dict[str, Any], options: argparse.Namespace) -> None:
     print(f"\ntokens: {make_task(from_dict(tree)).describe()['tokens']}")
-    peer = Trl(tree)
-    if options.sweep:  # One at a time, since all of them together would fill the machine's memory.
-        seconds = {}
-        for candidate in (replace(peer, micro_batch=size, precomputes=x) for size in (1, 2, 8) for x in (True, False)):
-            (figures,) = _timed({"": KeepingPages(candidate)}, turns=2).values()
-            print(f"{_name(candidate)}: {figures.timing()} ms, {tables.megabytes(figures.peak)} MB", flush=True)
-            seconds[figures.seconds] = candidate
-        peer = seconds[min(seconds)]
-    for micro_tokens in MICRO_TOKENS[: 1 if options.tiny else None]:
-        figures = _timed({"gacc": Gacc(tree, micro_tokens), _name(peer): KeepingPages(peer)}, options.turns)
-        tables.trainers(f"+recipe=dpo, {method}, accumulation.micro_tokens={micro_tokens}", figures, "an epoch")
+    peer = _fastest(tree) if options.sweep else Trl(tree)
+    ours = {f"gacc, micro_tokens={size}": Gacc(tree, size) for size in MICRO_TOKENS[: 1 if options.tiny else None]}
+    figures = _timed(ours | {_name(peer): KeepingPages(peer)}, options.turns)
+    for name in ours:
+        pair = {name: figures[name], _name(peer): figures[_name(peer)]}
+        tables.trainers(f"+recipe=dpo, {method}", pair, "an epoch")

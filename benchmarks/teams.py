@@ -162,7 +162,7 @@ def compare(
             name: _Team(stack, trainer, 1 if name in alone else ranks, device, threads)
             for name, trainer in trainers.items()
         }
-        for team in teams.values():
+        for team in teams.values() if warm_up else ():
             team.run(warm_up)
         order = list(teams.values())
         for _ in range(turns):

@@ -14,6 +14,7 @@ from gacc.launcher.model import frozen_teacher, routing
 from gacc.launcher.model.first_weights import Start
 from gacc.launcher.parallel.groups import Groups
 from gacc.launcher.task import Batch, Divisible, Gather, Mixture, Split, TokenWise, Vocabulary, abilities, has_method
+from gacc.launcher.task.comparing import HasFigures, NeedsUpdateMean
 from gacc.launcher.task.inheritance import overrides, still_holds, trait
 from gacc.recipes import generation, summary, vocabulary
 from gacc.recipes.backbones.backbone import Backbone, State
@@ -59,7 +60,7 @@ class TextTask:
         self.objective = objective
         self.corpus = corpus
         self.data = corpus.data
-        self._teacher = taught_by
+        self._taught_by = taught_by
         self._context = Context(corpus, backbone)
         checks.check_methods(objective)
         self._objective_identity = choice.identity(objective)  # Now, before training can change an attribute.
@@ -77,7 +78,7 @@ class TextTask:
         if method in ("divisible", "parallelise"):  # Another model or loss may need whole rows and whole weights.
             return not overrides(self, "model", "loss", "metrics", "predict", "next_tokens", "stages")
         if method in ("verify", "verify_stage"):
-            return overrides(self.backbone, method) or self._teacher is not None
+            return overrides(self.backbone, method) or self._taught_by is not None
         if method == "metrics":
             return still_holds(self.objective, "metrics", "count")
         if method == "length":
@@ -87,7 +88,7 @@ class TextTask:
         if method in ("log_probs", "scored_batches"):
             return self.objective.has_reference
         if method in ("teacher_model", "teacher_flops"):
-            return self._teacher is not None
+            return self._taught_by is not None
         return True
 
     @trait
@@ -126,7 +127,7 @@ class TextTask:
     @trait
     def replayable(self) -> bool:
         # A replay would have the fields that the launcher gave to the batch that was recorded.
-        return self.keys_own_dropout and self._teacher is None and not has_method(self.objective, "figures")
+        return self.keys_own_dropout and self._taught_by is None and not has_method(self.objective, "figures")
 
     @trait
     def needs_trial(self) -> bool:
@@ -168,29 +169,29 @@ class TextTask:
         return self.backbone.blank(self.model_spec(read_data=False))
 
     def initialise(self, name: str, shape: tuple[int, ...]) -> Start:
-        if self._teacher is not None and frozen_teacher.owns(name):
-            return self._teacher.backbone.initialise(name.removeprefix(frozen_teacher.PREFIX), shape)
+        if self._taught_by is not None and frozen_teacher.owns(name):
+            return self._taught_by.backbone.initialise(name.removeprefix(frozen_teacher.PREFIX), shape)
         return self.backbone.initialise(name, shape)
 
     def teacher_model(self, is_blank: bool) -> nn.Module:
-        assert self._teacher is not None
-        teacher = self._teacher.build(self.model_spec(read_data=not is_blank), is_blank)
+        assert self._taught_by is not None
+        teacher = self._taught_by.build(self.model_spec(read_data=not is_blank), is_blank)
         self._pad_for_teacher()
         return teacher
 
     def teacher_flops(self, teacher: nn.Module) -> float:
-        assert self._teacher is not None
-        return self._teacher.backbone.flops_per_token(teacher, self.objective.workload(self._context)) / 3
+        assert self._taught_by is not None
+        return self._taught_by.backbone.flops_per_token(teacher, self.objective.workload(self._context)) / 3
 
     def _pad_for_teacher(self) -> None:
         """Both models take the same batches, so those are padded if either needs that."""
-        if self._teacher is not None and self.backbone.why_unpackable is None:
-            reason = self._teacher.backbone.why_unpackable
+        if self._taught_by is not None and self.backbone.why_unpackable is None:
+            reason = self._taught_by.backbone.why_unpackable
             self.backbone.why_unpackable = None if reason is None else f"in its teacher, {reason}"
 
     def verify(self, model: Any) -> None:
-        if self._teacher is not None:
-            self._teacher.verify(self.model_spec(), model)
+        if self._taught_by is not None:
+            self._taught_by.verify(self.model_spec(), model)
         with frozen_teacher.left_out(model):
             self.backbone.verify(self.model_spec(), model)
         self._pad_for_teacher()
@@ -199,8 +200,8 @@ class TextTask:
         own = stage.stage if isinstance(stage, LastStage) else stage
         if not all(gather(isinstance(own, Stage))):  # A subclass may have stages of its own.
             return
-        if self._teacher is not None and isinstance(own, TaughtStage):
-            self._teacher.verify_stage(self.model_spec(), own, gather)
+        if self._taught_by is not None and isinstance(own, TaughtStage):
+            self._taught_by.verify_stage(self.model_spec(), own, gather)
             own = own.student
         self.backbone.verify_stage(self.model_spec(), cast(Stage, own), gather)
         self._pad_for_teacher()
@@ -209,7 +210,7 @@ class TextTask:
         teacher = frozen_teacher.of(model)
         with frozen_teacher.left_out(model):
             own = self.backbone.blocks(model)
-        return own if self._teacher is None or teacher is None else own + self._teacher.backbone.blocks(teacher)
+        return own if self._taught_by is None or teacher is None else own + self._taught_by.backbone.blocks(teacher)
 
     def token_wise(self, model: Any) -> list[TokenWise]:
         with frozen_teacher.left_out(model):
@@ -219,18 +220,18 @@ class TextTask:
         workload = self.objective.workload(self._context)
         with frozen_teacher.left_out(model):
             stages = self.backbone.stages(model, count, workload)
-        *early, last = stages if self._teacher is None else self._teacher.stages(model, stages, workload)
+        *early, last = stages if self._taught_by is None else self._taught_by.stages(model, stages, workload)
         return [*early, LastStage(last, self.objective)]
 
     def divisible(self, model: Any) -> Divisible:
         with frozen_teacher.left_out(model):
             own = self.backbone.divisible(model)
-        return own if self._teacher is None else self._teacher.divisible(model, own)
+        return own if self._taught_by is None else self._taught_by.divisible(model, own)
 
     def parallelise(self, model: Any, groups: Groups) -> list[str]:
         with frozen_teacher.left_out(model):
-            notes = self.backbone.parallelise(model, groups, splits_vocabulary=self._teacher is None)
-        return notes if self._teacher is None else notes + self._teacher.parallelise(model, groups)
+            notes = self.backbone.parallelise(model, groups, splits_vocabulary=self._taught_by is None)
+        return notes if self._taught_by is None else notes + self._taught_by.parallelise(model, groups)
 
     def untrained(self, model: Any) -> list[str]:
         return vocabulary.grown_parameters(self.backbone, self.corpus, model) + self.backbone.new_parameters(model)
@@ -252,8 +253,8 @@ class TextTask:
         if self.data.mask_documents:
             self.corpus.document_marks()  # Refuses a tokenizer that has none.
         self.corpus.require_ids_below(size)
-        if self._teacher is not None and split == "train":
-            self._teacher.require_same_ids(self.corpus, self.model_spec())
+        if self._taught_by is not None and split == "train":
+            self._taught_by.require_same_ids(self.corpus, self.model_spec())
         return self.corpus.dataset(split)
 
     def length(self, sample: Any) -> int:
@@ -283,7 +284,7 @@ class TextTask:
 
     def eval_fingerprint(self) -> str:
         """Another objective gives other scores, which must not be compared with the best so far."""
-        teacher = "" if self._teacher is None else f" from {self._teacher.name}"
+        teacher = "" if self._taught_by is None else f" from {self._taught_by.name}"
         return self.corpus.eval_fingerprint() + self._objective_identity + teacher
 
     def prepare(self) -> None:
@@ -291,8 +292,8 @@ class TextTask:
         if source is not None:
             source.weights_folder()
             source.files_folder()
-        if self._teacher is not None:
-            self._teacher.fetch()
+        if self._taught_by is not None:
+            self._taught_by.fetch()
         self.dataset("train")
         self.dataset("eval")
 
@@ -310,7 +311,7 @@ class TextTask:
 
     def _taught_outputs(self, model: Any, batch: Batch) -> Outputs:
         """The teacher runs first, so that its activations are gone before the student keeps any."""
-        of_teacher = None if self._teacher is None else self._teacher.outputs(model, batch)
+        of_teacher = None if self._taught_by is None else self._taught_by.outputs(model, batch)
         outputs = self.backbone.outputs(model, batch)
         outputs.teacher = of_teacher
         return outputs
@@ -322,13 +323,13 @@ class TextTask:
         return cast(ScoresReplies, self.objective).scored_batches(batch)
 
     def update_sum(self, batch: Batch, log_probs: Callable[[Batch], Tensor | None]) -> Tensor | float | None:
-        return cast(abilities.NeedsUpdateMean, self.objective).update_sum(batch, log_probs)
+        return cast(NeedsUpdateMean, self.objective).update_sum(batch, log_probs)
 
     def summed_names(self) -> Sequence[str]:
-        return cast(abilities.HasFigures, self.objective).summed_names()
+        return cast(HasFigures, self.objective).summed_names()
 
     def figures(self, means: Mapping[str, float]) -> Mapping[str, float]:
-        return cast(abilities.HasFigures, self.objective).figures(means)
+        return cast(HasFigures, self.objective).figures(means)
 
     def expert_mixture(self) -> Mixture | None:
         return self.backbone.mixture
@@ -363,7 +364,7 @@ class TextTask:
 
     def describe(self) -> dict[str, str]:
         lines = summary.of_run(self.objective, self._context, self.model_spec())
-        return lines if self._teacher is None else lines | self._teacher.describe(self.model_spec())
+        return lines if self._taught_by is None else lines | self._taught_by.describe(self.model_spec())
 
     def signature(self) -> dict[str, str]:
         return {"data.tokenizer": self.corpus.tokenizer.vocabulary_digest} | self.backbone.signature(self.model_spec())
@@ -379,11 +380,11 @@ class TextTask:
             self._try_packing_teacher()
         lines, notes = summary.of_plan(self.objective, self._context, read_data)
         lines |= self.objective.summary_lines(self._context)
-        return lines if self._teacher is None else lines | self._teacher.describe(spec), notes
+        return lines if self._taught_by is None else lines | self._taught_by.describe(spec), notes
 
     def _try_packing_teacher(self) -> None:
-        if self._teacher is not None:
-            self._teacher.try_packing(self.model_spec(read_data=False))
+        if self._taught_by is not None:
+            self._taught_by.try_packing(self.model_spec(read_data=False))
             self._pad_for_teacher()
 
     def outline(self, samples: int, tokens: int | None = None) -> tuple[nn.Module, Batch]:

@@ -27,7 +27,8 @@ from gacc.launcher.strategies.batch_loss import BatchLoss
 from gacc.launcher.strategies.clipping import Clip, GlobalClip, LocalClip
 from gacc.launcher.strategies.runner import Runner, Sequential
 from gacc.launcher.task import has_batch_loss
-from gacc.launcher.task.abilities import HasExperts, HasTeacher, supports, traits
+from gacc.launcher.task.abilities import HasExperts, supports, traits
+from gacc.launcher.task.comparing import HasTeacher
 from gacc.ops import backends, fused
 from gacc.ops.optimizers import Optimizer
 

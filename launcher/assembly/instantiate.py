@@ -28,7 +28,8 @@ from gacc.launcher.model import (
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.task import Task, has_method, takes
-from gacc.launcher.task.abilities import HasTeacher, supports, traits
+from gacc.launcher.task.abilities import supports, traits
+from gacc.launcher.task.comparing import HasTeacher
 
 _NEEDS = {
     "task": ("model", "dataset", "collate", "count"),

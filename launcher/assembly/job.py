@@ -57,7 +57,8 @@ from gacc.launcher.strategies.scaler import Scaler
 from gacc.launcher.strategies.schedule import Schedule, checked_rate
 from gacc.launcher.strategies.sharding import Sharding
 from gacc.launcher.task import Task
-from gacc.launcher.task.abilities import CountsFlops, Describes, HasReference, Verifies, VerifiesStages, pads, supports
+from gacc.launcher.task.abilities import CountsFlops, Describes, Verifies, VerifiesStages, pads, supports
+from gacc.launcher.task.comparing import HasReference
 from gacc.ops.average import MovingAverage
 from gacc.ops.layout import TensorSpec
 from gacc.ops.optimizers import Optimizer

@@ -31,7 +31,8 @@ from gacc.launcher.model.first_weights import FirstWeights, WeightSource
 from gacc.launcher.model.linear_layers import is_transposed
 from gacc.launcher.model.quantising import Quantising
 from gacc.launcher.task import Task, Vocabulary
-from gacc.launcher.task.abilities import HasTeacher, HasVocabulary, supports, traits
+from gacc.launcher.task.abilities import HasVocabulary, supports, traits
+from gacc.launcher.task.comparing import HasTeacher
 
 _SHOWN = 12
 """The most kinds of layer that the summary names."""

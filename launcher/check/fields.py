@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from gacc.launcher.model import routing
 from gacc.launcher.task import Batch, Task
-from gacc.launcher.task.abilities import HasReference, NeedsUpdateMean, supports
+from gacc.launcher.task.abilities import supports
+from gacc.launcher.task.comparing import HasReference, NeedsUpdateMean
 
 Call = Callable[[str, Batch, bool], Any]
 """Runs a method of the task on a batch, in the run's precision or else in fp32."""

@@ -131,6 +131,7 @@ def _compare_updates(job: Job, observer: Observer, comparison: Comparison | None
     loader = job.state.train
     has_fault = finds_fault(partial(Comparison.start, state=observer.state()))
     stream = loader.stream()
+    job.state.eval = None  # The check evaluates nothing, so the reference need not cover that data.
     reference_pass = ReferencePass(job)
     attempts = 0
     applied = 0
@@ -139,7 +140,8 @@ def _compare_updates(job: Job, observer: Observer, comparison: Comparison | None
         draws = _draws(loader, attempts * loader.batch_size, loader.batch_size)
         if is_whole:
             micro_batches = [[draws]]
-        if not reference_pass.cover(attempts * loader.batch_size, updates - applied, not applied, with_eval=False):
+        position = attempts * loader.batch_size
+        if reference_pass.lacks(position) and not reference_pass.cover(position, updates - applied, not applied):
             raise KeyboardInterrupt
         seen = observer.attempt(next(stream), applied)
         has_fault = finds_fault(partial(Comparison.attempt, seen=seen, draws=draws, micro_batches=micro_batches))

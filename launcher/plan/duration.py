@@ -17,7 +17,8 @@ from gacc.launcher.plan.records import Duration
 from gacc.launcher.plan.workload import Workload
 from gacc.launcher.strategies.pipeline import idle_share
 from gacc.launcher.task import Batch, has_batch_loss
-from gacc.launcher.task.abilities import CountsFlops, CountsTokens, HasReference, runs_forward_twice, supports, traits
+from gacc.launcher.task.abilities import CountsFlops, CountsTokens, runs_forward_twice, supports, traits
+from gacc.launcher.task.comparing import HasReference
 
 UTILISATION = 0.4
 """The share of its peak that a GPU is taken to reach while it has work."""

@@ -84,16 +84,3 @@ class Task(Protocol):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """The sum of the loss terms, in fp32."""
-
-
-class Figures:
-    """Where a loss leaves the sums that `HasFigures` names. A batch has one only if it counts."""
-
-    def __init__(self) -> None:
-        self.sums: Mapping[str, Tensor] = {}
-
-    @staticmethod
-    def report(batch: Batch, sums: Mapping[str, Tensor]) -> None:
-        figures: Any = batch.get("figures")
-        if figures is not None:
-            figures.sums = {name: total.detach().double() for name, total in sums.items()}

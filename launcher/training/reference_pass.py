@@ -32,7 +32,8 @@ from gacc.launcher.io import text
 from gacc.launcher.io.progress import progress
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.task import Batch
-from gacc.launcher.task.abilities import HasReference, traits
+from gacc.launcher.task.abilities import traits
+from gacc.launcher.task.comparing import HasReference
 from gacc.launcher.training import starting_weights
 
 log = logging.getLogger(__name__)
@@ -58,28 +59,46 @@ class ReferencePass:
         self._writes = writes and folder is not None and job.world.rank == 0
         self._covered: float = math.inf if job.state.references is None else 0
         """The position in the training data up to which nothing is missing."""
-        self._has_read = False
+        self._is_open = False
+        self._computed = 0
+        self._seconds = 0.0
 
-    def cover(self, position: int, updates: int, is_at_start: bool, with_eval: bool = True) -> bool:
-        """Makes sure of the values for the update at `position`. If it has to look, it covers that many updates.
+    def lacks(self, position: int) -> bool:
+        """Whether the update that starts there may lack values."""
+        return position + self._job.state.train.batch_size > self._covered
+
+    def cover(self, position: int, updates: int, is_at_start: bool) -> bool:
+        """Makes sure of the values for that many updates from `position` on, and at first for the evaluation data.
 
         `is_at_start` says that the model has the weights that the run started from. False if a signal cut it short.
         """
         state = self._job.state
-        size = state.train.batch_size
-        if position + size <= self._covered:
+        if state.references is None:
             return True
-        if not self._has_read:
+        size = state.train.batch_size
+        loaders = []
+        if not self._is_open:
             self._open(is_at_start)
-        count = int(min(updates, _updates_with_all_samples(state.train, position)))
-        loaders = _by_source(state.eval) if with_eval and state.eval is not None and not self._covered else []
-        total = count + sum(math.ceil(len(loader.samples) / size) for loader in loaders)
-        training = itertools.islice(state.train.stream(position), count) if count else ()
+            loaders = [] if state.eval is None else _by_source(state.eval)
+        needed = int(min(updates, _updates_with_all_samples(state.train, position)))
+        known = int(min(max(self._covered - position, 0) / size, needed))
+        training: Iterable[Sequence[MicroBatch]] = ()
+        if known < needed:
+            training = itertools.islice(state.train.stream(position + known * size), needed - known)
         held_out = itertools.chain.from_iterable(loader.once() for loader in loaders)
+        total = needed - known + sum(math.ceil(len(loader.samples) / size) for loader in loaders)
         with setback.during("evaluating"):
             is_whole = self._run(itertools.chain(training, held_out), total, is_at_start)
-        self._covered = math.inf if count < updates else position + count * size
+        self._covered = math.inf if needed < updates else position + needed * size
         return is_whole
+
+    def report(self) -> None:
+        """Logs what has been computed since the last report."""
+        if self._computed:
+            seconds = text.duration(self._seconds)
+            log.info("Computed the reference's log-probabilities of %s replies in %s", f"{self._computed:,}", seconds)
+        self._computed = 0
+        self._seconds = 0.0
 
     def _open(self, is_at_start: bool) -> None:
         references = self._job.state.references
@@ -87,7 +106,7 @@ class ReferencePass:
         if is_at_start:
             earlier = references.origin
             references.origin = self._identify(references.checkpoint if earlier is None else earlier.checkpoint)
-        self._has_read = True
+        self._is_open = True
         if self._folder is not None and references.origin is not None:
             entries = stored.read(self._folder, references.origin) if self._job.world.rank == 0 else stored.NONE
             references.extend(self._job.world.broadcast_object(entries))
@@ -107,7 +126,6 @@ class ReferencePass:
         assert references is not None
         started = time.monotonic()
         kept_at = started
-        computed = 0
         has_weights = is_at_start
         is_stopped = False
         with contextlib.ExitStack() as stack:
@@ -127,15 +145,13 @@ class ReferencePass:
                     for values in job.world.gather(self._compute(micro_batches, sorted(missing))):
                         references.add(values)
                 if time.monotonic() - kept_at >= KEEP_SECONDS:
-                    computed += self._keep()
+                    self._keep()
                     kept_at = time.monotonic()
                 if job.world.rank == 0:
                     bar(1)
-            computed += self._keep()
+            self._keep()
         job.world.gather(None)  # Rank 0 may be slow to write.
-        if computed:
-            seconds = text.duration(time.monotonic() - started)
-            log.info("Computed the reference's log-probabilities of %s replies in %s", f"{computed:,}", seconds)
+        self._seconds += time.monotonic() - started
         return not is_stopped
 
     def _scored(self, micro_batch: MicroBatch) -> Sequence[Batch]:
@@ -165,15 +181,15 @@ class ReferencePass:
                 found.append((keys_of(batch), values))
         return {key: value for keys, values in found for key, value in zip(keys, values.tolist(), strict=True)}
 
-    def _keep(self) -> int:
-        """Writes the new values. Returns how many there were."""
+    def _keep(self) -> None:
+        """Writes the new values."""
         references = self._job.state.references
         assert references is not None
         entries = references.settle()
         if len(entries) and self._writes:
             assert self._folder is not None and references.origin is not None
             stored.write(self._folder, references.origin, entries)
-        return len(entries)
+        self._computed += len(entries)
 
     @contextlib.contextmanager
     def _starting_weights(self) -> Iterator[None]:

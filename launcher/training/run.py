@@ -90,11 +90,13 @@ class Run:
         stream = job.state.train.stream(self._progress.position)
         dropout_guard = DropoutGuard(job)
         job.world.gather(None)  # Rank 0 may be slow to open its loggers.
-        if not self._has_references():
+        if not self._prepare():
             return ending.outcome(job, StopReason.SIGNAL, self._callbacks.run.folder)
         self._start()
         watchdog.start_clock(job.world)
-        while not self._is_over() and self._has_references():
+        while not self._is_over():
+            if self._reference.lacks(self._progress.position) and not self._cover():  # Skipped updates use up samples.
+                break
             with dropout_guard.watching(), self._profiler.attempt():
                 requests = self.attempt(stream)
             self._refitting.keep()
@@ -107,22 +109,33 @@ class Run:
         reason = ending.reason(job)
         return self._finish(StopReason.SIGNAL if reason is None else reason)
 
-    def _has_references(self) -> bool:
-        """Computes those that the rest of the run lacks. False if a signal cuts that short."""
+    def _prepare(self) -> bool:
+        """Refuses what would fail later, and computes the reference's values. False if a signal cuts that short."""
+        job = self._job
         progress = self._progress
-        if self._is_over() and progress.evaluated == progress.step:
-            return True
-        updates = 0 if self._is_over() else self._job.steps - progress.step
-        return self._reference.cover(progress.position, updates, is_at_start=progress.step == 0)
+        sampling.check(job)
+        if self._is_over():
+            return progress.evaluated == progress.step or self._cover(updates=0)
+        # A new run tries its evaluation before the bulk of the reference's pass, which may take hours.
+        if not (self._cover() if progress.step else self._reference.cover(progress.position, 1, is_at_start=True)):
+            return False
+        best.check(job, callbacks_may_log=self._callbacks.has("on_eval"))
+        return self._cover()
+
+    def _cover(self, updates: int | None = None) -> bool:
+        """Computes the reference's values for that many updates, or for the rest of the run."""
+        progress = self._progress
+        if updates is None:
+            updates = self._job.steps - progress.step
+        is_whole = self._reference.cover(progress.position, updates, is_at_start=progress.step == 0)
+        self._reference.report()
+        return is_whole
 
     def _start(self) -> None:
-        """Refuses what would fail later, calls `on_start`, and makes an evaluation that a stop left out."""
+        """Calls `on_start`, and makes an evaluation that a stop left out."""
         job = self._job
         progress = self._progress
         as_saved = (progress.evaluated, progress.stopped)
-        sampling.check(job)
-        if not self._is_over():
-            best.check(job, callbacks_may_log=self._callbacks.has("on_eval"))
         if self._refitting.repeats_start and job.is_resumed:
             self._row("log", "on_start")
         else:

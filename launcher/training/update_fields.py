@@ -11,8 +11,9 @@ from gacc.launcher.assembly.job import Job
 from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.distributed.mesh import TOKENS
 from gacc.launcher.io.trace import phase
-from gacc.launcher.task import Batch, Figures
-from gacc.launcher.task.abilities import HasFigures, HasReference, NeedsUpdateMean, supports
+from gacc.launcher.task import Batch
+from gacc.launcher.task.abilities import supports
+from gacc.launcher.task.comparing import Figures, HasFigures, HasReference, NeedsUpdateMean
 from gacc.launcher.training.reference_pass import keys_of
 from gacc.ops.shard import upload
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.data.previous import WithPrevious
-from gacc.launcher.task import Batch, Figures
+from gacc.launcher.task import Batch
+from gacc.launcher.task.comparing import Figures
 from gacc.recipes.backbones.backbone import Backbone
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.data.chat.tokens import Chat

@@ -116,7 +116,7 @@ class Scores(Protocol):
 
 
 class ScoresReplies(Protocol):
-    """`HasReference` in launcher/task/abilities.py explains these."""
+    """`HasReference` in launcher/task/comparing.py explains these."""
 
     def log_probs(self, outputs: Outputs, batch: Batch) -> Tensor: ...
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gacc.launcher.task import Batch, Figures
+from gacc.launcher.task import Batch
+from gacc.launcher.task.comparing import Figures
 from gacc.recipes.backbones.backbone import Backbone
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.data.corpora import pair_corpus

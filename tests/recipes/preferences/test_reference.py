@@ -66,13 +66,13 @@ def test_it_is_the_sft_run_that_dpo_starts_from(source, tmp_path, first_method, 
 
 
 def _stop_in_the_pass(number, world):
-    """Signals this process after the second update's forward, whose values are then kept or not."""
+    """Signals this process in the forward after those of the first update and the evaluation data."""
     reference_pass.KEEP_SECONDS = 0
     log_probs, calls = ReplyObjective.log_probs, []
 
     def counted(*arguments):
         calls.append(None)
-        if len(calls) == 2:
+        if len(calls) == 3:
             if number != signal.SIGKILL:
                 reference_pass.signals.stop_requested = lambda: True
             else:
@@ -82,7 +82,7 @@ def _stop_in_the_pass(number, world):
     ReplyObjective.log_probs = counted
 
 
-@pytest.mark.parametrize(("number", "kept"), [(signal.SIGKILL, 10), (signal.SIGTERM, 20)])
+@pytest.mark.parametrize(("number", "kept"), [(signal.SIGKILL, 18), (signal.SIGTERM, 28)])
 def test_its_values_survive_a_kill_and_are_computed_once(source, tmp_path, number, kept):
     keys = preferences.keys_of("dpo", source) | {"train.steps": 12, "data.shuffle": True}
     with contextlib.suppress(RuntimeError):
@@ -100,7 +100,7 @@ def test_values_of_another_model_or_of_a_damaged_file_are_never_used(source, tmp
     shutil.rmtree(run / "checkpoints")
     edit_weights(model, lambda weights: {name: 1.01 * x for name, x in weights.items()})
     go_each(1, [(run, keys | {"train.steps": 2}), (tmp_path / "whole", keys)])
-    (kept,) = (run / "reference").iterdir()
+    kept, _ = (run / "reference").iterdir()
     kept.write_bytes(kept.read_bytes()[:-1] + b"\1")
     go(1, run, keys)
     assert "is damaged" in log(run) and rows(run)[0]["reward_margin"] == 0
@@ -114,6 +114,12 @@ def test_values_of_another_model_or_of_a_damaged_file_are_never_used(source, tmp
     assert score(configure(keys | {"run.dir": str(run)}), ALONE).scores["eval_loss"] == rows(run)[-1]["eval_loss"]
     error = go(1, run, keys | {"train.steps": 4})
     assert "have changed or are gone. Restore the files of model.pretrained" in str(error) and "step-3" in names(run)
+
+
+def test_a_wrong_metric_is_refused_before_the_bulk_of_the_pass(source, tmp_path):
+    error = go(1, tmp_path, preferences.keys_of("dpo", source) | {"eval.metric": "reward_acuracy"})
+    assert "Did you mean reward_accuracy" in str(error)
+    assert sum(path.stat().st_size for path in (tmp_path / "reference").iterdir()) == 16 * 2 * (5 + 4)
 
 
 def test_skipped_updates_a_mix_and_a_branch_get_their_values(source, tmp_path):
