@@ -13,7 +13,7 @@ from gacc.launcher.data.stream import Stream
 from gacc.launcher.errors import InputError
 from gacc.launcher.strategies.accumulation import Accumulation, EvenSplit, checked_deal, checked_split, deals
 from gacc.launcher.task import Batch, Task
-from gacc.launcher.task.abilities import HasLengths, supports
+from gacc.launcher.task.abilities import HasLengths, supports, traits
 from gacc.launcher.task.calls import required_arguments
 
 
@@ -47,6 +47,8 @@ def make_loader(
     config: Config, task: Task, samples: Sequence[Any], accumulation: Accumulation, size: int, rank: int, ranks: int
 ) -> BatchLoader:
     """The training loader of one of `ranks` data-parallel ranks, for updates of `size` samples."""
+    if traits(task).takes_previous and size < 2:
+        raise InputError("batch.size must be at least 2, since the objective compares each sample with another one.")
     by_length = None
     if deals_by_length(config, task, accumulation):
         by_length = partial(checked_deal, accumulation, ranks=ranks)

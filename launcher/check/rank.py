@@ -141,7 +141,7 @@ def _compare_updates(job: Job, observer: Observer, comparison: Comparison | None
         if is_whole:
             micro_batches = [[draws]]
         position = attempts * loader.batch_size
-        if reference_pass.lacks(position) and not reference_pass.cover(position, updates - applied, not applied):
+        if reference_pass.lacks(position) and not reference_pass.cover(position, updates - applied, applied):
             raise KeyboardInterrupt
         seen = observer.attempt(next(stream), applied)
         has_fault = finds_fault(partial(Comparison.attempt, seen=seen, draws=draws, micro_batches=micro_batches))

@@ -38,7 +38,7 @@ class References:
     def __init__(self) -> None:
         self.origin: Origin | None = None
         self.checkpoint: str | None = None
-        """The checkpoint that `checkpoint.init_from` has just loaded."""
+        """The checkpoint that was loaded last."""
         self._keys = np.empty(0, np.int64)
         self._values = np.empty(0, np.float64)
         self._recent: dict[int, float] = {}

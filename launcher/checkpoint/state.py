@@ -175,10 +175,10 @@ class TrainState:
                 averages = placements.Parts(reader.of_kind(AVERAGE), placed)
                 for piece, average in zip(self.shard.pieces, self.ema.values, strict=True):
                     averages.fill(piece.name, piece.local_offset, average)
-        if self.references is not None and not exact:
+        if self.references is not None:
             self.references.checkpoint = str(reader.folder.resolve())
-        elif self.references is not None and "reference" in reader.manifest.states:
-            self.references.origin = Origin(**reader.manifest.states["reference"])
+            if exact and "reference" in reader.manifest.states:
+                self.references.origin = Origin(**reader.manifest.states["reference"])
         tensors.load_untrained(self.model, own, reader)
         self.mesh.world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
         self.engine.publish()

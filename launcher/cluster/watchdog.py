@@ -35,6 +35,18 @@ def start_clock(world: World) -> None:
     _is_clock_running = True
 
 
+@contextlib.contextmanager
+def clock(is_running: bool) -> Iterator[None]:
+    """Runs or stops the clock meanwhile, for steady work inside start-up, or for loading inside a run."""
+    global _is_clock_running
+    before = _is_clock_running
+    _is_clock_running = is_running
+    try:
+        yield
+    finally:
+        _is_clock_running = before
+
+
 def beat() -> None:
     """Marks progress."""
     global _beats

@@ -230,7 +230,7 @@ def score(config: Config, world: World) -> Outcome:
     watchdog.start_clock(world)
     with job.changes.following():
         run = None if reader is None else run_folder.run_of(reader.folder)
-        if not ReferencePass(job, run).cover(0, 0, is_at_start=reader is None):
+        if not ReferencePass(job, run).cover(0, 0, step):
             return Outcome(step, finished=False, stop_reason=StopReason.SIGNAL)
         scores = {} if job.state.eval is None else evaluate(job)
         return Outcome(step, scores=scores, samples=sampling.sample(job))

@@ -12,7 +12,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -23,11 +23,9 @@ from gacc.launcher.assembly.job import Job
 from gacc.launcher.checkpoint import references as stored
 from gacc.launcher.checkpoint.references import Origin
 from gacc.launcher.cluster import setback, signals, watchdog
-from gacc.launcher.config.schema import TASK_SETTINGS
 from gacc.launcher.data.loader import BatchLoader, MicroBatch
 from gacc.launcher.data.mix import Mix
 from gacc.launcher.distributed.mesh import TOKENS
-from gacc.launcher.errors import InputError, SavesFirst
 from gacc.launcher.io import text
 from gacc.launcher.io.progress import progress
 from gacc.launcher.model.modes import evaluating
@@ -44,10 +42,6 @@ _SHAPING = ("model", "lora", "precision")
 """The config's keys that decide what the starting weights compute."""
 
 
-class ReferenceIsGone(InputError, SavesFirst):
-    """Values are missing, and the weights that the run started from are no longer to be had."""
-
-
 class ReferencePass:
     """Every rank makes the same calls. They do nothing for a task that has no reference."""
 
@@ -60,6 +54,8 @@ class ReferencePass:
         self._covered: float = math.inf if job.state.references is None else 0
         """The position in the training data up to which nothing is missing."""
         self._is_open = False
+        self._first_step = 0
+        """The step at which the model has the reference's weights."""
         self._computed = 0
         self._seconds = 0.0
 
@@ -67,10 +63,10 @@ class ReferencePass:
         """Whether the update that starts there may lack values."""
         return position + self._job.state.train.batch_size > self._covered
 
-    def cover(self, position: int, updates: int, is_at_start: bool) -> bool:
+    def cover(self, position: int, updates: int, step: int) -> bool:
         """Makes sure of the values for that many updates from `position` on, and at first for the evaluation data.
 
-        `is_at_start` says that the model has the weights that the run started from. False if a signal cut it short.
+        `step` is the number of updates that the model's weights have had. False if a signal cut it short.
         """
         state = self._job.state
         if state.references is None:
@@ -78,7 +74,7 @@ class ReferencePass:
         size = state.train.batch_size
         loaders = []
         if not self._is_open:
-            self._open(is_at_start)
+            self._open(step)
             loaders = [] if state.eval is None else _by_source(state.eval)
         needed = int(min(updates, _updates_with_all_samples(state.train, position)))
         known = int(min(max(self._covered - position, 0) / size, needed))
@@ -88,7 +84,7 @@ class ReferencePass:
         held_out = itertools.chain.from_iterable(loader.once() for loader in loaders)
         total = needed - known + sum(math.ceil(len(loader.samples) / size) for loader in loaders)
         with setback.during("evaluating"):
-            is_whole = self._run(itertools.chain(training, held_out), total, is_at_start)
+            is_whole = self._run(itertools.chain(training, held_out), total, step == self._first_step)
         self._covered = math.inf if needed < updates else position + needed * size
         return is_whole
 
@@ -100,11 +96,14 @@ class ReferencePass:
         self._computed = 0
         self._seconds = 0.0
 
-    def _open(self, is_at_start: bool) -> None:
+    def _open(self, step: int) -> None:
         references = self._job.state.references
         assert references is not None
-        if is_at_start:
-            earlier = references.origin
+        earlier = references.origin
+        if earlier is None and step:
+            self._first_step = step
+            log.info("The weights were trained with no reference so far, so those of step %d are the reference.", step)
+        if step == self._first_step:
             references.origin = self._identify(references.checkpoint if earlier is None else earlier.checkpoint)
         self._is_open = True
         if self._folder is not None and references.origin is not None:
@@ -128,7 +127,9 @@ class ReferencePass:
         kept_at = started
         has_weights = is_at_start
         is_stopped = False
+        job.world.gather(None)  # Start-up may take longer on one rank, and the clock must not count that.
         with contextlib.ExitStack() as stack:
+            stack.enter_context(watchdog.clock(is_running=True))
             stack.enter_context(evaluating(job.root))
             bar = stack.enter_context(progress("Computing the reference's log-probabilities", total))
             for micro_batches in updates:
@@ -139,7 +140,8 @@ class ReferencePass:
                     break
                 missing = set().union(*(numbers for numbers, _ in wants))
                 if missing and not has_weights:
-                    stack.enter_context(self._starting_weights())
+                    assert references.origin is not None
+                    stack.enter_context(starting_weights.restored(job, references.origin))
                     has_weights = True
                 if missing:
                     for values in job.world.gather(self._compute(micro_batches, sorted(missing))):
@@ -190,31 +192,6 @@ class ReferencePass:
             assert self._folder is not None and references.origin is not None
             stored.write(self._folder, references.origin, entries)
         self._computed += len(entries)
-
-    @contextlib.contextmanager
-    def _starting_weights(self) -> Iterator[None]:
-        job = self._job
-        references = job.state.references
-        assert references is not None
-        origin = references.origin
-        checkpoint = job.config.checkpoint.init_from if origin is None else origin.checkpoint
-        with starting_weights.restored(job, checkpoint):
-            now = self._identify(checkpoint)
-            if origin is None:  # The run has trained with another objective so far.
-                if checkpoint is not None and not job.world.broadcast_object(Path(checkpoint).is_dir()):
-                    raise _gone(checkpoint)
-                references.origin = now
-            elif now.checksum != origin.checksum:
-                raise _gone(checkpoint)
-            yield
-
-
-def _gone(checkpoint: str | None) -> ReferenceIsGone:
-    source = f"the files of {TASK_SETTINGS.start_keys[0]}" if checkpoint is None else checkpoint
-    return ReferenceIsGone(
-        "Some samples have no log-probability under the reference yet, and the weights that this run started from have "
-        f"changed or are gone. Restore {source}, or start a new run from this one with checkpoint.init_from."
-    )
 
 
 def keys_of(batch: Batch) -> Sequence[int]:

@@ -117,7 +117,7 @@ class Run:
         if self._is_over():
             return progress.evaluated == progress.step or self._cover(updates=0)
         # A new run tries its evaluation before the bulk of the reference's pass, which may take hours.
-        if not (self._cover() if progress.step else self._reference.cover(progress.position, 1, is_at_start=True)):
+        if not (self._cover() if progress.step else self._reference.cover(progress.position, 1, step=0)):
             return False
         best.check(job, callbacks_may_log=self._callbacks.has("on_eval"))
         return self._cover()
@@ -127,7 +127,7 @@ class Run:
         progress = self._progress
         if updates is None:
             updates = self._job.steps - progress.step
-        is_whole = self._reference.cover(progress.position, updates, is_at_start=progress.step == 0)
+        is_whole = self._reference.cover(progress.position, updates, progress.step)
         self._reference.report()
         return is_whole
 

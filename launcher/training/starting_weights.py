@@ -11,12 +11,19 @@ from gacc.launcher.assembly.instantiate import describe_model, first_weights, ma
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.manifest import WEIGHTS
+from gacc.launcher.checkpoint.references import Origin
+from gacc.launcher.cluster import watchdog
+from gacc.launcher.config.schema import TASK_SETTINGS
 from gacc.launcher.errors import InputError, SavesFirst
 from gacc.launcher.model import frozen, lora, placements
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.weights import fill
 
 _CHUNK = 1 << 22
+
+
+class ReferenceIsGone(InputError, SavesFirst):
+    """Values are missing, and the weights that the run started from are no longer to be had."""
 
 
 def checksum(job: Job) -> int:
@@ -32,26 +39,37 @@ def checksum(job: Job) -> int:
     return int(sum(job.world.gather(total)) % 2**63)
 
 
-def _sources(job: Job, checkpoint: str | None) -> list[WeightSource]:
-    """The task's first weights, and over them those of `checkpoint`, if it is still there."""
+def _first_weights(job: Job) -> WeightSource:
     config = job.config
     saved = job.state.lora
     task = make_task(config)
     model = describe_model(task, config.seed)
     if saved is not None:
         lora.adapt(task, model, config.lora, config.seed, saved.token_rows, saved.with_experts)
-    sources: list[WeightSource] = [frozen.BuiltWeights(model, first_weights(task, model, config.seed))]
+    return frozen.BuiltWeights(model, first_weights(task, model, config.seed))
+
+
+def _load(job: Job, checkpoint: str | None) -> None:
+    """Fills in the task's first weights, and over them those of `checkpoint`, as far as they can be read.
+
+    A source that is gone may not be needed, as a checkpoint is not by new adapters. The checksum shows if one is.
+    """
+    state = job.state
+    placed = placements.of(state.model)
+    with contextlib.suppress(InputError, OSError):
+        fill(state.shard.pieces, placements.Parts(_first_weights(job), placed))
+    job.world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
     if checkpoint is not None:
-        with contextlib.suppress(InputError):  # New adapters need none of it. The checksum shows if anything does.
-            sources.append(directory.open_path(Path(checkpoint), "", job.world))
-    return sources
+        with contextlib.suppress(InputError, OSError):
+            fill(state.shard.pieces, placements.Parts(directory.open_path(Path(checkpoint), "", job.world), placed))
+        job.world.gather(None)
+    state.engine.publish()
 
 
 @contextlib.contextmanager
-def restored(job: Job, checkpoint: str | None) -> Iterator[None]:
+def restored(job: Job, origin: Origin) -> Iterator[None]:
     """Gives the model its starting weights meanwhile. Its own wait in host memory. Every rank must enter it."""
     state = job.state
-    sources = _sources(job, checkpoint)
     job.changes.synchronize()
     state.engine.wait()
     own = [piece.master.to("cpu", copy=True) for piece in state.shard.pieces]
@@ -63,13 +81,21 @@ def restored(job: Job, checkpoint: str | None) -> Iterator[None]:
         state.shard.write_weights()
         state.engine.publish()
 
-    for source in sources:
-        fill(state.shard.pieces, placements.Parts(source, placements.of(state.model)))
-    job.world.gather(None)  # Ranks read at different speeds, and only this wait has no short time-out.
-    state.engine.publish()
     try:
+        with watchdog.clock(is_running=False):
+            _load(job, origin.checkpoint)
+            if checksum(job) != origin.checksum:
+                raise ReferenceIsGone(_why_gone(origin))
         yield
     except SavesFirst:  # After any other error the ranks cannot talk.
         put_back()
         raise
     put_back()
+
+
+def _why_gone(origin: Origin) -> str:
+    source = origin.checkpoint or f"the files of {TASK_SETTINGS.start_keys[0]}"
+    return (
+        "Some samples have no log-probability under the reference yet, and the weights that this run started from have "
+        f"changed or are gone. Restore {source}, or start a new run from this one with checkpoint.init_from."
+    )

@@ -16,6 +16,8 @@ from gacc.launcher.data.loader import BatchLoader
 from gacc.launcher.model import task_state
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.task import Batch, Task
+from gacc.launcher.task.abilities import supports
+from gacc.launcher.task.comparing import HasReference, NeedsUpdateMean
 from gacc.ops.torch_private import is_compiler_loaded
 
 Sample = tuple[Any, int]
@@ -33,7 +35,13 @@ def samples(loader: BatchLoader, count: int, position: int = 0) -> list[Sample]:
 def collate(task: Task, chosen: Sequence[Sample]) -> Batch:
     seeds = [seed for _, seed in chosen]
     seed_generators(seeds[0])
-    return task.collate([copied(sample) for sample, _ in chosen], seeds)
+    batch = task.collate([copied(sample) for sample, _ in chosen], seeds)
+    if supports(task, HasReference):  # A guard compares losses, so any fixed values will do.
+        for scored in task.scored_batches(batch):
+            scored["reference"] = torch.zeros_like(scored["reference"])
+    if supports(task, NeedsUpdateMean):
+        batch["update_mean"] = torch.ones((), dtype=torch.float64)
+    return batch
 
 
 def has_room_for_two(job: Job) -> bool:

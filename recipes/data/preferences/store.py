@@ -75,13 +75,14 @@ class PairWriter(_MarkingWriter):
         if _are_equal(*encoded):
             self.note("equal", document.where)
             return
+        limit = self._data.seq_len
+        if self._data.overlong == "truncate" and _are_equal(*([chat.first(limit) for chat in x] for x in encoded)):
+            self.note("equal once cut", document.where)
+            return
         fitted = self._fitted(encoded, document.where)
         if not fitted:
             return
         chosen, rejected = fitted
-        if _are_equal(chosen, rejected):
-            self.note("equal once cut", document.where)
-            return
         self._sums["shared"] += sum(shared_lengths(chosen + rejected))
         self._write_marked(chosen + rejected, len(chosen))
 

@@ -90,6 +90,7 @@ def test_a_model_that_cannot_share_a_prompt_is_found_out(tmp_path, monkeypatch):
         ("dpo", "pairs", ["data.train_on=all"], "would score the prompt"),
         ("dpo", "chats", [], "chats.jsonl, line 1: there is no pair of replies"),
         ("kto", "replies", ["task.desirable_weight=-1"], "task.desirable_weight cannot be -1"),
+        ("kto", "replies", ["batch.size=1"], "batch.size must be at least 2"),
         ("distill", "chats", [], "task.teacher is not set"),
         ("distill", "chats", ["task.teacher=./nowhere/at/all"], "task.teacher=./nowhere/at/all is neither"),
         ("distill", "chats", ["task.teacher=a", "task.divergence=both"], "task.divergence cannot be 'both'"),

@@ -11,7 +11,8 @@ import pytest
 
 pytest.importorskip("peft")
 
-from gacc.launcher.training import reference_pass
+from gacc.launcher.cluster import watchdog
+from gacc.launcher.training import reference_pass, starting_weights
 from gacc.launcher.training.evaluation import score
 from gacc.recipes.objectives.replies import ReplyObjective
 from tests import families, preferences
@@ -133,3 +134,34 @@ def test_skipped_updates_a_mix_and_a_branch_get_their_values(source, tmp_path):
     assert [outcome.step for outcome in go_each(2, [*runs, (skips, keys | skipping)])] == [2, 3, 3, 3]
     assert rows(branch)[-1] == pytest.approx(rows(whole)[-1], abs=1e-6) and computed(branch)[0] <= 10
     assert any(row.get("skipped") for row in rows(skips)) and len(computed(skips)) > 1
+
+
+def test_weights_that_were_trained_with_no_reference_become_it(source, tmp_path):
+    keys = preferences.keys_of("dpo", source)
+    first = preferences.keys_of("simpo", source) | {"train.steps": 1}
+    trunk, branch = tmp_path / "trunk", tmp_path / "branch"
+    keys |= {"checkpoint.branch_from": str(trunk)}
+    outcomes = go_each(1, [(trunk, first), (branch, keys | {"train.steps": 2}), (branch, keys)])
+    assert [outcome.step for outcome in outcomes] == [1, 2, 3]
+    losses = {row["step"]: row["loss"] for row in rows(branch) if "loss" in row}
+    assert losses[2] == pytest.approx(math.log(2)) and losses[3] != pytest.approx(math.log(2))
+    assert "those of step 1 are the reference" in log(branch) and len(computed(branch)) == 2
+
+
+def test_the_watchdog_times_the_pass_and_not_the_loading_of_the_starting_weights(source, tmp_path):
+    keys = preferences.keys_of("dpo", source)
+    go(1, tmp_path, keys | {"train.steps": 1})
+    assert go(1, tmp_path, keys, _assert_what_is_timed).step == 3
+    assert len(computed(tmp_path)) == 2
+
+
+def _assert_what_is_timed(world):
+    def checked(function, is_timed):
+        def call(*arguments):
+            assert watchdog._is_clock_running == is_timed
+            return function(*arguments)
+
+        return call
+
+    reference_pass.ReferencePass._compute = checked(reference_pass.ReferencePass._compute, True)
+    starting_weights._load = checked(starting_weights._load, False)

@@ -116,6 +116,7 @@ def test_pairs_that_teach_nothing_are_counted_and_left_out(model, tmp_path):
         f"2 whose replies are equal (first: {path}, line 2); 1 whose replies are equal once cut (first: {path}, line 5)"
     )
     assert f"1 dropped, with nothing to learn before the cut (first: {path}, line 4)" in lines["overlong"]
+    assert "line 5" not in lines["overlong"] and not re.search(r"\b2 cut", lines["overlong"])
     assert re.search(r"\(chosen\)\n.*red.*\n\[\[fox<\|im_end\|>]]\n.*\(rejected\).*\[\[bird", lines["example"], re.S)
     with pytest.raises(InputError, match=r"line 4: the conversation has \d+ tokens"):
         opened(pair_corpus, model, path, seq_len=40, overlong="error").dataset("train")
