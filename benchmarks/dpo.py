@@ -33,8 +33,6 @@ from gacc.launcher.training.run import Run
 
 UPDATES = 3
 METHODS = {"whole": [], "lora": ["lora.rank=16"]}
-MICRO_TOKENS = (4096, 512)
-"""The recipe's own, which takes an update at once, and about three pairs."""
 
 
 class Epochs:
@@ -57,13 +55,12 @@ class Epochs:
 @dataclass
 class Gacc:
     tree: dict[str, Any]
-    micro_tokens: int
 
     def __call__(self, world: World) -> Epochs:
         return Epochs(functools.partial(self._build, world))
 
     def _build(self, world: World) -> Callable[[], float]:
-        job = build_job(from_dict(self.tree).override({"accumulation.micro_tokens": self.micro_tokens}), world)
+        job = build_job(from_dict(self.tree), world)
         job.state.eval = None
         logger = JsonLines(Path(os.devnull))
         logger.open(Plan(Path(os.devnull), job.steps, 0, job.summary))
@@ -193,9 +190,6 @@ def _fastest(tree: dict[str, Any]) -> Trl:
 
 def _compare(method: str, tree: dict[str, Any], options: argparse.Namespace) -> None:
     print(f"\ntokens: {make_task(from_dict(tree)).describe()['tokens']}")
-    peer = _fastest(tree) if options.sweep else Trl(tree)
-    ours = {f"gacc, micro_tokens={size}": Gacc(tree, size) for size in MICRO_TOKENS[: 1 if options.tiny else None]}
-    figures = _timed(ours | {_name(peer): KeepingPages(peer)}, options.turns)
-    for name in ours:
-        pair = {name: figures[name], _name(peer): figures[_name(peer)]}
-        tables.trainers(f"+recipe=dpo, {method}", pair, "an epoch")
+    peer = _fastest(tree) if options.sweep else Trl(tree, precomputes=method == "whole")  # What the sweep finds.
+    figures = _timed({"gacc": Gacc(tree), _name(peer): KeepingPages(peer)}, options.turns)
+    tables.trainers(f"+recipe=dpo, {method}", figures, "an epoch")

@@ -495,8 +495,8 @@ def linear_log_probs(
 ) -> Tensor:
     """Each label's log-probability under `decoder(hidden)`, in fp32 and in the shape of `labels`. It is 0 for -100.
 
-    Only a chunk of the logits exists at once, and backward computes them again. So a plain sum is cheaper with
-    `linear_cross_entropy`. Ignored rows are skipped as they are there.
+    Only a chunk of the logits exists at once. Unless `decoder` is frozen, backward computes them again, so a plain sum
+    is cheaper with `linear_cross_entropy`. Ignored rows are skipped as they are there.
     """
     rows, flat_labels = _as_rows(hidden, labels)
     if not fuses_head(hidden, decoder, labels):

@@ -5,10 +5,11 @@
 | `loss`, few rows | keeps the logits | turns them into their gradient, in place |
 | `loss`, many rows | goes by chunks, and takes each chunk's gradients too | only scales those gradients |
 | `divergence` | goes by chunks of two heads, and takes each chunk's gradients too | only scales those gradients |
-| `row_losses` | goes by chunks, and keeps each row's log-sum-exp | projects each chunk again |
+| `row_losses`, frozen head | goes by chunks, and takes each chunk's gradients too | scales each row's gradient |
+| `row_losses`, trained head | goes by chunks, and keeps each row's log-sum-exp | projects each chunk again |
 
 `loss` computes each logit once. It takes the way that needs less memory: all the logits, or a chunk of them and an fp32
-gradient of the weight. `row_losses` cannot take gradients early, since each row's has a factor of its own.
+gradient of the weight. `row_losses` cannot take the weight's gradient early: each row adds to it by a factor of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,6 +66,10 @@ def loss(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type
     gradient_rows = 4 * head.weight.shape[1] // hidden.element_size() if head.weight.requires_grad else 0
     if len(hidden) <= size + gradient_rows:
         return cast(Tensor, _KeptLogits.apply(*inputs, head, labels, passes))
+    return _with_early_gradients(hidden, head, labels, passes, chunks).sum()
+
+
+def _with_early_gradients(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, chunks: list[slice]) -> Tensor:
     scale = hidden.new_full((), EARLY_SCALE, dtype=torch.float32)
 
     def differentiate(logits: Tensor, chunk: slice) -> Tensor:
@@ -72,7 +77,7 @@ def loss(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type
         passes.differentiate(logits, labels[chunk], log_sums, scale, head.scaling)
         return losses
 
-    return cast(Tensor, _EarlyGradients.apply(*inputs, head, differentiate, chunks))
+    return cast(Tensor, _EarlyGradients.apply(*_differentiable_inputs(hidden, head), head, differentiate, chunks))
 
 
 def divergence(
@@ -96,14 +101,17 @@ def divergence(
 
     if scale is None:
         return torch.cat([of_chunk(_project(hidden[chunk], head, chunk), chunk) for chunk in chunks]).sum()
-    return cast(Tensor, _EarlyGradients.apply(*inputs, head, of_chunk, chunks))
+    return cast(Tensor, _EarlyGradients.apply(*inputs, head, of_chunk, chunks)).sum()
 
 
 def row_losses(hidden: Tensor, head: Head, labels: Tensor, passes: Passes, device_type: str) -> Tensor:
     """The cross-entropy of each row, in fp32. That of an ignored row is 0."""
     chunks = _chunks(len(hidden), _chunk_size(head, device_type))
-    losses: Tensor = _RecomputedLogits.apply(*_differentiable_inputs(hidden, head), head, labels, passes, chunks)
-    return losses
+    inputs = _differentiable_inputs(hidden, head)
+    if _needs_gradients(inputs) and not _needs_gradients([head.weight, head.bias]):
+        # The mask stops what arrives for an ignored row, which may be NaN.
+        return torch.where(labels >= 0, _with_early_gradients(hidden, head, labels, passes, chunks), 0.0)
+    return cast(Tensor, _RecomputedLogits.apply(*inputs, head, labels, passes, chunks))
 
 
 def labelled_rows(labels: Tensor, on_host: Tensor, classes: int) -> tuple[Tensor | None, Tensor]:
@@ -323,6 +331,8 @@ class _KeptLogits(torch.autograd.Function):
 
 
 class _EarlyGradients(torch.autograd.Function):
+    """Gives each row's loss. If the weight or the bias is trained, the caller must sum them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -346,21 +356,21 @@ class _EarlyGradients(torch.autograd.Function):
         ctx.save_for_backward(*gradients.for_autograd())
         ctx.sinks = head.weight_sink, head.bias_sink
         ctx.set_materialize_grads(False)
-        return torch.cat(losses).sum()
+        return torch.cat(losses)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
-        if scale is None:
+    def backward(ctx: Any, grad_losses: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_losses is None:
             return (None,) * 7
-        # With a dimension, so that it is not first rounded to the precision of what it multiplies.
-        factor = (scale / EARLY_SCALE).view(1)
+        by_row = (grad_losses / EARLY_SCALE).unsqueeze(1)
+        factor = by_row[0]  # With a dimension, so that it is not first rounded to the precision of what it multiplies.
         grad_hidden, grad_weight, grad_bias, grad_shift = ctx.saved_tensors
         weight_sink, bias_sink = ctx.sinks
         if grad_hidden is not None:
-            grad_hidden = torch.mul(grad_hidden, factor, out=torch.empty_like(grad_hidden))
+            grad_hidden = torch.mul(grad_hidden, by_row, out=torch.empty_like(grad_hidden))
         if grad_shift is not None:
-            grad_shift = torch.mul(grad_shift, factor, out=torch.empty_like(grad_shift))
+            grad_shift = torch.mul(grad_shift, by_row, out=torch.empty_like(grad_shift))
         if grad_weight is not None:
             grad_weight = scaled_gradient(weight_sink, grad_weight, factor)
         if grad_bias is not None:

@@ -148,7 +148,8 @@ def log_probs(mode, dtype, sinks=False, with_token_rows=False):
         with fused.using(mode):
             result = fused.linear_log_probs(hidden, decoder, labels)
         assert result.dtype == torch.float32 and not result[labels < 0].any()
-    (result * randn(6, 5)).sum().backward()
+    slopes = randn(6, 5)
+    result.backward((slopes if mode in (None, "plain") else slopes.masked_fill(labels < 0, math.nan)).to(result))
     assert all((p.grad is None) == sinks for p in trained)
     return [result, hidden.grad, *(places[id(p)].out if sinks else p.grad for p in trained)]
 
@@ -180,6 +181,9 @@ def test_log_probs_keep_no_logits_and_project_a_chunk_at_a_time(monkeypatch):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
         log_probs("reference", torch.float32)
     assert sizes == [9, 9, 6] * 2 and max(kept) == 301 * 8
+    sizes.clear()
+    log_probs("reference", torch.float32, with_token_rows=True)
+    assert sizes == [9, 9, 6], "a frozen head is projected once"
 
 
 def test_the_start_up_check_covers_the_layers(monkeypatch):
