@@ -9,7 +9,7 @@
 | `row_losses`, trained head | goes by chunks, and keeps each row's log-sum-exp | projects each chunk again |
 
 `loss` computes each logit once. It takes the way that needs less memory: all the logits, or a chunk of them and an fp32
-gradient of the weight. `row_losses` cannot take the weight's gradient early: each row adds to it by a factor of its own.
+gradient of the weight. `row_losses` cannot take the weight's gradient early: each row has a factor of its own.
 """
 
 from collections.abc import Callable, Sequence
