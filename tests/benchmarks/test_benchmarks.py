@@ -40,7 +40,7 @@ def test_the_comparison_with_trl_runs_and_its_trainers_agree():
 
 def test_the_benchmarks_of_preferences_and_distillation_run():
     out = run(sys.executable, "-m", "benchmarks", "dpo", "distill", "--tiny", "--turns", 1, "--only", "lora")
-    assert "| TRL, micro-batches of 1, precomputed | " in out and "| 2,048 | " in out
+    assert "| TRL, micro-batches of 1 | " in out and "| 2,048 | " in out
 
 
 def test_the_comparison_with_the_parallelism_of_transformers_runs_and_its_trainers_agree():
