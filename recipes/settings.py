@@ -105,7 +105,9 @@ class Data(Loading):
         "assistant", "What the loss covers in a conversation: every reply, the last reply, or every token"
     )
     chat_template: PathText | None = key(
-        None, "The chat template: `chatml`, a Jinja file, or a model's name or folder; null: the tokenizer's own"
+        None,
+        "The chat template: `chatml`, a Jinja file, or a model's name or folder; "
+        "null: that of `checkpoint.init_from`, or else the tokenizer's own",
     )
     template_args: dict[str, JsonValue] = key(
         {}, "Variables for the chat template, such as `enable_thinking`. A row's `chat_template_kwargs` adds to them"

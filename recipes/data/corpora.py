@@ -25,22 +25,22 @@ def text_corpus(data: Data, style: Style, run_dir: Path | None = None, pretraine
     return _single_or_mixed(TextCorpus, Preprocessor(data, style, run_dir, pretrained))
 
 
-def chat_corpus(data: Data, run_dir: Path | None, source: Pretrained) -> Corpus:
+def chat_corpus(data: Data, run_dir: Path | None, source: Pretrained, init_run: Path | None = None) -> Corpus:
     """Conversations for the model in `source`."""
     checks.check_chat_keys(data, source.name)
-    return _single_or_mixed(ChatCorpus, ChatPreprocessor(data, run_dir, source))
+    return _single_or_mixed(ChatCorpus, ChatPreprocessor(data, run_dir, source, init_run=init_run))
 
 
-def pair_corpus(data: Data, run_dir: Path | None, source: Pretrained) -> Corpus:
+def pair_corpus(data: Data, run_dir: Path | None, source: Pretrained, init_run: Path | None = None) -> Corpus:
     """Pairs of a chosen and a rejected reply."""
     checks.check_preference_keys(data, source.name, has_labels=False)
-    return _single_or_mixed(PairCorpus, ChatPreprocessor(data, run_dir, source, PairFields))
+    return _single_or_mixed(PairCorpus, ChatPreprocessor(data, run_dir, source, PairFields, init_run))
 
 
-def verdict_corpus(data: Data, run_dir: Path | None, source: Pretrained) -> Corpus:
+def verdict_corpus(data: Data, run_dir: Path | None, source: Pretrained, init_run: Path | None = None) -> Corpus:
     """Single replies, each desirable or not."""
     checks.check_preference_keys(data, source.name, has_labels=True)
-    return _single_or_mixed(VerdictCorpus, ChatPreprocessor(data, run_dir, source, VerdictFields))
+    return _single_or_mixed(VerdictCorpus, ChatPreprocessor(data, run_dir, source, VerdictFields, init_run))
 
 
 def labelled_corpus(

@@ -27,7 +27,7 @@ class Chat(TokenObjective):
     ragged = True
 
     def open_corpus(self, data: Data, backbone: Backbone) -> Corpus:
-        return chat_corpus(data, backbone.run_dir, pretrained_of(backbone))
+        return chat_corpus(data, backbone.run_dir, pretrained_of(backbone), backbone.init_run)
 
     def length(self, sample: Sample) -> int:
         return sum(len(chat.inputs()) for chat in flattened([sample]))

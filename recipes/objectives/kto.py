@@ -83,7 +83,7 @@ class Kto(ReplyObjective):
         return [batch, cast(Batch, batch["mismatched"])]
 
     def open_corpus(self, data: Data, backbone: Backbone) -> Corpus:
-        return verdict_corpus(data, backbone.run_dir, pretrained_of(backbone))
+        return verdict_corpus(data, backbone.run_dir, pretrained_of(backbone), backbone.init_run)
 
     def length(self, sample: Sample) -> int:
         own, _ = _with_previous(sample)

@@ -58,7 +58,7 @@ class Pairwise(ReplyObjective):
         return len(batch["reply_lengths"]) // 2
 
     def open_corpus(self, data: Data, backbone: Backbone) -> Corpus:
-        return pair_corpus(data, backbone.run_dir, pretrained_of(backbone))
+        return pair_corpus(data, backbone.run_dir, pretrained_of(backbone), backbone.init_run)
 
     def length_in(self, sample: Pair, context: Context) -> int:
         chats = [*sample.chosen, *sample.rejected]

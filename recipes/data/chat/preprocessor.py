@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gacc.launcher.errors import InputError
-from gacc.recipes.data.chat import choice
+from gacc.recipes.data.chat import choice, inherited
 from gacc.recipes.data.chat.encoding import Encoder
 from gacc.recipes.data.chat.forms import ChatFields
 from gacc.recipes.data.chat.refusal import Refused
@@ -26,9 +26,14 @@ class ChatPreprocessor(Preprocessor):
     """The run keeps the template with its tokenizer. Once it has weights, it goes on with that template."""
 
     def __init__(
-        self, data: Data, run_dir: Path | None, model: Pretrained, rows: type[ChatFields] = ChatFields
+        self,
+        data: Data,
+        run_dir: Path | None,
+        model: Pretrained,
+        rows: type[ChatFields] = ChatFields,
+        init_run: Path | None = None,
     ) -> None:
-        """`rows` says what a row holds."""
+        """`rows` says what a row holds. `init_run` is the run folder of `checkpoint.init_from`."""
         super().__init__(data, "causal", run_dir, model.name, {"chat_template": data.chat_template})
         self._model = model
         self._rows = rows
@@ -36,6 +41,11 @@ class ChatPreprocessor(Preprocessor):
         """The run's assets, if it had weights at the start."""
         if self.assets is not None and self.assets.has_weights():
             self._trained_assets = self.assets
+        self._inherited = None
+        """The run whose template this one takes."""
+        if self._trained_assets is None and not data.chat_template and init_run is not None:
+            self._inherited = inherited.template_run(init_run)
+            inherited.warn_of_dropped_variables(data, init_run)
         if rows is not ChatFields and not self.edition.trains_as_served:
             raise InputError(
                 f"{run_dir} goes on by the rules that it began with, which have no preferences. "
@@ -63,8 +73,8 @@ class ChatPreprocessor(Preprocessor):
         kept = {} if self._trained_assets is None else self._trained_assets.chat_templates()
         if kept:
             tokenizer.set_chat_templates(kept)
-        elif self.data.chat_template:
-            named = choice.chosen(self.data.chat_template, tokenizer, self.run_dir)
+        elif name := self.data.chat_template or self._inherited:
+            named = choice.chosen(name, tokenizer, self.run_dir)
             tokenizer = tokenizer.with_added(named.tokens)
             tokenizer.set_chat_templates(named.templates)
         elif "default" not in tokenizer.chat_templates:
@@ -85,7 +95,8 @@ class ChatPreprocessor(Preprocessor):
     @cached_property
     def encoder(self) -> Encodes:
         named = self.data.chat_template
-        name = f"data.chat_template={named}" if named else f"the chat template of {self.tokenizer_name}"
+        owner = self._inherited or self.tokenizer_name
+        name = f"data.chat_template={named}" if named else f"the chat template of {owner}"
         templates = {
             kind: Template(source, name, self.tokenizer.named_tokens, self._today)
             for kind, source in self.tokenizer.chat_templates.items()
@@ -176,7 +187,9 @@ class ChatPreprocessor(Preprocessor):
         if added := [self.decode([id]) for id in sorted(self.new_ids())]:
             lines["tokenizer"] += f", to which the template adds {' '.join(added)}"
         ends = " or ".join(self.decode([id]) for id in self.stop_ids()) or "no token of its own"
-        lines["template"] = f"{self.data.chat_template or 'that of the tokenizer'}; a reply ends with {ends}"
+        owner = "the tokenizer" if self._inherited is None else "checkpoint.init_from"
+        name = self.data.chat_template or f"that of {owner}"
+        lines["template"] = f"{name}; a reply ends with {ends}"
         if self.data.template_args:
             lines["template"] += f"; its variables are {json.dumps(self.data.template_args)}"
         return lines

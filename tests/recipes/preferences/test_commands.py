@@ -11,6 +11,7 @@ from torch import nn
 pytest.importorskip("peft")
 
 from gacc.launcher.assembly import fakes
+from gacc.launcher.assembly.instantiate import make_task
 from gacc.launcher.assembly.job import build_job
 from gacc.launcher.check.rank import check
 from gacc.launcher.checkpoint import manifest
@@ -28,6 +29,7 @@ from tests.launcher.checkpoint.runs import ALONE, go, go_each, rows
 from tests.ranks import configure, on_ranks
 from tests.recipes.data.chat.styles import TEMPLATES, write_tokenizer
 from tests.recipes.samples import edit_json
+from tests.recipes.sft import jobs
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +103,27 @@ def test_a_model_that_cannot_share_a_prompt_is_found_out(tmp_path, monkeypatch):
 def test_a_bad_key_is_named(source, recipe, file, more, words):
     done = gacc_here("plan", *arguments(recipe, source, file), *more)
     assert done.status == 2 and words in done.err, done.err
+
+
+@pytest.mark.parametrize("opening", ["<|im_start|>", "<new>"])
+def test_each_run_of_a_chain_takes_the_template_of_the_one_before(source, tmp_path, opening, caplog):
+    template = "{{ mood }}" + TEMPLATES["chatml"].replace("You are kind.", "red fox").replace("<|im_start|>", opening)
+    write_tokenizer(other := tmp_path / "other", template, added=[opening])
+    sft, dpo, kto, named = (tmp_path / name for name in ("sft", "dpo", "kto", "named"))
+
+    def keys(objective, start=None, **data):
+        made = jobs.keys_of(source) if objective == "sft" else preferences.keys_of(objective, source)
+        made["task.data"] |= data
+        return made | {"train.steps": 1, "checkpoint.init_from": start and str(start)}
+
+    runs = [(sft, keys("sft", chat_template=str(other))), (dpo, keys("dpo", sft)), (kto, keys("kto", dpo))]
+    go_each(1, [*runs, (named, keys("dpo", sft, chat_template=str(other)))])
+    assert rows(dpo)[0]["grad_norm"] == rows(named)[0]["grad_norm"]
+    assert (families.export(kto, "export") / "chat_template.jinja").read_text() == template
+
+    (sft / "config.yaml").write_text("task: {_target_: sft}\ndata: {template_args: {mood: calm}}")
+    make_task(configure(keys("dpo", sft)))
+    assert "was trained with data.template_args.mood, which this run does not set" in caplog.text
 
 
 def test_a_teacher_with_another_tokenizer_is_named(source, teacher, tmp_path):
