@@ -143,13 +143,14 @@ def test_one_rank_accumulates_uneven_micro_batches():
     assert (verdict.faults, verdict.lines["batch"]) == ([], "5 samples = 1 ranks x 3 micro-batches x at most 2")
 
 
-@pytest.mark.parametrize("name", ["reference", "formulas"])
+@pytest.mark.parametrize("name", ["reference", "formulas", "fields"])
 def test_the_plain_side_imports_no_engine_code(name):
     tree = ast.parse(Path(check.__file__).with_name(f"{name}.py").read_text())
     ours = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "gacc" in node.module}
-    contract = {f"gacc.launcher.{name}" for name in ("errors", "task", "config", "data.fetching", "model.rows")}
-    masks = "gacc.launcher.model.dropout"  # Both sides need the same ones.
-    assert ours <= {*contract, masks, "gacc.launcher.task.abilities", "gacc.ops.layout", "gacc.ops.torch_private"}
+    contract = ["errors", "task", "task.abilities", "task.comparing", "config", "data.fetching", "model.rows"]
+    shared = ["model.dropout", "model"]  # Both sides need the same masks, and a place for what routers record.
+    allowed = {f"gacc.launcher.{each}" for each in (*contract, *shared, "check.fields")}
+    assert ours <= {*allowed, "gacc.ops.layout", "gacc.ops.torch_private"}
 
 
 def _text_task(name, folder):

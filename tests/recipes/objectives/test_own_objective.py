@@ -179,7 +179,7 @@ def test_an_objective_takes_arguments():
 @pytest.mark.parametrize(
     ("objective", "message"),
     [
-        ("casual", "cannot be 'casual'. Valid: causal, chat, or your own"),
+        ("casual", "cannot be 'casual'. Valid: causal, chat, dpo, simpo, orpo, kto, or your own"),
         ("masked", "needs a masked model, and this recipe's is causal. Use \\+recipe=bert"),
         ("chat", "model.pretrained is not set"),
         ("absent.Objective", "cannot find absent"),

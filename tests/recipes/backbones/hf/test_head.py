@@ -43,8 +43,7 @@ def test_the_loss_is_chunked_only_if_at_most_a_scale_and_a_cap_follow_the_head(t
     task = task_of(tmp_path)
     model, batch = task.model(), first_batch(task)
     assert task.describe()["loss"].startswith("in chunks" if is_plain else "on whole logits")
-    with torch.no_grad():
-        task.loss(model, batch)
+    task.loss(task.model().requires_grad_(False), batch)  # A trained head's chunks are at least as long as it is wide.
     assert sum(chunks) == is_plain * task.count(batch) and max(chunks, default=0) <= 5
     assert_is_the_models_own(task, model)
     assert_is_the_models_own(task_of(tmp_path), model)  # With no trial forward to go by.
