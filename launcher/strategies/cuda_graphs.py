@@ -4,7 +4,6 @@ A graph has fixed addresses, and runs no Python. The weights and the buckets nev
 batch, its seeds and the loss's weight are copied in. No collective is inside: buckets are reduced after backward.
 """
 
-import functools
 import gc
 import itertools
 from collections.abc import Callable, Hashable
@@ -30,22 +29,25 @@ Record = Callable[[Callable[[], Tensor]], tuple[Replay, Tensor]]
 """Records a function's work without doing it. Returns what does it, and the tensor that then holds the result."""
 
 
-@functools.cache
-def _pool() -> Any:
-    """The memory of all the graphs. They may share it, since each one's result is read before the next runs."""
-    return torch.cuda.graph_pool_handle()
+class _Recorder:
+    """Records one run's graphs. They share their memory, since each one's result is read before the next runs.
+
+    A later run needs another pool: torch refuses one whose graphs are all gone.
+    """
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
+        gc.collect()  # An earlier forward's autograd nodes would tie this one to their stream.
+        graph = torch.cuda.CUDAGraph()
+        # The loader's, the saver's and NCCL's threads go on with their own CUDA calls meanwhile.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            result = work()
+        return graph.replay, result
 
 
-def _record(work: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
-    gc.collect()  # An earlier forward's autograd nodes would tie this one to their stream.
-    graph = torch.cuda.CUDAGraph()
-    # The loader's, the saver's and NCCL's threads go on with their own CUDA calls meanwhile.
-    with torch.cuda.graph(graph, _pool(), capture_error_mode="thread_local"):
-        result = work()
-    return graph.replay, result
-
-
-RECORDERS: dict[str, Record] = {"cuda": _record}
+RECORDERS: dict[str, Callable[[], Record]] = {"cuda": _Recorder}
 """By device type."""
 
 
@@ -67,6 +69,7 @@ class Graphed(Sequential):
         self._all_modules = list(root.modules())
         self._all_parameters = list(root.parameters())
         self._own_hooks = self._count_hooks()
+        self._record = RECORDERS[root.device.type]()
         self._seen: set[Hashable] = set()
         self._graphs: dict[Hashable, _Graph] = {}
 
@@ -131,7 +134,7 @@ class Graphed(Sequential):
             return loss.detach()
 
         try:
-            replay, loss = RECORDERS[self._root.device.type](work)
+            replay, loss = self._record(work)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

@@ -60,7 +60,7 @@ def projected(mode, dtype, bias=True, sinks=False, frozen=False, times=1):
     torch.manual_seed(0)
     decoder = nn.Linear(8, 301, bias).to(DEVICE, dtype).requires_grad_(not frozen)
     hidden = (20 * randn(6, 5, 8)).to(dtype).requires_grad_()
-    labels = torch.tensor([[0, 300, -100, 7, 7], [128, 127, 5, -100, 256]] * 3, device=DEVICE)
+    labels = host_copies.send(torch.tensor([[0, 300, -100, 7, 7], [128, 127, 5, -100, 256]] * 3), DEVICE)
     places = {id(p): Sink(p) for p in decoder.parameters()}
     if sinks:
         direct.install(decoder, places)
@@ -140,7 +140,7 @@ def log_probs(mode, dtype, sinks=False, with_token_rows=False):
     if sinks:
         direct.install(decoder, places)
     hidden = (4 * randn(6, 5, 8)).to(dtype).requires_grad_()
-    labels = torch.tensor([[0, 300, -100, 7, 7], [128, 127, 5, -100, 256]] * 3, device=DEVICE)
+    labels = host_copies.send(torch.tensor([[0, 300, -100, 7, 7], [128, 127, 5, -100, 256]] * 3), DEVICE)
     if mode is None:
         chosen = decoder(hidden).log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
         result = chosen * (labels >= 0)

@@ -1,5 +1,7 @@
 """Replayed micro-batches give the ordinary run. With no GPU, a tape of torch's ops stands in for a CUDA graph."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,14 +47,14 @@ def taped(work):
 
 def with_and_without(config, world, watch=None):
     """The run with graphs, whose `seen` has a list of replays for each graph, and the ordinary one."""
-    record, replays = cuda_graphs.RECORDERS.get(DEVICE, taped), []
+    record, replays = cuda_graphs.RECORDERS.get(DEVICE, lambda: taped)(), []
 
     def counted(work):
         (replay, result), own = record(work), []
         replays.append(own)
         return lambda: own.append(replay()), result
 
-    cuda_graphs.RECORDERS[DEVICE] = counted
+    cuda_graphs.RECORDERS[DEVICE] = lambda: counted
     graphed, plain = (ranks._train(config.override({"cuda_graphs": on}), world, watch) for on in (True, False))
     assert graphed.error is plain.error is None, graphed.error
     return graphed, plain, list(map(len, replays))
@@ -92,6 +94,16 @@ def test_batches_of_many_shapes_give_it_too(tmp_path, target, data):
     graphed, plain, counts = on_ranks(1, with_and_without, keys)[0]
     assert bool(counts) != ("mask_documents" in data)
     assert_same_run(graphed, plain, 1e-6)
+
+
+def test_each_run_has_a_pool_of_its_own(monkeypatch):
+    cuda = mock.MagicMock(graph_pool_handle=object)
+    monkeypatch.setattr(cuda_graphs, "torch", mock.Mock(cuda=cuda))
+    first, second = (cuda_graphs.RECORDERS["cuda"]() for _ in range(2))
+    for record in first, first, second:
+        record(lambda: None)
+    pools = [call.args[1] for call in cuda.graph.call_args_list]
+    assert pools[0] is pools[1] is not pools[2]
 
 
 def hook(job):
