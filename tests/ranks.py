@@ -184,7 +184,8 @@ def _train_each(config, world, configs):
 def train_each(size, runs):
     """Rank 0's Result for each set of keys. The ranks start only once."""
     results = on_ranks(size, _train_each, runs[0], [configure(keys) for keys in runs])[0]
-    assert [result.error for result in results] == [None] * len(runs)
+    errors = [result.error for result in results]
+    assert errors == [None] * len(runs), errors
     return results
 
 

@@ -40,7 +40,7 @@ TRAINING_TESTS = [
     *_files("launcher/training", "changed_weights"),
     *_files("launcher/engine", "own_gradients"),
     *_files("recipes/backbones", "attention", "shared_prefixes"),
-    *_files("recipes/preferences", "reference"),
+    "tests/recipes/preferences/test_reference.py::test_the_first_loss_is_ln_2_in_any_precision",
     *_files("recipes/backbones/hf", "on_gpu"),
     *_files("recipes/sft", "precision"),
     *_files("recipes", "dropout", "activations"),

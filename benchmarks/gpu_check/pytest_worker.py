@@ -23,8 +23,8 @@ def _result(report: pytest.TestReport | pytest.CollectReport) -> Result:
     return failure(message, text)
 
 
-def _is_wanted(item: pytest.Item) -> bool:
-    """Slow tests are left out, except those that need a GPU, compile, or capture a graph."""
+def _is_worth_its_time(item: pytest.Item) -> bool:
+    """Slow tests are not, except those that need a GPU, compile, or capture a graph."""
     if not item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
         return True
     return re.search("compile|graph", item.nodeid) is not None
@@ -54,9 +54,6 @@ class Serving:
         if not report.passed:
             self._results[report.nodeid] = _result(report)
 
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = filter(_is_wanted, items)
-
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed or self._results[report.nodeid]["outcome"] == "passed":
             self._results[report.nodeid] = _result(report)
@@ -68,11 +65,12 @@ class Serving:
         serve(self._connection, lambda _: names, self._run)
 
     def _select(self, selector: str, session: pytest.Session) -> list[str]:
-        """The names of a selector's tests. If it has none, one name whose result says why."""
+        """The names of a selector's tests, slow ones if it has no others. With none, a name whose result says why."""
         path, _, function = selector.partition("::")
         file = os.path.relpath(path, session.config.rootpath)
         wanted = f"{file}::{function}" if function else file
         found = {item.nodeid: item for item in session.items if wanted in (_file(item), _function(item))}
+        found = {name: item for name, item in found.items() if _is_worth_its_time(item)} or found
         self._items |= found
         if found:
             return list(found)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gacc.launcher.assembly import fakes
 from gacc.launcher.engine.backward import leaves
 from gacc.launcher.engine.observing import Observing
-from gacc.recipes.backbones.hf import trials
+from gacc.recipes.backbones.hf import routers, trials
 
 
 class Unsplittable(Exception):
@@ -155,7 +155,7 @@ def trace(skeleton: Any, plan: Plan, call: Callable[..., object]) -> Flow:
         head = skeleton.get_output_embeddings()
         head.register_forward_pre_hook(lambda _, inputs: watcher.note_needs(len(layers) - 1, inputs[0]))
         try:
-            with Observing(watcher.note_reads):
+            with Observing(watcher.note_reads), routers.taking_logits(skeleton):
                 call(skeleton, input_ids=torch.zeros(1, trials.TOKENS, dtype=torch.int64, device="cpu"))
         except Unsplittable:
             raise

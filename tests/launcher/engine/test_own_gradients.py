@@ -100,7 +100,7 @@ class Masking:
 
 class Saliency:
     def on_update(self, run, row):
-        run.model(torch.ones(1, 8)).sum().backward()
+        run.model(torch.ones(1, 8, device=run.model.logit_scale.device)).sum().backward()
 
 
 def task(name, **keys):

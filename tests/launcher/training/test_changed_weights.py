@@ -121,7 +121,7 @@ def hook(does, **more):
 def read_on_one_rank(run, kept):
     if run.rank == 0:
         assert all(x.isfinite().all() for x in run.model.state_dict().values())
-    run.call(lambda model: model(torch.ones(1, changing.WIDTH)))
+    run.call(lambda model: model(torch.ones(1, changing.WIDTH, device=model.logit_scale.device)))
 
 
 @pytest.mark.parametrize("stage", [1, 3])
@@ -170,7 +170,7 @@ def unfreeze(run, kept):
 
 
 def add_a_layer(run, kept):
-    run.model.teacher[2] = nn.Linear(changing.WIDTH, changing.WIDTH)
+    run.model.teacher[2] = nn.Linear(changing.WIDTH, changing.WIDTH).to(run.model.logit_scale.device)
 
 
 def replace_a_parameter(run, kept):

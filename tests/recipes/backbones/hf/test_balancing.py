@@ -1,5 +1,6 @@
 """The balancing loss is that of `transformers` on the whole batch in one process, whatever the layout."""
 
+import importlib
 from pathlib import Path
 from unittest import mock
 
@@ -87,6 +88,24 @@ def test_so_do_padding_sharding_and_ranks_with_no_sample(source):
         assert_matches(result, wanted[size], keys)
     sharded_pipeline = keys_of(source) | THREE_BY_TWO | {"pipeline.stages": 2, "sharding.stage": 3}
     assert_matches(ranks.train_each(4, [sharded_pipeline])[0], wanted[SIZE], "a sharded pipeline")
+
+
+def _stages_beside_a_loss_that_reads_values(config, world):
+    """That of `transformers` 5.17 does, and the model is traced with none."""
+    module = importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    own = module.load_balancing_loss_func
+
+    def reading(logits, *more):
+        assert logits is None or logits[0].sum().item()
+        return own(logits, *more)
+
+    module.load_balancing_loss_func = reading
+    return ranks.build_job(config, world).summary["balancing loss"]
+
+
+def test_a_pipeline_splits_a_model_whose_own_balancing_loss_reads_values(source):
+    for line in ranks.on_ranks(2, _stages_beside_a_loss_that_reads_values, keys_of(source) | {"pipeline.stages": 2}):
+        assert "whole update" in line
 
 
 def _training_forwards(_, world, configs):
