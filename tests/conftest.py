@@ -35,6 +35,8 @@ with contextlib.suppress(ImportError):  # The kernel tests need only torch, Trit
     settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
     settings.load_profile("quick")
 
+_ABOUT_EXITS = ("test_launch.py", "test_signals.py")
+
 # These start first, so that no worker is left with a long file at the end.
 _LONGEST = (
     "tests/launcher/cluster/test_slurm.py",
@@ -62,10 +64,11 @@ def _server_of_ranks(_own_text_cache):
         preload.start_server()
 
 
-@pytest.fixture
-def brisk_pythons(monkeypatch):
-    """New Pythons start and exit sooner. For tests that start many, and that are not about how a process exits."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("brisk")), prepend=os.pathsep)
+@pytest.fixture(autouse=True)
+def _brisk_pythons(request, monkeypatch):
+    """New Pythons start and exit sooner, except for the tests of how a process exits."""
+    if request.path.name not in _ABOUT_EXITS:
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("brisk")), prepend=os.pathsep)
 
 
 def pytest_collection_modifyitems(items):

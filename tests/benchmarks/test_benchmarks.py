@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brisk_pythons")]
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 

@@ -154,7 +154,6 @@ def test_trouble_costs_one_test_and_later_calls_do_the_unknown_first(tmp_path, m
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("brisk_pythons")
 def test_every_part_runs_on_the_cpu_across_a_cut_off(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # Compiling takes minutes, and has its own tests.
     out = tmp_path / "report.json"

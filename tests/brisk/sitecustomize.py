@@ -1,4 +1,4 @@
-"""Run by every Python that a test starts under the `brisk_pythons` fixture.
+"""Run by every Python that a test starts, but for those that `tests/conftest.py` leaves out.
 
 Searching torch's objects for garbage, while it is imported and again at exit, takes a fifth of a short process's time.
 """

@@ -71,6 +71,7 @@ def keys_of(target, folder, path):
     return RUN | {"task._target_": f"gacc.recipes.{target}", "task.model": model, "task.data": data}
 
 
+@pytest.mark.slow
 def test_the_loss_is_that_of_the_documents_run_apart(tmp_path):
     path, runs = write_rows(tmp_path / "rows.jsonl", ROWS), []
     folders.write(llama := tmp_path / "llama", "qwen3", **folders.TYPES["qwen3"])

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import gacc, gacc_forked, metrics
+from tests.cli import gacc_forked, metrics
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_task"
 
 
-def train(folder, *args, run=gacc):
-    result = run("train", *args, "device=cpu", f"run.dir={folder}", cwd=folder.parent)
+def train(folder, *args):
+    result = gacc_forked("train", *args, "device=cpu", f"run.dir={folder}", cwd=folder.parent)
     assert result.status == 0, result.err
     return result.out, metrics(folder)
 
@@ -34,8 +34,8 @@ def test_the_own_task_example_learns(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["bert", "gpt", "llama"])
-def test_a_quick_start_beats_guessing_by_token_frequency(tmp_path, recipe):
-    out, rows = train(tmp_path / "run", f"+recipe={recipe}", run=gacc_forked)
+@pytest.mark.parametrize("line", ["+recipe=bert", "+recipe=gpt train.steps=150", "+recipe=llama"])
+def test_a_quick_start_beats_guessing_by_token_frequency(tmp_path, line):
+    out, rows = train(tmp_path / "run", *line.split())
     baseline = float(re.search(r"token frequency gives eval_loss (\S+)", out)[1])
     assert rows[-1]["eval_loss"] < baseline - 0.25

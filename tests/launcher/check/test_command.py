@@ -19,6 +19,7 @@ class Mean(Line):
 """
 
 
+@pytest.mark.slow
 def test_a_cluster_config_is_checked_here_and_nothing_is_written(tmp_path):
     _, *recipe = line_recipe(tmp_path)
     done = gacc("--ranks", 2, "check", *recipe, "slurm.nodes=64", "launch.nproc=8", "run.dir=run", cwd=tmp_path)

@@ -43,6 +43,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_two_ranks_with_loader_workers_share_one_folder(tmp_path):
     result = gacc(*line_recipe(tmp_path), "launch.nproc=2", "data.workers=1", cwd=tmp_path)
     assert result.status == 0, result.err

@@ -8,7 +8,7 @@ from gacc.launcher.config import unset
 from tests.cli import gacc, gacc_forked, read_config
 from tests.hungry import assert_same_curve, recipe, times_run_out
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brisk_pythons")]
+pytestmark = pytest.mark.slow
 
 TWO = "launch.nproc=2"
 

@@ -78,6 +78,7 @@ def test_a_users_interface_stays(tmp_path):
     assert (os.environ["NCCL_SOCKET_IFNAME"], os.environ["GLOO_SOCKET_IFNAME"][:2]) == ("ib0", "lo")
 
 
+@pytest.mark.slow
 def test_few_file_descriptors_and_an_endless_time_out(tmp_path):
     """Twenty are too few for even two ranks."""
     line = [*recipe(tmp_path), "launch.nproc=2", "launch.timeout_s=1e10", "task.slow_start=1"]
@@ -121,6 +122,7 @@ def test_under_nohup_a_hang_up_stays_ignored():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.slow
 def test_training_outlives_a_full_terminal_and_log(tmp_path):
     (tmp_path / "run/logs").mkdir(parents=True)
     (tmp_path / "run/logs/rank-0.log").symlink_to("/dev/full")

@@ -18,7 +18,7 @@ from tests import hungry
 from tests.cli import COMMAND, gacc, gacc_forked, metrics, read_config
 from tests.trouble import checkpoints, is_gone, rank_pids, recipe, steps, until, weights
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brisk_pythons")]
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
 ALL_STEPS = list(range(1, 9))

@@ -6,6 +6,7 @@ import pytest
 from tests.cli import gacc, gacc_forked, line_recipe, metrics
 
 
+@pytest.mark.slow
 def test_eval_gives_the_score_of_training_on_other_ranks_and_writes_nothing(tmp_path):
     _, *recipe = line_recipe(tmp_path)
     assert gacc_forked("train", *recipe, "run.dir=run", cwd=tmp_path).status == 0

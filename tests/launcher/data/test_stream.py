@@ -163,6 +163,7 @@ def test_a_resume_goes_on_from_the_right_sample_and_by_the_streams_own_state(lis
 
 
 @pytest.mark.parametrize("kind", ["Plain", pytest.param("Resumable", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_so_it_does_after_a_kill(listed, tmp_path, kind):
     line = [f"{key}={value}" for key, value in keys(kind, batch__size=7, checkpoint__every=2, device="cpu").items()]
     line, root = ["train", *line, f"run.dir={tmp_path}"], Path(__file__).parents[3]

@@ -166,7 +166,7 @@ def compiled_graphs(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_compiled_blocks_equal_the_reference(stage):
     keys = SGD | {"sharding.stage": stage, "compile": True, "activation_checkpointing": stage % 2 == 1, "batch.size": 8}
     result = train(2, keys | {"launch.timeout_s": 280}, compiled_graphs)

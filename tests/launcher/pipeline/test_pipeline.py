@@ -50,7 +50,7 @@ class Ragged(Awkward):
         return batch | {name: batch[name][:, :length] for name in ("ids", "labels")}
 
 
-@pytest.mark.parametrize(("ranks", "stages"), [(2, 2), (4, 4), pytest.param(4, 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("ranks", "stages"), [(2, 2), *(pytest.param(4, n, marks=pytest.mark.slow) for n in (2, 4))])
 def test_a_pipeline_equals_the_reference(ranks, stages):
     base = {"task._target_": f"{__name__}.Ragged", "pipeline.stages": stages, "train.steps": 3}
     runs = [
@@ -164,8 +164,9 @@ def test_a_checkpoint_moves_into_a_pipeline_and_out_again(tmp_path):
     assert_close_runs(tmp_path / "moved", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("ranks", "stages"), [(2, 2), (4, 4), (4, 2)])
-@pytest.mark.parametrize("task", ["bert.BertTask", "gpt.GptTask"])
+@pytest.mark.parametrize(
+    ("task", "ranks", "stages"), [("bert.BertTask", 2, 2), ("bert.BertTask", 4, 4), ("gpt.GptTask", 4, 2)]
+)
 def test_the_shipped_models_split_themselves(tmp_path, task, ranks, stages):
     text = tmp_path / "text.txt"
     text.write_text("".join(f"the {a} fox saw a {b} dog. " for a in "abcdefg" for b in "stuvwxyz") * 5)

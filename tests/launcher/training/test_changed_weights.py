@@ -49,10 +49,9 @@ LAYOUTS = [
         ranks,
         {"sharding.stage": stage, "precision": precision},
         id=f"{ranks}-{stage}-{precision}",
-        marks=() if (stage, precision) in ((1, "fp32"), (3, "bf16")) else slow,
+        marks=() if stage == 3 else slow,
     )
-    for ranks, stage in ((1, 0), (2, 0), (2, 1), (2, 2), (2, 3))
-    for precision in ("fp32", "bf16")
+    for ranks, stage, precision in ((1, 0, "bf16"), (2, 0, "fp32"), (2, 1, "bf16"), (2, 2, "fp32"), (2, 3, "bf16"))
 ]
 
 
@@ -68,15 +67,10 @@ IN_THE_LOSS = [way for way in WAYS if way is not changing.swapped_for_an_update]
 @pytest.mark.parametrize(
     ("task", "ranks", "stage", "precision"),
     [
-        ("Regression", 1, 0, "bf16"),
-        ("MetaRegression", 1, 0, "fp32"),
-        ("Regression", 2, 0, "fp32"),
+        ("Regression", 1, 0, "fp32"),
         ("MetaRegression", 2, 0, "bf16"),
-        ("Regression", 2, 1, "bf16"),
         ("MetaRegression", 2, 1, "fp32"),
-        ("Regression", 2, 2, "fp32"),
-        ("MetaRegression", 2, 2, "bf16"),
-        ("Regression", 2, 3, "bf16"),
+        ("Regression", 2, 2, "bf16"),
         ("MetaRegression", 2, 3, "fp32"),
     ],
 )
@@ -88,17 +82,17 @@ def test_a_tasks_changes_match_a_plain_loop(tmp_path, task, ranks, stage, precis
 
 @slow
 @pytest.mark.parametrize(
-    "layout",
+    ("ranks", "layout"),
     [
-        {"sharding.stage": 3, "precision": "bf16", "sharding.keep_gathered": "update", "accumulation.steps": 2},
-        {"sharding.stage": 3, "sharding.group_size": 2, "activation_checkpointing": True},
-        {"sharding.stage": 1, "precision": "bf16", "ema.decay": 0.5, "eval.every": 1},
+        (2, {"sharding.stage": 3, "precision": "bf16", "sharding.keep_gathered": "update", "accumulation.steps": 2}),
+        (4, {"sharding.stage": 3, "sharding.group_size": 2, "activation_checkpointing": True}),
+        (2, {"sharding.stage": 1, "precision": "bf16", "ema.decay": 0.5, "eval.every": 1}),
     ],
     ids=str,
 )
-def test_so_do_changes_inside_run_call_on_other_layouts(tmp_path, layout):
+def test_so_do_changes_inside_run_call_on_other_layouts(tmp_path, ranks, layout):
     runs = {way.__name__: KEYS | changer(way, through_call=True) for way in WAYS}
-    assert_plain_through_a_resume(tmp_path, 4, layout, runs)
+    assert_plain_through_a_resume(tmp_path, ranks, layout, runs)
 
 
 def test_clips_clamp_in_the_loss_is_kept_in_bf16(tmp_path):

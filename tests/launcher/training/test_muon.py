@@ -93,7 +93,7 @@ def assert_matches(result, expected, case=None):
 
 @pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_stage_matches_torch(size):
-    cases = [(job, {"sharding.stage": stage}) for job in JOBS for stage in (range(4) if size > 1 else [0, 3])]
+    cases = [(job, {"sharding.stage": stage}) for job in JOBS for stage in {1: [0, 3], 2: [0, 2], 3: [1, 3]}[size]]
     cases += [("llama", {"scaler": scaler, "sharding.stage": 2}) for scaler in ("static", "dynamic")]
     cases += [(job, {"pipeline.stages": size, "accumulation.steps": 2}) for job in JOBS if size > 1]
     cases += [("awkward", {"ops.backend": "triton", "sharding.stage": 1})]

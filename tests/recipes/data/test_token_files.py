@@ -49,6 +49,7 @@ def keys_of(path, **data):
     return GPT | {"task.data": {"path": str(path), "tokenizer": "bytes", "seq_len": 16, **data}, "data.shuffle": True}
 
 
+@pytest.mark.slow
 def test_each_kind_gives_the_losses_of_its_text_and_puts_nothing_in_the_cache(tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT)
     runs = [

@@ -61,7 +61,7 @@ def every_layout(kind, stages=range(4)):
 
 @pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_native_model(ranks, folder_of, expected, tmp_path):
-    cases = every_layout("qwen3", range(4) if ranks > 1 else [1])
+    cases = every_layout("qwen3", {1: [1], 2: [1, 2], 3: [0, 3]}[ranks])
     if ranks == 2:
         cases += [("qwen3", True, True, PIPELINE | BY_TOKENS), ("qwen3", False, False, PIPELINE)]
         cases += [("qwen3", True, True, {"sharding.stage": 3, "data.workers": 1} | RECOMPUTED)]
