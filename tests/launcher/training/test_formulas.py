@@ -70,9 +70,8 @@ def in_float64(keys):
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_every_option_follows_the_formulas(ranks, backend):
     runs = RUNS if backend == "torch" else RUNS[ranks - 1 :: 3]  # The interpreter is slow: each option once.
-    runs = [
-        run | {"ops.backend": backend, "train.steps": 100 if (ranks, backend) == (1, "torch") else 20} for run in runs
-    ]
+    steps = 100 if (ranks, backend) == (1, "torch") else 20
+    runs = [run | {"ops.backend": backend, "train.steps": steps} for run in runs]
     for keys, result in zip(runs, train_each(ranks, runs), strict=True):
         torch.testing.assert_close(result.weights, in_float64(keys), rtol=1e-5, atol=1e-5)
 
