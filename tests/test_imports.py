@@ -24,6 +24,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.slow
 def test_the_contracts_hold_and_each_is_broken_by_a_planted_import(tmp_path):
     for name in ("launcher", "conf", "ops", "recipes"):
         shutil.copytree(REPO / name, tmp_path / "gacc" / name, ignore=shutil.ignore_patterns("__pycache__"))

@@ -29,6 +29,7 @@ def test_the_image_classifier_runs_as_printed(tmp_path):
     assert len(load_file(tmp_path / "shapes/model.safetensors")) == 11
 
 
+@pytest.mark.slow
 def test_the_callback_stops_a_run_as_printed(tmp_path):
     (tmp_path / "recipe").mkdir()
     (tmp_path / "mine.py").write_text(block("python", "class Budget"))

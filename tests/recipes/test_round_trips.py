@@ -27,6 +27,7 @@ def succeed(result):
     assert result.status == 0, result.err
 
 
+@pytest.mark.slow
 def test_a_llama_trains_alike_on_one_rank_and_at_stages_1_and_3(tmp_path):
     write_model(tmp_path, "llama", std=None)
     keys = {

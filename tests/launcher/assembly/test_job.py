@@ -14,6 +14,7 @@ from tests.toys import Awkward, Marked
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
+@pytest.mark.slow
 def test_a_class_from_outside_plugs_into_every_slot(tmp_path):
     arguments = [
         "--config-dir",

@@ -105,6 +105,7 @@ def test_sound_configs_pass():
     assert "matches the terms of cross_entropy" in sound["a mask"].lines["loss"]
 
 
+@pytest.mark.slow
 def test_each_fault_is_found_and_named():
     verdicts = planted.check_each(2, {name: keys for name, (keys, _) in FAULTY.items()})
     said = {name: " ".join(verdict.faults) for name, verdict in verdicts.items()}

@@ -20,6 +20,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".log"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [[], ["run.dir=a/b/c"], ["launch.nproc=2"], ["-m", "seed=1,2"]], ids=str)
 def test_no_folder_is_left(tmp_path, keys):
     done = gacc_forked(*line_recipe(tmp_path), "task.lroa=4", *keys, cwd=tmp_path)
@@ -35,6 +36,7 @@ def test_a_users_own_folder_keeps_only_what_it_had():
     assert contents("mine") == before and len(list(Path("mine").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_finished_run_refuses_other_settings_and_stays_as_it_was(tmp_path):
     assert gacc_here(*SMALL, "run.dir=run").status == 0
     Path("run/modules.json").write_text(json.dumps(["its/own"]))

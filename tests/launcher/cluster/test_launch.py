@@ -73,6 +73,7 @@ def test_bad_input_on_every_rank_is_one_line(tmp_path):
     assert "Did you mean task.trouble?" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGQUIT, signal.SIGKILL], ids=lambda number: number.name)
 def test_ranks_listen_on_loopback_and_end_with_the_launcher(tmp_path, number):
     with waiting_job(tmp_path) as (job, ranks):
@@ -105,6 +106,7 @@ def test_ranks_of_torchrun_that_start_apart_share_one_folder(tmp_path, monkeypat
     assert metrics(folder)[0]["samples"] == 4
 
 
+@pytest.mark.slow
 def test_ranks_of_torchrun_print_a_config_error_once(tmp_path):
     result = torchrun(tmp_path, "optimizer.lrr=1")
     assert result.status != 0

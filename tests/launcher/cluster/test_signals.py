@@ -81,6 +81,7 @@ def test_a_stopped_trial_stops_its_sweep_which_then_resumes(tmp_path):
     assert steps(tmp_path / "run/0") == steps(tmp_path / "run/1") == list(range(1, 9))
 
 
+@pytest.mark.slow
 def test_a_live_job_holds_its_folder_and_a_killed_one_does_not(tmp_path):
     with paused_job(tmp_path, "launch.nproc=2", "data.workers=1") as (job, family):
         before = (tmp_path / "run/config.yaml").read_text()

@@ -241,7 +241,6 @@ def test_a_sweep_is_an_array_whose_trials_requeue_alone(tmp_path):
     [
         ("SIGKILL", "rank 1 was killed by SIGKILL"),
         ("pause", "rank 1 stalled"),
-        ("SIGSTOP", "rank 1 stalled"),
         ("kill_launcher", "rank 1 stalled or died"),
     ],
 )

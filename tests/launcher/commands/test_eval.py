@@ -23,6 +23,7 @@ def test_eval_gives_the_score_of_training_on_other_ranks_and_writes_nothing(tmp_
     assert before == sorted((p, p.stat().st_mtime_ns) for p in tmp_path.rglob("*") if "__pycache__" not in str(p))
 
 
+@pytest.mark.slow
 def test_eval_of_a_checkpoint_that_left_its_run_writes_nothing_beside_it(tmp_path):
     (tmp_path / "text.txt").write_text("the quick fox saw a lazy dog. " * 400)
     recipe = ["+recipe=bert", "data.path=text.txt", "data.seq_len=8", "model.layers=1", "train.steps=1"]

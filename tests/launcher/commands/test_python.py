@@ -38,6 +38,7 @@ def losses(folder):
     return [row["loss"] for row in metrics(Path(folder)) if row["kind"] == "train"]
 
 
+@pytest.mark.slow
 def test_a_task_object_gives_the_command_lines_losses_each_time(tmp_path):
     assert gacc_forked("train", *RECIPE, *SHORT, "run.dir=command", cwd=tmp_path).status == 0
     task, plain = Spirals(64, 0.05), [*SHORT, "optimizer.lr=0.01"]

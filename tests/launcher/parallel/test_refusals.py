@@ -69,6 +69,7 @@ def test_a_subclass_that_keeps_the_model_and_the_loss_can_be_split():
     assert sizes_of(f"{__name__}.OwnTokens", tensor=2, context=6) == {"context": 12, "tensor": 4, "expert": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["train", "run.dir=run"], ["submit", "--dry-run", "run.dir=run"]])
 def test_the_heads_are_checked_before_any_rank_starts_or_a_job_is_queued(tmp_path, command):
     done = gacc_forked(*command, "+recipe=llama", "device=cpu", "launch.nproc=3", "parallel.context=3", cwd=tmp_path)

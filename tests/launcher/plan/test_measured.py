@@ -45,10 +45,12 @@ def test_every_stage():
     compare("Gpt", 2, [*({"sharding.stage": stage} for stage in range(4)), keeping("update")])
 
 
+@pytest.mark.slow
 def test_muon():
     compare("Gpt", 2, [{"sharding.stage": stage, "optimizer": "muon"} for stage in (0, 1, 3)])
 
 
+@pytest.mark.slow
 def test_a_torch_optimizer_and_a_moving_average():
     rules = {0: "NAdam", 1: "Adafactor", 3: "RMSprop"}
     cases = [{"sharding.stage": stage, "optimizer._target_": f"torch.optim.{rule}"} for stage, rule in rules.items()]

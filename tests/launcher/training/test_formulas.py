@@ -66,7 +66,7 @@ def in_float64(keys):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_every_option_follows_the_formulas(ranks, backend):
     runs = RUNS if backend == "torch" else RUNS[ranks - 1 :: 3]  # The interpreter is slow: each option once.

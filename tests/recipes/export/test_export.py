@@ -79,6 +79,7 @@ def test_bytes_export_as_they_were_fed():
     assert_same_score(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config_pad", "tokenizer_pad"), [(4, "[PAD]"), (None, "[PAD]"), (None, None), (7, None)])
 def test_a_decoder_classifies_alike_at_any_micro_batch(config_pad, tokenizer_pad):
     write_model("model", "llama", pad_token_id=config_pad)

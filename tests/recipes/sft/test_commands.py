@@ -165,6 +165,7 @@ def test_check_passes_and_tune_measures_token_limits(folder):
     assert [[next(iter(each.values())) for each in ladder] for ladder in (larger, smaller)] == [[256, 512], [64, 32]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "line"),
     [

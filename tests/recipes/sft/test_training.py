@@ -59,7 +59,7 @@ def every_layout(kind, stages=range(4)):
     return [(kind, lora, packs, {"sharding.stage": stage} | next(extras)) for stage, lora, packs in cases]
 
 
-@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
 def test_the_native_model(ranks, folder_of, expected, tmp_path):
     cases = every_layout("qwen3", {1: [1], 2: [1, 2], 3: [0, 3]}[ranks])
     if ranks == 2:

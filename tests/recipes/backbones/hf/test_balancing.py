@@ -103,6 +103,7 @@ def _stages_beside_a_loss_that_reads_values(config, world):
     return ranks.build_job(config, world).summary["balancing loss"]
 
 
+@pytest.mark.slow
 def test_a_pipeline_splits_a_model_whose_own_balancing_loss_reads_values(source):
     for line in ranks.on_ranks(2, _stages_beside_a_loss_that_reads_values, keys_of(source) | {"pipeline.stages": 2}):
         assert "whole update" in line
