@@ -154,6 +154,18 @@ def test_trouble_costs_one_test_and_later_calls_do_the_unknown_first(tmp_path, m
 
 
 @pytest.mark.slow
+def test_a_slow_test_runs_only_where_its_file_has_no_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", f"--rootdir={tmp_path}")
+    slow = "import pytest\n@pytest.mark.slow\ndef test_slow(): pass\n"
+    (tmp_path / "test_alone.py").write_text(slow)
+    (tmp_path / "test_mixed.py").write_text(slow + "def test_quick(): pass\n")
+    report = Report(tmp_path / "report.json", SETUP)
+    Runner(report).run([parts.tests("both", [str(path) for path in tmp_path.glob("test_*.py")])])
+    assert report.current("both", "passed").keys() == {"test_alone.py::test_slow", "test_mixed.py::test_quick"}
+    assert len(report.results("both")) == 2
+
+
+@pytest.mark.slow
 def test_every_part_runs_on_the_cpu_across_a_cut_off(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # Compiling takes minutes, and has its own tests.
     out = tmp_path / "report.json"
