@@ -147,11 +147,13 @@ def test_one_rank_accumulates_uneven_micro_batches():
 @pytest.mark.parametrize("name", ["reference", "formulas", "fields"])
 def test_the_plain_side_imports_no_engine_code(name):
     tree = ast.parse(Path(check.__file__).with_name(f"{name}.py").read_text())
-    ours = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "gacc" in node.module}
+    ours = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "gacc" in node.module]
     contract = ["errors", "task", "task.abilities", "task.comparing", "config", "data.fetching", "model.rows"]
-    shared = ["model.dropout", "model"]  # Both sides need the same masks, and a place for what routers record.
+    shared = ["model.dropout", "model.routing"]  # Both sides need the same masks, and a place for what routers record.
     allowed = {f"gacc.launcher.{each}" for each in (*contract, *shared, "check.fields")}
-    assert ours <= {*allowed, "gacc.ops.layout", "gacc.ops.torch_private"}
+    allowed |= {"gacc.ops.layout", "gacc.ops.torch_private"}
+    for node in ours:
+        assert node.module in allowed or {f"{node.module}.{each.name}" for each in node.names} <= allowed
 
 
 def _text_task(name, folder):

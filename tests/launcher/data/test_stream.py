@@ -162,8 +162,8 @@ def test_a_resume_goes_on_from_the_right_sample_and_by_the_streams_own_state(lis
     assert "does not lead to the sample that came next" in log(tmp_path / "Lagging")
 
 
-@pytest.mark.parametrize("kind", ["Plain", pytest.param("Resumable", marks=pytest.mark.slow)])
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Plain", "Resumable"])
 def test_so_it_does_after_a_kill(listed, tmp_path, kind):
     line = [f"{key}={value}" for key, value in keys(kind, batch__size=7, checkpoint__every=2, device="cpu").items()]
     line, root = ["train", *line, f"run.dir={tmp_path}"], Path(__file__).parents[3]
