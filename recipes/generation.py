@@ -1,50 +1,95 @@
-"""Greedy continuations of a few prompts at once.
+"""Continuing prompts a token at a time, with the backbone's key-value cache where it has one."""
 
-Each step runs the whole rows again and keeps no cache, so it needs nothing of a model but its forward.
-"""
-
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from gacc.launcher.task import Batch
+from gacc.launcher.task.writing import Predict, TooLong, Turn, Written
+from gacc.recipes.backbones.backbone import Backbone
+from gacc.recipes.backbones.cache import ROWS
+from gacc.recipes.data.chat.preprocessor import ChatPreprocessor
+from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.objectives import batches
-from gacc.recipes.objectives.objective import Context
 
-ROWS = 8
-"""The most prompts that are continued at once."""
-
-Predict = Callable[[Batch], list[int]]
-"""From a batch to the likeliest token after each of its `predict_indices`."""
+_NO_LIMIT = 10_000_000
+"""The largest `data.seq_len`."""
+_LEAD = 16
+"""The tokens of a prompt that are decoded with the new ones, which may start with a space or inside a character."""
 
 
-def texts(context: Context, prompts: Sequence[str], most: int, ends: Collection[int], predict: Predict) -> list[str]:
-    """For each prompt, the text of at most `most` new tokens, up to one of `ends`."""
-    corpus = context.corpus
-    settings = context.backbone.text_settings()
-    positions = settings.get("max_position_embeddings") or settings.get("n_positions") or 0
-    window = max(positions, corpus.data.seq_len)
-    rows = [corpus.prompt(text) for text in prompts]
-    new = []
-    for first in range(0, len(rows), ROWS):
-        new += _continued(rows[first : first + ROWS], most, ends, window, predict)
-    return [corpus.continuation(row, ids) for row, ids in zip(rows, new, strict=True)]
+@dataclass(frozen=True)
+class Generator:
+    corpus: Corpus
+    backbone: Backbone
+    ends: Collection[int]
+    window: int | None
+    """The most tokens that the model can take. Past that it sees a row's last ones, with no cache."""
+    may_cache: bool
+
+    def texts(self, prompts: Sequence[str], most: int, predict: Predict) -> list[str]:
+        """For each prompt, the text of at most `most` new tokens, up to a stop token."""
+        rows = [self.corpus.prompt(text) for text in prompts]
+        together = self.backbone.cached_rows if self._caches else ROWS
+        new = []
+        for first in range(0, len(rows), together):
+            new += self._continued(rows[first : first + together], most, predict)
+        return [self.corpus.continuation(row, ids) for row, ids in zip(rows, new, strict=True)]
+
+    def stream(self, turns: Sequence[Turn], most: int, predict: Predict) -> Iterator[Written]:
+        preprocessor = self.corpus.preprocessor
+        if isinstance(preprocessor, ChatPreprocessor):
+            prompt = preprocessor.conversation(turns)
+        else:
+            prompt = preprocessor.prompt(turns[-1]["content"])
+        room = self.backbone.fitted_length(self.window or _NO_LIMIT)
+        if len(prompt) > room:
+            raise TooLong(f"The prompt has {len(prompt):,} tokens, and the model has {room:,} positions. Shorten it.")
+        return self._written(prompt, most, predict)
+
+    def _written(self, prompt: list[int], most: int, predict: Predict) -> Iterator[Written]:
+        new: list[int] = []
+        for (token,) in islice(self._tokens([prompt], predict), most):
+            has_ended = token in self.ends
+            if not has_ended:
+                new.append(token)
+            yield Written(self.corpus.continuation(prompt[-_LEAD:], new), has_ended)
+            if has_ended:
+                return
+
+    def _continued(self, prompts: Sequence[list[int]], most: int, predict: Predict) -> list[list[int]]:
+        """The new ids for each prompt."""
+        new: list[list[int]] = [[] for _ in prompts]
+        unfinished = set(range(len(prompts)))
+        for tokens in islice(self._tokens(prompts, predict), most):
+            unfinished = {index for index in unfinished if tokens[index] not in self.ends}
+            if not unfinished:
+                break
+            for index in unfinished:
+                new[index].append(tokens[index])
+        return new
+
+    def _tokens(self, prompts: Sequence[list[int]], predict: Predict) -> Iterator[list[int]]:
+        """Each step's token for every row, without end."""
+        rows = [list(prompt) for prompt in prompts]
+        cache = self.backbone.new_cache() if self._caches else None
+        window = self.window or _NO_LIMIT
+        while True:
+            if cache is not None and max(map(len, rows)) <= window:
+                tokens = predict(cache.batch(rows))
+            else:
+                tokens = predict(_whole([row[-window:] for row in rows]))
+            yield tokens
+            for row, token in zip(rows, tokens, strict=True):
+                row.append(token)
+
+    @property
+    def _caches(self) -> bool:
+        return self.may_cache and self.backbone.cached_rows > 0
 
 
-def _continued(
-    prompts: Sequence[list[int]], most: int, ends: Collection[int], window: int, predict: Predict
-) -> list[list[int]]:
-    """The new ids for each prompt. The model sees a row's last `window` ids."""
-    new: list[list[int]] = [[] for _ in prompts]
-    unfinished = list(range(len(prompts)))
-    for _ in range(most):
-        rows = [np.array((prompts[index] + new[index])[-window:]) for index in unfinished]
-        last_indices = [np.array([len(row) - 1]) for row in rows]
-        tokens = predict(batches.ragged(rows, last_indices, pack=False))
-        going_on = [(index, token) for index, token in zip(unfinished, tokens, strict=True) if token not in ends]
-        if not going_on:
-            break
-        for index, token in going_on:
-            new[index].append(token)
-        unfinished = [index for index, _ in going_on]
-    return new
+def _whole(rows: Sequence[list[int]]) -> Batch:
+    last_indices = [np.array([len(row) - 1]) for row in rows]
+    return batches.ragged([np.array(row) for row in rows], last_indices, pack=False)

@@ -1,6 +1,6 @@
 """The task that every shipped recipe is: a backbone, an objective and a corpus, as the launcher wants them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -16,11 +16,13 @@ from gacc.launcher.parallel.groups import Groups
 from gacc.launcher.task import Batch, Divisible, Gather, Mixture, Split, TokenWise, Vocabulary, abilities, has_method
 from gacc.launcher.task.comparing import HasFigures, NeedsUpdateMean
 from gacc.launcher.task.inheritance import overrides, still_holds, trait
+from gacc.launcher.task.writing import Predict, Turn, Written
 from gacc.recipes import generation, summary, vocabulary
 from gacc.recipes.backbones.backbone import Backbone, State
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.spec import ModelSpec
 from gacc.recipes.backbones.stage import Stage
+from gacc.recipes.data.chat.preprocessor import ChatPreprocessor
 from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.sources.inputs import is_quick_to_read
 from gacc.recipes.export.adapter import write_adapter
@@ -87,6 +89,10 @@ class TextTask:
             return has_method(self.objective, method)
         if method in ("log_probs", "scored_batches"):
             return self.objective.has_reference
+        if method == "stream":
+            return not overrides(self, "generate", "next_tokens")
+        if method == "try_cache":
+            return self._may_cache
         if method in ("teacher_model", "teacher_flops"):
             return self._taught_by is not None
         return True
@@ -351,14 +357,41 @@ class TextTask:
     def score(self, outputs: Mapping[str, Tensor]) -> dict[str, float]:
         return cast(Scores, self.objective).score(outputs)
 
+    # Generating.
+
+    def next_logits(self, model: Any, batch: Batch) -> Tensor:
+        return self.backbone.outputs(model, batch).logits()
+
     def next_tokens(self, model: Any, batch: Batch) -> Tensor:
         return self.backbone.outputs(model, batch).argmax()
 
-    def generate(self, prompts: Sequence[str], most: int, predict: generation.Predict) -> list[str]:
+    def require_causal(self, asker: str) -> None:
         if self.objective.style != "causal":
-            title = self.backbone.title(self.model_spec())
-            raise InputError(f"eval.prompts is set, and a {title} continues no text. Leave the key out.")
-        return generation.texts(self._context, prompts, most, self._export().end_ids(), predict)
+            title = self.backbone.title(self.model_spec(read_data=False))
+            raise InputError(f"{asker} needs a causal language model, and a {title} continues no text.")
+
+    def takes_turns(self) -> bool:
+        return isinstance(self.corpus.preprocessor, ChatPreprocessor)
+
+    def try_cache(self, module: nn.Module, gather: Gather) -> None:
+        own = module.stage if isinstance(module, LastStage) else module
+        self.backbone.try_cache(own.student if isinstance(own, TaughtStage) else own, gather)
+
+    def generate(self, prompts: Sequence[str], most: int, predict: Predict) -> list[str]:
+        self.require_causal("eval.prompts")
+        return self._generator().texts(prompts, most, predict)
+
+    def stream(self, turns: Sequence[Turn], most: int, predict: Predict) -> Iterator[Written]:
+        return self._generator().stream(turns, most, predict)
+
+    @property
+    def _may_cache(self) -> bool:
+        """Code of a subclass may need whole rows."""
+        return self.objective.style == "causal" and not overrides(self, "model", "stages", "next_tokens")
+
+    def _generator(self) -> generation.Generator:
+        window = self.backbone.last_position(self.model_spec())
+        return generation.Generator(self.corpus, self.backbone, self._export().end_ids(), window, self._may_cache)
 
     # Describing and exporting.
 

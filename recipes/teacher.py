@@ -169,6 +169,9 @@ class TaughtStage(Stage):
         return own.contiguous(), theirs.detach().contiguous()
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        if "cache" in batch:  # Generating needs no teacher.
+            alone: Tensor = self.student(hidden, batch)
+            return alone
         own, theirs = self._apart(hidden)
         with _running():
             of_teacher = self.teacher(theirs, batch)
@@ -181,6 +184,8 @@ class TaughtStage(Stage):
         return torch.cat([of_student, of_teacher], -1)
 
     def outputs(self, hidden: Tensor | None, batch: Batch) -> Outputs:
+        if "cache" in batch:
+            return self.student.outputs(hidden, batch)
         own, theirs = self._apart(hidden)
         with _running():
             of_teacher = self.teacher.outputs(theirs, batch)

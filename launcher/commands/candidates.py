@@ -49,7 +49,7 @@ def _offered(before: list[str], word: str) -> Iterable[str]:
             return ()
         case "export" if positional[-1] != command:
             return completion.paths(word, folders_only=True)
-        case "runs" | "compare" | "export":
+        case "runs" | "compare" | "export" | "generate" | "chat":
             return completion.runs(word)
     return completion.overrides(word, [each for flag, each in pairs if flag in _CONFIG_DIR])
 

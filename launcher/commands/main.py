@@ -20,6 +20,8 @@ COMMANDS = {
     "check": "Show that a config trains like one plain PyTorch process",
     "tune": "Measure the speed settings, and print the best as overrides",
     "eval": "Score a checkpoint or a pretrained model",
+    "generate": "Continue a prompt with a run's model",
+    "chat": "Talk to a run's model",
     "export": "Write a run's weights as safetensors or a Hugging Face folder",
     "runs": "List runs, newest first, with their status and scores",
     "compare": "Show the keys that differ among runs, their scores and their curves",
@@ -44,6 +46,13 @@ _FLAGS_WITH_VALUES = (
     "--tflops",
     "--shard-size",
     "--metric",
+    "--prompt",
+    "--system",
+    "--max-new-tokens",
+    "--temperature",
+    "--top-p",
+    "--seed",
+    "--device",
 )
 
 

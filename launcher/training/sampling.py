@@ -15,6 +15,7 @@ from gacc.launcher.model.stage_abilities import gives_next_tokens
 from gacc.launcher.report.records import Row
 from gacc.launcher.task import Batch
 from gacc.launcher.task.abilities import Generates, PredictsTokens, supports
+from gacc.launcher.task.writing import TriesCache
 
 
 def check(job: Job) -> None:
@@ -27,6 +28,16 @@ def check(job: Job) -> None:
             "pipeline stage needs `next_tokens` (docs/tasks.md). Leave the key out."
         )
     sample(job, most=0)
+    _try_cache(job)
+
+
+@torch.no_grad()
+def _try_cache(job: Job) -> None:
+    root = job.root
+    task = root.task
+    if supports(task, TriesCache):
+        with evaluating(root), torch.compiler.set_stance("force_eager"):
+            root({}, lambda model: task.try_cache(model if root.stage is None else root.stage, job.world.gather))
 
 
 def _can_predict(job: Job) -> bool:

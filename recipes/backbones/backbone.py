@@ -14,6 +14,7 @@ from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.launcher.parallel.groups import Groups
 from gacc.launcher.task import Batch, Divisible, Gather, Mixture, TokenWise
 from gacc.recipes.backbones import feed_forwards
+from gacc.recipes.backbones.cache import Cache
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stage import Stage
@@ -50,6 +51,8 @@ class Backbone(ABC):
     """Why the model cannot keep packed sequences apart, once a build has found that it cannot."""
     why_unshared: str | None = None
     """Why its packed sequences cannot share their first tokens, once a build has found that they cannot."""
+    cached_rows = 0
+    """How many rows the model continues at once with a key-value cache. 0 if it has none, or none has been tried."""
 
     def __init__(self, model: Mapping[str, Any], run_dir: Path | None = None, *, init_run: Path | None = None) -> None:
         """Takes the `model` keys. `init_run` is the run folder of `checkpoint.init_from`."""
@@ -184,6 +187,18 @@ class Backbone(ABC):
     @abstractmethod
     def flops_per_token(self, model: Any, workload: Workload) -> float:
         """The FLOPs of forward and backward."""
+
+    # Generating.
+
+    def try_cache(self, module: nn.Module, gather: Gather) -> None:  # noqa: B027
+        """Sets `cached_rows`, where only a trial of the model or of this rank's pipeline stage can tell."""
+
+    def new_cache(self) -> Cache:
+        raise NotImplementedError
+
+    def last_position(self, spec: ModelSpec) -> int | None:
+        """The size of the model's table of positions. None if it has no such table, and so takes any length."""
+        return None
 
     # Describing and exporting.
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from gacc.launcher.model import dropout
 from gacc.ops import fused
 from gacc.recipes.backbones.attention import Visibility, attend, attention
+from gacc.recipes.backbones.cache import KeysAndValues
 from gacc.recipes.backbones.packing import Packing
 from gacc.recipes.backbones.rows import padded, pick
 from gacc.recipes.backbones.shape import LayerNormShape
@@ -25,6 +26,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor, nn.Linear], Tensor]] = {
     "relu": lambda x, layer: F.relu(layer(x)),
 }
 """A linear layer and the activation after it, by that one's name in a Hugging Face `config.json`."""
+
+
+Sequences = Packing | KeysAndValues | None
+"""What a causal model knows of its rows: their packing, their earlier tokens, or that each is one sequence."""
 
 
 class Padding(NamedTuple):
@@ -89,13 +94,16 @@ class EncoderAttention(SelfAttention):
 class CausalAttention(SelfAttention):
     """Every token sees the earlier ones of its sequence. Padding comes last, so it needs no mask."""
 
-    def forward(self, hidden: Tensor, packing: Packing | None, predict_indices: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, sequences: Sequences, predict_indices: Tensor | None = None) -> Tensor:
         query, key, value = self.qkv(hidden).chunk(3, dim=-1)
-        if packing is None:
+        if sequences is None:
             mixed = self._attend_in_rows(query, key, value, None, causal=True)
+        elif isinstance(sequences, KeysAndValues):
+            query, key, value = self._by_head(query, key, value)
+            mixed = sequences.attend(self, query, key, value).flatten(2)
         else:
             query, key, value = self._by_head(query, key, value)
-            mixed = attend(query, key, value, Visibility(packing), self._rate()).flatten(2)
+            mixed = attend(query, key, value, Visibility(sequences), self._rate()).flatten(2)
         out: Tensor = self.out(pick(mixed, predict_indices))
         return out
 

@@ -17,6 +17,7 @@ from gacc.launcher.model.first_weights import Initialise, Start
 from gacc.launcher.task import Batch
 from gacc.recipes.backbones import stack
 from gacc.recipes.backbones.backbone import Backbone
+from gacc.recipes.backbones.cache import ROWS, KeysAndValues
 from gacc.recipes.backbones.outputs import Outputs
 from gacc.recipes.backbones.shape import Shape, require_room
 from gacc.recipes.backbones.spec import ModelSpec, Workload
@@ -35,6 +36,7 @@ class NativeBackbone(Backbone, Generic[ShapeT]):
     """A family whose model is a `Stack`. It gets the meta build, packing and pipelines from this class."""
 
     is_native = True
+    cached_rows = ROWS
     _stored: Mapping[str, Start] = MappingProxyType({})
     """The tensors of `model.pretrained` that the last build found, by the names of their parameters."""
 
@@ -143,6 +145,9 @@ class NativeBackbone(Backbone, Generic[ShapeT]):
             return hidden
 
         return model.outputs(final_hidden, batch)
+
+    def new_cache(self) -> KeysAndValues:
+        return KeysAndValues()
 
     def flops_per_token(self, model: Stack, workload: Workload) -> float:
         costs = self.costs(model, workload)

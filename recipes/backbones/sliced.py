@@ -18,7 +18,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.model import dropout
 from gacc.launcher.parallel import exchanges
 from gacc.launcher.parallel.dealing import Deal
-from gacc.launcher.parallel.groups import Groups
+from gacc.launcher.parallel.groups import Groups, slicing_tokens_of
 from gacc.launcher.parallel.tensor import vocabulary
 from gacc.launcher.task import Batch
 from gacc.ops import fused
@@ -28,6 +28,11 @@ from gacc.ops.divergence import Divergence
 from gacc.ops.projected_loss import IGNORED
 from gacc.recipes.backbones.outputs import HiddenStates, Outputs, WholeLogits
 from gacc.recipes.backbones.packing import Packing
+
+
+def groups_for(model: nn.Module, batch: Batch) -> Groups | None:
+    """The ranks that split a batch's tokens. Under a cache each runs them all, since a step has one token a row."""
+    return None if "cache" in batch else slicing_tokens_of(model)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import dropout
-from gacc.launcher.parallel.groups import slicing_tokens_of
 from gacc.launcher.task import Batch
 from gacc.recipes.backbones import sliced
 from gacc.recipes.backbones.outputs import HiddenStates, Outputs
@@ -23,9 +22,9 @@ from gacc.recipes.backbones.stage import Stage
 
 FIELDS = (
     *("predict_indices", "mask", "types", "non_pad_indices", "replies"),
-    *("lengths", "shared_lengths", "position_ids", "cu_seqlens"),
+    *("lengths", "shared_lengths", "position_ids", "cu_seqlens", "cache"),
 )
-"""The fields that a shipped objective's batch may have, beside `tokens` and `labels`."""
+"""The fields that a shipped objective's batch or a cache's may have, beside `tokens` and `labels`."""
 
 
 class Layers(NamedTuple):
@@ -78,14 +77,14 @@ class Stack(nn.Module, ABC):
 
     def own_batch(self, batch: Batch) -> AbstractContextManager[Batch]:
         """Encloses a forward, and gives this rank's part of the batch. That is all, unless ranks split the rows."""
-        groups = slicing_tokens_of(self)
+        groups = sliced.groups_for(self, batch)
         return nullcontext(batch) if groups is None else sliced.running(groups, batch)
 
     def outputs(self, final_hidden: Callable[[Batch], Tensor], batch: Batch) -> Outputs:
         """The outputs for a batch, given the way from this rank's part of it to the input of the output layer."""
         with self.own_batch(batch) as own:
             hidden = final_hidden(own)
-        groups = slicing_tokens_of(self)
+        groups = sliced.groups_for(self, batch)
         if groups is None:
             return HiddenStates(hidden, self.output_layer())
         return sliced.outputs(groups, batch, hidden, self.output_layer())

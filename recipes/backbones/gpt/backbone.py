@@ -68,6 +68,9 @@ class GptBackbone(ConvertedBackbone):
         block = shape.block_flops(keys=(workload.length + 1) / 2)
         return Costs(block, block, 6 * workload.predicted * shape.hidden * shape.vocab_size)
 
+    def last_position(self, spec: ModelSpec) -> int:
+        return self.shape(spec).positions
+
     def title(self, spec: ModelSpec) -> str:
         shape = self.shape(spec)
         return f"GPT causal LM, {shape.layers} layers x {shape.hidden}, {shape.heads} heads"

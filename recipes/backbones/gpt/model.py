@@ -7,6 +7,8 @@ from gacc.launcher.model import dropout
 from gacc.launcher.task import Batch
 from gacc.ops import fused
 from gacc.recipes.backbones import layers
+from gacc.recipes.backbones.cache import KeysAndValues
+from gacc.recipes.backbones.layers import Sequences
 from gacc.recipes.backbones.packing import Packing
 from gacc.recipes.backbones.rows import pick
 from gacc.recipes.backbones.shape import LayerNormShape
@@ -20,8 +22,13 @@ class Embeddings(nn.Module):
         self.positions = nn.Embedding(shape.positions, shape.hidden)
         self.dropout = nn.Dropout(shape.rate("embedding_dropout"))
 
-    def forward(self, tokens: Tensor, packing: Packing | None = None) -> Tensor:
-        positions = torch.arange(tokens.size(1), device=tokens.device) if packing is None else packing.positions
+    def forward(self, tokens: Tensor, sequences: Sequences = None) -> Tensor:
+        if sequences is None:
+            positions = torch.arange(tokens.size(1), device=tokens.device)
+        elif isinstance(sequences, Packing):
+            positions = sequences.positions
+        else:
+            positions = sequences.positions(tokens.device)
         return dropout.apply(self.tokens(tokens) + self.positions(positions), self.dropout)
 
 
@@ -34,10 +41,10 @@ class Block(nn.Module):
         self.feed_forward = layers.FeedForward(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, hidden: Tensor, packing: Packing | None, predict_indices: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, sequences: Sequences, predict_indices: Tensor | None = None) -> Tensor:
         """With `predict_indices`, all that follows attention is computed only there."""
         hidden, normed = fused.add_norm(hidden, None, self.attention_norm)
-        attended = self.attention(normed, packing, predict_indices)
+        attended = self.attention(normed, sequences, predict_indices)
         hidden = pick(hidden, predict_indices)
         hidden, normed = layers.dropout_add_norm(attended, hidden, self.dropout, self.feed_forward_norm)
         return dropout.apply(self.feed_forward(normed), self.dropout, hidden)
@@ -69,11 +76,11 @@ class Gpt(Stack):
         return Layers(self.embeddings, self.blocks, [self.head])
 
     def embed(self, batch: Batch) -> Tensor:
-        hidden: Tensor = self.embeddings(batch["tokens"], Packing.of(batch))
+        hidden: Tensor = self.embeddings(batch["tokens"], _sequences(batch))
         return hidden
 
-    def context(self, hidden: Tensor, batch: Batch) -> Packing | None:
-        return Packing.of(batch)
+    def context(self, hidden: Tensor, batch: Batch) -> Sequences:
+        return _sequences(batch)
 
     def finish(self, hidden: Tensor) -> Tensor:
         finished: Tensor = self.head(hidden)
@@ -81,3 +88,7 @@ class Gpt(Stack):
 
     def output_layer(self) -> nn.Linear:
         return self.head.decoder
+
+
+def _sequences(batch: Batch) -> Sequences:
+    return KeysAndValues.of(batch) or Packing.of(batch)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -20,7 +21,18 @@ from gacc.launcher.task import Batch, Divisible, Gather, Mixture
 from gacc.ops import direct, fused
 from gacc.ops.torch_private import FakeTensor
 from gacc.recipes.backbones import sliced
-from gacc.recipes.backbones.hf import dataflow, delta_net, experts, layers, packing, parallel, routers, stages, trials
+from gacc.recipes.backbones.hf import (
+    caching,
+    dataflow,
+    delta_net,
+    experts,
+    layers,
+    packing,
+    parallel,
+    routers,
+    stages,
+    trials,
+)
 from gacc.recipes.backbones.hf.base import SeesLabels, TransformersBackbone
 from gacc.recipes.backbones.hf.forward import Forward
 from gacc.recipes.backbones.hf.routers import Routers
@@ -53,6 +65,8 @@ class HfBackbone(TransformersBackbone):
     """What the trial forward found. Until then each forward finds out for itself."""
     _routers: Routers | None = None
     """Those of the model that was built last."""
+    _is_in_stages = False
+    """Whether the cache was tried on a pipeline stage."""
 
     @cached_property
     def style(self) -> Style:
@@ -173,14 +187,14 @@ class HfBackbone(TransformersBackbone):
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         """The logits as the model's own forward gives them, at the predicted tokens."""
-        return self._forward(model).logits(batch)
+        return self._forward(model, batch).logits(batch)
 
     def outputs(self, model: nn.Module, batch: Batch) -> Outputs:
-        groups = slicing_tokens_of(model)
+        groups = sliced.groups_for(model, batch)
         if groups is not None:
             return self._sliced_outputs(model, batch, groups)
         with self._running(model, batch):
-            return self._forward(model).outputs(batch, may_skip_head=self._has_plain_head is not False)
+            return self._forward(model, batch).outputs(batch, may_skip_head=self._has_plain_head is not False)
 
     def _sliced_outputs(self, model: Any, batch: Batch, groups: Groups) -> Outputs:
         head = model.get_output_embeddings()
@@ -189,7 +203,8 @@ class HfBackbone(TransformersBackbone):
         with contextlib.ExitStack() as stack:
             if is_share:
                 stack.enter_context(vocabulary.own_logits_only(head, groups))
-            own = self._forward(model).outputs(stack.enter_context(self._running(model, batch)), may_skip_head)
+            own_batch = stack.enter_context(self._running(model, batch))
+            own = self._forward(model, batch).outputs(own_batch, may_skip_head)
         if isinstance(own, HiddenStates):
             self._has_plain_head = True
             return sliced.outputs(groups, batch, own.hidden, own.layer, own.scaling)
@@ -197,21 +212,25 @@ class HfBackbone(TransformersBackbone):
             self._has_plain_head = False
         if is_share:  # The model has made logits after all, and needs those of the whole vocabulary.
             with self._running(model, batch) as own_batch:
-                own = self._forward(model).outputs(own_batch, may_skip_head=False)
+                own = self._forward(model, batch).outputs(own_batch, may_skip_head=False)
         return sliced.outputs_of_logits(groups, batch, own)
 
     def _run_layers(self, model: nn.Module, batch: Batch) -> None:
         """Runs a pipeline stage that has no head."""
         with self._running(model, batch) as own:
-            self.call(model, **packing.inputs(own))
+            self._forward(model, batch).call(**packing.inputs(own))
 
-    def _forward(self, model: nn.Module) -> Forward:
-        return Forward(model, partial(self.call, model), self.style, self.library().refused)
+    def _forward(self, model: nn.Module, batch: Batch) -> Forward:
+        cache: object = batch.get("cache")
+        call = partial(self.call, model)
+        if isinstance(cache, caching.LibraryCache):
+            call = partial(cache.call, model, batch, self._own_attention)
+        return Forward(model, call, self.style, self.library().refused)
 
     @contextlib.contextmanager
     def _running(self, model: nn.Module, batch: Batch) -> Iterator[Batch]:
         """Encloses a forward, and tells the launcher what it has routed. It gives this rank's part of the batch."""
-        groups = slicing_tokens_of(model)
+        groups = sliced.groups_for(model, batch)
         is_planned = self.style == "causal" and isinstance(batch["tokens"], FakeTensor)
         with contextlib.ExitStack() as stack:
             if is_planned:
@@ -226,6 +245,23 @@ class HfBackbone(TransformersBackbone):
     @property
     def mixture(self) -> Mixture | None:
         return None if self._routers is None else self._routers.mixture
+
+    # Generating.
+
+    def try_cache(self, module: nn.Module, gather: Gather) -> None:
+        self._is_in_stages = isinstance(module, stages.HfStage)
+        like = torch.empty(0, device=next(module.parameters()).device)
+        with module.alone() if isinstance(module, stages.HfStage) else contextlib.nullcontext(module) as model:
+            rows = caching.rows_at_once(self.new_cache, self.text_config, partial(self.logits, model), like)
+        self.cached_rows = min(gather(rows))
+
+    def new_cache(self) -> caching.LibraryCache:
+        return caching.LibraryCache(self.text_config, self._is_in_stages)
+
+    def last_position(self, spec: ModelSpec) -> int | None:
+        if getattr(self.text_config, "rope_parameters", None):
+            return None
+        return self.fitted_length(sys.maxsize)
 
     # Splitting among ranks.
 

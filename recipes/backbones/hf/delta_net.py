@@ -106,7 +106,7 @@ def verify(model: nn.Module, logits: trials.Logits, rows: Tensor, dtype: torch.d
     forwards = [vars(layer).pop("forward") for layer in layers]
     is_same = True
     try:
-        with _without_advice():
+        with without_advice():
             is_same = not trials.differ(ours, logits({"tokens": rows}).float(), dtype)
     finally:
         if is_same:  # Also after an error, since a trial that fails on the CPU is repeated on the GPU.
@@ -116,7 +116,7 @@ def verify(model: nn.Module, logits: trials.Logits, rows: Tensor, dtype: torch.d
 
 
 @contextlib.contextmanager
-def _without_advice() -> Iterator[None]:
+def without_advice() -> Iterator[None]:
     """Hides the library's warning that its own convolution and delta rule are slow, since training uses neither."""
     logger = logging.getLogger("transformers.integrations.hub_kernels")
 

@@ -13,6 +13,7 @@ from gacc.launcher.parallel.context import Ulysses
 from gacc.launcher.task import Batch
 from gacc.ops import fused
 from gacc.recipes.backbones.attention import Visibility, attend
+from gacc.recipes.backbones.cache import KeysAndValues
 from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.backbones.packing import Packing
 from gacc.recipes.backbones.rows import pick
@@ -26,6 +27,12 @@ class Context(NamedTuple):
     sin: Tensor
     full: Visibility
     sliding: Visibility
+    cache: KeysAndValues | None = None
+
+    @classmethod
+    def with_cache(cls, hidden: Tensor, shape: LlamaShape, cache: KeysAndValues) -> "Context":
+        cos, sin = shape.rope.table(cache.positions(hidden.device), shape.head_dim)
+        return cls(cos, sin, Visibility(), Visibility(window=shape.window), cache)
 
     @classmethod
     def of(
@@ -71,7 +78,9 @@ class Attention(nn.Module):
         query, key = fused.rotary(query, key, context.cos, context.sin)
         visible = context.sliding if self.slides else context.full
         rate = self.dropout if self.training else 0.0
-        if self.ulysses is None:
+        if context.cache is not None:
+            mixed = context.cache.attend(self, query, key, value, visible.window)
+        elif self.ulysses is None:
             mixed = attend(query, key, value, visible, rate)
         else:
             mixed = self.ulysses(
@@ -145,6 +154,9 @@ class Llama(Stack):
         return hidden
 
     def context(self, hidden: Tensor, batch: Batch) -> Context:
+        cache = KeysAndValues.of(batch)
+        if cache is not None:
+            return Context.with_cache(hidden, self.shape, cache)
         is_sliced = self.ulysses is not None and self.ulysses.groups.is_sliced
         return Context.of(hidden, self.shape, Packing.of(batch), self.ulysses if is_sliced else None)
 

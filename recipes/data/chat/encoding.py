@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from gacc.recipes.data.chat import serving
 from gacc.recipes.data.chat.dialogue import ChatFormat, Dialogue
 from gacc.recipes.data.chat.forms import Conversation
+from gacc.recipes.data.chat.messages import Message
 from gacc.recipes.data.chat.sequences import Rendered, sequences_of
 from gacc.recipes.data.chat.serving import Request
 from gacc.recipes.data.chat.shapes import Shapes
@@ -60,9 +61,9 @@ class Encoder:
             found.append(chats)
         return found
 
-    def prompt(self, text: str) -> list[int]:
-        """The ids of a user's turn and the header of the reply."""
-        dialogue = Dialogue(self._formats["default"], Request([{"role": "user", "content": text}], {}))
+    def prompt(self, turns: Sequence[Message]) -> list[int]:
+        """The ids of some turns and of the header of the reply."""
+        dialogue = Dialogue(self._formats["default"], Request(list(turns), {}))
         return self._tokens.ids_of(dialogue.render(dialogue.messages, as_prompt=True))
 
 

@@ -1,6 +1,7 @@
 """What all the conversations of a run share: a tokenizer with its chat template, and the encoder that applies both."""
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from gacc.launcher.errors import InputError
 from gacc.recipes.data.chat import choice, inherited
 from gacc.recipes.data.chat.encoding import Encoder
 from gacc.recipes.data.chat.forms import ChatFields
+from gacc.recipes.data.chat.messages import Message
 from gacc.recipes.data.chat.refusal import Refused
 from gacc.recipes.data.chat.released.encoding import ReleasedEncoder
 from gacc.recipes.data.chat.released.fields import ReleasedFields
@@ -172,9 +174,24 @@ class ChatPreprocessor(Preprocessor):
 
     def prompt(self, text: str) -> list[int]:
         try:
-            return self.encoder.prompt(text)
+            return self.encoder.prompt([{"role": "user", "content": text}])
         except Refused as problem:
             raise InputError(f"eval.prompts: {text!r}, as a user's turn: {problem}") from None
+
+    def conversation(self, turns: Sequence[Message]) -> list[int]:
+        """The ids that the next reply follows."""
+        turns = [_without_channels(turn) for turn in turns]
+        try:
+            ids = self.encoder.prompt(turns)
+            if turns[0]["role"] == "system" and not self._writes_system(turns):
+                raise Refused("its template leaves out a system message")
+        except Refused as refusal:
+            raise InputError(f"This run's model cannot take the conversation: {refusal.problem}.") from None
+        return ids
+
+    def _writes_system(self, turns: Sequence[Message]) -> bool:
+        first, second = (self.encoder.prompt([turns[0] | {"content": text}, turns[-1]]) for text in ("a", "b c"))
+        return first != second
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
         return self.decode(new)
@@ -193,6 +210,13 @@ class ChatPreprocessor(Preprocessor):
         if self.data.template_args:
             lines["template"] += f"; its variables are {json.dumps(self.data.template_args)}"
         return lines
+
+
+def _without_channels(turn: Message) -> Message:
+    """Cuts an earlier reply of gpt-oss down to its last message. Its template refuses the channels' marks."""
+    if turn["role"] != "assistant":
+        return turn
+    return turn | {"content": turn["content"].rpartition("<|message|>")[2]}
 
 
 def _check_variable(variable: str, templates: dict[str, Template]) -> None:

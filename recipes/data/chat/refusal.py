@@ -10,6 +10,7 @@ MEND = "Mend or remove the row"
 class Refused(Exception):
     def __init__(self, problem: str, way_out: str = MEND) -> None:
         super().__init__(f"{problem}. {way_out}.")
+        self.problem = problem
 
 
 def ignoring(field: str) -> str:

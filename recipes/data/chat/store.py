@@ -17,6 +17,7 @@ from gacc.launcher.data.parts import Parts
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.progress import progress
 from gacc.recipes.data.chat.forms import Conversation
+from gacc.recipes.data.chat.messages import Message
 from gacc.recipes.data.chat.refusal import Refused
 from gacc.recipes.data.chat.template import Runaway
 from gacc.recipes.data.chat.tokens import MARGIN, Chat
@@ -41,7 +42,7 @@ _Batch = tuple[list[rows.Document], list[Sequence[Any]]]
 class Encodes(Protocol):
     def stop_ids(self) -> list[int]: ...
 
-    def prompt(self, text: str) -> list[int]: ...
+    def prompt(self, turns: Sequence[Message]) -> list[int]: ...
 
     def render(self, conversation: Conversation) -> Sequence[Any] | None:
         """Sequences that each have a `text`. None for a row that is marked as not to be learnt."""

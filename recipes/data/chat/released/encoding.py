@@ -86,10 +86,10 @@ class ReleasedEncoder:
         trained[:1] = False  # Nothing predicts it.
         return Chat(ids, trained)
 
-    def prompt(self, text: str) -> list[int]:
-        """The ids of a user's turn and the header of the reply."""
+    def prompt(self, turns: Sequence[Message]) -> list[int]:
+        """The ids of some turns and of the header of the reply."""
         template, _ = self._templates["default"]
-        rendered = template.render([{"role": "user", "content": text}], as_prompt=True)
+        rendered = template.render(list(turns), as_prompt=True)
         return list(self._backend.encode(rendered, add_special_tokens=False).ids)
 
 
