@@ -20,6 +20,8 @@ from tests.recipes.samples import WORDS, edit_json, reviews, write_rows
 TEMPLATE = "{% for x in messages %}{{ '[CLS] ' if x.role == 'user' else '[SEP] ' }}{{ x.content }} [END] {% endfor %}"
 TEMPLATE += "{{ '[SEP] ' if add_generation_prompt }}"
 TABLES = ("embed", "wte", "lm_head")
+PROMPTS = ["good", "the film was really quite a story and very fine", "a bad film"]
+NEW_TOKENS = 14
 
 
 @dataclass
@@ -32,11 +34,15 @@ class Findings:
     groups_experts: bool
     why_unsplit: str
     why_only_merged: str
+    cached_rows: int
+    cached_rows_in_stages: int
 
     def __str__(self):
         notes = [self.why_padded or "packed", "chunked loss" * self.chunks, "with token rows" * self.has_token_rows]
         notes += ["grouped experts" * self.groups_experts, "pipeline" * (not self.why_unsplit)]
         notes += [f"only merged, since {self.why_only_merged}" * bool(self.why_only_merged)]
+        notes += ["cache" * bool(self.cached_rows), "a row at a time" * (self.cached_rows == 1)]
+        notes += ["less cache in stages" * (self.cached_rows_in_stages < self.cached_rows and not self.why_unsplit)]
         return "; ".join(filter(None, notes))
 
     def __contains__(self, words):
@@ -68,6 +74,41 @@ def why_unsplit(task):
     whole = [loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
     torch.testing.assert_close(split, whole, rtol=1e-4, atol=1e-4)
     return ""
+
+
+@torch.no_grad()
+def cached_rows_in_stages(task):
+    """How many rows two stages continue at once with caches of their own. They must give the whole model's texts."""
+    model = task.model().eval()
+    expected = task.generate(PROMPTS, NEW_TOKENS, lambda batch: task.next_tokens(model, batch).tolist())
+    first, last = task.stages(model, 2)
+    found = []
+    for stage in first, last:
+        task.try_cache(stage, lambda rows: found.append(rows) or found)
+    rows = [task.corpus.prompt(text) for text in PROMPTS[: task.backbone.cached_rows]]
+    caches = task.backbone.new_cache(), task.backbone.new_cache()
+    for _ in range(NEW_TOKENS if rows else 0):
+        tokens = last.next_tokens(first(None, caches[0].batch(rows)), caches[1].batch(rows))
+        rows = [[*row, token] for row, token in zip(rows, tokens.tolist(), strict=True)]
+    for text, row in zip(expected, rows, strict=False):
+        assert task.corpus.continuation([], row[-NEW_TOKENS:]).startswith(text), "its stages write another text"
+    return task.backbone.cached_rows
+
+
+@torch.no_grad()
+def greedy_texts(model, task):
+    """With no cache, which in a few types is wrong."""
+    ends = torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
+    texts = []
+    for prompt in map(task.corpus.prompt, PROMPTS):
+        new = []
+        for _ in range(NEW_TOKENS):
+            token = tiny.forward(model, torch.tensor([prompt + new])).logits[0, -1].argmax().item()
+            if token in ends:
+                break
+            new.append(token)
+        texts.append(task.corpus.continuation(prompt, new))
+    return texts
 
 
 @torch.no_grad()
@@ -111,7 +152,7 @@ def examine(source, folder):
     keys = ["recipe=sft", f"model.pretrained={source}", "model.dropout=0", "device=cpu", "ops.backend=torch"]
     keys += [f"data.path={path}", f"data.eval_path={path}", f"data.chat_template={folder / 't.jinja'}", "batch.size=6"]
     keys += ["data.seq_len=28", "train.steps=2", "optimizer.lr=0.01", "schedule=constant", "schedule.warmup_steps=0"]
-    keys += ["lora.rank=2", "eval.prompts=[good,'the film']", "eval.max_new_tokens=2", f"run.dir={folder / 'run'}"]
+    keys += ["lora.rank=2", f"eval.prompts={PROMPTS}", f"eval.max_new_tokens={NEW_TOKENS}", f"run.dir={folder / 'run'}"]
     done = gacc_here("train", *keys, f"data.cache_dir={folder / 'cache'}")
     if done.status:
         named = done.status == 2 and f"model.pretrained={source}" in done.err
@@ -128,7 +169,11 @@ def examine(source, folder):
     unsplit = why_unsplit(task)
     why_padded = "" if "is one row" in summary else task.backbone.why_unpackable
     has_experts = bool(experts.modules(task.blank_model()))
-    note = Findings(why_padded, "whole logits" not in summary, "token rows" in summary, has_experts, unsplit, refusal)
+    in_stages = 0 if unsplit else cached_rows_in_stages(make_task(read_config(folder / "run/config.yaml")))
+    with torch.no_grad():
+        task.try_cache(task.model().eval(), lambda rows: [rows])
+    gets = "whole logits" not in summary, "token rows" in summary, has_experts
+    note = Findings(why_padded, *gets, unsplit, refusal, task.backbone.cached_rows, in_stages)
     base, merged = (
         transformers.AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32) for x in (source, folder / "merged")
     )
@@ -142,4 +187,11 @@ def examine(source, folder):
     ours = [rows[0]["loss"], rows[-1]["eval_loss"], rows[-1]["eval_loss"]]
     if not torch.allclose(torch.tensor(ours), torch.tensor(theirs), 1e-4, 1e-4):
         return "DIFFERS", f"{note}: gacc {ours}; the base, the merged model and the adapter {theirs}"
+    asked = [f"--prompt={prompt}" for prompt in PROMPTS]
+    if (done := gacc_here("generate", folder / "run", *asked, "--max-new-tokens", NEW_TOKENS, "--json")).status:
+        return "FAILED", done.err[-700:]
+    expected = greedy_texts(merged, task)
+    for lines in done.out, (folder / "run/samples.jsonl").read_text():
+        if (texts := [json.loads(line)["text"] for line in lines.splitlines()]) != expected:
+            return "DIFFERS", f"{note}: gacc writes {texts}, and the merged model {expected}"
     return "trains", note

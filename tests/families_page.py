@@ -10,7 +10,8 @@ OPENING = """\
 `python -m tests.sweep --style chat --page docs/families.md` writes this page. It trains each causal type of
 `transformers` {version} at a tiny size with `+recipe=sft` and LoRA. The first loss and both exports must agree to 1e-4
 with `transformers` on one conversation at a time, and two pipeline stages must give the whole model's loss and
-gradients. A large model may have other layers than the tiny one of its type, so read the summary of your own run.
+gradients. `gacc generate` and `eval.prompts` must write the merged export's greedy text. A large model may have other
+layers than the tiny one of its type, so read the summary of your own run.
 
 | column | meaning | types, of {trained} |
 |---|---|---|
@@ -53,6 +54,11 @@ def page(results):
         text += f"| {' | '.join('yes' if each else 'no' for each in gets)} | {_names(own)} |\n"
     text += _section("Why some are padded", {kind: found.why_padded for kind, found in trained.items()})
     text += _section("Why some have no pipeline", {kind: found.why_unsplit for kind, found in trained.items()})
+    text += "\n## Generating\n\n"
+    uncached = [kind for kind, found in trained.items() if not found.cached_rows]
+    text += f"{len(trained) - len(uncached)} types [generate](generating.md) with a key-value cache. "
+    text += f"These read the whole text again for each token: {_names(uncached)}.\n"
+    text += "\n## Types that do not train\n"
     for verdict, words in ("refused", "gacc refuses, and says why"), ("not built", "The sweep cannot build"):
         text += f"\n{words}: {_names(kind for kind, (own, _) in results.items() if own == verdict)}.\n"
     return text

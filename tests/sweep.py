@@ -248,7 +248,7 @@ def main():
     verdicts = collections.Counter(verdict for verdict, _ in results)
     print(f"transformers {transformers.__version__}:", ", ".join(f"{count} {name}" for name, count in verdicts.items()))
     notes = [str(detail).split("; ") for _, detail in results]
-    counted = (*NOTES, "grouped experts", "pipeline", *DROPOUT)
+    counted = (*NOTES, "grouped experts", "pipeline", "cache", *DROPOUT)
     print(", ".join(f"{sum(note in own for own in notes)} {note}" for note in counted))
     if not verdicts or verdicts.keys() - SOUND:
         return 1
