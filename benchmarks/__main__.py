@@ -14,6 +14,7 @@ BENCHMARKS = (
     "dpo",
     "distill",
     "families",
+    "generate",
     "scaling",
     "traffic",
     "memory",

@@ -197,7 +197,7 @@ class Backbone(ABC):
         raise NotImplementedError
 
     def last_position(self, spec: ModelSpec) -> int | None:
-        """The size of the model's table of positions. None if it has no such table, and so takes any length."""
+        """How many positions the model has learnt. None if it has no table of them, and so takes any length."""
         return None
 
     # Describing and exporting.

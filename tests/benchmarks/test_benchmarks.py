@@ -38,8 +38,10 @@ def test_the_comparison_with_trl_runs_and_its_trainers_agree():
     assert "| TRL padding-free | " in out
 
 
-def test_the_benchmarks_of_preferences_and_distillation_run():
-    out = run(sys.executable, "-m", "benchmarks", "dpo", "distill", "--tiny", "--turns", 1, "--only", "lora")
+def test_the_benchmarks_of_preferences_distillation_and_generating_run():
+    names = ("dpo", "distill", "generate")
+    out = run(sys.executable, "-m", "benchmarks", *names, "--tiny", "--turns", 1, "--only", "lora")
+    assert "| lora | 16 | " in out
     assert "| TRL, micro-batches of 1 | " in out and "| 2,048 | " in out
 
 

@@ -69,7 +69,8 @@ class GptBackbone(ConvertedBackbone):
         return Costs(block, block, 6 * workload.predicted * shape.hidden * shape.vocab_size)
 
     def last_position(self, spec: ModelSpec) -> int:
-        return self.shape(spec).positions
+        """A new model has never learnt the positions past `data.seq_len`."""
+        return spec.seq_len if self.source is None else self.shape(spec).positions
 
     def title(self, spec: ModelSpec) -> str:
         shape = self.shape(spec)

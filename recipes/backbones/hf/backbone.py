@@ -1,6 +1,7 @@
 """The backbone of a masked or causal language model from `transformers`."""
 
 import contextlib
+import logging
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -42,6 +43,8 @@ from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stack import Costs
 from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.data.corpus import Style
+
+log = logging.getLogger(__name__)
 
 
 def _token_counts(batch: Batch, groups: Groups | None) -> Tensor | None:
@@ -254,6 +257,8 @@ class HfBackbone(TransformersBackbone):
         with module.alone() if isinstance(module, stages.HfStage) else contextlib.nullcontext(module) as model:
             rows = caching.rows_at_once(self.new_cache, self.text_config, partial(self.logits, model), like)
         self.cached_rows = min(gather(rows))
+        if not self.cached_rows:
+            log.warning("This model cannot use a key-value cache, so it reads the whole text again for each token.")
 
     def new_cache(self) -> caching.LibraryCache:
         return caching.LibraryCache(self.text_config, self._is_in_stages)

@@ -29,6 +29,11 @@ class LibraryCache(Cache):
         self._length = 0
         self._turning_point = _turning_point(config)
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the model has returned a cache."""
+        return bool(self._held)
+
     def batch(self, rows: Sequence[list[int]]) -> Batch:
         width = max(map(len, rows))
         if self._length == self._turning_point:
@@ -53,7 +58,7 @@ class LibraryCache(Cache):
         inputs = {name: batch[name] for name in ("position_ids", "attention_mask") if name in batch and name in takes}
         with _attending_as_built(model, own_attention), delta_net.without_advice():
             output = model(input_ids=input_ids, **inputs, **self._held, use_cache=True, return_dict=True)
-        self._held = {name: output[name] for name in _NAMES if name in output}
+        self._held = {name: output[name] for name in _NAMES if name in output and name in takes}
         if self._is_in_stages:
             self._fill_other_stages(input_ids)
         return output
@@ -85,7 +90,7 @@ def _turning_point(config: Any) -> int | None:
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
-def rows_at_once(new_cache: Callable[[], Cache], config: Any, logits: trials.Logits, like: Tensor) -> int:
+def rows_at_once(new_cache: Callable[[], LibraryCache], config: Any, logits: trials.Logits, like: Tensor) -> int:
     """How many rows a model can continue together with its cache. 0 if it then gives other logits than without.
 
     `like` is a float on the model's device.
@@ -105,6 +110,8 @@ def rows_at_once(new_cache: Callable[[], Cache], config: Any, logits: trials.Log
         except (torch.OutOfMemoryError, torch.distributed.DistError):
             raise
         except (InputError, RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError):
+            return False
+        if not cache.is_held:
             return False
         found = torch.stack(steps, 1).float()
         return bool(found.isfinite().all()) and not trials.differ(
