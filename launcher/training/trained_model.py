@@ -1,5 +1,7 @@
 """A checkpoint's model on one device, for `gacc generate` and `gacc chat`. It needs no data and no optimizer."""
 
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
@@ -14,6 +16,7 @@ from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.io.progress import progress
 from gacc.launcher.model import experts, frozen, meta, quantised
 from gacc.launcher.model.first_weights import WeightSource
+from gacc.launcher.model.lora import adapted_layers, unadapted_class
 from gacc.launcher.model.parameters import DTYPES, choose_precision
 from gacc.launcher.model.quantising import Quantising
 from gacc.launcher.model.root import Root
@@ -23,9 +26,14 @@ from gacc.launcher.task.writing import TriesCache
 from gacc.ops import backends, fused
 
 
+class TrainedModel(NamedTuple):
+    root: Root
+    layers: fused.Mode
+
+
 @torch.no_grad()
-def load(config: Config, task: Task, reader: Reader, device: torch.device) -> Root:
-    """The model as it was trained: adapters stay apart from their base, and a quantised base stays in 4 bits."""
+def load(config: Config, task: Task, reader: Reader, device: torch.device) -> TrainedModel:
+    """A quantised base stays in 4 bits."""
     alone = World(torch.device("cpu"))
     saved = reader.manifest.lora
     signature.require_same(task, reader)
@@ -39,15 +47,22 @@ def load(config: Config, task: Task, reader: Reader, device: torch.device) -> Ro
     frozen.hold_in(model, dtype, () if saved is None else saved.quantised)
     tensors.compare(alone, tensors.contents(model, ()), reader, exact=True)
     _fill(model, reader, Quantising(base, quantised.forms(model)), device)
-    _choose_layers(config, model, dtype, device)
+    _merge_adapters(model)
+    trained = TrainedModel(Root(task, model, device, dtype), _choose_layers(config, model, dtype, device))
+    _try_out(trained, alone)
+    return trained
 
-    root = Root(task, model, device, dtype)
+
+def _try_out(trained: TrainedModel, alone: World) -> None:
+    root = trained.root
+    task = root.task
     if meta.defers(task) and supports(task, Verifies):
-        root({}, task.verify)
+        with fused.using(trained.layers):
+            root({}, task.verify)
     root.eval()
     if supports(task, TriesCache):
-        root({}, lambda model: task.try_cache(model, alone.gather))
-    return root
+        with fused.using(trained.layers):
+            root({}, lambda model: task.try_cache(model, alone.gather))
 
 
 def _base(config: Config, task: Task, model: nn.Module, reader: Reader, alone: World) -> WeightSource:
@@ -83,19 +98,27 @@ def _fill(model: nn.Module, reader: Reader, base: WeightSource, device: torch.de
     model.to(device)
 
 
-def _choose_layers(config: Config, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """On a GPU the fused layers run as Triton kernels, after the checks that training makes."""
-    has_kernels = config.ops.fused and device.type == "cuda" and config.ops.backend in ("auto", "triton")
-    if not has_kernels or backends.choose("auto", device, 0) != "triton":
-        fused.use("reference" if config.ops.fused else "plain")
-        return
+def _merge_adapters(model: nn.Module) -> None:
+    """Merges those of fp32 layers. Fewer bits would round a small adapter away."""
+    for layer in adapted_layers(model).values():
+        if quantised.weight_of(layer) is None and layer.weight.dtype == torch.float32:
+            merged = nn.Parameter(layer.weight, requires_grad=False)
+            layer.__class__ = unadapted_class(layer)  # type: ignore[assignment]
+            layer.register_parameter("weight", merged)
+
+
+def _choose_layers(config: Config, model: nn.Module, dtype: torch.dtype, device: torch.device) -> fused.Mode:
+    """Triton's kernels, after the checks that training makes. With no kernels, fusing gains only in backward."""
+    wants_kernels = config.ops.fused and device.type == "cuda" and config.ops.backend in ("auto", "triton")
+    if not wants_kernels or backends.choose("auto", device, 0) != "triton":
+        return "plain"
     try:
         backends.check_layers(dtype, device)
         if experts.find(model):
             backends.check_experts(dtype, device)
     except backends.BackendError as error:
         raise GaccError(str(error)) from None
-    fused.use("kernels")
+    return "kernels"
 
 
 def choose_device(requested: str) -> torch.device:

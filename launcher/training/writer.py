@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.model.root import Root
 from gacc.launcher.task import Batch, Task
 from gacc.launcher.task.abilities import Generates, PredictsTokens, supports
 from gacc.launcher.task.writing import Streams, Turn, Written
+from gacc.launcher.training.trained_model import TrainedModel
+from gacc.ops import fused
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,11 @@ def require_able(task: Task, command: str, decoding: Decoding, needs_turns: str 
 
 
 class Writer:
-    def __init__(self, root: Root, decoding: Decoding) -> None:
-        self._root = root
+    def __init__(self, model: TrainedModel, decoding: Decoding) -> None:
+        self._root = model.root
+        self._layers = model.layers
         self._decoding = decoding
-        self._generator = torch.Generator(root.device)
+        self._generator = torch.Generator(model.root.device)
         if decoding.seed is None:
             self._generator.seed()
         else:
@@ -62,11 +64,14 @@ class Writer:
         (text,) = task.generate([turns[-1]["content"]], self._decoding.most, self._predict)
         return iter([Written(text, has_ended=True)])
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _predict(self, batch: Batch) -> list[int]:
-        if not self._decoding.temperature:
-            return list(self._root(batch, "next_tokens").tolist())
-        return list(draw(self._root(batch, "next_logits"), self._decoding, self._generator).tolist())
+        with fused.using(self._layers):
+            if self._decoding.temperature:
+                tokens = draw(self._root(batch, "next_logits"), self._decoding, self._generator)
+            else:
+                tokens = self._root(batch, "next_tokens")
+        return list(tokens.tolist())
 
 
 def draw(logits: Tensor, decoding: Decoding, generator: torch.Generator) -> Tensor:

@@ -58,7 +58,7 @@ class LibraryCache(Cache):
         inputs = {name: batch[name] for name in ("position_ids", "attention_mask") if name in batch and name in takes}
         with _attending_as_built(model, own_attention), delta_net.without_advice():
             output = model(input_ids=input_ids, **inputs, **self._held, use_cache=True, return_dict=True)
-        self._held = {name: output[name] for name in _NAMES if name in output and name in takes}
+        self._held = {name: output[name] for name in _NAMES if name in takes and name in output}
         if self._is_in_stages:
             self._fill_other_stages(input_ids)
         return output
