@@ -72,7 +72,7 @@ def losses(text: Path, tiny: bool) -> None:
         train = Path(folder, "train.txt")
         train.write_bytes(data[:cut])
         held_out = Path(folder, "eval.txt")
-        held_out.write_bytes(data[cut : cut + HELD_OUT_BYTES])
+        held_out.write_bytes(data[cut : cut + (cut if tiny else HELD_OUT_BYTES)])
         keys = [
             "+recipe=gpt",
             f"data.path={train}",

@@ -22,6 +22,7 @@ KEYS = [
     "optimizer.betas=[0.9,0.95]",
     "optimizer.weight_decay=0.1",
 ]
+TINY = ["model.layers=1", "model.hidden=16", "model.ffn=32", "data.seq_len=16"]
 
 Curve = dict[int, float]
 """The held-out loss, by the tokens trained on."""
@@ -85,6 +86,7 @@ def main(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         keys = [
             *split(options.text, Path(folder)),
+            *(TINY if options.tiny else []),
             f"train.steps={steps}",
             f"eval.every={max(steps // 6, 1)}",
             f"schedule.warmup_steps={min(30, steps // 3)}",

@@ -14,9 +14,11 @@ SIZES = {"4 MB": 4 * 10**6, "100 GB": 10**11}
 """The first is large enough to hold out as many samples as the second."""
 
 
-def measure(path: Path) -> tuple[float, int]:
+def measure(path: Path, tiny: bool) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
         keys = ["+recipe=llama", "device=cpu", "train.steps=5", f"data.path={path}", f"run.dir={folder}"]
+        if tiny:
+            keys += ["model.layers=1", "model.hidden=16", "model.ffn=32", "data.seq_len=8", "batch.size=256"]
         return command.seconds_and_peak_bytes("train", *keys)
 
 
@@ -29,7 +31,7 @@ def main(options: argparse.Namespace) -> None:
             os.truncate(path, SIZES[name])
         turns = []
         for _ in range(options.turns):
-            turns.append({name: measure(path) for name, path in paths.items()})
+            turns.append({name: measure(path, options.tiny) for name, path in paths.items()})
     rows = []
     for name in SIZES:
         seconds, peaks = zip(*(turn[name] for turn in turns), strict=True)

@@ -19,6 +19,7 @@ def train(folder, *args):
 @pytest.mark.slow
 def test_bert_has_the_same_curve_on_two_ranks_with_accumulation(tmp_path):
     short = ["+recipe=bert", "model.dropout=0", "train.steps=6", "batch.size=13", "schedule.warmup_steps=0"]
+    short += [f"data.path={EXAMPLE.parents[1] / 'README.md'}"]
     _, one = train(tmp_path / "one", *short)
     _, two = train(tmp_path / "two", *short, "launch.nproc=2", "accumulation.steps=4")
     assert [row["kind"] for row in one] == ["train"] * 6 + ["eval"]
