@@ -42,6 +42,7 @@ TRAINING_TESTS = [
     *_files("recipes/backbones", "attention", "shared_prefixes"),
     "tests/recipes/preferences/test_reference.py::test_the_first_loss_is_ln_2_in_any_precision",
     *_files("recipes/backbones/hf", "on_gpu"),
+    *_files("recipes", "generation"),
     *_files("recipes/sft", "precision"),
     *_files("recipes", "dropout", "activations"),
     *_files("launcher/training", "cuda", "muon", "torch_optimizer", "callbacks"),
