@@ -56,6 +56,12 @@ def test_a_run_on_conversations_goes_on_with_its_own_tokens(tmp_path, monkeypatc
     assert_unbroken([row for row in metrics(Path("run")) if row["kind"] == "train" or row["step"] != 3])
     assert gacc_here("export", "run", "out").status == 0
     assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [1, 3]
+    model, tokenizer = load_export("out", "AutoModelForCausalLM")
+    turns = [{"role": "system", "content": "sing"}, {"role": "user", "content": "red fox"}]
+    asked = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    new = [id for id in model.generate(asked, max_new_tokens=4)[0, asked.size(1) :].tolist() if id not in (1, 3)]
+    done = gacc_here("generate", "run", "--system=sing", "--prompt=red fox", "--max-new-tokens=4", "--json")
+    assert json.loads(done.out)["text"] == tokenizer.decode(new)
 
 
 BEGUN_WITH = "+recipe=llama model.layers=1 model.hidden=8 model.heads=2 model.kv_heads=1 model.ffn=8 data.seq_len=8"
