@@ -5,3 +5,6 @@ TASK_SETTINGS = "gacc.recipes.settings:SETTINGS"
 
 TASK_BASE = "gacc.recipes.task:TextTask"
 """The base class of the shipped tasks. A subclass's `**kwargs` are taken to go to its parent."""
+
+MODEL_CARD = "gacc.recipes.export.card.page:model_card"
+"""What writes an export's README.md. It knows the sections `model` and `data`, which the launcher does not."""

@@ -53,6 +53,7 @@ _FLAGS_WITH_VALUES = (
     "--top-p",
     "--seed",
     "--device",
+    "--push",
 )
 
 

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _FOLDER = f"{COPY}/original"
 _FILES = "files"
+KEPT_FILES = f"{_FOLDER}/{_FILES}"
+"""The folder in a run that holds its copy of the source's other files."""
 _LEFT_OUT = "left_out.json"
 _NAMES = "tensors.json"
 _UNUSED = "model.safetensors"

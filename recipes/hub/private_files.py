@@ -27,9 +27,13 @@ _MAX_TEXT_BYTES = 10_000
 """A longer `.txt` file that is no vocabulary is taken for a text to train on."""
 
 
+def is_named_like_a_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
 def looks_secret(path: Path) -> bool:
     """Whether a file, or the file that it links to, is named like a secret or holds something like a login."""
-    if _SECRET_NAME.search(path.name) or _SECRET_NAME.search(path.resolve().name):
+    if is_named_like_a_secret(path.name) or is_named_like_a_secret(path.resolve().name):
         return True
     content = path.read_bytes()
     return any(login.search(content) for login in _LOGINS)

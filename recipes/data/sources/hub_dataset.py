@@ -84,7 +84,7 @@ def _classes(feature: Any) -> Sequence[str]:
 
 def local_files(spec: str, key: str) -> list[Path]:
     """The files that a split of a local folder is read from. Empty for a dataset on the hub."""
-    name, config, _ = _parse(spec)
+    name, config, _ = parse(spec)
     folder = expanded(name)
     if not folder.is_dir():
         return []
@@ -105,7 +105,7 @@ def _saved_files(folder: Path) -> list[Path]:
     return [folder / file["filename"] for file in state["_data_files"]]
 
 
-def _parse(spec: str) -> tuple[str, str, str]:
+def parse(spec: str) -> tuple[str, str, str]:
     """The name, the config and the split, of which the last two may be empty."""
     rest, _, split = spec.removeprefix(PREFIX).partition("@")
     name, _, config = rest.partition(":")
@@ -147,7 +147,7 @@ def _loading(spec: str, key: str) -> Iterator[Any]:
 
 def _chosen(splits: Mapping[str, T], spec: str, key: str) -> T:
     """The split that `spec` names, or else the usual one for `key`."""
-    _, _, split = _parse(spec)
+    _, _, split = parse(spec)
     choices = (split,) if split else _usual_splits(key)
     for choice in choices:
         if choice in splits:
@@ -156,7 +156,7 @@ def _chosen(splits: Mapping[str, T], spec: str, key: str) -> T:
 
 
 def _load(spec: str, key: str) -> _Split:
-    name, config, _ = _parse(spec)
+    name, config, _ = parse(spec)
     folder = expanded(name)
     with _loading(spec, key) as datasets:
         if _is_saved(folder, config):
@@ -170,7 +170,7 @@ def _load(spec: str, key: str) -> _Split:
 
 
 def _load_only(files: Sequence[Path], spec: str, key: str) -> _Split:
-    name, config, _ = _parse(spec)
+    name, config, _ = parse(spec)
     with _loading(spec, key) as datasets:
         if _is_saved(expanded(name), config):
             rows = datasets.concatenate_datasets([datasets.Dataset.from_file(str(file)) for file in files])
