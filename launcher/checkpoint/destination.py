@@ -3,14 +3,14 @@
 import contextlib
 import fnmatch
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
 from safetensors import SafetensorError, safe_open
 
 from gacc.launcher.checkpoint import manifest
-from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
+from gacc.launcher.checkpoint.lazy_state import WHOLE
 from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.tensors import EXTRA
 from gacc.launcher.config import inputs
@@ -18,31 +18,30 @@ from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.schema import TASK_SETTINGS
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import export_files, run_files, run_folder, staging
+from gacc.launcher.io.export_files import ADAPTER, CARD, GROUPS, SETTINGS, TOKENIZER, WEIGHTS, WHOLE_MODEL
 
 Form = Literal["plain", "model", "adapter", "own"]
 """Only the weights; a folder for `transformers`; one for `peft`; or whatever a user's task writes."""
 
-_WEIGHTS = (WHOLE, INDEX, f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors")
-_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
-_OF_SOME_TOKENIZERS = (
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.json"),
-    *("tokenizer.model", "vocab.txt", "vocab.json", "merges.txt"),
-)
-_SETTINGS = ("config.json", "generation_config.json")
-_GROUPS = (_WEIGHTS, _ADAPTER, (*_TOKENIZER, *_OF_SOME_TOKENIZERS), _SETTINGS)
-"""Files that a loader reads together. An export that writes one of a group allows no user's file among the others."""
 _KNOWN_IN_ADVANCE: dict[Form, tuple[str, ...]] = {
-    "plain": _WEIGHTS,
-    "model": (*_SETTINGS, *_WEIGHTS, *_TOKENIZER),
-    "adapter": _ADAPTER,
+    "plain": WEIGHTS,
+    "model": (*SETTINGS, *WEIGHTS, *TOKENIZER),
+    "adapter": ADAPTER,
     "own": (),
 }
 
 
 class Destination:
-    def __init__(self, out: Path, reader: Reader, form: Form) -> None:
-        """Refuses a folder that the export of `reader` cannot go to, as far as that is known before it is made."""
+    def __init__(self, out: Path, reader: Reader, form: Form, card: Callable[[Path], str] | None = None) -> None:
+        """Refuses a folder that the export of `reader` cannot go to, as far as that is known before it is made.
+
+        `card` gives the model card for a folder that holds the rest of the export.
+        """
+        self.files: dict[str, Path] = {}
+        """Once the export is written: its files, by name."""
+        self.spared: dict[str, bytes] = {}
+        """The content of those that were not written, because a user's file has their name."""
+        self._card = card
         self._out = out
         self._form = form
         self._inputs = _inputs(reader)
@@ -62,26 +61,34 @@ class Destination:
         try:
             with export_files.replacing(self._out, self._old, self._check) as draft:
                 yield draft
-                if self._form == "model":
-                    self._spare_documents(draft)
+                documents = list(export_files.DOCUMENTS) if self._form == "model" else []
+                if self._card is not None and not os.path.lexists(draft / CARD):  # A task may write its own.
+                    (draft / CARD).write_text(self._card(draft), encoding="utf-8")
+                    documents.append(CARD)
+                self._spare(documents, draft)
                 _make_weights_readable(draft)
         except (OSError, SafetensorError) as error:
             raise self._unwritable(error) from None
 
-    def _spare_documents(self, draft: Path) -> None:
-        """A user's own README or licence stays, in place of the one that the source model has."""
-        for path in self._find(export_files.DOCUMENTS):
-            if path not in self._old:
-                (draft / path.name).unlink(missing_ok=True)
+    def _spare(self, documents: Iterable[str], draft: Path) -> None:
+        """A user's own README or licence stays, in place of the export's."""
+        for path in self._find(documents):
+            drafted = draft / path.name
+            if path not in self._old and drafted.is_file():
+                self.spared[path.name] = drafted.read_bytes()
+                self.files[path.name] = path
+                drafted.unlink()
 
     def _check(self, new: set[Path]) -> None:
         """Refuses what shows only once the export's files are known."""
         self._spare_inputs(new)
         names = [path.relative_to(self._out).as_posix() for path in new]
-        self._require_one_kind(_ADAPTER[0] in names, new)
-        for group in _GROUPS:
+        self._require_one_kind(ADAPTER[0] in names, new)
+        for group in GROUPS:
             if any(fnmatch.filter(names, pattern) for pattern in group):
                 self._require_ours(path for path in self._find(group) if path not in new)
+        # A task's own export may write beside the folder.
+        self.files |= {name.removeprefix("../"): self._out / name for name in sorted(names)}
 
     def _require_ours(self, paths: Iterable[Path]) -> None:
         for path in paths:
@@ -107,7 +114,7 @@ class Destination:
 
     def _require_one_kind(self, is_adapter: bool, new: set[Path]) -> None:
         """Refuses to put an adapter beside a whole model, or the reverse."""
-        other_kind = ("config.json", *_WEIGHTS) if is_adapter else _ADAPTER
+        other_kind = WHOLE_MODEL if is_adapter else ADAPTER
         others = [path for path in self._find(other_kind) if path not in new]
         if others and is_adapter:
             raise InputError(

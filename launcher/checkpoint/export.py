@@ -1,7 +1,7 @@
 """A checkpoint as files that other tools load."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,7 @@ from gacc.launcher.checkpoint.parts import Reader
 from gacc.launcher.checkpoint.rounding import RoundingLoss, rounded, rounded_lazily
 from gacc.launcher.checkpoint.tensors import EXTRA
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.progress import progress
 from gacc.launcher.model import frozen, quantised
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.parameters import DTYPES
@@ -56,10 +57,10 @@ def export(
     else:
         merged = adapter.merged(_tensors(reader, None, base), reader.manifest, loss)
         tensors = _in_dtype(merged, dtype)
-    state = LazyState(tensors, shard_bytes or SHARD_BYTES)
     if task is not None:
         signature.require_same(task, reader)
-    with out.writing() as folder:
+    with out.writing() as folder, progress("Writing the weights", _bytes(tensors)) as advance:
+        state = LazyState(_counted(tensors, advance), shard_bytes or SHARD_BYTES)
         if task is None:
             state.save(folder)
         elif needs_a_dict:
@@ -69,6 +70,25 @@ def export(
     warning = None if loss is None else loss.message()
     if warning:
         log.warning(warning)
+
+
+def _bytes(tensors: Mapping[str, LazyTensor]) -> int:
+    return sum(tensor.like.nbytes for tensor in set(tensors.values()))
+
+
+def _counted(tensors: Mapping[str, LazyTensor], advance: Callable[[int], None]) -> dict[str, LazyTensor]:
+    """The tensors, each of which reports its bytes when it is first read. Tied names still share one `LazyTensor`."""
+    unread = set(tensors.values())
+
+    def load(tensor: LazyTensor) -> Tensor:
+        values = tensor.load()
+        if tensor in unread:
+            unread.remove(tensor)
+            advance(tensor.like.nbytes)
+        return values
+
+    replacements = {tensor: LazyTensor(tensor.like, partial(load, tensor)) for tensor in unread}
+    return {name: replacements[tensor] for name, tensor in tensors.items()}
 
 
 def export_adapter(reader: Reader, out: Destination, task: object, dtype: str | None, base: WeightSource) -> None:

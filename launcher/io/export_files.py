@@ -6,13 +6,30 @@ An export leaves a record of its files' digests. A file that no longer matches i
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import released_exports, staging
+from gacc.launcher.io.progress import progress
 
 RECORD = ".gacc-export.json"
+CARD = "README.md"
+BASE_CARD = "BASE_MODEL_CARD.md"
+"""The card of the model that a run started from."""
+
+_SHARD = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", _SHARD)
+WHOLE_MODEL = ("config.json", *WEIGHTS)
+ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
+_OF_SOME_TOKENIZERS = (
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.json"),
+    *("tokenizer.model", "vocab.txt", "vocab.json", "merges.txt"),
+)
+SETTINGS = ("config.json", "generation_config.json")
+GROUPS = (WEIGHTS, ADAPTER, (*TOKENIZER, *_OF_SOME_TOKENIZERS), SETTINGS)
+"""Files that a loader reads together. An export that writes one of a group allows no user's file among the others."""
 
 DOCUMENTS = (
     *("*.md", "*.pdf", "*.png", "*.jpg", "*.jpeg", "*.svg", ".gitattributes"),
@@ -39,7 +56,17 @@ def earlier(out: Path) -> set[Path]:
     record = read(out)
     if record is None:
         return released_exports.files(out)
-    return {out / name for name, digests in record.items() if staging.digest(out / name) in digests}
+    found = _digests("Checking the earlier export", {name: out / name for name in record})
+    return {out / name for name, digests in record.items() if found[name] in digests}
+
+
+def _digests(title: str, paths: Mapping[str, Path]) -> dict[str, str | None]:
+    digests = {}
+    with progress(title, len(paths)) as advance:
+        for name, path in paths.items():
+            digests[name] = staging.digest(path)
+            advance(1)
+    return digests
 
 
 def in_the_way(path: Path) -> InputError:
@@ -97,13 +124,12 @@ def _replace(out: Path, old: set[Path], sources: dict[str, Path]) -> None:
 def _to_write(out: Path, old: set[Path], sources: dict[str, Path]) -> Record:
     """The record of the new export. A user's file in its way is refused, or stays theirs if it has the same bytes."""
     new: Record = {}
-    for name, source in sources.items():
+    for name, digest in _digests("Taking checksums", sources).items():
         if taken := staging.blocker(out, name):
             raise in_the_way(taken)
         path = out / name
-        digest = str(staging.digest(source))
         if path in old or not os.path.lexists(path):
-            new[name] = [digest]
+            new[name] = [str(digest)]
         elif staging.digest(path) != digest:
             raise in_the_way(path)
     return new

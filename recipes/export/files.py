@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gacc.launcher.io import run_folder
+from gacc.launcher.io.export_files import BASE_CARD, CARD
 from gacc.launcher.io.files import expanded, write_atomically
 from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.export.export_tokenizer import write_tokenizer
@@ -43,6 +44,7 @@ class Export:
         config = json.loads((folder / "config.json").read_bytes())
         if self.source:
             Original(self.source).export_files(folder, self._data_files())
+            _set_card_aside(folder)
             for name in PROCESSORS:
                 settings = self.source.settings(name)
                 if settings is not None:
@@ -121,6 +123,14 @@ class Export:
             ends = ends + new_ends
             generation["eos_token_id"] = ends if len(ends) > 1 else ends[0]
         return generation
+
+
+def _set_card_aside(folder: Path) -> None:
+    """Frees `README.md` for the export's own card. If the source is an export too, its base's card follows its own."""
+    cards = [path.read_bytes() for path in (folder / CARD, folder / BASE_CARD) if path.is_file()]
+    if cards:
+        (folder / BASE_CARD).write_bytes(b"\n\n---\n\n".join(cards))
+        (folder / CARD).unlink(missing_ok=True)
 
 
 def _setting(config: dict[str, Any], key: str) -> Any:

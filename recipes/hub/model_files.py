@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from gacc.launcher.io.export_files import BASE_CARD, CARD
+
 _SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -40,8 +42,8 @@ _VOCABULARIES = """
     byte_maps.json
 """
 """The names that the tokenizers of `transformers`, Mistral and llama.cpp look for."""
-_CARD = "README.md"
-_KNOWN_NAMES = (*_SETTINGS, *_OLDER_SENTENCE_SETTINGS, *_TEMPLATES, *_VOCABULARIES.split(), _CARD, ".gitattributes")
+_CARDS = (CARD, BASE_CARD)
+_KNOWN_NAMES = (*_SETTINGS, *_OLDER_SENTENCE_SETTINGS, *_TEMPLATES, *_VOCABULARIES.split(), *_CARDS, ".gitattributes")
 
 _LEGAL_WORD = re.compile(r"LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|USE_POLICY|TERMS_OF_USE|AUTHORS|CITATION|PATENTS")
 _TEXT_SUFFIXES = (".md", ".txt", ".rst", ".pdf", ".cff")
@@ -80,8 +82,9 @@ def _is_legal_text(path: Path) -> bool:
 
 
 def _linked_from_card(folder: Path) -> Iterator[Path]:
-    """The pictures that the model card shows, and the licences that it links to, beside it."""
-    for link in _CARD_LINK.findall(_text(folder / _CARD)):
+    """The pictures that the model cards show, and the licences that they link to, beside them."""
+    cards = "\n".join(_text(folder / name) for name in _CARDS)
+    for link in _CARD_LINK.findall(cards):
         path = folder / unquote(link)
         is_licence = path.suffix in ("", *_TEXT_SUFFIXES) and _LEGAL_WORD.search(path.name.upper())
         if path.parent == folder and (is_licence or path.suffix in _PICTURE_SUFFIXES):

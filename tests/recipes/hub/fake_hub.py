@@ -1,11 +1,13 @@
-"""A Hugging Face hub on loopback, with one repository: a model or a dataset."""
+"""A Hugging Face hub on loopback, with one repository to fetch, a model or a dataset, or taking uploads."""
 
+import base64
 import hashlib
 import http.server
 import json
 import re
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 
@@ -44,19 +46,105 @@ class Handler(http.server.BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def log_message(self, *_):
         pass
 
 
+class UploadHandler(Handler):
+    """The hub's side of `create_repo` and `create_commit`, with Git LFS for weights. Its user is `ann`."""
+
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        name = path.removeprefix("/api/models/")
+        if self.is_refused(path):
+            return None
+        if path == "/api/whoami-v2":
+            return self.send_json({"name": "ann"})
+        if name not in hub.repositories:
+            return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        files = [{"rfilename": each} for each in hub.repositories[name].files]
+        return self.send_json({"id": name, "private": hub.repositories[name].private, "siblings": files})
+
+    def do_PUT(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if not self.is_refused(self.path):
+            self.server.blobs[hashlib.sha256(body).hexdigest()] = body
+            self.send_json({})
+
+    def do_POST(self):
+        hub, path = self.server, urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.is_refused(path):
+            return None
+        if "/commit/" in path:
+            return self.commit(path.removeprefix("/api/models/").partition("/commit/")[0], body)
+        asked = json.loads(body)
+        if path == "/api/repos/create":
+            name = f"{asked['organization']}/{asked['name']}"
+            status = 409 if name in hub.repositories else 200
+            private = asked.get("private") or asked.get("visibility") == "private"
+            hub.repositories.setdefault(name, SimpleNamespace(private=private, files={}))
+            return self.send_json({"url": f"{hub.url}/{name}"}, status)
+        if "/preupload/" in path:
+            for file in asked["files"]:
+                file["uploadMode"] = "lfs" if file["path"].endswith(".safetensors") else "regular"
+                file["shouldIgnore"] = False
+        elif path.endswith("/objects/batch"):
+            for blob in asked["objects"]:
+                if blob["oid"] not in hub.blobs:
+                    blob["actions"] = {"upload": {"href": f"{hub.url}/blobs?signature=signed"}}
+        return self.send_json(asked)
+
+    def commit(self, name, body):
+        hub, files = self.server, self.server.repositories[name].files
+        for line in map(json.loads, body.splitlines()):
+            value = line["value"]
+            if line["key"] == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif line["key"] == "lfsFile":
+                files[value["path"]] = hub.blobs[value["oid"]]
+            elif line["key"] == "deletedFile":
+                del files[value["path"]]
+        self.send_json({"commitUrl": f"{hub.url}/{name}/commit/{'b' * 40}", "commitOid": "b" * 40})
+
+    def is_refused(self, path):
+        """A refusal quotes the request's token, as a careless server might."""
+        self.server.requests.append(path)
+        for part, status in self.server.failures.items():
+            if part in path:
+                if status is not None:
+                    self.send_json({"error": f"Not with {self.headers['Authorization']}"}, status)
+                return True
+        return False
+
+    def send_json(self, value, status=200):
+        self.answer(status, json.dumps(value).encode(), {"Content-Type": "application/json"})
+
+
+@contextmanager
+def receiving():
+    """A hub that takes uploads. `failures` maps a part of a request's path to a status, or to None for a hang-up."""
+    with _running(UploadHandler) as hub:
+        hub.repositories, hub.blobs, hub.failures, hub.requests = {}, {}, {}, []
+        hub.url = f"http://127.0.0.1:{hub.server_port}"
+        yield hub
+
+
 @contextmanager
 def serving(files):
     """The last of `commits` is the main branch, and `refs` names others. The next `refusals` requests get 429."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+    with _running(Handler) as hub:
         hub.commits, hub.requests, hub.refusals = {"a" * 40: files}, [], 0
         hub.refusal_headers = {"Retry-After": "0"}
         hub.refs = {}
+        yield hub
+
+
+@contextmanager
+def _running(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         try:
             yield hub
