@@ -22,7 +22,7 @@ _OTHER_KEYS = re.compile(r"seed|precision|eval\.\w+|checkpoint\.(?:init_\w+|bran
 _LEFT_OUT = re.compile(r"data\.(?:workers|cache_dir|packing)|eval\.(?:prompts|max_new_tokens)|.*\._inherited_")
 
 _DATA_KEYS = re.compile(r"data\.(?:mix\.[\w-]+\.)?(?:path|eval_path)")
-_MODEL_KEYS = ("model.pretrained", "data.tokenizer", "data.chat_template", "task.teacher")
+_MODEL_KEYS = ("model.pretrained", "model.adapter", "data.tokenizer", "data.chat_template", "task.teacher")
 _RUN_KEYS = ("checkpoint.init_from", "checkpoint.branch_from")
 _NAME_KEYS = re.compile(
     r"\w+\._target_|model\.revision|eval\.metric|lora\.(?:targets|also_train)"
@@ -48,6 +48,8 @@ class Settings:
         self.tree = with_defaults(tree)
         self.values = {key: value for key, value in deciding(self.tree).items() if self._is_read(key)}
         self.values["batch.size"] = manifest.batch_size
+        if self.values.get("schedule.warmup_ratio") is not None:  # The run has turned it into updates.
+            self.values.pop("schedule.warmup_steps", None)
 
     def _is_read(self, key: str) -> bool:
         section, _, name = key.partition(".")

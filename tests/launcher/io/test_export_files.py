@@ -63,11 +63,19 @@ def test_an_unrelated_config_is_refused_and_an_earlier_export_is_replaced():
     succeed("export", "run", "fresh")
     assert notes.read_bytes() == b"The user's own.\n"
     notes.unlink()
+    succeed("export", "run", "out")
     assert [*map(Path.read_bytes, staging.files_in(Path("out")))] == [
         *map(Path.read_bytes, staging.files_in(Path("fresh")))
     ]
     succeed("export", "run", "out", "--plain")
     assert names("out") == {export_files.RECORD, "model.safetensors"}
+
+
+def test_an_export_of_an_exports_run_keeps_every_earlier_card():
+    put("run/pretrained/original/files/BASE_MODEL_CARD.md", b"The first authors.")
+    succeed("export", "run", "out")
+    cards = Path("out/BASE_MODEL_CARD.md").read_text()
+    assert cards.startswith(Path("base/README.md").read_text()) and cards.endswith("The first authors.")
 
 
 def test_an_adapter_and_a_whole_model_never_share_a_folder():

@@ -86,7 +86,8 @@ def assert_is_the_source(source):
     assert config_of(OUT) == config_of(source) | ({} if "torch_dtype" in config_of(source) else {"dtype": "bfloat16"})
     assert {name for name in files_of(source) if "safetensors" not in name} <= files_of(OUT)
     assert {name for name in files_of(OUT) if "safetensors" in name} == {"model.safetensors"}
-    assert {name: (OUT / name).read_text() for name in FILES} == FILES
+    renamed = {"README.md": "BASE_MODEL_CARD.md"}
+    assert {name: (OUT / renamed.get(name, name)).read_text() for name in FILES} == FILES
     ours, theirs = weights_in(OUT), weights_in(source)
     assert {name: x.shape for name, x in ours.items()} == {name: x.shape for name, x in theirs.items()}
     changed = unequal(ours, theirs)

@@ -39,6 +39,7 @@ def test_a_prepared_run_keeps_a_hub_models_files_with_no_request_and_exports_onc
         assert not server.requests
 
     out = tmp_path / "out"
-    assert {path.name for path in out.iterdir()} == {*files, ".gacc-export.json"}
+    assert {path.name for path in out.iterdir()} == {*files, ".gacc-export.json", "README.md"}
+    assert "base_model: some/model\n" in (out / "README.md").read_text()
     assert not (out / "LICENSE").is_symlink() and (out / "LICENSE").read_bytes() == files["LICENSE"]
     assert hub_models.weights_in(out)["mtp.norm.weight"].equal(hub_models.weights_in(source)["mtp.norm.weight"])
