@@ -119,7 +119,7 @@ def _push(out: "Destination", repository: "Repository", args: argparse.Namespace
 
     files = published.files(out.files, out.spared)
     visibility = "public" if args.public else "private"
-    echo(f"Uploading {len(files)} files to the {visibility} repository {args.push}")
+    echo(f"Uploading to the {visibility} repository {args.push}")
     try:
         repository.push(files, "Upload an export of gacc")
     except PushFailed as failure:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from gacc.launcher.io import export_files, staging
 from tests.launcher.checkpoint.runs import go
-from tests.launcher.io.own_files import GPT, TINY, held, put, refused, succeed, write_data
+from tests.launcher.io.own_files import GPT, TINY, put, refused, succeed, write_data
 from tests.recipes.samples import write_model
 from tests.toys import Awkward
 
@@ -168,7 +168,7 @@ def test_a_tasks_own_export_replaces_only_its_own_files():
     put("names.json", b'["a.pt", "adapter_config.json"]')
     for _ in range(2):
         succeed("export", "own", "out")
-    assert {path.name for path in held("out")} == {export_files.RECORD, "a.pt", "adapter_config.json", "c.pt"}
+    assert names("out") == {export_files.RECORD, "README.md", "a.pt", "adapter_config.json", "c.pt"}
     put("names.json", b'["../beside.pt"]')
     succeed("export", "own", "other")
     assert Path("beside.pt").is_file()
