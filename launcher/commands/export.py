@@ -5,26 +5,22 @@ import contextlib
 import functools
 import pkgutil
 import shlex
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from gacc import conf
-from gacc.launcher.checkpoint.progress import Progress
-from gacc.launcher.cluster import machine
-from gacc.launcher.config import latest, saved
+from gacc.launcher.commands import chosen_weights
+from gacc.launcher.config import saved
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.plugins import make_importable, restore_modules
-from gacc.launcher.config.schema import Eval
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import export_files, run_folder, text
+from gacc.launcher.io import export_files, run_folder
 from gacc.launcher.io.files import expanded
-from gacc.launcher.io.streams import echo, echo_stderr
+from gacc.launcher.io.streams import echo
 
 if TYPE_CHECKING:
     from gacc.launcher.checkpoint.destination import Destination
-    from gacc.launcher.checkpoint.parts import Reader
     from gacc.launcher.commands.export_push import Repository
     from gacc.launcher.task import Task
     from gacc.launcher.task.abilities import Exports
@@ -35,12 +31,10 @@ def main(argv: list[str]) -> int:
         "gacc export",
         description="Write a checkpoint's weights as safetensors, or in the task's own form if it has one.",
     )
-    parser.add_argument("source", type=latest.checkpoint, metavar="RUN_DIR", help="a run, a checkpoint or `latest`")
+    chosen_weights.add_arguments(parser)
     parser.add_argument("out", type=expanded, metavar="OUT_DIR")
     parser.add_argument("--plain", action="store_true", help="state_dict() under its own names, whatever the task")
     parser.add_argument("--adapter", action="store_true", help="a LoRA run's adapter for peft, not the merged model")
-    parser.add_argument("--best", action="store_true", help="the checkpoint with the best eval.metric, not the newest")
-    parser.add_argument("--ema", action="store_true", help="the moving average of the weights")
     parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="round the fp32 weights to this")
     parser.add_argument("--shard-size", type=_size, metavar="SIZE", help="the most weights in one file (default: 5GB)")
     parser.add_argument("--push", metavar="NAME", help="upload the export to this repository on the Hugging Face hub")
@@ -83,7 +77,9 @@ def _export(args: argparse.Namespace, repository: "Repository | None") -> "Desti
     from gacc.launcher.checkpoint.destination import Destination
     from gacc.launcher.commands.export_adapter import require_loadable
 
-    reader, description = _open(args)
+    reader, description = chosen_weights.open_reader(args)
+    if args.adapter and reader.manifest.lora is None:
+        raise InputError(f"--adapter: {reader.folder} was trained without LoRA, so it has none. Leave the flag out.")
     run = run_folder.run_of(reader.folder)
     if repository is not None:
         repository.check(args.adapter, saved.value(reader.manifest.config, "model.pretrained"))
@@ -142,51 +138,3 @@ def _show_next_steps(out: "Destination", args: argparse.Namespace, argv: list[st
     else:
         echo(f"To serve it:   vllm serve {shlex.quote(str(args.out))}")
         echo("docs/serving.md also shows llama.cpp and Ollama.")
-
-
-def _open(args: argparse.Namespace) -> tuple["Reader", str]:
-    """The weights that the flags choose, and which they are, in words."""
-    import torch
-
-    from gacc.launcher.checkpoint import directory
-    from gacc.launcher.distributed.world import World
-
-    machine.raise_file_limit()  # The reader keeps every part open.
-    alone = World(torch.device("cpu"))
-    reader = directory.open_path(args.source, "", alone)
-    description = str(reader.folder)
-    if args.best:
-        settings = Eval(**reader.manifest.config["eval"])
-        path, value = _best(args.source, reader.manifest.progress, settings)
-        reader = directory.open_path(path, "", alone)
-        description = f"{reader.folder}, with {settings.metric} {text.number(value)},"
-        if settings.metric.startswith("eval_ema_") and not args.ema:
-            echo_stderr(f"gacc: warning: {settings.metric} is the moving average's. Add --ema to export that.")
-    if args.ema:
-        if "ema" not in reader.manifest.states:
-            raise InputError(f"--ema: {reader.folder} was trained without ema.decay, so it has no moving average.")
-        reader.use_average()
-        description = f"the moving average of {description}"
-    if args.adapter and reader.manifest.lora is None:
-        raise InputError(f"--adapter: {reader.folder} was trained without LoRA, so it has none. Leave the flag out.")
-    return reader, description
-
-
-def _best(run: Path, progress: Progress, settings: Eval) -> tuple[Path, float]:
-    """The run's best checkpoint and its score. Refuses if the best step's checkpoint was not kept."""
-    from gacc.launcher.checkpoint import directory
-
-    if not run_folder.checkpoints(run):
-        raise InputError(f"--best chooses among a run's checkpoints, and {run} is one of them. Name the run folder.")
-    found = directory.best(run, settings, progress.scored_from)
-    best_kept = None if found is None else found[1]
-    if settings.cost(progress.best) < settings.cost(best_kept):
-        step = f" at step {progress.best_step}" if progress.best_step else ""
-        kept = f" The best that it kept is {found[0]}, with {text.number(found[1])}." if found else ""
-        raise InputError(
-            f"--best: {run} had its best {settings.metric}, {text.number(progress.best)},{step} and has no checkpoint "
-            f"of that.{kept} Train with checkpoint.keep_best=true."
-        )
-    if found is None:
-        raise InputError(f"--best: no checkpoint of {run} has a value of {settings.metric}. Leave the flag out.")
-    return found
