@@ -9,10 +9,11 @@ from gacc.launcher.config import keys, saved
 from gacc.launcher.config.checks import usual_mode
 from gacc.launcher.config.load import Tree, flatten
 from gacc.launcher.config.nodes import Loading
-from gacc.launcher.config.schema import TASK_SETTINGS, Config
+from gacc.launcher.config.schema import TASK_SETTINGS, Config, Schedule
 from gacc.launcher.errors import InputError
 
 FOR_EVERY_TASK = [f"data.{name}" for name in Loading.model_fields]
+_WARMUP_STEPS = "schedule.warmup_steps"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,21 @@ def resolve_alternatives(tree: Tree, origins: Origins) -> None:
             earlier = pair[0] if first < second else pair[1]
             name, _, inner = earlier.partition(".")
             tree[name][inner] = None
+
+
+def resolve_exclusive(tree: Tree, origins: Origins) -> None:
+    """Of two keys that exclude each other, the user's cancels that of a shipped recipe or a saved config."""
+    pairs = [("eval.every", "eval.per_epoch"), *TASK_SETTINGS.exclusive]
+    schedule = tree.get("schedule")
+    if isinstance(schedule, dict) and keys.node_class(keys.fields(Config)["schedule"], schedule) is not Schedule:
+        pairs.append((_WARMUP_STEPS, "schedule.warmup_ratio"))  # A user's class gives them its own meaning.
+    for pair in pairs:
+        if any(saved.value(tree, key) is None for key in pair):
+            continue
+        others = [key for key in pair if key not in origins or origins[key].shipped]
+        if len(others) == 1:
+            name, _, inner = others[0].partition(".")
+            tree[name][inner] = 0 if others[0] == _WARMUP_STEPS else None
 
 
 def refuse_ignored(tree: Tree, origins: Origins) -> None:
@@ -122,8 +138,8 @@ def mark_fitted(tree: Tree, origins: Origins) -> None:
     A saved config has the note already, and loses it when the key is set anew.
     """
     values = flatten(tree)
-    if "schedule.warmup_steps" in origins:
-        _mark(tree, "schedule.warmup_steps", origins["schedule.warmup_steps"].shipped)
+    if _WARMUP_STEPS in origins:
+        _mark(tree, _WARMUP_STEPS, origins[_WARMUP_STEPS].shipped)
     for key, followed in TASK_SETTINGS.follows.items():
         if values.get(followed) is None:
             continue

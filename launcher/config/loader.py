@@ -71,6 +71,7 @@ class Loader(ConfigLoaderImpl):
         layers.refuse_folder_references(tree)
         layers.cancel_replaced(tree, self._origins, self._chosen)
         layers.resolve_alternatives(tree, self._origins)
+        layers.resolve_exclusive(tree, self._origins)
         layers.follow_metric(tree, self._origins)
         layers.mark_inherited(tree, self._origins)
         layers.mark_fitted(tree, self._origins)

@@ -108,6 +108,8 @@ class TaskSettings:
     """Keys that the task may fit to what another key names. Their section's `_inherited_` lists the unset ones."""
     alternatives: tuple[tuple[str, str], ...]
     """Pairs of keys of which one may be set. A later layer's cancels an earlier layer's."""
+    exclusive: tuple[tuple[str, str], ...]
+    """Pairs of keys of which the user may set one. That cancels a shipped recipe's or a saved config's other one."""
     is_input: Callable[[str, str], bool]
     """From a key and its text, which could be a path, to whether that is something that the task reads."""
     location_keys: tuple[str, ...]
