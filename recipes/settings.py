@@ -24,6 +24,7 @@ SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn")
 Layers = Annotated[int, Field(ge=1, le=MAX_LAYERS)]
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
+Holdout = Annotated[int, Field(ge=0)] | Fraction
 JsonValue = bool | int | float | str | list[Any] | dict[str, Any] | None
 
 
@@ -66,6 +67,7 @@ class Source(Node):
     path: PathText = key(..., "The source's training data, as for `data.path`")
     weight: Annotated[float, Field(ge=0, le=1e30)] = key(1.0, "The source's relative share of the samples")
     eval_path: PathText | None = key(None, "The source's evaluation data; null holds out some of `path`")
+    holdout: Holdout | None = key(None, "The share or count of the source's rows to hold out; null: `data.holdout`")
     format: Format | None = key(None, "The source's file format; null: `data.format`")
     encoding: str | None = key(None, "The source's text encoding; null: `data.encoding`")
     text_field: str | None = key(None, "The source's text field; null: `data.text_field`")
@@ -81,6 +83,11 @@ class Data(Loading):
     )
     mix: dict[str, Source] | None = key(None, "Named sources with weights, in place of `path`")
     eval_path: PathText | None = key(None, "Evaluation data; null holds out some of `path`")
+    holdout: Holdout | None = key(
+        None,
+        "Rows of `path`, or of each source of `mix`, to hold out for evaluation: a share below 1, or a count; "
+        "null: one in 20, up to 1,024",
+    )
     format: Format | None = key(None, "The format of every file; null: by its extension")
     token_dtype: TokenDtype | None = key(None, "The dtype of token files; null: from their header, else uint16")
     encoding: str | None = key(
@@ -121,7 +128,24 @@ class Data(Loading):
     """Keys that the user did not set. Such a `seq_len` is cut to the positions of `model.pretrained`."""
 
 
-def check_mix(data: Data) -> None:
+def check_sources(data: Data) -> None:
+    _check_mix(data)
+    _check_holdout(data)
+
+
+def _check_holdout(data: Data) -> None:
+    for name, section in sections(data).items():
+        if section.holdout and section.eval_path:
+            raise InputError(
+                f"{name}.holdout and {name}.eval_path both give evaluation data. Keep one, and set the other to null."
+            )
+    if not data.holdout or data.mix is None:
+        return
+    if all(source.eval_path or source.holdout is not None for source in data.mix.values()):
+        raise InputError("data.holdout is set, and each source of data.mix has an eval_path or holdout. Leave it out.")
+
+
+def _check_mix(data: Data) -> None:
     if data.mix is None:
         return
     if data.path is not None:
@@ -153,7 +177,7 @@ def named_paths(data: Data) -> list[str]:
 
 
 def _check(config: Any) -> None:
-    check_mix(config.data)
+    check_sources(config.data)
     if config.model is not None:
         check_revision(config.model)
         _check_sizes(config.model)
@@ -215,6 +239,7 @@ SETTINGS = TaskSettings(
     replaces={"model.pretrained": ("data.tokenizer", *(f"model.{size}" for size in SIZES))},
     follows={"data.seq_len": "model.pretrained"},
     alternatives=(("data.path", "data.mix"),),
+    exclusive=(("data.holdout", "data.eval_path"),),
     is_input=_is_input,
     location_keys=(
         "data.path",

@@ -44,9 +44,9 @@ def build_loggers(config: Config, rank: int) -> list[Logger]:
         return []
     loggers: list[Logger] = []
     if config.log.tensorboard:
-        loggers.append(TensorBoard())
+        loggers.append(TensorBoard(config.log.name))
     if config.log.wandb:
-        loggers.append(WeightsAndBiases(config.log.wandb, _without_secrets(to_dict(config))))
+        loggers.append(WeightsAndBiases(config.log.wandb, _without_secrets(to_dict(config)), config.log.name))
     if config.logger is not None:
         loggers.append(instantiate(config.logger, "logger", run_dir=Path(str(config.run.dir))))
     return loggers

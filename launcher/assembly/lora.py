@@ -76,7 +76,10 @@ def _summary(settings: schema.Lora, model: nn.Module, saved: Adapter | None) -> 
     if stacks:
         places.append(f"{len(stacks)} stacks of experts ({_kinds(stacks)})")
     frozen_count = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-    line = f"rank {settings.rank}, alpha {lora.alpha(settings):g}, on {' and '.join(places)}; {frozen_count:,} frozen"
+    line = f"rank {settings.rank}, alpha {lora.alpha(settings):g}"
+    if settings.rslora:
+        line += ", rank-stabilised"
+    line += f", on {' and '.join(places)}; {frozen_count:,} frozen"
     whole_count = sum(p.numel() for p in _also_trained(model).values())
     if whole_count:
         line += f", and {whole_count:,} that train whole"
@@ -172,6 +175,7 @@ def describe_adapter(
     return Adapter(
         rank=settings.rank,
         alpha=lora.alpha(settings),
+        rslora=settings.rslora,
         dropout=settings.dropout,
         transposed=[f"{name}.{lora.DOWN}".lstrip(".") for name in transposed],
         also_trained=list(_also_trained(model)),

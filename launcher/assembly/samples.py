@@ -21,6 +21,11 @@ def training_samples(task: Task, config: Config) -> Any:
     if _is_stream(found):
         if config.train.steps is None:
             raise InputError("The task's dataset('train') is a stream, which has no epochs. Set train.steps.")
+        if config.eval.per_epoch:
+            raise InputError(
+                "eval.per_epoch is set, and the task's dataset('train') is a stream, which has no epochs. "
+                "Use eval.every."
+            )
         stream = Stream(found, config.seed)
         borrowed.afterwards(stream.rewind)
         return stream

@@ -1,8 +1,11 @@
 """Fitting a schedule's warm-up to the run. Nothing here imports torch."""
 
+import math
+
 from gacc.launcher.assembly.sizes import total_steps
 from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.config import checks, schema
+from gacc.launcher.errors import InputError
 
 _WARMUP = "warmup_steps"
 _SHORTEST_DECAY = 2
@@ -12,11 +15,13 @@ _SHORTEST_DECAY = 2
 def fit_schedule(config: schema.Config, steps: int, saved: Manifest | None = None) -> schema.Config:
     """The config with the schedule that a run of `steps` updates takes, going on from `saved` if that is given.
 
-    A shipped recipe's warm-up is cut to fit, and keeps that length if the run is made longer later. A warm-up that
-    the user set is refused if it does not fit, unless the checkpoint's run already had it.
+    A shipped recipe's warm-up is cut to fit, and a `warmup_ratio` becomes updates. Both keep that length if the run is
+    made longer later. A warm-up that the user set is refused if it does not fit, unless the checkpoint's run had it.
     """
     schedule = config.schedule
-    if _WARMUP in schedule.inherited:
+    if isinstance(schedule, schema.Constant) and schedule.warmup_ratio is not None:
+        schedule = _by_ratio(schedule, schedule.warmup_ratio, steps, saved)
+    elif _WARMUP in schedule.inherited:
         schedule = _fitted(schedule, steps) if saved is None else _continued(schedule, steps, saved)
     checks.check_decay(schedule, steps)
     if saved is None or not _goes_on(schedule, steps, saved):
@@ -28,6 +33,24 @@ def describe_schedule(config: schema.Config) -> dict[str, str]:
     """The summary's line for a config that `fit_schedule` gave."""
     warmup = getattr(config.schedule, _WARMUP, 0)
     return {"warm-up": f"{warmup} update(s)"} if warmup else {}
+
+
+def _by_ratio(schedule: schema.Constant, ratio: float, steps: int, saved: Manifest | None) -> schema.Schedule:
+    """Rounds up, as `transformers` does, though never so far that a decay has no update left."""
+    most = checks.longest_warmup(schedule, steps)
+    warmup = math.ceil(steps * ratio)
+    if isinstance(schedule, schema.Linear):
+        warmup = min(warmup, steps - 1)
+    before = {} if saved is None else saved.config["schedule"]
+    if before.get("warmup_ratio") == ratio and before[_WARMUP] <= most:
+        warmup = before[_WARMUP]
+    if 0 <= most < warmup:
+        raise InputError(
+            f"schedule.warmup_ratio={ratio:g} takes {warmup} of the run's {steps} updates, and the decay leaves "
+            f"{most}. Lower it, or shorten schedule.decay_steps."
+        )
+    inherited = tuple(dict.fromkeys((*schedule.inherited, _WARMUP)))  # The saved config does not pass for the user's.
+    return schedule.model_copy(update={_WARMUP: warmup, "inherited": inherited})
 
 
 def _fitted(schedule: schema.Schedule, steps: int) -> schema.Schedule:

@@ -54,9 +54,10 @@ def merged(
     settings = manifest.lora
     assert settings is not None
     found = {name: tensor for name, tensor in tensors.items() if not lora.is_adapter(name)}
+    scale = lora.scale_of(settings.alpha, settings.rank, settings.rslora)
     for layer in _layers(tensors):
         transposed = manifest.stored_name(layer + lora.DOWN) in settings.transposed
-        merge = partial(lora.merged, scale=settings.alpha / settings.rank, transposed=transposed)
+        merge = partial(lora.merged, scale=scale, transposed=transposed)
         weight = _adapted_weight(tensors, layer)
         parts = [tensors[name] for name in (weight, layer + lora.DOWN, layer + lora.UP)]
         found[weight] = LazyTensor(parts[0].like, partial(_merge, layer, merge, parts, loss))
@@ -177,6 +178,8 @@ class PeftAdapter:
             "bias": "none",
             "inference_mode": True,
         }
+        if self.settings.rslora:
+            config["use_rslora"] = True
         if self.base_class:  # `peft` reads the class only where there is no task type.
             config["task_type"] = None
             config["auto_mapping"] = {"base_model_class": self.base_class, "parent_library": "transformers"}

@@ -145,6 +145,8 @@ def require_same(own: Adapter | None, reader: Reader, exact: bool) -> None:
     for key, before, now in (("rank", saved.rank, own.rank), ("alpha", saved.alpha, own.alpha)):
         if before != now:
             raise InputError(f"The adapter in {where} is for lora.{key}={before:g}, not {now:g}. Change it back.")
+    if saved.rslora != own.rslora:
+        raise InputError(f"The adapter in {where} is for lora.rslora={str(saved.rslora).lower()}. Change it back.")
     if exact and bool(saved.quantised) != bool(own.quantised):
         setting = "nf4" if saved.quantised else "null"
         raise InputError(

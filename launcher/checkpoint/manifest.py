@@ -12,8 +12,9 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.ops.placement import Runs
 
-FORMAT = 6
-"""The newest format. 2 added `lora`, 3 its `token_rows`, 4 its `quantised`, 5 its `stacks`, and 6 an entry's `runs`."""
+FORMAT = 7
+"""The newest format. 2 added `lora`, 3 its `token_rows`, 4 its `quantised`, 5 its `stacks`, 6 an entry's `runs`, and 7
+the adapter's `rslora`."""
 FILE = "manifest.json"
 WEIGHTS = "weights"
 AVERAGE = "weights_ema"
@@ -78,6 +79,7 @@ class Adapter(BaseModel):
     """Those of them whose blocks of 64 run through their transposes."""
     stacks: list[str] | None = None
     """The projections of stacked experts that have adapters. None for a run from before experts could have any."""
+    rslora: bool = False
 
     @property
     def with_experts(self) -> bool:
@@ -119,6 +121,8 @@ class Manifest(BaseModel):
     @property
     def version(self) -> int:
         """The lowest format that can hold this checkpoint, so that older releases read what they can."""
+        if self.lora is not None and self.lora.rslora:
+            return 7
         if any(entry.runs for part in self.parts for entry in part.entries):
             return 6
         if self.lora is None:

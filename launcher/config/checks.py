@@ -16,6 +16,7 @@ from gacc.launcher.config.schema import (
     DynamicScaler,
     Eval,
     Linear,
+    Log,
     Lora,
     Pipeline,
     Scaler,
@@ -41,8 +42,8 @@ def check(config: Config) -> None:
     _check_schedule(config)
     _check_clip(config)
     _check_lora(config.lora, has_teacher="teacher" in (config.task.model_extra or {}))
-    if config.eval.patience and not config.eval.every:
-        raise InputError("eval.patience counts evaluations, and without eval.every the only one is the last. Set that.")
+    _check_eval(config.eval)
+    _check_log(config.log)
     if config.pipeline.stages > 1:
         _check_pipeline(config)
     if config.parallel.in_use:
@@ -68,11 +69,34 @@ def _check_schedule(config: Config) -> None:
             f"schedule.min_lr={schedule.min_lr:g} is above optimizer.lr={config.optimizer.lr:g}, the peak. "
             "Lower the first or raise the second."
         )
+    is_set = "warmup_steps" not in schedule.inherited
+    if isinstance(schedule, Constant) and schedule.warmup_ratio is not None and schedule.warmup_steps and is_set:
+        raise InputError(
+            "schedule.warmup_steps and schedule.warmup_ratio are both set. Set the first to 0, or the second to null."
+        )
     if config.train.steps is None:
         return
     if "warmup_steps" in schedule.inherited:  # A shipped recipe's warm-up is shortened later, to fit.
         schedule = schedule.model_copy(update={"warmup_steps": 0})
     check_decay(schedule, config.train.steps)
+
+
+def _check_eval(settings: Eval) -> None:
+    if settings.every and settings.per_epoch:
+        raise InputError("eval.every and eval.per_epoch are both set. Keep one, and set the other to null.")
+    if settings.patience and not (settings.every or settings.per_epoch):
+        raise InputError(
+            "eval.patience counts evaluations, and without eval.every or eval.per_epoch the only one is the last. "
+            "Set one of those."
+        )
+
+
+def _check_log(settings: Log) -> None:
+    if settings.name and not (settings.wandb or settings.tensorboard):
+        raise InputError(
+            "log.name names the run in a tracker, and none is on. Set log.wandb=PROJECT or log.tensorboard=true, "
+            "or log.name=null. run.dir names the run's folder."
+        )
 
 
 def _check_clip(config: Config) -> None:

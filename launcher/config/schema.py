@@ -85,6 +85,7 @@ class Lora(Node):
     alpha: Annotated[float, Field(gt=0, le=1e9)] | None = key(
         None, "LoRA scales its output by `alpha` / `rank`; null: 2 x `rank`"
     )
+    rslora: bool = key(False, "Rank-stabilised LoRA: scale by `alpha` / sqrt(`rank`)")
     dropout: Fraction = key(0.0, "Dropout on an adapter's input")
     targets: Annotated[list[str], Field(min_length=1)] | None = key(
         None, "Name patterns of the linear layers to adapt; null: all in the model's blocks"
@@ -145,10 +146,13 @@ class Schedule(Slot):
 
 
 class Constant(Schedule):
+    launcher_keys = frozenset({"warmup_ratio"})
+
     target: str = target("gacc.launcher.strategies.schedule.Constant")
     warmup_steps: Natural = key(
         0, "Learning rate warm-up, in updates; a shipped recipe's value is capped at a third of the run"
     )
+    warmup_ratio: Fraction | None = key(None, "Warm-up as a share of the run's updates, instead of `warmup_steps`")
 
 
 class Linear(Constant):
@@ -353,6 +357,7 @@ class Checkpoint(Node):
 
 class Eval(Node):
     every: Count | None = key(None, "Updates between evaluations; a run always ends with one")
+    per_epoch: Count | None = key(None, "Evaluations in an epoch, the last at its end, instead of `every`")
     metric: Annotated[str, Field(min_length=1)] = key(
         "eval_loss", "Metric for `checkpoint.keep_best`, `patience` and `gacc export --best`"
     )
@@ -377,6 +382,9 @@ class Log(Node):
     every: Count = key(10, "Updates between progress lines when the output is not a terminal")
     tensorboard: bool = key(False, "Write TensorBoard events in the run folder")
     wandb: str | None = key(None, "A Weights & Biases project to log to")
+    name: Annotated[str, Field(min_length=1, max_length=128)] | None = key(
+        None, "The run's name in Weights & Biases and TensorBoard; null: that of its folder"
+    )
 
 
 class Profile(Node):

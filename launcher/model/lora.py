@@ -5,6 +5,7 @@ A layer keeps its place and its parameters' names. It gains `lora_A` and `lora_B
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -107,6 +108,11 @@ def alpha(settings: schema.Lora) -> float:
     return 0.0 if settings.rank is None else 2.0 * settings.rank
 
 
+def scale_of(alpha: float, rank: int, rslora: bool) -> float:
+    """The factor on an adapter's output. Rank-stabilised LoRA is that of Kalajdzievski (2023)."""
+    return alpha / (math.sqrt(rank) if rslora else rank)
+
+
 def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
 
@@ -180,7 +186,7 @@ def adapt(
     for parameter in named.values():
         parameter.requires_grad_(parameter in trained_whole)
     built = {layer for layer in layers if not layer.weight.is_meta}
-    scale = alpha(settings) / settings.rank
+    scale = scale_of(alpha(settings), settings.rank, settings.rslora)
     for layer in layers:
         _add_adapter(layer, settings.rank, scale, settings.dropout)
     for stack in stacks:

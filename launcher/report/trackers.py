@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import uuid
 from typing import Any
 
@@ -18,14 +19,26 @@ def _scalars(row: Row) -> dict[str, float]:
     }
 
 
+def _folder_name(name: str) -> str:
+    """`name` as one folder's, in at most 255 bytes."""
+    safe = re.sub(r"^\.|[/\\:\x00-\x1f]", "_", name)
+    return safe.encode()[:255].decode(errors="ignore")
+
+
 class TensorBoard:
     _writer: Any = None
+
+    def __init__(self, name: str | None = None) -> None:
+        self._name = name
 
     def open(self, plan: Plan) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        folder = plan.folder / "tensorboard"
+        if self._name is not None:  # TensorBoard names a run after the folder of its events.
+            folder /= _folder_name(self._name)
         # Hides what an earlier start of the run logged after its last checkpoint.
-        self._writer = SummaryWriter(str(plan.folder / "tensorboard"), purge_step=plan.first_step + 1)
+        self._writer = SummaryWriter(str(folder), purge_step=plan.first_step + 1)
 
     def write(self, row: Row) -> None:
         for name, value in _scalars(row).items():
@@ -39,9 +52,10 @@ class TensorBoard:
 class WeightsAndBiases:
     _run: Any = None
 
-    def __init__(self, project: str, config: dict[str, Any]) -> None:
+    def __init__(self, project: str, config: dict[str, Any], name: str | None = None) -> None:
         self._project = project
         self._config = config
+        self._name = name
 
     def open(self, plan: Plan) -> None:
         import wandb
@@ -51,7 +65,7 @@ class WeightsAndBiases:
         run_id = os.environ.get("WANDB_RUN_ID") or kept or uuid.uuid4().hex[:12]
         # An argument would override its variable, so each is only a default. A run that goes on keeps its name.
         default_name = None if run_id == kept else plan.folder.name
-        name = os.environ.get("WANDB_NAME") or default_name
+        name = self._name or os.environ.get("WANDB_NAME") or default_name
         says_how_to_resume = any(map(os.environ.get, ("WANDB_RESUME", "WANDB_RESUME_FROM", "WANDB_FORK_FROM")))
         try:
             self._run = wandb.init(

@@ -4,13 +4,13 @@ from gacc.launcher.errors import InputError
 from gacc.recipes.data.formats.rows import folded
 from gacc.recipes.data.sources.hub_dataset import PREFIX
 from gacc.recipes.data.tokenised.rules import Style
-from gacc.recipes.settings import Data, check_mix, named_paths, sections
+from gacc.recipes.settings import Data, check_sources, named_paths, sections
 
 _CHAT_KEYS = ("train_on", "chat_template", "template_args", "overlong")
 
 
 def check_text_keys(data: Data, style: Style, pretrained: str | None) -> None:
-    check_mix(data)
+    check_sources(data)
     if style != "causal":
         _refuse_mask_documents(data)
         _require_room_for_text(data)
@@ -26,7 +26,7 @@ def check_preference_keys(data: Data, pretrained: str | None, has_labels: bool) 
 
 
 def check_chat_keys(data: Data, pretrained: str | None) -> None:
-    check_mix(data)
+    check_sources(data)
     _refuse_mask_documents(data)
     if data.stride is not None:
         raise InputError("data.stride is for packed text, and a conversation is one sample. Set data.stride=null.")
@@ -37,7 +37,7 @@ def check_chat_keys(data: Data, pretrained: str | None) -> None:
 
 
 def check_labelled_keys(data: Data, pretrained: str | None) -> None:
-    check_mix(data)
+    check_sources(data)
     if data.mix is not None:
         raise InputError("data.mix is for language models, and this task classifies. Put the rows under one data.path.")
     _refuse_mask_documents(data)

@@ -11,7 +11,7 @@ from gacc.recipes.data.run_assets import RunAssets
 from gacc.recipes.data.sources.inputs import Inputs
 from gacc.recipes.data.sources.section import FieldsOf
 from gacc.recipes.data.sources.token_files import TokenFiles
-from gacc.recipes.settings import Data, check_mix, trained_sources
+from gacc.recipes.settings import Data, check_sources, trained_sources
 
 
 def has_conversations(data: Data, run_dir: Path | None) -> bool:
@@ -24,7 +24,7 @@ def has_conversations(data: Data, run_dir: Path | None) -> bool:
         return assets.day() is not None
     if data.path is None and data.mix is None:
         return False
-    check_mix(data)
+    check_sources(data)
     with contextlib.suppress(InputError):
         first = _first_row(data, ChatFields.from_keys)
         return first is not None and first.record is not None

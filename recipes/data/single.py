@@ -13,7 +13,7 @@ from gacc.launcher.errors import InputError
 from gacc.recipes.data import cache
 from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.holdout import copies, selection
-from gacc.recipes.data.holdout.ranges import ChainedRanges, hold_out
+from gacc.recipes.data.holdout.ranges import ChainedRanges, Size, hold_out
 from gacc.recipes.data.preprocessor import Preprocessor
 from gacc.recipes.data.sources.section import Section
 from gacc.recipes.data.sources.source import Source, Split
@@ -99,13 +99,23 @@ class SingleCorpus(Corpus):
 
     def fingerprint(self) -> str:
         data = self.data
-        parts = [self._tokens("train").digest, data.seq_len, data.stride, data.eval_path is None]
+        parts = [self._tokens("train").digest, data.seq_len, data.stride, data.eval_path is None, *self._asked()]
         if self._cut is not None:
             parts.append(self._cut.digest)
         return cache.digest(*parts)[:16]
 
     def eval_fingerprint(self) -> str:
-        return cache.digest(self._tokens("eval").digest, self.data.seq_len, self.data.eval_path is None)[:16]
+        data = self.data
+        return cache.digest(self._tokens("eval").digest, data.seq_len, data.eval_path is None, *self._asked())[:16]
+
+    def _asked(self) -> list[float]:
+        """`data.holdout`, for a fingerprint. Without it, fingerprints are those that earlier runs have recorded."""
+        holdout = self.data.holdout
+        return [] if holdout is None or self.data.eval_path else [float(holdout)]
+
+    @property
+    def _holdout(self) -> Size:
+        return Size(self.data.holdout, self.name)
 
     @cached_property
     def held_out(self) -> selection.HeldOut:
@@ -144,7 +154,7 @@ class SingleCorpus(Corpus):
         if self.data.eval_path and (split == "eval" or self._cut is None):
             return ChainedRanges([range(count)])
         if self._cut is None:
-            return ChainedRanges(hold_out(count, jitter=True)[split])
+            return ChainedRanges(hold_out(count, jitter=True, count=self._holdout.count(count))[split])
         if split == "eval":
             return ChainedRanges(selection.as_ranges(self.held_out.spans))
         rows = ChainedRanges(selection.training_rows(self._cut, count))
@@ -191,7 +201,7 @@ class SingleCorpus(Corpus):
         count = len(self.samples("eval"))
         if self.data.eval_path:
             return f"{count:,} from {self.data.eval_path}"
-        if self._cut is None:
+        if self._cut is None or self.data.holdout == 0:
             return f"{count:,} held out"
         if not count:
             return "0 held out, since too few of its rows differ (data.eval_path gives some to evaluate on)"

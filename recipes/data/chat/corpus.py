@@ -31,7 +31,7 @@ class ChatCorpus(SingleCorpus):
         return store.rows[:, 0], ()
 
     def _select(self, documents: copies.Documents) -> selection.HeldOut:
-        return selection.select_rows(documents)
+        return selection.select_rows(documents, self._holdout)
 
     def samples(self, split: Split) -> Sequence[Any]:
         return self._chats(split)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gacc.launcher.data import order
+from gacc.launcher.errors import InputError
 from gacc.recipes.data import cache
 from gacc.recipes.data.holdout.copies import Documents, Places
-from gacc.recipes.data.holdout.ranges import MAX_HELD_OUT, ChainedRanges, hold_out
+from gacc.recipes.data.holdout.ranges import MAX_HELD_OUT, ChainedRanges, Size, hold_out
 from gacc.recipes.data.holdout.spliced import Spans, Splice, as_spans, gaps
 
 SpansByKey = dict[int, set[tuple[int, int]]]
@@ -50,30 +51,67 @@ class Cut(NamedTuple):
         return cache.digest(self.documents.tolist(), self.holes.tolist())
 
 
-def select_rows(documents: Documents) -> HeldOut:
+def select_rows(documents: Documents, size: Size) -> HeldOut:
     """A share of the distinct rows, each with its copies. A row that is most of the source stays in training."""
-    places = [span.start for span in hold_out(documents.distinct, jitter=True)["eval"]]
-    chosen = documents.keys[documents.distinct_at(np.array(places, np.int64))].tolist()
-    keys, sizes = np.unique(documents.keys[documents.find(chosen)], return_counts=True)
-    by_key: SpansByKey = {}
+    if size.asked is None:
+        keys = _within_limits(documents, _spread_keys(documents, size))
+    elif len(documents.repeats):
+        keys = _keys_up_to(documents, size)
+    else:
+        keys = _spread_keys(documents, size)
+    return HeldOut({key: {_WHOLE} for key in keys}, _each_row(documents.find(keys)))
+
+
+def _spread_keys(documents: Documents, size: Size) -> list[int]:
+    spans = hold_out(documents.distinct, jitter=True, count=size.count(documents.distinct))["eval"]
+    places = np.array([span.start for span in spans], np.int64)
+    keys: list[int] = documents.keys[documents.distinct_at(places)].tolist()
+    return keys
+
+
+def _within_limits(documents: Documents, chosen: list[int]) -> list[int]:
+    """Those of the `chosen` keys that have the fewest copies, up to `MAX_HELD_OUT` rows."""
+    keys, counts = np.unique(documents.keys[documents.find(chosen)], return_counts=True)
+    kept: list[int] = []
     total = 0
-    for size, key in sorted(zip(sizes.tolist(), keys.tolist(), strict=True)):
-        total += size
-        if 2 * size > len(documents) or (by_key and total > MAX_HELD_OUT):
+    for copies, key in sorted(zip(counts.tolist(), keys.tolist(), strict=True)):
+        total += copies
+        if 2 * copies > len(documents) or (kept and total > MAX_HELD_OUT):
             break
-        by_key[key] = {_WHOLE}
-    return HeldOut(by_key, _each_row(documents.find(by_key)))
+        kept.append(key)
+    return kept
 
 
-def select_text(documents: Documents, step: int, lead: int) -> HeldOut:
+def _keys_up_to(documents: Documents, size: Size) -> list[int]:
+    """Keys whose rows, copies included, come as near to `size` as they can. Hashes are in a random order already."""
+    left = size.count(len(documents))
+    if not left:
+        return []
+    keys, counts = np.unique(documents.keys, return_counts=True)
+    if counts.min() > left:
+        raise InputError(
+            f"data.holdout={size.asked} asks for {left:,} row(s) of {size.source}. A row is held out with its "
+            f"duplicates, and the fewest that makes is {counts.min():,}. Raise it, or set it to 0 to hold out none."
+        )
+    kept = []
+    for key, copies in zip(keys.tolist(), counts.tolist(), strict=True):
+        if copies <= left and 2 * copies <= len(documents):
+            kept.append(key)
+            left -= copies
+    return kept
+
+
+def select_text(documents: Documents, step: int, lead: int, size: Size) -> HeldOut:
     """A share of the text without its repeats, for sequences that read `lead` tokens and predict the next `step`."""
     distinct = Splice(gaps(documents.spans(documents.repeats), documents.tokens))
     sequences = max(len(distinct) - lead, 0) // step
-    windows = [span.start * step for span in hold_out(sequences)["eval"]]
+    count = size.count(sequences, "distinct sequences" if len(documents.repeats) else "sequences")
+    windows = [span.start * step for span in hold_out(sequences, count=count)["eval"]]
     if not windows:
         return NOTHING
     if len(documents.repeats) and _longest(documents) * _FEWEST_DOCUMENTS <= len(distinct):
-        return _whole_documents(documents, len(windows) * step + lead, step, lead)
+        most = MAX_HELD_OUT if size.asked is None else count
+        return _whole_documents(documents, count * step + lead, step, lead, most)
     width = step + lead
     predicted = np.concatenate([distinct.in_source(start + lead, start + width) for start in windows])
     read = np.concatenate([distinct.in_source(start, start + width) for start in windows])
@@ -134,8 +172,8 @@ def _longest(documents: Documents) -> int:
     return int(np.diff(documents.starts, append=documents.tokens).max())
 
 
-def _whole_documents(documents: Documents, tokens: int, step: int, lead: int) -> HeldOut:
-    """Distinct documents, drawn in a fixed order until they have this many `tokens`."""
+def _whole_documents(documents: Documents, tokens: int, step: int, lead: int, most: int) -> HeldOut:
+    """Distinct documents, drawn in a fixed order until they have this many `tokens`, as up to `most` sequences."""
     draws = np.arange(min(documents.distinct, tokens), dtype=np.uint64)
     places, _ = order.at(0, range(documents.distinct), True, draws)
     drawn = documents.distinct_at(np.asarray(places, np.int64))
@@ -143,7 +181,7 @@ def _whole_documents(documents: Documents, tokens: int, step: int, lead: int) ->
     enough = np.searchsorted(np.cumsum(lengths), tokens) + 1
     chosen = np.sort(drawn[:enough])
     spans = documents.spans(chosen)
-    starts = range(0, len(Splice(spans)) - step - lead + 1, step)[:MAX_HELD_OUT]
+    starts = range(0, len(Splice(spans)) - step - lead + 1, step)[:most]
     return HeldOut({key: {_WHOLE} for key in documents.keys[chosen].tolist()}, spans, starts)
 
 

@@ -113,7 +113,7 @@ class LabelledCorpus(SingleCorpus):
         return store.rows[:: texts_in_a_row(store), 0], ()
 
     def _select(self, documents: copies.Documents) -> selection.HeldOut:
-        return selection.select_rows(documents)
+        return selection.select_rows(documents, self._holdout)
 
     @property
     def labels(self) -> list[str]:

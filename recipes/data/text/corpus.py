@@ -33,7 +33,7 @@ class TextCorpus(SingleCorpus):
         return store.starts(), self.rules.separator
 
     def _select(self, documents: copies.Documents) -> selection.HeldOut:
-        return selection.select_text(documents, self._step, self._lead)
+        return selection.select_text(documents, self._step, self._lead, self._holdout)
 
     @property
     def _step(self) -> int:
@@ -93,7 +93,9 @@ class TextCorpus(SingleCorpus):
         """Where the sequences start, in a text of `length` tokens from which no copies are cut."""
         step = self._step
         rows = (length - self._lead) // step
-        spans = [range(rows)] if self.data.eval_path else hold_out(rows)[split]
+        spans = [range(rows)]
+        if not self.data.eval_path:
+            spans = hold_out(rows, count=self._holdout.count(rows, "sequences"))[split]
         # A sequence stays inside its span of rows, so that none predicts a held-out token.
         return ChainedRanges([range(span.start * step, (span.stop - 1) * step + 1, stride) for span in spans])
 
@@ -123,8 +125,9 @@ class TextCorpus(SingleCorpus):
         windows = self.samples("eval")
         counts = np.zeros_like(self._store("train").counts)
         if self._cut is None:
-            for starts in windows.starts.ranges:
-                counts += self._store("eval").count(starts[0] + self._lead, starts[-1] + windows.width)
+            spans = [(starts[0] + self._lead, starts[-1] + windows.width) for starts in windows.starts.ranges]
+            for ids in self._store("eval").blocks(spans):
+                np.add.at(counts, ids, 1)
         else:
             for start in windows.starts:
                 np.add.at(counts, windows.store.tokens[start + self._lead : start + windows.width], 1)

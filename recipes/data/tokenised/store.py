@@ -63,13 +63,6 @@ class Store:
                     size = min(_BLOCK, stop - at) * dtype.itemsize
                     yield np.frombuffer(os.pread(file.fileno(), size, at * dtype.itemsize), dtype)
 
-    def count(self, start: int, stop: int) -> NDArray[np.int64]:
-        """How often each id occurs in a span."""
-        counts = np.zeros_like(self.counts)
-        for ids in self.blocks([(start, stop)]):
-            counts += np.bincount(ids, minlength=len(counts))
-        return counts
-
 
 def id_type(vocab_size: int) -> np.dtype[Any]:
     """The smallest type that holds every id."""
