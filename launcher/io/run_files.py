@@ -57,7 +57,7 @@ _IN_A_RUN: dict[str, Callable[[Path], bool]] = {
 """The patterns of the names whose content a user's own file could have too. They count only inside a run."""
 WANDB_LINKS = ("wandb/latest-run", "wandb/debug.log", "wandb/debug-internal.log")
 _OF_TRACKERS = (
-    r"tensorboard/events\.out\.tfevents\.[^/]+"
+    r"tensorboard/(?:[^/]+/)?events\.out\.tfevents\.[^/]+"
     r"|wandb/(?:(?:offline-)?run-\d{8}_\d{6}-.+|latest-run(?:/.+)?|debug(?:-internal|-cli\.[^/]+)?\.log)"
 )
 """The trackers only add files, under new names, and point `WANDB_LINKS` to the newest."""

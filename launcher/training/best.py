@@ -48,7 +48,7 @@ def check(job: Job, callbacks_may_log: bool) -> None:
         raise _unknown(settings.metric, scores)
 
 
-def record(progress: Progress, settings: Eval, scores: dict[str, float | None]) -> bool:
+def record(progress: Progress, settings: Eval, scores: dict[str, float | None], is_regular: bool) -> bool:
     """Takes in this step's scores, and returns whether they are the best so far."""
     is_first = progress.best is None and not progress.waited
     if is_first and settings.metric not in scores:
@@ -61,7 +61,7 @@ def record(progress: Progress, settings: Eval, scores: dict[str, float | None]) 
         progress.waited = 0
         return True
     # A run's closing evaluation may fall between the regular ones, and then costs a longer run no patience.
-    if not settings.every or progress.step % settings.every == 0:
+    if is_regular or not (settings.every or settings.per_epoch):
         progress.waited += 1
     return False
 

@@ -21,7 +21,7 @@ from gacc.launcher.report import samples, throughput
 from gacc.launcher.report.profiler import Profiler
 from gacc.launcher.report.records import KEY_FIELDS, Logger, Outcome, Plan, Row
 from gacc.launcher.report.session import reporting
-from gacc.launcher.training import best, divergence, ending, sampling
+from gacc.launcher.training import best, cadence, divergence, ending, sampling
 from gacc.launcher.training.callbacks import CallbackFailed, Callbacks
 from gacc.launcher.training.evaluation import evaluate
 from gacc.launcher.training.guards.dropout import DropoutGuard
@@ -185,7 +185,8 @@ class Run:
         job = self._job
         progress = self._progress
         settings = job.config.eval
-        is_due = self._is_over() or self._is_due(settings.every)
+        is_regular = cadence.is_evaluation_step(job)
+        is_due = self._is_over() or is_regular
         has_work = job.state.eval is not None or bool(settings.prompts)
         if not is_due or not has_work or progress.evaluated == progress.step:
             return
@@ -194,7 +195,7 @@ class Run:
                 fields = evaluate(job, guarded=not progress.evaluated)
             row = self._row("eval", "on_eval", **fields)
             scores = {name: value for name, value in row.items() if name not in KEY_FIELDS}
-            is_best = best.record(progress, settings, scores)
+            is_best = best.record(progress, settings, scores, is_regular)
             self._logger.write(row)
             if is_best and job.config.checkpoint.keep_best:
                 self._saves.is_wanted = True
