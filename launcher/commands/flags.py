@@ -154,6 +154,6 @@ def _check(composer: Composer, cfg: DictConfig) -> None:
     has_task = "task" in cfg
     with open_dict(cfg):
         cfg.setdefault("task", {"_target_": "unchosen"})
-        composer.validate(cfg)
+        composer.validate(cfg, may_fetch=False)
         if not has_task:
             del cfg["task"]

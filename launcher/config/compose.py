@@ -1,5 +1,6 @@
 """From a command line to a checked `Config`, through Hydra."""
 
+import pkgutil
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,9 +24,10 @@ from gacc.launcher.config.checks import check_warmup
 from gacc.launcher.config.latest import LATEST, RUN_KEYS, Latest, is_latest
 from gacc.launcher.config.load import Tree, from_dict, map_leaves, to_dict
 from gacc.launcher.config.loader import Loader, job_tree
+from gacc.launcher.config.nodes import Draft
 from gacc.launcher.config.overrides import escape, key_of, swept, to_hydra_syntax, with_values
 from gacc.launcher.config.plugins import make_importable, restore_modules
-from gacc.launcher.config.schema import Config
+from gacc.launcher.config.schema import TASK_SETTINGS, Config
 from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER, USER_PROVIDER, YamlFolder, parse, read_text
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
@@ -177,15 +179,25 @@ class Composer:
         with self.explained():
             return _values(cfg, _BRANCH)
 
-    def validate(self, cfg: DictConfig) -> Config:
+    def validate(self, cfg: DictConfig, may_fetch: bool = True) -> Config:
         """Checks a composed tree. Values are normalised in `cfg` too, so references see 100000 where 1e5 was typed."""
         with self.explained():
+            self._complete(cfg, may_fetch)
             tree = job_tree(cfg, resolve=True)
             _normalise(cfg, tree, to_dict(from_dict(tree)))
             config = from_dict(job_tree(cfg, resolve=True))
         if config.train.steps and "warmup_steps" not in config.schedule.inherited and self._starts_anew(config):
             check_warmup(config.schedule, config.train.steps)
         return config
+
+    def _complete(self, cfg: DictConfig, may_fetch: bool) -> None:
+        """Writes into `cfg` the values that the task's files decide, such as the rank of an adapter."""
+        tree = job_tree(cfg, resolve=True)
+        if saved.value(tree, TASK_SETTINGS.start_keys[0]) is None:
+            return
+        complete = pkgutil.resolve_name(TASK_SETTINGS.completer)
+        for key, value in complete(Draft(tree, self.loader.set_by_user, may_fetch)).items():
+            OmegaConf.update(cfg, key, _escaped(value), merge=False, force_add=True)
 
     def _starts_anew(self, config: Config) -> bool:
         """Whether there is surely no checkpoint, which would have a say in the schedule."""

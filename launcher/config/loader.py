@@ -84,6 +84,11 @@ class Loader(ConfigLoaderImpl):
                 cfg[name] = value
         return cfg
 
+    @property
+    def set_by_user(self) -> set[str]:
+        """The `section.key`s that the last composition took from the command line or the user's own recipes."""
+        return {key for key, origin in self._origins.items() if not origin.shipped}
+
     def with_prefix(self, line: str) -> str:
         """Gives an override the prefix that Hydra wants. The schema, not a `+`, says which keys exist."""
         if line.startswith("~") or _is_hydras(line):

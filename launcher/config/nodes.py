@@ -93,11 +93,24 @@ class Loading(Node):
 
 
 @dataclass(frozen=True)
+class Draft:
+    """A composed config that is yet to be validated."""
+
+    tree: Mapping[str, Any]
+    set_by_user: Set[str]
+    """The keys on the command line and in the user's own recipes. Those of a saved config are not among them."""
+    may_fetch: bool
+    """Whether the network may be asked."""
+
+
+@dataclass(frozen=True)
 class TaskSettings:
     """The sections `model` and `data`, which reach a task by reference, and how the launcher treats their keys."""
 
     model: type[Node]
     data: type[Loading]
+    completer: str
+    """`module:function`, from a `Draft` to the values that the files it names decide, by their dotted keys."""
     check: Callable[[Any], None]
     """Takes a config, and refuses values that do not go together."""
     notes: Callable[[Any, str, Set[str]], Iterable[str]]
