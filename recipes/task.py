@@ -1,7 +1,7 @@
 """The task that every shipped recipe is: a backbone, an objective and a corpus, as the launcher wants them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
 from gacc.launcher.model import frozen_teacher, routing
 from gacc.launcher.model.first_weights import Start
+from gacc.launcher.model.peft_start import PeftStart
 from gacc.launcher.parallel.groups import Groups
 from gacc.launcher.task import Batch, Divisible, Gather, Mixture, Split, TokenWise, Vocabulary, abilities, has_method
 from gacc.launcher.task.comparing import HasFigures, NeedsUpdateMean
@@ -25,8 +26,9 @@ from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.data.chat.preprocessor import ChatPreprocessor
 from gacc.recipes.data.corpus import Corpus
 from gacc.recipes.data.sources.inputs import is_quick_to_read
-from gacc.recipes.export.adapter import write_adapter
+from gacc.recipes.export.adapter import keep_adapter, write_adapter
 from gacc.recipes.export.files import Export
+from gacc.recipes.hub import adapter_tensors
 from gacc.recipes.objectives import checks, choice
 from gacc.recipes.objectives.objective import (
     Context,
@@ -179,6 +181,13 @@ class TextTask:
             return self._taught_by.backbone.initialise(name.removeprefix(frozen_teacher.PREFIX), shape)
         return self.backbone.initialise(name, shape)
 
+    def peft_start(self) -> PeftStart | None:
+        return self._peft_start
+
+    @cached_property
+    def _peft_start(self) -> PeftStart | None:
+        return None if self.backbone.source is None else adapter_tensors.peft_start(self.backbone.source)
+
     def teacher_model(self, is_blank: bool) -> nn.Module:
         assert self._taught_by is not None
         teacher = self._taught_by.build(self.model_spec(read_data=not is_blank), is_blank)
@@ -298,6 +307,7 @@ class TextTask:
         if source is not None:
             source.weights_folder()
             source.files_folder()
+            self.peft_start()
         if self._taught_by is not None:
             self._taught_by.fetch()
         self.dataset("train")
@@ -429,6 +439,7 @@ class TextTask:
 
     def keep_source(self, with_weights: bool) -> None:
         self._export().keep(partial(self.backbone.unused_tensors, self.model_spec()), with_weights)
+        keep_adapter(self.backbone.source)
 
     def export(self, state: State, folder: Path) -> None:
         self.backbone.export(self.model_spec(), state, folder)

@@ -8,6 +8,7 @@ from gacc.launcher.task import Vocabulary
 from gacc.ops import torch_private
 from gacc.recipes.backbones.backbone import Backbone
 from gacc.recipes.data.corpus import Corpus
+from gacc.recipes.hub import adapter_tensors
 
 
 def size(backbone: Backbone, corpus: Corpus) -> int:
@@ -16,6 +17,7 @@ def size(backbone: Backbone, corpus: Corpus) -> int:
     stored = backbone.stored_vocab_size(corpus.data.seq_len)
     if source is None or stored is None:
         return corpus.tokenizer.size
+    stored = _with_adapter(backbone, stored)
     if source.resumes:
         return max(source.saved_vocab_size(backbone.run_dir) or 0, stored)
     known = max(source.saved_vocab_size(backbone.init_run) or 0, stored)
@@ -26,7 +28,13 @@ def size(backbone: Backbone, corpus: Corpus) -> int:
 
 def estimated_size(backbone: Backbone, corpus: Corpus) -> int:
     """The size with no text read: no tokenizer is trained, and no vocabulary grows."""
-    return backbone.stored_vocab_size(corpus.data.seq_len) or corpus.vocab_size_hint()
+    stored = backbone.stored_vocab_size(corpus.data.seq_len)
+    return _with_adapter(backbone, stored) if stored else corpus.vocab_size_hint()
+
+
+def _with_adapter(backbone: Backbone, stored: int) -> int:
+    """The vocabulary that `model.adapter` was trained with, over a base with `stored` tokens."""
+    return stored if backbone.source is None else adapter_tensors.vocab_size(backbone.source, stored)
 
 
 def grown_parameters(backbone: Backbone, corpus: Corpus, model: nn.Module) -> list[str]:

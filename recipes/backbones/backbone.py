@@ -20,6 +20,7 @@ from gacc.recipes.backbones.spec import ModelSpec, Workload
 from gacc.recipes.backbones.stage import Stage
 from gacc.recipes.data.corpus import Style
 from gacc.recipes.hub import hub, library_config
+from gacc.recipes.hub.adapter_folder import AdapterFolder
 from gacc.recipes.hub.dropped_overrides import warn_of_dropped
 from gacc.recipes.hub.model_config import ModelConfig
 from gacc.recipes.hub.original import Original
@@ -68,7 +69,15 @@ class Backbone(ABC):
         self.source: Pretrained | None = None
         if self.keys.pretrained:
             with_weights = self.keys.init == "pretrained"
-            self.source = Pretrained(self.keys.pretrained, run_dir, with_weights, self.overrides, self.overridden)
+            adapter = AdapterFolder(self.keys.adapter, run_dir, [init_run]) if self.keys.adapter else None
+            self.source = Pretrained(
+                self.keys.pretrained, run_dir, with_weights, self.overrides, self.overridden, adapter
+            )
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        """The name to load the tokenizer of `model.pretrained` by, if that is set."""
+        return None if self.source is None else self.source.tokenizer_name
 
     @classmethod
     def overridden(cls, source: ModelConfig) -> dict[str, Any]:

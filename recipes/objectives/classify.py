@@ -49,7 +49,7 @@ class Classification(Objective):
 
     def open_corpus(self, data: Data, backbone: Backbone) -> LabelledCorpus:
         ordered = partial(_ordered, self.problem_type, backbone)
-        return labelled_corpus(data, self.label_kind, backbone.run_dir, backbone.keys.pretrained, ordered)
+        return labelled_corpus(data, self.label_kind, backbone.run_dir, backbone.tokenizer_name, ordered)
 
     def collate(self, samples: list[Any], seeds: list[int], context: Context) -> Batch:
         corpus = cast(LabelledCorpus, context.corpus)

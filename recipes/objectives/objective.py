@@ -70,7 +70,7 @@ class Objective(ABC):
         return self.open_corpus(keys, backbone)
 
     def open_corpus(self, data: Data, backbone: Backbone) -> Corpus:
-        return text_corpus(data, self.style, backbone.run_dir, backbone.keys.pretrained)
+        return text_corpus(data, self.style, backbone.run_dir, backbone.tokenizer_name)
 
     def wants_packing(self, data: Data) -> bool:
         """Whether a batch is to be one row of sequences that do not see each other."""

@@ -93,7 +93,7 @@ class HfBackbone(TransformersBackbone):
         return model
 
     def blank(self, spec: ModelSpec) -> nn.Module:
-        model = self.library(spec.seq_len).blank(spec.style, self.model_config(spec))
+        model = self.library(spec.seq_len).blank(spec.style, self.blank_config(spec))
         self._install(spec, model)
         return self.without_towers(spec, model)
 

@@ -78,6 +78,13 @@ class TransformersBackbone(Backbone):
         """A new copy of the config that the model is built from."""
         return experts.enable(self.library(spec.seq_len).config())
 
+    def blank_config(self, spec: ModelSpec) -> Any:
+        """`model_config` for a model that reads no weights. An adapter may have resized its vocabulary."""
+        config = self.model_config(spec)
+        if self.source.adapter is not None:
+            config.get_text_config().vocab_size = spec.vocab_size
+        return config
+
     def adapt_config(self, spec: ModelSpec, config: Any) -> None:
         """Makes the changes to a built model's config that the data calls for."""
         config.get_text_config().vocab_size = spec.vocab_size

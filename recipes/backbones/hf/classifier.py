@@ -80,7 +80,7 @@ class HfClassifierBackbone(TransformersBackbone):
         return self.load_whole(spec, self._why_not_deferred)
 
     def blank(self, spec: ModelSpec) -> nn.Module:
-        config = self.model_config(spec)
+        config = self.blank_config(spec)
         text_config = config.get_text_config()
         text_config.pad_token_id = getattr(text_config, "pad_token_id", None) or 0
         return self.without_towers(spec, self.library(spec.seq_len).blank(spec.style, config))

@@ -186,7 +186,9 @@ class Library:
         return stored
 
     def _completed(self, model: Any, vocab_size: int) -> nn.Module:
-        if vocab_size > model.config.get_text_config().vocab_size:
+        stored = model.config.get_text_config().vocab_size
+        is_cut_by_adapter = self.source.adapter is not None and 0 < vocab_size < stored
+        if vocab_size > stored or is_cut_by_adapter:
             loading.grow_vocabulary(model, vocab_size)
         return self._for_training(model)
 
