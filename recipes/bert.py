@@ -21,5 +21,7 @@ class BertTask(TextTask):
         objective: Choice = None,
     ) -> None:
         backbone = BertBackbone(model, run_dir, init_run=init_run)
+        if backbone.source is not None and backbone.source.adapter is not None:
+            raise backbone.source.adapter.error("gacc's own BERT has other layers than peft's. Use +recipe=hf.")
         objective = chosen(objective, Masked)
         super().__init__(backbone, objective, objective.corpus(data, backbone))

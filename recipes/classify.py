@@ -24,6 +24,6 @@ def classifier(
     objective = chosen(objective, SingleLabel)
     backbone: Backbone = BertBackbone(model, run_dir, init_run=init_run)
     config = {} if backbone.source is None else backbone.source.config
-    if config.get("model_type", "bert") != "bert" or BERT.lacks(config):
+    if config.get("model_type", "bert") != "bert" or BERT.lacks(config) or backbone.keys.adapter:
         backbone = HfClassifierBackbone(model, run_dir, init_run=init_run)
     return TextTask(backbone, objective, objective.corpus(data, backbone))

@@ -22,5 +22,7 @@ class GptTask(TextTask):
         objective: Choice = None,
     ) -> None:
         backbone = GptBackbone(model, run_dir, bias, init_run=init_run)
+        if backbone.source is not None and backbone.source.adapter is not None:
+            raise backbone.source.adapter.error("gacc's own GPT has other layers than peft's. Use +recipe=hf.")
         objective = chosen(objective, Causal)
         super().__init__(backbone, objective, objective.corpus(data, backbone))

@@ -32,7 +32,10 @@ class Model(Node):
     """Shapes for the shipped tasks."""
 
     pretrained: PathText | None = key(
-        None, "The model to start from: a hub name or a folder. It gives the tokenizer too"
+        None, "The model, or `peft` adapter, to start from: a hub name or a folder. It gives the tokenizer too"
+    )
+    adapter: PathText | None = key(
+        None, "A `peft` LoRA adapter to go on from, over `pretrained`; an adapter in `pretrained` sets both"
     )
     revision: Annotated[str, Field(min_length=1)] | None = key(
         None, "The branch, tag or commit of `pretrained` on the hub; null: its main branch"
@@ -181,6 +184,8 @@ def _check(config: Any) -> None:
     if config.model is not None:
         check_revision(config.model)
         _check_sizes(config.model)
+        if config.model.adapter is not None and config.model.pretrained is None:
+            raise InputError("model.adapter is set, and model.pretrained is not. Name the adapter, or its base, there.")
 
 
 def check_revision(model: Model) -> None:
@@ -234,6 +239,7 @@ def _is_input(name: str, text: str) -> bool:
 SETTINGS = TaskSettings(
     model=Model,
     data=Data,
+    completer="gacc.recipes.hub.adapter_keys:complete",
     check=_check,
     notes=_notes,
     replaces={"model.pretrained": ("data.tokenizer", *(f"model.{size}" for size in SIZES))},
@@ -251,7 +257,7 @@ SETTINGS = TaskSettings(
         "data.chat_template",
     ),
     speed_keys=("data.packing",),
-    start_keys=("model.pretrained", "model.revision", "model.init"),
+    start_keys=("model.pretrained", "model.revision", "model.init", "model.adapter"),
     eval_keys=("data.eval_path",),
     asset_keys=("data.tokenizer",),
     assets=("tokenizer", "labels.json", "pretrained", "revisions"),

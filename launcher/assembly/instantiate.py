@@ -22,6 +22,8 @@ from gacc.launcher.model import (
     lora,
     meta,
     modes,
+    peft_start,
+    peft_weights,
     quantised,
     quantised_choice,
 )
@@ -68,6 +70,8 @@ def make_task(config: Config) -> Task:
                 "Give that attribute another name."
             )
     _check_loss(task, config.task.target)
+    if getattr(config.model, "adapter", None) and not supports(task, peft_start.StartsFromAdapter):
+        raise InputError(f"task._target_={config.task.target} cannot start from an adapter. Name the merged model.")
     return task
 
 
@@ -112,6 +116,8 @@ def describe_model(task: Task, seed: int, example: teachers.Example | None = Non
     if found.changed_weights:
         del model  # First, so that two are never held.
         model = _build_model(task, seed)
+    if adapter := peft_start.of(task):
+        peft_weights.replace_in_base(model, adapter)
     experts.route_in_fp32(model)
     modes.set_training_modes(model, [model.get_submodule(name) for name in found.teachers])
     if traits(task).trains_in_eval_mode:
@@ -166,7 +172,9 @@ def first_weights(task: Task, model: nn.Module, seed: int) -> FirstWeights:
         values: Start = initialise(name, shape)
         return values
 
-    source = FirstWeights(start, model, seed % 2**32)
+    adapter = peft_start.of(task)
+    with_adapter = start if adapter is None else peft_weights.initialiser(model, adapter, start)
+    source = FirstWeights(with_adapter, model, seed % 2**32)
     for name in source.shapes:
         source.start(name)
     return source

@@ -21,6 +21,7 @@ from gacc.launcher.model import (
     frozen,
     frozen_teacher,
     lora,
+    peft_start,
     placements,
     quantised,
     quantised_choice,
@@ -53,7 +54,8 @@ def add_adapters(
     """
     if config.lora.rank is None:
         return {}
-    if config.lora.dropout and traits(task).trains_in_eval_mode:
+    start = peft_start.of(task)
+    if config.lora.dropout and traits(task).trains_in_eval_mode and start is None:
         raise InputError(f"lora.dropout={config.lora.dropout:g} is set, and this task has dropout off. Leave it out.")
     stored_rows = saved.token_rows if saved else None
     vocabulary = None
@@ -62,7 +64,8 @@ def add_adapters(
             vocabulary = task.vocabulary(model)
         rows = stored_rows if choose_rows is None else choose_rows(vocabulary)
         lora.adapt(task, model, config.lora, config.seed, rows, _with_experts(saved))
-        return _summary(config.lora, model, saved) | row_choice.summary(vocabulary, model, is_decided)
+        lines = _summary(config.lora, model, saved) | row_choice.summary(vocabulary, model, is_decided)
+    return lines if start is None else {"adapter": f"goes on from {start.name}"} | lines
 
 
 def _with_experts(saved: Adapter | None) -> bool:
@@ -172,6 +175,8 @@ def describe_adapter(
     transposed = [name for name, layer in lora.adapted_layers(model).items() if is_transposed(layer)]
     stacks = expert_adapters.adapted(model)
     transposed += [name + experts.ADAPTERS for name, adapters in stacks.items() if adapters.is_transposed]
+    start = peft_start.of(whole.root.task)
+    replaced = [] if start is None else [name for name in start.fit(model).whole if name in own_base]
     return Adapter(
         rank=settings.rank,
         alpha=lora.alpha(settings),
@@ -185,6 +190,7 @@ def describe_adapter(
         quantised=quantised_names,
         quantised_transposes=sorted(quantised.transposed(model).intersection(quantised_names)),
         stacks=list(stacks) if _with_experts(saved) else None,
+        replaced=replaced,
     )
 
 

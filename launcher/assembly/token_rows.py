@@ -9,7 +9,7 @@ from gacc.launcher.assembly.instantiate import first_weights
 from gacc.launcher.checkpoint import base as bases
 from gacc.launcher.checkpoint.manifest import Adapter
 from gacc.launcher.distributed.world import World
-from gacc.launcher.model import frozen, token_rows, unlearnt
+from gacc.launcher.model import frozen, peft_start, token_rows, unlearnt
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.task import Task, Vocabulary
 from gacc.launcher.task.abilities import HasUntrained, supports
@@ -35,7 +35,9 @@ def choose(
 ) -> TokenRows | None:
     """The rows of a new run. Those of the adapter that it starts from come first, so that they keep their places."""
     before = inherited.token_rows if inherited else None
-    if vocabulary is None or not (vocabulary.marks or vocabulary.added):
+    start = peft_start.of(task)
+    given = [] if start is None else start.trained_tokens()
+    if vocabulary is None or not (vocabulary.marks or vocabulary.added or given):
         return before
     source = bases.Overlaid(base, frozen.BuiltWeights(model, first_weights(task, model, seed)))
     trained_whole = inherited.also_trained if inherited else []
@@ -44,8 +46,9 @@ def choose(
         for name in _tables(task, model, vocabulary)
         if name not in trained_whole
     ]
+    kept = before.ids if before else list(dict.fromkeys(given))
     # One rank decides, since a row at the limit could fall on either side on another machine.
-    rows = _examine(tables, vocabulary, before) if world.rank == 0 else None
+    rows = _examine(tables, vocabulary, kept) if world.rank == 0 else None
     return world.broadcast_object(rows)
 
 
@@ -60,8 +63,7 @@ def _tables(task: Task, model: nn.Module, vocabulary: Vocabulary) -> list[str]:
     return tables
 
 
-def _examine(tables: Sequence[unlearnt.Table], vocabulary: Vocabulary, before: TokenRows | None) -> TokenRows | None:
-    kept = before.ids if before else []
+def _examine(tables: Sequence[unlearnt.Table], vocabulary: Vocabulary, kept: list[int]) -> TokenRows | None:
     doubtful = sorted(set(vocabulary.marks) - set(vocabulary.added) - set(kept))
     found = set(vocabulary.added)
     for table in tables:

@@ -16,14 +16,13 @@ from gacc.launcher.checkpoint.manifest import Adapter, Manifest
 from gacc.launcher.checkpoint.rounding import RoundingLoss
 from gacc.launcher.io.files import atomic_path, write_atomically
 from gacc.launcher.model import experts, lora, token_rows
+from gacc.launcher.model.peft_start import ROWS
 from gacc.ops.token_rows import merged as merged_rows
 
 log = logging.getLogger(__name__)
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-_ROWS = ".token_adapter.trainable_tokens_delta"
-"""The end of `peft`'s name for a layer's trained rows. Despite the name, it holds their values, not a delta."""
 
 
 def _layers(names: Collection[str]) -> list[str]:
@@ -118,16 +117,17 @@ class PeftAdapter:
         settings = manifest.lora
         assert settings is not None
         whole = _trained_whole(tensors, manifest, settings)
+        left_to_base = settings.base.keys() - settings.replaced
         own = {
             name: tensor
             for name, tensor in tensors.items()
-            if manifest.stored_name(name) not in settings.base or _module(name) in whole
+            if manifest.stored_name(name) not in left_to_base or _module(name) in whole
         }
         shared_rows: dict[str, LazyTensor] = {}  # By stored name, so that tied layers get the same object.
         for name in filter(token_rows.is_rows, tensors):
             table = _with_rows(tensors, _module(name), settings)
             rows = table.map(lambda weight: weight[_token_ids(settings)])
-            own[_module(name) + _ROWS] = shared_rows.setdefault(manifest.stored_name(name), rows)
+            own[_module(name) + ROWS] = shared_rows.setdefault(manifest.stored_name(name), rows)
             del own[name]
         stacks = {f"{name}{experts.ADAPTERS}.{lora.DOWN}" for name in settings.stacks or ()}
         return cls(settings, own, whole, not stacks.issuperset(settings.transposed))
@@ -139,9 +139,9 @@ class PeftAdapter:
         """
 
         def is_embedding(name: str) -> bool:
-            return name == f"{embedding}{_ROWS}"
+            return name == f"{embedding}{ROWS}"
 
-        rows = [name for name in self.tensors if name.endswith(_ROWS)]
+        rows = [name for name in self.tensors if name.endswith(ROWS)]
         kept: dict[LazyTensor, str] = {}
         for name in sorted(rows, key=is_embedding, reverse=True):
             kept.setdefault(self.tensors[name], name)
@@ -153,7 +153,7 @@ class PeftAdapter:
     ) -> None:
         layers = [layer.removesuffix(".") for layer in _layers(self.tensors) if not _is_stack(self.tensors, layer)]
         stacks = _Stacks(self.tensors)
-        tables = [name.removesuffix(_ROWS) for name in self.tensors if name.endswith(_ROWS)]
+        tables = [name.removesuffix(ROWS) for name in self.tensors if name.endswith(ROWS)]
         wrapped = dict.fromkeys(layers, "base_layer") | dict.fromkeys(tables, "token_adapter.base_layer")
         tensors = {}
         for name, tensor in self.tensors.items():

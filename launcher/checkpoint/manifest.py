@@ -80,6 +80,8 @@ class Adapter(BaseModel):
     stacks: list[str] | None = None
     """The projections of stacked experts that have adapters. None for a run from before experts could have any."""
     rslora: bool = False
+    replaced: list[str] = []
+    """The frozen parameters that came with the adapter which the run started from, such as a resized embedding."""
 
     @property
     def with_experts(self) -> bool:

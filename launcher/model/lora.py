@@ -15,14 +15,25 @@ from torch.distributions import Uniform
 
 from gacc.launcher.config import schema
 from gacc.launcher.errors import InputError
-from gacc.launcher.model import aliases, blocks, dropout, expert_adapters, meta, quantised, token_rows
+from gacc.launcher.model import (
+    aliases,
+    blocks,
+    dropout,
+    expert_adapters,
+    meta,
+    peft_start,
+    peft_weights,
+    quantised,
+    token_rows,
+)
 from gacc.launcher.model.chosen_rows import TokenRows
 from gacc.launcher.model.expert_adapters import Stack
 from gacc.launcher.model.first_weights import FirstWeights, Start
 from gacc.launcher.model.linear_layers import is_linear, is_plain, is_transposed
 from gacc.launcher.model.parameters import without_numbers
+from gacc.launcher.model.peft_start import Fit, PeftStart
 from gacc.launcher.task import Task
-from gacc.launcher.task.abilities import HasUntrained, supports
+from gacc.launcher.task.abilities import HasUntrained, supports, traits
 from gacc.ops import fused, nf4, nf4_reads
 from gacc.ops.layout import matches
 from gacc.ops.torch_private import own_parameters
@@ -169,16 +180,32 @@ def adapt(
 
     The tables that `rows` names get token rows, even those that the task calls `untrained`. A table that the user
     targets or names in `lora.also_train` gets none. Stacked experts are targets only `with_experts`.
+
+    A task that starts from an adapter gets that one's layers, parameters that train whole, token rows and values.
     """
     if settings.rank is None:
         return
+    given = peft_start.of(task)
+    if given is not None:
+        given.untie(model)
     named = dict(model.named_parameters(remove_duplicate=False))
     _require_no_adapter(named)
     also_train = {named[name] for name in _matching("lora.also_train", settings.also_train, list(named), "parameter")}
     all_stacks = expert_adapters.stacks(model) if with_experts else {}
     targets, stacks = _targets(task, model, settings.targets, all_stacks)
-    tables = _tables_with_rows(model, named, rows, taken=also_train | {layer.weight for layer in targets})
+    fit = None if given is None else given.fit(model)
+    if given is not None and fit is not None:
+        _require_agreement(given, fit, model, settings, (targets, stacks), also_train)
+        targets = [model.get_submodule(name) for name in sorted(fit.layers)]
+        stacks = [stack for name, stack in all_stacks.items() if name in fit.stacks]
+        also_train = {named[name] for name in fit.trained}
+        rows = _with_given_rows(rows, fit)
+    adapted = {layer.weight for layer in targets}
+    tables = _tables_with_rows(model, named, rows, taken=also_train | adapted)
     trained_whole = also_train | _untrained(task, model, named, tables)
+    if given is not None and fit is not None:
+        trained_whole -= adapted - also_train
+        _require_room(given, fit, tables, is_shared=bool(adapted & also_train))
     layers = [layer for layer in targets if layer.weight not in trained_whole]
     stacks = [stack for stack in stacks if stack.weight not in trained_whole]
     _require_adaptable(layers, stacks, settings)
@@ -187,10 +214,11 @@ def adapt(
         parameter.requires_grad_(parameter in trained_whole)
     built = {layer for layer in layers if not layer.weight.is_meta}
     scale = scale_of(alpha(settings), settings.rank, settings.rslora)
+    rate = 0.0 if traits(task).trains_in_eval_mode else settings.dropout  # An adapter may have brought its own.
     for layer in layers:
-        _add_adapter(layer, settings.rank, scale, settings.dropout)
+        _add_adapter(layer, settings.rank, scale, rate)
     for stack in stacks:
-        adapters = expert_adapters.add(stack, settings.rank, scale, settings.dropout)
+        adapters = expert_adapters.add(stack, settings.rank, scale, rate)
         if not stack.weight.is_meta:
             built.add(adapters)
     source = FirstWeights(start, model, seed % 2**32)
@@ -200,6 +228,44 @@ def adapt(
     if rows is not None:
         for name, holders in tables.items():
             token_rows.add(holders, rows.ids, rows.lr_scales[name])
+    if fit is not None:
+        peft_weights.fill_adapters(model, fit)
+
+
+def _require_agreement(
+    given: PeftStart,
+    fit: Fit,
+    model: nn.Module,
+    settings: schema.Lora,
+    targets: tuple[Sequence[nn.Module], Sequence[Stack]],
+    also_train: Collection[nn.Parameter],
+) -> None:
+    """Refuses `lora.targets` or `lora.also_train` if it is set, and names other layers than the adapter has."""
+    layers, stacks = targets
+    trained = {name for name, parameter in model.named_parameters() if parameter in also_train}
+    if settings.also_train and (odd := trained ^ fit.trained):
+        raise given.error(f"only one of it and lora.also_train trains {min(odd)} whole. Leave the key out.")
+    named = {name for name, layer in model.named_modules() if layer in layers and f"{name}.weight" not in fit.trained}
+    named |= {name for name, stack in expert_adapters.stacks(model).items() if stack in stacks}
+    if settings.targets and (odd := named ^ (fit.layers | fit.stacks)):
+        raise given.error(f"only one of it and lora.targets adapts {min(odd)}. Leave the key out.")
+
+
+def _with_given_rows(rows: TokenRows | None, fit: Fit) -> TokenRows | None:
+    if not fit.rows:
+        return rows
+    ids = [] if rows is None else rows.ids
+    lr_scales = dict.fromkeys(fit.rows, 1.0) | ({} if rows is None else rows.lr_scales)
+    return TokenRows(ids=list(dict.fromkeys([*ids, *fit.token_ids])), lr_scales=lr_scales)
+
+
+def _require_room(given: PeftStart, fit: Fit, tables: Collection[str], is_shared: bool) -> None:
+    """Refuses an adapter that trains one matrix in two ways, since gacc would have to drop one of them."""
+    if is_shared or not fit.rows.keys() <= set(tables):
+        raise given.error(
+            "it trains one matrix in two ways, among LoRA, modules_to_save and trainable_token_indices, and gacc has "
+            "one way for each. Merge it with peft's merge_and_unload, and name the merged model."
+        )
 
 
 def _require_no_adapter(names: Iterable[str]) -> None:

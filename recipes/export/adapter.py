@@ -1,20 +1,24 @@
-"""Writing a LoRA adapter with the name of its base model, as `peft` reads it."""
+"""Writing a LoRA adapter with the name of its base model, as `peft` reads it, and keeping one that a run began from."""
 
 import json
 import logging
+import shutil
 from pathlib import Path
 
+from gacc.launcher.checkpoint import directory
 from gacc.launcher.checkpoint.adapter import PeftAdapter
 from gacc.launcher.errors import InputError
+from gacc.launcher.io import run_files, staging
 from gacc.launcher.io.files import write_atomically
 from gacc.recipes.data.corpus import Style
-from gacc.recipes.hub import hub
+from gacc.recipes.data.tokenizers import tokenizer_files
+from gacc.recipes.hub import adapter_config, adapter_folder, hub
+from gacc.recipes.hub.adapter_folder import BASE_CONFIG
 from gacc.recipes.hub.overrides import listed
 from gacc.recipes.hub.source import Pretrained
 
 log = logging.getLogger(__name__)
 
-BASE_CONFIG = "base_config.json"
 _TASK_TYPES = {"causal": "CAUSAL_LM", "labelled": "SEQ_CLS"}
 
 
@@ -23,6 +27,23 @@ def write_adapter(adapter: PeftAdapter, source: Pretrained | None, style: Style,
     adapter.save(folder, name, _TASK_TYPES.get(style), revision)
     if source is not None and source.overrides and name is not None:
         _write_base_config(source, folder)
+
+
+def keep_adapter(source: Pretrained | None) -> None:
+    """Copies the adapter that a new run starts from into its folder, in place of any from an earlier start."""
+    if source is None or source.run_dir is None or source.adapter is None:
+        return
+    names = [adapter_config.FILE, adapter_folder.WEIGHTS, BASE_CONFIG]
+    folder = source.adapter.fetch([*names, *tokenizer_files.PATTERNS])
+    with run_files.adding(source.run_dir, replaced=adapter_folder.COPY) as draft:
+        copy = draft / adapter_folder.COPY
+        copy.mkdir(parents=True)
+        tokenizer_files.copy(folder, copy)
+        for name in names:
+            if (folder / name).is_file():
+                shutil.copyfile(folder / name, copy / name)
+        for path in staging.files_in(copy):
+            directory.sync(path)
 
 
 def _write_base_config(source: Pretrained, folder: Path) -> None:

@@ -105,6 +105,11 @@ def fetch(name: str, patterns: list[str], key: str, run_dir: Path | None = None,
             ) from None
 
 
+def is_name(name: str) -> bool:
+    """Whether `name` has the form of one on the hub, and no local file has it."""
+    return _NAME.fullmatch(name) is not None and not Path(name).exists()
+
+
 def _require_hub_name(name: str, path: Path, key: str) -> None:
     was_a_folder = path.is_absolute() and not Path(name).is_absolute()
     if was_a_folder and not path.exists():

@@ -16,7 +16,8 @@ from gacc.launcher.checkpoint import base
 from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, run_folder
-from gacc.recipes.hub import companions, hub, library_config
+from gacc.recipes.hub import adapter_config, companions, hub, library_config
+from gacc.recipes.hub.adapter_folder import AdapterFolder
 from gacc.recipes.hub.model_config import Apply, ModelConfig
 from gacc.recipes.hub.overrides import Overrides
 from gacc.recipes.hub.quantisation import Quantisation, Unreadable, declared, refusal
@@ -52,9 +53,11 @@ class Pretrained(ModelConfig):
         with_weights: bool = True,
         overrides: Overrides = (),
         apply: Apply = library_config.overridden,
+        adapter: AdapterFolder | None = None,
     ) -> None:
         super().__init__(overrides, apply)
         self.name = name
+        self.adapter = adapter
         self.with_weights = with_weights
         self.run_dir = run_dir
         self._copy = None if run_dir is None else run_dir / COPY
@@ -62,6 +65,11 @@ class Pretrained(ModelConfig):
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{KEY}={self.name}: {problem}")
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The name to load the tokenizer by. An adapter's own comes before its base's."""
+        return self.name if self.adapter is None else self.adapter.tokenizer or self.name
 
     @cached_property
     def settings_folder(self) -> Path:
@@ -238,6 +246,8 @@ class Pretrained(ModelConfig):
         """Says what a folder is, if it has no model that gacc reads. Of one on the hub, only the name can tell."""
         if any(folder.glob(f"*{_GGUF}")) or self.name.upper().endswith("-GGUF"):
             raise self.error(refusal("GGUF"))
+        if (folder / adapter_config.FILE).is_file():
+            raise self.error("this is a peft adapter, and a whole model is needed here. Name the merged model.")
         if run_folder.checkpoints(folder):
             raise self.error("this is a run folder. Use checkpoint.init_from, or name what `gacc export` makes of it.")
 

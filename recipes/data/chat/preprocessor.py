@@ -36,7 +36,7 @@ class ChatPreprocessor(Preprocessor):
         init_run: Path | None = None,
     ) -> None:
         """`rows` says what a row holds. `init_run` is the run folder of `checkpoint.init_from`."""
-        super().__init__(data, "causal", run_dir, model.name, {"chat_template": data.chat_template})
+        super().__init__(data, "causal", run_dir, model.tokenizer_name, {"chat_template": data.chat_template})
         self._model = model
         self._rows = rows
         self._trained_assets = None
@@ -75,13 +75,20 @@ class ChatPreprocessor(Preprocessor):
         kept = {} if self._trained_assets is None else self._trained_assets.chat_templates()
         if kept:
             tokenizer.set_chat_templates(kept)
-        elif name := self.data.chat_template or self._inherited:
+        elif name := self.data.chat_template or self._inherited or self._adapter_template():
             named = choice.chosen(name, tokenizer, self.run_dir)
             tokenizer = tokenizer.with_added(named.tokens)
             tokenizer.set_chat_templates(named.templates)
         elif "default" not in tokenizer.chat_templates:
             tokenizer.set_chat_templates({"default": self._processor_template()})
         return tokenizer
+
+    def _adapter_template(self) -> str | None:
+        """The template of an adapter that has one, and no tokenizer to come with."""
+        adapter = self._model.adapter
+        if adapter is None or adapter.tokenizer is not None or adapter.template is None:
+            return None
+        return str(adapter.template)
 
     def _processor_template(self) -> str:
         """The template that a vision model keeps with its processor."""
