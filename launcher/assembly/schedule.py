@@ -42,7 +42,7 @@ def _by_ratio(schedule: schema.Constant, ratio: float, steps: int, saved: Manife
     if isinstance(schedule, schema.Linear):
         warmup = min(warmup, steps - 1)
     before = {} if saved is None else saved.config["schedule"]
-    if before.get("warmup_ratio") == ratio and before[_WARMUP] <= most:
+    if before.get("warmup_ratio") == ratio and before.get(_WARMUP, math.inf) <= most:
         warmup = before[_WARMUP]
     if 0 <= most < warmup:
         raise InputError(

@@ -34,7 +34,9 @@ def keep_adapter(source: Pretrained | None) -> None:
     if source is None or source.run_dir is None or source.adapter is None:
         return
     names = [adapter_config.FILE, adapter_folder.WEIGHTS, BASE_CONFIG]
-    folder = source.adapter.fetch([*names, *tokenizer_files.PATTERNS])
+    folder = source.adapter.weights().parent
+    if source.adapter.tokenizer is not None:  # The run may have read another. This adds its files to the same folder.
+        source.adapter.fetch(tokenizer_files.PATTERNS)
     with run_files.adding(source.run_dir, replaced=adapter_folder.COPY) as draft:
         copy = draft / adapter_folder.COPY
         copy.mkdir(parents=True)

@@ -96,4 +96,12 @@ class AdapterFolder:
 
 def began_from(run: Path, name: str) -> bool:
     """Whether a run's config has `name` for its adapter."""
-    return (run / run_folder.CONFIG).is_file() and saved.value(saved.read(run), KEY) == name
+    return saved_value(run, KEY) == name
+
+
+def saved_value(run: Path, key: str) -> object:
+    """A value in a run's config. None if a crash has damaged that, since a full command line can still resume."""
+    try:
+        return saved.value(saved.read(run), key)
+    except InputError:
+        return None

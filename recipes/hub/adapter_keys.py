@@ -3,6 +3,7 @@
 `model.pretrained=ADAPTER` becomes `model.pretrained=BASE model.adapter=ADAPTER`, with the adapter's `lora` keys.
 """
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import expanded
 from gacc.recipes.hub import adapter_config, hub
-from gacc.recipes.hub.adapter_folder import BASE_CONFIG, KEY, AdapterFolder, began_from
+from gacc.recipes.hub.adapter_folder import BASE_CONFIG, KEY, AdapterFolder, began_from, saved_value
 
 _PRETRAINED = "model.pretrained"
 _REVISION = "model.revision"
@@ -34,9 +35,8 @@ def complete(draft: Draft) -> dict[str, Any]:
 
     earlier = next((run for run in runs if began_from(run, name)), None)
     if earlier is not None:  # The same command again, for which the adapter need not be there any more.
-        before = saved.read(earlier)
-        base = {key: saved.value(before, key) for key in (_PRETRAINED, _REVISION)}
-        overrides = _unset_overrides(draft, saved.value(before, "model.config"))
+        base = {key: saved_value(earlier, key) for key in (_PRETRAINED, _REVISION)}
+        overrides = _unset_overrides(draft, saved_value(earlier, "model.config"))
         return {KEY: name} | base | overrides | _lora_keys(draft, AdapterFolder(name, None, runs, _PRETRAINED))
 
     if _is_adapter(draft, pretrained, name, runs):
@@ -66,12 +66,12 @@ def _runs(draft: Draft) -> list[Path]:
     """The runs with checkpoints that the config goes on or starts from."""
     named = (_text(draft, key) for key in _RUN_KEYS)
     runs = (run_folder.named_by(expanded(name)) for name in named if name is not None)
-    return [run for run in runs if run is not None and (run / run_folder.CONFIG).is_file()]
+    return [run for run in runs if run is not None]
 
 
 def _is_adapter(draft: Draft, pretrained: str, name: str, runs: list[Path]) -> bool:
     """Whether `model.pretrained` has an adapter and no model. The task reports one that is out of reach."""
-    if any(saved.value(saved.read(run), _PRETRAINED) == pretrained for run in runs):
+    if any(saved_value(run, _PRETRAINED) == pretrained for run in runs):
         return False
     folder = hub.local(pretrained, _PRETRAINED)
     if folder.is_dir() and name != pretrained:  # A folder has no revision, which the task reports.
@@ -146,8 +146,9 @@ def _lora_keys(draft: Draft, adapter: AdapterFolder) -> dict[str, Any]:
     }
     for key, value in values.items():
         own = saved.value(draft.tree, key)
-        if key in draft.set_by_user and own is not None and own != value:
+        is_left_open = key not in draft.set_by_user or (key == "lora.alpha" and own is None)
+        if not is_left_open and own != value:
             raise adapter.error(
-                f"the adapter has {key}={str(value).lower()}, and this sets {str(own).lower()}. Leave the key out."
+                f"the adapter has {key}={json.dumps(value)}, and this sets {json.dumps(own)}. Leave the key out."
             )
     return values

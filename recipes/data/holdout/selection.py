@@ -84,20 +84,19 @@ def _within_limits(documents: Documents, chosen: list[int]) -> list[int]:
 
 def _keys_up_to(documents: Documents, size: Size) -> list[int]:
     """Keys whose rows, copies included, come as near to `size` as they can. Hashes are in a random order already."""
-    left = size.count(len(documents))
-    if not left:
-        return []
+    wanted = size.count(len(documents))
     keys, counts = np.unique(documents.keys, return_counts=True)
-    if counts.min() > left:
-        raise InputError(
-            f"data.holdout={size.asked} asks for {left:,} row(s) of {size.source}. A row is held out with its "
-            f"duplicates, and the fewest that makes is {counts.min():,}. Raise it, or set it to 0 to hold out none."
-        )
     kept = []
+    total = 0
     for key, copies in zip(keys.tolist(), counts.tolist(), strict=True):
-        if copies <= left and 2 * copies <= len(documents):
+        if total + copies <= wanted:
             kept.append(key)
-            left -= copies
+            total += copies
+    if 2 * total < wanted:
+        raise InputError(
+            f"data.holdout={size.asked} asks for {wanted:,} row(s) of {size.source}. A row is held out with its "
+            f"duplicates, so only {total:,} fit in that. Change it, or give data.eval_path."
+        )
     return kept
 
 

@@ -120,3 +120,23 @@ def test_a_users_class_need_not_take_the_shipped_recipes_keys(compose):
 def test_bad_input_is_named(compose, overrides, recipe, message):
     with pytest.raises(InputError, match=re.escape(message)):
         compose(*overrides, recipe=recipe)
+
+
+def test_a_users_key_wins_over_a_shipped_recipes_other_one(compose):
+    config = compose("schedule.warmup_ratio=0.1", "eval.per_epoch=2")
+    assert (config.schedule.warmup_steps, config.eval.every) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("lines", "problem"),
+    [
+        (["schedule.warmup_ratio=0.1", "schedule.warmup_steps=5"], "warmup_ratio are both set"),
+        (["eval.per_epoch=2", "eval.every=5"], "per_epoch are both set"),
+        (["data.holdout=0.1", "data.eval_path=other.txt"], "both give evaluation data"),
+        (["data.holdout=1.5"], "data.holdout cannot be 1.5"),
+        (["log.name=mine"], "in a tracker, and none is on"),
+    ],
+)
+def test_keys_that_could_not_all_take_effect_are_refused(compose, lines, problem):
+    with pytest.raises(InputError, match=problem):
+        compose(*lines)

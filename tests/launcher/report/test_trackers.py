@@ -18,11 +18,11 @@ from tests.toys import Awkward
 
 def test_tensorboard_shows_one_curve_across_a_resume_that_went_back(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    keys = {"log.tensorboard": True, "checkpoint.every": 2, "task.held_out": 2}
+    keys = {"log.tensorboard": True, "log.name": "../my run", "checkpoint.every": 2, "task.held_out": 2}
     go(1, tmp_path, keys)
     (tmp_path / "checkpoints/step-4/manifest.json").unlink()
     go(1, tmp_path, keys | {"train.steps": 6, "optimizer.lr": 0.1})
-    seen = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    seen = events.EventAccumulator(str(tmp_path / "tensorboard/_._my run")).Reload()
     assert [event.step for event in seen.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
     assert [event.value for event in seen.Scalars("train/loss")] == pytest.approx(
         [r["loss"] for r in rows(tmp_path)[:6]]
@@ -37,11 +37,13 @@ def offline(world):
 @pytest.mark.slow
 def test_wandb_goes_on_with_the_same_run(tmp_path):
     pytest.importorskip("wandb")
-    go_each(1, [(tmp_path, {"log.wandb": "trial", "train.steps": steps}) for steps in (2, 4)], offline)
+    keys = {"log.wandb": "trial", "log.name": "a name of mine"}
+    go_each(1, [(tmp_path, keys | {"train.steps": steps}) for steps in (2, 4)], offline)
     files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{(tmp_path / 'wandb-id').read_text()}.wandb"}
     logged = b"".join(file.read_bytes() for file in files)
     assert b"train/grad_norm" in logged
+    assert b"a name of mine" in logged
     assert str(rows(tmp_path)[-1]["loss"]).encode() in logged
 
 

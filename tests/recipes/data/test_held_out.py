@@ -240,3 +240,35 @@ def test_a_saved_dataset_that_another_source_is_scored_on_is_refused(tmp_path, d
     mix = {"a": {"path": own, "eval_path": "hf:saved"}, "b": {"path": "hf:saved"}}
     with pytest.raises(InputError, match=r"b\.path=hf:saved has only files that data\.mix\.a\.eval_path"):
         text_corpus(Data(mix=mix, tokenizer=numbers, seq_len=8), "causal").dataset("train")
+
+
+@pytest.mark.parametrize(("holdout", "held"), [(0, 0), (0.07, 7), (0.101, 11), (60, 60)])
+def test_holdout_is_a_share_or_a_count_of_the_rows_or_sequences(tmp_path, numbers, holdout, held):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": f"text {n}", "label": n % 2} for n in range(100)])
+    text = write_documents(tmp_path / "text.jsonl", [range(100, 901)])
+    for path, style, keys in (rows, "labelled", {}), (text, "causal", {"tokenizer": numbers, "seq_len": 8}):
+        made = corpus(path, style, holdout=holdout, **keys)
+        assert (len(made.dataset("train")), len(made.dataset("eval") or ())) == (100 - held, held)
+        assert made.fingerprint() != corpus(path, style, **keys).fingerprint()
+        with pytest.raises(InputError, match=r"which has 100, and leave none to train on"):
+            corpus(path, style, holdout=100, **keys).dataset("train")
+
+
+def test_holdout_counts_duplicates_and_keeps_them_on_one_side(tmp_path):
+    write_tokenizer(tmp_path, TEMPLATES["chatml"])
+    path = write_rows(tmp_path / "a.jsonl", five_times(chats(range(20))))
+    made = corpus_of(tmp_path, path, eval_path=None, holdout=0.3)
+    train, held = ids_of(made.dataset("train")), ids_of(made.dataset("eval"))
+    assert (train.total(), held.total()) == (70, 30) and not train & held
+    assert corpus_of(tmp_path, path, eval_path=None, holdout=0).dataset("eval") is None
+    with pytest.raises(InputError, match="held out with its duplicates"):
+        corpus_of(tmp_path, path, eval_path=None, holdout=4).dataset("eval")
+
+
+def test_holdout_applies_to_each_source_of_a_mix_that_has_none_of_its_own(tmp_path, numbers):
+    mix = {
+        "a": {"path": str(write_documents(tmp_path / "a.jsonl", [range(100, 901)]))},
+        "b": {"path": str(write_documents(tmp_path / "b.jsonl", [range(1000, 1801)])), "holdout": 3},
+    }
+    made = corpus(None, mix=mix, holdout=0.2, tokenizer=numbers, seq_len=8)
+    assert [len(source.samples("eval")) for source in made.corpora.values()] == [20, 3]
