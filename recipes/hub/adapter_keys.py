@@ -77,7 +77,8 @@ def _is_adapter(draft: Draft, pretrained: str, name: str, runs: list[Path]) -> b
     if folder.is_dir() and name != pretrained:  # A folder has no revision, which the task reports.
         return False
     if not folder.is_dir():
-        if not (draft.may_fetch and hub.is_name(name)):
+        is_new = _PRETRAINED in draft.set_by_user  # A shipped recipe and a saved config name a whole model.
+        if not (is_new and draft.may_fetch and hub.is_name(name)):
             return False
         folder = hub.fetch(name, _CONFIGS, _PRETRAINED, optional=True)
     if not (folder / adapter_config.FILE).is_file():

@@ -10,7 +10,7 @@ from gacc.launcher.config.source import SHIPPED
 
 def compose(*overrides):
     composer = Composer()
-    return composer.validate(composer.compose(overrides))
+    return composer.validate(composer.compose(overrides), may_fetch=False)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (SHIPPED / "recipe").glob("*.yaml")))

@@ -60,6 +60,7 @@ def test_a_run_goes_on_from_an_adapter_and_outlives_its_folder(base, adapter, tm
         assert held_out_loss(model, base) == pytest.approx(trained, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_adapter_brings_its_own_untied_head_and_its_template(base, tmp_path):
     start = tmp_path / "start"
     model = write_adapter(base, start, modules_to_save=["lm_head"])
@@ -79,6 +80,7 @@ def test_an_adapter_brings_its_own_untied_head_and_its_template(base, tmp_path):
         ({"init_lora_weights": "pissa"}, "seed=0", "changes the base's weights"),
         ({"base_model_name_or_path": "/no/such/base"}, "seed=0", "/no/such/base, is not there"),
         ({}, "lora.rank=4", "has lora.rank=2, and this sets 4"),
+        ({}, "lora.rank=null", "this sets null"),
         ({}, "lora.targets=[q_proj]", "lora.targets adapts model.layers.0.self_attn.v_proj"),
         ({"r": 3}, "seed=0", r"has the shape \[2, 24\]"),
         ({"target_modules": ["q_proj", "v_proj", "o_proj"]}, "seed=0", "have no model.layers.0.self_attn.o_proj"),
