@@ -68,7 +68,9 @@ class Source(Node):
     """One source of `data.mix`. A key that is null, other than `eval_path`, is as in `data`."""
 
     path: PathText = key(..., "The source's training data, as for `data.path`")
-    weight: Annotated[float, Field(ge=0, le=1e30)] = key(1.0, "The source's relative share of the samples")
+    weight: Annotated[float, Field(ge=0, le=1e30)] | Literal["size"] = key(
+        1.0, "The source's relative share of the samples; `size`: its number of training samples"
+    )
     eval_path: PathText | None = key(None, "The source's evaluation data; null holds out some of `path`")
     holdout: Holdout | None = key(None, "The share or count of the source's rows to hold out; null: `data.holdout`")
     format: Format | None = key(None, "The source's file format; null: `data.format`")
@@ -157,7 +159,11 @@ def _check_mix(data: Data) -> None:
         raise InputError(
             f"data.mix has {len(data.mix):,} sources, and the limit is {MAX_SOURCES}. A glob joins several."
         )
-    check_weights("data.mix", {name: source.weight for name, source in data.mix.items()})
+    weights = {name: source.weight for name, source in data.mix.items()}
+    if "size" not in weights.values():
+        check_weights("data.mix", weights)
+    elif set(weights.values()) - {"size", 0}:
+        raise InputError("data.mix has both numbers and `size` as weights. Give every trained source the same kind.")
 
 
 def sections(data: Data) -> dict[str, Data | Source]:
@@ -165,7 +171,7 @@ def sections(data: Data) -> dict[str, Data | Source]:
     return {"data": data, **{f"data.mix.{name}": source for name, source in (data.mix or {}).items()}}
 
 
-def trained_sources(data: Data) -> dict[str, float]:
+def trained_sources(data: Data) -> dict[str, float | Literal["size"]]:
     """The weights of the mix's sources that are trained on, in order of name."""
     mix = data.mix or {}
     return {name: mix[name].weight for name in sorted(mix) if mix[name].weight}

@@ -38,9 +38,15 @@ class MixedCorpus(Corpus):
     def samples(self, split: Split) -> Sequence[Any]:
         return self._training_samples() if split == "train" else self._eval_samples()
 
+    def _numeric_weights(self) -> dict[str, float]:
+        return {
+            name: len(self.corpora[name].samples("train")) if weight == "size" else weight
+            for name, weight in self._weights.items()
+        }
+
     def _training_samples(self) -> Sequence[Any]:
         sources = {}
-        for name, weight in self._weights.items():
+        for name, weight in self._numeric_weights().items():
             corpus = self.corpora[name]
             sources[name] = mix.Source(corpus.samples("train"), weight, corpus.fingerprint(), corpus.describe_in_mix())
         return mix.Mix(sources)
@@ -48,7 +54,7 @@ class MixedCorpus(Corpus):
     def _eval_samples(self) -> Sequence[Any]:
         """The overall scores are those of `data.eval_path`, or else the sources' scores weighted as in training."""
         sources = {}
-        weights = self._weights
+        weights = self._numeric_weights()
         if self.data.eval_path:
             sources[""] = mix.Source(self._overall.samples("eval"))
             weights = {}
@@ -84,9 +90,10 @@ class MixedCorpus(Corpus):
             totals = self.corpora[name].totals()
             if totals is None:
                 return None
-            tokens += weight * totals.tokens / totals.samples
-            trained_tokens += weight * totals.trained_tokens / totals.samples
-            squared_lengths += weight * totals.squared_lengths / totals.samples
+            share = totals.samples if weight == "size" else weight
+            tokens += share * totals.tokens / totals.samples
+            trained_tokens += share * totals.trained_tokens / totals.samples
+            squared_lengths += share * totals.squared_lengths / totals.samples
         return int(squared_lengths / tokens), trained_tokens / tokens
 
     def describe(self) -> dict[str, str]:

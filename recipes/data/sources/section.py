@@ -146,7 +146,7 @@ class Section:
 
     def _is_trained(self) -> bool:
         mix = self._shared.mix
-        return mix is None or self.name is None or mix[self.name].weight > 0
+        return mix is None or self.name is None or mix[self.name].weight != 0
 
     def _files_of(self, path: str, key: str) -> list[Path]:
         """The files that a path reads, as far as training and evaluation are kept apart by them."""
