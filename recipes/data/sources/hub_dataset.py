@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -26,6 +27,7 @@ _SPLITS = {"path": ("train",), "eval_path": ("validation", "valid", "dev", "test
 _STATE = "state.json"
 _SPLIT_LIST = "dataset_dict.json"
 _BATCH_ROWS = 128
+_SLICE = re.compile(r"(?<=\w)\[(-?\d+%?)?:(-?\d+%?)?\]$")
 
 T = TypeVar("T")
 
@@ -49,7 +51,8 @@ class HubDataset:
         self.name = f"{key}: {spec}"
         self._fields = fields
         self._lines = lines or {}
-        self._rows, fingerprint = _load_only(only, spec, key) if only else _load(spec, key)
+        rows, fingerprint = _load_only(only, spec, key) if only else _load(spec, key)
+        self._rows = _sliced(rows, spec)
         names = self._rows.column_names
         self._columns = [names[place] for place in fields.find(names, self.name)]
         self.size = len(self._rows)
@@ -109,7 +112,24 @@ def parse(spec: str) -> tuple[str, str, str]:
     """The name, the config and the split, of which the last two may be empty."""
     rest, _, split = spec.removeprefix(PREFIX).partition("@")
     name, _, config = rest.partition(":")
-    return name, config, split
+    return name, config, _SLICE.sub("", split)
+
+
+def _sliced(rows: Any, spec: str) -> Any:
+    """The rows that a split such as `train[:500]` or `train[10%:20%]` names, rounded as in `datasets`."""
+    match = _SLICE.search(spec.partition("@")[2])
+    if match is None:
+        return rows
+
+    def place(bound: str | None) -> int | None:
+        if bound is None:
+            return None
+        return round(int(bound[:-1]) * len(rows) / 100) if bound.endswith("%") else int(bound)
+
+    chosen = range(len(rows))[place(match[1]) : place(match[2])]
+    if not chosen:
+        raise InputError(f"{spec} names none of the split's {len(rows):,} rows. Widen the slice.")
+    return rows.select(chosen)
 
 
 def _usual_splits(key: str) -> tuple[str, ...]:
