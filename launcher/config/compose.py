@@ -1,5 +1,6 @@
 """From a command line to a checked `Config`, through Hydra."""
 
+import os
 import pkgutil
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gacc.launcher.config import keys, limits, saved
+from gacc.launcher.config import keys, limits, other_trainers, saved, source
 from gacc.launcher.config.checks import check_warmup
 from gacc.launcher.config.latest import LATEST, RUN_KEYS, Latest, is_latest
 from gacc.launcher.config.load import Tree, from_dict, map_leaves, to_dict
@@ -28,7 +29,16 @@ from gacc.launcher.config.nodes import Draft
 from gacc.launcher.config.overrides import escape, key_of, swept, to_hydra_syntax, with_values
 from gacc.launcher.config.plugins import make_importable, restore_modules
 from gacc.launcher.config.schema import TASK_SETTINGS, Config
-from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER, USER_PROVIDER, YamlFolder, parse, read_text
+from gacc.launcher.config.source import (
+    ROOT,
+    SHIPPED,
+    SHIPPED_PROVIDER,
+    USER_PROVIDER,
+    RecipeFile,
+    YamlFolder,
+    parse,
+    read_text,
+)
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import expanded
@@ -41,7 +51,7 @@ class Composer:
     """Composes a config from the users' folders, in order, and then from gacc's own.
 
     Overrides apply to a saved config if there is one: the file `base`, or that of the run that `run.dir` names
-    when nothing else gives a task. A new branch then takes its trunk's.
+    when nothing else gives a task. A new branch then takes its trunk's. If `base` is a recipe, it is the last file.
 
     `latest` becomes a path, the same one in every composition. `trains` says that the command makes `run.dir`, and
     `requeue_mark` names a file in the folder that it had before its job was requeued.
@@ -68,6 +78,11 @@ class Composer:
             search_path.prepend(provider, f"{YamlFolder.scheme()}://{folder}", SearchPathQuery("schema"))
             if folder is not SHIPPED:
                 make_importable(folder)
+        self._recipe = _recipe_in(base) if base else None
+        if base and self._recipe is not None:
+            SourcesRegistry.instance().register(RecipeFile)
+            file = f"{RecipeFile.scheme()}://{expanded(base).absolute()}"
+            search_path.prepend(USER_PROVIDER, file, SearchPathQuery("schema"))
         self.loader = Loader(search_path)
         self.latest = Latest(requeue_mark)
         self._base = base
@@ -78,6 +93,7 @@ class Composer:
 
     def compose(self, overrides: Sequence[str], sweep: bool = False) -> DictConfig:
         """Composes the whole tree, Hydra's own node included, neither resolved nor validated."""
+        self._check_files(overrides)
         lines = [to_hydra_syntax(line, sweep) for line in overrides]
         mode = RunMode.MULTIRUN if sweep else RunMode.RUN
         with self.explained():
@@ -91,11 +107,21 @@ class Composer:
         HydraConfig.instance().set_config(cfg)
         return cfg
 
+    def _check_files(self, overrides: Sequence[str]) -> None:
+        """Refuses a file's name where it does not belong, and a second recipe beside one that builds on its own."""
+        for line in overrides:
+            if "=" not in line:
+                source.refuse_misplaced(line)
+            elif key_of(line) == "recipe":
+                source.refuse_misplaced(line.partition("=")[2])
+                if others := source.built_on(self._recipe or {}):
+                    raise InputError(f"{self._base} builds on the recipe {others[0]}. Leave {line} out.")
+
     def _choose_base(self, lines: list[str], sweep: bool) -> list[str]:
         """Gives the loader the saved config to start from, if any. Returns `lines` with a path for each `latest`."""
         self.loader.base = None
         base_is_latest = is_latest(self._base)
-        if self._base and not base_is_latest:
+        if self._base and not base_is_latest and self._recipe is None:
             named = expanded(self._base)
             self._start_from(run_folder.config_of(named) if named.is_dir() else named)
 
@@ -240,11 +266,22 @@ class Composer:
         for folder in self.folders:
             misnamed = folder / group / f"{name}.yml"
             if misnamed.is_file():
+                other_trainers.refuse(source.read(misnamed), misnamed)
                 return f"Hydra reads only files that end in .yaml. Rename {misnamed}."
         return (
             f"There is no {group} named {name}.{keys.suggest(name, choices)} Valid: {', '.join(choices)}. "
             f"For your own, write DIR/{group}/{name}.yaml and add --config-dir DIR."
         )
+
+
+def _recipe_in(base: str) -> Tree | None:
+    """The recipe that `--from` names, or None if that is a saved config or a run."""
+    path = expanded(base)
+    if is_latest(base) or not os.path.isfile(path):  # noqa: PTH113  (pathlib raises where access is denied)
+        return None
+    tree = source.read(path)
+    other_trainers.refuse(tree, path)
+    return tree if source.is_recipe(read_text(path)) else None
 
 
 def _has_task(tree: Tree) -> bool:

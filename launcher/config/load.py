@@ -9,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from gacc.launcher.config import keys
+from gacc.launcher.config import keys, other_trainers
 from gacc.launcher.config.checks import check
 from gacc.launcher.config.nodes import Node, Slot
 from gacc.launcher.config.schema import Config
@@ -174,7 +174,7 @@ def _unknown(node: type[Node], name: str, prefix: str) -> str:
     elif elsewhere:
         hint = f" Did you mean {elsewhere[0]}?"
     else:
-        hint = keys.suggest(name, known, prefix)
+        hint = other_trainers.suggest(prefix + name) or keys.suggest(name, known, prefix)
     return f"Unknown key {prefix}{name}.{hint} Valid keys here: {', '.join(known)}."
 
 

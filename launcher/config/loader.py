@@ -21,7 +21,7 @@ from gacc.launcher.config import keys, layers, limits, unset
 from gacc.launcher.config.load import Tree, flatten, with_defaults
 from gacc.launcher.config.overrides import key_of, quote
 from gacc.launcher.config.schema import Config
-from gacc.launcher.config.source import ROOT, SHIPPED, SHIPPED_PROVIDER
+from gacc.launcher.config.source import FILE_CHOICE, FILE_GROUP, ROOT, SHIPPED, SHIPPED_PROVIDER
 from gacc.launcher.errors import InputError
 
 
@@ -56,6 +56,8 @@ class Loader(ConfigLoaderImpl):
         self._chosen = {key_of(line): line for line in overrides if self._is_choice(line)}
         self._replaced = {key for key in map(key_of, overrides) if key in keys.collections()}
         spelled = [self.with_prefix(line) for line in overrides]
+        if self.repository.group_exists(FILE_GROUP):
+            spelled.append(f"+{FILE_GROUP}={FILE_CHOICE}")
         try:
             cfg = super().load_configuration(config_name, spelled, run_mode, from_shell, validate_sweep_overrides)
         except RecursionError as error:

@@ -2,25 +2,33 @@
 
 import codecs
 import io
+import json
+import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from gacc import conf
-from gacc.launcher.config import limits
+from gacc.launcher.config import limits, other_trainers
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.files import expanded
 
 SHIPPED = Path(conf.__file__).parent
 ROOT = "config"
 SHIPPED_PROVIDER = "main"
 USER_PROVIDER = "command-line"
+FILE_GROUP = "_from_"
+FILE_CHOICE = "file"
+"""The config group, and its one choice, as which Hydra sees a recipe that `--from` names."""
 
 
 class YamlFolder(FileConfigSource):
@@ -36,20 +44,90 @@ class YamlFolder(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         text = read_text(path)
-        package = re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE)
         tree = parse(text, path)
-        if config_path.startswith("recipe/") and (package is None or package[1] != "_global_"):
-            raise InputError(
-                f"{path} must start with the line `# @package _global_`. Without it none of its keys apply."
-            )
+        if config_path.startswith("recipe/"):
+            other_trainers.refuse(tree, path)
+            if not is_recipe(text):
+                raise InputError(
+                    f"{path} must start with the line `# @package _global_`. Without it none of its keys apply."
+                )
+        return self._result(tree, _package(text), path)
+
+    def _result(self, tree: dict[str, Any], package: str | None, path: Path) -> ConfigResult:
         if isinstance(tree.get("defaults"), list):
             tree["defaults"] = _with_override_keyword(tree["defaults"])
         try:
             config = OmegaConf.create(tree)
         except OmegaConfBaseException as error:
             raise InputError(f"{path}, key {error.full_key}: {str(error).splitlines()[0]}") from None
-        header = {"package": package[1] if package else None}
+        header = {"package": package}
         return ConfigResult(config=config, path=f"{self.scheme()}://{self.path}", provider=self.provider, header=header)
+
+
+class RecipeFile(YamlFolder):
+    """One recipe, under any name and in any folder."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "recipe"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path == FILE_GROUP
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.removesuffix(".yaml") == f"{FILE_GROUP}/{FILE_CHOICE}"
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path)
+        tree = parse(read_text(path), path)
+        if others := built_on(tree):
+            tree["defaults"] = [f"/recipe/{item}" if item in others else item for item in tree["defaults"]]
+        return self._result(tree, "_global_", path)
+
+
+def _package(text: str) -> str | None:
+    match = re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE)
+    return match[1] if match else None
+
+
+def is_recipe(text: str) -> bool:
+    return _package(text) == "_global_"
+
+
+def built_on(recipe: dict[str, Any]) -> list[str]:
+    """The other recipes that a recipe's `defaults` list names."""
+    defaults = recipe.get("defaults")
+    if not isinstance(defaults, list):
+        return []
+    return [item for item in defaults if isinstance(item, str) and item != "_self_" and not item.startswith("/")]
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The keys of a YAML file, or of a JSON file, which may have the tabs that YAML forbids."""
+    text = read_text(path)
+    if path.suffix.lower() != ".json":
+        return parse(text, path)
+    try:
+        tree = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} is no config: it must hold one JSON object.")
+    return tree
+
+
+def refuse_misplaced(name: str) -> None:
+    """Says what to do with a config file that was given in the place of an override or a recipe's name."""
+    path = expanded(name)
+    if path.suffix.lower() in (".yaml", ".yml", ".json") and os.path.isfile(path):  # noqa: PTH113  (it never raises)
+        other_trainers.refuse(read(path), path)
+        raise InputError(f"{name} is a file. To start from it, write --from {shlex.quote(name)}.")
 
 
 def read_text(path: Path) -> str:
