@@ -54,7 +54,7 @@ class ConfigParser(Parser):
         add = self.add_argument
         add("overrides", nargs="*", metavar="key=value", help="a config key, or a choice for a config group")
         add("-m", "--multirun", action="store_true", help="sweep over values: optimizer.lr=1e-3,1e-4")
-        add("--from", dest="base", metavar="FILE", help="start from a saved config.yaml or a run's, not a recipe")
+        add("--from", dest="base", metavar="FILE", help="start from a recipe file, a saved config.yaml or a run")
         add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config and stop")
         add("--resolve", action="store_true", help="with --cfg: fill in the ${...} references")
         add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")

@@ -14,6 +14,7 @@ from gacc.launcher.io.streams import discard, echo_stderr, log_to_stderr
 
 COMMANDS = {
     "train": "Train, on ranks that gacc starts or those of srun or torchrun",
+    "import": "Print a recipe for an Axolotl, LLaMA-Factory or DeepSpeed config",
     "plan": "Predict memory and traffic at each stage, without starting the job",
     "submit": "Submit a run or a sweep to SLURM",
     "prepare": "Tokenise the data and fetch hub files, for use before a job",
@@ -42,6 +43,7 @@ _FLAGS_WITH_VALUES = (
     "--updates",
     "--ranks",
     "--gpu",
+    "--gpus",
     "--mfu",
     "--tflops",
     "--shard-size",
