@@ -16,9 +16,9 @@ from gacc.launcher.cluster.placement import inherited_placement
 from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.commands.flags import print_notes
 from gacc.launcher.config.compose import Composer
-from gacc.launcher.config.overrides import escape, key_of, quote
+from gacc.launcher.config.overrides import key_of, quote
 from gacc.launcher.config.schema import Eval
-from gacc.launcher.config.source import ROOT
+from gacc.launcher.config.source import ROOT, escape
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files
 from gacc.launcher.io.columns import columns

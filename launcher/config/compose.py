@@ -26,7 +26,7 @@ from gacc.launcher.config.latest import LATEST, RUN_KEYS, Latest, is_latest
 from gacc.launcher.config.load import Tree, from_dict, map_leaves, to_dict
 from gacc.launcher.config.loader import Loader, job_tree
 from gacc.launcher.config.nodes import Draft
-from gacc.launcher.config.overrides import escape, key_of, swept, to_hydra_syntax, with_values
+from gacc.launcher.config.overrides import key_of, swept, to_hydra_syntax, with_values
 from gacc.launcher.config.plugins import make_importable, restore_modules
 from gacc.launcher.config.schema import TASK_SETTINGS, Config
 from gacc.launcher.config.source import (
@@ -36,6 +36,7 @@ from gacc.launcher.config.source import (
     USER_PROVIDER,
     RecipeFile,
     YamlFolder,
+    escape,
     parse,
     read_text,
 )

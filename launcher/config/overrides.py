@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from gacc.launcher.config import keys, limits
+from gacc.launcher.config.source import escape
 from gacc.launcher.errors import InputError
 
 _OVERRIDE = re.compile(r"(?P<key>(?:\+{1,2}|~)?[\w$][\w$./@-]*)(?:=(?P<value>.*))?", re.DOTALL | re.ASCII)
@@ -91,11 +92,6 @@ def with_values(overrides: Sequence[str], key: str, values: Mapping[str, str]) -
 
 def quote(text: str) -> str:
     return QuotedString(text=text, quote=Quote.single).with_quotes()
-
-
-def escape(text: str) -> str:
-    """`text` as OmegaConf must be given it, so that it reads no interpolation there."""
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
 
 
 def _literal(text: str) -> str:

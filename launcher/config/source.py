@@ -145,6 +145,11 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
+def escape(text: str) -> str:
+    """`text` as OmegaConf must be given it, so that it reads no interpolation there."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+
+
 def _with_override_keyword(defaults: list[Any]) -> list[Any]:
     """Reads `/model: x` as `override /model: x`, which is all it can mean: the root config has chosen already."""
     groups = [f"/{path.name}" for path in SHIPPED.iterdir() if path.is_dir() and path.name != "recipe"]

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from gacc.launcher.config.other_trainers import COUNTERPARTS
-from gacc.launcher.config.overrides import escape
+from gacc.launcher.config.source import escape
 
 _ORDER = """
     task model data lora batch train optimizer schedule clip seed deterministic precision scaler eval checkpoint log
