@@ -41,9 +41,9 @@ def main(argv: list[str]) -> int:
     recipe = to_recipe(paths, batch)
     print(recipe.text(), flush=True)
     _show_differences(recipe)
-    if "batch.size" in recipe.values and batch.assumes_one_gpu:
+    if gpus := batch.assumed_gpus:
         size = recipe.values["batch.size"]
-        _say(f"gacc: batch.size is {size}, as on 1 GPU. If the config ran on more, import it with --gpus N.")
+        _say(f"gacc: batch.size is {size}, as on {gpus} GPU(s). If the config ran on more, import it with --gpus N.")
     _show_next_commands(recipe, argv, paths[0])
     return 0
 

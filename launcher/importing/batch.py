@@ -28,6 +28,8 @@ class Batch:
         """The GPUs of the other trainer's run, if they are known."""
         self.replicas: int | None = None
         """The GPUs with different samples, if the file says that."""
+        self.assumed_gpus: int | None = None
+        """The GPUs that `write` counted with, if it had to assume a number."""
         self.default_micro = 1
         self._sizes: dict[str, int] = {}
         self._sources: dict[str, str] = {}
@@ -55,25 +57,25 @@ class Batch:
         if _TOTAL in self._sizes:
             recipe.batch = "the global batch size that the config gives"
         else:
-            recipe.batch = f"{micro} per GPU x {size // micro // (replicas or 1)} accumulated x {replicas or 1} GPU(s)"
+            assert replicas is not None
+            recipe.batch = f"micro-batch {micro} x accumulation {size // micro // replicas} x {replicas} GPU(s)"
         if recipe.base in (None, "hf"):
             recipe.set("accumulation.micro_batch", self._sizes.get(_MICRO))
         else:  # What a micro-batch could hold there. Short conversations then need fewer of them.
             recipe.set("accumulation.micro_tokens", micro * recipe.values["data.seq_len"])
 
-    @property
-    def assumes_one_gpu(self) -> bool:
-        return self.gpus is None and self.replicas is None and _TOTAL not in self._sizes
-
     def _replicas(self, recipe: Recipe) -> int | None:
-        if self.gpus is None:
-            return self.replicas
+        """The GPUs with different samples. With no word of them or of a total, the fewest that the layout allows."""
         sharing = math.prod(recipe.values.get(key, 1) for key in _SPLITTING_A_SAMPLE)
-        if self.gpus % sharing:
-            raise InputError(
-                f"The config puts each sample on {sharing} GPUs, which does not divide {self.gpus} GPU(s)."
-            )
-        return int(self.gpus // sharing)
+        if self.gpus is not None:
+            if self.gpus % sharing:
+                raise InputError(f"The config puts each sample on {sharing} GPUs, which does not divide {self.gpus}.")
+            return int(self.gpus // sharing)
+        if self.replicas or _TOTAL in self._sizes:
+            return self.replicas
+        fewest: int = recipe.values.get("parallel.expert", 1)
+        self.assumed_gpus = fewest * sharing
+        return fewest
 
     def _size(self, replicas: int | None) -> int:
         sizes = self._sizes

@@ -89,7 +89,7 @@ def plain_prompt(name: str, key: str, recipe: Recipe) -> None:
     """For a prompt format such as Alpaca's, which needs no chat template and so is often used on a base model."""
     if "data.chat_template" not in recipe.values and not _seems_to_chat(recipe.values["model.pretrained"]):
         recipe.set("data.chat_template", "chatml")
-    template = "data.chat_template" if "data.chat_template" in recipe.values else "the model's own chat template"
+    template = recipe.values.get("data.chat_template", "the model's own chat template")
     recipe.differs(key, f"rows are written with {template}, and not as {name} prompts")
 
 
@@ -111,5 +111,5 @@ def name_packing(key: str, recipe: Recipe) -> None:
     recipe.differs(
         key,
         f"an update had {rows} packed rows, up to {tokens:,} tokens, and here it has {rows} conversations. "
-        f"For as many tokens, set batch.size to {tokens:,} / the tokens in a conversation, which `gacc prepare` counts",
+        f"To match, set batch.size to {tokens:,} / a conversation's mean tokens, from what `gacc prepare` counts",
     )

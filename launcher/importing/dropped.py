@@ -86,6 +86,7 @@ ADVICE = {
     "rope_scaling": "set model.config.rope_parameters",
     "max_packed_sequence_len": "data.seq_len limits each conversation",
     "unfrozen_parameters": "all the weights train",
+    "quantize_moe_experts": "lora.quantize=nf4 quantises experts along with the other matrices",
     "eot_tokens": "gacc trains the token that ends a reply in the chat template",
     "processor_type": "gacc trains on text only",
     "wandb_entity": "set the variable WANDB_ENTITY",

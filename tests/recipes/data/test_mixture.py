@@ -51,6 +51,13 @@ def test_each_source_is_read_as_it_would_be_alone_under_its_own_keys(folder, sty
             np.testing.assert_array_equal(found[name].samples, corpus(style=style, **keys).dataset(split))
 
 
+def test_sources_that_are_weighed_by_size_give_each_sample_once_in_an_epoch(folder):
+    sources = {"code": {"path": "code.jsonl", "text_field": "content"}, "web": {"path": "web.txt"}}
+    mix = mixed({name: keys | {"weight": "size"} for name, keys in sources.items()}).dataset("train")
+    indices, _ = mix.draw(seed=0, shuffle=True, start=0, count=len(mix))
+    assert mix.shares["code"] != mix.shares["web"] and sorted(indices) == list(range(len(mix)))
+
+
 def test_an_eval_path_gives_the_overall_loss_and_is_not_trained_on(folder):
     (folder / "both").mkdir()
     for name in ("a.txt", "b.txt"):
@@ -131,6 +138,7 @@ def test_a_later_layer_chooses_between_the_path_and_the_mix(folder):
     [
         *(([MIX, f"data.mix.code.weight={bad}"], "data.mix.code.weight cannot be") for bad in (-1, "a", "nan", "true")),
         ([MIX, "data.mix.code.wieght=1"], "Unknown key data.mix.code.wieght. Did you mean data.mix.code.weight?"),
+        ([MIX, "data.mix.code.weight=size"], "both numbers and `size`"),
         ([MIX, "data.path=web.txt"], "data.path and data.mix are both set"),
         (["data.mix={web:web.txt}"], "data.mix.web is a section"),
         (["data.mix={web:{weight:1}}"], "data.mix.web.path is not set"),
