@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
     batch = Batch(args.gpus)
     paths = list(map(expanded, args.files))
     recipe = to_recipe(paths, batch)
-    print(recipe.text(), flush=True)
+    print(recipe.text(unicode=sys.stdout.encoding == "utf-8"), flush=True)
     _show_differences(recipe)
     if gpus := batch.assumed_gpus:
         size = recipe.values["batch.size"]

@@ -43,14 +43,15 @@ class Recipe:
     def differs(self, their_key: str, instead: str = "") -> None:
         self.differences[their_key] = instead
 
-    def text(self) -> str:
+    def text(self, unicode: bool) -> str:
+        """The recipe's file. Without `unicode`, other characters than ASCII's are written as escapes."""
         lines = ["# @package _global_", f"# Imported from {self.trainer}."]
         overrides = [f"override /{group}: {choice}" for group, choice in sorted(self.groups.items())]
         defaults = [*filter(None, [self.base]), "_self_", *overrides]
         lines += ["defaults:", *(f"  - {item}" for item in defaults), ""]
         tree = self._tree()
         for name in sorted(tree, key=_ORDER.split().index):
-            section = yaml.dump({name: tree[name]}, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+            section = yaml.dump({name: tree[name]}, Dumper=_Dumper, sort_keys=False, allow_unicode=unicode, width=120)
             comment = f"  # {self.batch}" if name == "batch" else ""
             lines.append(section.rstrip("\n") + comment)
         return "\n".join(lines)
