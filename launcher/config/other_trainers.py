@@ -12,7 +12,8 @@ LLAMA_FACTORY = "LLaMA-Factory"
 DEEPSPEED = "DeepSpeed"
 
 _THEIR_NAMES = {
-    "model.pretrained": "base_model model_name_or_path lora_model_dir adapter_name_or_path",
+    "model.pretrained": "base_model model_name_or_path",
+    "model.adapter": "lora_model_dir adapter_name_or_path",
     "model.revision": "revision_of_model model_revision",
     "model.config": "model_config overrides_of_model_config",
     "model.init": "reinit_weights train_from_scratch",

@@ -42,8 +42,7 @@ def lora_plus(settings: Settings, recipe: Recipe) -> None:
 
 
 def go_on_from(folder: str, key: str, recipe: Recipe) -> None:
-    """A saved adapter names its own base, and has its own rank and targets."""
-    recipe.set("model.pretrained", folder)
-    recipe.values.pop("model.revision", None)
+    """A saved adapter has its own rank and targets."""
+    recipe.set("model.adapter", folder)
     if recipe.base in ("dpo", "kto") and recipe.values.get("task.objective", "dpo") == "dpo":
         recipe.differs(key, "the reference model is the base with this adapter, and not the base alone")

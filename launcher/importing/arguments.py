@@ -131,7 +131,7 @@ def _evaluation(settings: Settings, recipe: Recipe) -> None:
     every = settings.number("eval_steps") or 0
     per_epoch = settings.count("evals_per_epoch", least=0)
     settings.skip("evaluation_strategy")
-    has_data = recipe.values.get("data.holdout") != 0
+    has_data = "data.eval_path" in recipe.values or recipe.values["data.holdout"]
     if has_data and strategy != "no":
         if per_epoch or strategy == "epoch":
             recipe.set("eval.per_epoch", per_epoch or 1)

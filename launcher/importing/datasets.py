@@ -64,12 +64,14 @@ def write(datasets: Sequence[Dataset], key: str, recipe: Recipe) -> None:
 def write_evaluation(datasets: Sequence[Dataset], settings: Settings, recipe: Recipe) -> None:
     """With neither `eval_dataset` nor `val_size`, those trainers hold out nothing."""
     held_out = settings.number("val_size") or 0
+    sources = sum(key.startswith("data.mix.") and key.endswith(".path") for key in recipe.values)
     if datasets:
         recipe.set("data.eval_path", datasets[0].path)
+        if sources:  # Each would still hold out some of its own rows.
+            recipe.set("data.holdout", 0)
         if len(datasets) > 1:
             recipe.differs(settings.name("eval_dataset"), f"only {datasets[0].name} is evaluated")
         return
-    sources = sum(key.startswith("data.mix.") and key.endswith(".path") for key in recipe.values)
     if held_out >= 1 and sources:
         recipe.differs(settings.name("val_size"), "each dataset gives an equal part of the held-out rows")
         held_out = max(held_out // sources, 1)

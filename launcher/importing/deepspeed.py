@@ -73,7 +73,9 @@ def _schedule(scheduler: Settings, recipe: Recipe) -> None:
         recipe.differs(params.name("warmup_type"), "the warm-up is linear, and not logarithmic")
     for key in filter(params.number, ("warmup_min_lr", "warmup_min_ratio")):
         recipe.differs(params.name(key), "the warm-up starts from 0")
-    if name == "WarmupCosineLR":
+    if name == "WarmupDecayLR":
+        recipe.set("schedule.min_lr", 0)
+    elif name == "WarmupCosineLR":
         params.defaults = {"cos_min_ratio": 1e-4}
         arguments.min_lr_ratio(params.number("cos_min_ratio"), recipe)
     steps = params.count("total_num_steps")

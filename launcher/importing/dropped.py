@@ -70,10 +70,10 @@ _SWITCHES = """
     dataset_exact_deduplication auto_find_batch_size lr_quadratic_warmup cosine_constant_lr_ratio resize_vocab
     resize_token_embeddings_to_32x shift_attn skip_prepare_dataset drop_system_message split_thinking do_predict
     predict_with_generate push_to_hub resume_from_checkpoint auto_resume_from_checkpoints use_mlflow use_comet
-    use_swanlab zero_quantized_weights zero_quantized_gradients
+    use_swanlab load_best_model_at_end zero_quantized_weights zero_quantized_gradients
 """
 SWITCHES = frozenset(_SWITCHES.split())
-"""Features that gacc lacks, and that do nothing while they are false or 0."""
+"""Keys that do nothing while they are false or 0, and so are not named then."""
 
 SPEED_PLUGINS = ("CutCrossEntropyPlugin", "LigerPlugin", "KernelsPlugin")
 """Axolotl's plug-ins that only bring kernels."""

@@ -1,5 +1,6 @@
 """LLaMA-Factory's config, and its `dataset_info.json`."""
 
+import os
 from pathlib import Path
 
 from gacc.launcher.config import source
@@ -175,7 +176,7 @@ def _dataset(
     if most or "[" in (split or ""):
         recipe.differs("max_samples" if most else entry.name("split"), "every row of a local file is used")
     places = [entry.path.parent / file, Path(folder, file)]
-    return Dataset(name, str(next((place for place in places if place.exists()), places[0])), field)
+    return Dataset(name, str(next(filter(os.path.exists, places), places[0])), field)
 
 
 def _text_field(entry: Settings, recipe: Recipe) -> str | None:

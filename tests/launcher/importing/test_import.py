@@ -117,6 +117,13 @@ def named(done):
             | {"odd.num_samples", "odd.columns.prompt", "odd.columns.images"},
         ),
         (
+            FACTORY,
+            {"dataset": "chats,talks", "eval_dataset": "talks", "eval_steps": 7, "adapter_name_or_path": "org/lora"},
+            {"data.eval_path": "hf:org/talks:en@train", "data.holdout": 0, "eval.every": 7}
+            | {"model.pretrained": "org/tiny", "model.adapter": "org/lora", "lora.rank": None},
+            set(),
+        ),
+        (
             "model: org/tiny\ntrain_dataset: org/talks\npeft_config: {name: lora}\nglobal_batch_size: 4\n",
             {"dist_config": {"name": "deepspeed", "config_file": "zero.json"}},
             {"data.path": "hf:org/talks", "lora.dropout": 0.05, "batch.size": 4, "optimizer.weight_decay": 0.01}

@@ -179,8 +179,9 @@ def test_a_dataset_of_the_datasets_package(tmp_path):
     }
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     assert rows_of(f"hf:{tmp_path}") == [("train a", "pos"), ("train b", "neg")]
-    assert rows_of(f"hf:{tmp_path}@train[:1]") == rows_of(f"hf:{tmp_path}@train[:50%]") == [("train a", "pos")]
-    assert rows_of(f"hf:{tmp_path}@train[-1:9]") == [("train b", "neg")]
+    for split, text in {"validation[50%:]": b"validation b", "validation[:-1]": b"validation a"}.items():
+        [(ids, _)] = corpus(f"hf:{tmp_path}", "labelled", eval_path=f"hf:{tmp_path}@{split}").dataset("eval")
+        assert bytes(ids[1:-1].tolist()) == text
     held_out = corpus(f"hf:{tmp_path}", "labelled", eval_path=f"hf:{tmp_path}").dataset("eval")
     assert bytes(held_out[0][0][1:-1].tolist()) == b"validation a"
     with pytest.raises(InputError, match=r"@test, row 1: the field 'label' holds null"):
