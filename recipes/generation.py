@@ -17,7 +17,7 @@ from gacc.recipes.objectives import batches
 _NO_LIMIT = 10_000_000
 """The largest `data.seq_len`."""
 _LEAD = 16
-"""The tokens of a prompt that are decoded with the new ones, which may start with a space or inside a character."""
+"""The tokens of a prompt that are decoded with the new ones, whose first space would else be lost."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,24 @@ class Generator:
         return self._written(prompt, most, predict)
 
     def _written(self, prompt: list[int], most: int, predict: Predict) -> Iterator[Written]:
+        lead = self._lead(prompt)
         new: list[int] = []
         for (token,) in islice(self._tokens([prompt], predict), most):
             has_ended = token in self.ends
             if not has_ended:
                 new.append(token)
-            yield Written(self.corpus.continuation(prompt[-_LEAD:], new), has_ended)
+            yield Written(self.corpus.continuation(lead, new), has_ended)
             if has_ended:
                 return
+
+    def _lead(self, prompt: list[int]) -> list[int]:
+        """The end of a prompt, from the start of a character. Some decoders spoil a whole run of bytes for one."""
+        start = max(len(prompt) - _LEAD, 0)
+        while start and self.corpus.tokenizer.backend.decode(prompt[start:]).startswith("\N{REPLACEMENT CHARACTER}"):
+            start -= 1
+            if len(prompt) - start > 2 * _LEAD:
+                return prompt
+        return prompt[start:]
 
     def _continued(self, prompts: Sequence[list[int]], most: int, predict: Predict) -> list[list[int]]:
         """The new ids for each prompt."""

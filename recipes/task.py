@@ -205,8 +205,10 @@ class TextTask:
             self.backbone.why_unpackable = None if reason is None else f"in its teacher, {reason}"
 
     def verify(self, model: Any) -> None:
-        if self._taught_by is not None:
-            self._taught_by.verify(self.model_spec(), model)
+        if self._taught_by is None or frozen_teacher.of(model) is None:  # `gacc generate` adds no teacher.
+            self.backbone.verify(self.model_spec(), model)
+            return
+        self._taught_by.verify(self.model_spec(), model)
         with frozen_teacher.left_out(model):
             self.backbone.verify(self.model_spec(), model)
         self._pad_for_teacher()

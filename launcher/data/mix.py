@@ -85,7 +85,9 @@ class Mix(Chained):
         return lines
 
     def state_dict(self) -> dict[str, Any]:
-        return {"since": self._since, "sources": [entry._asdict() for entry in self._entries]}
+        """`sizes` is for the model card."""
+        sizes = {name: len(source.samples) for name, source in self.sources.items()}
+        return {"since": self._since, "sources": [entry._asdict() for entry in self._entries], "sizes": sizes}
 
     def go_on(self, state: Mapping[str, Any] | None, fingerprint: str, position: int) -> None:
         """Takes over at `position` from a saved mix, or with no `state` from one data set with that `fingerprint`.

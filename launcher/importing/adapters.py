@@ -46,3 +46,10 @@ def go_on_from(folder: str, key: str, recipe: Recipe) -> None:
     recipe.set("model.adapter", folder)
     if recipe.base in ("dpo", "kto") and recipe.values.get("task.objective", "dpo") == "dpo":
         recipe.differs(key, "the reference model is the base with this adapter, and not the base alone")
+
+
+def dropout(settings: Settings, recipe: Recipe) -> None:
+    """Their trainers for preferences turn dropout off, as gacc does."""
+    rate = settings.number("lora_dropout")
+    if recipe.base not in ("dpo", "kto"):
+        recipe.set("lora.dropout", rate)

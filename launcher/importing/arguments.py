@@ -106,6 +106,7 @@ def _schedule(settings: Settings, recipe: Recipe) -> None:
 
 
 def min_lr_ratio(ratio: float | None, recipe: Recipe) -> None:
+    recipe.min_lr_ratio = ratio
     if ratio and "optimizer.lr" in recipe.values:
         recipe.set("schedule.min_lr", float(f"{ratio * recipe.values['optimizer.lr']:.12g}"))
 
@@ -127,12 +128,12 @@ def _warmup(settings: Settings, recipe: Recipe) -> None:
 
 
 def _evaluation(settings: Settings, recipe: Recipe) -> None:
-    strategy = settings.get("eval_strategy") or settings.get("evaluation_strategy")
+    strategy = settings.get("eval_strategy" if "eval_strategy" in settings else "evaluation_strategy")
     every = settings.number("eval_steps") or 0
     per_epoch = settings.count("evals_per_epoch", least=0)
-    settings.skip("evaluation_strategy")
+    settings.skip("eval_strategy", "evaluation_strategy")
     has_data = "data.eval_path" in recipe.values or recipe.values["data.holdout"]
-    if has_data and strategy != "no":
+    if has_data and strategy not in ("no", False):  # YAML reads a bare `no` as false.
         if per_epoch or strategy == "epoch":
             recipe.set("eval.per_epoch", per_epoch or 1)
         elif every >= 1:

@@ -36,6 +36,7 @@ _FILE_TYPES = ("json", "csv", "parquet", "arrow", "text")
 _ENDINGS = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".gz", ".zst")
 _ADAPTER_KEYS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_target_linear")
 _ADAPTER_KEYS_OF_PEFT = ("lora_target_parameters", "lora_modules_to_save", "peft_use_rslora")
+_TEMPLATE_KEYS = ("chat_template", "chat_template_jinja")
 _USUAL_IN_A_DATASET = {
     "roles_to_train": ["assistant"],
     "train_on_eos": "turn",
@@ -58,6 +59,9 @@ def convert(settings: Settings, batch: Batch, recipe: Recipe) -> None:
     arguments.convert(settings, recipe)
     if recipe.groups["schedule"] == "cosine":
         arguments.min_lr_ratio(settings.number("cosine_min_lr_ratio"), recipe)
+    if settings.number("warmup_steps") == 0:  # Here it wins over a ratio.
+        recipe.values.pop("schedule.warmup_ratio", None)
+        recipe.set("schedule.warmup_steps", 0)
     if "schedule.warmup_ratio" in recipe.values and not ("warmup_ratio" in settings or "warmup_steps" in settings):
         recipe.differs("warmup_ratio", "Axolotl's default, 3% of the run, is not limited to 100 updates here")
     _precision(settings, recipe)
@@ -143,8 +147,7 @@ def _data(settings: Settings, entries: list[Settings], recipe: Recipe) -> None:
     if settings.flag("train_on_inputs") and recipe.base == "sft":
         recipe.set("data.train_on", "all")
     recipe.carry(settings.mapping, "chat_template_kwargs")
-    for owner in (settings, *entries, *tested):
-        _template(owner, recipe)
+    _templates(settings, [*entries, *tested], recipe)
     for entry in (*entries, *tested):
         _prompt(entry, recipe)
 
@@ -204,7 +207,8 @@ def _text_field(entry: Settings, recipe: Recipe) -> str | None:
         value = entry.get(key)
         groups = value.values() if isinstance(value, dict) else [value]
         names = [name for group in groups for name in (group if isinstance(group, list) else [group]) if name]
-        if not datasets.are_usual_in_turns(names):
+        swaps_roles = key == "roles" and isinstance(value, dict) and not datasets.keeps_roles(value)
+        if swaps_roles or not datasets.are_usual_in_turns(names):
             recipe.differs(entry.name(key), "gacc knows only the usual names of roles and of a turn's fields")
     if recipe.base == "hf":
         entry.skip("type")
@@ -214,15 +218,37 @@ def _text_field(entry: Settings, recipe: Recipe) -> str | None:
     return None if field in datasets.CONVERSATION_FIELDS else field
 
 
+def _templates(settings: Settings, entries: list[Settings], recipe: Recipe) -> None:
+    """A dataset's template comes before the config's. A run here has one, so it takes that of the first dataset."""
+    settings.skip(*_TEMPLATE_KEYS)
+    owners = [entry if any(key in entry for key in _TEMPLATE_KEYS) else settings for entry in entries]
+    first, *others = owners or [settings]
+    _template(first, recipe)
+    for owner in others:
+        if _template_of(owner) != _template_of(first):
+            recipe.differs(owner.name("chat_template"), "every dataset is written with the template of the first")
+
+
+def _template_of(owner: Settings) -> tuple[str, str | None]:
+    return owner.text("chat_template") or "tokenizer_default", owner.text("chat_template_jinja")
+
+
 def _template(owner: Settings, recipe: Recipe) -> None:
-    name = owner.text("chat_template") or "tokenizer_default"
-    if jinja := owner.text("chat_template_jinja"):
+    name, jinja = _template_of(owner)
+    key = owner.name("chat_template")
+    fallback = name.removeprefix("tokenizer_default_fallback_")
+    if jinja:
         if "{" in jinja:
             recipe.differs(owner.name("chat_template_jinja"), "save it as a file, and set data.chat_template to that")
         else:
             recipe.set("data.chat_template", str(datasets.locate(jinja, owner.path) or jinja))
+    elif fallback != name and datasets.seems_to_chat(recipe.values["model.pretrained"]):
+        recipe.differs(key, "the model's own chat template is used. If it has none, set data.chat_template=chatml")
+    elif fallback != name:
+        recipe.set("data.chat_template", "chatml")
+        recipe.differs(key, "chatml is used. If the model has a template of its own, set data.chat_template=null")
     elif name != "tokenizer_default":
-        datasets.own_template(name.removeprefix("tokenizer_default_fallback_"), owner.name("chat_template"), recipe)
+        datasets.own_template(name, key, recipe)
 
 
 def _prompt(entry: Settings, recipe: Recipe) -> None:
@@ -255,6 +281,8 @@ def _adapter(settings: Settings, recipe: Recipe) -> None:
         _new_adapter(settings, recipe)
     if is_4_bit:
         recipe.set("lora.quantize", "nf4")
+    if is_4_bit and kind == "lora":
+        recipe.differs("load_in_4bit", "the base is held in NF4, which Axolotl does only for adapter: qlora")
     adapters.lora_plus(settings, recipe)
 
 
@@ -262,7 +290,8 @@ def _new_adapter(settings: Settings, recipe: Recipe) -> None:
     if "lora_r" not in settings:
         raise settings.invalid("lora_r", "a whole number >= 1, since adapter is set")
     recipe.carry(settings.count, "lora_r")
-    recipe.carry(settings.number, "lora_alpha", "lora_dropout")
+    recipe.carry(settings.number, "lora_alpha")
+    adapters.dropout(settings, recipe)
     recipe.carry(settings.flag, "peft_use_rslora")
     names = settings.names("lora_target_modules") + settings.names("lora_target_parameters")
     if settings.flag("lora_target_linear"):

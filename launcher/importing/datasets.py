@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
 """The fields in which gacc finds a conversation by itself."""
 _TURN_NAMES = {"role", "from", "content", "value", "system", "user", "human", "assistant", "gpt", "model", "tool"}
 _TURN_NAMES |= {"observation", "function_call"}
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Dataset:
     path: str
     text_field: str | None = None
     weight: float | str = "size"
+    ignored: Sequence[str] = ()
+    """Fields that the other trainer does not read."""
 
 
 def locate(name: str, config: Path) -> Path | None:
@@ -44,6 +47,15 @@ def are_usual_in_turns(names: Sequence[object]) -> bool:
     return all(str(name) in _TURN_NAMES for name in names)
 
 
+def keeps_roles(names_by_role: Mapping[str, object]) -> bool:
+    """Whether each name means the role to gacc that it means in the config."""
+    for role, names in names_by_role.items():
+        for name in names if isinstance(names, list) else [names]:
+            if name and _ROLES.get(str(name), name) != role:
+                return False
+    return True
+
+
 def write(datasets: Sequence[Dataset], key: str, recipe: Recipe) -> None:
     """Several datasets are concatenated there, so here each has the share that its size gives it."""
     if not datasets:
@@ -51,6 +63,7 @@ def write(datasets: Sequence[Dataset], key: str, recipe: Recipe) -> None:
     elif len(datasets) == 1:
         recipe.set("data.path", datasets[0].path)
         recipe.set("data.text_field", datasets[0].text_field)
+        recipe.set("data.ignore_fields", list(datasets[0].ignored))
     else:
         names: list[str] = []
         for number, dataset in enumerate(datasets, start=1):
@@ -58,6 +71,7 @@ def write(datasets: Sequence[Dataset], key: str, recipe: Recipe) -> None:
             names.append(f"{name}_{number}" if name in names or not name else name)
             recipe.set(f"data.mix.{names[-1]}.path", dataset.path)
             recipe.set(f"data.mix.{names[-1]}.text_field", dataset.text_field)
+            recipe.set(f"data.mix.{names[-1]}.ignore_fields", list(dataset.ignored))
             recipe.set(f"data.mix.{names[-1]}.weight", dataset.weight)
 
 
@@ -71,6 +85,9 @@ def write_evaluation(datasets: Sequence[Dataset], settings: Settings, recipe: Re
             recipe.set("data.holdout", 0)
         if len(datasets) > 1:
             recipe.differs(settings.name("eval_dataset"), f"only {datasets[0].name} is evaluated")
+        if datasets[0].text_field != recipe.values.get("data.text_field"):
+            field = recipe.values.get("data.text_field", "text" if recipe.base == "hf" else "messages")
+            recipe.differs(settings.name("eval_dataset"), f"in {datasets[0].name}, rename the text's field to {field}")
         return
     if held_out >= 1 and sources:
         recipe.differs(settings.name("val_size"), "each dataset gives an equal part of the held-out rows")
@@ -89,13 +106,13 @@ def own_template(name: str, key: str, recipe: Recipe) -> None:
 
 def plain_prompt(name: str, key: str, recipe: Recipe) -> None:
     """For a prompt format such as Alpaca's, which needs no chat template and so is often used on a base model."""
-    if "data.chat_template" not in recipe.values and not _seems_to_chat(recipe.values["model.pretrained"]):
+    if "data.chat_template" not in recipe.values and not seems_to_chat(recipe.values["model.pretrained"]):
         recipe.set("data.chat_template", "chatml")
     template = recipe.values.get("data.chat_template", "the model's own chat template")
     recipe.differs(key, f"rows are written with {template}, and not as {name} prompts")
 
 
-def _seems_to_chat(model: str) -> bool:
+def seems_to_chat(model: str) -> bool:
     folder = expanded(model)
     if not os.path.isdir(folder):  # noqa: PTH112  (pathlib raises where access is denied)
         return re.search(r"instruct|chat|-it\b", model, re.IGNORECASE) is not None

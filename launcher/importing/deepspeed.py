@@ -39,6 +39,7 @@ def _optimizer(optimizer: Settings, recipe: Recipe) -> None:
         recipe.differs(optimizer.name("type"), f"AdamW takes the place of {name}")
     params = optimizer.section("params")
     recipe.set("optimizer.lr", params.number("lr"))
+    arguments.min_lr_ratio(recipe.min_lr_ratio, recipe)
     recipe.values.setdefault("optimizer.weight_decay", 0)
     recipe.carry(params.number, "weight_decay")
     if choice == "sgd":

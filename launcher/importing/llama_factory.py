@@ -29,6 +29,10 @@ _DEFAULTS = arguments.DEFAULTS | {
 _STAGES = {"sft": "sft", "pt": "hf", "dpo": "dpo", "kto": "kto"}
 _LOSSES = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
 _PLAIN_TEMPLATES = ("default", "alpaca", "vicuna", "empty")
+_SWITCHED_TEMPLATES = ("qwen3", "qwen3_5", "qwen3_6", "gemma4", "gemma4n", "glm4_moe", "glm4_5v", "glm4_7")
+"""Those of models whose own template has `enable_thinking`."""
+_OPTIONAL_COLUMNS = ("system", "history", "tools")
+"""gacc reads these wherever a row has them, and LLaMA-Factory only if `columns` names them."""
 _ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", "additional_target", "use_rslora")
 _TAGS = ("role_tag", "content_tag", "user_tag", "assistant_tag", "observation_tag", "function_tag", "system_tag")
 _USUAL_COLUMNS = {
@@ -128,10 +132,18 @@ def _data(settings: Settings, dataset_info: Path | None, recipe: Recipe) -> None
     elif template:
         datasets.own_template(template, "template", recipe)
     if "enable_thinking" in settings:
-        recipe.set("data.template_args.enable_thinking", settings.flag("enable_thinking"))
+        _thinking(settings.flag("enable_thinking"), template, recipe)
     for key, trained_tokens in {"train_on_prompt": "all", "mask_history": "last"}.items():
         if settings.flag(key) and recipe.base == "sft":
             recipe.set("data.train_on", trained_tokens)
+
+
+def _thinking(is_enabled: bool, template: str | None, recipe: Recipe) -> None:
+    """The web UI writes the key for every model, and gacc refuses a variable that the template does not read."""
+    if template in _SWITCHED_TEMPLATES:
+        recipe.set("data.template_args.enable_thinking", is_enabled)
+    elif not is_enabled:
+        recipe.differs("enable_thinking", "any reasoning in the data is trained")
 
 
 def _interleave(settings: Settings, trained: list[Dataset], recipe: Recipe) -> None:
@@ -160,6 +172,8 @@ def _dataset(
     entry = settings.adopt(entries.section(name))
     entry.skip("formatting", "ranking", "ms_hub_url", "om_hub_url")  # gacc tells the format from the fields.
     field = _text_field(entry, recipe)
+    columns = entry.mapping("columns").values()
+    unread = [] if recipe.base == "hf" else [column for column in _OPTIONAL_COLUMNS if column not in columns]
     split = entry.text("split") or default_split
     most = settings.count("max_samples")
     if hub_name := entry.text("hf_hub_url"):
@@ -168,7 +182,7 @@ def _dataset(
             split = f"{split or 'train'}[:{most}]"
         elif most:
             recipe.differs("max_samples", f"every row of {split} is used")
-        return Dataset(name, datasets.on_hub(hub_name, entry.text("subset"), split), field)
+        return Dataset(name, datasets.on_hub(hub_name, entry.text("subset"), split), field, ignored=unread)
 
     file = entry.text("file_name")
     if file is None:
@@ -176,13 +190,15 @@ def _dataset(
     if most or "[" in (split or ""):
         recipe.differs("max_samples" if most else entry.name("split"), "every row of a local file is used")
     places = [entry.path.parent / file, Path(folder, file)]
-    return Dataset(name, str(next(filter(os.path.exists, places), places[0])), field)
+    return Dataset(name, str(next(filter(os.path.exists, places), places[0])), field, ignored=unread)
 
 
 def _text_field(entry: Settings, recipe: Recipe) -> str | None:
     """The field that gacc must be told of. Notes the columns and tags that it would not find."""
     tags = entry.section("tags")
-    if not datasets.are_usual_in_turns([tags.text(tag) for tag in _TAGS if tag in tags]):
+    roles = {role: [tags.text(f"{role}_tag")] for role in ("user", "assistant", "system") if f"{role}_tag" in tags}
+    are_usual = datasets.are_usual_in_turns([tags.text(tag) for tag in _TAGS if tag in tags])
+    if not (are_usual and datasets.keeps_roles(roles)):
         recipe.differs(entry.name("tags"), "gacc knows only the usual names of roles and of a turn's fields")
     columns = entry.section("columns")
     if recipe.base == "hf":
@@ -216,7 +232,7 @@ def _adapter(settings: Settings, recipe: Recipe) -> None:
             recipe.differs("adapter_name_or_path", "it is left out. Merge it, and set model.pretrained to the result")
         recipe.carry(settings.count, "lora_rank")
         recipe.set("lora.alpha", settings.number("lora_alpha") or 2 * recipe.values["lora.rank"])
-        recipe.carry(settings.number, "lora_dropout")
+        adapters.dropout(settings, recipe)
         recipe.carry(settings.flag, "use_rslora")
         adapters.targets(settings.names("lora_target"), "lora_target", recipe)
         recipe.carry(settings.names, "additional_target")

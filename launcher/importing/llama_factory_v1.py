@@ -80,7 +80,8 @@ def _adapter(settings: Settings, recipe: Recipe) -> None:
             recipe.differs(peft.name("name"), f"gacc has no {kind}, so all the weights train")
         return
     recipe.set("lora.rank", peft.count("r"))
-    recipe.carry(peft.number, "lora_alpha", "lora_dropout")
+    recipe.carry(peft.number, "lora_alpha")
+    adapters.dropout(peft, recipe)
     recipe.carry(peft.flag, "use_rslora")
     adapters.targets(peft.names("target_modules"), peft.name("target_modules"), recipe)
     recipe.carry(peft.names, "modules_to_save")

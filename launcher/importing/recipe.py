@@ -23,6 +23,8 @@ class Recipe:
         """The choice for each config group."""
         self.values: dict[str, Any] = {}
         """By dotted key."""
+        self.min_lr_ratio: float | None = None
+        """The share of the peak rate that `schedule.min_lr` is, if the config says it that way."""
         self.batch = ""
         """How the batch size comes about."""
         self.differences: dict[str, str] = {}

@@ -16,6 +16,7 @@ from gacc.launcher.report.records import Row
 from gacc.launcher.task import Batch
 from gacc.launcher.task.abilities import Generates, PredictsTokens, supports
 from gacc.launcher.task.writing import TriesCache
+from gacc.launcher.training.writer import without_cudnn
 
 
 def check(job: Job) -> None:
@@ -69,6 +70,6 @@ def sample(job: Job, most: int | None = None) -> list[Row]:
     job.state.synchronize()
     seed_generators(order.seed_of(job.config.seed), job.world.device)
     # Each step has another length, which is not worth a compilation.
-    with evaluating(job.root), torch.compiler.set_stance("force_eager"):
+    with evaluating(job.root), torch.compiler.set_stance("force_eager"), without_cudnn():
         texts = task.generate(prompts, most, predict)
     return [{"prompt": prompt, "text": text} for prompt, text in zip(prompts, texts, strict=True)]

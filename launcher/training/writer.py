@@ -1,10 +1,12 @@
 """A trained model that writes text, and how it chooses each token."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.task import Batch, Task
@@ -44,6 +46,11 @@ def require_able(task: Task, command: str, decoding: Decoding, needs_turns: str 
         )
 
 
+def without_cudnn() -> AbstractContextManager[object]:
+    """On recent GPUs torch prefers cuDNN's attention, which makes a new plan for each length of the keys."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 class Writer:
     def __init__(self, model: TrainedModel, decoding: Decoding) -> None:
         self._root = model.root
@@ -66,7 +73,7 @@ class Writer:
 
     @torch.inference_mode()
     def _predict(self, batch: Batch) -> list[int]:
-        with fused.using(self._layers):
+        with fused.using(self._layers), without_cudnn():
             if self._decoding.temperature:
                 tokens = draw(self._root(batch, "next_logits"), self._decoding, self._generator)
             else:

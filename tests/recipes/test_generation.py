@@ -4,8 +4,10 @@ import io
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 
 transformers = pytest.importorskip("transformers")
@@ -119,6 +121,29 @@ def test_every_layout_continues_prompts_with_a_cache(tmp_path):
         for (run, _), outcome in zip(runs, go_each(2, runs, forbid_whole_rows), strict=True):
             assert not isinstance(outcome, Exception), outcome
             assert texts_of((run / "samples.jsonl").read_text()) == expected, run.name
+
+
+def test_a_student_of_a_mix_writes_and_exports_without_its_teacher(tmp_path):
+    source = jobs.write(tmp_path / "model")
+    teacher = shutil.copytree(source, tmp_path / "teacher")
+    mix = {name: {"path": str(source / f"{name}.jsonl"), "weight": "size"} for name in ("train", "eval")}
+    keys = jobs.keys_of(source, path=None, eval_path=None, mix=mix, holdout=0) | SHORT
+    run = train(
+        tmp_path / "run", keys | {"task._target_": "gacc.recipes.distill.distill", "task.teacher": str(teacher)}
+    )
+    shutil.rmtree(teacher)
+    card = (families.export(run, "merged") / "README.md").read_text()
+    assert "`train.jsonl` (17 samples, 81% of the mix)" in card
+    assert_writes_as_the_export(run)
+
+
+def test_new_text_is_decoded_from_the_start_of_a_character():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    corpus = SimpleNamespace(tokenizer=SimpleNamespace(backend=backend))
+    lead = generation.Generator(corpus, None, (), None, False)._lead(list(("ሰ" * 20).encode()))
+    assert backend.decode(lead) == "ሰ" * 6
 
 
 def test_a_gpt_goes_on_past_its_last_position_with_its_last_tokens(tmp_path):

@@ -114,21 +114,24 @@ def _introduction(settings: Settings, export: Path, is_adapter: bool) -> list[st
 def _sources(settings: Settings, name: str) -> list[str]:
     """The keys called `name` that are set, in `data` and in those sources of its mix that are read."""
     found = [key for key, value in settings.values.items() if value and re.fullmatch(rf"data\.(mix\..+\.)?{name}", key)]
-    return [key for key in found if name != "path" or _weight(settings, key)]
+    return [key for key in found if name != "path" or settings.values.get(key.removesuffix("path") + "weight", 1)]
 
 
-def _weight(settings: Settings, path_key: str) -> float:
-    return float(settings.values.get(path_key.removesuffix("path") + "weight", 1))
+def _in_mix(path_key: str, manifest: Manifest) -> str:
+    """A source's size and its share of the updates' samples, as far as the checkpoint has them."""
+    name = path_key.removeprefix("data.mix.").removesuffix(".path")
+    mix = manifest.states.get("mix", {})
+    weights = {source["name"]: source["weight"] for source in mix.get("sources", ())}
+    if name not in weights:
+        return ""
+    size = f"{mix['sizes'][name]:,} samples, " if "sizes" in mix else ""
+    return f" ({size}{100 * weights[name] / sum(weights.values()):.3g}% of the mix)"
 
 
 def _data(settings: Settings, manifest: Manifest) -> list[str]:
     has_paths = "data.path" in settings.values
     trained = _sources(settings, "path")
-    total = sum(_weight(settings, key) for key in trained)
-    sources = []
-    for key in trained:
-        share = f" ({100 * _weight(settings, key) / total:.3g}%)" if len(trained) > 1 else ""
-        sources.append(_code(settings.shown(key)) + share)
+    sources = [_code(settings.shown(key)) + _in_mix(key, manifest) for key in trained]
     unnamed = "gacc's demo text" if settings.is_shipped else "The task's own"
     rows: list[Row] = [("Training", ", ".join(sources) or unnamed, _count(manifest.data))]
 
@@ -157,7 +160,8 @@ def _settings(settings: Settings, manifest: Manifest) -> list[str]:
         if settings.shown(key) not in (None, HIDDEN):
             rows.append((title, _code(settings.shown(key))))
     if manifest.lora is not None:
-        rows.append(("LoRA", f"rank {manifest.lora.rank}, alpha {manifest.lora.alpha:g}"))
+        kind = "rsLoRA" if manifest.lora.rslora else "LoRA"
+        rows.append((kind, f"rank {manifest.lora.rank}, alpha {manifest.lora.alpha:g}"))
     return ["## Settings", _table(("Setting", "Value"), rows)]
 
 

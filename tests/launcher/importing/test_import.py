@@ -39,6 +39,7 @@ def folder(tmp_path, monkeypatch):
     Path("data").mkdir()
     Path("data/dataset_info.json").write_text(json.dumps(INFO))
     Path("zero.json").write_text(json.dumps(ZERO, indent="\t"))
+    Path("rate.json").write_text(json.dumps({"optimizer": {"type": "AdamW", "params": {"lr": 1e-5}}}))
     return tmp_path
 
 
@@ -121,7 +122,40 @@ def named(done):
             {"dataset": "chats,talks", "eval_dataset": "talks", "eval_steps": 7, "adapter_name_or_path": "org/lora"},
             {"data.eval_path": "hf:org/talks:en@train", "data.holdout": 0, "eval.every": 7}
             | {"model.pretrained": "org/tiny", "model.adapter": "org/lora", "lora.rank": None},
+            {"eval_dataset"},
+        ),
+        (
+            AXOLOTL,
+            {"rl": "dpo", "adapter": "lora", "load_in_4bit": True, "lora_r": 4, "lora_target_linear": True}
+            | {"lora_dropout": 0.05, "warmup_steps": 0, "warmup_ratio": 0.1, "val_set_size": 0.1, "eval_steps": 5}
+            | {"eval_strategy": False, "chat_template": "tokenizer_default_fallback_chatml"},
+            {"lora.dropout": 0, "schedule.warmup_ratio": None, "eval.every": None, "data.chat_template": None},
+            {"load_in_4bit", "chat_template"},
+        ),
+        (
+            AXOLOTL,
+            {"chat_template": "chatml", "cosine_min_lr_ratio": 0.1, "deepspeed": "rate.json"}
+            | {"test_datasets": [{"path": "c.json", "type": "chat_template", "field_messages": "dialog"}]}
+            | {
+                "datasets": [
+                    {"path": "a.json", "type": "chat_template", "chat_template": "tokenizer_default"},
+                    {"path": "b.json", "type": "chat_template", "roles": {"user": ["gpt"], "assistant": ["human"]}},
+                ]
+            },
+            {"data.chat_template": None, "optimizer.lr": 1e-5, "schedule.min_lr": 1e-6},
+            {"chat_template", "datasets[1].roles", "test_datasets"},
+        ),
+        (
+            FACTORY,
+            {"template": "chatml", "enable_thinking": True, "stage": "kto", "lora_dropout": 0.1},
+            {"data.ignore_fields": ["system", "history", "tools"], "lora.dropout": 0},
             set(),
+        ),
+        (
+            FACTORY,
+            {"template": "qwen3", "enable_thinking": False},
+            {"data.template_args.enable_thinking": False},
+            {"template"},
         ),
         (
             "model: org/tiny\ntrain_dataset: org/talks\npeft_config: {name: lora}\nglobal_batch_size: 4\n",
@@ -137,6 +171,7 @@ def test_the_recipe_has_their_values_and_defaults_and_the_rest_is_named(text, ch
     config = composed(done)
     assert {key: config[key] for key in wanted} == wanted
     assert named(done) == names
+    assert "enable_thinking: true" not in done.out
 
 
 def test_deepspeed_alone_goes_on_top_of_any_recipe():

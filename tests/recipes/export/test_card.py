@@ -155,7 +155,7 @@ def test_a_users_text_stays_text():
 @pytest.mark.parametrize(
     ("run", "expected"),
     [
-        ("recipes/rules-2/run", "| Training | `a` (50%), `b.jsonl` (50%) | 74 |"),
+        ("recipes/rules-2/run", "| Training | `a` (50% of the mix), `b.jsonl` (50% of the mix) | 74 |"),
         ("launcher/checkpoint/format-1", "| Training | The task's own | 5 |"),
     ],
 )
