@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from gacc.launcher.io import progress
+
 
 def expanded(path: str | Path) -> Path:
     """Expands `~`. As in a shell, `~name` stays as it is when there is no such user, where pathlib would raise."""
@@ -42,7 +44,8 @@ def file_lock(path: Path, on_busy: Callable[[], object]) -> Iterator[bool]:
         lock.acquire(blocking=False)
     except Timeout:
         on_busy()
-        lock.acquire()
+        with progress.hidden():
+            lock.acquire()
     except OSError:
         pass
     try:

@@ -1,57 +1,136 @@
-"""Progress through some work: a bar on a terminal, elsewhere a line now and then. Quick work shows nothing."""
+"""Showing slow work: on a terminal a line that is erased afterwards, elsewhere a plain line now and then."""
 
+import contextlib
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 
-from rich.console import Console
-from rich.control import Control
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.segment import ControlType
-
-from gacc.launcher.io.streams import echo_stderr
-from gacc.launcher.io.text import printable
+from gacc.launcher.io import footer, streams, text
 
 REDRAW_SECONDS = 0.25
 LINE_SECONDS = 10.0
+_BAR_WIDTH = 24
 
 
-class _Meter:
-    def __init__(self, title: str, total: int) -> None:
-        self._title = printable(title)
-        self._total = max(total, 1)
-        self._done = 0
-        console = Console(file=sys.stderr, force_terminal=sys.stderr.isatty())
-        self._is_live = console.is_terminal and not console.is_dumb_terminal
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-        # No refresh thread: loader workers fork from this process.
-        self._bar = Progress(*columns, TimeRemainingColumn(), console=console, auto_refresh=False, transient=True)
-        self._task = self._bar.add_task(self._title, total=self._total)
-        self._interval = REDRAW_SECONDS if self._is_live else LINE_SECONDS
-        self._shown = time.monotonic()
+@dataclass(eq=False)
+class _Work:
+    title: str
+    """Empty to show nothing."""
+    total: int | None = None
+    done: int = 0
+    started: float = field(default_factory=time.monotonic)
 
-    def advance(self, amount: int) -> None:
-        self._done += amount
-        now = time.monotonic()
-        if now - self._shown < self._interval:
-            return
-        self._shown = now
-        if self._is_live:
-            if not self._bar.live.is_started:  # The run's own bar may be on this line.
-                self._bar.console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
-            self._bar.start()
-            self._bar.console.show_cursor(True)  # A rank that is killed could not bring it back.
-            self._bar.update(self._task, completed=self._done, refresh=True)
+    def line(self, width: int, encoding: str) -> str:
+        seconds = time.monotonic() - self.started
+        if self.total is None:
+            figures = f"... {text.duration(seconds)}" if seconds >= 1 else "..."
         else:
-            echo_stderr(f"gacc: {self._title}: {self._done / self._total:.0%}")
+            share = min(self.done / self.total, 1)
+            figures = f" {text.bar(share, min(_BAR_WIDTH, width // 4), encoding)} {share:.0%}"
+            if share:
+                figures += f"  {text.duration(seconds * (1 - share) / share)} left"
+        return text.printable(text.one_line(self.title), encoding)[: max(width - len(figures), 1)] + figures
 
-    def close(self) -> None:
-        if self._is_live:
-            self._bar.stop()
+
+_open: list[_Work] = []
+"""The work under way in this process. The innermost is shown."""
+_said: set[str] = set()
+_is_silent = False
 
 
-@contextmanager
+@contextlib.contextmanager
+def phase(title: str) -> Iterator[None]:
+    """Names slow work of unknown length, as in `with phase("Reading the weights"):`. It is a decorator too.
+
+    A terminal shows the title at once, with a clock. Elsewhere it is printed once, if the work takes long. Both go to
+    standard error. Phases nest, and anything may be printed meanwhile.
+    """
+    with contextlib.nullcontext() if _is_silent else _shown(_Work(title)):
+        yield
+
+
+@contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    with closing(_Meter(title, total)) as meter:
-        yield meter.advance
+    """A phase with a bar, which any rank shows. Yields the call that advances it."""
+    work = _Work(title, max(total, 1))
+    reported = work.started
+
+    def advance(amount: int) -> None:
+        nonlocal reported
+        work.done += amount
+        is_live = footer.is_live(sys.stderr)
+        if time.monotonic() - reported < (REDRAW_SECONDS if is_live else LINE_SECONDS):
+            return
+        reported = time.monotonic()
+        if is_live:
+            _draw()
+        else:
+            streams.echo_stderr(f"gacc: {title}: {work.done / max(total, 1):.0%}")
+
+    with _shown(work):
+        yield advance
+
+
+def hidden() -> contextlib.AbstractContextManager[None]:
+    """Shows nothing meanwhile, so that the line is free for the process that this one waits for."""
+    return _shown(_Work(""))
+
+
+@contextlib.contextmanager
+def silenced(is_silent: bool) -> Iterator[None]:
+    """Leaves the phases to another rank, whose lines this one erases before it prints."""
+    global _is_silent
+    before = _is_silent
+    _is_silent = is_silent
+    try:
+        with streams.watched(), footer.shared(is_silent):
+            yield
+    finally:
+        _is_silent = before
+
+
+@contextlib.contextmanager
+def _shown(work: _Work) -> Iterator[None]:
+    ended = threading.Event()
+    clock = threading.Thread(target=_keep_time, args=(work, ended), name="gacc-phase", daemon=True)
+    with streams.watched():
+        _open.append(work)
+        try:
+            _draw()
+            clock.start()
+            yield
+        finally:
+            ended.set()
+            if clock.is_alive():
+                clock.join()
+            _open[:] = [each for each in _open if each is not work]
+            _draw()
+
+
+def _keep_time(work: _Work, ended: threading.Event) -> None:
+    seconds = 0.0
+    while not ended.wait(REDRAW_SECONDS):
+        if _open[-1:] != [work]:
+            continue
+        seconds += REDRAW_SECONDS
+        if footer.is_live(sys.stderr):
+            _draw()
+        elif work.title and work.total is None and seconds > LINE_SECONDS and work.title not in _said:
+            _said.add(work.title)
+            with footer.still():
+                streams.echo_stderr(f"gacc: {work.title}...")
+
+
+def _draw() -> None:
+    if not footer.is_live(sys.stderr):
+        return
+    terminal = streams.unwatched(sys.stderr)
+    with footer.still():
+        lines = [work.line(footer.width(terminal), terminal.encoding or "utf-8") for work in _open[-1:] if work.title]
+        footer.show("phase", lines, terminal)
+
+
+os.register_at_fork(after_in_child=_open.clear)

@@ -4,9 +4,11 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
+from gacc.launcher.io import footer
 from gacc.launcher.io.text import printable
 
 
@@ -27,6 +29,48 @@ def discard(stream: TextIO) -> None:
     """Sends all further output nowhere. Python would otherwise fail to flush it on exit, and end with status 120."""
     with Path(os.devnull).open("wb") as null, contextlib.suppress(OSError):
         os.dup2(null.fileno(), stream.fileno())
+
+
+class _Watched:
+    """A stream whose text stays clear of the terminal's footer."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unwatched = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unwatched, name)
+
+    def write(self, text: str) -> int:
+        if not text:
+            return self.unwatched.write(text)
+        with footer.lifted(self.unwatched, text):
+            return self.unwatched.write(text)
+
+
+def watch(stream: TextIO) -> TextIO:
+    return stream if isinstance(stream, _Watched) else cast(TextIO, _Watched(stream))
+
+
+def unwatched(stream: TextIO) -> TextIO:
+    return stream.unwatched if isinstance(stream, _Watched) else stream
+
+
+_is_watching = False
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[None]:
+    """Watches all that Python prints meanwhile, whether gacc, a library or the user's code prints it."""
+    global _is_watching
+    if _is_watching or None in (sys.stdout, sys.stderr):
+        yield
+        return
+    _is_watching = True
+    try:
+        with contextlib.redirect_stdout(watch(sys.stdout)), contextlib.redirect_stderr(watch(sys.stderr)):
+            yield
+    finally:
+        _is_watching = False
 
 
 class _StderrHandler(logging.Handler):

@@ -40,6 +40,11 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{whole:02}" if hours else f"{minutes}:{whole:02}"
 
 
+def bar(share: float, width: int, encoding: str) -> str:
+    done, left = "━─" if encoding.lower().startswith("utf") else "#-"
+    return (done * int(share * width)).ljust(width, left)
+
+
 def scores(values: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {number(value)}" for name, value in values.items())
 
