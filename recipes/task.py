@@ -108,6 +108,14 @@ class TextTask:
         return self.objective.pads(self._context)
 
     @trait
+    def continues_text(self) -> bool:
+        return self.objective.style == "causal"
+
+    @trait
+    def converses(self) -> bool:
+        return self.continues_text and self.objective.ragged
+
+    @trait
     def has_parts(self) -> bool:
         return self.objective.ragged
 

@@ -308,6 +308,10 @@ class Traits:
     """The model and the loss take every dropout mask from gacc, so torch's dropout calls need no watching."""
     replayable: bool = False
     """The model and the loss decide and draw nothing on the host, so a CUDA graph may replay them."""
+    continues_text: bool = False
+    """`gacc generate` can run the model."""
+    converses: bool = False
+    """The model learns from conversations, so `gacc chat` suits it."""
     exports_model_folder: bool = False
     """`export` writes a `transformers` folder, and reads `state` a tensor at a time."""
 
