@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import file_lock, write_atomically
+from gacc.launcher.io.progress import phase
 from gacc.launcher.io.text import first_line
 from gacc.recipes.hub import locations
 
@@ -234,7 +235,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)  # A download has no limit on its first wait.
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
-    return with_retries(download, name)
+    with phase(f"Downloading {name}"):
+        return with_retries(download, name)
 
 
 def with_retries(ask: Callable[[], T], name: str) -> T:
