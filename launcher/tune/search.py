@@ -1,5 +1,9 @@
-"""Searching one key at a time, within a time budget. The fastest setting is then timed again beside the first."""
+"""Searching one key at a time, within a time budget. The fastest setting is then timed again beside the first.
 
+Until a gain is confirmed the search goes on, so it uses the whole budget before it says that there is none.
+"""
+
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,6 +42,10 @@ class Trial:
     @property
     def timings(self) -> list[Timing]:
         return [result for result in self.results if isinstance(result, Timing)]
+
+    @property
+    def has_failed(self) -> bool:
+        return len(self.timings) < len(self.results)
 
     @property
     def seconds(self) -> float:
@@ -152,6 +160,61 @@ class Search:
                 best = self._climb(key, ladder, start, base, best)
                 if best is not start:
                     break  # This direction gained, so the opposite one would lose.
-        if best is base:
-            return Advice(base.setting, "Nothing that was measured is faster by more than the noise.")
-        return self._rematch(base, best)
+        if best is not base:
+            advice = self._rematch(base, best)
+            if self._settles(advice, base):
+                return advice
+        return self._use_the_rest(base)
+
+    def _settles(self, advice: Advice, base: Trial) -> bool:
+        """Whether a rematch ends the search: it was won, or the budget ended with it."""
+        return advice.setting != base.setting or self._left() <= 1
+
+    def _use_the_rest(self, base: Trial) -> Advice:
+        """Tries what the search passed over, and times every setting again, until one wins or the budget ends."""
+        while True:
+            self._estimate_noise(base)
+            rivals = [trial for trial in self.trials if trial is not base and not trial.has_failed]
+            leader = min(rivals, key=lambda trial: trial.seconds, default=base)
+            leads = leader.seconds * (1 + self.noise) < base.seconds
+            if leads and self._left() > FEWEST_ROUNDS * (base.cost + leader.cost):
+                advice = self._rematch(base, leader)
+                if self._settles(advice, base):
+                    return advice
+                continue
+            untried = self._untried(base)
+            if not untried and not rivals and self._left() > base.cost:
+                return Advice(base.setting, "No other setting runs here.")
+            trial = untried[0] if untried else min([base, *rivals], key=lambda each: (len(each.results), each.seconds))
+            if self._left() <= 1.2 * (trial.cost or base.cost):
+                return Advice(base.setting, self._why_none(leads))
+            self._run(trial, min(self._left(), _HUNG * max(self._first_cost, base.cost, trial.cost)))
+
+    def _untried(self, base: Trial) -> list[Trial]:
+        """Each ladder's next rung, unless a lower one has failed. The nearest to `base` come first."""
+        rungs: list[tuple[int, str, Setting]] = []
+        for key, axis in self._space.axes.items():
+            for ladder in axis(base.setting, base.timings[0]):
+                for height, rung in enumerate(ladder):
+                    setting = self._space.changes(base.setting | rung)
+                    tried = next((trial for trial in self.trials if trial.setting == setting), None)
+                    if tried is None:
+                        rungs.append((height, key, setting))
+                    if tried is None or not tried.timings:
+                        break
+        self.unfinished = list(dict.fromkeys(key for height, key, _ in rungs if height == 0))
+        return [Trial(setting) for _, _, setting in sorted(rungs, key=lambda rung: rung[0])]
+
+    def _estimate_noise(self, base: Trial) -> None:
+        """Lowers the noise as timings add up: to three standard errors of the ratio between two settings."""
+        repeated = [[math.log(timing.seconds) for timing in trial.timings] for trial in self.trials]
+        variances = [statistics.variance(times) for times in repeated if len(times) > 1]
+        if len(base.timings) > FEWEST_ROUNDS:
+            self.noise = max(LEAST_NOISE, 3 * math.sqrt(2 * statistics.mean(variances) / len(base.timings)))
+
+    def _why_none(self, one_leads: bool) -> str:
+        if one_leads:
+            return "The fastest setting could not be confirmed in time. Raise --budget."
+        if self.unfinished:
+            return "The budget ended before every key was tried. Raise --budget."
+        return "The budget is spent, and nothing is faster by more than the noise."

@@ -21,7 +21,7 @@ class Greedy(Line):
             time.sleep(1000)
         if self.how == "memory" and len(batch["x"]) == 8:
             os.kill(os.getpid(), signal.SIGKILL)
-        if self.how == "memory" and len(batch["x"]) == 4:
+        if self.how == "memory" and len(batch["x"]) in (1, 4):
             raise torch.OutOfMemoryError("planted")
         return super().loss(model, batch)
 """

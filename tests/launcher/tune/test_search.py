@@ -53,17 +53,37 @@ def test_gains_add_up_and_are_measured_again_in_turns():
     assert "groups.broadcast" not in machine.varied()
 
 
-def test_a_gain_within_the_noise_changes_nothing():
-    assert Machine(lambda s: 0.99 if s else 1.0).best() == {}
-    drift = itertools.cycle([1.0, 1.2])
-    assert Machine(lambda s: 0.95 if s else next(drift)).best() == {}
+def test_a_gain_within_the_noise_changes_nothing_once_the_budget_is_spent():
+    machine = Machine(lambda s: 0.99 if s else 1.0)
+    advice = machine.search.run()
+    assert advice.setting == {} and "nothing is faster" in advice.reason
+    assert 0 <= machine.left <= 6 and not machine.search.unfinished
+
+
+def test_more_timings_find_a_gain_that_the_first_noise_hid():
+    drift = itertools.chain([1.0, 1.2], itertools.repeat(1.0))
+
+    def speed(setting):
+        if not setting:
+            return next(drift)
+        return 0.9 if setting == {STAGE: 0} else 1.0
+
+    assert Machine(speed).best() == {STAGE: 0}
+
+
+def test_a_gain_beyond_a_slower_rung_is_found():
+    assert Machine(lambda s: {32: 1.1, 64: 0.8}.get(s.get(MICRO), 1.0)).best() == {MICRO: 64}
 
 
 def test_a_lucky_trial_loses_the_rematch():
     luck = iter([0.5])
     machine = Machine(lambda s: next(luck, 1.01) if s == {STAGE: 0} else 1.0)
-    advice = machine.search.run()
-    assert advice.setting == {} and "within the noise" in advice.reason
+    assert machine.best() == {} and machine.left <= 6
+
+
+def test_a_short_budget_does_not_claim_that_nothing_is_faster():
+    machine = Machine(lambda s: 1.0, budget=22)
+    assert "Raise --budget" in machine.search.run().reason and machine.left <= 6
 
 
 @pytest.mark.parametrize("mishap", ["out of memory", "timed out", "failed"])
@@ -125,7 +145,7 @@ def test_the_budget_is_kept_and_nothing_unconfirmed_is_advised(speed):
         best = machine.best()
         assert machine.left >= 0
         assert best == {} or machine.asked[-4:] == [{}, best] * 2
-        assert bool(best) == (budget >= 44), budget
+        assert bool(best) == (budget >= 36), budget
     machine = Machine(speed, 45)
     assert machine.best() and "groups.reduce" in machine.search.unfinished
 
