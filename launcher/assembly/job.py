@@ -45,6 +45,7 @@ from gacc.launcher.distributed.world import World
 from gacc.launcher.engine.changes import WeightChanges
 from gacc.launcher.engine.interface import Engine, Setup, fill_engine
 from gacc.launcher.engine.layout import EngineLayout
+from gacc.launcher.io.progress import phase
 from gacc.launcher.model import batch_norm, frozen_teacher, meta, placements
 from gacc.launcher.model.first_weights import FirstWeights, Start, WeightSource
 from gacc.launcher.model.modes import evaluating
@@ -92,6 +93,7 @@ class Job:
     """For each `parallel` axis, the number that its size must divide."""
 
 
+@phase("Building the model")
 def build_job(
     config: Config,
     world: World,
@@ -110,7 +112,8 @@ def build_job(
     """
     start = _Start(resumed, blank, base, saved, checkpoint)
     _prepare_rank(config, world)
-    plugins = phases.make_plugins(config, make_task, warns=world.rank == 0)
+    with phase("Loading the task"):
+        plugins = phases.make_plugins(config, make_task, warns=world.rank == 0)
     data = _read_data(config, plugins.task)
     model = _describe(config, world, plugins, data, start)
     updates = _size_updates(config, data, model, resumed)
@@ -154,6 +157,7 @@ class _Data:
     held_out: Sequence[Any] | None
 
 
+@phase("Reading the data")
 def _read_data(config: Config, task: Task) -> _Data:
     """Comes before the model is built, since the data may decide its shapes."""
     return _Data(training_samples(task, config), eval_samples(task))
@@ -318,6 +322,7 @@ def _allocate(optimizer: Optimizer, model: _Model, layout: _Layout, parked_bytes
     return _Storage(engine, runner, sources, offloaded_bytes, parked_bytes)
 
 
+@phase("Loading the weights")
 def _fill(model: _Model, storage: _Storage, base: Base | None) -> None:
     """Gives this rank's share its first weights, and sends them to the other ranks."""
     world = model.whole.mesh.world
@@ -355,6 +360,7 @@ def _allocate_optimizer_state(
     return _OptimizerState(backend, shard, ema)
 
 
+@phase("Checking the model")
 def _verify(model: _Model) -> None:
     """Lets the task check a model from a meta build, now that it has weights. In a pipeline a rank has one stage."""
     root = model.whole.root

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +14,8 @@ from gacc.launcher.cluster import slurm
 from gacc.launcher.cluster.placement import is_inherited
 from gacc.launcher.cluster.setback import Setback, attached
 from gacc.launcher.errors import GaccError, InputError
+from gacc.launcher.io import footer, log_file, run_folder
+from gacc.launcher.io.files import as_typed
 from gacc.launcher.io.streams import echo_stderr
 
 
@@ -44,6 +47,9 @@ class Failure:
         return replace(cls(**fields), setback=setback)
 
 
+INTERRUPTED = Failure(128 + signal.SIGINT, "interrupted")
+
+
 class RankFailed(GaccError):
     """A rank's failure, raised again in the process that reports it."""
 
@@ -67,30 +73,47 @@ class Stopped(GaccError):
         self.status = 128 + number
 
 
+_advisers: list[Callable[[Failure], str]] = []
+
+
+@contextlib.contextmanager
+def advising(adviser: Callable[[Failure], str]) -> Iterator[None]:
+    """Has a failure that is announced meanwhile end with what `adviser` says of it, if anything."""
+    _advisers.append(adviser)
+    try:
+        yield
+    finally:
+        _advisers.remove(adviser)
+
+
 def announce(failure: Failure) -> None:
     """Prints a failure, unless another process of the job on this machine does."""
     if not failure.message:
         return
-    if _is_first(failure):
-        echo_stderr(f"gacc: error: {failure.message}")
-    else:
+    if not _is_first(failure):
         time.sleep(0.5)  # torchrun ends all ranks when one exits: let the first finish printing.
+        return
+    lines = [f"gacc: error: {failure.message}", where_logged(failure), *(adviser(failure) for adviser in _advisers)]
+    with log_file.copying():
+        echo_stderr("\n".join(filter(None, lines)))
+
+
+def where_logged(failure: Failure) -> str:
+    """A line that names the run's log. Empty if there is none, or if bad input may yet take the folder back."""
+    run = log_file.run()
+    if run is None or (failure.status == InputError.status and not run_folder.checkpoints(run)):
+        return ""
+    return f"The log is {as_typed(run / run_folder.LOG)}"
 
 
 def end_now(failure: Failure) -> NoReturn:
     """Ends a rank that has no launcher of gacc's to do it, whatever its main thread is doing."""
     try:
-        show_cursor()
-        announce(failure)
+        with footer.still():
+            footer.close()
+            announce(failure)
     finally:
         os._exit(failure.status)
-
-
-def show_cursor() -> None:
-    """Restores the terminal's cursor, which rank 0 may have hidden when it was ended."""
-    with contextlib.suppress(OSError):
-        if os.isatty(1):
-            os.write(1, b"\x1b[?25h\n")
 
 
 def _is_first(failure: Failure) -> bool:

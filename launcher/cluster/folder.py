@@ -10,7 +10,7 @@ from gacc.launcher.config import load
 from gacc.launcher.config.plugins import record_modules
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import GaccError, InputError
-from gacc.launcher.io import run_files, run_folder, staging
+from gacc.launcher.io import log_file, run_files, run_folder, staging
 from gacc.launcher.io.files import expanded, write_atomically
 
 
@@ -136,4 +136,5 @@ def prepare(config: Config) -> Iterator[Config]:
                 load.write(config, path / run_folder.CONFIG)
         except OSError as error:
             raise InputError(f"Cannot write in {path}: {error.strerror}. Set another run.dir.") from None
+        log_file.begin(path)
         yield config

@@ -5,7 +5,6 @@ torch is imported only after every check that can do without it.
 
 import contextlib
 import gc
-import signal
 import sys
 from collections.abc import Callable, Set
 from functools import partial
@@ -13,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from gacc.launcher.cluster import folder, guest, machine, own_modules, rank_count, signals, slurm
-from gacc.launcher.cluster.failure import Failure, RankFailed, end_now
-from gacc.launcher.cluster.launchers import Launchers
+from gacc.launcher.cluster.failure import INTERRUPTED, Failure, RankFailed, end_now
+from gacc.launcher.cluster.launchers import Launchers, speaks_for_the_job
 from gacc.launcher.cluster.layouts import Layouts, noting_next_layout
 from gacc.launcher.cluster.placement import Placement, inherited_placement
 from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
+from gacc.launcher.io import log_file, progress
 from gacc.launcher.io.streams import echo_stderr, log_to_stderr
 
 if TYPE_CHECKING:
@@ -52,17 +52,14 @@ def launch(
     """
     machine.raise_file_limit()
     placement = inherited_placement()
-    if placement is not None:
-        rank_count.check_inherited(config, placement, given)
-        if writes:
-            work = partial(_under_torchrun, work, then)
-        try:
-            return _run_here(config, work, placement)
-        except Exception as error:
-            raise RankFailed(Failure.of(error, placement.rank)) from error
     step = slurm.step()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(progress.silenced(not speaks_for_the_job()))
+        if placement is not None:
+            rank_count.check_inherited(config, placement, given)
+            return _run_inherited(config, partial(_under_torchrun, work, then) if writes else work, placement)
         if step is not None:
+            machine.import_torch()
             from gacc.launcher.cluster.srun import tasks
 
             launchers: Launchers = stack.enter_context(tasks(step, config.run.dir, config.launch.timeout_s))
@@ -80,6 +77,13 @@ def launch(
         return result
 
 
+def _run_inherited(config: Config, work: Work[T], placement: Placement) -> T:
+    try:
+        return _run_here(config, work, placement)
+    except Exception as error:
+        raise RankFailed(Failure.of(error, placement.rank)) from error
+
+
 def _run_launcher(
     launchers: Launchers, config: Config, work: Work[T], placements: list[Placement], isolate: bool, writes: bool
 ) -> T:
@@ -88,9 +92,11 @@ def _run_launcher(
         if writes:
             path = launchers.from_first(lambda: stack.enter_context(folder.prepare(config)).run.dir)
             config = config.in_folder(Path(str(path)))
+            log_file.join(Path(str(path)), copies=launchers.is_first)
         layouts = Layouts(launchers, config, placements[0], refits=writes and config.launch.refit)
         if len(placements) == 1 and not isolate and not config.launch.max_restarts:
-            return _run_alone(layouts, work, placements[0])
+            with log_file.catching_faults():
+                return _run_alone(layouts, work, placements[0])
         return _supervise(launchers, layouts, work, placements)
 
 
@@ -165,16 +171,18 @@ def _free_memory(config: Config) -> None:
 def _run_here(config: Config, work: Work[T], placement: Placement) -> T:
     if guest.is_guest() and placement.size == 1:  # No other rank waits for it, so a stall need not end the process.
         return _run_rank(config, work, placement, lambda failure: echo_stderr(f"gacc: warning: {failure.message}"))
-    with signals.on_second_interrupt(partial(end_now, Failure(128 + signal.SIGINT, "interrupted"))):
+    with signals.on_second_interrupt(partial(end_now, INTERRUPTED)):
         return _run_rank(config, work, placement, end_now)
 
 
 def _run_rank(config: Config, work: Work[T], placement: Placement, end: Callable[[Failure], None]) -> T:
+    machine.import_torch()
     from gacc.launcher.cluster.join import join, leave
     from gacc.launcher.cluster.watchdog import watched
 
     log_to_stderr()
-    world = join(placement, config, _SLACK_S)
+    with progress.phase("Starting" if placement.size == 1 else f"Starting {placement.size} ranks"):
+        world = join(placement, config, _SLACK_S)
     with watched(world, config.launch.timeout_s, end):
         outcome = work(config, world)
         world.gather(None)  # No watchdog stops while a rank is still at work.
@@ -194,7 +202,8 @@ def _under_torchrun(work: Work[T], then: Callable[[T], None], config: Config, wo
         result = world.broadcast_object(result)
         if isinstance(result, InputError):
             raise result
-        with noting_next_layout(result, world) as fitted:
+        log_file.join(Path(str(result.run.dir)), copies=world.rank == 0)
+        with log_file.catching_faults(), noting_next_layout(result, world) as fitted:
             outcome = work(fitted, world)
     if world.rank == 0:
         then(outcome)

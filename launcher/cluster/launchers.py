@@ -3,11 +3,18 @@
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from gacc.launcher.cluster import signals
+from gacc.launcher.cluster import signals, slurm
 from gacc.launcher.cluster.failure import Failure
-from gacc.launcher.cluster.placement import Placement
+from gacc.launcher.cluster.placement import Placement, inherited_placement
 
 T = TypeVar("T")
+
+
+def speaks_for_the_job() -> bool:
+    """Whether this command is the one that prints, of those that srun or torchrun has started."""
+    placement = inherited_placement()
+    step = slurm.step()
+    return (placement is None or placement.rank == 0) and (step is None or step.task == 0)
 
 
 class Launchers:

@@ -1,22 +1,32 @@
 """A rank's share of its machine: a GPU, some cores and a compiler cache."""
 
 import contextlib
+import importlib
 import math
 import os
 import re
 import resource
+import sys
 import tempfile
 from pathlib import Path
 
 import psutil
 
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.progress import phase
 from gacc.launcher.io.text import first_line
 
 NO_GPU = "device=cuda, but torch sees no GPU. Use device=cpu, or check the driver and CUDA_VISIBLE_DEVICES."
 
 _NO_GPU_HERE = re.compile("no NVIDIA driver|No (CUDA|HIP) GPUs|not compiled|forked subprocess")
 """What torch says when there is no GPU. A launcher forks its ranks only once it has found no GPU itself."""
+
+
+def import_torch() -> None:
+    """Imports torch and says so, since it takes seconds, or minutes from a cold network file system."""
+    if "torch" not in sys.modules:
+        with phase("Importing torch"):
+            importlib.import_module("torch")
 
 
 def device_index(local_rank: int, visible: int) -> int:

@@ -17,13 +17,14 @@ from types import FrameType
 from typing import NoReturn, TypeVar, cast
 
 import psutil
-import torch
 
 from gacc.launcher.cluster import guest, machine, signals
-from gacc.launcher.cluster.failure import Failure, RankFailed, Stopped, show_cursor
+from gacc.launcher.cluster.failure import Failure, RankFailed, Stopped
 from gacc.launcher.cluster.placement import Placement
 from gacc.launcher.cluster.setback import Setback
+from gacc.launcher.io import footer, log_file, progress
 from gacc.launcher.io.files import atomic_path
+from gacc.launcher.io.streams import echo_stderr
 
 T = TypeVar("T")
 End = Callable[[Failure], None]
@@ -50,6 +51,10 @@ def run_ranks(
     `limit_s` is how long a rank may stay suspended, and `elsewhere` tells of a failure on another machine. `first`
     gives the failure of the whole job. It is asked before the ranks are killed, which other machines would report too.
     """
+    machine.import_torch()
+    import torch  # Not at the top: a spawned rank would import it before it could say so.
+
+    progress.starting("Starting the ranks")
     fork = fork and sys.platform == "linux" and not torch.cuda.is_initialized()
     ranks: dict[int, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="gacc-") as name, _hang_ups_raised():
@@ -67,18 +72,18 @@ def run_ranks(
             for done in ranks.values():
                 done.join(_EXIT_S)
             return cast(T, pickle.loads((scratch / f"result.{placements[0].rank}").read_bytes()))
-        except BaseException:
-            show_cursor()
-            raise
         finally:
             with signals.held():
                 _kill(list(ranks.values()))
+            footer.close()
+            footer.wipe()  # Rank 0 may have been killed with its lines on the screen.
+            _show_faults(scratch)
 
 
 def _start(body: Body[T], placement: Placement, scratch: Path, fork: bool) -> BaseProcess:
     """Starts a rank's process. Not with torch's launchers, which would end it at a signal, during a save."""
     context = multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
-    process = context.Process(target=_rank_main, args=(body, placement, scratch, os.getpid()))
+    process = context.Process(target=_rank_main, args=(body, placement, scratch, os.getpid(), log_file.run()))
     with guest.main_hidden() if guest.is_guest() else contextlib.nullcontext():
         process.start()
     return process
@@ -120,10 +125,18 @@ def _watch(
         connection.wait([ranks[rank].sentinel for rank in busy], _POLL_S)
 
 
-def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int) -> None:
+def _show_faults(scratch: Path) -> None:
+    """Prints the stack of each rank that crashed in native code."""
+    for path in sorted(scratch.glob("fault.*")):
+        stack = path.read_text(errors="replace").partition("\nExtension modules:")[0].strip()
+        if stack:
+            with log_file.copying():
+                echo_stderr(f"gacc: rank {path.suffix[1:]} crashed:\n{stack}")
+
+
+def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int, run: Path | None) -> None:
     signals.set_up_rank(launcher)
-    with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):  # A notebook's stderr is no file.
-        faulthandler.enable()  # A crash in native code then shows the rank's stack.
+    faulthandler.enable(os.open(scratch / f"fault.{placement.rank}", os.O_WRONLY | os.O_CREAT))
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # The launcher gets it too, and ends the ranks.
     if sys.platform == "linux":  # Loader workers start the same way however this rank was started.
         multiprocessing.set_start_method("fork", force=True)
@@ -135,7 +148,9 @@ def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int
             (scratch / "failure").symlink_to(own)
 
     try:
-        result = pickle.dumps(body(placement.with_store(scratch / "store"), fail))
+        with log_file.recording(), progress.silenced(placement.rank != 0):
+            log_file.join(run, copies=placement.rank == 0)
+            result = pickle.dumps(body(placement.with_store(scratch / "store"), fail))
     except BaseException as error:
         fail(Failure.of(error, placement.rank))
         with contextlib.suppress(OSError):

@@ -15,6 +15,7 @@ def gpus(device: str) -> int:
     """The GPUs that a run with this `device` key may use here."""
     if device == "cpu":
         return 0
+    machine.import_torch()
     import torch
 
     count = torch.cuda.device_count()

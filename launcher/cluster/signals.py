@@ -10,8 +10,11 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from gacc.launcher.io import footer, log_file
+
 STOPS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
+_STOPPING = "gacc: saving and stopping after this update. Press Ctrl-C again to end at once."
 
 _received: set[int] = set()
 
@@ -121,6 +124,8 @@ def _note_or_interrupt(number: int, _frame: FrameType | None) -> None:
     if number == signal.SIGINT:
         if interrupted():
             raise KeyboardInterrupt
+        footer.wipe()
+        log_file.add(_STOPPING)
         with contextlib.suppress(OSError):  # Not `print`: the signal may have come in the middle of one.
-            os.write(2, b"\ngacc: saving and stopping after this update. Press Ctrl-C again to end at once.\n")
+            os.write(2, f"\n{_STOPPING}\n".encode())
     _received.add(number)

@@ -4,6 +4,17 @@ import os
 from enum import StrEnum
 
 
+class Status(StrEnum):
+    """The word for a run's state, in its closing summary, in a sweep's table and in `gacc runs`."""
+
+    SUBMITTED = "submitted"
+    RUNNING = "running"
+    FINISHED = "finished"
+    STOPPED = "stopped early"
+    UNFINISHED = "unfinished"
+    DAMAGED = "damaged"
+
+
 class StopReason(StrEnum):
     FINISHED = "finished"
     SIGNAL = "signal"
@@ -14,6 +25,12 @@ class StopReason(StrEnum):
     def is_final(self) -> bool:
         """Whether the run is over. One that is not has been saved, and is requeued."""
         return self is not StopReason.SIGNAL
+
+    @property
+    def state(self) -> Status:
+        if self is StopReason.FINISHED:
+            return Status.FINISHED
+        return Status.STOPPED if self.is_final else Status.UNFINISHED
 
     @property
     def status(self) -> int:

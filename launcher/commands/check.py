@@ -11,7 +11,8 @@ from gacc.launcher.commands import flags
 from gacc.launcher.config.limits import MAX_CHECKED
 from gacc.launcher.config.schema import Accumulation, Config
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.columns import columns
+from gacc.launcher.io.columns import columns, table
+from gacc.launcher.io.progress import phase
 from gacc.launcher.io.streams import echo
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ def _is_split(asked: Accumulation) -> bool:
     return asked.steps > 1
 
 
+@phase("Comparing with plain PyTorch")
 def _check(config: Config, world: "World", updates: int, part_size: int, is_split: bool) -> CheckResult:
     from gacc.launcher.check.rank import check
 
@@ -74,7 +76,7 @@ def _show(result: CheckResult) -> None:
             (str(each.attempt), each.quantity, f"{each.found:.1e}", f"{each.allowed:.1e}", verdict, each.detail)
         )
     if result.differences:
-        echo(f"{columns(rows)}\n")
+        echo(f"{table(rows)}\n")
     for fault in result.faults:
         echo(f"FAILED. {fault}")
     if not result.faults:

@@ -1,5 +1,6 @@
 """`gacc eval`: score a checkpoint or a pretrained model, and change nothing on disk."""
 
+import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,9 @@ from gacc.launcher.config.latest import LATEST, is_latest
 from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_folder, text
+from gacc.launcher.io import footer, progress, run_folder, text
 from gacc.launcher.io.files import expanded
+from gacc.launcher.io.folding import fold
 from gacc.launcher.io.streams import echo
 from gacc.launcher.report import samples
 from gacc.launcher.report.jsonl import strict_json
@@ -60,7 +62,8 @@ def _config_above(overrides: list[str]) -> str | None:
 
 
 def _score(config: Config, world: "World", as_json: bool) -> None:
-    from gacc.launcher.training.evaluation import score
+    with progress.phase("Loading the trainer"):
+        from gacc.launcher.training.evaluation import score
 
     outcome = score(config, world)
     if world.rank != 0:
@@ -71,5 +74,6 @@ def _score(config: Config, world: "World", as_json: bool) -> None:
             row["samples"] = outcome.samples
         echo(strict_json(row))
     else:
-        lines = [f"step {outcome.step}  {text.scores(outcome.scores)}", *map(samples.shown, outcome.samples)]
+        scores = f"step {outcome.step}  {text.scores(outcome.scores)}"
+        lines = [*fold(scores, footer.room(sys.stdout) - 2), *map(samples.shown, outcome.samples)]
         echo(text.printable("\n  ".join(lines)))

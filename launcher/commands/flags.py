@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from gacc.launcher.cluster import naming, slurm
+from gacc.launcher.cluster.launchers import speaks_for_the_job
 from gacc.launcher.cluster.placement import inherited_placement
 from gacc.launcher.config import keys
 from gacc.launcher.config.compose import Composer
@@ -118,9 +119,7 @@ def refuse_other_launchers(command: str) -> None:
 
 def print_notes(composer: Composer) -> None:
     """Prints the composer's notes once for the job, however many processes compose its config."""
-    placement = inherited_placement()
-    step = slurm.step()
-    if (placement is None or placement.rank == 0) and (step is None or step.task == 0):
+    if speaks_for_the_job():
         for note in [*composer.latest.take_notes(), *composer.loader.notes]:
             echo_stderr(f"gacc: {note}")
 

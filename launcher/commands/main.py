@@ -10,7 +10,8 @@ from difflib import get_close_matches
 from gacc.launcher.cluster import signals
 from gacc.launcher.cluster.failure import Failure, announce
 from gacc.launcher.errors import Answered, InputError
-from gacc.launcher.io.streams import discard, echo_stderr, log_to_stderr
+from gacc.launcher.io import footer, progress
+from gacc.launcher.io.streams import discard, echo_stderr, log_to_stderr, watched
 
 COMMANDS = {
     "train": "Train, on ranks that gacc starts or those of srun or torchrun",
@@ -101,6 +102,10 @@ def _run(name: str, argv: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f"There is no command {name}.{_suggestion(name)} Valid: {', '.join(COMMANDS)}.")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(watched())
+        stack.callback(footer.close)
+        if name != "completion":  # That answers a Tab key, in the middle of the shell's own line.
+            progress.starting(f"Starting gacc {name}")
         if name == "train":  # Before the slow imports, so that an early signal is a request to stop like any other.
             stack.enter_context(signals.caught())
         command = importlib.import_module(f"gacc.launcher.commands.{name}")

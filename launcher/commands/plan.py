@@ -6,10 +6,12 @@ import json
 import sys
 from dataclasses import replace
 
+from gacc.launcher.cluster import machine
 from gacc.launcher.commands import flags
 from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
+from gacc.launcher.io.progress import phase
 from gacc.launcher.io.streams import echo
 from gacc.launcher.plan import hardware, render
 from gacc.launcher.report.gpus import GPUS
@@ -33,7 +35,9 @@ def main(argv: list[str]) -> int:
     args, composer = parser.read(argv)
     config = flags.one_config(composer, args, "plan")
     given = set(map(key_of, args.overrides))
-    with contextlib.redirect_stdout(sys.stderr):  # The task's code may print.
+    title = "Searching for a layout that fits" if args.fit else "Planning"
+    with phase(title), contextlib.redirect_stdout(sys.stderr):  # The task's code may print.
+        machine.import_torch()
         import torch
 
         from gacc.launcher.plan.fit import fit

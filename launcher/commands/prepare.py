@@ -2,10 +2,12 @@
 
 import logging
 
+from gacc.launcher.cluster import machine
 from gacc.launcher.commands import flags
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.columns import columns
+from gacc.launcher.io.progress import phase
 from gacc.launcher.io.streams import echo, log_to_stderr
 
 _DESCRIPTION = """Tokenise the data and fetch hub files, so that compute nodes need no network.
@@ -25,8 +27,10 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+@phase("Preparing the data and the model's files")
 def prepare(config: Config) -> dict[str, str]:
     """Has the task fetch and cache what it needs, and returns its description."""
+    machine.import_torch()
     from gacc.launcher.assembly.instantiate import make_task_read_only
     from gacc.launcher.assembly.samples import eval_samples, size_of, training_samples
     from gacc.launcher.data.mix import Mix

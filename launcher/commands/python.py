@@ -13,7 +13,7 @@ from hydra.core.singleton import Singleton
 from hydra.version import VersionBase
 
 from gacc.launcher.cluster import guest, signals
-from gacc.launcher.cluster.failure import RankFailed
+from gacc.launcher.cluster.failure import Failure, RankFailed, where_logged
 from gacc.launcher.commands import flags
 from gacc.launcher.commands.train import refuse_slurm_keys
 from gacc.launcher.config import given, keys
@@ -25,7 +25,8 @@ from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import Answered, InputError, Interrupted
-from gacc.launcher.io.streams import log_to_stderr
+from gacc.launcher.io import log_file
+from gacc.launcher.io.streams import log_to_stderr, watched
 from gacc.launcher.io.text import first_line
 from gacc.launcher.model import borrowed
 from gacc.launcher.report.records import Outcome
@@ -43,7 +44,7 @@ def train(overrides: Sequence[str] = (), task: Any = None) -> Outcome:
         raise InputError('train() takes a list of texts, as in train(["+recipe=bert", "train.steps=5"]).')
     if isinstance(task, type):
         raise InputError(f"train() takes a task object, and got its class. Write task={task.__name__}(...).")
-    with guest.restoring(), _own_hydra(), signals.caught():
+    with guest.restoring(), _own_hydra(), signals.caught(), watched(), _logged():
         log_to_stderr()
         config, typed = _compose(list(overrides), task)
         try:
@@ -58,6 +59,20 @@ def train(overrides: Sequence[str] = (), task: Any = None) -> Outcome:
         if signals.interrupted():
             raise KeyboardInterrupt(message)
         raise Interrupted(message)
+
+
+@contextlib.contextmanager
+def _logged() -> Iterator[None]:
+    """Keeps the run's log. An error, which the caller may never print, goes in too."""
+    with log_file.recording():
+        try:
+            yield
+        except Exception as error:
+            failure = Failure.of(error)
+            log_file.add(f"gacc: error: {failure.message}")
+            if note := where_logged(failure):
+                error.add_note(note)
+            raise
 
 
 @contextlib.contextmanager

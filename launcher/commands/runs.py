@@ -8,7 +8,7 @@ from pathlib import Path
 from gacc.launcher.config import latest
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder, run_search
-from gacc.launcher.io.columns import columns
+from gacc.launcher.io.columns import table
 from gacc.launcher.io.streams import echo
 from gacc.launcher.results import listing
 from gacc.launcher.results.summary import summarise
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
     if args.json:
         echo(json.dumps(list(map(listing.as_json, runs)), indent=2, allow_nan=False))
     elif rows := list(map(listing.as_row, runs)):
-        echo(columns([listing.HEADER, *rows]))
+        echo(table([listing.HEADER, *rows]))
     else:
         echo(f"There are no runs in {top}. `gacc train +recipe=bert` makes one.")
     return 0

@@ -13,20 +13,19 @@ from omegaconf import DictConfig, OmegaConf
 from gacc.launcher.cluster import folder, signals, slurm
 from gacc.launcher.cluster.failure import Failure, Stopped, announce
 from gacc.launcher.cluster.placement import inherited_placement
-from gacc.launcher.cluster.stop import StopReason
+from gacc.launcher.cluster.stop import Status
+from gacc.launcher.commands import next_steps
 from gacc.launcher.commands.flags import print_notes
 from gacc.launcher.config.compose import Composer
 from gacc.launcher.config.overrides import key_of, quote
 from gacc.launcher.config.schema import Eval
 from gacc.launcher.config.source import ROOT, escape
 from gacc.launcher.errors import InputError
-from gacc.launcher.io import run_files
-from gacc.launcher.io.columns import columns
-from gacc.launcher.io.streams import echo
+from gacc.launcher.io import log_file, run_files
+from gacc.launcher.io.columns import table
+from gacc.launcher.io.streams import echo, echo_hint
 from gacc.launcher.report.records import Outcome
 from gacc.launcher.training.launch import launch_training
-
-_STATUSES = {StopReason.FINISHED: "finished", StopReason.SIGNAL: "stopped"}
 
 
 class _Halt(BaseException):
@@ -53,7 +52,7 @@ class Trial:
         return self.settings.cost(self.score)
 
 
-def sweep(composer: Composer, cfg: DictConfig) -> int:
+def sweep(composer: Composer, cfg: DictConfig, argv: list[str]) -> int:
     """Runs the sweep that `cfg` describes, and returns the exit status."""
     if inherited_placement() is not None or slurm.step() is not None:
         raise InputError(
@@ -70,6 +69,8 @@ def sweep(composer: Composer, cfg: DictConfig) -> int:
         status = _sweep(composer, cfg, root)
         if status == InputError.status:
             claim.undo()
+    if signals.stop_requested() and status != 0 and root.is_dir():
+        echo_hint(f"\n{next_steps.to_resume(root, argv)}")
     return status
 
 
@@ -120,6 +121,7 @@ def trial_overrides(hydra: HydraConf) -> list[str]:
     return [str(line) for line in typed]
 
 
+@log_file.recording()
 def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
     hydra = HydraConfig.get()
     name = str(hydra.sweep.subdir)
@@ -144,19 +146,19 @@ def _run(composer: Composer, job: DictConfig, root: Path) -> Trial:
 def _print_table(trials: list[Trial], root: Path) -> None:
     shared = set.intersection(*(set(trial.overrides) for trial in trials))
     best = min(trials, key=lambda trial: (trial.cost, trial.outcome is None))
-    rows = [("trial", "overrides", "status", "step", "loss", best.settings.metric)]
+    rows = [("trial", "overrides", "status", "step", "loss", best.settings.metric, "")]
     for trial in trials:
         own_overrides = " ".join(line for line in trial.overrides if line not in shared)
         outcome = trial.outcome
         if outcome is None:
-            rows.append((trial.name, own_overrides, "failed", "-", "-", "-"))
+            rows.append((trial.name, own_overrides, Status.UNFINISHED, "-", "-", "-", "failed"))
             continue
-        status = _STATUSES.get(outcome.stop_reason, "stopped early")
+        status = outcome.stop_reason.state
         score = _number(trial.score)
         if trial.score is not None and trial.cost == best.cost:
             score += " (best)"
-        rows.append((trial.name, own_overrides, status, str(outcome.step), _number(outcome.loss), score))
-    echo(f"\nSweep of {len(trials)} trial(s) in {root}\n{columns(rows)}")
+        rows.append((trial.name, own_overrides, status, str(outcome.step), _number(outcome.loss), score, ""))
+    echo(f"\nSweep of {len(trials)} trial(s) in {root}\n{table(rows)}")
 
 
 def _number(value: float | None) -> str:

@@ -1,8 +1,13 @@
 """`gacc train`: compose the config, then run it or sweep over it."""
 
-from gacc.launcher.commands import flags
+from gacc.launcher.cluster import failure
+from gacc.launcher.cluster.launchers import speaks_for_the_job
+from gacc.launcher.commands import flags, next_steps
 from gacc.launcher.config.overrides import key_of
+from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
+from gacc.launcher.io import log_file
+from gacc.launcher.io.streams import echo_hint
 from gacc.launcher.training.launch import launch_training
 
 _DESCRIPTION = """Train, on ranks that gacc starts or those of srun or torchrun.
@@ -18,6 +23,7 @@ Exit status: 0 finished, or ended by eval.patience or a callback; 2 bad config o
 signal; 1 any other failure."""
 
 
+@log_file.recording()
 def main(argv: list[str]) -> int:
     args, composer = flags.ConfigParser("train", _DESCRIPTION).read(argv)
 
@@ -27,10 +33,24 @@ def main(argv: list[str]) -> int:
     if flags.is_sweep(cfg, args):
         from gacc.launcher.commands.sweep import sweep
 
-        return sweep(composer, cfg)
+        return sweep(composer, cfg, argv)
     config = composer.validate(cfg)
     flags.print_notes(composer)
-    return launch_training(config, given).stop_reason.status
+    return _train(config, given, argv)
+
+
+def _train(config: Config, given: set[str], argv: list[str]) -> int:
+    """Runs the job and says what comes next. A failure is reported here, where the run's log still takes it."""
+    with failure.advising(next_steps.AfterFailure(config.run.dir, argv)):
+        try:
+            outcome = launch_training(config, given)
+        except (Exception, KeyboardInterrupt) as error:
+            found = failure.INTERRUPTED if isinstance(error, KeyboardInterrupt) else failure.Failure.of(error)
+            failure.announce(found)
+            return found.status
+    if speaks_for_the_job():
+        echo_hint(f"\n{next_steps.after(outcome)}")
+    return outcome.stop_reason.status
 
 
 def refuse_slurm_keys(given: set[str]) -> None:

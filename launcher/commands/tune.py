@@ -11,7 +11,8 @@ from gacc.launcher.config.checks import check_ranks
 from gacc.launcher.config.overrides import key_of
 from gacc.launcher.config.savings import Setting, overrides
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.columns import columns
+from gacc.launcher.io.columns import table
+from gacc.launcher.io.progress import phase
 from gacc.launcher.io.streams import echo
 from gacc.launcher.tune.search import Advice, Search, TrialFailure
 from gacc.launcher.tune.space import Space, Timing
@@ -43,7 +44,8 @@ def main(argv: list[str]) -> int:
     check_ranks(config, ranks, set(map(key_of, args.overrides)))
     job_ranks = asked_ranks(config.launch, config.slurm, rank_count.gpus(config.device)) or ranks
 
-    from gacc.launcher.tune import trial
+    with phase("Loading the trainer"):
+        from gacc.launcher.tune import trial
 
     size = config.batch_size(config.data_ranks(job_ranks))
     fixed: Setting = {"batch.size": size} if config.batch.size == "auto" else {}
@@ -94,7 +96,7 @@ def _show(search: Search, space: Space, advice: Advice, fixed: Setting) -> None:
         if trial.setting == advice.setting:
             notes.append("chosen")
         rows.append((_name(trial.setting), *figures, str(len(trial.results)), ", ".join(notes)))
-    echo(f"\n{columns(rows)}\n")
+    echo(f"\n{table(rows)}\n")
     for reason in dict.fromkeys(space.left_out.values()):
         left_out = [key for key, why in space.left_out.items() if why == reason]
         echo(f"Not measured, since {reason}: {', '.join(left_out)}.")

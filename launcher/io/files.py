@@ -16,6 +16,15 @@ def expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def as_typed(path: Path) -> str:
+    """An absolute path as a command's argument: from the working directory, if it lies under that."""
+    try:
+        text = str(path.relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(path)
+    return f"./{text}" if text.startswith(("-", "~")) else text
+
+
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path that then replaces `path`, so that a killed process leaves the old file or the new.

@@ -7,6 +7,7 @@ or another rank's lines, and any process can remove them. This loads quickly, si
 import contextlib
 import os
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,11 @@ def width(stream: TextIO) -> int:
     return shutil.get_terminal_size().columns
 
 
+def room(stream: TextIO) -> int:
+    """The width to fold lines to: a terminal's, and no limit for a file."""
+    return width(stream) if is_live(stream) else sys.maxsize
+
+
 class _Footer:
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -65,12 +71,14 @@ class _Footer:
 
     def erase(self) -> None:
         if self.is_drawn:
-            self._send(_ERASE_BELOW)
+            self._send(f"{_SAVE_CURSOR}\r\n{_ERASE_BELOW}{_RESTORE_CURSOR}")
             self.is_drawn = False
 
     def _send(self, codes: str) -> None:
         assert self.stream is not None
-        with contextlib.suppress(OSError):  # The terminal has hung up.
+        if not self.stream.isatty():  # It has hung up. Codes left in the buffer would change the exit status.
+            return
+        with contextlib.suppress(OSError):
             self.stream.write(codes)
             self.stream.flush()
 

@@ -5,10 +5,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from gacc.launcher.io import footer, streams, text
+
+T = TypeVar("T")
 
 REDRAW_SECONDS = 0.25
 LINE_SECONDS = 10.0
@@ -21,14 +24,17 @@ class _Work:
     """Empty to show nothing."""
     total: int | None = None
     done: int = 0
+    prints_lines: bool = False
+    """Whether it reports its own progress where there is no terminal."""
     started: float = field(default_factory=time.monotonic)
 
     def line(self, width: int, encoding: str) -> str:
         seconds = time.monotonic() - self.started
-        if self.total is None:
+        total = self.total  # Another thread may change it.
+        if total is None:
             figures = f"... {text.duration(seconds)}" if seconds >= 1 else "..."
         else:
-            share = min(self.done / self.total, 1)
+            share = min(self.done / total, 1)
             figures = f" {text.bar(share, min(_BAR_WIDTH, width // 4), encoding)} {share:.0%}"
             if share:
                 figures += f"  {text.duration(seconds * (1 - share) / share)} left"
@@ -55,7 +61,7 @@ def phase(title: str) -> Iterator[None]:
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """A phase with a bar, which any rank shows. Yields the call that advances it."""
-    work = _Work(title, max(total, 1))
+    work = _Work(title, max(total, 1), prints_lines=True)
     reported = work.started
 
     def advance(amount: int) -> None:
@@ -72,6 +78,24 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
     with _shown(work):
         yield advance
+
+
+def counted(items: Iterable[T], total: int) -> Iterator[T]:
+    """Gives the innermost phase a bar, which advances with each of `total` items."""
+    work = _open[-1] if _open and not _is_silent else _Work("")
+    work.total = max(total, 1)
+    work.done = 0
+    work.started = time.monotonic()
+    for item in items:
+        yield item
+        work.done += 1
+    work.total = None
+
+
+def starting(title: str) -> None:
+    """Shows a line, with no clock, until the first phase of this process or of rank 0 takes its place."""
+    if footer.is_live(sys.stderr) and not _is_silent:
+        footer.show("phase", [f"{title}..."], streams.unwatched(sys.stderr))
 
 
 def hidden() -> contextlib.AbstractContextManager[None]:
@@ -118,7 +142,7 @@ def _keep_time(work: _Work, ended: threading.Event) -> None:
         seconds += REDRAW_SECONDS
         if footer.is_live(sys.stderr):
             _draw()
-        elif work.title and work.total is None and seconds > LINE_SECONDS and work.title not in _said:
+        elif work.title and not work.prints_lines and seconds > LINE_SECONDS and work.title not in _said:
             _said.add(work.title)
             with footer.still():
                 streams.echo_stderr(f"gacc: {work.title}...")

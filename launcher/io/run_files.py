@@ -49,7 +49,7 @@ _IN_A_RUN: dict[str, Callable[[Path], bool]] = {
     r"refit\.json": formats.is_refit,
     r"metrics\.jsonl|logs/dropped\.jsonl": formats.is_metrics,
     r"samples\.jsonl": formats.is_samples,
-    r"logs/rank-\d+\.log": formats.is_log,
+    r"logs/(?:gacc|rank-\d+)\.log": formats.is_log,
     r"profile/rank-\d+\.json": formats.is_trace,
     r"revisions/[^/]+": formats.is_revision,
     r"wandb-id": formats.is_wandb_id,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from gacc.launcher.io import footer
+from gacc.launcher.io import footer, log_file
 from gacc.launcher.io.text import printable
 
 
@@ -25,6 +25,14 @@ def echo_stderr(text: str) -> None:
         discard(sys.stderr)
 
 
+def echo_hint(text: str) -> None:
+    """Prints lines that follow a run's report. Nothing depends on their arriving."""
+    try:
+        echo(text)
+    except OSError:
+        discard(sys.stdout)
+
+
 def discard(stream: TextIO) -> None:
     """Sends all further output nowhere. Python would otherwise fail to flush it on exit, and end with status 120."""
     with Path(os.devnull).open("wb") as null, contextlib.suppress(OSError):
@@ -32,7 +40,7 @@ def discard(stream: TextIO) -> None:
 
 
 class _Watched:
-    """A stream whose text stays clear of the terminal's footer."""
+    """A stream whose text stays clear of the terminal's footer, and also goes in the run's log."""
 
     def __init__(self, stream: TextIO) -> None:
         self.unwatched = stream
@@ -44,6 +52,7 @@ class _Watched:
         if not text:
             return self.unwatched.write(text)
         with footer.lifted(self.unwatched, text):
+            log_file.copy(text)
             return self.unwatched.write(text)
 
 
@@ -101,7 +110,7 @@ class BestEffortStream:
             self._stream.flush()
         except OSError as error:
             is_first = not self._failed
-            self._failed = True  # Before the warning, which a live display sends back to this stream.
+            self._failed = True  # Before the warning, which may come back to this stream.
             if is_first and not isinstance(error, BrokenPipeError):  # A reader such as `head` has had enough.
                 echo_stderr(f"gacc: warning: the output cannot be written ({error.strerror}). Training goes on.")
         return len(text)

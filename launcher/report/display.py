@@ -1,34 +1,36 @@
 """What a person sees: the opening summary, the progress and the result."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TextIO, cast
 
-from rich.console import Console, RenderableType
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.cells import cell_len
+from rich.console import Console
 from rich.text import Text
 
-from gacc.launcher.io import text
+from gacc.launcher.io import footer, log_file, streams, text
 from gacc.launcher.io.columns import columns
-from gacc.launcher.io.streams import BestEffortStream
+from gacc.launcher.io.folding import fold
 from gacc.launcher.report.curve import draw
 from gacc.launcher.report.records import KEY_FIELDS, Outcome, Plan, Row
 from gacc.launcher.report.totals import RunningTotals
 
 _REDRAW_SECONDS = 0.25
+_BAR_WIDTH = 40
+_LEAST_BAR_WIDTH = 8
+_LEAST_VALUE_WIDTH = 20
 _CURVE_WIDTH = 60
 _CURVE_HEIGHT = 5
 _IN_A_LINE = ("loss", "reward_margin", "reward_accuracy", "grad_norm")
 
 
 class Display:
-    """A live bar on a terminal; elsewhere, a plain line every `every` updates."""
+    """A live view on a terminal. Elsewhere, and in the run's log, a plain line every `every` updates."""
 
     def __init__(self, stream: TextIO, every: int) -> None:
-        self._stream = BestEffortStream(stream)
+        self._terminal = streams.unwatched(stream)
+        self._stream = streams.BestEffortStream(streams.watch(stream))
         self._console = Console(
             file=cast(TextIO, self._stream),
             force_terminal=stream.isatty(),
@@ -37,11 +39,10 @@ class Display:
             emoji=False,
             highlight=False,
         )
-        self._interactive = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._interactive = footer.is_live(stream)
         self._every = every
         self._summary = Plan(Path(), steps=0, first_step=0, lines={})
         self._totals = RunningTotals(0)
-        self._live: Live | None = None
         self._started = time.monotonic()
         self._drawn = self._started
 
@@ -52,32 +53,29 @@ class Display:
         self._section("Plan", plan.lines)
         self._line("")
         if self._interactive:
-            # No refresh thread: it would compete with the step, and loader workers fork from this process.
-            self._live = Live(self._bar(), console=self._console, auto_refresh=False, transient=True)
-            self._live.start(refresh=True)
-            # A rank that is killed could not bring a hidden cursor back.
-            self._console.show_cursor(True)
+            self._draw()
 
     def write(self, row: Row) -> None:
         if row["kind"] == "train":
             self._update(row)
-        else:
-            scores = {name: value for name, value in row.items() if name not in KEY_FIELDS}
-            self._line(f"step {self._position(row['step'])}  {text.scores(scores)}", "cyan")
+            return
+        scores = {name: value for name, value in row.items() if name not in KEY_FIELDS}
+        self._folded(f"step {self._position(row['step'])}  {text.scores(scores)}", "cyan")
+        if self._interactive:
+            self._draw()
 
     def note(self, message: str, warning: bool = False) -> None:
         if warning:
-            self._line(f"warning: {message}", "yellow")
+            self._folded(f"warning: {message}", "yellow")
         else:
-            self._line(message)
+            self._folded(message)
 
     def close(self, outcome: Outcome | None) -> None:
-        if self._live is not None:
-            self._live.stop()
-            self._live = None
+        if self._interactive:
+            footer.show("view", (), self._terminal)
         if outcome is not None:
             self._line("")
-            self._section("Finished" if outcome.finished else "Stopped early", self._result(outcome))
+            self._section(outcome.stop_reason.state.capitalize(), self._result(outcome))
             self._curve()
         self._stream.release()
 
@@ -85,10 +83,17 @@ class Display:
         self._totals.add(row)
         if row["skipped"]:
             self._print_skip(row)
-        elif self._live is None:
-            self._print_progress(row)
-        else:
-            self._redraw(self._live, row["step"])
+            return
+        step = row["step"]
+        is_first_or_last = step in (self._summary.first_step + 1, self._summary.steps)
+        if step % self._every == 0 or is_first_or_last:
+            line = "  ".join([f"step {self._position(step)}", *self._figures(row)])
+            if self._interactive:
+                log_file.add(line)
+            else:
+                self._line(line)
+        if self._interactive and (time.monotonic() - self._drawn >= _REDRAW_SECONDS or step == self._summary.steps):
+            self._draw()
 
     def _print_skip(self, row: Row) -> None:
         scale = row.get("loss_scale")
@@ -98,21 +103,16 @@ class Display:
             why = "non-finite gradient"
         else:
             why = f"non-finite gradient at loss scale {scale:g}"
-        self._line(f"step {self._position(row['step'])}  update skipped: {why}", "yellow")
+        self._folded(f"step {self._position(row['step'])}  update skipped: {why}", "yellow")
 
-    def _print_progress(self, row: Row) -> None:
-        step = row["step"]
-        is_first_or_last = step in (self._summary.first_step + 1, self._summary.steps)
-        if step % self._every == 0 or is_first_or_last:
-            values = text.scores({name: row[name] for name in _IN_A_LINE if name in row})
-            parts = [f"step {self._position(step)}", values, f"lr {row['lr']:.2e}", *self._pace()]
-            self._line("  ".join(parts))
+    def _figures(self, row: Row) -> list[str]:
+        return [_scores(row, _IN_A_LINE), f"lr {row['lr']:.2e}", *self._pace(), *self._epoch(), *_memory(row)]
 
-    def _redraw(self, live: Live, step: int) -> None:
-        now = time.monotonic()
-        if now - self._drawn >= _REDRAW_SECONDS or step == self._summary.steps:
-            self._drawn = now
-            live.update(self._bar(), refresh=True)
+    def _epoch(self) -> list[str]:
+        plan = self._summary
+        if not plan.epoch_samples:
+            return []
+        return [f"epoch {(plan.first_sample + self._totals.samples) / plan.epoch_samples:.2f}"]
 
     def _position(self, step: int) -> str:
         total = str(self._summary.steps)
@@ -134,22 +134,27 @@ class Display:
         mfu = f", MFU {last['mfu'] * tokens / last['tokens_per_second']:.0%}" if "mfu" in last else ""
         return f"{text.rate(tokens)} tokens/s{mfu}"
 
-    def _bar(self) -> RenderableType:
-        """The progress line. On a narrow terminal the bar goes first, then the figures from the right."""
+    def _draw(self) -> None:
+        self._drawn = time.monotonic()
+        with self._console.capture() as drawn:
+            for line in self._view(footer.width(self._terminal)):
+                self._console.print(line, soft_wrap=True)
+        footer.show("view", drawn.get().splitlines(), self._terminal)
+
+    def _view(self, width: int) -> list[Text]:
+        """The progress, and under it the last update's figures. A narrow terminal gets no bar, and more lines."""
         totals = self._totals
-        width = self._console.width
         loss = [] if totals.loss is None else [f"loss {text.number(totals.loss)}"]
-        parts = [self._position(totals.step), *loss, *self._pace()]
-        while len(parts) > 1 and len("  ".join(parts)) > width:
-            parts.pop()
-        figures = Text("  ".join(parts), no_wrap=True, overflow="crop")
-        room = min(width - len(figures) - 2, 40)
-        if room < 8:
-            return figures
-        grid = Table.grid(padding=(0, 1))
-        grid.add_column(width=room)
-        grid.add_row(ProgressBar(self._summary.steps, totals.step, width=room, complete_style="cyan"), figures)
-        return grid
+        figures = "  ".join([self._position(totals.step), *loss, *self._pace()])
+        lines = [Text(line) for line in fold(figures, width)]
+        room = min(width - len(figures) - 2, _BAR_WIDTH, width // 4)
+        if room >= _LEAST_BAR_WIDTH:
+            bar = text.bar(totals.step / max(self._summary.steps, 1), room, self._console.encoding)
+            lines = [Text.assemble((bar, "cyan"), " ", figures)]
+        if row := totals.last:
+            details = [*self._epoch(), f"lr {row['lr']:.2e}", _scores(row, _IN_A_LINE[1:]), *_memory(row)]
+            lines += map(Text, fold("  ".join(details), width))
+        return lines
 
     def _result(self, outcome: Outcome) -> dict[str, str]:
         totals = self._totals
@@ -181,18 +186,36 @@ class Display:
 
     def _section(self, title: str, lines: Mapping[str, str]) -> None:
         self._line(title, "bold")
-        if not self._interactive or self._console.width < max(map(len, lines), default=0) + 24:
+        margin = 2 + max((cell_len(self._printable(label)) for label in lines), default=0) + 2
+        room = footer.room(self._terminal) - margin
+        if not self._interactive or room < _LEAST_VALUE_WIDTH:
             self._line(columns(lines.items(), indent=2))
             return
-        grid = Table.grid(padding=(0, 0, 0, 2), collapse_padding=False, pad_edge=True)
-        grid.add_column(style="dim", no_wrap=True, overflow="crop")
-        grid.add_column(overflow="fold")
         for label, value in lines.items():
-            grid.add_row(self._text(label), self._text(value))
-        self._console.print(grid)
+            line = self._text(f"  {label}", "dim")
+            line.align("left", margin)
+            folded = f"\n{' ' * margin}".join(fold(self._printable(value), room))
+            self._console.print(Text.assemble(line, folded), soft_wrap=True)
+
+    def _folded(self, message: str, style: str = "") -> None:
+        """Prints a message. On a terminal, what does not fit goes on in indented lines."""
+        for line in self._printable(message).split("\n"):
+            fits = cell_len(line) <= footer.room(self._terminal)
+            self._line(line if fits else "\n  ".join(fold(line, footer.room(self._terminal) - 2)), style)
 
     def _line(self, message: str, style: str = "") -> None:
         self._console.print(self._text(message, style), soft_wrap=True)
 
     def _text(self, message: str, style: str = "") -> Text:
-        return Text(text.printable(message, self._console.encoding), style)
+        return Text(self._printable(message), style)
+
+    def _printable(self, message: str) -> str:
+        return text.printable(message, self._console.encoding)
+
+
+def _scores(row: Row, names: Sequence[str]) -> str:
+    return text.scores({name: row[name] for name in names if name in row})
+
+
+def _memory(row: Row) -> list[str]:
+    return [f"memory {text.size(row['peak_memory_bytes'])}"] if "peak_memory_bytes" in row else []

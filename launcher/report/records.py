@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from gacc.launcher.cluster.stop import StopReason
 
@@ -24,6 +24,13 @@ class Plan:
     first_step: int
     lines: dict[str, str]
     """Label to text, in the order shown."""
+    epoch_samples: int | None = None
+    """The samples in an epoch. None for a stream."""
+    first_sample: int = 0
+    """The samples that the run has drawn before this start."""
+
+
+Offer = Literal["chat", "generate", "adapter", "best"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,8 @@ class Outcome:
     """The best `eval.metric` so far."""
     lines: dict[str, str] = field(default_factory=dict)
     """More lines for the closing report: why the run ended early, and its best score."""
+    offers: frozenset[Offer] = field(default=frozenset(), compare=False, repr=False)
+    """The commands and flags that suit the trained model, for the last lines of `gacc train`. Loggers get none."""
 
 
 class Logger(Protocol):

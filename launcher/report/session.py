@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from gacc.launcher.errors import GaccError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.text import printable
 from gacc.launcher.report.display import Display
@@ -106,7 +107,7 @@ def _routed(handler: logging.Handler) -> Iterator[None]:
 def reporting(folder: Path, rank: int, every: int, more: Sequence[Logger] = ()) -> Iterator[Logger]:
     """Yields the run's logger, which does nothing except on rank 0.
 
-    Messages go to `logs/rank-N.log` on every rank. A logger left open is closed as a failed run.
+    Each rank's messages and traceback go to `logs/rank-N.log`. A logger left open is closed as a failed run.
     """
     logs = folder / "logs"
     logs.mkdir(parents=True, exist_ok=True)
@@ -121,4 +122,10 @@ def reporting(folder: Path, rank: int, every: int, more: Sequence[Logger] = ()) 
             loggers = [JsonLines(folder / run_folder.METRICS), *more, display]
         logger = FanOut(loggers)
         stack.callback(logger.close, None)
-        yield logger
+        try:
+            yield logger
+        except GaccError:
+            raise
+        except Exception:  # The job reports only its first failure, and this rank's may be another.
+            file.handle(logging.LogRecord("gacc", logging.ERROR, "", 0, "failed", None, sys.exc_info()))
+            raise

@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from gacc.launcher.assembly.sizes import total_steps
 from gacc.launcher.checkpoint import manifest as manifests
 from gacc.launcher.checkpoint.manifest import Damaged, Manifest
 from gacc.launcher.cluster.lock import is_in_use
+from gacc.launcher.cluster.stop import Status
 from gacc.launcher.config import given, saved, schema
 from gacc.launcher.config.load import Tree
 from gacc.launcher.errors import InputError
@@ -20,15 +20,6 @@ from gacc.launcher.report.records import KEY_FIELDS, Row
 from gacc.launcher.results.metrics import MetricsReader, number
 
 _ACTIVE_S = 600
-
-
-class Status(StrEnum):
-    SUBMITTED = "submitted"
-    RUNNING = "running"
-    FINISHED = "finished"
-    STOPPED = "stopped early"
-    UNFINISHED = "unfinished"
-    DAMAGED = "damaged"
 
 
 class Goal(NamedTuple):

@@ -7,7 +7,8 @@ from gacc.launcher.checkpoint.progress import Progress
 from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.data.stream import Ended
 from gacc.launcher.errors import BadSample
-from gacc.launcher.report.records import Outcome
+from gacc.launcher.report.records import Offer, Outcome
+from gacc.launcher.task.abilities import traits
 from gacc.launcher.training import best
 
 
@@ -61,3 +62,16 @@ def outcome(job: Job, stop_reason: StopReason, folder: Path) -> Outcome:
         best=progress.best,
         lines=lines,
     )
+
+
+def offers(job: Job) -> frozenset[Offer]:
+    found: set[Offer] = set()
+    task = traits(job.root.task)
+    if task.continues_text:
+        found.add("chat" if task.converses else "generate")
+    if job.state.lora is not None and not job.state.lora.peft_faults:
+        found.add("adapter")
+    progress = job.state.progress
+    if job.config.checkpoint.keep_best and progress.best is not None and progress.best_step != progress.step:
+        found.add("best")
+    return frozenset(found)

@@ -24,6 +24,7 @@ from gacc.launcher.distributed.mesh import TOKENS
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import BadSample, InputError, SavesFirst
 from gacc.launcher.io import run_folder
+from gacc.launcher.io.progress import counted, phase
 from gacc.launcher.model.modes import evaluating
 from gacc.launcher.model.stage_abilities import StagePredicts
 from gacc.launcher.report.records import Outcome
@@ -44,6 +45,7 @@ _SUMMED = "summed/"
 """Sets the sums for a task's figures apart from its metrics."""
 
 
+@phase("Evaluating")
 def evaluate(job: Job, guarded: bool = False, most: int | None = None) -> Scores:
     """The fields of an eval row. With `guarded`, it also warns of a metric that is no sum.
 
@@ -117,7 +119,8 @@ class _Evaluation:
         sums: dict[str, Tensor] = {}
         terms = 0
         fault = None
-        for micro_batches in loader.once(self._most):
+        samples = min(len(loader.samples), self._most or len(loader.samples))
+        for micro_batches in counted(loader.once(self._most), math.ceil(samples / loader.batch_size)):
             self._fields.add_to(micro_batches)
             for micro_batch in micro_batches:
                 scores = self._score(micro_batch, first)
@@ -216,6 +219,7 @@ def _divided(totals: Mapping[str, float], count: float) -> Scores:
     return {name: total / count for name, total in totals.items()}
 
 
+@phase("Evaluating")
 def score(config: Config, world: World) -> Outcome:
     """One rank of `gacc eval`: scores the weights of `run.dir`, else those that the config would start from."""
     reader = _open_weights(config, world)
@@ -225,7 +229,8 @@ def score(config: Config, world: World) -> Outcome:
         raise InputError("There is nothing to score: the task's dataset('eval') has no samples.")
     step = 0
     if reader is not None:
-        job.state.load(reader, moments=False, exact=True)
+        with phase("Reading the checkpoint"):
+            job.state.load(reader, moments=False, exact=True)
         step = reader.manifest.progress.step
     watchdog.start_clock(world)
     with job.changes.following():
@@ -236,6 +241,7 @@ def score(config: Config, world: World) -> Outcome:
         return Outcome(step, scores=scores, samples=sampling.sample(job))
 
 
+@phase("Reading the checkpoint")
 def _open_weights(config: Config, world: World) -> Reader | None:
     paths = {
         "run.dir": config.run.dir,

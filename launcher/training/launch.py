@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gacc.launcher.cluster import slurm
 from gacc.launcher.cluster.launch import Work, launch
 from gacc.launcher.config.schema import Config
+from gacc.launcher.io import progress
 from gacc.launcher.report.records import Outcome
 from gacc.launcher.training import preflight
 
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 
 
 def _train(config: Config, world: "World") -> Outcome:
-    from gacc.launcher.training.run import train
+    with progress.phase("Loading the trainer"):
+        from gacc.launcher.training.run import train
 
     return train(config, world)
 

@@ -1,11 +1,14 @@
 """One rank's run: the updates, and the evaluations and checkpoints between them."""
 
+import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.assembly.loggers import build_loggers
+from gacc.launcher.assembly.samples import size_of
 from gacc.launcher.checkpoint.save import Saver
 from gacc.launcher.cluster import setback, signals, watchdog
 from gacc.launcher.cluster.stop import StopReason
@@ -16,6 +19,8 @@ from gacc.launcher.data.loader import MicroBatch
 from gacc.launcher.data.stream import Ended
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import SavesFirst
+from gacc.launcher.io import progress as shown
+from gacc.launcher.io import run_folder
 from gacc.launcher.io.trace import phase
 from gacc.launcher.report import samples, throughput
 from gacc.launcher.report.profiler import Profiler
@@ -41,16 +46,28 @@ def train(config: Config, world: World) -> Outcome:
     refitting = Refitting.of_run(config, world)
     loggers = build_loggers(config, world.rank)
     with refitting.reporting(), reporting(folder, world.rank, config.log.every, loggers) as logger:
-        with setback.during("building"):
+        with setback.during("building"), shown.phase(_restoring(config, folder)):
             job = restore(config, world, folder)
             saver = Saver(job.state, folder, config.checkpoint, config.eval)
         refitting.adopt(job)
         if world.rank == 0:
             rewind_logs(refitting.kept_config(), folder, job)
-        logger.open(Plan(folder, job.steps, job.state.progress.step, job.summary))
+        with shown.phase("Opening the logs"):
+            logger.open(_plan(job, folder))
         outcome = Run(job, logger, saver, refitting).run()
         logger.close(outcome)
-        return outcome
+        return replace(outcome, offers=ending.offers(job))
+
+
+def _restoring(config: Config, folder: Path) -> str:
+    """The name of what `restore` does besides building the job."""
+    has_source = config.checkpoint.init_from or config.checkpoint.branch_from or run_folder.checkpoints(folder)
+    return "Reading the checkpoint" if has_source else "Preparing the run folder"
+
+
+def _plan(job: Job, folder: Path) -> Plan:
+    progress = job.state.progress
+    return Plan(folder, job.steps, progress.step, job.summary, size_of(job.state.train.samples), progress.position)
 
 
 class Run:
@@ -89,15 +106,19 @@ class Run:
         job = self._job
         stream = job.state.train.stream(self._progress.position)
         dropout_guard = DropoutGuard(job)
-        job.world.gather(None)  # Rank 0 may be slow to open its loggers.
-        if not self._prepare():
-            return ending.outcome(job, StopReason.SIGNAL, self._callbacks.run.folder)
-        self._start()
-        watchdog.start_clock(job.world)
+        with shown.phase("Running the start-up checks"):
+            job.world.gather(None)  # Rank 0 may be slow to open its loggers.
+            if not self._prepare():
+                return ending.outcome(job, StopReason.SIGNAL, self._callbacks.run.folder)
+            self._start()
+            watchdog.start_clock(job.world)
+        first_attempt = self._progress.attempt
         while not self._is_over():
             if self._reference.lacks(self._progress.position) and not self._cover():  # Skipped updates use up samples.
                 break
-            with dropout_guard.watching(), self._profiler.attempt():
+            is_first = self._progress.attempt == first_attempt
+            announced = shown.phase("Making the first update") if is_first else contextlib.nullcontext()
+            with announced, dropout_guard.watching(), self._profiler.attempt():
                 requests = self.attempt(stream)
             self._refitting.keep()
             if self._is_over() or requests.stop:  # A signal leaves out the evaluation, to save sooner.
@@ -200,7 +221,7 @@ class Run:
             if is_best and job.config.checkpoint.keep_best:
                 self._saves.is_wanted = True
             ending.check_patience(job)
-        with setback.during("evaluating"):
+        with setback.during("evaluating"), shown.phase("Continuing eval.prompts" if settings.prompts else ""):
             continuations = sampling.sample(job)
         progress.evaluated = progress.step
         if job.world.rank == 0:

@@ -5,6 +5,9 @@ import time
 from gacc.launcher.assembly.job import Job
 from gacc.launcher.checkpoint.save import Saver
 from gacc.launcher.cluster import setback
+from gacc.launcher.io.progress import phase
+
+_TITLE = "Saving a checkpoint"
 
 
 class Saves:
@@ -26,6 +29,7 @@ class Saves:
         return time.monotonic() - self._saved_at >= 60 * minutes
 
     @setback.during("saving")
+    @phase(_TITLE)
     def start(self, again: bool = False) -> None:
         """Starts a save, once for a step unless `again`: a resume repeats any attempts that were skipped after it."""
         step = self._job.state.progress.step
@@ -43,6 +47,7 @@ class Saves:
         self.wait()
 
     @setback.during("saving")
+    @phase(_TITLE)
     def wait(self) -> None:
         """Lets a save that is under way complete."""
         if self._saver is not None:
@@ -55,6 +60,7 @@ class Saves:
             self._saver.amend()
 
     @setback.during("saving")
+    @phase(_TITLE)
     def finish(self) -> None:
         if self._saver is not None:
             self._saver.finish()

@@ -9,6 +9,7 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.mesh import DATA
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import GaccError
+from gacc.launcher.io.progress import phase
 from gacc.launcher.model import batch_norm
 from gacc.launcher.model.parameters import DTYPES
 from gacc.launcher.report import throughput
@@ -48,6 +49,7 @@ def time_updates(config: Config, world: World, window_s: float) -> Timing:
     )
 
 
+@phase("Timing updates")
 def _run_updates(job: Job, window_s: float) -> tuple[list[float], list[int]]:
     """The seconds and the tokens of each update that was applied. The ranks agree when to stop, as in a run."""
     step = Step(job)
