@@ -18,9 +18,8 @@ from typing import Any, TypeVar
 
 from gacc.launcher.errors import InputError
 from gacc.launcher.io.files import file_lock, write_atomically
-from gacc.launcher.io.progress import phase
 from gacc.launcher.io.text import first_line
-from gacc.recipes.hub import locations
+from gacc.recipes.hub import download_bar, locations
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
 _PARAMETER = re.compile(r";\s*(\w+)\s*=\s*(\d+)")
@@ -231,12 +230,12 @@ def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import model_info, snapshot_download
 
-    def download() -> Path:
+    def download(bar: Any) -> Path:
         model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)  # A download has no limit on its first wait.
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
 
-    with phase(f"Downloading {name}"):
-        return with_retries(download, name)
+    with download_bar.shown(name) as bar:
+        return with_retries(lambda: download(bar), name)
 
 
 def with_retries(ask: Callable[[], T], name: str) -> T:
