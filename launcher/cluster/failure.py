@@ -94,6 +94,7 @@ def announce(failure: Failure) -> None:
         time.sleep(0.5)  # torchrun ends all ranks when one exits: let the first finish printing.
         return
     lines = [f"gacc: error: {failure.message}", where_logged(failure), *(adviser(failure) for adviser in _advisers)]
+    footer.wipe()  # Under torchrun, rank 0 may still have its lines on the screen.
     with log_file.copying():
         echo_stderr("\n".join(filter(None, lines)))
 

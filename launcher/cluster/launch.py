@@ -202,7 +202,7 @@ def _under_torchrun(work: Work[T], then: Callable[[T], None], config: Config, wo
         result = world.broadcast_object(result)
         if isinstance(result, InputError):
             raise result
-        log_file.join(Path(str(result.run.dir)), copies=world.rank == 0)
+        log_file.join(Path(str(result.run.dir)), copies=world.rank < world.local_size)
         with log_file.catching_faults(), noting_next_layout(result, world) as fitted:
             outcome = work(fitted, world)
     if world.rank == 0:

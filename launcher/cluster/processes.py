@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -83,7 +84,8 @@ def run_ranks(
 def _start(body: Body[T], placement: Placement, scratch: Path, fork: bool) -> BaseProcess:
     """Starts a rank's process. Not with torch's launchers, which would end it at a signal, during a save."""
     context = multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
-    process = context.Process(target=_rank_main, args=(body, placement, scratch, os.getpid(), log_file.run()))
+    join_log = partial(log_file.join, log_file.run(), log_file.is_copying())
+    process = context.Process(target=_rank_main, args=(body, placement, scratch, os.getpid(), join_log))
     with guest.main_hidden() if guest.is_guest() else contextlib.nullcontext():
         process.start()
     return process
@@ -134,7 +136,7 @@ def _show_faults(scratch: Path) -> None:
                 echo_stderr(f"gacc: rank {path.suffix[1:]} crashed:\n{stack}")
 
 
-def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int, run: Path | None) -> None:
+def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int, join_log: Callable[[], None]) -> None:
     signals.set_up_rank(launcher)
     faulthandler.enable(os.open(scratch / f"fault.{placement.rank}", os.O_WRONLY | os.O_CREAT))
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # The launcher gets it too, and ends the ranks.
@@ -149,7 +151,7 @@ def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int
 
     try:
         with log_file.recording(), progress.silenced(placement.rank != 0):
-            log_file.join(run, copies=placement.rank == 0)
+            join_log()
             result = pickle.dumps(body(placement.with_store(scratch / "store"), fail))
     except BaseException as error:
         fail(Failure.of(error, placement.rank))
@@ -158,8 +160,8 @@ def _rank_main(body: Body[T], placement: Placement, scratch: Path, launcher: int
         while os.getppid() == launcher:  # Stay, so that the other ranks meet no broken connection.
             time.sleep(_POLL_S)
     else:
-        with atomic_path(scratch / f"result.{placement.rank}") as partial:
-            partial.write_bytes(result)
+        with atomic_path(scratch / f"result.{placement.rank}") as draft:
+            draft.write_bytes(result)
 
 
 def _is_suspended(process: BaseProcess) -> bool:

@@ -1,5 +1,6 @@
 """`gacc check`: show that a config trains like one plain PyTorch process, and change nothing on disk."""
 
+import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,8 @@ from gacc.launcher.commands import flags
 from gacc.launcher.config.limits import MAX_CHECKED
 from gacc.launcher.config.schema import Accumulation, Config
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.columns import columns, table
+from gacc.launcher.io import footer
+from gacc.launcher.io.columns import labelled, table
 from gacc.launcher.io.progress import phase
 from gacc.launcher.io.streams import echo
 
@@ -68,7 +70,7 @@ def _check(config: Config, world: "World", updates: int, part_size: int, is_spli
 
 
 def _show(result: CheckResult) -> None:
-    echo(f"\n{columns(result.lines.items())}\n")
+    echo(f"\n{labelled(result.lines, footer.room(sys.stdout))}\n")
     rows = [("attempt", "compared", "difference", "allowed", "", "")]
     for each in result.differences:
         verdict = "ok" if each.agrees else "DIFFERS"

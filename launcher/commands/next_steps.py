@@ -7,10 +7,12 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from hydra.core.override_parser.types import Quote, QuotedString
+
 from gacc.launcher.cluster import slurm
 from gacc.launcher.cluster.failure import Failure
 from gacc.launcher.cluster.placement import is_inherited
-from gacc.launcher.config.overrides import escape, key_of, quote
+from gacc.launcher.config.overrides import escape, key_of
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import log_file, run_folder
 from gacc.launcher.io.files import as_typed, expanded
@@ -77,8 +79,9 @@ def _config_version(folder: Path) -> tuple[int, int] | None:
 
 def _as_value(path: str) -> str:
     """A path as an override's value."""
-    is_plain = re.fullmatch(r"[\w./-]+( [\w./-]+)*", path) is not None and path != "null"
-    return path if is_plain else quote(escape(path))
+    if re.fullmatch(r"[\w./-]+( [\w./-]+)*", path) and path != "null":
+        return path
+    return QuotedString(text=escape(path), quote=Quote.double).with_quotes()  # The shell's quotes are single.
 
 
 def _free_name(parent: str, run: Path) -> str:

@@ -1,12 +1,14 @@
 """`gacc prepare`: tokenise the data and fetch hub files, so that a job starts at once and with no network."""
 
 import logging
+import sys
 
 from gacc.launcher.cluster import machine
 from gacc.launcher.commands import flags
 from gacc.launcher.config.schema import Config
 from gacc.launcher.errors import InputError
-from gacc.launcher.io.columns import columns
+from gacc.launcher.io import footer
+from gacc.launcher.io.columns import labelled
 from gacc.launcher.io.progress import phase
 from gacc.launcher.io.streams import echo, log_to_stderr
 
@@ -23,7 +25,7 @@ def main(argv: list[str]) -> int:
         raise InputError("`gacc prepare` does not sweep. Run it once for each value.")
     config = flags.one_config(composer, args, "prepare")
     log_to_stderr(logging.INFO)
-    echo(f"Prepared\n{columns(prepare(config).items(), indent=2)}")
+    echo(f"Prepared\n{labelled(prepare(config), footer.room(sys.stdout), indent=2)}")
     return 0
 
 

@@ -4,7 +4,7 @@ import io
 import itertools
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -12,10 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from gacc.launcher.io import footer
+from gacc.launcher.io.folding import fold
 from gacc.launcher.io.text import printable
 
 _GAP = 2
 _INDENT = 4
+_LEAST_VALUE_WIDTH = 20
 
 
 def columns(rows: Iterable[Sequence[str]], indent: int = 0, numeric: bool = False) -> str:
@@ -30,6 +32,14 @@ def columns(rows: Iterable[Sequence[str]], indent: int = 0, numeric: bool = Fals
     Console(file=out, width=1 << 20, height=1, color_system=None, force_jupyter=False).print(grid)
     text = "\n".join(line.rstrip() for line in out.getvalue().splitlines())
     return textwrap.indent(text, " " * indent)
+
+
+def labelled(lines: Mapping[str, str], width: int, indent: int = 0) -> str:
+    """Each label beside its text, which is folded to fit `width` if that leaves it any room."""
+    room = width - indent - max((cell_len(printable(label)) for label in lines), default=0) - _GAP
+    if room >= _LEAST_VALUE_WIDTH:
+        lines = {label: "\n".join(fold(printable(str(value)), room)) for label, value in lines.items()}
+    return columns(lines.items(), indent)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -10,16 +10,17 @@ import os
 import re
 import shlex
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.text import printable
 
 _ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[0-~])")
+_REDRAW = re.compile(r"\r|\x1b\[\d*A")
 _MOST_WAITING = 1000
 
 
@@ -27,10 +28,11 @@ _MOST_WAITING = 1000
 class _Log:
     path: Path | None = None
     copies: bool = True
-    """Whether all that this process prints goes in. That holds for rank 0 and its launcher."""
+    """Whether all that this process prints goes in. That holds on rank 0's machine: appends from several may mix."""
     waiting: deque[str] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
     """What was printed before there was a folder."""
     open_line: str = ""
+    is_redrawing: bool = False
 
 
 _log: _Log | None = None
@@ -58,17 +60,19 @@ def begin(run: Path) -> None:
     with contextlib.suppress(OSError):
         _log.path.parent.mkdir(exist_ok=True)
         _log.path.touch()
-    # By the form of this line, `run_files` knows the file for gacc's.
-    stamp = f"{time.strftime('%Y-%m-%d %H:%M:%S')},{time.time_ns() // 10**6 % 1000:03}"
     command = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])
-    _append(f"\n{stamp} INFO Started by {command}\n{''.join(_log.waiting)}")
+    _append("".join(_log.waiting), heading=f"Started by {command}")
 
 
 def join(run: Path | None, copies: bool) -> None:
     """Lets this process write in the log that another has begun."""
-    if _log is not None and run is not None:
-        _log.path = run / run_folder.LOG
-        _log.copies = copies
+    if _log is not None:
+        _log.path = None if run is None else run / run_folder.LOG
+        _log.copies = copies and run is not None
+
+
+def is_copying() -> bool:
+    return _log is not None and _log.copies
 
 
 def run() -> Path | None:
@@ -79,11 +83,17 @@ def run() -> Path | None:
 
 
 def copy(text: str) -> None:
-    """Takes text that is being printed. Of a line that redraws itself, such as a bar, the last state stays."""
+    """Takes text that is being printed. A library's bar, which redraws itself, is left out with its line feeds."""
     if _log is None or not _log.copies:
         return
-    *lines, rest = (_log.open_line + text).split("\n")
-    _log.open_line = rest[rest.rstrip("\r").rfind("\r") + 1 :]
+    if "\n" not in text and _REDRAW.search(text):
+        _log.open_line = ""
+        _log.is_redrawing = True
+        return
+    if _log.is_redrawing and not text.strip():
+        return
+    _log.is_redrawing = False
+    *lines, _log.open_line = (_log.open_line + text).split("\n")
     if lines:
         _append("".join(f"{_plain(line)}\n" for line in lines))
 
@@ -122,11 +132,16 @@ def _plain(line: str) -> str:
     return _ESCAPE_CODE.sub("", line).rstrip("\r").rpartition("\r")[2].expandtabs().rstrip()
 
 
-def _append(text: str) -> None:
+def _append(text: str, heading: str = "") -> None:
     if _log is None:
         return
     if _log.path is None:
         _log.waiting.append(text)
         return
-    with contextlib.suppress(OSError), os.fdopen(os.open(_log.path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+    with contextlib.suppress(OSError), os.fdopen(os.open(_log.path, os.O_WRONLY | os.O_APPEND), "ab") as file:
+        is_empty = not os.fstat(file.fileno()).st_size
+        if heading or is_empty:  # `run_files` knows the file by such a line. A full disk may have dropped the first.
+            stamp = datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
+            gap = "" if is_empty else "\n"
+            text = f"{gap}{stamp} INFO {heading or 'Continued'}\n{text}"
         file.write(printable(text).encode())

@@ -61,23 +61,38 @@ def phase(title: str) -> Iterator[None]:
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """A phase with a bar, which any rank shows. Yields the call that advances it."""
-    work = _Work(title, max(total, 1), prints_lines=True)
-    reported = work.started
+    done = 0
 
     def advance(amount: int) -> None:
+        nonlocal done
+        done += amount
+        report(done, total)
+
+    with measured(title) as report:
+        yield advance
+
+
+@contextlib.contextmanager
+def measured(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Like `progress`, for work whose size shows only as it goes. Yields a call that takes the done and the total."""
+    work = _Work(title, prints_lines=True)
+    reported = work.started
+
+    def report(done: int, total: int) -> None:
         nonlocal reported
-        work.done += amount
+        work.done = done
+        work.total = max(total, 1)
         is_live = footer.is_live(sys.stderr)
-        if time.monotonic() - reported < (REDRAW_SECONDS if is_live else LINE_SECONDS):
+        if work not in _open or time.monotonic() - reported < (REDRAW_SECONDS if is_live else LINE_SECONDS):
             return
         reported = time.monotonic()
         if is_live:
             _draw()
         else:
-            streams.echo_stderr(f"gacc: {title}: {work.done / max(total, 1):.0%}")
+            streams.echo_stderr(f"gacc: {title}: {min(done / work.total, 1):.0%}")
 
     with _shown(work):
-        yield advance
+        yield report
 
 
 def counted(items: Iterable[T], total: int) -> Iterator[T]:
@@ -109,6 +124,8 @@ def silenced(is_silent: bool) -> Iterator[None]:
     global _is_silent
     before = _is_silent
     _is_silent = is_silent
+    if is_silent:
+        footer.close()
     try:
         with streams.watched(), footer.shared(is_silent):
             yield

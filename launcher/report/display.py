@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from gacc.launcher.io import footer, log_file, streams, text
-from gacc.launcher.io.columns import columns
+from gacc.launcher.io.columns import labelled
 from gacc.launcher.io.folding import fold
 from gacc.launcher.report.curve import draw
 from gacc.launcher.report.records import KEY_FIELDS, Outcome, Plan, Row
@@ -19,9 +19,9 @@ from gacc.launcher.report.totals import RunningTotals
 _REDRAW_SECONDS = 0.25
 _BAR_WIDTH = 40
 _LEAST_BAR_WIDTH = 8
-_LEAST_VALUE_WIDTH = 20
 _CURVE_WIDTH = 60
 _CURVE_HEIGHT = 5
+_LABEL = r"(?m)^  \S.*?(?=  |$)"
 _IN_A_LINE = ("loss", "reward_margin", "reward_accuracy", "grad_norm")
 
 
@@ -186,16 +186,10 @@ class Display:
 
     def _section(self, title: str, lines: Mapping[str, str]) -> None:
         self._line(title, "bold")
-        margin = 2 + max((cell_len(self._printable(label)) for label in lines), default=0) + 2
-        room = footer.room(self._terminal) - margin
-        if not self._interactive or room < _LEAST_VALUE_WIDTH:
-            self._line(columns(lines.items(), indent=2))
-            return
-        for label, value in lines.items():
-            line = self._text(f"  {label}", "dim")
-            line.align("left", margin)
-            folded = f"\n{' ' * margin}".join(fold(self._printable(value), room))
-            self._console.print(Text.assemble(line, folded), soft_wrap=True)
+        shown = {self._printable(label): self._printable(str(value)) for label, value in lines.items()}
+        section = Text(labelled(shown, footer.room(self._terminal), indent=2))
+        section.highlight_regex(_LABEL, "dim")
+        self._console.print(section, soft_wrap=True)
 
     def _folded(self, message: str, style: str = "") -> None:
         """Prints a message. On a terminal, what does not fit goes on in indented lines."""
