@@ -55,7 +55,7 @@ runpy.run_module("gacc.launcher", run_name="__main__", alter_sys=True)
 """
 
 _TASK = '''
-import os, signal, sys, time
+import os, resource, signal, sys, time
 import torch
 import torch.distributed as dist
 
@@ -87,6 +87,9 @@ class Line:
             raise ZeroDivisionError("planted [/bold]")
         if self.trouble == "die" and rank == size - 1:
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.trouble == "fault" and rank == size - 1:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.raise_signal(signal.SIGSEGV)
         return (model(batch["x"]) - 2 * batch["x"]).float().square().sum()
 '''
 

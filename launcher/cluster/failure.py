@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -95,6 +96,8 @@ def announce(failure: Failure) -> None:
         return
     lines = [f"gacc: error: {failure.message}", where_logged(failure), *(adviser(failure) for adviser in _advisers)]
     footer.wipe()  # Under torchrun, rank 0 may still have its lines on the screen.
+    if failure == INTERRUPTED and footer.is_live(sys.stderr):
+        echo_stderr("")  # The terminal has shown ^C.
     with log_file.copying():
         echo_stderr("\n".join(filter(None, lines)))
 

@@ -104,6 +104,6 @@ def _show(search: Search, space: Space, advice: Advice, fixed: Setting) -> None:
         echo(f"The budget did not cover: {', '.join(search.unfinished)}.")
     if base.setting:
         echo(f"The config as given ran out of memory, so speeds are relative to {_name(base.setting)}.")
-    echo(f"The noise is {search.noise:.0%}. {advice.reason}")
+    echo(f"The noise is {search.noise:.0%}.\n{advice.reason}")
     best = overrides(fixed | advice.setting)
     echo(f"\nOverrides:\n{shlex.join(best)}" if best else "\nNo overrides: keep the config as it is.")

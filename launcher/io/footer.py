@@ -35,6 +35,14 @@ def _is_dumb() -> bool:
     return os.environ.get("TERM") in ("dumb", "unknown")
 
 
+def _is_background(terminal: TextIO | int) -> bool:
+    """Whether a shell has given the terminal to another job."""
+    try:
+        return os.tcgetpgrp(terminal if isinstance(terminal, int) else terminal.fileno()) != os.getpgrp()
+    except OSError:  # It is not this session's terminal, as under torchrun.
+        return False
+
+
 def width(stream: TextIO) -> int:
     with contextlib.suppress(OSError, ValueError):
         if "COLUMNS" not in os.environ:
@@ -63,11 +71,15 @@ class _Footer:
             lines += self.parts["phase"]
         if not lines:
             self.erase()
-        elif self.parts["view"] or time.monotonic() - self.piped_at >= _PIPE_SECONDS:
+        elif self.parts["view"] or self._has_the_terminal():
             room = f"{_DOWN * len(lines)}\x1b[{len(lines)}A"
             text = "\r\n".join(lines)
             self._send(f"{room}{_SAVE_CURSOR}{_CROP}\r\n{_ERASE_BELOW}{text}{_WRAP}{_RESTORE_CURSOR}")
             self.is_drawn = True
+
+    def _has_the_terminal(self) -> bool:
+        assert self.stream is not None
+        return time.monotonic() - self.piped_at >= _PIPE_SECONDS and not _is_background(self.stream)
 
     def erase(self) -> None:
         if self.is_drawn:
@@ -99,14 +111,14 @@ def show(part: Part, lines: Sequence[str], terminal: TextIO) -> None:
 def lifted(stream: TextIO, text: str) -> Iterator[None]:
     """Takes the lines away while `text` is written to `stream`."""
     with _footer.lock:
+        if _footer.is_shared and not _footer.is_mid_line:
+            wipe()
         if not stream.isatty():
             _footer.piped_at = time.monotonic()
             if not _footer.parts["view"]:
                 _footer.erase()
             yield
             return
-        if _footer.is_shared and not _footer.is_mid_line:
-            wipe()
         _footer.erase()
         yield
         _footer.is_mid_line = not text.endswith("\n")
@@ -133,7 +145,7 @@ def still() -> contextlib.AbstractContextManager[object]:
 def wipe() -> None:
     """Erases the lines, whichever process drew them. A signal handler may call it."""
     for descriptor in (2, 1):
-        if os.isatty(descriptor) and not _is_dumb():
+        if os.isatty(descriptor) and not _is_dumb() and not _is_background(descriptor):
             with contextlib.suppress(OSError):
                 os.write(descriptor, _ERASE_BELOW.encode())
             return

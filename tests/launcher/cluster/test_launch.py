@@ -57,7 +57,10 @@ def test_an_error_in_one_rank_is_shown_once(tmp_path):
     result = gacc_forked(*line_recipe(tmp_path), "launch.nproc=2", "task.trouble=raise", cwd=tmp_path)
     assert (result.status, result.err.count("Traceback")) == (1, 1), result.err
     assert "rank 1 failed" in result.err
-    assert result.err.endswith("ZeroDivisionError: planted [/bold]\n")
+    (log,) = tmp_path.glob("runs/*/logs/gacc.log")
+    assert result.err.endswith(f"ZeroDivisionError: planted [/bold]\nThe log is {log.relative_to(tmp_path)}\n")
+    assert log.read_text().endswith(result.out + result.err)
+    assert "ZeroDivisionError" in log.with_name("rank-1.log").read_text()
 
 
 def test_a_killed_rank_is_named(tmp_path):
@@ -65,6 +68,14 @@ def test_a_killed_rank_is_named(tmp_path):
     assert result.status == 1
     assert "rank 1 was killed by SIGKILL" in result.err
     assert "Traceback" not in result.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_crash_in_native_code_leaves_its_stack_in_the_log(tmp_path, ranks):
+    gacc_forked(*line_recipe(tmp_path), f"launch.nproc={ranks}", "task.trouble=fault", "run.dir=run", cwd=tmp_path)
+    log = (tmp_path / "run/logs/gacc.log").read_text()
+    assert "Segmentation fault" in log and "line_task.py" in log
 
 
 def test_bad_input_on_every_rank_is_one_line(tmp_path):

@@ -17,7 +17,8 @@ def test_a_sweep_of_two_ranks_survives_a_failed_trial(tmp_path):
     assert "optimizer.lr cannot be -1" in result.err
     assert {path.name for path in tmp_path.iterdir()} == {"mine", "a [b]=é"}
     table = result.out.splitlines()[-3:]
-    assert [row.split()[2] for row in table] == ["finished", "failed", "finished"]
+    assert [row.split()[2] for row in table] == ["finished", "unfinished", "finished"]
+    assert table[1].endswith("failed") and "gacc export" not in result.out
     for number, lr in ((0, 1e-3), (2, 1e-4)):
         trial = tmp_path / "a [b]=é" / str(number)
         config = read_config(trial / "config.yaml")

@@ -135,6 +135,7 @@ def test_users_files_survive_train_and_branch(made, data):
     if source:  # A run whose own tokenizer, weights or checkpoint has been replaced is damaged, and says so later.
         names = [name for name in names if "/" not in name or not Path(source, name.partition("/")[0]).exists()]
         names = [*(name for name in names if name != "labels.json"), "logs/rank-0.log", "logs/dropped.jsonl"]
+        names.append("logs/gacc.log")
     check([*TRAIN[kind], "train.steps=4", "run.dir=FOLDER"], source, data.draw(users_files(names)))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gacc.launcher.cluster.stop import StopReason
 from gacc.launcher.report import display as display_module
 from gacc.launcher.report.curve import Curve, draw
 from gacc.launcher.report.display import Display
@@ -62,7 +63,42 @@ def test_a_file_gets_plain_lines_at_the_interval():
 def test_a_terminal_gets_a_bar_and_a_curve():
     out = show_run(Stream(terminal=True))
     assert "━" in out and "25/25  loss 1.0400  16 samples/s  0:00 left" in out
-    assert "█" in out and "grad_norm" not in out
+    assert "█" in out and "step 10/25  loss" not in out
+
+
+def test_the_live_view_fits_80_columns(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    stream = Stream(terminal=True)
+    display = Display(stream, every=10)
+    display.open(Plan(Path(), 100_000, 99_999, {}, epoch_samples=16, first_sample=32))
+    speed = {"tokens": 4_000_000, "tokens_per_second": 8e6, "mfu": 0.4, "peak_memory_bytes": 71.2e9}
+    display.write(row(100_000, **speed))
+    display.close(None)
+    progress, details = re.sub(r"\x1b(\[[\d?;]*\w|\w)", "", stream.text()).split("\r\n")[-3:-1]
+    assert progress.endswith("━ 100000/100000  loss 1.0000  8,000,000 tokens/s, MFU 40%  0:00 left")
+    assert details == "epoch 2.50  lr 1.00e-03  grad_norm 1.0000  memory 71.2 GB" and len(progress) <= 80
+
+
+@pytest.mark.parametrize("columns", range(40, 81, 5))
+def test_no_score_is_parted_from_its_name(monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    stream = Stream(terminal=True)
+    display = Display(stream, every=10)
+    scores = {f"top_{number}_accuracy": 0.125 for number in range(9)}
+    display.write({"kind": "eval", "attempt": 1, "step": 1, **scores})
+    display.close(Outcome(1, scores=scores))
+    lines = re.sub(r"\x1b(\[[\d?;]*\w|\w)", "", stream.text()).splitlines()
+    assert max(map(len, lines)) <= columns
+    assert all(sum(f"{name} 0.1250" in line for line in lines) == 2 for name in scores)
+
+
+@pytest.mark.parametrize(
+    ("reason", "title"), [("finished", "Finished"), ("patience", "Stopped early"), ("signal", "Unfinished")]
+)
+def test_the_summary_has_the_word_of_gacc_runs(reason, title):
+    stream = Stream(terminal=False)
+    Display(stream, every=10).close(Outcome(1, stop_reason=StopReason(reason)))
+    assert stream.text().splitlines()[1] == title
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "latin-1", "cp437"])
@@ -110,17 +146,15 @@ def test_drawing():
     assert draw([1.0, 1.0], height=2, ascii_only=True) == ["", ".."]
 
 
-def test_a_terminal_that_drops_under_the_live_bar_raises_nothing():
+def test_a_terminal_that_drops_under_the_live_bar_raises_nothing(capsys):
     stream = Stream(terminal=True)
     display = Display(stream, every=10)
     display.open(Plan(Path(), 1, 0, {}))
-    attempts = []
 
     def hung_up(text):
-        attempts.append(text)
         raise OSError(errno.EIO, "Input/output error")
 
     stream.write = hung_up
     display.write(row(1))
-    display.close(None)
-    assert any("the output cannot be written" in text for text in attempts)
+    display.close(Outcome(1))
+    assert capsys.readouterr().err.count("the output cannot be written") == 1
