@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gacc.launcher.cluster import clearance, lock, naming, slurm
+from gacc.launcher.cluster import clearance, guest, lock, naming, slurm
 from gacc.launcher.config import load
 from gacc.launcher.config.plugins import record_modules
 from gacc.launcher.config.schema import Config
@@ -136,5 +138,6 @@ def prepare(config: Config) -> Iterator[Config]:
                 load.write(config, path / run_folder.CONFIG)
         except OSError as error:
             raise InputError(f"Cannot write in {path}: {error.strerror}. Set another run.dir.") from None
-        log_file.begin(path)
+        # A script's own arguments are not gacc's to record, and may hold a secret.
+        log_file.begin(path, "train()" if guest.is_guest() else shlex.join(["gacc", *sys.argv[1:]]))
         yield config

@@ -26,7 +26,7 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import Answered, InputError, Interrupted
 from gacc.launcher.io import log_file
-from gacc.launcher.io.streams import log_to_stderr, watched
+from gacc.launcher.io.streams import log_to_stderr, unwatched, watched
 from gacc.launcher.io.text import first_line
 from gacc.launcher.model import borrowed
 from gacc.launcher.report.records import Outcome
@@ -145,7 +145,9 @@ class _Work:
 
     def __getstate__(self) -> dict[str, Any]:
         try:
-            return vars(self) | {"_objects": cloudpickle.dumps(self._objects)}
+            # A task may hold a standard stream, which can be sent only under its name in `sys`.
+            with contextlib.redirect_stdout(unwatched(sys.stdout)), contextlib.redirect_stderr(unwatched(sys.stderr)):
+                return vars(self) | {"_objects": cloudpickle.dumps(self._objects)}
         except Exception as error:
             raise InputError(
                 f"The task cannot be sent to the ranks' processes: {first_line(error)}. Open files and start "

@@ -44,6 +44,8 @@ def _train(config: Config, given: set[str], argv: list[str]) -> int:
     with failure.advising(next_steps.AfterFailure(config.run.dir, argv)):
         try:
             outcome = launch_training(config, given)
+        except BrokenPipeError:  # The reader of the output has gone, and `main` ends quietly.
+            raise
         except (Exception, KeyboardInterrupt) as error:
             found = failure.INTERRUPTED if isinstance(error, KeyboardInterrupt) else failure.Failure.of(error)
             failure.announce(found)

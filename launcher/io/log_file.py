@@ -8,8 +8,6 @@ import contextlib
 import faulthandler
 import os
 import re
-import shlex
-import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -52,7 +50,7 @@ def recording() -> Iterator[None]:
         _log = before
 
 
-def begin(run: Path) -> None:
+def begin(run: Path, command: str) -> None:
     """Opens this start's part of the log. Call it with the folder locked."""
     if _log is None:
         return
@@ -60,7 +58,6 @@ def begin(run: Path) -> None:
     with contextlib.suppress(OSError):
         _log.path.parent.mkdir(exist_ok=True)
         _log.path.touch()
-    command = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])
     _append("".join(_log.waiting), heading=f"Started by {command}")
 
 

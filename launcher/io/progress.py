@@ -141,7 +141,8 @@ def _shown(work: _Work) -> Iterator[None]:
         _open.append(work)
         try:
             _draw()
-            clock.start()
+            with contextlib.suppress(RuntimeError):  # With no memory for a thread, a save must still be made.
+                clock.start()
             yield
         finally:
             ended.set()
