@@ -137,6 +137,12 @@ def shared(is_shared: bool) -> Iterator[None]:
         _footer.is_shared = before
 
 
+def forget_output() -> None:
+    """Forgets what was printed last. Output that nobody watched may have come since."""
+    _footer.is_mid_line = False
+    _footer.piped_at = -_PIPE_SECONDS
+
+
 def still() -> contextlib.AbstractContextManager[object]:
     """Keeps other threads from drawing, printing and forking meanwhile."""
     return _footer.lock

@@ -75,6 +75,7 @@ def watched() -> Iterator[None]:
         yield
         return
     _is_watching = True
+    footer.forget_output()
     try:
         with contextlib.redirect_stdout(watch(sys.stdout)), contextlib.redirect_stderr(watch(sys.stderr)):
             yield

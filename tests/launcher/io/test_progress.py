@@ -15,7 +15,6 @@ def stderr(monkeypatch, is_terminal):
 
 
 def test_a_terminal_shows_the_innermost_phase_and_then_erases_it(monkeypatch, capsys):
-    monkeypatch.setattr(progress.footer, "_footer", progress.footer._Footer())
     stream = stderr(monkeypatch, is_terminal=True)
     threads = threading.active_count()
     with progress.phase("Outer"):
