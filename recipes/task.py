@@ -113,7 +113,7 @@ class TextTask:
 
     @trait
     def converses(self) -> bool:
-        return self.continues_text and self.objective.ragged
+        return self.continues_text and isinstance(self.corpus.preprocessor, ChatPreprocessor)
 
     @trait
     def has_parts(self) -> bool:
@@ -386,12 +386,9 @@ class TextTask:
         return self.backbone.outputs(model, batch).argmax()
 
     def require_causal(self, asker: str) -> None:
-        if self.objective.style != "causal":
+        if not self.continues_text:
             title = self.backbone.title(self.model_spec(read_data=False))
             raise InputError(f"{asker} needs a causal language model, and a {title} continues no text.")
-
-    def takes_turns(self) -> bool:
-        return isinstance(self.corpus.preprocessor, ChatPreprocessor)
 
     def try_cache(self, module: nn.Module, gather: Gather) -> None:
         own = module.stage if isinstance(module, LastStage) else module
@@ -407,7 +404,7 @@ class TextTask:
     @property
     def _may_cache(self) -> bool:
         """Code of a subclass may need whole rows."""
-        return self.objective.style == "causal" and not overrides(self, "model", "stages", "next_tokens")
+        return self.continues_text and not overrides(self, "model", "stages", "next_tokens")
 
     def _generator(self) -> generation.Generator:
         window = self.backbone.last_position(self.model_spec())

@@ -8,8 +8,10 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gacc.launcher.commands import writing
+from gacc.launcher.commands import next_steps, writing
 from gacc.launcher.errors import InputError
+from gacc.launcher.io import run_folder
+from gacc.launcher.io.files import as_typed
 from gacc.launcher.io.streams import echo_stderr
 
 if TYPE_CHECKING:
@@ -122,5 +124,6 @@ class _Conversation:
 def _export_command(args: argparse.Namespace) -> str:
     flags = [flag for flag, is_set in (("--best", args.best), ("--ema", args.ema)) if is_set]
     if args.config_dir:
-        flags += ["--config-dir", str(args.config_dir)]
-    return shlex.join(["gacc", "export", str(args.source), "exported", *flags])
+        flags += ["--config-dir", shlex.quote(str(args.config_dir))]
+    out = next_steps.free_name("exports", run_folder.named_by(args.source) or args.source)
+    return " ".join(["gacc export", shlex.quote(as_typed(args.source)), out, *flags])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from gacc import conf
+from gacc.launcher.cluster import machine
 from gacc.launcher.commands import chosen_weights
 from gacc.launcher.config import saved
 from gacc.launcher.config.load import from_dict
@@ -17,6 +18,7 @@ from gacc.launcher.config.plugins import make_importable, restore_modules
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import export_files, run_folder
 from gacc.launcher.io.files import expanded
+from gacc.launcher.io.progress import phase
 from gacc.launcher.io.streams import echo
 
 if TYPE_CHECKING:
@@ -48,13 +50,13 @@ def main(argv: list[str]) -> int:
         raise InputError("--shard-size has no effect with --adapter, which writes one file. Leave it out.")
     if args.public and args.push is None:
         raise InputError("--public has no effect without --push NAME. Add that, or leave it out.")
-    echo(f"Exporting {args.source} to {args.out}")
 
     repository = None
     if args.push is not None:
         from gacc.launcher.commands.export_push import Repository
 
         repository = Repository(args.push, args.public)
+    machine.import_torch()
     out = _export(args, repository)
     if repository is not None:
         _push(out, repository, args)
@@ -70,6 +72,7 @@ def _size(text: str) -> int:
     raise InputError(f"--shard-size cannot be {text!r}. Valid: a size with its unit, such as 2GB or 500MiB.")
 
 
+@phase("Exporting")
 def _export(args: argparse.Namespace, repository: "Repository | None") -> "Destination":
     from gacc.launcher.assembly.instantiate import make_task
     from gacc.launcher.assembly.lora import ExportedBase

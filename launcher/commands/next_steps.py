@@ -31,9 +31,9 @@ def after(outcome: Outcome) -> str:
         commands.append(f"gacc chat {run}{best}")
     elif "generate" in outcome.offers:
         commands.append(f'gacc generate {run}{best} --prompt "Once upon a time"')
-    commands.append(f"gacc export {run} {_free_name('exports', outcome.folder)}{best}")
+    commands.append(f"gacc export {run} {free_name('exports', outcome.folder)}{best}")
     if "adapter" in outcome.offers:
-        commands.append(f"gacc export {run} {_free_name('adapters', outcome.folder)}{best} --adapter")
+        commands.append(f"gacc export {run} {free_name('adapters', outcome.folder)}{best} --adapter")
     return "\n  ".join(["Next:", *commands])
 
 
@@ -84,7 +84,7 @@ def _as_value(path: str) -> str:
     return QuotedString(text=escape(path), quote=Quote.double).with_quotes()  # The shell's quotes are single.
 
 
-def _free_name(parent: str, run: Path) -> str:
+def free_name(parent: str, run: Path) -> str:
     """A folder that does not exist yet, so that no earlier export is replaced."""
     name = f"{parent}/{run.resolve().name}"
     names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
+from gacc.launcher.cluster import machine
 from gacc.launcher.commands import chosen_weights
 from gacc.launcher.config.load import from_dict
 from gacc.launcher.config.plugins import make_importable, restore_modules
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import expanded
+from gacc.launcher.io.progress import phase
 from gacc.launcher.io.streams import echo, echo_stderr
 from gacc.launcher.io.text import printable
 from gacc.launcher.report.jsonl import strict_json
@@ -93,7 +95,12 @@ def load(args: argparse.Namespace, command: str, needs_turns: str | None) -> tup
             raise InputError(f"{flag} has no effect on greedy text. Add --temperature, or leave it out.")
     if args.config_dir:
         make_importable(args.config_dir)
+    machine.import_torch()
+    return _load(args, command, needs_turns)
 
+
+@phase("Loading the model")
+def _load(args: argparse.Namespace, command: str, needs_turns: str | None) -> tuple["Writer", str]:
     from gacc.launcher.assembly.instantiate import make_task
     from gacc.launcher.training import trained_model, writer
 

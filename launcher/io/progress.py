@@ -16,6 +16,8 @@ T = TypeVar("T")
 REDRAW_SECONDS = 0.25
 LINE_SECONDS = 10.0
 _BAR_WIDTH = 24
+_ESTIMATED_FROM = 0.01
+"""The share of the work from which its remaining time is shown. Before that, the estimate may be absurd."""
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ class _Work:
         else:
             share = min(self.done / total, 1)
             figures = f" {text.bar(share, min(_BAR_WIDTH, width // 4), encoding)} {share:.0%}"
-            if share:
+            if share >= _ESTIMATED_FROM:
                 figures += f"  {text.duration(seconds * (1 - share) / share)} left"
         return text.printable(text.one_line(self.title), encoding)[: max(width - len(figures), 1)] + figures
 

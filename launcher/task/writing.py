@@ -35,9 +35,6 @@ class Streams(Protocol):
     def require_causal(self, asker: str) -> None:
         """Refuses a model that continues no text. The message starts with `asker`."""
 
-    def takes_turns(self) -> bool:
-        """Whether the model was trained on conversations."""
-
     def next_logits(self, model: Any, batch: Batch) -> Tensor:
         """The logits at the batch's `predict_indices`."""
 

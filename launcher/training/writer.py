@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.task import Batch, Task
-from gacc.launcher.task.abilities import Generates, PredictsTokens, supports
+from gacc.launcher.task.abilities import Generates, PredictsTokens, supports, traits
 from gacc.launcher.task.writing import Streams, Turn, Written
 from gacc.launcher.training.trained_model import TrainedModel
 from gacc.ops import fused
@@ -39,7 +39,7 @@ def require_able(task: Task, command: str, decoding: Decoding, needs_turns: str 
             f"{needs_turns or '--temperature'} cannot be used, since this run's task has its own `generate` or "
             "`next_tokens`, which continue one text greedily. Use `gacc generate RUN --prompt TEXT`."
         )
-    if needs_turns and supports(task, Streams) and not task.takes_turns():
+    if needs_turns and not traits(task).converses:
         raise InputError(
             f"{needs_turns} needs a run on conversations, and this one was trained on plain text. "
             "Use `gacc generate RUN --prompt TEXT`."
