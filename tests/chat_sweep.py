@@ -1,5 +1,6 @@
 """The `chat` style of `python -m tests.sweep`: a model through `+recipe=sft` with LoRA, its exports and stages."""
 
+import itertools
 import json
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ TEMPLATE += "{{ '[SEP] ' if add_generation_prompt }}"
 TABLES = ("embed", "wte", "lm_head")
 PROMPTS = ["good", "the film was really quite a story and very fine", "a bad film"]
 NEW_TOKENS = 14
+WINDOW_ONLY_IN_CACHE = ("moshi",)
+"""Their text is compared with that of `generate`, and the others' with forwards of whole rows."""
 
 
 @dataclass
@@ -96,17 +99,17 @@ def cached_rows_in_stages(task):
 
 
 @torch.no_grad()
-def greedy_texts(model, task):
-    """With no cache, which in a few types is wrong."""
+def greedy_texts(model, task, is_cached):
     ends = torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
     texts = []
     for prompt in map(task.corpus.prompt, PROMPTS):
-        new = []
-        for _ in range(NEW_TOKENS):
-            token = tiny.forward(model, torch.tensor([prompt + new])).logits[0, -1].argmax().item()
-            if token in ends:
-                break
-            new.append(token)
+        ids = torch.tensor([prompt])
+        if is_cached:
+            ids = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, do_sample=False)
+        else:
+            for _ in range(NEW_TOKENS):
+                ids = torch.cat([ids, tiny.forward(model, ids).logits[:, -1:].argmax(-1)], 1)
+        new = list(itertools.takewhile(lambda token: token not in ends, ids[0, len(prompt) :].tolist()))
         texts.append(task.corpus.continuation(prompt, new))
     return texts
 
@@ -190,7 +193,7 @@ def examine(source, folder):
     asked = [f"--prompt={prompt}" for prompt in PROMPTS]
     if (done := gacc_here("generate", folder / "run", *asked, "--max-new-tokens", NEW_TOKENS, "--json")).status:
         return "FAILED", done.err[-700:]
-    expected = greedy_texts(merged, task)
+    expected = greedy_texts(merged, task, is_cached=merged.config.model_type in WINDOW_ONLY_IN_CACHE)
     for lines in done.out, (folder / "run/samples.jsonl").read_text():
         if (texts := [json.loads(line)["text"] for line in lines.splitlines()]) != expected:
             return "DIFFERS", f"{note}: gacc writes {texts}, and the merged model {expected}"

@@ -12,7 +12,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from gacc.launcher.cluster import slurm
 from gacc.launcher.cluster.failure import Failure
 from gacc.launcher.cluster.placement import is_inherited
-from gacc.launcher.config.overrides import escape, key_of
+from gacc.launcher.config.overrides import key_of
+from gacc.launcher.config.source import escape
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import log_file, run_folder
 from gacc.launcher.io.files import as_typed, expanded

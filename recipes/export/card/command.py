@@ -28,7 +28,7 @@ _LINE_WIDTH = 100
 
 def command(settings: Settings) -> str:
     """The command, as lines for a shell."""
-    recipes = [name for name in _choices("recipe") if _has_task(_recipe(name), settings)]
+    recipes = recipes_with_task(settings)
     if recipes:
         words = min(([f"+recipe={name}", *_overrides(settings, _recipe(name))] for name in recipes), key=len)
     else:
@@ -42,6 +42,10 @@ def command(settings: Settings) -> str:
         else:
             lines.append(f"  {word}")
     return " \\\n".join(lines)
+
+
+def recipes_with_task(settings: Settings) -> list[str]:
+    return [name for name in _choices("recipe") if _has_task(_recipe(name), settings)]
 
 
 def group_choice(group: str, settings: Settings) -> str | None:

@@ -15,7 +15,7 @@ from gacc.launcher.checkpoint.manifest import Manifest
 from gacc.launcher.io import text
 from gacc.launcher.io.export_files import BASE_CARD
 from gacc.recipes.export.card import licence, names
-from gacc.recipes.export.card.command import command, group_choice
+from gacc.recipes.export.card.command import command, group_choice, recipes_with_task
 from gacc.recipes.export.card.settings import HIDDEN, Settings
 
 _PIPELINES = {
@@ -132,7 +132,7 @@ def _data(settings: Settings, manifest: Manifest) -> list[str]:
     has_paths = "data.path" in settings.values
     trained = _sources(settings, "path")
     sources = [_code(settings.shown(key)) + _in_mix(key, manifest) for key in trained]
-    unnamed = "gacc's demo text" if settings.is_shipped else "The task's own"
+    unnamed = "gacc's demo text" if recipes_with_task(settings) else "The task's own"
     rows: list[Row] = [("Training", ", ".join(sources) or unnamed, _count(manifest.data))]
 
     if manifest.eval_data.get("samples", manifest.progress.scores):  # The first release did not count them.

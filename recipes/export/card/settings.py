@@ -13,6 +13,7 @@ from gacc.launcher.io import run_folder
 from gacc.launcher.io.files import expanded
 from gacc.recipes.export.card import names
 from gacc.recipes.hub import private_files
+from gacc.recipes.settings import Data, Model
 
 HIDDEN = "???"
 """Stands for a value that is not shown. gacc refuses a command until each is filled in."""
@@ -38,11 +39,12 @@ class Settings:
         self.run = run
         task = manifest.config["task"]
         self.target: str = task[keys.TARGET]
-        self.is_shipped = self.target.startswith("gacc.recipes.") and "model" in task and "data" in task
+        self.takes_text = _has_only_keys_of(task.get("model"), Model) and _has_only_keys_of(task.get("data"), Data)
+        """Whether the task's `model` and `data` are those of a shipped task, as a subclass's are too."""
         self.copies = saved.task_copies(manifest.config)
         """The task's arguments that are the sections `model` and `data`."""
         tree = dict(manifest.config)
-        if self.is_shipped:  # It reads its own arguments, even where those differ from the sections.
+        if self.takes_text:  # It reads its own arguments, even where those differ from the sections.
             self.copies = {name: name for name in ("model", "data")}
             tree |= {name: (tree.get(name) or {}) | task[name] for name in self.copies}
         self.tree = with_defaults(tree)
@@ -78,11 +80,11 @@ class Settings:
             return text
         if _DATA_KEYS.fullmatch(key):
             return names.of_data(text, self.run)
-        if key in _MODEL_KEYS and (self.is_shipped or not key.startswith("task.")):
+        if key in _MODEL_KEYS and (self.takes_text or not key.startswith("task.")):
             return names.of_model(text, self.run)
         if key in _RUN_KEYS:
             return names.base_name(text)
-        if key.startswith("model.config.") or (self.is_shipped and key in _SHIPPED_TASK_WORDS):
+        if key.startswith("model.config.") or (self.takes_text and key in _SHIPPED_TASK_WORDS):
             return text if _WORD.fullmatch(text) else None
         return names.base_name(text) if key.startswith("task.") and self._names_a_file(key, text) else None
 
@@ -95,6 +97,10 @@ class Settings:
             return any((folder / expanded(text)).is_file() for folder in folders)
         except OSError:  # It is too long for a name.
             return False
+
+
+def _has_only_keys_of(argument: object, section: type[Model | Data]) -> bool:
+    return isinstance(argument, dict) and argument.keys() <= {keys.INHERITED, *section.model_fields}
 
 
 def deciding(tree: Tree) -> dict[str, Any]:

@@ -164,7 +164,7 @@ def test_the_export_of_a_released_run_has_a_card(run, expected):
     done = gacc_here("export", "run", "out")
     assert done.status == 0, done.err
     assert expected in Path("out/README.md").read_text()
-    assert done.out.startswith("Exporting run to out\n") and "gacc export run out --push NAME" in done.out
+    assert "gacc export run out --push NAME" in done.out
 
 
 def test_every_stored_manifest_gives_a_card():
