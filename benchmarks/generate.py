@@ -116,17 +116,18 @@ def _compare(writers: dict[str, Stamps], turns: int) -> tuple[dict[str, Figures]
 
 
 def main(options: argparse.Namespace) -> None:
-    rows = []
+    header = "model", "prompt", "gacc", "transformers, and its faster cache", "speed of gacc", "on the prompt"
     for name, (make, size, keys) in CASES.items():
         if not is_chosen(name, options):
             continue
+        rows = []
         torch.manual_seed(0)
         model = make(families.TINY, 256) if options.tiny else make(size, VOCABULARY)
         with torch.no_grad():  # Only bytes are written, so that the texts can be compared.
             model.get_output_embeddings().weight[256:] *= 0.1
         with tempfile.TemporaryDirectory() as folder:
             writer, exported = _trained(Path(folder), model, keys)
-            for length in (16,) if options.tiny else (16, 512, 2048):
+            for length in (16,) if options.tiny else (16, 2048):
                 prompt = ("All work and no play. " * length)[:length]
                 writers: dict[str, Stamps] = {"gacc": partial(_ours, writer, prompt)}
                 writers |= {cache: partial(_theirs, exported, cache, prompt) for cache in CACHES}
@@ -135,5 +136,4 @@ def main(options: argparse.Namespace) -> None:
                 ours = later["gacc"]
                 times = ours.timing(), f"{later[best].timing()}, {best}", ours.speed_over(later[best])
                 rows.append((name, f"{length:,}", *times, first["gacc"].speed_over(first[best])))
-    header = "model", "prompt", "gacc", "transformers, and its faster cache", "speed of gacc", "on the prompt"
-    tables.table("ms for a token", header, rows)
+        tables.table("ms for a token", header, rows)

@@ -390,6 +390,10 @@ class TextTask:
             title = self.backbone.title(self.model_spec(read_data=False))
             raise InputError(f"{asker} needs a causal language model, and a {title} continues no text.")
 
+    def prepare_to_write(self, model: Any) -> None:
+        if self._may_cache:
+            self.backbone.join_layers(model)
+
     def try_cache(self, module: nn.Module, gather: Gather) -> None:
         own = module.stage if isinstance(module, LastStage) else module
         self.backbone.try_cache(own.student if isinstance(own, TaughtStage) else own, gather)

@@ -35,6 +35,9 @@ class Streams(Protocol):
     def require_causal(self, asker: str) -> None:
         """Refuses a model that continues no text. The message starts with `asker`."""
 
+    def prepare_to_write(self, model: Any) -> None:
+        """May rearrange a loaded model, which will only write text."""
+
     def next_logits(self, model: Any, batch: Batch) -> Tensor:
         """The logits at the batch's `predict_indices`."""
 

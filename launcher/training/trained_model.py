@@ -22,7 +22,7 @@ from gacc.launcher.model.quantising import Quantising
 from gacc.launcher.model.root import Root
 from gacc.launcher.task import Task
 from gacc.launcher.task.abilities import Verifies, supports
-from gacc.launcher.task.writing import TriesCache
+from gacc.launcher.task.writing import Streams, TriesCache
 from gacc.ops import backends, fused
 
 
@@ -48,6 +48,8 @@ def load(config: Config, task: Task, reader: Reader, device: torch.device) -> Tr
     tensors.compare(alone, tensors.contents(model, ()), reader, exact=True)
     _fill(model, reader, Quantising(base, quantised.forms(model)), device)
     _merge_adapters(model)
+    if supports(task, Streams):
+        task.prepare_to_write(model)
     trained = TrainedModel(Root(task, model, device, dtype), _choose_layers(config, model, dtype, device))
     _try_out(trained, alone)
     return trained

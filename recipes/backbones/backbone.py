@@ -202,6 +202,9 @@ class Backbone(ABC):
     def try_cache(self, module: nn.Module, gather: Gather) -> None:  # noqa: B027
         """Sets `cached_rows`, where only a trial of the model or of this rank's pipeline stage can tell."""
 
+    def join_layers(self, model: Any) -> None:  # noqa: B027
+        """Joins the layers that share an input, in a model whose weights will not change again."""
+
     def new_cache(self) -> Cache:
         raise NotImplementedError
 

@@ -67,35 +67,36 @@ class KeysAndValues(Cache):
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int | None = None) -> Tensor:
         """Keeps the new keys and values, and attends to all. Tensors are [rows, length, heads, head_dim]."""
-        query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
         if self._is_first:
-            self._tables[layer] = _with_room(key.transpose(1, 2)), _with_room(value.transpose(1, 2))
+            query, key, value = (x.to(compute_dtype(x)) for x in (query, key, value))
+            self._tables[layer] = _with_room(key), _with_room(value)
             return attend(query, key, value, Visibility.of(query, None, window), 0.0)
 
+        shortest = min(self._lengths)
         stop = max(self._lengths)
-        start = 0 if window is None else max(min(self._lengths) - window, 0)
         keys, values = self._tables[layer]
         if stop > keys.size(2):
-            keys, values = self._tables[layer] = _with_room(keys), _with_room(values)
-        positions = self.positions(key.device)
-        places = positions[:, None, :, None].expand(-1, key.size(2), 1, key.size(3))
-        keys.scatter_(2, places, key.transpose(1, 2))
-        values.scatter_(2, places, value.transpose(1, 2))
+            keys, values = self._tables[layer] = _with_room(keys.transpose(1, 2)), _with_room(values.transpose(1, 2))
+        start = 0 if window is None else max(shortest - window, 0)
+        for table, new in (keys, key), (values, value):
+            if shortest == stop:
+                table.select(2, stop - 1).copy_(new.squeeze(1))
+            else:
+                places = self.positions(key.device)[:, None, :, None].expand(-1, new.size(2), 1, new.size(3))
+                table.scatter_(2, places, new.transpose(1, 2).to(table.dtype))
+        mask = self._mask(key.device, start, stop, window) if shortest < stop else None
         # The heads that share a key head become its queries, so no key is copied and any fused kernel applies.
         grouped = query.reshape(len(query), key.size(2), -1, query.size(3))
-        mask = self._mask(positions, start, stop, window)
-        mixed = F.scaled_dot_product_attention(grouped, keys[:, :, start:stop], values[:, :, start:stop], mask)
-        return mixed.reshape(query.shape)
+        seen = keys.narrow(2, start, stop - start), values.narrow(2, start, stop - start)
+        return F.scaled_dot_product_attention(grouped, *seen, mask).reshape(query.shape)
 
-    def _mask(self, positions: Tensor, start: int, stop: int, window: int | None) -> Tensor | None:
-        if min(self._lengths) == stop:
-            return None
+    def _mask(self, device: torch.device, start: int, stop: int, window: int | None) -> Tensor:
         if window not in self._masks:
-            behind = positions - torch.arange(start, stop, device=positions.device)
+            behind = self.positions(device) - torch.arange(start, stop, device=device)
             self._masks[window] = ((behind >= 0) & (behind < (window or stop)))[:, None, None, :]
         return self._masks[window]
 
 
-def _with_room(table: Tensor) -> Tensor:
-    """A copy with free places. They are zeros, since a masked value must still be finite."""
-    return F.pad(table, (0, 0, 0, max(table.size(2) // 2, _SPARE))).contiguous()
+def _with_room(tokens: Tensor) -> Tensor:
+    """A table for [rows, length, heads, head_dim]. Its free places are zeros, since a masked value must be finite."""
+    return F.pad(tokens.transpose(1, 2), (0, 0, 0, max(tokens.size(1) // 2, _SPARE))).contiguous()

@@ -15,8 +15,9 @@ from gacc.launcher.model.first_weights import Start
 from gacc.launcher.parallel.groups import Groups
 from gacc.launcher.task import Divisible
 from gacc.recipes.backbones.backbone import State
+from gacc.recipes.backbones.joined import Joined
 from gacc.recipes.backbones.llama import config, overrides, parallel
-from gacc.recipes.backbones.llama.model import Llama
+from gacc.recipes.backbones.llama.model import Attention, Llama, Mlp
 from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.backbones.llama.weights import EMBEDDING, HEAD, spelling, stored_tensors
 from gacc.recipes.backbones.native import NativeBackbone
@@ -92,6 +93,13 @@ class LlamaBackbone(NativeBackbone[LlamaShape]):
 
     def parallelise(self, model: Llama, groups: Groups, splits_vocabulary: bool = True) -> list[str]:
         return [] if groups.tokens.size == 1 else parallel.install(model, groups, splits_vocabulary)
+
+    def join_layers(self, model: Llama) -> None:
+        for module in model.modules():
+            if isinstance(module, Attention):
+                module.joined = Joined.of(module.q_proj, module.k_proj, module.v_proj)
+            elif isinstance(module, Mlp):
+                module.joined = Joined.of(module.gate_proj, module.up_proj)
 
     def token_layers(self, model: Llama) -> Sequence[nn.Module]:
         return model.model.embed_tokens, model.lm_head

@@ -14,6 +14,7 @@ from gacc.launcher.task import Batch
 from gacc.ops import fused
 from gacc.recipes.backbones.attention import Visibility, attend
 from gacc.recipes.backbones.cache import KeysAndValues
+from gacc.recipes.backbones.joined import Joined
 from gacc.recipes.backbones.llama.shape import LlamaShape
 from gacc.recipes.backbones.packing import Packing
 from gacc.recipes.backbones.rows import pick
@@ -56,6 +57,7 @@ class Context(NamedTuple):
 
 class Attention(nn.Module):
     ulysses: Ulysses | None = None
+    joined: Joined | None = None
 
     def __init__(self, shape: LlamaShape, slides: bool) -> None:
         super().__init__()
@@ -70,7 +72,10 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
 
     def forward(self, hidden: Tensor, context: Context, predict_indices: Tensor | None = None) -> Tensor:
-        projected = fused.linears(hidden, self.q_proj, self.k_proj, self.v_proj)
+        if self.joined is None:
+            projected = fused.linears(hidden, self.q_proj, self.k_proj, self.v_proj)
+        else:
+            projected = self.joined(hidden)
         query, key, value = (each.unflatten(-1, (-1, self.head_dim)) for each in projected)
         if self.q_norm is not None and self.k_norm is not None:
             query = fused.rms_norm(query, self.q_norm)
@@ -93,6 +98,7 @@ class Attention(nn.Module):
 class Mlp(nn.Module):
     is_token_wise = True
     """So it may run in tiles: see `feed_forwards.py`."""
+    joined: Joined | None = None
 
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
@@ -101,7 +107,7 @@ class Mlp(nn.Module):
         self.down_proj = nn.Linear(shape.ffn, shape.hidden, shape.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate, up = fused.linears(hidden, self.gate_proj, self.up_proj)
+        gate, up = fused.linears(hidden, self.gate_proj, self.up_proj) if self.joined is None else self.joined(hidden)
         out: Tensor = self.down_proj(fused.swiglu(gate, up))
         return out
 
