@@ -12,6 +12,7 @@ from torch import Tensor, nn
 @dataclass(frozen=True)
 class Joined:
     weight: Tensor
+    """[outputs, inputs], stored input by input, which a product with a single token reads faster."""
     bias: Tensor | None
     widths: list[int]
 
@@ -21,7 +22,7 @@ class Joined:
         if any(type(layer) is not nn.Linear for layer in layers):
             return None
         widths = [layer.out_features for layer in layers]
-        weight = torch.cat([layer.weight for layer in layers])
+        weight = torch.cat([layer.weight.t() for layer in layers], 1).t()
         for layer, part in zip(layers, weight.split(widths), strict=True):
             layer.weight.data = part
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
