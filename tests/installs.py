@@ -161,6 +161,7 @@ def use_extras(user):
     user.train("hf", "+recipe=hf", "model.pretrained=sft", "data.path=rows.parquet", "data.seq_len=16", *trackers)
     user.export("hf")
     user.python("-c", LOAD_EXPORT, "AutoModelForCausalLM", "hf")
+    assert "text" in json.loads(user.run(user.bin / "gacc", "generate", "runs/hf", "--prompt=Peru", "--json"))
     user.train("masked", "+recipe=hf", "model.pretrained=bert", "data.path=hf:saved_rows", "data.seq_len=16")
     steps = user.python("-c", READ_EVENTS, "runs/hf/tensorboard").split()
     assert steps == [str(step + 1) for step in range(STEPS)], steps

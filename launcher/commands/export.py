@@ -133,11 +133,11 @@ def _show_next_steps(out: "Destination", args: argparse.Namespace, argv: list[st
     if export_files.CARD in out.spared:
         echo(f"{args.out / export_files.CARD} is your own, so it stays. Remove it to get a new model card.")
     if args.push is None:
-        echo(f"To upload it:  gacc export {shlex.join(argv)} --push NAME")
+        echo(f"To upload it:\n  gacc export {shlex.join(argv)} --push NAME")
     if "generation_config.json" not in out.files:  # Only a causal model has one.
         return
     if args.adapter:
-        echo("To serve it:   export without --adapter, or see docs/serving.md for the adapters that servers take")
+        echo("To serve it, export without --adapter, or see docs/serving.md for the adapters that servers take")
     else:
-        echo(f"To serve it:   vllm serve {shlex.quote(str(args.out))}")
+        echo(f"To serve it:\n  vllm serve {shlex.quote(str(args.out))}")
         echo("docs/serving.md also shows llama.cpp and Ollama.")

@@ -121,5 +121,5 @@ def refuse(tree: Mapping[str, Any], path: Path) -> None:
     trainer = trainer_of(tree)
     if trainer and not tree.keys() & {"task", "defaults"}:
         raise InputError(
-            f"{path} is a config for {trainer}. Make a recipe of it with: gacc import {shlex.quote(str(path))}"
+            f"{path} is a config for {trainer}. Make a recipe of it with:\n  gacc import {shlex.quote(str(path))}"
         )

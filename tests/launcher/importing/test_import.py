@@ -254,7 +254,7 @@ def test_training_on_their_config_points_to_the_import(line):
     for name in ("a.yml", "recipe/b.yaml"):
         Path(name).write_text(AXOLOTL)
     done = gacc_here("train", *line.split())
-    assert done.status == 2 and "Make a recipe of it with: gacc import " in done.err
+    assert done.status == 2 and "Make a recipe of it with:\n  gacc import " in done.err
 
 
 @pytest.mark.parametrize(
