@@ -245,9 +245,10 @@ def test_a_sweep_is_an_array_whose_trials_requeue_alone(tmp_path):
     ],
 )
 def test_trouble_on_the_other_node_is_named_once(tmp_path, does, message):
-    job = sbatch(tmp_path, "-N2", f"task.does={does}", "launch.timeout_s=4")
+    job = sbatch(tmp_path, "-N2", f"task.does={does}", "launch.timeout_s=4", "run.dir=run")
     status, restarts = ended(job)
     assert status and not restarts
+    assert message in (tmp_path / "run/logs/gacc.log").read_text()
     assert (log(job).count("gacc: error"), message in log(job), "gloo" in log(job)) == (1, True, False), log(job)
     assert all(map(is_gone, rank_pids(tmp_path)))
 

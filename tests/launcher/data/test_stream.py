@@ -199,6 +199,7 @@ def test_another_stream_is_refused_on_a_resume_and_starts_at_its_first_sample_in
 def test_what_cannot_be_a_stream_is_named_at_the_start(tmp_path):
     cases = [
         (keys("Plain", train__steps=None), "is a stream, which has no epochs. Set train.steps"),
+        (keys("Plain", eval__per_epoch=2), "which has no epochs. Use eval.every"),
         (keys("Plain", task__size=0), "ended after 0 samples"),
         (keys("divided"), "The ranks differ: the first sample of the stream"),
         (keys("unsendable", data__workers=1), "cannot be sent to loader workers"),
