@@ -188,6 +188,11 @@ class Composer:
         folder = expanded(str(run_dir))
         if run_dir and (folder / run_folder.CONFIG).is_file():
             self._start_from(folder / run_folder.CONFIG)
+            if not _has_task(self.loader.base or {}):
+                raise InputError(
+                    f"No task is set, and {folder / run_folder.CONFIG} names none, so it is no run's config. "
+                    "Use another run.dir, and give a config of your own to --from."
+                )
             return
         trunk_runs = {run_folder.named_by(expanded(trunk).absolute()) for trunk in trunks}
         trunk_run = next(iter(trunk_runs)) if len(trunk_runs) == 1 else None

@@ -139,6 +139,10 @@ def test_users_files_survive_train_and_branch(made, data):
     check([*TRAIN[kind], "train.steps=4", "run.dir=FOLDER"], source, data.draw(users_files(names)))
 
 
+def test_a_users_config_with_no_task_is_named(made):
+    check([*TRAIN["branch"], "run.dir=FOLDER"], None, [("config.yaml", b"train:\n  steps: 5\n", "file")])
+
+
 @settings(max_examples=40)
 @given(st.data())
 def test_users_files_survive_an_export(made, data):

@@ -31,7 +31,7 @@ def own_folder(tmp_path, monkeypatch):
 
 def files(folder):
     """The content of the files that are not the model's."""
-    others = ("config.json", "generation_config.json", "adapter_config.json")
+    others = ("config.json", "generation_config.json", "adapter_config.json", "README.md")
     paths = [path for path in Path(folder).rglob("[!.]*") if path.is_file() and path.suffix != ".safetensors"]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.name not in others}
 
