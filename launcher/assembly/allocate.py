@@ -147,9 +147,7 @@ def choose_backend(config: schema.Config, engine: Engine, optimizer: Optimizer, 
         try:
             backends.check_kernels(backends.load(name), optimizer, engine.pieces, device)
             if settings.fused:
-                backends.check_layers(root.dtype, device)
-            if settings.fused and experts.find(root.model):  # Their kernels take seconds to compile.
-                backends.check_experts(root.dtype, device)
+                check_layer_kernels(root)
             if settings.fused and supports(root.task, HasTeacher):
                 backends.check_divergence(root.dtype, device)
         except backends.BackendError as error:
@@ -159,6 +157,13 @@ def choose_backend(config: schema.Config, engine: Engine, optimizer: Optimizer, 
     else:
         fused.use("plain")
     return Backends(name, on_host)
+
+
+def check_layer_kernels(root: Root) -> None:
+    """Compares the kernels that the model's layers will launch with their references. Raises a `BackendError`."""
+    backends.check_layers(root.dtype, root.device)
+    if experts.find(root.model):  # Their kernels take seconds to compile.
+        backends.check_experts(root.dtype, root.device)
 
 
 def clipping(settings: schema.Clip, engine: Engine, data_ranks: int, backend: str) -> Clip:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from gacc.launcher.assembly import lora
+from gacc.launcher.assembly import allocate, lora
 from gacc.launcher.assembly.instantiate import describe_model, first_weights
 from gacc.launcher.checkpoint import base as bases
 from gacc.launcher.checkpoint import signature, tensors
@@ -14,7 +14,7 @@ from gacc.launcher.config.schema import Config
 from gacc.launcher.distributed.world import World
 from gacc.launcher.errors import GaccError, InputError
 from gacc.launcher.io.progress import progress
-from gacc.launcher.model import experts, frozen, meta, quantised
+from gacc.launcher.model import frozen, meta, quantised
 from gacc.launcher.model.first_weights import WeightSource
 from gacc.launcher.model.lora import adapted_layers, unadapted_class
 from gacc.launcher.model.parameters import DTYPES, choose_precision
@@ -33,7 +33,7 @@ class TrainedModel(NamedTuple):
 
 @torch.no_grad()
 def load(config: Config, task: Task, reader: Reader, device: torch.device) -> TrainedModel:
-    """A quantised base stays in 4 bits."""
+    """Builds the task's model and gives it the checkpoint's weights. A quantised base stays in 4 bits."""
     alone = World(torch.device("cpu"))
     saved = reader.manifest.lora
     signature.require_same(task, reader)
@@ -50,21 +50,20 @@ def load(config: Config, task: Task, reader: Reader, device: torch.device) -> Tr
     _merge_adapters(model)
     if supports(task, Streams):
         task.prepare_to_write(model)
-    trained = TrainedModel(Root(task, model, device, dtype), _choose_layers(config, model, dtype, device))
-    _try_out(trained, alone)
-    return trained
+    root = Root(task, model, device, dtype)
+    layers = _choose_layers(config, root)
+    with fused.using(layers):
+        _try_out(root, alone)
+    return TrainedModel(root, layers)
 
 
-def _try_out(trained: TrainedModel, alone: World) -> None:
-    root = trained.root
+def _try_out(root: Root, alone: World) -> None:
     task = root.task
     if meta.defers(task) and supports(task, Verifies):
-        with fused.using(trained.layers):
-            root({}, task.verify)
+        root({}, task.verify)
     root.eval()
     if supports(task, TriesCache):
-        with fused.using(trained.layers):
-            root({}, lambda model: task.try_cache(model, alone.gather))
+        root({}, lambda model: task.try_cache(model, alone.gather))
 
 
 def _base(config: Config, task: Task, model: nn.Module, reader: Reader, alone: World) -> WeightSource:
@@ -103,21 +102,21 @@ def _fill(model: nn.Module, reader: Reader, base: WeightSource, device: torch.de
 def _merge_adapters(model: nn.Module) -> None:
     """Merges those of fp32 layers. Fewer bits would round a small adapter away."""
     for layer in adapted_layers(model).values():
-        if quantised.weight_of(layer) is None and layer.weight.dtype == torch.float32:
-            merged = nn.Parameter(layer.weight, requires_grad=False)
+        if quantised.weight_of(layer) is not None:
+            continue
+        merged = layer.weight  # Each read adds the adapter anew.
+        if merged.dtype == torch.float32:
             layer.__class__ = unadapted_class(layer)  # type: ignore[assignment]
-            layer.register_parameter("weight", merged)
+            layer.register_parameter("weight", nn.Parameter(merged, requires_grad=False))
 
 
-def _choose_layers(config: Config, model: nn.Module, dtype: torch.dtype, device: torch.device) -> fused.Mode:
+def _choose_layers(config: Config, root: Root) -> fused.Mode:
     """Triton's kernels, after the checks that training makes. With no kernels, fusing gains only in backward."""
-    wants_kernels = config.ops.fused and device.type == "cuda" and config.ops.backend in ("auto", "triton")
-    if not wants_kernels or backends.choose("auto", device, 0) != "triton":
+    wants_kernels = config.ops.fused and root.device.type == "cuda" and config.ops.backend in ("auto", "triton")
+    if not wants_kernels or backends.choose("auto", root.device, 0) != "triton":
         return "plain"
     try:
-        backends.check_layers(dtype, device)
-        if experts.find(model):
-            backends.check_experts(dtype, device)
+        allocate.check_layer_kernels(root)
     except backends.BackendError as error:
         raise GaccError(str(error)) from None
     return "kernels"

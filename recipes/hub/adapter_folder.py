@@ -1,6 +1,5 @@
 """The files of `model.adapter`: a hub name, a local folder, or a run's copy. Nothing here imports torch."""
 
-import json
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from gacc.launcher.config import saved
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_folder
-from gacc.recipes.hub import adapter_config, hub
+from gacc.recipes.hub import adapter_config, hub, json_file
 from gacc.recipes.hub.adapter_config import AdapterConfig
 
 KEY = "model.adapter"
@@ -63,13 +62,7 @@ class AdapterFolder:
         return self.read_json(self._folder / name) if (self._folder / name).is_file() else None
 
     def read_json(self, path: Path) -> dict[str, Any]:
-        try:
-            found = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise self.error(f"cannot read {path}: {error}.") from None
-        if not isinstance(found, dict):
-            raise self.error(f"{path} does not hold a JSON object.")
-        return found
+        return json_file.read(path, self.error)
 
     def weights(self) -> Path:
         path = self.fetch([WEIGHTS]) / WEIGHTS

@@ -16,7 +16,7 @@ from gacc.launcher.checkpoint import base
 from gacc.launcher.checkpoint.lazy_state import INDEX, WHOLE
 from gacc.launcher.errors import InputError
 from gacc.launcher.io import run_files, run_folder
-from gacc.recipes.hub import adapter_config, companions, hub, library_config
+from gacc.recipes.hub import adapter_config, companions, hub, json_file, library_config
 from gacc.recipes.hub.adapter_folder import AdapterFolder
 from gacc.recipes.hub.model_config import Apply, ModelConfig
 from gacc.recipes.hub.overrides import Overrides
@@ -252,13 +252,7 @@ class Pretrained(ModelConfig):
             raise self.error("this is a run folder. Use checkpoint.init_from, or name what `gacc export` makes of it.")
 
     def read_json(self, path: Path) -> dict[str, Any]:
-        try:
-            found = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise self.error(f"cannot read {path}: {error}.") from None
-        if not isinstance(found, dict):
-            raise self.error(f"{path} does not hold a JSON object.")
-        return found
+        return json_file.read(path, self.error)
 
 
 class Borrowed(Pretrained):

@@ -13,6 +13,7 @@ from gacc.launcher.task import Batch
 from gacc.ops.direct import compute_dtype
 from gacc.recipes.backbones.cache import ROWS, Cache
 from gacc.recipes.backbones.hf import delta_net, packing, trials
+from gacc.recipes.backbones.hf.parallel import ROPES_BY_LENGTH
 
 _NAMES = ("cache", "past_key_values", "cache_params", "state")
 """What a forward may call its cache, both as an argument and in its output."""
@@ -114,12 +115,11 @@ def rows_at_once(new_cache: Callable[[], LibraryCache], config: Any, logits: tri
         if not cache.is_held:
             return False
         found = torch.stack(steps, 1).float()
-        return bool(found.isfinite().all()) and not trials.differ(
-            found, torch.stack(whole[:count]), compute_dtype(like)
-        )
+        expected = torch.stack(whole[:count])
+        return bool(found.isfinite().all()) and not trials.differ(found, expected, compute_dtype(like))
 
     # Such angles depend on the longest row, so one prompt would change another's text.
-    turns_by_length = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+    turns_by_length = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ROPES_BY_LENGTH)
     if not turns_by_length and agrees(len(rows)):
         return ROWS
     return int(agrees(1))

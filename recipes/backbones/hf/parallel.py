@@ -21,7 +21,7 @@ from gacc.recipes.backbones.sliced import kept_whole
 
 _SPLIT_HEADS = "has_split_heads"
 """Where a model says whether tensor parallelism splits its attention."""
-_BY_LENGTH = ("dynamic", "longrope")
+ROPES_BY_LENGTH = ("dynamic", "longrope")
 """The kinds of rotary positions whose angles depend on the largest position."""
 
 
@@ -132,7 +132,7 @@ def with_positions(model: nn.Module, groups: Groups, batch: Batch, own: Batch) -
     group = groups.context if vars(model)[_SPLIT_HEADS] else groups.tokens
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            if any(kind in str(getattr(module, "rope_type", "")) for kind in _BY_LENGTH):
+            if any(kind in str(getattr(module, "rope_type", "")) for kind in ROPES_BY_LENGTH):
                 stack.enter_context(_seeing_largest(module, positions.max()))
         yield own | {"own_position_ids": exchanges.own_part(group, 1, padded).contiguous()}
 
