@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -102,11 +103,22 @@ batch: {size: 4}
 """
 
 
-@dataclass(frozen=True)
+_PROGRESS = re.compile(r"^gacc: [A-Z].*(\.\.\.|: \d+%)\n", re.MULTILINE)
+
+
+def without_progress(text: str) -> str:
+    """Drops the lines that report slow work, since the machine's speed decides whether they are printed."""
+    return _PROGRESS.sub("", text)
+
+
+@dataclass
 class Result:
     status: int
     out: str
     err: str
+
+    def __post_init__(self):
+        self.err = without_progress(self.err)
 
 
 def gacc(*args: object, cwd: Path, command: list[str] = COMMAND, env: dict[str, str] | None = None) -> Result:

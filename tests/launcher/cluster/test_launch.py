@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.cli import COMMAND, gacc, gacc_forked, line_recipe, metrics, read_config
+from tests.cli import COMMAND, gacc, gacc_forked, line_recipe, metrics, read_config, without_progress
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 
@@ -59,7 +59,7 @@ def test_an_error_in_one_rank_is_shown_once(tmp_path):
     assert "rank 1 failed" in result.err
     (log,) = tmp_path.glob("runs/*/logs/gacc.log")
     assert result.err.endswith(f"ZeroDivisionError: planted [/bold]\nThe log is {log.relative_to(tmp_path)}\n")
-    assert log.read_text().endswith(result.out + result.err)
+    assert without_progress(log.read_text()).endswith(result.out + result.err)
     assert "ZeroDivisionError" in log.with_name("rank-1.log").read_text()
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from gacc.launcher.commands import next_steps
 from gacc.launcher.report.records import Outcome
-from tests.cli import gacc_here, line_recipe
+from tests.cli import gacc_here, line_recipe, without_progress
 
 
 def last_command(text):
@@ -29,7 +29,7 @@ def test_the_last_line_resumes_a_failed_run_and_then_exports_it(tmp_path, monkey
     assert "3 of 3" in done.out and "gacc generate" not in done.out
     assert gacc_here(*last_command(done.out)).status == 0 and Path("exports", name).is_dir()
 
-    log = Path(name, "logs/gacc.log").read_text()
+    log = without_progress(Path(name, "logs/gacc.log").read_text())
     assert log.count(" INFO Started by ") == 4 and failed.err in log and log.endswith(done.out)
 
 
