@@ -13,7 +13,7 @@ from gacc.launcher.errors import InputError
 from gacc.launcher.importing.batch import Batch
 from gacc.launcher.importing.files import to_recipe
 from gacc.launcher.importing.recipe import Recipe
-from gacc.launcher.io.files import expanded
+from gacc.launcher.io.files import as_typed, expanded
 from gacc.launcher.io.streams import echo_stderr
 from gacc.launcher.io.text import one_line
 
@@ -89,7 +89,7 @@ def _output_file() -> str | None:
     with contextlib.suppress(OSError):
         path = Path(f"/proc/self/fd/{sys.stdout.fileno()}").resolve()
         if path.is_file():
-            return _as_argument(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+            return as_typed(path)
     return None
 
 
@@ -100,8 +100,4 @@ def _free_name(config: Path) -> str:
     while os.path.lexists(name):
         number += 1
         name = f"{config.stem}.gacc-{number}.yaml"
-    return _as_argument(Path(name))
-
-
-def _as_argument(path: Path) -> str:
-    return f"./{path}" if str(path).startswith(("-", "~")) else str(path)
+    return as_typed(Path(name).absolute())
